@@ -1,0 +1,68 @@
+cmake_minimum_required(VERSION 3.20)
+project(spcli LANGUAGES CXX)
+
+option(SPCLI_CORE_TESTS "Build the core's own tests instead of the Python module" OFF)
+set(SPCLI_SANITIZE "" CACHE STRING "Sanitizers for the core's tests, such as address,undefined")
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "spcli's core needs GCC 11 or Clang 14, or later")
+endif()
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+add_library(spcli_cpu STATIC
+  csrc/cpu/convolution.cpp
+  csrc/cpu/device.cpp
+  csrc/cpu/kernel_map.cpp
+  csrc/cpu/memory.cpp
+  csrc/cpu/output_sites.cpp
+  csrc/cpu/pointwise.cpp
+  csrc/cpu/pooling.cpp
+  csrc/cpu/sites.cpp
+  csrc/cpu/sort.cpp
+  csrc/cpu/thread_pool.cpp
+  csrc/cpu/voxelize.cpp
+  csrc/cpu/kernels/portable.cpp)
+target_include_directories(spcli_cpu PUBLIC csrc)
+target_link_libraries(spcli_cpu PUBLIC Threads::Threads)
+# The same bits everywhere: the compiler may neither fuse nor reorder arithmetic. That nothing traps
+# lets it vectorize comparisons, and changes no value.
+target_compile_options(spcli_cpu PUBLIC
+  -fno-fast-math -ffp-contract=off -fno-trapping-math -Wall -Wextra)
+
+# Only these files get wider instructions, and device.cpp picks among them at run time.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  target_sources(spcli_cpu PRIVATE csrc/cpu/kernels/avx2.cpp csrc/cpu/kernels/avx512.cpp)
+  set_source_files_properties(csrc/cpu/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
+  set_source_files_properties(csrc/cpu/kernels/avx512.cpp
+    PROPERTIES COMPILE_OPTIONS "-mavx512f;-mfma")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_sources(spcli_cpu PRIVATE csrc/cpu/kernels/neon.cpp)
+endif()
+
+if(SPCLI_CORE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/core)
+  return()
+endif()
+
+set(PYBIND11_FINDPYTHON ON)
+find_package(pybind11 CONFIG REQUIRED)
+pybind11_add_module(_core NO_EXTRAS
+  csrc/bindings/layers.cpp
+  csrc/bindings/module.cpp
+  csrc/bindings/sites.cpp
+  csrc/bindings/voxelize.cpp)
+target_link_libraries(_core PRIVATE spcli_cpu)
+target_compile_definitions(_core PRIVATE
+  SPCLI_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+
+install(TARGETS _core DESTINATION spcli)
+install(DIRECTORY configs DESTINATION spcli/data)
+install(DIRECTORY samples DESTINATION spcli/data PATTERN __pycache__ EXCLUDE)

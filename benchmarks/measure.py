@@ -1,0 +1,57 @@
+"""Timing that keeps ratios fair on a machine whose speed drifts."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+# A child's peak memory starts at its parent's, so a small process of its own starts each command.
+_LAUNCHER = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def alternate(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """The median seconds of each call, taken in turns after one round to warm up."""
+    seconds: list[list[float]] = [[] for _ in calls]
+    for _ in range(1 + rounds):
+        for call, taken in zip(calls, seconds, strict=True):
+            time.sleep(0.03)  # Until the other side's threads stop spinning.
+            started = time.perf_counter()
+            call()
+            taken.append(time.perf_counter() - started)
+    return [median(taken[1:]) for taken in seconds]
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    megabytes: float
+
+
+def command_costs(commands: Sequence[Sequence[object]], rounds: int) -> list[Cost]:
+    """The median wall time and the highest resident memory of each command, run in turns."""
+    costs: list[list[Cost]] = [[] for _ in commands]
+    for _ in range(1 + rounds):
+        for command, taken in zip(commands, costs, strict=True):
+            launch = [sys.executable, "-c", _LAUNCHER, *map(str, command)]
+            done = subprocess.run(launch, capture_output=True, text=True)
+            if done.returncode:
+                sys.exit(done.stderr)
+            seconds, peak = map(float, done.stdout.split())
+            taken.append(Cost(seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6))
+    return [
+        Cost(median(cost.seconds for cost in taken[1:]), max(cost.megabytes for cost in taken))
+        for taken in costs
+    ]
+
+
+def print_markdown(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    for row in (headers, ["---"] * len(headers), *rows):
+        print(f"| {' | '.join(map(str, row))} |")
+    print(flush=True)

@@ -1,0 +1,63 @@
+#include <string>
+
+#include "bindings/bindings.hpp"
+#include "common/lzf.hpp"
+
+namespace spcli::bindings {
+namespace {
+
+using namespace cpu;
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : available_kernels()) names.emplace_back(kernels->name);
+  return names;
+}
+
+std::unique_ptr<Device> make_device(const std::string& instruction_set, int threads) {
+  for (const Kernels* kernels : available_kernels()) {
+    if (instruction_set == kernels->name) return std::make_unique<Device>(*kernels, threads);
+  }
+  throw InputError("this processor cannot run " + instruction_set);
+}
+
+Array<uint8_t> expand(const Array<uint8_t>& stream, py::ssize_t size) {
+  Array<uint8_t> output(size);
+  uint8_t* target = output.mutable_data();
+  if (!without_gil([&] { return expand_lzf(stream.data(), stream.size(), target, size); })) {
+    throw InputError("the compressed data is damaged");
+  }
+  return output;
+}
+
+void bind_device(py::module_& module) {
+  py::register_exception<InputError>(module, "InputError");
+  py::enum_<Activation>(module, "Activation")
+      .value("none", Activation::kNone)
+      .value("relu", Activation::kRelu)
+      .value("leaky_relu", Activation::kLeakyRelu)
+      .value("sigmoid", Activation::kSigmoid);
+  py::enum_<Reduction>(module, "Reduction")
+      .value("mean", Reduction::kMean)
+      .value("sum", Reduction::kSum)
+      .value("max", Reduction::kMax)
+      .value("first", Reduction::kFirst);
+  py::enum_<Precision>(module, "Precision")
+      .value("fp16", Precision::kFp16)
+      .value("bf16", Precision::kBf16);
+  py::class_<Device>(module, "Device").def(py::init(&make_device));
+  module.def("instruction_sets", &instruction_sets);
+  module.def("expand_lzf", &expand);
+  module.attr("compiler") = SPCLI_COMPILER;
+}
+
+}  // namespace
+}  // namespace spcli::bindings
+
+PYBIND11_MODULE(_core, module) {
+  using namespace spcli::bindings;
+  bind_device(module);
+  bind_sites(module);
+  bind_layers(module);
+  bind_voxelize(module);
+}

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace spcli {
+
+// A fault in the caller's data, as opposed to one of ours. The message is shown to users.
+struct InputError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// For the bindings' contracts, which the Python side is meant to keep.
+inline void require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(what);
+}
+
+}  // namespace spcli

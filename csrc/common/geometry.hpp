@@ -1,0 +1,48 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace spcli {
+
+// The core always has three axes. A 2-D tensor leaves the first at zero, which keeps the order of
+// sites and taps, and keeps a real axis in the place where neighbours are adjacent.
+constexpr int kAxes = 3;
+using Extent = std::array<int64_t, kAxes>;
+
+// Through tap j on one axis: fine = coarse * stride - padding + j * dilation.
+struct Window {
+  int64_t kernel = 1;
+  int64_t stride = 1;
+  int64_t padding = 0;
+  int64_t dilation = 1;
+
+  int64_t fine(int64_t coarse, int64_t tap) const {
+    return coarse * stride - padding + tap * dilation;
+  }
+};
+
+struct Geometry {
+  std::array<Window, kAxes> windows;
+  bool transposed = false;  // The input is the coarse side.
+
+  int64_t taps() const { return windows[0].kernel * windows[1].kernel * windows[2].kernel; }
+};
+
+// Division that rounds down. Strides are nearly always powers of two, where a shift does it.
+class FloorDivider {
+ public:
+  explicit FloorDivider(int64_t divisor)
+      : divisor_(divisor), shift_((divisor & (divisor - 1)) == 0 ? __builtin_ctzll(divisor) : -1) {}
+
+  int64_t operator()(int64_t value) const {
+    if (shift_ >= 0) return value >> shift_;
+    return value / divisor_ - (value % divisor_ < 0);
+  }
+
+ private:
+  int64_t divisor_;
+  int shift_;
+};
+
+}  // namespace spcli

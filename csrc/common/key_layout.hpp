@@ -1,0 +1,123 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <limits>
+#include <string>
+
+#include "common/error.hpp"
+#include "common/geometry.hpp"
+
+namespace spcli {
+
+constexpr int kColumns = 1 + kAxes;  // The batch comes first.
+using Site = std::array<int64_t, kColumns>;
+using Key = uint64_t;
+
+// The top bit is kept free, so that no site has either of the two keys below.
+constexpr int kKeyBits = 63;
+constexpr Key kEndKey = Key{1} << kKeyBits;  // Follows the last site, to stop a scan.
+constexpr Key kNoKey = ~Key{0};              // Survives being or-ed with other fields.
+
+// Inclusive bounds on each column.
+struct Box {
+  Site low = filled(std::numeric_limits<int64_t>::max());
+  Site high = filled(std::numeric_limits<int64_t>::min());
+
+  static constexpr Site filled(int64_t value) { return {value, value, value, value}; }
+
+  bool empty() const {
+    for (int c = 0; c < kColumns; ++c) {
+      if (low[c] > high[c]) return true;
+    }
+    return false;
+  }
+
+  void include(const Site& site) {
+    for (int c = 0; c < kColumns; ++c) {
+      low[c] = std::min(low[c], site[c]);
+      high[c] = std::max(high[c], site[c]);
+    }
+  }
+
+  void include(const Box& other) {
+    if (other.empty()) return;
+    include(other.low);
+    include(other.high);
+  }
+};
+
+// Packs the sites of one box into keys that sort as (batch, x, y, z) does. Each column gets the
+// bits that its span needs: 21 on every axis cover 104 km at 5 cm.
+class KeyLayout {
+ public:
+  KeyLayout(const Box& box, int axes) : box_(box.empty() ? Box{Site{}, Site{}} : box) {
+    for (int c = kColumns - 1; c >= 0; --c) {
+      check_int32(c, axes);
+      const uint64_t top = box_.high[c] - box_.low[c];
+      shift_[c] = bits_;
+      width_[c] = top == 0 ? 0 : 64 - __builtin_clzll(top);
+      bits_ += width_[c];
+    }
+    if (bits_ > kKeyBits) throw InputError(describe_overflow(axes));
+  }
+
+  const Box& box() const { return box_; }
+  int bits() const { return bits_; }
+  int shift(int column) const { return shift_[column]; }
+
+  // One column's share of a key. The value must lie in the box.
+  Key field(int column, int64_t value) const {
+    return static_cast<Key>(value - box_.low[column]) << shift_[column];
+  }
+
+  // Checking each column apart is what keeps a neighbour's offset from carrying into the next.
+  Key field_or_none(int column, int64_t value) const {
+    const bool inside = (value >= box_.low[column]) & (value <= box_.high[column]);
+    return inside ? field(column, value) : kNoKey;
+  }
+
+  Key pack(const Site& site) const {
+    return field(0, site[0]) | field(1, site[1]) | field(2, site[2]) | field(3, site[3]);
+  }
+
+  int64_t unpack(Key key, int column) const {
+    const Key mask = (Key{1} << width_[column]) - 1;
+    return static_cast<int64_t>((key >> shift_[column]) & mask) + box_.low[column];
+  }
+
+  Site unpack(Key key) const {
+    return {unpack(key, 0), unpack(key, 1), unpack(key, 2), unpack(key, 3)};
+  }
+
+ private:
+  static std::string column_name(int column, int axes) {
+    return column == 0 ? "batch" : std::string(1, 'x' + column - (kColumns - axes));
+  }
+
+  void check_int32(int column, int axes) const {
+    if (box_.low[column] >= INT32_MIN && box_.high[column] <= INT32_MAX) return;
+    throw InputError(column_name(column, axes) + " coordinates would run from " +
+                     std::to_string(box_.low[column]) + " to " + std::to_string(box_.high[column]) +
+                     ", beyond int32");
+  }
+
+  std::string describe_overflow(int axes) const {
+    std::string spans;
+    for (int c = 0; c < kColumns; ++c) {
+      if (c > 0 && c < kColumns - axes) continue;
+      spans += (c ? ", " : "") + column_name(c, axes) + " " +
+               std::to_string(box_.high[c] - box_.low[c] + 1);
+    }
+    return "the coordinates' spans (" + spans + ") need " + std::to_string(bits_) +
+           " bits, and the limit is " + std::to_string(kKeyBits) + " bits of a 64-bit key";
+  }
+
+  Box box_;
+  std::array<int, kColumns> shift_{};
+  std::array<int, kColumns> width_{};
+  int bits_ = 0;
+};
+
+}  // namespace spcli

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+#include "common/numerics.hpp"
+
+namespace spcli {
+
+// How voxels and pools combine values: in float64, in the order given, rounded once.
+struct Reducer {
+  Reduction reduction;
+
+  double start() const {
+    return reduction == Reduction::kMax ? -std::numeric_limits<double>::infinity() : 0.0;
+  }
+
+  double add(double total, double value) const {
+    return reduction == Reduction::kMax ? max_keeping_nan(total, value) : total + value;
+  }
+
+  // Nothing at all gives zero.
+  float finish(double total, int64_t count) const {
+    if (count == 0) return 0;
+    return canonical(static_cast<float>(reduction == Reduction::kMean ? total / count : total));
+  }
+};
+
+}  // namespace spcli

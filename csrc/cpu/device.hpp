@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "cpu/kernels/kernels.hpp"
+#include "cpu/memory.hpp"
+#include "cpu/thread_pool.hpp"
+
+namespace spcli::cpu {
+
+// The kernel sets that were built and that this processor can run, fastest first.
+std::vector<const Kernels*> available_kernels();
+
+// What every operation runs on. It carries no results from one call to the next.
+struct Device {
+  Device(const Kernels& chosen, int thread_count) : kernels(chosen), threads(thread_count) {}
+
+  template <class T>
+  Buffer<T> buffer(size_t size) {
+    return Buffer<T>(*memory, size);
+  }
+
+  const Kernels& kernels;
+  ThreadPool threads;
+  std::shared_ptr<MemoryPool> memory = std::make_shared<MemoryPool>();
+};
+
+// Rows for one task, in loops that spend only nanoseconds on each.
+constexpr int64_t kRowGrain = 8192;
+
+}  // namespace spcli::cpu

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "common/geometry.hpp"
+#include "cpu/sites.hpp"
+
+namespace spcli::cpu {
+
+// One thread takes a whole tile of output rows, so each row has one writer.
+constexpr int64_t kTileRows = 512;
+
+// Which input row reaches which output row through which tap. Absent neighbours take no room.
+struct KernelMap {
+  int64_t input_rows = 0;
+  int64_t output_rows = 0;
+  int64_t taps = 0;
+  int64_t pairs = 0;
+  std::vector<TilePairs> tiles;
+  std::vector<Buffer<char>> storage;
+
+  int64_t tile_rows(int64_t tile) const {
+    return std::min(kTileRows, output_rows - tile * kTileRows);
+  }
+};
+
+KernelMap build_kernel_map(Device& device, const Sites& input, const Sites& output,
+                           const Geometry& geometry);
+
+}  // namespace spcli::cpu

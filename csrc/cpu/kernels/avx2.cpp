@@ -1,0 +1,19 @@
+#include <immintrin.h>
+
+#include "cpu/kernels/kernels.hpp"
+
+namespace spcli::cpu::avx2 {
+
+constexpr char kName[] = "avx2";
+using Vector = __m256;
+
+// 16 registers: at most 12 sums, beside the weights and one input.
+constexpr int kBlockRows[] = {8, 6, 4};
+static int panel_vectors(int64_t remaining) { return remaining <= 3 ? remaining : 2; }
+
+static Vector splat(float value) { return _mm256_set1_ps(value); }
+static Vector fused_multiply_add(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
+
+#include "cpu/kernels/kernels.inl"
+
+}  // namespace spcli::cpu::avx2

@@ -1,0 +1,69 @@
+// What each instruction set provides. Plain data only: an inline function here would be compiled
+// with every set's flags, and the linker could keep a copy that this processor cannot run.
+#pragma once
+
+#include <cstdint>
+
+#include "common/numerics.hpp"
+
+namespace spcli::cpu {
+
+// The pairs that end in one tile of output rows, grouped by tap.
+struct TilePairs {
+  const uint32_t* tap_starts;  // One more than there are taps.
+  const uint32_t* sources;     // Input rows.
+  const uint16_t* targets;     // Output rows, counted from the tile's first.
+};
+
+struct TileProduct {
+  TilePairs pairs;
+  int64_t taps;
+  const float* input;
+  int64_t in_channels;
+  const float* weights;  // [tap][panel][input channel][the panel's output channels]
+  int64_t width;         // Output channels, padded to whole vectors.
+  float* sums;           // [tile row][width], added to.
+};
+
+// The steps that follow a sum, in their order. A null pointer leaves one out.
+struct Epilogue {
+  const float* bias = nullptr;
+  float* after_bias = nullptr;  // The `after_` arrays are extra stores, for taps.
+  const float* scale = nullptr;
+  const float* shift = nullptr;
+  float* after_norm = nullptr;
+  const float* residual = nullptr;
+  float* after_residual = nullptr;
+  Activation activation = Activation::kNone;
+  float slope = 0;
+  float* output = nullptr;
+  int64_t channels = 0;
+};
+
+struct Kernels {
+  const char* name;
+  int lanes;
+  // How many vectors of output channels the next panel takes, of those that remain.
+  int (*panel_vectors)(int64_t remaining);
+  void (*accumulate)(const TileProduct& product);
+  // `values` starts at the output's row `first_row`, and its rows are `width` apart.
+  void (*finish)(const Epilogue& epilogue, const float* values, int64_t width, int64_t first_row,
+                 int64_t rows);
+  void (*softmax)(const float* input, float* output, int64_t rows, int64_t channels);
+  void (*round)(const float* input, float* output, int64_t count, Precision precision);
+};
+
+namespace avx512 {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace neon {
+extern const Kernels kKernels;
+}
+namespace portable {
+extern const Kernels kKernels;
+}
+
+}  // namespace spcli::cpu

@@ -1,0 +1,164 @@
+// Sites with the same batch and x form a slab. An output slab draws on a few input slabs only, so
+// each is found apart from the rest, in order, and nothing is sorted as a whole.
+#include "cpu/output_sites.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "cpu/key_set.hpp"
+
+namespace spcli::cpu {
+namespace {
+
+// The output coordinates that one input coordinate reaches along an axis.
+class AxisReach {
+ public:
+  AxisReach(const Window& window, bool transposed)
+      : window_(window), transposed_(transposed), divide_(window.stride) {
+    step_ = window.dilation / (transposed ? 1 : std::gcd(window.dilation, window.stride));
+    if (transposed) return;
+    by_remainder_.resize(window.stride);
+    for (int64_t tap = 0; tap < window.kernel; ++tap) {
+      Taps& taps = by_remainder_[tap * window.dilation % window.stride];
+      taps.back = tap * window.dilation / window.stride;
+      ++taps.count;
+    }
+  }
+
+  // Sets the bounds on what the inputs from `low` to `high` reach, within `size` if positive.
+  void bound(int64_t low, int64_t high, int64_t size) {
+    const int64_t last_tap = window_.kernel - 1;
+    low_ = transposed_ ? window_.fine(low, 0) : -divide_(window_.fine(0, last_tap) - low);
+    high_ = transposed_ ? window_.fine(high, last_tap) : divide_(high + window_.padding);
+    if (size > 0) {
+      low_ = std::max<int64_t>(low_, 0);
+      high_ = std::min(high_, size - 1);
+    }
+  }
+
+  int64_t low() const { return low_; }
+  int64_t high() const { return high_; }
+
+  template <class Visit>
+  void for_each(int64_t input, const Visit& visit) const {
+    int64_t output, count;
+    if (transposed_) {
+      output = window_.fine(input, 0);
+      count = window_.kernel;
+    } else {
+      const int64_t shifted = input + window_.padding, quotient = divide_(shifted);
+      const Taps& taps = by_remainder_[shifted - quotient * window_.stride];
+      output = quotient - taps.back;
+      count = taps.count;
+    }
+    for (; count > 0; --count, output += step_) {
+      if (output >= low_ && output <= high_) visit(output);
+    }
+  }
+
+ private:
+  struct Taps {
+    int64_t back = 0;  // How many outputs before the quotient the last of them lands.
+    int64_t count = 0;
+  };
+
+  Window window_;
+  bool transposed_;
+  FloorDivider divide_;
+  std::vector<Taps> by_remainder_;
+  int64_t step_;
+  int64_t low_ = 0;
+  int64_t high_ = 0;
+};
+
+// The input rows from `begin` to `end` reach the output slab whose keys start with `prefix`.
+struct Contribution {
+  Key prefix;
+  int64_t begin;
+  int64_t end;
+};
+
+std::vector<Contribution> find_contributions(const Sites& input, const AxisReach& reach,
+                                             const KeyLayout& layout) {
+  std::vector<Contribution> found;
+  const Key* keys = input.keys();
+  const Key within_slab = (Key{1} << input.layout().shift(1)) - 1;
+  for (int64_t begin = 0, end; begin < input.size(); begin = end) {
+    const Key last = keys[begin] | within_slab;
+    for (end = begin + 1; keys[end] <= last;) ++end;
+    const Site site = input.site(begin);
+    reach.for_each(site[1], [&](int64_t x) {
+      found.push_back({layout.field(0, site[0]) | layout.field(1, x), begin, end});
+    });
+  }
+  std::sort(found.begin(), found.end(),
+            [](const Contribution& a, const Contribution& b) { return a.prefix < b.prefix; });
+  return found;
+}
+
+// Where to cut the contributions into tasks of similar work, never inside an output slab.
+std::vector<size_t> cut_into_tasks(const std::vector<Contribution>& contributions) {
+  constexpr int64_t kTaskRows = 4096;
+  std::vector<size_t> cuts{0};
+  int64_t rows = 0;
+  for (size_t i = 0; i < contributions.size(); ++i) {
+    if (rows >= kTaskRows && contributions[i].prefix != contributions[i - 1].prefix) {
+      cuts.push_back(i);
+      rows = 0;
+    }
+    rows += contributions[i].end - contributions[i].begin;
+  }
+  cuts.push_back(contributions.size());
+  return cuts;
+}
+
+}  // namespace
+
+Sites output_sites(Device& device, const Sites& input, const Geometry& geometry,
+                   const std::optional<Extent>& shape) {
+  const int axes = input.axes();
+  Box box = input.layout().box();
+  std::vector<AxisReach> reach;
+  for (int axis = 0; axis < kAxes; ++axis) {
+    AxisReach& along = reach.emplace_back(geometry.windows[axis], geometry.transposed);
+    along.bound(box.low[1 + axis], box.high[1 + axis], shape ? (*shape)[axis] : 0);
+    box.low[1 + axis] = along.low();
+    box.high[1 + axis] = along.high();
+  }
+  if (input.size() == 0 || box.empty()) return Sites(device, KeyLayout(Box{}, axes), axes, 0);
+
+  const KeyLayout layout(box, axes);
+  const std::vector<Contribution> contributions = find_contributions(input, reach[0], layout);
+  const std::vector<size_t> cuts = cut_into_tasks(contributions);
+  std::vector<std::vector<Key>> parts(cuts.size() - 1);
+  std::vector<std::optional<KeySet>> slabs(device.threads.size());
+  device.threads.run(parts.size(), [&](int64_t task, int worker) {
+    KeySet& slab = slabs[worker] ? *slabs[worker] : slabs[worker].emplace(layout.shift(1));
+    std::vector<Key> keys;
+    for (size_t i = cuts[task]; i < cuts[task + 1]; ++i) {
+      const Contribution& from = contributions[i];
+      for (int64_t row = from.begin; row < from.end; ++row) {
+        const Site site = input.site(row);
+        reach[1].for_each(site[2], [&](int64_t y) {
+          const Key column = layout.field(2, y);
+          reach[2].for_each(site[3], [&](int64_t z) { slab.insert(column | layout.field(3, z)); });
+        });
+      }
+      if (i + 1 == cuts[task + 1] || contributions[i + 1].prefix != from.prefix) {
+        slab.drain(from.prefix, keys);
+      }
+    }
+    parts[task] = std::move(keys);
+  });
+
+  std::vector<int64_t> starts{0};
+  for (const auto& part : parts) starts.push_back(starts.back() + part.size());
+  Sites sites(device, layout, axes, starts.back());
+  device.threads.run(parts.size(), [&](int64_t task, int) {
+    std::copy(parts[task].begin(), parts[task].end(), sites.keys() + starts[task]);
+  });
+  return sites;
+}
+
+}  // namespace spcli::cpu

@@ -1,0 +1,122 @@
+#include "cpu/pooling.hpp"
+
+#include <algorithm>
+#include <vector>
+
+#include "common/reducer.hpp"
+
+namespace spcli::cpu {
+namespace {
+
+void add_row(Reducer reducer, double* totals, const float* values, int64_t channels) {
+  for (int64_t c = 0; c < channels; ++c) totals[c] = reducer.add(totals[c], values[c]);
+}
+
+// Runs of consecutive rows, and the site that stands for each.
+struct Groups {
+  std::vector<int64_t> starts;  // One more than there are groups.
+  Sites sites;
+};
+
+// Groups the rows that agree up to `last_column`.
+template <class Project>
+Groups group_rows(Device& device, const Sites& sites, int last_column, int axes,
+                  const Project& project) {
+  const int shift = sites.layout().shift(last_column);
+  const Key* keys = sites.keys();
+  std::vector<int64_t> starts;
+  for (int64_t row = 0; row < sites.size(); ++row) {
+    if (row == 0 || keys[row] >> shift != keys[row - 1] >> shift) starts.push_back(row);
+  }
+  const Box& box = sites.layout().box();
+  const KeyLayout layout(Box{project(box.low), project(box.high)}, axes);
+  Sites grouped(device, layout, axes, starts.size());
+  for (size_t group = 0; group < starts.size(); ++group) {
+    grouped.keys()[group] = layout.pack(project(sites.site(starts[group])));
+  }
+  starts.push_back(sites.size());
+  return {std::move(starts), grouped};
+}
+
+Groups group_columns(Device& device, const Sites& sites) {
+  require(sites.axes() == 3, "only 3-D sites have columns");
+  return group_rows(device, sites, 2, 2,
+                    [](const Site& site) { return Site{site[0], 0, site[1], site[2]}; });
+}
+
+Pooled pool_groups(Device& device, const Groups& groups, const Matrix& input, Reducer reducer,
+                   int64_t grain) {
+  const int64_t channels = input.channels;
+  const auto output = device.buffer<float>(groups.sites.size() * channels);
+  device.threads.run_ranges(groups.sites.size(), grain, [&](int64_t begin, int64_t end, int) {
+    std::vector<double> totals;
+    for (int64_t group = begin; group < end; ++group) {
+      const int64_t first = groups.starts[group], stop = groups.starts[group + 1];
+      totals.assign(channels, reducer.start());
+      for (int64_t row = first; row < stop; ++row) {
+        add_row(reducer, totals.data(), input.row(row), channels);
+      }
+      for (int64_t c = 0; c < channels; ++c) {
+        output[group * channels + c] = reducer.finish(totals[c], stop - first);
+      }
+    }
+  });
+  return {groups.sites, output};
+}
+
+}  // namespace
+
+Buffer<float> pool(Device& device, const Matrix& input, const KernelMap& map, Reduction reduction) {
+  const Reducer reducer{reduction};
+  const int64_t channels = input.channels;
+  const auto output = device.buffer<float>(map.output_rows * channels);
+  std::vector<std::vector<double>> scratch(device.threads.size());
+  device.threads.run(map.tiles.size(), [&](int64_t tile, int worker) {
+    const TilePairs& pairs = map.tiles[tile];
+    const int64_t rows = map.tile_rows(tile);
+    scratch[worker].assign(rows * channels, reducer.start());
+    double* totals = scratch[worker].data();
+    int64_t counts[kTileRows] = {};
+    for (uint32_t pair = 0; pair < pairs.tap_starts[map.taps]; ++pair) {
+      const int64_t row = pairs.targets[pair];
+      add_row(reducer, totals + row * channels, input.row(pairs.sources[pair]), channels);
+      ++counts[row];
+    }
+    float* next = &output[tile * kTileRows * channels];
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t c = 0; c < channels; ++c) *next++ = reducer.finish(*totals++, counts[row]);
+    }
+  });
+  return output;
+}
+
+Pooled pool_samples(Device& device, const Sites& sites, const Matrix& input, Reduction reduction) {
+  const Groups samples = group_rows(device, sites, 0, sites.axes(),
+                                    [](const Site& site) { return Site{site[0], 0, 0, 0}; });
+  return pool_groups(device, samples, input, {reduction}, 1);
+}
+
+Pooled pool_columns(Device& device, const Sites& sites, const Matrix& input, Reduction reduction) {
+  return pool_groups(device, group_columns(device, sites), input, {reduction}, kTileRows);
+}
+
+Pooled stack_columns(Device& device, const Sites& sites, const Matrix& input, int64_t depth) {
+  const Groups columns = group_columns(device, sites);
+  const int64_t channels = input.channels, width = channels * depth;
+  const auto output = device.buffer<float>(columns.sites.size() * width);
+  device.threads.run_ranges(columns.sites.size(), kTileRows, [&](int64_t begin, int64_t end, int) {
+    for (int64_t column = begin; column < end; ++column) {
+      float* stacked = &output[column * width];
+      std::fill_n(stacked, width, 0.0f);
+      for (int64_t row = columns.starts[column]; row < columns.starts[column + 1]; ++row) {
+        const int64_t z = sites.site(row)[3];
+        require(z >= 0 && z < depth, "a site lies outside the depth to stack");
+        const float* values = input.row(row);
+        for (int64_t c = 0; c < channels; ++c) stacked[c * depth + z] = canonical(values[c]);
+      }
+    }
+  });
+  return {columns.sites, output};
+}
+
+}  // namespace spcli::cpu

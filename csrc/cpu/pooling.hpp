@@ -1,0 +1,25 @@
+#pragma once
+
+#include "cpu/kernel_map.hpp"
+#include "cpu/pointwise.hpp"
+
+namespace spcli::cpu {
+
+// Reduces, for each output row, the inputs that are present in its window.
+Buffer<float> pool(Device& device, const Matrix& input, const KernelMap& map, Reduction reduction);
+
+struct Pooled {
+  Sites sites;
+  Buffer<float> features;
+};
+
+// One site at the origin for each sample.
+Pooled pool_samples(Device& device, const Sites& sites, const Matrix& input, Reduction reduction);
+
+// One 2-D site for each column of a 3-D tensor.
+Pooled pool_columns(Device& device, const Sites& sites, const Matrix& input, Reduction reduction);
+
+// The same sites, with channel c of height z in channel c * depth + z.
+Pooled stack_columns(Device& device, const Sites& sites, const Matrix& input, int64_t depth);
+
+}  // namespace spcli::cpu

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+namespace spcli::cpu {
+
+// Threads of our own rather than OpenMP's, so that torch's settings and fork() cannot reach them.
+class ThreadPool {
+ public:
+  // `worker` is below size(), and no two tasks of one call have the same one at the same time.
+  using Task = std::function<void(int64_t index, int worker)>;
+
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  int size() const { return threads_; }
+
+  // Runs tasks 0 to count - 1, the caller among the workers, and rethrows the first exception.
+  void run(int64_t count, const Task& task);
+
+  // Calls body(begin, end, worker) on ranges of `grain` items.
+  template <class Body>
+  void run_ranges(int64_t items, int64_t grain, const Body& body) {
+    run((items + grain - 1) / grain, [&](int64_t index, int worker) {
+      body(index * grain, std::min(items, (index + 1) * grain), worker);
+    });
+  }
+
+ private:
+  class Crew;
+  Crew& crew();
+
+  int threads_;
+  std::unique_ptr<Crew> crew_;  // Started on first use, and again after a fork.
+  uint64_t crew_forks_ = 0;
+};
+
+}  // namespace spcli::cpu

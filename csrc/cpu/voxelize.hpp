@@ -1,0 +1,27 @@
+#pragma once
+
+#include <vector>
+
+#include "common/voxel_grid.hpp"
+#include "cpu/sites.hpp"
+
+namespace spcli::cpu {
+
+struct Points {
+  int64_t count;
+  std::vector<Column> position;  // One for each axis of the grid.
+  std::vector<Column> features;
+  const bool* selected;  // Null selects all.
+};
+
+struct Voxels {
+  Sites sites;
+  Buffer<float> features;
+  Buffer<int32_t> point_voxel;  // Each point's row, or -1 where it was dropped.
+  PointCounts counts;
+  Extent shift;  // What was subtracted from the cells' coordinates, real axes first.
+};
+
+Voxels voxelize(Device& device, const Points& points, const VoxelGrid& grid);
+
+}  // namespace spcli::cpu

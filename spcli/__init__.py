@@ -1,0 +1,57 @@
+"""Voxelize point clouds and run sparse convolution networks, with the same bits on every device.
+
+The names in `__all__` are the public interface. Submodules are private and may change.
+"""
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from spcli.adjust import adjust_cloud
+    from spcli.api import Model
+    from spcli.cloud import PointCloud
+    from spcli.errors import SpcliError, SpcliWarning
+    from spcli.formats.clouds import read_cloud
+    from spcli.formats.results import read_results
+    from spcli.tensor import SparseTensor
+    from spcli.voxelize import Voxels
+
+__version__ = "0.1.0"
+__all__ = [
+    "Model",
+    "PointCloud",
+    "SparseTensor",
+    "SpcliError",
+    "SpcliWarning",
+    "Voxels",
+    "adjust_cloud",
+    "read_cloud",
+    "read_results",
+]
+
+# Started in a checkout, Python finds these sources first, and the compiled core is installed apart.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+# Imported on first use, so that `spcli --help` does not wait for NumPy.
+_HOMES = {
+    "Model": "api",
+    "PointCloud": "cloud",
+    "SparseTensor": "tensor",
+    "SpcliError": "errors",
+    "SpcliWarning": "errors",
+    "Voxels": "voxelize",
+    "adjust_cloud": "adjust",
+    "read_cloud": "formats.clouds",
+    "read_results": "formats.results",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'spcli' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"spcli.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from spcli.cli.main import main
+
+main()

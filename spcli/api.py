@@ -1,0 +1,137 @@
+"""The model: a config, its weights and a device."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+from spcli.backends.devices import open_device
+from spcli.backends.protocol import PRECISIONS, Device
+from spcli.cloud import PointCloud
+from spcli.engine import Outcome, Program
+from spcli.errors import SpcliError, located, sizes, suggest, warn
+from spcli.formats.files import PathLike
+from spcli.formats.weights import read_weights, write_weights
+from spcli.model.config import Config, load_config
+from spcli.model.geometry import TensorSpec
+from spcli.model.graph import build_graph, stated_input
+from spcli.model.weights import checked_weights, seeded_weights
+from spcli.tensor import SparseTensor, checked_shape
+from spcli.voxelize import Voxels, voxelize
+
+
+class Model:
+    """Make one with `Model.load`. It may be used from several threads, and after a fork."""
+
+    def __init__(
+        self, config: Config, weights: Path | None, device: Device, precision: str, seed: int
+    ) -> None:
+        if precision not in PRECISIONS:
+            raise SpcliError(
+                f"there is no precision '{precision}'", suggest(precision, PRECISIONS, "precisions")
+            )
+        self._config = config
+        self._weights_path = weights
+        self._stored = None if weights is None else read_weights(weights)
+        self._device = device
+        self._precision = precision
+        self._seed = seed
+        self._program: Program | None = None
+        if (spec := stated_input(config)) is not None:
+            self._program_for(spec)
+
+    @classmethod
+    def load(
+        cls,
+        config: PathLike,
+        weights: PathLike | None = None,
+        device: str = "cpu",
+        precision: str = "fp32",
+        threads: int | None = None,
+        *,
+        seed: int = 0,
+        overrides: Sequence[str] = (),
+    ) -> Self:
+        """Load a YAML config or a preset by name.
+
+        Weights come from `weights`, else from the config's `weights:`, else from `seed`.
+        `overrides` are "key.path=value", as for `--set`.
+        """
+        loaded = load_config(config, overrides)
+        path = loaded.weights if weights is None else Path(weights)
+        return cls(loaded, path, open_device(device, threads), precision, seed)
+
+    @property
+    def device(self) -> str:
+        """The device with its instruction set, such as `cpu:avx2`."""
+        return self._device.name
+
+    @property
+    def seeded(self) -> bool:
+        """Whether the weights are random, rather than from a file."""
+        return self._stored is None
+
+    def voxelize(self, cloud: PointCloud) -> Voxels:
+        if self._config.grid is None:
+            raise SpcliError(
+                f"{cloud.source} is a cloud, but {self._config.source} has no 'voxelize' section",
+                "Add one, such as voxelize: {size: 0.1, features: [x, y, z]}.",
+            )
+        return voxelize(cloud, self._config.grid, self._device)
+
+    def run(self, tensor: SparseTensor, taps: Iterable[str] = ()) -> dict[str, SparseTensor]:
+        """Return the config's outputs, and the layers or blocks named in `taps` (or "all")."""
+        return self._execute(tensor, taps).tensors
+
+    def save_weights(self, path: PathLike) -> None:
+        """Write the weights in use as native `.safetensors` or `.npz`."""
+        if self._program is None:
+            raise SpcliError(
+                f"{self._config.source}: the weights' shapes depend on the input",
+                "Run the model first, or state input: {channels, axes} in the config.",
+            )
+        write_weights(Path(path), self._program.weights)
+
+    def _execute(self, tensor: SparseTensor, taps: Iterable[str] = ()) -> Outcome:
+        names, results = self._config.select(taps), self._config.results
+        tensor, program = self._prepare(tensor)
+        outcome = program.run(tensor, {results[name] for name in names})
+        return Outcome({name: outcome.tensors[results[name]] for name in names}, outcome.steps)
+
+    def _prepare(self, tensor: SparseTensor) -> tuple[SparseTensor, Program]:
+        tensor = fit_input(self._config, tensor)
+        return tensor, self._program_for(TensorSpec.of(tensor))
+
+    def _program_for(self, spec: TensorSpec) -> Program:
+        program = self._program
+        if program is None or program.graph.specs["input"] != spec:
+            graph = build_graph(self._config, spec)
+            with located(self._weights_path or self._config.source):
+                if self._stored is None:
+                    weights = seeded_weights(graph, self._seed)
+                else:
+                    weights = checked_weights(graph, self._stored, str(self._weights_path))
+                self._program = program = Program(graph, weights, self._device, self._precision)
+        return program
+
+
+def fit_input(config: Config, tensor: SparseTensor) -> SparseTensor:
+    """Check a tensor against what the config states. One without a shape takes the config's."""
+    stated = stated_input(config) or config.input
+    for what, found in (("channels", tensor.channels), ("axes", tensor.axes)):
+        if (needed := getattr(stated, what)) not in (None, found):
+            raise SpcliError(
+                f"the input has {found} {what}, but {config.source} takes {needed}",
+                "The first column of coords is the batch." if what == "axes" else "",
+            )
+    if stated.shape is None or stated.shape == tensor.shape:
+        return tensor
+    if tensor.shape is not None:
+        warn(
+            f"the input's own shape {sizes(tensor.shape)} is used, "
+            f"not the {sizes(stated.shape)} of {config.source}"
+        )
+        return tensor
+    shape = checked_shape(stated.shape, tensor.coords)
+    return SparseTensor._trusted(
+        tensor.coords, tensor.features, shape, tensor.stride, tensor.offset
+    )

@@ -1,0 +1,1 @@
+"""The devices that the engine runs on."""

@@ -1,0 +1,111 @@
+"""What the engine asks of a device or an oracle.
+
+Sites, features, kernel maps and loaded layers are the backend's own objects. The engine only hands
+them back, so on a GPU they never leave it. No method changes its arguments.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from spcli.model.geometry import Geometry
+from spcli.model.graph import Node
+from spcli.model.grid import Grid
+from spcli.model.schema import Activation
+from spcli.tensor import Array, Shape
+
+Sites = Any  # Has a length.
+Features = Any
+KernelMap = Any  # Has `pairs`: how many (input row, output row) pairs exist.
+Loaded = Any
+
+PRECISIONS = ("fp32", "fp16", "bf16")
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What follows a sum and its bias, in this order. Any part may be left out."""
+
+    norm: Loaded | None = None
+    residual: Features | None = None
+    activation: Activation | None = None
+    # Whether to store, too, the values after the bias, after the norm and after the residual.
+    keep: tuple[bool, bool, bool] = (False, False, False)
+
+
+# The three values that `keep` may ask for, or None, and then the result.
+Stages = Sequence[Features | None]
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def load_sites(self, coords: Array) -> Sites:
+        """From sorted, unique int32 rows."""
+
+    def load_features(self, features: Array) -> Features: ...
+
+    def load_layer(self, node: Node, weights: Mapping[str, Array], precision: str) -> Loaded:
+        """Ready a convolution's, a linear layer's or a norm's parameters, once for all runs."""
+
+    def coords(self, sites: Sites) -> Array: ...
+
+    def values(self, features: Features) -> Array: ...
+
+    def output_sites(self, sites: Sites, geometry: Geometry, shape: Shape | None) -> Sites:
+        """Every site inside `shape` that some tap joins to one of `sites`."""
+
+    def same_sites(self, a: Sites, b: Sites) -> bool: ...
+
+    def unite_sites(self, a: Sites, b: Sites) -> Sites: ...
+
+    def kernel_map(self, source: Sites, target: Sites, geometry: Geometry) -> KernelMap: ...
+
+    def convolve(
+        self, features: Features, pairs: KernelMap, layer: Loaded, epilogue: Epilogue
+    ) -> Stages: ...
+
+    def apply(self, features: Features, epilogue: Epilogue) -> Features: ...
+
+    def softmax(self, features: Features) -> Features: ...
+
+    def concatenate(self, parts: Sequence[Features]) -> Features: ...
+
+    def pool(self, features: Features, pairs: KernelMap, reduce: str) -> Features:
+        """Over the inputs that are present. A window with none gives zero."""
+
+    def pool_samples(self, sites: Sites, features: Features, reduce: str) -> tuple[Sites, Features]:
+        """One site at the origin for each sample."""
+
+    def pool_columns(self, sites: Sites, features: Features, reduce: str) -> tuple[Sites, Features]:
+        """One 2-D site for each (batch, x, y)."""
+
+    def stack_columns(self, sites: Sites, features: Features, depth: int) -> tuple[Sites, Features]:
+        """As `pool_columns`, with channel c of height z in channel c * depth + z."""
+
+
+@dataclass(frozen=True)
+class RawVoxels:
+    coords: Array
+    features: Array
+    point_voxel: Array
+    counts: dict[str, int]
+    shift: Sequence[int]  # What `origin: min` subtracted from the coordinates.
+    isolated_share: float  # Of a sample of voxels, those with no neighbour.
+
+
+class Device(Backend, Protocol):
+    """A backend that users run on, which also voxelizes."""
+
+    @property
+    def threads(self) -> int: ...
+
+    def voxelize(
+        self,
+        position: Sequence[Array],
+        features: Sequence[Array],
+        selected: Array | None,
+        grid: Grid,
+    ) -> RawVoxels:
+        """Each column is float32 or float64, with any stride."""

@@ -1,0 +1,98 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from spcli.cli import output
+from spcli.cli.options import CloudArguments, CloudOptions, Json
+from spcli.errors import located, sizes
+
+
+def info(inputs: CloudArguments, *, clouds: CloudOptions, as_json: Json = False) -> int:
+    """Show a cloud's points, fields, ranges and spacing, or a results file's tensors.
+
+    \b
+    Examples:
+      spcli info sample:street
+      spcli info tiles/ --json
+      spcli info sweep.bin --dtype float16 --fields x,y,z,intensity,time
+    """
+    from spcli.cli import reports
+    from spcli.cloud import PointCloud
+    from spcli.jobs.inputs import is_tensor_file
+    from spcli.jobs.sources import Source, find_sources
+    from spcli.statistics import describe_cloud
+
+    reader, sources = clouds.reader(), find_sources(inputs)
+
+    def work(source: Source, _: Path | None) -> dict[str, Any]:
+        if source.path and is_tensor_file(source):
+            return _describe_tensors(source.path)
+        cloud = reader.read(source)
+        adjustments = {"adjustments": asdict(cloud._adjustments)}
+        if (inside := cloud._selected) is not None:
+            cloud = PointCloud({name: values[inside] for name, values in cloud.fields.items()})
+        return describe_cloud(cloud) | adjustments
+
+    def show(file: dict[str, Any]) -> None:
+        (_print_tensors if "tensors" in file else _print_cloud)(file)
+        if sources.is_batch:
+            output.say()
+
+    files = reports.report_files(sources, work, None if as_json else show)
+    if as_json:
+        output.print_json({"files": files})
+    return reports.exit_code(files)
+
+
+def _print_cloud(file: dict[str, Any]) -> None:
+    from spcli.cli.reports import print_adjustments
+
+    output.say(f"{file['path']}: {file['points']:,} points, {file['finite']:,} with finite x, y, z")
+    print_adjustments(file["adjustments"])
+    details = file["field_details"]
+    rows = [
+        (
+            field["name"],
+            field["dtype"] + (f"[{field['count']}]" if field["count"] != 1 else ""),
+            *map(output.number, (field["min"], *field["percentiles"].values(), field["max"])),
+            field["non_finite"],
+        )
+        for field in details
+    ]
+    marks = (f"{percentile}%>" for percentile in details[0]["percentiles"])
+    output.say()
+    output.print_table(("field", "type", "min>", *marks, "max>", "non-finite>"), rows)
+    output.say()
+    if file["color_scale"]:
+        told = ", told from their values" if file["color_scale_inferred"] else ""
+        output.say(f"Colours have the full scale {file['color_scale']}{told}.")
+    if file["spacing"] is not None:
+        output.say(
+            f"Point spacing is {file['spacing']:.3g} (median, to the nearest point). "
+            f"A voxel size of {file['suggested_voxel_size']:g} would suit."
+        )
+
+
+def _describe_tensors(path: Path) -> dict[str, Any]:
+    from spcli.formats.arrays import Archive
+    from spcli.formats.results import list_tensors, read_meta
+
+    with located(path), Archive(path) as archive:
+        return {"tensors": list_tensors(archive), "meta": read_meta(archive)}
+
+
+def _print_tensors(file: dict[str, Any]) -> None:
+    meta = file["meta"]
+    made = f", made on {meta.get('device')} by spcli {meta.get('spcli_version')}" if meta else ""
+    output.say(f"{file['path']}: {len(file['tensors'])} tensors{made}\n")
+    rows = [
+        (
+            tensor["name"],
+            tensor["sites"],
+            tensor["channels"],
+            tensor["stride"] and sizes(f"{step:g}" for step in tensor["stride"]),
+            tensor["shape"] and sizes(tensor["shape"]),
+        )
+        for tensor in file["tensors"]
+    ]
+    output.print_table(("tensor", "sites>", "channels>", "stride", "shape"), rows)

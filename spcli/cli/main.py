@@ -1,0 +1,75 @@
+"""The `spcli` command. Commands import their machinery when called, so that --help is quick."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from spcli import __version__
+from spcli.cli import bench, describe, doctor, info, output, run, voxelize
+from spcli.cli.options import as_command
+from spcli.errors import SpcliError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+for command in (
+    info.info,
+    voxelize.voxelize,
+    describe.describe,
+    run.run,
+    bench.bench,
+    doctor.doctor,
+):
+    app.command()(as_command(command))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"spcli {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """Voxelize point clouds and run sparse convolution networks on them.
+
+    \b
+    Examples:
+      spcli run second sample:street -o out.npz
+      spcli info scan.laz
+
+    Exit codes: 0 success, 1 a difference was found, 2 bad input, bad usage or an unavailable
+    device, 3 some files of a batch failed.
+    """
+
+
+def main() -> None:
+    # Unwinding, rather than dying at once, removes a half-written file.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with output.reporting_warnings():
+            try:
+                app(prog_name="spcli")
+            finally:
+                sys.stdout.flush()
+    except SpcliError as error:
+        output.print_error(error)
+    except MemoryError:
+        output.print_error(SpcliError("there is not enough memory"))
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):
+            output.print_error(SpcliError(f"{error.filename or 'output'}: {error.strerror}"))
+        # Python flushes once more as it ends, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(2)

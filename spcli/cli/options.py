@@ -1,0 +1,157 @@
+"""Arguments and options that several commands share, so that they read alike in all."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from spcli.errors import SpcliError, located
+
+if TYPE_CHECKING:
+    from spcli.api import Model
+    from spcli.jobs.inputs import CloudReader
+
+ConfigArgument = Annotated[
+    str, Argument(metavar="CONFIG", help="A YAML file, or a preset: see `spcli describe`.")
+]
+InputArguments = Annotated[
+    list[str],
+    Argument(
+        metavar="INPUT",
+        help="Clouds, tensor files, folders, globs, sample:street or "
+        "random:shape=64x64,batch=10,channels=64,density=1.",
+    ),
+]
+CloudArguments = Annotated[
+    list[str], Argument(metavar="CLOUD", help="Clouds, folders, globs or sample:street.")
+]
+Json = Annotated[bool, Option("--json", help="Report as one JSON object.")]
+Output = Annotated[
+    Path | None,
+    Option("--output", "-o", metavar="OUT", help="An .npz file for one input, else a folder."),
+]
+Overrides = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY.PATH=VALUE", help="Change a value of the config. Repeatable."),
+]
+DeviceName = Annotated[
+    str, Option("--device", metavar="DEVICE", help="cpu, or cpu:ISA such as cpu:avx2.")
+]
+Threads = Annotated[
+    int | None, Option(metavar="N", help="CPU threads.  [default: the processors available]")
+]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    weights: Annotated[
+        Path | None,
+        Option("--weights", "-w", metavar="FILE", help="Native .safetensors or .npz weights."),
+    ] = None
+    seed: Annotated[int, Option(metavar="N", help="For random weights, if there is no file.")] = 0
+    device: DeviceName = "cpu"
+    precision: Annotated[str, Option(metavar="TYPE", help="fp32, fp16 or bf16.")] = "fp32"
+    threads: Threads = None
+    overrides: Overrides = None
+
+    def load(self, config: str) -> "Model":
+        from spcli.api import Model
+
+        return Model.load(
+            config,
+            self.weights,
+            self.device,
+            self.precision,
+            self.threads,
+            seed=self.seed,
+            overrides=self.overrides or (),
+        )
+
+
+@dataclass(frozen=True)
+class CloudOptions:
+    fields: Annotated[
+        str | None,
+        Option(metavar="x,y,z,...", help="The columns of a file without a header; _ skips one."),
+    ] = None
+    dtype: Annotated[
+        str | None, Option(metavar="TYPE", help="The type of a .bin's values.  [default: float32]")
+    ] = None
+    field: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=EXPR",
+            help="Supply or rescale a field: time=0, 'intensity=reflectivity/255'. Repeatable.",
+        ),
+    ] = None
+    transform: Annotated[
+        str | None,
+        Option(metavar="MATRIX", help="A 4x4 matrix: 16 numbers row by row, or a file of them."),
+    ] = None
+    recenter: Annotated[
+        bool, Option("--recenter", help="Then move the median point to the origin.")
+    ] = False
+    crop: Annotated[
+        str | None,
+        Option(metavar="BOX", help="Then keep only xmin,ymin,zmin,xmax,ymax,zmax."),
+    ] = None
+
+    def reader(self) -> "CloudReader":
+        from spcli.adjust import checked_crop, checked_transform
+        from spcli.expression import Expression
+        from spcli.formats.matrix import parse_numbers, read_matrix
+        from spcli.jobs.inputs import CloudReader
+
+        supplied = pairs("--field", self.field, "NAME=EXPR, such as time=0")
+        for name, text in supplied.items():
+            with located(f"--field {name}"):
+                Expression(text)
+        with located("--transform"):
+            matrix = (
+                None if self.transform is None else checked_transform(read_matrix(self.transform))
+            )
+        with located("--crop"):
+            box = None if self.crop is None else checked_crop(parse_numbers(self.crop))
+        return CloudReader(self.fields, self.dtype, supplied, matrix, self.recenter, box)
+
+
+def pairs(flag: str, assignments: list[str] | None, form: str) -> dict[str, str]:
+    found = {}
+    for assignment in assignments or ():
+        name, _, value = (part.strip() for part in assignment.partition("="))
+        if not name or not value:
+            raise SpcliError(f"{flag} {assignment} is not {form}")
+        if name in found:
+            raise SpcliError(f"{flag} is given twice for '{name}'")
+        found[name] = value
+    return found
+
+
+def as_command(function: Callable[..., int | None]) -> Callable[..., None]:
+    """Show typer each dataclass parameter as its fields, and exit with what is returned."""
+    groups: dict[str, Any] = {}
+    parameters = []
+    for parameter in inspect.signature(function).parameters.values():
+        members = [parameter]
+        if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(
+            parameter.annotation
+        ):
+            groups[parameter.name] = parameter.annotation
+            members = list(inspect.signature(parameter.annotation).parameters.values())
+        parameters += [member.replace(kind=inspect.Parameter.KEYWORD_ONLY) for member in members]
+
+    @functools.wraps(function)
+    def command(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(*(given.pop(member.name) for member in dataclasses.fields(group)))
+        if code := function(**given):
+            raise SystemExit(code)
+
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command

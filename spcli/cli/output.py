@@ -1,0 +1,109 @@
+"""Printing. Reports go to standard output and all else to standard error. Text is never markup."""
+
+import json
+import math
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from spcli.errors import SpcliError, SpcliWarning
+
+_warnings: list[str] = []
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out what a terminal would obey or the stream could not encode."""
+    shown = _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(text: str = "") -> None:
+    print(printable(text))
+
+
+def print_labelled(label: str, text: str) -> None:
+    sys.stdout.flush()
+    indented = printable(text).replace("\n", "\n" + " " * (len(label) + 2))
+    print(f"{label}: {indented}", file=sys.stderr)
+
+
+def print_error(error: SpcliError) -> None:
+    print_labelled("error", str(error))
+
+
+@contextmanager
+def reporting_warnings() -> Iterator[None]:
+    """Print each distinct warning once, and keep it for the JSON report."""
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in _warnings:
+            _warnings.append(str(message))
+            print_labelled("warning", str(message))
+
+    _warnings.clear()
+    with warnings.catch_warnings(action="always", category=SpcliWarning):
+        warnings.showwarning = show
+        yield
+
+
+def print_json(report: Mapping[str, Any]) -> None:
+    print(json.dumps(_without_nan({**report, "warnings": _warnings}), indent=2))
+
+
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_table(
+    headers: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    total: Sequence[object] = (),
+    styles: Mapping[str, str] | None = None,
+) -> None:
+    """A header that ends in > aligns its column to the right. `styles` colours whole words."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    def cell(value: object) -> Text:
+        text = f"{value:,}" if type(value) is int else "-" if value is None else str(value)
+        return Text(printable(text), style=(styles or {}).get(text, ""))
+
+    table = Table(box=box.SIMPLE, show_edge=False, pad_edge=False, show_footer=bool(total))
+    table.padding = (0, 1, 0, 0)
+    for index, header in enumerate(headers):
+        table.add_column(
+            Text(header.removesuffix(">")),
+            cell(total[index] if total else ""),
+            justify="right" if header.endswith(">") else "left",
+            overflow="fold",
+            no_wrap=header.endswith(">"),
+        )
+    for row in rows:
+        table.add_row(*map(cell, row))
+    # A pipe has no width, and a name cut in two could not be searched for.
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def number(value: float | None) -> str | None:
+    """Four significant digits, but survey coordinates to the centimetre."""
+    if value is None or isinstance(value, int):
+        return None if value is None else f"{value:d}"
+    return f"{value:.2f}" if 100 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.1f}"

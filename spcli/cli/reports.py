@@ -1,0 +1,192 @@
+"""Parts of a report that several commands share. Each is a JSON value first, then printed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from spcli.api import Model
+from spcli.cli import output
+from spcli.engine import StepReport
+from spcli.errors import SpcliError, sizes
+from spcli.jobs.inference import model_facts
+from spcli.jobs.inputs import Input
+from spcli.jobs.sources import Source, Sources
+from spcli.model.grid import Grid
+from spcli.voxelize import FATES, rescaled_colors
+
+Report = dict[str, Any]
+
+
+def report_files(
+    sources: Sources,
+    work: Callable[[Source, Path | None], Report],
+    show: Callable[[Report], None] | None,
+    targets: Sequence[Path | None] | None = None,
+) -> list[Report]:
+    """Do the work for each source. In a batch, a bad file is named and the rest go on."""
+    reports = []
+    for source, target in zip(sources.items, targets or [None] * len(sources.items), strict=True):
+        try:
+            reports.append({"path": source.name, "status": "ok", **work(source, target)})
+        except SpcliError as error:
+            if not sources.is_batch:
+                raise
+            output.print_error(error)
+            reports.append({"path": source.name, "status": "failed", "error": str(error)})
+        else:
+            if show:
+                show(reports[-1])
+    return reports
+
+
+def exit_code(files: Sequence[Report]) -> int:
+    return 3 if any(file["status"] == "failed" for file in files) else 0
+
+
+def print_batch(files: Sequence[Report]) -> None:
+    rows = [
+        (
+            file["path"],
+            file["status"],
+            file.get("points"),
+            (file.get("point_counts") or {}).get("kept"),
+            file.get("voxels"),
+            file.get("output"),
+        )
+        for file in files
+    ]
+    headers = ("file", "status", "points>", "kept>", "voxels>", "output")
+    output.print_table(headers, rows, styles={"failed": "bold red"})
+
+
+def model_report(model: Model) -> Report:
+    if model.seeded:
+        output.print_labelled(
+            "note",
+            f"the weights are seeded (--seed {model._seed}), not trained. -w FILE loads real ones.",
+        )
+    return {"config": model._config.source, "threads": model._device.threads, **model_facts(model)}
+
+
+def print_model(report: Report) -> None:
+    weights = report["weights"]
+    origin = f"weights from {weights['path']}" if weights["path"] else "seeded weights"
+    threads = f"{report['threads']} thread{'s' * (report['threads'] != 1)}"
+    output.say(
+        f"{report['config']} on {report['device']}, {threads}, {report['precision']}, {origin}"
+    )
+
+
+def input_report(given: Input, grid: Grid | None) -> Report:
+    report: Report = {"voxels": len(given.tensor), "channels": given.tensor.channels}
+    cloud, voxels = given.cloud, given.voxels
+    if cloud is None or voxels is None or grid is None:
+        return report
+    report |= {
+        "points": len(cloud),
+        "point_counts": asdict(voxels.counts),
+        "voxel_size": voxels.size,
+        "grid_origin": voxels.origin,
+        "adjustments": asdict(cloud._adjustments),
+    }
+    if rescaled_colors(cloud, grid):
+        report["colors"] = {
+            "file_scale": cloud.color_scale,
+            "inferred": cloud._color_scale_inferred,
+            "config_scale": grid.settings.color_scale,
+        }
+    return report
+
+
+def print_input(file: Report) -> None:
+    if "points" not in file:
+        output.say(f"{file['path']}: {file['voxels']:,} sites, {file['channels']} channels")
+        return
+    size = sizes(f"{edge:g}" for edge in file["voxel_size"])
+    output.say(f"{file['path']}: {file['points']:,} points in {file['voxels']:,} voxels of {size}")
+    print_adjustments(file["adjustments"])
+    if colors := file.get("colors"):
+        told = " (told from their values)" if colors["inferred"] else ""
+        output.say(
+            f"Colours have the full scale {colors['file_scale']}{told}, "
+            f"and the config sees them from 0 to {colors['config_scale']:g}."
+        )
+    rows = [
+        (FATES[fate], count, f"{count / max(file['points'], 1):.1%}")
+        for fate, count in file["point_counts"].items()
+        if count or fate != "cropped"
+    ]
+    output.say()
+    output.print_table(("points", "count>", "share>"), rows)
+
+
+def print_adjustments(done: Mapping[str, Any]) -> None:
+    steps = [f"{name} = {text}" for name, text in done["fields"].items()]
+    if done["transform"]:
+        steps.append("transformed")
+    if done["recenter"]:
+        steps.append(f"recentred on ({', '.join(str(output.number(v)) for v in done['recenter'])})")
+    if done["crop"]:
+        steps.append(f"cropped to [{', '.join(f'{end:.10g}' for end in done['crop'])}]")
+    if steps:
+        output.say(f"Adjusted: {'; '.join(steps)}.")
+
+
+def layer_reports(steps: Sequence[StepReport]) -> list[Report]:
+    """One for each layer. A fused layer's time is in that of the convolution before it."""
+    return [
+        {
+            "name": node.name,
+            "op": node.layer.op,
+            "input_sites": [step.sites] * len(node.sources) if index else step.input_sites,
+            "sites": step.sites,
+            "channels": node.output.channels,
+            "seconds": 0.0 if index else step.seconds,
+            "flops": 0 if index else step.flops,
+            "fused_into": step.nodes[0].name if index else None,
+        }
+        for step in steps
+        for index, node in enumerate(step.nodes)
+    ]
+
+
+def print_layers(layers: Sequence[Report], with_rate: bool = False) -> None:
+    steps: dict[str, list[Report]] = {}
+    for layer in layers:
+        steps.setdefault(layer["fused_into"] or layer["name"], []).append(layer)
+
+    def timing(group: Sequence[Report]) -> list[str]:
+        seconds, flops = (sum(layer[key] for layer in group) for key in ("seconds", "flops"))
+        rate = f"{flops / seconds / 1e9:.0f}" if flops else ""
+        return [output.milliseconds(seconds), *[rate] * with_rate]
+
+    rows = [
+        (
+            _joined_names([layer["name"] for layer in step]),
+            "+".join(layer["op"] for layer in step).replace("+batch_norm", "+norm"),
+            step[0]["sites"],
+            step[0]["channels"],
+            *timing(step),
+        )
+        for step in steps.values()
+    ]
+    headers = ("layers", "op", "sites>", "channels>", "time, ms>", *["GFLOP/s>"] * with_rate)
+    output.print_table(headers, rows, total=("total", "", "", "", *timing(layers)))
+    for layer in layers:
+        if layer["op"] == "add" and set(layer["input_sites"]) != {layer["sites"]}:
+            counts = " and ".join(f"{count:,}" for count in layer["input_sites"])
+            output.say(
+                f"'{layer['name']}' adds tensors on different sites: {counts}, "
+                f"with {layer['sites']:,} in their union."
+            )
+
+
+def _joined_names(names: list[str]) -> str:
+    """conv2.0.{0,1,2} for conv2.0.0, conv2.0.1 and conv2.0.2."""
+    shared = names[0][: names[0].rfind(".") + 1] if len(names) > 1 else ""
+    while not all(name.startswith(shared) for name in names):
+        shared = shared[: shared.rfind(".", 0, -1) + 1]
+    if not shared:
+        return ", ".join(names)
+    return f"{shared}{{{','.join(name.removeprefix(shared) for name in names)}}}"

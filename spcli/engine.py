@@ -1,0 +1,237 @@
+"""The one executor: it walks a graph on a backend."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from spcli.backends.protocol import Backend, Epilogue, Features, KernelMap, Sites
+from spcli.errors import SpcliError, located, warn
+from spcli.model import schema
+from spcli.model.blocks import INPUT
+from spcli.model.fusion import EPILOGUE, Step, plan_steps
+from spcli.model.geometry import Geometry
+from spcli.model.graph import Graph, Node
+from spcli.model.weights import layer_weights
+from spcli.tensor import Array, SparseTensor
+
+
+@dataclass(frozen=True)
+class StepReport:
+    nodes: Step
+    input_sites: tuple[int, ...]  # Of the first layer's inputs.
+    sites: int
+    flops: int  # Counting only the pairs that exist.
+    seconds: float  # Finding sites and building maps included.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tensors: dict[str, SparseTensor]
+    steps: list[StepReport]
+
+
+class Program:
+    """A graph with its weights loaded on one backend. A run leaves nothing behind in it."""
+
+    def __init__(
+        self, graph: Graph, weights: Mapping[str, Array], backend: Backend, precision: str = "fp32"
+    ) -> None:
+        self.graph = graph
+        self.weights = weights
+        self.backend = backend
+        self.steps = plan_steps(graph)
+        first = graph.first_layers()  # Their inputs are metres, which need fp32.
+        self.precisions = {name: "fp32" if name in first else precision for name in graph.nodes}
+        self.loaded = {
+            name: backend.load_layer(node, layer_weights(node, weights), self.precisions[name])
+            for name, node in graph.nodes.items()
+            if node.parameters
+        }
+
+    def run(self, tensor: SparseTensor, names: Collection[str]) -> Outcome:
+        """Run every layer, and return the results of those named."""
+        run = _Run(self, {INPUT: tensor}, names)
+        run.execute(self.steps)
+        for report in run.reports:
+            if report.sites == 0 and any(report.input_sites):
+                warn(
+                    f"layer '{report.nodes[0].name}' leaves no sites of its input's "
+                    f"{max(report.input_sites):,}: none reaches its output grid"
+                )
+        return Outcome(run.results, run.reports)
+
+
+class _Run:
+    """One pass. It owns the kernel maps, and frees each tensor after its last reader."""
+
+    def __init__(
+        self, program: Program, inputs: Mapping[str, SparseTensor], wanted: Collection[str]
+    ) -> None:
+        self._program = program
+        self._backend = backend = program.backend
+        self._wanted = set(wanted)
+        self._sites = {name: backend.load_sites(t.coords) for name, t in inputs.items()}
+        self._features = {name: backend.load_features(t.features) for name, t in inputs.items()}
+        # Each entry holds the sites that it was made from, so their ids cannot be reused.
+        self._derived: dict[tuple[Any, ...], tuple[tuple[Sites, ...], Any]] = {}
+        self.results = {name: tensor for name, tensor in inputs.items() if name in wanted}
+        self.reports: list[StepReport] = []
+
+    def execute(self, steps: Sequence[Step]) -> None:
+        reads = [(index, node) for index, step in enumerate(steps) for node in step]
+        features_until = {source: index for index, node in reads for source in node.sources}
+        sites_until = {
+            name: index for index, node in reads for name in (*node.sources, node.sites_of)
+        }
+        for index, step in enumerate(steps):
+            while step:
+                step = step[self._run_step(step) :]
+            self._features = {
+                name: value
+                for name, value in self._features.items()
+                if features_until.get(name, -1) > index
+            }
+            self._sites = {
+                name: value
+                for name, value in self._sites.items()
+                if sites_until.get(name, -1) > index
+            }
+            alive = set(map(id, self._sites.values()))
+            self._derived = {
+                key: entry
+                for key, entry in self._derived.items()
+                if alive >= set(map(id, entry[0]))
+            }
+
+    def _run_step(self, step: Step) -> int:
+        """Run as many of the step's layers as can be fused, and return how many that was."""
+        head, started, flops = step[0], time.perf_counter(), 0
+        with located(f"layer '{head.name}'"):
+            if isinstance(head.layer, schema.Weighted):
+                step, flops = self._convolve(step)
+            else:
+                step = (head,)
+                self._store(head, *self._evaluate(head))
+        seconds = time.perf_counter() - started
+        counts = tuple(len(self._sites[source]) for source in head.sources)
+        self.reports.append(StepReport(step, counts, len(self._sites[head.name]), flops, seconds))
+        return len(step)
+
+    def _store(self, node: Node, sites: Sites, features: Features | None) -> None:
+        self._sites[node.name], self._features[node.name] = sites, features
+        if node.name in self._wanted:
+            spec, backend = node.output, self._backend
+            coords = self._once("coords", (sites,), lambda: backend.coords(sites))
+            self.results[node.name] = SparseTensor._trusted(
+                coords, backend.values(features), spec.shape, spec.stride, spec.offset
+            )
+
+    def _once(self, what: object, sites: tuple[Sites, ...], make: Callable[[], Any]) -> Any:
+        key = (what, *map(id, sites))
+        if key not in self._derived:
+            self._derived[key] = sites, make()
+        return self._derived[key][1]
+
+    def _same(self, a: Sites, b: Sites) -> bool:
+        return a is b or self._backend.same_sites(a, b)
+
+    def _map(self, source: Sites, target: Sites, geometry: Geometry | None) -> KernelMap:
+        assert geometry is not None
+        make = functools.partial(self._backend.kernel_map, source, target, geometry)
+        return self._once(geometry, (source, target), make)
+
+    def _output_sites(self, node: Node) -> Sites:
+        source = self._sites[node.sites_of or node.sources[0]]
+        if node.site_rule is None:
+            return source
+        rule = node.site_rule, node.output.shape
+        return self._once(rule, (source,), lambda: self._backend.output_sites(source, *rule))
+
+    def _convolve(self, step: Step) -> tuple[Step, int]:
+        head, loaded = step[0], self._program.loaded
+        source, sites = head.sources[0], self._output_sites(head)
+        stages: list[Node | None] = [head, None, None, None]
+        norm = residual = activation = None
+        for before, node in itertools.pairwise(step):
+            if isinstance(node.layer, schema.BatchNorm):
+                norm = loaded[node.name]
+            elif isinstance(node.layer, schema.Activation):
+                activation = node.layer
+            else:
+                (other,) = set(node.sources) - {before.name}
+                if not self._same(sites, self._sites[other]):
+                    break  # Rows would not line up, so the add runs apart, on the union.
+                residual = self._features[other]
+            stages[1 + [isinstance(node.layer, kind) for kind in EPILOGUE].index(True)] = node
+        *inner, last = [(index, node) for index, node in enumerate(stages) if node is not None]
+        tapped = [index for index, node in inner if node.name in self._wanted]
+        epilogue = Epilogue(norm, residual, activation, (0 in tapped, 1 in tapped, 2 in tapped))
+        pairs = self._map(self._sites[source], sites, head.geometry)
+        values = self._backend.convolve(self._features[source], pairs, loaded[head.name], epilogue)
+        for index, node in inner:
+            self._store(node, sites, values[index])
+        self._store(last[1], sites, values[-1])
+        out_channels, in_channels = head.parameters["weight"][:2]
+        return step[: len(inner) + 1], 2 * pairs.pairs * in_channels * out_channels
+
+    def _evaluate(self, node: Node) -> tuple[Sites, Features]:
+        backend, layer = self._backend, node.layer
+        sites, features = self._sites[node.sources[0]], self._features[node.sources[0]]
+        match layer:
+            case schema.BatchNorm():
+                return sites, backend.apply(features, Epilogue(self._program.loaded[node.name]))
+            case schema.Activation():
+                return sites, backend.apply(features, Epilogue(activation=layer))
+            case schema.Softmax():
+                return sites, backend.softmax(features)
+            case schema.Pool():
+                target = self._output_sites(node)
+                reduce = "max" if isinstance(layer, schema.MaxPool) else "mean"
+                pairs = self._map(sites, target, node.geometry)
+                return target, backend.pool(features, pairs, reduce)
+            case schema.GlobalPool():
+                return backend.pool_samples(sites, features, layer.reduce)
+            case schema.Bev(reduce="stack"):
+                depth = node.output.channels // self._program.graph.specs[node.sources[0]].channels
+                return backend.stack_columns(sites, features, depth)
+            case schema.Bev():
+                return backend.pool_columns(sites, features, layer.reduce)
+            case schema.Rescale():
+                return self._output_sites(node), backend.apply(features, Epilogue())
+            case schema.Add():
+                return self._add(node)
+            case schema.Concat():
+                return sites, self._concatenate(node)
+        raise AssertionError(f"the engine lacks {layer.op}")
+
+    def _add(self, node: Node) -> tuple[Sites, Features]:
+        backend = self._backend
+        union = self._sites[node.sources[0]]
+        for name in node.sources[1:]:
+            if not self._same(union, self._sites[name]):
+                union = backend.unite_sites(union, self._sites[name])
+
+        def on_union(name: str) -> Features:
+            if len(self._sites[name]) == len(union):
+                return self._features[name]
+            pairs = self._map(self._sites[name], union, Geometry.pointwise(node.output.axes))
+            return backend.pool(self._features[name], pairs, "sum")
+
+        total = on_union(node.sources[0])
+        for name in node.sources[1:]:
+            total = backend.apply(total, Epilogue(residual=on_union(name)))
+        return union, total
+
+    def _concatenate(self, node: Node) -> Features:
+        first, *others = node.sources
+        for other in others:
+            if not self._same(self._sites[first], self._sites[other]):
+                raise SpcliError(
+                    f"concat needs equal sites, but '{first}' has {len(self._sites[first]):,} "
+                    f"and '{other}' has {len(self._sites[other]):,} that are not the same",
+                    "Return to the earlier sites with inverse_conv, or join them with add.",
+                )
+        return self._backend.concatenate([self._features[name] for name in node.sources])

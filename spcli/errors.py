@@ -1,0 +1,57 @@
+"""How spcli refuses bad input, and how it points out doubtful input."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class SpcliError(ValueError):
+    """Bad input, bad usage or an unavailable device: what is wrong, where, and what to do."""
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message, hint)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.hint}" if self.hint else self.message
+
+
+class SpcliWarning(UserWarning):
+    """The work was done, but probably not as meant."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, SpcliWarning, stacklevel=3)
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Put a file, line or layer in front of the errors raised inside."""
+    try:
+        yield
+    except SpcliError as error:
+        raise SpcliError(f"{place}: {error.message}", error.hint) from None
+    except OSError as error:
+        raise SpcliError(f"{place}: {error.strerror or error}") from None
+    except MemoryError:
+        raise SpcliError(f"{place}: there is not enough memory") from None
+
+
+def listing(names: Iterable[object], limit: int = 24) -> str:
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
+    return (", ".join(texts[:limit]) or "none") + rest
+
+
+def suggest(word: object, known: Iterable[str], kind: str) -> str:
+    """A hint for a misspelt name."""
+    import difflib
+
+    names = list(known)
+    close = difflib.get_close_matches(str(word)[:200], names, n=1)
+    return (f"Did you mean '{close[0]}'? " if close else "") + f"The {kind} are: {listing(names)}."
+
+
+def sizes(values: Iterable[object]) -> str:
+    return "x".join(str(value) for value in values)

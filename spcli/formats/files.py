@@ -1,0 +1,92 @@
+"""Opening files so that bad ones are refused plainly, and writing them whole or not at all."""
+
+import codecs
+import hashlib
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from spcli.errors import SpcliError, located
+
+PathLike = str | os.PathLike[str]
+
+
+def file_size(path: Path) -> int:
+    """The size of an ordinary file. Pipes and devices are refused, since reading may never end."""
+    status = path.stat()
+    if stat.S_ISDIR(status.st_mode):
+        raise SpcliError("this is a folder, not a file")
+    if not stat.S_ISREG(status.st_mode):
+        raise SpcliError("this is not an ordinary file")
+    return status.st_size
+
+
+def read_head(path: Path, size: int = 512) -> bytes:
+    file_size(path)
+    with path.open("rb") as file:
+        return file.read(size)
+
+
+def decode_text(data: bytes) -> str:
+    """Text as editors save it: UTF-8 or UTF-16, marked or not, or a Windows code page."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
+        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    raise SpcliError("this is not a text file")
+
+
+def read_small_text(path: Path, limit: int) -> str:
+    if (size := file_size(path)) > limit:
+        raise SpcliError(f"the file has {size:,} bytes, and the limit is {limit:,}")
+    return decode_text(path.read_bytes())
+
+
+def file_hash(path: Path) -> str:
+    with located(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def check_target(*targets: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse paths that cannot or must not be written."""
+    protected = {_identity(path) for path in inputs if os.access(path, os.F_OK)}
+    for target in targets:
+        with located(f"cannot write {target}"):
+            if not target.exists():
+                continue
+            file_size(target)
+            if _identity(target) in protected:
+                raise SpcliError("that would overwrite an input", "Choose another name.")
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+@contextmanager
+def atomic_write(target: Path) -> Iterator[BinaryIO]:
+    """Write under a temporary name, and rename once the file is whole and on the disk."""
+    check_target(target)
+    with located(f"cannot write {target}"):
+        final = target.resolve()
+        final.parent.mkdir(parents=True, exist_ok=True)
+        partial = final.with_name(f".{final.name[:50]}.{os.urandom(4).hex()}.partial")
+        try:
+            with partial.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(final)
+        finally:
+            partial.unlink(missing_ok=True)

@@ -1,0 +1,70 @@
+"""Native weights: named arrays in a `.safetensors` or an `.npz`."""
+
+import json
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from spcli.errors import SpcliError, located
+from spcli.formats.arrays import Archive, write_npz
+from spcli.formats.files import atomic_write, read_head
+from spcli.tensor import Array
+
+FORMAT_VERSION = 1  # A file that states none, as other tools write them, has version 1.
+_VERSION_KEY = "spcli_format_version"
+_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2"}
+_TYPES |= {"I8": "i1", "U8": "u1", "BOOL": "?"}
+
+
+def read_weights(path: Path) -> dict[str, Array]:
+    with located(path):
+        head = read_head(path, 9)
+        if head[8:] == b"{":
+            arrays, version = _read_safetensors(path)
+        elif path.suffix.lower() == ".npz":
+            with Archive(path) as archive:
+                arrays = dict(archive)
+            version = str(arrays.pop(_VERSION_KEY, FORMAT_VERSION))
+        else:
+            raise SpcliError("this is not a .safetensors or .npz file of native weights")
+        if version != str(FORMAT_VERSION):
+            raise SpcliError(
+                f"the weights have format version {version}, "
+                f"and this spcli reads version {FORMAT_VERSION}",
+                "Upgrade spcli.",
+            )
+        return arrays
+
+
+def _read_safetensors(path: Path) -> tuple[dict[str, Array], str]:
+    data = path.read_bytes()
+    try:
+        entries = safetensors.deserialize(data)
+    except safetensors.SafetensorError as error:
+        raise SpcliError(f"the safetensors file is damaged or cut short ({error})") from None
+    arrays = {}
+    for name, entry in entries:
+        if entry["dtype"] == "BF16":  # NumPy lacks the type, which is the top half of a float32.
+            flat = (np.frombuffer(entry["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
+        elif entry["dtype"] in _TYPES:
+            flat = np.frombuffer(entry["data"], _TYPES[entry["dtype"]])
+        else:
+            raise SpcliError(f"'{name}' has the type {entry['dtype']}, which spcli does not read")
+        arrays[name] = flat.reshape(entry["shape"])
+    header = json.loads(data[8 : 8 + struct.unpack_from("<Q", data)[0]])
+    return arrays, (header.get("__metadata__") or {}).get(_VERSION_KEY, str(FORMAT_VERSION))
+
+
+def write_weights(path: Path, arrays: Mapping[str, Array]) -> None:
+    if path.suffix.lower() == ".npz":
+        write_npz(path, {**arrays, _VERSION_KEY: np.array(FORMAT_VERSION)})
+    elif path.suffix.lower() == ".safetensors":
+        contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+        with atomic_write(path) as file:
+            file.write(safetensors.numpy.save(contiguous, {_VERSION_KEY: str(FORMAT_VERSION)}))
+    else:
+        raise SpcliError(f"{path}: weights are written as .safetensors or .npz")

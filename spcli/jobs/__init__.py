@@ -1,0 +1,1 @@
+"""Work on many files: finding them, reading them and naming their outputs."""

@@ -1,0 +1,35 @@
+"""Running a model on one input, and writing down all that a later comparison will need."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from spcli.api import Model
+from spcli.engine import Outcome
+from spcli.errors import located
+from spcli.formats.results import INPUT, Results, write_results
+from spcli.jobs.inputs import Input
+from spcli.model.weights import weights_hash
+
+
+def model_facts(model: Model) -> dict[str, Any]:
+    path = model._weights_path
+    return {
+        "device": model.device,
+        "precision": model._precision,
+        "weights": {"path": path and str(path), "seed": model._seed if model.seeded else None},
+    }
+
+
+def infer(model: Model, given: Input, taps: Sequence[str], output: Path | None) -> Outcome:
+    # The point-to-voxel map refers to the rows of `input`, so the two are stored together.
+    taps = [*taps, INPUT] if given.point_voxel is not None else taps
+    with located(given.source.name):
+        outcome = model._execute(given.tensor, taps)
+    if output is not None:
+        meta = given.meta() | model_facts(model)
+        meta["weights"]["sha256"] = weights_hash(model._prepare(given.tensor)[1].weights)
+        meta["config"] = model._config.resolved()
+        meta["layers"] = [layer.name for layer in model._config.layers]
+        write_results(output, Results(outcome.tensors, given.point_voxel, meta))
+    return outcome

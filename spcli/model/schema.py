@@ -1,0 +1,231 @@
+"""What a config may say, once its blocks are expanded."""
+
+import re
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from spcli.errors import SpcliError, suggest
+from spcli.model.document import Section
+
+MAX_CHANNELS = 65_536
+MAX_STEP = 4096  # For a kernel's size, and for a stride, padding or dilation.
+_LARGEST = 1e30
+
+Channels = Annotated[int, Meta(ge=1, le=MAX_CHANNELS)]
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Number = Annotated[float, Meta(ge=-_LARGEST, le=_LARGEST)]
+Length = Annotated[float, Meta(ge=1 / _LARGEST, le=_LARGEST)]
+_Step = Annotated[int, Meta(ge=1, le=MAX_STEP)]
+_Margin = Annotated[int, Meta(ge=0, le=MAX_STEP)]
+Steps = _Step | tuple[_Step, ...]  # One number, or one for each axis.
+Margins = _Margin | tuple[_Margin, ...]
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Feature(Settings, kw_only=True):
+    """field * scale + shift, where the field may be an expression."""
+
+    field: str
+    scale: Number = 1.0
+    shift: Number = 0.0
+    expect: tuple[Number, Number] | None = None  # The range that the model was trained on.
+
+
+class VoxelSettings(Settings, kw_only=True):
+    size: Length | tuple[Length, ...]
+    range: tuple[Number, ...] | None = None
+    shape: tuple[Count, ...] | None = None
+    features: Annotated[tuple[str | Feature, ...], Meta(min_length=1)] = ("x", "y", "z")
+    color_scale: Length = 255.0
+    reduce: Literal["mean", "first", "max", "sum"] = "mean"
+    arithmetic: Literal["float64", "float32"] = "float64"
+    rounding: Literal["floor", "nearest"] = "floor"
+    origin: Literal["zero", "min"] = "zero"
+    max_points: Count | None = None
+    max_voxels: Count | None = None
+
+
+class InputSettings(Settings, kw_only=True):
+    channels: Channels | None = None
+    axes: Literal[2, 3] | None = None
+    shape: Annotated[tuple[Count, ...], Meta(min_length=2, max_length=3)] | None = None
+
+
+class Layer(Settings, kw_only=True, tag_field="op"):
+    name: str
+    sources: tuple[str, ...] = field(name="from")
+
+    @property
+    def op(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class Weighted(Layer, kw_only=True):
+    out: Channels
+    bias: bool = False
+
+
+class SubmConv(Weighted, kw_only=True, tag="subm_conv"):
+    kernel: Steps
+    stride: Steps = 1
+    padding: Margins | None = None
+    dilation: Steps = 1
+
+
+class Conv(Weighted, kw_only=True, tag="conv"):
+    kernel: Steps
+    stride: Steps = 1
+    padding: Margins = 0
+    dilation: Steps = 1
+    sites: Literal["touched", "floor"] = "touched"
+
+
+class ConvTranspose(Weighted, kw_only=True, tag="conv_transpose"):
+    kernel: Steps
+    stride: Steps = 1
+    padding: Margins = 0
+    dilation: Steps = 1
+    output_padding: Margins = 0
+
+
+class InverseConv(Weighted, kw_only=True, tag="inverse_conv"):
+    undo: str
+    kernel: Steps | None = None  # If stated, it must be that of the layer undone.
+
+
+class Linear(Weighted, kw_only=True, tag="linear"):
+    pass
+
+
+class Pool(Layer, kw_only=True):
+    kernel: Steps
+    stride: Steps = 1
+    padding: Margins = 0
+    dilation: Steps = 1
+    sites: Literal["touched", "floor"] = "touched"
+
+
+class MaxPool(Pool, kw_only=True, tag="max_pool"):
+    pass
+
+
+class AvgPool(Pool, kw_only=True, tag="avg_pool"):
+    pass
+
+
+class GlobalPool(Layer, kw_only=True, tag="global_pool"):
+    reduce: Literal["mean", "max"] = "mean"
+
+
+class BatchNorm(Layer, kw_only=True, tag="batch_norm"):
+    eps: Annotated[float, Meta(ge=0, le=_LARGEST)] = 1e-5
+
+
+class Activation(Layer, kw_only=True):
+    pass
+
+
+class Relu(Activation, kw_only=True, tag="relu"):
+    pass
+
+
+class LeakyRelu(Activation, kw_only=True, tag="leaky_relu"):
+    slope: Number = 0.01
+
+
+class Sigmoid(Activation, kw_only=True, tag="sigmoid"):
+    pass
+
+
+class Softmax(Layer, kw_only=True, tag="softmax"):
+    pass
+
+
+class Add(Layer, kw_only=True, tag="add"):
+    pass
+
+
+class Concat(Layer, kw_only=True, tag="concat"):
+    pass
+
+
+class Rescale(Layer, kw_only=True, tag="rescale"):
+    """Multiplies the coordinates, which puts the same rows on a finer grid."""
+
+    factor: Steps
+
+
+class Bev(Layer, kw_only=True, tag="bev"):
+    """Drops z, for a bird's-eye view."""
+
+    reduce: Literal["stack", "sum", "mean", "max"] = "stack"
+
+
+LAYERS: dict[str, type[Layer]] = {
+    str(kind.__struct_config__.tag): kind
+    for kind in (
+        *(SubmConv, Conv, InverseConv, ConvTranspose, Linear),
+        *(MaxPool, AvgPool, GlobalPool, BatchNorm, Relu, LeakyRelu, Sigmoid, Softmax),
+        *(Add, Concat, Rescale, Bev),
+    )
+}
+
+_S = TypeVar("_S", bound=Settings)
+_PLAIN_WORDS = {
+    "`int`": "a whole number",
+    "`float`": "a number",
+    "`str`": "text",
+    "`bool`": "true or false",
+    "`array`": "a list",
+    "`object`": "a mapping",
+    "`null`": "nothing",
+}
+
+
+def refuse_unknown_keys(
+    values: Iterable[str], known: Iterable[str], section: Section, subject: str
+) -> None:
+    known = list(known)
+    for key in values:
+        if key not in known:
+            raise SpcliError(
+                f"{section.place(key)}: {subject}: unknown key '{key}'", suggest(key, known, "keys")
+            )
+
+
+def convert(kind: type[_S], values: Mapping[str, Any], section: Section, subject: str) -> _S:
+    """Check `values`, which came from `section`, and say on which line they are wrong."""
+    keys = kind.__struct_encode_fields__
+    refuse_unknown_keys(values, keys, section, subject)
+    try:
+        return msgspec.convert(dict(values), kind)
+    except msgspec.ValidationError as error:
+        cause, _, path = str(error).partition(" - at `$.")
+    if not path:
+        missing = cause.split("`")[1]
+        raise SpcliError(
+            f"{section.place()}: {subject}: '{missing}' is missing", f"Add {missing}:."
+        )
+    key = re.split(r"\W", path)[0]
+    hint = ""
+    if cause.startswith("Invalid enum value"):
+        choices = re.findall(r"Literal\[(.*?)\]", str(typing.get_type_hints(kind)[key]))[0]
+        cause, hint = (
+            "no such choice",
+            suggest(values[key], choices.replace("'", "").split(", "), "choices"),
+        )
+    cause = re.sub(r"`(\w+(?: \| \w+)*)`", _in_plain_words, cause[0].lower() + cause[1:])
+    raise SpcliError(
+        f"{section.place(key)}: {subject}: '{key}' is {str(values[key])[:60]}: {cause}", hint
+    )
+
+
+def _in_plain_words(match: re.Match[str]) -> str:
+    return " or ".join(_PLAIN_WORDS.get(f"`{kind}`", f"'{kind}'") for kind in match[1].split(" | "))
