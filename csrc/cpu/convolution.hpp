@@ -12,6 +12,7 @@ struct PackedWeights {
   int64_t taps;
   int64_t width;
   Buffer<float> values;
+  Buffer<float> for_skipping;  // Empty unless skipping zeros can pay.
 };
 
 // `weights` is [out_channels][in_channels][taps].

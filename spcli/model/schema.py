@@ -29,7 +29,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
-class Feature(Settings, kw_only=True):
+class Feature(Settings, frozen=True, kw_only=True):
     """field * scale + shift, where the field may be an expression."""
 
     field: str
@@ -38,7 +38,7 @@ class Feature(Settings, kw_only=True):
     expect: tuple[Number, Number] | None = None  # The range that the model was trained on.
 
 
-class VoxelSettings(Settings, kw_only=True):
+class VoxelSettings(Settings, frozen=True, kw_only=True):
     size: Length | tuple[Length, ...]
     range: tuple[Number, ...] | None = None
     shape: tuple[Count, ...] | None = None
@@ -52,13 +52,13 @@ class VoxelSettings(Settings, kw_only=True):
     max_voxels: Count | None = None
 
 
-class InputSettings(Settings, kw_only=True):
+class InputSettings(Settings, frozen=True, kw_only=True):
     channels: Channels | None = None
     axes: Literal[2, 3] | None = None
     shape: Annotated[tuple[Count, ...], Meta(min_length=2, max_length=3)] | None = None
 
 
-class Layer(Settings, kw_only=True, tag_field="op"):
+class Layer(Settings, frozen=True, kw_only=True, tag_field="op"):
     name: str
     sources: tuple[str, ...] = field(name="from")
 
@@ -67,19 +67,19 @@ class Layer(Settings, kw_only=True, tag_field="op"):
         return str(self.__struct_config__.tag)
 
 
-class Weighted(Layer, kw_only=True):
+class Weighted(Layer, frozen=True, kw_only=True):
     out: Channels
     bias: bool = False
 
 
-class SubmConv(Weighted, kw_only=True, tag="subm_conv"):
+class SubmConv(Weighted, frozen=True, kw_only=True, tag="subm_conv"):
     kernel: Steps
     stride: Steps = 1
     padding: Margins | None = None
     dilation: Steps = 1
 
 
-class Conv(Weighted, kw_only=True, tag="conv"):
+class Conv(Weighted, frozen=True, kw_only=True, tag="conv"):
     kernel: Steps
     stride: Steps = 1
     padding: Margins = 0
@@ -87,7 +87,7 @@ class Conv(Weighted, kw_only=True, tag="conv"):
     sites: Literal["touched", "floor"] = "touched"
 
 
-class ConvTranspose(Weighted, kw_only=True, tag="conv_transpose"):
+class ConvTranspose(Weighted, frozen=True, kw_only=True, tag="conv_transpose"):
     kernel: Steps
     stride: Steps = 1
     padding: Margins = 0
@@ -95,16 +95,16 @@ class ConvTranspose(Weighted, kw_only=True, tag="conv_transpose"):
     output_padding: Margins = 0
 
 
-class InverseConv(Weighted, kw_only=True, tag="inverse_conv"):
+class InverseConv(Weighted, frozen=True, kw_only=True, tag="inverse_conv"):
     undo: str
     kernel: Steps | None = None  # If stated, it must be that of the layer undone.
 
 
-class Linear(Weighted, kw_only=True, tag="linear"):
+class Linear(Weighted, frozen=True, kw_only=True, tag="linear"):
     pass
 
 
-class Pool(Layer, kw_only=True):
+class Pool(Layer, frozen=True, kw_only=True):
     kernel: Steps
     stride: Steps = 1
     padding: Margins = 0
@@ -112,57 +112,57 @@ class Pool(Layer, kw_only=True):
     sites: Literal["touched", "floor"] = "touched"
 
 
-class MaxPool(Pool, kw_only=True, tag="max_pool"):
+class MaxPool(Pool, frozen=True, kw_only=True, tag="max_pool"):
     pass
 
 
-class AvgPool(Pool, kw_only=True, tag="avg_pool"):
+class AvgPool(Pool, frozen=True, kw_only=True, tag="avg_pool"):
     pass
 
 
-class GlobalPool(Layer, kw_only=True, tag="global_pool"):
+class GlobalPool(Layer, frozen=True, kw_only=True, tag="global_pool"):
     reduce: Literal["mean", "max"] = "mean"
 
 
-class BatchNorm(Layer, kw_only=True, tag="batch_norm"):
+class BatchNorm(Layer, frozen=True, kw_only=True, tag="batch_norm"):
     eps: Annotated[float, Meta(ge=0, le=_LARGEST)] = 1e-5
 
 
-class Activation(Layer, kw_only=True):
+class Activation(Layer, frozen=True, kw_only=True):
     pass
 
 
-class Relu(Activation, kw_only=True, tag="relu"):
+class Relu(Activation, frozen=True, kw_only=True, tag="relu"):
     pass
 
 
-class LeakyRelu(Activation, kw_only=True, tag="leaky_relu"):
+class LeakyRelu(Activation, frozen=True, kw_only=True, tag="leaky_relu"):
     slope: Number = 0.01
 
 
-class Sigmoid(Activation, kw_only=True, tag="sigmoid"):
+class Sigmoid(Activation, frozen=True, kw_only=True, tag="sigmoid"):
     pass
 
 
-class Softmax(Layer, kw_only=True, tag="softmax"):
+class Softmax(Layer, frozen=True, kw_only=True, tag="softmax"):
     pass
 
 
-class Add(Layer, kw_only=True, tag="add"):
+class Add(Layer, frozen=True, kw_only=True, tag="add"):
     pass
 
 
-class Concat(Layer, kw_only=True, tag="concat"):
+class Concat(Layer, frozen=True, kw_only=True, tag="concat"):
     pass
 
 
-class Rescale(Layer, kw_only=True, tag="rescale"):
+class Rescale(Layer, frozen=True, kw_only=True, tag="rescale"):
     """Multiplies the coordinates, which puts the same rows on a finer grid."""
 
     factor: Steps
 
 
-class Bev(Layer, kw_only=True, tag="bev"):
+class Bev(Layer, frozen=True, kw_only=True, tag="bev"):
     """Drops z, for a bird's-eye view."""
 
     reduce: Literal["stack", "sum", "mean", "max"] = "stack"

@@ -14,6 +14,11 @@ static int panel_vectors(int64_t remaining) { return remaining <= 3 ? remaining 
 static Vector splat(float value) { return _mm256_set1_ps(value); }
 static Vector fused_multiply_add(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
 
+#define SPCLI_SKIP_ZEROS
+static Mask nonzero_lanes(Vector value) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(value, Vector{}, _CMP_NEQ_UQ));
+}
+
 #include "cpu/kernels/kernels.inl"
 
 }  // namespace spcli::cpu::avx2

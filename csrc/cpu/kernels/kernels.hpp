@@ -40,12 +40,23 @@ struct Epilogue {
   int64_t channels = 0;
 };
 
+// A bit for each of a row's channels that is not zero. A wider row has several masks.
+using Mask = uint64_t;
+constexpr int64_t kMaskChannels = 64;
+
+struct ZeroSkipping {
+  int (*panel_vectors)(int64_t remaining);
+  void (*find_nonzero)(const float* input, int64_t rows, int64_t channels, Mask* masks);
+  void (*accumulate)(const TileProduct& product, const Mask* masks);
+};
+
 struct Kernels {
   const char* name;
   int lanes;
   // How many vectors of output channels the next panel takes, of those that remain.
   int (*panel_vectors)(int64_t remaining);
   void (*accumulate)(const TileProduct& product);
+  const ZeroSkipping* skipping;  // Null where it is not known to gain.
   // `values` starts at the output's row `first_row`, and its rows are `width` apart.
   void (*finish)(const Epilogue& epilogue, const float* values, int64_t width, int64_t first_row,
                  int64_t rows);
