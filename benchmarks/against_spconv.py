@@ -9,6 +9,7 @@ SCANS is a folder with the three scans named below. Exits with 1 if a target is 
 import argparse
 import sys
 import tempfile
+import warnings
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -123,7 +124,9 @@ class Benchmark:
         def work(given: spcli.PointCloud) -> None:
             model.run(model.voxelize(given).tensor)
 
-        small, large = alternate([partial(work, given) for given in clouds], 3)
+        # The copies lie beyond the range that the preset expects.
+        with warnings.catch_warnings(action="ignore", category=spcli.SpcliWarning):
+            small, large = alternate([partial(work, given) for given in clouds], 3)
         one, ten = command_costs([self.command("minkunet", path) for path in (scan, larger)], 3)
         rows = []
         for what, unit, before, after in (

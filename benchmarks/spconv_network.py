@@ -37,7 +37,9 @@ class SpconvNetwork:
 
 
 def _layer(node: Node, arrays: dict[str, Any]) -> Callable[..., Any]:
-    weights = {key: torch.from_numpy(np.array(values)) for key, values in arrays.items()}
+    weights: dict[str, Any] = {
+        key: torch.from_numpy(np.array(values)) for key, values in arrays.items()
+    }
     functional = torch.nn.functional
     match node.layer:
         case schema.Linear():

@@ -1,20 +1,18 @@
 """LAS and LAZ, through laspy, with the checks that it leaves out."""
 
-import io
 import logging
 import struct
 from pathlib import Path
 from typing import Any
 
 import laspy
-import lazrs
 import numpy as np
 
 from spcli.errors import SpcliError
+from spcli.formats import laz
 from spcli.formats.records import count_mismatch
 from spcli.tensor import Array
 
-_CHUNK_POINTS = 2_000_000  # Reading in chunks means that a false count cannot claim memory.
 _SHORTEST_HEADER = 227
 _RECORD_HEADER = 54
 _EXTENDED_RECORD_HEADER = 60
@@ -30,10 +28,13 @@ def read(path: Path) -> dict[str, Array]:
         with laspy.open(path, read_evlrs=False) as reader:
             header = reader.header
             if header.are_points_compressed:
-                _check_chunks(path, header, size)
+                with path.open("rb") as file:
+                    rooms = [chunk.room for chunk in laz.checked_chunks(file, header, size)]
+                if max(rooms, default=0) > laz.MOST_POINTS_AT_ONCE:
+                    reader.laz_backend = laspy.LazBackend.Lazrs  # The parallel one takes it whole.
             else:
                 _check_count(header, size)
-            chunks = [chunk.array for chunk in reader.chunk_iterator(_CHUNK_POINTS)]
+            chunks = [chunk.array for chunk in reader.chunk_iterator(laz.MOST_POINTS_AT_ONCE)]
         stored = np.concatenate(chunks) if chunks else np.zeros(0, header.point_format.dtype())
         if len(stored) != header.point_count:
             raise count_mismatch(header.point_count, len(stored))
@@ -76,39 +77,3 @@ def _check_count(header: Any, size: int) -> None:
     needed = header.start_of_first_evlr + header.number_of_evlrs * _EXTENDED_RECORD_HEADER
     if header.number_of_evlrs and size < needed:
         raise count_mismatch(needed, size, "bytes or more")
-
-
-def _check_chunks(path: Path, header: Any, size: int) -> None:
-    if header.point_count == 0:
-        return
-    settings = header.vlrs.get("LasZipVlr")[0].record_data
-    if struct.unpack_from("<H", settings)[0] < 2:
-        raise SpcliError(
-            "the points are compressed without chunks, as LASzip did before version 2",
-            "Compress the file again with a current laszip or PDAL.",
-        )
-    with path.open("rb") as file:
-        file.seek(header.offset_to_point_data)
-        (table_start,) = struct.unpack("<q", file.read(8))
-        if table_start == -1:  # A writer that could not seek put it last.
-            file.seek(-8, io.SEEK_END)
-            (table_start,) = struct.unpack("<q", file.read(8))
-        if not header.offset_to_point_data < table_start <= size - 8:
-            raise SpcliError(
-                f"the {header.point_count:,} compressed points should end at byte "
-                f"{table_start:,}, but the file has {size:,} bytes",
-                "The file was probably cut short: copy it again.",
-            )
-        file.seek(table_start + 4)
-        if struct.unpack("<I", file.read(4))[0] * header.point_format.size > 2 * size:
-            raise SpcliError("the table of compressed chunks is damaged")
-        file.seek(header.offset_to_point_data)
-        chunks = lazrs.read_chunk_table(file, lazrs.LazVlr(settings))
-    if sum(length for _, length in chunks) > size:
-        raise SpcliError("the table of compressed chunks is damaged")
-    most = sum(points for points, _ in chunks)
-    if not chunks or not most - chunks[-1][0] <= header.point_count <= most:
-        raise SpcliError(
-            f"the header declares {header.point_count:,} points, "
-            f"but the compressed chunks have room for {most:,}"
-        )

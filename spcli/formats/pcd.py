@@ -100,6 +100,7 @@ def _compressed_records(
 ) -> dict[str, Array]:
     """One LZF stream that holds each field's values together."""
     if points == 0:
+        records.refuse_surplus(data, start)
         return records.binary_records(data, start, fields, 0)[0]
     if len(data) < start + 8:
         raise records.count_mismatch(points, 0)

@@ -18,6 +18,7 @@ _NUSCENES = (*_KITTI, "ring")
 _WIDTHS = range(3, 13)
 _SAMPLE_VALUES = 12_000
 _FEWEST_TO_JUDGE = 240
+_SCATTERED_EXPONENTS = 24  # A sweep covers about 7 powers of two.
 
 
 def read(path: Path, names: Sequence[str] | None, dtype: np.dtype[Any] | None) -> dict[str, Array]:
@@ -55,6 +56,8 @@ def _doubt(values: Array, names: Sequence[str]) -> str | None:
     position = [index for index, name in enumerate(names) if name.lower() in tuple(AXIS_NAMES)]
     if position and (share := _absurd_share(values.reshape(-1, width)[:, position])) > 0.05:
         return f"read as {values.dtype.name}, {share:.0%} of its coordinates make no sense"
+    if position and _suits_another_type(values, values.reshape(-1, width)[:, position]):
+        return f"read as {values.dtype.name}, its coordinates span too many orders of magnitude"
     rhythm = _Rhythm(values)
     better = [other for other in _WIDTHS if other % width and rhythm.prefers(other, width)]
     if better:
@@ -67,6 +70,24 @@ def _absurd_share(table: Array) -> float:
     with np.errstate(all="ignore"):
         size = np.abs(table[:: 1 + len(table) // _SAMPLE_VALUES].astype(np.float64))
     return float((((size > 1e8) & (size < np.inf)) | ((size > 0) & (size < 1e-25))).mean())
+
+
+def _suits_another_type(values: Array, position: Array) -> bool:
+    """Floats of the wrong width can be finite and moderate, but their exponents are scattered."""
+    if (spread := _exponent_spread(position[: _SAMPLE_VALUES // 4])) < _SCATTERED_EXPONENTS:
+        return False
+    head = values[: min(len(values), _SAMPLE_VALUES) // 8 * 8]
+    others = (head.view(dtype) for dtype in ("<f2", "<f4", "<f8") if dtype != values.dtype)
+    return any(
+        np.isfinite(other).all() and _exponent_spread(other) < spread / 2 for other in others
+    )
+
+
+def _exponent_spread(values: Array) -> float:
+    """How many powers of two the middle nine tenths of the values cover."""
+    exponents = np.sort(np.frexp(values[np.isfinite(values) & (values != 0)])[1])
+    edge = len(exponents) // 20
+    return float(exponents[-1 - edge] - exponents[edge]) if len(exponents) else 0.0
 
 
 class _Rhythm:
@@ -104,7 +125,7 @@ def _advice(data: Array, assumed: np.dtype[Any], refused_width: int = 0) -> str:
     """The flags that would fit the file."""
     for dtype in dict.fromkeys([assumed, *map(np.dtype, ("<f4", "<f8", "<f2", ">f4"))]):
         values = data[: len(data) // dtype.itemsize * dtype.itemsize].view(dtype)
-        if len(values) == 0 or _absurd_share(values) > 0.05:
+        if len(values) == 0 or _absurd_share(values) > 0.05 or _suits_another_type(values, values):
             continue
         if dtype != assumed and not np.isfinite(values[:_SAMPLE_VALUES]).all():
             continue

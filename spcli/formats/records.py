@@ -114,7 +114,7 @@ def text_records(lines: Sequence[bytes], fields: Sequence[Field]) -> dict[str, A
         raise _bad_line(lines, width, "the lines are too short")
     try:
         with warnings.catch_warnings(action="ignore"):  # NumPy warns of a file with no rows.
-            table = np.loadtxt(lines, layout, comments=None, ndmin=1)  # type: ignore[call-overload]
+            table = np.loadtxt(lines, layout, comments=None, ndmin=1)
     except ValueError as error:
         raise _bad_line(lines, width, str(error)) from None
     columns = {}

@@ -43,7 +43,7 @@ def read_weights(path: Path) -> dict[str, Array]:
 def _read_safetensors(path: Path) -> tuple[dict[str, Array], str]:
     data = path.read_bytes()
     try:
-        entries = safetensors.deserialize(data)
+        entries = safetensors.deserialize(data)  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
         raise SpcliError(f"the safetensors file is damaged or cut short ({error})") from None
     arrays = {}

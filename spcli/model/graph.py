@@ -56,7 +56,8 @@ class Graph:
 
     def first_layers(self) -> set[str]:
         """The layers with weights that have none before them, and so read raw features."""
-        raw, first = {INPUT}, set()
+        raw = {INPUT}
+        first: set[str] = set()
         for node in self.nodes.values():
             if raw.intersection(node.sources):
                 (first if isinstance(node.layer, schema.Weighted) else raw).add(node.name)

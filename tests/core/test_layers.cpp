@@ -1,0 +1,213 @@
+// Sites, maps and layers against plain loops over ordered maps, bit for bit.
+#include <cmath>
+#include <cstring>
+#include <map>
+#include <set>
+
+#include "cpu/convolution.hpp"
+#include "cpu/output_sites.hpp"
+#include "cpu/pooling.hpp"
+#include "support.hpp"
+
+using namespace spcli;
+using namespace spcli::cpu;
+
+namespace {
+
+using Rows = std::map<Site, int64_t>;
+
+Rows rows_of(const Sites& sites) {
+  Rows rows;
+  for (int64_t row = 0; row < sites.size(); ++row) {
+    CHECK(row == 0 || sites.site(row - 1) < sites.site(row));
+    rows[sites.site(row)] = row;
+  }
+  return rows;
+}
+
+Sites random_sites(Device& device, Random& random, int64_t count, int64_t low) {
+  std::set<Site> unique;
+  const auto near = [&](int64_t span) { return low + random.between(0, span); };
+  while (count-- > 0) unique.insert({random.between(0, 1), near(11), near(8), near(6)});
+  std::vector<int32_t> coords;
+  for (const Site& site : unique) coords.insert(coords.end(), site.begin(), site.end());
+  const Sites sites = pack_sites(device, coords.data(), unique.size(), kAxes);
+  CHECK(std::equal(coords.begin(), coords.end(), unpack_sites(device, sites).data()));
+  return sites;
+}
+
+// The site that `tap` joins to this one, if it lies on the other side's grid.
+std::optional<Site> across(const Geometry& geometry, Site site, int64_t tap, bool from_coarse) {
+  for (int axis = kAxes - 1; axis >= 0; --axis) {
+    const Window& w = geometry.windows[axis];
+    const int64_t offset = tap % w.kernel * w.dilation - w.padding;
+    tap /= w.kernel;
+    int64_t& value = site[1 + axis];
+    if (!from_coarse && (value - offset) % w.stride != 0) return std::nullopt;
+    value = from_coarse ? value * w.stride + offset : (value - offset) / w.stride;
+  }
+  return site;
+}
+
+bool same_bits(const float* found, const std::vector<float>& expected) {
+  return expected.empty() || std::memcmp(found, expected.data(), expected.size() * 4) == 0;
+}
+
+void check_output_sites(const Sites& input, const Sites& output, const Geometry& geometry,
+                        const std::optional<Extent>& shape) {
+  std::set<Site> expected;
+  for (const auto& [site, row] : rows_of(input)) {
+    for (int64_t tap = 0; tap < geometry.taps(); ++tap) {
+      auto reached = across(geometry, site, tap, geometry.transposed);
+      for (int axis = 0; reached && shape && axis < kAxes; ++axis) {
+        if ((*reached)[1 + axis] < 0 || (*reached)[1 + axis] >= (*shape)[axis]) reached.reset();
+      }
+      if (reached) expected.insert(*reached);
+    }
+  }
+  CHECK(rows_of(output).size() == expected.size());
+  for (const auto& [site, row] : rows_of(output)) CHECK(expected.count(site));
+}
+
+void test_windowed_layers(int seed, const std::vector<const Kernels*>& kernel_sets) {
+  Random random(seed);
+  Device plain(portable::kKernels, 1 + seed % 3);
+  const bool many_sites = seed % 8 == 0, submanifold = seed % 3 == 0;
+  const Sites input =
+      random_sites(plain, random, many_sites ? 1400 : random.between(0, 30), random.between(-3, 0));
+  Geometry geometry;
+  geometry.transposed = !submanifold && random.coin();
+  for (Window& w : geometry.windows) {
+    w = {random.between(1, 4), submanifold ? 1 : random.between(1, 3), random.between(0, 2),
+         random.between(1, 2)};
+  }
+  const auto shape = random.coin() ? std::optional<Extent>({7, 9, 5}) : std::nullopt;
+  const Sites made = output_sites(plain, input, geometry, shape);
+  check_output_sites(input, made, geometry, shape);
+  const Sites& output = submanifold ? input : made;
+
+  const int64_t in = random.between(1, many_sites ? 3 : 75), taps = geometry.taps();
+  const int64_t out = random.between(1, many_sites ? 20 : 130);
+  std::vector<float> features = random.values(input.size() * in);
+  if (random.coin()) {
+    for (float& value : features) value = std::max(value, 0.0f);
+  }
+  const auto weights = random.values(out * in * taps),
+             residual = random.values(output.size() * out);
+  const auto bias = random.values(out), scale = random.values(out), shift = random.values(out);
+
+  const Rows sources = rows_of(input);
+  std::vector<float> normed(residual.size()), results(residual.size()), maxima(output.size() * in);
+  for (const auto& [site, row] : rows_of(output)) {
+    std::vector<float> sums(out);
+    bool first = true;
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      const auto read = across(geometry, site, tap, !geometry.transposed);
+      if (!read || !sources.count(*read)) continue;
+      const float* values = &features[sources.at(*read) * in];
+      for (int64_t i = 0; i < in; ++i) {
+        maxima[row * in + i] = first ? values[i] : std::max(maxima[row * in + i], values[i]);
+        for (int64_t o = 0; o < out; ++o) {
+          sums[o] = std::fma(values[i], weights[(o * in + i) * taps + tap], sums[o]);
+        }
+      }
+      first = false;
+    }
+    for (int64_t o = 0, at = row * out; o < out; ++o, ++at) {
+      normed[at] = std::fma(sums[o] + bias[o], scale[o], shift[o]);
+      results[at] = std::max(0.0f, normed[at] + residual[at]);
+    }
+  }
+
+  const KernelMap map = build_kernel_map(plain, input, output, geometry);
+  const Matrix matrix{features.data(), input.size(), in};
+  CHECK(same_bits(pool(plain, matrix, map, Reduction::kMax).data(), maxima));
+  for (const Kernels* kernels : kernel_sets) {
+    Device device(*kernels, 2);
+    std::vector<float> tapped(results.size()), found(results.size());
+    const Epilogue epilogue{bias.data(),
+                            nullptr,
+                            scale.data(),
+                            shift.data(),
+                            tapped.data(),
+                            residual.data(),
+                            nullptr,
+                            Activation::kRelu,
+                            0,
+                            found.data(),
+                            out};
+    convolve(device, features.data(), map, pack_weights(device, weights.data(), out, in, taps),
+             epilogue);
+    CHECK(same_bits(tapped.data(), normed));
+    CHECK(same_bits(found.data(), results));
+  }
+}
+
+void test_regrouping(int seed) {
+  Random random(seed);
+  Device device(portable::kKernels, 2);
+  const Sites sites = random_sites(device, random, seed * seed * 9, 0);
+  const Sites other = random_sites(device, random, random.between(0, 50), -4);
+  Rows both = rows_of(sites);
+  both.merge(rows_of(other));
+  const Rows united = rows_of(unite_sites(device, sites, other));
+  CHECK(united.size() == both.size());
+  for (const auto& [site, row] : united) CHECK(both.count(site));
+
+  constexpr int64_t kDepth = 7;
+  const auto features = random.values(sites.size());
+  const Matrix matrix{features.data(), sites.size(), 1};
+  const Pooled stacked = stack_columns(device, sites, matrix, kDepth);
+  const Pooled summed = pool_columns(device, sites, matrix, Reduction::kSum);
+  const Pooled samples = pool_samples(device, sites, matrix, Reduction::kMax);
+  const Rows columns = rows_of(stacked.sites);
+  std::vector<float> heights(columns.size() * kDepth), maxima(samples.sites.size(), -9);
+  std::vector<double> sums(columns.size());
+  for (const auto& [site, row] : rows_of(sites)) {
+    const int64_t column = columns.at({site[0], 0, site[1], site[2]});
+    sums[column] += heights[column * kDepth + site[3]] = features[row];
+    maxima.at(site[0]) = std::max(maxima.at(site[0]), features[row]);
+  }
+  CHECK(same_bits(stacked.features.data(), heights));
+  CHECK(same_bits(summed.features.data(), {sums.begin(), sums.end()}));
+  CHECK(same_bits(samples.features.data(), maxima));
+  const auto joined = concatenate(device, {matrix, matrix});
+  for (int64_t i = 0; i < 2 * sites.size(); ++i) CHECK(joined[i] == features[i / 2]);
+}
+
+// A hash of exp's results, which must be the same on every processor and with every compiler.
+uint32_t hash_of_pointwise_layers(const Kernels& kernels) {
+  Random random(0);
+  Device device(kernels, 2);
+  std::vector<float> features = random.values(300 * 19), squashed(features.size());
+  for (float& value : features) value *= 55;
+  const Matrix matrix{features.data(), 300, 19};
+  Epilogue epilogue;
+  epilogue.activation = Activation::kSigmoid;
+  epilogue.output = squashed.data();
+  epilogue.channels = matrix.channels;
+  apply_epilogue(device, matrix, epilogue);
+  const Buffer<float> others[] = {softmax(device, matrix),
+                                  round_values(device, matrix, Precision::kFp16),
+                                  round_values(device, matrix, Precision::kBf16)};
+  uint32_t hash = 0;
+  for (size_t i = 0; i < features.size(); ++i) {
+    hash = hash * 31 + to_bits(squashed[i]);
+    for (const auto& other : others) hash = hash * 31 + to_bits(other[i]);
+  }
+  return hash;
+}
+
+}  // namespace
+
+int main() {
+  std::vector<const Kernels*> kernel_sets = available_kernels();
+  kernel_sets.push_back(&wide::kKernels);
+  for (int seed = 0; seed < 80; ++seed) test_windowed_layers(seed, kernel_sets);
+  for (int seed = 0; seed < 12; ++seed) test_regrouping(seed);
+  for (const Kernels* kernels : kernel_sets) {
+    const uint32_t hash = hash_of_pointwise_layers(*kernels);
+    std::printf("%s: %08x\n", kernels->name, hash);
+    CHECK(hash == 0x151d00b1);
+  }
+}

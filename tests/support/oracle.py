@@ -1,0 +1,162 @@
+"""Every layer as its definition reads, in float64, on dictionaries. It imports nothing of spcli's."""
+
+import itertools
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass
+class Tensor:
+    rows: dict  # From (batch, x, y[, z]) to a row of features.
+    shape: tuple | None
+    axes: int
+
+    @classmethod
+    def of(cls, tensor):
+        sites = map(tuple, tensor.coords.tolist())
+        rows = dict(zip(sites, tensor.features.astype(np.float64), strict=True))
+        return cls(rows, tensor.shape, tensor.axes)
+
+    def absolute(self):
+        return Tensor({s: np.abs(row) for s, row in self.rows.items()}, self.shape, self.axes)
+
+
+class Window:
+    def __init__(self, layer, axes):
+        def per_axis(key, default):
+            return np.broadcast_to(layer.get(key, default), axes)
+
+        self.k, self.s, self.d = (per_axis(key, 1) for key in ("kernel", "stride", "dilation"))
+        centred = (self.k - 1) // 2 * self.d
+        self.p = per_axis("padding", centred if layer["op"] == "subm_conv" else 0)
+        self.extra = per_axis("output_padding", 0)
+        self.taps = list(itertools.product(*map(range, self.k)))
+        self._offsets = {tap: (tap * self.d - self.p).tolist() for tap in self.taps}
+        self._strides = self.s.tolist()
+
+    def fine(self, site, tap):
+        steps = zip(site[1:], self._strides, self._offsets[tap], strict=True)
+        return (site[0], *(c * s + offset for c, s, offset in steps))
+
+    def coarse(self, site, tap):
+        steps = zip(site[1:], self._strides, self._offsets[tap], strict=True)
+        found = (site[0], *((f - offset) // s for f, s, offset in steps))
+        return found if self.fine(found, tap) == site else None
+
+
+def evaluate(layer, tensors, weights, layers):
+    """The layer's result. `tensors` holds its inputs and `layers` the network, both by name."""
+    op, given = layer["op"], tensors[layer["from"][0]]
+    own = {
+        key.split(".")[-1]: v for key, v in weights.items() if key.startswith(layer["name"] + ".")
+    }
+    own = {key: values.astype(np.float64) for key, values in own.items()}
+    if op in ("add", "concat"):
+        return _merge(op, [tensors[name] for name in layer["from"]])
+    if op in ("global_pool", "bev", "rescale"):
+        return _regroup(layer, given)
+    if "conv" in op or op.endswith("_pool"):
+        return _windowed(layer, given, own, tensors, layers)
+    rows = {site: _pointwise(layer, row, own) for site, row in given.rows.items()}
+    return Tensor(rows, given.shape, given.axes)
+
+
+def _pointwise(layer, row, own):
+    match layer["op"]:
+        case "linear":
+            return own["weight"] @ row + own.get("bias", 0)
+        case "batch_norm":
+            deviation = np.sqrt(own["running_var"] + layer.get("eps", 1e-5))
+            return (row - own["running_mean"]) / deviation * own["weight"] + own["bias"]
+        case "relu":
+            return np.maximum(row, 0)
+        case "leaky_relu":
+            return np.where(row < 0, row * layer.get("slope", 0.01), row)
+        case "sigmoid":
+            return np.exp(-np.logaddexp(0, -row))
+        case "softmax":
+            return np.exp(row - np.logaddexp.reduce(row))
+
+
+def _merge(op, parts):
+    shapes = [part.shape for part in parts]
+    shape = None if None in shapes else tuple(np.max(shapes, axis=0).tolist())
+    sites = set().union(*(part.rows for part in parts))
+    if op == "add":
+        rows = {site: sum(part.rows.get(site, 0) for part in parts) for site in sites}
+    else:
+        rows = {site: np.concatenate([part.rows[site] for part in parts]) for site in sites}
+    return Tensor(rows, shape, parts[0].axes)
+
+
+def _regroup(layer, given):
+    axes, shape, groups = given.axes, given.shape, defaultdict(list)
+    if layer["op"] == "rescale":
+        factor = np.broadcast_to(layer["factor"], axes)
+        rows = {(s[0], *(s[1:] * factor).tolist()): row for s, row in given.rows.items()}
+        return Tensor(rows, shape and tuple((np.array(shape) - 1) * factor + 1), axes)
+    for site, row in given.rows.items():
+        if layer["op"] == "global_pool":
+            groups[site[0], *[0] * axes].append(row)
+        elif layer["reduce"] == "stack":
+            groups[site[:3]].append(np.outer(row, np.arange(shape[2]) == site[3]).ravel())
+        else:
+            groups[site[:3]].append(row)
+    reduce = {"mean": np.mean, "max": np.max, "sum": np.sum, "stack": np.sum}[layer["reduce"]]
+    rows = {site: reduce(group, axis=0) for site, group in groups.items()}
+    if layer["op"] == "bev":
+        return Tensor(rows, shape and shape[:2], 2)
+    return Tensor(rows, shape and (1,) * axes, axes)
+
+
+def _windowed(layer, given, own, tensors, layers):
+    op = layer["op"]
+    w = Window(layers[layer["undo"]] if op == "inverse_conv" else layer, given.axes)
+    reach, size = w.d * (w.k - 1), np.array(given.shape or 0)
+    if op in ("subm_conv", "inverse_conv"):
+        like = given if op == "subm_conv" else tensors[layers[layer["undo"]]["from"][0]]
+        sites, shape = set(like.rows), like.shape
+    elif op == "conv_transpose":
+        sites = {w.fine(site, tap) for site in given.rows for tap in w.taps}
+        shape = given.shape and tuple((size - 1) * w.s - 2 * w.p + reach + 1 + w.extra)
+    else:
+        if layer.get("sites") == "floor":
+            sites = {(site[0], *(site[1:] // w.s).tolist()) for site in given.rows}
+        else:
+            sites = {w.coarse(site, tap) for site in given.rows for tap in w.taps} - {None}
+        shape = given.shape and tuple((size + 2 * w.p - reach - 1) // w.s + 1)
+    if shape:
+        sites = {s for s in sites if all(0 <= c < n for c, n in zip(s[1:], shape, strict=True))}
+
+    read = w.coarse if op in ("inverse_conv", "conv_transpose") else w.fine
+    rows = {}
+    for site in sites:
+        found = {tap: given.rows[at] for tap in w.taps if (at := read(site, tap)) in given.rows}
+        if op.endswith("_pool"):
+            present = list(found.values()) or [0 * next(iter(given.rows.values()))]
+            rows[site] = (np.max if op == "max_pool" else np.mean)(present, axis=0)
+        else:
+            start = own.get("bias", np.zeros(layer["out"]))
+            rows[site] = sum((own["weight"][..., *tap] @ row for tap, row in found.items()), start)
+    return Tensor(rows, shape, given.axes)
+
+
+def error_bound(layer, tensors, weights, layers, exact):
+    """For each site, how far float32 arithmetic may stray from `exact`."""
+    op = layer["op"]
+    if op in ("sigmoid", "softmax"):
+        # Subtracting the largest input rounds the exponent, by more where inputs are large.
+        inputs = tensors[layer["from"][0]].rows
+        return {
+            site: (8 + 4 * np.abs(inputs[site]).max()) * 2.0**-24 * row + 2.0**-126
+            for site, row in exact.rows.items()
+        }
+    positive = {key: np.abs(values) for key, values in weights.items()}
+    positive |= {key: -values for key, values in positive.items() if key.endswith("running_mean")}
+    sizes = evaluate(layer, {n: t.absolute() for n, t in tensors.items()}, positive, layers)
+    weight = weights.get(f"{layer['name']}.weight", np.zeros(1))
+    terms = math.prod(weight.shape[1:]) + len(layer["from"]) + 1
+    return {site: terms * (2.0**-24 * row + 2.0**-126) for site, row in sizes.rows.items()}
