@@ -156,8 +156,13 @@ def test_pcd_padding_and_packed_colour():
     body = b"".join(struct.pack("<3f4xf3xI", i, 2, 3, 40 + i, 0x102030) for i in range(2))
     cloud = read("a.pcd", header.encode() + body)
     assert {name: values[1] for name, values in cloud.fields.items()} == {
-        **{"x": 1, "y": 2, "z": 3, "intensity": 41},
-        **{"r": 0x10, "g": 0x20, "b": 0x30},
+        "x": 1,
+        "y": 2,
+        "z": 3,
+        "intensity": 41,
+        "r": 0x10,
+        "g": 0x20,
+        "b": 0x30,
     }
 
 

@@ -1,4 +1,4 @@
-"""Every layer as its definition reads, in float64, on dictionaries. It imports nothing of spcli's."""
+"""Every layer as its definition reads, in float64, on dictionaries. It shares no spcli code."""
 
 import itertools
 import math
