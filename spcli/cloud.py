@@ -1,5 +1,6 @@
 """Points as a file holds them."""
 
+import copy
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -72,6 +73,12 @@ class PointCloud:
             f"there is no field '{name}'. The fields are: {listing(self._fields, 60)}",
             f"Supply it with --field {name}=0, or from another with --field '{name}={like}/255'.",
         )
+
+    def _take(self, points: Array) -> "PointCloud":
+        taken = copy.copy(self)
+        taken._fields = {name: read_only(values[points]) for name, values in self._fields.items()}
+        taken._selected = None if self._selected is None else self._selected[points]
+        return taken
 
     def _key(self, name: str) -> str | None:
         """The field that a name stands for, in any letter case."""

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,14 +37,17 @@ class Program:
     """A graph with its weights loaded on one backend. A run leaves nothing behind in it."""
 
     def __init__(
-        self, graph: Graph, weights: Mapping[str, Array], backend: Backend, precision: str = "fp32"
+        self,
+        graph: Graph,
+        weights: Mapping[str, Array],
+        backend: Backend,
+        precision: str | Mapping[str, str] = "fp32",
     ) -> None:
         self.graph = graph
         self.weights = weights
         self.backend = backend
         self.steps = plan_steps(graph)
-        first = graph.first_layers()  # Their inputs are metres, which need fp32.
-        self.precisions = {name: "fp32" if name in first else precision for name in graph.nodes}
+        self.precisions = graph.precisions(precision) if isinstance(precision, str) else precision
         self.loaded = {
             name: backend.load_layer(node, layer_weights(node, weights), self.precisions[name])
             for name, node in graph.nodes.items()
@@ -54,14 +57,25 @@ class Program:
     def run(self, tensor: SparseTensor, names: Collection[str]) -> Outcome:
         """Run every layer, and return the results of those named."""
         run = _Run(self, {INPUT: tensor}, names)
-        run.execute(self.steps)
+        tensors = dict(run.execute(self.steps))
         for report in run.reports:
             if report.sites == 0 and any(report.input_sites):
                 warn(
                     f"layer '{report.nodes[0].name}' leaves no sites of its input's "
                     f"{max(report.input_sites):,}: none reaches its output grid"
                 )
-        return Outcome(run.results, run.reports)
+        return Outcome(tensors, run.reports)
+
+    def stream(
+        self, tensor: SparseTensor, names: Collection[str]
+    ) -> Iterator[tuple[str, SparseTensor]]:
+        """As `run`, but hand over each result as it is made, so that few are held at once."""
+        return _Run(self, {INPUT: tensor}, names).execute(self.steps)
+
+    def rerun(self, nodes: Sequence[Node], inputs: Mapping[str, SparseTensor]) -> SparseTensor:
+        """Run only these layers, from the tensors that they read, and return the last's result."""
+        last = nodes[-1].name
+        return dict(_Run(self, inputs, [last]).execute([(node,) for node in nodes]))[last]
 
 
 class _Run:
@@ -77,15 +91,16 @@ class _Run:
         self._features = {name: backend.load_features(t.features) for name, t in inputs.items()}
         # Each entry holds the sites that it was made from, so their ids cannot be reused.
         self._derived: dict[tuple[Any, ...], tuple[tuple[Sites, ...], Any]] = {}
-        self.results = {name: tensor for name, tensor in inputs.items() if name in wanted}
+        self._results = {name: tensor for name, tensor in inputs.items() if name in wanted}
         self.reports: list[StepReport] = []
 
-    def execute(self, steps: Sequence[Step]) -> None:
+    def execute(self, steps: Sequence[Step]) -> Iterator[tuple[str, SparseTensor]]:
         reads = [(index, node) for index, step in enumerate(steps) for node in step]
         features_until = {source: index for index, node in reads for source in node.sources}
         sites_until = {
             name: index for index, node in reads for name in (*node.sources, node.sites_of)
         }
+        yield from self._hand_over()
         for index, step in enumerate(steps):
             while step:
                 step = step[self._run_step(step) :]
@@ -105,6 +120,11 @@ class _Run:
                 for key, entry in self._derived.items()
                 if alive >= set(map(id, entry[0]))
             }
+            yield from self._hand_over()
+
+    def _hand_over(self) -> Iterator[tuple[str, SparseTensor]]:
+        for name in list(self._results):
+            yield name, self._results.pop(name)
 
     def _run_step(self, step: Step) -> int:
         """Run as many of the step's layers as can be fused, and return how many that was."""
@@ -125,7 +145,7 @@ class _Run:
         if node.name in self._wanted:
             spec, backend = node.output, self._backend
             coords = self._once("coords", (sites,), lambda: backend.coords(sites))
-            self.results[node.name] = SparseTensor._trusted(
+            self._results[node.name] = SparseTensor._trusted(
                 coords, backend.values(features), spec.shape, spec.stride, spec.offset
             )
 

@@ -124,7 +124,7 @@ def site_order(coords: Array) -> Array:
     return np.argsort(keys, kind="stable")
 
 
-def _numbers(values: ArrayLike, name: str) -> Array:
+def real_numbers(values: ArrayLike, name: str) -> Array:
     try:
         array = np.asarray(values)
     except (ValueError, TypeError) as error:
@@ -136,7 +136,7 @@ def _numbers(values: ArrayLike, name: str) -> Array:
 
 def whole_numbers(values: ArrayLike, name: str) -> Array:
     """The values as int32, where that changes none of them."""
-    array = _numbers(values, name)
+    array = real_numbers(values, name)
     if array.dtype.kind == "f" and not (np.isfinite(array) & (array == np.rint(array))).all():
         raise SpcliError(f"{name} holds values that are not whole numbers")
     if array.size and not -INT32_MAX - 1 <= int(array.min()) <= int(array.max()) <= INT32_MAX:
@@ -160,7 +160,7 @@ def checked_coords(coords: ArrayLike) -> Array:
 
 
 def checked_features(features: ArrayLike, rows: int) -> Array:
-    values = _numbers(features, "features")
+    values = real_numbers(features, "features")
     if values.ndim != 2 or values.shape[1] == 0:
         raise SpcliError(f"features has shape {list(values.shape)}, not [N, channels]")
     if len(values) != rows:

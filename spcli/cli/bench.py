@@ -75,7 +75,7 @@ def bench(
             output.say(f"Voxelizing: {output.milliseconds(file['voxelize_seconds'])} ms.")
 
     if not as_json:
-        reports.print_model(report)
+        output.say(reports.model_line(report))
         output.say(f"Processor: {report['processor']}")
     files = reports.report_files(sources, work, None if as_json else show)
     if as_json:

@@ -17,7 +17,6 @@ def info(inputs: CloudArguments, *, clouds: CloudOptions, as_json: Json = False)
       spcli info sweep.bin --dtype float16 --fields x,y,z,intensity,time
     """
     from spcli.cli import reports
-    from spcli.cloud import PointCloud
     from spcli.jobs.inputs import is_tensor_file
     from spcli.jobs.sources import Source, find_sources
     from spcli.statistics import describe_cloud
@@ -30,7 +29,7 @@ def info(inputs: CloudArguments, *, clouds: CloudOptions, as_json: Json = False)
         cloud = reader.read(source)
         adjustments = {"adjustments": asdict(cloud._adjustments)}
         if (inside := cloud._selected) is not None:
-            cloud = PointCloud({name: values[inside] for name, values in cloud.fields.items()})
+            cloud = cloud._take(inside)
         return describe_cloud(cloud) | adjustments
 
     def show(file: dict[str, Any]) -> None:

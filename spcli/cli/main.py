@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from spcli import __version__
-from spcli.cli import bench, describe, doctor, info, output, run, voxelize
+from spcli.cli import bench, check, compare, describe, diff, doctor, info, output, run, voxelize
 from spcli.cli.options import as_command
 from spcli.errors import SpcliError
 
@@ -24,6 +24,9 @@ for command in (
     voxelize.voxelize,
     describe.describe,
     run.run,
+    diff.diff,
+    compare.compare,
+    check.check,
     bench.bench,
     doctor.doctor,
 ):
@@ -47,6 +50,7 @@ def _root(
     \b
     Examples:
       spcli run second sample:street -o out.npz
+      spcli diff second sample:street --against dense
       spcli info scan.laz
 
     Exit codes: 0 success, 1 a difference was found, 2 bad input, bad usage or an unavailable

@@ -69,13 +69,11 @@ def model_report(model: Model) -> Report:
     return {"config": model._config.source, "threads": model._device.threads, **model_facts(model)}
 
 
-def print_model(report: Report) -> None:
+def model_line(report: Report) -> str:
     weights = report["weights"]
     origin = f"weights from {weights['path']}" if weights["path"] else "seeded weights"
     threads = f"{report['threads']} thread{'s' * (report['threads'] != 1)}"
-    output.say(
-        f"{report['config']} on {report['device']}, {threads}, {report['precision']}, {origin}"
-    )
+    return f"{report['config']} on {report['device']}, {threads}, {report['precision']}, {origin}"
 
 
 def input_report(given: Input, grid: Grid | None) -> Report:

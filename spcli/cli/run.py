@@ -63,13 +63,13 @@ def run(
     if as_json:
         output.print_json({**report, "files": files})
     elif sources.is_batch:
-        reports.print_model(report)
+        output.say(reports.model_line(report))
         reports.print_batch(files)
     else:
         (file,) = files
         reports.print_input(file)
         output.say()
-        reports.print_model(report)
+        output.say(reports.model_line(report))
         output.say()
         reports.print_layers(file["layers"])
         written = f"Wrote {listing(file['tensors'], 8)} to {target}."

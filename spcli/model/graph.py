@@ -54,14 +54,16 @@ class Graph:
             for key, shape in node.parameters.items()
         }
 
-    def first_layers(self) -> set[str]:
-        """The layers with weights that have none before them, and so read raw features."""
-        raw = {INPUT}
-        first: set[str] = set()
-        for node in self.nodes.values():
-            if raw.intersection(node.sources):
-                (first if isinstance(node.layer, schema.Weighted) else raw).add(node.name)
-        return first
+    def precisions(self, asked: str) -> dict[str, str]:
+        """Each layer's. Those that read raw features stay in fp32, since these are metres."""
+        raw, chosen = {INPUT}, {}
+        for name, node in self.nodes.items():
+            weighted = isinstance(node.layer, schema.Weighted)
+            reads_raw = not raw.isdisjoint(node.sources)
+            chosen[name] = asked if weighted and not reads_raw else "fp32"
+            if reads_raw and not weighted:
+                raw.add(name)
+        return chosen
 
 
 def stated_input(config: Config) -> TensorSpec | None:

@@ -1,0 +1,67 @@
+"""Rows with coordinates, however disorderly, and lining them up by coordinate."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from spcli.tensor import Array, SparseTensor
+
+
+@dataclass(frozen=True)
+class Rows:
+    coords: Array
+    values: Array
+    stride: tuple[float, ...] | None = None
+    grid: tuple[int, ...] | None = None  # Of a dense array, whose cells of zeros are left out.
+
+    @classmethod
+    def of(cls, tensor: SparseTensor) -> Self:
+        return cls(tensor.coords, tensor.features, tensor.stride)
+
+    def __len__(self) -> int:
+        return len(self.coords)
+
+    @property
+    def channels(self) -> int:
+        return int(self.values.shape[1])
+
+    @cached_property
+    def _index(self) -> tuple[Array, Array]:
+        keys = site_keys(self.coords)
+        order = np.argsort(keys, kind="stable")
+        return keys[order], order
+
+    def find(self, coords: Array) -> Array:
+        """The first row at each of these sites, or -1."""
+        if len(self) == 0 or coords.shape[1] != self.coords.shape[1]:
+            return np.full(len(coords), -1)
+        (keys, order), wanted = self._index, site_keys(coords)
+        at = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+        return np.where(keys[at] == wanted, order[at], -1)
+
+    def take(self, rows: Array) -> "Rows":
+        return Rows(self.coords[rows], self.values[rows], self.stride)
+
+    def sorted(self) -> "Rows":
+        return self if is_increasing(self.coords) else self.take(self._index[1])
+
+
+def site_keys(coords: Array) -> Array:
+    """Byte strings that sort as the rows do, whatever their spans."""
+    unsigned = np.ascontiguousarray(coords.astype(np.int64) + 2**31, ">u4")
+    return unsigned.view(f"S{4 * coords.shape[1]}")[:, 0]
+
+
+def is_increasing(coords: Array) -> bool:
+    keys = site_keys(coords)
+    return bool((keys[1:] > keys[:-1]).all())
+
+
+def common_rows(a: Rows, b: Rows) -> tuple[Array | slice, Array | slice]:
+    """The rows of each at the sites that both have. Both are sorted and unique."""
+    if np.array_equal(a.coords, b.coords):
+        return slice(None), slice(None)
+    in_b = b.find(a.coords)
+    return np.flatnonzero(in_b >= 0), in_b[in_b >= 0]

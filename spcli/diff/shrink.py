@@ -1,0 +1,185 @@
+"""Cutting the first difference down to the fewest layers and sites that still show it."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from spcli.api import Model
+from spcli.diff.judge import Finding
+from spcli.diff.layout import Layout
+from spcli.diff.network import Departure, NetworkDiff
+from spcli.diff.rows import Rows
+from spcli.diff.segments import Segment
+from spcli.diff.sides import Declared, is_runnable, open_other
+from spcli.engine import Program
+from spcli.formats.arrays import write_npz
+from spcli.formats.dumps import Entry
+from spcli.formats.files import atomic_write
+from spcli.formats.weights import write_weights
+from spcli.model import schema
+from spcli.model.blocks import INPUT
+from spcli.model.config import FORMAT_VERSION, config_from_text
+from spcli.model.geometry import TensorSpec
+from spcli.model.graph import Graph, build_graph
+from spcli.tensor import Array, SparseTensor
+
+CONFIG, WEIGHTS, SITES, THEIRS = "config.yaml", "weights.safetensors", "input.npz", "theirs.npz"
+FILES = (CONFIG, WEIGHTS, SITES, THEIRS, "README.md")
+_MOST_TRIES = 400
+
+
+@dataclass(frozen=True)
+class Case:
+    config: dict[str, Any]
+    weights: dict[str, Array]
+    tensor: SparseTensor
+    theirs: dict[str, Array] | None  # The other side's values, where it cannot be run.
+    reproduces: bool
+
+    def write(self, folder: Path, command: str, summary: str) -> None:
+        write_weights(folder / WEIGHTS, self.weights)
+        shape = {} if self.tensor.shape is None else {"shape": np.array(self.tensor.shape)}
+        write_npz(
+            folder / SITES,
+            {"coords": self.tensor.coords, "features": self.tensor.features, **shape},
+        )
+        if self.theirs is not None:
+            write_npz(folder / THEIRS, self.theirs)
+            summary += f"\n{THEIRS} has the other side's result at one site, from its full run."
+        config = yaml.safe_dump(self.config, sort_keys=False, default_flow_style=None, width=200)
+        for name, text in ((CONFIG, config), ("README.md", f"{summary}\n\n    {command}\n")):
+            with atomic_write(folder / name) as file:
+                file.write(text.encode())
+
+
+def shrink(
+    model: Model, tensor: SparseTensor, departure: Departure, against: str, declared: Declared
+) -> Case:
+    tensor, whole = model._prepare(tensor)
+    segment = _with_one_input(whole.graph, departure.segment)
+    (start,) = segment.inputs
+    given = departure.inputs.get(start)
+    given = whole.run(tensor, [start]).tensors[start] if given is None else given
+    config, weights = _network(model, whole, segment, given, declared.precision or against)
+    parsed = config_from_text(json.dumps(config), CONFIG)
+    graph = build_graph(parsed, TensorSpec.of_input(given.channels, given.axes, given.shape))
+    program = Program(graph, weights, model._device, model._precision)
+    finding, name = departure.finding, segment.last.name
+    site = np.array(
+        [finding.worst[0].site] if finding.worst else departure.theirs.coords[:1], np.int32
+    )
+
+    def part(rows: Array) -> SparseTensor:
+        rows = np.sort(rows)
+        return SparseTensor._trusted(given.coords[rows], given.features[rows], given.shape)
+
+    theirs = None
+    if is_runnable(against):
+        other = open_other(against, model, program, declared.precision)
+
+        def shows(rows: Array) -> bool:
+            found = NetworkDiff(program, 1).against_backend(part(rows), other, [name])
+            return _is_like(found[0], finding)
+    else:
+        known = departure.theirs.take(Rows(site, site).find(departure.theirs.coords) >= 0)
+        theirs = {"coords": known.coords, "features": known.values, "judged": site}
+        entry = Entry(THEIRS, name, {role: array.copy for role, array in theirs.items()})
+        theirs = {f"{name}/{role}": array for role, array in theirs.items()}
+
+        def at_site(rows: Array) -> bytes:
+            result = Rows.of(dict(program.stream(part(rows), [name]))[name])
+            return result.values[[row for row in result.find(site) if row >= 0]].tobytes()
+
+        def judged(rows: Array) -> Finding:
+            entries, precision = {name: {name: entry}}, declared.precision or "fp32"
+            return NetworkDiff(program, 1).against_dump(part(rows), entries, Layout(), precision)[0]
+
+        everything = np.arange(len(given))
+        unchanged, finding = at_site(everything), judged(everything)
+
+        # Their value holds for any input that leaves ours as it was.
+        def shows(rows: Array) -> bool:
+            return at_site(rows) == unchanged and _is_like(judged(rows), finding)
+
+    nearest = _by_distance(given, site, graph.specs[name])
+    rows = _fewest(nearest, shows)
+    return Case(config, weights, part(rows), theirs, finding.differs and shows(rows))
+
+
+def _is_like(found: Finding, first: Finding) -> bool:
+    return found.verdict == first.verdict and first.causes.keys() <= found.causes.keys()
+
+
+def _with_one_input(graph: Graph, segment: Segment) -> Segment:
+    """A config has one input, and holds each layer that another undoes."""
+    names = {node.name for node in segment.nodes}
+    while True:
+        undone = {getattr(node.layer, "undo", node.name) for node in segment.nodes}
+        if undone <= names and len(segment.inputs) == 1:
+            return segment
+        names |= undone - names or {max(segment.inputs, key=list(graph.specs).index)}
+        segment = replace(segment, nodes=tuple(n for n in graph.nodes.values() if n.name in names))
+
+
+def _network(
+    model: Model, whole: Program, segment: Segment, given: SparseTensor, their_precision: str
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    names, first = {node.name for node in segment.nodes}, INPUT
+    layers: list[dict[str, Any]] = []
+    weights = {
+        f"{node.name}.{key}": whole.weights[f"{node.name}.{key}"]
+        for node in segment.nodes
+        for key in node.parameters
+    }
+    narrow = {model._precision, their_precision} & {"fp16", "bf16"}
+    rounds = whole.graph.precisions("fp16")
+    if narrow and any(rounds[node.name] != "fp32" for node in segment.weighted):
+        # A network's first layer stays in fp32, so the one at fault must not be first.
+        first = "copy of input"
+        layers.append(
+            {"name": first, "op": schema.Linear.__struct_config__.tag, "out": given.channels}
+        )
+        weights[f"{first}.weight"] = np.eye(given.channels, dtype=np.float32)
+    for layer in model._config.resolved()["layers"]:
+        if layer["name"] in names:
+            sources = [source if source in names else first for source in layer["from"]]
+            stated = {key: value for key, value in layer.items() if value is not None}
+            layers.append({"name": layer["name"], **stated, "from": sources})
+    stated_input = {"channels": given.channels, "axes": given.axes}
+    return {
+        "version": FORMAT_VERSION,
+        "weights": WEIGHTS,
+        "input": stated_input,
+        "layers": layers,
+    }, weights
+
+
+def _by_distance(given: SparseTensor, site: Array, spec: TensorSpec) -> Array:
+    if site.shape != (1, 1 + spec.axes):
+        return np.arange(len(given))
+    centre = site[0, 1:] * spec.stride + spec.offset
+    distance = np.abs(given.coords[:, 1 : 1 + spec.axes] - centre).max(axis=1)
+    return np.argsort(distance, kind="stable")
+
+
+def _fewest(rows: Array, shows: Callable[[Array], bool]) -> Array:
+    """The nearest rows that suffice, and then those of them that cannot be left out."""
+    count = 1
+    while count < len(rows) and not shows(rows[:count]):
+        count *= 2
+    rows, tries = rows[:count], 0
+    chunk = len(rows)
+    while chunk > 1 and tries < _MOST_TRIES:
+        chunk, start = (chunk + 1) // 2, 0
+        while start < len(rows) and tries < _MOST_TRIES:
+            rest, tries = np.delete(rows, slice(start, start + chunk)), tries + 1
+            if len(rest) and shows(rest):
+                rows = rest
+            else:
+                start += chunk
+    return rows

@@ -1,0 +1,118 @@
+"""Measures of the difference between two tables of values whose rows line up."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from spcli.rounding import UNIT
+from spcli.tensor import Array
+
+# End to end there is no bound, and a value may be off by this share of its tensor's largest.
+END_TO_END = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
+
+_OUTLIER = 16  # Times the error of a row that is worse than nine in ten.
+_FEWEST_VALUES_TO_JUDGE = 32
+_SAMPLED_ROWS = 4096
+
+Tolerance = Array | float
+
+
+@dataclass(frozen=True)
+class Difference:
+    expected: Array
+    found: Array
+
+    @cached_property
+    def is_identical(self) -> bool:
+        a, b = self.expected, self.found
+        if a.dtype == b.dtype == np.float32 and np.array_equal(a.view("u4"), b.view("u4")):
+            return True
+        return not self.error.any() and bool(((np.signbit(a) == np.signbit(b)) | (a != a)).all())
+
+    @cached_property
+    def error(self) -> Array:
+        """Absolute. Infinite where only one side is finite, or where they are infinite unalike."""
+        with np.errstate(all="ignore"):
+            error: Array = np.abs(np.subtract(self.expected, self.found, dtype=np.float64))
+            if (odd := ~np.isfinite(error)).any():
+                # float64 holds what float32 can only call infinite.
+                a, b = (side[odd].astype(np.float32) for side in (self.expected, self.found))
+                error[odd] = np.where((a == b) | ((a != a) & (b != b)), 0, np.inf)
+        return error
+
+    @cached_property
+    def finite_error(self) -> Array:
+        return finite_part(self.error)
+
+    @cached_property
+    def max_abs(self) -> float:
+        """Over the values that are finite on both sides, as are the measures below."""
+        return float(self.finite_error.max(initial=0))
+
+    @cached_property
+    def l2(self) -> float:
+        return norm(self.finite_error)
+
+    @property
+    def relative_l2(self) -> float:
+        return self.l2 and self.l2 / (
+            norm(finite_part(self.expected)) or norm(finite_part(self.found))
+        )
+
+    @cached_property
+    def largest(self) -> float:
+        """The lesser of the two sides' largest magnitudes, so that a wild value hides nothing."""
+        sides = (finite_part(side) for side in (self.expected, self.found))
+        return min(max(float(s.max(initial=0)), -float(s.min(initial=0))) for s in sides)
+
+    def end_to_end_tolerance(self, precision: str) -> float:
+        return END_TO_END[precision] * self.largest + 2.0**-126
+
+    def within(self, tolerance: Tolerance) -> bool:
+        return bool((self.error <= tolerance).all())
+
+    def has_outliers(self, precision: str = "fp32") -> bool:
+        """Rounding touches all rows alike. A lost update makes one stand out."""
+        sizes = _row_norms(finite_part(self.expected))
+        if (live := sizes > 0).sum() < 2:
+            return False
+        errors = _row_norms(self.finite_error) / (sizes + np.sqrt(np.mean(sizes[live] ** 2)))
+        usual = max(np.quantile(errors[live], 0.9, method="lower"), UNIT[precision])
+        return bool(errors.max() > _OUTLIER * usual)
+
+    def is_noise(self) -> bool:
+        """Whether it is spread as rounding is: over all rows and channels, with no pattern."""
+        if self.error.size < _FEWEST_VALUES_TO_JUDGE or np.isinf(self.error).any():
+            return False
+        step = 1 + len(self.error) // _SAMPLED_ROWS
+        a, b = (finite_part(s[::step]).astype(np.float64) for s in (self.expected, self.found))
+        live = (a != 0) & (b != 0)  # A ReLU's zeros have no error.
+        if self.has_outliers() or not live.any():
+            return False
+        error, counts = (b - a) * live, np.maximum(live.sum(axis=0), 1)
+        per_channel = np.sqrt((error**2).sum(axis=0) / counts)
+        per_channel /= np.sqrt((a**2 * live).sum(axis=0) / counts) + norm(a) / np.sqrt(live.sum())
+        if per_channel.max() > _OUTLIER * np.median(per_channel[live.any(axis=0)]):
+            return False
+        if len(a) < 8:  # Too few rows for a line through each channel, so one serves all.
+            a, error, live = (values.reshape(-1, 1) for values in (a, error, live))
+            counts = live.sum(axis=0)
+        # A wrong eps or bias gives an error that is a line in the value.
+        a, rest = ((v - (v * live).sum(axis=0) / counts) * live for v in (a, error))
+        rest -= a * (a * rest).sum(axis=0) / np.maximum((a * a).sum(axis=0), 1e-300)
+        return norm(rest) > 0.1 * norm(error)
+
+
+def finite_part(values: Array) -> Array:
+    finite = np.isfinite(values)
+    return values if finite.all() else np.where(finite, values, 0)
+
+
+def norm(values: Array) -> float:
+    return float(np.sqrt(np.einsum("ij,ij->", values, values, dtype=np.float64)))
+
+
+def _row_norms(values: Array) -> Array:
+    norms: Array = np.sqrt(np.einsum("ij,ij->i", values, values, dtype=np.float64))
+    return norms

@@ -1,0 +1,194 @@
+"""What diff and compare accept as the other side, and what they refuse."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matplotlib.image import imread
+from support.diffing import DIFF, OtherEngine, first_of, save_dump, save_input
+from support.networks import scattered
+
+RUN = ("run", *DIFF[1:])
+
+
+@pytest.fixture
+def tensors(cli):
+    made = OtherEngine(tensor=scattered(0, 260, (11, 8, 6), 3, batch=2, bounded=True)).run()
+    cli(*RUN, "--tap", "mid", "-o", "ours.npz")
+    return made
+
+
+def verdict(cli, *arguments, code=0):
+    return cli(*arguments, "--json", code=code).json["verdict"]
+
+
+def save_tensor_file(path, array):
+    code = {"int32": 1, "float16": 2, "float32": 3}[array.dtype.name]
+    header = struct.pack(f"<{3 + array.ndim}i", 0x33FF1101, array.ndim, code, *array.shape)
+    Path(path).write_bytes(header + array.tobytes())
+
+
+def test_our_own_results_are_identical(cli, tensors):
+    assert verdict(cli, *DIFF, "--against", "ours.npz") == "identical"
+    report = cli("compare", "ours.npz", "ours.npz", "--json").json
+    assert (report["verdict"], report["first_difference"]) == ("identical", None)
+    expected = {
+        "name": "mid",
+        "only_a": 0,
+        "only_b": 0,
+        "max_abs": 0,
+        "relative_l2": 0,
+        "causes": [],
+    }
+    assert expected.items() <= report["tensors"][0].items()
+    listed = cli("info", "ours.npz", "--json").json["files"][0]["tensors"]
+    assert [(t["name"], t["channels"]) for t in listed] == [("mid", 8), ("head", 5)]
+
+
+def test_the_measures_of_error(cli):
+    coords = [[0, 0, 0], [0, 1, 0]]
+    save_dump("a.npz", {"t": (coords, [[3, 0], [0, 4]])})
+    save_dump("b.npz", {"t": (coords, np.uint8([[3, 0], [0, 2]]))})
+    (tensor,) = cli("compare", "a.npz", "b.npz", "--json", code=1).json["tensors"]
+    assert (tensor["max_abs"], tensor["relative_l2"]) == (2, 0.4)
+    assert {"site": [0, 1, 0], "channel": 1, "a": 4, "b": 2}.items() <= tensor["worst_sites"][
+        0
+    ].items()
+
+
+@pytest.mark.parametrize("dtypes", [("i8", "f8"), ("f4", ">f4"), ("u1", "f4"), ("f2", "g")])
+def test_a_dump_in_any_type(cli, tensors, dtypes):
+    cast = {n: [a.astype(d) for a, d in zip(t, dtypes, strict=True)] for n, t in tensors.items()}
+    assert verdict(cli, *DIFF, "--against", save_dump("dump.npz", cast)) == "rounding"
+
+
+@pytest.mark.parametrize(("suffix", "save"), [("npy", np.save), ("tensor", save_tensor_file)])
+def test_a_pair_of_arrays(cli, tensors, suffix, save):
+    coords, values = f"c.{suffix}", f"v.{suffix}"
+    save(coords, np.int32(tensors["head"][0]))
+    save(values, tensors["head"][1])
+    pair = f"{values}:{coords}"
+    assert verdict(cli, *DIFF, "--against", pair) == "rounding"
+    assert verdict(cli, "compare", "ours.npz", coords, values, "--tap", "head") == "rounding"
+    assert verdict(cli, "compare", values, coords, values, coords) == "identical"
+    cli.refuses("compare", "ours.npz", pair, says=["mid, head", "--tap"])
+    cli.refuses("compare", "ours.npz", values, "--tap", "head", says=[values, "no coords"])
+    Path(values).write_bytes(Path(values).read_bytes()[:-4])
+    cli.refuses("compare", pair, pair, says=[values, "cut short"])
+
+
+def test_real_libspconv_tensors(cli, outside):
+    folder = outside / "data/formats"
+    pair = f"{folder}/libspconv_features_fp16.tensor:{folder}/libspconv_indices_zyx.tensor"
+    assert cli("compare", pair, pair, "--json").json["tensors"][0]["sites_b"] == 79_745
+
+
+@pytest.mark.parametrize("channels", [1, -1])
+def test_a_dense_array(cli, tensors, channels):
+    coords, values = tensors["mid"]
+    grid = np.zeros((2, 11, 8, 6, 8), np.float32)
+    grid[tuple(coords.T)] = values
+    np.save("dense.npy", np.moveaxis(grid, -1, channels))
+    assert verdict(cli, "compare", "ours.npz", "dense.npy", "--tap", "mid") == "rounding"
+    assert verdict(cli, "compare", "dense.npy", "ours.npz", "--tap", "mid") == "rounding"
+    assert verdict(cli, *DIFF, "--against", "dense.npy", "--tap", "mid") == "rounding"
+    assert verdict(cli, "compare", "dense.npy", "dense.npy") == "identical"
+    grid[tuple(coords[0])] = 0
+    np.save("other.npy", np.moveaxis(grid, -1, channels))
+    assert verdict(cli, "compare", "dense.npy", "other.npy", code=1) == "mismatch"
+    assert verdict(cli, "compare", "ours.npz", "other.npy", "--tap", "mid", code=1) == "mismatch"
+
+
+def test_a_dense_array_whose_channels_could_be_either_axis(cli, tensors):
+    np.save("dense.npy", np.ones((2, 8, 8, 6, 8)))
+    cli.refuses("compare", "ours.npz", "dense.npy", "--tap", "mid", says=["--their-channels"])
+
+
+def test_folders(cli, tensors):
+    Path("scans").mkdir()
+    for seed in range(2):
+        save_input(scattered(seed, 99, (9, 8, 7), 3), f"scans/{seed}.npz")
+    batch = ("net.yaml", "scans", "-w", "saved.npz")
+    for folder in "ab":
+        cli("run", *batch, "-o", folder)
+    assert verdict(cli, "compare", "a", "b") == "identical"
+    assert verdict(cli, "diff", *batch, "--against", "b") == "identical"
+    assert "scans/1.npz" in cli("check", *batch).out
+    Path("b/1.npz").unlink()
+    assert cli("compare", "a", "b", "--json", code=1).json["first_difference"] == "1/head"
+    assert "failed" in cli("diff", *batch, "--against", "b", code=3).out
+
+    Path("arrays").mkdir()
+    np.save("arrays/mid_indices.npy", tensors["mid"][0])
+    save_tensor_file("arrays/mid.features.tensor", tensors["mid"][1])
+    assert verdict(cli, "compare", "ours.npz", "arrays") == "rounding"
+    assert verdict(cli, *DIFF, "--against", "arrays") == "rounding"
+
+
+@pytest.mark.parametrize("command", [(*DIFF, "--against"), ("compare", "ours.npz")])
+def test_tensors_that_one_side_lacks(cli, tensors, command):
+    dump = save_dump("dump.npz", {"mid": tensors["mid"], "extra": tensors["act"]})
+    report = cli(*command, dump, "--json").json
+    assert (report["tensors_only_a"], report["tensors_only_b"]) == (["head"], ["extra"])
+    for named in (["--tap", "mid", "--tap", "head"], ["--map", "logits=head"]):
+        assert first_of(cli(*command, dump, *named, "--json", code=1).json)[0] == "head"
+    with np.load("ours.npz") as ours:
+        np.savez("cut.npz", **{key: ours[key] for key in ours if not key.startswith("head")})
+    assert first_of(cli(*command, "cut.npz", "--json", code=1).json)[0] == "head"
+
+
+@pytest.mark.parametrize("command", [(*DIFF, "--against"), ("compare", "all.npz")])
+@pytest.mark.parametrize(
+    ("arrays", "says"),
+    [
+        ({"x/coords": [[0] * 4], "x/features": [[1]]}, ["nothing to compare", "--map"]),
+        ({"head/coords": [[0] * 4]}, ["'head'", "no features"]),
+        ({"head/features": np.ones((4, 5))}, ["'head'", "no coords"]),
+        ({"head/coords": [[0] * 4], "head/features": np.ones((2, 5))}, ["1 rows", "has 2"]),
+        ({"head/coords": [[0.5] * 4], "head/features": [[1]]}, ["not whole numbers"]),
+        ({"head/coords": [[0] * 4], "head/features": [["a"]]}, ["not real numbers"]),
+        ({"head/coords": [[0] * 4], "head/features": [[{}]]}, ["pickled"]),
+    ],
+)
+def test_a_bad_dump_is_refused(cli, tensors, command, arrays, says):
+    cli(*RUN, "--tap", "all", "-o", "all.npz")
+    given = dict(zip(("input/coords", "input/features"), tensors["input"], strict=True))
+    np.savez("dump.npz", **given, **arrays)
+    cli.refuses(*command, "dump.npz", says=["dump.npz", *says])
+
+
+def test_seeded_weights_are_refused_against_a_dump(cli, tensors):
+    seeded = DIFF[:3]
+    cli.refuses(*seeded, "--against", save_dump("dump.npz", tensors), says=["seeded", "-w"])
+    cli("run", *seeded[1:], "--seed", 5, "-o", "seeded.npz")
+    assert verdict(cli, *seeded, "--seed", 5, "--against", "seeded.npz") == "identical"
+    assert "other weights, from --seed 5" in cli(*seeded, "--against", "seeded.npz", code=1).out
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        (["--against", "dnese"], ["Did you mean 'dense'"]),
+        (["--against", "cuda:9"], ["cuda:9"]),
+        (["--their-axes", "zyx"], ["describe a file"]),
+        (["--against", "ours.npz", "--their-axes", "xxz"], ["--their-axes"]),
+        (["--against", "ours.npz", "--their-scale", "7"], ["not multiples"]),
+        (["--against", "ours.npz", "--map", "head=mid"], ["two tensors"]),
+        (["--plot", "a.txt"], ["a.txt", ".png"]),
+    ],
+)
+def test_bad_usage_is_refused(cli, tensors, flags, says):
+    cli.refuses(*DIFF, *flags, says=says)
+
+
+def test_the_plot_marks_a_mismatch_and_takes_names_as_text(cli):
+    coords = np.argwhere(np.ones((1, 4, 3)))
+    save_dump("a.npz", {"[red]$x^$": (coords, coords)})
+    save_dump("b.npz", {"[red]$x^$": (coords[4:], coords[4:])})
+
+    def vermilion(other, code):
+        assert "[red]$x^$" in cli("compare", "a.npz", other, "--plot", "plot.png", code=code).out
+        return (np.abs(imread("plot.png")[..., :3] * 255 - [0xD5, 0x5E, 0]).max(axis=2) < 2).sum()
+
+    assert vermilion("b.npz", code=1) > 2 * vermilion("a.npz", code=0)
