@@ -55,3 +55,20 @@ layers:
   - {name: bev, op: bev, reduce: stack}
 
 outputs: [conv_out, bev]
+
+checkpoint:
+  axes: zyx
+  names:
+    mmdetection3d:  # There a stage ends with the strided layer.
+      biases: false
+      rename:
+        conv1: encoder_layers.encoder_layer1
+        conv2.0: encoder_layers.encoder_layer1.2
+        conv2.1: encoder_layers.encoder_layer2.0
+        conv2.2: encoder_layers.encoder_layer2.1
+        conv3.0: encoder_layers.encoder_layer2.2
+        conv3.1: encoder_layers.encoder_layer3.0
+        conv3.2: encoder_layers.encoder_layer3.1
+        conv4.0: encoder_layers.encoder_layer3.2
+        conv4.1: encoder_layers.encoder_layer4.0
+        conv4.2: encoder_layers.encoder_layer4.1

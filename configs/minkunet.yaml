@@ -76,3 +76,9 @@ layers:
   - name: classifier
     layers:
       - {op: linear, out: $classes, bias: true}
+
+classes:  # SemanticKITTI's.
+  names: [car, bicycle, motorcycle, truck, other-vehicle, person, bicyclist, motorcyclist, road, parking,
+          sidewalk, other-ground, building, fence, vegetation, trunk, terrain, pole, traffic-sign]
+  ids: [10, 11, 15, 18, 20, 30, 31, 32, 40, 44, 48, 49, 50, 51, 70, 71, 72, 80, 81]
+  asprs: [1, 1, 1, 1, 1, 1, 1, 1, 11, 11, 2, 2, 6, 1, 5, 5, 2, 1, 1]

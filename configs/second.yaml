@@ -42,3 +42,13 @@ layers:
   - {name: bev, op: bev, reduce: stack}
 
 outputs: [conv_out, bev]
+
+checkpoint:
+  axes: zyx
+  names:
+    mmdetection3d:
+      rename:
+        conv1: encoder_layers.encoder_layer1
+        conv2: encoder_layers.encoder_layer2
+        conv3: encoder_layers.encoder_layer3
+        conv4: encoder_layers.encoder_layer4

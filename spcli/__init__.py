@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from spcli.formats.clouds import read_cloud
     from spcli.formats.results import read_results
     from spcli.tensor import SparseTensor
+    from spcli.tracing.hooks import capture
     from spcli.voxelize import Voxels
 
 __version__ = "0.1.0"
@@ -26,6 +27,7 @@ __all__ = [
     "SpcliWarning",
     "Voxels",
     "adjust_cloud",
+    "capture",
     "read_cloud",
     "read_results",
 ]
@@ -42,6 +44,7 @@ _HOMES = {
     "SpcliWarning": "errors",
     "Voxels": "voxelize",
     "adjust_cloud": "adjust",
+    "capture": "tracing.hooks",
     "read_cloud": "formats.clouds",
     "read_results": "formats.results",
 }

@@ -11,10 +11,12 @@ from spcli.engine import Outcome, Program
 from spcli.errors import SpcliError, located, sizes, suggest, warn
 from spcli.formats.files import PathLike
 from spcli.formats.weights import read_weights, write_weights
+from spcli.model.checkpoint import Reading
 from spcli.model.config import Config, load_config
+from spcli.model.fitting import import_weights
 from spcli.model.geometry import TensorSpec
 from spcli.model.graph import build_graph, stated_input
-from spcli.model.weights import checked_weights, seeded_weights
+from spcli.model.weights import seeded_weights
 from spcli.tensor import SparseTensor, checked_shape
 from spcli.voxelize import Voxels, voxelize
 
@@ -30,8 +32,9 @@ class Model:
                 f"there is no precision '{precision}'", suggest(precision, PRECISIONS, "precisions")
             )
         self._config = config
-        self._weights_path = weights
-        self._stored = None if weights is None else read_weights(weights)
+        self._stored = config.own_weights if weights is None else read_weights(weights)
+        self._weights_path = None if self._stored is None else Path(self._stored.source)
+        self._reading: Reading | None = None
         self._device = device
         self._precision = precision
         self._seed = seed
@@ -51,10 +54,10 @@ class Model:
         seed: int = 0,
         overrides: Sequence[str] = (),
     ) -> Self:
-        """Load a YAML config or a preset by name.
+        """Load a YAML config, a preset by name, or an ONNX graph in libspconv's dialect.
 
-        Weights come from `weights`, else from the config's `weights:`, else from `seed`.
-        `overrides` are "key.path=value", as for `--set`.
+        Weights come from `weights` (native, or a torch checkpoint), else from the config's
+        `weights:`, else from `seed`. `overrides` are "key.path=value", as for `--set`.
         """
         loaded = load_config(config, overrides)
         path = loaded.weights if weights is None else Path(weights)
@@ -84,12 +87,15 @@ class Model:
 
     def save_weights(self, path: PathLike) -> None:
         """Write the weights in use as native `.safetensors` or `.npz`."""
+        write_weights(Path(path), self._stated_program().weights)
+
+    def _stated_program(self) -> Program:
         if self._program is None:
             raise SpcliError(
                 f"{self._config.source}: the weights' shapes depend on the input",
-                "Run the model first, or state input: {channels, axes} in the config.",
+                "State it in the config, or with --set input.channels=N --set input.axes=3.",
             )
-        write_weights(Path(path), self._program.weights)
+        return self._program
 
     def _execute(self, tensor: SparseTensor, taps: Iterable[str] = ()) -> Outcome:
         names, results = self._config.select(taps), self._config.results
@@ -109,7 +115,7 @@ class Model:
                 if self._stored is None:
                     weights = seeded_weights(graph, self._seed)
                 else:
-                    weights = checked_weights(graph, self._stored, str(self._weights_path))
+                    weights, self._reading = import_weights(self._config, graph, self._stored)
                 self._program = program = Program(graph, weights, self._device, self._precision)
         return program
 

@@ -15,6 +15,7 @@ from spcli.model.fusion import EPILOGUE, Step, plan_steps
 from spcli.model.geometry import Geometry
 from spcli.model.graph import Graph, Node
 from spcli.model.weights import layer_weights
+from spcli.rearrange import rearrange
 from spcli.tensor import Array, SparseTensor
 
 
@@ -58,24 +59,36 @@ class Program:
         """Run every layer, and return the results of those named."""
         run = _Run(self, {INPUT: tensor}, names)
         tensors = dict(run.execute(self.steps))
-        for report in run.reports:
-            if report.sites == 0 and any(report.input_sites):
-                warn(
-                    f"layer '{report.nodes[0].name}' leaves no sites of its input's "
-                    f"{max(report.input_sites):,}: none reaches its output grid"
-                )
+        _point_out(run.reports)
         return Outcome(tensors, run.reports)
 
     def stream(
         self, tensor: SparseTensor, names: Collection[str]
     ) -> Iterator[tuple[str, SparseTensor]]:
         """As `run`, but hand over each result as it is made, so that few are held at once."""
-        return _Run(self, {INPUT: tensor}, names).execute(self.steps)
+        run = _Run(self, {INPUT: tensor}, names)
+        yield from run.execute(self.steps)
+        _point_out(run.reports)
 
     def rerun(self, nodes: Sequence[Node], inputs: Mapping[str, SparseTensor]) -> SparseTensor:
         """Run only these layers, from the tensors that they read, and return the last's result."""
         last = nodes[-1].name
         return dict(_Run(self, inputs, [last]).execute([(node,) for node in nodes]))[last]
+
+
+def _point_out(reports: Sequence[StepReport]) -> None:
+    for report in reports:
+        layer = report.nodes[0].layer
+        if report.sites == 0 and any(report.input_sites):
+            warn(
+                f"layer '{layer.name}' leaves no sites of its input's "
+                f"{max(report.input_sites):,}: none reaches its output grid"
+            )
+        if isinstance(layer, schema.Conv) and report.sites > (layer.output_bound or report.sites):
+            warn(
+                f"layer '{layer.name}' has {report.sites:,} sites, past its output_bound of "
+                f"{layer.output_bound:,}: libspconv would truncate there"
+            )
 
 
 class _Run:
@@ -221,11 +234,25 @@ class _Run:
                 return backend.pool_columns(sites, features, layer.reduce)
             case schema.Rescale():
                 return self._output_sites(node), backend.apply(features, Epilogue())
+            case schema.Rearrange():
+                return self._rearrange(node, layer)
             case schema.Add():
                 return self._add(node)
             case schema.Concat():
                 return sites, self._concatenate(node)
         raise AssertionError(f"the engine lacks {layer.op}")
+
+    def _rearrange(self, node: Node, layer: schema.Rearrange) -> tuple[Sites, Features]:
+        """It only moves values, at the end of a network, so the host does it for every backend."""
+        backend, source = self._backend, node.sources[0]
+        given, made = self._program.graph.specs[source], node.output
+        before, after = ((spec.channels, *(spec.shape or ())) for spec in (given, made))
+        order = layer.order or tuple(range(len(before)))
+        if (before, order) == (after, tuple(sorted(order))):
+            return self._sites[source], self._features[source]
+        coords, values = backend.coords(self._sites[source]), backend.values(self._features[source])
+        coords, values = rearrange(coords, values, before, order, after)
+        return backend.load_sites(coords), backend.load_features(values)
 
     def _add(self, node: Node) -> tuple[Sites, Features]:
         backend = self._backend

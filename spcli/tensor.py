@@ -201,6 +201,15 @@ def repeated_rows(sorted_coords: Array) -> Array:
     return repeats
 
 
+def unique_rows(rows: Array) -> tuple[Array, Array]:
+    """The distinct rows in order, and where each row went."""
+    order = site_order(rows)
+    first = ~repeated_rows(rows[order])
+    inverse = np.empty(len(rows), np.intp)
+    inverse[order] = np.cumsum(first) - 1
+    return rows[order[first]], inverse
+
+
 def _refuse_duplicates(sorted_coords: Array) -> None:
     repeats = np.flatnonzero(repeated_rows(sorted_coords))
     if len(repeats):

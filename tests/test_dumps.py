@@ -1,12 +1,11 @@
 """What diff and compare accept as the other side, and what they refuse."""
 
-import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
 from matplotlib.image import imread
-from support.diffing import DIFF, OtherEngine, first_of, save_dump, save_input
+from support.diffing import DIFF, OtherEngine, first_of, save_dump, save_input, save_tensor_file
 from support.networks import scattered
 
 RUN = ("run", *DIFF[1:])
@@ -21,12 +20,6 @@ def tensors(cli):
 
 def verdict(cli, *arguments, code=0):
     return cli(*arguments, "--json", code=code).json["verdict"]
-
-
-def save_tensor_file(path, array):
-    code = {"int32": 1, "float16": 2, "float32": 3}[array.dtype.name]
-    header = struct.pack(f"<{3 + array.ndim}i", 0x33FF1101, array.ndim, code, *array.shape)
-    Path(path).write_bytes(header + array.tobytes())
 
 
 def test_our_own_results_are_identical(cli, tensors):

@@ -8,22 +8,13 @@ import numpy as np
 import torch
 
 from spcli.model.geometry import Geometry
-from spcli.tensor import Array, repeated_rows, site_order
+from spcli.tensor import Array, unique_rows
 
-_CELLS_PER_BRICK = 64
+_EDGE = {2: 4, 3: 2}  # By the number of axes. Surfaces leave larger bricks mostly empty.
 _VALUES_AT_ONCE = 1 << 22
 
 # From patches [bricks, channels, x, y[, z]] to the output that starts at each patch's corner.
 DenseLayer = Callable[[torch.Tensor], torch.Tensor]
-
-
-def unique_rows(rows: Array) -> tuple[Array, Array]:
-    """The distinct rows in order, and where each row went."""
-    order = site_order(rows)
-    first = ~repeated_rows(rows[order])
-    inverse = np.empty(len(rows), np.intp)
-    inverse[order] = np.cumsum(first) - 1
-    return rows[order[first]], inverse
 
 
 class Bricks:
@@ -33,7 +24,7 @@ class Bricks:
         self._stride, self._padding, self._reach = stride, padding, reach = tuple(
             np.array(values) for values in (geometry.stride, geometry.padding, geometry.reach)
         )
-        edge = round(_CELLS_PER_BRICK ** (1 / len(stride)))
+        edge = _EDGE[len(stride)]
         if geometry.transposed:
             self._step = np.maximum(edge // stride, 1)  # From one patch to the next.
             self.size = self._step * stride

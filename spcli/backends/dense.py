@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from spcli.backends.bricks import Bricks, DenseLayer, unique_rows
+from spcli.backends.bricks import Bricks, DenseLayer
 from spcli.backends.protocol import Epilogue, Stages
 from spcli.model import schema
 from spcli.model.geometry import Geometry
 from spcli.model.graph import Node
 from spcli.rounding import round_to
-from spcli.tensor import Array, Shape
+from spcli.tensor import Array, Shape, unique_rows
 
 
 @dataclass(frozen=True)
-class _Window:
+class Window:
     source: Array
     target: Array
     geometry: Geometry
@@ -30,6 +30,8 @@ class _Window:
 class DenseBackend:
     """Sites are coordinates and features are float64. `operands` rounds what is multiplied."""
 
+    _dtype: type[np.floating[Any]] = np.float64
+
     def __init__(self, operands: str | None = None) -> None:
         self.name = f"dense:{operands}" if operands else "dense"
         self._operands = operands
@@ -38,14 +40,12 @@ class DenseBackend:
         return coords
 
     def load_features(self, features: Array) -> Tensor:
-        return torch.from_numpy(features.astype(np.float64))
+        return torch.from_numpy(features.astype(self._dtype))
 
     def load_layer(self, node: Node, weights: Mapping[str, Array], precision: str) -> Any:
         loaded: dict[str, Any] = {key: self.load_features(v) for key, v in weights.items()}
         if isinstance(node.layer, schema.BatchNorm):
-            # torch refuses an eps of zero, and the variance can carry it just as well.
-            loaded["running_var"] += node.layer.eps
-            return partial(functional.batch_norm, **loaded, eps=1e-300)
+            return partial(functional.batch_norm, **loaded, eps=node.layer.eps or 1e-300)  # Not 0.
         return self._operand(loaded["weight"]), loaded.get("bias", 0.0)
 
     def _operand(self, values: Tensor) -> Tensor:
@@ -78,18 +78,18 @@ class DenseBackend:
     def unite_sites(self, a: Array, b: Array) -> Array:
         return unique_rows(np.concatenate([a, b]))[0]
 
-    def kernel_map(self, source: Array, target: Array, geometry: Geometry) -> _Window:
-        return _Window(source, target, geometry)
+    def kernel_map(self, source: Array, target: Array, geometry: Geometry) -> Window:
+        return Window(source, target, geometry)
 
-    def convolve(self, features: Tensor, pairs: _Window, layer: Any, epilogue: Epilogue) -> Stages:
+    def convolve(self, features: Tensor, pairs: Window, layer: Any, epilogue: Epilogue) -> Stages:
         (weight, bias), operand, geometry = layer, self._operand(features), pairs.geometry
         if weight.ndim == 2:
-            return _finish(functional.linear(operand, weight) + bias, epilogue)
+            return finish(functional.linear(operand, weight) + bias, epilogue)
         sums = _at_targets(operand, pairs, _convolution(weight, geometry), len(weight))
-        return _finish(sums + bias, epilogue)
+        return finish(sums + bias, epilogue)
 
     def apply(self, features: Tensor, epilogue: Epilogue) -> Any:
-        return _finish(features, epilogue)[-1]
+        return finish(features, epilogue)[-1]
 
     def softmax(self, features: Tensor) -> Tensor:
         return functional.softmax(features, dim=1)
@@ -97,7 +97,7 @@ class DenseBackend:
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
 
-    def pool(self, features: Tensor, pairs: _Window, reduce: str) -> Tensor:
+    def pool(self, features: Tensor, pairs: Window, reduce: str) -> Tensor:
         geometry, channels = pairs.geometry, features.shape[1]
         counts = _at_targets(torch.ones_like(features[:, :1]), pairs, _window_sum(geometry), 1)
         if reduce == "max":
@@ -158,9 +158,8 @@ def _by_planes(weight: Tensor, geometry: Geometry) -> DenseLayer:
 
 
 def _window_sum(geometry: Geometry) -> DenseLayer:
-    add_up = _convolution(torch.ones(1, 1, *geometry.kernel, dtype=torch.float64), geometry)
-
     def each_channel(grid: Tensor) -> Tensor:
+        add_up = _convolution(grid.new_ones(1, 1, *geometry.kernel), geometry)
         sums = add_up(grid.flatten(0, 1)[:, None])
         return sums.reshape(*grid.shape[:2], *sums.shape[2:])
 
@@ -168,7 +167,7 @@ def _window_sum(geometry: Geometry) -> DenseLayer:
 
 
 def _at_targets(
-    features: Tensor, window: _Window, layer: DenseLayer, channels: int, absent: float = 0.0
+    features: Tensor, window: Window, layer: DenseLayer, channels: int, absent: float = 0.0
 ) -> Tensor:
     bricks, target = Bricks(window.source, window.geometry), window.target
     occupied, brick_of = unique_rows(target // [1, *bricks.size])
@@ -189,7 +188,7 @@ def _reduce_equal(sites: Array, features: Tensor, reduce: str) -> tuple[Array, T
     return groups, start.scatter_reduce(0, index, features, how, include_self=False)
 
 
-def _finish(summed: Tensor, epilogue: Epilogue) -> Stages:
+def finish(summed: Tensor, epilogue: Epilogue) -> Stages:
     normed = summed if epilogue.norm is None else epilogue.norm(summed)
     result = added = normed if epilogue.residual is None else normed + epilogue.residual
     match epilogue.activation:

@@ -18,8 +18,8 @@ Against = Annotated[
     str | None,
     Option(
         metavar="OTHER",
-        help="dense, dense:tf32, a device such as cpu:avx2, a precision such as fp16, or saved "
-        "results or a dump.  [default: dense]",
+        help="dense, dense:tf32, spconv, a device such as cpu:avx2, a precision such as fp16, "
+        "or saved results or a dump.  [default: dense]",
     ),
 ]
 Shrink = Annotated[

@@ -8,7 +8,19 @@ from typing import Annotated
 import typer
 
 from spcli import __version__
-from spcli.cli import bench, check, compare, describe, diff, doctor, info, output, run, voxelize
+from spcli.cli import (
+    bench,
+    check,
+    compare,
+    describe,
+    diff,
+    doctor,
+    info,
+    output,
+    run,
+    voxelize,
+    weights,
+)
 from spcli.cli.options import as_command
 from spcli.errors import SpcliError
 
@@ -27,6 +39,7 @@ for command in (
     diff.diff,
     compare.compare,
     check.check,
+    weights.weights,
     bench.bench,
     doctor.doctor,
 ):

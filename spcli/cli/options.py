@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from spcli.jobs.inputs import CloudReader
 
 ConfigArgument = Annotated[
-    str, Argument(metavar="CONFIG", help="A YAML file, or a preset: see `spcli describe`.")
+    str,
+    Argument(
+        metavar="CONFIG", help="A YAML file, a libspconv .onnx, or a preset: see `spcli describe`."
+    ),
 ]
 InputArguments = Annotated[
     list[str],
@@ -51,7 +54,7 @@ Threads = Annotated[
 class ModelOptions:
     weights: Annotated[
         Path | None,
-        Option("--weights", "-w", metavar="FILE", help="Native .safetensors or .npz weights."),
+        Option("--weights", "-w", metavar="FILE", help="A torch checkpoint, or native weights."),
     ] = None
     seed: Annotated[int, Option(metavar="N", help="For random weights, if there is no file.")] = 0
     device: DeviceName = "cpu"

@@ -72,6 +72,8 @@ def model_report(model: Model) -> Report:
 def model_line(report: Report) -> str:
     weights = report["weights"]
     origin = f"weights from {weights['path']}" if weights["path"] else "seeded weights"
+    if weights.get("layout", "native") != "native":
+        origin += f" ({weights['layout']}, axes {weights['axes']})"
     threads = f"{report['threads']} thread{'s' * (report['threads'] != 1)}"
     return f"{report['config']} on {report['device']}, {threads}, {report['precision']}, {origin}"
 

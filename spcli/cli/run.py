@@ -40,7 +40,7 @@ def run(
       spcli run minkunet tile.laz --recenter --field intensity=intensity/65535 -o out.npz
     """
     from spcli.cli import reports
-    from spcli.jobs.inference import infer
+    from spcli.jobs.inference import infer, model_facts
     from spcli.jobs.inputs import read_input
     from spcli.jobs.sources import Source, find_sources, plan_outputs
 
@@ -60,6 +60,9 @@ def run(
         }
 
     files = reports.report_files(sources, work, None, targets)
+    report |= model_facts(
+        model
+    )  # Where the input settles the shapes, the layout is known only now.
     if as_json:
         output.print_json({**report, "files": files})
     elif sources.is_batch:

@@ -22,7 +22,7 @@ from spcli.model.weights import weights_hash
 from spcli.rounding import UNIT, coarsest
 from spcli.tensor import SparseTensor
 
-_RUNNABLE = re.compile(r"dense(:.*)?|(cpu|cuda)(:[^.]*)?|fp32|fp16|bf16")
+_RUNNABLE = re.compile(r"(dense|spconv)(:.*)?|(cpu|cuda)(:[^.]*)?|fp32|fp16|bf16")
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,10 @@ def is_runnable(against: str) -> bool:
 
 def open_other(against: str, model: Model, ours: Program, precision: str | None) -> Other:
     graph, threads = ours.graph, model._device.threads
+    declared = {
+        name: precision if precision and isinstance(node.layer, schema.Weighted) else "fp32"
+        for name, node in graph.nodes.items()
+    }
     if against.startswith("dense"):
         operands = against.partition(":")[2] or None
         if operands is not None and operands not in UNIT:
@@ -53,12 +57,18 @@ def open_other(against: str, model: Model, ours: Program, precision: str | None)
         from spcli.backends.dense import DenseBackend
 
         torch.set_num_threads(threads)
-        declared = {
-            name: precision if precision and isinstance(node.layer, schema.Weighted) else "fp32"
-            for name, node in graph.nodes.items()
-        }
         backend = DenseBackend(operands or precision)
         return Other(Program(graph, ours.weights, backend, declared), is_oracle=True)
+    if against.startswith("spconv"):
+        import torch
+
+        from spcli.backends.spconv import SpconvBackend
+
+        if precision not in (None, "fp32", "tf32"):
+            raise SpcliError(f"spconv is run in float32 here, not in {precision}")
+        torch.set_num_threads(threads)
+        library = SpconvBackend(against.partition(":")[2])
+        return Other(Program(graph, ours.weights, library, declared))
     if against in PRECISIONS:
         if precision not in (None, against):
             raise SpcliError(f"--against {against} contradicts --their-precision {precision}")
@@ -104,7 +114,7 @@ def diff_model(
         return Diffed(comparison, diff.departure, label)
 
     if not split_pair(against) and not Path(against).exists():
-        sides = ["dense", "dense:tf32", "cpu", "cuda", *PRECISIONS]
+        sides = ["dense", "dense:tf32", "spconv", "cpu", "cuda", *PRECISIONS]
         raise SpcliError(
             f"--against {against}: there is no such file or device",
             suggest(against, sides, "choices besides a file"),
@@ -112,7 +122,7 @@ def diff_model(
     dump = _named(renamed(open_dump(against), declared.names), config.outputs, taps, against)
     named = [*taps, *declared.names.values()]
     matched = [name for name in config.results if name in dump and (not taps or name in taps)]
-    if not set(matched) - {INPUT} and not (matched and INPUT in taps):
+    if all(config.results[name] == INPUT for name in matched) and not (matched and taps):
         raise SpcliError(
             f"no tensor of {against} has a layer's name, so there is nothing to compare. "
             f"It holds: {listing(dump, 12)}",
@@ -125,6 +135,9 @@ def diff_model(
         entries[config.results[name]][name] = dump[name]
     diff = NetworkDiff(program, model._device.threads, progress(len(matched)))
     precision = declared.precision_of(first)
+    if config.own_weights and not (declared.precision or first.meta):
+        precision = "fp16"
+        comparison.notes.append("B is taken to be fp16, as libspconv is.")
     comparison.findings = diff.against_dump(tensor, entries, declared.layout, precision)
     comparison.refuse_if_vacuous()
 

@@ -15,8 +15,8 @@ from spcli.formats.files import atomic_write, file_size
 from spcli.formats.records import count_mismatch
 from spcli.tensor import Array
 
-_GREATEST_DEFLATE_RATIO = 1032
-_ARCHIVE_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
+GREATEST_DEFLATE_RATIO = 1032
+ARCHIVE_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
 
 
 def read_npy(path: Path) -> Array:
@@ -62,7 +62,7 @@ class Archive(Mapping[str, Array]):
         self._size = file_size(path)
         try:
             self._zip = zipfile.ZipFile(path)
-        except (*_ARCHIVE_FAULTS, ValueError):
+        except (*ARCHIVE_FAULTS, ValueError):
             raise SpcliError("this is not a whole .npz archive; was it cut short?") from None
         self._members = {
             member.filename.removesuffix(".npy"): member
@@ -87,7 +87,7 @@ class Archive(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         member = self._members[name]
-        size = min(member.file_size, self._size * _GREATEST_DEFLATE_RATIO)
+        size = min(member.file_size, self._size * GREATEST_DEFLATE_RATIO)
         array: Array = self._read(name, lambda file: _read_array(file, size))
         return array
 
@@ -101,7 +101,7 @@ class Archive(Mapping[str, Array]):
                 return reader(file)
         except SpcliError as error:
             raise SpcliError(f"'{name}': {error.message}", error.hint) from None
-        except (*_ARCHIVE_FAULTS, ValueError) as error:
+        except (*ARCHIVE_FAULTS, ValueError) as error:
             raise SpcliError(f"the array '{name}' is damaged ({error})") from None
 
 

@@ -123,7 +123,7 @@ def _pair_parts(argument: str, paths: Sequence[Path]) -> dict[str, _Reader]:
     arrays = [_read_named(path) for path in paths]
     are_coords = [array.dtype.kind in "iu" and array.shape[1:] in ((3,), (4,)) for array in arrays]
     if sum(are_coords) != 1:
-        are_coords = [_name_and_role(path.stem)[1] == "coords" for path in paths]
+        are_coords = [_name_and_role(_key_of_file(path.stem))[1] == "coords" for path in paths]
     if sum(are_coords) != 1:
         raise SpcliError(
             f"{argument}: cannot tell which of the two holds the coordinates",
@@ -137,6 +137,16 @@ def _name_and_role(key: str) -> tuple[str, str | None]:
     """`conv1/coords`, `conv1.coords` and `conv1_indices` are all the coords of `conv1`."""
     found = re.fullmatch(rf"(?:(.*)[/._-])?({'|'.join(_ROLES)})", key, re.IGNORECASE | re.DOTALL)
     return (found[1] or UNNAMED, _ROLES[found[2].lower()]) if found else (key, None)
+
+
+def _key_of_file(stem: str) -> str:
+    """Dumps are often named as `out_features.torch.fp16`, or as `features_12`."""
+    roles = "|".join(word for word, role in _ROLES.items() if role in ("features", "coords"))
+    found = re.fullmatch(rf"(.*[/._-])?({roles})[._-]([^/]+)", stem, re.IGNORECASE)
+    if not found or _name_and_role(stem)[1]:
+        return stem
+    before = found[1] or ""
+    return before + found[2] if before[-1:] not in ("", "/") else f"{before}{found[3]}/{found[2]}"
 
 
 def _grouped(source: Path, readers: dict[str, _Reader], meta: dict[str, Any]) -> Dump:
@@ -170,7 +180,7 @@ def _open_folder(folder: Path) -> Dump:
         files = [p for p in relative if not any(part.startswith(".") for part in p.parts)]
     readers: dict[str, _Reader] = {}
     for file in (file for file in files if file.suffix.lower() in ARRAY_SUFFIXES):
-        if (key := file.with_suffix("").as_posix()) in readers:
+        if (key := _key_of_file(file.with_suffix("").as_posix())) in readers:
             raise SpcliError(f"{folder}: two files are named '{key}'")
         readers[key] = partial(_read_named, folder / file)
     dump = _grouped(folder, readers, {})

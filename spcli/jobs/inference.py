@@ -17,7 +17,11 @@ def model_facts(model: Model) -> dict[str, Any]:
     return {
         "device": model.device,
         "precision": model._precision,
-        "weights": {"path": path and str(path), "seed": model._seed if model.seeded else None},
+        "weights": {
+            "path": path and str(path),
+            "seed": model._seed if model.seeded else None,
+            **(model._reading.facts() if model._reading else {}),
+        },
     }
 
 

@@ -10,6 +10,7 @@ from spcli.cloud import PointCloud
 from spcli.errors import SpcliError, located
 from spcli.formats import clouds
 from spcli.formats.arrays import Archive
+from spcli.formats.dumps import UNNAMED, open_dump
 from spcli.formats.files import file_hash
 from spcli.formats.numpy_clouds import holds_tensors
 from spcli.formats.random_tensor import random_tensor
@@ -39,7 +40,7 @@ class CloudReader:
         return moved or self.recenter or bool(self.fields)
 
     def read(self, source: Source) -> PointCloud:
-        if source.path is None:
+        if source.path is None or source.partner is not None:
             raise SpcliError(f"{source.name} is a sparse tensor, not a cloud of points")
         cloud = clouds.read_cloud(source.name, self.names, self.dtype)
         return adjust_cloud(
@@ -61,10 +62,10 @@ class Input:
     inherited: Mapping[str, Any] = field(default_factory=dict)
 
     def meta(self) -> dict[str, Any]:
-        path = self.source.path
+        files = filter(None, [self.source.path, self.source.partner])
         meta: dict[str, Any] = {
             "spcli_version": __version__,
-            "input": {"path": self.source.name, "sha256": path and file_hash(path)},
+            "input": {"path": self.source.name, "sha256": ":".join(map(file_hash, files)) or None},
         }
         if self.cloud is None or self.voxels is None:
             return meta | {key: self.inherited.get(key) for key in _INHERITED}
@@ -77,7 +78,7 @@ class Input:
 
 
 def is_tensor_file(source: Source) -> bool:
-    if source.path is None:
+    if source.path is None or source.partner is not None:
         return False
     with located(source.name):
         if clouds.detect_format(source.path, stated_raw=True) is not clouds.NPZ:
@@ -89,7 +90,7 @@ def is_tensor_file(source: Source) -> bool:
 def read_input(
     source: Source, reader: CloudReader, voxelize: Callable[[PointCloud], Voxels]
 ) -> Input:
-    if source.path is not None and not is_tensor_file(source):
+    if source.path and not source.partner and not is_tensor_file(source):
         cloud = reader.read(source)
         voxels = voxelize(cloud)
         return Input(source, voxels.tensor, voxels.point_voxel, cloud, voxels)
@@ -100,6 +101,10 @@ def read_input(
         )
     if source.path is None:
         return Input(source, random_tensor(source.name))
+    if source.partner is not None:
+        pair = open_dump(source.name)[UNNAMED].read()
+        with located(source.name):
+            return Input(source, SparseTensor(pair.coords, pair.values))  # type: ignore[arg-type]
     with located(source.name), Archive(source.path) as archive:
         tensor, point_voxel, meta = read_tensor_input(archive)
     return Input(source, tensor, point_voxel, inherited=meta)

@@ -9,6 +9,7 @@ from pathlib import Path
 from spcli.errors import SpcliError, listing, located, warn
 from spcli.formats import random_tensor
 from spcli.formats.clouds import EXTENSIONS, SAMPLE_PREFIX, locate
+from spcli.formats.dumps import split_pair
 from spcli.formats.files import check_target
 
 
@@ -17,6 +18,7 @@ class Source:
     name: str  # As the user would write it.
     path: Path | None
     stem: str  # Of its output, with the subfolders to mirror.
+    partner: Path | None = None  # The second of a pair of arrays.
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,15 @@ class Sources:
 
 def find_sources(arguments: Sequence[str], output: Path | None = None) -> Sources:
     items: list[Source] = []
+    arguments = list(_with_pairs_joined(arguments))
     is_batch = len(arguments) > 1
     for argument in arguments:
         with located(argument):
             path = Path(argument)
             if argument.startswith(random_tensor.PREFIX):
                 items.append(Source(argument, None, "random"))
+            elif pair := split_pair(argument):
+                items.append(Source(argument, pair[0], pair[0].stem, pair[1]))
             elif path.is_dir():
                 items += _in_folder(path, output)
                 is_batch = True
@@ -43,6 +48,19 @@ def find_sources(arguments: Sequence[str], output: Path | None = None) -> Source
                 file = locate(argument) if argument.startswith(SAMPLE_PREFIX) else path
                 items.append(Source(argument, file, file.stem))
     return Sources(items, is_batch)
+
+
+def _with_pairs_joined(arguments: Sequence[str]) -> Iterator[str]:
+    def is_half(argument: str) -> bool:
+        return argument.lower().endswith(".tensor") and not split_pair(argument)
+
+    remaining = iter(arguments)
+    for argument in remaining:
+        if is_half(argument) and not is_half(partner := next(remaining, "")):
+            raise SpcliError(
+                f"{argument} is half of a tensor", "Give its features and its indices together."
+            )
+        yield f"{argument}:{partner}" if is_half(argument) else argument
 
 
 def _walk(folder: Path, output: Path | None) -> Iterator[Path]:
@@ -96,6 +114,7 @@ def plan_outputs(
                 "Rename one, or run them apart.",
             )
         taken[target] = source
-    inputs = [path for path in (*(source.path for source in sources.items), *also_read) if path]
+    read = (path for source in sources.items for path in (source.path, source.partner))
+    inputs = [path for path in (*read, *also_read) if path]
     check_target(*taken, inputs=inputs)
     return list(taken)

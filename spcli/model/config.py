@@ -1,7 +1,8 @@
 """Reading a config file or a preset."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import msgspec
 
 from spcli.errors import SpcliError, located, suggest
 from spcli.formats.files import PathLike, read_small_text
+from spcli.formats.weights import WeightsFile
 from spcli.model import schema
 from spcli.model.blocks import INPUT, Expansion, section_at, substitute
 from spcli.model.document import MAX_BYTES, Section, parse_document
@@ -21,7 +23,7 @@ FORMAT_VERSION = 1
 ALL = "all"
 
 _KEYS = ["version", "description", "weights", "params", "voxelize", "input"]
-_KEYS += ["blocks", "layers", "aliases", "outputs"]
+_KEYS += ["blocks", "layers", "aliases", "outputs", "classes", "checkpoint"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,16 @@ class Config:
     places: dict[str, str]  # Where each layer stands in the file.
     results: dict[str, str]  # Every name, a block's too, and the layer that it stands for.
     outputs: tuple[str, ...]
+    classes: schema.Classes | None
+    checkpoint: schema.Checkpoint
+    params: dict[str, Any]
+    text: str = ""
+    overrides: tuple[str, ...] = ()
+    own_weights: WeightsFile | None = None  # Those inside an ONNX graph.
+
+    def with_params(self, params: Mapping[str, object]) -> "Config":
+        changes = (f"params.{name}={value}" for name, value in params.items())
+        return config_from_text(self.text, self.source, [*self.overrides, *changes], self.path)
 
     def select(self, taps: Iterable[str]) -> list[str]:
         """The outputs and the taps, in the order of the layers."""
@@ -61,6 +73,7 @@ class Config:
             "layers": self.layers,
             "aliases": {name: layer for name, layer in self.results.items() if name != layer},
             "outputs": self.outputs,
+            "classes": self.classes,
         }
         plain = msgspec.json.decode(msgspec.json.encode(stated))
         return {"version": FORMAT_VERSION} | {key: value for key, value in plain.items() if value}
@@ -79,8 +92,18 @@ def load_config(source: PathLike, overrides: Sequence[str] = ()) -> Config:
             raise SpcliError("there is no such file or preset", suggest(source, known, "presets"))
         if path.suffix.lower() in (".bin", ".pcd", ".ply", ".las", ".laz", ".npy", ".npz"):
             raise SpcliError("this is data, not a config", "The config comes before the inputs.")
-        text = read_small_text(path, MAX_BYTES)
-    return config_from_text(text, str(source), overrides, path)
+        if path.suffix.lower() != ".onnx":
+            text, arrays = read_small_text(path, MAX_BYTES), None
+        else:
+            from spcli.model.libspconv_graph import read_graph  # onnx takes a while to import.
+
+            document, arrays = read_graph(path)
+            text = json.dumps(document)
+    config = config_from_text(text, str(source), overrides, path)
+    if arrays is None:
+        return config
+    places = dict.fromkeys(config.places, "the graph")
+    return replace(config, places=places, own_weights=WeightsFile.of(str(source), arrays, True))
 
 
 def config_from_text(
@@ -95,7 +118,7 @@ def config_from_text(
             apply_override(document, assignment)
         params = section_at(document, "params")
         schema.refuse_unknown_keys(params, sorted(declared), params, "params")
-        return _interpret(document, source, path)
+        return replace(_interpret(document, source, path), text=text, overrides=tuple(overrides))
 
 
 def _interpret(document: Section, source: str, path: Path | None) -> Config:
@@ -126,7 +149,7 @@ def _interpret(document: Section, source: str, path: Path | None) -> Config:
         raise SpcliError(f"{document.place('weights')}: 'weights' must be a file's path")
     # A path typed on the command line is relative to where it was typed.
     home = path.parent if path and document.lines.get("weights") else Path()
-    grid = _grid(document, params)
+    grid, checkpoint = _grid(document, params), section_at(document, "checkpoint")
     return Config(
         source=source,
         path=path,
@@ -138,7 +161,33 @@ def _interpret(document: Section, source: str, path: Path | None) -> Config:
         places=expansion.places,
         results=results,
         outputs=_outputs(document, results),
+        classes=_classes(document, results, expansion.layers),
+        checkpoint=schema.convert(schema.Checkpoint, checkpoint, checkpoint, "checkpoint"),
+        params=params,
     )
+
+
+def _classes(
+    document: Section, results: dict[str, str], layers: list[Layer]
+) -> schema.Classes | None:
+    section = section_at(document, "classes")
+    if not section:
+        return None
+    values = {"from": _outputs(document, results)[-1], **section}
+    classes = schema.convert(schema.Classes, values, section, "classes")
+    with located(f"{section.place()}: classes"):
+        source = results[_known(classes.source, results)]
+        count = next(
+            (getattr(layer, "out", None) for layer in layers if layer.name == source), None
+        )
+        if count not in (None, len(classes.names)):
+            if 0 in section_at(document, "params").lines.values():
+                return None  # --set has made it a model of other classes.
+            raise SpcliError(f"there are {len(classes.names)} names, but {count} channels")
+        for key, codes in (("asprs", classes.asprs), ("ids", classes.ids)):
+            if codes is not None and len(codes) != len(classes.names):
+                raise SpcliError(f"there are {len(classes.names)} names, but {len(codes)} {key}")
+    return classes
 
 
 def _known(name: Any, results: dict[str, str]) -> str:

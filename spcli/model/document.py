@@ -19,6 +19,7 @@ MAX_VALUES = 500_000
 
 # Their values name things, so `0.10` there is not the number 0.1.
 _NAME_KEYS = {"name", "from", "undo", "outputs", "block", "aliases", "weights"}
+_NAME_KEYS |= {"rename", "prefix", "layout"}
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WORDS_FOR_NOTHING = ("", "~", "null")
 _INFINITE = {".inf": math.inf, "+.inf": math.inf, "-.inf": -math.inf, ".nan": math.nan}

@@ -117,6 +117,8 @@ def _bind(layer: Layer, inputs: list[TensorSpec], graph: Graph) -> Node:
             return Node(layer, _merged(layer, inputs))
         case schema.Bev():
             return Node(layer, _from_above(layer, given))
+        case schema.Rearrange():
+            return Node(layer, _rearranged(layer, given))
     return Node(layer, given)
 
 
@@ -280,3 +282,27 @@ def _from_above(layer: schema.Bev, given: TensorSpec) -> TensorSpec:
         channels *= given.shape[2]
     shape = given.shape and given.shape[:2]
     return TensorSpec(channels, shape, given.stride[:2], given.offset[:2])
+
+
+def _rearranged(layer: schema.Rearrange, given: TensorSpec) -> TensorSpec:
+    if given.shape is None:
+        raise SpcliError("rearrange needs a bounded grid", "Give the input a range or a shape.")
+    before = (given.channels, *given.shape)
+    order = layer.order or tuple(range(len(before)))
+    if sorted(order) != list(range(len(before))):
+        raise SpcliError(f"'order' must hold each of 0 to {given.axes} once; 0 is the channels")
+    turned, count = [before[dimension] for dimension in order], math.prod(before)
+    known = math.prod(size for size in layer.shape or turned if size != -1) or 1
+    after = [count // known if size == -1 else size for size in layer.shape or turned]
+    if len(after) not in (3, 4) or math.prod(after) != count or count >= 2**62:
+        raise SpcliError(
+            f"{sizes(turned)} cannot be reshaped to {sizes(after)}",
+            "Give the channels and two or three axes, with as many values.",
+        )
+    # The last axes keep their stride and offset as long as they keep their size.
+    stride, offset, kept = [], [], True
+    for size, was, dimension in zip(after[:0:-1], turned[::-1], order[::-1], strict=False):
+        kept = kept and size == was and dimension > 0
+        stride.append(given.stride[dimension - 1] if kept else 1.0)
+        offset.append(given.offset[dimension - 1] if kept else 0.0)
+    return TensorSpec(after[0], tuple(after[1:]), tuple(stride[::-1]), tuple(offset[::-1]))

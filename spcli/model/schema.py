@@ -58,6 +58,37 @@ class InputSettings(Settings, frozen=True, kw_only=True):
     shape: Annotated[tuple[Count, ...], Meta(min_length=2, max_length=3)] | None = None
 
 
+class Naming(Settings, frozen=True, kw_only=True):
+    """Another framework's keys for the same network."""
+
+    rename: dict[str, str] = field(default_factory=dict)  # From the start of our name to theirs.
+    biases: bool = True  # Else its convolutions have none, and ours are zero.
+
+
+class Checkpoint(Settings, frozen=True, kw_only=True):
+    """What a checkpoint's shapes cannot settle."""
+
+    layout: (
+        Literal[
+            "native", "spconv1", "spconv2", "spconv2.1", "spconv2.1-native", "spconv2.1-hwio",
+            "torchsparse", "minkowski",
+        ]
+        | None
+    ) = None  # fmt: skip
+    axes: Literal["xyz", "xzy", "yxz", "yzx", "zxy", "zyx"] = "xyz"
+    prefix: str | None = None
+    names: dict[str, Naming] = field(default_factory=dict)
+
+
+class Classes(Settings, frozen=True, kw_only=True):
+    """What the channels of one output stand for."""
+
+    source: str = field(name="from")
+    names: tuple[str, ...]
+    asprs: tuple[Annotated[int, Meta(ge=0, le=255)], ...] | None = None  # For LAS files.
+    ids: tuple[Annotated[int, Meta(ge=0, le=65_535)], ...] | None = None  # For `.label` files.
+
+
 class Layer(Settings, frozen=True, kw_only=True, tag_field="op"):
     name: str
     sources: tuple[str, ...] = field(name="from")
@@ -85,6 +116,7 @@ class Conv(Weighted, frozen=True, kw_only=True, tag="conv"):
     padding: Margins = 0
     dilation: Steps = 1
     sites: Literal["touched", "floor"] = "touched"
+    output_bound: Count | None = None  # Where another engine would truncate.
 
 
 class ConvTranspose(Weighted, frozen=True, kw_only=True, tag="conv_transpose"):
@@ -168,12 +200,19 @@ class Bev(Layer, frozen=True, kw_only=True, tag="bev"):
     reduce: Literal["stack", "sum", "mean", "max"] = "stack"
 
 
+class Rearrange(Layer, frozen=True, kw_only=True, tag="rearrange"):
+    """Transposes and then reshapes each sample, as a dense [channels, x, y[, z]] array."""
+
+    order: tuple[Annotated[int, Meta(ge=0, le=3)], ...] | None = None
+    shape: tuple[Annotated[int, Meta(ge=-1, le=2**31 - 1)], ...] | None = None
+
+
 LAYERS: dict[str, type[Layer]] = {
     str(kind.__struct_config__.tag): kind
     for kind in (
         *(SubmConv, Conv, InverseConv, ConvTranspose, Linear),
         *(MaxPool, AvgPool, GlobalPool, BatchNorm, Relu, LeakyRelu, Sigmoid, Softmax),
-        *(Add, Concat, Rescale, Bev),
+        *(Add, Concat, Rescale, Bev, Rearrange),
     )
 }
 
@@ -208,7 +247,7 @@ def convert(kind: type[_S], values: Mapping[str, Any], section: Section, subject
         return msgspec.convert(dict(values), kind)
     except msgspec.ValidationError as error:
         cause, _, path = str(error).partition(" - at `$.")
-    if not path:
+    if not path and "missing" in cause:
         missing = cause.split("`")[1]
         raise SpcliError(
             f"{section.place()}: {subject}: '{missing}' is missing", f"Add {missing}:."
@@ -216,7 +255,7 @@ def convert(kind: type[_S], values: Mapping[str, Any], section: Section, subject
     key = re.split(r"\W", path)[0]
     hint = ""
     if cause.startswith("Invalid enum value"):
-        choices = re.findall(r"Literal\[(.*?)\]", str(typing.get_type_hints(kind)[key]))[0]
+        choices = "".join(re.findall(r"Literal\[(.*?)\]", str(typing.get_type_hints(kind)[key])))
         cause, hint = (
             "no such choice",
             suggest(values[key], choices.replace("'", "").split(", "), "choices"),

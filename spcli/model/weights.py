@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from spcli.errors import SpcliError, listing, suggest, warn
+from spcli.errors import SpcliError
 from spcli.model import schema
 from spcli.model.graph import Graph, Node
 from spcli.tensor import Array, Shape
@@ -21,35 +21,19 @@ _NORM_RANGES = {
 }
 
 
-def checked_weights(graph: Graph, stored: Mapping[str, Array], source: str) -> Weights:
-    """The graph's parameters as float32, each one present, of the right shape and finite."""
-    needed = graph.parameters
-    unused = [k for k in stored if k not in needed and not k.endswith("num_batches_tracked")]
-    if missing := [key for key in needed if key not in stored]:
-        raise SpcliError(
-            f"{len(missing)} of the config's {len(needed)} weights are missing: "
-            f"{listing(missing, 4)}",
-            suggest(missing[0], unused, "file's unused keys") if unused else "",
-        )
-    weights = {key: _checked(key, stored[key], shape) for key, shape in needed.items()}
+def checked_weights(graph: Graph, stored: Mapping[str, Array]) -> Weights:
+    """The graph's parameters as float32, each one finite."""
+    weights = {key: _checked(key, stored[key]) for key in graph.parameters}
     for node in graph.nodes.values():
         if isinstance(node.layer, schema.BatchNorm):
             with np.errstate(all="ignore"):
                 terms = np.array(norm_terms(node.layer, layer_weights(node, weights)), np.float32)
             if not np.isfinite(terms).all():
                 raise SpcliError(f"'{node.name}.running_var' plus eps is not safely above zero")
-    if unused:
-        warn(f"{source}: the config does not use {len(unused)} keys: {listing(unused, 6)}")
     return weights
 
 
-def _checked(key: str, array: Array, shape: Shape) -> Array:
-    if array.shape != shape:
-        order = ", ".join(("out", "in", "kx", "ky", "kz")[: len(shape)])
-        raise SpcliError(
-            f"'{key}' has shape {list(array.shape)}, but the config needs {list(shape)}",
-            f"Native weights are [{order}]." if len(shape) > 1 else "",
-        )
+def _checked(key: str, array: Array) -> Array:
     if array.dtype.kind not in "iuf":
         raise SpcliError(f"'{key}' holds {array.dtype} values, not real numbers")
     with np.errstate(over="ignore"):

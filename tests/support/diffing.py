@@ -1,7 +1,10 @@
 """A small network, and dumps of it as another engine would write them, with planted faults."""
 
+import struct
+from pathlib import Path
+
 import numpy as np
-import pytest
+import torch
 
 from support import oracle
 from support.networks import load, scattered, weights_of
@@ -29,6 +32,12 @@ def save_dump(path, tensors):
         path, **{f"{n}/{r}": a for n, t in tensors.items() for r, a in zip(roles, t, strict=True)}
     )
     return path
+
+
+def save_tensor_file(path, array):
+    code = {"int32": 1, "float16": 2, "float32": 3}[array.dtype.name]
+    header = struct.pack(f"<{3 + array.ndim}i", 0x33FF1101, array.ndim, code, *array.shape)
+    Path(path).write_bytes(header + array.tobytes())
 
 
 class OtherEngine:
@@ -68,7 +77,6 @@ def each_row(change):
 
 
 def narrow(values, precision):
-    torch = pytest.importorskip("torch")
     if precision == "tf32":
         fraction, exponent = np.frexp(np.float64(values))
         return np.float32(np.ldexp(np.rint(fraction * 2**11), exponent - 11))

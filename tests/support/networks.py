@@ -66,7 +66,7 @@ def random_network(seed):
             result = load([*layers, layer]).run(tensor)[layer["name"]]
         except spcli.SpcliError:
             continue  # Unequal strides, an axis that vanishes, and the like.
-        if len(result) <= 1500 and result.channels <= 200:
+        if len(result) <= 1500 and result.channels <= 200 and np.prod(result.shape or 1) < 10**5:
             layers.append(layer)
             made[layer["name"]] = result
     return layers, tensor
@@ -74,7 +74,7 @@ def random_network(seed):
 
 _OPS = ["subm_conv", "conv", "inverse_conv", "add", "batch_norm"] * 3 + ["concat", "relu"] * 2
 _OPS += ["conv_transpose", "max_pool", "avg_pool", "linear", "leaky_relu", "sigmoid", "softmax"]
-_OPS += ["global_pool", "bev", "rescale"]
+_OPS += ["global_pool", "bev", "rescale", "rearrange"]
 
 
 def _propose(rng, made, layers):
@@ -109,6 +109,12 @@ def _propose(rng, made, layers):
             layer["reduce"] = pick(["stack", "sum", "mean", "max"])
         case "rescale":
             layer["factor"] = per_axis(1, 2, 3)
+        case "rearrange":
+            sizes = [made[source].channels, *(made[source].shape or ())]
+            layer["order"] = rng.permutation(len(sizes)).tolist()
+            first, *rest = (sizes[dimension] for dimension in layer["order"])
+            merges = len(rest) == 3 and pick([True, False])
+            layer["shape"] = [first * rest[0], *rest[1:]] if merges else [first, *rest]
         case "leaky_relu":
             layer["slope"] = 0.25
     return layer

@@ -56,6 +56,8 @@ def evaluate(layer, tensors, weights, layers):
     own = {key: values.astype(np.float64) for key, values in own.items()}
     if op in ("add", "concat"):
         return _merge(op, [tensors[name] for name in layer["from"]])
+    if op == "rearrange":
+        return _rearrange(layer, given)
     if op in ("global_pool", "bev", "rescale"):
         return _regroup(layer, given)
     if "conv" in op or op.endswith("_pool"):
@@ -90,6 +92,22 @@ def _merge(op, parts):
     else:
         rows = {site: np.concatenate([part.rows[site] for part in parts]) for site in sites}
     return Tensor(rows, shape, parts[0].axes)
+
+
+def _rearrange(layer, given):
+    def moved(grid):
+        return grid.transpose(layer["order"]).reshape(layer["shape"])
+
+    rows = {}
+    for batch in {site[0] for site in given.rows}:
+        own = {site[1:]: row for site, row in given.rows.items() if site[0] == batch}
+        values, stored = np.zeros((2, len(next(iter(own.values()))), *given.shape))
+        for site, row in own.items():
+            values[:, *site], stored[:, *site] = row, 1
+        cells, values = np.argwhere(moved(stored).any(axis=0)).tolist(), moved(values)
+        rows |= {(batch, *cell): values[:, *cell] for cell in cells}
+    shape = tuple(layer["shape"][1:])
+    return Tensor(rows, shape, len(shape))
 
 
 def _regroup(layer, given):

@@ -1,0 +1,145 @@
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx.helper import make_graph, make_model, make_node, make_tensor_value_info
+from support.diffing import first_of, save_tensor_file
+from support.networks import scattered
+
+GRID = [5, 8, 6]
+TENSOR = scattered(0, 60, GRID, 3, bounded=True)
+PAIR = ("features.tensor", "indices.tensor")
+
+
+class Graph:
+    """Writes model.onnx and its input, and computes each node with dense torch."""
+
+    def __init__(self, **changes):
+        self.nodes, self.constants, self.changes = [], [], changes
+        features = np.float16(TENSOR.features)
+        save_tensor_file(PAIR[0], features[::-1])
+        save_tensor_file(PAIR[1], TENSOR.coords[::-1])
+        grid, mask = np.zeros((1, *GRID, 3)), np.zeros((1, *GRID, 1))
+        grid[tuple(TENSOR.coords.T)], mask[tuple(TENSOR.coords.T)] = features, 1
+        self.values = {"0": tuple(torch.tensor(a).movedim(-1, 1) for a in (grid, mask))}
+
+        # spconv ignores a submanifold layer's padding.
+        self.convolve(
+            "0", "1", 4, subm=1, padding=[0, 0, 0], activation="ReLU", input_spatial_shape=GRID
+        )
+        self.convolve("1", "2", 4, subm=1)
+        (a, mask), (b, _) = self.values["1"], self.values["2"]
+        self.add(make_node("Add", ["1", "2"], ["3"], "add0"), a + b, mask)
+        self.add(make_node("Relu", ["3"], ["4"]), (a + b).relu(), mask)
+        self.convolve(
+            "4", "5", 6, stride=[2, 2, 2], padding=[1, 1, 1], rulebook="down", output_bound=999
+        )
+        self.convolve("5", "6", 2, inverse=1, rulebook="down")
+        dense = self.values["5"][0]
+        self.add(make_node("ScatterDense", ["5"], ["7"], format="xyz"), dense)
+        dense = dense.permute(0, 1, 4, 2, 3)
+        self.add(make_node("Transpose", ["7"], ["8"], dims=[0, 1, 4, 2, 3]), dense)
+        self.add(make_node("Reshape", ["8"], ["9"], dims=[1, -1, 3, 4]), dense.flatten(1, 2))
+        given, *outputs = (make_tensor_value_info(n, onnx.TensorProto.FLOAT16, None) for n in "069")
+        onnx.save(
+            make_model(make_graph(self.nodes, "g", [given], outputs, self.constants)), "model.onnx"
+        )
+
+    def add(self, node, values, mask=None):
+        self.nodes.append(node)
+        self.values[node.output[0]] = values, mask
+
+    def convolve(self, source, name, out, **attributes):
+        values, mask = self.values[source]
+        rng = np.random.default_rng(int(name))
+        stored = {"w": rng.normal(size=(out, 3, 3, 3, values.shape[1])), "b": rng.normal(size=out)}
+        stored = {key + name: np.float16(array) for key, array in stored.items()}
+        self.constants += [onnx.numpy_helper.from_array(a, key) for key, a in stored.items()]
+        weight, bias = (torch.tensor(array).double() for array in stored.values())
+        weight = weight.movedim(-1, 1)
+        if attributes.get("inverse"):
+            steps = {"stride": 2, "padding": 1, "output_padding": [0, 1, 1]}
+            values = torch.conv_transpose3d(values, weight.transpose(0, 1), bias, **steps)
+            mask = self.values["0"][1]
+        else:
+            stride = attributes.get("stride", 1)
+            values = torch.conv3d(values, weight, bias, stride, 1)
+            mask = mask if attributes.get("subm") else torch.max_pool3d(mask, 3, stride, 1)
+        values = values.relu() if "activation" in attributes else values
+        attributes |= self.changes.get(f"conv{name}", {})
+        inputs = [source, *stored]
+        node = make_node(
+            "SparseConvolution", inputs, [name], f"conv{name}", kernel_size=[3] * 3, **attributes
+        )
+        self.add(node, values * mask, mask)
+
+    def dump(self, folder):
+        Path(folder).mkdir(exist_ok=True)
+        for name, (values, mask) in self.values.items():
+            if mask is None:
+                save_tensor_file(f"{folder}/{name}.tensor", values.half().numpy())
+                continue
+            sites = np.int32(np.argwhere(mask[:, 0].numpy()))
+            rows = values.movedim(1, -1).numpy()[tuple(sites.T)]
+            save_tensor_file(f"{folder}/{name}_indices.int32.tensor", sites)
+            save_tensor_file(f"{folder}/{name}_features.torch.fp16.tensor", np.float16(rows))
+
+
+def test_every_node_gives_what_dense_torch_gives(cli):
+    graph = Graph()
+    done = cli("run", "model.onnx", *PAIR, "--tap", "all", "-o", "out.npz")
+    assert done.err == ""
+    stored = np.load("out.npz")
+    for name, (expected, _) in graph.values.items():
+        found = np.zeros((1, *stored[f"{name}/shape"], expected.shape[1]))
+        found[tuple(stored[f"{name}/coords"].T)] = stored[f"{name}/features"]
+        np.testing.assert_allclose(
+            found, expected.movedim(1, -1), rtol=0, atol=2e-6 * expected.max()
+        )
+    report = cli("run", "model.onnx", ":".join(PAIR[::-1]), "--tap", "add0", "--json").json
+    assert report["files"][0]["tensors"] == ["6", "9", "add0"]
+    cli("diff", "model.onnx", *PAIR)
+
+
+def test_a_folder_of_dumps_names_the_first_node_that_departs(cli):
+    graph, diff = Graph(), ("diff", "model.onnx", *PAIR, "--against", "dumps", "--json")
+    graph.dump("dumps")
+    report = cli(*diff).json
+    assert (report["verdict"], len(report["tensors"])) == ("rounding", 10)
+    values, mask = graph.values["5"]
+    graph.values["5"] = values.roll(1, 1), mask
+    graph.dump("dumps")
+    assert first_of(cli(*diff, code=1).json) == ("5", "mismatch", {"channel_order"})
+
+
+@pytest.mark.parametrize(
+    ("change", "says"),
+    [({"output_bound": 10}, "output_bound of 10"), ({"precision": "int8"}, "int8")],
+)
+def test_what_the_engine_would_do_otherwise_is_pointed_out(cli, change, says):
+    Graph(conv5=change)
+    for command in ("run", "diff"):
+        assert says in cli(command, "model.onnx", *PAIR).err
+
+
+@pytest.mark.parametrize(
+    ("change", "says"),
+    [
+        ({"conv5": {"transposed": 1}}, ["'conv5'", "transposed"]),
+        ({"conv6": {"rulebook": "other"}}, ["'conv6'", "rulebook"]),
+        ({"conv2": {"activation": "GELU"}}, ["'conv2'", "gelu"]),
+        ({"conv1": {"input_spatial_shape": [9, 9, 9]}}, ["'9'", "cannot be reshaped"]),
+    ],
+)
+def test_a_bad_graph_is_refused(cli, change, says):
+    Graph(**change)
+    cli.refuses("run", "model.onnx", *PAIR, "-o", "out.npz", says=["model.onnx", *says])
+
+
+def test_a_cut_graph_or_half_a_pair_is_refused(cli):
+    Graph()
+    cli.refuses("run", "model.onnx", PAIR[0], says=[PAIR[0], "together"])
+    Path("model.onnx").write_bytes(Path("model.onnx").read_bytes()[:-99])
+    cli.refuses("describe", "model.onnx", says=["model.onnx", "cut short"])
