@@ -268,6 +268,6 @@ def test_listing_a_checkpoint_that_no_preset_fits(cli, layout, library):
 
 def test_loading_a_checkpoint_does_not_import_torch(weights):
     torch.save(state_of(weights, "spconv2"), "model.pth")
-    script = "import spcli, sys; spcli.Model.load('net.yaml', 'model.pth');"
-        "print('torch' in sys.modules)"
+    script = "import spcli, sys; spcli.Model.load('net.yaml', 'model.pth')"
+    script += "; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
