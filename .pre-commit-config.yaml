@@ -8,7 +8,7 @@ repos:
         name: clang-format
         entry: clang-format -i
         language: system
-        files: \.(cpp|hpp|inl)$
+        files: \.(cpp|hpp|inl|cu|cuh|h)$
       - {id: mypy, name: mypy, entry: mypy, language: system, types: [python], pass_filenames: false}
       - id: imports
         name: import-linter

@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 3.24)
 project(spcli LANGUAGES CXX)
 
 option(SPCLI_CORE_TESTS "Build the core's own tests instead of the Python module" OFF)
@@ -58,11 +58,29 @@ find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_core NO_EXTRAS
   csrc/bindings/layers.cpp
   csrc/bindings/module.cpp
+  csrc/bindings/shared.cpp
   csrc/bindings/sites.cpp
   csrc/bindings/voxelize.cpp)
 target_link_libraries(_core PRIVATE spcli_cpu)
 target_compile_definitions(_core PRIVATE
   SPCLI_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+
+# The CUDA core is a module of its own, built whenever nvcc is found. SPCLI_CUDA=OFF leaves it out,
+# and ON insists on it.
+if(NOT "$ENV{SPCLI_CUDA}" MATCHES "^(OFF|off|0)$")
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    enable_language(CUDA)
+  endif()
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 11.8)
+    add_subdirectory(csrc/cuda)
+  elseif("$ENV{SPCLI_CUDA}" MATCHES "^(ON|on|1)$")
+    message(FATAL_ERROR "SPCLI_CUDA is on, but no working nvcc of CUDA 11.8 or later was found")
+  else()
+    message(STATUS "No working nvcc of CUDA 11.8 or later: building for the CPU alone")
+  endif()
+endif()
 
 install(TARGETS _core DESTINATION spcli)
 install(DIRECTORY configs DESTINATION spcli/data)

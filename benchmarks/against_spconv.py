@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import spconv.pytorch
 import torch
 from measure import alternate, command_costs, print_markdown
 from spconv.pytorch.utils import PointToVoxel
@@ -54,10 +55,10 @@ class Benchmark:
         for preset, last in COMPARED.items():
             model, cloud = self.load(preset)
             tensor = model.voxelize(cloud).tensor
-            peer = SpconvNetwork(model, tensor, last)
+            peer = SpconvNetwork(spconv.pytorch, model, tensor, last)
             torch.set_num_threads(1)  # On more, spconv returns a few wrong rows.
             theirs, outcome = peer(), model._execute(tensor)
-            _check_same(outcome.tensors[last], theirs.indices.numpy(), theirs.features.numpy())
+            _check_same(outcome.tensors[last], *theirs)
             torch.set_num_threads(self.threads)
             ours, other = alternate([partial(model.run, tensor), peer], self.rounds)
             self.require(other >= 3 * ours, f"{preset} three times as fast")

@@ -16,12 +16,14 @@ print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN
 """
 
 
-def alternate(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+def alternate(
+    calls: Sequence[Callable[[], object]], rounds: int, pause: float = 0.03
+) -> list[float]:
     """The median seconds of each call, taken in turns after one round to warm up."""
     seconds: list[list[float]] = [[] for _ in calls]
     for _ in range(1 + rounds):
         for call, taken in zip(calls, seconds, strict=True):
-            time.sleep(0.03)  # Until the other side's threads stop spinning.
+            time.sleep(pause)  # Until the other side's threads stop spinning.
             started = time.perf_counter()
             call()
             taken.append(time.perf_counter() - started)

@@ -22,7 +22,7 @@ from spcli.voxelize import Voxels, voxelize
 
 
 class Model:
-    """Make one with `Model.load`. It may be used from several threads, and after a fork."""
+    """Make one with `Model.load`. Several threads may use it, and on a CPU it survives a fork."""
 
     def __init__(
         self, config: Config, weights: Path | None, device: Device, precision: str, seed: int
@@ -83,7 +83,7 @@ class Model:
 
     def run(self, tensor: SparseTensor, taps: Iterable[str] = ()) -> dict[str, SparseTensor]:
         """Return the config's outputs, and the layers or blocks named in `taps` (or "all")."""
-        return self._execute(tensor, taps).tensors
+        return self._execute(tensor, taps, measured=False).tensors
 
     def save_weights(self, path: PathLike) -> None:
         """Write the weights in use as native `.safetensors` or `.npz`."""
@@ -97,10 +97,12 @@ class Model:
             )
         return self._program
 
-    def _execute(self, tensor: SparseTensor, taps: Iterable[str] = ()) -> Outcome:
+    def _execute(
+        self, tensor: SparseTensor, taps: Iterable[str] = (), measured: bool = True
+    ) -> Outcome:
         names, results = self._config.select(taps), self._config.results
         tensor, program = self._prepare(tensor)
-        outcome = program.run(tensor, {results[name] for name in names})
+        outcome = program.run(tensor, {results[name] for name in names}, measured)
         return Outcome({name: outcome.tensors[results[name]] for name in names}, outcome.steps)
 
     def _prepare(self, tensor: SparseTensor) -> tuple[SparseTensor, Program]:

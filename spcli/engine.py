@@ -55,9 +55,12 @@ class Program:
             if node.parameters
         }
 
-    def run(self, tensor: SparseTensor, names: Collection[str]) -> Outcome:
-        """Run every layer, and return the results of those named."""
-        run = _Run(self, {INPUT: tensor}, names)
+    def run(self, tensor: SparseTensor, names: Collection[str], measured: bool = False) -> Outcome:
+        """Run every layer, and return the results of those named.
+
+        Measuring each step's time and arithmetic makes a GPU wait after every one.
+        """
+        run = _Run(self, {INPUT: tensor}, names, measured)
         tensors = dict(run.execute(self.steps))
         _point_out(run.reports)
         return Outcome(tensors, run.reports)
@@ -95,9 +98,13 @@ class _Run:
     """One pass. It owns the kernel maps, and frees each tensor after its last reader."""
 
     def __init__(
-        self, program: Program, inputs: Mapping[str, SparseTensor], wanted: Collection[str]
+        self,
+        program: Program,
+        inputs: Mapping[str, SparseTensor],
+        wanted: Collection[str],
+        measured: bool = False,
     ) -> None:
-        self._program = program
+        self._program, self._measured = program, measured
         self._backend = backend = program.backend
         self._wanted = set(wanted)
         self._sites = {name: backend.load_sites(t.coords) for name, t in inputs.items()}
@@ -141,14 +148,19 @@ class _Run:
 
     def _run_step(self, step: Step) -> int:
         """Run as many of the step's layers as can be fused, and return how many that was."""
-        head, started, flops = step[0], time.perf_counter(), 0
+        head, started, pairs = step[0], time.perf_counter(), None
         with located(f"layer '{head.name}'"):
             if isinstance(head.layer, schema.Weighted):
-                step, flops = self._convolve(step)
+                step, pairs = self._convolve(step)
             else:
                 step = (head,)
                 self._store(head, *self._evaluate(head))
-        seconds = time.perf_counter() - started
+            if self._measured:
+                self._backend.synchronize()
+            seconds, flops = time.perf_counter() - started, 0
+            if self._measured and pairs is not None:
+                out, into, *_ = head.parameters["weight"]
+                flops = 2 * self._backend.count_pairs(pairs) * into * out
         counts = tuple(len(self._sites[source]) for source in head.sources)
         self.reports.append(StepReport(step, counts, len(self._sites[head.name]), flops, seconds))
         return len(step)
@@ -183,7 +195,7 @@ class _Run:
         rule = node.site_rule, node.output.shape
         return self._once(rule, (source,), lambda: self._backend.output_sites(source, *rule))
 
-    def _convolve(self, step: Step) -> tuple[Step, int]:
+    def _convolve(self, step: Step) -> tuple[Step, KernelMap]:
         head, loaded = step[0], self._program.loaded
         source, sites = head.sources[0], self._output_sites(head)
         stages: list[Node | None] = [head, None, None, None]
@@ -207,8 +219,7 @@ class _Run:
         for index, node in inner:
             self._store(node, sites, values[index])
         self._store(last[1], sites, values[-1])
-        out_channels, in_channels = head.parameters["weight"][:2]
-        return step[: len(inner) + 1], 2 * pairs.pairs * in_channels * out_channels
+        return step[: len(inner) + 1], pairs
 
     def _evaluate(self, node: Node) -> tuple[Sites, Features]:
         backend, layer = self._backend, node.layer

@@ -17,6 +17,10 @@ class SpcliError(ValueError):
         return f"{self.message}\n{self.hint}" if self.hint else self.message
 
 
+class DeviceError(SpcliError):
+    """The device is at fault, and not the input."""
+
+
 class SpcliWarning(UserWarning):
     """The work was done, but probably not as meant."""
 
@@ -31,7 +35,7 @@ def located(place: object) -> Iterator[None]:
     try:
         yield
     except SpcliError as error:
-        raise SpcliError(f"{place}: {error.message}", error.hint) from None
+        raise type(error)(f"{place}: {error.message}", error.hint) from None
     except OSError as error:
         raise SpcliError(f"{place}: {error.strerror or error}") from None
     except MemoryError:

@@ -7,7 +7,7 @@ import numpy as np
 
 from spcli.backends.protocol import Device, RawVoxels
 from spcli.cloud import COLORS, PointCloud
-from spcli.errors import SpcliError, located, warn
+from spcli.errors import DeviceError, SpcliError, located, warn
 from spcli.expression import Expression
 from spcli.model.grid import Grid
 from spcli.model.schema import Feature
@@ -62,6 +62,8 @@ def voxelize(cloud: PointCloud, grid: Grid, device: Device) -> Voxels:
         ]
         try:
             raw = device.voxelize(position, features, cloud._selected, grid)
+        except DeviceError:
+            raise
         except SpcliError as error:
             hint = "Use --recenter for a distant cloud, --crop for stray points, or larger voxels."
             raise SpcliError(f"at this voxel size {error.message}", hint) from None

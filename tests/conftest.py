@@ -55,6 +55,12 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _dense_by_default(monkeypatch):
+    """So that the tests of diff mean the same on a machine with a GPU."""
+    monkeypatch.setattr("spcli.diff.sides.gpu_devices", list)
+
+
 @pytest.fixture
 def cli(monkeypatch, capsys):
     return CommandLine(monkeypatch, capsys)

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.networks import DEVICES, assert_same_bits, write_config
+from support.networks import assert_same_bits, write_config
 
 import spcli
+from spcli.backends.devices import cpu_devices
 from spcli.cli.main import app
 
 COMMANDS = [command.callback.__name__ for command in app.registered_commands]
@@ -110,7 +111,9 @@ def test_bench_counts_only_the_pairs_that_exist(cli):
 
 def test_doctor_runs_each_device_and_notices_a_wrong_one(cli, monkeypatch):
     devices = cli("doctor", "--json").json["devices"]
-    assert [device["name"] for device in devices if device["status"] == "ok"] == DEVICES
+    assert [device["name"] for device in devices if device["status"] == "ok"][
+        : len(cpu_devices())
+    ] == cpu_devices()
     monkeypatch.setattr("spcli.backends.cpu.CpuBackend.values", lambda _, values: values * 1.001)
     assert "wrong" in cli("doctor", code=1).out
 
@@ -124,7 +127,7 @@ def test_doctor_runs_each_device_and_notices_a_wrong_one(cli, monkeypatch):
         (["second", "random:shape=8"], ["two or three sizes"]),
         (["second", "random:channels=3"], ["3 channels", "takes 4"]),
         (["second", SAMPLE, "--tap", "conv9"], ["no layer 'conv9'"]),
-        (["second", SAMPLE, "--device", "cuda:7"], ["cuda:7"]),
+        (["second", SAMPLE, "--device", "cuda:77"], ["cuda:77"]),
         (["second", SAMPLE, "--device", "cpu:mmx"], ["cpu:mmx", "cpu:portable"]),
         (["second", SAMPLE, "--precision", "int8"], ["int8", "bf16"]),
         (["second", SAMPLE, "--threads", "0"], ["0 threads"]),
@@ -162,10 +165,30 @@ def test_a_write_that_runs_out_of_room_leaves_the_earlier_file():
 
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
-    [(["run", "second", SAMPLE], {"torch", "open3d", "laspy"}), (["--help"], {"numpy"})],
+    [
+        (["run", "second", SAMPLE], {"torch", "open3d", "laspy", "spcli._cuda"}),
+        (["--help"], {"numpy"}),
+    ],
 )
 def test_heavy_imports_are_lazy(arguments, unwanted):
     done = python("-X", "importtime", "-m", "spcli", *arguments, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & unwanted
+
+
+def test_doctor_in_full_and_a_required_device(cli, monkeypatch):
+    assert "1 to 131 channels" in cli("doctor", "--full", "--require", "cpu:portable").out
+    assert "cuda:77 is required" in cli("doctor", "--require", "cuda:77", code=2).err
+
+    def softmax(self, features):
+        return features * self.threads
+
+    monkeypatch.setattr("spcli.backends.cpu.CpuBackend.softmax", softmax)
+    cli("doctor", "--threads", 2)
+    assert "wrong in fp32" in cli("doctor", "--threads", 2, "--full", code=1).out
+
+
+def test_an_install_without_cuda_says_how_to_add_it(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "spcli._cuda", None)
+    cli.refuses("run", "second", SAMPLE, "--device", "cuda", says=["cuda:0", "nvcc"])

@@ -19,7 +19,11 @@ def blocks(page, *languages):
 def shell(command):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
-        command, shell=True, capture_output=True, text=True, env=os.environ | {"PATH": path}
+        command,
+        shell=True,
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PATH": path, "CUDA_VISIBLE_DEVICES": ""},
     )
     return done.returncode, done.stderr if done.returncode > 1 else done.stdout
 

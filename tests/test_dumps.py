@@ -163,7 +163,7 @@ def test_seeded_weights_are_refused_against_a_dump(cli, tensors):
     ("flags", "says"),
     [
         (["--against", "dnese"], ["Did you mean 'dense'"]),
-        (["--against", "cuda:9"], ["cuda:9"]),
+        (["--against", "cuda:99"], ["cuda:99"]),
         (["--their-axes", "zyx"], ["describe a file"]),
         (["--against", "ours.npz", "--their-axes", "xxz"], ["--their-axes"]),
         (["--against", "ours.npz", "--their-scale", "7"], ["not multiples"]),

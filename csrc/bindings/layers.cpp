@@ -77,13 +77,13 @@ void bind_convolution(py::module_& module) {
   py::class_<EpilogueArrays>(module, "Epilogue")
       .def(py::init<Optional, Optional, Optional, Optional, Activation, float,
                     std::array<bool, 3>>());
-  py::class_<PackedWeights>(module, "PackedWeights")
-      .def(py::init([](Device& device, const Floats& weights) {
-        require(weights.ndim() == 3, "weights are [out, in, taps]");
-        const py::ssize_t* shape = weights.shape();
-        return without_gil(
-            [&] { return pack_weights(device, weights.data(), shape[0], shape[1], shape[2]); });
-      }));
+  py::class_<PackedWeights>(module, "PackedWeights");
+  module.def("pack_weights", [](Device& device, const Floats& weights) {
+    require(weights.ndim() == 3, "weights are [out, in, taps]");
+    const py::ssize_t* shape = weights.shape();
+    return without_gil(
+        [&] { return pack_weights(device, weights.data(), shape[0], shape[1], shape[2]); });
+  });
   module.def("convolve", [](Device& device, const Floats& features, const KernelMap& map,
                             const PackedWeights& weights, const EpilogueArrays& arrays) {
     const Matrix input = with_rows(features, map.input_rows);

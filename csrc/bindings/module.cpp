@@ -31,20 +31,6 @@ Array<uint8_t> expand(const Array<uint8_t>& stream, py::ssize_t size) {
 }
 
 void bind_device(py::module_& module) {
-  py::register_exception<InputError>(module, "InputError");
-  py::enum_<Activation>(module, "Activation")
-      .value("none", Activation::kNone)
-      .value("relu", Activation::kRelu)
-      .value("leaky_relu", Activation::kLeakyRelu)
-      .value("sigmoid", Activation::kSigmoid);
-  py::enum_<Reduction>(module, "Reduction")
-      .value("mean", Reduction::kMean)
-      .value("sum", Reduction::kSum)
-      .value("max", Reduction::kMax)
-      .value("first", Reduction::kFirst);
-  py::enum_<Precision>(module, "Precision")
-      .value("fp16", Precision::kFp16)
-      .value("bf16", Precision::kBf16);
   py::class_<Device>(module, "Device").def(py::init(&make_device));
   module.def("instruction_sets", &instruction_sets);
   module.def("expand_lzf", &expand);
@@ -56,6 +42,7 @@ void bind_device(py::module_& module) {
 
 PYBIND11_MODULE(_core, module) {
   using namespace spcli::bindings;
+  bind_shared_types(module);
   bind_device(module);
   bind_sites(module);
   bind_layers(module);

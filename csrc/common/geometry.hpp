@@ -3,6 +3,8 @@
 #include <array>
 #include <cstdint>
 
+#include "common/portable.hpp"
+
 namespace spcli {
 
 // The core always has three axes. A 2-D tensor leaves the first at zero, which keeps the order of
@@ -17,7 +19,7 @@ struct Window {
   int64_t padding = 0;
   int64_t dilation = 1;
 
-  int64_t fine(int64_t coarse, int64_t tap) const {
+  SPCLI_ANYWHERE int64_t fine(int64_t coarse, int64_t tap) const {
     return coarse * stride - padding + tap * dilation;
   }
 };
@@ -26,7 +28,16 @@ struct Geometry {
   std::array<Window, kAxes> windows;
   bool transposed = false;  // The input is the coarse side.
 
-  int64_t taps() const { return windows[0].kernel * windows[1].kernel * windows[2].kernel; }
+  SPCLI_ANYWHERE int64_t taps() const {
+    return windows[0].kernel * windows[1].kernel * windows[2].kernel;
+  }
+
+  bool is_pointwise() const {
+    for (const Window& window : windows) {
+      if (window.kernel != 1 || window.stride != 1 || window.padding != 0) return false;
+    }
+    return true;
+  }
 };
 
 // Division that rounds down. Strides are nearly always powers of two, where a shift does it.
@@ -35,7 +46,7 @@ class FloorDivider {
   explicit FloorDivider(int64_t divisor)
       : divisor_(divisor), shift_((divisor & (divisor - 1)) == 0 ? __builtin_ctzll(divisor) : -1) {}
 
-  int64_t operator()(int64_t value) const {
+  SPCLI_ANYWHERE int64_t operator()(int64_t value) const {
     if (shift_ >= 0) return value >> shift_;
     return value / divisor_ - (value % divisor_ < 0);
   }

@@ -63,31 +63,31 @@ class KeyLayout {
     if (bits_ > kKeyBits) throw InputError(describe_overflow(axes));
   }
 
-  const Box& box() const { return box_; }
-  int bits() const { return bits_; }
-  int shift(int column) const { return shift_[column]; }
+  SPCLI_ANYWHERE const Box& box() const { return box_; }
+  SPCLI_ANYWHERE int bits() const { return bits_; }
+  SPCLI_ANYWHERE int shift(int column) const { return shift_[column]; }
 
   // One column's share of a key. The value must lie in the box.
-  Key field(int column, int64_t value) const {
+  SPCLI_ANYWHERE Key field(int column, int64_t value) const {
     return static_cast<Key>(value - box_.low[column]) << shift_[column];
   }
 
   // Checking each column apart is what keeps a neighbour's offset from carrying into the next.
-  Key field_or_none(int column, int64_t value) const {
+  SPCLI_ANYWHERE Key field_or_none(int column, int64_t value) const {
     const bool inside = (value >= box_.low[column]) & (value <= box_.high[column]);
     return inside ? field(column, value) : kNoKey;
   }
 
-  Key pack(const Site& site) const {
+  SPCLI_ANYWHERE Key pack(const Site& site) const {
     return field(0, site[0]) | field(1, site[1]) | field(2, site[2]) | field(3, site[3]);
   }
 
-  int64_t unpack(Key key, int column) const {
+  SPCLI_ANYWHERE int64_t unpack(Key key, int column) const {
     const Key mask = (Key{1} << width_[column]) - 1;
     return static_cast<int64_t>((key >> shift_[column]) & mask) + box_.low[column];
   }
 
-  Site unpack(Key key) const {
+  SPCLI_ANYWHERE Site unpack(Key key) const {
     return {unpack(key, 0), unpack(key, 1), unpack(key, 2), unpack(key, 3)};
   }
 

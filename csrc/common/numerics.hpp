@@ -2,7 +2,12 @@
 // also compiled with wider instruction sets, whose copies the linker must not hand to others.
 #pragma once
 
+#include <math.h>
+
 #include <cstdint>
+#include <cstring>
+
+#include "common/portable.hpp"
 
 namespace spcli {
 
@@ -12,44 +17,53 @@ enum class Precision { kFp32, kFp16, kBf16 };
 
 constexpr uint32_t kCanonicalNan = 0x7fc00000;
 
-static inline uint32_t to_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
-static inline float from_bits(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+SPCLI_ANYWHERE static inline uint32_t to_bits(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+SPCLI_ANYWHERE static inline float from_bits(uint32_t bits) {
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
 
 // The stored form of a value: one zero and one NaN.
-static inline float canonical(float value) {
+SPCLI_ANYWHERE static inline float canonical(float value) {
   return value == value ? value + 0.0f : from_bits(kCanonicalNan);
 }
 
 template <class T>
-static inline T max_keeping_nan(T best, T value) {
+SPCLI_ANYWHERE static inline T max_keeping_nan(T best, T value) {
   return (value > best) | (value != value) ? value : best;
 }
 
 // e^x for x <= 0, which is all that sigmoid and softmax need.
-static inline float exp_nonpositive(float x) {
+SPCLI_ANYWHERE static inline float exp_nonpositive(float x) {
   if (!(x >= -104.0f)) return x == x ? 0.0f : x;
   const float rounder = 0x1.8p23f;
-  const float n = __builtin_fmaf(x, 0x1.715476p0f, rounder) - rounder;
+  const float n = fmaf(x, 0x1.715476p0f, rounder) - rounder;
   // ln 2 in two parts, of which the first times n is exact.
-  const float r = __builtin_fmaf(n, -0x1.7f7d1cp-20f, __builtin_fmaf(n, -0x1.62e4p-1f, x));
+  const float r = fmaf(n, -0x1.7f7d1cp-20f, fmaf(n, -0x1.62e4p-1f, x));
   float series = 1.0f / 5040;
-  series = __builtin_fmaf(series, r, 1.0f / 720);
-  series = __builtin_fmaf(series, r, 1.0f / 120);
-  series = __builtin_fmaf(series, r, 1.0f / 24);
-  series = __builtin_fmaf(series, r, 1.0f / 6);
-  series = __builtin_fmaf(series, r, 0.5f);
-  series = __builtin_fmaf(series, r, 1.0f);
-  series = __builtin_fmaf(series, r, 1.0f);
+  series = fmaf(series, r, 1.0f / 720);
+  series = fmaf(series, r, 1.0f / 120);
+  series = fmaf(series, r, 1.0f / 24);
+  series = fmaf(series, r, 1.0f / 6);
+  series = fmaf(series, r, 0.5f);
+  series = fmaf(series, r, 1.0f);
+  series = fmaf(series, r, 1.0f);
   // 2^n may be a denormal, so it is applied in two steps.
   return series * from_bits((static_cast<int>(n) + 64 + 127) << 23) * 0x1p-64f;
 }
 
-static inline float sigmoid(float x) {
-  const float small = exp_nonpositive(-__builtin_fabsf(x));
+SPCLI_ANYWHERE static inline float sigmoid(float x) {
+  const float small = exp_nonpositive(-fabsf(x));
   return (x < 0 ? small : 1.0f) / (1.0f + small);
 }
 
-static inline void softmax_row(const float* in, float* out, int64_t channels) {
+SPCLI_ANYWHERE static inline void softmax_row(const float* in, float* out, int64_t channels) {
   float top = in[0];
   for (int64_t c = 1; c < channels; ++c) top = max_keeping_nan(top, in[c]);
   double total = 0;
@@ -58,19 +72,19 @@ static inline void softmax_row(const float* in, float* out, int64_t channels) {
 }
 
 // Clears the low bits of the significand, rounding to nearest and ties to even.
-static inline float round_off_bits(float value, int dropped) {
+SPCLI_ANYWHERE static inline float round_off_bits(float value, int dropped) {
   const uint32_t bits = to_bits(value);
   const uint32_t half = (1u << (dropped - 1)) - 1 + ((bits >> dropped) & 1);
   return value == value ? from_bits((bits + half) >> dropped << dropped) : value;
 }
 
-static inline float round_to_bf16(float value) { return round_off_bits(value, 16); }
+SPCLI_ANYWHERE static inline float round_to_bf16(float value) { return round_off_bits(value, 16); }
 
-static inline float round_to_fp16(float value) {
-  const float size = __builtin_fabsf(value);
+SPCLI_ANYWHERE static inline float round_to_fp16(float value) {
+  const float size = fabsf(value);
   // fp16's denormals are 2^-24 apart, as floats are between 0.5 and 1.
   const float rounded = size < 0x1p-14f ? (size + 0.5f) - 0.5f : round_off_bits(size, 13);
-  return __builtin_copysignf(rounded > 65504.0f ? __builtin_inff() : rounded, value);
+  return copysignf(rounded > 65504.0f ? INFINITY : rounded, value);
 }
 
 }  // namespace spcli

@@ -11,16 +11,16 @@ namespace spcli {
 struct Reducer {
   Reduction reduction;
 
-  double start() const {
+  SPCLI_ANYWHERE double start() const {
     return reduction == Reduction::kMax ? -std::numeric_limits<double>::infinity() : 0.0;
   }
 
-  double add(double total, double value) const {
+  SPCLI_ANYWHERE double add(double total, double value) const {
     return reduction == Reduction::kMax ? max_keeping_nan(total, value) : total + value;
   }
 
   // Nothing at all gives zero.
-  float finish(double total, int64_t count) const {
+  SPCLI_ANYWHERE float finish(double total, int64_t count) const {
     if (count == 0) return 0;
     return canonical(static_cast<float>(reduction == Reduction::kMean ? total / count : total));
   }

@@ -1,12 +1,15 @@
 #pragma once
 
 #include <array>
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <optional>
+#include <utility>
+#include <vector>
 
-#include "common/geometry.hpp"
+#include "common/key_layout.hpp"
 #include "common/numerics.hpp"
 
 namespace spcli {
@@ -17,14 +20,14 @@ struct Column {
   int64_t stride;
   bool is_double;
 
-  double operator[](int64_t point) const {
+  SPCLI_ANYWHERE double operator[](int64_t point) const {
     return is_double ? at<double>(point) : at<float>(point);
   }
 
   template <class T>
-  T at(int64_t point) const {
+  SPCLI_ANYWHERE T at(int64_t point) const {
     T value;
-    std::memcpy(&value, data + point * stride, sizeof value);
+    memcpy(&value, data + point * stride, sizeof value);
     return value;
   }
 };
@@ -44,7 +47,8 @@ struct VoxelGrid {
 };
 
 // A position in cells, before rounding. It truly divides: a reciprocal moves points between voxels.
-static inline double in_cells(double position, double low, double size, bool float32) {
+SPCLI_ANYWHERE static inline double in_cells(double position, double low, double size,
+                                             bool float32) {
   if (!float32) return (position - low) / size;
   return (static_cast<float>(position) - static_cast<float>(low)) / static_cast<float>(size);
 }
@@ -53,9 +57,68 @@ static inline double in_cells(double position, double low, double size, bool flo
 constexpr double kFarthestCell = 0x1p51;
 
 // Ties go to even. std::floor and std::rint are library calls on baseline x86-64.
-static inline double round_to_cell(double cells, bool nearest) {
+SPCLI_ANYWHERE static inline double round_to_cell(double cells, bool nearest) {
   const double rounded = (cells + 0x1.8p52) - 0x1.8p52;
   return rounded - static_cast<double>(!nearest & (rounded > cells));
+}
+
+struct Points {
+  int64_t count;
+  std::vector<Column> position;  // One for each axis of the grid.
+  std::vector<Column> features;
+  const bool* selected;  // Null selects all.
+};
+
+inline void check_points(const Points& points, const VoxelGrid& grid) {
+  require(grid.axes == 2 || grid.axes == 3, "a grid has two or three axes");
+  require(points.position.size() == static_cast<size_t>(grid.axes), "one column for each axis");
+  require(grid.max_points > 0 && grid.max_voxels > 0, "caps must be positive");
+  if (points.count > INT32_MAX) {
+    throw InputError(std::to_string(points.count) + " points are more than the limit of 2^31 - 1");
+  }
+}
+
+enum class Fate { kOnGrid, kNonFinite, kCropped, kOutOfRange };
+
+constexpr char kTooFar[] = "a point lies over 2^51 voxels from the origin, far beyond int32";
+
+// Sets `cell`, in the core's order of axes, for a point on the grid. An unbounded grid's range ends
+// at kFarthestCell.
+SPCLI_ANYWHERE inline Fate place_point(const VoxelGrid& grid, const Column* position,
+                                       const Column* features, int64_t channels,
+                                       const bool* selected, int64_t point, Extent& cell) {
+  bool finite = true, inside = true;
+  double cells[kAxes] = {};
+  for (int64_t c = 0; c < channels; ++c) finite &= fabs(features[c][point]) <= FLT_MAX;
+  for (int axis = 0; axis < grid.axes; ++axis) {
+    const double at = position[axis][point];
+    finite &= fabs(at) <= DBL_MAX;
+    const double exact = in_cells(at, grid.low[axis], grid.size[axis], grid.float32);
+    const double index = round_to_cell(exact, grid.nearest);
+    inside &=
+        grid.cells ? (index >= 0) & (index < (*grid.cells)[axis]) : fabs(index) < kFarthestCell;
+    cells[kAxes - grid.axes + axis] = index;
+  }
+  if (!finite) return Fate::kNonFinite;
+  if (selected && !selected[point]) return Fate::kCropped;
+  if (!inside) return Fate::kOutOfRange;
+  cell = {int64_t(cells[0]), int64_t(cells[1]), int64_t(cells[2])};
+  return Fate::kOnGrid;
+}
+
+// Applies `origin: min` to the box of the cells, and returns what is to be subtracted from each.
+inline Extent shift_box(Box& box, const VoxelGrid& grid) {
+  Extent shift{};
+  for (int axis = 0; axis < kAxes && grid.shift_to_minimum && !box.empty(); ++axis) {
+    shift[axis] = std::exchange(box.low[1 + axis], 0);
+    box.high[1 + axis] -= shift[axis];
+  }
+  return shift;
+}
+
+inline Extent real_axes_first(Extent values, int axes) {
+  std::rotate(values.begin(), values.begin() + (kAxes - axes), values.end());
+  return values;
 }
 
 struct PointCounts {

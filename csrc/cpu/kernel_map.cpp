@@ -34,7 +34,7 @@ class alignas(64) TileMapper {
     tap_starts_.assign(1, 0);
     sources_.clear();
     targets_.clear();
-    if (&input_ == &output_ && is_identity()) {
+    if (&input_ == &output_ && geometry_.is_pointwise()) {
       for (int64_t row = 0; row < rows; ++row) {
         found_sources_[0][row] = first_row + row;
         found_targets_[0][row] = row;
@@ -55,12 +55,6 @@ class alignas(64) TileMapper {
 
  private:
   static constexpr int kLongestRun = 3;
-
-  bool is_identity() const {
-    return std::all_of(geometry_.windows.begin(), geometry_.windows.end(), [](const Window& w) {
-      return w.kernel == 1 && w.stride == 1 && w.padding == 0;
-    });
-  }
 
   Key* fields(int axis, int64_t tap) { return fields_[axis].data() + tap * kTileRows; }
 

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <vector>
 
+#include "common/neighbours.hpp"
 #include "cpu/key_set.hpp"
 
 namespace spcli::cpu {
@@ -14,8 +15,8 @@ namespace {
 // The output coordinates that one input coordinate reaches along an axis.
 class AxisReach {
  public:
-  AxisReach(const Window& window, bool transposed)
-      : window_(window), transposed_(transposed), divide_(window.stride) {
+  AxisReach(const Window& window, bool transposed, int64_t low, int64_t high)
+      : window_(window), transposed_(transposed), divide_(window.stride), low_(low), high_(high) {
     step_ = window.dilation / (transposed ? 1 : std::gcd(window.dilation, window.stride));
     if (transposed) return;
     by_remainder_.resize(window.stride);
@@ -25,20 +26,6 @@ class AxisReach {
       ++taps.count;
     }
   }
-
-  // Sets the bounds on what the inputs from `low` to `high` reach, within `size` if positive.
-  void bound(int64_t low, int64_t high, int64_t size) {
-    const int64_t last_tap = window_.kernel - 1;
-    low_ = transposed_ ? window_.fine(low, 0) : -divide_(window_.fine(0, last_tap) - low);
-    high_ = transposed_ ? window_.fine(high, last_tap) : divide_(high + window_.padding);
-    if (size > 0) {
-      low_ = std::max<int64_t>(low_, 0);
-      high_ = std::min(high_, size - 1);
-    }
-  }
-
-  int64_t low() const { return low_; }
-  int64_t high() const { return high_; }
 
   template <class Visit>
   void for_each(int64_t input, const Visit& visit) const {
@@ -66,10 +53,10 @@ class AxisReach {
   Window window_;
   bool transposed_;
   FloorDivider divide_;
+  int64_t low_;
+  int64_t high_;
   std::vector<Taps> by_remainder_;
   int64_t step_;
-  int64_t low_ = 0;
-  int64_t high_ = 0;
 };
 
 // The input rows from `begin` to `end` reach the output slab whose keys start with `prefix`.
@@ -118,13 +105,11 @@ std::vector<size_t> cut_into_tasks(const std::vector<Contribution>& contribution
 Sites output_sites(Device& device, const Sites& input, const Geometry& geometry,
                    const std::optional<Extent>& shape) {
   const int axes = input.axes();
-  Box box = input.layout().box();
+  const Box box = reached_box(input.layout().box(), geometry, shape);
   std::vector<AxisReach> reach;
   for (int axis = 0; axis < kAxes; ++axis) {
-    AxisReach& along = reach.emplace_back(geometry.windows[axis], geometry.transposed);
-    along.bound(box.low[1 + axis], box.high[1 + axis], shape ? (*shape)[axis] : 0);
-    box.low[1 + axis] = along.low();
-    box.high[1 + axis] = along.high();
+    reach.emplace_back(geometry.windows[axis], geometry.transposed, box.low[1 + axis],
+                       box.high[1 + axis]);
   }
   if (input.size() == 0 || box.empty()) return Sites(device, KeyLayout(Box{}, axes), axes, 0);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "common/neighbours.hpp"
 #include "common/reducer.hpp"
 
 namespace spcli::cpu {
@@ -18,30 +19,23 @@ struct Groups {
   Sites sites;
 };
 
-// Groups the rows that agree up to `last_column`.
-template <class Project>
-Groups group_rows(Device& device, const Sites& sites, int last_column, int axes,
-                  const Project& project) {
-  const int shift = sites.layout().shift(last_column);
+Groups group_rows(Device& device, const Sites& sites, bool by_column) {
+  require(!by_column || sites.axes() == 3, "only 3-D sites have columns");
+  const int shift = sites.layout().shift(by_column ? 2 : 0), axes = by_column ? 2 : sites.axes();
   const Key* keys = sites.keys();
   std::vector<int64_t> starts;
   for (int64_t row = 0; row < sites.size(); ++row) {
     if (row == 0 || keys[row] >> shift != keys[row - 1] >> shift) starts.push_back(row);
   }
   const Box& box = sites.layout().box();
-  const KeyLayout layout(Box{project(box.low), project(box.high)}, axes);
+  const KeyLayout layout(Box{group_site(box.low, by_column), group_site(box.high, by_column)},
+                         axes);
   Sites grouped(device, layout, axes, starts.size());
   for (size_t group = 0; group < starts.size(); ++group) {
-    grouped.keys()[group] = layout.pack(project(sites.site(starts[group])));
+    grouped.keys()[group] = layout.pack(group_site(sites.site(starts[group]), by_column));
   }
   starts.push_back(sites.size());
   return {std::move(starts), grouped};
-}
-
-Groups group_columns(Device& device, const Sites& sites) {
-  require(sites.axes() == 3, "only 3-D sites have columns");
-  return group_rows(device, sites, 2, 2,
-                    [](const Site& site) { return Site{site[0], 0, site[1], site[2]}; });
 }
 
 Pooled pool_groups(Device& device, const Groups& groups, const Matrix& input, Reducer reducer,
@@ -91,17 +85,15 @@ Buffer<float> pool(Device& device, const Matrix& input, const KernelMap& map, Re
 }
 
 Pooled pool_samples(Device& device, const Sites& sites, const Matrix& input, Reduction reduction) {
-  const Groups samples = group_rows(device, sites, 0, sites.axes(),
-                                    [](const Site& site) { return Site{site[0], 0, 0, 0}; });
-  return pool_groups(device, samples, input, {reduction}, 1);
+  return pool_groups(device, group_rows(device, sites, false), input, {reduction}, 1);
 }
 
 Pooled pool_columns(Device& device, const Sites& sites, const Matrix& input, Reduction reduction) {
-  return pool_groups(device, group_columns(device, sites), input, {reduction}, kTileRows);
+  return pool_groups(device, group_rows(device, sites, true), input, {reduction}, kTileRows);
 }
 
 Pooled stack_columns(Device& device, const Sites& sites, const Matrix& input, int64_t depth) {
-  const Groups columns = group_columns(device, sites);
+  const Groups columns = group_rows(device, sites, true);
   const int64_t channels = input.channels, width = channels * depth;
   const auto output = device.buffer<float>(columns.sites.size() * width);
   device.threads.run_ranges(columns.sites.size(), kTileRows, [&](int64_t begin, int64_t end, int) {

@@ -2,16 +2,12 @@
 
 #include <algorithm>
 #include <functional>
-#include <string>
 #include <vector>
+
+#include "common/neighbours.hpp"
 
 namespace spcli::cpu {
 namespace {
-
-Site read_site(const int32_t* coords, int64_t row, int axes) {
-  const int32_t* at = coords + row * (1 + axes);
-  return axes == 3 ? Site{at[0], at[1], at[2], at[3]} : Site{at[0], 0, at[1], at[2]};
-}
 
 std::vector<Key> repack(const Sites& sites, const KeyLayout& layout) {
   std::vector<Key> keys(sites.size());
@@ -19,32 +15,11 @@ std::vector<Key> repack(const Sites& sites, const KeyLayout& layout) {
   return keys;
 }
 
-bool has_neighbour(const Sites& sites, int64_t row) {
-  const KeyLayout& layout = sites.layout();
-  const Site site = sites.site(row);
-  const Key* end = sites.keys() + sites.size();
-  const Key below = layout.field(3, std::max(site[3] - 1, layout.box().low[3]));
-  const Key above = layout.field(3, std::min(site[3] + 1, layout.box().high[3]));
-  for (const int dx : {0, -1, 1}) {
-    for (const int dy : {0, -1, 1}) {
-      const Key column = layout.field(0, site[0]) | layout.field_or_none(1, site[1] + dx) |
-                         layout.field_or_none(2, site[2] + dy);
-      if (column == kNoKey) continue;
-      const Key* found = std::lower_bound(sites.keys(), end, column | below);
-      if (found == sites.keys() + row) ++found;
-      if (*found <= (column | above)) return true;
-    }
-  }
-  return false;
-}
-
 }  // namespace
 
 Sites::Sites(Device& device, const KeyLayout& layout, int axes, int64_t size)
     : layout_(layout), axes_(axes), size_(size) {
-  if (size > INT32_MAX) {
-    throw InputError(std::to_string(size) + " sites are more than the limit of 2^31 - 1");
-  }
+  check_site_count(size);
   keys_ = device.buffer<Key>(size + kLookahead);
   std::fill_n(keys_.data() + size, kLookahead, kEndKey);
 }
@@ -77,10 +52,7 @@ Buffer<int32_t> unpack_sites(Device& device, const Sites& sites) {
   const auto coords = device.buffer<int32_t>(sites.size() * (1 + axes));
   device.threads.run_ranges(sites.size(), kRowGrain, [&](int64_t begin, int64_t end, int) {
     for (int64_t row = begin; row < end; ++row) {
-      const Site site = sites.site(row);
-      int32_t* at = coords.data() + row * (1 + axes);
-      at[0] = site[0];
-      for (int axis = 0; axis < axes; ++axis) at[1 + axis] = site[kColumns - axes + axis];
+      write_site(sites.site(row), coords.data(), row, axes);
     }
   });
   return coords;
@@ -113,7 +85,8 @@ double isolated_share(const Sites& sites, int64_t samples) {
   samples = std::min(samples, sites.size());
   int64_t isolated = 0;
   for (int64_t i = 0; i < samples; ++i)
-    isolated += !has_neighbour(sites, i * sites.size() / samples);
+    isolated +=
+        !has_neighbour(sites.layout(), sites.keys(), sites.size(), i * sites.size() / samples);
   return samples > 0 ? static_cast<double>(isolated) / samples : 0;
 }
 

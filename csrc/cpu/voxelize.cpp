@@ -3,9 +3,7 @@
 #include "cpu/voxelize.hpp"
 
 #include <algorithm>
-#include <cfloat>
 #include <numeric>
-#include <string>
 #include <utility>
 
 #include "common/reducer.hpp"
@@ -31,34 +29,19 @@ struct Slot {
 Located locate(const Points& points, const VoxelGrid& grid, int64_t begin, int64_t end,
                Slot* slots) {
   Located found;
-  const int first_axis = kAxes - grid.axes;
   for (int64_t point = begin; point < end; ++point) {
-    bool finite = true, inside = true;
-    double cells[kAxes] = {};
-    for (const Column& column : points.features) finite &= std::abs(column[point]) <= FLT_MAX;
-    for (int axis = 0; axis < grid.axes; ++axis) {
-      const double position = points.position[axis][point];
-      finite &= std::abs(position) <= DBL_MAX;
-      const double exact = in_cells(position, grid.low[axis], grid.size[axis], grid.float32);
-      const double cell = round_to_cell(exact, grid.nearest);
-      inside &=
-          grid.cells ? (cell >= 0) & (cell < (*grid.cells)[axis]) : std::abs(cell) < kFarthestCell;
-      cells[first_axis + axis] = cell;
-    }
-    if (!finite) {
-      ++found.dropped.non_finite;
-    } else if (points.selected && !points.selected[point]) {
-      ++found.dropped.cropped;
-    } else if (inside) {
-      const Extent cell{int64_t(cells[0]), int64_t(cells[1]), int64_t(cells[2])};
+    Extent cell;
+    const Fate fate = place_point(grid, points.position.data(), points.features.data(),
+                                  points.features.size(), points.selected, point, cell);
+    if (fate == Fate::kOnGrid) {
       found.box.include(Site{0, cell[0], cell[1], cell[2]});
       slots[found.count++] = {cell, static_cast<uint32_t>(point)};
-    } else if (grid.cells) {
-      ++found.dropped.out_of_range;
-    } else {
-      throw InputError("a point lies over 2^51 voxels from the origin, far beyond int32");
     }
+    found.dropped.non_finite += fate == Fate::kNonFinite;
+    found.dropped.cropped += fate == Fate::kCropped;
+    found.dropped.out_of_range += fate == Fate::kOutOfRange;
   }
+  if (found.dropped.out_of_range > 0 && !grid.cells) throw InputError(kTooFar);
   return found;
 }
 
@@ -86,14 +69,7 @@ SortedPoints sort_into_cells(Device& device, const Points& points, const VoxelGr
     counts.cropped += part.dropped.cropped;
     counts.out_of_range += part.dropped.out_of_range;
   }
-  Extent shift{};
-  if (grid.shift_to_minimum && !box.empty()) {
-    for (int axis = 0; axis < kAxes; ++axis) {
-      shift[axis] = std::exchange(box.low[1 + axis], 0);
-      box.high[1 + axis] -= shift[axis];
-    }
-  }
-
+  const Extent shift = shift_box(box, grid);
   const KeyLayout layout(box, grid.axes);
   KeyedRows items{device.buffer<Key>(starts.back()), device.buffer<uint32_t>(starts.back())};
   device.threads.run(parts.size(), [&](int64_t part, int) {
@@ -104,8 +80,8 @@ SortedPoints sort_into_cells(Device& device, const Points& points, const VoxelGr
       items.rows[starts[part] + i] = point;
     }
   });
-  std::rotate(shift.begin(), shift.begin() + (kAxes - grid.axes), shift.end());
-  return {layout, sort_by_key(device, std::move(items), layout.bits()), counts, shift};
+  return {layout, sort_by_key(device, std::move(items), layout.bits()), counts,
+          real_axes_first(shift, grid.axes)};
 }
 
 // One voxel's points, as positions in the sorted list.
@@ -150,12 +126,7 @@ int64_t cap_voxels(const Buffer<uint32_t>& sorted_points, int64_t point_count, R
 }  // namespace
 
 Voxels voxelize(Device& device, const Points& points, const VoxelGrid& grid) {
-  require(grid.axes == 2 || grid.axes == 3, "a grid has two or three axes");
-  require(points.position.size() == static_cast<size_t>(grid.axes), "one column for each axis");
-  require(grid.max_points > 0 && grid.max_voxels > 0, "caps must be positive");
-  if (points.count > INT32_MAX) {
-    throw InputError(std::to_string(points.count) + " points are more than the limit of 2^31 - 1");
-  }
+  check_points(points, grid);
   SortedPoints sorted = sort_into_cells(device, points, grid);
   const KeyedRows& items = sorted.items;
   PointCounts& counts = sorted.counts;

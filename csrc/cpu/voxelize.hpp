@@ -7,13 +7,6 @@
 
 namespace spcli::cpu {
 
-struct Points {
-  int64_t count;
-  std::vector<Column> position;  // One for each axis of the grid.
-  std::vector<Column> features;
-  const bool* selected;  // Null selects all.
-};
-
 struct Voxels {
   Sites sites;
   Buffer<float> features;

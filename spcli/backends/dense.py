@@ -24,7 +24,6 @@ class Window:
     source: Array
     target: Array
     geometry: Geometry
-    pairs: int = 0  # A dense layer never finds them.
 
 
 class DenseBackend:
@@ -80,6 +79,13 @@ class DenseBackend:
 
     def kernel_map(self, source: Array, target: Array, geometry: Geometry) -> Window:
         return Window(source, target, geometry)
+
+    def count_pairs(self, pairs: Window) -> int:
+        ones = torch.ones(len(pairs.source), 1, dtype=torch.float64)
+        return int(_at_targets(ones, pairs, _window_sum(pairs.geometry), 1).sum())
+
+    def synchronize(self) -> None:
+        pass
 
     def convolve(self, features: Tensor, pairs: Window, layer: Any, epilogue: Epilogue) -> Stages:
         (weight, bias), operand, geometry = layer, self._operand(features), pairs.geometry

@@ -2,29 +2,36 @@
 
 import re
 
-from spcli.backends import cpu
+from spcli.backends import cpu, cuda
 from spcli.backends.protocol import Device
-from spcli.errors import SpcliError, listing
+from spcli.errors import DeviceError, SpcliError, listing
 from spcli.machine import default_threads
 
 MAX_THREADS = 1024
 
 
-def available_devices() -> list[str]:
+def cpu_devices() -> list[str]:
     return [f"cpu:{name}" for name in cpu.instruction_sets()]
+
+
+def gpu_devices() -> list[str]:
+    """Asking starts the driver."""
+    return [f"cuda:{index}" for index in range(cuda.gpu_count())]
+
+
+def full_name(name: str) -> str:
+    return {"cpu": cpu_devices()[0], "cuda": "cuda:0"}.get(name, name)
 
 
 def open_device(name: str = "cpu", threads: int | None = None) -> Device:
     if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise SpcliError(f"cannot run on {threads} threads", f"Give 1 to {MAX_THREADS}.")
-    available = available_devices()
-    hint = f"The devices here are: {listing(['cpu', *available])}."
-    if re.fullmatch(r"cuda(:[0-9]+)?", name):
-        device = "cuda:0" if name == "cuda" else name
-        raise SpcliError(f"{device} is not available: this build of spcli has no CUDA core", hint)
-    if name != "cpu" and name not in available:
-        known = name.removeprefix("cpu:") in cpu.INSTRUCTION_SETS and name.startswith("cpu:")
-        cause = "this processor lacks those instructions" if known else "there is no such device"
-        raise SpcliError(f"{name} is not available: {cause}", hint)
-    chosen = available[0] if name == "cpu" else name
-    return cpu.CpuBackend(chosen.removeprefix("cpu:"), threads or default_threads())
+    kind, _, which = full_name(name).partition(":")
+    if kind == "cuda" and re.fullmatch(r"[0-9]{1,4}", which):
+        return cuda.CudaBackend(int(which), threads or default_threads())
+    if kind == "cpu" and which in cpu.instruction_sets():
+        return cpu.CpuBackend(which, threads or default_threads())
+    known = kind == "cpu" and which in cpu.INSTRUCTION_SETS
+    cause = "this processor lacks those instructions" if known else "there is no such device"
+    choices = listing(["cpu", *cpu_devices(), "cuda", "cuda:N"])
+    raise DeviceError(f"{name} is not available: {cause}", f"The devices are: {choices}.")

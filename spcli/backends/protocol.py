@@ -16,7 +16,7 @@ from spcli.tensor import Array, Shape
 
 Sites = Any  # Has a length.
 Features = Any
-KernelMap = Any  # Has `pairs`: how many (input row, output row) pairs exist.
+KernelMap = Any
 Loaded = Any
 
 PRECISIONS = ("fp32", "fp16", "bf16")
@@ -61,6 +61,12 @@ class Backend(Protocol):
     def unite_sites(self, a: Sites, b: Sites) -> Sites: ...
 
     def kernel_map(self, source: Sites, target: Sites, geometry: Geometry) -> KernelMap: ...
+
+    def count_pairs(self, pairs: KernelMap) -> int:
+        """How many (input row, output row) pairs exist. Only reports ask."""
+
+    def synchronize(self) -> None:
+        """Wait for the work that has been started."""
 
     def convolve(
         self, features: Features, pairs: KernelMap, layer: Loaded, epilogue: Epilogue

@@ -47,8 +47,9 @@ def bench(
             tensor = given.tensor if given.cloud is None else model.voxelize(given.cloud).tensor
             voxelized = time.perf_counter()
             with located(source.name):
-                runs.append(model._execute(tensor).steps)
-            running.append(time.perf_counter() - voxelized)
+                model.run(tensor)
+                running.append(time.perf_counter() - voxelized)
+                runs.append(model._execute(tensor).steps)  # Apart, since measuring stalls a GPU.
             voxelizing.append(voxelized - started)
         steps = [
             replace(same[0], seconds=median(step.seconds for step in same))

@@ -19,7 +19,7 @@ Against = Annotated[
     Option(
         metavar="OTHER",
         help="dense, dense:tf32, spconv, a device such as cpu:avx2, a precision such as fp16, "
-        "or saved results or a dump.  [default: dense]",
+        "or saved results or a dump.  [default: cuda, or without a GPU dense]",
     ),
 ]
 Shrink = Annotated[
@@ -56,13 +56,13 @@ def diff(
     from spcli.cli import reports, verdicts
     from spcli.cli.progress import showing_progress
     from spcli.diff.shrink import FILES
-    from spcli.diff.sides import diff_model, is_runnable
+    from spcli.diff.sides import default_side, diff_model, is_runnable
     from spcli.formats.files import check_target
     from spcli.jobs.inputs import read_input
     from spcli.jobs.sources import Source, find_sources
 
     model, reader, sources = network.load(config), clouds.reader(), find_sources(inputs)
-    declared, other = theirs.declared(), against or "dense"
+    declared, other = theirs.declared(), against or default_side(model)
     if sources.is_batch and (shrink or plot):
         raise SpcliError("--shrink and --plot take one input")
     if sources.is_batch and not is_runnable(other) and not Path(other).is_dir():
@@ -93,7 +93,7 @@ def diff(
     if as_json:
         output.print_json(report)
         return verdicts.exit_code(report, allow)
-    default = ", the default where there is no GPU" * (against is None)
+    default = ", the default where there is no GPU" * (against is None and other == "dense")
     output.say(f"A: {reports.model_line(report)}\nB: {report.get('against', other)}{default}\n")
     if sources.is_batch:
         verdicts.print_files(report)

@@ -43,7 +43,7 @@ Overrides = Annotated[
     Option("--set", metavar="KEY.PATH=VALUE", help="Change a value of the config. Repeatable."),
 ]
 DeviceName = Annotated[
-    str, Option("--device", metavar="DEVICE", help="cpu, or cpu:ISA such as cpu:avx2.")
+    str, Option("--device", metavar="DEVICE", help="cpu, cpu:ISA such as cpu:avx2, cuda or cuda:N.")
 ]
 Threads = Annotated[
     int | None, Option(metavar="N", help="CPU threads.  [default: the processors available]")

@@ -8,7 +8,7 @@ from typing import Any
 from spcli.api import Model
 from spcli.cli import output
 from spcli.engine import StepReport
-from spcli.errors import SpcliError, sizes
+from spcli.errors import DeviceError, SpcliError, sizes
 from spcli.jobs.inference import model_facts
 from spcli.jobs.inputs import Input
 from spcli.jobs.sources import Source, Sources
@@ -30,7 +30,7 @@ def report_files(
         try:
             reports.append({"path": source.name, "status": "ok", **work(source, target)})
         except SpcliError as error:
-            if not sources.is_batch:
+            if not sources.is_batch or isinstance(error, DeviceError):
                 raise
             output.print_error(error)
             reports.append({"path": source.name, "status": "failed", "error": str(error)})

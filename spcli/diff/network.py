@@ -1,7 +1,7 @@
 """A network against another backend or a dump, with the same input for each layer on both sides."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from spcli.diff.layout import Layout, declared_rows
 from spcli.diff.rows import Rows
 from spcli.diff.segments import Lab, Segment
 from spcli.engine import Program
-from spcli.errors import SpcliError, located
+from spcli.errors import DeviceError, SpcliError, located
 from spcli.formats.dumps import Entry
 from spcli.model.blocks import INPUT
 from spcli.rounding import coarsest
@@ -170,14 +170,24 @@ class NetworkDiff:
         self, segment: Segment | None, inputs: dict[str, SparseTensor], whole: Rows
     ) -> tuple[Rows, Lab | None]:
         if segment is not None:
-            with suppress(SpcliError):  # Their tensors may not fit together, as for a concat.
+            with _unless_refused():  # Their tensors may not fit together, as for a concat.
                 result = Rows.of(self._program.rerun(segment.nodes, inputs))
                 return result, Lab(segment, self._program.weights, inputs, self._lab_backend)
         return whole, None
 
 
+@contextmanager
+def _unless_refused() -> Iterator[None]:
+    try:
+        yield
+    except DeviceError:
+        raise
+    except SpcliError:
+        pass
+
+
 def _as_far_as_it_goes(run: Iterator[tuple[str, SparseTensor]]) -> Iterator[SparseTensor]:
-    with suppress(SpcliError):  # Once its sites have gone astray, a concat may refuse them.
+    with _unless_refused():  # Once its sites have gone astray, a concat may refuse them.
         yield from (tensor for _, tensor in run)
 
 

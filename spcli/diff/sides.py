@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from spcli.api import Model
-from spcli.backends.devices import open_device
+from spcli.backends.devices import gpu_devices, open_device
 from spcli.backends.protocol import PRECISIONS
 from spcli.diff.comparison import Comparison, lacking
 from spcli.diff.layout import Layout
@@ -36,6 +36,12 @@ class Declared:
     def precision_of(self, entry: Entry) -> str:
         stated = self.precision or entry.meta.get("precision")
         return stated if isinstance(stated, str) and stated in UNIT else "fp32"
+
+
+def default_side(model: Model) -> str:
+    if model.device.startswith("cuda"):
+        return "cpu"
+    return "cuda" if gpu_devices() else "dense"
 
 
 def is_runnable(against: str) -> bool:

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 import spcli
-from spcli.backends.devices import available_devices
+from spcli.backends.devices import cpu_devices, gpu_devices
 
-DEVICES = available_devices()
+DEVICES = [*gpu_devices()[:1], *cpu_devices()]
 
 
 def write_config(layers=(), path="net.yaml", **sections):

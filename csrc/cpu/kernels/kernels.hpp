@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "common/numerics.hpp"
+#include "common/epilogue.hpp"
 
 namespace spcli::cpu {
 
@@ -23,21 +23,6 @@ struct TileProduct {
   const float* weights;  // [tap][panel][input channel][the panel's output channels]
   int64_t width;         // Output channels, padded to whole vectors.
   float* sums;           // [tile row][width], added to.
-};
-
-// The steps that follow a sum, in their order. A null pointer leaves one out.
-struct Epilogue {
-  const float* bias = nullptr;
-  float* after_bias = nullptr;  // The `after_` arrays are extra stores, for taps.
-  const float* scale = nullptr;
-  const float* shift = nullptr;
-  float* after_norm = nullptr;
-  const float* residual = nullptr;
-  float* after_residual = nullptr;
-  Activation activation = Activation::kNone;
-  float slope = 0;
-  float* output = nullptr;
-  int64_t channels = 0;
 };
 
 // A bit for each of a row's channels that is not zero. A wider row has several masks.

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "cuda/kernel_map.hpp"
+#include "cuda/pointwise.hpp"
+
+namespace spcli::cuda {
+
+struct Pooled {
+  Sites sites;
+  Matrix features;
+};
+
+// Each does what its namesake in cpu/pooling.hpp does, in the same order.
+Matrix pool(Device& device, const Matrix& input, const KernelMap& map, Reduction reduction);
+Pooled pool_samples(Device& device, const Sites& sites, const Matrix& input, Reduction reduction);
+Pooled pool_columns(Device& device, const Sites& sites, const Matrix& input, Reduction reduction);
+Pooled stack_columns(Device& device, const Sites& sites, const Matrix& input, int64_t depth);
+
+}  // namespace spcli::cuda
