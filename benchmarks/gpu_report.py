@@ -23,6 +23,14 @@ TOTAL_SECONDS = 570
 SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
 
 
+_OBJECT = re.compile(r"^\{\n.*?^\}$", re.MULTILINE | re.DOTALL)
+
+
+def _objects(output: str) -> list[Any]:
+    """The indented JSON objects, among which a peer may print remarks of its own."""
+    return [json.loads(text) for text in _OBJECT.findall(output)]
+
+
 class Report:
     def __init__(self, scratch: Path) -> None:
         self._scratch, self._deadline = scratch, time.monotonic() + TOTAL_SECONDS
@@ -30,7 +38,7 @@ class Report:
         self._environment["PYTHONPATH"] = str(scratch / "site")
         self.steps: dict[str, dict[str, Any]] = {}
 
-    def run(self, name: str, limit: float, *command: object, gives_json: bool = False) -> bool:
+    def run(self, name: str, limit: float, *command: object) -> bool:
         started = time.monotonic()
         limit = max(0.1, min(limit, self._deadline - started))
         step: dict[str, Any] = {"status": "failed"}
@@ -45,16 +53,12 @@ class Report:
             )
         except FileNotFoundError:
             step["status"] = "not installed"
-        except subprocess.TimeoutExpired:
-            step["status"] = "out of time"
+        except subprocess.TimeoutExpired as stopped:
+            step |= {"status": "out of time", "results": _objects((stopped.stdout or b"").decode())}
         else:
             step["status"] = "failed" if done.returncode else "passed"
-            step["output"] = (done.stdout * (not gives_json) + done.stderr)[-6000:]
-            # A peer may print remarks of its own first.
-            if gives_json and (
-                found := re.search(r"^\{\n.*", done.stdout, re.MULTILINE | re.DOTALL)
-            ):
-                step["result"] = json.JSONDecoder().raw_decode(found[0])[0]
+            step["output"] = (_OBJECT.sub("", done.stdout) + done.stderr)[-6000:]
+            step["results"] = _objects(done.stdout)
         self.steps[name] = step | {"seconds": round(time.monotonic() - started, 1)}
         print(f"{name}: {step['status']}", file=sys.stderr)
         return bool(step["status"] == "passed")
@@ -81,8 +85,10 @@ class Report:
         if not self.build():
             return
         doctor = sys.executable, "-m", "spcli", "doctor", "--full", "--require", device
-        self.run("doctor", 60, *doctor, "--json", gives_json=True)
-        devices = self.steps["doctor"].get("result", {}).get("devices", ())
+        self.run("doctor", 60, *doctor, "--json")
+        devices = [
+            d for result in self.steps["doctor"].get("results", ()) for d in result["devices"]
+        ]
         if not any(d["name"].startswith(device) and d["status"] != "unavailable" for d in devices):
             return
         tests = (ROOT / "tests" / f"test_{name}.py" for name in ("cuda", "numerics", "promises"))
@@ -100,7 +106,7 @@ class Report:
         )
         benchmark = sys.executable, ROOT / "benchmarks/on_gpu.py", "--device", device
         rounds = 20 if device.startswith("cuda") else 1
-        self.run("benchmark", 240, *benchmark, "--rounds", rounds, gives_json=True)
+        self.run("benchmark", 240, *benchmark, "--rounds", rounds)
         for tool in SANITIZERS:
             self.run(tool, 60, "compute-sanitizer", "--tool", tool, "--error-exitcode", 9, *doctor)
 

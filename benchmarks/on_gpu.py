@@ -1,4 +1,4 @@
-"""Time three presets on a GPU beside the peers that are installed, and print JSON.
+"""Time three presets on a GPU beside the peers that are installed, and print JSON for each.
 
     python benchmarks/on_gpu.py [--device cuda] [--rounds N]
 
@@ -69,12 +69,11 @@ def main() -> None:
     torch.backends.cuda.matmul.allow_tf32 = False
     simulator = runpy.run_path(str(Path(__file__).parent.parent / "samples/simulate.py"))
     cloud = spcli.PointCloud(simulator["sweep"](0, 64, 2048))
-    results = [
-        measure(preset, precision, cloud, arguments.device, arguments.rounds)
-        for preset in COMPARED
-        for precision in TYPES
-    ]
-    print(json.dumps({"results": results}, indent=1))
+    # torch's fp16 on a CPU is too slow to wait for.
+    for precision in ["fp16", "fp32"] if arguments.device.startswith("cuda") else ["fp32"]:
+        for preset in COMPARED:
+            result = measure(preset, precision, cloud, arguments.device, arguments.rounds)
+            print(json.dumps(result, indent=1), flush=True)
 
 
 if __name__ == "__main__":

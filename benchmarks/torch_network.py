@@ -45,15 +45,20 @@ def _pairs(fine: Tensor, coarse: Tensor, geometry: Geometry) -> _Pairs:
     rows = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
     found = keys[rows] == wanted
     counts = found.sum(1).tolist()
-    return list(zip(rows[found].split(counts), found.nonzero()[:, 1].split(counts), strict=True))
+    return list(
+        zip(
+            torch.split(rows[found], counts),
+            torch.split(found.nonzero()[:, 1], counts),
+            strict=True,
+        )
+    )
 
 
 def _coarse_sites(fine: Tensor, geometry: Geometry, shape: tuple[int, ...] | None) -> Tensor:
     moved, stride = fine[:, 1:] - _offsets(geometry, fine), fine.new_tensor(geometry.stride)
     limit = fine.new_tensor(shape or (_FIELD,) * 3) * stride
-    keys = _keys(
-        moved[((moved % stride == 0) & (moved >= 0) & (moved < limit)).all(-1)] // stride
-    ).unique()
+    reached = ((moved % stride == 0) & (moved >= 0) & (moved < limit)).all(-1)
+    keys = torch.unique(_keys(moved[reached] // stride))
     return torch.stack([keys * 0, keys // _FIELD**2, keys // _FIELD % _FIELD, keys % _FIELD], 1)
 
 

@@ -33,7 +33,11 @@ class SparseLayer:
 
 def _library(value: Any) -> str | None:
     homes = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
-    known = ("spconv", "torchsparse", "MinkowskiEngine")
+    known = (
+        "spconv",
+        "torchsparse",
+        "Minkowski",
+    )  # The last has a top-level module for each class.
     return next((name for home in homes for name in known if home.startswith(name)), None)
 
 
@@ -53,7 +57,7 @@ def as_sparse(value: Any) -> Sparse | None:
         shape = tuple(map(int, value.spatial_shape))
         return Sparse(value.features, value.indices.cpu().numpy().copy(), shape)
     coords = value.C.cpu().numpy().copy()
-    if library == "MinkowskiEngine":
+    if library == "Minkowski":
         coords[:, 1:] //= np.array(value.tensor_stride, coords.dtype)
     elif _is_old_torchsparse():
         coords = np.roll(coords, 1, axis=1)
@@ -68,7 +72,7 @@ def as_sparse_layer(module: Any, given: Any) -> SparseLayer | None:
         return _spconv_layer(module)
     if library == "torchsparse" and _is(module, "Conv3d"):
         return _torchsparse_layer(module, given)
-    if library == "MinkowskiEngine" and hasattr(module, "kernel_generator"):
+    if library == "Minkowski" and hasattr(module, "kernel_generator"):
         return _minkowski_layer(module, given)
     return None
 
