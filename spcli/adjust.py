@@ -1,15 +1,15 @@
 """Bringing a cloud into a model's frame, and giving it the fields that the model needs."""
 
-import copy
 from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from spcli import surfaces
 from spcli.cloud import Adjustments, PointCloud, canonical_name
 from spcli.errors import SpcliError, located
 from spcli.expression import Expression
-from spcli.tensor import AXIS_NAMES, Array, read_only
+from spcli.tensor import AXIS_NAMES, Array
 
 _NORMALS = (("nx", "ny", "nz"), ("normal_x", "normal_y", "normal_z"))
 
@@ -21,14 +21,18 @@ def adjust_cloud(
     transform: ArrayLike | None = None,
     recenter: bool = False,
     crop: ArrayLike | None = None,
+    remove_outliers: bool = False,
+    normals: bool = False,
 ) -> PointCloud:
     """Return the cloud with these steps applied in this order, in float64.
 
     `fields` maps names to expressions of the cloud's own fields. `transform` is a 4x4 matrix that
     multiplies column vectors. `recenter` moves the median point to the origin. `crop` is (xmin,
     ymin, zmin, xmax, ymax, zmax): points outside it keep their place, and voxelizing drops them.
+    All are in the cloud's own units. `remove_outliers` drops stray points likewise, and `normals`
+    estimates `nx`, `ny` and `nz`; these two need Open3D.
     """
-    if not fields and transform is None and not recenter and crop is None:
+    if not (fields or recenter or remove_outliers or normals) and transform is crop is None:
         return cloud
     if cloud._adjustments != Adjustments():
         raise SpcliError(f"{cloud.source}: the cloud is adjusted already; do it all in one call")
@@ -48,14 +52,30 @@ def adjust_cloud(
         for axis, middle in zip(AXIS_NAMES, centre, strict=True):
             columns[axis] = columns[axis].astype(np.float64) - middle
 
-    adjusted = copy.copy(cloud)
-    adjusted._fields = {name: read_only(column) for name, column in columns.items()}
-    adjusted._selected = None if box is None else _inside(columns, box)
+    selected, outliers = None if box is None else _inside(columns, box), None
+    if remove_outliers or normals:
+        xyz = np.stack([columns[axis] for axis in AXIS_NAMES], axis=1, dtype=np.float64)
+        usable: Array = np.logical_and.reduce(np.isfinite(xyz).T) & (
+            True if selected is None else selected
+        )
+        if remove_outliers:
+            stray = np.flatnonzero(usable)[~surfaces.inliers(xyz[usable])]
+            selected = np.ones(len(xyz), bool) if selected is None else selected
+            selected[stray], usable[stray], outliers = False, False, len(stray)
+        if normals:
+            found = np.zeros(xyz.shape, np.float32)
+            found[usable] = surfaces.normals(xyz[usable])
+            columns |= dict(zip(_NORMALS[0], found.T, strict=True))
+
+    adjusted = cloud._with_fields(columns)
+    adjusted._selected = selected
     adjusted._adjustments = Adjustments(
         supplied,
         None if matrix is None else matrix.tolist(),
         centre,
         None if box is None else box.tolist(),
+        outliers,
+        normals,
     )
     return adjusted
 

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from spcli.errors import SpcliError, listing
 from spcli.tensor import AXIS_NAMES, Array, read_only
+from spcli.units import Crs, Units
 
 COLORS = ("r", "g", "b")
 _ALIASES = {"red": "r", "green": "g", "blue": "b"}
@@ -25,6 +26,17 @@ class Adjustments:
     transform: list[list[float]] | None = None
     recenter: list[float] | None = None  # What was subtracted.
     crop: list[float] | None = None
+    outliers: int | None = None  # How many were removed.
+    normals: bool = False
+
+
+@dataclass(frozen=True)
+class LasSource:
+    """What it takes to write a LAS file's points again as they were."""
+
+    header: Any
+    records: Array
+    crs: Crs
 
 
 class PointCloud:
@@ -39,6 +51,14 @@ class PointCloud:
         self.color_scale, self._color_scale_inferred = _color_scale(self._fields)
         self._adjustments = Adjustments()
         self._selected: Array | None = None  # The points inside a crop.
+        self._units: Units | None = None
+        self._crs: Crs | None = None
+        self._las: LasSource | None = None
+
+    @property
+    def units(self) -> Units | None:
+        """What x, y and z count, if the file or the caller says. Voxelizing converts to metres."""
+        return self._units or (self._crs.units if self._crs else None)
 
     @property
     def fields(self) -> Mapping[str, Array]:
@@ -49,6 +69,11 @@ class PointCloud:
         """[N, 3]: float32 where that holds the file's values, else float64."""
         columns = [self._fields[axis] for axis in AXIS_NAMES]
         return np.stack(columns, axis=1, dtype=np.result_type(np.float32, *columns))
+
+    @property
+    def _finite(self) -> Array:
+        x, y, z = (np.isfinite(self._fields[axis]) for axis in AXIS_NAMES)
+        return x & y & z
 
     def __len__(self) -> int:
         return len(self._fields["x"])
@@ -78,7 +103,15 @@ class PointCloud:
         taken = copy.copy(self)
         taken._fields = {name: read_only(values[points]) for name, values in self._fields.items()}
         taken._selected = None if self._selected is None else self._selected[points]
+        taken._las = self._las and replace(self._las, records=self._las.records[points])
         return taken
+
+    def _with_fields(self, fields: Mapping[str, Array]) -> "PointCloud":
+        changed = copy.copy(self)
+        changed._fields = {name: read_only(values) for name, values in fields.items()}
+        if any(fields[axis] is not self._fields[axis] for axis in AXIS_NAMES):
+            changed._las = None  # Its scales, offsets and CRS are those of the old coordinates.
+        return changed
 
     def _key(self, name: str) -> str | None:
         """The field that a name stands for, in any letter case."""

@@ -16,14 +16,20 @@ def describe_cloud(cloud: PointCloud) -> dict[str, Any]:
     xyz = cloud.xyz
     xyz = xyz[np.isfinite(xyz).all(axis=1)]
     spacing = point_spacing(xyz)
+    units = cloud.units
+    metres = 1 if units is None else units.metres and units.metres[0]
     return {
+        "units": units and str(units),
+        "crs": units and units.crs,
         "points": len(cloud),
         "finite": len(xyz),
         "fields": list(cloud.fields),
         "min": xyz.min(axis=0).tolist() if len(xyz) else None,
         "max": xyz.max(axis=0).tolist() if len(xyz) else None,
         "spacing": spacing,
-        "suggested_voxel_size": None if spacing is None else suitable_voxel_size(spacing),
+        "suggested_voxel_size": suitable_voxel_size(spacing * metres)
+        if spacing and metres
+        else None,
         "color_scale": cloud.color_scale,
         "color_scale_inferred": cloud._color_scale_inferred,
         "field_details": [describe_field(name, values) for name, values in cloud.fields.items()],

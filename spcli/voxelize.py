@@ -35,7 +35,7 @@ class PointCounts:
 FATES = {
     "kept": "kept",
     "non_finite": "non-finite",
-    "cropped": "cropped",
+    "cropped": "cropped or stray",
     "out_of_range": "out of range",
     "over_voxel_cap": "over the voxel cap",
     "over_point_cap": "over the point cap",
@@ -55,6 +55,7 @@ class Voxels:
 
 def voxelize(cloud: PointCloud, grid: Grid, device: Device) -> Voxels:
     with located(cloud.source):
+        cloud = _in_metres(cloud)
         position = [_as_float(cloud[axis]) for axis in AXIS_NAMES[: grid.axes]]
         features = [
             _feature_column(cloud, grid, feature, expression)
@@ -79,6 +80,22 @@ def voxelize(cloud: PointCloud, grid: Grid, device: Device) -> Voxels:
     for doubt in _doubts(cloud, grid, raw, voxels):
         warn(f"{cloud.source}: {doubt}")
     return voxels
+
+
+def _in_metres(cloud: PointCloud) -> PointCloud:
+    if (units := cloud.units) is None or units.metres == (1, 1, 1):
+        return cloud
+    if units.metres is None:
+        raise SpcliError(
+            f"its coordinates are in degrees ({units.crs or 'by its CRS'}), not lengths",
+            "Reproject it first, for example to its UTM zone: pdal translate in.laz out.laz "
+            "reprojection --filters.reprojection.out_srs=EPSG:326NN\n"
+            "If the CRS is wrong, pass --units.",
+        )
+    per_axis = zip(AXIS_NAMES, units.metres, strict=True)
+    return cloud._with_fields(
+        {**cloud.fields, **{a: cloud[a] * np.float64(m) for a, m in per_axis}}
+    )
 
 
 def _as_float(column: Array) -> Array:

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -192,3 +193,30 @@ def test_doctor_in_full_and_a_required_device(cli, monkeypatch):
 def test_an_install_without_cuda_says_how_to_add_it(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "spcli._cuda", None)
     cli.refuses("run", "second", SAMPLE, "--device", "cuda", says=["cuda:0", "nvcc"])
+
+
+def test_without_open3d_or_a_screen(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "open3d", None)
+    monkeypatch.delenv("DISPLAY", raising=False)
+    monkeypatch.delenv("WAYLAND_DISPLAY", raising=False)
+    cli.refuses("info", SAMPLE, "--normals", says=["--normals needs Open3D"])
+    cli.refuses("view", SAMPLE, says=["-o FILE.png"])
+    cli("view", SAMPLE, "-o", "a.png")
+
+
+@pytest.mark.parametrize("suffix", ["pcd", "ply", "laz"])
+def test_a_header_that_claims_a_trillion_points_is_refused_within_a_gigabyte(cli, suffix):
+    write_scan("scan.bin")
+    cli("convert", "scan.bin", path := Path(f"a.{suffix}"))
+    content, claim = path.read_bytes(), 10**12
+    if suffix == "laz":
+        path.write_bytes(content[:247] + claim.to_bytes(8, "little") + content[255:])
+    else:
+        path.write_bytes(content[:400].replace(b" 2000\n", b" %d\n" % claim) + content[400:])
+    limit = resource.RLIMIT_AS, (2**30, 2**30)
+    few_threads = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    done = python(
+        "-m", "spcli", "info", path, preexec_fn=lambda: resource.setrlimit(*limit), env=few_threads
+    )
+    assert done.returncode == 2
+    assert "1,000,000,000,000 points" in done.stderr

@@ -33,10 +33,11 @@ def bench(
     """
     from spcli.cli import reports
     from spcli.jobs.inputs import read_input
-    from spcli.jobs.sources import Source, find_sources
+    from spcli.jobs.sources import Source
     from spcli.machine import processor_name
 
-    model, reader, sources = network.load(config), clouds.reader(), find_sources(inputs)
+    model, reader = network.load(config), clouds.reader()
+    sources = reader.sources(inputs)
     report = reports.model_report(model) | {"processor": processor_name(), "repeat": repeat}
 
     def work(source: Source, _: Path | None) -> dict[str, Any]:

@@ -28,9 +28,10 @@ def check(
     from spcli.cli.progress import showing_progress
     from spcli.diff.invariance import check_model
     from spcli.jobs.inputs import read_input
-    from spcli.jobs.sources import Source, find_sources
+    from spcli.jobs.sources import Source
 
-    model, reader, sources = network.load(config), clouds.reader(), find_sources(inputs)
+    model, reader = network.load(config), clouds.reader()
+    sources = reader.sources(inputs)
     report = reports.model_report(model)
 
     def work(source: Source, _: Path | None) -> dict[str, Any]:

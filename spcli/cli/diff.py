@@ -59,9 +59,10 @@ def diff(
     from spcli.diff.sides import default_side, diff_model, is_runnable
     from spcli.formats.files import check_target
     from spcli.jobs.inputs import read_input
-    from spcli.jobs.sources import Source, find_sources
+    from spcli.jobs.sources import Source
 
-    model, reader, sources = network.load(config), clouds.reader(), find_sources(inputs)
+    model, reader = network.load(config), clouds.reader()
+    sources = reader.sources(inputs)
     declared, other = theirs.declared(), against or default_side(model)
     if sources.is_batch and (shrink or plot):
         raise SpcliError("--shrink and --plot take one input")

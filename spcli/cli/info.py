@@ -18,10 +18,11 @@ def info(inputs: CloudArguments, *, clouds: CloudOptions, as_json: Json = False)
     """
     from spcli.cli import reports
     from spcli.jobs.inputs import is_tensor_file
-    from spcli.jobs.sources import Source, find_sources
+    from spcli.jobs.sources import Source
     from spcli.statistics import describe_cloud
 
-    reader, sources = clouds.reader(), find_sources(inputs)
+    reader = clouds.reader()
+    sources = reader.sources(inputs)
 
     def work(source: Source, _: Path | None) -> dict[str, Any]:
         if source.path and is_tensor_file(source):
@@ -44,10 +45,12 @@ def info(inputs: CloudArguments, *, clouds: CloudOptions, as_json: Json = False)
 
 
 def _print_cloud(file: dict[str, Any]) -> None:
-    from spcli.cli.reports import print_adjustments
+    from spcli.cli.reports import label, print_adjustments
 
-    output.say(f"{file['path']}: {file['points']:,} points, {file['finite']:,} with finite x, y, z")
+    output.say(f"{label(file)}: {file['points']:,} points, {file['finite']:,} with finite x, y, z")
     print_adjustments(file["adjustments"])
+    if file["units"]:
+        output.say(f"Units: {file['units']}." + f" CRS: {file['crs']}." * bool(file["crs"]))
     details = file["field_details"]
     rows = [
         (
@@ -65,10 +68,10 @@ def _print_cloud(file: dict[str, Any]) -> None:
     if file["color_scale"]:
         told = ", told from their values" if file["color_scale_inferred"] else ""
         output.say(f"Colours have the full scale {file['color_scale']}{told}.")
-    if file["spacing"] is not None:
+    if (size := file["suggested_voxel_size"]) is not None:
         output.say(
             f"Point spacing is {file['spacing']:.3g} (median, to the nearest point). "
-            f"A voxel size of {file['suggested_voxel_size']:g} would suit."
+            f"A voxel size of {size:g}{' m' * bool(file['units'])} would suit."
         )
 
 

@@ -36,7 +36,15 @@ CloudArguments = Annotated[
 Json = Annotated[bool, Option("--json", help="Report as one JSON object.")]
 Output = Annotated[
     Path | None,
-    Option("--output", "-o", metavar="OUT", help="An .npz file for one input, else a folder."),
+    Option(
+        "--output",
+        "-o",
+        metavar="OUT",
+        help="For one input a file: .npz, or a cloud such as .laz. For several, a folder.",
+    ),
+]
+FileFormat = Annotated[
+    str | None, Option("--format", metavar="EXT", help="Of the files in a folder.  [default: npz]")
 ]
 Overrides = Annotated[
     list[str] | None,
@@ -103,12 +111,32 @@ class CloudOptions:
         str | None,
         Option(metavar="BOX", help="Then keep only xmin,ymin,zmin,xmax,ymax,zmax."),
     ] = None
+    remove_outliers: Annotated[
+        bool, Option("--remove-outliers", help="Then drop stray points, with Open3D.")
+    ] = False
+    normals: Annotated[bool, Option("--normals", help="Then estimate nx, ny, nz, with Open3D.")] = (
+        False
+    )
+    units: Annotated[
+        str | None,
+        Option(
+            metavar="UNIT", help="Of the coordinates: m, cm, mm, km, in, ft or us-ft. Two for xy,z."
+        ),
+    ] = None
+    decimal: Annotated[
+        str | None, Option(metavar="MARK", help="A text's decimal mark, where it is ambiguous.")
+    ] = None
+    topic: Annotated[str | None, Option(metavar="NAME", help="A bag's topic of clouds.")] = None
+    frame: Annotated[int | None, Option(min=0, metavar="N", help="One frame of a bag, from 0.")] = (
+        None
+    )
 
     def reader(self) -> "CloudReader":
         from spcli.adjust import checked_crop, checked_transform
         from spcli.expression import Expression
         from spcli.formats.matrix import parse_numbers, read_matrix
         from spcli.jobs.inputs import CloudReader
+        from spcli.units import parse_units
 
         supplied = pairs("--field", self.field, "NAME=EXPR, such as time=0")
         for name, text in supplied.items():
@@ -120,7 +148,12 @@ class CloudOptions:
             )
         with located("--crop"):
             box = None if self.crop is None else checked_crop(parse_numbers(self.crop))
-        return CloudReader(self.fields, self.dtype, supplied, matrix, self.recenter, box)
+        if self.units is not None:
+            parse_units(self.units)
+        adjustments = supplied, matrix, self.recenter, box, self.remove_outliers, self.normals
+        return CloudReader(
+            self.fields, self.dtype, *adjustments, self.units, self.decimal, self.topic, self.frame
+        )
 
 
 def pairs(flag: str, assignments: list[str] | None, form: str) -> dict[str, str]:

@@ -27,17 +27,24 @@ def report_files(
     """Do the work for each source. In a batch, a bad file is named and the rest go on."""
     reports = []
     for source, target in zip(sources.items, targets or [None] * len(sources.items), strict=True):
+        which: Report = {"path": source.name} | (
+            {} if source.frame is None else {"frame": source.frame}
+        )
         try:
-            reports.append({"path": source.name, "status": "ok", **work(source, target)})
+            reports.append({**which, "status": "ok", **work(source, target)})
         except SpcliError as error:
             if not sources.is_batch or isinstance(error, DeviceError):
                 raise
             output.print_error(error)
-            reports.append({"path": source.name, "status": "failed", "error": str(error)})
+            reports.append({**which, "status": "failed", "error": str(error)})
         else:
             if show:
                 show(reports[-1])
     return reports
+
+
+def label(file: Report) -> str:
+    return f"{file['path']}#{file['frame']}" if "frame" in file else str(file["path"])
 
 
 def exit_code(files: Sequence[Report]) -> int:
@@ -47,7 +54,7 @@ def exit_code(files: Sequence[Report]) -> int:
 def print_batch(files: Sequence[Report]) -> None:
     rows = [
         (
-            file["path"],
+            label(file),
             file["status"],
             file.get("points"),
             (file.get("point_counts") or {}).get("kept"),
@@ -89,6 +96,7 @@ def input_report(given: Input, grid: Grid | None) -> Report:
         "voxel_size": voxels.size,
         "grid_origin": voxels.origin,
         "adjustments": asdict(cloud._adjustments),
+        "units": cloud.units and str(cloud.units),
     }
     if rescaled_colors(cloud, grid):
         report["colors"] = {
@@ -106,6 +114,8 @@ def print_input(file: Report) -> None:
     size = sizes(f"{edge:g}" for edge in file["voxel_size"])
     output.say(f"{file['path']}: {file['points']:,} points in {file['voxels']:,} voxels of {size}")
     print_adjustments(file["adjustments"])
+    if file["units"] not in (None, "metre"):
+        output.say(f"Its units are {file['units']}. They were converted, so voxels are in metres.")
     if colors := file.get("colors"):
         told = " (told from their values)" if colors["inferred"] else ""
         output.say(
@@ -129,6 +139,10 @@ def print_adjustments(done: Mapping[str, Any]) -> None:
         steps.append(f"recentred on ({', '.join(str(output.number(v)) for v in done['recenter'])})")
     if done["crop"]:
         steps.append(f"cropped to [{', '.join(f'{end:.10g}' for end in done['crop'])}]")
+    if done["outliers"] is not None:
+        steps.append(f"{done['outliers']:,} stray points removed")
+    if done["normals"]:
+        steps.append("normals estimated")
     if steps:
         output.say(f"Adjusted: {'; '.join(steps)}.")
 

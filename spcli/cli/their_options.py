@@ -79,5 +79,5 @@ def check_picture(path: Path | None) -> None:
 
     if path is not None:
         if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise SpcliError(f"{path}: a plot is a .png, .svg or .pdf file")
+            raise SpcliError(f"{path}: a picture is a .png, .svg or .pdf file")
         check_target(path)

@@ -8,6 +8,7 @@ from spcli.cli.options import (
     CloudArguments,
     CloudOptions,
     DeviceName,
+    FileFormat,
     Json,
     Output,
     Overrides,
@@ -29,6 +30,7 @@ def voxelize(
     size: Size = None,
     config: ConfigOption = None,
     target: Output = None,
+    kind: FileFormat = None,
     overrides: Overrides = None,
     device: DeviceName = "cpu",
     threads: Threads = None,
@@ -38,10 +40,12 @@ def voxelize(
     """Turn clouds into voxels, and say where every point went.
 
     With --size the grid is unbounded, and a voxel's features are the mean x, y and z of its points.
+    To a cloud, such as a .laz, it writes the first point of each voxel.
 
     \b
     Examples:
       spcli voxelize sample:street --size 0.1
+      spcli voxelize tile.laz --size 0.5 -o thinned.laz
       spcli voxelize scan.bin -c second -o voxels.npz
       spcli voxelize scan.pcd --size 0.1 --set voxelize.features=x,y,z,intensity -o voxels.npz
     """
@@ -50,8 +54,10 @@ def voxelize(
     from spcli.cli import reports
     from spcli.formats.matrix import parse_numbers
     from spcli.formats.results import INPUT, Results, write_results
-    from spcli.jobs.inputs import Input
-    from spcli.jobs.sources import Source, find_sources, plan_outputs
+    from spcli.formats.writers import write_cloud
+    from spcli.jobs.inputs import voxelized
+    from spcli.jobs.labelling import thinned
+    from spcli.jobs.sources import Source, plan_outputs
     from spcli.model.config import config_from_text, load_config
 
     if (size is None) == (config is None):
@@ -68,20 +74,22 @@ def voxelize(
     if (grid := settings.grid) is None:
         raise SpcliError(f"{config} has no 'voxelize' section")
     backend, reader = open_device(device, threads), clouds.reader()
-    sources = find_sources(inputs, target)
+    sources = reader.sources(inputs, target)
 
     def work(source: Source, path: Path | None) -> dict[str, Any]:
-        cloud = reader.read(source)
-        voxels = voxelizer.voxelize(cloud, grid, backend)
-        given = Input(source, voxels.tensor, voxels.point_voxel, cloud, voxels)
-        if path is not None:
+        given = voxelized(source, reader, lambda cloud: voxelizer.voxelize(cloud, grid, backend))
+        voxels = given.voxels
+        assert given.original is not None and voxels is not None
+        if path is not None and path.suffix.lower() != ".npz":
+            write_cloud(path, thinned(given.original, voxels))
+        elif path is not None:
             used = {key: settings.resolved()[key] for key in ("version", "voxelize")}
             meta = given.meta() | {"device": backend.name, "config": used, "layers": []}
             write_results(path, Results({INPUT: voxels.tensor}, voxels.point_voxel, meta))
         return reports.input_report(given, grid) | {"output": path and str(path)}
 
     files = reports.report_files(
-        sources, work, None, plan_outputs(sources, target, [settings.path])
+        sources, work, None, plan_outputs(sources, target, kind, [settings.path])
     )
     if as_json:
         output.print_json({"device": backend.name, "files": files})
@@ -90,5 +98,7 @@ def voxelize(
     else:
         reports.print_input(files[0])
         if target:
-            output.say(f"\nWrote {INPUT} to {target}.")
+            output.say(
+                f"\nWrote {INPUT if target.suffix.lower() == '.npz' else 'the points'} to {target}."
+            )
     return reports.exit_code(files)

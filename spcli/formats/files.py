@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -30,11 +31,24 @@ def read_head(path: Path, size: int = 512) -> bytes:
         return file.read(size)
 
 
+def is_utf16(data: bytes) -> bool:
+    marked = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return marked or (len(data) >= 2 and (data[0] == 0) != (data[1] == 0))
+
+
+def is_text(head: bytes) -> bool:
+    """Binary numbers soon show a control character."""
+    if is_utf16(head):
+        head = head[2:].replace(b"\0", b"") if head.count(0) >= 0.4 * len(head) else b"\0"
+    ascii_share = sum(byte < 128 for byte in head) / max(len(head), 1)
+    return ascii_share > 0.7 and not re.search(rb"[\x00-\x08\x0e-\x19]", head)
+
+
 def decode_text(data: bytes) -> str:
     """Text as editors save it: UTF-8 or UTF-16, marked or not, or a Windows code page."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encodings = ["utf-16"]
-    elif len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
+    elif is_utf16(data):
         encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
     else:
         encodings = ["utf-8-sig", "cp1252"]

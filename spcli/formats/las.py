@@ -8,10 +8,11 @@ from typing import Any
 import laspy
 import numpy as np
 
+from spcli.cloud import LasSource
 from spcli.errors import SpcliError
 from spcli.formats import laz
-from spcli.formats.records import count_mismatch
-from spcli.tensor import Array
+from spcli.formats.records import Contents, count_mismatch
+from spcli.units import Crs
 
 _SHORTEST_HEADER = 227
 _RECORD_HEADER = 54
@@ -20,7 +21,7 @@ _EXTENDED_RECORD_HEADER = 60
 logging.getLogger("laspy").addHandler(logging.NullHandler())
 
 
-def read(path: Path) -> dict[str, Array]:
+def read(path: Path) -> Contents:
     size = path.stat().st_size
     with path.open("rb") as file:
         _check_layout(file.read(375), size)
@@ -35,7 +36,9 @@ def read(path: Path) -> dict[str, Array]:
             else:
                 _check_count(header, size)
             chunks = [chunk.array for chunk in reader.chunk_iterator(laz.MOST_POINTS_AT_ONCE)]
-        stored = np.concatenate(chunks) if chunks else np.zeros(0, header.point_format.dtype())
+            _read_extended_records(path, header, size)
+        chunks = chunks or [np.zeros(0, header.point_format.dtype())]
+        stored = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
         if len(stored) != header.point_count:
             raise count_mismatch(header.point_count, len(stored))
         points = laspy.ScaleAwarePointRecord(
@@ -44,11 +47,31 @@ def read(path: Path) -> dict[str, Array]:
         names = [
             name.lower() if name in "XYZ" else name for name in header.point_format.dimension_names
         ]
-        return {name: np.asarray(points[name]) for name in names}
+        fields = {name: np.asarray(points[name]) for name in names}
+        return Contents(fields, las=LasSource(header, stored, _crs(path, header)))
     except (SpcliError, MemoryError, KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # A panic in lazrs is not an Exception.
         raise SpcliError(f"the LAS data is damaged or cut short ({error})") from None
+
+
+def _read_extended_records(path: Path, header: Any, size: int) -> None:
+    with path.open("rb") as file:
+        end = header.start_of_first_evlr
+        for _ in range(header.number_of_evlrs):  # laspy would trust their sizes.
+            file.seek(min(end + 20, size))
+            end += _EXTENDED_RECORD_HEADER + int.from_bytes(file.read(8), "little")
+            if end > size:
+                raise count_mismatch(end, size, "bytes or more")
+        header.read_evlrs(file)
+
+
+def _crs(path: Path, header: Any) -> Crs:
+    records = [*header.vlrs, *(header.evlrs or ())]
+    texts = [r.string for r in records if isinstance(r, laspy.vlrs.known.WktCoordinateSystemVlr)]
+    entries = (key for record in records for key in getattr(record, "geo_keys", ()))
+    keys = {key.id: key.value_offset for key in entries if key.tiff_tag_location == 0}
+    return Crs(str(path), next(iter(texts), "").strip("\0 '"), keys)
 
 
 def _check_layout(head: bytes, size: int) -> None:
@@ -74,6 +97,3 @@ def _check_count(header: Any, size: int) -> None:
     present = (end - header.offset_to_point_data) // header.point_format.size
     if present != header.point_count:
         raise count_mismatch(header.point_count, present)
-    needed = header.start_of_first_evlr + header.number_of_evlrs * _EXTENDED_RECORD_HEADER
-    if header.number_of_evlrs and size < needed:
-        raise count_mismatch(needed, size, "bytes or more")

@@ -38,7 +38,7 @@ def read(path: Path) -> dict[str, Array]:
         columns = _compressed_records(data, start, fields, points)
     else:
         raise SpcliError(f"DATA is '{encoding[:40]}', not ascii, binary or binary_compressed")
-    return _unpack_colors(columns)
+    return unpack_colors(columns)
 
 
 def _read_header(data: bytes) -> tuple[Header, int]:
@@ -127,7 +127,7 @@ def _compressed_records(
     return columns
 
 
-def _unpack_colors(columns: dict[str, Array]) -> dict[str, Array]:
+def unpack_colors(columns: dict[str, Array]) -> dict[str, Array]:
     """Split `rgb` or `rgba`, whose four bytes are a colour whatever type they are declared as."""
     unpacked = {}
     for name, values in columns.items():

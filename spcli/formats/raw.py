@@ -26,9 +26,6 @@ def read(path: Path, names: Sequence[str] | None, dtype: np.dtype[Any] | None) -
     names = names or (_NUSCENES if path.name.lower().endswith(".pcd.bin") else _KITTI)
     dtype = np.dtype("<f4") if dtype is None else dtype
     data = np.fromfile(path, np.uint8)
-    head = data[:4096]
-    if len(head) >= 16 and (((head >= 32) & (head < 127)) | np.isin(head, (9, 10, 13))).all():
-        raise SpcliError("this is text, not binary points")
     if len(data) % (dtype.itemsize * len(names)):
         raise SpcliError(_uneven(len(data), dtype, len(names)), _advice(data, dtype))
     values = data.view(dtype)

@@ -1,4 +1,4 @@
-"""What PCD and PLY share: a text header, then one record for each point, as bytes or as text."""
+"""What readers share, above all a text header followed by one record for each point."""
 
 import re
 import warnings
@@ -8,11 +8,22 @@ from typing import Any
 
 import numpy as np
 
+from spcli.cloud import LasSource
 from spcli.errors import SpcliError
 from spcli.tensor import AXIS_NAMES, Array
+from spcli.units import Units
 
 MAX_HEADER_BYTES = 1 << 20
 MAX_VALUES_PER_POINT = 1 << 16
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a reader found, where that is more than fields."""
+
+    fields: dict[str, Array]
+    units: Units | None = None
+    las: LasSource | None = None
 
 
 @dataclass(frozen=True)

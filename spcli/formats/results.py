@@ -45,7 +45,7 @@ def read_results(path: PathLike) -> Results:
         meta = read_meta(archive)
         if not (names := tensor_names(archive)):
             raise SpcliError(f"there are no tensors among its arrays: {listing(archive)}")
-        tensors = {name: _read_tensor(archive, f"{name}/") for name in names}
+        tensors = {name: read_tensor(archive, f"{name}/") for name in names}
         return Results(tensors, archive.get("point_voxel"), meta)
 
 
@@ -53,13 +53,13 @@ def read_tensor_input(archive: Archive) -> tuple[SparseTensor, Array | None, dic
     """A network's input, with the point-to-voxel map and the meta that came with it."""
     meta = read_meta(archive)
     if "coords" in archive:
-        return _read_tensor(archive, ""), None, meta
+        return read_tensor(archive, ""), None, meta
     if INPUT not in tensor_names(archive):
         raise SpcliError(
             f"there is no tensor '{INPUT}', only {listing(tensor_names(archive))}",
             "Write one with `spcli voxelize`, or with `spcli run --tap input`.",
         )
-    return _read_tensor(archive, f"{INPUT}/"), archive.get("point_voxel"), meta
+    return read_tensor(archive, f"{INPUT}/"), archive.get("point_voxel"), meta
 
 
 def tensor_names(arrays: Mapping[str, Array]) -> list[str]:
@@ -85,7 +85,7 @@ def read_meta(archive: Archive) -> dict[str, Any]:
     return meta
 
 
-def _read_tensor(archive: Archive, prefix: str) -> SparseTensor:
+def read_tensor(archive: Archive, prefix: str) -> SparseTensor:
     if f"{prefix}features" not in archive:
         raise SpcliError(f"there is '{prefix}coords', but no '{prefix}features'")
     coords, features = archive[f"{prefix}coords"], archive[f"{prefix}features"]

@@ -1,8 +1,12 @@
 """Reading one source as a network's input, and recording how it was made."""
 
-from collections.abc import Callable, Mapping
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from spcli import __version__
 from spcli.adjust import adjust_cloud
@@ -15,12 +19,12 @@ from spcli.formats.files import file_hash
 from spcli.formats.numpy_clouds import holds_tensors
 from spcli.formats.random_tensor import random_tensor
 from spcli.formats.results import read_tensor_input
-from spcli.jobs.sources import Source
+from spcli.jobs.sources import Source, Sources, find_sources
 from spcli.tensor import Array, SparseTensor
 from spcli.voxelize import Voxels
 
 # What a results file keeps of the voxelized file that it was run from.
-_INHERITED = ("grid_origin", "voxel_size", "points", "adjustments")
+_INHERITED = ("grid_origin", "voxel_size", "points", "adjustments", "units")
 
 
 @dataclass(frozen=True)
@@ -33,23 +37,57 @@ class CloudReader:
     transform: Array | None = None
     recenter: bool = False
     crop: Array | None = None
+    remove_outliers: bool = False
+    normals: bool = False
+    units: str | None = None
+    decimal: str | None = None
+    topic: str | None = None
+    frame: int | None = None
 
     @property
     def adjusts(self) -> bool:
-        moved = self.transform is not None or self.crop is not None
-        return moved or self.recenter or bool(self.fields)
+        moved = self.transform is not None or self.crop is not None or self.recenter
+        return moved or self.remove_outliers or self.normals or bool(self.fields or self.units)
 
-    def read(self, source: Source) -> PointCloud:
+    def sources(self, arguments: Sequence[str], output: Path | None = None) -> Sources:
+        return find_sources(arguments, output, self.topic, self.frame)
+
+    def only_source(self, argument: str) -> Source:
+        first, *others = self.sources([argument]).items
+        if others:
+            kind = "files" if first.frame is None else "frames"
+            hint = "Name one." if first.frame is None else "Choose one with --frame N, from 0."
+            raise SpcliError(
+                f"{argument} holds {1 + len(others):,} {kind}, and this takes one", hint
+            )
+        return first
+
+    def read_as_it_is(self, source: Source) -> PointCloud:
         if source.path is None or source.partner is not None:
             raise SpcliError(f"{source.name} is a sparse tensor, not a cloud of points")
-        cloud = clouds.read_cloud(source.name, self.names, self.dtype)
+        return clouds.read_cloud(
+            source.name,
+            self.names,
+            self.dtype,
+            units=self.units,
+            decimal=self.decimal,
+            topic=self.topic,
+            frame=source.frame,
+        )
+
+    def adjust(self, cloud: PointCloud) -> PointCloud:
         return adjust_cloud(
             cloud,
             fields=self.fields,
             transform=self.transform,
             recenter=self.recenter,
             crop=self.crop,
+            remove_outliers=self.remove_outliers,
+            normals=self.normals,
         )
+
+    def read(self, source: Source) -> PointCloud:
+        return self.adjust(self.read_as_it_is(source))
 
 
 @dataclass(frozen=True)
@@ -59,13 +97,24 @@ class Input:
     point_voxel: Array | None = None
     cloud: PointCloud | None = None
     voxels: Voxels | None = None
+    original: PointCloud | None = None  # Before it was adjusted.
     inherited: Mapping[str, Any] = field(default_factory=dict)
 
     def meta(self) -> dict[str, Any]:
+        # Hashing a whole bag for each of its frames would take longer than the network.
         files = filter(None, [self.source.path, self.source.partner])
+        if self.source.frame is not None and self.original is not None:
+            parts = (np.ascontiguousarray(values).data for values in self.original.fields.values())
+            digest = hashlib.sha256(b"".join(parts)).hexdigest()
+        else:
+            digest = ":".join(map(file_hash, files))
         meta: dict[str, Any] = {
             "spcli_version": __version__,
-            "input": {"path": self.source.name, "sha256": ":".join(map(file_hash, files)) or None},
+            "input": {
+                "path": self.source.name,
+                "sha256": digest or None,
+                "frame": self.source.frame,
+            },
         }
         if self.cloud is None or self.voxels is None:
             return meta | {key: self.inherited.get(key) for key in _INHERITED}
@@ -74,6 +123,7 @@ class Input:
             "voxel_size": self.voxels.size,
             "points": asdict(self.voxels.counts),
             "adjustments": asdict(self.cloud._adjustments),
+            "units": self.cloud.units and asdict(self.cloud.units),
         }
 
 
@@ -87,17 +137,23 @@ def is_tensor_file(source: Source) -> bool:
             return holds_tensors(archive)
 
 
+def voxelized(
+    source: Source, reader: CloudReader, voxelize: Callable[[PointCloud], Voxels]
+) -> Input:
+    original = reader.read_as_it_is(source)
+    voxels = voxelize(cloud := reader.adjust(original))
+    return Input(source, voxels.tensor, voxels.point_voxel, cloud, voxels, original)
+
+
 def read_input(
     source: Source, reader: CloudReader, voxelize: Callable[[PointCloud], Voxels]
 ) -> Input:
     if source.path and not source.partner and not is_tensor_file(source):
-        cloud = reader.read(source)
-        voxels = voxelize(cloud)
-        return Input(source, voxels.tensor, voxels.point_voxel, cloud, voxels)
+        return voxelized(source, reader, voxelize)
     if reader.adjusts:
         raise SpcliError(
             f"{source.name} is voxelized already",
-            "--field, --transform, --recenter and --crop apply to clouds of points.",
+            "--field, --transform, --crop and their like apply to clouds of points.",
         )
     if source.path is None:
         return Input(source, random_tensor(source.name))

@@ -3,14 +3,23 @@
 import glob
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from spcli.errors import SpcliError, listing, located, warn
 from spcli.formats import random_tensor
-from spcli.formats.clouds import EXTENSIONS, SAMPLE_PREFIX, locate
+from spcli.formats.clouds import (
+    BAG,
+    EXTENSIONS,
+    SAMPLE_PREFIX,
+    detect_format,
+    is_bag_folder,
+    locate,
+)
 from spcli.formats.dumps import split_pair
 from spcli.formats.files import check_target
+from spcli.formats.labels import labels_beside
+from spcli.formats.writers import SUFFIXES
 
 
 @dataclass(frozen=True)
@@ -19,6 +28,14 @@ class Source:
     path: Path | None
     stem: str  # Of its output, with the subfolders to mirror.
     partner: Path | None = None  # The second of a pair of arrays.
+    frame: int | None = None  # Of a bag.
+
+    @property
+    def files(self) -> list[Path]:
+        """All that reading it may touch."""
+        is_scan = self.path is not None and self.path.suffix.lower() == ".bin"
+        labels = labels_beside(self.path) if self.path and is_scan else None
+        return [path for path in (self.path, self.partner, labels) if path]
 
 
 @dataclass(frozen=True)
@@ -27,7 +44,9 @@ class Sources:
     is_batch: bool  # Then -o names a folder, and one bad file does not stop the rest.
 
 
-def find_sources(arguments: Sequence[str], output: Path | None = None) -> Sources:
+def find_sources(
+    arguments: Sequence[str], output: Path | None, topic: str | None, frame: int | None
+) -> Sources:
     items: list[Source] = []
     arguments = list(_with_pairs_joined(arguments))
     is_batch = len(arguments) > 1
@@ -38,7 +57,7 @@ def find_sources(arguments: Sequence[str], output: Path | None = None) -> Source
                 items.append(Source(argument, None, "random"))
             elif pair := split_pair(argument):
                 items.append(Source(argument, pair[0], pair[0].stem, pair[1]))
-            elif path.is_dir():
+            elif path.is_dir() and not is_bag_folder(path):
                 items += _in_folder(path, output)
                 is_batch = True
             elif not path.exists() and any(mark in argument for mark in "*?["):
@@ -47,7 +66,32 @@ def find_sources(arguments: Sequence[str], output: Path | None = None) -> Source
             else:
                 file = locate(argument) if argument.startswith(SAMPLE_PREFIX) else path
                 items.append(Source(argument, file, file.stem))
-    return Sources(items, is_batch)
+    if frame is None and any(map(_is_bag, items)):
+        return Sources([each for item in items for each in _frames(item, topic, is_batch)], True)
+    return Sources([replace(item, frame=frame) for item in items], is_batch)
+
+
+def _is_bag(source: Source) -> bool:
+    try:
+        return source.path is not None and detect_format(source.path, stated_raw=True) is BAG
+    except (SpcliError, OSError):
+        return False  # Reading it will say what is wrong.
+
+
+def _frames(source: Source, topic: str | None, among_others: bool) -> list[Source]:
+    if source.path is None or not _is_bag(source):
+        return [source]
+    from spcli.formats.bags import count_frames
+
+    try:
+        with located(source.name):
+            if (count := count_frames(source.path, topic)) == 0:
+                raise SpcliError("the topic has no messages")
+    except SpcliError:
+        if among_others:
+            return [source]
+        raise
+    return [replace(source, stem=f"{source.stem}_{n:06d}", frame=n) for n in range(count)]
 
 
 def _with_pairs_joined(arguments: Sequence[str]) -> Iterator[str]:
@@ -71,17 +115,21 @@ def _walk(folder: Path, output: Path | None) -> Iterator[Path]:
     results = None if output is None else output.resolve()
     for root, folders, files in os.walk(folder, onerror=refuse):
         folders[:] = [f for f in folders if f[0] != "." and Path(root, f).resolve() != results]
-        yield from (Path(root, name) for name in files if name[0] != ".")
+        bags = [name for name in folders if is_bag_folder(Path(root, name))]
+        folders[:] = [name for name in folders if name not in bags]
+        yield from (Path(root, name) for name in (*files, *bags) if name[0] != ".")
 
 
 def _in_folder(folder: Path, output: Path | None) -> list[Source]:
     files = sorted(_walk(folder, output))
-    readable = [path for path in files if path.suffix.lower() in EXTENSIONS]
+    readable = [path for path in files if path.suffix.lower() in EXTENSIONS or path.is_dir()]
+    # Beside scans, such files are a data set's notes, poses and calibration.
+    readable = [path for path in readable if path.suffix.lower() != ".txt"] or readable
     if not readable:
         raise SpcliError(
             "the folder holds no clouds or tensors", f"spcli reads {listing(EXTENSIONS)}."
         )
-    if others := [path.name for path in files if path.suffix.lower() not in EXTENSIONS]:
+    if others := [path.name for path in sorted({*files} - {*readable}) if path.suffix != ".label"]:
         warn(f"{folder}: left out {len(others):,} files of other kinds: {listing(others, 3)}")
     return [Source(str(p), p, str(p.relative_to(folder).with_suffix(""))) for p in readable]
 
@@ -95,26 +143,32 @@ def _matching(pattern: str) -> list[Source]:
 
 
 def plan_outputs(
-    sources: Sources, output: Path | None, also_read: Sequence[Path | None] = ()
+    sources: Sources, output: Path | None, kind: str | None, also_read: Sequence[Path | None] = ()
 ) -> list[Path | None]:
     """Where each source's results go. Clashes are refused before any work is done."""
+    suffix = f".{(kind or 'npz').lower().lstrip('.')}"
+    if suffix not in SUFFIXES:
+        raise SpcliError(f"--format {kind} is not one of {listing(SUFFIXES)}")
     if output is None:
         return [None] * len(sources.items)
     with located(output):
-        if sources.is_batch and (output.is_file() or output.suffix.lower() == ".npz"):
-            raise SpcliError("with several inputs, a folder or a glob, -o names a folder")
-        if not sources.is_batch and (output.suffix.lower() != ".npz" or output.is_dir()):
-            raise SpcliError("with one input, -o names a file that ends in .npz")
+        names_a_file = output.suffix.lower() in SUFFIXES and not output.is_dir()
+        if sources.is_batch and (output.is_file() or names_a_file):
+            raise SpcliError("with several inputs, a folder, a glob or a bag, -o names a folder")
+        if not sources.is_batch and not names_a_file:
+            raise SpcliError(f"with one input, -o names a file that ends in {listing(SUFFIXES)}")
+        if not sources.is_batch and kind and suffix != output.suffix.lower():
+            raise SpcliError(f"--format {kind} contradicts its extension")
     taken: dict[Path, Source] = {}
     for source in sources.items:
-        target = output / f"{source.stem}.npz" if sources.is_batch else output
+        target = output / f"{source.stem}{suffix}" if sources.is_batch else output
         if target in taken:
             raise SpcliError(
                 f"{taken[target].name} and {source.name} would both be written to {target}",
                 "Rename one, or run them apart.",
             )
         taken[target] = source
-    read = (path for source in sources.items for path in (source.path, source.partner))
+    read = (path for source in sources.items for path in source.files)
     inputs = [path for path in (*read, *also_read) if path]
     check_target(*taken, inputs=inputs)
     return list(taken)

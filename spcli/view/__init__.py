@@ -1,0 +1,1 @@
+"""Showing clouds and results: in a window, or as a picture."""
