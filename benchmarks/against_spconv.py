@@ -164,7 +164,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="Measure spcli beside spconv.")
     parser.add_argument("scans", type=Path)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     print(
         f"{processor_name()}, {spcli.Model.load('second').device}, {arguments.threads} threads; "

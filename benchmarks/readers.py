@@ -48,7 +48,7 @@ def main() -> int:
         make_files(Path(scratch))
         for path in sorted(Path(scratch).iterdir(), key=lambda path: (path.suffix, path.name)):
             name, read, allowed = peers[path.suffix]
-            ours, theirs = alternate([partial(f, str(path)) for f in (spcli.read_cloud, read)], 7)
+            ours, theirs = alternate([partial(f, str(path)) for f in (spcli.read_cloud, read)], 11)
             times = (f"{seconds * 1e3:,.0f} ms" for seconds in (ours, theirs))
             rows.append((f"`{path.name}`", name, *times, f"{ours / theirs:.2f}", allowed))
             missed |= ours > allowed * theirs

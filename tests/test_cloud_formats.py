@@ -229,3 +229,27 @@ def test_a_sound_laz_passes_the_checks_on_its_chunks(point_format, count):
     data.x = data.y = data.z = np.arange(count) / 4
     data.write("a.laz")
     np.testing.assert_array_equal(spcli.read_cloud("a.laz")["z"], np.arange(count) / 4)
+
+
+@pytest.mark.parametrize("name", ["ascii.pcd", "ascii.ply"])
+@pytest.mark.parametrize("line_end", [b"\n", b" \r\n", b"\t\n"])
+def test_a_long_text(name, line_end):
+    copies = 6000
+    content = COUNTED[name](7 * copies).removesuffix(TEXT) + TEXT.replace(b"\n", line_end) * copies
+    cloud = read(name, content)
+    for field in POINTS.dtype.names:
+        np.testing.assert_array_equal(cloud[field], np.tile(POINTS[field], copies), strict=True)
+    with pytest.raises(spcli.SpcliError, match="point 42,000 has 4 values"):
+        read(name, content[: content.rindex(b" 194")])
+
+
+@pytest.mark.parametrize("point_format", [1, 6])
+def test_las_bit_fields(point_format):
+    data = laspy.LasData(laspy.LasHeader(point_format=point_format))
+    data.x = np.arange(99)
+    raw = data.points.array.view(np.uint8)
+    raw[:] = np.random.default_rng(0).integers(100, 127, len(raw)) * 2
+    data.write("a.las")
+    cloud = spcli.read_cloud("a.las")
+    for name in data.point_format.dimension_names:
+        np.testing.assert_array_equal(cloud[name.lower()], data[name.lower()], name)

@@ -93,6 +93,7 @@ def test_several_scans_in_a_pts_and_units_in_a_header():
         (text().replace("8.75", "8.7S"), "line 4 has '8.7S'"),
         (text(header=False).replace("-2.5", "abc"), "line 1 has 'abc'"),
         (text(";", cell=comma).replace("8,75", "8.75"), "line 4 has '8.75'"),
+        (text().replace("-4.25", "#DIV/0!"), "line 3 has '#DIV/0!'"),
         (text(above=["5"]), "declares 5 points, but the file holds 3"),
         (text(header="x,y,z"), "4 values, but 3"),
         (text(header="x,y,z,z"), "two columns"),

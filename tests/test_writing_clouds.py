@@ -67,7 +67,11 @@ def test_real_las_files_keep_their_records_and_vlrs(cli, outside):
         assert after.points.array.tobytes() == before.points.array.tobytes(), path.name
         assert after.header.parse_crs() == before.header.parse_crs()
         kept = [
-            [(v.user_id, v.record_id) for v in (*d.vlrs, *(d.evlrs or ())) if v.user_id != "copc"]
+            [
+                (v.user_id, v.record_id)
+                for v in (*d.vlrs, *(d.evlrs or ()))
+                if v.user_id not in ("copc", "laszip encoded")
+            ]
             for d in (before, after)
         ]
         assert kept[0] == kept[1], path.name

@@ -2,6 +2,7 @@
 
 import logging
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from spcli.cloud import LasSource
 from spcli.errors import SpcliError
 from spcli.formats import laz
 from spcli.formats.records import Contents, count_mismatch
+from spcli.machine import default_threads
+from spcli.tensor import Array
 from spcli.units import Crs
 
 _SHORTEST_HEADER = 227
@@ -41,18 +44,33 @@ def read(path: Path) -> Contents:
         stored = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
         if len(stored) != header.point_count:
             raise count_mismatch(header.point_count, len(stored))
-        points = laspy.ScaleAwarePointRecord(
-            stored, header.point_format, header.scales, header.offsets
-        )
-        names = [
-            name.lower() if name in "XYZ" else name for name in header.point_format.dimension_names
-        ]
-        fields = {name: np.asarray(points[name]) for name in names}
-        return Contents(fields, las=LasSource(header, stored, _crs(path, header)))
+        return Contents(_fields(stored, header), las=LasSource(header, stored, _crs(path, header)))
     except (SpcliError, MemoryError, KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # A panic in lazrs is not an Exception.
         raise SpcliError(f"the LAS data is damaged or cut short ({error})") from None
+
+
+def _fields(stored: Array, header: Any) -> dict[str, Array]:
+    """As laspy gives them, but with one pass over the records for all the bits of a byte."""
+    points = laspy.ScaleAwarePointRecord(stored, header.point_format, header.scales, header.offsets)
+    packed = {byte: stored[byte].copy() for byte in {b for b, _ in points.sub_fields_dict.values()}}
+
+    def field(name: str) -> Array:
+        if name in ("X", "Y", "Z"):
+            values: Array = stored[name] * header.scales["XYZ".index(name)]
+            values += header.offsets["XYZ".index(name)]
+        elif name in points.sub_fields_dict:
+            byte, part = points.sub_fields_dict[name]
+            values = packed[byte] & part.mask
+            values //= part.mask & -part.mask
+        else:
+            values = np.asarray(points[name])
+        return values
+
+    names = list(header.point_format.dimension_names)
+    with ThreadPoolExecutor(min(3, default_threads())) as pool:
+        return dict(zip(["x", "y", "z", *names[3:]], pool.map(field, names), strict=True))
 
 
 def _read_extended_records(path: Path, header: Any, size: int) -> None:

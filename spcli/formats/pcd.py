@@ -26,7 +26,11 @@ def read(path: Path) -> dict[str, Array]:
     fields = _fields(header)
     points = _point_count(header)
     encoding = " ".join(header["DATA"]).lower()
-    if encoding == "ascii":
+    if encoding == "ascii" and (
+        quick := records.plain_text_records(memoryview(data)[start:], fields, points)
+    ):
+        columns = quick
+    elif encoding == "ascii":
         lines = [line for line in records.text_lines(data, start) if not line.startswith(b"#")]
         if len(lines) != points:
             raise records.count_mismatch(points, len(lines))

@@ -64,6 +64,10 @@ def read(path: Path) -> dict[str, Array]:
         raise SpcliError(f"the header has {len(vertices)} 'vertex' elements, not one")
     records.check_fields(vertices[0].scalars)
     elements = [element for element in elements if element.properties]
+    if order == "=" and [e for e in elements if e.count] == vertices and not vertices[0].has_lists:
+        body, only = memoryview(data)[start:], vertices[0]
+        if quick := records.plain_text_records(body, only.scalars, only.count):
+            return quick
     if order == "=":
         return _read_text(records.text_lines(data, start), elements, vertices[0])
     return _read_binary(data, start, elements, vertices[0], "big" if order == ">" else "little")

@@ -15,6 +15,7 @@ from spcli.units import Units
 
 MAX_HEADER_BYTES = 1 << 20
 MAX_VALUES_PER_POINT = 1 << 16
+_BYTES_WORTH_PYARROW = 1 << 20  # Importing it takes as long as parsing less.
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,34 @@ def binary_records(
 
 def text_lines(data: bytes, start: int) -> list[bytes]:
     return [line for line in data[start:].rstrip(b"\0\x1a").splitlines() if line.strip()]
+
+
+def plain_text_records(
+    body: memoryview, fields: Sequence[Field], points: int
+) -> dict[str, Array] | None:
+    """As `text_records`, but quicker, for a long text with single spaces. Else None."""
+    if len(body) < _BYTES_WORTH_PYARROW or any(field.count != 1 for field in fields):
+        return None
+    import pyarrow as pa
+    import pyarrow.csv
+
+    wide = (field.dtype if field.dtype.itemsize == 8 else np.float64 for field in fields)
+    types = {str(index): pa.from_numpy_dtype(dtype) for index, dtype in enumerate(wide)}
+    # Some writers end each line with a space.
+    trailing = [""] * bytes(body[:4096]).partition(b"\n")[0].rstrip(b"\r").endswith(b" ")
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(body),
+            pyarrow.csv.ReadOptions(column_names=[*types, *trailing]),
+            pyarrow.csv.ParseOptions(delimiter=" ", quote_char=False),
+            pyarrow.csv.ConvertOptions(column_types=types | {"": pa.null()}, null_values=[""]),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if len(table) != points or any(table[key].null_count for key in types):
+        return None
+    named = ((field, table[key]) for field, key in zip(fields, types, strict=True))
+    return {f.name: _as_declared(column.to_numpy(), f) for f, column in named if f.name}
 
 
 def text_records(lines: Sequence[bytes], fields: Sequence[Field]) -> dict[str, Array]:

@@ -11,7 +11,8 @@ from spcli.tensor import AXIS_NAMES
 from spcli.units import short_name
 
 SPACE = " "
-COMMENT = re.compile(r"\s*[\"']?(#+|//+|%+|!)\s*")
+# A spreadsheet's #REF! or ##### starts a bad row, and not a comment.
+COMMENT = re.compile(r"\s*[\"']?(?!#N/A|#[A-Z/0]+[!?]|###+[,;\t][-+.0-9])(#+|//+|%+|!)\s*")
 COUNT = re.compile(r"[\s\"']*([0-9]{1,18})[\s\"',;|]*")
 
 _SEPARATORS = (";", "\t", "|", ",", SPACE)

@@ -84,10 +84,15 @@ def _records(columns: Columns) -> Array:
 
 def _write_pcd(file: BinaryIO, cloud: PointCloud, _: Path) -> Losses:
     (columns, bytewise), losses = _with_byte_colors(cloud), Losses()
+    columns = _single_words(columns, _PCD_NORMALS, losses)
+    vectors = [name for name in (*AXIS_NAMES, *_PCD_NORMALS.values()) if name in columns]
+    rounded = Losses()
+    single = {name: as_type(name, columns[name], "f4", rounded) for name in vectors}
+    # Open3D reads binary float64 as zeros, so what needs float64 is written as text.
+    as_text, columns = bool(rounded), columns if rounded else columns | single
     if bytewise and "rgb" not in columns:
         red, green, blue = (columns.pop(name).astype(np.uint32) for name in COLORS)
-        columns["rgb"] = (red << 16 | green << 8 | blue).view(np.float32)
-    columns = _single_words(columns, _PCD_NORMALS, losses)
+        columns["rgb"] = (red << 16 | green << 8 | blue).view("u4" if as_text else "f4")
     lines = {
         "VERSION": ["0.7"],
         "FIELDS": columns,
@@ -98,11 +103,14 @@ def _write_pcd(file: BinaryIO, cloud: PointCloud, _: Path) -> Losses:
         "HEIGHT": [1],
         "VIEWPOINT": [0, 0, 0, 1, 0, 0, 0],
         "POINTS": [len(cloud)],
-        "DATA": ["binary"],
+        "DATA": ["ascii" if as_text else "binary"],
     }
     header = "".join(f"{key} {' '.join(map(str, words))}\n" for key, words in lines.items())
     file.write(f"# .PCD v0.7\n{header}".encode())
-    file.write(_records(columns).data)
+    if as_text:
+        _write_rows(file, flattened(columns), " ")
+    else:
+        file.write(_records(columns).data)
     return losses
 
 
@@ -139,10 +147,20 @@ def _write_parquet(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
     return []
 
 
-def _write_text(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
+def _write_rows(file: BinaryIO, columns: Columns, separator: str) -> None:
     import pyarrow as pa
     import pyarrow.csv
 
+    # A float32's shortest digits would read back as another float64.
+    table = pa.table(
+        {n: v.astype("f8") if v.dtype.kind == "f" else widened(v) for n, v in columns.items()}
+    )
+    pyarrow.csv.write_csv(
+        table, file, pyarrow.csv.WriteOptions(include_header=False, delimiter=separator)
+    )
+
+
+def _write_text(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
     def cell(name: str) -> str:
         # A spreadsheet would run a name that starts like a formula.
         name = re.sub(r"^(?=\s*[-=+@])", "'", re.sub(r"[\r\n\t]", " ", name))
@@ -151,13 +169,7 @@ def _write_text(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
     is_csv, columns = path.suffix.lower() == ".csv", flattened(dict(cloud.fields))
     separator = "," if is_csv else " "
     file.write(("# " * (not is_csv) + separator.join(map(cell, columns)) + "\n").encode())
-    # A float32's shortest digits would read back as another float64.
-    table = pa.table(
-        {n: v.astype("f8") if v.dtype.kind == "f" else widened(v) for n, v in columns.items()}
-    )
-    pyarrow.csv.write_csv(
-        table, file, pyarrow.csv.WriteOptions(include_header=False, delimiter=separator)
-    )
+    _write_rows(file, columns, separator)
     return []
 
 
