@@ -51,6 +51,11 @@ def test_the_example_configs_are_valid(cli, config):
     assert cli("describe", "net.yaml", "--json").json["parameters"] > 0
 
 
+def test_the_python_example():
+    ((_, code),) = blocks("docs/commands.md", "python")
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_the_readmes_first_command_and_the_one_that_ci_runs():
     (_, first), (_, tests) = blocks("README.md", "sh")[:2]
     assert shell(first[first.index("spcli run") :])[0] == 0

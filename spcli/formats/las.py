@@ -2,9 +2,8 @@
 
 import logging
 import struct
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import laspy
 import numpy as np
@@ -13,7 +12,6 @@ from spcli.cloud import LasSource
 from spcli.errors import SpcliError
 from spcli.formats import laz
 from spcli.formats.records import Contents, count_mismatch
-from spcli.machine import default_threads
 from spcli.tensor import Array
 from spcli.units import Crs
 
@@ -29,21 +27,15 @@ def read(path: Path) -> Contents:
     with path.open("rb") as file:
         _check_layout(file.read(375), size)
     try:
-        with laspy.open(path, read_evlrs=False) as reader:
-            header = reader.header
+        with path.open("rb") as file:
+            header = laspy.LasHeader.read_from(file)
             if header.are_points_compressed:
-                with path.open("rb") as file:
-                    rooms = [chunk.room for chunk in laz.checked_chunks(file, header, size)]
-                if max(rooms, default=0) > laz.MOST_POINTS_AT_ONCE:
-                    reader.laz_backend = laspy.LazBackend.Lazrs  # The parallel one takes it whole.
+                stored = laz.read_records(file, header, size)
             else:
                 _check_count(header, size)
-            chunks = [chunk.array for chunk in reader.chunk_iterator(laz.MOST_POINTS_AT_ONCE)]
-            _read_extended_records(path, header, size)
-        chunks = chunks or [np.zeros(0, header.point_format.dtype())]
-        stored = chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
-        if len(stored) != header.point_count:
-            raise count_mismatch(header.point_count, len(stored))
+                file.seek(header.offset_to_point_data)
+                stored = np.fromfile(file, header.point_format.dtype(), header.point_count)
+            _read_extended_records(file, header, size)
         return Contents(_fields(stored, header), las=LasSource(header, stored, _crs(path, header)))
     except (SpcliError, MemoryError, KeyboardInterrupt, SystemExit):
         raise
@@ -55,6 +47,7 @@ def _fields(stored: Array, header: Any) -> dict[str, Array]:
     """As laspy gives them, but with one pass over the records for all the bits of a byte."""
     points = laspy.ScaleAwarePointRecord(stored, header.point_format, header.scales, header.offsets)
     packed = {byte: stored[byte].copy() for byte in {b for b, _ in points.sub_fields_dict.values()}}
+    in_use = {byte: np.bitwise_or.reduce(values) for byte, values in packed.items()}
 
     def field(name: str) -> Array:
         if name in ("X", "Y", "Z"):
@@ -62,26 +55,26 @@ def _fields(stored: Array, header: Any) -> dict[str, Array]:
             values += header.offsets["XYZ".index(name)]
         elif name in points.sub_fields_dict:
             byte, part = points.sub_fields_dict[name]
+            if not in_use[byte] & part.mask:  # Most flags never are, and zeros take no time.
+                return np.zeros(len(stored), np.uint8)
             values = packed[byte] & part.mask
             values //= part.mask & -part.mask
         else:
             values = np.asarray(points[name])
         return values
 
-    names = list(header.point_format.dimension_names)
-    with ThreadPoolExecutor(min(3, default_threads())) as pool:
-        return dict(zip(["x", "y", "z", *names[3:]], pool.map(field, names), strict=True))
+    names = header.point_format.dimension_names
+    return {name.lower() if name in ("X", "Y", "Z") else name: field(name) for name in names}
 
 
-def _read_extended_records(path: Path, header: Any, size: int) -> None:
-    with path.open("rb") as file:
-        end = header.start_of_first_evlr
-        for _ in range(header.number_of_evlrs):  # laspy would trust their sizes.
-            file.seek(min(end + 20, size))
-            end += _EXTENDED_RECORD_HEADER + int.from_bytes(file.read(8), "little")
-            if end > size:
-                raise count_mismatch(end, size, "bytes or more")
-        header.read_evlrs(file)
+def _read_extended_records(file: BinaryIO, header: Any, size: int) -> None:
+    end = header.start_of_first_evlr
+    for _ in range(header.number_of_evlrs):  # laspy would trust their sizes.
+        file.seek(min(end + 20, size))
+        end += _EXTENDED_RECORD_HEADER + int.from_bytes(file.read(8), "little")
+        if end > size:
+            raise count_mismatch(end, size, "bytes or more")
+    header.read_evlrs(file)
 
 
 def _crs(path: Path, header: Any) -> Crs:

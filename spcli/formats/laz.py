@@ -1,4 +1,4 @@
-"""Checks on a LAZ file's chunks. lazrs trusts their sizes, and reads only the points declared."""
+"""LAZ's records. lazrs trusts the chunks' sizes and the declared count, so both are checked."""
 
 import contextlib
 import io
@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import lazrs
+import numpy as np
 
 from spcli.errors import SpcliError
 from spcli.formats.records import count_mismatch
+from spcli.tensor import Array
 
-MOST_POINTS_AT_ONCE = 2_000_000  # So that a false count cannot claim memory.
+_MOST_POINTS_AT_ONCE = 2_000_000  # So that a false count cannot claim memory.
 
 _UNCHUNKED, _LAYERED = 1, 3
 _LAYERS_OF_ITEM = {10: 9, 11: 1, 12: 2, 13: 1}  # Extra bytes have a layer each.
@@ -25,7 +27,24 @@ class Chunk:
     room: int  # For points. The last chunk is seldom full.
 
 
-def checked_chunks(file: BinaryIO, header: Any, size: int) -> list[Chunk]:
+def read_records(file: BinaryIO, header: Any, size: int) -> Array:
+    chunks, dtype = _checked_chunks(file, header, size), header.point_format.dtype()
+    if not chunks:
+        return np.zeros(0, dtype)
+    # The parallel one takes memory for a whole chunk, however large it claims to be.
+    small = max(chunk.room for chunk in chunks) <= _MOST_POINTS_AT_ONCE
+    file.seek(header.offset_to_point_data)
+    make = lazrs.ParLasZipDecompressor if small else lazrs.LasZipDecompressor
+    decompressor, parts = make(file, header.vlrs.extract("LasZipVlr")[0].record_data), []
+    for first in range(0, header.point_count, _MOST_POINTS_AT_ONCE):
+        count = min(_MOST_POINTS_AT_ONCE, header.point_count - first)
+        parts.append(np.zeros(count * dtype.itemsize, np.uint8))
+        decompressor.decompress_many(parts[-1])
+    whole: Array = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return whole.view(np.dtype(dtype))
+
+
+def _checked_chunks(file: BinaryIO, header: Any, size: int) -> list[Chunk]:
     if header.point_count == 0 and size <= header.offset_to_point_data + 8:
         return []
     settings = header.vlrs.get("LasZipVlr")[0].record_data
@@ -53,7 +72,7 @@ def checked_chunks(file: BinaryIO, header: Any, size: int) -> list[Chunk]:
     doubted = (
         compressor != _LAYERED and sum(header.number_of_points_by_return) != header.point_count
     )
-    if doubted and chunks and last <= MOST_POINTS_AT_ONCE:
+    if doubted and chunks and last <= _MOST_POINTS_AT_ONCE:
         file.seek(chunks[-1].start)
         shortened = file.read(chunks[-1].length - _CODER_SLACK)
         points, table = bytearray(last * header.point_format.size), [(last, len(shortened))]
