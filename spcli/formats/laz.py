@@ -40,8 +40,8 @@ def read_records(file: BinaryIO, header: Any, size: int) -> Array:
         count = min(_MOST_POINTS_AT_ONCE, header.point_count - first)
         parts.append(np.zeros(count * dtype.itemsize, np.uint8))
         decompressor.decompress_many(parts[-1])
-    whole: Array = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    return whole.view(np.dtype(dtype))
+    records: Array = (parts[0] if len(parts) == 1 else np.concatenate(parts)).view(dtype)
+    return records
 
 
 def _checked_chunks(file: BinaryIO, header: Any, size: int) -> list[Chunk]:
