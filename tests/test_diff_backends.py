@@ -150,11 +150,14 @@ class TapDependent(CpuBackend):
 
 
 class Remembering(CpuBackend):
-    calls = 0
+    runs = 0
+
+    def load_sites(self, coords):
+        self.runs += 1
+        return super().load_sites(coords)
 
     def load_features(self, features):
-        self.calls += 1
-        return features * np.float32(1 + (self.calls == 2))
+        return super().load_features(features * (1 + (self.runs == 2)))
 
 
 @pytest.fixture
