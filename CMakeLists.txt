@@ -19,6 +19,7 @@ find_package(Threads REQUIRED)
 add_library(spcli_cpu STATIC
   csrc/cpu/convolution.cpp
   csrc/cpu/device.cpp
+  csrc/cpu/gradients.cpp
   csrc/cpu/kernel_map.cpp
   csrc/cpu/memory.cpp
   csrc/cpu/output_sites.cpp
@@ -56,6 +57,7 @@ endif()
 set(PYBIND11_FINDPYTHON ON)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_core NO_EXTRAS
+  csrc/bindings/gradients.cpp
   csrc/bindings/layers.cpp
   csrc/bindings/module.cpp
   csrc/bindings/shared.cpp

@@ -26,7 +26,8 @@ class PeerNetwork:
         program = model._prepare(tensor)[1]
         nodes = list(program.graph.nodes.values())
         self._nodes = nodes[: list(program.graph.nodes).index(model._config.results[last]) + 1]
-        self._device, self._dtype = device, dtype
+        self._device, self._dtype, self._training = device, dtype, False
+        self.parameters: dict[str, torch.Tensor] = {}
         self._layers = [self._layer(n, layer_weights(n, program.weights)) for n in self._nodes]
         self._last_reader = {name: node.name for node in self._nodes for name in node.sources}
         self._coords = torch.from_numpy(tensor.coords.copy())
@@ -43,6 +44,14 @@ class PeerNetwork:
 
     @torch.no_grad()
     def __call__(self) -> tuple[Any, Any]:
+        result = self.forward()
+        return result.indices.cpu().numpy(), result.features.cpu().numpy()
+
+    def train(self) -> None:
+        """Norms take their statistics from the batch."""
+        self._training = True
+
+    def forward(self) -> Any:
         features = self._features.to(self._device, self._dtype)
         values = {"input": self.wrap(self._coords.to(self._device), features)}
         for node, layer in zip(self._nodes, self._layers, strict=True):
@@ -50,14 +59,15 @@ class PeerNetwork:
             for name in node.sources:
                 if self._last_reader[name] == node.name:
                     del values[name]
-        result = values[self._nodes[-1].name]
-        return result.indices.cpu().numpy(), result.features.cpu().numpy()
+        return values[self._nodes[-1].name]
 
     def _layer(self, node: Node, arrays: dict[str, Any]) -> Callable[..., Any]:
         weights: dict[str, Any] = {
             key: torch.from_numpy(np.array(values)).to(self._device, self._dtype)
             for key, values in arrays.items()
         }
+        for key in weights.keys() & {"weight", "bias"}:
+            self.parameters[f"{node.name}.{key}"] = weights[key].requires_grad_()
         functional = torch.nn.functional
         match node.layer:
             case schema.Linear():
@@ -66,7 +76,7 @@ class PeerNetwork:
                 return self.convolution(node, weights)
             case schema.BatchNorm(eps=eps):
                 return lambda x: x.replace_feature(
-                    functional.batch_norm(x.features, eps=eps, **weights)
+                    functional.batch_norm(x.features, eps=eps, training=self._training, **weights)
                 )
             case schema.Relu():
                 return lambda x: x.replace_feature(x.features.relu_())

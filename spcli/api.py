@@ -1,6 +1,7 @@
 """The model: a config, its weights and a device."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -74,12 +75,7 @@ class Model:
         return self._stored is None
 
     def voxelize(self, cloud: PointCloud) -> Voxels:
-        if self._config.grid is None:
-            raise SpcliError(
-                f"{cloud.source} is a cloud, but {self._config.source} has no 'voxelize' section",
-                "Add one, such as voxelize: {size: 0.1, features: [x, y, z]}.",
-            )
-        return voxelize(cloud, self._config.grid, self._device)
+        return voxelize(cloud, self._config.grid_for(cloud.source), self._device)
 
     def run(self, tensor: SparseTensor, taps: Iterable[str] = ()) -> dict[str, SparseTensor]:
         """Return the config's outputs, and the layers or blocks named in `taps` (or "all")."""
@@ -122,24 +118,30 @@ class Model:
         return program
 
 
-def fit_input(config: Config, tensor: SparseTensor) -> SparseTensor:
-    """Check a tensor against what the config states. One without a shape takes the config's."""
+def fit_spec(config: Config, given: TensorSpec) -> TensorSpec:
+    """Check an input against what the config states. One without a shape takes the config's."""
     stated = stated_input(config) or config.input
-    for what, found in (("channels", tensor.channels), ("axes", tensor.axes)):
+    for what, found in (("channels", given.channels), ("axes", given.axes)):
         if (needed := getattr(stated, what)) not in (None, found):
             raise SpcliError(
                 f"the input has {found} {what}, but {config.source} takes {needed}",
                 "The first column of coords is the batch." if what == "axes" else "",
             )
-    if stated.shape is None or stated.shape == tensor.shape:
-        return tensor
-    if tensor.shape is not None:
+    if given.shape is None:
+        return replace(given, shape=stated.shape)
+    if stated.shape not in (None, given.shape):
         warn(
-            f"the input's own shape {sizes(tensor.shape)} is used, "
-            f"not the {sizes(stated.shape)} of {config.source}"
+            f"the input's own shape {sizes(given.shape)} is used, "
+            f"not the {sizes(stated.shape or ())} of {config.source}"
         )
+    return given
+
+
+def fit_input(config: Config, tensor: SparseTensor) -> SparseTensor:
+    shape = fit_spec(config, TensorSpec.of(tensor)).shape
+    if shape is None or shape == tensor.shape:
         return tensor
-    shape = checked_shape(stated.shape, tensor.coords)
+    shape = checked_shape(shape, tensor.coords)
     return SparseTensor._trusted(
         tensor.coords, tensor.features, shape, tensor.stride, tensor.offset
     )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from spcli.backends.protocol import Backend, Epilogue, Features, KernelMap, Sites
+from spcli.backends.protocol import Backend, Epilogue, Features, KernelMap, Loaded, Sites
 from spcli.errors import SpcliError, located, warn
 from spcli.model import schema
 from spcli.model.blocks import INPUT
@@ -15,8 +15,10 @@ from spcli.model.fusion import EPILOGUE, Step, plan_steps
 from spcli.model.geometry import Geometry
 from spcli.model.graph import Graph, Node
 from spcli.model.weights import layer_weights
-from spcli.rearrange import rearrange
+from spcli.rearrange import placement
 from spcli.tensor import Array, SparseTensor
+
+Held = tuple[Sites, Features]  # A tensor as its backend has it.
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Program:
 
         Measuring each step's time and arithmetic makes a GPU wait after every one.
         """
-        run = _Run(self, {INPUT: tensor}, names, measured)
+        run = _HostRun(self, {INPUT: tensor}, names, measured)
         tensors = dict(run.execute(self.steps))
         _point_out(run.reports)
         return Outcome(tensors, run.reports)
@@ -69,14 +71,28 @@ class Program:
         self, tensor: SparseTensor, names: Collection[str]
     ) -> Iterator[tuple[str, SparseTensor]]:
         """As `run`, but hand over each result as it is made, so that few are held at once."""
-        run = _Run(self, {INPUT: tensor}, names)
+        run = _HostRun(self, {INPUT: tensor}, names)
         yield from run.execute(self.steps)
         _point_out(run.reports)
 
     def rerun(self, nodes: Sequence[Node], inputs: Mapping[str, SparseTensor]) -> SparseTensor:
         """Run only these layers, from the tensors that they read, and return the last's result."""
         last = nodes[-1].name
-        return dict(_Run(self, inputs, [last]).execute([(node,) for node in nodes]))[last]
+        return dict(_HostRun(self, inputs, [last]).execute([(node,) for node in nodes]))[last]
+
+
+def evaluate(
+    graph: Graph,
+    backend: Backend,
+    loaded: Mapping[str, Loaded],
+    inputs: Mapping[str, Held],
+    names: Collection[str],
+) -> dict[str, Held]:
+    """Run a graph on tensors that the backend holds, and leave the results there."""
+    run = _Run(graph, backend, loaded, inputs, names)
+    results = dict(run.execute(plan_steps(graph)))
+    _point_out(run.reports)
+    return results
 
 
 def _point_out(reports: Sequence[StepReport]) -> None:
@@ -99,22 +115,23 @@ class _Run:
 
     def __init__(
         self,
-        program: Program,
-        inputs: Mapping[str, SparseTensor],
+        graph: Graph,
+        backend: Backend,
+        loaded: Mapping[str, Loaded],
+        inputs: Mapping[str, Held],
         wanted: Collection[str],
         measured: bool = False,
     ) -> None:
-        self._program, self._measured = program, measured
-        self._backend = backend = program.backend
-        self._wanted = set(wanted)
-        self._sites = {name: backend.load_sites(t.coords) for name, t in inputs.items()}
-        self._features = {name: backend.load_features(t.features) for name, t in inputs.items()}
+        self._specs, self._backend, self._loaded = graph.specs, backend, loaded
+        self._wanted, self._measured = set(wanted), measured
+        self._sites = {name: sites for name, (sites, _) in inputs.items()}
+        self._features = {name: features for name, (_, features) in inputs.items()}
         # Each entry holds the sites that it was made from, so their ids cannot be reused.
         self._derived: dict[tuple[Any, ...], tuple[tuple[Sites, ...], Any]] = {}
-        self._results = {name: tensor for name, tensor in inputs.items() if name in wanted}
+        self._results: dict[str, Any] = {n: held for n, held in inputs.items() if n in wanted}
         self.reports: list[StepReport] = []
 
-    def execute(self, steps: Sequence[Step]) -> Iterator[tuple[str, SparseTensor]]:
+    def execute(self, steps: Sequence[Step]) -> Iterator[tuple[str, Any]]:
         reads = [(index, node) for index, step in enumerate(steps) for node in step]
         features_until = {source: index for index, node in reads for source in node.sources}
         sites_until = {
@@ -142,7 +159,7 @@ class _Run:
             }
             yield from self._hand_over()
 
-    def _hand_over(self) -> Iterator[tuple[str, SparseTensor]]:
+    def _hand_over(self) -> Iterator[tuple[str, Any]]:
         for name in list(self._results):
             yield name, self._results.pop(name)
 
@@ -168,11 +185,10 @@ class _Run:
     def _store(self, node: Node, sites: Sites, features: Features | None) -> None:
         self._sites[node.name], self._features[node.name] = sites, features
         if node.name in self._wanted:
-            spec, backend = node.output, self._backend
-            coords = self._once("coords", (sites,), lambda: backend.coords(sites))
-            self._results[node.name] = SparseTensor._trusted(
-                coords, backend.values(features), spec.shape, spec.stride, spec.offset
-            )
+            self._results[node.name] = self._result(node, sites, features)
+
+    def _result(self, node: Node, sites: Sites, features: Features) -> Any:
+        return sites, features
 
     def _once(self, what: object, sites: tuple[Sites, ...], make: Callable[[], Any]) -> Any:
         key = (what, *map(id, sites))
@@ -196,7 +212,7 @@ class _Run:
         return self._once(rule, (source,), lambda: self._backend.output_sites(source, *rule))
 
     def _convolve(self, step: Step) -> tuple[Step, KernelMap]:
-        head, loaded = step[0], self._program.loaded
+        head, loaded = step[0], self._loaded
         source, sites = head.sources[0], self._output_sites(head)
         stages: list[Node | None] = [head, None, None, None]
         norm = residual = activation = None
@@ -226,7 +242,7 @@ class _Run:
         sites, features = self._sites[node.sources[0]], self._features[node.sources[0]]
         match layer:
             case schema.BatchNorm():
-                return sites, backend.apply(features, Epilogue(self._program.loaded[node.name]))
+                return sites, backend.apply(features, Epilogue(self._loaded[node.name]))
             case schema.Activation():
                 return sites, backend.apply(features, Epilogue(activation=layer))
             case schema.Softmax():
@@ -239,7 +255,7 @@ class _Run:
             case schema.GlobalPool():
                 return backend.pool_samples(sites, features, layer.reduce)
             case schema.Bev(reduce="stack"):
-                depth = node.output.channels // self._program.graph.specs[node.sources[0]].channels
+                depth = node.output.channels // self._specs[node.sources[0]].channels
                 return backend.stack_columns(sites, features, depth)
             case schema.Bev():
                 return backend.pool_columns(sites, features, layer.reduce)
@@ -254,16 +270,15 @@ class _Run:
         raise AssertionError(f"the engine lacks {layer.op}")
 
     def _rearrange(self, node: Node, layer: schema.Rearrange) -> tuple[Sites, Features]:
-        """It only moves values, at the end of a network, so the host does it for every backend."""
         backend, source = self._backend, node.sources[0]
-        given, made = self._program.graph.specs[source], node.output
+        given, made = self._specs[source], node.output
         before, after = ((spec.channels, *(spec.shape or ())) for spec in (given, made))
         order = layer.order or tuple(range(len(before)))
         if (before, order) == (after, tuple(sorted(order))):
             return self._sites[source], self._features[source]
-        coords, values = backend.coords(self._sites[source]), backend.values(self._features[source])
-        coords, values = rearrange(coords, values, before, order, after)
-        return backend.load_sites(coords), backend.load_features(values)
+        coords, places = placement(backend.coords(self._sites[source]), before, order, after)
+        moved = backend.scatter(self._features[source], places, (len(coords), made.channels))
+        return backend.load_sites(coords), moved
 
     def _add(self, node: Node) -> tuple[Sites, Features]:
         backend = self._backend
@@ -293,3 +308,28 @@ class _Run:
                     "Return to the earlier sites with inverse_conv, or join them with add.",
                 )
         return self._backend.concatenate([self._features[name] for name in node.sources])
+
+
+class _HostRun(_Run):
+    """A pass that starts and ends with tensors on the host."""
+
+    def __init__(
+        self,
+        program: Program,
+        inputs: Mapping[str, SparseTensor],
+        wanted: Collection[str],
+        measured: bool = False,
+    ) -> None:
+        backend = program.backend
+        held = {
+            name: (backend.load_sites(tensor.coords), backend.load_features(tensor.features))
+            for name, tensor in inputs.items()
+        }
+        super().__init__(program.graph, backend, program.loaded, held, wanted, measured)
+        self._results = {name: inputs[name] for name in self._results}
+
+    def _result(self, node: Node, sites: Sites, features: Features) -> SparseTensor:
+        spec, backend = node.output, self._backend
+        coords = self._once("coords", (sites,), lambda: backend.coords(sites))
+        values = backend.values(features)
+        return SparseTensor._trusted(coords, values, spec.shape, spec.stride, spec.offset)

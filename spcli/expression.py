@@ -15,17 +15,18 @@ _TOKEN = re.compile(
     r"""\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)
             |(?P<name>\$?[^\W\d]\w*)
             |(?P<quoted>"[^"]+"|'[^']+')
-            |(?P<sign>[-+*/()]))""",
+            |(?P<sign>[-+*/%()]))""",
     re.VERBOSE,
 )
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_OPERATORS["%"] = operator.mod
 
 Lookup = Callable[[str], Any]
 _Term = Callable[[Lookup], Any]
 
 
 class Expression:
-    """Numbers, names, + - * /, brackets and int(). A name with other characters goes in quotes."""
+    """Numbers, names, + - * / %, brackets and int(). Other characters in a name need quotes."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -46,7 +47,7 @@ class Expression:
     def _refuse(self, cause: str) -> NoReturn:
         raise SpcliError(
             f"cannot read the expression '{self.text[:80]}': {cause}",
-            "An expression has numbers, names, + - * / and brackets, such as reflectivity/255.",
+            "An expression has numbers, names, + - * / % and brackets, such as reflectivity/255.",
         )
 
     def _split(self, text: str) -> list[tuple[str, str]]:
@@ -75,7 +76,7 @@ class Expression:
 
     def _product(self) -> _Term:
         term = self._factor()
-        while sign := self._take("*/"):
+        while sign := self._take("*/%"):
             term = _combine(sign, term, self._factor())
         return term
 
@@ -109,7 +110,7 @@ class Expression:
 def _combine(sign: str, left: _Term, right: _Term) -> _Term:
     def term(lookup: Lookup) -> Any:
         divisor = right(lookup)
-        if sign == "/" and np.ndim(divisor) == 0 and divisor == 0:
+        if sign in "/%" and np.ndim(divisor) == 0 and divisor == 0:
             raise ZeroDivisionError("division by zero")
         return _OPERATORS[sign](left(lookup), divisor)
 

@@ -33,7 +33,7 @@ class SparseTensor:
         extent = None if shape is None else checked_shape(shape, sites)
         order = site_order(sites)
         sites = sites[order]
-        _refuse_duplicates(sites)
+        refuse_duplicates(sites)
         self._fill(sites, _as_float32(values[order]), extent, None, None)
 
     @classmethod
@@ -210,7 +210,7 @@ def unique_rows(rows: Array) -> tuple[Array, Array]:
     return rows[order[first]], inverse
 
 
-def _refuse_duplicates(sorted_coords: Array) -> None:
+def refuse_duplicates(sorted_coords: Array) -> None:
     repeats = np.flatnonzero(repeated_rows(sorted_coords))
     if len(repeats):
         raise SpcliError(

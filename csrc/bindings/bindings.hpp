@@ -10,6 +10,7 @@ namespace spcli::bindings {
 
 void bind_sites(py::module_& module);
 void bind_layers(py::module_& module);
+void bind_gradients(py::module_& module);
 void bind_voxelize(py::module_& module);
 
 // Hands a buffer to NumPy without a copy.

@@ -1,6 +1,7 @@
 // The module `_cuda`. Loading it does not touch the driver; making a Device does.
 #include "bindings/shared.hpp"
 #include "cuda/convolution.hpp"
+#include "cuda/gradients.hpp"
 #include "cuda/output_sites.hpp"
 #include "cuda/pooling.hpp"
 #include "cuda/voxelize.hpp"
@@ -105,11 +106,15 @@ void bind_transfers(py::module_& module) {
   module.def("unpack_sites", [](Device& device, const Sites& sites) {
     return to_array(device, on_device(unpack_sites)(device, sites), {sites.size(), 1 + sites.axes});
   });
-  module.def("pack_weights", [](Device& device, const Array<float>& weights, Precision precision) {
-    require(weights.ndim() == 3, "weights are [out, in, taps]");
-    const py::ssize_t* shape = weights.shape();
-    return on_device(pack_weights)(device, weights.data(), shape[0], shape[1], shape[2], precision);
-  });
+  // Torch's memory. The matrix keeps the tensor that owns it alive.
+  module.def(
+      "borrow",
+      [](Device&, py::handle, uintptr_t address, int64_t rows, int64_t channels) {
+        require(address % 16 == 0, "kernels read features sixteen bytes at a time");
+        return Matrix(Buffer<float>(reinterpret_cast<float*>(address), rows * channels), rows,
+                      channels);
+      },
+      py::keep_alive<0, 2>());
   module.def("voxelize", [](Device& device, const std::vector<py::array>& position,
                             const std::vector<py::array>& features,
                             const std::optional<Array<bool>>& selected, const VoxelGrid& grid) {
@@ -140,6 +145,7 @@ void bind_operations(py::module_& module) {
   });
   module.def("build_kernel_map", on_device(build_kernel_map));
   module.def("count_pairs", on_device(count_pairs));
+  module.def("pack_weights", on_device(pack_weights));
   module.def("convolve", on_device(convolve_stages));
   module.def("apply_epilogue", on_device(apply_stages));
   module.def("softmax", on_device(softmax));
@@ -150,17 +156,32 @@ void bind_operations(py::module_& module) {
   module.def("stack_columns", grouping(stack_columns));
 }
 
+void bind_gradients(py::module_& module) {
+  module.def("weight_gradient", on_device(weight_gradient));
+  module.def("channel_sums", on_device(channel_sums));
+  module.def("activation_gradient", on_device(activation_gradient));
+  module.def("norm_gradient", on_device(norm_gradient));
+  module.def("softmax_gradient", on_device(softmax_gradient));
+  module.def("pool_gradient", on_device(pool_gradient));
+  module.def("group_gradient", on_device(group_gradient));
+  module.def("stack_gradient", on_device(stack_gradient));
+}
+
 void bind_types(py::module_& module) {
   using Optional = std::optional<Matrix>;
   const py::module_local local;
   py::register_local_exception<DeviceError>(module, "DeviceError");
   py::class_<Device, std::shared_ptr<Device>>(module, "Device", local)
-      .def(py::init<int>(), py::call_guard<py::gil_scoped_release>())
+      .def(py::init<int, std::optional<uintptr_t>>(), py::call_guard<py::gil_scoped_release>())
       .def_property_readonly("name", &Device::name)
       .def_property_readonly("capability", &Device::capability)
       .def("synchronize", [](Device& device) { on(device, [&] { device.synchronize(); }); });
   py::class_<Sites>(module, "Sites", local).def("__len__", &Sites::size);
-  py::class_<Matrix>(module, "Matrix", local);
+  py::class_<Matrix>(module, "Matrix", local)
+      .def_property_readonly("shape",
+                             [](const Matrix& m) { return std::make_pair(m.rows, m.channels); })
+      .def_property_readonly(
+          "address", [](const Matrix& m) { return reinterpret_cast<uintptr_t>(m.values.data()); });
   py::class_<KernelMap>(module, "KernelMap", local);
   py::class_<PackedWeights>(module, "PackedWeights", local);
   py::class_<EpilogueArrays>(module, "Epilogue", local)
@@ -179,4 +200,5 @@ PYBIND11_MODULE(_cuda, module) {
   bind_types(module);
   bind_transfers(module);
   bind_operations(module);
+  bind_gradients(module);
 }

@@ -78,11 +78,12 @@ void bind_convolution(py::module_& module) {
       .def(py::init<Optional, Optional, Optional, Optional, Activation, float,
                     std::array<bool, 3>>());
   py::class_<PackedWeights>(module, "PackedWeights");
-  module.def("pack_weights", [](Device& device, const Floats& weights) {
-    require(weights.ndim() == 3, "weights are [out, in, taps]");
-    const py::ssize_t* shape = weights.shape();
-    return without_gil(
-        [&] { return pack_weights(device, weights.data(), shape[0], shape[1], shape[2]); });
+  module.def("pack_weights", [](Device& device, const Floats& weights, int64_t taps) {
+    const Matrix native = to_matrix(weights);
+    require(taps > 0 && native.channels % taps == 0, "weights are [out, in * taps]");
+    return without_gil([&] {
+      return pack_weights(device, native.data, native.rows, native.channels / taps, taps);
+    });
   });
   module.def("convolve", [](Device& device, const Floats& features, const KernelMap& map,
                             const PackedWeights& weights, const EpilogueArrays& arrays) {

@@ -46,5 +46,6 @@ PYBIND11_MODULE(_core, module) {
   bind_device(module);
   bind_sites(module);
   bind_layers(module);
+  bind_gradients(module);
   bind_voxelize(module);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <stdexcept>
 
 namespace spcli {
@@ -12,6 +13,11 @@ struct InputError : std::runtime_error {
 // For the bindings' contracts, which the Python side is meant to keep.
 inline void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
+}
+
+template <class Matrix>
+void require_shape(const Matrix& matrix, int64_t rows, int64_t channels) {
+  require(matrix.rows == rows && matrix.channels == channels, "an operand has the wrong shape");
 }
 
 }  // namespace spcli

@@ -5,17 +5,6 @@
 #include "common/error.hpp"
 
 namespace spcli::cpu {
-namespace {
-
-int64_t rows_per_task(int64_t channels) { return 1 + 32768 / std::max<int64_t>(channels, 1); }
-
-template <class Body>
-void for_row_ranges(Device& device, const Matrix& matrix, const Body& body) {
-  device.threads.run_ranges(matrix.rows, rows_per_task(matrix.channels),
-                            [&](int64_t begin, int64_t end, int) { body(begin, end - begin); });
-}
-
-}  // namespace
 
 void apply_epilogue(Device& device, const Matrix& input, const Epilogue& epilogue) {
   for_row_ranges(device, input, [&](int64_t first, int64_t rows) {
@@ -25,11 +14,9 @@ void apply_epilogue(Device& device, const Matrix& input, const Epilogue& epilogu
 
 Buffer<float> softmax(Device& device, const Matrix& input) {
   require(input.channels > 0, "softmax needs a channel");
-  const auto output = device.buffer<float>(input.rows * input.channels);
-  for_row_ranges(device, input, [&](int64_t first, int64_t rows) {
-    device.kernels.softmax(input.row(first), &output[first * input.channels], rows, input.channels);
+  return map_rows(device, input, [&](int64_t first, int64_t rows, float* output) {
+    device.kernels.softmax(input.row(first), output, rows, input.channels);
   });
-  return output;
 }
 
 Buffer<float> concatenate(Device& device, const std::vector<Matrix>& parts) {
@@ -54,12 +41,9 @@ Buffer<float> concatenate(Device& device, const std::vector<Matrix>& parts) {
 
 Buffer<float> round_values(Device& device, const Matrix& input, Precision precision) {
   require(precision != Precision::kFp32, "values are fp32 already");
-  const auto output = device.buffer<float>(input.rows * input.channels);
-  for_row_ranges(device, input, [&](int64_t first, int64_t rows) {
-    device.kernels.round(input.row(first), &output[first * input.channels], rows * input.channels,
-                         precision);
+  return map_rows(device, input, [&](int64_t first, int64_t rows, float* output) {
+    device.kernels.round(input.row(first), output, rows * input.channels, precision);
   });
-  return output;
 }
 
 }  // namespace spcli::cpu

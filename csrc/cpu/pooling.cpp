@@ -13,31 +13,6 @@ void add_row(Reducer reducer, double* totals, const float* values, int64_t chann
   for (int64_t c = 0; c < channels; ++c) totals[c] = reducer.add(totals[c], values[c]);
 }
 
-// Runs of consecutive rows, and the site that stands for each.
-struct Groups {
-  std::vector<int64_t> starts;  // One more than there are groups.
-  Sites sites;
-};
-
-Groups group_rows(Device& device, const Sites& sites, bool by_column) {
-  require(!by_column || sites.axes() == 3, "only 3-D sites have columns");
-  const int shift = sites.layout().shift(by_column ? 2 : 0), axes = by_column ? 2 : sites.axes();
-  const Key* keys = sites.keys();
-  std::vector<int64_t> starts;
-  for (int64_t row = 0; row < sites.size(); ++row) {
-    if (row == 0 || keys[row] >> shift != keys[row - 1] >> shift) starts.push_back(row);
-  }
-  const Box& box = sites.layout().box();
-  const KeyLayout layout(Box{group_site(box.low, by_column), group_site(box.high, by_column)},
-                         axes);
-  Sites grouped(device, layout, axes, starts.size());
-  for (size_t group = 0; group < starts.size(); ++group) {
-    grouped.keys()[group] = layout.pack(group_site(sites.site(starts[group]), by_column));
-  }
-  starts.push_back(sites.size());
-  return {std::move(starts), grouped};
-}
-
 Pooled pool_groups(Device& device, const Groups& groups, const Matrix& input, Reducer reducer,
                    int64_t grain) {
   const int64_t channels = input.channels;
@@ -59,6 +34,25 @@ Pooled pool_groups(Device& device, const Groups& groups, const Matrix& input, Re
 }
 
 }  // namespace
+
+Groups group_rows(Device& device, const Sites& sites, bool by_column) {
+  require(!by_column || sites.axes() == 3, "only 3-D sites have columns");
+  const int shift = sites.layout().shift(by_column ? 2 : 0), axes = by_column ? 2 : sites.axes();
+  const Key* keys = sites.keys();
+  std::vector<int64_t> starts;
+  for (int64_t row = 0; row < sites.size(); ++row) {
+    if (row == 0 || keys[row] >> shift != keys[row - 1] >> shift) starts.push_back(row);
+  }
+  const Box& box = sites.layout().box();
+  const KeyLayout layout(Box{group_site(box.low, by_column), group_site(box.high, by_column)},
+                         axes);
+  Sites grouped(device, layout, axes, starts.size());
+  for (size_t group = 0; group < starts.size(); ++group) {
+    grouped.keys()[group] = layout.pack(group_site(sites.site(starts[group]), by_column));
+  }
+  starts.push_back(sites.size());
+  return {std::move(starts), grouped};
+}
 
 Buffer<float> pool(Device& device, const Matrix& input, const KernelMap& map, Reduction reduction) {
   const Reducer reducer{reduction};

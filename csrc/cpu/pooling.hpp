@@ -8,6 +8,15 @@ namespace spcli::cpu {
 // Reduces, for each output row, the inputs that are present in its window.
 Buffer<float> pool(Device& device, const Matrix& input, const KernelMap& map, Reduction reduction);
 
+// Runs of consecutive rows, and the site that stands for each.
+struct Groups {
+  std::vector<int64_t> starts;  // One more than there are groups.
+  Sites sites;
+};
+
+// By column, or else by sample.
+Groups group_rows(Device& device, const Sites& sites, bool by_column);
+
 struct Pooled {
   Sites sites;
   Buffer<float> features;

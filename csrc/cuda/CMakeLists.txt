@@ -19,6 +19,7 @@ pybind11_add_module(_cuda NO_EXTRAS
   ../bindings/shared.cpp
   convolution.cu
   device.cu
+  gradients.cu
   kernel_map.cu
   output_sites.cu
   pointwise.cu

@@ -56,9 +56,11 @@ auto fp32_kernel(int columns) {
 
 }  // namespace
 
-PackedWeights pack_weights(Device& device, const float* weights, int64_t out_channels,
-                           int64_t in_channels, int64_t taps, Precision precision) {
-  require(out_channels > 0 && in_channels > 0 && taps > 0, "weights cannot be empty");
+PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t taps,
+                           Precision precision) {
+  require(weights.values.size() > 0 && taps > 0 && weights.channels % taps == 0,
+          "weights are [out, in * taps]");
+  const int64_t out_channels = weights.rows, in_channels = weights.channels / taps;
   if (precision == Precision::kBf16 && device.capability() < kLeastCapabilityForBf16) {
     throw DeviceError("the " + device.name() + " has no bf16 tensor cores, which need sm_80");
   }
@@ -69,8 +71,7 @@ PackedWeights pack_weights(Device& device, const float* weights, int64_t out_cha
   const int64_t steps = divide_up(in_channels, kStepChannels), lines = steps * kStepChannels;
   const bool narrow = precision != Precision::kFp32;
   const Buffer<uint32_t> words(device, taps * lines * width / (narrow ? 2 : 1));
-  const Buffer<float> uploaded = upload(device, weights, out_channels * in_channels * taps);
-  const NativeWeights native{uploaded.data(), out_channels, in_channels, taps};
+  const NativeWeights native{weights.values.data(), out_channels, in_channels, taps};
   uint32_t* word = words.data();
   for_each(device, words.size(), [=] __device__(int64_t i) {
     if (!narrow) {

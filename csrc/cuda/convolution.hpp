@@ -16,9 +16,9 @@ struct PackedWeights {
   Buffer<uint32_t> words;
 };
 
-// The host's `weights` are [out_channels][in_channels][taps].
-PackedWeights pack_weights(Device& device, const float* weights, int64_t out_channels,
-                           int64_t in_channels, int64_t taps, Precision precision);
+// `weights` is [out_channels][in_channels * taps].
+PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t taps,
+                           Precision precision);
 
 // `result` is the matrix of the epilogue's output, and may be given a rounded copy.
 void convolve(Device& device, const Matrix& input, const KernelMap& map,

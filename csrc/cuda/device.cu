@@ -43,7 +43,10 @@ int device_count() {
   return count;
 }
 
-Device::Device(int index) : index_(index) {
+Device::Device(int index, std::optional<uintptr_t> stream)
+    : index_(index),
+      stream_(reinterpret_cast<cudaStream_t>(stream.value_or(0))),
+      owns_stream_(!stream) {
   if (const int count = device_count(); index >= count) {
     throw DeviceError("the driver finds only " + std::to_string(count) +
                       (count == 1 ? " GPU" : " GPUs"));
@@ -63,7 +66,7 @@ Device::Device(int index) : index_(index) {
   try {
     cudaFuncAttributes attributes;  // Fails here, rather than in mid-run, if no code fits.
     SPCLI_CUDA(cudaFuncGetAttributes(&attributes, nothing));
-    SPCLI_CUDA(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+    if (owns_stream_) SPCLI_CUDA(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
     cudaMemPoolProps pool{};
     pool.allocType = cudaMemAllocationTypePinned;
     pool.location.type = cudaMemLocationTypeDevice;
@@ -82,7 +85,7 @@ Device::~Device() { release(); }
 
 // A destructor cannot report. A fault that matters is sticky, and the next call meets it.
 void Device::release() {
-  if (stream_) cudaStreamDestroy(stream_);
+  if (owns_stream_ && stream_) cudaStreamDestroy(stream_);
   if (pool_) cudaMemPoolDestroy(pool_);
 }
 

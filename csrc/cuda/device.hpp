@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "common/error.hpp"
@@ -25,10 +26,10 @@ inline std::string version_text(int encoded) {
   return std::to_string(encoded / 1000) + "." + std::to_string(encoded % 1000 / 10);
 }
 
-// One GPU, with a stream and a memory pool of its own. All work is ordered on that stream.
+// One GPU, with a memory pool of its own. All work is ordered on one stream: its own, or torch's.
 class Device : public std::enable_shared_from_this<Device> {
  public:
-  explicit Device(int index);
+  Device(int index, std::optional<uintptr_t> stream);
   ~Device();
   Device(const Device&) = delete;
 
@@ -57,7 +58,8 @@ class Device : public std::enable_shared_from_this<Device> {
   int index_;
   int capability_ = 0;
   std::string name_;
-  cudaStream_t stream_ = nullptr;
+  cudaStream_t stream_;
+  bool owns_stream_;
   cudaMemPool_t pool_ = nullptr;
 };
 

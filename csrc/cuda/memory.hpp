@@ -10,6 +10,8 @@ class Buffer {
  public:
   Buffer() = default;
   Buffer(Device& device, size_t size) : owner_(device.allocate(size * sizeof(T))), size_(size) {}
+  // Someone else's.
+  Buffer(T* data, size_t size) : owner_(data, [](void*) {}), size_(size) {}
 
   T* data() const { return static_cast<T*>(owner_.get()); }
   int64_t size() const { return size_; }

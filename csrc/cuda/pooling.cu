@@ -8,28 +8,6 @@
 namespace spcli::cuda {
 namespace {
 
-struct Groups {
-  Buffer<uint32_t> starts;
-  Sites sites;
-};
-
-Groups group_rows(Device& device, const Sites& sites, bool by_column) {
-  require(!by_column || sites.axes == 3, "only 3-D sites have columns");
-  const int axes = by_column ? 2 : sites.axes;
-  const KeyLayout from = sites.layout;
-  const KeyLayout to(
-      Box{group_site(from.box().low, by_column), group_site(from.box().high, by_column)}, axes);
-  const Runs runs = find_runs(device, sites.keys, from.shift(by_column ? 2 : 0), end_key(from));
-  const Sites grouped{to, axes, Buffer<Key>(device, runs.count)};
-  const Key* keys = sites.keys.data();
-  const uint32_t* starts = runs.starts.data();
-  Key* made = grouped.keys.data();
-  for_each(device, runs.count, [=] __device__(int64_t group) {
-    made[group] = to.pack(group_site(from.unpack(keys[starts[group]]), by_column));
-  });
-  return {runs.starts, grouped};
-}
-
 Pooled pool_groups(Device& device, const Groups& groups, const Matrix& input, Reducer reducer) {
   const int64_t channels = input.channels;
   const Matrix output(device, groups.sites.size(), channels);
@@ -47,6 +25,23 @@ Pooled pool_groups(Device& device, const Groups& groups, const Matrix& input, Re
 }
 
 }  // namespace
+
+Groups group_rows(Device& device, const Sites& sites, bool by_column) {
+  require(!by_column || sites.axes == 3, "only 3-D sites have columns");
+  const int axes = by_column ? 2 : sites.axes;
+  const KeyLayout from = sites.layout;
+  const KeyLayout to(
+      Box{group_site(from.box().low, by_column), group_site(from.box().high, by_column)}, axes);
+  const Runs runs = find_runs(device, sites.keys, from.shift(by_column ? 2 : 0), end_key(from));
+  const Sites grouped{to, axes, Buffer<Key>(device, runs.count)};
+  const Key* keys = sites.keys.data();
+  const uint32_t* starts = runs.starts.data();
+  Key* made = grouped.keys.data();
+  for_each(device, runs.count, [=] __device__(int64_t group) {
+    made[group] = to.pack(group_site(from.unpack(keys[starts[group]]), by_column));
+  });
+  return {runs.starts, grouped};
+}
 
 Matrix pool(Device& device, const Matrix& input, const KernelMap& map, Reduction reduction) {
   const Reducer reducer{reduction};

@@ -5,6 +5,15 @@
 
 namespace spcli::cuda {
 
+// Runs of consecutive rows, and the site that stands for each.
+struct Groups {
+  Buffer<uint32_t> starts;  // One more than there are groups.
+  Sites sites;
+};
+
+// By column, or else by sample.
+Groups group_rows(Device& device, const Sites& sites, bool by_column);
+
 struct Pooled {
   Sites sites;
   Matrix features;

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from spcli.model.geometry import Geometry
 from spcli.tensor import Array, unique_rows
@@ -64,9 +65,16 @@ class Bricks:
         cells = max(math.prod(self._patch), math.prod(self.size) * self._taps)
         group = max(1, _VALUES_AT_ONCE // (cells * features.shape[1]))
         find = self._finder()
+
+        def on_patches(rows: torch.Tensor) -> torch.Tensor:
+            return layer(table[rows].movedim(-1, 1))
+
         for first in range(0, len(bricks), group):
-            patches = table[torch.from_numpy(find(bricks[first : first + group]))]
-            output = layer(patches.movedim(-1, 1))
+            rows = torch.from_numpy(find(bricks[first : first + group]))
+            if features.requires_grad:  # The patches are too many to keep for the way back.
+                output = checkpoint(on_patches, rows, use_reentrant=False)
+            else:
+                output = on_patches(rows)
             # A negative pad crops. A kernel narrower than its stride leaves the last cells short.
             ends = self._lead + self.size - output.shape[2:]
             pads = np.stack([-self._lead, ends], axis=1)[::-1].ravel().tolist()

@@ -55,7 +55,11 @@ class CompiledBackend:
     def values(self, features: Features) -> Array:
         raise NotImplementedError
 
-    def _pack(self, weights: Array, precision: str) -> Any:
+    def synchronize(self) -> None:
+        pass
+
+    def _pack(self, weights: Features, taps: int, precision: str) -> Any:
+        """From [out, in * taps]."""
         raise NotImplementedError
 
     def load_sites(self, coords: Array) -> Sites:
@@ -70,7 +74,8 @@ class CompiledBackend:
         if precision != "fp32" and not np.isfinite(round_to(weight, precision)).all():
             raise SpcliError(f"'{node.name}.weight' holds values too large for {precision}")
         bias = self.load_features(weights["bias"][None]) if "bias" in weights else None
-        return Kernel(self._pack(weight.reshape(*weight.shape[:2], -1), precision), bias, precision)
+        flat = self.load_features(weight.reshape(len(weight), -1))
+        return Kernel(self._pack(flat, weight[0, 0].size, precision), bias, precision)
 
     def coords(self, sites: Sites) -> Array:
         coords: Array = self._call("unpack_sites", sites)
@@ -106,6 +111,12 @@ class CompiledBackend:
 
     def concatenate(self, parts: Sequence[Features]) -> Features:
         return self._call("concatenate", parts)
+
+    def scatter(self, features: Features, places: Array, shape: Shape) -> Features:
+        """It only moves values, at the end of a network, so the host does it."""
+        moved = np.zeros(shape, np.float32)
+        moved.ravel()[places] = self.values(features).ravel()
+        return self.load_features(moved)
 
     def pool(self, features: Features, pairs: KernelMap, reduce: str) -> Features:
         return self._call("pool", features, pairs, self._choice("Reduction", reduce))

@@ -27,12 +27,8 @@ class CpuBackend(CompiledBackend):
     def values(self, features: Array) -> Array:
         return features
 
-    def synchronize(self) -> None:
-        pass
-
-    def _pack(self, weights: Array, precision: str) -> Any:
-        rounded = self._rounded(weights.reshape(len(weights), -1), precision)
-        return self._call("pack_weights", rounded.reshape(weights.shape))
+    def _pack(self, weights: Array, taps: int, precision: str) -> Any:
+        return self._call("pack_weights", self._rounded(weights, precision), taps)
 
     def _rounded(self, values: Array, precision: str) -> Array:
         if precision != "fp32":

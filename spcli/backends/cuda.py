@@ -47,9 +47,9 @@ def gpu_count() -> int:
 
 
 class CudaBackend(CompiledBackend):
-    def __init__(self, index: int, threads: int) -> None:
+    def __init__(self, index: int, threads: int, stream: int | None = None) -> None:
         try:
-            super().__init__(f"cuda:{index}", threads, _load_module(), index)
+            super().__init__(f"cuda:{index}", threads, _load_module(), index, stream)
         except SpcliError as error:
             cause = error.message.removeprefix(f"cuda:{index}: ")
             raise DeviceError(f"cuda:{index} is not available: {cause}", error.hint) from None
@@ -76,5 +76,5 @@ class CudaBackend(CompiledBackend):
         with self._refusals():
             self._device.synchronize()
 
-    def _pack(self, weights: Array, precision: str) -> Any:
-        return self._call("pack_weights", weights, self._choice("Precision", precision))
+    def _pack(self, weights: Features, taps: int, precision: str) -> Any:
+        return self._call("pack_weights", weights, taps, self._choice("Precision", precision))

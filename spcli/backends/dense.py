@@ -42,15 +42,18 @@ class DenseBackend:
         return torch.from_numpy(features.astype(self._dtype))
 
     def load_layer(self, node: Node, weights: Mapping[str, Array], precision: str) -> Any:
-        loaded: dict[str, Any] = {key: self.load_features(v) for key, v in weights.items()}
+        return self.bind_layer(node, {key: self.load_features(v) for key, v in weights.items()})
+
+    def bind_layer(self, node: Node, weights: Mapping[str, Any]) -> Any:
         if isinstance(node.layer, schema.BatchNorm):
-            return partial(functional.batch_norm, **loaded, eps=node.layer.eps or 1e-300)  # Not 0.
-        return self._operand(loaded["weight"]), loaded.get("bias", 0.0)
+            return partial(functional.batch_norm, **weights, eps=node.layer.eps or 1e-300)  # Not 0.
+        return self._operand(weights["weight"]), weights.get("bias", 0.0)
 
     def _operand(self, values: Tensor) -> Tensor:
         if self._operands is None:
             return values
-        return self.load_features(round_to(values.numpy(), self._operands))
+        rounded = self.load_features(round_to(values.detach().numpy(), self._operands))
+        return rounded + (values - values.detach()) if values.requires_grad else rounded
 
     def coords(self, sites: Array) -> Array:
         return sites
@@ -90,8 +93,11 @@ class DenseBackend:
     def convolve(self, features: Tensor, pairs: Window, layer: Any, epilogue: Epilogue) -> Stages:
         (weight, bias), operand, geometry = layer, self._operand(features), pairs.geometry
         if weight.ndim == 2:
-            return finish(functional.linear(operand, weight) + bias, epilogue)
-        sums = _at_targets(operand, pairs, _convolution(weight, geometry), len(weight))
+            sums = functional.linear(operand, weight)
+        else:
+            sums = _at_targets(operand, pairs, _convolution(weight, geometry), len(weight))
+        if sums.requires_grad:  # Going backwards, the gradient is an operand.
+            sums.register_hook(self._operand)  # type: ignore[no-untyped-call]
         return finish(sums + bias, epilogue)
 
     def apply(self, features: Tensor, epilogue: Epilogue) -> Any:
@@ -102,6 +108,11 @@ class DenseBackend:
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
+
+    def scatter(self, features: Tensor, places: Array, shape: Shape) -> Tensor:
+        moved = features.new_zeros(shape)
+        moved.view(-1)[torch.from_numpy(places)] = features.flatten()
+        return moved
 
     def pool(self, features: Tensor, pairs: Window, reduce: str) -> Tensor:
         geometry, channels = pairs.geometry, features.shape[1]
@@ -179,18 +190,20 @@ def _at_targets(
     occupied, brick_of = unique_rows(target // [1, *bricks.size])
     rows = np.argsort(brick_of, kind="stable")
     brick_of, cells = brick_of[rows], (target[rows, 1:] % bricks.size).T
-    result = features.new_empty(len(target), channels)
+    parts = [features.new_empty(0, channels)]
     for first, dense in bricks.evaluate(occupied, features, layer, absent):
         begin, end = np.searchsorted(brick_of, [first, first + len(dense)])
-        picked = dense.numpy()[brick_of[begin:end] - first, *cells[:, begin:end]]
-        result.numpy()[rows[begin:end]] = picked
-    return result
+        index = np.stack([brick_of[begin:end] - first, *cells[:, begin:end]])
+        parts.append(dense[tuple(torch.from_numpy(index))])
+    return torch.cat(parts)[torch.from_numpy(np.argsort(rows))]
 
 
 def _reduce_equal(sites: Array, features: Tensor, reduce: str) -> tuple[Array, Tensor]:
     groups, rows = unique_rows(sites)
     index = torch.from_numpy(rows)[:, None].expand_as(features)
-    start, how = features.new_zeros(len(groups), features.shape[1]), reduce.replace("max", "amax")
+    # Torch shares a maximum's gradient with an equal starting value, even one that is left out.
+    start = features.new_full((len(groups), features.shape[1]), -np.inf if reduce == "max" else 0)
+    how = reduce.replace("max", "amax")
     return groups, start.scatter_reduce(0, index, features, how, include_self=False)
 
 

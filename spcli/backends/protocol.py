@@ -78,6 +78,9 @@ class Backend(Protocol):
 
     def concatenate(self, parts: Sequence[Features]) -> Features: ...
 
+    def scatter(self, features: Features, places: Array, shape: Shape) -> Features:
+        """Zeros of this shape, with each value at its place among the flattened ones."""
+
     def pool(self, features: Features, pairs: KernelMap, reduce: str) -> Features:
         """Over the inputs that are present. A window with none gives zero."""
 
@@ -89,6 +92,13 @@ class Backend(Protocol):
 
     def stack_columns(self, sites: Sites, features: Features, depth: int) -> tuple[Sites, Features]:
         """As `pool_columns`, with channel c of height z in channel c * depth + z."""
+
+
+class Differentiable(Backend, Protocol):
+    """A backend whose features are torch tensors, through which gradients flow."""
+
+    def bind_layer(self, node: Node, weights: Mapping[str, Features]) -> Loaded:
+        """As `load_layer`, from tensors that may want gradients."""
 
 
 @dataclass(frozen=True)

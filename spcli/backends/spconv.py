@@ -46,11 +46,13 @@ class SpconvBackend(DenseBackend):
         if device == "cuda" and (CPU_ONLY_BUILD or not torch.cuda.is_available()):
             cause = "it was built for the CPU" if CPU_ONLY_BUILD else "torch finds no GPU"
             raise SpcliError(f"spconv cannot run on cuda:0: {cause}", "Try --against spconv:cpu.")
+        if CPU_ONLY_BUILD:  # Its backward pass asks for a CUDA stream even so.
+            spconv.pytorch.ops.get_current_stream = lambda: 0
         self.name = f"spconv {spconv.__version__} on {device}"
         self._library, self._device = spconv.pytorch, device
 
-    def load_layer(self, node: Node, weights: Mapping[str, Array], precision: str) -> Any:
-        loaded = super().load_layer(node, weights, precision)
+    def bind_layer(self, node: Node, weights: Mapping[str, Any]) -> Any:
+        loaded = super().bind_layer(node, weights)
         return (*loaded, node.layer) if isinstance(node.layer, schema.Weighted) else loaded
 
     def output_sites(self, sites: Array, geometry: Geometry, shape: Shape | None) -> Array:
@@ -99,12 +101,14 @@ class SpconvBackend(DenseBackend):
         )
         # spconv reads a 1x1 kernel's memory as [in, out], whatever its shape says.
         stored = weight.flatten(1).T if module.conv1x1 else weight.movedim(1, -1)
-        module.weight.data = stored.reshape(module.weight.shape).contiguous()
-        return module.to(self._device).eval()
+        shape = module.weight.shape
+        del module.weight  # A plain tensor in its place lets gradients through.
+        module.weight = stored.reshape(shape).contiguous().to(self._device)
+        return module.train(weight.requires_grad)
 
     def _call(self, module: Any, given: Any) -> Any:
         try:
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"):
                 return module(given)
         except (RuntimeError, ValueError, AssertionError, NotImplementedError) as error:
             raise SpcliError(f"spconv failed: {str(error).strip()[:300]}") from None

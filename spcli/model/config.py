@@ -49,6 +49,14 @@ class Config:
         changes = (f"params.{name}={value}" for name, value in params.items())
         return config_from_text(self.text, self.source, [*self.overrides, *changes], self.path)
 
+    def grid_for(self, cloud: str) -> Grid:
+        if self.grid is None:
+            raise SpcliError(
+                f"{cloud} is a cloud, but {self.source} has no 'voxelize' section",
+                "Add one, such as voxelize: {size: 0.1, features: [x, y, z]}.",
+            )
+        return self.grid
+
     def select(self, taps: Iterable[str]) -> list[str]:
         """The outputs and the taps, in the order of the layers."""
         wanted = {*self.outputs}

@@ -82,7 +82,7 @@ def build_graph(config: Config, input_spec: TensorSpec) -> Graph:
     parameters = 0
     for layer in config.layers:
         with located(f"{config.source}: {config.places[layer.name]}: layer '{layer.name}'"):
-            node = _bind(layer, [graph.specs[source] for source in layer.sources], graph)
+            node = bind_layer(layer, [graph.specs[source] for source in layer.sources], graph)
             if node.output.channels > schema.MAX_CHANNELS:
                 raise SpcliError(
                     f"{node.output.channels:,} channels are over the limit of "
@@ -95,7 +95,7 @@ def build_graph(config: Config, input_spec: TensorSpec) -> Graph:
     return graph
 
 
-def _bind(layer: Layer, inputs: list[TensorSpec], graph: Graph) -> Node:
+def bind_layer(layer: Layer, inputs: list[TensorSpec], graph: Graph) -> Node:
     given = inputs[0]
     match layer:
         case schema.Weighted():

@@ -21,6 +21,9 @@ class Grid:
     features: tuple[Feature, ...]
     expressions: tuple[Expression, ...]
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return make_grid, (self.settings,)  # Expressions hold closures.
+
     @property
     def axes(self) -> int:
         return len(self.size)

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "common/epilogue.hpp"
+#include "common/gradients.hpp"
 
 namespace spcli::cpu {
 
@@ -35,6 +36,30 @@ struct ZeroSkipping {
   void (*accumulate)(const TileProduct& product, const Mask* masks);
 };
 
+constexpr int64_t kSliceInputs = 48;  // Every block height divides it.
+
+// One tap's pairs within one block of rows, for at most one slice of input channels.
+struct OuterProducts {
+  const float* input;
+  int64_t in_channels;
+  const float* gradient;
+  int64_t width;
+  double* totals;  // [input channel][width], added to.
+  const int64_t* input_at = nullptr;
+  const int64_t* gradient_at = nullptr;
+  int64_t pairs = 0;
+};
+
+struct GradientKernels {
+  void (*add_outer_products)(const OuterProducts& products);
+  void (*sum_block)(const float* a, const float* b, const float* centres, int64_t rows,
+                    int64_t channels, float* sums);
+  void (*activation)(Activation activation, float slope, const float* values, const float* gradient,
+                     float* result, int64_t count);
+  void (*norm)(NormTerms terms, const float* input, const float* gradient, float* result,
+               int64_t rows, int64_t channels);
+};
+
 struct Kernels {
   const char* name;
   int lanes;
@@ -47,6 +72,7 @@ struct Kernels {
                  int64_t rows);
   void (*softmax)(const float* input, float* output, int64_t rows, int64_t channels);
   void (*round)(const float* input, float* output, int64_t count, Precision precision);
+  GradientKernels gradients;
 };
 
 namespace avx512 {

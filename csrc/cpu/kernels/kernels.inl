@@ -16,6 +16,7 @@ inline Vector load(const float* from) {
 inline void store(float* to, Vector value) { __builtin_memcpy(to, &value, sizeof value); }
 
 #include "cpu/kernels/accumulate.inl"
+#include "cpu/kernels/gradients.inl"
 #include "cpu/kernels/pointwise.inl"
 #ifdef SPCLI_SKIP_ZEROS
 #include "cpu/kernels/skip_zeros.inl"
@@ -26,5 +27,5 @@ constexpr const ZeroSkipping* kSkipping = nullptr;
 
 }  // namespace
 
-extern const Kernels kKernels{kName,     kLanes, panel_vectors, accumulate,
-                              kSkipping, finish, softmax,       round_all};
+extern const Kernels kKernels{kName,  kLanes,  panel_vectors, accumulate, kSkipping,
+                              finish, softmax, round_all,     kGradients};

@@ -1,0 +1,84 @@
+// The arithmetic of gradients that every device must do alike. Static, as in numerics.hpp.
+#pragma once
+
+#include "common/numerics.hpp"
+
+namespace spcli {
+
+// A sum over rows is a float32 chain within each block of this many. Blocks are then added in
+// float64, in order, so the error does not grow with the rows.
+constexpr int64_t kSumBlockRows = 256;
+
+// `value` is a sigmoid's output. For the others only its sign counts.
+SPCLI_ANYWHERE static inline float through_activation(Activation activation, float slope,
+                                                      float value, float gradient) {
+  if (activation == Activation::kRelu) return canonical(value <= 0 ? 0.0f : gradient);
+  if (activation == Activation::kLeakyRelu) {
+    return canonical(value > 0 ? gradient : gradient * slope);
+  }
+  return canonical(gradient * ((1.0f - value) * value));
+}
+
+// Through a norm whose statistics are the batch's own. Each term is a row of `channels` values.
+struct NormTerms {
+  const float* scale;
+  const float* mean;
+  const float* by_value;
+  const float* constant;
+};
+
+SPCLI_ANYWHERE static inline float through_norm(const NormTerms& terms, int64_t c, float value,
+                                                float gradient) {
+  const float rest = fmaf(value - terms.mean[c], terms.by_value[c], terms.constant[c]);
+  return canonical(fmaf(gradient, terms.scale[c], rest));
+}
+
+SPCLI_ANYWHERE static inline void through_softmax(const float* output, const float* gradient,
+                                                  float* result, int64_t channels) {
+  double mean = 0;
+  for (int64_t c = 0; c < channels; ++c) mean += double{gradient[c]} * output[c];
+  for (int64_t c = 0; c < channels; ++c) {
+    result[c] = canonical(static_cast<float>((gradient[c] - mean) * output[c]));
+  }
+}
+
+// What one value of a pool remembers of its window: for a maximum the first row that holds it, and
+// else the divisor.
+struct PoolNote {
+  float best = 0;
+  int32_t note = -1;
+
+  SPCLI_ANYWHERE void see(Reduction reduction, int32_t row, float value) {
+    if (reduction != Reduction::kMax) {
+      note = reduction == Reduction::kMean && note > 0 ? note + 1 : 1;
+    } else if (note < 0 || value > best || (value != value && best == best)) {
+      best = value;
+      note = row;
+    }
+  }
+};
+
+SPCLI_ANYWHERE static inline double pool_share(Reduction reduction, int32_t note, int64_t row,
+                                               float gradient) {
+  if (reduction == Reduction::kMax) return note == row ? gradient : 0.0;
+  return double{gradient} / note;
+}
+
+// One channel of one group of rows, whose values are `step` apart. Equal maxima share the gradient.
+SPCLI_ANYWHERE static inline void spread_over_group(Reduction reduction, const float* input,
+                                                    float* result, int64_t rows, int64_t step,
+                                                    float gradient) {
+  const bool is_max = reduction == Reduction::kMax;
+  float best = input[0];
+  int64_t sharers = reduction == Reduction::kMean ? rows : !is_max;
+  for (int64_t row = 0; is_max && row < rows; ++row)
+    best = max_keeping_nan(best, input[row * step]);
+  const auto shares = [&](int64_t row) {
+    return !is_max || input[row * step] == best || input[row * step] != input[row * step];
+  };
+  for (int64_t row = 0; is_max && row < rows; ++row) sharers += shares(row);
+  const float share = canonical(static_cast<float>(double{gradient} / sharers));
+  for (int64_t row = 0; row < rows; ++row) result[row * step] = shares(row) ? share : 0;
+}
+
+}  // namespace spcli

@@ -1,0 +1,214 @@
+#include "cpu/gradients.hpp"
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu/pooling.hpp"
+
+namespace spcli::cpu {
+namespace {
+
+static_assert(kTileRows % kSumBlockRows == 0);
+
+// All taps pass over this many values of input and gradient before any moves on, to share a cache.
+constexpr int64_t kValuesAtOnce = 1 << 19;
+
+// Kernels read whole vectors.
+Buffer<float> padded(Device& device, const Matrix& matrix, int64_t width) {
+  const auto wide = device.buffer<float>(matrix.rows * width);
+  for_row_ranges(device, matrix, [&](int64_t first, int64_t rows) {
+    for (int64_t row = first; row < first + rows; ++row) {
+      float* end = std::copy(matrix.row(row), matrix.row(row + 1), &wide[row * width]);
+      std::fill_n(end, width - matrix.channels, 0.0f);
+    }
+  });
+  return wide;
+}
+
+void add_tile(const Kernels& kernels, OuterProducts products, const TilePairs& pairs, int64_t tap,
+              int64_t input_width) {
+  int64_t input_at[kSumBlockRows], gradient_at[kSumBlockRows];
+  products.input_at = input_at;
+  products.gradient_at = gradient_at;
+  for (uint32_t pair = pairs.tap_starts[tap], end = pairs.tap_starts[tap + 1]; pair < end;) {
+    const int64_t block_end = (pairs.targets[pair] / kSumBlockRows + 1) * kSumBlockRows;
+    int64_t count = 0;
+    for (; pair < end && pairs.targets[pair] < block_end; ++pair, ++count) {
+      input_at[count] = pairs.sources[pair] * input_width;
+      gradient_at[count] = pairs.targets[pair] * products.width;
+    }
+    products.pairs = count;
+    kernels.gradients.add_outer_products(products);
+  }
+}
+
+}  // namespace
+
+Buffer<float> weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                              const KernelMap& map) {
+  require(input.rows == map.input_rows && gradient.rows == map.output_rows,
+          "rows must fit the map");
+  const int64_t ins = input.channels, outs = gradient.channels, taps = map.taps;
+  const int64_t width =
+      (outs + device.kernels.lanes - 1) / device.kernels.lanes * device.kernels.lanes;
+  const auto wide = width == outs ? Buffer<float>() : padded(device, gradient, width);
+  const float* slopes = width == outs ? gradient.data : wide.data();
+  const auto totals = device.buffer<double>(taps * ins * width);
+  device.threads.run(
+      taps, [&](int64_t tap, int) { std::fill_n(&totals[tap * ins * width], ins * width, 0.0); });
+  // A task owns its totals, so it adds their blocks in order.
+  const int64_t slice = taps < 2 * device.threads.size() ? kSliceInputs / 2 : kSliceInputs;
+  const int64_t slices = (ins + slice - 1) / slice, tiles = map.tiles.size();
+  const int64_t tiles_at_once = 4 + kValuesAtOnce / (kTileRows * (ins + width));
+  for (int64_t first = 0; first < tiles; first += tiles_at_once) {
+    device.threads.run(taps * slices, [&](int64_t task, int) {
+      // From the middle, whose tap has the most pairs, so that no thread is left with it at the
+      // end.
+      const int64_t tap = (task / slices + taps / 2) % taps, in = task % slices * slice;
+      for (int64_t tile = first; tile < std::min(tiles, first + tiles_at_once); ++tile) {
+        const OuterProducts products{input.data + in, std::min(slice, ins - in),
+                                     slopes + tile * kTileRows * width, width,
+                                     &totals[(tap * ins + in) * width]};
+        add_tile(device.kernels, products, map.tiles[tile], tap, ins);
+      }
+    });
+  }
+  const auto result = device.buffer<float>(outs * ins * taps);
+  device.threads.run_ranges(ins, 4, [&](int64_t begin, int64_t end, int) {
+    for (int64_t in = begin; in < end; ++in) {
+      for (int64_t out = 0; out < outs; ++out) {
+        for (int64_t tap = 0; tap < taps; ++tap) {
+          result[(out * ins + in) * taps + tap] = canonical(totals[(tap * ins + in) * width + out]);
+        }
+      }
+    }
+  });
+  return result;
+}
+
+Buffer<float> channel_sums(Device& device, const Matrix& a, const Matrix& b,
+                           const Matrix& centres) {
+  require_shape(b, a.rows, a.channels);
+  require_shape(centres, 2, a.channels);
+  const int64_t blocks = (a.rows + kSumBlockRows - 1) / kSumBlockRows, count = 2 * a.channels;
+  const auto partial = device.buffer<float>(blocks * count);
+  device.threads.run_ranges(blocks, 8, [&](int64_t begin, int64_t end, int) {
+    for (int64_t block = begin; block < end; ++block) {
+      const int64_t first = block * kSumBlockRows, rows = std::min(kSumBlockRows, a.rows - first);
+      device.kernels.gradients.sum_block(a.row(first), b.row(first), centres.data, rows, a.channels,
+                                         &partial[block * count]);
+    }
+  });
+  std::vector<double> totals(count);
+  for (int64_t block = 0; block < blocks; ++block) {
+    for (int64_t i = 0; i < count; ++i) totals[i] += partial[block * count + i];
+  }
+  const auto result = device.buffer<float>(count);
+  for (int64_t i = 0; i < count; ++i) result[i] = canonical(totals[i]);
+  return result;
+}
+
+Buffer<float> activation_gradient(Device& device, const Matrix& values, const Matrix& gradient,
+                                  Activation activation, float slope) {
+  require_shape(gradient, values.rows, values.channels);
+  return map_rows(device, values, [&](int64_t first, int64_t rows, float* result) {
+    device.kernels.gradients.activation(activation, slope, values.row(first), gradient.row(first),
+                                        result, rows * values.channels);
+  });
+}
+
+Buffer<float> norm_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                            const Matrix& terms) {
+  require_shape(gradient, input.rows, input.channels);
+  require_shape(terms, 4, input.channels);
+  const NormTerms rows_of{terms.row(0), terms.row(1), terms.row(2), terms.row(3)};
+  return map_rows(device, input, [&](int64_t first, int64_t rows, float* result) {
+    device.kernels.gradients.norm(rows_of, input.row(first), gradient.row(first), result, rows,
+                                  input.channels);
+  });
+}
+
+Buffer<float> softmax_gradient(Device& device, const Matrix& output, const Matrix& gradient) {
+  require_shape(gradient, output.rows, output.channels);
+  return map_rows(device, output, [&](int64_t first, int64_t rows, float* result) {
+    for (int64_t row = first; row < first + rows; ++row, result += output.channels) {
+      through_softmax(output.row(row), gradient.row(row), result, output.channels);
+    }
+  });
+}
+
+Buffer<float> pool_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                            const KernelMap& map, const KernelMap& reversed, Reduction reduction) {
+  const int64_t channels = input.channels;
+  require_shape(gradient, map.output_rows, channels);
+  require(input.rows == map.input_rows && input.rows == reversed.output_rows &&
+              gradient.rows == reversed.input_rows,
+          "rows must fit the maps");
+  std::vector<PoolNote> notes(gradient.rows * channels);
+  device.threads.run(map.tiles.size(), [&](int64_t tile, int) {
+    const TilePairs& pairs = map.tiles[tile];
+    for (uint32_t pair = 0; pair < pairs.tap_starts[map.taps]; ++pair) {
+      PoolNote* note = &notes[(tile * kTileRows + pairs.targets[pair]) * channels];
+      const uint32_t row = pairs.sources[pair];
+      for (int64_t c = 0; c < channels; ++c) note[c].see(reduction, row, input.row(row)[c]);
+    }
+  });
+  const auto result = device.buffer<float>(input.rows * channels);
+  device.threads.run(reversed.tiles.size(), [&](int64_t tile, int) {
+    const TilePairs& pairs = reversed.tiles[tile];
+    std::vector<double> totals(reversed.tile_rows(tile) * channels);
+    for (uint32_t pair = 0; pair < pairs.tap_starts[reversed.taps]; ++pair) {
+      const int64_t row = pairs.targets[pair], from = pairs.sources[pair] * channels;
+      for (int64_t c = 0; c < channels; ++c) {
+        totals[row * channels + c] += pool_share(reduction, notes[from + c].note,
+                                                 tile * kTileRows + row, gradient.data[from + c]);
+      }
+    }
+    std::transform(totals.begin(), totals.end(), &result[tile * kTileRows * channels],
+                   [](double total) { return canonical(total); });
+  });
+  return result;
+}
+
+Buffer<float> group_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                             const Sites& sites, bool by_column, Reduction reduction) {
+  const Groups groups = group_rows(device, sites, by_column);
+  const int64_t channels = input.channels;
+  require_shape(input, sites.size(), channels);
+  require_shape(gradient, groups.sites.size(), channels);
+  const auto result = device.buffer<float>(input.rows * channels);
+  const int64_t grain = by_column ? kTileRows : 1;
+  device.threads.run_ranges(gradient.rows, grain, [&](int64_t begin, int64_t end, int) {
+    for (int64_t group = begin; group < end; ++group) {
+      const int64_t first = groups.starts[group], rows = groups.starts[group + 1] - first;
+      for (int64_t c = 0; c < channels; ++c) {
+        spread_over_group(reduction, input.row(first) + c, &result[first * channels + c], rows,
+                          channels, gradient.row(group)[c]);
+      }
+    }
+  });
+  return result;
+}
+
+Buffer<float> stack_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                             const Sites& sites) {
+  const Groups columns = group_rows(device, sites, true);
+  const int64_t channels = input.channels, depth = gradient.channels / channels;
+  require_shape(input, sites.size(), channels);
+  require_shape(gradient, columns.sites.size(), channels * depth);
+  const auto result = device.buffer<float>(input.rows * channels);
+  device.threads.run_ranges(gradient.rows, kTileRows, [&](int64_t begin, int64_t end, int) {
+    for (int64_t column = begin; column < end; ++column) {
+      for (int64_t row = columns.starts[column]; row < columns.starts[column + 1]; ++row) {
+        const int64_t z = sites.site(row)[3];
+        require(z >= 0 && z < depth, "a site lies outside the depth to stack");
+        for (int64_t c = 0; c < channels; ++c) {
+          result[row * channels + c] = canonical(gradient.row(column)[c * depth + z]);
+        }
+      }
+    }
+  });
+  return result;
+}
+
+}  // namespace spcli::cpu

@@ -1,0 +1,36 @@
+// `gradient` is always that of a layer's output. A convolution's input gets its own from
+// convolve(), with the map reversed and the weights transposed.
+#pragma once
+
+#include "cpu/kernel_map.hpp"
+#include "cpu/pointwise.hpp"
+
+namespace spcli::cpu {
+
+// [out_channels][in_channels][taps], summed over blocks of output rows.
+Buffer<float> weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                              const KernelMap& map);
+
+// Two rows: the sums of (a - centres[0]), and of that times (b - centres[1]).
+Buffer<float> channel_sums(Device& device, const Matrix& a, const Matrix& b, const Matrix& centres);
+
+Buffer<float> activation_gradient(Device& device, const Matrix& values, const Matrix& gradient,
+                                  Activation activation, float slope);
+
+// The rows of `terms` are those of NormTerms.
+Buffer<float> norm_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                            const Matrix& terms);
+
+Buffer<float> softmax_gradient(Device& device, const Matrix& output, const Matrix& gradient);
+
+Buffer<float> pool_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                            const KernelMap& map, const KernelMap& reversed, Reduction reduction);
+
+// For pool_columns, or else pool_samples.
+Buffer<float> group_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                             const Sites& sites, bool by_column, Reduction reduction);
+
+Buffer<float> stack_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                             const Sites& sites);
+
+}  // namespace spcli::cpu

@@ -1,0 +1,236 @@
+// Blocks of rows are summed side by side, and then one thread adds each value's blocks in order.
+#include "cuda/gradients.hpp"
+#include "cuda/kernels/launch.cuh"
+#include "cuda/pooling.hpp"
+
+namespace spcli::cuda {
+namespace {
+
+constexpr int64_t kPartialsAtOnce = 1 << 24;
+constexpr int kPatch = 4;  // A thread sums this many input channels against as many outputs.
+
+// Steps through the blocks of rows, as many at once as `partials` has room for.
+struct BlockSums {
+  BlockSums(Device& device, int64_t rows, int64_t count)
+      : end(divide_up(rows, kSumBlockRows)),
+        at_once(std::min(end, divide_up(kPartialsAtOnce, count))),
+        totals(zeros<double>(device, count)),
+        partials(device, at_once * count) {}
+
+  bool next() {
+    first += blocks;
+    blocks = std::min(at_once, end - first);
+    return blocks > 0;
+  }
+
+  void add(Device& device) const {
+    const int64_t count = totals.size(), size = blocks * count;
+    const float* partial = partials.data();
+    double* total = totals.data();
+    for_each(device, count, [=] __device__(int64_t i) {
+      double sum = total[i];
+      for (int64_t at = i; at < size; at += count) sum += partial[at];
+      total[i] = sum;
+    });
+  }
+
+  int64_t end;
+  int64_t at_once;
+  Buffer<double> totals;
+  Buffer<float> partials;  // [block][value]
+  int64_t first = 0;
+  int64_t blocks = 0;
+};
+
+}  // namespace
+
+Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                       const KernelMap& map) {
+  const MapView view = map.view;
+  require(input.rows == map.input_rows && gradient.rows == view.rows, "rows must fit the map");
+  const int64_t ins = input.channels, outs = gradient.channels, taps = view.taps;
+  const int64_t down = divide_up(ins, kPatch), across = divide_up(outs, kPatch);
+  const float *values = input.values.data(), *slopes = gradient.values.data();
+  BlockSums sums(device, view.rows, taps * ins * outs);
+  for (; sums.next(); sums.add(device)) {
+    const int64_t first_block = sums.first;
+    float* partial = sums.partials.data();
+    for_each(device, sums.blocks * taps * down * across, [=] __device__(int64_t i) {
+      // A thread's outputs are `across` apart, so that a warp reads a row's in one piece.
+      const int64_t out = i % across, in = i / across % down * kPatch, slab = i / across / down;
+      const int64_t first = (first_block + slab / taps) * kSumBlockRows;
+      const int tap = slab % taps;
+      float patch[kPatch][kPatch] = {};
+      for (int64_t row = first; row < first + kSumBlockRows && row < view.rows; ++row) {
+        const int64_t source = view.source(row, tap);
+        if (source < 0) continue;
+        float x[kPatch], y[kPatch];
+        for (int k = 0; k < kPatch; ++k) {
+          x[k] = in + k < ins ? values[source * ins + in + k] : 0;
+          y[k] = out + k * across < outs ? slopes[row * outs + out + k * across] : 0;
+        }
+        for (int k = 0; k < kPatch * kPatch; ++k) {
+          float& sum = patch[k / kPatch][k % kPatch];
+          sum = fmaf(x[k / kPatch], y[k % kPatch], sum);
+        }
+      }
+      for (int k = 0; k < kPatch * kPatch; ++k) {
+        const int64_t from = in + k / kPatch, to = out + k % kPatch * across;
+        if (from >= ins || to >= outs) continue;
+        partial[(slab * ins + from) * outs + to] = patch[k / kPatch][k % kPatch];
+      }
+    });
+  }
+  const Matrix result(device, outs, ins * taps);
+  const double* totals = sums.totals.data();
+  float* to = result.values.data();
+  for_each(device, result.values.size(), [=] __device__(int64_t i) {
+    to[i] = canonical(totals[(i % taps * ins + i / taps % ins) * outs + i / taps / ins]);
+  });
+  return result;
+}
+
+Matrix channel_sums(Device& device, const Matrix& a, const Matrix& b, const Matrix& centres) {
+  require_shape(b, a.rows, a.channels);
+  require_shape(centres, 2, a.channels);
+  const int64_t rows = a.rows, channels = a.channels;
+  const float *left = a.values.data(), *right = b.values.data(), *centre = centres.values.data();
+  BlockSums sums(device, rows, 2 * channels);
+  for (; sums.next(); sums.add(device)) {
+    const int64_t first_block = sums.first;
+    float* partial = sums.partials.data();
+    for_each(device, sums.blocks * channels, [=] __device__(int64_t i) {
+      const int64_t block = i / channels, c = i % channels;
+      const int64_t first = (first_block + block) * kSumBlockRows;
+      float sum = 0, product = 0;
+      for (int64_t row = first; row < first + kSumBlockRows && row < rows; ++row) {
+        const float centred = left[row * channels + c] - centre[c];
+        sum += centred;
+        product = fmaf(centred, right[row * channels + c] - centre[channels + c], product);
+      }
+      partial[2 * block * channels + c] = sum;
+      partial[(2 * block + 1) * channels + c] = product;
+    });
+  }
+  const Matrix result(device, 2, channels);
+  const double* totals = sums.totals.data();
+  float* to = result.values.data();
+  for_each(device, 2 * channels, [=] __device__(int64_t i) { to[i] = canonical(totals[i]); });
+  return result;
+}
+
+Matrix activation_gradient(Device& device, const Matrix& values, const Matrix& gradient,
+                           Activation activation, float slope) {
+  require_shape(gradient, values.rows, values.channels);
+  const Matrix result(device, values.rows, values.channels);
+  const float *from = values.values.data(), *slopes = gradient.values.data();
+  float* to = result.values.data();
+  for_each(device, result.values.size(), [=] __device__(int64_t i) {
+    to[i] = through_activation(activation, slope, from[i], slopes[i]);
+  });
+  return result;
+}
+
+Matrix norm_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                     const Matrix& terms) {
+  const int64_t channels = input.channels;
+  require_shape(gradient, input.rows, channels);
+  require_shape(terms, 4, channels);
+  const Matrix result(device, input.rows, channels);
+  const float *from = input.values.data(), *slopes = gradient.values.data(),
+              *t = terms.values.data();
+  const NormTerms rows_of{t, t + channels, t + 2 * channels, t + 3 * channels};
+  float* to = result.values.data();
+  for_each(device, result.values.size(), [=] __device__(int64_t i) {
+    to[i] = through_norm(rows_of, i % channels, from[i], slopes[i]);
+  });
+  return result;
+}
+
+Matrix softmax_gradient(Device& device, const Matrix& output, const Matrix& gradient) {
+  const int64_t channels = output.channels;
+  require_shape(gradient, output.rows, channels);
+  const Matrix result(device, output.rows, channels);
+  const float *from = output.values.data(), *slopes = gradient.values.data();
+  float* to = result.values.data();
+  for_each(device, output.rows, [=] __device__(int64_t row) {
+    through_softmax(from + row * channels, slopes + row * channels, to + row * channels, channels);
+  });
+  return result;
+}
+
+Matrix pool_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                     const KernelMap& map, const KernelMap& reversed, Reduction reduction) {
+  const int64_t channels = input.channels;
+  const MapView forth = map.view, back = reversed.view;
+  require_shape(gradient, forth.rows, channels);
+  require(input.rows == map.input_rows && input.rows == back.rows &&
+              gradient.rows == reversed.input_rows,
+          "rows must fit the maps");
+  const Buffer<int32_t> notes(device, gradient.values.size());
+  const Matrix result(device, input.rows, channels);
+  const float *from = input.values.data(), *slopes = gradient.values.data();
+  int32_t* noted = notes.data();
+  float* to = result.values.data();
+  for_each(device, notes.size(), [=] __device__(int64_t i) {
+    PoolNote note;
+    for (int tap = 0; tap < forth.taps; ++tap) {
+      const int source = forth.source(i / channels, tap);
+      if (source >= 0) note.see(reduction, source, from[source * channels + i % channels]);
+    }
+    noted[i] = note.note;
+  });
+  for_each(device, result.values.size(), [=] __device__(int64_t i) {
+    double total = 0;
+    for (int tap = 0; tap < back.taps; ++tap) {
+      const int source = back.source(i / channels, tap);
+      const int64_t at = source * channels + i % channels;
+      if (source >= 0) total += pool_share(reduction, noted[at], i / channels, slopes[at]);
+    }
+    to[i] = canonical(total);
+  });
+  return result;
+}
+
+Matrix group_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                      const Sites& sites, bool by_column, Reduction reduction) {
+  const Groups groups = group_rows(device, sites, by_column);
+  const int64_t channels = input.channels;
+  require_shape(input, sites.size(), channels);
+  require_shape(gradient, groups.sites.size(), channels);
+  const Matrix result(device, input.rows, channels);
+  const uint32_t* starts = groups.starts.data();
+  const float *from = input.values.data(), *slopes = gradient.values.data();
+  float* to = result.values.data();
+  for_each(device, gradient.values.size(), [=] __device__(int64_t i) {
+    const int64_t first = starts[i / channels], rows = starts[i / channels + 1] - first;
+    const int64_t at = first * channels + i % channels;
+    spread_over_group(reduction, from + at, to + at, rows, channels, slopes[i]);
+  });
+  return result;
+}
+
+Matrix stack_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                      const Sites& sites) {
+  const Groups columns = group_rows(device, sites, true);
+  const KeyLayout layout = sites.layout;
+  const int64_t channels = input.channels, depth = gradient.channels / channels;
+  require_shape(input, sites.size(), channels);
+  require_shape(gradient, columns.sites.size(), channels * depth);
+  require(layout.box().low[3] >= 0 && layout.box().high[3] < depth,
+          "a site lies outside the depth to stack");
+  const Matrix result(device, input.rows, channels);
+  const Key* keys = sites.keys.data();
+  const uint32_t* starts = columns.starts.data();
+  const float* slopes = gradient.values.data();
+  float* to = result.values.data();
+  for_each(device, gradient.rows * channels, [=] __device__(int64_t i) {
+    const int64_t column = i / channels, c = i % channels;
+    for (int64_t row = starts[column]; row < starts[column + 1]; ++row) {
+      to[row * channels + c] = canonical(slopes[i * depth + layout.unpack(keys[row], 3)]);
+    }
+  });
+  return result;
+}
+
+}  // namespace spcli::cuda

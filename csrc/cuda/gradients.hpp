@@ -1,0 +1,25 @@
+#pragma once
+
+#include "common/gradients.hpp"
+#include "cuda/kernel_map.hpp"
+#include "cuda/pointwise.hpp"
+
+namespace spcli::cuda {
+
+// Each does what its namesake in cpu/gradients.hpp does, in the same order.
+Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                       const KernelMap& map);
+Matrix channel_sums(Device& device, const Matrix& a, const Matrix& b, const Matrix& centres);
+Matrix activation_gradient(Device& device, const Matrix& values, const Matrix& gradient,
+                           Activation activation, float slope);
+Matrix norm_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                     const Matrix& terms);
+Matrix softmax_gradient(Device& device, const Matrix& output, const Matrix& gradient);
+Matrix pool_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                     const KernelMap& map, const KernelMap& reversed, Reduction reduction);
+Matrix group_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                      const Sites& sites, bool by_column, Reduction reduction);
+Matrix stack_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                      const Sites& sites);
+
+}  // namespace spcli::cuda

@@ -1,0 +1,81 @@
+"""Calling a compiled core with torch's tensors."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spcli.backends.compiled import CompiledBackend
+from spcli.backends.cpu import CpuBackend, instruction_sets
+from spcli.backends.cuda import CudaBackend
+from spcli.backends.protocol import Features
+from spcli.errors import DeviceError
+
+
+class Bridge:
+    """For tensors on the host. The CPU core shares their memory, and the CUDA core copies it."""
+
+    def __init__(self, core: CompiledBackend) -> None:
+        self.core = core
+
+    def enter(self, values: Tensor) -> Features:
+        return self.core.load_features(values.detach().contiguous().numpy())
+
+    def leave(self, features: Features) -> Tensor:
+        return torch.from_numpy(self.core.values(features))
+
+    def call(self, function: str, *arguments: object) -> Tensor:
+        entered = (self.enter(a) if isinstance(a, Tensor) else a for a in arguments)
+        return self.leave(self.core._call(function, *entered))
+
+
+class CudaBridge(Bridge):
+    """For tensors on a GPU, whose memory the core shares. Its work goes on torch's stream."""
+
+    def __init__(self, index: int, stream: int) -> None:
+        super().__init__(CudaBackend(index, 1, stream))
+        self._index = index
+
+    def enter(self, values: Tensor) -> Features:
+        values = values.detach().contiguous()
+        if values.data_ptr() % 16:  # A slice of rows. Kernels read sixteen bytes at a time.
+            values = values.clone()
+        return self.core._call("borrow", values, values.data_ptr(), *values.shape)
+
+    def leave(self, features: Features) -> Tensor:
+        device = torch.device("cuda", self._index)
+        if 0 in features.shape:
+            return torch.empty(features.shape, dtype=torch.float32, device=device)
+        return torch.as_tensor(_Lent(features), device=device)
+
+
+class _Lent:
+    """Torch keeps this, and so the core's memory, for as long as the tensor lives."""
+
+    def __init__(self, features: Features) -> None:
+        self._features = features
+        self.__cuda_array_interface__: dict[str, Any] = {
+            "shape": features.shape,
+            "typestr": np.dtype(np.float32).str,
+            "data": (features.address, False),
+            "version": 2,
+        }
+
+
+def bridge_to(device: torch.device) -> Bridge:
+    """With torch's thread count, or on its current stream."""
+    if device.type == "cpu":
+        return _on_cpu(torch.get_num_threads())
+    if device.type == "cuda":
+        return _on_gpu(device.index, torch.cuda.current_stream(device).cuda_stream)
+    raise DeviceError(f"{device} is not available: spcli runs on cpu and cuda")
+
+
+@functools.lru_cache(maxsize=2)
+def _on_cpu(threads: int) -> Bridge:
+    return Bridge(CpuBackend(instruction_sets()[0], threads))
+
+
+_on_gpu = functools.lru_cache(maxsize=64)(CudaBridge)

@@ -1,0 +1,53 @@
+"""Modules that hold a layer's parameters, and running a graph with them."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor
+
+from spcli.backends.derivatives import Norm
+from spcli.engine import evaluate
+from spcli.errors import SpcliError
+from spcli.model import schema
+from spcli.model.graph import Graph, Node
+from spcli.nn.tensor import SparseTensor, backend_for
+
+
+def run_graph(
+    graph: Graph,
+    holders: Mapping[str, torch.nn.Module],
+    inputs: Mapping[str, SparseTensor],
+    names: Collection[str],
+) -> dict[str, SparseTensor]:
+    first, *others = (tensor.features for tensor in inputs.values())
+    for other in others:
+        if other.device != first.device:
+            raise SpcliError(f"one input is on {first.device}, and another on {other.device}")
+    loaded = {
+        name: _loaded(node, holders[name], first.device)
+        for name, node in graph.nodes.items()
+        if node.parameters
+    }
+    held = {name: (tensor._sites, tensor.features) for name, tensor in inputs.items()}
+    results = evaluate(graph, backend_for(first), loaded, held, names)
+    return {name: SparseTensor._held(*results[name], graph.specs[name]) for name in names}
+
+
+def _loaded(node: Node, holder: torch.nn.Module, device: torch.device) -> object:
+    values: dict[str, Tensor] = {key: getattr(holder, key) for key in node.parameters}
+    for key, shape in node.parameters.items():
+        name, found = f"'{node.name}.{key}'", values[key]
+        if found.shape != shape:
+            raise SpcliError(f"{name} is {list(found.shape)}, and this input needs {list(shape)}")
+        if (found.dtype, found.device) != (torch.float32, device):
+            raise SpcliError(
+                f"{name} is {found.dtype} on {found.device}, and must be float32 on {device}"
+            )
+    if not isinstance(node.layer, schema.BatchNorm):
+        return values["weight"], values.get("bias")
+    assert isinstance(holder, torch.nn.BatchNorm1d) and holder.num_batches_tracked is not None
+    momentum = None
+    if holder.training:
+        count = holder.num_batches_tracked.add_(1)
+        momentum = 1 / int(count) if holder.momentum is None else holder.momentum
+    return Norm(**values, eps=holder.eps, momentum=momentum)
