@@ -17,6 +17,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 
 add_library(spcli_cpu STATIC
+  csrc/cpu/cells.cpp
   csrc/cpu/convolution.cpp
   csrc/cpu/device.cpp
   csrc/cpu/gradients.cpp

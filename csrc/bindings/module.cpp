@@ -14,9 +14,12 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-std::unique_ptr<Device> make_device(const std::string& instruction_set, int threads) {
+std::unique_ptr<Device> make_device(const std::string& instruction_set, int threads,
+                                    uintptr_t team) {
   for (const Kernels* kernels : available_kernels()) {
-    if (instruction_set == kernels->name) return std::make_unique<Device>(*kernels, threads);
+    if (instruction_set == kernels->name) {
+      return std::make_unique<Device>(*kernels, threads, reinterpret_cast<ThreadPool::Team>(team));
+    }
   }
   throw InputError("this processor cannot run " + instruction_set);
 }

@@ -59,7 +59,7 @@ constexpr double kFarthestCell = 0x1p51;
 // Ties go to even. std::floor and std::rint are library calls on baseline x86-64.
 SPCLI_ANYWHERE static inline double round_to_cell(double cells, bool nearest) {
   const double rounded = (cells + 0x1.8p52) - 0x1.8p52;
-  return rounded - static_cast<double>(!nearest & (rounded > cells));
+  return rounded - (rounded > cells ? (nearest ? 0.0 : 1.0) : 0.0);
 }
 
 struct Points {

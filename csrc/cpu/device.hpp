@@ -14,7 +14,8 @@ std::vector<const Kernels*> available_kernels();
 
 // What every operation runs on. It carries no results from one call to the next.
 struct Device {
-  Device(const Kernels& chosen, int thread_count) : kernels(chosen), threads(thread_count) {}
+  Device(const Kernels& chosen, int thread_count, ThreadPool::Team team = nullptr)
+      : kernels(chosen), threads(thread_count, team) {}
 
   template <class T>
   Buffer<T> buffer(size_t size) {

@@ -1,8 +1,10 @@
 // Through any one tap, ascending output sites ask for ascending input keys. So pairs are found by
-// merging two sorted lists, with no hash table. The inner loops avoid branches on the data.
+// merging two sorted lists, with no hash table. What the data decides goes into masks, not into
+// branches or the addresses of stores, on which many virtual machines make every later load wait.
 #include "cpu/kernel_map.hpp"
 
 #include <memory>
+#include <numeric>
 
 namespace spcli::cpu {
 namespace {
@@ -19,6 +21,9 @@ inline int64_t seek(const Sites& sites, const Key* keys, int64_t row, Key wanted
   return std::lower_bound(keys + row, keys + sites.size(), wanted) - keys;
 }
 
+constexpr int64_t kWord = 64;
+using RowMask = std::array<uint64_t, kTileRows / kWord>;
+
 // One worker's means of mapping a tile.
 class alignas(64) TileMapper {
  public:
@@ -26,28 +31,27 @@ class alignas(64) TileMapper {
       : device_(device), input_(input), output_(output), geometry_(geometry) {
     for (int axis = 0; axis < kAxes; ++axis) {
       fields_[axis].resize(geometry.windows[axis].kernel * kTileRows);
+      present_[axis].resize(geometry.windows[axis].kernel);
     }
   }
 
   TilePairs map(int64_t first_row, int64_t rows) {
     rows_ = rows;
     tap_starts_.assign(1, 0);
-    sources_.clear();
-    targets_.clear();
     if (&input_ == &output_ && geometry_.is_pointwise()) {
-      for (int64_t row = 0; row < rows; ++row) {
-        found_sources_[0][row] = first_row + row;
-        found_targets_[0][row] = row;
-      }
-      close_tap(0, rows);
+      make_room(rows);
+      std::iota(sources_.begin(), sources_.begin() + rows, first_row);
+      std::iota(targets_.begin(), targets_.begin() + rows, 0);
+      tap_starts_.push_back(rows);
     } else {
       compute_fields(first_row);
       for (int64_t x = 0; x < geometry_.windows[0].kernel; ++x) {
         for (int64_t y = 0; y < geometry_.windows[1].kernel; ++y) map_column(x, y);
       }
     }
-    pairs += sources_.size();
-    return {keep(tap_starts_), keep(sources_), keep(targets_)};
+    const int64_t count = tap_starts_.back();
+    pairs += count;
+    return {keep(tap_starts_, tap_starts_.size()), keep(sources_, count), keep(targets_, count)};
   }
 
   std::vector<Buffer<char>> storage;
@@ -66,98 +70,120 @@ class alignas(64) TileMapper {
     for (int axis = 0; axis < kAxes; ++axis) {
       const Window window = geometry_.windows[axis];
       const FloorDivider divide(window.stride);
+      int64_t origins[kTileRows];  // What the first tap reads, or what a transposed one reaches.
+      for (int64_t row = 0; row < rows; ++row) {
+        const int64_t own = from.unpack(keys[row], 1 + axis);
+        origins[row] = geometry_.transposed ? own : window.fine(own, 0);
+      }
       for (int64_t tap = 0; tap < window.kernel; ++tap) {
         Key* field = fields(axis, tap);
         if (geometry_.transposed) {
           for (int64_t row = 0; row < rows; ++row) {
-            const int64_t fine = from.unpack(keys[row], 1 + axis);
+            const int64_t fine = origins[row];
             const int64_t coarse = divide(fine - window.fine(0, tap));
             const Key between = -Key{window.fine(coarse, tap) != fine};
             field[row] = to.field_or_none(1 + axis, coarse) | between;
           }
         } else {
           for (int64_t row = 0; row < rows; ++row) {
-            const int64_t fine = window.fine(from.unpack(keys[row], 1 + axis), tap);
-            field[row] = to.field_or_none(1 + axis, fine);
+            field[row] = to.field_or_none(1 + axis, origins[row] + tap * window.dilation);
           }
         }
       }
     }
     for (int64_t row = 0; row < rows; ++row) {
-      batches_[row] = to.field_or_none(0, from.unpack(keys[row], 0));
+      const Key batch = to.field_or_none(0, from.unpack(keys[row], 0));
+      for (int64_t tap = 0; tap < geometry_.windows[0].kernel; ++tap) fields(0, tap)[row] |= batch;
+    }
+    for (int axis = 0; axis < kAxes; ++axis) {
+      for (int64_t tap = 0; tap < geometry_.windows[axis].kernel; ++tap) {
+        const Key* field = fields(axis, tap);
+        for (int64_t first = 0; first < rows; first += kWord) {
+          uint64_t word = 0;
+          for (int64_t row = std::min(rows, first + kWord); row-- > first;) {
+            word = 2 * word + (field[row] != kNoKey);
+          }
+          present_[axis][tap][first / kWord] = word;
+        }
+      }
     }
   }
 
   // Maps the taps that differ only on the last axis.
   void map_column(int64_t x, int64_t y) {
-    const Key *xs = fields(0, x), *ys = fields(1, y);
-    int64_t count = 0;
-    for (int64_t row = 0, rows = rows_; row < rows; ++row) {
-      const Key column = batches_[row] | xs[row] | ys[row];
-      columns_[count] = column;
-      column_rows_[count] = row;
-      count += column != kNoKey;
-    }
     const Window& window = geometry_.windows[2];
     const bool adjacent = !geometry_.transposed && window.dilation == 1;
     for (int64_t z = 0; z < window.kernel;) {
       const int64_t run = adjacent ? std::min<int64_t>(kLongestRun, window.kernel - z) : 1;
-      if (run == 3) map_run<3>(z, count);
-      if (run == 2) map_run<2>(z, count);
-      if (run == 1) map_run<1>(z, count);
+      if (run == 3) map_run<3>(x, y, z);
+      if (run == 2) map_run<2>(x, y, z);
+      if (run == 1) map_run<1>(x, y, z);
       z += run;
     }
   }
 
   // Taps whose keys are consecutive share one cursor.
   template <int Run>
-  void map_run(int64_t first_tap, int64_t columns) {
-    const Key* zs = fields(2, first_tap);
-    int64_t count = 0;
-    for (int64_t i = 0; i < columns; ++i) {
-      const uint16_t row = column_rows_[i];
-      Key lowest = zs[row];
-      for (int t = 1; t < Run; ++t) lowest = std::min(lowest, zs[t * kTileRows + row]);
-      queries_[count] = columns_[i] | lowest;
-      query_rows_[count] = row;
-      count += lowest != kNoKey;
-    }
-
-    const Key* keys = input_.keys();
-    const Key column_mask = ~Key{0} << input_.layout().shift(2);
-    int64_t found[Run] = {};
-    for (int64_t i = 0, cursor = 0; i < count; ++i) {
-      const uint16_t row = query_rows_[i];
-      const Key column = queries_[i] & column_mask;
-      int64_t source = cursor = seek(input_, keys, cursor, queries_[i]);
-      for (int t = 0; t < Run; ++t) {
-        const bool hit = keys[source] == (column | zs[t * kTileRows + row]);
-        found_sources_[t][found[t]] = source;
-        found_targets_[t][found[t]] = row;
-        found[t] += hit;
-        source += hit;
+  [[gnu::noinline]] void map_run(int64_t x, int64_t y, int64_t z) {
+    const Key *xs = fields(0, x), *ys = fields(1, y), *zs = fields(2, z), *keys = input_.keys();
+    const int64_t words = (rows_ + kWord - 1) / kWord;
+    RowMask hits[Run];
+    for (int64_t word = 0, cursor = 0; word < words; ++word) {
+      uint64_t asking = 0, found[Run] = {};
+      for (int t = 0; t < Run; ++t) asking |= present_[2][z + t][word];
+      asking &= present_[0][x][word] & present_[1][y][word];
+      for (; asking != 0; asking &= asking - 1) {
+        const int64_t row = word * kWord + __builtin_ctzll(asking);
+        Key wanted[Run], lowest = kNoKey;
+        for (int t = 0; t < Run; ++t) {
+          wanted[t] = xs[row] | ys[row] | zs[t * kTileRows + row];
+          lowest = std::min(lowest, wanted[t]);
+        }
+        int64_t source = cursor = seek(input_, keys, cursor, lowest);
+        for (int t = 0; t < Run; ++t) {
+          const uint64_t hit = keys[source] == wanted[t];
+          candidates_[t][row] = source;
+          found[t] |= -hit & asking & -asking;
+          source += hit;
+        }
       }
+      for (int t = 0; t < Run; ++t) hits[t][word] = found[t];
     }
-    for (int t = 0; t < Run; ++t) close_tap(t, found[t]);
+    for (int t = 0; t < Run; ++t) close_tap(candidates_[t], hits[t], words);
   }
 
-  void close_tap(int list, int64_t count) {
-    sources_.insert(sources_.end(), found_sources_[list], found_sources_[list] + count);
-    targets_.insert(targets_.end(), found_targets_[list], found_targets_[list] + count);
-    tap_starts_.push_back(sources_.size());
+  void make_room(size_t count) {
+    if (count <= sources_.size()) return;
+    sources_.resize(2 * count);
+    targets_.resize(2 * count);
+  }
+
+  void close_tap(const uint32_t* candidates, const RowMask& hits, int64_t words) {
+    int64_t count = tap_starts_.back();
+    make_room(count + kTileRows);
+    uint32_t* sources = sources_.data();
+    uint16_t* targets = targets_.data();
+    for (int64_t word = 0; word < words; ++word) {
+      for (uint64_t left = hits[word]; left != 0; left &= left - 1, ++count) {
+        const int64_t row = word * kWord + __builtin_ctzll(left);
+        sources[count] = candidates[row];
+        targets[count] = row;
+      }
+    }
+    tap_starts_.push_back(count);
   }
 
   // Copies a list to storage that the finished map will own.
   template <class T>
-  const T* keep(const std::vector<T>& list) {
-    const size_t bytes = (list.size() * sizeof(T) + 7) / 8 * 8;
+  const T* keep(const std::vector<T>& list, size_t count) {
+    const size_t bytes = (count * sizeof(T) + 7) / 8 * 8;
     if (storage.empty() || used_ + bytes > storage.back().size()) {
       const size_t block = std::min<size_t>(output_.size() * geometry_.taps() * 2, 2 << 20);
       storage.push_back(device_.buffer<char>(std::max(bytes, block)));
       used_ = 0;
     }
     T* kept = reinterpret_cast<T*>(storage.back().data() + used_);
-    std::copy(list.begin(), list.end(), kept);
+    std::copy_n(list.begin(), count, kept);
     used_ += bytes;
     return kept;
   }
@@ -169,13 +195,8 @@ class alignas(64) TileMapper {
   int64_t rows_ = 0;
   size_t used_ = 0;
   std::array<std::vector<Key>, kAxes> fields_;
-  Key batches_[kTileRows];
-  Key columns_[kTileRows];
-  uint16_t column_rows_[kTileRows];
-  Key queries_[kTileRows];
-  uint16_t query_rows_[kTileRows];
-  uint32_t found_sources_[kLongestRun][kTileRows];
-  uint16_t found_targets_[kLongestRun][kTileRows];
+  std::array<std::vector<RowMask>, kAxes> present_;  // Where a field is not kNoKey.
+  uint32_t candidates_[kLongestRun][kTileRows];
   std::vector<uint32_t> tap_starts_;
   std::vector<uint32_t> sources_;
   std::vector<uint16_t> targets_;

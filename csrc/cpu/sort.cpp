@@ -33,11 +33,15 @@ KeyedRows sort_by_key(Device& device, KeyedRows items, int bits) {
     }
     device.threads.run_ranges(count, share, [&](int64_t begin, int64_t end, int) {
       uint32_t* places = &slots[begin / share * buckets];
+      const Key* keys = items.keys.data();
+      const uint32_t* rows = items.rows.data();
+      Key* to_keys = spare.keys.data();
+      uint32_t* to_rows = spare.rows.data();
+      const auto digit_of = digit;  // A copy cannot alias the stores.
       for (int64_t i = begin; i < end; ++i) {
-        const Key key = items.keys[i];
-        const uint32_t place = places[digit(key)]++;
-        spare.keys[place] = key;
-        spare.rows[place] = items.rows[i];
+        const uint32_t place = places[digit_of(keys[i])]++;
+        to_keys[place] = keys[i];
+        to_rows[place] = rows[i];
       }
     });
     std::swap(items, spare);

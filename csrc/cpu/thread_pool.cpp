@@ -26,22 +26,39 @@ void spin_until(const Condition& condition) {
   while (!condition() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
 }
 
+// Each worker starts on its own stretch of the tasks and then helps the others. So from layer to
+// layer it meets much the same rows, in its own cache.
 struct Job {
-  int64_t count;
-  const ThreadPool::Task& task;
-  std::atomic<int64_t> next{0};
-  std::atomic<bool> failed{false};
-  std::exception_ptr failure{};
+  struct alignas(64) Stretch {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
+  Job(int64_t count, int workers, const ThreadPool::Task& each) : stretches(workers), task(each) {
+    for (int worker = 0; worker < workers; ++worker) {
+      stretches[worker].next.store(count * worker / workers, std::memory_order_relaxed);
+      stretches[worker].end = count * (worker + 1) / workers;
+    }
+  }
 
   void work(int worker) {
     const StrictFloatMode strict;
     try {
-      for (int64_t index; (index = next++) < count;) task(index, worker);
+      for (size_t turn = 0; turn < stretches.size(); ++turn) {
+        auto& [next, end] = stretches[(worker + turn) % stretches.size()];
+        for (int64_t index; !failed && next < end && (index = next++) < end;) task(index, worker);
+      }
     } catch (...) {
-      next = count;
       if (!failed.exchange(true)) failure = std::current_exception();
     }
   }
+
+  std::vector<Stretch> stretches;
+  const ThreadPool::Task& task;
+  const std::thread::id caller = std::this_thread::get_id();
+  std::atomic<int> joined{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr failure{};
 };
 
 }  // namespace
@@ -117,7 +134,7 @@ class ThreadPool::Crew {
   std::vector<std::thread> threads_;
 };
 
-ThreadPool::ThreadPool(int threads) : threads_(threads) {
+ThreadPool::ThreadPool(int threads, Team team) : threads_(threads), team_(team) {
   require(threads >= 1, "at least one thread is needed");
 }
 
@@ -135,9 +152,15 @@ ThreadPool::Crew& ThreadPool::crew() {
 }
 
 void ThreadPool::run(int64_t count, const Task& task) {
-  Job job{count, task};
-  if (threads_ == 1 || count <= 1) {
+  Job job(count, count <= 1 ? 1 : threads_, task);
+  if (job.stretches.size() == 1) {
     job.work(0);
+  } else if (team_) {
+    const auto join = [](void* data) {
+      Job& shared = *static_cast<Job*>(data);
+      shared.work(std::this_thread::get_id() == shared.caller ? 0 : ++shared.joined);
+    };
+    team_(join, &job, threads_, 0);
   } else {
     crew().run(job);
   }

@@ -13,7 +13,11 @@ class ThreadPool {
   // `worker` is below size(), and no two tasks of one call have the same one at the same time.
   using Task = std::function<void(int64_t index, int worker)>;
 
-  explicit ThreadPool(int threads);
+  // OpenMP's GOMP_parallel. Between torch's own operations its threads spin, and would compete
+  // with ours, so training borrows them instead.
+  using Team = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
+
+  explicit ThreadPool(int threads, Team team = nullptr);
   ~ThreadPool();
 
   int size() const { return threads_; }
@@ -34,6 +38,7 @@ class ThreadPool {
   Crew& crew();
 
   int threads_;
+  Team team_;
   std::unique_ptr<Crew> crew_;  // Started on first use, and again after a fork.
   uint64_t crew_forks_ = 0;
 };

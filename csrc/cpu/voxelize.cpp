@@ -3,124 +3,91 @@
 #include "cpu/voxelize.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <numeric>
 #include <utility>
 
 #include "common/reducer.hpp"
-#include "cpu/sort.hpp"
+#include "cpu/cells.hpp"
 
 namespace spcli::cpu {
 namespace {
 
 constexpr int64_t kPointGrain = 4096;
 
-// The points of one task that fall on the grid. They fill the start of that task's slots.
-struct Located {
-  Box box;
-  int64_t count = 0;
-  PointCounts dropped;
+// Where each voxel's points start in the sorted list, and then the list's end.
+struct Runs {
+  Buffer<uint32_t> starts;
+  int64_t count;
 };
 
-struct Slot {
-  Extent cell;  // In the core's order of axes.
-  uint32_t point;
-};
-
-Located locate(const Points& points, const VoxelGrid& grid, int64_t begin, int64_t end,
-               Slot* slots) {
-  Located found;
-  for (int64_t point = begin; point < end; ++point) {
-    Extent cell;
-    const Fate fate = place_point(grid, points.position.data(), points.features.data(),
-                                  points.features.size(), points.selected, point, cell);
-    if (fate == Fate::kOnGrid) {
-      found.box.include(Site{0, cell[0], cell[1], cell[2]});
-      slots[found.count++] = {cell, static_cast<uint32_t>(point)};
+// Each task counts what passes in its range, and then writes it where those before it end.
+template <class Passes, class Write>
+int64_t select(Device& device, int64_t items, const Passes& passes, const Write& write) {
+  constexpr int64_t kWord = 64;
+  const auto words = device.buffer<uint64_t>((items + kWord - 1) / kWord);
+  std::vector<int64_t> before((items + kPointGrain - 1) / kPointGrain + 1);
+  device.threads.run_ranges(items, kPointGrain, [&](int64_t begin, int64_t end, int) {
+    int64_t count = 0;
+    for (int64_t first = begin; first < end; first += kWord) {
+      uint64_t word = 0;
+      for (int64_t i = std::min(end, first + kWord); i-- > first;) word = 2 * word + passes(i);
+      words[first / kWord] = word;
+      count += __builtin_popcountll(word);
     }
-    found.dropped.non_finite += fate == Fate::kNonFinite;
-    found.dropped.cropped += fate == Fate::kCropped;
-    found.dropped.out_of_range += fate == Fate::kOutOfRange;
-  }
-  if (found.dropped.out_of_range > 0 && !grid.cells) throw InputError(kTooFar);
-  return found;
-}
-
-struct SortedPoints {
-  KeyLayout layout;
-  KeyedRows items;
-  PointCounts counts;
-  Extent shift;
-};
-
-SortedPoints sort_into_cells(Device& device, const Points& points, const VoxelGrid& grid) {
-  const auto slots = device.buffer<Slot>(points.count);
-  std::vector<Located> parts((points.count + kPointGrain - 1) / kPointGrain);
-  device.threads.run_ranges(points.count, kPointGrain, [&](int64_t begin, int64_t end, int) {
-    parts[begin / kPointGrain] = locate(points, grid, begin, end, &slots[begin]);
+    before[begin / kPointGrain + 1] = count;
   });
-
-  Box box;
-  PointCounts counts;
-  std::vector<int64_t> starts{0};
-  for (const Located& part : parts) {
-    box.include(part.box);
-    starts.push_back(starts.back() + part.count);
-    counts.non_finite += part.dropped.non_finite;
-    counts.cropped += part.dropped.cropped;
-    counts.out_of_range += part.dropped.out_of_range;
-  }
-  const Extent shift = shift_box(box, grid);
-  const KeyLayout layout(box, grid.axes);
-  KeyedRows items{device.buffer<Key>(starts.back()), device.buffer<uint32_t>(starts.back())};
-  device.threads.run(parts.size(), [&](int64_t part, int) {
-    for (int64_t i = 0; i < parts[part].count; ++i) {
-      const auto& [cell, point] = slots[part * kPointGrain + i];
-      items.keys[starts[part] + i] =
-          layout.pack({0, cell[0] - shift[0], cell[1] - shift[1], cell[2] - shift[2]});
-      items.rows[starts[part] + i] = point;
+  std::partial_sum(before.begin(), before.end(), before.begin());
+  device.threads.run_ranges(items, kPointGrain, [&](int64_t begin, int64_t end, int) {
+    for (int64_t first = begin, at = before[begin / kPointGrain]; first < end; first += kWord) {
+      for (uint64_t word = words[first / kWord]; word != 0; word &= word - 1) {
+        write(at++, first + __builtin_ctzll(word));
+      }
     }
   });
-  return {layout, sort_by_key(device, std::move(items), layout.bits()), counts,
-          real_axes_first(shift, grid.axes)};
+  return before.back();
 }
 
-// One voxel's points, as positions in the sorted list.
-struct Run {
-  uint32_t begin;
-  uint32_t end;
-};
-
-int64_t find_runs(const Buffer<Key>& keys, Run* runs) {
-  const uint32_t count = keys.size();
-  if (count == 0) return 0;
-  int64_t found = 0;
-  uint32_t begin = 0;
-  for (uint32_t end = 1; end < count; ++end) {
-    const bool closes = keys[end] != keys[end - 1];
-    runs[found] = {begin, end};
-    found += closes;
-    begin = closes ? end : begin;
-  }
-  runs[found] = {begin, count};
-  return found + 1;
+Runs find_runs(Device& device, const Buffer<Key>& sorted) {
+  const auto starts = device.buffer<uint32_t>(sorted.size() + 1);
+  const Key* keys = sorted.data();
+  const int64_t count = select(
+      device, sorted.size(), [keys](int64_t i) { return i == 0 || keys[i] != keys[i - 1]; },
+      [to = starts.data()](int64_t run, int64_t i) { to[run] = i; });
+  starts[count] = sorted.size();
+  return {starts, count};
 }
 
-// Keeps the `limit` voxels that open first in the file, and returns the points in the others.
-int64_t cap_voxels(const Buffer<uint32_t>& sorted_points, int64_t point_count, Run* runs,
-                   int64_t count, int64_t limit) {
+// The runs of the `limit` voxels that open first in the file.
+Buffer<uint32_t> earliest_runs(Device& device, const Buffer<uint32_t>& sorted_points,
+                               int64_t point_count, const Runs& runs, int64_t limit) {
+  const auto opener = [points = sorted_points.data(), starts = runs.starts.data()](int64_t run) {
+    return points[starts[run]];
+  };
   std::vector<uint8_t> opens(point_count);
-  for (int64_t run = 0; run < count; ++run) opens[sorted_points[runs[run].begin]] = 1;
+  device.threads.run_ranges(runs.count, kRowGrain, [&](int64_t begin, int64_t end, int) {
+    uint8_t* flags = opens.data();
+    for (int64_t run = begin; run < end; ++run) flags[opener(run)] = 1;
+  });
   int64_t too_late = 0;
   for (int64_t opened = 0; opened < limit; ++too_late) opened += opens[too_late];
-  int64_t dropped = 0;
-  for (int64_t run = 0, kept = 0; run < count; ++run) {
-    if (sorted_points[runs[run].begin] < too_late) {
-      runs[kept++] = runs[run];
-    } else {
-      dropped += runs[run].end - runs[run].begin;
-    }
+  const auto kept = device.buffer<uint32_t>(limit);
+  select(
+      device, runs.count, [&](int64_t run) { return opener(run) < too_late; },
+      [to = kept.data()](int64_t voxel, int64_t run) { to[voxel] = run; });
+  return kept;
+}
+
+// A voxel's size is hard to predict, so one loop over its points serves several channels.
+template <int Channels>
+void reduce(const Reducer& reducer, const Column* columns, const uint32_t* members, int64_t count,
+            float* features) {
+  double totals[Channels];
+  std::fill_n(totals, Channels, reducer.start());
+  for (int64_t i = 0; i < count; ++i) {
+    for (int c = 0; c < Channels; ++c) totals[c] = reducer.add(totals[c], columns[c][members[i]]);
   }
-  return dropped;
+  for (int c = 0; c < Channels; ++c) features[c] = reducer.finish(totals[c], count);
 }
 
 }  // namespace
@@ -129,43 +96,60 @@ Voxels voxelize(Device& device, const Points& points, const VoxelGrid& grid) {
   check_points(points, grid);
   SortedPoints sorted = sort_into_cells(device, points, grid);
   const KeyedRows& items = sorted.items;
-  PointCounts& counts = sorted.counts;
-  const auto runs = device.buffer<Run>(items.keys.size());
-  int64_t voxel_count = find_runs(items.keys, runs.data());
-  if (voxel_count > grid.max_voxels) {
-    counts.over_voxel_cap =
-        cap_voxels(items.rows, points.count, runs.data(), voxel_count, grid.max_voxels);
-    voxel_count = grid.max_voxels;
-  }
+  const Runs runs = find_runs(device, items.keys);
+  const int64_t voxel_count = std::min(runs.count, grid.max_voxels);
+  const auto chosen = voxel_count == runs.count
+                          ? Buffer<uint32_t>()
+                          : earliest_runs(device, items.rows, points.count, runs, voxel_count);
 
   const int64_t channels = points.features.size();
   Sites sites(device, sorted.layout, grid.axes, voxel_count);
   const auto features = device.buffer<float>(voxel_count * channels);
   const auto point_voxel = device.buffer<int32_t>(points.count);
-  std::fill_n(point_voxel.data(), points.count, -1);
-  std::vector<int64_t> kept(device.threads.size());
-  device.threads.run_ranges(voxel_count, kPointGrain, [&](int64_t begin, int64_t end, int worker) {
+  device.threads.run_ranges(points.count, 16 * kPointGrain, [&](int64_t begin, int64_t end, int) {
+    std::fill(point_voxel.data() + begin, point_voxel.data() + end, -1);
+  });
+  std::atomic<int64_t> kept{0}, in_voxels{0};
+  device.threads.run_ranges(voxel_count, kPointGrain / 2, [&](int64_t begin, int64_t end, int) {
     const Reducer reducer{grid.reduction};
-    int64_t kept_here = 0;
-    for (int64_t voxel = begin; voxel < end; ++voxel) {
-      const Run run = runs[voxel];
-      const uint32_t* members = &items.rows[run.begin];
-      const int64_t size = std::min<int64_t>(run.end - run.begin, grid.max_points);
-      const int64_t used = grid.reduction == Reduction::kFirst ? 1 : size;
-      sites.keys()[voxel] = items.keys[run.begin];
-      for (int64_t i = 0; i < size; ++i) point_voxel[members[i]] = voxel;
-      for (int64_t c = 0; c < channels; ++c) {
-        double total = reducer.start();
-        for (int64_t i = 0; i < used; ++i)
-          total = reducer.add(total, points.features[c][members[i]]);
-        features[voxel * channels + c] = reducer.finish(total, used);
+    const Column* columns = points.features.data();
+    const auto for_each_voxel = [&](const auto& visit) {
+      for (int64_t voxel = begin; voxel < end; ++voxel) {
+        const uint32_t* run = &runs.starts[chosen.data() ? chosen[voxel] : voxel];
+        visit(voxel, run[0], std::min<int64_t>(run[1] - run[0], grid.max_points), run[1] - run[0]);
+      }
+    };
+    int64_t kept_here = 0, in_voxels_here = 0;
+    for_each_voxel([&](int64_t voxel, int64_t first, int64_t size, int64_t uncapped) {
+      sites.keys()[voxel] = items.keys[first];
+      for (int64_t i = first; i < first + size; ++i) {
+        point_voxel[items.rows[i]] = voxel;
+        if (channels) __builtin_prefetch(columns->data + items.rows[i] * columns->stride);
       }
       kept_here += size;
+      in_voxels_here += uncapped;
+    });
+    kept += kept_here;
+    in_voxels += in_voxels_here;
+    for (int64_t c = 0; c < channels; c += 4) {
+      const auto reduce_all = [&](auto group) {
+        Column local[group];  // A copy cannot alias the stores.
+        std::copy_n(columns + c, +group, local);
+        for_each_voxel([&](int64_t voxel, int64_t first, int64_t size, int64_t) {
+          const int64_t used = grid.reduction == Reduction::kFirst ? 1 : size;
+          reduce<group>(reducer, local, &items.rows[first], used, &features[voxel * channels + c]);
+        });
+      };
+      if (channels - c >= 4) reduce_all(std::integral_constant<int, 4>());
+      if (channels - c == 3) reduce_all(std::integral_constant<int, 3>());
+      if (channels - c == 2) reduce_all(std::integral_constant<int, 2>());
+      if (channels - c == 1) reduce_all(std::integral_constant<int, 1>());
     }
-    kept[worker] += kept_here;
   });
-  counts.kept = std::accumulate(kept.begin(), kept.end(), int64_t{0});
-  counts.over_point_cap = items.keys.size() - counts.kept - counts.over_voxel_cap;
+  PointCounts& counts = sorted.counts;
+  counts.kept = kept;
+  counts.over_point_cap = in_voxels - kept;
+  counts.over_voxel_cap = items.keys.size() - in_voxels;
   return {sites, features, point_voxel, counts, sorted.shift};
 }
 

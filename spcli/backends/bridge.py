@@ -1,5 +1,6 @@
 """Calling a compiled core with torch's tensors."""
 
+import ctypes
 import functools
 from typing import Any
 
@@ -75,7 +76,9 @@ def bridge_to(device: torch.device) -> Bridge:
 
 @functools.lru_cache(maxsize=2)
 def _on_cpu(threads: int) -> Bridge:
-    return Bridge(CpuBackend(instruction_sets()[0], threads))
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    team = parallel and ctypes.cast(parallel, ctypes.c_void_p).value
+    return Bridge(CpuBackend(instruction_sets()[0], threads, team or 0))
 
 
 _on_gpu = functools.lru_cache(maxsize=64)(CudaBridge)

@@ -18,8 +18,9 @@ def instruction_sets() -> list[str]:
 
 
 class CpuBackend(CompiledBackend):
-    def __init__(self, instruction_set: str, threads: int) -> None:
-        super().__init__(f"cpu:{instruction_set}", threads, _core, instruction_set, threads)
+    def __init__(self, instruction_set: str, threads: int, team: int = 0) -> None:
+        """`team` is the address of OpenMP's GOMP_parallel, to run on its threads."""
+        super().__init__(f"cpu:{instruction_set}", threads, _core, instruction_set, threads, team)
 
     def load_features(self, features: Array) -> Array:
         return np.ascontiguousarray(features, np.float32)

@@ -37,9 +37,18 @@ template <bool Whole>
   store_canonical<Whole>(steps.output + at, value, count);
 }
 
-void finish(const Epilogue& epilogue, const float* values, int64_t width, int64_t first_row,
-            int64_t rows) {
-  const Epilogue steps = epilogue;  // A copy cannot alias the stores.
+// What is known beforehand leaves no branch in the loop.
+template <bool Known, bool Norm = false, bool Residual = false, bool Relu = false>
+[[gnu::noinline]] void finish_rows(const Epilogue& epilogue, const float* values, int64_t width,
+                                   int64_t first_row, int64_t rows) {
+  Epilogue steps = epilogue;  // A copy cannot alias the stores.
+  if constexpr (Known) {
+    steps.after_bias = steps.after_norm = steps.after_residual = nullptr;
+    steps.activation = Relu ? Activation::kRelu : Activation::kNone;
+    if (!Norm) steps.scale = nullptr;
+    if (!Residual) steps.residual = nullptr;
+    if ((Norm && !steps.scale) || (Residual && !steps.residual)) __builtin_unreachable();
+  }
   const int64_t channels = steps.channels;
   for (int64_t row = 0; row < rows; ++row) {
     const float* from = values + row * width;
@@ -48,9 +57,30 @@ void finish(const Epilogue& epilogue, const float* values, int64_t width, int64_
     for (; c + kLanes <= channels; c += kLanes) {
       finish_vector<true>(steps, from + c, c, at + c, kLanes);
     }
-    if (c < channels) finish_vector<false>(steps, from + c, c, at + c, channels - c);
+    if (c == channels) continue;
+    if (channels < kLanes) {
+      finish_vector<false>(steps, from, 0, at, channels);
+    } else {  // Doing some channels twice is faster than a short vector.
+      c = channels - kLanes;
+      finish_vector<true>(steps, from + c, c, at + c, kLanes);
+    }
   }
+}
+
+void finish(const Epilogue& steps, const float* values, int64_t width, int64_t first_row,
+            int64_t rows) {
+  auto chosen = finish_rows<false>;
+  if (!steps.after_bias && !steps.after_norm && !steps.after_residual) {
+    if (steps.activation == Activation::kRelu && steps.scale) {
+      chosen = steps.residual ? finish_rows<true, true, true, true>
+                              : finish_rows<true, true, false, true>;
+    } else if (steps.activation == Activation::kNone && !steps.residual) {
+      chosen = steps.scale ? finish_rows<true, true> : finish_rows<true>;
+    }
+  }
+  chosen(steps, values, width, first_row, rows);
   if (steps.activation == Activation::kSigmoid) {
+    const int64_t channels = steps.channels;
     float* output = steps.output + first_row * channels;
     for (int64_t i = 0; i < rows * channels; ++i) output[i] = canonical(sigmoid(output[i]));
   }
