@@ -22,6 +22,7 @@ Against = Annotated[
         "or saved results or a dump.  [default: cuda, or without a GPU dense]",
     ),
 ]
+Grad = Annotated[bool, Option("--grad", help="Compare each layer's gradients too.")]
 Shrink = Annotated[
     Path | None, Option(metavar="DIR", help="Write the smallest case that shows the difference.")
 ]
@@ -33,6 +34,7 @@ def diff(
     *,
     against: Against = None,
     taps: Only = None,
+    grad: Grad = False,
     allow: Allow = False,
     shrink: Shrink = None,
     plot: Plot = None,
@@ -49,6 +51,7 @@ def diff(
     \b
     Examples:
       spcli diff second sample:street
+      spcli diff street sample:street --grad --tap stem.conv
       spcli diff second sample:street --against bf16 --plot errors.png
       spcli diff net.yaml scan.bin -w net.safetensors --against dump.npz --their-axes zyx
       spcli diff net.yaml scan.bin --against cpu:avx2 --shrink bug/
@@ -80,7 +83,7 @@ def diff(
         own_file = sources.is_batch and not is_runnable(other)
         side = str(Path(other, f"{source.stem}.npz")) if own_file else other
         with showing_progress(source.name) as progress, located(source.name):
-            diffed = diff_model(model, given.tensor, side, declared, taps or (), progress)
+            diffed = diff_model(model, given.tensor, side, declared, taps or (), progress, grad)
         file = {"against": diffed.other, **verdicts.comparison_report(diffed.comparison)}
         if plot is not None:
             from spcli.diff.plot import plot_comparison

@@ -23,7 +23,8 @@ class Comparison:
         return next((finding for finding in self.findings if finding.differs), None)
 
     def refuse_if_vacuous(self) -> None:
-        if not any(finding.sites_a or finding.sites_b for finding in self.findings):
+        tensors = (f for f in self.findings if not f.name.endswith((".weight.grad", ".bias.grad")))
+        if not any(finding.sites_a or finding.sites_b for finding in tensors):
             raise SpcliError(
                 "every tensor is empty, so there is nothing to compare",
                 "`spcli run` shows where the points and sites went.",

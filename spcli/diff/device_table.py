@@ -102,6 +102,7 @@ def run_table(device: Device, reference: Device, precisions: Sequence[str]) -> l
     with warnings.catch_warnings(action="ignore", category=SpcliWarning):
         outcomes = [_voxelize(case, device, reference) for case in GRIDS]
         outcomes += [_run(case, p, device, reference) for case in NETWORKS for p in precisions]
+        outcomes += [_run(case, "fp32", device, reference, grad=True) for case in NETWORKS]
     return outcomes
 
 
@@ -116,14 +117,17 @@ def _input(case: str) -> SparseTensor:
     return tensor
 
 
-def _run(case: str, precision: str, device: Device, reference: Device) -> Outcome:
+def _run(
+    case: str, precision: str, device: Device, reference: Device, grad: bool = False
+) -> Outcome:
     tensor, config = _input(case), config_from_text(f"layers: [{NETWORKS[case][1]}]", case)
     graph = build_graph(config, TensorSpec.of(tensor))
     weights = seeded_weights(graph, 0)
     tested, trusted = (Program(graph, weights, side, precision) for side in (device, reference))
-    findings = NetworkDiff(tested, 1).against_backend(tensor, Other(trusted), graph.nodes)
+    findings = NetworkDiff(tested, 1).against_backend(tensor, Other(trusted), graph.nodes, grad)
+    case += ", gradients" * grad
     for finding in findings:
-        narrow = tested.precisions[finding.name] != "fp32"
+        narrow = tested.precisions.get(finding.name, "fp32") != "fp32"
         close = not finding.differs and (finding.relative_l2 or 0) <= _MOST_NARROW_ERROR
         if finding.verdict != "identical" and not (narrow and close):
             return Outcome(case, precision, "wrong", finding.name)

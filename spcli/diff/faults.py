@@ -102,6 +102,8 @@ def leaked_results(lab: Lab) -> Iterator[Rows]:
         if node.geometry and not isinstance(node.layer, schema.Linear)
     ]
     sources = [name for name in windowed if name in lab.inputs] or lab.segment.sources
+    if not lab.takes_other_sites:
+        return
     if not windowed or not any(_shares_a_grid(lab.inputs[name]) for name in sources):
         return
     for merge in ("sum", "first", "last", "own first", "own last"):

@@ -62,8 +62,9 @@ class NetworkDiff:
         self.departure: Departure | None = None
 
     def against_backend(
-        self, tensor: SparseTensor, other: Other, names: Collection[str]
+        self, tensor: SparseTensor, other: Other, names: Collection[str], grad: bool = False
     ) -> list[Finding]:
+        gradients: dict[str, list[Finding]] = {}
         ours, theirs, graph = self._program, other.program, self._program.graph
         segments = {name: Segment(graph, (graph.nodes[name],)) for name in self._run_order}
         held, their_held = _Held(segments), _Held(segments)
@@ -85,11 +86,18 @@ class NetworkDiff:
                     second = self._judge_live(segment, their_inputs, again, whole, precision)
                     finding = second if second.rank > finding.rank else finding
                 findings.append(replace(finding, drift=apart))
+                if grad:
+                    from spcli.diff.gradients import judge_gradients  # It imports torch.
+
+                    lab = Lab(segment, ours.weights, inputs, self._lab_backend)
+                    sides = ours.backend, theirs.backend
+                    gradients[name] = judge_gradients(lab, mine, *sides, precision)
                 self._advance()
             held.pass_on(name, mine)
             if whole is not None and not other.is_oracle:
                 their_held.pass_on(name, whole)
-        return sorted(findings, key=lambda finding: self._position[finding.name])
+        findings.sort(key=lambda finding: self._position[finding.name])
+        return findings + [f for name in reversed(graph.nodes) for f in gradients.get(name, ())]
 
     def _judge_live(
         self,

@@ -75,6 +75,8 @@ class _RoundingBackend(CpuBackend):
 class Lab:
     """Runs a segment again on the CPU, from fixed inputs, with something changed."""
 
+    takes_other_sites = True
+
     def __init__(
         self, segment: Segment, weights: Mapping[str, Array], inputs: Tensors, backend: CpuBackend
     ) -> None:
@@ -111,6 +113,14 @@ class Lab:
         precisions = dict.fromkeys(self._graph.nodes, operands)
         return Program(self._graph, {**self.weights, **weights}, self._backend, precisions)
 
+    def absolute_weights(self, floor: float = 0.0) -> dict[str, Array]:
+        """With which no term of a layer cancels another."""
+        weights = {key: np.abs(values) + np.float32(floor) for key, values in self.weights.items()}
+        for key, values in self.weights.items():
+            if key.endswith((".running_mean", ".running_var")):
+                weights[key] = -np.abs(values) if key.endswith("mean") else values
+        return weights
+
     def bound(self, precision: str) -> SparseTensor:
         """How far each value may be off, for a segment that is one chain.
 
@@ -118,13 +128,9 @@ class Lab:
         """
         nodes, last = self.segment.nodes, self.segment.last
         floor = np.float32(FP16_SMALLEST_NORMAL if precision == "fp16" else 0)
-        weights = {key: np.abs(values) + floor for key, values in self.weights.items()}
-        for key, values in self.weights.items():
-            if key.endswith((".running_mean", ".running_var")):
-                weights[key] = -np.abs(values) if key.endswith("mean") else values
-        inputs = {n: with_values(t, _magnitude(t.features) + floor) for n, t in self.inputs.items()}
+        inputs = {n: with_values(t, magnitude(t.features) + floor) for n, t in self.inputs.items()}
         summing = nodes[:-1] if _squashes(last) else nodes
-        program = self._program(weights, "fp32")
+        program = self._program(self.absolute_weights(float(floor)), "fp32")
         sizes = program.rerun(summing, inputs) if summing else inputs[last.sources[0]]
 
         terms = 2 + sum(map(_terms, summing))  # Two for the other side's own rounding.
@@ -132,11 +138,11 @@ class Lab:
         if precision != "fp32":  # Both operands, the sum, and each tensor that is stored.
             relative += (3 + len(nodes)) * UNIT[precision]
         relative *= math.prod(max(1, abs(getattr(node.layer, "slope", 1))) for node in nodes)
-        error = relative * (_magnitude(sizes.features).astype(np.float64) + floor)
+        error = relative * (magnitude(sizes.features).astype(np.float64) + floor)
         error += terms * 2.0**-126
         if _squashes(last):
             error = (
-                _through_exp(last, error, _magnitude(self.run().features), precision)
+                _through_exp(last, error, magnitude(self.run().features), precision)
                 + floor * relative
             )
         return with_values(sizes, error)
@@ -146,7 +152,7 @@ def with_values(tensor: SparseTensor, values: Array) -> SparseTensor:
     return SparseTensor._trusted(tensor.coords, values, tensor.shape, tensor.stride, tensor.offset)
 
 
-def _magnitude(values: Array) -> Array:
+def magnitude(values: Array) -> Array:
     sizes: Array = np.abs(values, dtype=np.float32)
     # Whatever a NaN reaches is NaN, and needs no bound.
     return sizes if np.isfinite(sizes).all() else np.nan_to_num(sizes)

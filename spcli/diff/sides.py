@@ -98,6 +98,7 @@ def diff_model(
     declared: Declared,
     taps: Sequence[str] = (),
     progress: Callable[[int], Callable[[], None]] = lambda _: lambda: None,
+    grad: bool = False,
 ) -> Diffed:
     """`progress` is told how many tensors there are, and returns what to call after each."""
     config = model._config
@@ -108,11 +109,14 @@ def diff_model(
         if declared.layout != Layout() or declared.names:
             raise SpcliError(f"--map and the layout options describe a file, and {against} is none")
         other = open_other(against, model, program, declared.precision)
+        narrow = not other.is_oracle and {"fp16", "bf16"} & {*other.program.precisions.values()}
+        if grad and (narrow or model._precision != "fp32"):
+            raise SpcliError("gradients are computed in fp32 only", "Leave out the precision.")
         layers = {config.results[name] for name in taps} - {INPUT} or set(program.graph.nodes)
         if not layers:
             raise SpcliError(f"{config.source} has no layers to compare")
         diff = NetworkDiff(program, model._device.threads, progress(len(layers)))
-        comparison = Comparison(diff.against_backend(tensor, other, layers))
+        comparison = Comparison(diff.against_backend(tensor, other, layers, grad))
         comparison.refuse_if_vacuous()
         label = other.program.backend.name
         if not other.is_oracle:
@@ -125,6 +129,8 @@ def diff_model(
             f"--against {against}: there is no such file or device",
             suggest(against, sides, "choices besides a file"),
         )
+    if grad:
+        raise SpcliError(f"--grad runs both sides, and {against} is a file", "Try --against dense.")
     dump = _named(renamed(open_dump(against), declared.names), config.outputs, taps, against)
     named = [*taps, *declared.names.values()]
     matched = [name for name in config.results if name in dump and (not taps or name in taps)]

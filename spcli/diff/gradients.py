@@ -1,0 +1,162 @@
+"""Each layer's gradients on two backends, from the same input and the same gradient of its output."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from spcli.backends.autograd import AutogradBackend
+from spcli.backends.bridge import Bridge
+from spcli.backends.compiled import CompiledBackend
+from spcli.backends.dense import DenseBackend
+from spcli.backends.protocol import Backend, Differentiable
+from spcli.diff.judge import Finding, Reconciled, Standard, judge
+from spcli.diff.layout import Layout
+from spcli.diff.rows import Rows
+from spcli.diff.segments import Lab, Tensors, magnitude, with_values
+from spcli.engine import evaluate
+from spcli.model import schema
+from spcli.model.graph import Graph, Node
+from spcli.model.weights import layer_weights
+from spcli.rounding import UNIT, round_to
+from spcli.tensor import Array, SparseTensor
+
+_LEARNT = ("weight", "bias")
+_BLOCK_TERMS = 256  # A sum over rows is a float32 chain only within each block.
+_SHORT_TERMS = 8
+_EXP_TERMS = 256  # The rounding of exp's argument counts up to where the result vanishes.
+
+
+def differentiable(backend: Backend) -> Differentiable:
+    if isinstance(backend, DenseBackend):
+        return backend
+    assert isinstance(backend, CompiledBackend)
+    return AutogradBackend(Bridge(backend))
+
+
+def layer_gradients(
+    backend: Differentiable,
+    graph: Graph,
+    node: Node,
+    weights: Mapping[str, Array],
+    inputs: Tensors,
+    upstream: SparseTensor,
+) -> dict[str, SparseTensor]:
+    """By name: `input` (or `input0`, `input1`, ... for several), `weight` and `bias`.
+
+    A parameter's sites are its output channel and then its tap.
+    """
+    stored = {key: backend.load_features(v) for key, v in layer_weights(node, weights).items()}
+    held = {
+        name: (backend.load_sites(tensor.coords), backend.load_features(tensor.features))
+        for name, tensor in inputs.items()
+    }
+    sources = list(dict.fromkeys(node.sources))
+    keys = ["input"] if len(sources) == 1 else [f"input{i}" for i in range(len(sources))]
+    leaves = {key: held[source][1] for key, source in zip(keys, sources, strict=True)}
+    leaves |= {key: stored[key] for key in _LEARNT if key in stored}
+    for leaf in leaves.values():
+        leaf.requires_grad_()
+    loaded = {node.name: backend.bind_layer(node, stored)} if stored else {}
+    alone = Graph(graph.specs, {node.name: node})
+    sites, result = evaluate(alone, backend, loaded, held, [node.name])[node.name]
+    if result.requires_grad:  # An empty tensor may depend on nothing.
+        rows = Rows.of(upstream).find(backend.coords(sites))
+        given = np.concatenate([upstream.features, np.zeros((1, upstream.channels))])[rows]
+        torch.autograd.backward(result, backend.load_features(given))
+    found = {
+        key: (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).numpy()
+        for key, leaf in leaves.items()
+    }
+    return {
+        key: _as_rows(values)
+        if key in stored
+        else with_values(inputs[sources[keys.index(key)]], values)
+        for key, values in found.items()
+    }
+
+
+def _as_rows(parameter: Array) -> SparseTensor:
+    kernel = parameter.shape[2:] or (1, 1)
+    values = parameter.reshape(len(parameter), -1, math.prod(kernel)).transpose(0, 2, 1)
+    coords = np.indices((len(parameter), *kernel), np.int32).reshape(1 + len(kernel), -1).T
+    return SparseTensor._trusted(coords, values.reshape(len(coords), -1))
+
+
+class GradientLab(Lab):
+    """Computes one of a layer's gradients again on the CPU, with something changed."""
+
+    takes_other_sites = False
+
+    def __init__(self, forward: Lab, upstream: SparseTensor, key: str) -> None:
+        super().__init__(forward.segment, forward.weights, forward.inputs, forward._backend)
+        self._upstream, self._key = upstream, key
+
+    def run(
+        self,
+        weights: Mapping[str, Array] | None = None,
+        inputs: Tensors | None = None,
+        operands: str = "fp32",
+        upstream: SparseTensor | None = None,
+    ) -> SparseTensor:
+        weights, inputs = {**self.weights, **(weights or {})}, {**self.inputs, **(inputs or {})}
+        upstream = self._upstream if upstream is None else upstream
+        if operands != "fp32" and self._key != "bias":
+            weights = {key: round_to(values, operands) for key, values in weights.items()}
+            inputs = {n: with_values(t, round_to(t.features, operands)) for n, t in inputs.items()}
+            upstream = with_values(upstream, round_to(upstream.features, operands))
+        backend, node = differentiable(self._backend), self.segment.last
+        return layer_gradients(backend, self._graph, node, weights, inputs, upstream)[self._key]
+
+    def run_storing(self, precision: str, parameters: str) -> SparseTensor:
+        return self.run(operands=precision)
+
+    def bound(self, precision: str) -> SparseTensor:
+        """The same gradient of absolute values gives S, as it does going forwards."""
+        node, layer = self.segment.last, self.segment.last.layer
+        upstream = with_values(self._upstream, magnitude(self._upstream.features))
+        terms = _SHORT_TERMS + (node.geometry.taps if node.geometry else 0)
+        if isinstance(layer, schema.Sigmoid | schema.Softmax):
+            output, given = magnitude(super().run().features), upstream.features
+            shared = (given * output).sum(axis=1, keepdims=True)
+            given = given + shared * isinstance(layer, schema.Softmax)
+            sizes, terms = (
+                with_values(upstream, output * given + 2.0**-90),
+                _EXP_TERMS + given.shape[1],
+            )
+        elif node.parameters:
+            inputs = {n: with_values(t, magnitude(t.features)) for n, t in self.inputs.items()}
+            sizes = self.run(self.absolute_weights(), inputs, upstream=upstream)
+            chain = node.parameters["weight"][0] * (node.geometry.taps if node.geometry else 0)
+            terms = _SHORT_TERMS + (chain if self._key == "input" else _BLOCK_TERMS)
+        else:  # The input only chooses where the gradient goes.
+            sizes = self.run(upstream=upstream)
+        relative = terms * UNIT["fp32"] + (precision != "fp32") * 3 * UNIT[precision]
+        error = relative * magnitude(sizes.features).astype(np.float64) + terms * 2.0**-126
+        return with_values(sizes, error)
+
+
+def judge_gradients(
+    lab: Lab, output: SparseTensor, ours: Backend, theirs: Backend, precision: str
+) -> list[Finding]:
+    """The gradient of the layer's output is normally distributed, and seeded by its name."""
+    node = lab.segment.last
+    rng = np.random.default_rng(zlib.crc32(node.name.encode()))
+    upstream = with_values(output, rng.standard_normal(output.features.shape, np.float32))
+    case: tuple[Any, ...] = lab.segment.graph, node, lab.weights, lab.inputs, upstream
+    a, b = (layer_gradients(differentiable(side), *case) for side in (ours, theirs))
+    findings = []
+    for key in a:
+        standard = Standard(precision, GradientLab(lab, upstream, key), suspect_either=True)
+        other = Reconciled(Rows.of(b[key]), {}, Layout(), Rows.of(b[key]))
+        finding = judge(f"{node.name}.{key}.grad", Rows.of(a[key]), other, standard)
+        if finding.verdict == "precision" and not finding.causes:
+            # One lost row moves every value of a weight's gradient a little, as rounding does.
+            remark = "The error is past the bound, and no narrower type explains it."
+            finding = replace(finding, verdict="mismatch", remarks=[remark])
+        findings.append(replace(finding, places=None))
+    return findings
