@@ -40,11 +40,16 @@ target_compile_options(spcli_cpu PUBLIC
 
 # Only these files get wider instructions, and device.cpp picks among them at run time.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  target_sources(spcli_cpu PRIVATE csrc/cpu/kernels/avx2.cpp csrc/cpu/kernels/avx512.cpp)
+  target_sources(spcli_cpu PRIVATE csrc/cpu/kernels/avx2.cpp csrc/cpu/kernels/avx512.cpp
+    csrc/cpu/kernels/bf16_amx.cpp csrc/cpu/kernels/bf16_dots.cpp)
   set_source_files_properties(csrc/cpu/kernels/avx2.cpp
     PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mbmi")
   set_source_files_properties(csrc/cpu/kernels/avx512.cpp
     PROPERTIES COMPILE_OPTIONS "-mavx512f;-mfma")
+  set_source_files_properties(csrc/cpu/kernels/bf16_amx.cpp
+    PROPERTIES COMPILE_OPTIONS "-mavx512f;-mamx-tile;-mamx-bf16")
+  set_source_files_properties(csrc/cpu/kernels/bf16_dots.cpp
+    PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bf16")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_sources(spcli_cpu PRIVATE csrc/cpu/kernels/neon.cpp)
 endif()

@@ -1,6 +1,6 @@
 """Bringing a cloud into a model's frame, and giving it the fields that the model needs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,7 +19,7 @@ def adjust_cloud(
     *,
     fields: Mapping[str, str] | None = None,
     transform: ArrayLike | None = None,
-    recenter: bool = False,
+    recenter: bool | Sequence[float] = False,
     crop: ArrayLike | None = None,
     remove_outliers: bool = False,
     normals: bool = False,
@@ -27,12 +27,13 @@ def adjust_cloud(
     """Return the cloud with these steps applied in this order, in float64.
 
     `fields` maps names to expressions of the cloud's own fields. `transform` is a 4x4 matrix that
-    multiplies column vectors. `recenter` moves the median point to the origin. `crop` is (xmin,
-    ymin, zmin, xmax, ymax, zmax): points outside it keep their place, and voxelizing drops them.
+    multiplies column vectors. `recenter` moves the median point, or a given one, to the origin.
+    `crop` is (xmin, ymin, zmin, xmax, ymax, zmax): points outside it stay, and are not voxelized.
     All are in the cloud's own units. `remove_outliers` drops stray points likewise, and `normals`
     estimates `nx`, `ny` and `nz`; these two need Open3D.
     """
-    if not (fields or recenter or remove_outliers or normals) and transform is crop is None:
+    recentres = np.ndim(recenter) > 0 or bool(recenter)
+    if not (fields or recentres or remove_outliers or normals) and transform is crop is None:
         return cloud
     if cloud._adjustments != Adjustments():
         raise SpcliError(f"{cloud.source}: the cloud is adjusted already; do it all in one call")
@@ -47,8 +48,9 @@ def adjust_cloud(
         supplied[key] = str(text)
     if matrix is not None:
         columns |= _transformed(columns, matrix)
-    centre = _median_point(columns) if recenter else None
-    if centre is not None:
+    centre = None
+    if recentres:
+        centre = _checked_centre(recenter) if np.ndim(recenter) else _median_point(columns)
         for axis, middle in zip(AXIS_NAMES, centre, strict=True):
             columns[axis] = columns[axis].astype(np.float64) - middle
 
@@ -85,6 +87,13 @@ def _floats(values: ArrayLike, name: str) -> Array:
         return np.array(values, np.float64)
     except (ValueError, TypeError):
         raise SpcliError(f"the {name} is not a list of numbers") from None
+
+
+def _checked_centre(point: ArrayLike) -> list[float]:
+    numbers = _floats(point, "centre")
+    if numbers.shape != (3,) or not np.isfinite(numbers).all():
+        raise SpcliError(f"the centre {numbers.tolist()} is not three finite numbers")
+    return [float(number) for number in numbers]
 
 
 def checked_transform(transform: ArrayLike) -> Array:
@@ -148,7 +157,7 @@ def _median_point(columns: Mapping[str, Array]) -> list[float]:
     finite = np.logical_and.reduce([np.isfinite(columns[axis]) for axis in AXIS_NAMES])
     if not finite.any():
         return [0.0, 0.0, 0.0]
-    return [float(np.median(columns[axis][finite].astype(np.float64))) for axis in AXIS_NAMES]
+    return [float(np.median(columns[axis][finite].astype(np.float64))) + 0.0 for axis in AXIS_NAMES]
 
 
 def _inside(columns: Mapping[str, Array], box: Array) -> Array:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from spcli.backends.devices import open_device
 from spcli.backends.protocol import PRECISIONS, Device
@@ -85,7 +85,22 @@ class Model:
         """Write the weights in use as native `.safetensors` or `.npz`."""
         write_weights(Path(path), self._stated_program().weights)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy holds the weights, and takes the best instructions of the CPU that loads it."""
+        stored = self._stored and self._stored.in_memory()
+        device = "cpu" if self.device.startswith("cpu") else self.device
+        return self.__dict__ | {"_stored": stored, "_device": device, "_program": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._device = open_device(state["_device"])
+
+    def _move_to(self, device: Device) -> None:
+        self._device, self._program = device, None
+
     def _stated_program(self) -> Program:
+        if (spec := stated_input(self._config)) is not None:
+            return self._program_for(spec)
         if self._program is None:
             raise SpcliError(
                 f"{self._config.source}: the weights' shapes depend on the input",

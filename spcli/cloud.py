@@ -99,7 +99,7 @@ class PointCloud:
             f"Supply it with --field {name}=0, or from another with --field '{name}={like}/255'.",
         )
 
-    def _take(self, points: Array) -> "PointCloud":
+    def _take(self, points: Array | slice) -> "PointCloud":
         taken = copy.copy(self)
         taken._fields = {name: read_only(values[points]) for name, values in self._fields.items()}
         taken._selected = None if self._selected is None else self._selected[points]

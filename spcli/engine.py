@@ -57,14 +57,21 @@ class Program:
             if node.parameters
         }
 
-    def run(self, tensor: SparseTensor, names: Collection[str], measured: bool = False) -> Outcome:
+    def run(
+        self,
+        tensor: SparseTensor,
+        names: Collection[str],
+        measured: bool = False,
+        warns: bool = True,
+    ) -> Outcome:
         """Run every layer, and return the results of those named.
 
         Measuring each step's time and arithmetic makes a GPU wait after every one.
         """
         run = _HostRun(self, {INPUT: tensor}, names, measured)
         tensors = dict(run.execute(self.steps))
-        _point_out(run.reports)
+        if warns:
+            _point_out(run.reports)
         return Outcome(tensors, run.reports)
 
     def stream(
@@ -78,7 +85,9 @@ class Program:
     def rerun(self, nodes: Sequence[Node], inputs: Mapping[str, SparseTensor]) -> SparseTensor:
         """Run only these layers, from the tensors that they read, and return the last's result."""
         last = nodes[-1].name
-        return dict(_HostRun(self, inputs, [last]).execute([(node,) for node in nodes]))[last]
+        steps = [(node,) for node in nodes]
+        result: SparseTensor = dict(_HostRun(self, inputs, [last]).execute(steps))[last]
+        return result
 
 
 def evaluate(

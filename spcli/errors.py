@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 
 class SpcliError(ValueError):
@@ -17,7 +18,11 @@ class SpcliError(ValueError):
         return f"{self.message}\n{self.hint}" if self.hint else self.message
 
 
-class DeviceError(SpcliError):
+class FatalError(SpcliError):
+    """The next file would meet it too, so it ends a batch."""
+
+
+class DeviceError(FatalError):
     """The device is at fault, and not the input."""
 
 
@@ -25,8 +30,25 @@ class SpcliWarning(UserWarning):
     """The work was done, but probably not as meant."""
 
 
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, SpcliWarning, stacklevel=3)
+    if (messages := _collected.get()) is None:
+        warnings.warn(message, SpcliWarning, stacklevel=3)
+    else:
+        messages.append(message)
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """Those of this thread alone, which `warnings` cannot do."""
+    messages: list[str] = []
+    token = _collected.set(messages)
+    try:
+        yield messages
+    finally:
+        _collected.reset(token)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,19 +13,50 @@ def default_threads() -> int:
     return min([allowed or 1, *cgroup_cpu_limits()])
 
 
-def cgroup_cpu_limits(root: Path = Path("/")) -> Iterator[int]:
-    """The CPU quotas of this process's cgroup and those above it, in whole processors."""
+def _cgroup_folders(controller: str, root: Path) -> Iterator[tuple[Path, bool]]:
+    """Of this process's cgroup and those above it, and whether they are of version 2."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
         # A container sees its own group at the mount's root, which is the last of these.
         for level in (Path(group), *Path(group).parents):
-            folder = root / "sys/fs/cgroup" / controllers / str(level).lstrip("/")
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            words = [word for name in files for word in _text(folder / name).split()]
-            if len(words) == 2 and all(word.isdigit() and int(word) > 0 for word in words):
-                yield math.ceil(int(words[0]) / int(words[1]))
+            yield root / "sys/fs/cgroup" / controllers / str(level).lstrip("/"), not controllers
+
+
+def cgroup_cpu_limits(root: Path = Path("/")) -> Iterator[int]:
+    """In whole processors."""
+    for folder, unified in _cgroup_folders("cpu", root):
+        files = ("cpu.max",) if unified else ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        words = [word for name in files for word in _text(folder / name).split()]
+        if len(words) == 2 and all(word.isdigit() and int(word) > 0 for word in words):
+            yield math.ceil(int(words[0]) / int(words[1]))
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """The bytes that this process can still take, within its container's and its own limits."""
+    whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    rooms = [1024 * _figure(root / "proc/meminfo", "MemAvailable:") or whole // 2]
+    for folder, unified in _cgroup_folders("memory", root):
+        limit = _text(folder / ("memory.max" if unified else "memory.limit_in_bytes")).strip()
+        if limit.isdigit():  # The page cache is given up on demand, so it is not counted.
+            held = ("anon", "shmem") if unified else ("total_rss", "total_shmem")
+            rooms.append(int(limit) - sum(_figure(folder / "memory.stat", key) for key in held))
+    for kind, used in ((resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:")):
+        if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            rooms.append(most - 1024 * _figure(root / "proc/self/status", used))
+    return max(0, min(rooms))
+
+
+def resident_memory() -> int:
+    """Now, or where that is not told, at its peak."""
+    now = 1024 * _figure(Path("/proc/self/status"), "VmRSS:")
+    return now or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS counts bytes.
+
+
+def _figure(path: Path, key: str) -> int:
+    lines = (line.split() for line in _text(path).splitlines())
+    return next((int(words[1]) for words in lines if words[:1] == [key]), 0)
 
 
 def processor_name() -> str:

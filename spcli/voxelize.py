@@ -1,7 +1,7 @@
 """From a cloud to a sparse tensor, accounting for every point."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, dataclass
 
 import numpy as np
 
@@ -31,6 +31,10 @@ class PointCounts:
     over_voxel_cap: int
     over_point_cap: int
 
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
 
 FATES = {
     "kept": "kept",
@@ -54,13 +58,28 @@ class Voxels:
 
 
 def voxelize(cloud: PointCloud, grid: Grid, device: Device) -> Voxels:
+    voxels, raw = voxels_of(cloud, grid, device, feature_columns(cloud, grid))
+    doubt_counts(cloud, grid, voxels.counts)
+    doubt_isolation(cloud.source, len(voxels.tensor), raw.isolated_share)
+    doubt_features(cloud, grid, voxels)
+    return voxels
+
+
+def feature_columns(cloud: PointCloud, grid: Grid) -> list[Array]:
     with located(cloud.source):
         cloud = _in_metres(cloud)
-        position = [_as_float(cloud[axis]) for axis in AXIS_NAMES[: grid.axes]]
-        features = [
+        return [
             _feature_column(cloud, grid, feature, expression)
             for feature, expression in zip(grid.features, grid.expressions, strict=True)
         ]
+
+
+def voxels_of(
+    cloud: PointCloud, grid: Grid, device: Device, features: Sequence[Array]
+) -> tuple[Voxels, RawVoxels]:
+    with located(cloud.source):
+        cloud = _in_metres(cloud)
+        position = [_as_float(cloud[axis]) for axis in AXIS_NAMES[: grid.axes]]
         try:
             raw = device.voxelize(position, features, cloud._selected, grid)
         except DeviceError:
@@ -68,18 +87,17 @@ def voxelize(cloud: PointCloud, grid: Grid, device: Device) -> Voxels:
         except SpcliError as error:
             hint = "Use --recenter for a distant cloud, --crop for stray points, or larger voxels."
             raise SpcliError(f"at this voxel size {error.message}", hint) from None
-        half = 0.5 if grid.settings.rounding == "nearest" else 0.0
-        origin = tuple(
-            low + (shift - half) * size
-            for low, shift, size in zip(grid.low, raw.shift, grid.size, strict=True)
-        )
         tensor = SparseTensor._trusted(raw.coords, raw.features, grid.shape)
-        counts = PointCounts(**raw.counts)
+        counts, origin = PointCounts(**raw.counts), grid_origin(grid, raw.shift)
         voxels = Voxels(tensor, read_only(raw.point_voxel), counts, origin, grid.size)
-        _check_resolution(cloud, grid, voxels)
-    for doubt in _doubts(cloud, grid, raw, voxels):
-        warn(f"{cloud.source}: {doubt}")
-    return voxels
+        _check_resolution(cloud, grid, voxels, raw.extent)
+    return voxels, raw
+
+
+def grid_origin(grid: Grid, shift: Sequence[int]) -> tuple[float, ...]:
+    half = 0.5 if grid.settings.rounding == "nearest" else 0.0
+    per_axis = zip(grid.low, shift, grid.size, strict=True)
+    return tuple(low + (by - half) * size for low, by, size in per_axis)
 
 
 def _in_metres(cloud: PointCloud) -> PointCloud:
@@ -130,13 +148,13 @@ def _feature_column(
     return np.broadcast_to(values, len(cloud))
 
 
-def _check_resolution(cloud: PointCloud, grid: Grid, voxels: Voxels) -> None:
+def _check_resolution(
+    cloud: PointCloud, grid: Grid, voxels: Voxels, extent: Sequence[tuple[int, int]]
+) -> None:
     """Far from the origin, floats may lie further apart than voxels do."""
-    coords = voxels.tensor.coords
-    for axis, name in enumerate(AXIS_NAMES[: grid.axes] if len(coords) else ""):
-        size, stored = grid.size[axis], cloud[name].dtype
-        ends = np.array([coords[:, 1 + axis].min(), coords[:, 1 + axis].max() + 1.0])
-        farthest = float(np.abs(voxels.origin[axis] + ends * size).max())
+    for axis, name in enumerate(AXIS_NAMES[: grid.axes] if len(voxels.tensor) else ""):
+        size, stored, (first, last) = grid.size[axis], cloud[name].dtype, extent[axis]
+        farthest = max(abs(voxels.origin[axis] + end * size) for end in (first, last + 1))
         if grid.settings.arithmetic == "float32" and (gap := _gap(farthest, 23)) > size:
             raise SpcliError(
                 f"{name} reaches {farthest:,.0f}, where float32 values are {gap:g} apart: "
@@ -154,19 +172,24 @@ def _gap(magnitude: float, fraction_bits: int) -> float:
     return float(2.0 ** (np.frexp(magnitude)[1] - 1 - fraction_bits))
 
 
-def _doubts(cloud: PointCloud, grid: Grid, raw: RawVoxels, voxels: Voxels) -> Iterator[str]:
-    counts = voxels.counts
-    if len(cloud) == 0:
-        yield "the cloud has no points, so every tensor is empty"
+def doubt_counts(cloud: PointCloud, grid: Grid, counts: PointCounts) -> None:
+    if counts.total == 0:
+        warn(f"{cloud.source}: the cloud has no points, so every tensor is empty")
     # What the user cropped away is no surprise, unless it is everything.
-    elif counts.kept == 0 or counts.kept < _FEW_KEPT * (len(cloud) - counts.cropped):
-        yield _dropped_points(cloud, grid, counts)
-    if len(raw.coords) >= _FEWEST_VOXELS_TO_JUDGE and raw.isolated_share >= _NEARLY_ALL_ISOLATED:
-        yield (
-            f"about {raw.isolated_share:.0%} of the voxels are isolated, with no neighbour. Are "
+    elif counts.kept == 0 or counts.kept < _FEW_KEPT * (counts.total - counts.cropped):
+        warn(f"{cloud.source}: {_dropped_points(cloud, grid, counts)}")
+
+
+def doubt_isolation(source: str, voxels: int, share: float) -> None:
+    if voxels >= _FEWEST_VOXELS_TO_JUDGE and share >= _NEARLY_ALL_ISOLATED:
+        warn(
+            f"{source}: about {share:.0%} of the voxels are isolated, with no neighbour. Are "
             "the units wrong? Scale them with --transform; `spcli info` suggests a voxel size."
         )
-    sample = raw.features[:: 1 + len(raw.features) // _FEATURE_SAMPLES]
+
+
+def doubt_features(cloud: PointCloud, grid: Grid, voxels: Voxels) -> None:
+    sample = voxels.tensor.features[:: 1 + len(voxels.tensor) // _FEATURE_SAMPLES]
     for feature, values in zip(grid.features, sample.T if len(sample) else (), strict=False):
         if feature.expect is None:
             continue
@@ -174,9 +197,9 @@ def _doubts(cloud: PointCloud, grid: Grid, raw: RawVoxels, voxels: Voxels) -> It
         if ((values < 2 * low - high) | (values > 2 * high - low)).mean() > 0.01:
             name = next(iter(Expression(feature.field).names), "NAME")
             mend = "--recenter" if name in tuple(AXIS_NAMES) else f"--field '{name}={name}/255'"
-            yield (
-                f"the feature '{feature.field}' runs from about {values.min():.4g} to "
-                f"{values.max():.4g}, far outside the range {low:g} to {high:g} that the config "
+            warn(
+                f"{cloud.source}: the feature '{feature.field}' runs from about {values.min():.4g} "
+                f"to {values.max():.4g}, far outside the range {low:g} to {high:g} that the config "
                 f"expects. Bring it there, for example with {mend}"
             )
 
@@ -186,11 +209,12 @@ def _dropped_points(cloud: PointCloud, grid: Grid, counts: PointCounts) -> str:
     causes = ", ".join(f"{count:,} {FATES[fate]}" for fate, count in dropped.items())
     amount = "most" if counts.kept else "all"
     text = (
-        f"{amount} points were dropped, {len(cloud) - counts.kept:,} of {len(cloud):,}: {causes}."
+        f"{amount} points were dropped, {counts.total - counts.kept:,} of {counts.total:,}: "
+        f"{causes}."
     )
-    if not counts.out_of_range and not counts.cropped:
+    if len(cloud) == 0 or not (counts.out_of_range or counts.cropped):
         return text
-    xyz = cloud.xyz
+    xyz = _in_metres(cloud).xyz
     xyz = xyz[np.isfinite(xyz).all(axis=1)]
     extent = ", ".join(f"{value:.6g}" for value in (*xyz.min(axis=0), *xyz.max(axis=0)))
     text += f" The cloud spans [{extent}]"

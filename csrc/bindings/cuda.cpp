@@ -176,7 +176,10 @@ void bind_types(py::module_& module) {
       .def_property_readonly("name", &Device::name)
       .def_property_readonly("capability", &Device::capability)
       .def("synchronize", [](Device& device) { on(device, [&] { device.synchronize(); }); });
-  py::class_<Sites>(module, "Sites", local).def("__len__", &Sites::size);
+  py::class_<Sites>(module, "Sites", local)
+      .def("__len__", &Sites::size)
+      .def_property_readonly("extent",
+                             [](const Sites& sites) { return to_spans(sites.layout.box()); });
   py::class_<Matrix>(module, "Matrix", local)
       .def_property_readonly("shape",
                              [](const Matrix& m) { return std::make_pair(m.rows, m.channels); })

@@ -77,12 +77,26 @@ void bind_convolution(py::module_& module) {
   py::class_<EpilogueArrays>(module, "Epilogue")
       .def(py::init<Optional, Optional, Optional, Optional, Activation, float,
                     std::array<bool, 3>>());
-  py::class_<PackedWeights>(module, "PackedWeights");
-  module.def("pack_weights", [](Device& device, const Floats& weights, int64_t taps) {
+  py::class_<PackedWeights>(module, "PackedWeights")
+      .def_property_readonly("rounds_input",
+                             [](const PackedWeights& w) { return w.bf16 != nullptr; });
+  module.def("bf16_unit", [](Device& device) -> std::optional<std::string> {
+    for (const Bf16Kernels* unit : available_bf16_kernels(device.kernels)) return unit->name;
+    return std::nullopt;
+  });
+  // With `bf16` the weights are rounded already, and the processor's own products are used if any.
+  module.def("pack_weights", [](Device& device, const Floats& weights, int64_t taps, bool bf16) {
     const Matrix native = to_matrix(weights);
     require(taps > 0 && native.channels % taps == 0, "weights are [out, in * taps]");
+    const int64_t outs = native.rows, ins = native.channels / taps;
     return without_gil([&] {
-      return pack_weights(device, native.data, native.rows, native.channels / taps, taps);
+      if (bf16) {
+        for (const Bf16Kernels* unit : available_bf16_kernels(device.kernels)) {
+          if ((ins + 1) / 2 > unit->most_words) continue;
+          return pack_bf16_weights(device, *unit, native.data, outs, ins, taps);
+        }
+      }
+      return pack_weights(device, native.data, outs, ins, taps);
     });
   });
   module.def("convolve", [](Device& device, const Floats& features, const KernelMap& map,

@@ -34,7 +34,9 @@ Array<uint8_t> expand(const Array<uint8_t>& stream, py::ssize_t size) {
 }
 
 void bind_device(py::module_& module) {
-  py::class_<Device>(module, "Device").def(py::init(&make_device));
+  py::class_<Device>(module, "Device")
+      .def(py::init(&make_device))
+      .def("limit_memory", [](Device& device, size_t bytes) { device.memory->limit(bytes); });
   module.def("instruction_sets", &instruction_sets);
   module.def("expand_lzf", &expand);
   module.attr("compiler") = SPCLI_COMPILER;

@@ -31,4 +31,8 @@ auto without_gil(const Work& work) {
   return work();
 }
 
+inline std::array<std::array<int64_t, 2>, kAxes> to_spans(const Box& box) {
+  return {{{box.low[1], box.high[1]}, {box.low[2], box.high[2]}, {box.low[3], box.high[3]}}};
+}
+
 }  // namespace spcli::bindings

@@ -29,7 +29,10 @@ Sites reach(Device& device, const Sites& input, const Geometry& geometry,
 
 void bind_sites(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> released;
-  py::class_<Sites>(module, "Sites").def("__len__", &Sites::size);
+  py::class_<Sites>(module, "Sites")
+      .def("__len__", &Sites::size)
+      .def_property_readonly("extent",
+                             [](const Sites& sites) { return to_spans(sites.layout().box()); });
   py::class_<KernelMap>(module, "KernelMap");
   module.def("count_pairs", [](Device&, const KernelMap& map) { return map.pairs; });
   module.def("pack_sites", &pack);

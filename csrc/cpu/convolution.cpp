@@ -12,6 +12,8 @@ constexpr int64_t kFewestSkippingVectors = 6;
 constexpr int64_t kFewestSkippingInputs = 32;
 constexpr double kLeastZeroShare = 0.28;
 
+constexpr int64_t kMostTileParts = 8;
+
 bool has_many_zeros(const float* input, int64_t rows, int64_t channels) {
   constexpr int64_t kSampledRows = 64;
   int64_t zeros = 0, values = 0;
@@ -31,31 +33,66 @@ Buffer<Mask> find_nonzero(Device& device, const float* input, int64_t rows, int6
   return masks;
 }
 
+int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
+
+int64_t words_of(const Bf16Kernels& unit, int64_t channels) {
+  return round_up((channels + 1) / 2, unit.word_step);
+}
+
+// `at(out, in, tap)` gives a weight. Each task reads whole cache lines of a few output channels.
+template <class At>
+Buffer<float> in_panels(Device& device, int (*panel_vectors)(int64_t), int64_t outs, int64_t ins,
+                        int64_t taps, const At& at) {
+  const int64_t lanes = device.kernels.lanes, width = round_up(outs, lanes);
+  const auto packed = device.buffer<float>(taps * ins * width);
+  device.threads.run_ranges(ins, 8, [&](int64_t begin, int64_t end, int) {
+    for (int64_t first = 0, count; first < width; first += count) {
+      count = panel_vectors((width - first) / lanes) * lanes;
+      const int64_t real = std::min(count, outs - first);
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        float* next = &packed[(tap * width + first) * ins + begin * count];
+        for (int64_t in = begin; in < end; ++in, next += count) {
+          for (int64_t out = 0; out < real; ++out) next[out] = at(first + out, in, tap);
+          std::fill(next + real, next + count, 0.0f);
+        }
+      }
+    }
+  });
+  return packed;
+}
+
+// The pairs of a tile that end in some of its rows.
+struct TilePart {
+  TilePart(const TilePairs& whole, int64_t taps, int64_t first, int64_t end) : pairs(whole) {
+    for (const int64_t row : {first, end}) {
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        const uint16_t* targets = whole.targets;
+        const auto* starts = whole.tap_starts + tap;
+        bounds.push_back(std::lower_bound(targets + starts[0], targets + starts[1], row) - targets);
+      }
+    }
+    pairs.tap_starts = bounds.data();
+  }
+
+  TilePairs pairs;
+  std::vector<uint32_t> bounds;  // Each tap's start, and then each one's end.
+};
+
 }  // namespace
 
 PackedWeights pack_weights(Device& device, const float* weights, int64_t out_channels,
                            int64_t in_channels, int64_t taps) {
   require(out_channels > 0 && in_channels > 0 && taps > 0, "weights cannot be empty");
   const Kernels& kernels = device.kernels;
-  const int64_t vectors = (out_channels + kernels.lanes - 1) / kernels.lanes;
-  const int64_t width = vectors * kernels.lanes;
+  const int64_t width = round_up(out_channels, kernels.lanes);
   const auto pack = [&](int (*panel_vectors)(int64_t)) {
-    const auto packed = device.buffer<float>(taps * in_channels * width);
-    device.threads.run(taps, [&](int64_t tap, int) {
-      float* next = packed.data() + tap * in_channels * width;
-      for (int64_t first = 0, end; first < width; first = end) {
-        end = first + panel_vectors((width - first) / kernels.lanes) * kernels.lanes;
-        for (int64_t in = 0; in < in_channels; ++in) {
-          for (int64_t out = first; out < end; ++out) {
-            *next++ = out < out_channels ? weights[(out * in_channels + in) * taps + tap] : 0;
-          }
-        }
-      }
-    });
-    return packed;
+    return in_panels(device, panel_vectors, out_channels, in_channels, taps,
+                     [=](int64_t out, int64_t in, int64_t tap) {
+                       return weights[(out * in_channels + in) * taps + tap];
+                     });
   };
-  const bool may_skip =
-      kernels.skipping && vectors >= kFewestSkippingVectors && in_channels >= kFewestSkippingInputs;
+  const bool may_skip = kernels.skipping && width >= kFewestSkippingVectors * kernels.lanes &&
+                        in_channels >= kFewestSkippingInputs;
   return {&kernels,
           out_channels,
           in_channels,
@@ -65,30 +102,70 @@ PackedWeights pack_weights(Device& device, const float* weights, int64_t out_cha
           may_skip ? pack(kernels.skipping->panel_vectors) : Buffer<float>()};
 }
 
+PackedWeights pack_bf16_weights(Device& device, const Bf16Kernels& unit, const float* weights,
+                                int64_t out_channels, int64_t in_channels, int64_t taps) {
+  const int64_t words = words_of(unit, in_channels), lanes = device.kernels.lanes;
+  require(lanes == 16 && words <= unit.most_words, "these bf16 kernels do not fit");
+  const auto word_at = [&](int64_t out, int64_t word, int64_t tap) {
+    float two[2] = {}, both;
+    for (int64_t in = 2 * word; in < std::min(in_channels, 2 * word + 2); ++in) {
+      two[in % 2] = weights[(out * in_channels + in) * taps + tap];
+    }
+    unit.to_words(two, 1, 2, 1, &both);
+    return both;
+  };
+  const auto packed = in_panels(device, unit.panel_vectors, out_channels, words, taps, word_at);
+  const int64_t width = round_up(out_channels, lanes);
+  return {&device.kernels, out_channels, in_channels, taps, width, packed, {}, &unit};
+}
+
 void convolve(Device& device, const float* input, const KernelMap& map,
               const PackedWeights& weights, const Epilogue& epilogue) {
   const Kernels& kernels = device.kernels;
   require(weights.kernels == &kernels, "the weights were packed for other kernels");
   require(weights.taps == map.taps, "the weights and the map must have the same taps");
-  const int64_t channels = weights.in_channels;
+  const Bf16Kernels* bf16 = weights.bf16;
+  const int64_t channels = bf16 ? words_of(*bf16, weights.in_channels) : weights.in_channels;
+  const auto words = bf16 ? device.buffer<float>(map.input_rows * channels) : Buffer<float>();
+  if (bf16) {
+    device.threads.run_ranges(map.input_rows, kTileRows, [&](int64_t begin, int64_t end, int) {
+      bf16->to_words(input + begin * weights.in_channels, end - begin, weights.in_channels,
+                     channels, &words[begin * channels]);
+    });
+    input = words.data();
+  }
   const bool skip = weights.for_skipping.data() && has_many_zeros(input, map.input_rows, channels);
   const auto masks = skip ? find_nonzero(device, input, map.input_rows, channels) : Buffer<Mask>();
   const float* packed = (skip ? weights.for_skipping : weights.values).data();
+  // A coarse layer has too few tiles to keep many threads busy, so they share them.
+  const int64_t tiles = map.tiles.size(), width = weights.width, threads = device.threads.size();
+  int64_t parts = 1;
+  while (parts < kMostTileParts && parts * tiles < 4 * (threads - 1)) parts *= 2;
   // Sums stay in the worker's cache until the epilogue writes each output row, once.
-  std::vector<Buffer<float>> scratch(device.threads.size());
-  device.threads.run(map.tiles.size(), [&](int64_t tile, int worker) {
+  std::vector<Buffer<float>> scratch(threads);
+  device.threads.run(tiles * parts, [&](int64_t task, int worker) {
+    const int64_t tile = task / parts, first = task % parts * (kTileRows / parts);
+    const int64_t rows = std::min(kTileRows / parts, map.tile_rows(tile) - first);
+    if (rows <= 0) return;
     Buffer<float>& sums = scratch[worker];
-    if (!sums.data()) sums = device.buffer<float>(map.tile_rows(0) * weights.width);
-    const int64_t rows = map.tile_rows(tile);
-    std::fill_n(sums.data(), rows * weights.width, 0.0f);
-    const TileProduct product{map.tiles[tile], map.taps,      input,      channels,
-                              packed,          weights.width, sums.data()};
+    if (!sums.data()) sums = device.buffer<float>(map.tile_rows(0) * width);
+    std::fill_n(&sums[first * width], rows * width, 0.0f);
+    const TilePairs& whole = map.tiles[tile];
+    const TilePart part(whole, parts > 1 ? map.taps : 0, first, first + rows);
+    const TileProduct product{parts > 1 ? part.pairs : whole,
+                              parts > 1 ? &part.bounds[map.taps] : whole.tap_starts + 1,
+                              map.taps,
+                              input,
+                              channels,
+                              packed,
+                              width,
+                              sums.data()};
     if (skip) {
       kernels.skipping->accumulate(product, masks.data());
     } else {
-      kernels.accumulate(product);
+      (bf16 ? bf16->accumulate : kernels.accumulate)(product);
     }
-    kernels.finish(epilogue, sums.data(), weights.width, tile * kTileRows, rows);
+    kernels.finish(epilogue, &sums[first * width], width, tile * kTileRows + first, rows);
   });
 }
 

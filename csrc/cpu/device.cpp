@@ -1,5 +1,11 @@
 #include "cpu/device.hpp"
 
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 namespace spcli::cpu {
 
 std::vector<const Kernels*> available_kernels() {
@@ -14,6 +20,25 @@ std::vector<const Kernels*> available_kernels() {
   found.push_back(&neon::kKernels);
 #endif
   found.push_back(&portable::kKernels);
+  return found;
+}
+
+std::vector<const Bf16Kernels*> available_bf16_kernels([[maybe_unused]] const Kernels& beside) {
+  std::vector<const Bf16Kernels*> found;
+#if defined(__x86_64__) && defined(__linux__)
+  if (&beside != &avx512::kKernels) return found;
+  constexpr unsigned kAmxBf16AndTile = 1 << 22 | 1 << 24, kAvx512Bf16 = 1 << 5;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
+  if ((edx & kAmxBf16AndTile) == kAmxBf16AndTile &&
+      syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) {
+    found.push_back(&bf16_amx::kKernels);
+  }
+  if (eax >= 1 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & kAvx512Bf16) {
+    found.push_back(&bf16_dots::kKernels);
+  }
+#endif
   return found;
 }
 

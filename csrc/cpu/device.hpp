@@ -12,6 +12,9 @@ namespace spcli::cpu {
 // The kernel sets that were built and that this processor can run, fastest first.
 std::vector<const Kernels*> available_kernels();
 
+// Those that can go with these kernels, fastest first.
+std::vector<const Bf16Kernels*> available_bf16_kernels(const Kernels& beside);
+
 // What every operation runs on. It carries no results from one call to the next.
 struct Device {
   Device(const Kernels& chosen, int thread_count, ThreadPool::Team team = nullptr)

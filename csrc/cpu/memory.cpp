@@ -64,9 +64,10 @@ std::shared_ptr<void> MemoryPool::allocate(size_t bytes) {
 
 MemoryPool::Block MemoryPool::take(size_t bytes) {
   const ForkSafeLock lock;
+  const size_t largest = bytes + (bytes < limit_ / 64 ? bytes : bytes / 4);
   auto best = idle_.end();
   for (auto it = idle_.begin(); it != idle_.end(); ++it) {
-    const bool fits = it->bytes >= bytes && it->bytes <= 2 * bytes;
+    const bool fits = it->bytes >= bytes && it->bytes <= largest;
     if (fits && (best == idle_.end() || it->bytes <= best->bytes)) best = it;
   }
   Block block;
@@ -75,12 +76,7 @@ MemoryPool::Block MemoryPool::take(size_t bytes) {
     idle_.erase(best);
     idle_bytes_ -= block.bytes;
   } else {
-    const size_t allowed = 2 * std::max(peak_bytes_, used_bytes_ + bytes);
-    while (used_bytes_ + idle_bytes_ + bytes > allowed) {
-      munmap(idle_.front().data, idle_.front().bytes);
-      idle_bytes_ -= idle_.front().bytes;
-      idle_.erase(idle_.begin());
-    }
+    release_idle(bytes, std::min(limit_, 2 * std::max(peak_bytes_, used_bytes_ + bytes)));
     block = {map_pages(bytes), bytes};
   }
   used_bytes_ += block.bytes;
@@ -93,6 +89,21 @@ void MemoryPool::give_back(Block block) {
   idle_.push_back(block);
   idle_bytes_ += block.bytes;
   used_bytes_ -= block.bytes;
+  release_idle(0, limit_);
+}
+
+void MemoryPool::limit(size_t bytes) {
+  const ForkSafeLock lock;
+  limit_ = bytes;
+  release_idle(0, limit_);
+}
+
+void MemoryPool::release_idle(size_t wanted, size_t allowed) {
+  while (!idle_.empty() && used_bytes_ + idle_bytes_ + wanted > allowed) {
+    munmap(idle_.front().data, idle_.front().bytes);
+    idle_bytes_ -= idle_.front().bytes;
+    idle_.erase(idle_.begin());
+  }
 }
 
 }  // namespace spcli::cpu

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <vector>
 
@@ -15,6 +16,9 @@ class MemoryPool : public std::enable_shared_from_this<MemoryPool> {
   // Uninitialized and 64-byte aligned. The block may outlive the pool.
   std::shared_ptr<void> allocate(size_t bytes);
 
+  // From now on, idle blocks are let go where they would bring the total past this.
+  void limit(size_t bytes);
+
  private:
   struct Block {
     void* data;
@@ -23,11 +27,13 @@ class MemoryPool : public std::enable_shared_from_this<MemoryPool> {
 
   Block take(size_t bytes);
   void give_back(Block block);
+  void release_idle(size_t wanted, size_t allowed);
 
   std::vector<Block> idle_;  // Oldest first.
   size_t idle_bytes_ = 0;
   size_t used_bytes_ = 0;
   size_t peak_bytes_ = 0;
+  size_t limit_ = SIZE_MAX;
 };
 
 template <class T>

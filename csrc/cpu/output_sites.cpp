@@ -73,7 +73,9 @@ std::vector<Contribution> find_contributions(const Sites& input, const AxisReach
   const Key within_slab = (Key{1} << input.layout().shift(1)) - 1;
   for (int64_t begin = 0, end; begin < input.size(); begin = end) {
     const Key last = keys[begin] | within_slab;
-    for (end = begin + 1; keys[end] <= last;) ++end;
+    int64_t step = 1;
+    while (begin + step < input.size() && keys[begin + step] <= last) step *= 4;
+    end = std::upper_bound(keys + begin, keys + std::min(begin + step, input.size()), last) - keys;
     const Site site = input.site(begin);
     reach.for_each(site[1], [&](int64_t x) {
       found.push_back({layout.field(0, site[0]) | layout.field(1, x), begin, end});

@@ -1,7 +1,7 @@
 #include "cpu/sites.hpp"
 
 #include <algorithm>
-#include <functional>
+#include <utility>
 #include <vector>
 
 #include "common/neighbours.hpp"
@@ -39,11 +39,15 @@ Sites pack_sites(Device& device, const int32_t* coords, int64_t rows, int axes) 
   Sites sites(device, layout, axes, rows);
   Key* keys = sites.keys();
   device.threads.run_ranges(rows, kRowGrain, [&](int64_t begin, int64_t end, int) {
-    for (int64_t row = begin; row < end; ++row)
-      keys[row] = layout.pack(read_site(coords, row, axes));
+    const KeyLayout own = layout;  // A copy cannot alias the stores.
+    bool ascending = true;
+    int64_t before = begin > 0 ? own.pack(read_site(coords, begin - 1, axes)) : Key(-1);
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t key = keys[row] = own.pack(read_site(coords, row, axes));
+      ascending &= std::exchange(before, key) < key;
+    }
+    require(ascending, "sites must be sorted and unique");
   });
-  require(std::adjacent_find(keys, keys + rows, std::greater_equal<>()) == keys + rows,
-          "sites must be sorted and unique");
   return sites;
 }
 
@@ -51,9 +55,10 @@ Buffer<int32_t> unpack_sites(Device& device, const Sites& sites) {
   const int axes = sites.axes();
   const auto coords = device.buffer<int32_t>(sites.size() * (1 + axes));
   device.threads.run_ranges(sites.size(), kRowGrain, [&](int64_t begin, int64_t end, int) {
-    for (int64_t row = begin; row < end; ++row) {
-      write_site(sites.site(row), coords.data(), row, axes);
-    }
+    const KeyLayout layout = sites.layout();
+    const Key* keys = sites.keys();
+    int32_t* to = coords.data();
+    for (int64_t row = begin; row < end; ++row) write_site(layout.unpack(keys[row]), to, row, axes);
   });
   return coords;
 }

@@ -9,6 +9,7 @@
 
 #include "common/reducer.hpp"
 #include "cpu/cells.hpp"
+#include "cpu/select.hpp"
 
 namespace spcli::cpu {
 namespace {
@@ -20,33 +21,6 @@ struct Runs {
   Buffer<uint32_t> starts;
   int64_t count;
 };
-
-// Each task counts what passes in its range, and then writes it where those before it end.
-template <class Passes, class Write>
-int64_t select(Device& device, int64_t items, const Passes& passes, const Write& write) {
-  constexpr int64_t kWord = 64;
-  const auto words = device.buffer<uint64_t>((items + kWord - 1) / kWord);
-  std::vector<int64_t> before((items + kPointGrain - 1) / kPointGrain + 1);
-  device.threads.run_ranges(items, kPointGrain, [&](int64_t begin, int64_t end, int) {
-    int64_t count = 0;
-    for (int64_t first = begin; first < end; first += kWord) {
-      uint64_t word = 0;
-      for (int64_t i = std::min(end, first + kWord); i-- > first;) word = 2 * word + passes(i);
-      words[first / kWord] = word;
-      count += __builtin_popcountll(word);
-    }
-    before[begin / kPointGrain + 1] = count;
-  });
-  std::partial_sum(before.begin(), before.end(), before.begin());
-  device.threads.run_ranges(items, kPointGrain, [&](int64_t begin, int64_t end, int) {
-    for (int64_t first = begin, at = before[begin / kPointGrain]; first < end; first += kWord) {
-      for (uint64_t word = words[first / kWord]; word != 0; word &= word - 1) {
-        write(at++, first + __builtin_ctzll(word));
-      }
-    }
-  });
-  return before.back();
-}
 
 Runs find_runs(Device& device, const Buffer<Key>& sorted) {
   const auto starts = device.buffer<uint32_t>(sorted.size() + 1);
@@ -70,7 +44,10 @@ Buffer<uint32_t> earliest_runs(Device& device, const Buffer<uint32_t>& sorted_po
     for (int64_t run = begin; run < end; ++run) flags[opener(run)] = 1;
   });
   int64_t too_late = 0;
-  for (int64_t opened = 0; opened < limit; ++too_late) opened += opens[too_late];
+  for (int64_t opened = 0, step; opened < limit; too_late += step) {
+    step = limit - opened;  // At least as many points are still to come.
+    opened = std::accumulate(&opens[too_late], opens.data() + too_late + step, opened);
+  }
   const auto kept = device.buffer<uint32_t>(limit);
   select(
       device, runs.count, [&](int64_t run) { return opener(run) < too_late; },

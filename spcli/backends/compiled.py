@@ -58,6 +58,9 @@ class CompiledBackend:
     def synchronize(self) -> None:
         pass
 
+    def limit_memory(self, size: int) -> None:
+        pass
+
     def _pack(self, weights: Features, taps: int, precision: str) -> Any:
         """From [out, in * taps]."""
         raise NotImplementedError
@@ -142,7 +145,15 @@ class CompiledBackend:
         )
         isolated = self._call("isolated_share", sites, _ISOLATION_SAMPLES)
         coords, values = self.coords(sites), self.values(values)
-        return RawVoxels(coords, values, point_voxel, counts, shift[: grid.axes], isolated)
+        return RawVoxels(
+            coords,
+            values,
+            point_voxel,
+            counts,
+            shift[: grid.axes],
+            sites.extent[-grid.axes :],
+            isolated,
+        )
 
     def _geometry(self, geometry: Geometry) -> Any:
         per_axis = geometry.kernel, geometry.stride, geometry.padding, geometry.dilation

@@ -22,14 +22,24 @@ class CpuBackend(CompiledBackend):
         """`team` is the address of OpenMP's GOMP_parallel, to run on its threads."""
         super().__init__(f"cpu:{instruction_set}", threads, _core, instruction_set, threads, team)
 
+    @property
+    def bf16_unit(self) -> str | None:
+        """What the processor multiplies bf16 with, if not with float32's own instructions."""
+        unit: str | None = self._call("bf16_unit")
+        return unit
+
     def load_features(self, features: Array) -> Array:
         return np.ascontiguousarray(features, np.float32)
 
     def values(self, features: Array) -> Array:
         return features
 
+    def limit_memory(self, size: int) -> None:
+        self._device.limit_memory(max(size, 0))
+
     def _pack(self, weights: Array, taps: int, precision: str) -> Any:
-        return self._call("pack_weights", self._rounded(weights, precision), taps)
+        native = precision == "bf16" and self.bf16_unit is not None
+        return self._call("pack_weights", self._rounded(weights, precision), taps, native)
 
     def _rounded(self, values: Array, precision: str) -> Array:
         if precision != "fp32":
@@ -39,4 +49,6 @@ class CpuBackend(CompiledBackend):
     def convolve(
         self, features: Array, pairs: KernelMap, layer: Kernel, epilogue: Epilogue
     ) -> Stages:
-        return super().convolve(self._rounded(features, layer.precision), pairs, layer, epilogue)
+        if not layer.weights.rounds_input:
+            features = self._rounded(features, layer.precision)
+        return super().convolve(features, pairs, layer, epilogue)

@@ -108,6 +108,7 @@ class RawVoxels:
     point_voxel: Array
     counts: dict[str, int]
     shift: Sequence[int]  # What `origin: min` subtracted from the coordinates.
+    extent: Sequence[tuple[int, int]]  # Along each axis, the first and last cell with a point.
     isolated_share: float  # Of a sample of voxels, those with no neighbour.
 
 
@@ -116,6 +117,9 @@ class Device(Backend, Protocol):
 
     @property
     def threads(self) -> int: ...
+
+    def limit_memory(self, size: int) -> None:
+        """Keep no freed memory of the host for reuse, beyond this many bytes in all."""
 
     def voxelize(
         self,

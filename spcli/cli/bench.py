@@ -1,6 +1,5 @@
 import time
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
 
@@ -32,6 +31,7 @@ def bench(
       spcli bench minkunet scan.bin --threads 1 --device cpu:avx2 --repeat 9
     """
     from spcli.cli import reports
+    from spcli.jobs.facts import input_report, layer_reports
     from spcli.jobs.inputs import read_input
     from spcli.jobs.sources import Source
     from spcli.machine import processor_name
@@ -40,7 +40,7 @@ def bench(
     sources = reader.sources(inputs)
     report = reports.model_report(model) | {"processor": processor_name(), "repeat": repeat}
 
-    def work(source: Source, _: Path | None) -> dict[str, Any]:
+    def work(source: Source) -> dict[str, Any]:
         given = read_input(source, reader, model.voxelize)
         runs, voxelizing, running = [], [], []
         for _round in range(1 + repeat):
@@ -56,12 +56,12 @@ def bench(
             replace(same[0], seconds=median(step.seconds for step in same))
             for same in zip(*runs[1:], strict=True)
         ]
-        return reports.input_report(given, model._config.grid) | {
+        return input_report(given, model._config.grid) | {
             "voxelize_seconds": None if given.cloud is None else median(voxelizing[1:]),
             "seconds": median(running[1:]),
             "runs": running[1:],
             "flops": sum(step.flops for step in steps),
-            "layers": reports.layer_reports(steps),
+            "layers": layer_reports(steps),
         }
 
     def show(file: dict[str, Any]) -> None:

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Any
 
 from spcli.cli import output
@@ -34,7 +33,7 @@ def check(
     sources = reader.sources(inputs)
     report = reports.model_report(model)
 
-    def work(source: Source, _: Path | None) -> dict[str, Any]:
+    def work(source: Source) -> dict[str, Any]:
         given = read_input(source, reader, model.voxelize)
         with showing_progress(source.name) as progress, located(source.name):
             overall, trials = check_model(model, given.tensor, given.cloud, progress)

@@ -78,7 +78,7 @@ def diff(
     report: dict[str, Any] = reports.model_report(model) | {"default_against": against is None}
     ours = f"{model.device}, {model._precision}"
 
-    def work(source: Source, _: Path | None) -> dict[str, Any]:
+    def work(source: Source) -> dict[str, Any]:
         given = read_input(source, reader, model.voxelize)
         own_file = sources.is_batch and not is_runnable(other)
         side = str(Path(other, f"{source.stem}.npz")) if own_file else other

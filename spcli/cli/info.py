@@ -24,7 +24,7 @@ def info(inputs: CloudArguments, *, clouds: CloudOptions, as_json: Json = False)
     reader = clouds.reader()
     sources = reader.sources(inputs)
 
-    def work(source: Source, _: Path | None) -> dict[str, Any]:
+    def work(source: Source) -> dict[str, Any]:
         if source.path and is_tensor_file(source):
             return _describe_tensors(source.path)
         cloud = reader.read(source)
@@ -45,7 +45,7 @@ def info(inputs: CloudArguments, *, clouds: CloudOptions, as_json: Json = False)
 
 
 def _print_cloud(file: dict[str, Any]) -> None:
-    from spcli.cli.reports import label, print_adjustments
+    from spcli.cli.jobs import label, print_adjustments
 
     output.say(f"{label(file)}: {file['points']:,} points, {file['finite']:,} with finite x, y, z")
     print_adjustments(file["adjustments"])

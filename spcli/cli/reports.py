@@ -1,39 +1,32 @@
 """Parts of a report that several commands share. Each is a JSON value first, then printed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from spcli.api import Model
+from spcli.backends.cpu import CpuBackend
 from spcli.cli import output
-from spcli.engine import StepReport
-from spcli.errors import DeviceError, SpcliError, sizes
-from spcli.jobs.inference import model_facts
-from spcli.jobs.inputs import Input
+from spcli.errors import FatalError, SpcliError, sizes
+from spcli.jobs.facts import Report, model_facts
 from spcli.jobs.sources import Source, Sources
-from spcli.model.grid import Grid
-from spcli.voxelize import FATES, rescaled_colors
-
-Report = dict[str, Any]
+from spcli.voxelize import FATES
 
 
 def report_files(
     sources: Sources,
-    work: Callable[[Source, Path | None], Report],
+    work: Callable[[Source], Report],
     show: Callable[[Report], None] | None,
-    targets: Sequence[Path | None] | None = None,
 ) -> list[Report]:
     """Do the work for each source. In a batch, a bad file is named and the rest go on."""
     reports = []
-    for source, target in zip(sources.items, targets or [None] * len(sources.items), strict=True):
+    for source in sources.items:
         which: Report = {"path": source.name} | (
             {} if source.frame is None else {"frame": source.frame}
         )
         try:
-            reports.append({**which, "status": "ok", **work(source, target)})
+            reports.append({**which, "status": "ok", **work(source)})
         except SpcliError as error:
-            if not sources.is_batch or isinstance(error, DeviceError):
+            if not sources.is_batch or isinstance(error, FatalError):
                 raise
             output.print_error(error)
             reports.append({**which, "status": "failed", "error": str(error)})
@@ -43,28 +36,8 @@ def report_files(
     return reports
 
 
-def label(file: Report) -> str:
-    return f"{file['path']}#{file['frame']}" if "frame" in file else str(file["path"])
-
-
 def exit_code(files: Sequence[Report]) -> int:
     return 3 if any(file["status"] == "failed" for file in files) else 0
-
-
-def print_batch(files: Sequence[Report]) -> None:
-    rows = [
-        (
-            label(file),
-            file["status"],
-            file.get("points"),
-            (file.get("point_counts") or {}).get("kept"),
-            file.get("voxels"),
-            file.get("output"),
-        )
-        for file in files
-    ]
-    headers = ("file", "status", "points>", "kept>", "voxels>", "output")
-    output.print_table(headers, rows, styles={"failed": "bold red"})
 
 
 def model_report(model: Model) -> Report:
@@ -72,6 +45,14 @@ def model_report(model: Model) -> Report:
         output.print_labelled(
             "note",
             f"the weights are seeded (--seed {model._seed}), not trained. -w FILE loads real ones.",
+        )
+    precision, device = model._precision, model._device
+    on_cpu = precision != "fp32" and isinstance(device, CpuBackend)
+    if on_cpu and not (precision == "bf16" and getattr(device, "bf16_unit", None)):
+        output.print_labelled(
+            "note",
+            f"{device.name} has no {precision} products here. The operands are rounded, which "
+            "shows what that does to the results but gains no speed.",
         )
     return {"config": model._config.source, "threads": model._device.threads, **model_facts(model)}
 
@@ -83,28 +64,6 @@ def model_line(report: Report) -> str:
         origin += f" ({weights['layout']}, axes {weights['axes']})"
     threads = f"{report['threads']} thread{'s' * (report['threads'] != 1)}"
     return f"{report['config']} on {report['device']}, {threads}, {report['precision']}, {origin}"
-
-
-def input_report(given: Input, grid: Grid | None) -> Report:
-    report: Report = {"voxels": len(given.tensor), "channels": given.tensor.channels}
-    cloud, voxels = given.cloud, given.voxels
-    if cloud is None or voxels is None or grid is None:
-        return report
-    report |= {
-        "points": len(cloud),
-        "point_counts": asdict(voxels.counts),
-        "voxel_size": voxels.size,
-        "grid_origin": voxels.origin,
-        "adjustments": asdict(cloud._adjustments),
-        "units": cloud.units and str(cloud.units),
-    }
-    if rescaled_colors(cloud, grid):
-        report["colors"] = {
-            "file_scale": cloud.color_scale,
-            "inferred": cloud._color_scale_inferred,
-            "config_scale": grid.settings.color_scale,
-        }
-    return report
 
 
 def print_input(file: Report) -> None:
@@ -145,24 +104,6 @@ def print_adjustments(done: Mapping[str, Any]) -> None:
         steps.append("normals estimated")
     if steps:
         output.say(f"Adjusted: {'; '.join(steps)}.")
-
-
-def layer_reports(steps: Sequence[StepReport]) -> list[Report]:
-    """One for each layer. A fused layer's time is in that of the convolution before it."""
-    return [
-        {
-            "name": node.name,
-            "op": node.layer.op,
-            "input_sites": [step.sites] * len(node.sources) if index else step.input_sites,
-            "sites": step.sites,
-            "channels": node.output.channels,
-            "seconds": 0.0 if index else step.seconds,
-            "flops": 0 if index else step.flops,
-            "fused_into": step.nodes[0].name if index else None,
-        }
-        for step in steps
-        for index, node in enumerate(step.nodes)
-    ]
 
 
 def print_layers(layers: Sequence[Report], with_rate: bool = False) -> None:

@@ -1,9 +1,11 @@
-from pathlib import Path
-from typing import Annotated, Any
+import time
+from dataclasses import replace
+from typing import Annotated
 
 from typer import Option
 
 from spcli.cli import output
+from spcli.cli.jobs import JobOptions, print_summary, print_tiles
 from spcli.cli.options import (
     CloudOptions,
     ConfigArgument,
@@ -39,28 +41,33 @@ def run(
     taps: Taps = None,
     channels: Channels = None,
     label_field: LabelField = None,
+    job: JobOptions,
     network: ModelOptions,
     clouds: CloudOptions,
     as_json: Json = False,
 ) -> int:
     """Run a network on clouds or tensors.
 
-    To an .npz it writes tensors. To a cloud it writes the input's points with their classes.
+    To an .npz it writes tensors. To a cloud it writes the input's points with their classes. A job
+    that writes to a folder resumes when it is run again.
 
     \b
     Examples:
-      spcli run second sample:street -o out.npz
+      spcli run street sample:street -o labelled.laz
+      spcli run street sweeps/ --format laz -o labelled/
       spcli run minkunet sweeps/ -w model.safetensors -o results/
       spcli run centerpoint scan.pcd.bin --field time=0 --tap conv2 -o out.npz
-      spcli run minkunet tile.laz --recenter --field intensity=intensity/65535 -o labelled.laz
+      spcli run street survey/ --mosaic --max-memory 2G --format laz -o labelled/
     """
     from spcli.cli import reports
-    from spcli.jobs.inference import infer, model_facts
-    from spcli.jobs.inputs import read_input
+    from spcli.jobs.facts import model_facts
     from spcli.jobs.labelling import Labelling
-    from spcli.jobs.sources import Source, plan_outputs
+    from spcli.jobs.recipe import Recipe
+    from spcli.jobs.sources import plan_outputs
 
-    model, reader = network.load(config), clouds.reader()
+    started, limits = time.monotonic(), job.limits()
+    model = replace(network, device=job.own_device(network.device)).load(config)
+    reader = clouds.reader()
     sources = reader.sources(inputs, target)
     model._config.select(taps or ())
     targets = plan_outputs(sources, target, kind, [model._weights_path, model._config.path])
@@ -71,29 +78,20 @@ def run(
     if not onto_points and (channels or label_field):
         raise SpcliError("--channels and --label-field need a cloud to write, such as -o out.laz")
     report = reports.model_report(model)
-
-    def work(source: Source, path: Path | None) -> dict[str, Any]:
-        given = read_input(source, reader, model.voxelize)
-        outcome = infer(model, given, taps or (), path, labelling)
-        return reports.input_report(given, model._config.grid) | {
-            "layers": reports.layer_reports(outcome.steps),
-            "seconds": sum(step.seconds for step in outcome.steps),
-            "tensors": list(outcome.tensors),
-            "output": path and str(path),
-        }
-
-    files = reports.report_files(sources, work, None, targets)
-    report |= model_facts(
-        model
-    )  # Where the input settles the shapes, the layout is known only now.
+    recipe = Recipe(model, reader, limits, taps or (), labelling)
+    files = job.run(recipe, sources, targets, target, network.device, network.threads)
+    report |= model_facts(model)  # Where the input settles the shapes, the layout is known now.
+    report |= {"cluster": job.cluster, "device": network.device} if job.cluster else {}
     if as_json:
         output.print_json({**report, "files": files})
     elif sources.is_batch:
         output.say(reports.model_line(report))
-        reports.print_batch(files)
+        output.say()
+        print_summary(files, started)
     else:
         (file,) = files
         reports.print_input(file)
+        print_tiles(file)
         output.say()
         output.say(reports.model_line(report))
         output.say()

@@ -1,9 +1,10 @@
-from pathlib import Path
-from typing import Annotated, Any
+import time
+from typing import Annotated
 
 from typer import Option
 
 from spcli.cli import output
+from spcli.cli.jobs import JobOptions, print_summary, print_tiles
 from spcli.cli.options import (
     CloudArguments,
     CloudOptions,
@@ -34,6 +35,7 @@ def voxelize(
     overrides: Overrides = None,
     device: DeviceName = "cpu",
     threads: Threads = None,
+    job: JobOptions,
     clouds: CloudOptions,
     as_json: Json = False,
 ) -> int:
@@ -49,17 +51,16 @@ def voxelize(
       spcli voxelize scan.bin -c second -o voxels.npz
       spcli voxelize scan.pcd --size 0.1 --set voxelize.features=x,y,z,intensity -o voxels.npz
     """
-    from spcli import voxelize as voxelizer
+    from spcli.api import Model
     from spcli.backends.devices import open_device
     from spcli.cli import reports
     from spcli.formats.matrix import parse_numbers
-    from spcli.formats.results import INPUT, Results, write_results
-    from spcli.formats.writers import write_cloud
-    from spcli.jobs.inputs import voxelized
-    from spcli.jobs.labelling import thinned
-    from spcli.jobs.sources import Source, plan_outputs
+    from spcli.formats.results import INPUT
+    from spcli.jobs.recipe import Recipe
+    from spcli.jobs.sources import plan_outputs
     from spcli.model.config import config_from_text, load_config
 
+    started, limits = time.monotonic(), job.limits()
     if (size is None) == (config is None):
         raise SpcliError("give either --size or -c", "`spcli info` suggests a size for a cloud.")
     if config is not None:
@@ -71,32 +72,20 @@ def voxelize(
                 raise SpcliError(f"'{size}' is not a positive number, or one for each axis")
         text = f"voxelize: {{size: {edges[0] if len(edges) == 1 else edges}}}"
         settings = config_from_text(text, "--size", overrides or ())
-    if (grid := settings.grid) is None:
+    if settings.grid is None:
         raise SpcliError(f"{config} has no 'voxelize' section")
-    backend, reader = open_device(device, threads), clouds.reader()
+    backend, reader = open_device(job.own_device(device), threads), clouds.reader()
+    recipe = Recipe(Model(settings.without_layers(), None, backend, "fp32", 0), reader, limits)
     sources = reader.sources(inputs, target)
-
-    def work(source: Source, path: Path | None) -> dict[str, Any]:
-        given = voxelized(source, reader, lambda cloud: voxelizer.voxelize(cloud, grid, backend))
-        voxels = given.voxels
-        assert given.original is not None and voxels is not None
-        if path is not None and path.suffix.lower() != ".npz":
-            write_cloud(path, thinned(given.original, voxels))
-        elif path is not None:
-            used = {key: settings.resolved()[key] for key in ("version", "voxelize")}
-            meta = given.meta() | {"device": backend.name, "config": used, "layers": []}
-            write_results(path, Results({INPUT: voxels.tensor}, voxels.point_voxel, meta))
-        return reports.input_report(given, grid) | {"output": path and str(path)}
-
-    files = reports.report_files(
-        sources, work, None, plan_outputs(sources, target, kind, [settings.path])
-    )
+    targets = plan_outputs(sources, target, kind, [settings.path])
+    files = job.run(recipe, sources, targets, target, device, threads)
     if as_json:
-        output.print_json({"device": backend.name, "files": files})
+        output.print_json({"device": device if job.cluster else backend.name, "files": files})
     elif sources.is_batch:
-        reports.print_batch(files)
+        print_summary(files, started)
     else:
         reports.print_input(files[0])
+        print_tiles(files[0])
         if target:
             output.say(
                 f"\nWrote {INPUT if target.suffix.lower() == '.npz' else 'the points'} to {target}."

@@ -40,7 +40,7 @@ def weights(
     from spcli.api import Model
     from spcli.formats.files import check_target
     from spcli.formats.weights import read_weights
-    from spcli.jobs.inference import model_facts
+    from spcli.jobs.facts import model_facts
 
     if config and config_option:
         raise SpcliError("the config is given twice")

@@ -1,4 +1,4 @@
-"""Each layer's gradients on two backends, from the same input and the same gradient of its output."""
+"""A layer's gradients on two backends, from one input and one gradient of its output."""
 
 import math
 import zlib

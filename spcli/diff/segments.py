@@ -68,6 +68,8 @@ class Segment:
 
 
 class _RoundingBackend(CpuBackend):
+    bf16_unit = None
+
     def _rounded(self, values: Array, precision: str) -> Array:
         return round_to(values, precision)
 

@@ -3,7 +3,8 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any, Self
@@ -105,8 +106,20 @@ class Archive(Mapping[str, Array]):
             raise SpcliError(f"the array '{name}' is damaged ({error})") from None
 
 
-def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
+@dataclass(frozen=True)
+class Streamed:
+    """An array that is made a few rows at a time."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    parts: Iterable[Array]
+
+
+def write_npz(path: Path, arrays: Mapping[str, Array | Streamed]) -> None:
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+                header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+                np.lib.format.write_array_header_1_0(member, header)
+                for part in array.parts if isinstance(array, Streamed) else [array]:
+                    member.write(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)

@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from spcli.formats.labels import labels_beside, read_labels
 from spcli.formats.records import Contents
 from spcli.resources import bundled
 from spcli.tensor import Array
-from spcli.units import parse_units
+from spcli.units import Units, parse_units
 
 SAMPLE_PREFIX = "sample:"
 
@@ -62,6 +62,7 @@ RAW = Format((".bin",), None, _read_raw)
 NPZ = Format(
     (".npz",), rb"PK(\x03\x04|\x05\x06)", lambda p, given: numpy_clouds.read_archive(p, given.names)
 )
+LAS = Format((".las", ".laz"), rb"LASF", lambda path, _: _late("las").read(path))
 TEXT = Format(
     (".xyz", ".txt", ".csv", ".pts", ".tsv", ".asc"),
     None,
@@ -80,7 +81,7 @@ FORMATS = (
         lambda path, _: pcd.read(path),
     ),
     Format((".ply",), _BOM + rb"(?i:ply)[ \t]*\r?\n", lambda path, _: ply.read(path)),
-    Format((".las", ".laz"), rb"LASF", lambda path, _: _late("las").read(path)),
+    LAS,
     Format((".e57",), rb"ASTM-E57", lambda path, _: _late("e57").read(path)),
     Format((".parquet",), rb"PAR1", lambda path, _: _late("arrow").read(path, True)),
     Format(
@@ -179,15 +180,27 @@ def read_cloud(
         if found is not BAG and (topic, frame) != (None, None):
             raise SpcliError("--topic and --frame are for bags, and this is none")
         contents = found.read(file, layout)
-        contents = contents if isinstance(contents, Contents) else Contents(contents)
-        cloud = PointCloud(contents.fields, name)
-    cloud._units, cloud._las = stated or contents.units, contents.las
-    cloud._crs = contents.las.crs if contents.las else None
+        cloud = _cloud(
+            contents if isinstance(contents, Contents) else Contents(contents), name, stated
+        )
     unused = [name for name in layout.names or () if name != "_" and cloud._key(name) is None]
     if unused:
         warn(f"{path} names its own fields ({listing(cloud.fields)}), so --fields was not used")
     if layout.dtype is not None and found is not RAW and cloud["x"].dtype != layout.dtype:
         warn(f"{path} states its own types, so --dtype was not used")
+    return cloud
+
+
+def read_las_in_parts(path: str, at_once: int, units: str | None) -> Iterator[PointCloud]:
+    with located(path):
+        for contents in _late("las").read_parts(Path(path), at_once):
+            yield _cloud(contents, path, None if units is None else parse_units(units))
+
+
+def _cloud(contents: Contents, name: str, stated: Units | None) -> PointCloud:
+    cloud = PointCloud(contents.fields, name)
+    cloud._units, cloud._las = stated or contents.units, contents.las
+    cloud._crs = contents.las.crs if contents.las else None
     return cloud
 
 

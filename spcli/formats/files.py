@@ -1,18 +1,21 @@
 """Opening files so that bad ones are refused plainly, and writing them whole or not at all."""
 
 import codecs
+import errno
 import hashlib
+import io
 import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from spcli.errors import SpcliError, located
+from spcli.errors import FatalError, SpcliError, located
 
 PathLike = str | os.PathLike[str]
+PARTIAL_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial", re.DOTALL)
 
 
 def file_size(path: Path) -> int:
@@ -89,18 +92,51 @@ def _identity(path: Path) -> tuple[int, int]:
 
 
 @contextmanager
+def writing(target: Path) -> Iterator[None]:
+    with located(f"cannot write {target}"):
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise FatalError(str(error.strerror), "Make room, and run this again.") from None
+            raise
+
+
+class _Output(io.FileIO):
+    """It remembers why a write failed, which lazrs and pyarrow hide in errors of their own."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.failure = error
+            raise
+
+    def fileno(self) -> int:
+        raise io.UnsupportedOperation  # Else NumPy would write past this class.
+
+
+@contextmanager
 def atomic_write(target: Path) -> Iterator[BinaryIO]:
     """Write under a temporary name, and rename once the file is whole and on the disk."""
     check_target(target)
-    with located(f"cannot write {target}"):
+    with writing(target):
         final = target.resolve()
         final.parent.mkdir(parents=True, exist_ok=True)
         partial = final.with_name(f".{final.name[:50]}.{os.urandom(4).hex()}.partial")
+        raw = None
         try:
-            with partial.open("xb") as file:
+            with io.BufferedWriter(raw := _Output(partial, "x")) as file:
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                os.fsync(io.FileIO.fileno(raw))
+            if raw.failure is not None:
+                raise raw.failure
             partial.replace(final)
-        finally:
+        except BaseException:
             partial.unlink(missing_ok=True)
+            if raw is not None and raw.failure is not None:
+                raise raw.failure from None
+            raise

@@ -2,6 +2,8 @@
 
 import logging
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,24 +25,52 @@ logging.getLogger("laspy").addHandler(logging.NullHandler())
 
 
 def read(path: Path) -> Contents:
+    (whole,) = read_parts(path, None)
+    return whole
+
+
+def read_parts(path: Path, at_once: int | None) -> Iterator[Contents]:
+    """There is at least one."""
+    with _opened(path) as (file, header, size):
+        step, crs = at_once or max(header.point_count, 1), None
+        if header.are_points_compressed:
+            parts = laz.read_records(file, header, size, step)
+        else:
+            parts = _read_records(file, header, size, step)
+        for stored in parts:
+            if crs is None:
+                with path.open("rb") as apart:
+                    _read_extended_records(apart, header, size)
+                crs = _crs(path, header)
+            yield Contents(_fields(stored, header), las=LasSource(header, stored, crs))
+
+
+def extent(path: Path) -> tuple[int, int]:
+    """The points that it declares, and the bytes of each."""
+    with _opened(path) as (_, header, _):
+        return header.point_count, header.point_format.size
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[BinaryIO, Any, int]]:
     size = path.stat().st_size
     with path.open("rb") as file:
         _check_layout(file.read(375), size)
-    try:
-        with path.open("rb") as file:
-            header = laspy.LasHeader.read_from(file)
-            if header.are_points_compressed:
-                stored = laz.read_records(file, header, size)
-            else:
-                _check_count(header, size)
-                file.seek(header.offset_to_point_data)
-                stored = np.fromfile(file, header.point_format.dtype(), header.point_count)
-            _read_extended_records(file, header, size)
-        return Contents(_fields(stored, header), las=LasSource(header, stored, _crs(path, header)))
-    except (SpcliError, MemoryError, KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # A panic in lazrs is not an Exception.
-        raise SpcliError(f"the LAS data is damaged or cut short ({error})") from None
+        file.seek(0)
+        try:
+            yield file, laspy.LasHeader.read_from(file), size
+        except (SpcliError, MemoryError, KeyboardInterrupt, SystemExit, GeneratorExit):
+            raise
+        except BaseException as error:  # A panic in lazrs is not an Exception.
+            raise SpcliError(f"the LAS data is damaged or cut short ({error})") from None
+
+
+def _read_records(file: BinaryIO, header: Any, size: int, at_once: int) -> Iterator[Array]:
+    _check_count(header, size)
+    file.seek(header.offset_to_point_data)
+    for first in range(0, max(header.point_count, 1), at_once):
+        count = min(at_once, header.point_count - first)
+        yield np.fromfile(file, header.point_format.dtype(), count)
 
 
 def _fields(stored: Array, header: Any) -> dict[str, Array]:

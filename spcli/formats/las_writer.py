@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 import laspy
@@ -13,12 +14,50 @@ from spcli.formats.writers import Losses, flattened, widened
 from spcli.tensor import AXIS_NAMES, Array
 
 _COLOR_NAMES = dict(zip(COLORS, ("red", "green", "blue"), strict=True))
+_CREATION_DATE = 90
 _LONGEST_NAME = 32
 _FINEST_EXPONENT = -7
 
 
-def write(file: BinaryIO, cloud: PointCloud, compress: bool) -> Losses:
+def write(file: BinaryIO, cloud: PointCloud, rest: Iterable[PointCloud], compress: bool) -> Losses:
+    """`rest` are further parts of the LAS file that `cloud` came from."""
     losses = Losses()
+    data = _as_records(cloud, losses)
+    header = data.header
+    try:
+        writer = laspy.LasWriter(file, header, do_compress=compress, closefd=False)
+        writer.write_points(data.points)
+        for part in rest:
+            writer.write_points(_as_records(part, losses).points)
+        _describe_extras(writer.header, cloud)
+        if header.version.minor >= 4 and header.evlrs:
+            writer.write_evlrs(header.evlrs)
+        writer.close()
+    except (laspy.LaspyException, NotImplementedError, UnicodeError) as error:
+        raise SpcliError(f"laspy cannot write it: {error}") from None
+    if cloud._las is None or cloud._las.header.creation_date is None:
+        file.seek(_CREATION_DATE)
+        file.write(bytes(4))  # Not today's, so that a job gives the same bytes on any day.
+    return list(dict.fromkeys(losses))
+
+
+def _describe_extras(header: Any, cloud: PointCloud) -> None:
+    """laspy gives one point's value as a field's range. Keep the source's own, or state none."""
+    source, own = cloud._las, {}
+    for record in source.header.vlrs.get("ExtraBytesVlr") if source else ():
+        own |= {entry.format_name(): entry for entry in record.extra_bytes_structs}
+    for record in header.vlrs.get("ExtraBytesVlr"):
+        for index, entry in enumerate(record.extra_bytes_structs):
+            name = entry.format_name()
+            if name in own and f"original_{name}" not in cloud.fields.keys() - own.keys():
+                record.extra_bytes_structs[index] = own[name]
+            elif entry.data_type != 0:
+                entry.options &= ~(entry.MIN_BIT_MASK | entry.MAX_BIT_MASK)
+                for end in ("_min", "_max"):
+                    np.frombuffer(getattr(entry, end), np.uint8)[:] = 0
+
+
+def _as_records(cloud: PointCloud, losses: Losses) -> Any:
     if cloud._las is not None:
         data, columns = _like_source(cloud, losses)
     else:
@@ -37,11 +76,7 @@ def write(file: BinaryIO, cloud: PointCloud, compress: bool) -> Losses:
         else:
             extras[name] = values
     _store_extras(data, extras, losses)
-    try:
-        data.write(file, do_compress=compress)
-    except (laspy.LaspyException, NotImplementedError, UnicodeError) as error:
-        raise SpcliError(f"laspy cannot write it: {error}") from None
-    return losses
+    return data
 
 
 def _like_source(cloud: PointCloud, losses: Losses) -> tuple[Any, dict[str, Array]]:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -27,21 +28,24 @@ class Chunk:
     room: int  # For points. The last chunk is seldom full.
 
 
-def read_records(file: BinaryIO, header: Any, size: int) -> Array:
+def read_records(file: BinaryIO, header: Any, size: int, at_once: int) -> Iterator[Array]:
     chunks, dtype = _checked_chunks(file, header, size), header.point_format.dtype()
     if not chunks:
-        return np.zeros(0, dtype)
+        yield np.zeros(0, dtype)
+        return
     # The parallel one takes memory for a whole chunk, however large it claims to be.
     small = max(chunk.room for chunk in chunks) <= _MOST_POINTS_AT_ONCE
     file.seek(header.offset_to_point_data)
     make = lazrs.ParLasZipDecompressor if small else lazrs.LasZipDecompressor
-    decompressor, parts = make(file, header.vlrs.extract("LasZipVlr")[0].record_data), []
-    for first in range(0, header.point_count, _MOST_POINTS_AT_ONCE):
-        count = min(_MOST_POINTS_AT_ONCE, header.point_count - first)
-        parts.append(np.zeros(count * dtype.itemsize, np.uint8))
-        decompressor.decompress_many(parts[-1])
-    records: Array = (parts[0] if len(parts) == 1 else np.concatenate(parts)).view(dtype)
-    return records
+    decompressor = make(file, header.vlrs.extract("LasZipVlr")[0].record_data)
+    for begin in range(0, header.point_count, at_once):
+        end, parts = min(header.point_count, begin + at_once), []
+        for first in range(begin, end, _MOST_POINTS_AT_ONCE):
+            parts.append(
+                np.zeros(min(_MOST_POINTS_AT_ONCE, end - first) * dtype.itemsize, np.uint8)
+            )
+            decompressor.decompress_many(parts[-1])
+        yield (parts[0] if len(parts) == 1 else np.concatenate(parts)).view(dtype)
 
 
 def _checked_chunks(file: BinaryIO, header: Any, size: int) -> list[Chunk]:

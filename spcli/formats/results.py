@@ -4,12 +4,12 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from spcli.errors import SpcliError, listing, located
-from spcli.formats.arrays import Archive, write_npz
+from spcli.formats.arrays import Archive, Streamed, write_npz
 from spcli.formats.files import PathLike
 from spcli.tensor import Array, SparseTensor
 
@@ -24,18 +24,39 @@ class Results:
     meta: dict[str, Any]
 
 
+class Placed(Protocol):
+    """Where a tensor's sites lie."""
+
+    @property
+    def shape(self) -> tuple[int, ...] | None: ...
+    @property
+    def stride(self) -> tuple[float, ...]: ...
+    @property
+    def offset(self) -> tuple[float, ...]: ...
+
+
 def write_results(path: Path, results: Results) -> None:
+    tensors = {name: (t.coords, t.features, t) for name, t in results.tensors.items()}
+    write_result_arrays(path, tensors, results.point_voxel, results.meta)
+
+
+def write_result_arrays(
+    path: Path,
+    tensors: Mapping[str, tuple[Array | Streamed, Array | Streamed, Placed]],
+    point_voxel: Array | Streamed | None,
+    meta: Mapping[str, Any],
+) -> None:
     arrays = {}
-    for name, tensor in results.tensors.items():
-        arrays[f"{name}/coords"] = tensor.coords
-        arrays[f"{name}/features"] = tensor.features
-        arrays[f"{name}/stride"] = np.array(tensor.stride, np.float64)
-        arrays[f"{name}/offset"] = np.array(tensor.offset, np.float64)
-        if tensor.shape is not None:
-            arrays[f"{name}/shape"] = np.array(tensor.shape, np.int32)
-    if results.point_voxel is not None:
-        arrays["point_voxel"] = results.point_voxel
-    arrays["meta"] = np.array(json.dumps({"format_version": FORMAT_VERSION, **results.meta}))
+    for name, (coords, features, placed) in tensors.items():
+        arrays[f"{name}/coords"] = coords
+        arrays[f"{name}/features"] = features
+        arrays[f"{name}/stride"] = np.array(placed.stride, np.float64)
+        arrays[f"{name}/offset"] = np.array(placed.offset, np.float64)
+        if placed.shape is not None:
+            arrays[f"{name}/shape"] = np.array(placed.shape, np.int32)
+    if point_voxel is not None:
+        arrays["point_voxel"] = point_voxel
+    arrays["meta"] = np.array(json.dumps({"format_version": FORMAT_VERSION, **meta}))
     write_npz(path, arrays)
 
 

@@ -3,7 +3,7 @@
 import json
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +32,10 @@ class WeightsFile:
     @classmethod
     def of(cls, source: str, arrays: Mapping[str, Array], is_ours: bool) -> "WeightsFile":
         return cls(source, {key: LazyArray(a.shape, a.view) for key, a in arrays.items()}, is_ours)
+
+    def in_memory(self) -> "WeightsFile":
+        arrays = {key: lazy.read() for key, lazy in self.arrays.items()}
+        return replace(self, arrays=self.of(self.source, arrays, self.is_ours).arrays)
 
 
 def read_weights(path: Path) -> WeightsFile:

@@ -1,7 +1,7 @@
 """Writing a cloud. Each writer returns, in sentences, what its format could not hold."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -211,29 +211,33 @@ def _write_label(file: BinaryIO, cloud: PointCloud, _: Path) -> Losses:
     return []
 
 
-def _write_las(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
-    from spcli.formats import las_writer
-
-    return las_writer.write(file, cloud, compress=path.suffix.lower() == ".laz")
-
-
 _WRITERS: dict[str, Callable[[BinaryIO, PointCloud, Path], Losses]] = {
     ".pcd": _write_pcd,
     ".ply": _write_ply,
-    **dict.fromkeys((".las", ".laz"), _write_las),
     **dict.fromkeys((".parquet", ".feather"), _write_parquet),
     **dict.fromkeys((".csv", ".xyz", ".txt"), _write_text),
     ".npy": _write_npy,
     ".bin": _write_bin,
     ".label": _write_label,
 }
-SUFFIXES = (*_WRITERS, ".npz")
+STREAMED = (".las", ".laz")
+SUFFIXES = (*STREAMED, *_WRITERS, ".npz")
 
 
 def write_cloud(path: Path, cloud: PointCloud) -> Losses:
     """The extension picks the format. What it cannot hold is returned, and given as warnings."""
-    suffix, losses = path.suffix.lower(), Losses()
-    if suffix == ".npz":
+    return write_cloud_parts(path, iter([cloud]))
+
+
+def write_cloud_parts(path: Path, parts: Iterator[PointCloud]) -> Losses:
+    """Only the formats in STREAMED take more than one."""
+    suffix, losses, cloud = path.suffix.lower(), Losses(), next(parts)
+    if suffix in STREAMED:
+        from spcli.formats import las_writer
+
+        with atomic_write(path) as file:
+            losses = las_writer.write(file, cloud, parts, compress=suffix == ".laz")
+    elif suffix == ".npz":
         write_npz(path, cloud.fields)
     elif suffix in _WRITERS:
         with atomic_write(path) as file:

@@ -1,12 +1,9 @@
 """Reading one source as a network's input, and recording how it was made."""
 
-import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from spcli import __version__
 from spcli.adjust import adjust_cloud
@@ -15,7 +12,6 @@ from spcli.errors import SpcliError, located
 from spcli.formats import clouds
 from spcli.formats.arrays import Archive
 from spcli.formats.dumps import UNNAMED, open_dump
-from spcli.formats.files import file_hash
 from spcli.formats.numpy_clouds import holds_tensors
 from spcli.formats.random_tensor import random_tensor
 from spcli.formats.results import read_tensor_input
@@ -75,12 +71,15 @@ class CloudReader:
             frame=source.frame,
         )
 
-    def adjust(self, cloud: PointCloud) -> PointCloud:
+    def read_in_parts(self, source: Source, at_once: int) -> Iterator[PointCloud]:
+        return clouds.read_las_in_parts(source.name, at_once, self.units)
+
+    def adjust(self, cloud: PointCloud, centre: Sequence[float] | None = None) -> PointCloud:
         return adjust_cloud(
             cloud,
             fields=self.fields,
             transform=self.transform,
-            recenter=self.recenter,
+            recenter=centre or self.recenter,
             crop=self.crop,
             remove_outliers=self.remove_outliers,
             normals=self.normals,
@@ -100,19 +99,12 @@ class Input:
     original: PointCloud | None = None  # Before it was adjusted.
     inherited: Mapping[str, Any] = field(default_factory=dict)
 
-    def meta(self) -> dict[str, Any]:
-        # Hashing a whole bag for each of its frames would take longer than the network.
-        files = filter(None, [self.source.path, self.source.partner])
-        if self.source.frame is not None and self.original is not None:
-            parts = (np.ascontiguousarray(values).data for values in self.original.fields.values())
-            digest = hashlib.sha256(b"".join(parts)).hexdigest()
-        else:
-            digest = ":".join(map(file_hash, files))
+    def meta(self, digest: str | None) -> dict[str, Any]:
         meta: dict[str, Any] = {
             "spcli_version": __version__,
             "input": {
-                "path": self.source.name,
-                "sha256": digest or None,
+                "path": self.source.as_given or self.source.name,
+                "sha256": digest,
                 "frame": self.source.frame,
             },
         }
@@ -137,10 +129,16 @@ def is_tensor_file(source: Source) -> bool:
             return holds_tensors(archive)
 
 
+def holds_points(source: Source) -> bool:
+    return bool(source.path) and not source.partner and not is_tensor_file(source)
+
+
 def voxelized(
-    source: Source, reader: CloudReader, voxelize: Callable[[PointCloud], Voxels]
+    source: Source,
+    original: PointCloud,
+    reader: CloudReader,
+    voxelize: Callable[[PointCloud], Voxels],
 ) -> Input:
-    original = reader.read_as_it_is(source)
     voxels = voxelize(cloud := reader.adjust(original))
     return Input(source, voxels.tensor, voxels.point_voxel, cloud, voxels, original)
 
@@ -148,8 +146,8 @@ def voxelized(
 def read_input(
     source: Source, reader: CloudReader, voxelize: Callable[[PointCloud], Voxels]
 ) -> Input:
-    if source.path and not source.partner and not is_tensor_file(source):
-        return voxelized(source, reader, voxelize)
+    if holds_points(source):
+        return voxelized(source, reader.read_as_it_is(source), reader, voxelize)
     if reader.adjusts:
         raise SpcliError(
             f"{source.name} is voxelized already",

@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from spcli.cloud import PointCloud
-from spcli.errors import SpcliError
+from spcli.errors import SpcliError, warn
 from spcli.model import schema
 from spcli.model.config import Config
 from spcli.tensor import AXIS_NAMES, Array, SparseTensor, unique_rows
 from spcli.voxelize import Voxels
 
 UNCLASSIFIED = 1  # In ASPRS's codes.
+_FIRST_USER_CODE = 64
 _NO_LABEL = 65_535  # In a `.label` file, where the config gives no ids and so 0 is a class.
 
 
@@ -39,21 +40,39 @@ class Labelling:
         chosen = [_parse(choice)[0] for choice in self.channels]
         return chosen or [classes.source if classes else self.config.outputs[-1]]
 
-    def apply(
-        self, cloud: PointCloud, voxels: Voxels, results: Mapping[str, SparseTensor], target: Path
-    ) -> PointCloud:
+    def values(
+        self, voxels: Voxels, results: Mapping[str, SparseTensor], target: Path
+    ) -> dict[str, Array]:
+        """The new fields, with a value for each point."""
         suffix = target.suffix.lower()
-        if suffix in (".las", ".laz") and not np.isfinite(cloud.xyz).all():
-            raise SpcliError(
-                f"{target}: LAS cannot hold this cloud's points without finite coordinates",
-                "Write .ply, .pcd or .parquet, or convert the cloud first, which leaves them out.",
-            )
         if suffix == ".label" and (self.channels or self.label_field):
             raise SpcliError(f"{target}: a .label file holds only classes")
         added: dict[str, Array] = {}
         for name, indices in map(_parse, self.channels):
             added |= _channels(name, results[name], indices, voxels)
-        added = added or self._classes(results[self.tensors[0]], voxels, suffix)
+        return added or self._classes(results[self.tensors[0]], voxels, suffix)
+
+    def attach(self, cloud: PointCloud, added: dict[str, Array], target: Path) -> PointCloud:
+        suffix = target.suffix.lower()
+        if suffix in (".las", ".laz"):
+            if not cloud._finite.all():
+                raise SpcliError(
+                    f"{target}: LAS cannot hold this cloud's points without finite coordinates",
+                    "Write .ply, .pcd or .parquet, or convert the cloud first, to leave them out.",
+                )
+            old_format = cloud._las is not None and cloud._las.header.point_format.id < 6
+            codes = added.get("classification")
+            if (
+                old_format
+                and "label" in added
+                and codes is not None
+                and (own := codes >= _FIRST_USER_CODE).any()
+            ):
+                warn(
+                    f"{target}: its point format has no classes from {_FIRST_USER_CODE} on, so "
+                    "such points are unclassified. The field 'label' tells them apart"
+                )
+                added = added | {"classification": np.where(own, np.uint8(UNCLASSIFIED), codes)}
         fields = (
             {axis: cloud.fields[axis] for axis in AXIS_NAMES}
             if suffix == ".label"
@@ -81,12 +100,12 @@ class Labelling:
             raise SpcliError(
                 f"'{name}' has {scores.channels} channels for {len(classes.names)} classes"
             )
-        rows, values = rows_of_points(scores, voxels), scores.features.astype(np.float64)
+        rows, values = rows_of_points(scores, voxels), scores.features
         last = next((la for la in self.config.layers if la.name == self.config.results[name]), None)
         with np.errstate(all="ignore"):
             confidence = top = values.max(axis=1)
             if not isinstance(last, schema.Softmax | schema.Sigmoid):
-                confidence = 1 / np.exp(values - top[:, None]).sum(axis=1)
+                confidence = 1 / sum(np.exp(score - top.astype(np.float64)) for score in values.T)
         # The last entry serves the points that have no row.
         best = np.append(np.where(np.isnan(confidence), -1, values.argmax(axis=1)), -1)[rows]
         if classes is not None and classes.ids is not None:
@@ -130,7 +149,9 @@ def rows_of_points(tensor: SparseTensor, voxels: Voxels) -> Array:
     return rows
 
 
-def thinned(cloud: PointCloud, voxels: Voxels) -> PointCloud:
-    """The first point of each voxel, with all of its fields, in the file's order."""
+def first_in_voxel(voxels: Voxels) -> Array:
+    """Which points a thinned cloud keeps."""
     rows, first = np.unique(voxels.point_voxel, return_index=True)
-    return cloud._take(np.sort(first[rows >= 0]))
+    kept = np.zeros(len(voxels.point_voxel), bool)
+    kept[first[rows >= 0]] = True
+    return kept

@@ -20,6 +20,7 @@ from spcli.formats.dumps import split_pair
 from spcli.formats.files import check_target
 from spcli.formats.labels import labels_beside
 from spcli.formats.writers import SUFFIXES
+from spcli.jobs import manifest
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,14 @@ class Source:
     stem: str  # Of its output, with the subfolders to mirror.
     partner: Path | None = None  # The second of a pair of arrays.
     frame: int | None = None  # Of a bag.
+    as_given: str | None = None  # Its name, where that has been made absolute.
+
+    def anchored(self) -> "Source":
+        if self.path is None or self.name.startswith(SAMPLE_PREFIX):
+            return self
+        path, partner = self.path.absolute(), self.partner and self.partner.absolute()
+        name = f"{path}:{partner}" if partner else str(path)
+        return replace(self, name=name, path=path, partner=partner, as_given=self.name)
 
     @property
     def files(self) -> list[Path]:
@@ -121,7 +130,7 @@ def _walk(folder: Path, output: Path | None) -> Iterator[Path]:
 
 
 def _in_folder(folder: Path, output: Path | None) -> list[Source]:
-    files = sorted(_walk(folder, output))
+    files = sorted(path for path in _walk(folder, output) if path.name != manifest.NAME)
     readable = [path for path in files if path.suffix.lower() in EXTENSIONS or path.is_dir()]
     # Beside scans, such files are a data set's notes, poses and calibration.
     readable = [path for path in readable if path.suffix.lower() != ".txt"] or readable

@@ -49,6 +49,10 @@ class Config:
         changes = (f"params.{name}={value}" for name, value in params.items())
         return config_from_text(self.text, self.source, [*self.overrides, *changes], self.path)
 
+    def without_layers(self) -> "Config":
+        bare = replace(self, layers=(), results={INPUT: INPUT}, outputs=(INPUT,))
+        return replace(bare, weights=None, own_weights=None, classes=None)
+
     def grid_for(self, cloud: str) -> Grid:
         if self.grid is None:
             raise SpcliError(

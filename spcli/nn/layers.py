@@ -136,9 +136,10 @@ class InverseConv(_Weighted):
         super().__init__()
         if not isinstance(undo, Conv | SubmConv | _Pool):
             raise SpcliError(f"InverseConv undoes a conv or a pool, not {type(undo).__name__}")
-        self._undone: Any = msgspec.structs.replace(undo._layer, sources=("input 1",))
-        self._describe(schema.InverseConv, out=out_channels, bias=bias, undo=self._undone.name)
-        kernel = self._undone.kernel if isinstance(undo, _Pool) else undo.weight.shape[2:]
+        undone: Any = msgspec.structs.replace(undo._layer, sources=("input 1",))
+        self._undone = undone
+        self._describe(schema.InverseConv, out=out_channels, bias=bias, undo=undone.name)
+        kernel = undone.kernel if isinstance(undo, _Pool) else undo.weight.shape[2:]
         self._allocate(in_channels, kernel, axes)
 
     def forward(self, tensor: SparseTensor, fine: SparseTensor) -> SparseTensor:

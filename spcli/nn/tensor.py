@@ -51,7 +51,7 @@ class SparseTensor:
             raise SpcliError("a batch needs one or more tensors with the same channels and grid")
         parts, first = [], 0
         for tensor in tensors:
-            parts.append(tensor.coords + np.int32([first] + [0] * tensor.axes))
+            parts.append(tensor.coords + np.array([first] + [0] * tensor.axes, np.int32))
             first += int(tensor.coords[:, 0].max(initial=0)) + 1
         features = torch.from_numpy(np.concatenate([t.features for t in tensors])).to(device)
         sites = backend_for(features).load_sites(np.concatenate(parts))

@@ -6,11 +6,11 @@ if(SPCLI_SANITIZE)
   target_compile_definitions(spcli_cpu PUBLIC SPCLI_EXACT_ALLOCATIONS)
 endif()
 
-add_library(test_support STATIC wide_kernels.cpp)
+add_library(test_support STATIC bf16_kernels.cpp wide_kernels.cpp)
 target_link_libraries(test_support PUBLIC spcli_cpu)
 target_compile_options(test_support PRIVATE -Wno-psabi -O0)
 
-foreach(name layers voxelize)
+foreach(name layers products voxelize)
   add_executable(test_${name} test_${name}.cpp)
   target_link_libraries(test_${name} PRIVATE test_support)
   add_test(NAME ${name} COMMAND test_${name})

@@ -123,7 +123,7 @@ void test_windowed_layers(int seed, const std::vector<const Kernels*>& kernel_se
   const Matrix matrix{features.data(), input.size(), in};
   CHECK(same_bits(pool(plain, matrix, map, Reduction::kMax).data(), maxima));
   for (const Kernels* kernels : kernel_sets) {
-    Device device(*kernels, 2);
+    Device device(*kernels, 1 + seed % 5);
     std::vector<float> tapped(results.size()), found(results.size());
     const Epilogue epilogue{bias.data(),
                             nullptr,

@@ -83,7 +83,7 @@ inline void add_panel(int vectors, const Panel& panel, const uint32_t* sources,
 void accumulate(const TileProduct& product) {
   const TilePairs& pairs = product.pairs;
   for (int64_t tap = 0; tap < product.taps; ++tap) {
-    const int64_t end = pairs.tap_starts[tap + 1];
+    const int64_t end = product.tap_ends[tap];
     for (int64_t first = pairs.tap_starts[tap]; first < end; first += kChunkPairs) {
       const int64_t count = end - first < kChunkPairs ? end - first : kChunkPairs;
       Panel panel{product.input, product.in_channels,

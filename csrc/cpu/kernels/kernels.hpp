@@ -18,6 +18,7 @@ struct TilePairs {
 
 struct TileProduct {
   TilePairs pairs;
+  const uint32_t* tap_ends;
   int64_t taps;
   const float* input;
   int64_t in_channels;
@@ -75,6 +76,23 @@ struct Kernels {
   GradientKernels gradients;
 };
 
+// For sixteen lanes. Inputs and weights are words of two bf16 channels, held as floats.
+struct Bf16Kernels {
+  const char* name;
+  int64_t word_step;  // A row's words are padded to a multiple of this.
+  int64_t most_words;
+  int (*panel_vectors)(int64_t remaining);
+  void (*to_words)(const float* values, int64_t rows, int64_t channels, int64_t width,
+                   float* words);
+  void (*accumulate)(const TileProduct& product);
+};
+
+namespace bf16_amx {
+extern const Bf16Kernels kKernels;
+}
+namespace bf16_dots {
+extern const Bf16Kernels kKernels;
+}
 namespace avx512 {
 extern const Kernels kKernels;
 }

@@ -5,16 +5,8 @@
 
 namespace {
 
-constexpr int kLanes = sizeof(Vector) / sizeof(float);
-
-inline Vector load(const float* from) {
-  Vector value;
-  __builtin_memcpy(&value, from, sizeof value);
-  return value;
-}
-
-inline void store(float* to, Vector value) { __builtin_memcpy(to, &value, sizeof value); }
-
+#include "cpu/kernels/vectors.inl"
+// These use it.
 #include "cpu/kernels/accumulate.inl"
 #include "cpu/kernels/gradients.inl"
 #include "cpu/kernels/pointwise.inl"

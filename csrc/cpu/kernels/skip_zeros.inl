@@ -65,7 +65,7 @@ inline void add_strip(int vectors, const Panel& panel, const Mask* masks, const 
 void accumulate_nonzero(const TileProduct& product, const Mask* masks) {
   const TilePairs& pairs = product.pairs;
   for (int64_t tap = 0; tap < product.taps; ++tap) {
-    const int64_t first = pairs.tap_starts[tap], count = pairs.tap_starts[tap + 1] - first;
+    const int64_t first = pairs.tap_starts[tap], count = product.tap_ends[tap] - first;
     if (count == 0) continue;
     const float* weights = product.weights + tap * product.in_channels * product.width;
     for (int64_t out = 0, vectors; out < product.width; out += vectors * kLanes) {

@@ -1,0 +1,140 @@
+"""What `run` and `voxelize` share: a job's options, its progress and its summary."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from spcli.cli import output
+from spcli.cli.progress import Display, displaying
+from spcli.errors import SpcliError
+
+if TYPE_CHECKING:
+    from spcli.jobs.recipe import Limits, Recipe
+    from spcli.jobs.sources import Sources
+
+Report = dict[str, Any]
+
+_MOST_ROWS = 50
+_WASTEFUL_HALO = 4
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    force: Annotated[bool, Option("--force", help="Redo the files that are done already.")] = False
+    min_kept: Annotated[
+        float, Option(metavar="SHARE", help="Fail a file of which fewer points are kept: 0 to 1.")
+    ] = 0.0
+    tile: Annotated[
+        float | None, Option(metavar="METRES", help="Work in tiles. The results are the same.")
+    ] = None
+    max_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Stay within this, such as 2G, by using tiles.")
+    ] = None
+    mosaic: Annotated[
+        bool, Option("--mosaic", help="The inputs are adjacent parts of one cloud.")
+    ] = False
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS|local", help="A Dask scheduler to run on.")
+    ] = None
+
+    def limits(self) -> "Limits":
+        from spcli.jobs.memory import parse_bytes
+        from spcli.jobs.recipe import Limits
+
+        if self.tile is not None and not 0 < self.tile < math.inf:
+            raise SpcliError(f"--tile {self.tile:g} is not a length above zero")
+        if not 0 <= self.min_kept <= 1:
+            raise SpcliError(f"--min-kept {self.min_kept:g} is not a share from 0 to 1")
+        memory = None if self.max_memory is None else parse_bytes(self.max_memory)
+        return Limits(self.tile, memory, self.mosaic, self.min_kept)
+
+    def own_device(self, device: str) -> str:
+        """The machine that starts a cluster's job needs none of its devices."""
+        return device if self.cluster is None else "cpu"
+
+    def run(
+        self,
+        recipe: "Recipe",
+        sources: "Sources",
+        targets: Sequence[Path | None],
+        target: Path | None,
+        device: str,
+        threads: int | None,
+    ) -> list[Report]:
+        from spcli.jobs.job import run_job
+        from spcli.jobs.workers import Placement
+
+        folder = target if sources.is_batch else None
+        placement = Placement(folder, self.force, self.cluster, device, threads)
+        with displaying() as display:
+            watcher = _Watcher(display, len(sources.items) if sources.is_batch else None)
+            return run_job(recipe, sources, targets, placement, watcher)
+
+
+class _Watcher:
+    def __init__(self, display: Display, files: int | None) -> None:
+        self._display = display
+        self._files = None if files is None else display.add("files", files)
+
+    def file_done(self, report: Report) -> None:
+        if report["status"] == "failed":
+            output.print_labelled("error", report["error"])
+        if self._files is not None:
+            self._files.advance(f"{label(report)}: {_status(report)}", not report.get("skipped"))
+
+    @contextmanager
+    def tiles(self, name: str, count: int) -> Iterator[Callable[[], None]]:
+        counter = self._display.add(f"tiles of {name}", count)
+        yield counter.advance
+        counter.close()
+
+
+def label(file: Report) -> str:
+    return f"{file['path']}#{file['frame']}" if "frame" in file else str(file["path"])
+
+
+def _status(file: Report) -> str:
+    return "skipped" if file.get("skipped") else str(file["status"])
+
+
+def print_tiles(file: Report) -> None:
+    if "tiles" in file and file["voxels"]:
+        times = file["tiled_voxels"] / file["voxels"]
+        advice = " Larger ones would be faster." * (times > _WASTEFUL_HALO)
+        count = f"{file['tiles']:,} tile{'s' * (file['tiles'] != 1)}"
+        output.say(
+            f"\nIn {count}, which with their halos hold {times:.1f} times the voxels.{advice}"
+        )
+
+
+def print_summary(files: Sequence[Report], started: float) -> None:
+    """Of a long job, only the files that need a look."""
+    shown = files if len(files) <= _MOST_ROWS else [f for f in files if f["status"] != "ok"]
+
+    def counts(file: Report) -> list[int | None]:
+        return [
+            file.get("points"),
+            (file.get("point_counts") or {}).get("kept"),
+            file.get("voxels"),
+        ]
+
+    rows = [(label(file), _status(file), *counts(file), file.get("output")) for file in shown]
+    totals = [sum(filter(None, column)) for column in zip(*map(counts, files), strict=True)]
+    headers = ("file", "status", "points>", "kept>", "voxels>", "output")
+    total = (f"all {len(files):,}", "", *totals, "")
+    if rows:
+        output.print_table(headers, rows, total, {"failed": "bold red", "empty": "yellow"})
+    else:
+        output.print_table(headers, [total])
+    tally = Counter(map(_status, files))
+    words = ", ".join(f"{count:,} {status}" for status, count in tally.items())
+    output.say(f"\n{words}, in {time.monotonic() - started:,.1f} s.")
+    if tally["skipped"]:
+        output.say("Skipped files were done before, in the same way. --force redoes them.")

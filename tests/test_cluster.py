@@ -1,0 +1,104 @@
+"""Jobs on a real Dask scheduler and workers, all bound to 127.0.0.1."""
+
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.jobs import (
+    manifest,
+    outputs,
+    start,
+    terrain,
+    unet,
+    wait_until,
+    write_las,
+    write_sweeps,
+)
+
+import spcli
+
+distributed = pytest.importorskip("distributed")
+
+LOOPBACK = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
+
+
+@pytest.fixture
+def cluster(tmp_path_factory):
+    """Its processes work in another folder than the job's. Gives its address and its workers."""
+    home = tmp_path_factory.mktemp("cluster")
+
+    def launch(part, *options):
+        command = [sys.executable, "-m", f"distributed.cli.dask_{part}", *LOOPBACK, *options]
+        command += ["--scheduler-file", "address.json"]
+        return subprocess.Popen(command, cwd=home, stderr=subprocess.DEVNULL)
+
+    processes = [launch("scheduler", "--port", "0")]
+    processes += [launch("worker", "--no-nanny", "--nthreads", count) for count in "12"]
+    try:
+        with distributed.Client(scheduler_file=home / "address.json", timeout=120) as client:
+            client.wait_for_workers(2, timeout=120)
+            address = client.scheduler.address
+        yield address, processes[1:]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def without_times(folder):
+    return {name: entry | {"seconds": 0} for name, entry in manifest(folder).items()}
+
+
+def test_a_worker_is_killed_in_mid_job(cli, cluster):
+    address, workers = cluster
+    spcli.Model.load(unet(), seed=3).save_weights("w.safetensors")
+    job = "run", "net.yaml", write_sweeps(60, points=20_000), "-w", "w.safetensors"
+    cli(*job, "-o", "here")
+    with start(*job, "-o", "there", "--cluster", address) as running:
+        wait_until(lambda: len(list(Path().glob("there/*/*.npz"))) >= 8)
+        workers[1].kill()
+        assert len(list(Path().glob("there/*/*.npz"))) < 60
+        errors = running.communicate()[1]
+    assert running.returncode == 0, errors
+    assert outputs("there") == outputs("here")
+    assert without_times("there") == without_times("here")
+    files = cli(*job, "-o", "here", "--cluster", address, "--json").json["files"]
+    assert all(file["skipped"] for file in files)
+
+
+def test_tiles_mosaics_and_bad_files(cli, cluster):
+    rows = terrain(0, 5000)
+    for index, half in enumerate((rows[rows[:, 0] < 2], rows[rows[:, 0] >= 2])):
+        write_las(f"in/{index}.laz", half)
+    Path("in/bad.laz").write_bytes(b"LASF" + bytes(40))
+    single = "run", unet(origin="min"), "in/0.laz"
+    cli(*single, "-o", "here.npz")
+    report = cli(*single, "-o", "there.npz", "--tile", 4, "--cluster", cluster[0], "--json").json
+    assert report["files"][0]["tiles"] > 4
+    assert Path("there.npz").read_bytes() == Path("here.npz").read_bytes()
+    job = "run", "net.yaml", "in", "--mosaic", "--tile", 6, "--format", "laz"
+    cli(*job, "-o", "here", code=3)
+    assert "bad.laz" in cli(*job, "-o", "there", "--cluster", cluster[0], code=3).err
+    assert outputs("there") == outputs("here")
+
+
+def test_a_local_cluster_passes_warnings_on(cli):
+    job = "voxelize", write_sweeps(3), "--size", 0.01
+    here = cli(*job, "-o", "here", "--json").json
+    with start(*job, "-o", "there", "--cluster", "local", "--json") as running:
+        out, errors = running.communicate()
+    assert running.returncode == 0, errors
+    assert outputs("there") == outputs("here")
+    assert len(json.loads(out)["warnings"]) == len(here["warnings"]) == 3
+
+
+def test_no_scheduler_there(cli, monkeypatch):
+    monkeypatch.setattr("spcli.jobs.cluster._CONNECT_SECONDS", 1)
+    job = "run", unet(), write_sweeps(2), "-o", "out", "--cluster"
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{unanswered.getsockname()[1]}"
+        cli.refuses(*job, address, says=[address, "scheduler"])
