@@ -5,7 +5,10 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
+
+SPCLI = Path(sys.executable).with_name("spcli")
 
 # A child's peak memory starts at its parent's, so a small process of its own starts each command.
 _LAUNCHER = """
@@ -36,24 +39,42 @@ class Cost:
     megabytes: float
 
 
+def command_cost(command: Sequence[object]) -> Cost:
+    launch = [sys.executable, "-c", _LAUNCHER, *map(str, command)]
+    done = subprocess.run(launch, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    seconds, peak = map(float, done.stdout.split())
+    return Cost(seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6)
+
+
 def command_costs(commands: Sequence[Sequence[object]], rounds: int) -> list[Cost]:
     """The median wall time and the highest resident memory of each command, run in turns."""
-    costs: list[list[Cost]] = [[] for _ in commands]
-    for _ in range(1 + rounds):
-        for command, taken in zip(commands, costs, strict=True):
-            launch = [sys.executable, "-c", _LAUNCHER, *map(str, command)]
-            done = subprocess.run(launch, capture_output=True, text=True)
-            if done.returncode:
-                sys.exit(done.stderr)
-            seconds, peak = map(float, done.stdout.split())
-            taken.append(Cost(seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6))
+    costs = zip(*([command_cost(c) for c in commands] for _ in range(1 + rounds)), strict=True)
     return [
         Cost(median(cost.seconds for cost in taken[1:]), max(cost.megabytes for cost in taken))
         for taken in costs
     ]
 
 
+class Targets:
+    def __init__(self) -> None:
+        self._missed: list[str] = []
+
+    def require(self, holds: bool, target: str) -> None:
+        if not holds:
+            self._missed.append(target)
+
+    def exit_code(self) -> int:
+        for target in self._missed:
+            print(f"Missed: {target}")
+        return int(bool(self._missed))
+
+
+def markdown(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = (headers, ["---"] * len(headers), *rows)
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
 def print_markdown(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    for row in (headers, ["---"] * len(headers), *rows):
-        print(f"| {' | '.join(map(str, row))} |")
-    print(flush=True)
+    print(markdown(headers, rows), end="\n\n", flush=True)

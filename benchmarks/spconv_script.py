@@ -1,6 +1,7 @@
-"""What a spconv user would write for `spcli run second SCAN -o OUT`. It does not import spcli."""
+"""What a spconv user would write for `spcli run second SCANS -o OUT`. It does not import spcli."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,17 +29,19 @@ def backbone() -> Any:
     return spconv.SparseSequential(*layers).eval()
 
 
-def main(scan: str, output: str, threads: str) -> None:
+def main(scans: str, output: str, threads: str) -> None:
     torch.set_num_threads(int(threads))
-    points = torch.from_numpy(np.fromfile(scan, np.float32).reshape(-1, 4))
-    voxels, zyx, counts = PointToVoxel([0.05, 0.05, 0.1], [0, -40, -3, 70.4, 40, 1], 4, 40000, 5)(
-        points
-    )
-    coords = torch.nn.functional.pad(zyx, (1, 0))
-    tensor = spconv.SparseConvTensor(voxels.sum(1) / counts[:, None], coords, [41, 1600, 1408], 1)
-    with torch.no_grad():
-        result = backbone()(tensor)
-    np.savez(output, coords=result.indices.numpy(), features=result.features.numpy())
+    voxelize = PointToVoxel([0.05, 0.05, 0.1], [0, -40, -3, 70.4, 40, 1], 4, 40000, 5)
+    network, jobs = backbone(), [(Path(scans), Path(output))]
+    if Path(scans).is_dir():
+        Path(output).mkdir(exist_ok=True)
+        jobs = [(scan, Path(output, scan.stem)) for scan in sorted(Path(scans).glob("*.bin"))]
+    for scan, target in jobs:
+        voxels, zyx, counts = voxelize(torch.from_numpy(np.fromfile(scan, "f4").reshape(-1, 4)))
+        coords, means = torch.nn.functional.pad(zyx, (1, 0)), voxels.sum(1) / counts[:, None]
+        with torch.no_grad():
+            result = network(spconv.SparseConvTensor(means, coords, [41, 1600, 1408], 1))
+        np.savez(target, coords=result.indices.numpy(), features=result.features.numpy())
 
 
 if __name__ == "__main__":

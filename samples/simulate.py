@@ -14,7 +14,7 @@ from simulator import Sensor, random_scene, sweep
 def main() -> None:
     parser = argparse.ArgumentParser(description="Simulate one lidar sweep of a street.")
     parser.add_argument("output", type=Path)
-    parser.add_argument("--seed", type=int, default=3)
+    parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--beams", type=int, default=Sensor.beams)
     parser.add_argument("--steps", type=int, default=Sensor.steps, help="rays for each beam")
     arguments = parser.parse_args()

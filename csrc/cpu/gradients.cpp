@@ -25,22 +25,33 @@ Buffer<float> padded(Device& device, const Matrix& matrix, int64_t width) {
   return wide;
 }
 
-void add_tile(const Kernels& kernels, OuterProducts products, const TilePairs& pairs, int64_t tap,
-              int64_t input_width) {
-  int64_t input_at[kSumBlockRows], gradient_at[kSumBlockRows];
-  products.input_at = input_at;
-  products.gradient_at = gradient_at;
-  for (uint32_t pair = pairs.tap_starts[tap], end = pairs.tap_starts[tap + 1]; pair < end;) {
-    const int64_t block_end = (pairs.targets[pair] / kSumBlockRows + 1) * kSumBlockRows;
-    int64_t count = 0;
-    for (; pair < end && pairs.targets[pair] < block_end; ++pair, ++count) {
-      input_at[count] = pairs.sources[pair] * input_width;
-      gradient_at[count] = pairs.targets[pair] * products.width;
+// One tap's pairs in some tiles, a block at a time.
+struct BlockWalk {
+  const TilePairs* tile;
+  const TilePairs* end;
+  int64_t tap;
+  const float* input;
+  int64_t input_width;
+  const float* gradient;
+  int64_t width;
+  uint32_t taken = 0;
+
+  // Leaves no pairs after the last block.
+  void next(BlockPairs& block) {
+    for (block.count = 0; tile < end; ++tile, taken = 0, gradient += kTileRows * width) {
+      const uint32_t first = tile->tap_starts[tap] + taken, stop = tile->tap_starts[tap + 1];
+      if (first == stop) continue;
+      const int64_t block_end = (tile->targets[first] / kSumBlockRows + 1) * kSumBlockRows;
+      int64_t count = 0;
+      for (uint32_t pair = first; pair < stop && tile->targets[pair] < block_end; ++pair, ++count) {
+        block.inputs[count] = input + tile->sources[pair] * input_width;
+        block.gradients[count] = gradient + tile->targets[pair] * width;
+      }
+      taken += block.count = count;
+      return;
     }
-    products.pairs = count;
-    kernels.gradients.add_outer_products(products);
   }
-}
+};
 
 }  // namespace
 
@@ -65,20 +76,29 @@ Buffer<float> weight_gradient(Device& device, const Matrix& input, const Matrix&
       // From the middle, whose tap has the most pairs, so that no thread is left with it at the
       // end.
       const int64_t tap = (task / slices + taps / 2) % taps, in = task % slices * slice;
-      for (int64_t tile = first; tile < std::min(tiles, first + tiles_at_once); ++tile) {
-        const OuterProducts products{input.data + in, std::min(slice, ins - in),
-                                     slopes + tile * kTileRows * width, width,
-                                     &totals[(tap * ins + in) * width]};
-        add_tile(device.kernels, products, map.tiles[tile], tap, ins);
+      const TilePairs* all = map.tiles.data();
+      BlockWalk walk{
+          all + first, all + std::min(tiles, first + tiles_at_once), tap,  input.data + in,
+          ins,         slopes + first * kTileRows * width,           width};
+      BlockPairs blocks[2];
+      walk.next(blocks[0]);
+      for (int turn = 0; blocks[turn].count > 0; turn ^= 1) {
+        walk.next(blocks[turn ^ 1]);
+        device.kernels.gradients.add_outer_products({blocks[turn], blocks[turn ^ 1],
+                                                     std::min(slice, ins - in), width,
+                                                     &totals[(tap * ins + in) * width]});
       }
     });
   }
   const auto result = device.buffer<float>(outs * ins * taps);
   device.threads.run_ranges(ins, 4, [&](int64_t begin, int64_t end, int) {
     for (int64_t in = begin; in < end; ++in) {
-      for (int64_t out = 0; out < outs; ++out) {
+      for (int64_t first = 0; first < outs; first += 8) {  // A cache line of each tap's totals.
         for (int64_t tap = 0; tap < taps; ++tap) {
-          result[(out * ins + in) * taps + tap] = canonical(totals[(tap * ins + in) * width + out]);
+          const double* row = &totals[(tap * ins + in) * width];
+          for (int64_t out = first; out < std::min(outs, first + 8); ++out) {
+            result[(out * ins + in) * taps + tap] = canonical(row[out]);
+          }
         }
       }
     }

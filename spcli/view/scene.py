@@ -27,6 +27,7 @@ _ASPRS = {
     7: ("low noise", "#e7298a"),
     9: ("water", "#2166ac"),
     11: ("road surface", "#404040"),
+    64: ("user-defined: in street, vehicle", "#1f78d1"),
 }
 
 
@@ -49,12 +50,11 @@ class Scene:
 def cloud_scene(cloud: PointCloud, color: str | None) -> Scene:
     shown = cloud._finite
     cloud = cloud._take(shown if cloud._selected is None else shown & cloud._selected)
-    labelled = (
-        n
-        for n in ("label", "classification")
-        if n in cloud.fields and len(cloud) and np.ptp(cloud[n])
-    )
-    color = color or next(labelled, "rgb" if cloud.color_scale else "z")
+    # Codes have names, so they win unless `label` tells more classes apart.
+    kinds = {n: len(np.unique(cloud[n])) for n in ("classification", "label") if n in cloud.fields}
+    if color is None and max(kinds.values(), default=0) > 1:
+        color = max(kinds, key=kinds.__getitem__)
+    color = color or ("rgb" if cloud.color_scale else "z")
     if color == "rgb" and cloud.color_scale:
         coloring = Coloring(
             "its own colours", np.stack([cloud[c] for c in COLORS], 1) / cloud.color_scale

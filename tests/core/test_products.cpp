@@ -51,7 +51,8 @@ void test_weight_gradient(int seed, const Kernels& kernels) {
   Random random(seed);
   Device device(kernels, 1 + seed % 4);
   const int64_t rows = seed % 4 ? random.between(0, 300) : 1100;
-  const int64_t ins = random.between(1, rows > 300 ? 9 : 60), outs = random.between(1, 110);
+  const int64_t ins = seed % 2 ? random.between(1, 60) : 8 * random.between(1, rows > 300 ? 2 : 7);
+  const int64_t outs = random.between(1, 110);
   const Line line(device, random, rows);
   auto input = random.values(rows * ins), gradient = random.values(rows * outs);
   for (float& value : input) value = seed % 2 ? value : std::max(value, 0.0f);

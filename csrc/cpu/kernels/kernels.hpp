@@ -39,16 +39,20 @@ struct ZeroSkipping {
 
 constexpr int64_t kSliceInputs = 48;  // Every block height divides it.
 
-// One tap's pairs within one block of rows, for at most one slice of input channels.
+// Where the rows of one tap's pairs start, within one block of rows.
+struct BlockPairs {
+  int64_t count = 0;
+  const float* inputs[kSumBlockRows];
+  const float* gradients[kSumBlockRows];
+};
+
+// For at most one slice of input channels.
 struct OuterProducts {
-  const float* input;
+  const BlockPairs& pairs;
+  const BlockPairs& next;  // To be fetched meanwhile.
   int64_t in_channels;
-  const float* gradient;
   int64_t width;
   double* totals;  // [input channel][width], added to.
-  const int64_t* input_at = nullptr;
-  const int64_t* gradient_at = nullptr;
-  int64_t pairs = 0;
 };
 
 struct GradientKernels {

@@ -9,7 +9,10 @@ namespace {
 // These use it.
 #include "cpu/kernels/accumulate.inl"
 #include "cpu/kernels/gradients.inl"
+#include "cpu/kernels/outer_products.inl"
 #include "cpu/kernels/pointwise.inl"
+constexpr GradientKernels kGradients{add_outer_products, sum_block, activation_gradient,
+                                     norm_gradient};
 #ifdef SPCLI_SKIP_ZEROS
 #include "cpu/kernels/skip_zeros.inl"
 constexpr const ZeroSkipping* kSkipping = &kZeroSkipping;
