@@ -43,7 +43,7 @@ def sweeps(scans: Path, scratch: Path, rounds: int, targets: Targets) -> None:
             turned(points, index * 1e-5).tofile(folder / f"{index:06}.bin")
 
     def network() -> float:
-        command = [SPCLI, "bench", "second", scan, "--repeat", "40", "--json"]
+        command = [str(SPCLI), "bench", "second", str(scan), "--repeat", "40", "--json"]
         report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
         return float(report["files"][0]["seconds"])
 

@@ -78,7 +78,11 @@ def measure(preset: str, instructions: str, scans: Path, threads: int, rounds: i
     if CpuBackend(instructions, 1).bf16_unit:
         models.append(load(threads=threads, precision="bf16"))
     spin, spun = peak_loop(instructions, threads)
-    calls = [peer, spin, *(partial(each.run, tensor) for each in models)]
+    calls: list[Callable[[], object]] = [
+        peer,
+        spin,
+        *(partial(each.run, tensor) for each in models),
+    ]
     theirs, spinning, ours, alone, *narrow = alternate(calls, rounds)
     giga = sum(step.flops for step in outcome.steps) / 1e9
     return Row(
@@ -87,8 +91,8 @@ def measure(preset: str, instructions: str, scans: Path, threads: int, rounds: i
 
 
 def table(rows: list[Row]) -> str:
-    headers = ("Network", "Kernels", "GFLOP", "spcli", "spconv", "Ratio", "GFLOP/s", "Peak")
-    headers += ("Of the peak", "Over one thread", "bf16 over fp32")
+    headers = ["Network", "Kernels", "GFLOP", "spcli", "spconv", "Ratio", "GFLOP/s", "Peak"]
+    headers += ["Of the peak", "Over one thread", "bf16 over fp32"]
     return markdown(
         headers,
         [

@@ -82,7 +82,7 @@ def test_a_batch_goes_on_past_a_bad_file(cli, inputs):
     write_scan("scans/b.bin")
     Path("scans/a.bin").write_bytes(bytes(7))
     assert "a.bin" in cli("run", "second", *inputs, "-o", "out", code=3).err
-    assert [path.name for path in Path("out").iterdir()] == ["b.npz"]
+    assert {path.name for path in Path("out").iterdir()} == {"b.npz", "manifest.jsonl"}
 
 
 def test_info(cli):

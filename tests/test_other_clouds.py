@@ -68,7 +68,8 @@ def test_a_bag_is_a_batch_of_frames(cli, kind):
     assert spcli.read_cloud(path, frame=1)["ring"].tolist() == [300, 301, 302, 303]
     cli("voxelize", path, "--size", 1, "-o", "out")
     assert sorted(p.name for p in Path("out").iterdir()) == [
-        f"drive_00000{n}.npz" for n in range(3)
+        *(f"drive_00000{n}.npz" for n in range(3)),
+        "manifest.jsonl",
     ]
     cli("convert", path, "one.pcd", "--frame", 2)
     cli.refuses("convert", path, "all.pcd", says=["3 frames", "--frame"])

@@ -45,7 +45,8 @@ def info(inputs: CloudArguments, *, clouds: CloudOptions, as_json: Json = False)
 
 
 def _print_cloud(file: dict[str, Any]) -> None:
-    from spcli.cli.jobs import label, print_adjustments
+    from spcli.cli.jobs import label
+    from spcli.cli.reports import print_adjustments
 
     output.say(f"{label(file)}: {file['points']:,} points, {file['finite']:,} with finite x, y, z")
     print_adjustments(file["adjustments"])

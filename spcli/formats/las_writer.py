@@ -43,7 +43,8 @@ def write(file: BinaryIO, cloud: PointCloud, rest: Iterable[PointCloud], compres
 
 def _describe_extras(header: Any, cloud: PointCloud) -> None:
     """laspy gives one point's value as a field's range. Keep the source's own, or state none."""
-    source, own = cloud._las, {}
+    source = cloud._las
+    own: dict[str, Any] = {}
     for record in source.header.vlrs.get("ExtraBytesVlr") if source else ():
         own |= {entry.format_name(): entry for entry in record.extra_bytes_structs}
     for record in header.vlrs.get("ExtraBytesVlr"):

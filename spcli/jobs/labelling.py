@@ -15,7 +15,7 @@ from spcli.tensor import AXIS_NAMES, Array, SparseTensor, unique_rows
 from spcli.voxelize import Voxels
 
 UNCLASSIFIED = 1  # In ASPRS's codes.
-_FIRST_USER_CODE = 64
+_LAST_OLD_CODE = 31  # In point formats 0 to 5.
 _NO_LABEL = 65_535  # In a `.label` file, where the config gives no ids and so 0 is a class.
 
 
@@ -60,19 +60,8 @@ class Labelling:
                     f"{target}: LAS cannot hold this cloud's points without finite coordinates",
                     "Write .ply, .pcd or .parquet, or convert the cloud first, to leave them out.",
                 )
-            old_format = cloud._las is not None and cloud._las.header.point_format.id < 6
-            codes = added.get("classification")
-            if (
-                old_format
-                and "label" in added
-                and codes is not None
-                and (own := codes >= _FIRST_USER_CODE).any()
-            ):
-                warn(
-                    f"{target}: its point format has no classes from {_FIRST_USER_CODE} on, so "
-                    "such points are unclassified. The field 'label' tells them apart"
-                )
-                added = added | {"classification": np.where(own, np.uint8(UNCLASSIFIED), codes)}
+            if cloud._las is not None and cloud._las.header.point_format.id < 6:
+                added = self._within_old_codes(added, target)
         fields = (
             {axis: cloud.fields[axis] for axis in AXIS_NAMES}
             if suffix == ".label"
@@ -85,6 +74,18 @@ class Labelling:
             fields |= {kept: fields[key]} if key in fields else {}
             fields[key] = values
         return cloud._with_fields(fields)
+
+    def _within_old_codes(self, added: dict[str, Array], target: Path) -> dict[str, Array]:
+        """Without the config's leave, the writer refuses a code that does not fit."""
+        fallback = self.config.classes.asprs_fallback if self.config.classes else None
+        codes = added.get("classification")
+        if fallback is None or codes is None or not (high := codes > _LAST_OLD_CODE).any():
+            return added
+        warn(
+            f"{target}: its point format has no classes above {_LAST_OLD_CODE}, so such points "
+            f"get the config's asprs_fallback, {fallback}. The field 'label' tells them apart"
+        )
+        return added | {"classification": np.where(high, np.uint8(fallback), codes)}
 
     def _classes(self, scores: SparseTensor, voxels: Voxels, suffix: str) -> dict[str, Array]:
         classes, name = self.config.classes, self.tensors[0]

@@ -87,6 +87,7 @@ class Classes(Settings, frozen=True, kw_only=True):
     names: tuple[str, ...]
     asprs: tuple[Annotated[int, Meta(ge=0, le=255)], ...] | None = None  # For LAS files.
     ids: tuple[Annotated[int, Meta(ge=0, le=65_535)], ...] | None = None  # For `.label` files.
+    asprs_fallback: Annotated[int, Meta(ge=0, le=31)] | None = None  # For old point formats.
 
 
 class Layer(Settings, frozen=True, kw_only=True, tag_field="op"):
