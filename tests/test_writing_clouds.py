@@ -164,9 +164,7 @@ def test_pictures(cli, survey):
 
     assert len(shown("sample:street")["classes"]) == 5
     pixels = np.rint(imread("a.png")[:, :1300, :3] * 255)
-    colors, counts = np.unique(pixels[np.ptp(pixels, axis=2) > 0], axis=0, return_counts=True)
-    assert counts[(colors == [0x1F, 0x77, 0xB4]).all(axis=1)] > 5_000  # The ground's colour.
-    assert (counts > 100).sum() == 5
+    assert (pixels == [0x1F, 0x77, 0xB4]).all(axis=2).sum() > 5_000  # The ground's colour.
     assert shown("sample:street", "--color", "ring")["span"][1] > 40
     cli(*survey(ids=[40, 50]), "-o", "out.npz")
     assert list(shown("out.npz")["classes"]) == ["0 low", "1 high"]

@@ -68,7 +68,9 @@ Buffer<float> weight_gradient(Device& device, const Matrix& input, const Matrix&
   device.threads.run(
       taps, [&](int64_t tap, int) { std::fill_n(&totals[tap * ins * width], ins * width, 0.0); });
   // A task owns its totals, so it adds their blocks in order.
-  const int64_t slice = taps < 2 * device.threads.size() ? kSliceInputs / 2 : kSliceInputs;
+  const int64_t wanted =
+      std::max((ins - 1) / kSliceInputs, (2 * device.threads.size() - 1) / taps) + 1;
+  const int64_t slice = ((ins - 1) / wanted / 8 + 1) * 8;
   const int64_t slices = (ins + slice - 1) / slice, tiles = map.tiles.size();
   const int64_t tiles_at_once = 4 + kValuesAtOnce / (kTileRows * (ins + width));
   for (int64_t first = 0; first < tiles; first += tiles_at_once) {

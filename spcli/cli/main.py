@@ -1,5 +1,6 @@
 """The `spcli` command. Commands import their machinery when called, so that --help is quick."""
 
+import gc
 import os
 import signal
 import sys
@@ -76,6 +77,9 @@ def _root(
 
 
 def main() -> None:
+    # NumPy's idle threads would spin for a tenth of a second, beside the core's.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
+    gc.set_threshold(50_000)  # Imports make many objects, and next to no garbage.
     # Unwinding, rather than dying at once, removes a half-written file.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

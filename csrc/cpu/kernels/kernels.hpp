@@ -37,7 +37,7 @@ struct ZeroSkipping {
   void (*accumulate)(const TileProduct& product, const Mask* masks);
 };
 
-constexpr int64_t kSliceInputs = 48;  // Every block height divides it.
+constexpr int64_t kSliceInputs = 72;  // The most input channels of one task.
 
 // Where the rows of one tap's pairs start, within one block of rows.
 struct BlockPairs {

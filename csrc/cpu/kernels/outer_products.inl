@@ -18,9 +18,14 @@ struct Fetcher {
 
 template <int Floats>
 inline void add_widened(const float* sums, double* totals) {
+  using Doubles = double __attribute__((vector_size(sizeof(Vector)), aligned(8), may_alias));
   asm("" : "+r"(sums) : : "memory");  // Widening from memory needs no shuffles.
-#pragma GCC unroll 64
-  for (int lane = 0; lane < Floats; ++lane) totals[lane] += sums[lane];
+#pragma GCC unroll 16
+  for (int first = 0; first < Floats; first += kLanes / 2) {
+    Doubles wide;  // GCC widens this in one instruction, and __builtin_convertvector in four.
+    for (int lane = 0; lane < kLanes / 2; ++lane) wide[lane] = sums[first + lane];
+    *reinterpret_cast<Doubles*>(totals + first) += wide;
+  }
 }
 
 // Returns whether they are all finite.
