@@ -5,6 +5,7 @@ python benchmarks/jobs.py SCANS [--only sweeps|survey]
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from statistics import median
 
 import laspy
 import numpy as np
-from measure import SPCLI, Targets, command_cost, print_markdown
+from measure import SPCLI, Cost, Targets, command_cost, print_markdown
 from scans import SCANS
 
 from spcli.machine import processor_name
@@ -47,7 +48,11 @@ def sweeps(scans: Path, scratch: Path, rounds: int, targets: Targets) -> None:
         report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
         return float(report["files"][0]["seconds"])
 
-    job = [SPCLI, "run", "second", "--force", "-o", scratch / "ours"]
+    def job(folder: Path) -> Cost:
+        cost = command_cost([SPCLI, "run", "second", folder, "-o", scratch / "ours"])
+        shutil.rmtree(scratch / "ours")
+        return cost
+
     loop = [
         sys.executable,
         Path(__file__).with_name("spconv_script.py"),
@@ -57,9 +62,9 @@ def sweeps(scans: Path, scratch: Path, rounds: int, targets: Targets) -> None:
     ]
     alone, costs = [network()], []
     for _ in range(rounds):
-        costs.append(command_cost([*job, many]))
+        costs.append(job(many))
         alone.append(network())
-    small, theirs = command_cost([*job, few]), command_cost(loop)
+    small, theirs = job(few), command_cost(loop)
     rate, best = SWEEPS / median(cost.seconds for cost in costs), 1 / median(alone)
     memory = max(cost.megabytes for cost in costs)
     targets.require(rate >= 0.8 * best, "80% of the network's rate")
@@ -129,7 +134,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scans", type=Path)
     parser.add_argument("--only", choices=["sweeps", "survey"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     given, targets = parser.parse_args(), Targets()
     print(f"{processor_name()}\n")
     with tempfile.TemporaryDirectory() as scratch:

@@ -78,7 +78,7 @@ def run(
     if not onto_points and (channels or label_field):
         raise SpcliError("--channels and --label-field need a cloud to write, such as -o out.laz")
     report = reports.model_report(model)
-    recipe = Recipe(model, reader, limits, taps or (), labelling)
+    recipe = Recipe(model, reader, limits, taps or (), labelling, as_json or not sources.is_batch)
     files = job.run(recipe, sources, targets, target, network.device, network.threads)
     report |= model_facts(model)  # Where the input settles the shapes, the layout is known now.
     report |= {"cluster": job.cluster, "device": network.device} if job.cluster else {}

@@ -91,17 +91,16 @@ class _Rhythm:
     """How well each width explains a flat list of values, whatever their scales."""
 
     def __init__(self, values: Array) -> None:
-        self._count = len(values)
         with np.errstate(all="ignore"):
             sample = np.nan_to_num(values[:_SAMPLE_VALUES].astype(np.float64))
-        self._ranks = [
-            np.searchsorted(np.sort(part), part) / len(part) for part in (sample, np.abs(sample))
-        ]
+        self._ranks = [_ranks(part) for part in (sample, np.abs(sample))]
+        self._explained: dict[int, float] = {}
 
     def explained(self, width: int) -> float:
         """The share of the variance that lies between columns."""
-        tables = [rank[: len(rank) // width * width].reshape(-1, width) for rank in self._ranks]
-        return max(float(table.mean(axis=0).var() / (table.var() + 1e-12)) for table in tables)
+        if width not in self._explained:
+            self._explained[width] = max(_between_columns(rank, width) for rank in self._ranks)
+        return self._explained[width]
 
     def roughness(self, width: int) -> float:
         """How much a value differs from the one a record later."""
@@ -116,6 +115,18 @@ class _Rhythm:
         """The narrowest of the widths that explain most, since its multiples do as well."""
         top = max(self.explained(width) for width in widths)
         return next(width for width in widths if self.explained(width) >= 0.9 * top)
+
+
+def _ranks(values: Array) -> Array:
+    """The share of the values below each."""
+    order, ranks = np.argsort(values), np.empty(len(values))
+    ranks[order] = np.searchsorted(values[order], values[order]) / len(values)
+    return ranks
+
+
+def _between_columns(values: Array, width: int) -> float:
+    table = values[: len(values) // width * width].reshape(-1, width)
+    return float((np.einsum("ij->j", table) / len(table)).var() / (table.var() + 1e-12))
 
 
 def _advice(data: Array, assumed: np.dtype[Any], refused_width: int = 0) -> str:

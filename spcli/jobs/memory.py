@@ -70,12 +70,13 @@ def network_bytes(
     program: Program, tensor: SparseTensor, kept: Collection[str], enough: float = 0
 ) -> int:
     """The most that a run holds at once. A bound will do, if it is below `enough`."""
-    bound = _peak(program, _most_sites(program, len(tensor)), kept)
+    bound = _peak(program, _most_sites(program, tensor), kept)
     return bound if bound <= enough else _peak(program, _count_sites(program, tensor), kept)
 
 
-def _most_sites(program: Program, rows: int) -> dict[str, int]:
-    counts = {INPUT: rows}
+def _most_sites(program: Program, tensor: SparseTensor) -> dict[str, int]:
+    counts = {INPUT: len(tensor)}
+    samples = int(tensor.coords[-1, 0]) + 1 if len(tensor) else 0
     for node in program.graph.nodes.values():
         count, rule = counts[node.sites_of or node.sources[0]], node.site_rule
         if rule is not None and rule.transposed:
@@ -85,6 +86,8 @@ def _most_sites(program: Program, rows: int) -> dict[str, int]:
             count *= math.prod(min(kernel, reach // step + 1) for kernel, reach, step in per_axis)
         elif isinstance(node.layer, schema.Add) and len({counts[s] for s in node.sources}) > 1:
             count = sum(counts[source] for source in node.sources)
+        if rule is not None and node.output.shape is not None:
+            count = min(count, samples * math.prod(node.output.shape))
         counts[node.name] = count
     return counts
 

@@ -46,6 +46,7 @@ class Recipe:
     limits: Limits = field(default_factory=Limits)
     taps: Sequence[str] = ()
     labelling: Labelling | None = None  # Without one there is no network, and a cloud is thinned.
+    reports_layers: bool = True  # Those of thousands of files add up.
 
     def tensors(self, target: Path | None, has_points: bool = True) -> list[str]:
         """The names of those that are written."""

@@ -61,7 +61,8 @@ def compute(
     tensors = {name: outcome.tensors[name] for name in names}
     report = input_report(given, model._config.grid)
     if recipe.labelling is not None:
-        report["layers"], report["tensors"] = layer_reports(outcome.steps), names
+        report |= {"layers": layer_reports(outcome.steps)} if recipe.reports_layers else {}
+        report["tensors"] = names
         report["seconds"] = sum(step.seconds for step in outcome.steps)
     if recipe.limits.max_memory:
         model._device.limit_memory(0)
