@@ -96,7 +96,8 @@ class Model:
         self._device = open_device(state["_device"])
 
     def _move_to(self, device: Device) -> None:
-        self._device, self._program = device, None
+        old, self._device = self._program, device
+        self._program = old and Program(old.graph, old.weights, device, self._precision)
 
     def _stated_program(self) -> Program:
         if (spec := stated_input(self._config)) is not None:

@@ -13,6 +13,7 @@ import pytest
 from support.jobs import manifest, outputs, start, terrain, unet, wait_until, write_sweeps
 
 import spcli
+from spcli.jobs import whole
 
 JOB = ("run", "net.yaml", "in", "-o", "out")
 
@@ -42,6 +43,23 @@ def test_a_batch_has_the_bytes_of_single_runs_and_a_true_manifest(cli):
         assert entry["output_sha256"] == sha256(outputs("out")[name]).hexdigest()
         assert (entry["status"], entry["points"]) == ("ok", 3000)
         assert entry["voxels"] == len(spcli.read_results("one.npz").tensors["input"])
+
+
+def test_a_file_for_each_thread_and_one_too_large_for_that(cli, monkeypatch):
+    write_sweeps(13)
+    terrain(0, 9000).tofile("in/drive0/002.bin")
+    cli("run", "net.yaml", "in", "-o", "calm", "--threads", 1)
+    monkeypatch.setattr("spcli.jobs.overlap._LARGEST_FILE", 200_000)
+    threads, compute = [], whole.compute
+
+    def watched(recipe, *arguments):
+        threads.append(recipe.model._device.threads)
+        return compute(recipe, *arguments)
+
+    monkeypatch.setattr(whole, "compute", watched)
+    cli(*JOB, "--threads", 3)
+    assert threads == [1] * 12 + [3]
+    assert outputs("out") == outputs("calm")
 
 
 def test_bad_empty_and_mostly_dropped_files(cli):
@@ -122,11 +140,10 @@ def test_voxelize_resumes_too(cli):
 
 # The third file's writer stops halfway, and says so.
 STALLING = """
-import os, pathlib, time
-calls, sync = [], os.fsync
+import itertools, os, pathlib, time
+calls, sync = itertools.count(1), os.fsync
 def stalling(descriptor):
-    calls.append(descriptor)
-    if len(calls) == 3:
+    if next(calls) == 3:
         pathlib.Path("stalled").touch()
         while not pathlib.Path("go").exists():
             time.sleep(0.01)
@@ -148,8 +165,11 @@ def assert_resumes(cli, *options, most=4):
 @pytest.mark.parametrize("options", [[], ["--tile", 8, "--format", "laz"]])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
 def test_a_job_that_is_stopped_while_it_writes(cli, number, options):
-    with start(*JOB, *options, prelude=STALLING) as job:
+    write_sweeps(count := 4 if options else 12)
+    with start(*JOB, *options, "--threads", 2, prelude=STALLING) as job:
         wait_until(Path("stalled").exists)
+        record = Path("out/manifest.jsonl")
+        wait_until(lambda: record.exists() and record.read_text().count("\n") >= 2)
         assert "another job" in cli(*JOB, code=2).err
         job.send_signal(number)
         if number != signal.SIGKILL:
@@ -158,17 +178,20 @@ def test_a_job_that_is_stopped_while_it_writes(cli, number, options):
     assert job.returncode in (-number, 128 + number)
     assert "Traceback" not in errors
     assert any(Path("out").rglob("*.partial")) == (number == signal.SIGKILL)
-    assert_resumes(cli, *options, most=2)
+    assert_resumes(cli, *options, most=count - 2)
 
 
-# Writes beyond the first 200 kB fail as they do on a full disk.
+# From the third file on, writes beyond the first kilobyte fail as they do on a full disk.
 FULL_DISK = """
-import errno, io
+import errno, io, itertools
 class Small(io.FileIO):
-    room = 200_000
+    opened = itertools.count()
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.room = 1e9 if next(self.opened) < 2 else 1000
     def write(self, data):
-        Small.room -= memoryview(data).nbytes
-        if Small.room < 0:
+        self.room -= memoryview(data).nbytes
+        if self.room < 0:
             raise OSError(errno.ENOSPC, "No space left on device")
         return super().write(data)
 io.FileIO = Small
@@ -183,7 +206,7 @@ def test_a_full_disk_ends_the_job(cli, kind):
     assert job.returncode == 2
     assert errors.count("No space left") == 1
     assert not any(Path("out").rglob(".*"))
-    assert_resumes(cli, "--format", kind, most=8)
+    assert_resumes(cli, "--format", kind, most=7)
 
 
 def test_a_limit_on_the_size_of_files(cli):

@@ -5,6 +5,7 @@
 
 #include "common/neighbours.hpp"
 #include "common/reducer.hpp"
+#include "cpu/select.hpp"
 
 namespace spcli::cpu {
 namespace {
@@ -39,19 +40,22 @@ Groups group_rows(Device& device, const Sites& sites, bool by_column) {
   require(!by_column || sites.axes() == 3, "only 3-D sites have columns");
   const int shift = sites.layout().shift(by_column ? 2 : 0), axes = by_column ? 2 : sites.axes();
   const Key* keys = sites.keys();
-  std::vector<int64_t> starts;
-  for (int64_t row = 0; row < sites.size(); ++row) {
-    if (row == 0 || keys[row] >> shift != keys[row - 1] >> shift) starts.push_back(row);
-  }
+  const auto starts = device.buffer<int64_t>(sites.size() + 1);
+  const int64_t groups = select(
+      device, sites.size(),
+      [&](int64_t row) { return row == 0 || keys[row] >> shift != keys[row - 1] >> shift; },
+      [&](int64_t group, int64_t row) { starts[group] = row; });
+  starts[groups] = sites.size();
   const Box& box = sites.layout().box();
   const KeyLayout layout(Box{group_site(box.low, by_column), group_site(box.high, by_column)},
                          axes);
-  Sites grouped(device, layout, axes, starts.size());
-  for (size_t group = 0; group < starts.size(); ++group) {
-    grouped.keys()[group] = layout.pack(group_site(sites.site(starts[group]), by_column));
-  }
-  starts.push_back(sites.size());
-  return {std::move(starts), grouped};
+  Sites grouped(device, layout, axes, groups);
+  device.threads.run_ranges(groups, kRowGrain, [&](int64_t begin, int64_t end, int) {
+    for (int64_t group = begin; group < end; ++group) {
+      grouped.keys()[group] = layout.pack(group_site(sites.site(starts[group]), by_column));
+    }
+  });
+  return {starts, grouped};
 }
 
 Buffer<float> pool(Device& device, const Matrix& input, const KernelMap& map, Reduction reduction) {

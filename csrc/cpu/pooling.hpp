@@ -10,7 +10,7 @@ Buffer<float> pool(Device& device, const Matrix& input, const KernelMap& map, Re
 
 // Runs of consecutive rows, and the site that stands for each.
 struct Groups {
-  std::vector<int64_t> starts;  // One more than there are groups.
+  Buffer<int64_t> starts;  // One more than there are groups.
   Sites sites;
 };
 

@@ -67,7 +67,7 @@ def _root(
 
     \b
     Examples:
-      spcli run second sample:street -o out.npz
+      spcli run street sample:street -o labelled.laz
       spcli diff second sample:street --against dense
       spcli info scan.laz
 

@@ -1,27 +1,21 @@
 """Running a recipe on many files: whole or in tiles, here or on a cluster, and resumably."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from spcli.cloud import PointCloud
 from spcli.errors import located
-from spcli.jobs import memory, tiled, whole
+from spcli.jobs import tiled, whole
 from spcli.jobs.facts import Report
 from spcli.jobs.folders import locked, remove_dead_scratch, remove_partial_files
-from spcli.jobs.inputs import Input
 from spcli.jobs.large import Tiler
 from spcli.jobs.ledger import Item, Ledger, Watcher, done_before, hashes
 from spcli.jobs.manifest import NAME, Manifest
+from spcli.jobs.overlap import Overlap
 from spcli.jobs.recipe import Recipe
 from spcli.jobs.sources import Sources
 from spcli.jobs.workers import Placement, ThisProcess, Workers, call
-
-# The share of the memory that a file may take while it waits its turn.
-_OVERLAPPED_SHARE = 1 / 40
 
 
 def run_job(
@@ -62,7 +56,7 @@ def run_job(
         elif placement.cluster or limits.tile or limits.max_memory or len(items) == 1:
             ledger.each(lambda item: _file(tiler, item), items)
         else:
-            _Overlapped(tiler).run(items)
+            ledger.each(lambda item: _file(tiler, item), Overlap(recipe, ledger, items).run())
     return [ledger.reports[item.index] for item in items]
 
 
@@ -94,49 +88,3 @@ def _in_one_piece(recipe: Recipe, item: Item) -> Report | whole.TooLarge | None:
 def _file(tiler: Tiler, item: Item) -> Report:
     outcome = call(tiler.workers, _in_one_piece, item)
     return outcome if isinstance(outcome, dict) else tiler.alone(item, outcome)
-
-
-class _Overlapped:
-    """While one file is computed, the next is read and the one before is written."""
-
-    def __init__(self, tiler: Tiler) -> None:
-        self._tiler, self._recipe, self._each = tiler, tiler.recipe, tiler.ledger.each
-        self._reader, self._writer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._loaded: dict[int, PointCloud | Input] = {}
-        self._written: Future[Any] = Future()
-        self._written.set_result(None)
-
-    def run(self, items: list[Item]) -> None:
-        with self._reader, self._writer:
-            ahead = self._reader.submit(self._each, self._read, items[:1])
-            for following in range(1, len(items) + 1):
-                current, rest = ahead.result(), items[following : following + 1]
-                ahead = self._reader.submit(self._each, self._read, rest)
-                self._each(self._compute, current)
-            self._written.result()
-
-    def _read(self, item: Item) -> Report | None:
-        with located(item.source.name):
-            if memory.reading_bytes(item.source) > _OVERLAPPED_SHARE * self._recipe.memory:
-                return None
-        if not (earlier := done_before(self._recipe, item)):
-            self._loaded[item.index] = whole.read(self._recipe, item.source)
-        return earlier
-
-    def _compute(self, item: Item) -> Report | None:
-        recipe = self._recipe
-        if item.index in self._loaded:
-            with suppress(whole.TooLarge):
-                given = self._loaded.pop(item.index)
-                report, write = whole.compute(recipe, item.source, given, item.target)
-
-                def finish(item: Item) -> Report:
-                    write()
-                    return report | hashes(recipe, item)
-
-                self._written.result()
-                self._written = self._writer.submit(self._each, finish, [item])
-                return None
-        self._written.result()
-        recipe.model._device.limit_memory(0)
-        return _file(self._tiler, item)

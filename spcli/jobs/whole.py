@@ -35,14 +35,14 @@ def read(recipe: Recipe, source: Source) -> PointCloud | Input:
 
 
 def compute(
-    recipe: Recipe, source: Source, given: PointCloud | Input, target: Path | None
+    recipe: Recipe, source: Source, given: PointCloud | Input, target: Path | None, sharers: int = 1
 ) -> tuple[Report, Callable[[], object]]:
-    """The report, and what writes the output."""
+    """The report, and what writes the output. `sharers` such files must fit in memory at once."""
     model, held = recipe.model, 0
     if isinstance(given, PointCloud):
         held = cloud_bytes(given, target)
         with located(source.name):
-            TooLarge.unless(recipe, "voxelizing it", held)
+            TooLarge.unless(recipe, "voxelizing it", sharers * held)
         given = voxelized(source, given, recipe.reader, model.voxelize)
         assert given.voxels is not None
         recipe.limits.check_kept(source, given.voxels.counts.kept, given.voxels.counts.total)
@@ -52,11 +52,10 @@ def compute(
             raise SpcliError(f"it is a tensor, with no points to write to {target}")
         tensor, program = model._prepare(given.tensor)
         layers = {model._config.results[name] for name in model._config.select(names)}
-        room = recipe.memory - held
-        TooLarge.unless(
-            recipe, "running it", held + memory.network_bytes(program, tensor, layers, room)
-        )
-        model._device.limit_memory(room)
+        room = recipe.memory // sharers - held
+        needed = held + memory.network_bytes(program, tensor, layers, room)
+        TooLarge.unless(recipe, "running it", sharers * needed)
+        model._device.limit_memory(sharers * room)
         outcome = model._execute(tensor, names)
     tensors = {name: outcome.tensors[name] for name in names}
     report = input_report(given, model._config.grid)
