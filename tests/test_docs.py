@@ -6,7 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from support.jobs import write_las
+
+import spcli
+from spcli import nn
 
 ROOT = Path(__file__).parent.parent
 
@@ -51,15 +57,54 @@ def test_the_example_configs_are_valid(cli, config):
     assert cli("describe", "net.yaml", "--json").json["parameters"] > 0
 
 
-def test_the_python_example():
-    ((_, code),) = blocks("docs/commands.md", "python")
+@pytest.mark.parametrize(
+    "code", [c for page in ("commands", "training") for _, c in blocks(f"docs/{page}.md", "python")]
+)
+def test_a_python_example(code):
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_readmes_first_command_and_the_one_that_ci_runs():
     (_, first), (_, tests) = blocks("README.md", "sh")[:2]
     assert shell(first[first.index("spcli run") :])[0] == 0
+    assert Path("labelled.png").exists()
     assert tests.strip() in (ROOT / ".ci/run").read_text()
+
+
+@pytest.mark.parametrize(
+    ("page", "preset"),
+    [
+        ("README.md", "minkunet"),
+        ("docs/checkpoints.md", "second"),
+        *((f"docs/{name}.md", None) for name in ("jobs", "training", "diffing")),
+    ],
+)
+def test_a_pages_commands(page, preset):
+    """On a piece of the sample. Blocks marked `bash` need more than one machine can give."""
+    cloud = spcli.read_cloud("sample:street")
+    rows = np.column_stack([cloud.xyz, cloud["intensity"]]).astype(np.float32)
+    rows = rows[(np.abs(rows[:, :2] - [7, -1]) < 1.5).all(axis=1)]
+    for folder in ("sweeps", "survey"):
+        Path(folder).mkdir()
+    for path in ("scan.bin", "sweeps/0.bin", "sweeps/1.bin"):
+        rows.tofile(path)
+    for name, east in (("a", 0), ("b", 3)):
+        write_las(f"survey/{name}.laz", rows, corner=(east, 0, 0))
+    if preset:
+        torch.save(nn.Network(preset).state_dict(), "model.pth")
+    commands = [text for _, text in blocks(page, "sh") if text.startswith("spcli")]
+    # Tests of their own make a capture and an ONNX graph.
+    commands = [c for c in "".join(commands).splitlines() if not re.search(r"dump\.yaml|onnx", c)]
+    assert commands
+    for command in commands:
+        code, printed = shell(command)
+        assert code == 0, f"{command}\n{printed}"
+
+
+def test_the_shell_completes_commands_and_options():
+    for words, expected in (("spcli vox", "voxelize"), ("spcli run --mos", "--mosaic")):
+        asking = f"COMP_WORDS='{words}' COMP_CWORD={words.count(' ')} _SPCLI_COMPLETE=complete_bash"
+        assert shell(f"{asking} spcli") == (0, f"{expected}\n")
 
 
 def test_links_between_pages_lead_somewhere():
