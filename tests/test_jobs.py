@@ -62,6 +62,14 @@ def test_a_file_for_each_thread_and_one_too_large_for_that(cli, monkeypatch):
     assert outputs("out") == outputs("calm")
 
 
+def test_a_warning_for_every_file_is_counted(cli):
+    write_sweeps(9)
+    done = cli(*JOB, "--format", "npy", "--json")
+    assert len(done.json["warnings"]) == 9
+    assert done.err.count("warning:") == 4
+    assert "and 6 more" in done.err
+
+
 def test_bad_empty_and_mostly_dropped_files(cli):
     Path("in/bad.bin").write_bytes(bytes(10))
     (terrain(0) + 100).tofile("in/far.bin")

@@ -74,7 +74,7 @@ class KeyLayout {
 
   // Checking each column apart is what keeps a neighbour's offset from carrying into the next.
   SPCLI_ANYWHERE Key field_or_none(int column, int64_t value) const {
-    const bool inside = (value >= box_.low[column]) & (value <= box_.high[column]);
+    const bool inside = int{value >= box_.low[column]} & (value <= box_.high[column]);
     return inside ? field(column, value) : kNoKey;
   }
 

@@ -36,7 +36,7 @@ SPCLI_ANYWHERE static inline float canonical(float value) {
 
 template <class T>
 SPCLI_ANYWHERE static inline T max_keeping_nan(T best, T value) {
-  return (value > best) | (value != value) ? value : best;
+  return ((value > best) | (value != value)) ? value : best;
 }
 
 // e^x for x <= 0, which is all that sigmoid and softmax need.

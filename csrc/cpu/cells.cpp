@@ -61,7 +61,7 @@ struct Block {
       for (int64_t i = 0; i < count; ++i) values[i] = in_cells(values[i], low, size, float32);
       for (int64_t i = 0; i < count; ++i) {
         cell[i] = round_to_cell(values[i], nearest);
-        outside[i] = (cell[i] >= least) & (cell[i] < beyond) ? outside[i] : 1;
+        outside[i] = ((cell[i] >= least) & (cell[i] < beyond)) ? outside[i] : 1;
       }
     }
   }

@@ -57,7 +57,7 @@ def _print_cloud(file: dict[str, Any]) -> None:
         (
             field["name"],
             field["dtype"] + (f"[{field['count']}]" if field["count"] != 1 else ""),
-            *map(output.number, (field["min"], *field["percentiles"].values(), field["max"])),
+            *map(output.number, _spread(field)),
             field["non_finite"],
         )
         for field in details
@@ -70,10 +70,18 @@ def _print_cloud(file: dict[str, Any]) -> None:
         told = ", told from their values" if file["color_scale_inferred"] else ""
         output.say(f"Colours have the full scale {file['color_scale']}{told}.")
     if (size := file["suggested_voxel_size"]) is not None:
+        own = " in those units" * bool(file["units"])
         output.say(
-            f"Point spacing is {file['spacing']:.3g} (median, to the nearest point). "
+            f"Point spacing is {file['spacing']:.3g}{own} (median, to the nearest point). "
             f"A voxel size of {size:g}{' m' * bool(file['units'])} would suit."
         )
+
+
+def _spread(field: dict[str, Any]) -> list[float | None]:
+    marks = field["percentiles"].values()
+    if isinstance(field["min"], int):
+        marks = [round(mark) for mark in marks]
+    return [field["min"], *marks, field["max"]]
 
 
 def _describe_tensors(path: Path) -> dict[str, Any]:

@@ -5,13 +5,15 @@ import math
 import re
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from spcli.errors import SpcliError, SpcliWarning
 
-_warnings: list[str] = []
+_MOST_ALIKE = 3
+_warnings: dict[str, None] = {}  # An ordered set.
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -38,21 +40,33 @@ def print_error(error: SpcliError) -> None:
 
 @contextmanager
 def reporting_warnings() -> Iterator[None]:
-    """Print each distinct warning once, and keep it for the JSON report."""
+    """Print each distinct warning once, and keep it for the JSON report.
+
+    One that comes for file after file is counted instead, so that it does not bury the others.
+    """
+    alike: Counter[str] = Counter()
 
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
-        if str(message) not in _warnings:
-            _warnings.append(str(message))
-            print_labelled("warning", str(message))
+        if (text := str(message)) not in _warnings:
+            _warnings[text] = None
+            alike[cause := text.split(": ", 1)[-1]] += 1
+            if alike[cause] <= _MOST_ALIKE:
+                print_labelled("warning", text)
 
     _warnings.clear()
     with warnings.catch_warnings(action="always", category=SpcliWarning):
         warnings.showwarning = show
-        yield
+        try:
+            yield
+        finally:
+            for cause, count in alike.items():
+                if count > _MOST_ALIKE:
+                    more = f"{count - _MOST_ALIKE:,} more, which --json names"
+                    print_labelled("warning", f"and {more}: {cause}")
 
 
 def print_json(report: Mapping[str, Any]) -> None:
-    print(json.dumps(_without_nan({**report, "warnings": _warnings}), indent=2))
+    print(json.dumps(_without_nan({**report, "warnings": list(_warnings)}), indent=2))
 
 
 def _without_nan(value: Any) -> Any:

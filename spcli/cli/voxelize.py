@@ -87,7 +87,6 @@ def voxelize(
         reports.print_input(files[0])
         print_tiles(files[0])
         if target:
-            output.say(
-                f"\nWrote {INPUT if target.suffix.lower() == '.npz' else 'the points'} to {target}."
-            )
+            what = INPUT if target.suffix.lower() == ".npz" else "the first point of each voxel"
+            output.say(f"\nWrote {what} to {target}.")
     return reports.exit_code(files)
