@@ -12,9 +12,8 @@ from support.networks import assert_same_bits, write_config
 
 import spcli
 from spcli.backends.devices import cpu_devices
-from spcli.cli.main import app
+from spcli.cli.main import COMMANDS
 
-COMMANDS = [command.callback.__name__ for command in app.registered_commands]
 DOWN = {"name": "down", "op": "conv", "out": 3, "kernel": [3, 2, 1], "stride": 2}
 SAMPLE = "sample:street"
 

@@ -1,6 +1,7 @@
-"""The `spcli` command. Commands import their machinery when called, so that --help is quick."""
+"""The `spcli` command. To start quickly, it imports only the command that was asked for."""
 
 import gc
+import importlib
 import os
 import signal
 import sys
@@ -9,46 +10,43 @@ from typing import Annotated
 import typer
 
 from spcli import __version__
-from spcli.cli import (
-    bench,
-    check,
-    compare,
-    convert,
-    describe,
-    diff,
-    doctor,
-    info,
-    output,
-    run,
-    view,
-    voxelize,
-    weights,
-)
-from spcli.cli.options import as_command
+from spcli.cli import output
 from spcli.errors import SpcliError
 
-app = typer.Typer(
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
+# Each is the function of that name, in the module of that name.
+COMMANDS = {
+    "info": "Show what a cloud or a results file holds.",
+    "voxelize": "Turn clouds into voxels, or thin them.",
+    "describe": "Check a config and show its layers, or list the presets.",
+    "run": "Run a network on clouds or tensors.",
+    "diff": "Say where and why a network's run differs from another.",
+    "compare": "Compare two saved results, dumps or labelled clouds.",
+    "check": "Test that this device's bits survive what must not change them.",
+    "convert": "Write a cloud in another format.",
+    "view": "Show a cloud or results, or draw a picture of them.",
+    "weights": "List or convert a checkpoint.",
+    "bench": "Time voxelizing and each layer.",
+    "doctor": "Show what is built and present, and test each device.",
+}
 
-for command in (
-    info.info,
-    voxelize.voxelize,
-    describe.describe,
-    run.run,
-    diff.diff,
-    compare.compare,
-    check.check,
-    convert.convert,
-    view.view,
-    weights.weights,
-    bench.bench,
-    doctor.doctor,
-):
-    app.command()(as_command(command))
+
+def _application(arguments: list[str]) -> typer.Typer:
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    for name in [word for word in arguments[:1] if word in COMMANDS] or COMMANDS:
+        register = app.command(name, short_help=COMMANDS[name])
+        if arguments[:1] in (["--help"], ["-h"], ["--version"]):
+            register(lambda: None)  # These end before any command runs.
+        else:
+            from spcli.cli.options import as_command
+
+            register(as_command(getattr(importlib.import_module(f"spcli.cli.{name}"), name)))
+    return app
 
 
 def _print_version(asked: bool) -> None:
@@ -57,7 +55,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", help="Print the version.", callback=_print_version)
@@ -85,7 +82,7 @@ def main() -> None:
     try:
         with output.reporting_warnings():
             try:
-                app(prog_name="spcli")
+                _application(sys.argv[1:])(prog_name="spcli")
             finally:
                 sys.stdout.flush()
     except SpcliError as error:
