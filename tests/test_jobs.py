@@ -148,7 +148,8 @@ def test_voxelize_resumes_too(cli):
 
 # The third file's writer stops halfway, and says so.
 STALLING = """
-import itertools, os, pathlib, time
+import itertools, os, pathlib, signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 calls, sync = itertools.count(1), os.fsync
 def stalling(descriptor):
     if next(calls) == 3:

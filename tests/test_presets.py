@@ -69,6 +69,7 @@ def test_parameter_counts_are_the_published_ones(cli, preset, changes, parameter
 
 
 @pytest.mark.parametrize("preset", presets())
+@pytest.mark.filterwarnings("ignore:.*isolated")  # The sample is too sparse for 1 cm voxels.
 def test_seeded_weights_keep_activations_in_a_sane_range(preset):
     model, cloud = spcli.Model.load(preset), spcli.read_cloud("sample:street")
     colors = {"r": "intensity * 255", "g": "ring * 5", "b": "label * 50"}
