@@ -91,5 +91,5 @@ if(NOT "$ENV{SPCLI_CUDA}" MATCHES "^(OFF|off|0)$")
 endif()
 
 install(TARGETS _core DESTINATION spcli)
-install(DIRECTORY configs DESTINATION spcli/data)
-install(DIRECTORY samples DESTINATION spcli/data PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY configs DESTINATION spcli/bundled)
+install(DIRECTORY samples DESTINATION spcli/bundled PATTERN __pycache__ EXCLUDE)

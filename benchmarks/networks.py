@@ -71,7 +71,7 @@ def measure(preset: str, instructions: str, scans: Path, threads: int, rounds: i
     tensor, last = model.voxelize(read_scan(scans, preset)).tensor, COMPARED[preset]
     peer = SpconvNetwork(spconv.pytorch, model, tensor, last)
     torch.set_num_threads(1)  # On more, spconv returns a few wrong rows.
-    outcome = model._execute(tensor)
+    outcome = model._compiled.run(tensor, measured=True)
     check_same(outcome.tensors[last], *peer())
     torch.set_num_threads(threads)
     models = [model, load(threads=1)]

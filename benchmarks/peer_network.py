@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 import spcli
-from spcli.model import schema
-from spcli.model.graph import Node
-from spcli.model.weights import layer_weights
+from spcli.config import schema
+from spcli.graph.binding import Node
+from spcli.graph.weights import layer_weights
 
 
 class PeerNetwork:
@@ -23,9 +23,11 @@ class PeerNetwork:
         device: str = "cpu",
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        program = model._prepare(tensor)[1]
+        program = model._compiled.prepare(tensor)[1]
         nodes = list(program.graph.nodes.values())
-        self._nodes = nodes[: list(program.graph.nodes).index(model._config.results[last]) + 1]
+        self._nodes = nodes[
+            : list(program.graph.nodes).index(model._compiled.config.results[last]) + 1
+        ]
         self._device, self._dtype, self._training = device, dtype, False
         self.parameters: dict[str, torch.Tensor] = {}
         self._layers = [self._layer(n, layer_weights(n, program.weights)) for n in self._nodes]

@@ -16,7 +16,7 @@ import pyarrow.csv
 from measure import alternate, print_markdown
 
 import spcli
-from spcli.formats.writers import write_cloud
+from spcli.io.clouds.writers import write_cloud
 from spcli.machine import processor_name
 
 POINTS = 1_000_000

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from peer_network import PeerNetwork
 
-from spcli.model import schema
-from spcli.model.graph import Node
+from spcli.config import schema
+from spcli.graph.binding import Node
 
 
 class SpconvNetwork(PeerNetwork):

@@ -39,7 +39,7 @@ def beside_spconv(scans: Path, preset: str) -> tuple[spcli.Model, spcli.PointClo
     model, read = spcli.Model.load(preset, threads=THREADS), read_scan(scans, preset)
     table = np.stack(list(read.fields.values()), axis=1).astype(np.float32)
     cloud = spcli.PointCloud(dict(zip(read.fields, table.T, strict=True)))
-    grid = model._config.grid_for(preset).settings
+    grid = model._compiled.config.grid_for(preset).settings
     generate = PointToVoxel(grid.size, grid.range, table.shape[1], grid.max_voxels, grid.max_points)
     peer = partial(_spconv_means, generate, torch.from_numpy(table))
     zyx, means = peer()

@@ -12,9 +12,9 @@ import torch
 from peer_network import PeerNetwork
 from torch import Tensor
 
-from spcli.model import schema
-from spcli.model.geometry import Geometry
-from spcli.model.graph import Node
+from spcli.config import schema
+from spcli.data.geometry import Geometry
+from spcli.graph.binding import Node
 
 _Pairs = list[tuple[Tensor, Tensor]]  # For each tap, the fine rows and the coarse ones.
 _FIELD = 1 << 20  # Coordinates are not negative, and far below this.

@@ -8,15 +8,15 @@ import pkgutil
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from spcli.adjust import adjust_cloud
     from spcli.api import Model
-    from spcli.cloud import PointCloud
+    from spcli.data.cloud import PointCloud
+    from spcli.data.tensor import SparseTensor
     from spcli.errors import SpcliError, SpcliWarning
-    from spcli.formats.clouds import read_cloud
-    from spcli.formats.results import read_results
-    from spcli.tensor import SparseTensor
-    from spcli.tracing.hooks import capture
-    from spcli.voxelize import Voxels
+    from spcli.interop.capture.hooks import capture
+    from spcli.io.clouds.readers import read_cloud
+    from spcli.io.tensors.results import read_results
+    from spcli.preprocess.adjust import adjust_cloud
+    from spcli.preprocess.voxelize import Voxels
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,15 +38,15 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 # Imported on first use, so that `spcli --help` does not wait for NumPy.
 _HOMES = {
     "Model": "api",
-    "PointCloud": "cloud",
-    "SparseTensor": "tensor",
+    "PointCloud": "data.cloud",
+    "SparseTensor": "data.tensor",
     "SpcliError": "errors",
     "SpcliWarning": "errors",
-    "Voxels": "voxelize",
-    "adjust_cloud": "adjust",
-    "capture": "tracing.hooks",
-    "read_cloud": "formats.clouds",
-    "read_results": "formats.results",
+    "Voxels": "preprocess.voxelize",
+    "adjust_cloud": "preprocess.adjust",
+    "capture": "interop.capture.hooks",
+    "read_cloud": "io.clouds.readers",
+    "read_results": "io.tensors.results",
 }
 
 

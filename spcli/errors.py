@@ -1,7 +1,7 @@
 """How spcli refuses bad input, and how it points out doubtful input."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -62,6 +62,29 @@ def located(place: object) -> Iterator[None]:
         raise SpcliError(f"{place}: {error.strerror or error}") from None
     except MemoryError:
         raise SpcliError(f"{place}: there is not enough memory") from None
+
+
+def _as_keyword(name: str, value: object) -> str:
+    return f"{name}=" if value is None else f"{name}={value!r}"
+
+
+_spell_option: Callable[[str, object], str] = _as_keyword
+
+
+def option(name: str, value: object = None) -> str:
+    """An option for a message, as its reader writes it: `units='ft'`, or `--units ft`."""
+    return _spell_option(name, value)
+
+
+@contextmanager
+def spelling_options(spell: Callable[[str, object], str]) -> Iterator[None]:
+    """For the whole process, since a command's threads write messages too."""
+    global _spell_option
+    before, _spell_option = _spell_option, spell
+    try:
+        yield
+    finally:
+        _spell_option = before
 
 
 def listing(names: Iterable[object], limit: int = 24) -> str:

@@ -12,10 +12,11 @@ from torch import Tensor
 from spcli.backends.bridge import Bridge
 from spcli.backends.derivatives import Computed, Convolution, Finish, Link, Norm, Pairs
 from spcli.backends.protocol import Epilogue, Sites, Stages
-from spcli.model import schema
-from spcli.model.geometry import Geometry
-from spcli.model.graph import Node
-from spcli.tensor import Array, Shape
+from spcli.config import schema
+from spcli.data.geometry import Geometry
+from spcli.data.precision import Precision
+from spcli.data.tensor import Array, Shape
+from spcli.graph.binding import Node
 
 
 class LinkedSites:
@@ -40,7 +41,7 @@ class AutogradBackend:
     def load_features(self, features: Array) -> Tensor:
         return torch.from_numpy(features.astype(np.float32))
 
-    def load_layer(self, node: Node, weights: Mapping[str, Array], precision: str) -> Any:
+    def load_layer(self, node: Node, weights: Mapping[str, Array], precision: Precision) -> Any:
         return self.bind_layer(node, {key: self.load_features(v) for key, v in weights.items()})
 
     def bind_layer(self, node: Node, weights: Mapping[str, Any]) -> Any:

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from spcli.backends.protocol import Epilogue, Features, KernelMap, RawVoxels, Sites, Stages
+from spcli.backends.protocol import Epilogue, Features, KernelMap, Sites, Stages
+from spcli.config import schema
+from spcli.data.geometry import Geometry
+from spcli.data.precision import Precision
+from spcli.data.tensor import Array, Shape
 from spcli.errors import SpcliError
-from spcli.model import schema
-from spcli.model.geometry import Geometry
-from spcli.model.graph import Node
-from spcli.model.grid import Grid
-from spcli.model.weights import norm_terms
-from spcli.rounding import round_to
-from spcli.tensor import Array, Shape
+from spcli.graph.binding import Node
+from spcli.graph.weights import norm_terms
+from spcli.preprocess.grid import Grid
+from spcli.preprocess.voxelize import RawVoxels
 
 _ISOLATION_SAMPLES = 200
 
@@ -24,7 +25,7 @@ _ISOLATION_SAMPLES = 200
 class Kernel:
     weights: Any
     bias: Features | None
-    precision: str
+    precision: Precision
 
 
 class CompiledBackend:
@@ -61,7 +62,7 @@ class CompiledBackend:
     def limit_memory(self, size: int) -> None:
         pass
 
-    def _pack(self, weights: Features, taps: int, precision: str) -> Any:
+    def _pack(self, weights: Features, taps: int, precision: Precision) -> Any:
         """From [out, in * taps]."""
         raise NotImplementedError
 
@@ -69,12 +70,12 @@ class CompiledBackend:
         return self._call("pack_sites", coords)
 
     def load_layer(
-        self, node: Node, weights: Mapping[str, Array], precision: str
+        self, node: Node, weights: Mapping[str, Array], precision: Precision
     ) -> Kernel | list[Features]:
         if isinstance(node.layer, schema.BatchNorm):
             return [self.load_features(term[None]) for term in norm_terms(node.layer, weights)]
         weight = weights["weight"]
-        if precision != "fp32" and not np.isfinite(round_to(weight, precision)).all():
+        if precision != Precision.FP32 and not np.isfinite(precision.round(weight)).all():
             raise SpcliError(f"'{node.name}.weight' holds values too large for {precision}")
         bias = self.load_features(weights["bias"][None]) if "bias" in weights else None
         flat = self.load_features(weight.reshape(len(weight), -1))

@@ -7,7 +7,8 @@ import numpy as np
 from spcli import _core
 from spcli.backends.compiled import CompiledBackend, Kernel
 from spcli.backends.protocol import Epilogue, KernelMap, Stages
-from spcli.tensor import Array
+from spcli.data.precision import Precision
+from spcli.data.tensor import Array
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")
 
@@ -37,12 +38,12 @@ class CpuBackend(CompiledBackend):
     def limit_memory(self, size: int) -> None:
         self._device.limit_memory(max(size, 0))
 
-    def _pack(self, weights: Array, taps: int, precision: str) -> Any:
-        native = precision == "bf16" and self.bf16_unit is not None
+    def _pack(self, weights: Array, taps: int, precision: Precision) -> Any:
+        native = precision == Precision.BF16 and self.bf16_unit is not None
         return self._call("pack_weights", self._rounded(weights, precision), taps, native)
 
-    def _rounded(self, values: Array, precision: str) -> Array:
-        if precision != "fp32":
+    def _rounded(self, values: Array, precision: Precision) -> Array:
+        if precision != Precision.FP32:
             values = self._call("round_values", values, self._choice("Precision", precision))
         return values
 

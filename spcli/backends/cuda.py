@@ -9,8 +9,9 @@ import numpy as np
 
 from spcli.backends.compiled import CompiledBackend
 from spcli.backends.protocol import Features
+from spcli.data.precision import DEVICE_PRECISIONS, Precision
+from spcli.data.tensor import Array
 from spcli.errors import DeviceError, SpcliError
-from spcli.tensor import Array
 
 
 def _load_module() -> Any:
@@ -54,7 +55,7 @@ class CudaBackend(CompiledBackend):
             cause = error.message.removeprefix(f"cuda:{index}: ")
             raise DeviceError(f"cuda:{index} is not available: {cause}", error.hint) from None
         self.model: str = self._device.name
-        self.precisions = ("fp32", "fp16", "bf16")[: 3 if self._device.capability >= 80 else 2]
+        self.precisions = DEVICE_PRECISIONS[: 3 if self._device.capability >= 80 else 2]
 
     @contextmanager
     def _refusals(self) -> Iterator[None]:
@@ -76,5 +77,5 @@ class CudaBackend(CompiledBackend):
         with self._refusals():
             self._device.synchronize()
 
-    def _pack(self, weights: Features, taps: int, precision: str) -> Any:
+    def _pack(self, weights: Features, taps: int, precision: Precision) -> Any:
         return self._call("pack_weights", weights, taps, self._choice("Precision", precision))

@@ -13,9 +13,10 @@ from torch.autograd.function import once_differentiable
 from spcli.backends.bridge import Bridge
 from spcli.backends.compiled import CompiledBackend, Kernel
 from spcli.backends.protocol import Epilogue, KernelMap, Sites
+from spcli.config import schema
+from spcli.data.geometry import Geometry
+from spcli.data.precision import Precision
 from spcli.errors import SpcliError
-from spcli.model import schema
-from spcli.model.geometry import Geometry
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -73,8 +74,8 @@ def _multiply(
     bridge: Bridge, features: Tensor, pairs: KernelMap, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     core, taps = bridge.core, weight[0, 0].numel()
-    packed = core._pack(bridge.enter(weight.flatten(1)), taps, "fp32")
-    kernel = Kernel(packed, None if bias is None else bridge.enter(bias[None]), "fp32")
+    packed = core._pack(bridge.enter(weight.flatten(1)), taps, Precision.FP32)
+    kernel = Kernel(packed, None if bias is None else bridge.enter(bias[None]), Precision.FP32)
     return bridge.leave(core.convolve(bridge.enter(features), pairs, kernel, Epilogue())[-1])
 
 

@@ -8,18 +8,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from spcli.model.geometry import Geometry
-from spcli.model.graph import Node
-from spcli.model.grid import Grid
-from spcli.model.schema import Activation
-from spcli.tensor import Array, Shape
+from spcli.config.schema import Activation
+from spcli.data.geometry import Geometry
+from spcli.data.precision import Precision
+from spcli.data.tensor import Array, Shape
+from spcli.graph.binding import Node
+from spcli.preprocess.voxelize import Voxelizer
 
 Sites = Any  # Has a length.
 Features = Any
 KernelMap = Any
 Loaded = Any
-
-PRECISIONS = ("fp32", "fp16", "bf16")
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Backend(Protocol):
 
     def load_features(self, features: Array) -> Features: ...
 
-    def load_layer(self, node: Node, weights: Mapping[str, Array], precision: str) -> Loaded:
+    def load_layer(self, node: Node, weights: Mapping[str, Array], precision: Precision) -> Loaded:
         """Ready a convolution's, a linear layer's or a norm's parameters, once for all runs."""
 
     def coords(self, sites: Sites) -> Array: ...
@@ -101,18 +100,7 @@ class Differentiable(Backend, Protocol):
         """As `load_layer`, from tensors that may want gradients."""
 
 
-@dataclass(frozen=True)
-class RawVoxels:
-    coords: Array
-    features: Array
-    point_voxel: Array
-    counts: dict[str, int]
-    shift: Sequence[int]  # What `origin: min` subtracted from the coordinates.
-    extent: Sequence[tuple[int, int]]  # Along each axis, the first and last cell with a point.
-    isolated_share: float  # Of a sample of voxels, those with no neighbour.
-
-
-class Device(Backend, Protocol):
+class Device(Backend, Voxelizer, Protocol):
     """A backend that users run on, which also voxelizes."""
 
     @property
@@ -120,12 +108,3 @@ class Device(Backend, Protocol):
 
     def limit_memory(self, size: int) -> None:
         """Keep no freed memory of the host for reuse, beyond this many bytes in all."""
-
-    def voxelize(
-        self,
-        position: Sequence[Array],
-        features: Sequence[Array],
-        selected: Array | None,
-        grid: Grid,
-    ) -> RawVoxels:
-        """Each column is float32 or float64, with any stride."""

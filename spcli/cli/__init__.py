@@ -1,1 +1,1 @@
-"""One module for each command. Nothing outside this package prints."""
+"""The command line. Nothing outside this package prints or spells a flag."""

@@ -16,8 +16,8 @@ from spcli.cli.progress import Display, displaying
 from spcli.errors import SpcliError
 
 if TYPE_CHECKING:
+    from spcli.io.sources import Sources
     from spcli.jobs.recipe import Limits, Recipe
-    from spcli.jobs.sources import Sources
 
 Report = dict[str, Any]
 

@@ -11,7 +11,7 @@ import typer
 
 from spcli import __version__
 from spcli.cli import output
-from spcli.errors import SpcliError
+from spcli.errors import SpcliError, spelling_options
 
 # Each is the function of that name, in the module of that name.
 COMMANDS = {
@@ -45,7 +45,9 @@ def _application(arguments: list[str]) -> typer.Typer:
         else:
             from spcli.cli.options import as_command
 
-            register(as_command(getattr(importlib.import_module(f"spcli.cli.{name}"), name)))
+            register(
+                as_command(getattr(importlib.import_module(f"spcli.cli.commands.{name}"), name))
+            )
     return app
 
 
@@ -80,7 +82,7 @@ def main() -> None:
     # Unwinding, rather than dying at once, removes a half-written file.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with output.reporting_warnings():
+        with output.reporting_warnings(), spelling_options(output.as_flag):
             try:
                 _application(sys.argv[1:])(prog_name="spcli")
             finally:

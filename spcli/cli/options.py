@@ -13,8 +13,8 @@ from typer import Argument, Option
 from spcli.errors import SpcliError, located
 
 if TYPE_CHECKING:
-    from spcli.api import Model
     from spcli.jobs.inputs import CloudReader
+    from spcli.model.compiled import CompiledModel
 
 ConfigArgument = Annotated[
     str,
@@ -70,18 +70,15 @@ class ModelOptions:
     threads: Threads = None
     overrides: Overrides = None
 
-    def load(self, config: str) -> "Model":
-        from spcli.api import Model
+    def load(self, config: str) -> "CompiledModel":
+        from spcli.backends.devices import open_device
+        from spcli.data.precision import device_precision
+        from spcli.model.compiled import CompiledModel
+        from spcli.model.network import Network
 
-        return Model.load(
-            config,
-            self.weights,
-            self.device,
-            self.precision,
-            self.threads,
-            seed=self.seed,
-            overrides=self.overrides or (),
-        )
+        network = Network.load(config, self.weights, self.seed, self.overrides or ())
+        device = open_device(self.device, self.threads)
+        return CompiledModel(network, device, device_precision(self.precision))
 
 
 @dataclass(frozen=True)
@@ -132,11 +129,11 @@ class CloudOptions:
     )
 
     def reader(self) -> "CloudReader":
-        from spcli.adjust import checked_crop, checked_transform
-        from spcli.expression import Expression
-        from spcli.formats.matrix import parse_numbers, read_matrix
+        from spcli.data.units import parse_units
+        from spcli.io.matrix import parse_numbers, read_matrix
         from spcli.jobs.inputs import CloudReader
-        from spcli.units import parse_units
+        from spcli.preprocess.adjust import checked_crop, checked_transform
+        from spcli.preprocess.expression import Expression
 
         supplied = pairs("--field", self.field, "NAME=EXPR, such as time=0")
         for name, text in supplied.items():

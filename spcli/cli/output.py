@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shlex
 import sys
 import warnings
 from collections import Counter
@@ -15,6 +16,7 @@ from spcli.errors import SpcliError, SpcliWarning
 _MOST_ALIKE = 3
 _warnings: dict[str, None] = {}  # An ordered set.
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_FLAGS = {"weights": "-w", "output": "-o", "overrides": "--set", "taps": "--tap"}
 
 
 def printable(text: str) -> str:
@@ -121,3 +123,14 @@ def number(value: float | None) -> str | None:
 
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:,.1f}"
+
+
+def as_flag(name: str, value: object) -> str:
+    """The flag for one of the Python API's arguments."""
+    flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
+    if value is None or value is True:
+        return flag
+    if isinstance(value, dict):  # adjust_cloud's `fields`.
+        flag, value = flag.removesuffix("s"), [f"{key}={text}" for key, text in value.items()]
+    values = value if isinstance(value, list) else [value]
+    return " ".join(f"{flag} {shlex.quote(str(each))}" for each in values)

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from spcli.api import Model
 from spcli.backends.cpu import CpuBackend
 from spcli.cli import output
 from spcli.errors import FatalError, SpcliError, sizes
+from spcli.io.sources import Source, Sources
 from spcli.jobs.facts import Report, model_facts
-from spcli.jobs.sources import Source, Sources
-from spcli.voxelize import FATES
+from spcli.model.compiled import CompiledModel
+from spcli.preprocess.voxelize import FATES
 
 
 def report_files(
@@ -40,13 +40,14 @@ def exit_code(files: Sequence[Report]) -> int:
     return 3 if any(file["status"] == "failed" for file in files) else 0
 
 
-def model_report(model: Model) -> Report:
-    if model.seeded:
+def model_report(model: CompiledModel) -> Report:
+    if model.network.seeded:
         output.print_labelled(
             "note",
-            f"the weights are seeded (--seed {model._seed}), not trained. -w FILE loads real ones.",
+            f"the weights are seeded (--seed {model.network.seed}), not trained. "
+            "-w FILE loads real ones.",
         )
-    precision, device = model._precision, model._device
+    precision, device = model.precision, model.device
     on_cpu = precision != "fp32" and isinstance(device, CpuBackend)
     if on_cpu and not (precision == "bf16" and getattr(device, "bf16_unit", None)):
         output.print_labelled(
@@ -54,7 +55,7 @@ def model_report(model: Model) -> Report:
             f"{device.name} has no {precision} products here. The operands are rounded, which "
             "shows what that does to the results but gains no speed.",
         )
-    return {"config": model._config.source, "threads": model._device.threads, **model_facts(model)}
+    return {"config": model.config.source, "threads": model.device.threads, **model_facts(model)}
 
 
 def model_line(report: Report) -> str:

@@ -48,13 +48,13 @@ class TheirOptions:
     ] = None
 
     def declared(self) -> "Declared":
+        from spcli.data.precision import NAMED_PRECISIONS, Precision
         from spcli.diff.layout import Layout
         from spcli.diff.sides import Declared
-        from spcli.formats.matrix import parse_numbers
-        from spcli.rounding import UNIT
+        from spcli.io.matrix import parse_numbers
 
         for flag, value, choices in (
-            ("--their-precision", self.their_precision, list(UNIT)),
+            ("--their-precision", self.their_precision, list(NAMED_PRECISIONS)),
             ("--their-batch", self.their_batch, ["first", "last", "none"]),
             ("--their-channels", self.their_channels, ["first", "last"]),
         ):
@@ -71,11 +71,12 @@ class TheirOptions:
                 if not scale or not all(0 < factor < 2**31 for factor in scale):
                     raise SpcliError("give a positive number, one for each axis, or 'stride'")
         layout = Layout(axes, self.their_batch, scale, channels=self.their_channels)
-        return Declared(layout, self.their_precision, pairs("--map", self.names, "THEIRS=OURS"))
+        precision = Precision(self.their_precision) if self.their_precision else None
+        return Declared(layout, precision, pairs("--map", self.names, "THEIRS=OURS"))
 
 
 def check_picture(path: Path | None) -> None:
-    from spcli.formats.files import check_target
+    from spcli.io.files import check_target
 
     if path is not None:
         if path.suffix.lower() not in (".png", ".svg", ".pdf"):

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from spcli.data.precision import Precision
+from spcli.data.tensor import Array
 from spcli.diff.faults import leaked_results, weight_faults
 from spcli.diff.rows import Rows
 from spcli.diff.segments import Lab
 from spcli.diff.values import Difference, Tolerance, finite_part, norm
 from spcli.errors import SpcliError
-from spcli.rounding import UNIT, half_spacing, round_to
-from spcli.tensor import Array
 
 Causes = dict[str, str]  # Each with its mend.
 
 # Below this relative error no narrower type is at work, and above that even bf16 is no excuse.
 FP32_NOISE = 1e-6
-_NARROW_NOISE = 8 * UNIT["bf16"]
+_NARROW_NOISE = 8 * Precision.BF16.unit
 _MOST_CHANNELS_MATCHED = 4096
 _SAMPLED_ROWS = 512
 
@@ -31,7 +31,7 @@ class Evidence:
     expected: Array
     found: Array
     tolerance: Tolerance
-    precision: str  # The coarsest that was declared.
+    precision: Precision  # The coarsest that was declared.
     lab: Lab | None = None
     whole_run: Rows | None = None  # The tensor as our own run gave it, from our own inputs.
 
@@ -45,7 +45,7 @@ class Evidence:
         if not difference.within(self.tolerance + slack):
             return False
         # A narrow type's bound is wide enough for a lost update.
-        return self.precision == "fp32" or not difference.has_outliers(self.precision)
+        return self.precision == Precision.FP32 or not difference.has_outliers(self.precision)
 
 
 def explain_values(evidence: Evidence, difference: Difference) -> tuple[str, Causes, bool]:
@@ -53,7 +53,7 @@ def explain_values(evidence: Evidence, difference: Difference) -> tuple[str, Cau
     if difference.is_identical:
         return "identical", {}, True
     agrees = evidence.agrees(difference)
-    if agrees and evidence.precision != "fp32":
+    if agrees and evidence.precision != Precision.FP32:
         return "rounding", {}, True
     if narrow := _narrow_type(evidence, difference):
         mend = (
@@ -83,9 +83,9 @@ def explain_values(evidence: Evidence, difference: Difference) -> tuple[str, Cau
 
 
 _UNDO = {
-    "tf32": "turn it off there (in torch, allow_tf32 = False)",
-    "fp16": "run and save it in float32",
-    "bf16": "run and save it in float32",
+    Precision.TF32: "turn it off there (in torch, allow_tf32 = False)",
+    Precision.FP16: "run and save it in float32",
+    Precision.BF16: "run and save it in float32",
 }
 
 
@@ -98,14 +98,21 @@ def _is_narrow(difference: Difference) -> bool:
     return difference.relative_l2 <= _NARROW_NOISE and difference.is_noise()
 
 
-def _narrow_type(evidence: Evidence, difference: Difference) -> str | None:
+def _narrow_type(evidence: Evidence, difference: Difference) -> Precision | None:
     """The type whose rounding shrinks the error tenfold, and leaves no row standing out."""
     if not FP32_NOISE < difference.relative_l2 < 0.5 or np.isinf(difference.error).any():
         return None
     found, best, least = finite_part(evidence.found), None, difference.l2 / 10
-    holding = [t for t in ("bf16", "fp16", "tf32") if np.array_equal(round_to(found, t), found)]
-    for kind in (*holding[:1], *(t for t in ("tf32", "fp16", "bf16") if t not in holding[:1])):
-        slack = half_spacing(found, kind) if kind in holding else np.zeros(1)
+    holding = [
+        t
+        for t in (Precision.BF16, Precision.FP16, Precision.TF32)
+        if np.array_equal(t.round(found), found)
+    ]
+    for kind in (
+        *holding[:1],
+        *(t for t in (Precision.TF32, Precision.FP16, Precision.BF16) if t not in holding[:1]),
+    ):
+        slack = kind.half_spacing(found) if kind in holding else np.zeros(1)
         for make in _rounded_runs(evidence, kind, stored=kind in holding):
             with suppress(SpcliError):  # The weights may be too large for fp16.
                 rerun = make()
@@ -119,17 +126,23 @@ def _narrow_type(evidence: Evidence, difference: Difference) -> str | None:
     return best
 
 
-def _rounded_runs(evidence: Evidence, kind: str, stored: bool) -> Iterator[Callable[[], Array]]:
+def _rounded_runs(
+    evidence: Evidence, kind: Precision, stored: bool
+) -> Iterator[Callable[[], Array]]:
     lab, whole_run = evidence.lab, evidence.whole_run
     if stored:  # Perhaps only the result was rounded.
         yield lambda: evidence.expected
         if whole_run is not None:
             yield lambda: evidence.at_sites(whole_run)
         if lab is not None:  # Autocast keeps biases and norms in float32, and half() does not.
-            yield lambda: evidence.at_sites(Rows.of(lab.run_storing(kind, "fp32")))
+            yield lambda: evidence.at_sites(Rows.of(lab.run_storing(kind, Precision.FP32)))
             yield lambda: evidence.at_sites(Rows.of(lab.run_storing(kind, kind)))
     if lab is not None and lab.segment.weighted:
-        for manner in ("tf32", "tf32-away", "tf32-cut") if kind == "tf32" else (kind,):
+        for manner in (
+            (Precision.TF32, Precision.TF32_AWAY, Precision.TF32_CUT)
+            if kind == Precision.TF32
+            else (kind,)
+        ):
             yield lambda manner=manner: evidence.at_sites(Rows.of(lab.run(operands=manner)))  # type: ignore[misc]
 
 
@@ -168,7 +181,9 @@ def _corrections(expected: Array, found: Array) -> Iterator[tuple[Causes, Array,
             f"Channels are off by constants of up to {np.abs(offset).max():.3g}: "
             "look for a bias that is lost or added twice."
         )
-        slack = 4 * UNIT["fp32"] * np.abs(offset) + 4 * np.minimum(spread, 1e-5 * np.abs(a).max())
+        slack = 4 * Precision.FP32.unit * np.abs(offset) + 4 * np.minimum(
+            spread, 1e-5 * np.abs(a).max()
+        )
         yield causes | {"channel_offset": mend}, found - offset, slack
 
 

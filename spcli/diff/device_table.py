@@ -7,17 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from spcli.backends.protocol import Device
-from spcli.cloud import PointCloud
+from spcli.config.config import config_from_text
+from spcli.data.cloud import PointCloud
+from spcli.data.geometry import TensorSpec
+from spcli.data.precision import Precision
+from spcli.data.tensor import SparseTensor
 from spcli.diff.network import NetworkDiff, Other
-from spcli.engine import Program
 from spcli.errors import SpcliWarning
-from spcli.formats.random_tensor import random_tensor
-from spcli.model.config import config_from_text
-from spcli.model.geometry import TensorSpec
-from spcli.model.graph import build_graph
-from spcli.model.weights import seeded_weights
-from spcli.tensor import SparseTensor
-from spcli.voxelize import voxelize
+from spcli.graph.binding import build_graph
+from spcli.graph.engine import Program
+from spcli.graph.weights import seeded_weights
+from spcli.io.tensors.random_tensor import random_tensor
+from spcli.preprocess.voxelize import voxelize
 
 # With the same rounded operands, only the order of a float32 sum is left to differ.
 _MOST_NARROW_ERROR = 2e-5
@@ -93,16 +94,16 @@ GRIDS = {
 @dataclass(frozen=True)
 class Outcome:
     case: str
-    precision: str
+    precision: Precision
     verdict: str  # identical, rounding or wrong.
     layer: str | None = None  # The first that is wrong.
 
 
-def run_table(device: Device, reference: Device, precisions: Sequence[str]) -> list[Outcome]:
+def run_table(device: Device, reference: Device, precisions: Sequence[Precision]) -> list[Outcome]:
     with warnings.catch_warnings(action="ignore", category=SpcliWarning):
         outcomes = [_voxelize(case, device, reference) for case in GRIDS]
         outcomes += [_run(case, p, device, reference) for case in NETWORKS for p in precisions]
-        outcomes += [_run(case, "fp32", device, reference, grad=True) for case in NETWORKS]
+        outcomes += [_run(case, Precision.FP32, device, reference, grad=True) for case in NETWORKS]
     return outcomes
 
 
@@ -118,7 +119,7 @@ def _input(case: str) -> SparseTensor:
 
 
 def _run(
-    case: str, precision: str, device: Device, reference: Device, grad: bool = False
+    case: str, precision: Precision, device: Device, reference: Device, grad: bool = False
 ) -> Outcome:
     tensor, config = _input(case), config_from_text(f"layers: [{NETWORKS[case][1]}]", case)
     graph = build_graph(config, TensorSpec.of(tensor))
@@ -127,7 +128,7 @@ def _run(
     findings = NetworkDiff(tested, 1).against_backend(tensor, Other(trusted), graph.nodes, grad)
     case += ", gradients" * grad
     for finding in findings:
-        narrow = tested.precisions.get(finding.name, "fp32") != "fp32"
+        narrow = tested.precisions.get(finding.name, Precision.FP32) != Precision.FP32
         close = not finding.differs and (finding.relative_l2 or 0) <= _MOST_NARROW_ERROR
         if finding.verdict != "identical" and not (narrow and close):
             return Outcome(case, precision, "wrong", finding.name)
@@ -141,7 +142,7 @@ def _voxelize(case: str, device: Device, reference: Device) -> Outcome:
     x, y, z, value = np.random.default_rng(0).uniform(-2, 2, (4, 3001)).round(2)
     x[7], value[11] = np.inf, np.nan
     cloud = PointCloud({"x": x.astype(np.float32), "y": y, "z": z, "value": value})
-    cloud._selected = y < 1.8
+    cloud.details.selected = y < 1.8
     a, b = (
         (
             v.tensor.coords.tobytes(),
@@ -152,4 +153,4 @@ def _voxelize(case: str, device: Device, reference: Device) -> Outcome:
         )
         for v in (voxelize(cloud, grid, side) for side in (device, reference))
     )
-    return Outcome(case, "fp32", "identical" if a == b else "wrong")
+    return Outcome(case, Precision.FP32, "identical" if a == b else "wrong")

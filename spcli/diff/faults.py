@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from spcli.config import schema
+from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, trusted_tensor
 from spcli.diff.rows import Rows, site_keys
 from spcli.diff.segments import Lab
-from spcli.model import schema
-from spcli.tensor import AXIS_NAMES, Array, SparseTensor
 
 _MOST_LAYERS_TRIED_ALONE = 4
 _MOST_LEAKING_VALUES = 1 << 27
@@ -132,4 +132,4 @@ def _mixed(tensor: SparseTensor, merge: str) -> SparseTensor:
     coords = np.column_stack(
         [np.repeat(samples, len(first)), np.tile(positions[first], (len(samples), 1))]
     )
-    return SparseTensor._trusted(coords, values, tensor.shape, tensor.stride, tensor.offset)
+    return trusted_tensor(coords, values, tensor.shape, tensor.stride, tensor.offset)

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from spcli.data.precision import coarsest
 from spcli.diff.comparison import Comparison, lacking
 from spcli.diff.judge import Finding, Standard, drift, in_order, judge, reconcile, with_zeros
 from spcli.diff.layout import Layout, declared_rows
 from spcli.diff.rows import Rows
 from spcli.diff.sides import Declared
 from spcli.errors import SpcliError, listing, located
-from spcli.formats.dumps import UNNAMED, Dump, Entry, open_dump, renamed
-from spcli.formats.results import INPUT
-from spcli.rounding import coarsest
+from spcli.io.tensors.dumps import UNNAMED, Dump, Entry, open_dump, renamed
+from spcli.io.tensors.results import INPUT
 
 
 def compare_files(

@@ -12,18 +12,18 @@ import torch
 from spcli.backends.autograd import AutogradBackend
 from spcli.backends.bridge import Bridge
 from spcli.backends.compiled import CompiledBackend
-from spcli.backends.dense import DenseBackend
 from spcli.backends.protocol import Backend, Differentiable
+from spcli.config import schema
+from spcli.data.precision import Precision
+from spcli.data.tensor import Array, SparseTensor, trusted_tensor
 from spcli.diff.judge import Finding, Reconciled, Standard, judge
 from spcli.diff.layout import Layout
 from spcli.diff.rows import Rows
 from spcli.diff.segments import Lab, Tensors, magnitude, with_values
-from spcli.engine import evaluate
-from spcli.model import schema
-from spcli.model.graph import Graph, Node
-from spcli.model.weights import layer_weights
-from spcli.rounding import UNIT, round_to
-from spcli.tensor import Array, SparseTensor
+from spcli.graph.binding import Graph, Node
+from spcli.graph.engine import evaluate
+from spcli.graph.weights import layer_weights
+from spcli.reference.dense import DenseBackend
 
 _LEARNT = ("weight", "bias")
 _BLOCK_TERMS = 256  # A sum over rows is a float32 chain only within each block.
@@ -84,7 +84,7 @@ def _as_rows(parameter: Array) -> SparseTensor:
     kernel = parameter.shape[2:] or (1, 1)
     values = parameter.reshape(len(parameter), -1, math.prod(kernel)).transpose(0, 2, 1)
     coords = np.indices((len(parameter), *kernel), np.int32).reshape(1 + len(kernel), -1).T
-    return SparseTensor._trusted(coords, values.reshape(len(coords), -1))
+    return trusted_tensor(coords, values.reshape(len(coords), -1))
 
 
 class GradientLab(Lab):
@@ -100,22 +100,22 @@ class GradientLab(Lab):
         self,
         weights: Mapping[str, Array] | None = None,
         inputs: Tensors | None = None,
-        operands: str = "fp32",
+        operands: Precision = Precision.FP32,
         upstream: SparseTensor | None = None,
     ) -> SparseTensor:
         weights, inputs = {**self.weights, **(weights or {})}, {**self.inputs, **(inputs or {})}
         upstream = self._upstream if upstream is None else upstream
-        if operands != "fp32" and self._key != "bias":
-            weights = {key: round_to(values, operands) for key, values in weights.items()}
-            inputs = {n: with_values(t, round_to(t.features, operands)) for n, t in inputs.items()}
-            upstream = with_values(upstream, round_to(upstream.features, operands))
+        if operands != Precision.FP32 and self._key != "bias":
+            weights = {key: operands.round(values) for key, values in weights.items()}
+            inputs = {n: with_values(t, operands.round(t.features)) for n, t in inputs.items()}
+            upstream = with_values(upstream, operands.round(upstream.features))
         backend, node = differentiable(self._backend), self.segment.last
         return layer_gradients(backend, self._graph, node, weights, inputs, upstream)[self._key]
 
-    def run_storing(self, precision: str, parameters: str) -> SparseTensor:
+    def run_storing(self, precision: Precision, parameters: Precision) -> SparseTensor:
         return self.run(operands=precision)
 
-    def bound(self, precision: str) -> SparseTensor:
+    def bound(self, precision: Precision) -> SparseTensor:
         """The same gradient of absolute values gives S, as it does going forwards."""
         node, layer = self.segment.last, self.segment.last.layer
         upstream = with_values(self._upstream, magnitude(self._upstream.features))
@@ -135,13 +135,13 @@ class GradientLab(Lab):
             terms = _SHORT_TERMS + (chain if self._key == "input" else _BLOCK_TERMS)
         else:  # The input only chooses where the gradient goes.
             sizes = self.run(upstream=upstream)
-        relative = terms * UNIT["fp32"] + (precision != "fp32") * 3 * UNIT[precision]
+        relative = terms * Precision.FP32.unit + (precision != Precision.FP32) * 3 * precision.unit
         error = relative * magnitude(sizes.features).astype(np.float64) + terms * 2.0**-126
         return with_values(sizes, error)
 
 
 def judge_gradients(
-    lab: Lab, output: SparseTensor, ours: Backend, theirs: Backend, precision: str
+    lab: Lab, output: SparseTensor, ours: Backend, theirs: Backend, precision: Precision
 ) -> list[Finding]:
     """The gradient of the layer's output is normally distributed, and seeded by its name."""
     node = lab.segment.last

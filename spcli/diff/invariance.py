@@ -6,16 +6,16 @@ from functools import partial
 
 import numpy as np
 
-from spcli.api import Model
 from spcli.backends.devices import open_device
-from spcli.cloud import PointCloud
+from spcli.data.cloud import PointCloud
+from spcli.data.tensor import INT32_MAX, SparseTensor, trusted_tensor
 from spcli.diff.comparison import Comparison
 from spcli.diff.judge import Finding, Reconciled, Standard, judge
 from spcli.diff.layout import Layout
 from spcli.diff.rows import Rows
-from spcli.engine import Program
-from spcli.model.grid import Grid
-from spcli.tensor import INT32_MAX, SparseTensor
+from spcli.graph.engine import Program
+from spcli.model.compiled import CompiledModel
+from spcli.preprocess.grid import Grid
 
 _Results = Iterator[tuple[str, SparseTensor]]
 
@@ -36,13 +36,13 @@ class _Variation:
 
 
 def check_model(
-    model: Model,
+    model: CompiledModel,
     tensor: SparseTensor,
     cloud: PointCloud | None,
     progress: Callable[[int], Callable[[], None]] = lambda _: lambda: None,
 ) -> tuple[Comparison, list[Trial]]:
     """Each tensor's worst finding, and each trial."""
-    tensor, program = model._prepare(tensor)
+    tensor, program = model.prepare(tensor)
     first = dict(program.stream(tensor, program.graph.specs))
     first = {name: first[name] for name in program.graph.specs}
     overall = Comparison([_judged(name, result, result) for name, result in first.items()])
@@ -83,9 +83,9 @@ def _blame(finding: Finding, variation: _Variation) -> None:
 
 
 def _variations(
-    model: Model, program: Program, tensor: SparseTensor, cloud: PointCloud | None
+    model: CompiledModel, program: Program, tensor: SparseTensor, cloud: PointCloud | None
 ) -> Iterator[_Variation]:
-    graph, config, generator = program.graph, model._config, np.random.default_rng(0)
+    graph, config, generator = program.graph, model.config, np.random.default_rng(0)
 
     def run(given: SparseTensor = tensor, on: Program = program) -> _Results:
         return on.stream(given, graph.specs)
@@ -93,10 +93,10 @@ def _variations(
     yield _Variation("repeat", "a second call", run)
 
     def on_threads(threads: int) -> _Results:
-        device = open_device(model.device, threads)
+        device = open_device(model.device.name, threads)
         return run(on=Program(graph, program.weights, device, program.precisions))
 
-    for threads in [n for n in (1, 3, 2) if n != model._device.threads][:2]:
+    for threads in [n for n in (1, 3, 2) if n != model.device.threads][:2]:
         change = f"{threads} thread{'s' * (threads > 1)}"
         yield _Variation(f"threads-{threads}", change, partial(on_threads, threads))
 
@@ -109,7 +109,7 @@ def _variations(
     elif reason := _depends_on_order(config.grid):
         yield _Variation("shuffled-points", f"{reason} depends on the order of points", None)
     else:
-        mixed = model.voxelize(cloud._take(generator.permutation(len(cloud)))).tensor
+        mixed = model.voxelize(cloud.take(generator.permutation(len(cloud)))).tensor
         # A float64 sum in another order can, rarely, round to the next float32.
         exact = np.array_equal(mixed.features, tensor.features)
         yield _Variation("shuffled-points", "points in another order", partial(run, mixed), exact)
@@ -151,7 +151,5 @@ def _batched(run: Callable[[SparseTensor], _Results], tensor: SparseTensor) -> _
         own = (result.coords[:, 0] > 0) & (result.coords[:, 0] <= last)
         yield (
             name,
-            SparseTensor._trusted(
-                result.coords[own] - step[: 1 + result.axes], result.features[own]
-            ),
+            trusted_tensor(result.coords[own] - step[: 1 + result.axes], result.features[own]),
         )

@@ -4,12 +4,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from spcli.data.precision import Precision
+from spcli.data.tensor import Array, repeated_rows
 from spcli.diff.causes import FP32_NOISE, Causes, Evidence, explain_values
 from spcli.diff.layout import Layout, detect_layout, layout_causes
 from spcli.diff.rows import Rows, common_rows, is_increasing
 from spcli.diff.segments import Lab
 from spcli.diff.values import Difference, Tolerance
-from spcli.tensor import Array, repeated_rows
 
 VERDICTS = ("identical", "rounding", "precision", "mismatch")
 _WORST_SITES = 5
@@ -125,7 +126,7 @@ def in_order(rows: Rows, like: Rows | None = None) -> tuple[Rows, Causes]:
 class Standard:
     """What a difference is held against."""
 
-    precision: str = "fp32"
+    precision: Precision = Precision.FP32
     lab: Lab | None = None  # Can run the layers again.
     whole_run: Rows | None = None
     suspect_either: bool = False  # Else `a` is known to be what the lab would give.

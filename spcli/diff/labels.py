@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from spcli.cloud import PointCloud
+from spcli.data.cloud import PointCloud
+from spcli.data.tensor import Array, whole_numbers
 from spcli.errors import SpcliError, listing, located
-from spcli.formats.clouds import read_cloud
-from spcli.formats.labels import read_labels
-from spcli.tensor import Array, whole_numbers
+from spcli.io.clouds.labels import read_labels
+from spcli.io.clouds.readers import read_cloud
 
 MAX_CLASSES = 1000
 _FIELDS = ("classification", "label", "class")
@@ -21,7 +21,7 @@ def compare_labels(paths: list[str], fields: list[str], ignored: Collection[int]
     """Points whose class in B is ignored do not count."""
     clouds = [None if path.lower().endswith(".label") else read_cloud(path) for path in paths]
     have = [
-        [name for name in _FIELDS if cloud._key(name)] if cloud is not None else ["label"]
+        [name for name in _FIELDS if cloud.field_name(name)] if cloud is not None else ["label"]
         for cloud in clouds
     ]
     shared = [name for name in have[0] if name in have[1]]
@@ -65,7 +65,7 @@ def _labels(path: str, cloud: PointCloud | None, name: str) -> Array:
     with located(path):
         if cloud is None:
             return read_labels(Path(path))["instance" if name == "instance" else "label"]
-        if cloud._key(name) is None:
+        if cloud.field_name(name) is None:
             raise SpcliError(
                 f"there is no field '{name}'. The fields are: {listing(cloud.fields, 60)}",
                 "Name the one with classes by --label-field.",

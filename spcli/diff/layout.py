@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from spcli.data.tensor import AXIS_NAMES, INT32_MAX, Array
 from spcli.diff.rows import Rows
 from spcli.errors import SpcliError
-from spcli.formats.dumps import Stored
-from spcli.tensor import AXIS_NAMES, INT32_MAX, Array
+from spcli.io.tensors.dumps import Stored
 
 _SAMPLED_SITES = 400
 _LEAST_OVERLAP = 0.75  # So that some missing sites do not hide a layout.

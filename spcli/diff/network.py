@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from spcli.config.blocks import INPUT
+from spcli.data.precision import Precision, coarsest
+from spcli.data.tensor import SparseTensor, trusted_tensor
 from spcli.diff.judge import Finding, Reconciled, Standard, drift, judge, reconcile
 from spcli.diff.layout import Layout, declared_rows
 from spcli.diff.rows import Rows
 from spcli.diff.segments import Lab, Segment
-from spcli.engine import Program
 from spcli.errors import DeviceError, SpcliError, located
-from spcli.formats.dumps import Entry
-from spcli.model.blocks import INPUT
-from spcli.rounding import coarsest
-from spcli.tensor import SparseTensor
+from spcli.graph.engine import Program
+from spcli.io.tensors.dumps import Entry
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class NetworkDiff:
         inputs: dict[str, SparseTensor],
         a: SparseTensor,
         b: SparseTensor,
-        precision: str,
+        precision: Precision,
     ) -> Finding:
         lab = Lab(segment, self._program.weights, inputs, self._lab_backend)
         theirs = Reconciled(Rows.of(b), {}, Layout(), Rows.of(b))
@@ -123,7 +123,7 @@ class NetworkDiff:
         tensor: SparseTensor,
         entries: Mapping[str, Mapping[str, Entry]],
         declared: Layout,
-        precision: str,
+        precision: Precision,
     ) -> list[Finding]:
         """`entries` has, for each layer, what the dump holds of it under any of its names."""
         graph = self._program.graph
@@ -154,7 +154,7 @@ class NetworkDiff:
                     self._program.precisions[node.name]
                     for node in (segment.nodes if segment else ())
                 )
-                standard = Standard(coarsest(precision, "fp32", *ours), lab, whole)
+                standard = Standard(coarsest(precision, Precision.FP32, *ours), lab, whole)
                 finding = judge(name, expected, theirs, standard)
                 if finding.differs and departed.intersection(inputs):
                     # Their saved input is wrong, but perhaps not the one that they computed from.
@@ -209,4 +209,4 @@ def _as_input(theirs: Rows, ours: SparseTensor) -> SparseTensor:
     with np.errstate(over="ignore"):
         values = np.ascontiguousarray(theirs.values, np.float32)
     coords = np.ascontiguousarray(coords, np.int32)
-    return SparseTensor._trusted(coords, values, ours.shape, ours.stride, ours.offset)
+    return trusted_tensor(coords, values, ours.shape, ours.stride, ours.offset)

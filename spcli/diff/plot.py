@@ -8,10 +8,10 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from spcli.data.tensor import Array
 from spcli.diff.comparison import Comparison
 from spcli.diff.judge import Finding
-from spcli.formats.files import atomic_write
-from spcli.tensor import Array
+from spcli.io.files import atomic_write
 
 _COLORS = {
     "identical": "#999999",

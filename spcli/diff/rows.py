@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from spcli.tensor import Array, SparseTensor
+from spcli.data.tensor import Array, SparseTensor
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from spcli.backends.cpu import CpuBackend, instruction_sets
-from spcli.engine import Program
-from spcli.model import schema
-from spcli.model.graph import Graph, Node
-from spcli.rounding import FP16_SMALLEST_NORMAL, UNIT, round_to
-from spcli.tensor import Array, SparseTensor
+from spcli.config import schema
+from spcli.data.precision import Precision
+from spcli.data.tensor import Array, SparseTensor, trusted_tensor
+from spcli.graph.binding import Graph, Node
+from spcli.graph.engine import Program
 
 Tensors = Mapping[str, SparseTensor]
 
@@ -70,8 +70,8 @@ class Segment:
 class _RoundingBackend(CpuBackend):
     bf16_unit = None
 
-    def _rounded(self, values: Array, precision: str) -> Array:
-        return round_to(values, precision)
+    def _rounded(self, values: Array, precision: Precision) -> Array:
+        return precision.round(values)
 
 
 class Lab:
@@ -94,24 +94,24 @@ class Lab:
         self,
         weights: Mapping[str, Array] | None = None,
         inputs: Tensors | None = None,
-        operands: str = "fp32",
+        operands: Precision = Precision.FP32,
     ) -> SparseTensor:
         program = self._program(weights or {}, operands)
         return program.rerun(self.segment.nodes, {**self.inputs, **(inputs or {})})
 
-    def run_storing(self, precision: str, parameters: str) -> SparseTensor:
+    def run_storing(self, precision: Precision, parameters: Precision) -> SparseTensor:
         """As a network in half precision runs: every tensor on the way is rounded."""
-        weights = {key: round_to(values, parameters) for key, values in self.weights.items()}
+        weights = {key: parameters.round(values) for key, values in self.weights.items()}
         program, tensors = self._program(weights, precision), dict(self.inputs)
         for node in self.segment.nodes:
             read = filter(None, (*node.sources, node.sites_of))
             rounded = {
-                n: with_values(tensors[n], round_to(tensors[n].features, precision)) for n in read
+                n: with_values(tensors[n], precision.round(tensors[n].features)) for n in read
             }
             tensors[node.name] = program.rerun([node], rounded)
         return tensors[self.segment.last.name]
 
-    def _program(self, weights: Mapping[str, Array], operands: str) -> Program:
+    def _program(self, weights: Mapping[str, Array], operands: Precision) -> Program:
         precisions = dict.fromkeys(self._graph.nodes, operands)
         return Program(self._graph, {**self.weights, **weights}, self._backend, precisions)
 
@@ -123,22 +123,22 @@ class Lab:
                 weights[key] = -np.abs(values) if key.endswith("mean") else values
         return weights
 
-    def bound(self, precision: str) -> SparseTensor:
+    def bound(self, precision: Precision) -> SparseTensor:
         """How far each value may be off, for a segment that is one chain.
 
         The same layers on absolute values give S. A chain of n terms is within n * 2^-24 * S.
         """
         nodes, last = self.segment.nodes, self.segment.last
-        floor = np.float32(FP16_SMALLEST_NORMAL if precision == "fp16" else 0)
+        floor = np.float32(Precision.FP16.smallest_normal if precision == Precision.FP16 else 0)
         inputs = {n: with_values(t, magnitude(t.features) + floor) for n, t in self.inputs.items()}
         summing = nodes[:-1] if _squashes(last) else nodes
-        program = self._program(self.absolute_weights(float(floor)), "fp32")
+        program = self._program(self.absolute_weights(float(floor)), Precision.FP32)
         sizes = program.rerun(summing, inputs) if summing else inputs[last.sources[0]]
 
         terms = 2 + sum(map(_terms, summing))  # Two for the other side's own rounding.
-        relative = terms * UNIT["fp32"]
-        if precision != "fp32":  # Both operands, the sum, and each tensor that is stored.
-            relative += (3 + len(nodes)) * UNIT[precision]
+        relative = terms * Precision.FP32.unit
+        if precision != Precision.FP32:  # Both operands, the sum, and each tensor that is stored.
+            relative += (3 + len(nodes)) * precision.unit
         relative *= math.prod(max(1, abs(getattr(node.layer, "slope", 1))) for node in nodes)
         error = relative * (magnitude(sizes.features).astype(np.float64) + floor)
         error += terms * 2.0**-126
@@ -151,7 +151,7 @@ class Lab:
 
 
 def with_values(tensor: SparseTensor, values: Array) -> SparseTensor:
-    return SparseTensor._trusted(tensor.coords, values, tensor.shape, tensor.stride, tensor.offset)
+    return trusted_tensor(tensor.coords, values, tensor.shape, tensor.stride, tensor.offset)
 
 
 def magnitude(values: Array) -> Array:
@@ -180,8 +180,10 @@ def _terms(node: Node) -> int:
     return 0
 
 
-def _through_exp(node: Node, error: Array, result: Array, precision: str) -> Array:
-    own = (_EXP_TERMS + result.shape[1]) * UNIT["fp32"] + (precision != "fp32") * UNIT[precision]
+def _through_exp(node: Node, error: Array, result: Array, precision: Precision) -> Array:
+    own = (_EXP_TERMS + result.shape[1]) * Precision.FP32.unit + (
+        precision != Precision.FP32
+    ) * precision.unit
     if isinstance(node.layer, schema.Sigmoid):
         moved = np.minimum(error / 4, result * np.expm1(np.minimum(error, 100)) + (error > 10))
     else:

@@ -9,24 +9,25 @@ from typing import Any
 import numpy as np
 import yaml
 
-from spcli.api import Model
+from spcli.config import schema
+from spcli.config.blocks import INPUT
+from spcli.config.config import FORMAT_VERSION, config_from_text
+from spcli.data.geometry import TensorSpec
+from spcli.data.precision import Precision
+from spcli.data.tensor import Array, SparseTensor, trusted_tensor
 from spcli.diff.judge import Finding
 from spcli.diff.layout import Layout
 from spcli.diff.network import Departure, NetworkDiff
 from spcli.diff.rows import Rows
 from spcli.diff.segments import Segment
 from spcli.diff.sides import Declared, is_runnable, open_other
-from spcli.engine import Program
-from spcli.formats.arrays import write_npz
-from spcli.formats.dumps import Entry
-from spcli.formats.files import atomic_write
-from spcli.formats.weights import write_weights
-from spcli.model import schema
-from spcli.model.blocks import INPUT
-from spcli.model.config import FORMAT_VERSION, config_from_text
-from spcli.model.geometry import TensorSpec
-from spcli.model.graph import Graph, build_graph
-from spcli.tensor import Array, SparseTensor
+from spcli.graph.binding import Graph, build_graph
+from spcli.graph.engine import Program
+from spcli.io.arrays import write_npz
+from spcli.io.files import atomic_write
+from spcli.io.tensors.dumps import Entry
+from spcli.io.weights.files import write_weights
+from spcli.model.compiled import CompiledModel
 
 CONFIG, WEIGHTS, SITES, THEIRS = "config.yaml", "weights.safetensors", "input.npz", "theirs.npz"
 FILES = (CONFIG, WEIGHTS, SITES, THEIRS, "README.md")
@@ -58,9 +59,13 @@ class Case:
 
 
 def shrink(
-    model: Model, tensor: SparseTensor, departure: Departure, against: str, declared: Declared
+    model: CompiledModel,
+    tensor: SparseTensor,
+    departure: Departure,
+    against: str,
+    declared: Declared,
 ) -> Case:
-    tensor, whole = model._prepare(tensor)
+    tensor, whole = model.prepare(tensor)
     segment = _with_one_input(whole.graph, departure.segment)
     (start,) = segment.inputs
     given = departure.inputs.get(start)
@@ -68,7 +73,7 @@ def shrink(
     config, weights = _network(model, whole, segment, given, declared.precision or against)
     parsed = config_from_text(json.dumps(config), CONFIG)
     graph = build_graph(parsed, TensorSpec.of_input(given.channels, given.axes, given.shape))
-    program = Program(graph, weights, model._device, model._precision)
+    program = Program(graph, weights, model.device, model.precision)
     finding, name = departure.finding, segment.last.name
     site = np.array(
         [finding.worst[0].site] if finding.worst else departure.theirs.coords[:1], np.int32
@@ -76,7 +81,7 @@ def shrink(
 
     def part(rows: Array) -> SparseTensor:
         rows = np.sort(rows)
-        return SparseTensor._trusted(given.coords[rows], given.features[rows], given.shape)
+        return trusted_tensor(given.coords[rows], given.features[rows], given.shape)
 
     theirs = None
     if is_runnable(against):
@@ -96,7 +101,7 @@ def shrink(
             return result.values[[row for row in result.find(site) if row >= 0]].tobytes()
 
         def judged(rows: Array) -> Finding:
-            entries, precision = {name: {name: entry}}, declared.precision or "fp32"
+            entries, precision = {name: {name: entry}}, declared.precision or Precision.FP32
             return NetworkDiff(program, 1).against_dump(part(rows), entries, Layout(), precision)[0]
 
         everything = np.arange(len(given))
@@ -127,7 +132,11 @@ def _with_one_input(graph: Graph, segment: Segment) -> Segment:
 
 
 def _network(
-    model: Model, whole: Program, segment: Segment, given: SparseTensor, their_precision: str
+    model: CompiledModel,
+    whole: Program,
+    segment: Segment,
+    given: SparseTensor,
+    their_precision: str,
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     names, first = {node.name for node in segment.nodes}, INPUT
     layers: list[dict[str, Any]] = []
@@ -136,16 +145,16 @@ def _network(
         for node in segment.nodes
         for key in node.parameters
     }
-    narrow = {model._precision, their_precision} & {"fp16", "bf16"}
-    rounds = whole.graph.precisions("fp16")
-    if narrow and any(rounds[node.name] != "fp32" for node in segment.weighted):
+    narrow = {model.precision, their_precision} & {Precision.FP16, Precision.BF16}
+    rounds = whole.graph.precisions(Precision.FP16)
+    if narrow and any(rounds[node.name] != Precision.FP32 for node in segment.weighted):
         # A network's first layer stays in fp32, so the one at fault must not be first.
         first = "copy of input"
         layers.append(
             {"name": first, "op": schema.Linear.__struct_config__.tag, "out": given.channels}
         )
         weights[f"{first}.weight"] = np.eye(given.channels, dtype=np.float32)
-    for layer in model._config.resolved()["layers"]:
+    for layer in model.config.resolved()["layers"]:
         if layer["name"] in names:
             sources = [source if source in names else first for source in layer["from"]]
             stated = {key: value for key, value in layer.items() if value is not None}

@@ -6,21 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from spcli.api import Model
 from spcli.backends.devices import gpu_devices, open_device
-from spcli.backends.protocol import PRECISIONS
+from spcli.config import schema
+from spcli.config.blocks import INPUT
+from spcli.config.config import ALL
+from spcli.data.precision import DEVICE_PRECISIONS, NAMED_PRECISIONS, Precision, coarsest
+from spcli.data.tensor import SparseTensor
 from spcli.diff.comparison import Comparison, lacking
 from spcli.diff.layout import Layout
 from spcli.diff.network import Departure, NetworkDiff, Other
-from spcli.engine import Program
 from spcli.errors import SpcliError, listing, suggest
-from spcli.formats.dumps import UNNAMED, Dump, Entry, open_dump, renamed, split_pair
-from spcli.model import schema
-from spcli.model.blocks import INPUT
-from spcli.model.config import ALL
-from spcli.model.weights import weights_hash
-from spcli.rounding import UNIT, coarsest
-from spcli.tensor import SparseTensor
+from spcli.graph.engine import Program
+from spcli.graph.weights import weights_hash
+from spcli.io.tensors.dumps import UNNAMED, Dump, Entry, open_dump, renamed, split_pair
+from spcli.model.compiled import CompiledModel
 
 _RUNNABLE = re.compile(r"(dense|spconv)(:.*)?|(cpu|cuda)(:[^.]*)?|fp32|fp16|bf16")
 
@@ -30,16 +29,16 @@ class Declared:
     """What the user says of the other side."""
 
     layout: Layout = field(default_factory=Layout)
-    precision: str | None = None
+    precision: Precision | None = None
     names: Mapping[str, str] = field(default_factory=dict)  # From theirs to ours.
 
-    def precision_of(self, entry: Entry) -> str:
+    def precision_of(self, entry: Entry) -> Precision:
         stated = self.precision or entry.meta.get("precision")
-        return stated if isinstance(stated, str) and stated in UNIT else "fp32"
+        return Precision(stated) if stated in NAMED_PRECISIONS else Precision.FP32
 
 
-def default_side(model: Model) -> str:
-    if model.device.startswith("cuda"):
+def default_side(model: CompiledModel) -> str:
+    if model.device.name.startswith("cuda"):
         return "cpu"
     return "cuda" if gpu_devices() else "dense"
 
@@ -48,40 +47,46 @@ def is_runnable(against: str) -> bool:
     return _RUNNABLE.fullmatch(against) is not None
 
 
-def open_other(against: str, model: Model, ours: Program, precision: str | None) -> Other:
-    graph, threads = ours.graph, model._device.threads
+def open_other(
+    against: str, model: CompiledModel, ours: Program, precision: Precision | None
+) -> Other:
+    graph, threads = ours.graph, model.device.threads
     declared = {
-        name: precision if precision and isinstance(node.layer, schema.Weighted) else "fp32"
+        name: precision if precision and isinstance(node.layer, schema.Weighted) else Precision.FP32
         for name, node in graph.nodes.items()
     }
     if against.startswith("dense"):
         operands = against.partition(":")[2] or None
-        if operands is not None and operands not in UNIT:
-            raise SpcliError(f"--against {against}: no such type", suggest(operands, UNIT, "types"))
+        if operands is not None and operands not in NAMED_PRECISIONS:
+            raise SpcliError(
+                f"--against {against}: no such type", suggest(operands, NAMED_PRECISIONS, "types")
+            )
         import torch
 
-        from spcli.backends.dense import DenseBackend
+        from spcli.reference.dense import DenseBackend
 
         torch.set_num_threads(threads)
-        backend = DenseBackend(operands or precision)
+        backend = DenseBackend(Precision(operands) if operands else precision)
         return Other(Program(graph, ours.weights, backend, declared), is_oracle=True)
     if against.startswith("spconv"):
         import torch
 
-        from spcli.backends.spconv import SpconvBackend
+        from spcli.reference.spconv import SpconvBackend
 
-        if precision not in (None, "fp32", "tf32"):
+        if precision not in (None, Precision.FP32, Precision.TF32):
             raise SpcliError(f"spconv is run in float32 here, not in {precision}")
         torch.set_num_threads(threads)
         library = SpconvBackend(against.partition(":")[2])
         return Other(Program(graph, ours.weights, library, declared))
-    if against in PRECISIONS:
+    if against in DEVICE_PRECISIONS:
         if precision not in (None, against):
             raise SpcliError(f"--against {against} contradicts --their-precision {precision}")
-        against, precision = model.device, against
-    if precision not in (None, *PRECISIONS):
+        against, precision = model.device.name, Precision(against)
+    if precision not in (None, *DEVICE_PRECISIONS):
         raise SpcliError(f"{against} never computes in {precision}", "Try --against dense:tf32.")
-    return Other(Program(graph, ours.weights, open_device(against, threads), precision or "fp32"))
+    return Other(
+        Program(graph, ours.weights, open_device(against, threads), precision or Precision.FP32)
+    )
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,7 @@ class Diffed:
 
 
 def diff_model(
-    model: Model,
+    model: CompiledModel,
     tensor: SparseTensor,
     against: str,
     declared: Declared,
@@ -101,30 +106,32 @@ def diff_model(
     grad: bool = False,
 ) -> Diffed:
     """`progress` is told how many tensors there are, and returns what to call after each."""
-    config = model._config
+    config = model.config
     config.select([*taps, *declared.names.values()])
-    tensor, program = model._prepare(tensor)
+    tensor, program = model.prepare(tensor)
     taps = [] if ALL in taps else taps
     if is_runnable(against):
         if declared.layout != Layout() or declared.names:
             raise SpcliError(f"--map and the layout options describe a file, and {against} is none")
         other = open_other(against, model, program, declared.precision)
-        narrow = not other.is_oracle and {"fp16", "bf16"} & {*other.program.precisions.values()}
-        if grad and (narrow or model._precision != "fp32"):
+        narrow = not other.is_oracle and {Precision.FP16, Precision.BF16} & {
+            *other.program.precisions.values()
+        }
+        if grad and (narrow or model.precision != Precision.FP32):
             raise SpcliError("gradients are computed in fp32 only", "Leave out the precision.")
         layers = {config.results[name] for name in taps} - {INPUT} or set(program.graph.nodes)
         if not layers:
             raise SpcliError(f"{config.source} has no layers to compare")
-        diff = NetworkDiff(program, model._device.threads, progress(len(layers)))
+        diff = NetworkDiff(program, model.device.threads, progress(len(layers)))
         comparison = Comparison(diff.against_backend(tensor, other, layers, grad))
         comparison.refuse_if_vacuous()
         label = other.program.backend.name
         if not other.is_oracle:
-            label += f", {coarsest('fp32', *other.program.precisions.values())}"
+            label += f", {coarsest(*other.program.precisions.values())}"
         return Diffed(comparison, diff.departure, label)
 
     if not split_pair(against) and not Path(against).exists():
-        sides = ["dense", "dense:tf32", "spconv", "cpu", "cuda", *PRECISIONS]
+        sides = ["dense", "dense:tf32", "spconv", "cpu", "cuda", *DEVICE_PRECISIONS]
         raise SpcliError(
             f"--against {against}: there is no such file or device",
             suggest(against, sides, "choices besides a file"),
@@ -145,10 +152,10 @@ def diff_model(
     entries: dict[str, dict[str, Entry]] = defaultdict(dict)
     for name in matched:
         entries[config.results[name]][name] = dump[name]
-    diff = NetworkDiff(program, model._device.threads, progress(len(matched)))
+    diff = NetworkDiff(program, model.device.threads, progress(len(matched)))
     precision = declared.precision_of(first)
     if config.own_weights and not (declared.precision or first.meta):
-        precision = "fp16"
+        precision = Precision.FP16
         comparison.notes.append("B is taken to be fp16, as libspconv is.")
     comparison.findings = diff.against_dump(tensor, entries, declared.layout, precision)
     comparison.refuse_if_vacuous()
@@ -182,12 +189,12 @@ def _named(dump: Dump, outputs: Sequence[str], taps: Sequence[str], source: str)
     return {names[0]: dump[UNNAMED]}
 
 
-def _check_weights(model: Model, program: Program, entry: Entry, source: str) -> list[str]:
+def _check_weights(model: CompiledModel, program: Program, entry: Entry, source: str) -> list[str]:
     theirs = entry.meta.get("weights")
     theirs = theirs if isinstance(theirs, dict) else {}
     if not program.weights or theirs.get("sha256") == weights_hash(program.weights):
         return []
-    if model.seeded and theirs.get("seed") is None:
+    if model.network.seeded and theirs.get("seed") is None:
         raise SpcliError(
             f"the weights here are seeded, and {source} was made with others, "
             "so the comparison would mean nothing",

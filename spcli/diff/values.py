@@ -5,11 +5,16 @@ from functools import cached_property
 
 import numpy as np
 
-from spcli.rounding import UNIT
-from spcli.tensor import Array
+from spcli.data.precision import Precision
+from spcli.data.tensor import Array
 
 # End to end there is no bound, and a value may be off by this share of its tensor's largest.
-END_TO_END = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
+END_TO_END = {
+    Precision.FP32: 1e-4,
+    Precision.TF32: 1e-2,
+    Precision.FP16: 1e-2,
+    Precision.BF16: 8e-2,
+}
 
 _OUTLIER = 16  # Times the error of a row that is worse than nine in ten.
 _FEWEST_VALUES_TO_JUDGE = 32
@@ -66,19 +71,19 @@ class Difference:
         sides = (finite_part(side) for side in (self.expected, self.found))
         return min(max(float(s.max(initial=0)), -float(s.min(initial=0))) for s in sides)
 
-    def end_to_end_tolerance(self, precision: str) -> float:
+    def end_to_end_tolerance(self, precision: Precision) -> float:
         return END_TO_END[precision] * self.largest + 2.0**-126
 
     def within(self, tolerance: Tolerance) -> bool:
         return bool((self.error <= tolerance).all())
 
-    def has_outliers(self, precision: str = "fp32") -> bool:
+    def has_outliers(self, precision: Precision = Precision.FP32) -> bool:
         """Rounding touches all rows alike. A lost update makes one stand out."""
         sizes = _row_norms(finite_part(self.expected))
         if (live := sizes > 0).sum() < 2:
             return False
         errors = _row_norms(self.finite_error) / (sizes + np.sqrt(np.mean(sizes[live] ** 2)))
-        usual = max(np.quantile(errors[live], 0.9, method="lower"), UNIT[precision])
+        usual = max(np.quantile(errors[live], 0.9, method="lower"), precision.unit)
         return bool(errors.max() > _OUTLIER * usual)
 
     def is_noise(self) -> bool:

@@ -66,7 +66,7 @@ class _Plugin(distributed.WorkerPlugin):  # type: ignore[misc]
         tasks = worker.state.nthreads
         recipe: Recipe = pickle.loads(self._packed)  # From the job's own client.
         device = self._claim_gpu() if device == "cuda" else device
-        recipe.model._move_to(open_device(device, threads or (1 if tasks > 1 else None)))
+        recipe.model.move_to(open_device(device, threads or (1 if tasks > 1 else None)))
         # Dask pauses a worker at 80% of its limit.
         limit = 0.7 * (worker.memory_manager.memory_limit or available_memory() / self._sharers)
         asked = recipe.limits.max_memory

@@ -4,24 +4,24 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from spcli.api import Model
-from spcli.engine import StepReport
+from spcli.graph.engine import StepReport
 from spcli.jobs.inputs import Input
-from spcli.model.grid import Grid
-from spcli.voxelize import rescaled_colors
+from spcli.model.compiled import CompiledModel
+from spcli.preprocess.grid import Grid
+from spcli.preprocess.voxelize import rescaled_colors
 
 Report = dict[str, Any]
 
 
-def model_facts(model: Model) -> dict[str, Any]:
-    path = model._weights_path
+def model_facts(model: CompiledModel) -> dict[str, Any]:
+    path = model.network.weights_path
     return {
-        "device": model.device,
-        "precision": model._precision,
+        "device": model.device.name,
+        "precision": model.precision,
         "weights": {
             "path": path and str(path),
-            "seed": model._seed if model.seeded else None,
-            **(model._reading.facts() if model._reading else {}),
+            "seed": model.network.seed if model.network.seeded else None,
+            **(model.reading.facts() if model.reading else {}),
         },
     }
 
@@ -36,13 +36,13 @@ def input_report(given: Input, grid: Grid | None) -> Report:
         "point_counts": asdict(voxels.counts),
         "voxel_size": voxels.size,
         "grid_origin": voxels.origin,
-        "adjustments": asdict(cloud._adjustments),
+        "adjustments": asdict(cloud.details.adjustments),
         "units": cloud.units and str(cloud.units),
     }
     if rescaled_colors(cloud, grid):
         report["colors"] = {
             "file_scale": cloud.color_scale,
-            "inferred": cloud._color_scale_inferred,
+            "inferred": cloud.details.color_scale_inferred,
             "config_scale": grid.settings.color_scale,
         }
     return report

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from spcli.errors import SpcliError, warn
-from spcli.formats.files import PARTIAL_NAME, writing
+from spcli.io.files import PARTIAL_NAME, writing
 
 _LOCK = ".spcli.lock"
 _SCRATCH = re.compile(r"\.spcli-\w{8}\.tiles")

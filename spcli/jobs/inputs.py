@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from spcli import __version__
-from spcli.adjust import adjust_cloud
-from spcli.cloud import PointCloud
+from spcli.data.cloud import PointCloud
+from spcli.data.tensor import Array, SparseTensor
 from spcli.errors import SpcliError, located
-from spcli.formats import clouds
-from spcli.formats.arrays import Archive
-from spcli.formats.dumps import UNNAMED, open_dump
-from spcli.formats.numpy_clouds import holds_tensors
-from spcli.formats.random_tensor import random_tensor
-from spcli.formats.results import read_tensor_input
-from spcli.jobs.sources import Source, Sources, find_sources
-from spcli.tensor import Array, SparseTensor
-from spcli.voxelize import Voxels
+from spcli.io.arrays import Archive
+from spcli.io.clouds import readers
+from spcli.io.clouds.numpy_files import holds_tensors
+from spcli.io.sources import Source, Sources, find_sources
+from spcli.io.tensors.dumps import UNNAMED, open_dump
+from spcli.io.tensors.random_tensor import random_tensor
+from spcli.io.tensors.results import read_tensor_input
+from spcli.preprocess.adjust import adjust_cloud
+from spcli.preprocess.voxelize import Voxels
 
 # What a results file keeps of the voxelized file that it was run from.
 _INHERITED = ("grid_origin", "voxel_size", "points", "adjustments", "units")
@@ -61,7 +61,7 @@ class CloudReader:
     def read_as_it_is(self, source: Source) -> PointCloud:
         if source.path is None or source.partner is not None:
             raise SpcliError(f"{source.name} is a sparse tensor, not a cloud of points")
-        return clouds.read_cloud(
+        return readers.read_cloud(
             source.name,
             self.names,
             self.dtype,
@@ -72,7 +72,7 @@ class CloudReader:
         )
 
     def read_in_parts(self, source: Source, at_once: int) -> Iterator[PointCloud]:
-        return clouds.read_las_in_parts(source.name, at_once, self.units)
+        return readers.read_las_in_parts(source.name, at_once, self.units)
 
     def adjust(self, cloud: PointCloud, centre: Sequence[float] | None = None) -> PointCloud:
         return adjust_cloud(
@@ -114,7 +114,7 @@ class Input:
             "grid_origin": self.voxels.origin,
             "voxel_size": self.voxels.size,
             "points": asdict(self.voxels.counts),
-            "adjustments": asdict(self.cloud._adjustments),
+            "adjustments": asdict(self.cloud.details.adjustments),
             "units": self.cloud.units and asdict(self.cloud.units),
         }
 
@@ -123,7 +123,7 @@ def is_tensor_file(source: Source) -> bool:
     if source.path is None or source.partner is not None:
         return False
     with located(source.name):
-        if clouds.detect_format(source.path, stated_raw=True) is not clouds.NPZ:
+        if readers.detect_format(source.path, stated_raw=True) is not readers.NPZ:
             return False
         with Archive(source.path) as archive:
             return holds_tensors(archive)

@@ -6,15 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from spcli.errors import located
-from spcli.jobs import tiled, whole
+from spcli.io.sources import MANIFEST_NAME, Sources
+from spcli.jobs import whole
 from spcli.jobs.facts import Report
 from spcli.jobs.folders import locked, remove_dead_scratch, remove_partial_files
-from spcli.jobs.large import Tiler
 from spcli.jobs.ledger import Item, Ledger, Watcher, done_before, hashes
-from spcli.jobs.manifest import NAME, Manifest
+from spcli.jobs.manifest import Manifest
 from spcli.jobs.overlap import Overlap
 from spcli.jobs.recipe import Recipe
-from spcli.jobs.sources import Sources
+from spcli.jobs.tiling import tiled
+from spcli.jobs.tiling.large import Tiler
 from spcli.jobs.workers import Placement, ThisProcess, Workers, call
 
 
@@ -28,7 +29,7 @@ def run_job(
     items = [Item(i, *pair) for i, pair in enumerate(zip(sources.items, targets, strict=True))]
     limits = recipe.limits
     if limits.tile or limits.mosaic:
-        with located(recipe.model._config.source):
+        with located(recipe.model.config.source):
             tiled.check_tileable(recipe, targets[0])
     with ExitStack() as stack:
         workers: Workers
@@ -64,7 +65,7 @@ def run_job(
 def _keeping(folder: Path, targets: list[Path]) -> Iterator[Manifest]:
     with locked(folder):
         manifest = Manifest(folder)
-        remove_partial_files([*targets, folder / NAME])
+        remove_partial_files([*targets, folder / MANIFEST_NAME])
         for home in {target.parent for target in targets}:
             remove_dead_scratch(home)
         yield manifest

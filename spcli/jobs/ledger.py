@@ -11,11 +11,11 @@ from typing import Any, Protocol
 
 from spcli import __version__
 from spcli.errors import FatalError, SpcliError, located
-from spcli.formats.files import file_hash
+from spcli.io.files import file_hash
+from spcli.io.sources import Source
 from spcli.jobs.facts import Report
 from spcli.jobs.manifest import Entry, Manifest
 from spcli.jobs.recipe import Recipe
-from spcli.jobs.sources import Source
 
 _COUNTS = ("points", "point_counts", "voxels")
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from spcli.errors import SpcliError, located
-from spcli.formats.files import atomic_write, file_size, writing
+from spcli.io.files import atomic_write, file_size, writing
+from spcli.io.sources import MANIFEST_NAME
 
-NAME = "manifest.jsonl"
 FORMAT_VERSION = 1
 _START = b'{"format_version"'
 _LONGEST_LINE = 1 << 20
@@ -21,7 +21,7 @@ class Manifest:
     """Of several lines for one output, the last counts."""
 
     def __init__(self, folder: Path) -> None:
-        self._path, self._turn = folder / NAME, threading.Lock()
+        self._path, self._turn = folder / MANIFEST_NAME, threading.Lock()
         self.entries: dict[str, Entry] = {}
         with located(self._path):
             if self._path.exists() and file_size(self._path):

@@ -6,15 +6,15 @@ from collections.abc import Collection
 
 import numpy as np
 
-from spcli.engine import Program
+from spcli.config import schema
+from spcli.config.blocks import INPUT
+from spcli.data.tensor import SparseTensor
 from spcli.errors import SpcliError
-from spcli.formats import clouds
-from spcli.jobs.sources import Source
+from spcli.graph.binding import Node
+from spcli.graph.engine import Program
+from spcli.io.clouds import readers
+from spcli.io.sources import Source
 from spcli.machine import available_memory, resident_memory
-from spcli.model import schema
-from spcli.model.blocks import INPUT
-from spcli.model.graph import Node
-from spcli.tensor import SparseTensor
 
 # For one point beside its fields: features, the voxelizer's lists, and the results put on it.
 WORKING_BYTES = 200
@@ -50,7 +50,7 @@ def working_memory(limit: int | None) -> int:
 def is_las(source: Source) -> bool:
     if source.path is None or source.partner is not None:
         return False
-    return clouds.detect_format(source.path, stated_raw=True) is clouds.LAS
+    return readers.detect_format(source.path, stated_raw=True) is readers.LAS
 
 
 def reading_bytes(source: Source) -> int:
@@ -58,7 +58,7 @@ def reading_bytes(source: Source) -> int:
     if source.path is None or source.frame is not None:
         return 0
     if is_las(source):
-        from spcli.formats import las
+        from spcli.io.clouds import las
 
         points, record = las.extent(source.path)
         return points * (3 * record + 70)

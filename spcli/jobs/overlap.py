@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 from spcli.backends.devices import open_device
-from spcli.cloud import PointCloud
+from spcli.data.cloud import PointCloud
 from spcli.errors import located
 from spcli.jobs import memory, whole
 from spcli.jobs.facts import Report
@@ -25,7 +25,7 @@ class Overlap:
 
     def __init__(self, recipe: Recipe, ledger: Ledger, items: Sequence[Item]) -> None:
         self._recipe, self._each, self._items = recipe, ledger.each, items
-        threads = recipe.model._device.threads if recipe.model.device.startswith("cpu") else 1
+        threads = recipe.model.device.threads if recipe.model.device.name.startswith("cpu") else 1
         most = min(len(items) // _FILES_OF_A_LANE, recipe.memory // _MEMORY_OF_A_LANE)
         self._lanes = threads if threads <= most else 1
         self._computing, self._stopped = threading.Semaphore(self._lanes), threading.Event()
@@ -49,12 +49,12 @@ class Overlap:
 
     @contextmanager
     def _one_thread_each(self) -> Iterator[None]:
-        model, device = self._recipe.model, self._recipe.model._device
+        model, device = self._recipe.model, self._recipe.model.device
         if self._lanes > 1:
-            model._move_to(open_device(device.name, 1))
+            model.move_to(open_device(device.name, 1))
         yield
         if self._lanes > 1:
-            model._move_to(device)
+            model.move_to(device)
 
     def _read(self, item: Item) -> Report | None:
         with located(item.source.name):

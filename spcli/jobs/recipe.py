@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 
 from spcli import __version__
-from spcli.api import Model
-from spcli.engine import Program
 from spcli.errors import SpcliError
-from spcli.formats.files import file_hash
-from spcli.formats.results import INPUT
+from spcli.graph.engine import Program
+from spcli.graph.weights import weights_hash
+from spcli.io.files import file_hash
+from spcli.io.sources import Source
+from spcli.io.tensors.results import INPUT
 from spcli.jobs.facts import model_facts
 from spcli.jobs.inputs import CloudReader, Input
-from spcli.jobs.labelling import Labelling
 from spcli.jobs.memory import working_memory
-from spcli.jobs.sources import Source
-from spcli.model.weights import weights_hash
+from spcli.model.compiled import CompiledModel
+from spcli.outputs.labels import Labelling
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Limits:
 
 @dataclass
 class Recipe:
-    model: Model
+    model: CompiledModel
     reader: CloudReader
     limits: Limits = field(default_factory=Limits)
     taps: Sequence[str] = ()
@@ -50,7 +50,7 @@ class Recipe:
 
     def tensors(self, target: Path | None, has_points: bool = True) -> list[str]:
         """The names of those that are written."""
-        config = self.model._config
+        config = self.model.config
         if is_cloud(target):
             return self.labelling.tensors if self.labelling else [INPUT]
         # The point-to-voxel map refers to the rows of `input`, so the two are stored together.
@@ -77,24 +77,24 @@ class Recipe:
         return ":".join(map(self._hash_of, files)) or None
 
     def meta(self, given: Input, program: Program) -> dict[str, Any]:
-        config, source = self.model._config, given.source
+        config, source = self.model.config, given.source
         meta = given.meta(self.digest([source.path, source.partner]))
         if self.labelling is None:
             used = {key: config.resolved()[key] for key in ("version", "voxelize")}
-            return meta | {"device": self.model.device, "config": used, "layers": []}
+            return meta | {"device": self.model.device.name, "config": used, "layers": []}
         meta |= model_facts(self.model)
         meta["weights"]["sha256"] = self._weights_hash(program)
         return meta | {"config": config.resolved(), "layers": [la.name for la in config.layers]}
 
     def settings_hash(self, device: str) -> str:
         """Of all that can change a result. Tiles and threads cannot, nor can devices in fp32."""
-        model, stored = self.model, self.model._stored
+        model, stored = self.model, self.model.network.stored
         settings: Mapping[str, Any] = {
             "version": __version__,
-            "config": model._config.resolved(),
-            "checkpoint": repr(model._config.checkpoint),
-            "weights": model._seed if stored is None else file_hash(Path(stored.source)),
-            "precision": (model._precision, model._precision != "fp32" and device[:3]),
+            "config": model.config.resolved(),
+            "checkpoint": repr(model.config.checkpoint),
+            "weights": model.network.seed if stored is None else file_hash(Path(stored.source)),
+            "precision": (model.precision, model.precision != "fp32" and device[:3]),
             "reader": asdict(self.reader),
             "taps": self.tensors(None),
             "labelling": self.labelling and (self.labelling.channels, self.labelling.label_field),

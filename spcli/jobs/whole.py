@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from spcli.cloud import PointCloud
+from spcli.data.cloud import PointCloud
 from spcli.errors import SpcliError, located
-from spcli.formats.results import Results, write_results
-from spcli.formats.writers import write_cloud
+from spcli.io.clouds.writers import write_cloud
+from spcli.io.sources import Source
+from spcli.io.tensors.results import Results, write_results
 from spcli.jobs import memory
 from spcli.jobs.facts import Report, input_report, layer_reports
 from spcli.jobs.inputs import Input, holds_points, read_input, voxelized
-from spcli.jobs.labelling import first_in_voxel
 from spcli.jobs.recipe import Recipe, is_cloud
-from spcli.jobs.sources import Source
+from spcli.outputs.labels import first_in_voxel
 
 
 class TooLarge(SpcliError):
@@ -50,21 +50,21 @@ def compute(
     with located(source.name):
         if is_cloud(target) and given.original is None:
             raise SpcliError(f"it is a tensor, with no points to write to {target}")
-        tensor, program = model._prepare(given.tensor)
-        layers = {model._config.results[name] for name in model._config.select(names)}
+        tensor, program = model.prepare(given.tensor)
+        layers = {model.config.results[name] for name in model.config.select(names)}
         room = recipe.memory // sharers - held
         needed = held + memory.network_bytes(program, tensor, layers, room)
         TooLarge.unless(recipe, "running it", sharers * needed)
-        model._device.limit_memory(sharers * room)
-        outcome = model._execute(tensor, names)
+        model.device.limit_memory(sharers * room)
+        outcome = model.run(tensor, names, measured=True)
     tensors = {name: outcome.tensors[name] for name in names}
-    report = input_report(given, model._config.grid)
+    report = input_report(given, model.config.grid)
     if recipe.labelling is not None:
         report |= {"layers": layer_reports(outcome.steps)} if recipe.reports_layers else {}
         report["tensors"] = names
         report["seconds"] = sum(step.seconds for step in outcome.steps)
     if recipe.limits.max_memory:
-        model._device.limit_memory(0)
+        model.device.limit_memory(0)
     if target is None:
         return report, lambda: None
     if not is_cloud(target):
@@ -78,7 +78,7 @@ def compute(
         assert original is not None and voxels is not None
         with located(source.name):
             if labelling is None:
-                cloud = original._take(first_in_voxel(voxels))
+                cloud = original.take(first_in_voxel(voxels))
             else:
                 cloud = labelling.attach(
                     original, labelling.values(voxels, tensors, target), target

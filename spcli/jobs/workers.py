@@ -33,7 +33,7 @@ class ThisProcess:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        recipe.model._device.limit_memory(recipe.memory)
+        recipe.model.device.limit_memory(recipe.memory)
 
     def map(self, task: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> Iterator[T]:
         return (task(self._recipe, *each) for each in arguments)

@@ -1,1 +1,1 @@
-"""From a YAML config to a graph of layers, and the weights that go with it."""
+"""A config with its weights, and that network compiled for a device."""

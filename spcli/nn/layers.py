@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import torch
 
+from spcli.config import schema
 from spcli.errors import SpcliError, located
-from spcli.model import schema
-from spcli.model.graph import Graph, bind_layer
+from spcli.graph.binding import Graph, bind_layer
 from spcli.nn.parameters import run_graph
 from spcli.nn.tensor import SparseTensor
 

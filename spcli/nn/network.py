@@ -6,20 +6,20 @@ from pathlib import Path
 
 import torch
 
-from spcli.api import Model, fit_spec
 from spcli.backends.devices import open_device
-from spcli.cloud import PointCloud
+from spcli.config import schema
+from spcli.config.blocks import INPUT
+from spcli.data.cloud import PointCloud
+from spcli.data.tensor import Array, checked_shape
 from spcli.errors import located
-from spcli.formats.files import PathLike
-from spcli.formats.weights import write_weights
-from spcli.model import schema
-from spcli.model.blocks import INPUT
-from spcli.model.graph import Node, build_graph
-from spcli.model.weights import checked_weights, layer_weights
+from spcli.graph.binding import Node, build_graph
+from spcli.graph.weights import checked_weights, layer_weights
+from spcli.io.files import PathLike
+from spcli.io.weights.files import write_weights
+from spcli.model import network
 from spcli.nn.parameters import run_graph
 from spcli.nn.tensor import SparseTensor
-from spcli.tensor import Array, checked_shape
-from spcli.voxelize import Voxels, voxelize
+from spcli.preprocess.voxelize import Voxels, voxelize
 
 
 class Network(torch.nn.Module):
@@ -34,9 +34,9 @@ class Network(torch.nn.Module):
         overrides: Sequence[str] = (),
     ) -> None:
         super().__init__()
-        model = Model.load(config, weights, threads=1, seed=seed, overrides=overrides)
-        program = model._stated_program()
-        self._config = replace(model._config, own_weights=None)
+        loaded = network.Network.load(config, weights, seed, overrides)
+        program = loaded.bind(loaded.stated_input())
+        self._config = replace(loaded.config, own_weights=None)
         self._graph = program.graph
         for node in program.graph.nodes.values():
             if node.parameters:
@@ -65,7 +65,7 @@ class Network(torch.nn.Module):
 
     def forward(self, tensor: SparseTensor, taps: Iterable[str] = ()) -> dict[str, SparseTensor]:
         """The config's outputs, and the layers or blocks named in `taps`."""
-        spec = fit_spec(self._config, tensor._spec)
+        spec = network.fit_spec(self._config, tensor._spec)
         if spec.shape is not None and tensor.shape is None:
             checked_shape(spec.shape, tensor._coords())
         graph = self._graph if spec == self._graph.specs[INPUT] else build_graph(self._config, spec)

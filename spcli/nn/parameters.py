@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from spcli.backends.derivatives import Norm
-from spcli.engine import evaluate
+from spcli.config import schema
 from spcli.errors import SpcliError
-from spcli.model import schema
-from spcli.model.graph import Graph, Node
+from spcli.graph.binding import Graph, Node
+from spcli.graph.engine import evaluate
 from spcli.nn.tensor import SparseTensor, backend_for
 
 

@@ -10,11 +10,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from spcli import tensor as plain
 from spcli.backends.autograd import AutogradBackend, LinkedSites
 from spcli.backends.bridge import bridge_to
+from spcli.data import tensor as plain
+from spcli.data.geometry import TensorSpec
 from spcli.errors import SpcliError
-from spcli.model.geometry import TensorSpec
 
 
 class SparseTensor:
@@ -94,9 +94,7 @@ class SparseTensor:
     def numpy(self) -> plain.SparseTensor:
         """A copy on the host, without gradients."""
         values = self.features.detach().cpu().numpy().copy()
-        return plain.SparseTensor._trusted(
-            self._coords(), values, self.shape, self.stride, self.offset
-        )
+        return plain.trusted_tensor(self._coords(), values, self.shape, self.stride, self.offset)
 
     def __len__(self) -> int:
         return len(self._sites)

@@ -9,8 +9,8 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from spcli.formats.files import atomic_write
-from spcli.tensor import Array
+from spcli.data.tensor import Array
+from spcli.io.files import atomic_write
 from spcli.view.scene import SCALE, Scene
 
 _PIXELS = 720

@@ -8,11 +8,11 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_rgb
 
-from spcli.cloud import COLORS, PointCloud
+from spcli.data.cloud import COLORS, PointCloud
+from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, located, suggest
-from spcli.formats.arrays import Archive
-from spcli.formats.results import INPUT, read_meta, read_tensor, tensor_names
-from spcli.tensor import AXIS_NAMES, Array
+from spcli.io.arrays import Archive
+from spcli.io.tensors.results import INPUT, read_meta, read_tensor, tensor_names
 
 SCALE = "viridis"
 _MOST_CLASSES = 40
@@ -48,8 +48,8 @@ class Scene:
 
 
 def cloud_scene(cloud: PointCloud, color: str | None) -> Scene:
-    shown = cloud._finite
-    cloud = cloud._take(shown if cloud._selected is None else shown & cloud._selected)
+    shown = cloud.finite
+    cloud = cloud.take(shown if cloud.details.selected is None else shown & cloud.details.selected)
     # Codes have names, so they win unless `label` tells more classes apart.
     kinds = {n: len(np.unique(cloud[n])) for n in ("classification", "label") if n in cloud.fields}
     if color is None and max(kinds.values(), default=0) > 1:

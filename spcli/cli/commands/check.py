@@ -1,0 +1,66 @@
+from typing import Any
+
+from spcli.cli import output
+from spcli.cli.options import CloudOptions, ConfigArgument, InputArguments, Json, ModelOptions
+from spcli.errors import located
+
+
+def check(
+    config: ConfigArgument,
+    inputs: InputArguments,
+    *,
+    network: ModelOptions,
+    clouds: CloudOptions,
+    as_json: Json = False,
+) -> int:
+    """Test that this device's bits survive what must not change them.
+
+    That is a second call, other thread counts, shuffled rows and points, overlapping samples in
+    the batch, and taps.
+
+    \b
+    Examples:
+      spcli check second sample:street
+      spcli check net.yaml random:shape=64x64x16,channels=4 --device cpu:avx2
+    """
+    from spcli.cli import reports, verdicts
+    from spcli.cli.progress import showing_progress
+    from spcli.diff.invariance import check_model
+    from spcli.io.sources import Source
+    from spcli.jobs.inputs import read_input
+
+    model, reader = network.load(config), clouds.reader()
+    sources = reader.sources(inputs)
+    report = reports.model_report(model)
+
+    def work(source: Source) -> dict[str, Any]:
+        given = read_input(source, reader, model.voxelize)
+        with showing_progress(source.name) as progress, located(source.name):
+            overall, trials = check_model(model, given.tensor, given.cloud, progress)
+        checks = []
+        for trial in trials:
+            first = trial.comparison and trial.comparison.first_difference
+            checks.append(
+                {
+                    "name": trial.name,
+                    "verdict": trial.comparison.verdict if trial.comparison else "skipped",
+                    "tensors": len(trial.comparison.findings) if trial.comparison else 0,
+                    "first_difference": first and first.name,
+                    "detail": trial.change,
+                }
+            )
+        return verdicts.comparison_report(overall) | {"checks": checks}
+
+    report |= verdicts.summary_report(reports.report_files(sources, work, None), sources.is_batch)
+    if as_json:
+        output.print_json(report)
+        return verdicts.exit_code(report)
+    output.say(reports.model_line(report) + "\n")
+    if sources.is_batch:
+        verdicts.print_files(report)
+    else:
+        headers = ("check", "verdict", "tensors>", "first difference", "detail")
+        rows = [check.values() for check in report["checks"]]
+        output.print_table(headers, map(list, rows), styles=verdicts.STYLES)
+        verdicts.print_conclusion(report)
+    return verdicts.exit_code(report)

@@ -1,0 +1,126 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from spcli.cli import output
+from spcli.cli.options import Json
+from spcli.cli.their_options import Allow, Only, Plot, TheirOptions, check_picture
+from spcli.errors import SpcliError
+
+Sides = Annotated[
+    list[str],
+    Argument(
+        metavar="A B",
+        help="Results, dumps, folders, dense arrays, or pairs of .npy or .tensor files written "
+        "as FEATURES:COORDS.",
+    ),
+]
+Labels = Annotated[bool, Option("--labels", help="Compare two clouds' classes, point by point.")]
+LabelFields = Annotated[
+    list[str] | None,
+    Option("--label-field", metavar="NAME", help="The field with classes. Twice for A's and B's."),
+]
+Ignored = Annotated[
+    list[int] | None,
+    Option(
+        "--ignore", metavar="CLASS", help="Leave out the points of this class in B. Repeatable."
+    ),
+]
+
+
+def compare(
+    sides: Sides,
+    *,
+    taps: Only = None,
+    allow: Allow = False,
+    plot: Plot = None,
+    theirs: TheirOptions,
+    labels: Labels = False,
+    label_fields: LabelFields = None,
+    ignored: Ignored = None,
+    as_json: Json = False,
+) -> int:
+    """Compare two saved results or dumps by coordinate. The --their options describe B.
+
+    \b
+    Examples:
+      spcli compare laptop.npz server.npz
+      spcli compare ours.npz dump.npz --map x_conv2=conv2 --their-axes zyx
+      spcli compare ours.npz features.tensor:indices.tensor --tap conv_out --their-precision fp16
+      spcli compare monday/ tuesday/
+      spcli compare predicted.laz truth.laz --labels --ignore 0
+    """
+    from spcli.cli import verdicts
+    from spcli.cli.progress import showing_progress
+    from spcli.diff.files import compare_files
+
+    first, second = _two_sides(sides)
+    if labels:
+        if taps or plot or theirs != TheirOptions() or len(label_fields or ()) > 2:
+            raise SpcliError("--labels takes only --ignore, and --label-field once or twice")
+        return _compare_labels([first, second], label_fields or [], ignored or [], as_json)
+    if label_fields or ignored:
+        raise SpcliError("--label-field and --ignore need --labels")
+    check_picture(plot)
+    with showing_progress("comparing") as progress:
+        comparison = compare_files(first, second, theirs.declared(), taps or (), progress)
+    if plot is not None:
+        from spcli.diff.plot import plot_comparison
+
+        plot_comparison(comparison, (first, second), plot)
+    report = {"a": first, "b": second, **verdicts.comparison_report(comparison)}
+    if as_json:
+        output.print_json(report)
+    else:
+        output.say(f"A: {first}\nB: {second}\n")
+        verdicts.print_tensors(report, "tensor", with_drift=False)
+        verdicts.print_conclusion(report)
+    return verdicts.exit_code(report, allow)
+
+
+def _compare_labels(paths: list[str], fields: list[str], ignored: list[int], as_json: bool) -> int:
+    from spcli.diff.labels import compare_labels
+
+    report: dict[str, Any] = {
+        "a": paths[0],
+        "b": paths[1],
+        **compare_labels(paths, fields, ignored),
+    }
+    if as_json:
+        output.print_json(report)
+    else:
+        classes = report["classes"]
+        output.say(
+            f"A: '{report['fields'][0]}' of {paths[0]}\nB: '{report['fields'][1]}' of {paths[1]}\n"
+        )
+        rows = ([*list(entry.values())[:-1], f"{entry['iou']:.3f}"] for entry in classes)
+        mean = ("mean", "", "", "", f"{report['mean_iou']:.3f}")
+        output.print_table(("class", "in A>", "in B>", "in both>", "IoU>"), rows, total=mean)
+        output.say(f"\n{report['accuracy']:.2%} of {report['points']:,} points agree.\n")
+        rows = (
+            [entry["class"], *row] for entry, row in zip(classes, report["confusion"], strict=True)
+        )
+        output.print_table(("A \\ B", *(f"{entry['class']}>" for entry in classes)), rows)
+    return int(report["verdict"] != "identical")
+
+
+def _two_sides(arguments: list[str]) -> list[str]:
+    """A pair may also be given as two arguments."""
+    from spcli.io.tensors.dumps import ARRAY_SUFFIXES, split_pair
+
+    sides, lone = list(arguments), None
+    for index in reversed(range(len(sides)) if len(sides) > 2 else ()):
+        is_lone = Path(sides[index]).suffix.lower() in ARRAY_SUFFIXES and not split_pair(
+            sides[index]
+        )
+        if is_lone and lone == index + 1:
+            sides[index : index + 2] = [":".join(sides[index : index + 2])]
+        elif is_lone:
+            lone = index
+    if len(sides) != 2:
+        raise SpcliError(
+            f"compare takes two sides, and was given {len(sides)}",
+            "Write a pair of arrays as FEATURES:COORDS.",
+        )
+    return sides

@@ -1,0 +1,42 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from spcli.cli import output
+from spcli.cli.options import CloudOptions, Json
+
+
+def convert(
+    source: Annotated[str, Argument(metavar="SOURCE", help="A cloud.")],
+    target: Annotated[Path, Argument(metavar="TARGET", help="Its extension picks the format.")],
+    *,
+    clouds: CloudOptions,
+    as_json: Json = False,
+) -> None:
+    """Write a cloud in another format, and say what that format cannot hold.
+
+    It writes .pcd, .ply, .las, .laz, .parquet, .feather, .csv, .xyz, .txt, .npy, .npz and .bin.
+
+    \b
+    Examples:
+      spcli convert scan.e57 scan.laz
+      spcli convert drive.bag frame.pcd --topic /points --frame 12
+      spcli convert tile.laz part.ply --crop 770600,6277500,0,770620,6277520,99
+    """
+    from spcli.io.clouds.writers import write_cloud
+    from spcli.io.files import check_target
+
+    reader = clouds.reader()
+    found = reader.only_source(source)
+    check_target(target, inputs=found.files)
+    cloud = reader.read(found)
+    cloud = cloud if cloud.details.selected is None else cloud.take(cloud.details.selected)
+    losses = write_cloud(target, cloud)
+    if as_json:
+        report = {"path": source, "output": str(target), "points": len(cloud), "losses": losses}
+        output.print_json(report)
+    else:
+        output.say(
+            f"Converted {len(cloud):,} points to {target}{'' if losses else ', losing nothing'}."
+        )

@@ -1,0 +1,157 @@
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from spcli.cli import output
+from spcli.cli.options import CloudOptions, ConfigArgument, InputArguments, Json, ModelOptions
+from spcli.cli.their_options import Allow, Only, Plot, TheirOptions, check_picture
+from spcli.errors import SpcliError, located
+
+if TYPE_CHECKING:
+    from spcli.data.tensor import SparseTensor
+    from spcli.diff.sides import Declared, Diffed
+    from spcli.model.compiled import CompiledModel
+
+Against = Annotated[
+    str | None,
+    Option(
+        metavar="OTHER",
+        help="dense, dense:tf32, spconv, a device such as cpu:avx2, a precision such as fp16, "
+        "or saved results or a dump.  [default: cuda, or without a GPU dense]",
+    ),
+]
+Grad = Annotated[bool, Option("--grad", help="Compare each layer's gradients too.")]
+Shrink = Annotated[
+    Path | None, Option(metavar="DIR", help="Write the smallest case that shows the difference.")
+]
+
+
+def diff(
+    config: ConfigArgument,
+    inputs: InputArguments,
+    *,
+    against: Against = None,
+    taps: Only = None,
+    grad: Grad = False,
+    allow: Allow = False,
+    shrink: Shrink = None,
+    plot: Plot = None,
+    theirs: TheirOptions,
+    network: ModelOptions,
+    clouds: CloudOptions,
+    as_json: Json = False,
+) -> int:
+    """Run a network beside something else, and say where and why the two first differ.
+
+    Both sides get the same input for each layer, so the layer at fault is the one named. With
+    several inputs, a folder after --against holds <stem>.npz for each.
+
+    \b
+    Examples:
+      spcli diff second sample:street
+      spcli diff street sample:street --grad --tap stem.conv
+      spcli diff second sample:street --against bf16 --plot errors.png
+      spcli diff net.yaml scan.bin -w net.safetensors --against dump.npz --their-axes zyx
+      spcli diff net.yaml scan.bin --against cpu:avx2 --shrink bug/
+    """
+    from spcli.cli import reports, verdicts
+    from spcli.cli.progress import showing_progress
+    from spcli.diff.shrink import FILES
+    from spcli.diff.sides import default_side, diff_model, is_runnable
+    from spcli.io.files import check_target
+    from spcli.io.sources import Source
+    from spcli.jobs.inputs import read_input
+
+    model, reader = network.load(config), clouds.reader()
+    sources = reader.sources(inputs)
+    declared, other = theirs.declared(), against or default_side(model)
+    if sources.is_batch and (shrink or plot):
+        raise SpcliError("--shrink and --plot take one input")
+    if sources.is_batch and not is_runnable(other) and not Path(other).is_dir():
+        raise SpcliError(f"with several inputs, --against names a folder, and {other} is none")
+    check_picture(plot)
+    if shrink is not None:
+        read = [Path(other), model.config.path, model.network.weights_path, sources.items[0].path]
+        check_target(*(shrink / name for name in FILES), inputs=filter(None, read))
+    report: dict[str, Any] = reports.model_report(model) | {"default_against": against is None}
+    ours = f"{model.device.name}, {model.precision}"
+
+    def work(source: Source) -> dict[str, Any]:
+        given = read_input(source, reader, model.voxelize)
+        own_file = sources.is_batch and not is_runnable(other)
+        side = str(Path(other, f"{source.stem}.npz")) if own_file else other
+        with showing_progress(source.name) as progress, located(source.name):
+            diffed = diff_model(model, given.tensor, side, declared, taps or (), progress, grad)
+        file = {"against": diffed.other, **verdicts.comparison_report(diffed.comparison)}
+        if plot is not None:
+            from spcli.diff.plot import plot_comparison
+
+            plot_comparison(diffed.comparison, (ours, diffed.other), plot)
+        if shrink is not None:
+            file["shrunk"] = _shrink(model, given.tensor, diffed, other, declared, shrink)
+        return file
+
+    report |= verdicts.summary_report(reports.report_files(sources, work, None), sources.is_batch)
+    if as_json:
+        output.print_json(report)
+        return verdicts.exit_code(report, allow)
+    default = ", the default where there is no GPU" * (against is None and other == "dense")
+    output.say(f"A: {reports.model_line(report)}\nB: {report.get('against', other)}{default}\n")
+    if sources.is_batch:
+        verdicts.print_files(report)
+    else:
+        verdicts.print_tensors(report)
+        verdicts.print_conclusion(report)
+    if shrink is not None:
+        _print_shrunk(report["shrunk"])
+    return verdicts.exit_code(report, allow)
+
+
+def _shrink(
+    model: "CompiledModel",
+    tensor: "SparseTensor",
+    diffed: "Diffed",
+    against: str,
+    declared: "Declared",
+    folder: Path,
+) -> dict[str, Any] | None:
+    from spcli import __version__
+    from spcli.diff import shrink
+    from spcli.machine import processor_name
+
+    departure = diffed.departure
+    if departure is None:
+        return None
+    case = shrink.shrink(model, tensor, departure, against, declared)
+    words = ["spcli", "diff", shrink.CONFIG, shrink.SITES, "--device", model.device.name]
+    words += ["--against", against if case.theirs is None else shrink.THEIRS]
+    words += ["--precision", model.precision] * (model.precision != "fp32")
+    words += ["--their-precision", declared.precision] if declared.precision else []
+    finding = departure.finding
+    summary = (
+        f"spcli {__version__} on {processor_name()} gave the verdict {finding.verdict} at "
+        f"{finding.name!r}. Causes: {', '.join(finding.causes) or 'unknown'}."
+    )
+    case.write(folder, shlex.join(words), summary)
+    return {
+        "folder": str(folder),
+        "layers": len(case.config["layers"]),
+        "sites": len(case.tensor),
+        "reproduces": case.reproduces,
+        "command": shlex.join(words),
+    }
+
+
+def _print_shrunk(shrunk: dict[str, Any] | None) -> None:
+    if shrunk is None:
+        output.say("No layer's result differs, so there is nothing to shrink.")
+        return
+    counts = (
+        f"{shrunk[key]:,} {key[: -1 if shrunk[key] == 1 else None]}" for key in ("layers", "sites")
+    )
+    shows = "There" if shrunk["reproduces"] else "It did not recur on its own. To try again there"
+    output.say(
+        f"Wrote {' and '.join(counts)} to {shrunk['folder']}. {shows}, run: {shrunk['command']}"
+    )

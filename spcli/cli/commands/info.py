@@ -1,0 +1,109 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from spcli.cli import output
+from spcli.cli.options import CloudArguments, CloudOptions, Json
+from spcli.errors import located, sizes
+
+
+def info(inputs: CloudArguments, *, clouds: CloudOptions, as_json: Json = False) -> int:
+    """Show a cloud's points, fields, ranges and spacing, or a results file's tensors.
+
+    \b
+    Examples:
+      spcli info sample:street
+      spcli info tiles/ --json
+      spcli info sweep.bin --dtype float16 --fields x,y,z,intensity,time
+    """
+    from spcli.cli import reports
+    from spcli.io.sources import Source
+    from spcli.jobs.inputs import is_tensor_file
+    from spcli.preprocess.statistics import describe_cloud
+
+    reader = clouds.reader()
+    sources = reader.sources(inputs)
+
+    def work(source: Source) -> dict[str, Any]:
+        if source.path and is_tensor_file(source):
+            return _describe_tensors(source.path)
+        cloud = reader.read(source)
+        adjustments = {"adjustments": asdict(cloud.details.adjustments)}
+        if (inside := cloud.details.selected) is not None:
+            cloud = cloud.take(inside)
+        return describe_cloud(cloud) | adjustments
+
+    def show(file: dict[str, Any]) -> None:
+        (_print_tensors if "tensors" in file else _print_cloud)(file)
+        if sources.is_batch:
+            output.say()
+
+    files = reports.report_files(sources, work, None if as_json else show)
+    if as_json:
+        output.print_json({"files": files})
+    return reports.exit_code(files)
+
+
+def _print_cloud(file: dict[str, Any]) -> None:
+    from spcli.cli.jobs import label
+    from spcli.cli.reports import print_adjustments
+
+    output.say(f"{label(file)}: {file['points']:,} points, {file['finite']:,} with finite x, y, z")
+    print_adjustments(file["adjustments"])
+    if file["units"]:
+        output.say(f"Units: {file['units']}." + f" CRS: {file['crs']}." * bool(file["crs"]))
+    details = file["field_details"]
+    rows = [
+        (
+            field["name"],
+            field["dtype"] + (f"[{field['count']}]" if field["count"] != 1 else ""),
+            *map(output.number, _spread(field)),
+            field["non_finite"],
+        )
+        for field in details
+    ]
+    marks = (f"{percentile}%>" for percentile in details[0]["percentiles"])
+    output.say()
+    output.print_table(("field", "type", "min>", *marks, "max>", "non-finite>"), rows)
+    output.say()
+    if file["color_scale"]:
+        told = ", told from their values" if file["color_scale_inferred"] else ""
+        output.say(f"Colours have the full scale {file['color_scale']}{told}.")
+    if (size := file["suggested_voxel_size"]) is not None:
+        own = " in those units" * bool(file["units"])
+        output.say(
+            f"Point spacing is {file['spacing']:.3g}{own} (median, to the nearest point). "
+            f"A voxel size of {size:g}{' m' * bool(file['units'])} would suit."
+        )
+
+
+def _spread(field: dict[str, Any]) -> list[float | None]:
+    marks = field["percentiles"].values()
+    if isinstance(field["min"], int):
+        marks = [round(mark) for mark in marks]
+    return [field["min"], *marks, field["max"]]
+
+
+def _describe_tensors(path: Path) -> dict[str, Any]:
+    from spcli.io.arrays import Archive
+    from spcli.io.tensors.results import list_tensors, read_meta
+
+    with located(path), Archive(path) as archive:
+        return {"tensors": list_tensors(archive), "meta": read_meta(archive)}
+
+
+def _print_tensors(file: dict[str, Any]) -> None:
+    meta = file["meta"]
+    made = f", made on {meta.get('device')} by spcli {meta.get('spcli_version')}" if meta else ""
+    output.say(f"{file['path']}: {len(file['tensors'])} tensors{made}\n")
+    rows = [
+        (
+            tensor["name"],
+            tensor["sites"],
+            tensor["channels"],
+            tensor["stride"] and sizes(f"{step:g}" for step in tensor["stride"]),
+            tensor["shape"] and sizes(tensor["shape"]),
+        )
+        for tensor in file["tensors"]
+    ]
+    output.print_table(("tensor", "sites>", "channels>", "stride", "shape"), rows)

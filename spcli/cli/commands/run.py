@@ -1,0 +1,101 @@
+import time
+from dataclasses import replace
+from typing import Annotated
+
+from typer import Option
+
+from spcli.cli import output
+from spcli.cli.jobs import JobOptions, print_summary, print_tiles
+from spcli.cli.options import (
+    CloudOptions,
+    ConfigArgument,
+    FileFormat,
+    InputArguments,
+    Json,
+    ModelOptions,
+    Output,
+)
+from spcli.errors import SpcliError, listing
+
+Taps = Annotated[
+    list[str] | None,
+    Option("--tap", metavar="NAME|all", help="Store this layer or block too. Repeatable."),
+]
+Channels = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME[:0,1]", help="Put a layer's values on the points, not classes. Repeatable."
+    ),
+]
+LabelField = Annotated[
+    str | None, Option(metavar="NAME", help="The field for classes.  [default: classification]")
+]
+
+
+def run(
+    config: ConfigArgument,
+    inputs: InputArguments,
+    *,
+    target: Output = None,
+    kind: FileFormat = None,
+    taps: Taps = None,
+    channels: Channels = None,
+    label_field: LabelField = None,
+    job: JobOptions,
+    network: ModelOptions,
+    clouds: CloudOptions,
+    as_json: Json = False,
+) -> int:
+    """Run a network on clouds or tensors.
+
+    To an .npz it writes tensors. To a cloud it writes the input's points with their classes. A job
+    that writes to a folder resumes when it is run again.
+
+    \b
+    Examples:
+      spcli run street sample:street -o labelled.laz
+      spcli run street sweeps/ --format laz -o labelled/
+      spcli run minkunet sweeps/ -w model.safetensors -o results/
+      spcli run centerpoint scan.pcd.bin --field time=0 --tap conv2 -o out.npz
+      spcli run street survey/ --mosaic --max-memory 2G --format laz -o labelled/
+    """
+    from spcli.cli import reports
+    from spcli.io.sources import plan_outputs
+    from spcli.jobs.facts import model_facts
+    from spcli.jobs.recipe import Recipe
+    from spcli.outputs.labels import Labelling
+
+    started, limits = time.monotonic(), job.limits()
+    model = replace(network, device=job.own_device(network.device)).load(config)
+    reader = clouds.reader()
+    sources = reader.sources(inputs, target)
+    model.config.select(taps or ())
+    targets = plan_outputs(sources, target, kind, [model.network.weights_path, model.config.path])
+    labelling = Labelling(model.config, channels or (), label_field)
+    onto_points = targets[0] is not None and targets[0].suffix.lower() != ".npz"
+    if onto_points and taps:
+        raise SpcliError("--tap is for an .npz", "--channels NAME puts a layer on the points.")
+    if not onto_points and (channels or label_field):
+        raise SpcliError("--channels and --label-field need a cloud to write, such as -o out.laz")
+    report = reports.model_report(model)
+    recipe = Recipe(model, reader, limits, taps or (), labelling, as_json or not sources.is_batch)
+    files = job.run(recipe, sources, targets, target, network.device, network.threads)
+    report |= model_facts(model)  # Where the input settles the shapes, the layout is known now.
+    report |= {"cluster": job.cluster, "device": network.device} if job.cluster else {}
+    if as_json:
+        output.print_json({**report, "files": files})
+    elif sources.is_batch:
+        output.say(reports.model_line(report))
+        output.say()
+        print_summary(files, started)
+    else:
+        (file,) = files
+        reports.print_input(file)
+        print_tiles(file)
+        output.say()
+        output.say(reports.model_line(report))
+        output.say()
+        reports.print_layers(file["layers"])
+        written = f"Wrote {listing(file['tensors'], 8)} to {target}."
+        output.say("\n" + (written if target else "Nothing was written: pass -o FILE.npz."))
+    return reports.exit_code(files)

@@ -1,0 +1,230 @@
+"""A config: what its text says, checked and expanded."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from spcli.config import schema
+from spcli.config.blocks import INPUT, Expansion, section_at, substitute
+from spcli.config.document import Section, parse_document
+from spcli.config.overrides import apply_override
+from spcli.config.schema import InputSettings, Layer
+from spcli.errors import SpcliError, located, suggest
+from spcli.io.weights.files import WeightsFile
+from spcli.preprocess.grid import Grid, VoxelSettings, make_grid
+from spcli.resources import bundled
+
+FORMAT_VERSION = 1
+ALL = "all"
+
+_KEYS = ["version", "description", "weights", "params", "voxelize", "input"]
+_KEYS += ["blocks", "layers", "aliases", "outputs", "classes", "checkpoint"]
+
+
+@dataclass(frozen=True)
+class Config:
+    source: str
+    path: Path | None
+    description: str
+    weights: Path | None
+    grid: Grid | None
+    input: InputSettings
+    layers: tuple[Layer, ...]
+    places: dict[str, str]  # Where each layer stands in the file.
+    results: dict[str, str]  # Every name, a block's too, and the layer that it stands for.
+    outputs: tuple[str, ...]
+    classes: schema.Classes | None
+    checkpoint: schema.Checkpoint
+    params: dict[str, Any]
+    text: str = ""
+    overrides: tuple[str, ...] = ()
+    own_weights: WeightsFile | None = None  # Those inside an ONNX graph.
+
+    def with_params(self, params: Mapping[str, object]) -> "Config":
+        changes = (f"params.{name}={value}" for name, value in params.items())
+        return config_from_text(self.text, self.source, [*self.overrides, *changes], self.path)
+
+    def without_layers(self) -> "Config":
+        bare = replace(self, layers=(), results={INPUT: INPUT}, outputs=(INPUT,))
+        return replace(bare, weights=None, own_weights=None, classes=None)
+
+    def grid_for(self, cloud: str) -> Grid:
+        if self.grid is None:
+            raise SpcliError(
+                f"{cloud} is a cloud, but {self.source} has no 'voxelize' section",
+                "Add one, such as voxelize: {size: 0.1, features: [x, y, z]}.",
+            )
+        return self.grid
+
+    def select(self, taps: Iterable[str]) -> list[str]:
+        """The outputs and the taps, in the order of the layers."""
+        wanted = {*self.outputs}
+        for name in [taps] if isinstance(taps, str) else taps:
+            if name == ALL:
+                wanted |= {n for n, layer in self.results.items() if n == layer or "." not in n}
+            elif name in self.results:
+                wanted.add(name)
+            else:
+                names = sorted(self.results, key=lambda known: known.count("."))
+                raise SpcliError(
+                    f"{self.source}: there is no layer '{name}' to tap",
+                    suggest(name, names, "names"),
+                )
+        return [name for name in self.results if name in wanted]
+
+    def resolved(self) -> dict[str, Any]:
+        """The same network as a flat config, with every default stated."""
+        stated = {
+            "voxelize": self.grid and self.grid.settings,
+            "input": self.input if self.input != InputSettings() else None,
+            "layers": self.layers,
+            "aliases": {name: layer for name, layer in self.results.items() if name != layer},
+            "outputs": self.outputs,
+            "classes": self.classes,
+        }
+        plain = msgspec.json.decode(msgspec.json.encode(stated))
+        return {"version": FORMAT_VERSION} | {key: value for key, value in plain.items() if value}
+
+
+def presets() -> dict[str, Path]:
+    return bundled("configs", ".yaml")
+
+
+def config_from_text(
+    text: str, source: str, overrides: Sequence[str] = (), path: Path | None = None
+) -> Config:
+    with located(source):
+        document = parse_document(text)
+        if not isinstance(document, Section):
+            raise SpcliError("a config is a YAML mapping, with keys such as version and layers")
+        declared = set(section_at(document, "params"))
+        for assignment in overrides:
+            apply_override(document, assignment)
+        params = section_at(document, "params")
+        schema.refuse_unknown_keys(params, sorted(declared), params, "params")
+        return replace(_interpret(document, source, path), text=text, overrides=tuple(overrides))
+
+
+def _interpret(document: Section, source: str, path: Path | None) -> Config:
+    if str(version := document.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
+        raise SpcliError(
+            f"{document.place('version')}: the config has version {version}, "
+            f"and this spcli reads version {FORMAT_VERSION}",
+            "Upgrade spcli, or write version: 1.",
+        )
+    schema.refuse_unknown_keys(document, _KEYS, document, "config")
+    params: dict[str, Any] = {}
+    for key, value in (stated := section_at(document, "params")).items():
+        with located(stated.place(key)):
+            params[key] = substitute(value, params)
+
+    expansion = Expansion(section_at(document, "blocks"), params)
+    if document.get("layers") is not None:
+        expansion.expand(document)
+    results = expansion.results
+    for name, layer in (aliases := section_at(document, "aliases")).items():
+        with located(aliases.place(name)):
+            if name in results or name == ALL or "/" in name:
+                raise SpcliError(f"'{name}' is taken or has a slash, so it cannot be an alias")
+            results[name] = results[_known(layer, results)]
+
+    weights = document.get("weights")
+    if weights is not None and not isinstance(weights, str):
+        raise SpcliError(f"{document.place('weights')}: 'weights' must be a file's path")
+    # A path typed on the command line is relative to where it was typed.
+    home = path.parent if path and document.lines.get("weights") else Path()
+    grid, checkpoint = _grid(document, params), section_at(document, "checkpoint")
+    return Config(
+        source=source,
+        path=path,
+        description=str(document.get("description") or ""),
+        weights=None if weights is None else home / Path(weights).expanduser(),
+        grid=grid,
+        input=_input(document, params, grid),
+        layers=tuple(expansion.layers),
+        places=expansion.places,
+        results=results,
+        outputs=_outputs(document, results),
+        classes=_classes(document, results, expansion.layers),
+        checkpoint=schema.convert(schema.Checkpoint, checkpoint, checkpoint, "checkpoint"),
+        params=params,
+    )
+
+
+def _classes(
+    document: Section, results: dict[str, str], layers: list[Layer]
+) -> schema.Classes | None:
+    section = section_at(document, "classes")
+    if not section:
+        return None
+    values = {"from": _outputs(document, results)[-1], **section}
+    classes = schema.convert(schema.Classes, values, section, "classes")
+    with located(f"{section.place()}: classes"):
+        source = results[_known(classes.source, results)]
+        count = next(
+            (getattr(layer, "out", None) for layer in layers if layer.name == source), None
+        )
+        if count not in (None, len(classes.names)):
+            if 0 in section_at(document, "params").lines.values():
+                return None  # --set has made it a model of other classes.
+            raise SpcliError(f"there are {len(classes.names)} names, but {count} channels")
+        for key, codes in (("asprs", classes.asprs), ("ids", classes.ids)):
+            if codes is not None and len(codes) != len(classes.names):
+                raise SpcliError(f"there are {len(classes.names)} names, but {len(codes)} {key}")
+    return classes
+
+
+def _known(name: Any, results: dict[str, str]) -> str:
+    if str(name) not in results:
+        raise SpcliError(f"no layer is named '{name}'", suggest(name, results, "names"))
+    return str(name)
+
+
+def _outputs(document: Section, results: dict[str, str]) -> tuple[str, ...]:
+    stated = document.get("outputs")
+    if not stated:
+        aliases = section_at(document, "aliases")
+        return (next((name for name in reversed(results) if name not in aliases), INPUT),)
+    with located(f"{document.place('outputs')}: outputs"):
+        names = stated if isinstance(stated, list) else [stated]
+        return tuple(dict.fromkeys(_known(name, results) for name in names))
+
+
+def _substituted(section: Section, params: dict[str, Any]) -> dict[str, Any]:
+    values = {}
+    for key, value in section.items():
+        with located(section.place(key)):
+            values[key] = substitute(value, params)
+    return values
+
+
+def _grid(document: Section, params: dict[str, Any]) -> Grid | None:
+    if document.get("voxelize") is None:
+        return None
+    section = section_at(document, "voxelize")
+    values = _substituted(section, params)
+    if isinstance(features := values.get("features"), str):
+        values["features"] = [features]
+    elif isinstance(features, list):  # A number is a constant feature.
+        values["features"] = [str(f) if type(f) in (int, float) else f for f in features]
+    settings = schema.convert(VoxelSettings, values, section, "voxelize")
+    try:
+        return make_grid(settings)
+    except SpcliError as error:
+        place = section.place(error.message.split("'")[1])  # Each message starts with its key.
+        raise SpcliError(f"{place}: voxelize: {error.message}", error.hint) from None
+
+
+def _input(document: Section, params: dict[str, Any], grid: Grid | None) -> InputSettings:
+    section = section_at(document, "input")
+    stated = schema.convert(InputSettings, _substituted(section, params), section, "input")
+    if grid is not None and section:
+        raise SpcliError(
+            f"{document.place('input')}: 'voxelize' settles the input already", "Remove 'input'."
+        )
+    if stated.shape and stated.axes not in (None, len(stated.shape)):
+        raise SpcliError(f"{section.place('shape')}: input: 'shape' must have {stated.axes} sizes")
+    return stated

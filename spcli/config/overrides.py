@@ -1,0 +1,45 @@
+"""`--set key.path=value`, applied to a config before it is checked."""
+
+from typing import Any
+
+from spcli.config.document import Section, parse_document
+from spcli.errors import SpcliError, located, suggest
+
+
+def apply_override(document: Section, assignment: str) -> None:
+    """In a list, a step of the path is an entry's name or else its position."""
+    path, equals, text = assignment.partition("=")
+    with located(f"--set {assignment[:80]}"):
+        steps = path.strip().split(".")
+        if not equals or "" in steps:
+            raise SpcliError("this is not key.path=value", "For example: --set voxelize.size=0.1")
+        if "," in text and not text.lstrip().startswith(("[", "{", '"', "'")):
+            text = f"[{text}]"
+        value = parse_document(text, first_line=0, key=steps[-1])
+        node: Any = document
+        while True:
+            key, steps = _next_key(node, steps)
+            if not steps:
+                break
+            if isinstance(node, Section) and node.get(key) is None:
+                node[key] = Section()
+                node.lines[key] = 0
+            node = node[key]
+        node[key] = value
+        if isinstance(node, Section):
+            node.lines[key] = 0
+
+
+def _next_key(node: Any, steps: list[str]) -> tuple[Any, list[str]]:
+    if isinstance(node, Section):
+        return steps[0], steps[1:]
+    if not isinstance(node, list):
+        raise SpcliError(f"there is no '{steps[0]}' inside the value {node!r}")
+    names = [str(item.get("name", "")) if isinstance(item, Section) else "" for item in node]
+    for taken in range(len(steps), 0, -1):  # A name may have dots of its own.
+        if (name := ".".join(steps[:taken])) in names:
+            return names.index(name), steps[taken:]
+    if steps[0] in map(str, range(len(node))):
+        return int(steps[0]), steps[1:]
+    entries = [name or str(index) for index, name in enumerate(names)]
+    raise SpcliError(f"the list has no entry '{steps[0]}'", suggest(steps[0], entries, "entries"))

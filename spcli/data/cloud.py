@@ -1,0 +1,185 @@
+"""Points as a file holds them."""
+
+import copy
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from spcli.data.tensor import AXIS_NAMES, Array, read_only
+from spcli.data.units import Crs, Units
+from spcli.errors import SpcliError, listing
+
+COLORS = ("r", "g", "b")
+_ALIASES = {"red": "r", "green": "g", "blue": "b"}
+
+
+@dataclass(frozen=True)
+class Adjustments:
+    """What was done to a cloud after reading it, in this order."""
+
+    fields: dict[str, str] = field(default_factory=dict)
+    transform: list[list[float]] | None = None
+    recenter: list[float] | None = None  # What was subtracted.
+    crop: list[float] | None = None
+    outliers: int | None = None  # How many were removed.
+    normals: bool = False
+
+
+@dataclass(frozen=True)
+class LasSource:
+    """What it takes to write a LAS file's points again as they were."""
+
+    header: Any
+    records: Array
+    crs: Crs
+
+
+@dataclass
+class CloudDetails:
+    """What spcli knows of a cloud beside its fields. It is not part of the public interface."""
+
+    color_scale_inferred: bool
+    adjustments: Adjustments = field(default_factory=Adjustments)
+    selected: Array | None = None  # The points inside a crop.
+    units: Units | None = None
+    crs: Crs | None = None
+    las: LasSource | None = None
+
+
+class PointCloud:
+    """Named fields with one value, or one row of values, for each point. x, y and z are required.
+
+    Fields keep their own types. Colours are `r`, `g` and `b`, and run up to `color_scale`.
+    """
+
+    def __init__(self, fields: Mapping[str, ArrayLike], source: str = "the cloud") -> None:
+        self._fields = _checked(fields)
+        self.source = source
+        self.color_scale, inferred = _color_scale(self._fields)
+        self.details = CloudDetails(inferred)
+
+    @property
+    def units(self) -> Units | None:
+        """What x, y and z count, if the file or the caller says. Voxelizing converts to metres."""
+        return self.details.units or (self.details.crs.units if self.details.crs else None)
+
+    @property
+    def fields(self) -> Mapping[str, Array]:
+        return MappingProxyType(self._fields)
+
+    @property
+    def xyz(self) -> Array:
+        """[N, 3]: float32 where that holds the file's values, else float64."""
+        columns = [self._fields[axis] for axis in AXIS_NAMES]
+        return np.stack(columns, axis=1, dtype=np.result_type(np.float32, *columns))
+
+    @property
+    def finite(self) -> Array:
+        x, y, z = (np.isfinite(self._fields[axis]) for axis in AXIS_NAMES)
+        return x & y & z
+
+    def __len__(self) -> int:
+        return len(self._fields["x"])
+
+    def __getitem__(self, name: str) -> Array:
+        """One value for each point. `name_2` is the third column of a field that has several."""
+        found = self._find(name)
+        if found is not None and found.ndim == 1:
+            return found
+        if found is not None:
+            raise SpcliError(
+                f"the field '{name}' has {found.shape[1]} values for each point",
+                f"Name one of them: {name}_0 to {name}_{found.shape[1] - 1}.",
+            )
+        indexed = re.fullmatch(r"(.+)_([0-9]{1,9})", name)
+        table = self._find(indexed[1]) if indexed else None
+        if indexed and table is not None and table.ndim == 2 and int(indexed[2]) < table.shape[1]:
+            return table[:, int(indexed[2])]
+        others = [other for other in self._fields if other not in tuple(AXIS_NAMES)]
+        like = next((other for other in others if name.lower() in other.lower()), "FIELD")
+        raise SpcliError(
+            f"there is no field '{name}'. The fields are: {listing(self._fields, 60)}",
+            f"Supply it with --field {name}=0, or from another with --field '{name}={like}/255'.",
+        )
+
+    def take(self, points: Array | slice) -> "PointCloud":
+        taken = self.with_fields(self._fields)
+        taken._fields = {name: read_only(values[points]) for name, values in self._fields.items()}
+        taken.details.selected = (
+            None if self.details.selected is None else self.details.selected[points]
+        )
+        taken.details.las = self.details.las and replace(
+            self.details.las, records=self.details.las.records[points]
+        )
+        return taken
+
+    def with_fields(self, fields: Mapping[str, Array]) -> "PointCloud":
+        changed = copy.copy(self)
+        changed.details = copy.copy(self.details)
+        changed._fields = {name: read_only(values) for name, values in fields.items()}
+        if any(fields[axis] is not self._fields[axis] for axis in AXIS_NAMES):
+            changed.details.las = (
+                None  # Its scales, offsets and CRS are those of the old coordinates.
+            )
+        return changed
+
+    def field_name(self, name: str) -> str | None:
+        """The field that a name stands for, in any letter case."""
+        if name in self._fields:
+            return name
+        wanted = _ALIASES.get(name.lower(), name.lower())
+        matches = [key for key in self._fields if key.lower() == wanted]
+        return matches[0] if len(matches) == 1 else None
+
+    def _find(self, name: str) -> Array | None:
+        key = self.field_name(name)
+        return None if key is None else self._fields[key]
+
+    def __repr__(self) -> str:
+        return f"PointCloud({len(self)} points; {listing(self._fields)})"
+
+
+def canonical_name(name: str) -> str:
+    lower = name.lower()
+    return _ALIASES.get(lower, lower if lower in (*AXIS_NAMES, *COLORS, "intensity") else name)
+
+
+def _checked(fields: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    checked: dict[str, Array] = {}
+    for name, values in fields.items():
+        array = np.asarray(values)
+        if array.dtype.kind not in "biuf" or array.ndim not in (1, 2):
+            raise SpcliError(f"the field '{name}' is not a column of real numbers")
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder("="))
+        # A field that has the short name already keeps it.
+        key = name if canonical_name(name) in fields else canonical_name(name)
+        if key in checked:
+            raise SpcliError(f"two fields stand for '{key}': {listing(fields)}")
+        checked[key] = read_only(array)
+    missing = [axis for axis in AXIS_NAMES if axis not in checked or checked[axis].ndim != 1]
+    if missing:
+        raise SpcliError(
+            f"there are no coordinates {listing(missing)}. The fields are: {listing(checked)}"
+        )
+    for name, array in checked.items():
+        if len(array) != len(checked["x"]):
+            raise SpcliError(f"'{name}' has {len(array):,} values, but x has {len(checked['x']):,}")
+    return checked
+
+
+def _color_scale(fields: Mapping[str, Array]) -> tuple[int | None, bool]:
+    """The colours' full scale, and whether it had to be told from their values."""
+    if not all(name in fields for name in COLORS):
+        return None, False
+    colors = [fields[name] for name in COLORS]
+    # Wider types settle nothing: many LAS files keep 8-bit colours in their 16 bits.
+    if all(color.dtype == np.uint8 for color in colors):
+        return 255, False
+    top: Any = max(np.max(color, where=np.isfinite(color), initial=0) for color in colors)
+    return next((scale for scale in (1, 255) if float(top) <= scale), 65535), True

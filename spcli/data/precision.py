@@ -1,0 +1,72 @@
+"""The floating-point types that a layer may multiply in, as roundings of float32."""
+
+from enum import StrEnum
+
+import numpy as np
+
+from spcli.data.tensor import Array
+from spcli.errors import SpcliError, suggest
+
+
+class Precision(StrEnum):
+    """From the finest to the coarsest. Ties round to even, unless the name says otherwise."""
+
+    FP32 = "fp32"
+    TF32 = "tf32"
+    TF32_AWAY = "tf32-away"  # Tensor cores also reach TF32 in these two ways.
+    TF32_CUT = "tf32-cut"
+    FP16 = "fp16"
+    BF16 = "bf16"
+
+    @property
+    def unit(self) -> float:
+        """The largest relative error of rounding to nearest."""
+        return {Precision.FP32: 2.0**-24, Precision.BF16: 2.0**-8}.get(self, 2.0**-11)
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0**-14 if self is Precision.FP16 else 2.0**-126
+
+    def round(self, values: Array) -> Array:
+        """As float32 again."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            single = np.ascontiguousarray(values, np.float32)
+            if self is Precision.FP32:
+                return single
+            if self is Precision.FP16:
+                return single.astype(np.float16).astype(np.float32)
+            if self is Precision.BF16:
+                from ml_dtypes import bfloat16  # Most commands never need it.
+
+                return single.astype(bfloat16).astype(np.float32)
+        return self._round_to_tf32(single)
+
+    def _round_to_tf32(self, single: Array) -> Array:
+        bits, dropped = single.view(np.uint32), 13
+        if self is not Precision.TF32_CUT:
+            bits = bits + (1 << (dropped - 1))
+        if self is Precision.TF32:
+            bits = bits - (~single.view(np.uint32) >> dropped & 1)
+        return np.where(np.isnan(single), single, (bits >> dropped << dropped).view(np.float32))
+
+    def half_spacing(self, values: Array) -> Array:
+        """How far a number can have moved in being rounded to each of these values."""
+        exponents = np.frexp(np.maximum(np.abs(values), self.smallest_normal))[1]
+        spacing: Array = np.ldexp(self.unit, exponents - 1)
+        return spacing
+
+
+DEVICE_PRECISIONS = (Precision.FP32, Precision.FP16, Precision.BF16)
+NAMED_PRECISIONS = (Precision.FP32, Precision.TF32, Precision.FP16, Precision.BF16)
+
+
+def device_precision(name: str) -> Precision:
+    if name not in DEVICE_PRECISIONS:
+        raise SpcliError(
+            f"there is no precision '{name}'", suggest(name, DEVICE_PRECISIONS, "precisions")
+        )
+    return Precision(name)
+
+
+def coarsest(*precisions: Precision) -> Precision:
+    return max(precisions, key=list(Precision).index, default=Precision.FP32)

@@ -1,0 +1,219 @@
+"""The value that flows through a network."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from spcli.errors import SpcliError, sizes
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+AXIS_NAMES = "xyz"
+INT32_MAX = 2**31 - 1
+
+
+class SparseTensor:
+    """Features at unique integer sites, sorted by (batch, x, y, z). Immutable.
+
+    `coords` is [N, 1 + axes] with the batch first, and `features` is [N, channels]. Rows may come
+    in any order. With a `shape` (without the batch), sites lie inside it; else it is unbounded.
+    A site's centre, in input voxels, is coordinate * stride + offset.
+    """
+
+    __slots__ = ("_coords", "_features", "_offset", "_shape", "_stride")
+
+    def __init__(
+        self, coords: ArrayLike, features: ArrayLike, shape: ArrayLike | None = None
+    ) -> None:
+        sites = checked_coords(coords)
+        values = checked_features(features, len(sites))
+        extent = None if shape is None else checked_shape(shape, sites)
+        order = site_order(sites)
+        sites = sites[order]
+        refuse_duplicates(sites)
+        self._fill(sites, _as_float32(values[order]), extent, None, None)
+
+    def _fill(
+        self,
+        coords: Array,
+        features: Array,
+        shape: Shape | None,
+        stride: Sequence[float] | None,
+        offset: Sequence[float] | None,
+    ) -> None:
+        axes = coords.shape[1] - 1
+        self._coords, self._features = read_only(coords), read_only(features)
+        self._shape = shape
+        self._stride = (1.0,) * axes if stride is None else tuple(map(float, stride))
+        self._offset = (0.0,) * axes if offset is None else tuple(map(float, offset))
+
+    @property
+    def coords(self) -> Array:
+        return self._coords
+
+    @property
+    def features(self) -> Array:
+        return self._features
+
+    @property
+    def shape(self) -> Shape | None:
+        return self._shape
+
+    @property
+    def stride(self) -> tuple[float, ...]:
+        return self._stride
+
+    @property
+    def offset(self) -> tuple[float, ...]:
+        return self._offset
+
+    @property
+    def axes(self) -> int:
+        return int(self._coords.shape[1]) - 1
+
+    @property
+    def channels(self) -> int:
+        return int(self._features.shape[1])
+
+    def __len__(self) -> int:
+        return len(self._coords)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return trusted_tensor, (self.coords, self.features, self.shape, self.stride, self.offset)
+
+    def __repr__(self) -> str:
+        extent = "unbounded" if self.shape is None else sizes(self.shape)
+        return f"SparseTensor({len(self)} sites, {self.channels} channels, {self.axes}-D, {extent})"
+
+
+def trusted_tensor(
+    coords: Array,
+    features: Array,
+    shape: Shape | None = None,
+    stride: Sequence[float] | None = None,
+    offset: Sequence[float] | None = None,
+) -> SparseTensor:
+    """Wrap sorted, unique rows that nothing else will write to. Oracles keep float64."""
+    tensor = SparseTensor.__new__(SparseTensor)
+    tensor._fill(coords, features, shape, stride, offset)
+    return tensor
+
+
+def read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def site_order(coords: Array) -> Array:
+    """The stable order that sorts rows by (batch, x, y, z)."""
+    if len(coords) == 0:
+        return np.zeros(0, np.intp)
+    columns = [column.astype(np.int64) for column in coords.T]
+    columns = [column - column.min() for column in columns]
+    spans = [int(column.max()) + 1 for column in columns]
+    if math.prod(spans) >= 2**63:
+        return np.lexsort(columns[::-1])
+    keys = columns[0]
+    for column, span in zip(columns[1:], spans[1:], strict=True):
+        keys = keys * span + column
+    return np.argsort(keys, kind="stable")
+
+
+def real_numbers(values: ArrayLike, name: str) -> Array:
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError) as error:
+        raise SpcliError(f"{name} is not an array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise SpcliError(f"{name} holds {array.dtype} values, not real numbers")
+    return array
+
+
+def whole_numbers(values: ArrayLike, name: str) -> Array:
+    """The values as int32, where that changes none of them."""
+    array = real_numbers(values, name)
+    if array.dtype.kind == "f" and not (np.isfinite(array) & (array == np.rint(array))).all():
+        raise SpcliError(f"{name} holds values that are not whole numbers")
+    if array.size and not -INT32_MAX - 1 <= int(array.min()) <= int(array.max()) <= INT32_MAX:
+        raise SpcliError(f"{name} runs from {array.min()} to {array.max()}, beyond int32")
+    return array.astype(np.int32)
+
+
+def checked_coords(coords: ArrayLike) -> Array:
+    sites = whole_numbers(coords, "coords")
+    if sites.ndim != 2 or sites.shape[1] not in (3, 4):
+        raise SpcliError(
+            f"coords has shape {list(sites.shape)}",
+            "It must be [N, 4] (batch, x, y, z) or [N, 3] (batch, x, y).",
+        )
+    if len(sites) and sites[:, 0].min() < 0:
+        raise SpcliError(
+            f"coords has the batch index {sites[:, 0].min()}",
+            "The first column is the batch, counted from 0.",
+        )
+    return sites
+
+
+def checked_features(features: ArrayLike, rows: int) -> Array:
+    values = real_numbers(features, "features")
+    if values.ndim != 2 or values.shape[1] == 0:
+        raise SpcliError(f"features has shape {list(values.shape)}, not [N, channels]")
+    if len(values) != rows:
+        raise SpcliError(f"coords has {rows:,} rows, but features has {len(values):,}")
+    return values
+
+
+def _as_float32(values: Array) -> Array:
+    try:
+        with np.errstate(over="raise"):
+            return np.ascontiguousarray(values, np.float32)
+    except FloatingPointError:
+        raise SpcliError("features holds values that are too large for float32") from None
+
+
+def checked_shape(shape: ArrayLike, coords: Array) -> Shape:
+    extent = whole_numbers(shape, "shape")
+    axes = coords.shape[1] - 1
+    if extent.shape != (axes,) or extent.min() < 1:
+        raise SpcliError(
+            f"shape is {extent.tolist()}, but coords has a batch column and {axes} axes",
+            "Give one positive size for each axis, and put the batch index first in coords.",
+        )
+    outside = np.flatnonzero(((coords[:, 1:] < 0) | (coords[:, 1:] >= extent)).any(axis=1))
+    if len(outside):
+        raise SpcliError(
+            f"{len(outside):,} sites lie outside the shape {sizes(extent)}, "
+            f"first {coords[outside[0]].tolist()}",
+            f"The columns must be batch, {', '.join(AXIS_NAMES[:axes])}.",
+        )
+    return tuple(extent.tolist())
+
+
+def repeated_rows(sorted_coords: Array) -> Array:
+    """Which rows repeat the site of the row before."""
+    repeats = np.zeros(len(sorted_coords), bool)
+    repeats[1:] = (sorted_coords[1:] == sorted_coords[:-1]).all(axis=1)
+    return repeats
+
+
+def unique_rows(rows: Array) -> tuple[Array, Array]:
+    """The distinct rows in order, and where each row went."""
+    order = site_order(rows)
+    first = ~repeated_rows(rows[order])
+    inverse = np.empty(len(rows), np.intp)
+    inverse[order] = np.cumsum(first) - 1
+    return rows[order[first]], inverse
+
+
+def refuse_duplicates(sorted_coords: Array) -> None:
+    repeats = np.flatnonzero(repeated_rows(sorted_coords))
+    if len(repeats):
+        raise SpcliError(
+            f"coords has duplicate sites: {len(repeats):,} rows repeat another, "
+            f"first {sorted_coords[repeats[0]].tolist()}",
+            "Merge them, or give the points as a cloud and let spcli voxelize it.",
+        )

@@ -1,0 +1,1 @@
+"""A config bound to an input, and the engine that runs it."""

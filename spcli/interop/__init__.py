@@ -1,0 +1,1 @@
+"""Other libraries' checkpoints, graphs and live models."""

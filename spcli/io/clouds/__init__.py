@@ -1,0 +1,1 @@
+"""Point cloud formats, one module for each."""

@@ -1,0 +1,123 @@
+"""LAZ's records. lazrs trusts the chunks' sizes and the declared count, so both are checked."""
+
+import contextlib
+import io
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import lazrs
+import numpy as np
+
+from spcli.data.tensor import Array
+from spcli.errors import SpcliError
+from spcli.io.clouds.records import count_mismatch
+
+_MOST_POINTS_AT_ONCE = 2_000_000  # So that a false count cannot claim memory.
+
+_UNCHUNKED, _LAYERED = 1, 3
+_LAYERS_OF_ITEM = {10: 9, 11: 1, 12: 2, 13: 1}  # Extra bytes have a layer each.
+_CODER_SLACK = 4  # Bytes that an encoder may write beyond what its decoder reads.
+
+
+@dataclass(frozen=True)
+class Chunk:
+    start: int
+    length: int
+    room: int  # For points. The last chunk is seldom full.
+
+
+def read_records(file: BinaryIO, header: Any, size: int, at_once: int) -> Iterator[Array]:
+    chunks, dtype = _checked_chunks(file, header, size), header.point_format.dtype()
+    if not chunks:
+        yield np.zeros(0, dtype)
+        return
+    # The parallel one takes memory for a whole chunk, however large it claims to be.
+    small = max(chunk.room for chunk in chunks) <= _MOST_POINTS_AT_ONCE
+    file.seek(header.offset_to_point_data)
+    make = lazrs.ParLasZipDecompressor if small else lazrs.LasZipDecompressor
+    decompressor = make(file, header.vlrs.extract("LasZipVlr")[0].record_data)
+    for begin in range(0, header.point_count, at_once):
+        end, parts = min(header.point_count, begin + at_once), []
+        for first in range(begin, end, _MOST_POINTS_AT_ONCE):
+            parts.append(
+                np.zeros(min(_MOST_POINTS_AT_ONCE, end - first) * dtype.itemsize, np.uint8)
+            )
+            decompressor.decompress_many(parts[-1])
+        yield (parts[0] if len(parts) == 1 else np.concatenate(parts)).view(dtype)
+
+
+def _checked_chunks(file: BinaryIO, header: Any, size: int) -> list[Chunk]:
+    if header.point_count == 0 and size <= header.offset_to_point_data + 8:
+        return []
+    settings = header.vlrs.get("LasZipVlr")[0].record_data
+    (compressor,) = struct.unpack_from("<H", settings)
+    if compressor <= _UNCHUNKED:
+        raise SpcliError(
+            "the points are compressed without chunks, as LASzip did before version 2",
+            "Compress the file again with a current laszip or PDAL.",
+        )
+    if lazrs.LazVlr(settings).item_size() != header.point_format.size:
+        raise SpcliError("the header and the compressor's settings give different point sizes")
+    chunks = _read_table(file, header, settings, size)
+    if compressor == _LAYERED:
+        present = sum(_layered_count(file, header, settings, chunk) for chunk in chunks)
+        if present != header.point_count:
+            raise count_mismatch(header.point_count, present)
+    room = sum(chunk.room for chunk in chunks)
+    last = header.point_count - sum(chunk.room for chunk in chunks[:-1])
+    if header.point_count > room or (chunks and last < 1):
+        raise SpcliError(
+            f"the header declares {header.point_count:,} points, "
+            f"but the compressed chunks have room for {room:,}"
+        )
+    # Other chunks state no count. Where the header contradicts itself, decoding the last one tells.
+    doubted = (
+        compressor != _LAYERED and sum(header.number_of_points_by_return) != header.point_count
+    )
+    if doubted and chunks and last <= _MOST_POINTS_AT_ONCE:
+        file.seek(chunks[-1].start)
+        shortened = file.read(chunks[-1].length - _CODER_SLACK)
+        points, table = bytearray(last * header.point_format.size), [(last, len(shortened))]
+        with contextlib.suppress(lazrs.LazrsError):  # If the count is right, the bytes run out.
+            lazrs.decompress_points_with_chunk_table(shortened, settings, points, table)
+            raise SpcliError(f"the header declares {header.point_count:,} points, but more follow")
+    return chunks
+
+
+def _read_table(file: BinaryIO, header: Any, settings: bytes, size: int) -> list[Chunk]:
+    file.seek(header.offset_to_point_data)
+    (table_start,) = struct.unpack("<q", file.read(8))
+    if table_start == -1:  # A writer that could not seek put it last.
+        file.seek(-8, io.SEEK_END)
+        (table_start,) = struct.unpack("<q", file.read(8))
+    if not header.offset_to_point_data < table_start <= size - 8:
+        raise SpcliError(
+            f"the {header.point_count:,} compressed points should end at byte "
+            f"{table_start:,}, but the file has {size:,} bytes",
+            "The file was probably cut short: copy it again.",
+        )
+    file.seek(table_start + 4)
+    if struct.unpack("<I", file.read(4))[0] * header.point_format.size > 2 * size:
+        raise SpcliError("the table of compressed chunks is damaged")
+    file.seek(header.offset_to_point_data)
+    chunks, start = [], header.offset_to_point_data + 8
+    for room, length in lazrs.read_chunk_table(file, lazrs.LazVlr(settings)):
+        if length > header.point_format.size and room:  # Some writers end with an empty one.
+            chunks.append(Chunk(start, length, room))
+        start += length
+    if start > table_start:
+        raise SpcliError("the table of compressed chunks is damaged")
+    return chunks
+
+
+def _layered_count(file: BinaryIO, header: Any, settings: bytes, chunk: Chunk) -> int:
+    """Such a chunk holds its first point as it is, its count, each layer's size, and the layers."""
+    items = struct.iter_unpack("<3H", settings[34 : 34 + 6 * settings[32]])
+    layers = sum(_LAYERS_OF_ITEM.get(kind, length) for kind, length, _ in items)
+    file.seek(chunk.start + header.point_format.size)
+    count, *sizes = struct.unpack(f"<{1 + layers}I", file.read(4 + 4 * layers))
+    if sum(sizes) > chunk.length:
+        raise SpcliError(f"the compressed chunk at byte {chunk.start:,} is damaged")
+    return int(count)

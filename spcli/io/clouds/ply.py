@@ -1,0 +1,199 @@
+"""Stanford PLY, as text or in either byte order. The vertices are the points."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from spcli.data.tensor import Array
+from spcli.errors import SpcliError
+from spcli.io.clouds import records
+from spcli.io.clouds.records import Field
+
+_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+_TYPES = {
+    name: code
+    for code, names in {
+        "i1": "char int8",
+        "u1": "uchar uint8",
+        "i2": "short int16",
+        "u2": "ushort uint16",
+        "i4": "int int32",
+        "u4": "uint uint32",
+        "i8": "int64",
+        "u8": "uint64",
+        "f2": "half float16",
+        "f4": "float float32",
+        "f8": "double float64",
+    }.items()
+    for name in names.split()
+}
+
+
+@dataclass(frozen=True)
+class _Property:
+    value: Field
+    length: np.dtype[Any] | None  # The type of a list's length.
+
+
+@dataclass
+class _Element:
+    name: str
+    count: int
+    properties: list[_Property] = field(default_factory=list)
+
+    @property
+    def scalars(self) -> list[Field]:
+        return [item.value for item in self.properties if item.length is None]
+
+    @property
+    def has_lists(self) -> bool:
+        return any(item.length is not None for item in self.properties)
+
+    def cut_short(self, found: int) -> SpcliError:
+        what = "points" if self.name == "vertex" else f"'{self.name}' elements"
+        return records.count_mismatch(self.count, found, what)
+
+
+def read(path: Path) -> dict[str, Array]:
+    data = path.read_bytes()
+    order, elements, start = _read_header(data)
+    vertices = [element for element in elements if element.name == "vertex"]
+    if len(vertices) != 1:
+        raise SpcliError(f"the header has {len(vertices)} 'vertex' elements, not one")
+    records.check_fields(vertices[0].scalars)
+    elements = [element for element in elements if element.properties]
+    if order == "=" and [e for e in elements if e.count] == vertices and not vertices[0].has_lists:
+        body, only = memoryview(data)[start:], vertices[0]
+        if quick := records.plain_text_records(body, only.scalars, only.count):
+            return quick
+    if order == "=":
+        return _read_text(records.text_lines(data, start), elements, vertices[0])
+    return _read_binary(data, start, elements, vertices[0], "big" if order == ">" else "little")
+
+
+def _read_header(data: bytes) -> tuple[str, list[_Element], int]:
+    order = None
+    elements: list[_Element] = []
+    for number, (words, end) in enumerate(records.header_lines(data)):
+        match [words[0].lower(), *words[1:]]:
+            case ["ply"] if number == 0:
+                pass
+            case _ if number == 0:
+                raise SpcliError("this is not a PLY file: it does not start with 'ply'")
+            case ["comment" | "obj_info", *_]:
+                pass
+            case ["format", encoding, *_] if encoding.lower() in _ORDERS:
+                order = _ORDERS[encoding.lower()]
+            case ["element", name, count] if order:
+                elements.append(_Element(name.lower(), records.header_count(count, f"'{name}'")))
+            case ["property", "list", length, kind, name] if order and elements:
+                item = _Property(Field(name, _dtype(kind, order)), _dtype(length, order, "iu"))
+                elements[-1].properties.append(item)
+            case ["property", kind, *name] if order and elements and name:
+                item = _Property(Field(" ".join(name), _dtype(kind, order)), None)
+                elements[-1].properties.append(item)
+            case ["end_header"] if order:
+                return order, elements, end
+            case _:
+                raise SpcliError(f"cannot read the header line {' '.join(words)[:60]!r}")
+    raise SpcliError("the PLY header ends before 'end_header'")
+
+
+def _dtype(name: str, order: str, kinds: str = "iuf") -> np.dtype[Any]:
+    code = _TYPES.get(name.lower())
+    if code is None or code[0] not in kinds:
+        raise SpcliError(f"the header has the type '{name[:40]}', which PLY does not allow there")
+    return np.dtype(order + code)
+
+
+def _read_text(lines: list[bytes], elements: list[_Element], vertex: _Element) -> dict[str, Array]:
+    start, rows = 0, []
+    for element in elements:
+        own = lines[start : start + element.count]
+        if len(own) < element.count:
+            raise element.cut_short(len(own))
+        if element is vertex:
+            rows = [_without_lists(line, element) for line in own] if element.has_lists else own
+        elif own:
+            _without_lists(own[-1], element)  # A cut would show in the last line.
+        start += element.count
+    if start < len(lines):
+        raise records.count_mismatch(start, len(lines), "lines of data")
+    return records.text_records(rows, vertex.scalars)
+
+
+def _without_lists(line: bytes, element: _Element) -> bytes:
+    words, scalars, position = line.split(), [], 0
+    for item in element.properties:
+        word = words[position] if position < len(words) else b"0"
+        if item.length is None:
+            scalars.append(word)
+        else:
+            position += records.header_count(word.decode(errors="replace"), "a list's length")
+        position += 1
+    if position != len(words):
+        raise SpcliError(f"a '{element.name}' line has {len(words)} values, but needs {position}")
+    return b" ".join(scalars)
+
+
+def _read_binary(
+    data: bytes,
+    start: int,
+    elements: list[_Element],
+    vertex: _Element,
+    order: Literal["big", "little"],
+) -> dict[str, Array]:
+    columns: dict[str, Array] = {}
+    for element in elements:
+        if element is not vertex:
+            start = _skip(data, start, element, order)
+        elif element.has_lists:
+            scalars, start = _walk(data, start, element, element.count, order)
+            columns, _ = records.binary_records(scalars, 0, element.scalars, element.count)
+        else:
+            columns, start = records.binary_records(data, start, element.scalars, element.count)
+    records.refuse_surplus(data, start)
+    return columns
+
+
+def _skip(data: bytes, start: int, element: _Element, order: Literal["big", "little"]) -> int:
+    """Where an element ends. Meshes are nearly always all triangles, which needs no walk."""
+    if element.count == 0:
+        return start
+    stride = _walk(data, start, element, 1, order)[1] - start
+    present = (len(data) - start) // stride
+    if present < element.count and not element.has_lists:
+        raise element.cut_short(present)
+    uniform, offset = present >= element.count, start
+    for item in element.properties:
+        if uniform and item.length is not None:
+            lengths = records.field_view(
+                data, Field("", item.length), element.count, offset, stride
+            )
+            uniform = bool((lengths == lengths[0]).all())
+            offset += item.length.itemsize + int(lengths[0]) * item.value.size
+        else:
+            offset += item.value.size
+    if uniform:
+        return start + element.count * stride
+    return _walk(data, start, element, element.count, order)[1]
+
+
+def _walk(
+    data: bytes, position: int, element: _Element, count: int, order: Literal["big", "little"]
+) -> tuple[bytes, int]:
+    """Step through records of varying size. Returns their scalars' bytes, and where they end."""
+    scalars = bytearray()
+    for found in range(count):
+        for item in element.properties:
+            if item.length is None:
+                scalars += data[position : position + item.value.size]
+                position += item.value.size
+            else:
+                length = int.from_bytes(data[position : position + item.length.itemsize], order)
+                position += item.length.itemsize + length * item.value.size
+        if position > len(data):
+            raise element.cut_short(found)
+    return bytes(scalars), position

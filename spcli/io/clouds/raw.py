@@ -1,0 +1,154 @@
+"""Files with no header, as KITTI and nuScenes write them.
+
+Nothing in such a file states its type or width, and a wrong guess still divides evenly now and
+then. So the values themselves must make sense in the layout that is assumed.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.errors import SpcliError, warn
+
+_KITTI = ("x", "y", "z", "intensity")
+_NUSCENES = (*_KITTI, "ring")
+_WIDTHS = range(3, 13)
+_SAMPLE_VALUES = 12_000
+_FEWEST_TO_JUDGE = 240
+_SCATTERED_EXPONENTS = 24  # A sweep covers about 7 powers of two.
+
+
+def read(path: Path, names: Sequence[str] | None, dtype: np.dtype[Any] | None) -> dict[str, Array]:
+    insisted = names is not None and dtype is not None
+    names = names or (_NUSCENES if path.name.lower().endswith(".pcd.bin") else _KITTI)
+    dtype = np.dtype("<f4") if dtype is None else dtype
+    data = np.fromfile(path, np.uint8)
+    if len(data) % (dtype.itemsize * len(names)):
+        raise SpcliError(_uneven(len(data), dtype, len(names)), _advice(data, dtype))
+    values = data.view(dtype)
+    if doubt := _doubt(values, names):
+        if not insisted:
+            insist = "To read it as it is, pass both --fields and --dtype."
+            raise SpcliError(doubt, f"{_advice(data, dtype, len(names))}\n{insist}")
+        warn(f"{path}: {doubt}. {_advice(data, dtype, len(names))}")
+    table = values.reshape(-1, len(names))
+    return {name: table[:, index] for index, name in enumerate(names) if name != "_"}
+
+
+def _uneven(size: int, dtype: np.dtype[Any], width: int) -> str:
+    if size % dtype.itemsize:
+        return f"its {size:,} bytes are not a whole number of {dtype.name} values"
+    count = size // dtype.itemsize
+    return f"its {count:,} {dtype.name} values are not a whole number of {width}-field points"
+
+
+def _doubt(values: Array, names: Sequence[str]) -> str | None:
+    """Why the values make no sense in this layout, if they do not."""
+    if len(values) < _FEWEST_TO_JUDGE:
+        return None
+    width = len(names)
+    position = [index for index, name in enumerate(names) if name.lower() in tuple(AXIS_NAMES)]
+    if position and (share := _absurd_share(values.reshape(-1, width)[:, position])) > 0.05:
+        return f"read as {values.dtype.name}, {share:.0%} of its coordinates make no sense"
+    if position and _suits_another_type(values, values.reshape(-1, width)[:, position]):
+        return f"read as {values.dtype.name}, its coordinates span too many orders of magnitude"
+    rhythm = _Rhythm(values)
+    better = [other for other in _WIDTHS if other % width and rhythm.prefers(other, width)]
+    if better:
+        return f"its values repeat in groups of {rhythm.best(better)}, not of {width}"
+    return None
+
+
+def _absurd_share(table: Array) -> float:
+    """The share of values that no survey has: the mark of bytes read in the wrong type."""
+    with np.errstate(all="ignore"):
+        size = np.abs(table[:: 1 + len(table) // _SAMPLE_VALUES].astype(np.float64))
+    return float((((size > 1e8) & (size < np.inf)) | ((size > 0) & (size < 1e-25))).mean())
+
+
+def _suits_another_type(values: Array, position: Array) -> bool:
+    """Floats of the wrong width can be finite and moderate, but their exponents are scattered."""
+    if (spread := _exponent_spread(position[: _SAMPLE_VALUES // 4])) < _SCATTERED_EXPONENTS:
+        return False
+    head = values[: min(len(values), _SAMPLE_VALUES) // 8 * 8]
+    others = (head.view(dtype) for dtype in ("<f2", "<f4", "<f8") if dtype != values.dtype)
+    return any(
+        np.isfinite(other).all() and _exponent_spread(other) < spread / 2 for other in others
+    )
+
+
+def _exponent_spread(values: Array) -> float:
+    """How many powers of two the middle nine tenths of the values cover."""
+    exponents = np.sort(np.frexp(values[np.isfinite(values) & (values != 0)])[1])
+    edge = len(exponents) // 20
+    return float(exponents[-1 - edge] - exponents[edge]) if len(exponents) else 0.0
+
+
+class _Rhythm:
+    """How well each width explains a flat list of values, whatever their scales."""
+
+    def __init__(self, values: Array) -> None:
+        with np.errstate(all="ignore"):
+            sample = np.nan_to_num(values[:_SAMPLE_VALUES].astype(np.float64))
+        self._ranks = [_ranks(part) for part in (sample, np.abs(sample))]
+        self._explained: dict[int, float] = {}
+
+    def explained(self, width: int) -> float:
+        """The share of the variance that lies between columns."""
+        if width not in self._explained:
+            self._explained[width] = max(_between_columns(rank, width) for rank in self._ranks)
+        return self._explained[width]
+
+    def roughness(self, width: int) -> float:
+        """How much a value differs from the one a record later."""
+        return sum(float(np.abs(rank[width:] - rank[:-width]).mean()) for rank in self._ranks)
+
+    def prefers(self, width: int, over: int) -> bool:
+        return self.explained(width) > 1.3 * self.explained(over) + 0.15 and self.roughness(
+            width
+        ) < 0.9 * self.roughness(over)
+
+    def best(self, widths: Sequence[int]) -> int:
+        """The narrowest of the widths that explain most, since its multiples do as well."""
+        top = max(self.explained(width) for width in widths)
+        return next(width for width in widths if self.explained(width) >= 0.9 * top)
+
+
+def _ranks(values: Array) -> Array:
+    """The share of the values below each."""
+    order, ranks = np.argsort(values), np.empty(len(values))
+    ranks[order] = np.searchsorted(values[order], values[order]) / len(values)
+    return ranks
+
+
+def _between_columns(values: Array, width: int) -> float:
+    table = values[: len(values) // width * width].reshape(-1, width)
+    return float((np.einsum("ij->j", table) / len(table)).var() / (table.var() + 1e-12))
+
+
+def _advice(data: Array, assumed: np.dtype[Any], refused_width: int = 0) -> str:
+    """The flags that would fit the file."""
+    for dtype in dict.fromkeys([assumed, *map(np.dtype, ("<f4", "<f8", "<f2", ">f4"))]):
+        values = data[: len(data) // dtype.itemsize * dtype.itemsize].view(dtype)
+        if len(values) == 0 or _absurd_share(values) > 0.05 or _suits_another_type(values, values):
+            continue
+        if dtype != assumed and not np.isfinite(values[:_SAMPLE_VALUES]).all():
+            continue
+        widths = [w for w in _WIDTHS if len(data) % (w * dtype.itemsize) == 0]
+        if len(values) >= _FEWEST_TO_JUDGE:
+            rhythm = _Rhythm(values)
+            likely = rhythm.best(_WIDTHS)
+            if rhythm.explained(likely) > 0.15:
+                widths = [likely] if likely in widths else []
+        widths = [w for w in widths if (dtype, w) != (assumed, refused_width)]
+        if widths:
+            names = [*_KITTI, *(f"column{index}" for index in range(4, widths[0]))][: widths[0]]
+            type_name = f"'{dtype.str}'" if dtype.byteorder == ">" else dtype.name
+            flags = f"--fields {','.join(names)}" + (f" --dtype {type_name}" * (dtype != assumed))
+            return f"{' or '.join(map(str, widths[:4]))} fields would fit: pass {flags}"
+        if dtype == assumed:
+            break
+    return "No usual layout fits: the file may be cut short. State one with --fields and --dtype."

@@ -1,0 +1,191 @@
+"""What readers share, above all a text header followed by one record for each point."""
+
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from spcli.data.cloud import LasSource
+from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.data.units import Units
+from spcli.errors import SpcliError
+
+MAX_HEADER_BYTES = 1 << 20
+MAX_VALUES_PER_POINT = 1 << 16
+_BYTES_WORTH_PYARROW = 1 << 20  # Importing it takes as long as parsing less.
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a reader found, where that is more than fields."""
+
+    fields: dict[str, Array]
+    units: Units | None = None
+    las: LasSource | None = None
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str | None  # Padding has none.
+    dtype: np.dtype[Any]
+    count: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.dtype.itemsize * self.count
+
+
+def header_lines(data: bytes) -> Iterator[tuple[list[str], int]]:
+    """The words of each line that has any, and where the next line starts."""
+    start = 3 if data.startswith(b"\xef\xbb\xbf") else 0
+    while start < min(len(data), MAX_HEADER_BYTES):
+        end = data.find(b"\n", start, MAX_HEADER_BYTES) + 1 or min(len(data), MAX_HEADER_BYTES)
+        if words := data[start:end].decode(errors="replace").split():
+            yield words, end
+        start = end
+
+
+def header_count(word: str, what: str) -> int:
+    if not re.fullmatch(r"\+?[0-9]{1,18}", word):
+        raise SpcliError(f"the header gives {what} as '{word[:40]}', which is not a count")
+    return int(word)
+
+
+def check_fields(fields: Sequence[Field]) -> None:
+    seen = set()
+    for name in (field.name for field in fields if field.name):
+        if name in seen:
+            raise SpcliError(f"the header has two fields named '{name}'")
+        seen.add(name)
+    if not 0 < (width := sum(field.count for field in fields)) <= MAX_VALUES_PER_POINT:
+        raise SpcliError(
+            f"the header gives {width:,} values for each point; "
+            f"the limit is 1 to {MAX_VALUES_PER_POINT:,}"
+        )
+
+
+def count_mismatch(declared: int, found: int, what: str = "points") -> SpcliError:
+    return SpcliError(
+        f"the header declares {declared:,} {what}, but the file holds {found:,}",
+        "The file was probably cut short: copy it again." if found < declared else "",
+    )
+
+
+def refuse_surplus(data: bytes, end: int) -> None:
+    """Writers pad with zeros or a line end. Anything else means that the header is wrong."""
+    if data[end:].strip(b"\0\r\n\t "):
+        raise SpcliError(
+            f"{len(data) - end:,} bytes follow the data that the header describes",
+            "The header's count or fields do not match the file.",
+        )
+
+
+def field_view(data: Any, field: Field, points: int, start: int, stride: int) -> Array:
+    if points == 0:
+        data, start = b"", 0
+    view = np.ndarray(
+        (points, field.count), field.dtype, data, start, (stride, field.dtype.itemsize)
+    )
+    return view[:, 0] if field.count == 1 else view
+
+
+def binary_records(
+    data: bytes, start: int, fields: Sequence[Field], points: int
+) -> tuple[dict[str, Array], int]:
+    """Views of interleaved records, and where the records end."""
+    stride = sum(field.size for field in fields)
+    if (present := (len(data) - start) // stride) < points:
+        raise count_mismatch(points, present)
+    columns, offset = {}, start
+    for field in fields:
+        if field.name and field.count:
+            columns[field.name] = field_view(data, field, points, offset, stride)
+        offset += field.size
+    return columns, start + points * stride
+
+
+def text_lines(data: bytes, start: int) -> list[bytes]:
+    return [line for line in data[start:].rstrip(b"\0\x1a").splitlines() if line.strip()]
+
+
+def plain_text_records(
+    body: memoryview, fields: Sequence[Field], points: int
+) -> dict[str, Array] | None:
+    """As `text_records`, but quicker, for a long text with single spaces. Else None."""
+    if len(body) < _BYTES_WORTH_PYARROW or any(field.count != 1 for field in fields):
+        return None
+    import pyarrow as pa
+    import pyarrow.csv
+
+    wide = (field.dtype if field.dtype.itemsize == 8 else np.float64 for field in fields)
+    types = {str(index): pa.from_numpy_dtype(dtype) for index, dtype in enumerate(wide)}
+    # Some writers end each line with a space.
+    trailing = [""] * bytes(body[:4096]).partition(b"\n")[0].rstrip(b"\r").endswith(b" ")
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(body),
+            pyarrow.csv.ReadOptions(column_names=[*types, *trailing]),
+            pyarrow.csv.ParseOptions(delimiter=" ", quote_char=False),
+            pyarrow.csv.ConvertOptions(column_types=types | {"": pa.null()}, null_values=[""]),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if len(table) != points or any(table[key].null_count for key in types):
+        return None
+    named = ((field, table[key]) for field, key in zip(fields, types, strict=True))
+    return {f.name: _as_declared(column.to_numpy(), f) for f, column in named if f.name}
+
+
+def text_records(lines: Sequence[bytes], fields: Sequence[Field]) -> dict[str, Array]:
+    """Parse one record from each line."""
+    fields = [field for field in fields if field.count]
+    # Everything is read as float64, which holds all but the widest integers exactly.
+    layout = np.dtype(
+        [
+            (str(i), field.dtype if field.dtype.itemsize == 8 else np.float64, (field.count,))
+            for i, field in enumerate(fields)
+        ]
+    )
+    width = sum(field.count for field in fields)
+    if sum(map(len, lines)) < width * len(lines):
+        raise _bad_line(lines, width, "the lines are too short")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # NumPy warns of a file with no rows.
+            table = np.loadtxt(lines, layout, comments=None, ndmin=1)
+    except ValueError as error:
+        raise _bad_line(lines, width, str(error)) from None
+    columns = {}
+    for i, field in enumerate(fields):
+        if field.name:
+            values = table[str(i)]
+            columns[field.name] = _as_declared(values[:, 0] if field.count == 1 else values, field)
+    return columns
+
+
+def _bad_line(lines: Iterable[bytes], width: int, otherwise: str) -> SpcliError:
+    for number, line in enumerate(lines, 1):
+        words = line.decode(errors="replace").split()
+        if len(words) != width:
+            return SpcliError(
+                f"point {number:,} has {len(words)} values, but the header declares {width}"
+            )
+        for word in words:
+            try:
+                float(word)
+            except ValueError:
+                return SpcliError(f"point {number:,} has '{word[:40]}', which is not a number")
+    return SpcliError(f"cannot read the points: {otherwise}")
+
+
+def _as_declared(values: Array, field: Field) -> Array:
+    """The values in the header's type, unless that would lose what the text says."""
+    with np.errstate(all="ignore"):
+        typed = values.astype(field.dtype)
+        if field.dtype.kind != "f":
+            return typed if (typed == values).all() else np.ascontiguousarray(values)
+        # Survey coordinates are often declared as float32 and printed with more digits.
+        allowed = 1e-4 if str(field.name).lower() in tuple(AXIS_NAMES) else np.finfo("f8").max
+        return np.ascontiguousarray(values) if (np.abs(typed - values) > allowed).any() else typed

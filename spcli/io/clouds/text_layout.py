@@ -1,0 +1,244 @@
+"""Working out, from its first lines, how a text file of points was saved."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from spcli.data.tensor import AXIS_NAMES
+from spcli.data.units import short_name
+from spcli.errors import SpcliError, listing
+
+SPACE = " "
+# A spreadsheet's #REF! or ##### starts a bad row, and not a comment.
+COMMENT = re.compile(r"\s*[\"']?(?!#N/A|#[A-Z/0]+[!?]|###+[,;\t][-+.0-9])(#+|//+|%+|!)\s*")
+COUNT = re.compile(r"[\s\"']*([0-9]{1,18})[\s\"',;|]*")
+
+_SEPARATORS = (";", "\t", "|", ",", SPACE)
+_NUMBER = re.compile(
+    r"[-+\N{MINUS SIGN}]?(([0-9][0-9.,'\N{NBSP}\N{NNBSP}]*(?<=[0-9.])|[.,][0-9]+)([eE][-+]?[0-9]+)?"
+    r"|nan|inf|infinity)",
+    re.IGNORECASE,
+)
+_MISSING = ("", "na", "n/a", "null", "none", "#n/a")
+_ALIASES = {"easting": "x", "east": "x", "northing": "y", "north": "y", "elevation": "z"}
+_ALIASES |= {"elev": "z", "height": "z", "points:0": "x", "points:1": "y", "points:2": "z"}
+_ANGLES = {"lat", "latitude", "lon", "long", "lng", "longitude"}
+_FIELD_WORDS = {*AXIS_NAMES, *_ANGLES, "id", "intensity", "red", "time", "label", "n", "e"}
+_UNIT_SUFFIX = re.compile(r"(.+?)\s*(?:[(\[]\s*([\w-]+)\s*[)\]]|_(m|cm|mm|ft))")
+
+
+@dataclass(frozen=True)
+class TextLayout:
+    separator: str
+    numeric: tuple[bool, ...]  # For each column.
+    first_row: int  # The line, counted from 0.
+    header: list[str] | None
+    units: str | None
+    decimal: str
+
+
+def split_cells(line: str, separator: str) -> list[str]:
+    if separator == SPACE:
+        line = line.replace("\t", SPACE).strip()
+    if '"' in line:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    else:
+        cells = re.split(" +", line) if separator == SPACE else line.split(separator)
+    return [cell.strip().strip("'") for cell in cells]
+
+
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def is_missing(cell: str) -> bool:
+    return cell.lower() in _MISSING
+
+
+def is_blank(line: str) -> bool:
+    return not line.strip(' \t\r\n,;|"\0\x1a')
+
+
+def find_layout(lines: Sequence[str], decimal: str | None) -> TextLayout:
+    rows = {
+        i: line for i, line in enumerate(lines) if not is_blank(line) and not COMMENT.match(line)
+    }
+    _, separator, numeric = max(
+        (_fit(list(rows.values()), s) for s in _SEPARATORS), key=lambda fit: fit[0]
+    )
+    if not numeric:
+        return _without_points(lines)
+    table = {i: split_cells(line, separator) for i, line in rows.items()}
+    # A row that is mostly numbers is a point, and is refused later if it is a bad one.
+    first = next(
+        i for i, cells in table.items() if sum(map(is_number, cells)) >= 2 and _fits(cells, numeric)
+    )
+    sample = [cells for i, cells in table.items() if i >= first and len(cells) == len(numeric)]
+    header, units = _find_header(lines[:first], separator, numeric)
+    if header is None:
+        _refuse_ambiguous_columns(sample, separator, first)
+    return TextLayout(separator, numeric, first, header, units, decimal or _decimal_mark(sample))
+
+
+def _fit(rows: Sequence[str], separator: str) -> tuple[int, str, tuple[bool, ...]]:
+    """How many numbers this separator finds in rows of the commonest width, and where."""
+    table = [
+        cells for row in rows if sum(map(is_number, cells := split_cells(row, separator))) >= 2
+    ]
+    if not table:
+        return 0, separator, ()
+    width = Counter(map(len, table)).most_common(1)[0][0]
+    columns = list(zip(*(cells for cells in table if len(cells) == width), strict=True))
+    numbers = [sum(map(is_number, column)) for column in columns]
+    numeric = tuple(
+        2 * (count + sum(map(is_missing, column))) > len(column)
+        for count, column in zip(numbers, columns, strict=True)
+    )
+    if sum(count > 0 for count in numbers) < 3:
+        return 0, separator, ()
+    # Decimal commas also split on commas, but leave pieces such as "5 2" between them.
+    broken = any(re.fullmatch(r"[0-9]+[ \t;|]+-?[0-9]+.*", cell) for c in columns for cell in c[:5])
+    return (0 if broken else sum(numbers)), separator, numeric
+
+
+def _fits(cells: Sequence[str], numeric: Sequence[bool]) -> bool:
+    numbers = sum(map(is_number, cells))
+    if len(cells) != len(numeric):
+        return numbers == sum(not is_missing(cell) for cell in cells)
+    return 2 * numbers > sum(numeric) and (
+        is_number(cells[0]) or not numeric[0] or numbers + 1 >= sum(numeric)
+    )
+
+
+def _without_points(lines: Sequence[str]) -> TextLayout:
+    filled = [line for line in lines if not is_blank(line)]
+    for separator in _SEPARATORS if filled else ():
+        names, units = _names(_header_cells(filled[-1], separator))
+        if set(AXIS_NAMES) <= set(names):
+            return TextLayout(separator, (True,) * len(names), len(lines), names, units, ".")
+    if len(filled) == 1 and (count := COUNT.fullmatch(filled[0])) and not int(count[1]):
+        return TextLayout(SPACE, (True,) * 3, len(lines), None, None, ".")
+    raise SpcliError("this text has no rows of three or more numbers")
+
+
+def _header_cells(line: str, separator: str) -> list[str]:
+    mark = COMMENT.match(line)
+    line = line.replace(mark[1], "", 1) if mark else line
+    line = re.sub(r"^\s*(fields|columns)\s*[:=]?\s+", "", line, flags=re.IGNORECASE)
+    # A unit in brackets belongs to the name before it.
+    return split_cells(
+        re.sub(r"(?<=\w) +(?=[(\[])", "", line) if separator == SPACE else line, separator
+    )
+
+
+def _names(cells: Sequence[str]) -> tuple[list[str], str | None]:
+    """x, y and z under their own names, and the units that the header gives them."""
+    names, units = list(cells), {}
+    parts = [
+        (found[1], found[2] or found[3]) if (found := _UNIT_SUFFIX.fullmatch(c)) else (c, "")
+        for c in cells
+    ]
+    for aliases in ({axis: axis for axis in AXIS_NAMES}, _ALIASES):
+        for index, (word, unit) in enumerate(parts):
+            if (axis := aliases.get(word.lower())) and axis not in names[:index] + names[
+                index + 1 :
+            ]:
+                names[index], units[axis] = axis, short_name(unit)
+    return names, units.get("x") and f"{units['x']},{units.get('z') or units['x']}"
+
+
+def _find_header(
+    above: Sequence[str], separator: str, numeric: Sequence[bool]
+) -> tuple[list[str] | None, str | None]:
+    width, unnamed = len(numeric), None
+    for line in reversed(above):
+        for tried in dict.fromkeys((separator, *_SEPARATORS)):
+            names, units = _names(_header_cells(line, tried))
+            while len(names) > width and not names[-1]:
+                names.pop()
+            if set(AXIS_NAMES) <= set(names):
+                if len(names) == width:
+                    return names, units
+                # Prose may mention x, y and z too.
+                is_prose = COMMENT.match(line) or separator == SPACE
+                if tried == separator and (names[0] in tuple(AXIS_NAMES) or not is_prose):
+                    return names, units
+            elif len(names) == width and tried == separator and not is_blank(line):
+                known = _FIELD_WORDS & {name.lower() for name in names}
+                plain = separator != SPACE and all(names[1:]) and not COMMENT.match(line)
+                unnamed = unnamed or (names if known or plain else None)
+    return unnamed, None
+
+
+def _refuse_ambiguous_columns(sample: Sequence[Sequence[str]], separator: str, first: int) -> None:
+    def whole(cells: Sequence[str]) -> bool:
+        return all(re.fullmatch(r"-?[0-9]*", cell) for cell in cells)
+
+    top = [cell for cell in sample[0] if cell] if sample else []
+    if (
+        separator != SPACE
+        and top == [str(i) for i in range(len(top))]
+        and len(sample) > 1
+        and not whole(sample[1])
+    ):
+        raise SpcliError(
+            f"line {first + 1} could be a point, or the column numbers that pandas writes",
+            "Write x,y,z there if it is a header, or 0.0 for 0 if it is a point.",
+        )
+    pieces = [cell for cells in sample for cell in cells[1::2]]
+    if (
+        separator == ","
+        and all(map(whole, sample))
+        and any(re.match("0[0-9]", cell) for cell in pieces)
+    ):
+        raise SpcliError(
+            "its commas could separate whole numbers, or be decimal commas as well",
+            "Save it with semicolons between the values, or with decimal points.",
+        )
+
+
+def _decimal_mark(sample: Sequence[Sequence[str]]) -> str:
+    numbers = [cell for cells in sample for cell in cells if is_number(cell)]
+    with_comma = [cell for cell in numbers if "," in cell]
+    if both := [cell for cell in with_comma if "." in cell]:
+        return max(".,", key=both[0].rfind)
+    if not with_comma:
+        return "."
+    if not all(re.fullmatch(r"\D?[1-9][0-9]{0,2}(,[0-9]{3})+", cell) for cell in with_comma):
+        return ","
+    if any("." in cell for cell in numbers) or any(cell.count(",") > 1 for cell in with_comma):
+        return "."
+    for column in zip(*sample, strict=True):
+        if len({"," in cell for cell in column if is_number(cell)}) == 2:
+            cell = with_comma[0]
+            raise SpcliError(
+                f"'{cell}' could be {cell.replace(',', '.')} or {cell.replace(',', '')}",
+                "Pass --decimal , for the first, or --decimal . for the second.",
+            )
+    return ","
+
+
+def column_names(layout: TextLayout, given: Sequence[str] | None, is_pts: bool) -> list[str]:
+    """An empty name, or `_`, leaves a column out."""
+    header, width = layout.header, len(layout.numeric)
+    has_axes = header is not None and set(AXIS_NAMES) <= set(header)
+    if given is not None and not (has_axes and len(header or ()) >= width - 1):
+        return list(given)
+    if header is None:
+        colors = ["r", "g", "b"]
+        leica = (
+            {4: ["intensity"], 6: colors, 7: ["intensity", *colors]}.get(width) if is_pts else None
+        )
+        labels = layout.numeric.index(True)  # Names of points may stand before their coordinates.
+        rest = leica or [f"column{index}" for index in range(labels + 3, width)]
+        return [*(f"column{index}" for index in range(labels)), *AXIS_NAMES, *rest]
+    if not has_axes:
+        angles = _ANGLES & {name.lower() for name in header}
+        raise SpcliError(
+            f"the header does not say which columns are x, y and z: {listing(header)}",
+            "Reproject degrees to metres first. " * bool(angles)
+            + "Name the columns with --fields.",
+        )
+    return header

@@ -1,0 +1,1 @@
+"""Files of sparse tensors: our results, and other programs' dumps."""

@@ -1,0 +1,71 @@
+"""Cutting a cloud into tiles of a given size, or into tiles that fit in memory."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from spcli.errors import SpcliError
+from spcli.jobs.tiling.halo import Box, Halo
+from spcli.jobs.tiling.store import Store
+
+MAX_TILES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Planner:
+    store: Store
+    source: int
+    halo: Halo
+    edges: tuple[int, ...] | None  # In voxels.
+    fits: Callable[[Box, int, bool], bool]  # Is given a box, its points, and whether it must fit.
+    points_only: bool  # Whether results go on points, so that a tile without any has none.
+
+    def tiles(self, alone: bool) -> list[Box]:
+        """A cloud that is `alone` also has the sites that layers spread to, beyond its points."""
+        if (bounds := self.store.bounds(self.source)) is None:
+            return []
+        halo = self.halo
+        margin = halo.width + max(halo.unit) if alone and not self.points_only else 0
+        root = tuple(
+            ((low - margin) // unit * unit, -(-(high + margin) // unit) * unit)
+            for (low, high), unit in zip(bounds, halo.result_unit, strict=True)
+        )
+        found = []
+        for box in self._cut(root):
+            found.append(box)
+            if len(found) > MAX_TILES:
+                raise SpcliError(f"that makes over {MAX_TILES:,} tiles", "Choose larger ones.")
+        return found
+
+    def _cut(self, box: Box) -> Iterator[Box]:
+        halo, around = self.halo, self.halo.around(box)
+        if self.points_only and self.store.count(box, self.source) == 0:
+            return
+        if (points := self.store.count(around)) == 0:
+            return
+        halves = None
+        if self.edges is not None:
+            edges = (
+                -(-edge // unit) * unit for edge, unit in zip(self.edges, halo.unit, strict=True)
+            )
+            halves = _halves(box, tuple(edges))
+        if halves is None:
+            # Below the halo's width, smaller tiles save little memory and cost much time.
+            if max(high - low for low, high in box) > halo.width:
+                halves = _halves(box, halo.unit)
+            if self.fits(around, points, halves is None):
+                yield box
+                return
+        for half in halves or ():
+            yield from self._cut(half)
+
+
+def _halves(box: Box, steps: tuple[int, ...]) -> tuple[Box, Box] | None:
+    """Cut across the longer side at a multiple of its step, if one lies within."""
+    for axis in sorted((0, 1), key=lambda axis: box[axis][0] - box[axis][1]):
+        (low, high), step = box[axis], steps[axis]
+        first, last = low // step + 1, (high - 1) // step
+        if first <= last:
+            cut = (first + last) // 2 * step
+            before, after = ((*box[:axis], s, *box[axis + 1 :]) for s in ((low, cut), (cut, high)))
+            return before, after
+    return None

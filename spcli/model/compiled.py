@@ -1,0 +1,88 @@
+"""A network on a device. The commands use this, and `spcli.Model` is its public face."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from spcli.backends.devices import open_device
+from spcli.backends.protocol import Device
+from spcli.config.config import Config
+from spcli.data.cloud import PointCloud
+from spcli.data.geometry import TensorSpec
+from spcli.data.precision import Precision
+from spcli.data.tensor import SparseTensor
+from spcli.errors import located
+from spcli.graph.binding import stated_input
+from spcli.graph.engine import Outcome, Program
+from spcli.interop.checkpoint import Reading
+from spcli.model.network import BoundNetwork, Network, fit_input
+from spcli.preprocess.voxelize import Voxels, voxelize
+
+
+class CompiledModel:
+    """Keeps the program for the latest kind of input, so that weights are packed only once."""
+
+    def __init__(
+        self, network: Network, device: Device, precision: Precision = Precision.FP32
+    ) -> None:
+        self.network, self.device, self.precision = network, device, precision
+        self.reading: Reading | None = None
+        self._program: Program | None = None
+        if (spec := stated_input(network.config)) is not None:
+            self._program_for(spec)
+
+    @property
+    def config(self) -> Config:
+        return self.network.config
+
+    def voxelize(self, cloud: PointCloud) -> Voxels:
+        return voxelize(cloud, self.config.grid_for(cloud.source), self.device)
+
+    def run(
+        self, tensor: SparseTensor, taps: Iterable[str] = (), measured: bool = False
+    ) -> Outcome:
+        """The config's outputs and the taps, under the names that the config gives them."""
+        layers = {name: self.config.results[name] for name in self.config.select(taps)}
+        tensor, program = self.prepare(tensor)
+        outcome = program.run(tensor, set(layers.values()), measured)
+        tensors = {name: outcome.tensors[layer] for name, layer in layers.items()}
+        return Outcome(tensors, outcome.steps)
+
+    def prepare(self, tensor: SparseTensor) -> tuple[SparseTensor, Program]:
+        """The tensor on the config's grid, and the program that takes it."""
+        tensor = fit_input(self.config, tensor)
+        return tensor, self._program_for(TensorSpec.of(tensor))
+
+    def stated_program(self) -> Program:
+        """For the input that the config states, or else for the latest one that was run."""
+        if self._program is not None and stated_input(self.config) is None:
+            return self._program
+        return self._program_for(self.network.stated_input())
+
+    def move_to(self, device: Device) -> None:
+        self.device = device
+        if (old := self._program) is not None:
+            self._compile(BoundNetwork(old.graph, dict(old.weights), self.reading))
+
+    def _program_for(self, spec: TensorSpec) -> Program:
+        program = self._program
+        if program is not None and program.graph.specs["input"] == spec:
+            return program
+        return self._compile(self.network.bind(spec))
+
+    def _compile(self, bound: BoundNetwork) -> Program:
+        with located(self.network.weights_path or self.config.source):
+            program = Program(bound.graph, bound.weights, self.device, self.precision)
+        self._program, self.reading = program, bound.reading
+        return program
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy holds the weights, and takes the best instructions of the CPU that loads it."""
+        device = "cpu" if self.device.name.startswith("cpu") else self.device.name
+        return vars(self) | {
+            "network": self.network.in_memory(),
+            "device": device,
+            "_program": None,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, device=open_device(state["device"]))

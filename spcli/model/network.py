@@ -1,0 +1,100 @@
+"""A config and its weights. It is immutable, and knows of no device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from spcli.config.config import Config
+from spcli.data.geometry import TensorSpec
+from spcli.data.tensor import SparseTensor, checked_shape, trusted_tensor
+from spcli.errors import SpcliError, located, sizes, warn
+from spcli.graph.binding import Graph, build_graph, stated_input
+from spcli.graph.weights import Weights, seeded_weights
+from spcli.interop.checkpoint import Reading
+from spcli.interop.configs import load_config
+from spcli.interop.fitting import import_weights
+from spcli.io.files import PathLike
+from spcli.io.weights.files import WeightsFile, read_weights
+
+
+@dataclass(frozen=True)
+class BoundNetwork:
+    """A network for one kind of input, which settles the shapes of its weights."""
+
+    graph: Graph
+    weights: Weights
+    reading: Reading | None  # How the weights were found in a checkpoint.
+
+
+@dataclass(frozen=True)
+class Network:
+    config: Config
+    stored: WeightsFile | None = None  # Without a file, weights are drawn from the seed.
+    seed: int = 0
+
+    @classmethod
+    def load(
+        cls,
+        config: PathLike,
+        weights: PathLike | None = None,
+        seed: int = 0,
+        overrides: Sequence[str] = (),
+    ) -> Self:
+        loaded = load_config(config, overrides)
+        path = loaded.weights if weights is None else Path(weights)
+        return cls(loaded, loaded.own_weights if path is None else read_weights(path), seed)
+
+    @property
+    def seeded(self) -> bool:
+        return self.stored is None
+
+    @property
+    def weights_path(self) -> Path | None:
+        return None if self.stored is None else Path(self.stored.source)
+
+    def in_memory(self) -> Self:
+        """A copy that no longer needs its weights file."""
+        return replace(self, stored=self.stored and self.stored.in_memory())
+
+    def stated_input(self) -> TensorSpec:
+        if (spec := stated_input(self.config)) is None:
+            raise SpcliError(
+                f"{self.config.source}: the weights' shapes depend on the input",
+                "State it in the config, such as input: {channels: 4, axes: 3}.",
+            )
+        return spec
+
+    def bind(self, spec: TensorSpec) -> BoundNetwork:
+        graph = build_graph(self.config, spec)
+        if self.stored is None:
+            return BoundNetwork(graph, seeded_weights(graph, self.seed), None)
+        with located(self.weights_path):
+            return BoundNetwork(graph, *import_weights(self.config, graph, self.stored))
+
+
+def fit_spec(config: Config, given: TensorSpec) -> TensorSpec:
+    """Check an input against what the config states. One without a shape takes the config's."""
+    stated = stated_input(config) or config.input
+    for what, found in (("channels", given.channels), ("axes", given.axes)):
+        if (needed := getattr(stated, what)) not in (None, found):
+            raise SpcliError(
+                f"the input has {found} {what}, but {config.source} takes {needed}",
+                "The first column of coords is the batch." if what == "axes" else "",
+            )
+    if given.shape is None:
+        return replace(given, shape=stated.shape)
+    if stated.shape not in (None, given.shape):
+        warn(
+            f"the input's own shape {sizes(given.shape)} is used, "
+            f"not the {sizes(stated.shape or ())} of {config.source}"
+        )
+    return given
+
+
+def fit_input(config: Config, tensor: SparseTensor) -> SparseTensor:
+    shape = fit_spec(config, TensorSpec.of(tensor)).shape
+    if shape is None or shape == tensor.shape:
+        return tensor
+    shape = checked_shape(shape, tensor.coords)
+    return trusted_tensor(tensor.coords, tensor.features, shape, tensor.stride, tensor.offset)

@@ -1,0 +1,158 @@
+"""Putting a network's results on the points that they came from."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from spcli.config import schema
+from spcli.config.config import Config
+from spcli.data.cloud import PointCloud
+from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, unique_rows
+from spcli.errors import SpcliError, warn
+from spcli.preprocess.voxelize import Voxels
+
+UNCLASSIFIED = 1  # In ASPRS's codes.
+_LAST_OLD_CODE = 31  # In point formats 0 to 5.
+_NO_LABEL = 65_535  # In a `.label` file, where the config gives no ids and so 0 is a class.
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """The class and its confidence, or else the channels that were asked for."""
+
+    config: Config
+    channels: Sequence[str] = ()  # Each NAME, or NAME:0,3.
+    label_field: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.channels and self.label_field:
+            raise SpcliError("--label-field is for classes, and --channels writes none")
+        if str(self.label_field).lower() in (*AXIS_NAMES, "confidence"):
+            raise SpcliError(f"--label-field cannot be '{self.label_field}'")
+        self.config.select(self.tensors)
+
+    @property
+    def tensors(self) -> list[str]:
+        classes = self.config.classes
+        chosen = [_parse(choice)[0] for choice in self.channels]
+        return chosen or [classes.source if classes else self.config.outputs[-1]]
+
+    def values(
+        self, voxels: Voxels, results: Mapping[str, SparseTensor], target: Path
+    ) -> dict[str, Array]:
+        """The new fields, with a value for each point."""
+        suffix = target.suffix.lower()
+        if suffix == ".label" and (self.channels or self.label_field):
+            raise SpcliError(f"{target}: a .label file holds only classes")
+        added: dict[str, Array] = {}
+        for name, indices in map(_parse, self.channels):
+            added |= _channels(name, results[name], indices, voxels)
+        return added or self._classes(results[self.tensors[0]], voxels, suffix)
+
+    def attach(self, cloud: PointCloud, added: dict[str, Array], target: Path) -> PointCloud:
+        suffix = target.suffix.lower()
+        if suffix in (".las", ".laz"):
+            if not cloud.finite.all():
+                raise SpcliError(
+                    f"{target}: LAS cannot hold this cloud's points without finite coordinates",
+                    "Write .ply, .pcd or .parquet, or convert the cloud first, to leave them out.",
+                )
+            if cloud.details.las is not None and cloud.details.las.header.point_format.id < 6:
+                added = self._within_old_codes(added, target)
+        fields = (
+            {axis: cloud.fields[axis] for axis in AXIS_NAMES}
+            if suffix == ".label"
+            else dict(cloud.fields)
+        )
+        for name, values in added.items():
+            key = kept = cloud.field_name(name) or name
+            while kept in fields:
+                kept = f"original_{kept}"
+            fields |= {kept: fields[key]} if key in fields else {}
+            fields[key] = values
+        return cloud.with_fields(fields)
+
+    def _within_old_codes(self, added: dict[str, Array], target: Path) -> dict[str, Array]:
+        """Without the config's leave, the writer refuses a code that does not fit."""
+        fallback = self.config.classes.asprs_fallback if self.config.classes else None
+        codes = added.get("classification")
+        if fallback is None or codes is None or not (high := codes > _LAST_OLD_CODE).any():
+            return added
+        warn(
+            f"{target}: its point format has no classes above {_LAST_OLD_CODE}, so such points "
+            f"get the config's asprs_fallback, {fallback}. The field 'label' tells them apart"
+        )
+        return added | {"classification": np.where(high, np.uint8(fallback), codes)}
+
+    def _classes(self, scores: SparseTensor, voxels: Voxels, suffix: str) -> dict[str, Array]:
+        classes, name = self.config.classes, self.tensors[0]
+        if classes is None and (scores.axes, scores.stride) != (
+            voxels.tensor.axes,
+            voxels.tensor.stride,
+        ):
+            raise SpcliError(
+                f"{self.config.source} names no classes, and '{name}' is not on the input's grid",
+                "Choose values with --channels NAME:0,1,2, or write results to an .npz.",
+            )
+        if classes is not None and len(classes.names) != scores.channels:
+            raise SpcliError(
+                f"'{name}' has {scores.channels} channels for {len(classes.names)} classes"
+            )
+        rows, values = rows_of_points(scores, voxels), scores.features
+        last = next((la for la in self.config.layers if la.name == self.config.results[name]), None)
+        with np.errstate(all="ignore"):
+            confidence = top = values.max(axis=1)
+            if not isinstance(last, schema.Softmax | schema.Sigmoid):
+                confidence = 1 / sum(np.exp(score - top.astype(np.float64)) for score in values.T)
+        # The last entry serves the points that have no row.
+        best = np.append(np.where(np.isnan(confidence), -1, values.argmax(axis=1)), -1)[rows]
+        if classes is not None and classes.ids is not None:
+            label = np.array([*classes.ids, 0], np.uint16)[best]
+        else:
+            label = (
+                np.where(best < 0, _NO_LABEL, best) if suffix == ".label" else best.astype(np.int32)
+            )
+        added = {"confidence": np.nan_to_num(np.append(confidence, 0))[rows].astype(np.float32)}
+        if classes is None or classes.asprs is None:
+            return {self.label_field or "label": label, **added}
+        codes = np.array([*classes.asprs, UNCLASSIFIED], np.uint8)[best]
+        return {"label": label, self.label_field or "classification": codes, **added}
+
+
+def _parse(choice: str) -> tuple[str, list[int] | None]:
+    found = re.fullmatch(r"(.+):([0-9]{1,9}(?:,[0-9]{1,9})*)", choice)
+    return (found[1], [int(index) for index in found[2].split(",")]) if found else (choice, None)
+
+
+def _channels(
+    name: str, tensor: SparseTensor, indices: list[int] | None, voxels: Voxels
+) -> dict[str, Array]:
+    if max(indices or [0]) >= tensor.channels:
+        raise SpcliError(f"--channels: '{name}' has the channels 0 to {tensor.channels - 1}")
+    rows, missing = rows_of_points(tensor, voxels), np.float32(np.nan)
+    chosen = indices or range(tensor.channels)
+    return {f"{name}_{c}": np.append(tensor.features[:, c], missing)[rows] for c in chosen}
+
+
+def rows_of_points(tensor: SparseTensor, voxels: Voxels) -> Array:
+    """For each point, the row of the site whose centre is nearest to its voxel's, or -1."""
+    own = voxels.tensor.coords[:, : 1 + tensor.axes]
+    if np.array_equal(own, tensor.coords) and set(tensor.stride) == {1} and not any(tensor.offset):
+        return voxels.point_voxel
+    nearest = np.ceil((own - [0, *tensor.offset]) / [1, *tensor.stride] - 0.5).astype(np.int64)
+    sites, place = unique_rows(np.concatenate([tensor.coords, nearest]))
+    row_at = np.full(len(sites), -1)
+    row_at[place[: len(tensor)]] = np.arange(len(tensor))
+    rows: Array = np.append(row_at[place[len(tensor) :]], -1)[voxels.point_voxel]
+    return rows
+
+
+def first_in_voxel(voxels: Voxels) -> Array:
+    """Which points a thinned cloud keeps."""
+    rows, first = np.unique(voxels.point_voxel, return_index=True)
+    kept = np.zeros(len(voxels.point_voxel), bool)
+    kept[first[rows >= 0]] = True
+    return kept

@@ -1,0 +1,1 @@
+"""From a cloud as it was read to a network's input."""

@@ -1,0 +1,55 @@
+"""What Open3D provides. It is optional: it is large, and needs system libraries to import."""
+
+from typing import Any
+
+import numpy as np
+
+from spcli.data.tensor import Array
+from spcli.errors import SpcliError
+
+NEIGHBOURS = 20
+OUTLIER_DEVIATIONS = 2.0
+
+
+def open3d(purpose: str) -> Any:
+    try:
+        import open3d
+    except (ImportError, OSError) as error:
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "open3d"
+        cause = "is not installed" if absent else f"does not load: {error}"
+        raise SpcliError(
+            f"{purpose} needs Open3D, which {cause}",
+            "Install spcli's extra 'open3d'. "
+            "On Debian it needs libgl1, libegl1, libgomp1 and libusb-1.0-0.",
+        ) from None
+    open3d.utility.set_verbosity_level(open3d.utility.VerbosityLevel.Error)
+    return open3d
+
+
+def _centred(library: Any, xyz: Array) -> Any:
+    """Covariances of survey coordinates would cancel to nothing."""
+    points = np.ascontiguousarray(xyz - np.median(xyz, axis=0), np.float64)
+    return library.geometry.PointCloud(library.utility.Vector3dVector(points))
+
+
+def inliers(xyz: Array) -> Array:
+    """The points whose mean distance to their neighbours is not far above the usual one."""
+    library, kept = open3d("--remove-outliers"), np.full(len(xyz), len(xyz) <= NEIGHBOURS)
+    if len(xyz) > NEIGHBOURS:
+        kept[
+            _centred(library, xyz).remove_statistical_outlier(NEIGHBOURS, OUTLIER_DEVIATIONS)[1]
+        ] = True
+    return kept
+
+
+def normals(xyz: Array) -> Array:
+    """They face the origin if that is near the cloud, as a sensor is, and else upwards."""
+    library = open3d("--normals")
+    if len(xyz) == 0:
+        return xyz
+    cloud = _centred(library, xyz)
+    cloud.estimate_normals(library.geometry.KDTreeSearchParamKNN(NEIGHBOURS))
+    found = np.array(cloud.normals)
+    near = np.abs(np.median(xyz, axis=0)).max() <= 2 * np.ptp(xyz, axis=0).max()
+    facing = (found * -xyz).sum(axis=1) if near else found[:, 2]
+    return np.where(facing[:, None] < 0, -found, found)

@@ -1,0 +1,242 @@
+"""From a cloud to a sparse tensor, accounting for every point."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, dataclass
+from typing import Protocol
+
+import numpy as np
+
+from spcli.data.cloud import COLORS, PointCloud
+from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, read_only, trusted_tensor
+from spcli.errors import DeviceError, SpcliError, located, warn
+from spcli.preprocess.expression import Expression
+from spcli.preprocess.grid import Feature, Grid
+
+# A range that looks only forwards drops half of a sweep by design.
+_FEW_KEPT = 0.4
+_NEARLY_ALL_ISOLATED = 0.9
+_FEWEST_VOXELS_TO_JUDGE = 50
+_FEATURE_SAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class RawVoxels:
+    coords: Array
+    features: Array
+    point_voxel: Array
+    counts: dict[str, int]
+    shift: Sequence[int]  # What `origin: min` subtracted from the coordinates.
+    extent: Sequence[tuple[int, int]]  # Along each axis, the first and last cell with a point.
+    isolated_share: float  # Of a sample of voxels, those with no neighbour.
+
+
+class Voxelizer(Protocol):
+    def voxelize(
+        self,
+        position: Sequence[Array],
+        features: Sequence[Array],
+        selected: Array | None,
+        grid: Grid,
+    ) -> RawVoxels:
+        """Each column is float32 or float64, with any stride."""
+
+
+@dataclass(frozen=True)
+class PointCounts:
+    """Where the points went. Each is counted once, under the first cause that applies."""
+
+    kept: int
+    non_finite: int
+    cropped: int
+    out_of_range: int
+    over_voxel_cap: int
+    over_point_cap: int
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+FATES = {
+    "kept": "kept",
+    "non_finite": "non-finite",
+    "cropped": "cropped or stray",
+    "out_of_range": "out of range",
+    "over_voxel_cap": "over the voxel cap",
+    "over_point_cap": "over the point cap",
+}
+
+
+@dataclass(frozen=True)
+class Voxels:
+    """Voxel (i, j, k) has its low corner at origin + (i, j, k) * size."""
+
+    tensor: SparseTensor
+    point_voxel: Array  # Each point's row in `tensor`, or -1 where it was dropped.
+    counts: PointCounts
+    origin: tuple[float, ...]
+    size: tuple[float, ...]
+
+
+def voxelize(cloud: PointCloud, grid: Grid, device: Voxelizer) -> Voxels:
+    voxels, raw = voxels_of(cloud, grid, device, feature_columns(cloud, grid))
+    warn_of_dropped_points(cloud, grid, voxels.counts)
+    warn_of_isolated_voxels(cloud.source, len(voxels.tensor), raw.isolated_share)
+    warn_of_unexpected_features(cloud, grid, voxels)
+    return voxels
+
+
+def feature_columns(cloud: PointCloud, grid: Grid) -> list[Array]:
+    with located(cloud.source):
+        cloud = _in_metres(cloud)
+        return [
+            _feature_column(cloud, grid, feature, expression)
+            for feature, expression in zip(grid.features, grid.expressions, strict=True)
+        ]
+
+
+def voxels_of(
+    cloud: PointCloud, grid: Grid, device: Voxelizer, features: Sequence[Array]
+) -> tuple[Voxels, RawVoxels]:
+    with located(cloud.source):
+        cloud = _in_metres(cloud)
+        position = [_as_float(cloud[axis]) for axis in AXIS_NAMES[: grid.axes]]
+        try:
+            raw = device.voxelize(position, features, cloud.details.selected, grid)
+        except DeviceError:
+            raise
+        except SpcliError as error:
+            hint = "Use --recenter for a distant cloud, --crop for stray points, or larger voxels."
+            raise SpcliError(f"at this voxel size {error.message}", hint) from None
+        tensor = trusted_tensor(raw.coords, raw.features, grid.shape)
+        counts, origin = PointCounts(**raw.counts), grid_origin(grid, raw.shift)
+        voxels = Voxels(tensor, read_only(raw.point_voxel), counts, origin, grid.size)
+        _check_resolution(cloud, grid, voxels, raw.extent)
+    return voxels, raw
+
+
+def grid_origin(grid: Grid, shift: Sequence[int]) -> tuple[float, ...]:
+    half = 0.5 if grid.settings.rounding == "nearest" else 0.0
+    per_axis = zip(grid.low, shift, grid.size, strict=True)
+    return tuple(low + (by - half) * size for low, by, size in per_axis)
+
+
+def _in_metres(cloud: PointCloud) -> PointCloud:
+    if (units := cloud.units) is None or units.metres == (1, 1, 1):
+        return cloud
+    if units.metres is None:
+        raise SpcliError(
+            f"its coordinates are in degrees ({units.crs or 'by its CRS'}), not lengths",
+            "Reproject it first, for example to its UTM zone: pdal translate in.laz out.laz "
+            "reprojection --filters.reprojection.out_srs=EPSG:326NN\n"
+            "If the CRS is wrong, pass --units.",
+        )
+    per_axis = zip(AXIS_NAMES, units.metres, strict=True)
+    return cloud.with_fields({**cloud.fields, **{a: cloud[a] * np.float64(m) for a, m in per_axis}})
+
+
+def _as_float(column: Array) -> Array:
+    if column.dtype in (np.float32, np.float64):
+        return column
+    return column.astype(np.float32 if column.itemsize <= 2 else np.float64)
+
+
+def rescaled_colors(cloud: PointCloud, grid: Grid) -> set[str]:
+    """The fields in use that are the file's own colours, and so come in the config's scale."""
+    used = {cloud.field_name(name) for expression in grid.expressions for name in expression.names}
+    own = set(COLORS) - set(cloud.details.adjustments.fields) if cloud.color_scale else set()
+    return {name for name in own if name in used}
+
+
+def _feature_column(
+    cloud: PointCloud, grid: Grid, feature: Feature, expression: Expression
+) -> Array:
+    colors = rescaled_colors(cloud, grid) if cloud.color_scale != grid.settings.color_scale else ()
+
+    def lookup(name: str) -> Array:
+        values: Array = cloud[name].astype(np.float64)
+        if cloud.color_scale and cloud.field_name(name) in colors:
+            return values * grid.settings.color_scale / cloud.color_scale
+        return values
+
+    untouched = expression.is_name and (feature.scale, feature.shift) == (1, 0)
+    if untouched and cloud.field_name(expression.names[0]) not in colors:
+        return _as_float(cloud[expression.names[0]])
+    with np.errstate(all="ignore"):
+        values = np.asarray(expression.evaluate(lookup), np.float64) * feature.scale + feature.shift
+    return np.broadcast_to(values, len(cloud))
+
+
+def _check_resolution(
+    cloud: PointCloud, grid: Grid, voxels: Voxels, extent: Sequence[tuple[int, int]]
+) -> None:
+    """Far from the origin, floats may lie further apart than voxels do."""
+    for axis, name in enumerate(AXIS_NAMES[: grid.axes] if len(voxels.tensor) else ""):
+        size, stored, (first, last) = grid.size[axis], cloud[name].dtype, extent[axis]
+        farthest = max(abs(voxels.origin[axis] + end * size) for end in (first, last + 1))
+        if grid.settings.arithmetic == "float32" and (gap := _gap(farthest, 23)) > size:
+            raise SpcliError(
+                f"{name} reaches {farthest:,.0f}, where float32 values are {gap:g} apart: "
+                f"coarser than a voxel of {size:g}",
+                "Pass --recenter, or --set voxelize.arithmetic=float64.",
+            )
+        if stored.kind == "f" and (gap := _gap(farthest, np.finfo(stored).nmant)) > size:
+            warn(
+                f"{cloud.source}: {name} is stored as {stored} and reaches {farthest:,.0f}, where "
+                f"its values are {gap:g} apart: coarser than a voxel of {size:g}"
+            )
+
+
+def _gap(magnitude: float, fraction_bits: int) -> float:
+    return float(2.0 ** (np.frexp(magnitude)[1] - 1 - fraction_bits))
+
+
+def warn_of_dropped_points(cloud: PointCloud, grid: Grid, counts: PointCounts) -> None:
+    if counts.total == 0:
+        warn(f"{cloud.source}: the cloud has no points, so every tensor is empty")
+    # What the user cropped away is no surprise, unless it is everything.
+    elif counts.kept == 0 or counts.kept < _FEW_KEPT * (counts.total - counts.cropped):
+        warn(f"{cloud.source}: {_dropped_points(cloud, grid, counts)}")
+
+
+def warn_of_isolated_voxels(source: str, voxels: int, share: float) -> None:
+    if voxels >= _FEWEST_VOXELS_TO_JUDGE and share >= _NEARLY_ALL_ISOLATED:
+        warn(
+            f"{source}: about {share:.0%} of the voxels are isolated, with no neighbour. Are "
+            "the units wrong? Scale them with --transform; `spcli info` suggests a voxel size."
+        )
+
+
+def warn_of_unexpected_features(cloud: PointCloud, grid: Grid, voxels: Voxels) -> None:
+    sample = voxels.tensor.features[:: 1 + len(voxels.tensor) // _FEATURE_SAMPLES]
+    for feature, values in zip(grid.features, sample.T if len(sample) else (), strict=False):
+        if feature.expect is None:
+            continue
+        low, high = feature.expect
+        if ((values < 2 * low - high) | (values > 2 * high - low)).mean() > 0.01:
+            name = next(iter(Expression(feature.field).names), "NAME")
+            mend = "--recenter" if name in tuple(AXIS_NAMES) else f"--field '{name}={name}/255'"
+            warn(
+                f"{cloud.source}: the feature '{feature.field}' runs from about {values.min():.4g} "
+                f"to {values.max():.4g}, far outside the range {low:g} to {high:g} that the config "
+                f"expects. Bring it there, for example with {mend}"
+            )
+
+
+def _dropped_points(cloud: PointCloud, grid: Grid, counts: PointCounts) -> str:
+    dropped = {fate: count for fate, count in asdict(counts).items() if fate != "kept" and count}
+    causes = ", ".join(f"{count:,} {FATES[fate]}" for fate, count in dropped.items())
+    amount = "most" if counts.kept else "all"
+    text = (
+        f"{amount} points were dropped, {counts.total - counts.kept:,} of {counts.total:,}: "
+        f"{causes}."
+    )
+    if len(cloud) == 0 or not (counts.out_of_range or counts.cropped):
+        return text
+    xyz = _in_metres(cloud).xyz
+    xyz = xyz[np.isfinite(xyz).all(axis=1)]
+    extent = ", ".join(f"{value:.6g}" for value in (*xyz.min(axis=0), *xyz.max(axis=0)))
+    text += f" The cloud spans [{extent}]"
+    if counts.out_of_range and grid.settings.range:
+        text += f" and the range is [{', '.join(f'{end:g}' for end in grid.settings.range)}]"
+    return f"{text}. --recenter or --transform moves it."

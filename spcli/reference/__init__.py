@@ -1,0 +1,1 @@
+"""The oracles that the engine is judged against."""

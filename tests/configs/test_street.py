@@ -1,0 +1,83 @@
+"""The trained preset, its simulator, and the scripts that train it."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import laspy
+import numpy as np
+import pytest
+from support.jobs import write_las
+
+import spcli
+
+ROOT = Path(__file__).parent.parent.parent
+CODES = np.array([2, 6, 5, 64, 1])
+
+
+def script(name, *arguments):
+    command = [sys.executable, ROOT / "samples" / name, *map(str, arguments)]
+    subprocess.run(command, check=True, capture_output=True)
+
+
+def ground_iou(found, true):
+    return (found & true).sum() / (found | true).sum()
+
+
+def test_it_labels_the_sample_with_asprs_codes(cli):
+    assert "seeded" not in cli("run", "street", "sample:street", "-o", "out.laz").err
+    data, true = laspy.read("out.laz"), spcli.read_cloud("sample:street")["label"]
+    np.testing.assert_array_equal(data.classification, CODES[data.label])
+    assert (data.label == true).mean() > 0.9
+    assert (ROOT / "configs/street.safetensors").stat().st_size < 2_000_000
+
+
+@pytest.mark.parametrize("rise", [0, 1.73, 412.3])
+def test_ground_on_a_real_scan_at_any_height(cli, outside, rise):
+    scan = spcli.read_cloud(outside / "data/scans/semantickitti_spvnas_000000.bin")
+    np.save("xyz.npy", scan.xyz + np.array([0, 0, rise]))
+    cli("run", "street", "xyz.npy", "-o", "out.laz")
+    judged, found = scan["label"] > 1, np.array(laspy.read("out.laz").classification) == 2
+    true = np.isin(scan["label"], [40, 44, 48, 49, 60, 72])
+    assert ground_iou(found[judged], true[judged]) >= 0.93
+
+
+def sample_rows():
+    cloud = spcli.read_cloud("sample:street")
+    return np.column_stack([cloud.xyz, cloud["ring"]]), cloud["label"]
+
+
+def test_an_old_point_format_has_no_code_for_vehicles(cli):
+    write_las("in.las", sample_rows()[0], point_format=1)
+    assert "'label' tells them apart" in cli("run", "street", "in.las", "-o", "out.las").err
+    data = laspy.read("out.las")
+    assert (data.label == 3).any()
+    np.testing.assert_array_equal(data.classification, np.array([2, 6, 5, 1, 1])[data.label])
+
+
+def test_the_sample_is_what_the_simulator_makes():
+    script("simulate.py", "made.npz")
+    made, kept = spcli.read_cloud("made.npz"), spcli.read_cloud("sample:street")
+    # Another processor's sine may move a ray past an edge, and the noise after it.
+    np.testing.assert_allclose(*(np.bincount(c["label"]) for c in (made, kept)), rtol=0.1)
+
+
+def test_training_repeats():
+    for name in "ab":
+        script("train_street.py", f"{name}.safetensors", "--scans", 2, "--steps", 3)
+    assert Path("a.safetensors").read_bytes() == Path("b.safetensors").read_bytes()
+
+
+def test_fine_tuning_learns_a_users_own_rule(cli):
+    rows, label = sample_rows()
+    codes = np.array([2, 6, 5, 6, 1])[label]  # Here vehicles count as buildings.
+    write_las("mine.laz", rows, corner=(500_000, 4_100_000, 30), classification=codes)
+    script("fine_tune.py", "tuned.safetensors", "mine.laz", "--steps", 25, "--rate", 1e-3)
+
+    def right(*weights):
+        cli("run", "street", "mine.laz", *weights, "-o", "out.laz")
+        return np.array(laspy.read("out.laz").classification) == codes
+
+    before, after = right(), right("-w", "tuned.safetensors")
+    assert before[label == 3].mean() < 0.1 < 0.6 < after[label == 3].mean()
+    assert after.mean() > before.mean()

@@ -1,0 +1,242 @@
+"""Tiles, mosaics and limits on memory. The oracle is the same cloud in one piece."""
+
+import sys
+from pathlib import Path
+
+import laspy
+import numpy as np
+import pytest
+from support.jobs import UNET, outputs, start, terrain, unet, write_las
+from support.networks import random_network
+
+import spcli
+from spcli.jobs.tiling.shelf import median, shelve
+from spcli.machine import available_memory
+
+pytestmark = pytest.mark.filterwarnings("ignore::spcli.SpcliWarning")
+
+
+def assert_same_file(cli, *arguments, tiling, suffix=".npz"):
+    (whole,) = cli(*arguments, "-o", f"whole{suffix}", "--json").json["files"]
+    (tiled,) = cli(*arguments, *tiling, "-o", f"tiled{suffix}", "--json").json["files"]
+    assert Path(f"tiled{suffix}").read_bytes() == Path(f"whole{suffix}").read_bytes()
+    for key in ("status", "voxels", "point_counts", "grid_origin", "adjustments"):
+        assert tiled[key] == whole[key]
+    assert not any(Path().glob(".*"))
+    return tiled["tiles"]
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr("spcli.jobs.tiling.survey._MOST_POINTS_AT_ONCE", 700)
+
+
+@pytest.mark.parametrize("seed", range(900, 925))
+def test_a_random_network_has_no_seams(cli, seed):
+    layers, tensor = random_network(seed)
+    grid = {"size": [1] * tensor.axes, "features": ["intensity", "x", "z"] * 3}
+    grid["features"] = grid["features"][: tensor.channels]
+    if tensor.shape:
+        grid["range"] = [0] * tensor.axes + list(tensor.shape)
+    terrain(seed, 250, (20, 20) if tensor.shape else (45, 35)).tofile("in.bin")
+    run = "run", unet(layers, **grid), "in.bin", "--tap", "all"
+    if any(layer["op"] in ("global_pool", "rearrange") for layer in layers):
+        cli.refuses(*run, "--tile", 5, says=["cannot be tiled", "whole cloud"])
+    elif not any(layer["op"] == "concat" for layer in layers) or runs(run):
+        assert_same_file(cli, *run, tiling=["--tile", 3 + seed % 7])
+
+
+def runs(arguments):
+    """A concat of two branches needs sites that happen to be equal."""
+    model = spcli.Model.load(arguments[1])
+    try:
+        return bool(model.run(model.voxelize(spcli.read_cloud(arguments[2])).tensor))
+    except spcli.SpcliError:
+        return False
+
+
+@pytest.mark.parametrize(
+    "grid",
+    [
+        {},
+        {"origin": "min", "rounding": "nearest", "arithmetic": "float32", "reduce": "first"},
+        {"range": [-7, -5, -1, 9.5, 8, 1], "origin": "min", "max_points": 2},
+        {"size": [0.3, 0.7], "reduce": "max"},
+    ],
+)
+@pytest.mark.parametrize("suffix", [".npz", ".ply"])
+def test_every_kind_of_grid(cli, small_parts, grid, suffix):
+    rows = terrain(0, 6000)
+    rows[::97, 0], rows[5::101, 3] = np.nan, np.inf
+    rows[5, :2] = -50  # The lowest corner is not a kept point's.
+    rows.tofile("in.bin")
+    layers = [
+        {k: 3 if isinstance(v, list) and k != "from" else v for k, v in la.items()} for la in UNET
+    ]
+    layers[2]["dilation"] = 2
+    run = "run", unet(layers, **grid), "in.bin"
+    assert assert_same_file(cli, *run, tiling=["--tile", 5], suffix=suffix) >= 9
+
+
+@pytest.mark.parametrize("tile", [0.01, 4.3, 1e30])
+def test_any_size_of_tile(cli, tile):
+    terrain(1, 500, (9, 9)).tofile("in.bin")
+    assert_same_file(cli, "run", unet(), "in.bin", "--tap", "mid", tiling=["--tile", tile])
+
+
+def test_a_halo_that_is_one_voxel_short_shows(cli, monkeypatch):
+    from spcli.jobs.tiling.halo import Halo
+
+    around = Halo.around
+    short = lambda halo, box: tuple((a, b - 1) for a, b in around(halo, box))  # noqa: E731
+    terrain(1, 9000).tofile("in.bin")
+    monkeypatch.setattr(Halo, "around", short)
+    with pytest.raises(AssertionError):
+        assert_same_file(cli, "run", unet(), "in.bin", tiling=["--tile", 6])
+
+
+@pytest.mark.parametrize(
+    ("suffix", "options"),
+    [
+        (".laz", []),
+        (".las", ["--channels", "mid:0,5", "--precision", "bf16"]),
+        (".npz", ["--units", "ft", "--field", "intensity=intensity/3"]),
+        (".parquet", ["--crop", "-5,-5,-5,5,5,5"]),
+    ],
+)
+def test_a_survey_that_is_read_in_parts(cli, small_parts, suffix, options):
+    red = np.arange(3000) // 8  # Only the last parts show that colours have 16 bits.
+    write_las("in.laz", terrain(2), corner=(500_000, 4_100_000, 30), red=red)
+    run = "run", unet(features=["x", "red"], origin="min"), "in.laz", "--recenter", *options
+    assert assert_same_file(cli, *run, tiling=["--tile", 3], suffix=suffix) > 1
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".laz"])
+def test_voxelize_in_tiles(cli, small_parts, suffix):
+    write_las("in.las", terrain(3), point_format=1)
+    assert_same_file(cli, "voxelize", "in.las", "--size", 0.9, tiling=["--tile", 4], suffix=suffix)
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".laz"])
+def test_a_cloud_with_nothing_kept(cli, suffix):
+    write_las("in.laz", terrain(3))
+    run = "run", unet(range=[90, 90, 90, 99, 99, 99]), "in.laz"
+    assert assert_same_file(cli, *run, tiling=["--tile", 4], suffix=suffix) == 0
+
+
+@pytest.mark.parametrize(
+    ("preset", "options"),
+    [
+        ("street", []),
+        ("minkunet", ["--set", "params.width=0.125"]),
+        ("second", ["--set", "voxelize.max_voxels=null"]),
+    ],
+)
+def test_presets(cli, preset, options):
+    assert (
+        assert_same_file(cli, "run", preset, "sample:street", *options, tiling=["--tile", 30]) > 3
+    )
+
+
+def test_what_cannot_be_tiled_says_why(cli):
+    cli.refuses("run", "second", "sample:street", "--tile", 9, says=["max_voxels", "--set"])
+    np.savez("in.npz", coords=[[0, 1, 2, 3]], features=[[1, 2]])
+    cli.refuses("run", unet(), "in.npz", "--tile", 9, says=["in.npz", "a tensor"])
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 1000])
+def test_the_median_of_parts(count):
+    values = np.random.default_rng(count).normal(0, 1e3, count).round(count % 3 - 2)
+    parts = shelve(Path(), *map(np.sort, np.array_split(values, 4)))
+    assert median(parts) == np.median(values)
+
+
+def write_mosaic():
+    """Three files, whose borders cut through voxels, and the cloud that they make."""
+    rows, corner = terrain(4, 5000), (500_000, 4_100_000, 0)
+    side = np.where(rows[:, 0] < 1.13, 0, np.where(rows[:, 1] < 2.71, 1, 2))
+    for index in range(3):
+        write_las(f"in/{index}.laz", rows[side == index], corner=corner)
+    write_las("all.laz", rows[np.argsort(side, kind="stable")], corner=corner)
+    return "run", unet(origin="min", features=["x", "intensity"]), "--recenter"
+
+
+@pytest.mark.parametrize("tiling", [[], ["--tile", 4]])
+def test_a_mosaic_is_labelled_as_one_cloud(cli, tiling):
+    run = *write_mosaic(), "--channels", "scores"
+    cli(*run, "all.laz", "-o", "whole.laz")
+    cli(*run, "in", "--mosaic", *tiling, "--format", "laz", "-o", "out")
+    parts = [laspy.read(f"out/{index}.laz").points.array for index in range(3)]
+    assert np.concatenate(parts).tobytes() == laspy.read("whole.laz").points.array.tobytes()
+
+
+def test_a_mosaics_results_files(cli):
+    def on_points(path):
+        results = spcli.read_results(path)
+        return results.tensors["scores"].features[results.point_voxel]
+
+    run = write_mosaic()
+    cli(*run, "all.laz", "-o", "whole.npz")
+    cli(*run, "in", "--mosaic", "-o", "out")
+    parts = [on_points(f"out/{index}.npz") for index in range(3)]
+    np.testing.assert_array_equal(np.concatenate(parts), on_points("whole.npz"))
+
+
+def test_a_mosaic_resumes_with_the_halos_of_files_that_are_done(cli):
+    job = *write_mosaic(), "in", "--mosaic", "--format", "laz", "-o", "out", "--json"
+
+    def skipped(code=0):
+        return [file.get("skipped", False) for file in cli(*job, code=code).json["files"]]
+
+    assert skipped() == [False] * 3
+    before = outputs("out")
+    Path("out/1.laz").unlink()
+    assert skipped() == [True, False, True]
+    assert outputs("out") == before
+    Path("in/2.laz").write_bytes(Path("in/2.laz").read_bytes()[:-500])
+    assert skipped(code=3) == [False] * 3
+    assert "lack a halo" in cli(*job, code=3).err
+
+
+def test_a_run_that_does_not_fit_is_tiled_or_refused(cli, monkeypatch):
+    terrain(5, 40_000, (90, 90)).tofile("in.bin")
+    wide = [{**layer, "out": 256} if layer["name"] == "scores" else layer for layer in UNET]
+    run = "run", unet(wide), "in.bin"
+    cli(*run, "-o", "whole.npz")
+    monkeypatch.setattr("spcli.jobs.memory.available_memory", lambda: 0)
+    assert cli(*run, "-o", "tiled.npz", "--json").json["files"][0]["tiles"] > 1
+    assert Path("tiled.npz").read_bytes() == Path("whole.npz").read_bytes()
+    unet([*wide, {"op": "global_pool"}])
+    cli.refuses(*run, "-o", "none.npz", says=["in.bin", "needs about", "global_pool"])
+    cli.refuses(*run, "--max-memory", "20M", says=["less than"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("suffix", [".laz", ".npz"])
+def test_the_process_stays_within_max_memory(suffix):
+    write_las("in.laz", terrain(6, 900_000, (500, 400)))
+    layers = [{"op": "subm_conv", "out": 96, "kernel": 3}, {"op": "linear", "out": 96}, UNET[-1]]
+    tell = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
+
+    def peak(target, *options):
+        with start("run", unet(layers), "in.laz", "-o", target, *options, prelude=tell) as run:
+            out, errors = run.communicate()
+        assert run.returncode == 0, errors
+        return int(out.split("VmHWM:")[1].split()[0]) / 1024
+
+    assert peak(f"tiled{suffix}", "--max-memory", "300M") < 300 < peak(f"whole{suffix}") / 1.5
+    assert Path(f"tiled{suffix}").read_bytes() == Path(f"whole{suffix}").read_bytes()
+
+
+def test_a_containers_limit_counts(tmp_path):
+    files = {
+        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 8000 kB",
+        "proc/self/cgroup": "0::/jobs/one",
+        "sys/fs/cgroup/jobs/one/memory.max": "max",
+        "sys/fs/cgroup/jobs/memory.max": "5000000",
+        "sys/fs/cgroup/jobs/memory.stat": "anon 1000000\nfile 3000000\nshmem 500000",
+    }
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    assert available_memory(tmp_path) == 3_500_000
