@@ -49,6 +49,8 @@ class CloudDetails:
     units: Units | None = None
     crs: Crs | None = None
     las: LasSource | None = None
+    stamp: int | None = None  # Of a bag's frame: its header's time, in nanoseconds.
+    frame_id: str | None = None  # Of a bag's frame: the name of its coordinate frame.
 
 
 class PointCloud:
