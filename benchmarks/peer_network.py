@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 import spcli
-from spcli.config import schema
-from spcli.graph.binding import Node
 from spcli.graph.weights import layer_weights
+from spcli.ops import activations, convolutions, joins, norms
+from spcli.ops.layer import Node
 
 
 class PeerNetwork:
@@ -72,18 +72,18 @@ class PeerNetwork:
             self.parameters[f"{node.name}.{key}"] = weights[key].requires_grad_()
         functional = torch.nn.functional
         match node.layer:
-            case schema.Linear():
+            case convolutions.Linear():
                 return lambda x: x.replace_feature(functional.linear(x.features, **weights))
-            case schema.Weighted():
+            case convolutions.Weighted():
                 return self.convolution(node, weights)
-            case schema.BatchNorm(eps=eps):
+            case norms.BatchNorm(eps=eps):
                 return lambda x: x.replace_feature(
                     functional.batch_norm(x.features, eps=eps, training=self._training, **weights)
                 )
-            case schema.Relu():
+            case activations.Relu():
                 return lambda x: x.replace_feature(x.features.relu_())
-            case schema.Add():
+            case joins.Add():
                 return lambda a, b: a.replace_feature(a.features + b.features)
-            case schema.Concat():
+            case joins.Concat():
                 return lambda a, b: a.replace_feature(torch.cat([a.features, b.features], dim=1))
         raise NotImplementedError(node.layer.op)

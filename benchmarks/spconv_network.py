@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from peer_network import PeerNetwork
 
-from spcli.config import schema
-from spcli.graph.binding import Node
+from spcli.ops import convolutions
+from spcli.ops.layer import Node
 
 
 class SpconvNetwork(PeerNetwork):
@@ -30,10 +30,10 @@ def _convolution(spconv: Any, node: Node, weights: dict[str, torch.Tensor]) -> C
     sizes = (weight.shape[1], weight.shape[0], geometry.kernel)
     bias = "bias" in weights
     match node.layer:
-        case schema.SubmConv():
+        case convolutions.SubmConv():
             key = f"{node.output.stride}{geometry.kernel}"
             module = spconv.SubMConv3d(*sizes, bias=bias, indice_key=key)
-        case schema.InverseConv(undo=undo):
+        case convolutions.InverseConv(undo=undo):
             module = spconv.SparseInverseConv3d(*sizes, bias=bias, indice_key=undo)
         case _:
             module = spconv.SparseConv3d(

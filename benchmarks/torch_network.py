@@ -12,9 +12,9 @@ import torch
 from peer_network import PeerNetwork
 from torch import Tensor
 
-from spcli.config import schema
 from spcli.data.geometry import Geometry
-from spcli.graph.binding import Node
+from spcli.ops import convolutions
+from spcli.ops.layer import Node
 
 _Pairs = list[tuple[Tensor, Tensor]]  # For each tap, the fine rows and the coarse ones.
 _FIELD = 1 << 20  # Coordinates are not negative, and far below this.
@@ -72,10 +72,10 @@ class TorchNetwork(PeerNetwork):
         taps = weights["weight"].flatten(2).permute(2, 1, 0).contiguous()
 
         def convolve(x: _Sparse) -> _Sparse:
-            if isinstance(layer, schema.InverseConv):
+            if isinstance(layer, convolutions.InverseConv):
                 sites, forward = x.maps[layer.undo]
                 pairs = [(coarse, fine) for fine, coarse in forward]
-            elif isinstance(layer, schema.SubmConv):
+            elif isinstance(layer, convolutions.SubmConv):
                 sites, key = x.indices, (node.output.stride, geometry)
                 pairs = x.maps[key] = x.maps.get(key) or _pairs(sites, sites, geometry)
             else:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Self
 
 
 class SpcliError(ValueError):
@@ -16,6 +17,18 @@ class SpcliError(ValueError):
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.hint}" if self.hint else self.message
+
+
+class SettingError(SpcliError):
+    """One setting is wrong. Whoever knows the file can add the line on which `key` stands."""
+
+    key = ""
+
+    @classmethod
+    def about(cls, key: str, message: str, hint: str = "") -> Self:
+        error = cls(message, hint)
+        error.key = key
+        return error
 
 
 class FatalError(SpcliError):
@@ -57,7 +70,9 @@ def located(place: object) -> Iterator[None]:
     try:
         yield
     except SpcliError as error:
-        raise type(error)(f"{place}: {error.message}", error.hint) from None
+        error.message = f"{place}: {error.message}"  # In place, so that it keeps its data.
+        error.args = (error.message, *error.args[1:])
+        raise
     except OSError as error:
         raise SpcliError(f"{place}: {error.strerror or error}") from None
     except MemoryError:

@@ -1,88 +1,66 @@
 """A compiled core whose features are torch tensors, with gradients."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from spcli.backends.bridge import Bridge
-from spcli.backends.derivatives import Computed, Convolution, Finish, Link, Norm, Pairs
-from spcli.backends.protocol import Epilogue, Sites, Stages
-from spcli.config import schema
+from spcli.backends.derivatives import Computed, Convolution, Finish, Norm
+from spcli.backends.protocol import Epilogue, Stages
+from spcli.backends.sites import Pairs, Sites
 from spcli.data.geometry import Geometry
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, Shape
-from spcli.graph.binding import Node
-
-
-class LinkedSites:
-    """Sites with what has been derived from them, so that separate modules share their maps."""
-
-    def __init__(self, own: Sites) -> None:
-        self.own = own
-        self.reached: dict[tuple[Geometry, Shape | None], LinkedSites] = {}
-        self.links: WeakKeyDictionary[LinkedSites, dict[Geometry, Link]] = WeakKeyDictionary()
-
-    def __len__(self) -> int:
-        return len(self.own)
 
 
 class AutogradBackend:
     def __init__(self, bridge: Bridge) -> None:
         self._bridge, self._core, self.name = bridge, bridge.core, bridge.core.name
 
-    def load_sites(self, coords: Array) -> LinkedSites:
-        return LinkedSites(self._core.load_sites(coords))
+    def load_sites(self, coords: Array) -> Sites:
+        return self._core.load_sites(coords)
 
     def load_features(self, features: Array) -> Tensor:
         return torch.from_numpy(features.astype(np.float32))
 
-    def load_layer(self, node: Node, weights: Mapping[str, Array], precision: Precision) -> Any:
-        return self.bind_layer(node, {key: self.load_features(v) for key, v in weights.items()})
+    def load_row(self, values: Tensor) -> Tensor:
+        return values[None]
 
-    def bind_layer(self, node: Node, weights: Mapping[str, Any]) -> Any:
-        if isinstance(node.layer, schema.BatchNorm):
-            return Norm(**weights, eps=node.layer.eps)
-        return weights["weight"], weights.get("bias")
+    def load_kernel(self, weight: Tensor, bias: Tensor | None, precision: Precision) -> Any:
+        return weight, bias
 
-    def coords(self, sites: LinkedSites) -> Array:
-        return self._core.coords(sites.own)
+    def load_norm(self, weights: Mapping[str, Any], eps: float) -> Norm:
+        return Norm(**weights, eps=eps)
+
+    def coords(self, sites: Sites) -> Array:
+        return self._core.coords(sites)
 
     def values(self, features: Tensor) -> Array:
         return features.detach().cpu().numpy()
 
-    def output_sites(
-        self, sites: LinkedSites, geometry: Geometry, shape: Shape | None
-    ) -> LinkedSites:
-        if (geometry, shape) not in sites.reached:
-            made = self._core.output_sites(sites.own, geometry, shape)
-            sites.reached[geometry, shape] = LinkedSites(made)
-        return sites.reached[geometry, shape]
+    def output_sites(self, sites: Sites, geometry: Geometry, shape: Shape | None) -> Sites:
+        return self._core.output_sites(sites, geometry, shape)
 
-    def same_sites(self, a: LinkedSites, b: LinkedSites) -> bool:
-        return self._core.same_sites(a.own, b.own)
+    def same_sites(self, a: Sites, b: Sites) -> bool:
+        return self._core.same_sites(a, b)
 
-    def unite_sites(self, a: LinkedSites, b: LinkedSites) -> LinkedSites:
-        return LinkedSites(self._core.unite_sites(a.own, b.own))
+    def unite_sites(self, a: Sites, b: Sites) -> Sites:
+        return self._core.unite_sites(a, b)
 
-    def kernel_map(self, source: LinkedSites, target: LinkedSites, geometry: Geometry) -> Pairs:
-        fine, coarse = (target, source) if geometry.transposed else (source, target)
-        link = Link(self._core, fine.own, coarse.own, replace(geometry, transposed=False))
-        link = fine.links.setdefault(coarse, {}).setdefault(link.geometry, link)
-        return Pairs(link, geometry.transposed)
+    def kernel_map(self, source: Sites, target: Sites, geometry: Geometry) -> Pairs:
+        return self._core.kernel_map(source, target, geometry)
 
     def count_pairs(self, pairs: Pairs) -> int:
-        return self._core.count_pairs(pairs.forward)
+        return self._core.count_pairs(pairs)
 
     def synchronize(self) -> None:
         self._core.synchronize()
 
-    def convolve(self, features: Tensor, pairs: Pairs, layer: Any, epilogue: Epilogue) -> Stages:
-        summed = _apply(Convolution, features, *layer, self._bridge, pairs)
+    def convolve(self, features: Tensor, pairs: Pairs, kernel: Any, epilogue: Epilogue) -> Stages:
+        summed = _apply(Convolution, features, *kernel, self._bridge, pairs)
         if not any(epilogue.keep[1:]):
             return summed, None, None, self.apply(summed, epilogue)
         normed = self.apply(summed, Epilogue(epilogue.norm))
@@ -118,37 +96,37 @@ class AutogradBackend:
         return _apply(
             Computed,
             features,
-            lambda: call("pool", features, pairs.forward, how),
-            lambda x, _, dy: call("pool_gradient", x, dy, pairs.forward, pairs.backward, how),
+            lambda: call("pool", features, pairs.map, how),
+            lambda x, _, dy: call("pool_gradient", x, dy, pairs.map, pairs.reversed.map, how),
         )
 
-    def pool_samples(self, sites: LinkedSites, features: Tensor, reduce: str) -> Any:
+    def pool_samples(self, sites: Sites, features: Tensor, reduce: str) -> Any:
         settings = False, self._core._choice("Reduction", reduce)
         return self._group(self._core.pool_samples, sites, features, reduce, "group", settings)
 
-    def pool_columns(self, sites: LinkedSites, features: Tensor, reduce: str) -> Any:
+    def pool_columns(self, sites: Sites, features: Tensor, reduce: str) -> Any:
         settings = True, self._core._choice("Reduction", reduce)
         return self._group(self._core.pool_columns, sites, features, reduce, "group", settings)
 
-    def stack_columns(self, sites: LinkedSites, features: Tensor, depth: int) -> Any:
+    def stack_columns(self, sites: Sites, features: Tensor, depth: int) -> Any:
         return self._group(self._core.stack_columns, sites, features, depth, "stack", ())
 
     def _group(
         self,
         forward: Callable[..., Any],
-        sites: LinkedSites,
+        sites: Sites,
         features: Tensor,
         setting: object,
         kind: str,
         settings: tuple[object, ...],
-    ) -> tuple[LinkedSites, Tensor]:
+    ) -> tuple[Sites, Tensor]:
         bridge = self._bridge
-        groups, pooled = forward(sites.own, bridge.enter(features), setting)
-        return LinkedSites(groups), _apply(
+        groups, pooled = forward(sites, bridge.enter(features), setting)
+        return groups, _apply(
             Computed,
             features,
             lambda: bridge.leave(pooled),
-            lambda x, _, dy: bridge.call(f"{kind}_gradient", x, dy, sites.own, *settings),
+            lambda x, _, dy: bridge.call(f"{kind}_gradient", x, dy, sites.keys, *settings),
         )
 
 

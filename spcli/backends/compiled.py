@@ -2,19 +2,17 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from spcli.backends.protocol import Epilogue, Features, KernelMap, Sites, Stages
-from spcli.config import schema
+from spcli.backends.protocol import Epilogue, Features, Held, Stages, norm_terms
+from spcli.backends.sites import KernelMap, Keys, Pairs, Sites
 from spcli.data.geometry import Geometry
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, Shape
 from spcli.errors import SpcliError
-from spcli.graph.binding import Node
-from spcli.graph.weights import norm_terms
 from spcli.preprocess.grid import Grid
 from spcli.preprocess.voxelize import RawVoxels
 
@@ -67,44 +65,52 @@ class CompiledBackend:
         raise NotImplementedError
 
     def load_sites(self, coords: Array) -> Sites:
-        return self._call("pack_sites", coords)
+        return Sites(self._call("pack_sites", coords))
 
-    def load_layer(
-        self, node: Node, weights: Mapping[str, Array], precision: Precision
-    ) -> Kernel | list[Features]:
-        if isinstance(node.layer, schema.BatchNorm):
-            return [self.load_features(term[None]) for term in norm_terms(node.layer, weights)]
-        weight = weights["weight"]
-        if precision != Precision.FP32 and not np.isfinite(precision.round(weight)).all():
-            raise SpcliError(f"'{node.name}.weight' holds values too large for {precision}")
-        bias = self.load_features(weights["bias"][None]) if "bias" in weights else None
+    def load_row(self, values: Array) -> Features:
+        return self.load_features(values[None])
+
+    def load_kernel(self, weight: Array, bias: Array | None, precision: Precision) -> Kernel:
         flat = self.load_features(weight.reshape(len(weight), -1))
-        return Kernel(self._pack(flat, weight[0, 0].size, precision), bias, precision)
+        row = None if bias is None else self.load_row(bias)
+        return Kernel(self._pack(flat, weight[0, 0].size, precision), row, precision)
+
+    def load_norm(self, weights: Mapping[str, Array], eps: float) -> list[Features]:
+        return [self.load_row(term) for term in norm_terms(weights, eps)]
 
     def coords(self, sites: Sites) -> Array:
-        coords: Array = self._call("unpack_sites", sites)
+        coords: Array = self._call("unpack_sites", sites.keys)
         return coords
 
     def output_sites(self, sites: Sites, geometry: Geometry, shape: Shape | None) -> Sites:
-        return self._call("output_sites", sites, self._geometry(geometry), shape)
+        if (reached := sites.reached.get((geometry, shape))) is None:
+            keys = self._call("output_sites", sites.keys, self._geometry(geometry), shape)
+            reached = sites.reached[geometry, shape] = Sites(keys)
+        return reached
 
     def same_sites(self, a: Sites, b: Sites) -> bool:
-        return bool(self._call("same_sites", a, b))
+        return a is b or bool(self._call("same_sites", a.keys, b.keys))
 
     def unite_sites(self, a: Sites, b: Sites) -> Sites:
-        return self._call("unite_sites", a, b)
+        return Sites(self._call("unite_sites", a.keys, b.keys))
 
-    def kernel_map(self, source: Sites, target: Sites, geometry: Geometry) -> KernelMap:
+    def kernel_map(self, source: Sites, target: Sites, geometry: Geometry) -> Pairs:
+        if not geometry.transposed:
+            return Pairs(source.link(target, geometry, self._build_map), upwards=False)
+        downwards = replace(geometry, transposed=False)
+        return Pairs(target.link(source, downwards, self._build_map), upwards=True)
+
+    def _build_map(self, source: Keys, target: Keys, geometry: Geometry) -> KernelMap:
         return self._call("build_kernel_map", source, target, self._geometry(geometry))
 
-    def count_pairs(self, pairs: KernelMap) -> int:
-        return int(self._call("count_pairs", pairs))
+    def count_pairs(self, pairs: Pairs) -> int:
+        return int(self._call("count_pairs", pairs.map))
 
     def convolve(
-        self, features: Features, pairs: KernelMap, layer: Kernel, epilogue: Epilogue
+        self, features: Features, pairs: Pairs, kernel: Kernel, epilogue: Epilogue
     ) -> Stages:
-        steps = self._epilogue(layer.bias, epilogue)
-        stages: Stages = self._call("convolve", features, pairs, layer.weights, steps)
+        steps = self._epilogue(kernel.bias, epilogue)
+        stages: Stages = self._call("convolve", features, pairs.map, kernel.weights, steps)
         return stages
 
     def apply(self, features: Features, epilogue: Epilogue) -> Features:
@@ -122,17 +128,24 @@ class CompiledBackend:
         moved.ravel()[places] = self.values(features).ravel()
         return self.load_features(moved)
 
-    def pool(self, features: Features, pairs: KernelMap, reduce: str) -> Features:
-        return self._call("pool", features, pairs, self._choice("Reduction", reduce))
+    def pool(self, features: Features, pairs: Pairs, reduce: str) -> Features:
+        return self._call("pool", features, pairs.map, self._choice("Reduction", reduce))
 
-    def pool_samples(self, sites: Sites, features: Features, reduce: str) -> Any:
-        return self._call("pool_samples", sites, features, self._choice("Reduction", reduce))
+    def pool_samples(self, sites: Sites, features: Features, reduce: str) -> Held:
+        keys, pooled = self._call(
+            "pool_samples", sites.keys, features, self._choice("Reduction", reduce)
+        )
+        return Sites(keys), pooled
 
-    def pool_columns(self, sites: Sites, features: Features, reduce: str) -> Any:
-        return self._call("pool_columns", sites, features, self._choice("Reduction", reduce))
+    def pool_columns(self, sites: Sites, features: Features, reduce: str) -> Held:
+        keys, pooled = self._call(
+            "pool_columns", sites.keys, features, self._choice("Reduction", reduce)
+        )
+        return Sites(keys), pooled
 
-    def stack_columns(self, sites: Sites, features: Features, depth: int) -> Any:
-        return self._call("stack_columns", sites, features, depth)
+    def stack_columns(self, sites: Sites, features: Features, depth: int) -> Held:
+        keys, stacked = self._call("stack_columns", sites.keys, features, depth)
+        return Sites(keys), stacked
 
     def voxelize(
         self,
@@ -145,7 +158,7 @@ class CompiledBackend:
             "voxelize", position, features, selected, self._voxel_grid(grid)
         )
         isolated = self._call("isolated_share", sites, _ISOLATION_SAMPLES)
-        coords, values = self.coords(sites), self.values(values)
+        coords, values = self.coords(Sites(sites)), self.values(values)
         return RawVoxels(
             coords,
             values,
@@ -162,9 +175,8 @@ class CompiledBackend:
 
     def _epilogue(self, bias: Features | None, epilogue: Epilogue) -> Any:
         scale, shift = epilogue.norm or (None, None)
-        layer = epilogue.activation
-        activation = self._choice("Activation", "none" if layer is None else layer.op)
-        slope = layer.slope if isinstance(layer, schema.LeakyRelu) else 0.0
+        kind, settings = epilogue.activation or ("none", ())
+        activation, slope = self._choice("Activation", kind), settings[0] if settings else 0.0
         steps = bias, scale, shift, epilogue.residual, activation, slope
         return self._module.Epilogue(*steps, epilogue.keep)
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from spcli import _core
 from spcli.backends.compiled import CompiledBackend, Kernel
-from spcli.backends.protocol import Epilogue, KernelMap, Stages
+from spcli.backends.protocol import Epilogue, Stages
+from spcli.backends.sites import Pairs
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array
 
@@ -47,9 +48,7 @@ class CpuBackend(CompiledBackend):
             values = self._call("round_values", values, self._choice("Precision", precision))
         return values
 
-    def convolve(
-        self, features: Array, pairs: KernelMap, layer: Kernel, epilogue: Epilogue
-    ) -> Stages:
-        if not layer.weights.rounds_input:
-            features = self._rounded(features, layer.precision)
-        return super().convolve(features, pairs, layer, epilogue)
+    def convolve(self, features: Array, pairs: Pairs, kernel: Kernel, epilogue: Epilogue) -> Stages:
+        if not kernel.weights.rounds_input:
+            features = self._rounded(features, kernel.precision)
+        return super().convolve(features, pairs, kernel, epilogue)

@@ -1,8 +1,7 @@
 """The core's layers as functions that torch can differentiate."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,53 +10,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from spcli.backends.bridge import Bridge
-from spcli.backends.compiled import CompiledBackend, Kernel
-from spcli.backends.protocol import Epilogue, KernelMap, Sites
-from spcli.config import schema
-from spcli.data.geometry import Geometry
+from spcli.backends.compiled import Kernel
+from spcli.backends.protocol import Activation, Epilogue
+from spcli.backends.sites import Pairs
 from spcli.data.precision import Precision
 from spcli.errors import SpcliError
 
 Gradients = tuple[Tensor | None, ...]
-
-
-@dataclass(frozen=True)
-class Link:
-    """The maps between fine and coarse sites. A layer's gradient goes through the other one."""
-
-    core: CompiledBackend
-    fine: Sites
-    coarse: Sites
-    geometry: Geometry
-
-    @cached_property
-    def down(self) -> KernelMap:
-        return self.core.kernel_map(self.fine, self.coarse, self.geometry)
-
-    @cached_property
-    def up(self) -> KernelMap:
-        return self.core.kernel_map(self.coarse, self.fine, replace(self.geometry, transposed=True))
-
-    @property
-    def is_mirrored(self) -> bool:
-        """Whether `up` is `down` with its taps in reverse, and so need not be built."""
-        geometry = self.geometry
-        centred = geometry.reach == tuple(2 * padding for padding in geometry.padding)
-        return self.fine is self.coarse and centred and max(geometry.stride) == 1
-
-
-@dataclass(frozen=True)
-class Pairs:
-    link: Link
-    upwards: bool
-
-    @property
-    def forward(self) -> KernelMap:
-        return self.link.up if self.upwards else self.link.down
-
-    @property
-    def backward(self) -> KernelMap:
-        return self.link.down if self.upwards else self.link.up
 
 
 @dataclass(frozen=True)
@@ -71,7 +30,7 @@ class Norm:
 
 
 def _multiply(
-    bridge: Bridge, features: Tensor, pairs: KernelMap, weight: Tensor, bias: Tensor | None
+    bridge: Bridge, features: Tensor, pairs: Pairs, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     core, taps = bridge.core, weight[0, 0].numel()
     packed = core._pack(bridge.enter(weight.flatten(1)), taps, Precision.FP32)
@@ -97,7 +56,7 @@ class Convolution(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(features, weight)
         ctx.bridge, ctx.pairs = bridge, pairs
-        return _multiply(bridge, features, pairs.forward, weight, bias)
+        return _multiply(bridge, features, pairs, weight, bias)
 
     @staticmethod
     @once_differentiable
@@ -107,11 +66,11 @@ class Convolution(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             turned = weight.reshape(*weight.shape[:2], -1).transpose(0, 1)
             if pairs.link.is_mirrored:
-                by_features = _multiply(bridge, gradient, pairs.forward, turned.flip(2), None)
+                by_features = _multiply(bridge, gradient, pairs, turned.flip(2), None)
             else:
-                by_features = _multiply(bridge, gradient, pairs.backward, turned, None)
+                by_features = _multiply(bridge, gradient, pairs.reversed, turned, None)
         if ctx.needs_input_grad[1]:
-            flat = bridge.call("weight_gradient", features, gradient, pairs.forward)
+            flat = bridge.call("weight_gradient", features, gradient, pairs.map)
             by_weight = flat.view(weight.shape)
         if ctx.needs_input_grad[2]:
             by_bias = _sums(bridge, gradient, gradient)[0]
@@ -150,7 +109,7 @@ class Finish(torch.autograd.Function):
         bias: Tensor | None,
         bridge: Bridge,
         norm: Norm | None,
-        activation: schema.Activation | None,
+        activation: Activation | None,
     ) -> Tensor:
         terms = None
         if norm is not None:
@@ -169,8 +128,10 @@ class Finish(torch.autograd.Function):
         steps = Epilogue(terms, added, activation)
         result = bridge.leave(bridge.core.apply(bridge.enter(features), steps))
         signs = result if activation is not None else None
-        if getattr(activation, "slope", 0) < 0:  # The result no longer has its input's sign.
-            before = bridge.core.apply(bridge.enter(features), replace(steps, activation=None))
+        if (
+            activation and min(activation.settings, default=0) < 0
+        ):  # The result no longer has its input's sign.
+            before = bridge.core.apply(bridge.enter(features), steps._replace(activation=None))
             signs = bridge.leave(before)
         ctx.save_for_backward(None if norm is None else features, signs)
         ctx.bridge, ctx.activation = bridge, activation
@@ -181,8 +142,8 @@ class Finish(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
         (features, signs), bridge, activation = ctx.saved_tensors, ctx.bridge, ctx.activation
         if activation is not None:
-            kind = bridge.core._choice("Activation", activation.op)
-            slope = getattr(activation, "slope", 0.0)
+            kind = bridge.core._choice("Activation", activation.kind)
+            slope = activation.settings[0] if activation.settings else 0.0
             gradient = bridge.call("activation_gradient", signs, gradient, kind, slope)
         by_residual = gradient if ctx.needs_input_grad[1] else None
         if features is None:

@@ -1,28 +1,33 @@
-"""What the engine asks of a device or an oracle.
+"""What the layers ask of a device.
 
-Sites, features, kernel maps and loaded layers are the backend's own objects. The engine only hands
-them back, so on a GPU they never leave it. No method changes its arguments.
+Features and loaded parameters are the backend's own objects. Layers only hand them back, so on a
+GPU they never leave it. No method changes its arguments.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from spcli.config.schema import Activation
+import numpy as np
+
+from spcli.backends.sites import Pairs, Sites
 from spcli.data.geometry import Geometry
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, Shape
-from spcli.graph.binding import Node
 from spcli.preprocess.voxelize import Voxelizer
 
-Sites = Any  # Has a length.
 Features = Any
-KernelMap = Any
 Loaded = Any
+Held = tuple[Sites, Features]  # A tensor as its backend has it.
 
 
-@dataclass(frozen=True)
-class Epilogue:
+class Activation(NamedTuple):
+    """One of the core's functors, by name."""
+
+    kind: str
+    settings: tuple[float, ...] = ()
+
+
+class Epilogue(NamedTuple):
     """What follows a sum and its bias, in this order. Any part may be left out."""
 
     norm: Loaded | None = None
@@ -30,13 +35,24 @@ class Epilogue:
     activation: Activation | None = None
     # Whether to store, too, the values after the bias, after the norm and after the residual.
     keep: tuple[bool, bool, bool] = (False, False, False)
+    # The precisions in which later layers read the result. A GPU stores no other copy.
+    read_as: frozenset[Precision] = frozenset({Precision.FP32})
 
 
 # The three values that `keep` may ask for, or None, and then the result.
 Stages = Sequence[Features | None]
 
 
+def norm_terms(weights: Mapping[str, Array], eps: float) -> tuple[Array, Array]:
+    """A batch norm's scale and shift, in float64."""
+    wide = {key: values.astype(np.float64) for key, values in weights.items()}
+    scale = wide["weight"] / np.sqrt(wide["running_var"] + eps)
+    return scale, wide["bias"] - wide["running_mean"] * scale
+
+
 class Backend(Protocol):
+    """Parameters come as NumPy arrays, or to a differentiable backend as torch tensors."""
+
     @property
     def name(self) -> str: ...
 
@@ -45,8 +61,13 @@ class Backend(Protocol):
 
     def load_features(self, features: Array) -> Features: ...
 
-    def load_layer(self, node: Node, weights: Mapping[str, Array], precision: Precision) -> Loaded:
-        """Ready a convolution's, a linear layer's or a norm's parameters, once for all runs."""
+    def load_row(self, values: Any) -> Features:
+        """A parameter with one value for each channel."""
+
+    def load_kernel(self, weight: Any, bias: Any | None, precision: Precision) -> Loaded:
+        """`weight` is [out, in, *kernel]."""
+
+    def load_norm(self, weights: Mapping[str, Any], eps: float) -> Loaded: ...
 
     def coords(self, sites: Sites) -> Array: ...
 
@@ -59,45 +80,52 @@ class Backend(Protocol):
 
     def unite_sites(self, a: Sites, b: Sites) -> Sites: ...
 
-    def kernel_map(self, source: Sites, target: Sites, geometry: Geometry) -> KernelMap: ...
+    def kernel_map(self, source: Sites, target: Sites, geometry: Geometry) -> Pairs: ...
 
-    def count_pairs(self, pairs: KernelMap) -> int:
+    def count_pairs(self, pairs: Pairs) -> int:
         """How many (input row, output row) pairs exist. Only reports ask."""
 
     def synchronize(self) -> None:
         """Wait for the work that has been started."""
 
     def convolve(
-        self, features: Features, pairs: KernelMap, layer: Loaded, epilogue: Epilogue
+        self, features: Features, pairs: Pairs, kernel: Loaded, epilogue: Epilogue
     ) -> Stages: ...
 
     def apply(self, features: Features, epilogue: Epilogue) -> Features: ...
 
     def softmax(self, features: Features) -> Features: ...
 
+    def layer_norm(
+        self, features: Features, weight: Features, bias: Features, eps: float
+    ) -> Features: ...
+
+    def multiply(self, a: Features, b: Features) -> Features:
+        """Row by row. Either may have one channel."""
+
     def concatenate(self, parts: Sequence[Features]) -> Features: ...
+
+    def slice_channels(self, features: Features, start: int, stop: int) -> Features: ...
+
+    def sum_channels(self, features: Features, group: int) -> Features: ...
 
     def scatter(self, features: Features, places: Array, shape: Shape) -> Features:
         """Zeros of this shape, with each value at its place among the flattened ones."""
 
-    def pool(self, features: Features, pairs: KernelMap, reduce: str) -> Features:
+    def pool(self, features: Features, pairs: Pairs, reduce: str) -> Features:
         """Over the inputs that are present. A window with none gives zero."""
 
-    def pool_samples(self, sites: Sites, features: Features, reduce: str) -> tuple[Sites, Features]:
+    def pool_samples(self, sites: Sites, features: Features, reduce: str) -> Held:
         """One site at the origin for each sample."""
 
-    def pool_columns(self, sites: Sites, features: Features, reduce: str) -> tuple[Sites, Features]:
+    def spread_samples(self, pooled_sites: Sites, pooled: Features, sites: Sites) -> Features:
+        """For each of `sites`, its sample's row of `pooled`, or zeros if that has none."""
+
+    def pool_columns(self, sites: Sites, features: Features, reduce: str) -> Held:
         """One 2-D site for each (batch, x, y)."""
 
-    def stack_columns(self, sites: Sites, features: Features, depth: int) -> tuple[Sites, Features]:
+    def stack_columns(self, sites: Sites, features: Features, depth: int) -> Held:
         """As `pool_columns`, with channel c of height z in channel c * depth + z."""
-
-
-class Differentiable(Backend, Protocol):
-    """A backend whose features are torch tensors, through which gradients flow."""
-
-    def bind_layer(self, node: Node, weights: Mapping[str, Features]) -> Loaded:
-        """As `load_layer`, from tensors that may want gradients."""
 
 
 class Device(Backend, Voxelizer, Protocol):

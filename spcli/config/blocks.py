@@ -7,11 +7,11 @@ from typing import Any
 
 from spcli.config import schema
 from spcli.config.document import Section
-from spcli.config.schema import Layer
 from spcli.errors import SpcliError, located, suggest
+from spcli.ops import LAYERS
+from spcli.ops.layer import INPUT, Layer
 from spcli.preprocess.expression import Expression
 
-INPUT = "input"
 MAX_ENTRIES = 20_000
 MAX_NESTING = 32
 
@@ -181,20 +181,18 @@ class Expansion:
             )
         settings = {**values, "name": name, "from": sources}
         op = str(settings.pop("op"))
-        if op not in schema.LAYERS:
+        if op not in LAYERS:
             raise SpcliError(
                 f"{entry.place('op')}: {subject}: unknown op '{op}'",
-                suggest(op, schema.LAYERS, "ops"),
+                suggest(op, LAYERS, "ops"),
             )
-        if op == "inverse_conv" and "undo" in settings:
-            with located(f"{entry.place('undo')}: {subject}"):
-                settings["undo"] = self._resolve(settings["undo"], scope)
+        for key in settings.keys() & LAYERS[op].layer_settings:
+            with located(f"{entry.place(key)}: {subject}"):
+                settings[key] = self._resolve(settings[key], scope)
+        layer = schema.convert(LAYERS[op], settings, entry, subject)
         with located(f"{entry.place('from')}: {subject}"):
-            if op in ("add", "concat") and len(sources) < 2:
-                raise SpcliError(f"{op} needs two or more inputs", "Write from: [first, second].")
-            if op not in ("add", "concat") and len(sources) > 1:
-                raise SpcliError(f"{op} takes one input", "Join them with add or concat first.")
-        return schema.convert(schema.LAYERS[op], settings, entry, subject)
+            layer.check_input_count()
+        return layer
 
     def _resolve(self, reference: Any, scope: _Scope) -> str:
         if reference == INPUT:

@@ -8,12 +8,13 @@ from typing import Any
 import msgspec
 
 from spcli.config import schema
-from spcli.config.blocks import INPUT, Expansion, section_at, substitute
+from spcli.config.blocks import Expansion, section_at, substitute
 from spcli.config.document import Section, parse_document
 from spcli.config.overrides import apply_override
-from spcli.config.schema import InputSettings, Layer
+from spcli.config.schema import InputSettings
 from spcli.errors import SpcliError, located, suggest
 from spcli.io.weights.files import WeightsFile
+from spcli.ops.layer import INPUT, Layer
 from spcli.preprocess.grid import Grid, VoxelSettings, make_grid
 from spcli.resources import bundled
 

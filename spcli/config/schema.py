@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, field
 
 from spcli.config.document import Section
-from spcli.data.settings import LARGEST, Channels, Count, Margins, Number, Settings, Steps
+from spcli.data.settings import Channels, Count, Settings
 from spcli.errors import SpcliError, suggest
 
 
@@ -50,133 +50,6 @@ class Classes(Settings, frozen=True, kw_only=True):
     ids: tuple[Annotated[int, Meta(ge=0, le=65_535)], ...] | None = None  # For `.label` files.
     asprs_fallback: Annotated[int, Meta(ge=0, le=31)] | None = None  # For old point formats.
 
-
-class Layer(Settings, frozen=True, kw_only=True, tag_field="op"):
-    name: str
-    sources: tuple[str, ...] = field(name="from")
-
-    @property
-    def op(self) -> str:
-        return str(self.__struct_config__.tag)
-
-
-class Weighted(Layer, frozen=True, kw_only=True):
-    out: Channels
-    bias: bool = False
-
-
-class SubmConv(Weighted, frozen=True, kw_only=True, tag="subm_conv"):
-    kernel: Steps
-    stride: Steps = 1
-    padding: Margins | None = None
-    dilation: Steps = 1
-
-
-class Conv(Weighted, frozen=True, kw_only=True, tag="conv"):
-    kernel: Steps
-    stride: Steps = 1
-    padding: Margins = 0
-    dilation: Steps = 1
-    sites: Literal["touched", "floor"] = "touched"
-    output_bound: Count | None = None  # Where another engine would truncate.
-
-
-class ConvTranspose(Weighted, frozen=True, kw_only=True, tag="conv_transpose"):
-    kernel: Steps
-    stride: Steps = 1
-    padding: Margins = 0
-    dilation: Steps = 1
-    output_padding: Margins = 0
-
-
-class InverseConv(Weighted, frozen=True, kw_only=True, tag="inverse_conv"):
-    undo: str
-    kernel: Steps | None = None  # If stated, it must be that of the layer undone.
-
-
-class Linear(Weighted, frozen=True, kw_only=True, tag="linear"):
-    pass
-
-
-class Pool(Layer, frozen=True, kw_only=True):
-    kernel: Steps
-    stride: Steps = 1
-    padding: Margins = 0
-    dilation: Steps = 1
-    sites: Literal["touched", "floor"] = "touched"
-
-
-class MaxPool(Pool, frozen=True, kw_only=True, tag="max_pool"):
-    pass
-
-
-class AvgPool(Pool, frozen=True, kw_only=True, tag="avg_pool"):
-    pass
-
-
-class GlobalPool(Layer, frozen=True, kw_only=True, tag="global_pool"):
-    reduce: Literal["mean", "max"] = "mean"
-
-
-class BatchNorm(Layer, frozen=True, kw_only=True, tag="batch_norm"):
-    eps: Annotated[float, Meta(ge=0, le=LARGEST)] = 1e-5
-
-
-class Activation(Layer, frozen=True, kw_only=True):
-    pass
-
-
-class Relu(Activation, frozen=True, kw_only=True, tag="relu"):
-    pass
-
-
-class LeakyRelu(Activation, frozen=True, kw_only=True, tag="leaky_relu"):
-    slope: Number = 0.01
-
-
-class Sigmoid(Activation, frozen=True, kw_only=True, tag="sigmoid"):
-    pass
-
-
-class Softmax(Layer, frozen=True, kw_only=True, tag="softmax"):
-    pass
-
-
-class Add(Layer, frozen=True, kw_only=True, tag="add"):
-    pass
-
-
-class Concat(Layer, frozen=True, kw_only=True, tag="concat"):
-    pass
-
-
-class Rescale(Layer, frozen=True, kw_only=True, tag="rescale"):
-    """Multiplies the coordinates, which puts the same rows on a finer grid."""
-
-    factor: Steps
-
-
-class Bev(Layer, frozen=True, kw_only=True, tag="bev"):
-    """Drops z, for a bird's-eye view."""
-
-    reduce: Literal["stack", "sum", "mean", "max"] = "stack"
-
-
-class Rearrange(Layer, frozen=True, kw_only=True, tag="rearrange"):
-    """Transposes and then reshapes each sample, as a dense [channels, x, y[, z]] array."""
-
-    order: tuple[Annotated[int, Meta(ge=0, le=3)], ...] | None = None
-    shape: tuple[Annotated[int, Meta(ge=-1, le=2**31 - 1)], ...] | None = None
-
-
-LAYERS: dict[str, type[Layer]] = {
-    str(kind.__struct_config__.tag): kind
-    for kind in (
-        *(SubmConv, Conv, InverseConv, ConvTranspose, Linear),
-        *(MaxPool, AvgPool, GlobalPool, BatchNorm, Relu, LeakyRelu, Sigmoid, Softmax),
-        *(Add, Concat, Rescale, Bev, Rearrange),
-    )
-}
 
 _S = TypeVar("_S", bound=Settings)
 _PLAIN_WORDS = {

@@ -5,6 +5,16 @@ from dataclasses import dataclass
 from typing import Self
 
 from spcli.data.tensor import Shape, SparseTensor
+from spcli.errors import sizes
+
+Span = tuple[int, int]  # From the first cell to before the last.
+Box = tuple[Span, ...]  # Along x and y.
+
+
+def hull(*boxes: Box) -> Box:
+    return tuple(
+        (min(s[0] for s in spans), max(s[1] for s in spans)) for spans in zip(*boxes, strict=True)
+    )
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,19 @@ class Geometry:
             return tuple((n - 1) * s - 2 * p + reach + 1 for n, s, p, reach in per_axis)
         return tuple((n + 2 * p - reach - 1) // s + 1 for n, s, p, reach in per_axis)
 
+    def read_through(self, box: Box) -> Box:
+        """The input sites that a box of output sites reads."""
+        per_axis = zip(box, self.stride, self.padding, self.reach, strict=False)
+        if self.transposed:
+            return tuple(
+                (-((reach - padding - low) // step), (high - 1 + padding) // step + 1)
+                for (low, high), step, padding, reach in per_axis
+            )
+        return tuple(
+            (low * step - padding, (high - 1) * step - padding + reach + 1)
+            for (low, high), step, padding, reach in per_axis
+        )
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -44,6 +67,7 @@ class TensorSpec:
     shape: Shape | None
     stride: tuple[float, ...]
     offset: tuple[float, ...]
+    pooled: bool = False  # It has one row for each sample, from a global_pool.
 
     @classmethod
     def of_input(cls, channels: int, axes: int, shape: Shape | None) -> Self:
@@ -56,3 +80,7 @@ class TensorSpec:
     @property
     def axes(self) -> int:
         return len(self.stride)
+
+    @property
+    def stride_text(self) -> str:
+        return sizes(f"{step:g}" for step in self.stride)

@@ -49,6 +49,10 @@ class Precision(StrEnum):
             bits = bits - (~single.view(np.uint32) >> dropped & 1)
         return np.where(np.isnan(single), single, (bits >> dropped << dropped).view(np.float32))
 
+    def holds(self, values: Array) -> bool:
+        """Whether none of these finite values overflows."""
+        return bool(np.isfinite(self.round(np.array([values.min(), values.max()]))).all())
+
     def half_spacing(self, values: Array) -> Array:
         """How far a number can have moved in being rounded to each of these values."""
         exponents = np.frexp(np.maximum(np.abs(values), self.smallest_normal))[1]

@@ -125,7 +125,7 @@ def _run(
     graph = build_graph(config, TensorSpec.of(tensor))
     weights = seeded_weights(graph, 0)
     tested, trusted = (Program(graph, weights, side, precision) for side in (device, reference))
-    findings = NetworkDiff(tested, 1).against_backend(tensor, Other(trusted), graph.nodes, grad)
+    findings = NetworkDiff(tested, 1).against_backend(tensor, Other.of(trusted), graph.nodes, grad)
     case += ", gradients" * grad
     for finding in findings:
         narrow = tested.precisions.get(finding.name, Precision.FP32) != Precision.FP32

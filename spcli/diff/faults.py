@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from spcli.config import schema
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, trusted_tensor
 from spcli.diff.rows import Rows, site_keys
 from spcli.diff.segments import Lab
@@ -96,11 +95,7 @@ def _changes(axes: int) -> Iterator[tuple[dict[str, str], _Change]]:
 
 def leaked_results(lab: Lab) -> Iterator[Rows]:
     """The segment's result where neighbours are looked up without regard to their sample."""
-    windowed = [
-        node.sources[0]
-        for node in lab.segment.nodes
-        if node.geometry and not isinstance(node.layer, schema.Linear)
-    ]
+    windowed = [node.sources[0] for node in lab.segment.nodes if node.geometry]
     sources = [name for name in windowed if name in lab.inputs] or lab.segment.sources
     if not lab.takes_other_sites:
         return

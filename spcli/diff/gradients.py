@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,35 +12,61 @@ import torch
 from spcli.backends.autograd import AutogradBackend
 from spcli.backends.bridge import Bridge
 from spcli.backends.compiled import CompiledBackend
-from spcli.backends.protocol import Backend, Differentiable
-from spcli.config import schema
+from spcli.backends.protocol import Backend
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
 from spcli.diff.judge import Finding, Reconciled, Standard, judge
 from spcli.diff.layout import Layout
 from spcli.diff.rows import Rows
 from spcli.diff.segments import Lab, Tensors, magnitude, with_values
-from spcli.graph.binding import Graph, Node
-from spcli.graph.engine import evaluate
+from spcli.graph.binding import Graph
+from spcli.graph.engine import Program
 from spcli.graph.weights import layer_weights
-from spcli.reference.dense import DenseBackend
+from spcli.ops.bounds import BLOCK_TERMS, Curved
+from spcli.ops.layer import Node
 
 _LEARNT = ("weight", "bias")
-_BLOCK_TERMS = 256  # A sum over rows is a float32 chain only within each block.
 _SHORT_TERMS = 8
-_EXP_TERMS = 256  # The rounding of exp's argument counts up to where the result vanishes.
 
 
-def differentiable(backend: Backend) -> Differentiable:
-    if isinstance(backend, DenseBackend):
-        return backend
-    assert isinstance(backend, CompiledBackend)
-    return AutogradBackend(Bridge(backend))
+class Differentiable(Protocol):
+    """A side that can run one layer on torch tensors."""
+
+    def as_leaf(self, values: Array) -> torch.Tensor: ...
+
+    def differentiate(
+        self,
+        name: str,
+        inputs: Mapping[str, tuple[Array, torch.Tensor]],
+        weights: Mapping[str, torch.Tensor],
+    ) -> tuple[Array, torch.Tensor]: ...
+
+
+class _OnCore:
+    def __init__(self, graph: Graph, core: Backend) -> None:
+        assert isinstance(core, CompiledBackend)
+        self._nodes, self._backend = graph.nodes, AutogradBackend(Bridge(core))
+
+    def as_leaf(self, values: Array) -> torch.Tensor:
+        return self._backend.load_features(values)
+
+    def differentiate(
+        self,
+        name: str,
+        inputs: Mapping[str, tuple[Array, torch.Tensor]],
+        weights: Mapping[str, torch.Tensor],
+    ) -> tuple[Array, torch.Tensor]:
+        node, backend = self._nodes[name], self._backend
+        held = {
+            key: (backend.load_sites(coords), values) for key, (coords, values) in inputs.items()
+        }
+        loaded = node.layer.load(node, backend, weights, Precision.FP32)
+        sites, result = node.layer.run(node, backend, loaded, [held[key] for key in node.reads])
+        return backend.coords(sites), result
 
 
 def layer_gradients(
-    backend: Differentiable,
-    graph: Graph,
+    side: Differentiable,
     node: Node,
     weights: Mapping[str, Array],
     inputs: Tensors,
@@ -50,24 +76,19 @@ def layer_gradients(
 
     A parameter's sites are its output channel and then its tap.
     """
-    stored = {key: backend.load_features(v) for key, v in layer_weights(node, weights).items()}
-    held = {
-        name: (backend.load_sites(tensor.coords), backend.load_features(tensor.features))
-        for name, tensor in inputs.items()
-    }
+    stored = {key: side.as_leaf(v) for key, v in layer_weights(node, weights).items()}
+    held = {name: (tensor.coords, side.as_leaf(tensor.features)) for name, tensor in inputs.items()}
     sources = list(dict.fromkeys(node.sources))
     keys = ["input"] if len(sources) == 1 else [f"input{i}" for i in range(len(sources))]
     leaves = {key: held[source][1] for key, source in zip(keys, sources, strict=True)}
     leaves |= {key: stored[key] for key in _LEARNT if key in stored}
     for leaf in leaves.values():
         leaf.requires_grad_()
-    loaded = {node.name: backend.bind_layer(node, stored)} if stored else {}
-    alone = Graph(graph.specs, {node.name: node})
-    sites, result = evaluate(alone, backend, loaded, held, [node.name])[node.name]
+    coords, result = side.differentiate(node.name, held, stored)
     if result.requires_grad:  # An empty tensor may depend on nothing.
-        rows = Rows.of(upstream).find(backend.coords(sites))
+        rows = Rows.of(upstream).find(coords.astype(np.int32))
         given = np.concatenate([upstream.features, np.zeros((1, upstream.channels))])[rows]
-        torch.autograd.backward(result, backend.load_features(given))
+        torch.autograd.backward(result, side.as_leaf(given))
     found = {
         key: (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).numpy()
         for key, leaf in leaves.items()
@@ -109,46 +130,46 @@ class GradientLab(Lab):
             weights = {key: operands.round(values) for key, values in weights.items()}
             inputs = {n: with_values(t, operands.round(t.features)) for n, t in inputs.items()}
             upstream = with_values(upstream, operands.round(upstream.features))
-        backend, node = differentiable(self._backend), self.segment.last
-        return layer_gradients(backend, self._graph, node, weights, inputs, upstream)[self._key]
+        side, node = _OnCore(self._graph, self._backend), self.segment.last
+        return layer_gradients(side, node, weights, inputs, upstream)[self._key]
 
     def run_storing(self, precision: Precision, parameters: Precision) -> SparseTensor:
         return self.run(operands=precision)
 
     def bound(self, precision: Precision) -> SparseTensor:
         """The same gradient of absolute values gives S, as it does going forwards."""
-        node, layer = self.segment.last, self.segment.last.layer
+        node, key = self.segment.last, self._key
+        bound = node.layer.error_bound(node)
         upstream = with_values(self._upstream, magnitude(self._upstream.features))
-        terms = _SHORT_TERMS + (node.geometry.taps if node.geometry else 0)
-        if isinstance(layer, schema.Sigmoid | schema.Softmax):
-            output, given = magnitude(super().run().features), upstream.features
-            shared = (given * output).sum(axis=1, keepdims=True)
-            given = given + shared * isinstance(layer, schema.Softmax)
-            sizes, terms = (
-                with_values(upstream, output * given + 2.0**-90),
-                _EXP_TERMS + given.shape[1],
-            )
-        elif node.parameters:
+        if isinstance(bound, Curved):
+            size = bound.gradient_size(self.last_point(), upstream.features, key)
+            sizes = _as_rows(size) if key in _LEARNT else with_values(upstream, size)
+        elif bound.selects:
+            sizes = self.run(upstream=upstream)
+        else:
             inputs = {n: with_values(t, magnitude(t.features)) for n, t in self.inputs.items()}
             sizes = self.run(self.absolute_weights(), inputs, upstream=upstream)
-            chain = node.parameters["weight"][0] * (node.geometry.taps if node.geometry else 0)
-            terms = _SHORT_TERMS + (chain if self._key == "input" else _BLOCK_TERMS)
-        else:  # The input only chooses where the gradient goes.
-            sizes = self.run(upstream=upstream)
+        over_rows = key in _LEARNT and not isinstance(bound, Curved)
+        terms = _SHORT_TERMS + (BLOCK_TERMS if over_rows else bound.gradient_terms)
         relative = terms * Precision.FP32.unit + (precision != Precision.FP32) * 3 * precision.unit
         error = relative * magnitude(sizes.features).astype(np.float64) + terms * 2.0**-126
         return with_values(sizes, error)
 
 
 def judge_gradients(
-    lab: Lab, output: SparseTensor, ours: Backend, theirs: Backend, precision: Precision
+    lab: Lab,
+    output: SparseTensor,
+    ours: Program,
+    theirs: Program | Differentiable,
+    precision: Precision,
 ) -> list[Finding]:
     """The gradient of the layer's output is normally distributed, and seeded by its name."""
     node = lab.segment.last
     rng = np.random.default_rng(zlib.crc32(node.name.encode()))
     upstream = with_values(output, rng.standard_normal(output.features.shape, np.float32))
-    case: tuple[Any, ...] = lab.segment.graph, node, lab.weights, lab.inputs, upstream
-    a, b = (layer_gradients(differentiable(side), *case) for side in (ours, theirs))
+    case: tuple[Any, ...] = node, lab.weights, lab.inputs, upstream
+    sides = (_OnCore(s.graph, s.backend) if isinstance(s, Program) else s for s in (ours, theirs))
+    a, b = (layer_gradients(side, *case) for side in sides)
     findings = []
     for key in a:
         standard = Standard(precision, GradientLab(lab, upstream, key), suspect_either=True)

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from spcli.config.blocks import INPUT
 from spcli.data.precision import Precision, coarsest
 from spcli.data.tensor import SparseTensor, trusted_tensor
 from spcli.diff.judge import Finding, Reconciled, Standard, drift, judge, reconcile
@@ -16,6 +16,10 @@ from spcli.diff.segments import Lab, Segment
 from spcli.errors import DeviceError, SpcliError, located
 from spcli.graph.engine import Program
 from spcli.io.tensors.dumps import Entry
+from spcli.ops.layer import INPUT
+
+if TYPE_CHECKING:
+    from spcli.reference.interpreter import Interpreter
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,14 @@ class Departure:
 class Other:
     """The other side, where it can be run."""
 
-    program: Program
+    runner: "Program | Interpreter"
+    name: str
+    precisions: Mapping[str, Precision]
     is_oracle: bool = False  # It has no fused steps whose faults a single layer would not show.
+
+    @classmethod
+    def of(cls, program: Program) -> Self:
+        return cls(program, program.backend.name, program.precisions)
 
 
 class _Held:
@@ -65,24 +75,27 @@ class NetworkDiff:
         self, tensor: SparseTensor, other: Other, names: Collection[str], grad: bool = False
     ) -> list[Finding]:
         gradients: dict[str, list[Finding]] = {}
-        ours, theirs, graph = self._program, other.program, self._program.graph
+        ours, theirs, graph = self._program, other.runner, self._program.graph
         segments = {name: Segment(graph, (graph.nodes[name],)) for name in self._run_order}
         held, their_held = _Held(segments), _Held(segments)
-        their_run, findings = _as_far_as_it_goes(theirs.stream(tensor, graph.specs)), []
+        their_run, findings = (
+            _as_far_as_it_goes(theirs.stream(tensor, [INPUT, *self._run_order])),
+            [],
+        )
         for name, mine in ours.stream(tensor, graph.specs):
             whole = next(their_run, None)
             if name in names and name != INPUT:
                 segment, a = segments[name], Rows.of(mine)
-                precision = coarsest(ours.precisions[name], theirs.precisions[name])
+                precision = coarsest(ours.precisions[name], other.precisions[name])
                 apart = None if whole is None else drift(a, Rows.of(whole))
                 inputs = held.inputs(segment)
                 same = whole is not None and apart == 0 and np.array_equal(a.coords, whole.coords)
-                b = whole if same and whole is not None else theirs.rerun(segment.nodes, inputs)
+                b = whole if same and whole is not None else theirs.rerun(segment.names, inputs)
                 finding = self._judge_live(segment, inputs, mine, b, precision)
                 if whole is not None and not (same or finding.differs or other.is_oracle):
                     # Only their whole run shows what their fused steps give.
                     their_inputs = their_held.inputs(segment)
-                    again = ours.rerun(segment.nodes, their_inputs)
+                    again = ours.rerun(segment.names, their_inputs)
                     second = self._judge_live(segment, their_inputs, again, whole, precision)
                     finding = second if second.rank > finding.rank else finding
                 findings.append(replace(finding, drift=apart))
@@ -90,7 +103,7 @@ class NetworkDiff:
                     from spcli.diff.gradients import judge_gradients  # It imports torch.
 
                     lab = Lab(segment, ours.weights, inputs, self._lab_backend)
-                    sides = ours.backend, theirs.backend
+                    sides = ours, theirs
                     gradients[name] = judge_gradients(lab, mine, *sides, precision)
                 self._advance()
             held.pass_on(name, mine)
@@ -179,7 +192,7 @@ class NetworkDiff:
     ) -> tuple[Rows, Lab | None]:
         if segment is not None:
             with _unless_refused():  # Their tensors may not fit together, as for a concat.
-                result = Rows.of(self._program.rerun(segment.nodes, inputs))
+                result = Rows.of(self._program.rerun(segment.names, inputs))
                 return result, Lab(segment, self._program.weights, inputs, self._lab_backend)
         return whole, None
 

@@ -7,17 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from spcli.backends.cpu import CpuBackend, instruction_sets
-from spcli.config import schema
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
-from spcli.graph.binding import Graph, Node
+from spcli.graph.binding import Graph
 from spcli.graph.engine import Program
+from spcli.graph.weights import layer_weights
+from spcli.ops.bounds import Curved, Point, Summed
+from spcli.ops.layer import Node
 
 Tensors = Mapping[str, SparseTensor]
-
-# A norm rounds its scale and its shift, and other libraries spend more steps on it than one.
-_NORM_TERMS = 8
-_EXP_TERMS = 16
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,10 @@ class Segment:
         return self.nodes[-1]
 
     @property
+    def names(self) -> list[str]:
+        return [node.name for node in self.nodes]
+
+    @property
     def sources(self) -> list[str]:
         """The tensors whose values it reads."""
         own = {node.name for node in self.nodes}
@@ -54,7 +56,7 @@ class Segment:
 
     @property
     def weighted(self) -> list[Node]:
-        return [node for node in self.nodes if isinstance(node.layer, schema.Weighted)]
+        return [node for node in self.nodes if node.is_weighted]
 
     @property
     def is_one_chain(self) -> bool:
@@ -62,9 +64,9 @@ class Segment:
         depth: dict[str, int] = {}
         for node in self.nodes:
             before = max(depth.get(source, 0) for source in node.sources)
-            depth[node.name] = before + isinstance(node.layer, schema.Weighted)
-        squashed = any(_squashes(node) for node in self.nodes[:-1])
-        return depth[self.last.name] <= 1 and not squashed
+            depth[node.name] = before + node.is_weighted
+        curved = any(_is_curved(node) for node in self.nodes[:-1])
+        return depth[self.last.name] <= 1 and not curved
 
 
 class _RoundingBackend(CpuBackend):
@@ -97,18 +99,18 @@ class Lab:
         operands: Precision = Precision.FP32,
     ) -> SparseTensor:
         program = self._program(weights or {}, operands)
-        return program.rerun(self.segment.nodes, {**self.inputs, **(inputs or {})})
+        return program.rerun(self.segment.names, {**self.inputs, **(inputs or {})})
 
     def run_storing(self, precision: Precision, parameters: Precision) -> SparseTensor:
         """As a network in half precision runs: every tensor on the way is rounded."""
         weights = {key: parameters.round(values) for key, values in self.weights.items()}
         program, tensors = self._program(weights, precision), dict(self.inputs)
         for node in self.segment.nodes:
-            read = filter(None, (*node.sources, node.sites_of))
+            read = node.reads
             rounded = {
                 n: with_values(tensors[n], precision.round(tensors[n].features)) for n in read
             }
-            tensors[node.name] = program.rerun([node], rounded)
+            tensors[node.name] = program.rerun([node.name], rounded)
         return tensors[self.segment.last.name]
 
     def _program(self, weights: Mapping[str, Array], operands: Precision) -> Program:
@@ -131,23 +133,33 @@ class Lab:
         nodes, last = self.segment.nodes, self.segment.last
         floor = np.float32(Precision.FP16.smallest_normal if precision == Precision.FP16 else 0)
         inputs = {n: with_values(t, magnitude(t.features) + floor) for n, t in self.inputs.items()}
-        summing = nodes[:-1] if _squashes(last) else nodes
+        summing = nodes[:-1] if _is_curved(last) else nodes
+        names = [node.name for node in summing]
         program = self._program(self.absolute_weights(float(floor)), Precision.FP32)
-        sizes = program.rerun(summing, inputs) if summing else inputs[last.sources[0]]
+        sizes = program.rerun(names, inputs) if summing else inputs[last.sources[0]]
 
-        terms = 2 + sum(map(_terms, summing))  # Two for the other side's own rounding.
-        relative = terms * Precision.FP32.unit
-        if precision != Precision.FP32:  # Both operands, the sum, and each tensor that is stored.
-            relative += (3 + len(nodes)) * precision.unit
-        relative *= math.prod(max(1, abs(getattr(node.layer, "slope", 1))) for node in nodes)
+        bounds = [b for n in summing if isinstance(b := n.layer.error_bound(n), Summed)]
+        terms = 2 + sum(bound.terms for bound in bounds)  # Two for the other side's own rounding.
+        stored = 0 if precision is Precision.FP32 else precision.unit
+        # In a low precision: both operands, the sum, and each tensor that is stored.
+        relative = terms * Precision.FP32.unit + (3 + len(nodes)) * stored
+        relative *= math.prod(bound.gain for bound in bounds)
         error = relative * (magnitude(sizes.features).astype(np.float64) + floor)
         error += terms * 2.0**-126
-        if _squashes(last):
-            error = (
-                _through_exp(last, error, magnitude(self.run().features), precision)
-                + floor * relative
-            )
+        if isinstance(curve := last.layer.error_bound(last), Curved):
+            error = curve.result_error(self.last_point(), error, stored) + floor * relative
         return with_values(sizes, error)
+
+    def last_point(self) -> Point:
+        """Where the segment's last layer is evaluated."""
+        *before, last = self.segment.nodes
+        program, source = self._program({}, Precision.FP32), last.sources[0]
+        given = (
+            program.rerun(self.segment.names[:-1], self.inputs) if before else self.inputs[source]
+        )
+        result = program.rerun([last.name], {source: given})
+        arrays = (np.nan_to_num(tensor.features).astype(np.float64) for tensor in (given, result))
+        return Point(next(arrays), next(arrays), layer_weights(last, self.weights))
 
 
 def with_values(tensor: SparseTensor, values: Array) -> SparseTensor:
@@ -160,34 +172,5 @@ def magnitude(values: Array) -> Array:
     return sizes if np.isfinite(sizes).all() else np.nan_to_num(sizes)
 
 
-def _squashes(node: Node) -> bool:
-    return isinstance(node.layer, schema.Sigmoid | schema.Softmax)
-
-
-def _terms(node: Node) -> int:
-    match node.layer:
-        case schema.Weighted():
-            return math.prod(node.parameters["weight"][1:]) + node.layer.bias
-        case schema.BatchNorm():
-            return _NORM_TERMS
-        case schema.AvgPool():
-            assert node.geometry is not None
-            return node.geometry.taps + 1
-        case schema.GlobalPool(reduce="mean") | schema.Bev(reduce="mean" | "sum"):
-            return 1024  # The count depends on the data. Others sum in float32, in blocks.
-        case schema.Add() | schema.LeakyRelu():
-            return len(node.sources) + 1
-    return 0
-
-
-def _through_exp(node: Node, error: Array, result: Array, precision: Precision) -> Array:
-    own = (_EXP_TERMS + result.shape[1]) * Precision.FP32.unit + (
-        precision != Precision.FP32
-    ) * precision.unit
-    if isinstance(node.layer, schema.Sigmoid):
-        moved = np.minimum(error / 4, result * np.expm1(np.minimum(error, 100)) + (error > 10))
-    else:
-        shift = error + error.max(axis=1, keepdims=True)
-        moved = np.minimum(1, result * np.expm1(np.minimum(shift, 100)) + (shift > 10))
-    bound: Array = moved + own * result + 2.0**-110
-    return bound
+def _is_curved(node: Node) -> bool:
+    return isinstance(node.layer.error_bound(node), Curved)

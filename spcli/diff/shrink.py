@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 import yaml
 
-from spcli.config import schema
-from spcli.config.blocks import INPUT
 from spcli.config.config import FORMAT_VERSION, config_from_text
 from spcli.data.geometry import TensorSpec
 from spcli.data.precision import Precision
@@ -28,6 +26,7 @@ from spcli.io.files import atomic_write
 from spcli.io.tensors.dumps import Entry
 from spcli.io.weights.files import write_weights
 from spcli.model.compiled import CompiledModel
+from spcli.ops.layer import INPUT
 
 CONFIG, WEIGHTS, SITES, THEIRS = "config.yaml", "weights.safetensors", "input.npz", "theirs.npz"
 FILES = (CONFIG, WEIGHTS, SITES, THEIRS, "README.md")
@@ -85,7 +84,7 @@ def shrink(
 
     theirs = None
     if is_runnable(against):
-        other = open_other(against, model, program, declared.precision)
+        other = open_other(against, model, program, given, declared.precision)
 
         def shows(rows: Array) -> bool:
             found = NetworkDiff(program, 1).against_backend(part(rows), other, [name])
@@ -150,9 +149,7 @@ def _network(
     if narrow and any(rounds[node.name] != Precision.FP32 for node in segment.weighted):
         # A network's first layer stays in fp32, so the one at fault must not be first.
         first = "copy of input"
-        layers.append(
-            {"name": first, "op": schema.Linear.__struct_config__.tag, "out": given.channels}
-        )
+        layers.append({"name": first, "op": "linear", "out": given.channels})
         weights[f"{first}.weight"] = np.eye(given.channels, dtype=np.float32)
     for layer in model.config.resolved()["layers"]:
         if layer["name"] in names:

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from spcli.backends.devices import gpu_devices, open_device
-from spcli.config import schema
-from spcli.config.blocks import INPUT
 from spcli.config.config import ALL
 from spcli.data.precision import DEVICE_PRECISIONS, NAMED_PRECISIONS, Precision, coarsest
 from spcli.data.tensor import SparseTensor
@@ -20,6 +18,7 @@ from spcli.graph.engine import Program
 from spcli.graph.weights import weights_hash
 from spcli.io.tensors.dumps import UNNAMED, Dump, Entry, open_dump, renamed, split_pair
 from spcli.model.compiled import CompiledModel
+from spcli.ops.layer import INPUT
 
 _RUNNABLE = re.compile(r"(dense|spconv)(:.*)?|(cpu|cuda)(:[^.]*)?|fp32|fp16|bf16")
 
@@ -48,11 +47,16 @@ def is_runnable(against: str) -> bool:
 
 
 def open_other(
-    against: str, model: CompiledModel, ours: Program, precision: Precision | None
+    against: str,
+    model: CompiledModel,
+    ours: Program,
+    tensor: SparseTensor,
+    precision: Precision | None,
 ) -> Other:
     graph, threads = ours.graph, model.device.threads
+    layers = [node.layer for node in graph.nodes.values()]
     declared = {
-        name: precision if precision and isinstance(node.layer, schema.Weighted) else Precision.FP32
+        name: precision if precision and node.is_weighted else Precision.FP32
         for name, node in graph.nodes.items()
     }
     if against.startswith("dense"):
@@ -63,28 +67,32 @@ def open_other(
             )
         import torch
 
-        from spcli.reference.dense import DenseBackend
+        from spcli.reference.dense import Oracle
+        from spcli.reference.interpreter import Interpreter
 
         torch.set_num_threads(threads)
-        backend = DenseBackend(Precision(operands) if operands else precision)
-        return Other(Program(graph, ours.weights, backend, declared), is_oracle=True)
+        oracle = Oracle(layers, Precision(operands) if operands else precision)
+        return Other(
+            Interpreter(oracle, ours.weights, tensor), oracle.name, declared, is_oracle=True
+        )
     if against.startswith("spconv"):
         import torch
 
-        from spcli.reference.spconv import SpconvBackend
+        from spcli.reference.interpreter import Interpreter
+        from spcli.reference.spconv import SpconvOracle
 
         if precision not in (None, Precision.FP32, Precision.TF32):
             raise SpcliError(f"spconv is run in float32 here, not in {precision}")
         torch.set_num_threads(threads)
-        library = SpconvBackend(against.partition(":")[2])
-        return Other(Program(graph, ours.weights, library, declared))
+        library = SpconvOracle(layers, against.partition(":")[2])
+        return Other(Interpreter(library, ours.weights, tensor), library.name, declared)
     if against in DEVICE_PRECISIONS:
         if precision not in (None, against):
             raise SpcliError(f"--against {against} contradicts --their-precision {precision}")
         against, precision = model.device.name, Precision(against)
     if precision not in (None, *DEVICE_PRECISIONS):
         raise SpcliError(f"{against} never computes in {precision}", "Try --against dense:tf32.")
-    return Other(
+    return Other.of(
         Program(graph, ours.weights, open_device(against, threads), precision or Precision.FP32)
     )
 
@@ -113,9 +121,9 @@ def diff_model(
     if is_runnable(against):
         if declared.layout != Layout() or declared.names:
             raise SpcliError(f"--map and the layout options describe a file, and {against} is none")
-        other = open_other(against, model, program, declared.precision)
+        other = open_other(against, model, program, tensor, declared.precision)
         narrow = not other.is_oracle and {Precision.FP16, Precision.BF16} & {
-            *other.program.precisions.values()
+            *other.precisions.values()
         }
         if grad and (narrow or model.precision != Precision.FP32):
             raise SpcliError("gradients are computed in fp32 only", "Leave out the precision.")
@@ -125,9 +133,9 @@ def diff_model(
         diff = NetworkDiff(program, model.device.threads, progress(len(layers)))
         comparison = Comparison(diff.against_backend(tensor, other, layers, grad))
         comparison.refuse_if_vacuous()
-        label = other.program.backend.name
+        label = other.name
         if not other.is_oracle:
-            label += f", {coarsest(*other.program.precisions.values())}"
+            label += f", {coarsest(*other.precisions.values())}"
         return Diffed(comparison, diff.departure, label)
 
     if not split_pair(against) and not Path(against).exists():

@@ -1,20 +1,29 @@
-"""Which layers run as one step. The plan depends on the graph alone, never on what is tapped."""
+"""Which layers run as one step, and running such a step. Taps never change the arithmetic."""
 
 from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
-from spcli.config import schema
-from spcli.graph.binding import Graph, Node
+from spcli.backends.protocol import Backend, Epilogue, Features, Held, Loaded
+from spcli.backends.sites import Pairs
+from spcli.data.precision import Precision
+from spcli.graph.binding import Graph
+from spcli.ops.activations import ActivationLayer
+from spcli.ops.convolutions import Weighted
+from spcli.ops.joins import Add
+from spcli.ops.layer import Node
+from spcli.ops.norms import BatchNorm
 
 Step = tuple[Node, ...]
 
 # What a convolution's epilogue can do, in its order.
-EPILOGUE = (schema.BatchNorm, schema.Add, schema.Activation)
+_EPILOGUE = (BatchNorm, Add, ActivationLayer)
 
 
 def plan_steps(graph: Graph) -> list[Step]:
     readers: dict[str, list[Node]] = defaultdict(list)
     for node in graph.nodes.values():
-        for name in (*node.sources, *filter(None, [node.sites_of])):
+        for name in node.reads:
             readers[name].append(node)
 
     fused: set[str] = set()
@@ -23,7 +32,7 @@ def plan_steps(graph: Graph) -> list[Step]:
         if node.name in fused:
             continue
         step = [node]
-        for kind in EPILOGUE if isinstance(node.layer, schema.Weighted) else ():
+        for kind in _EPILOGUE if isinstance(node.layer, Weighted) else ():
             match readers[step[-1].name]:
                 case [only] if isinstance(only.layer, kind) and len(only.sources) <= 2:
                     if only.name in fused:
@@ -33,3 +42,57 @@ def plan_steps(graph: Graph) -> list[Step]:
         by_last[step[-1].name] = tuple(step)
     # A step waits for its last layer's turn, by when its residual has been computed.
     return [by_last[name] for name in graph.nodes if name in by_last]
+
+
+@dataclass(frozen=True)
+class FusedConvolution:
+    """A step that starts with a convolution, as one call of the backend."""
+
+    layer: Weighted
+    nodes: Step
+    epilogue: Epilogue  # Without its residual, which each run supplies.
+    residual: str | None
+    stored: tuple[tuple[str, int], ...]  # Each result that is kept, and its place in `Stages`.
+    before_add: "FusedConvolution | None"  # For a residual on other sites, which is added apart.
+
+    def run(
+        self, backend: Backend, kernel: Loaded, inputs: Sequence[Held], held: Mapping[str, Held]
+    ) -> tuple[Step, dict[str, Held], Pairs]:
+        """Returns the layers that it ran, the results that it kept, and its kernel map."""
+        sites, pairs = self.layer.find_pairs(self.nodes[0], backend, inputs)
+        step, residual = self, None
+        if self.before_add is not None and self.residual is not None:
+            other_sites, residual = held[self.residual]
+            if not backend.same_sites(sites, other_sites):
+                step, residual = self.before_add, None
+        stages = backend.convolve(inputs[0][1], pairs, kernel, _with(step.epilogue, residual))
+        return step.nodes, {name: (sites, stages[place]) for name, place in step.stored}, pairs
+
+
+def _with(epilogue: Epilogue, residual: Features | None) -> Epilogue:
+    return epilogue if residual is None else epilogue._replace(residual=residual)
+
+
+def fuse(
+    step: Step,
+    loaded: Mapping[str, Loaded],
+    wanted: Collection[str],
+    read_as: frozenset[Precision] = frozenset({Precision.FP32}),
+) -> FusedConvolution | None:
+    head = step[0].layer
+    if not isinstance(head, Weighted):
+        return None
+    norm = residual = activation = before_add = None
+    places = {head.name: 0}
+    for index, node in enumerate(step[1:], 1):
+        if isinstance(node.layer, ActivationLayer):
+            activation, places[node.name] = node.layer.activation, 3
+        elif isinstance(node.layer, BatchNorm):
+            norm, places[node.name] = loaded[node.name], 1
+        else:
+            (residual,) = set(node.sources) - {step[index - 1].name}
+            before_add, places[node.name] = fuse(step[:index], loaded, wanted), 2
+    stored = {name: place for name, place in places.items() if name in wanted} | {step[-1].name: 3}
+    keep = (0 in stored.values(), 1 in stored.values(), 2 in stored.values())
+    epilogue = Epilogue(norm, None, activation, keep, read_as)
+    return FusedConvolution(head, step, epilogue, residual, tuple(stored.items()), before_add)

@@ -11,10 +11,12 @@ from spcli.config import schema
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import AXIS_NAMES, Array, Shape
 from spcli.errors import SpcliError, listing, suggest, warn
-from spcli.graph.binding import Graph, Node
+from spcli.graph.binding import Graph
 from spcli.interop import conventions
 from spcli.interop.conventions import Convention, Kernel
 from spcli.io.weights.files import WeightsFile
+from spcli.ops import convolutions, norms
+from spcli.ops.layer import Node
 
 # Where training frameworks keep the model that they would load again.
 _WRAPPERS = ("model_state", "state_dict", "model", "model_state_dict", "net")
@@ -92,7 +94,7 @@ def _prefixes(
 
 
 def _kernel(node: Node, axes: str) -> Kernel | None:
-    if node.geometry is None or isinstance(node.layer, schema.Linear):
+    if node.geometry is None:
         return None
     order, geometry = _axis_order(axes, len(node.geometry.kernel)), node.geometry
     per_axis = (geometry.kernel, geometry.stride, geometry.padding, geometry.dilation)
@@ -112,7 +114,7 @@ def _wanted(graph: Graph, reading: Reading) -> Iterator[tuple[str, str, list[Sha
         module = reading.prefix + _their_name(node.name, reading.naming)
         kernel = _kernel(node, reading.axes) if node.parameters else None
         if kernel is None:
-            is_norm = isinstance(node.layer, schema.BatchNorm)
+            is_norm = isinstance(node.layer, norms.BatchNorm)
             module += convention.norm_inside if is_norm else convention.linear_inside
         for key, shape in node.parameters.items():
             if kernel is None:
@@ -210,7 +212,9 @@ def point_out_differences(graph: Graph, stored: WeightsFile, reading: Reading, s
             continue
         dilated, key = max(geometry.dilation) > 1, reading.keys.get(f"{node.name}.weight")
         if reading.convention is conventions.SPCONV1:
-            if isinstance(node.layer, schema.SubmConv) and (dilated or geometry.taps % 2 == 0):
+            if isinstance(node.layer, convolutions.SubmConv) and (
+                dilated or geometry.taps % 2 == 0
+            ):
                 raise SpcliError(
                     f"'{key}' is a dilated or even submanifold kernel, for which spconv 1.x and "
                     "mmcv compute no convolution that spcli can match",

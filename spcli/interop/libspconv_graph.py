@@ -9,10 +9,10 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from spcli.config.blocks import INPUT
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError, listing, located, warn
 from spcli.io.files import file_size
+from spcli.ops.layer import INPUT
 
 MAX_BYTES = 2**31 - 1  # Protobuf's own limit.
 

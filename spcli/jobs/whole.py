@@ -6,6 +6,7 @@ from pathlib import Path
 
 from spcli.data.cloud import PointCloud
 from spcli.errors import SpcliError, located
+from spcli.graph.memory import network_bytes
 from spcli.io.clouds.writers import write_cloud
 from spcli.io.sources import Source
 from spcli.io.tensors.results import Results, write_results
@@ -53,7 +54,7 @@ def compute(
         tensor, program = model.prepare(given.tensor)
         layers = {model.config.results[name] for name in model.config.select(names)}
         room = recipe.memory // sharers - held
-        needed = held + memory.network_bytes(program, tensor, layers, room)
+        needed = held + network_bytes(program, tensor, layers, room)
         TooLarge.unless(recipe, "running it", sharers * needed)
         model.device.limit_memory(sharers * room)
         outcome = model.run(tensor, names, measured=True)

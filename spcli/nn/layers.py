@@ -8,17 +8,18 @@ from typing import Any
 import msgspec
 import torch
 
-from spcli.config import schema
 from spcli.errors import SpcliError, located
-from spcli.graph.binding import Graph, bind_layer
+from spcli.graph.binding import Graph
 from spcli.nn.parameters import run_graph
 from spcli.nn.tensor import SparseTensor
+from spcli.ops import activations, convolutions, joins, norms, pooling, rearrange, rescale
+from spcli.ops.layer import Layer
 
 Steps = int | Sequence[int]
 
 
 class _Layer(torch.nn.Module):
-    def _describe(self, kind: type[schema.Layer], **settings: object) -> None:
+    def _describe(self, kind: type[Layer], **settings: object) -> None:
         name = type(self).__name__
         try:
             self._layer = msgspec.convert({"name": name, "from": [], **settings}, kind)
@@ -34,8 +35,8 @@ class _Layer(torch.nn.Module):
         graph = Graph(graph.specs | {node.name: node.output}, {node.name: node})
         return run_graph(graph, {node.name: self}, inputs, [node.name])[node.name]
 
-    def _bind(self, layer: schema.Layer, graph: Graph) -> Any:
-        return bind_layer(layer, list(graph.specs.values()), graph)
+    def _bind(self, layer: Layer, graph: Graph) -> Any:
+        return layer.bind(tuple(graph.specs[name] for name in layer.sources), graph.nodes)
 
     def extra_repr(self) -> str:
         settings = msgspec.structs.asdict(self._layer).items()
@@ -51,7 +52,7 @@ class _Weighted(_Layer):
     def _allocate(self, in_channels: int, kernel: Steps, axes: int) -> None:
         """As torch initializes its dense layers."""
         layer = self._layer
-        assert isinstance(layer, schema.Weighted)
+        assert isinstance(layer, convolutions.Weighted)
         sizes = (kernel,) * axes if isinstance(kernel, int) else kernel
         weight = torch.empty(layer.out, in_channels, *sizes)
         bound = 1 / math.sqrt(weight[0].numel())
@@ -76,7 +77,7 @@ class SubmConv(_Weighted, _Single):
     ) -> None:
         super().__init__()
         geometry = {"kernel": kernel, "padding": padding, "dilation": dilation}
-        self._describe(schema.SubmConv, out=out_channels, bias=bias, **geometry)
+        self._describe(convolutions.SubmConv, out=out_channels, bias=bias, **geometry)
         self._allocate(in_channels, kernel, axes)
 
 
@@ -96,7 +97,7 @@ class Conv(_Weighted, _Single):
     ) -> None:
         super().__init__()
         geometry = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
-        self._describe(schema.Conv, out=out_channels, bias=bias, sites=sites, **geometry)
+        self._describe(convolutions.Conv, out=out_channels, bias=bias, sites=sites, **geometry)
         self._allocate(in_channels, kernel, axes)
 
 
@@ -117,7 +118,7 @@ class ConvTranspose(_Weighted, _Single):
         super().__init__()
         geometry = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
         geometry["output_padding"] = output_padding
-        self._describe(schema.ConvTranspose, out=out_channels, bias=bias, **geometry)
+        self._describe(convolutions.ConvTranspose, out=out_channels, bias=bias, **geometry)
         self._allocate(in_channels, kernel, axes)
 
 
@@ -138,7 +139,7 @@ class InverseConv(_Weighted):
             raise SpcliError(f"InverseConv undoes a conv or a pool, not {type(undo).__name__}")
         undone: Any = msgspec.structs.replace(undo._layer, sources=("input 1",))
         self._undone = undone
-        self._describe(schema.InverseConv, out=out_channels, bias=bias, undo=undone.name)
+        self._describe(convolutions.InverseConv, out=out_channels, bias=bias, undo=undone.name)
         kernel = undone.kernel if isinstance(undo, _Pool) else undo.weight.shape[2:]
         self._allocate(in_channels, kernel, axes)
 
@@ -146,8 +147,8 @@ class InverseConv(_Weighted):
         """`fine` is the tensor that `undo` was given."""
         return self._run(tensor, fine)
 
-    def _bind(self, layer: schema.Layer, graph: Graph) -> Any:
-        undone = bind_layer(self._undone, [graph.specs["input 1"]], graph)
+    def _bind(self, layer: Layer, graph: Graph) -> Any:
+        undone = self._undone.bind((graph.specs["input 1"],), {})
         layer = msgspec.structs.replace(layer, sources=layer.sources[:1])
         return super()._bind(layer, replace(graph, nodes={undone.name: undone}))
 
@@ -155,12 +156,12 @@ class InverseConv(_Weighted):
 class Linear(_Weighted, _Single):
     def __init__(self, in_channels: int, out_channels: int, *, bias: bool = False) -> None:
         super().__init__()
-        self._describe(schema.Linear, out=out_channels, bias=bias)
+        self._describe(convolutions.Linear, out=out_channels, bias=bias)
         self._allocate(in_channels, (), 0)
 
 
 class _Pool(_Single):
-    _kind: type[schema.Pool]
+    _kind: type[pooling.Pool]
 
     def __init__(
         self,
@@ -177,11 +178,11 @@ class _Pool(_Single):
 
 
 class MaxPool(_Pool):
-    _kind = schema.MaxPool
+    _kind = pooling.MaxPool
 
 
 class AvgPool(_Pool):
-    _kind = schema.AvgPool
+    _kind = pooling.AvgPool
 
 
 class BatchNorm(_Single, torch.nn.BatchNorm1d):  # type: ignore[misc]
@@ -189,25 +190,25 @@ class BatchNorm(_Single, torch.nn.BatchNorm1d):  # type: ignore[misc]
 
     def __init__(self, channels: int, eps: float = 1e-5, momentum: float | None = 0.1) -> None:
         torch.nn.BatchNorm1d.__init__(self, channels, eps, momentum)
-        self._describe(schema.BatchNorm, eps=eps)
+        self._describe(norms.BatchNorm, eps=eps)
 
 
 class GlobalPool(_Single):
     def __init__(self, reduce: str = "mean") -> None:
         super().__init__()
-        self._describe(schema.GlobalPool, reduce=reduce)
+        self._describe(pooling.GlobalPool, reduce=reduce)
 
 
 class Bev(_Single):
     def __init__(self, reduce: str = "stack") -> None:
         super().__init__()
-        self._describe(schema.Bev, reduce=reduce)
+        self._describe(pooling.Bev, reduce=reduce)
 
 
 class Rescale(_Single):
     def __init__(self, factor: Steps) -> None:
         super().__init__()
-        self._describe(schema.Rescale, factor=factor)
+        self._describe(rescale.Rescale, factor=factor)
 
 
 class Rearrange(_Single):
@@ -215,17 +216,17 @@ class Rearrange(_Single):
         self, order: Sequence[int] | None = None, shape: Sequence[int] | None = None
     ) -> None:
         super().__init__()
-        self._describe(schema.Rearrange, order=order, shape=shape)
+        self._describe(rearrange.Rearrange, order=order, shape=shape)
 
 
 class LeakyReLU(_Single):
     def __init__(self, slope: float = 0.01) -> None:
         super().__init__()
-        self._describe(schema.LeakyRelu, slope=slope)
+        self._describe(activations.LeakyRelu, slope=slope)
 
 
 class _Plain(_Layer):
-    _kind: type[schema.Layer]
+    _kind: type[Layer]
 
     def __init__(self) -> None:
         super().__init__()
@@ -233,15 +234,15 @@ class _Plain(_Layer):
 
 
 class ReLU(_Plain, _Single):
-    _kind = schema.Relu
+    _kind = activations.Relu
 
 
 class Sigmoid(_Plain, _Single):
-    _kind = schema.Sigmoid
+    _kind = activations.Sigmoid
 
 
 class Softmax(_Plain, _Single):
-    _kind = schema.Softmax
+    _kind = activations.Softmax
 
 
 class _Joining(_Plain):
@@ -252,8 +253,8 @@ class _Joining(_Plain):
 class Add(_Joining):
     """By coordinate, on the union of the sites."""
 
-    _kind = schema.Add
+    _kind = joins.Add
 
 
 class Concat(_Joining):
-    _kind = schema.Concat
+    _kind = joins.Concat

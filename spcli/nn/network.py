@@ -7,18 +7,18 @@ from pathlib import Path
 import torch
 
 from spcli.backends.devices import open_device
-from spcli.config import schema
-from spcli.config.blocks import INPUT
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import Array, checked_shape
 from spcli.errors import located
-from spcli.graph.binding import Node, build_graph
+from spcli.graph.binding import build_graph
 from spcli.graph.weights import checked_weights, layer_weights
 from spcli.io.files import PathLike
 from spcli.io.weights.files import write_weights
 from spcli.model import network
 from spcli.nn.parameters import run_graph
 from spcli.nn.tensor import SparseTensor
+from spcli.ops import norms
+from spcli.ops.layer import INPUT, Node
 from spcli.preprocess.voxelize import Voxels, voxelize
 
 
@@ -83,7 +83,7 @@ class Network(torch.nn.Module):
 
 def _holder(node: Node, arrays: Mapping[str, Array]) -> torch.nn.Module:
     values = {key: torch.tensor(array) for key, array in arrays.items()}
-    if isinstance(node.layer, schema.BatchNorm):
+    if isinstance(node.layer, norms.BatchNorm):
         norm = torch.nn.BatchNorm1d(node.output.channels, node.layer.eps)
         norm.load_state_dict(values, strict=False)
         return norm

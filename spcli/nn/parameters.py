@@ -6,11 +6,16 @@ import torch
 from torch import Tensor
 
 from spcli.backends.derivatives import Norm
-from spcli.config import schema
+from spcli.backends.protocol import Held
+from spcli.data.precision import Precision
 from spcli.errors import SpcliError
-from spcli.graph.binding import Graph, Node
-from spcli.graph.engine import evaluate
+from spcli.graph.binding import Graph
+from spcli.graph.engine import Run
+from spcli.graph.fusion import plan_steps
+from spcli.graph.plan import plan_run
 from spcli.nn.tensor import SparseTensor, backend_for
+from spcli.ops import norms
+from spcli.ops.layer import Node
 
 
 def run_graph(
@@ -28,8 +33,11 @@ def run_graph(
         for name, node in graph.nodes.items()
         if node.parameters
     }
+    loaded = dict.fromkeys(graph.nodes) | loaded
     held = {name: (tensor._sites, tensor.features) for name, tensor in inputs.items()}
-    results = evaluate(graph, backend_for(first), loaded, held, names)
+    plan = plan_run(plan_steps(graph), loaded, names, graph.precisions(Precision.FP32))
+    results: dict[str, Held] = dict(held)
+    results |= dict(Run(backend_for(first), loaded).execute(plan, held))
     return {name: SparseTensor._held(*results[name], graph.specs[name]) for name in names}
 
 
@@ -43,7 +51,7 @@ def _loaded(node: Node, holder: torch.nn.Module, device: torch.device) -> object
             raise SpcliError(
                 f"{name} is {found.dtype} on {found.device}, and must be float32 on {device}"
             )
-    if not isinstance(node.layer, schema.BatchNorm):
+    if not isinstance(node.layer, norms.BatchNorm):
         return values["weight"], values.get("bias")
     assert isinstance(holder, torch.nn.BatchNorm1d) and holder.num_batches_tracked is not None
     momentum = None

@@ -10,8 +10,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from spcli.backends.autograd import AutogradBackend, LinkedSites
+from spcli.backends.autograd import AutogradBackend
 from spcli.backends.bridge import bridge_to
+from spcli.backends.sites import Sites
 from spcli.data import tensor as plain
 from spcli.data.geometry import TensorSpec
 from spcli.errors import SpcliError
@@ -37,7 +38,7 @@ class SparseTensor:
         self._features, self._sites = features, backend_for(features).load_sites(sites)
 
     @classmethod
-    def _held(cls, sites: LinkedSites, features: Tensor, spec: TensorSpec) -> Self:
+    def _held(cls, sites: Sites, features: Tensor, spec: TensorSpec) -> Self:
         made = cls.__new__(cls)
         made._sites, made._features, made._spec = sites, features, spec
         return made

@@ -1,1 +1,32 @@
-"""The layer types."""
+"""The layer types. Each is one class, and every module here is searched for them."""
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Iterator
+
+from spcli.ops.layer import Layer
+
+
+def _descendants(base: type[Layer]) -> Iterator[type[Layer]]:
+    for kind in base.__subclasses__():
+        yield kind
+        yield from _descendants(kind)
+
+
+def layer_types(base: type[Layer]) -> dict[str, type[Layer]]:
+    """By `op`. A class that states no tag of its own is only a base of others."""
+    found = {}
+    for kind in _descendants(base):
+        if (op := str(kind.__struct_config__.tag)) == kind.__qualname__:
+            continue
+        if inspect.isabstract(kind):
+            raise TypeError(f"the layer {op} lacks {', '.join(sorted(kind.__abstractmethods__))}")
+        found[op] = kind
+    return dict(sorted(found.items()))
+
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
+
+LAYERS = layer_types(Layer)  # type: ignore[type-abstract]

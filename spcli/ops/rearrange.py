@@ -1,8 +1,101 @@
-"""Transposing and reshaping a tensor as if it were a dense [batch, channels, x, y[, z]] array."""
+"""`rearrange` transposes and then reshapes each sample, as a dense [channels, x, y[, z]] array."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
+from msgspec import Meta
 
-from spcli.data.tensor import Array, Shape, unique_rows
+from spcli.backends.protocol import Backend, Held, Loaded
+from spcli.backends.sites import Sites
+from spcli.data.geometry import Box, TensorSpec
+from spcli.data.tensor import INT32_MAX, Array, Shape, unique_rows
+from spcli.errors import SpcliError, sizes
+from spcli.ops.bounds import Summed
+from spcli.ops.layer import Layer, Node, SiteBound
+
+if TYPE_CHECKING:
+    from spcli.reference.dense import Oracle
+    from spcli.reference.values import Exact, ExactWeights
+
+_BYTES_OF_A_VALUE = 160  # The indices that `placement` makes and sorts for it.
+
+
+class Rearrange(Layer, frozen=True, kw_only=True, tag="rearrange"):
+    order: tuple[Annotated[int, Meta(ge=0, le=3)], ...] | None = None
+    shape: tuple[Annotated[int, Meta(ge=-1, le=INT32_MAX)], ...] | None = None
+
+    def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
+        (given,) = inputs
+        if given.shape is None:
+            raise SpcliError("rearrange needs a bounded grid", "Give the input a range or a shape.")
+        before = (given.channels, *given.shape)
+        order = self.order or tuple(range(len(before)))
+        if sorted(order) != list(range(len(before))):
+            raise SpcliError(f"'order' must hold each of 0 to {given.axes} once; 0 is the channels")
+        turned, count = [before[dimension] for dimension in order], math.prod(before)
+        known = math.prod(size for size in self.shape or turned if size != -1) or 1
+        after = [count // known if size == -1 else size for size in self.shape or turned]
+        if len(after) not in (3, 4) or math.prod(after) != count or count >= 2**62:
+            raise SpcliError(
+                f"{sizes(turned)} cannot be reshaped to {sizes(after)}",
+                "Give the channels and two or three axes, with as many values.",
+            )
+        # The last axes keep their stride and offset as long as they keep their size.
+        stride, offset, kept = [], [], True
+        for size, was, dimension in zip(after[:0:-1], turned[::-1], order[::-1], strict=False):
+            kept = kept and size == was and dimension > 0
+            stride.append(given.stride[dimension - 1] if kept else 1.0)
+            offset.append(given.offset[dimension - 1] if kept else 0.0)
+        output = TensorSpec(after[0], tuple(after[1:]), tuple(stride[::-1]), tuple(offset[::-1]))
+        return Node(self, inputs, output)
+
+    def _move(self, node: Node) -> tuple[Shape, Shape, Shape] | None:
+        """The arguments of `placement`, or None where nothing moves."""
+        before, after = ((s.channels, *(s.shape or ())) for s in (node.inputs[0], node.output))
+        order = self.order or tuple(range(len(before)))
+        return None if (before, order) == (after, tuple(sorted(order))) else (before, order, after)
+
+    def find_sites(self, node: Node, backend: Backend, inputs: Sequence[Sites]) -> Sites:
+        if (move := self._move(node)) is None:
+            return inputs[0]
+        return backend.load_sites(placement(backend.coords(inputs[0]), *move)[0])
+
+    def most_sites(self, node: Node, inputs: Sequence[SiteBound]) -> SiteBound:
+        (given,) = inputs
+        cells = given.samples * math.prod(node.output.shape or ())
+        return SiteBound(min(given.count * node.inputs[0].channels, cells), given.samples)
+
+    def working_bytes(self, node: Node, inputs: Sequence[int], sites: int) -> int:
+        return _BYTES_OF_A_VALUE * inputs[0] * node.inputs[0].channels if self._move(node) else 0
+
+    def reach(self, node: Node, box: Box) -> None:
+        return None
+
+    def error_bound(self, node: Node) -> Summed:
+        return Summed(0)
+
+    def run(self, node: Node, backend: Backend, loaded: Loaded, inputs: Sequence[Held]) -> Held:
+        ((sites, features),) = inputs
+        if (move := self._move(node)) is None:
+            return sites, features
+        coords, places = placement(backend.coords(sites), *move)
+        moved = backend.scatter(features, places, (len(coords), node.output.channels))
+        return backend.load_sites(coords), moved
+
+    def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
+        (x,) = inputs
+        order = self.order or range(1 + x.axes)
+        turned = [(x.channels, *(x.shape or ()))[dimension] for dimension in order]
+        after = oracle.torch.empty(turned, device="meta").reshape(self.shape or turned).shape
+        batch, *position = np.repeat(x.coords, x.channels, axis=0).T
+        index = [np.tile(np.arange(x.channels), len(x.coords)), *position]
+        flat = np.ravel_multi_index([index[dimension] for dimension in order], turned)
+        channel, *cell = np.unravel_index(flat, after)
+        return x.moved(np.stack([batch, *cell], axis=1), channel, tuple(after))
 
 
 def placement(coords: Array, before: Shape, order: Shape, after: Shape) -> tuple[Array, Array]:

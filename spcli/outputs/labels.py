@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from spcli.config import schema
 from spcli.config.config import Config
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, unique_rows
@@ -105,7 +104,7 @@ class Labelling:
         last = next((la for la in self.config.layers if la.name == self.config.results[name]), None)
         with np.errstate(all="ignore"):
             confidence = top = values.max(axis=1)
-            if not isinstance(last, schema.Softmax | schema.Sigmoid):
+            if last is None or not last.gives_probabilities:
                 confidence = 1 / sum(np.exp(score - top.astype(np.float64)) for score in values.T)
         # The last entry serves the points that have no row.
         best = np.append(np.where(np.isnan(confidence), -1, values.argmax(axis=1)), -1)[rows]

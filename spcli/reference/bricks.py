@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from spcli.data.geometry import Geometry
-from spcli.data.tensor import Array, unique_rows
+from spcli.data.tensor import Array
+from spcli.reference.values import Window, distinct_rows
 
 _EDGE = {2: 4, 3: 2}  # By the number of axes. Surfaces leave larger bricks mostly empty.
 _VALUES_AT_ONCE = 1 << 22
@@ -19,14 +19,14 @@ DenseLayer = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Bricks:
-    def __init__(self, source: Array, geometry: Geometry) -> None:
-        self._source, self._transposed = source.astype(np.int64), geometry.transposed
-        self._taps = geometry.taps
+    def __init__(self, source: Array, window: Window) -> None:
+        self._source, self._transposed = source.astype(np.int64), window.transposed
+        self._taps = window.taps
         self._stride, self._padding, self._reach = stride, padding, reach = tuple(
-            np.array(values) for values in (geometry.stride, geometry.padding, geometry.reach)
+            np.array(values) for values in (window.stride, window.padding, window.span)
         )
         edge = _EDGE[len(stride)]
-        if geometry.transposed:
+        if window.transposed:
             self._step = np.maximum(edge // stride, 1)  # From one patch to the next.
             self.size = self._step * stride
             self._corner = (padding - reach) // stride
@@ -52,7 +52,7 @@ class Bricks:
             steps = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
             bricks = np.repeat(bricks, counts, axis=0)
             bricks[:, 1 + axis] = np.repeat(first // size, counts) + steps
-            bricks = unique_rows(bricks)[0]
+            bricks = distinct_rows(bricks)[0]
         return bricks
 
     def evaluate(

@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,23 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spcli.backends.protocol import Epilogue, Stages
-from spcli.config import schema
-from spcli.data.geometry import Geometry
-from spcli.data.tensor import INT32_MAX, Array, Shape, unique_rows
-from spcli.errors import SpcliError
-from spcli.graph.binding import Node
-from spcli.reference.dense import DenseBackend, Window, finish
+from spcli.data.tensor import INT32_MAX, Array
+from spcli.errors import SpcliError, option
+from spcli.ops.layer import Layer
+from spcli.reference.dense import Oracle
+from spcli.reference.values import Exact, ExactWeights, Window
 
 _KEY = "undone"
 
 
-class SpconvBackend(DenseBackend):
-    _dtype = np.float32
+class SpconvOracle(Oracle):
+    dtype = np.float32
 
-    def __init__(self, device: str | None = None) -> None:
+    def __init__(self, layers: Sequence[Layer], device: str | None = None) -> None:
         """`device` is `cpu` or `cuda`. By default it is the one that spconv was built for."""
-        super().__init__()
+        super().__init__(layers)
         # Each spconv tensor makes torch log a remark on a function that spconv calls.
         logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
         try:
@@ -45,59 +43,62 @@ class SpconvBackend(DenseBackend):
             raise SpcliError(f"there is no spconv:{device}", "Choose spconv:cpu or spconv:cuda.")
         if device == "cuda" and (CPU_ONLY_BUILD or not torch.cuda.is_available()):
             cause = "it was built for the CPU" if CPU_ONLY_BUILD else "torch finds no GPU"
-            raise SpcliError(f"spconv cannot run on cuda:0: {cause}", "Try --against spconv:cpu.")
+            raise SpcliError(
+                f"spconv cannot run on cuda:0: {cause}", f"Try {option('against', 'spconv:cpu')}."
+            )
         if CPU_ONLY_BUILD:  # Its backward pass asks for a CUDA stream even so.
             spconv.pytorch.ops.get_current_stream = lambda: 0
         self.name = f"spconv {spconv.__version__} on {device}"
         self._library, self._device = spconv.pytorch, device
 
-    def bind_layer(self, node: Node, weights: Mapping[str, Any]) -> Any:
-        loaded = super().bind_layer(node, weights)
-        return (*loaded, node.layer) if isinstance(node.layer, schema.Weighted) else loaded
+    def touched(self, coords: Array, window: Window) -> Array:
+        if len(coords) == 0:
+            return coords
+        frame = _Frame(coords, window)
+        return frame.leave(self._ones_through(_regular(window), frame.enter(coords), frame, window))
 
-    def output_sites(self, sites: Array, geometry: Geometry, shape: Shape | None) -> Array:
-        if len(sites) == 0:
-            return sites
-        kind = "SparseConvTranspose" if geometry.transposed else "SparseConv"
-        frame = _Frame(sites, geometry)
-        reached = frame.leave(self._ones_through(kind, frame.enter(sites), frame, geometry))
-        if shape is not None:
-            reached = reached[((reached[:, 1:] >= 0) & (reached[:, 1:] < shape)).all(axis=1)]
-        return unique_rows(reached)[0]
+    def convolve(self, x: Exact, target: Array, window: Window, weights: ExactWeights) -> Tensor:
+        return self._convolve(_regular(window), x, target, window, weights)
 
-    def convolve(self, features: Tensor, pairs: Window, layer: Any, epilogue: Epilogue) -> Stages:
-        (weight, bias, settings), geometry = layer, pairs.geometry
-        if isinstance(settings, schema.Linear):
-            return super().convolve(features, pairs, (weight, bias), epilogue)
-        if len(pairs.source) == 0 or len(pairs.target) == 0:
-            return finish(features.new_zeros(len(pairs.target), len(weight)) + bias, epilogue)
-        if isinstance(settings, schema.InverseConv) and geometry.taps > 1:
-            sums = self._undo(features, pairs, weight)
-        else:
-            # spconv has no even submanifold kernel, but a regular one reaches those sites too.
-            submanifold = isinstance(settings, schema.SubmConv) and geometry.taps % 2 == 1
-            kind = "SparseConvTranspose" if geometry.transposed else "SparseConv"
-            module = self._convolution("SubMConv" if submanifold else kind, geometry, weight)
-            sums = self._apply(module, features, pairs)
-        return finish(sums + bias, epilogue)
+    def convolve_in_place(self, x: Exact, window: Window, weights: ExactWeights) -> Tensor:
+        # spconv has no even submanifold kernel, but a regular one reaches those sites too.
+        kind = "SubMConv" if window.taps % 2 else _regular(window)
+        return self._convolve(kind, x, x.coords, window, weights)
 
-    def pool(self, features: Tensor, pairs: Window, reduce: str) -> Tensor:
-        if reduce == "sum" or len(pairs.source) == 0:  # A sum only lines rows up, for an add.
-            return super().pool(features, pairs, reduce)
+    def convolve_back(self, x: Exact, fine: Array, window: Window, weights: ExactWeights) -> Tensor:
+        kind = "SparseInverseConv" if window.taps > 1 else _regular(window)
+        return self._convolve(kind, x, fine, window, weights)
+
+    def pool(self, x: Exact, target: Array, window: Window, reduce: str) -> Tensor:
+        if len(x.coords) == 0:
+            return x.values
         if reduce == "mean" and self._device == "cpu":
             raise SpcliError("spconv has no average pool on the CPU")
-        geometry, kind = pairs.geometry, "SparseMaxPool" if reduce == "max" else "SparseAvgPool"
-        make = getattr(self._library, f"{kind}{len(geometry.kernel)}d")
-        module = make(geometry.kernel, geometry.stride, 0, geometry.dilation)
-        return self._apply(module, features, pairs)
+        kind = "SparseMaxPool" if reduce == "max" else "SparseAvgPool"
+        make = getattr(self._library, f"{kind}{x.axes}d")
+        return self._apply(
+            make(window.kernel, window.stride, 0, window.dilation), x, target, window
+        )
 
-    def _convolution(self, kind: str, geometry: Geometry, weight: Tensor) -> Any:
+    def _convolve(
+        self, kind: str, x: Exact, target: Array, window: Window, weights: ExactWeights
+    ) -> Tensor:
+        weight = weights["weight"]
+        if len(x.coords) == 0 or len(target) == 0:
+            sums = x.values.new_zeros(len(target), len(weight))
+        elif kind == "SparseInverseConv":
+            sums = self._undo(x, target, window, weight)
+        else:
+            sums = self._apply(self._convolution(kind, window, weight), x, target, window)
+        return sums.add(weights.get("bias", 0.0))
+
+    def _convolution(self, kind: str, window: Window, weight: Tensor) -> Any:
         """Without padding, which the frame accounts for."""
-        make = getattr(self._library, f"{kind}{len(geometry.kernel)}d")
-        steps = {"stride": geometry.stride, "dilation": geometry.dilation}
+        make = getattr(self._library, f"{kind}{len(window.kernel)}d")
+        steps = {"stride": window.stride, "dilation": window.dilation}
         steps = {} if kind == "SparseInverseConv" else steps
         module = make(
-            weight.shape[1], len(weight), geometry.kernel, bias=False, indice_key=_KEY, **steps
+            weight.shape[1], len(weight), window.kernel, bias=False, indice_key=_KEY, **steps
         )
         # spconv reads a 1x1 kernel's memory as [in, out], whatever its shape says.
         stored = weight.flatten(1).T if module.conv1x1 else weight.movedim(1, -1)
@@ -118,35 +119,39 @@ class SpconvBackend(DenseBackend):
         values = features.to(self._device).contiguous()
         return self._library.SparseConvTensor(values, indices, frame.shape, len(frame.samples))
 
-    def _ones_through(self, kind: str, coords: Array, frame: "_Frame", geometry: Geometry) -> Any:
-        module = self._convolution(kind, geometry, torch.ones(1, 1, *geometry.kernel))
+    def _ones_through(self, kind: str, coords: Array, frame: "_Frame", window: Window) -> Any:
+        module = self._convolution(kind, window, torch.ones(1, 1, *window.kernel))
         return self._call(module, self._tensor(coords, torch.ones(len(coords), 1), frame))
 
-    def _apply(self, module: Any, features: Tensor, pairs: Window) -> Tensor:
-        frame = _Frame(pairs.source, pairs.geometry)
-        result = self._call(module, self._tensor(frame.enter(pairs.source), features, frame))
-        reached = pairs.source if module.subm else frame.leave(result)
-        return _gather(result.features.cpu(), reached, pairs.target)
+    def _apply(self, module: Any, x: Exact, target: Array, window: Window) -> Tensor:
+        frame = _Frame(x.coords, window)
+        result = self._call(module, self._tensor(frame.enter(x.coords), x.values, frame))
+        reached = x.coords if module.subm else frame.leave(result)
+        return Exact(reached, result.features.cpu(), None).at(target)
 
-    def _undo(self, features: Tensor, pairs: Window, weight: Tensor) -> Tensor:
+    def _undo(self, x: Exact, fine: Array, window: Window, weight: Tensor) -> Tensor:
         """spconv inverts a layer that has run, so run one first."""
-        forward = replace(pairs.geometry, transposed=False)
-        frame = _Frame(pairs.target, forward)
-        coarse = self._ones_through("SparseConv", frame.enter(pairs.target), frame, forward)
-        given = _gather(features, pairs.source, frame.leave(coarse)).to(self._device)
+        forward = replace(window, transposed=False)
+        frame = _Frame(fine, forward)
+        coarse = self._ones_through("SparseConv", frame.enter(fine), frame, forward)
+        given = x.at(frame.leave(coarse)).to(self._device)
         module = self._convolution("SparseInverseConv", forward, weight)
         result: Tensor = self._call(module, coarse.replace_feature(given)).features.cpu()
         return result
 
 
+def _regular(window: Window) -> str:
+    return "SparseConvTranspose" if window.transposed else "SparseConv"
+
+
 class _Frame:
     """spconv needs a grid that starts at zero. This one holds every output, with no padding."""
 
-    def __init__(self, sites: Array, geometry: Geometry) -> None:
-        stride, padding, reach = map(np.array, (geometry.stride, geometry.padding, geometry.reach))
+    def __init__(self, sites: Array, window: Window) -> None:
+        stride, padding, reach = map(np.array, (window.stride, window.padding, window.span))
         low, high = sites[:, 1:].min(axis=0), sites[:, 1:].max(axis=0)
         self.samples = np.unique(sites[:, 0])
-        if geometry.transposed:
+        if window.transposed:
             self._before, self._after = low.astype(np.int64), low * stride - padding
         else:
             self._after = (low + padding - reach) // stride
@@ -164,11 +169,3 @@ class _Frame:
         indices = result.indices.cpu().numpy()
         moved = np.column_stack([self.samples[indices[:, 0]], indices[:, 1:] + self._after])
         return moved.astype(np.int32)
-
-
-def _gather(features: Tensor, sites: Array, wanted: Array) -> Tensor:
-    """The rows at the wanted sites, and zeros where there is none."""
-    both, place = unique_rows(np.concatenate([sites, wanted]))
-    table = features.new_zeros(len(both), features.shape[1])
-    table[torch.from_numpy(place[: len(sites)])] = features
-    return table[torch.from_numpy(place[len(sites) :])]

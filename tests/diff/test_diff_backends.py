@@ -11,8 +11,9 @@ from support.networks import DEVICES, load, random_network, scattered, weights_o
 
 import spcli
 from spcli.backends.cpu import CpuBackend
-from spcli.graph.engine import Program
-from spcli.reference.dense import DenseBackend
+from spcli.interop.configs import load_config
+from spcli.reference.dense import Oracle
+from spcli.reference.interpreter import Interpreter
 
 pytestmark = pytest.mark.filterwarnings("ignore::spcli.SpcliWarning")
 AGREEING = ("identical", "rounding")
@@ -29,11 +30,8 @@ def test_no_false_alarm_on_a_random_network(cli, seed):
     for against in ("dense", DEVICES[-1], "fp16", "bf16"):
         cli(*DIFF, "--against", against, code=code)
     if code == 0:
-        dense = (
-            Program(model._compiled.stated_program().graph, weights, DenseBackend())
-            .run(tensor, ours)
-            .tensors
-        )
+        oracle = Interpreter(Oracle(load_config("net.yaml").layers), weights, tensor)
+        dense = dict(oracle.stream(tensor, list(ours)))
         kept = [*np.random.default_rng(seed).choice(list(dense), 4), "n8"]
         dump = save_dump("dump.npz", {n: (dense[n].coords, dense[n].features) for n in kept})
         cli(*DIFF, "--against", dump, code=0 if any(len(dense[name]) for name in kept) else 2)

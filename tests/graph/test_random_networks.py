@@ -41,7 +41,7 @@ def test_random_network(seed):
 
 
 def test_random_networks_reach_every_op():
-    from spcli.config.schema import LAYERS
+    from spcli.ops import LAYERS
 
     assert {layer["op"] for seed in range(25) for layer in random_network(seed)[0]} == set(LAYERS)
 

@@ -7,7 +7,7 @@ from spcli.cli.options import Json, Overrides
 from spcli.errors import listing, sizes
 
 if TYPE_CHECKING:
-    from spcli.graph.binding import Node
+    from spcli.ops.layer import Node
 
 OptionalConfig = Annotated[
     str | None, Argument(metavar="CONFIG", help="A YAML file or a preset's name.")
@@ -66,7 +66,7 @@ def _list_presets(as_json: bool) -> None:
 
 def _sizes_of(node: "Node") -> dict[str, Any]:
     return {
-        "kernel": node.geometry.kernel if node.geometry and node.layer.op != "linear" else None,
+        "kernel": node.geometry.kernel if node.geometry else None,
         "channels": node.output.channels,
         "shape": node.output.shape,
         "stride": node.output.stride,

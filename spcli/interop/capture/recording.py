@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import yaml
 
-from spcli.config.blocks import INPUT
 from spcli.config.config import ALL, FORMAT_VERSION
 from spcli.data.tensor import AXIS_NAMES, Array, Shape, site_order
 from spcli.io.arrays import write_npz
 from spcli.io.files import atomic_write
 from spcli.io.weights.files import write_weights
+from spcli.ops.layer import INPUT
 
 _PER_AXIS = ("kernel", "stride", "padding", "dilation", "output_padding")
 _DEFAULTS = {"stride": 1, "dilation": 1, "output_padding": 0}

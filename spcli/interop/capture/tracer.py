@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from spcli.config.blocks import INPUT
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Array
 from spcli.interop.capture.libraries import Sparse, SparseLayer, as_sparse, as_sparse_layer
 from spcli.interop.capture.recording import Recording
 from spcli.interop.conventions import Kernel
+from spcli.ops.layer import INPUT
 
 _COPIES = {"contiguous", "clone", "detach", "to", "float", "half", "bfloat16", "cpu", "cuda"}
 _COPIES |= {"type_as", "requires_grad_"}

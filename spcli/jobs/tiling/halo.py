@@ -7,24 +7,16 @@ reach through all heights.
 import math
 from collections.abc import Collection
 
-from spcli.config import schema
-from spcli.config.blocks import INPUT
-from spcli.data.geometry import Geometry, TensorSpec
+from spcli.data.geometry import Box, TensorSpec, hull
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError
 from spcli.graph.binding import Graph
-
-Span = tuple[int, int]  # From the first to before the last.
-Box = tuple[Span, ...]  # Along x and y.
+from spcli.ops.layer import INPUT
 
 
 def inside(x: Array, y: Array, box: Box) -> Array:
     (left, right), (near, far) = box
     return (x >= left) & (x < right) & (y >= near) & (y < far)
-
-
-def hull(a: Box, b: Box) -> Box:
-    return tuple((min(p[0], q[0]), max(p[1], q[1])) for p, q in zip(a, b, strict=True))
 
 
 def overlap(a: Box, b: Box) -> bool:
@@ -42,19 +34,6 @@ def _nearest(box: Box, spec: TensorSpec) -> Box:
     return tuple(
         (math.ceil((low - offset) / step - 0.5), math.ceil((high - 1 - offset) / step + 0.5))
         for (low, high), step, offset in zip(box, spec.stride, spec.offset, strict=False)
-    )
-
-
-def _read_through(geometry: Geometry, box: Box) -> Box:
-    per_axis = zip(box, geometry.stride, geometry.padding, geometry.reach, strict=False)
-    if geometry.transposed:
-        return tuple(
-            (-((reach - padding - low) // step), (high - 1 + padding) // step + 1)
-            for (low, high), step, padding, reach in per_axis
-        )
-    return tuple(
-        (low * step - padding, (high - 1) * step - padding + reach + 1)
-        for (low, high), step, padding, reach in per_axis
     )
 
 
@@ -76,14 +55,12 @@ class Halo:
         for node in reversed(self._graph.nodes.values()):
             if (own := needed.get(node.name)) is None:
                 continue
-            if isinstance(node.layer, schema.GlobalPool | schema.Rearrange):
+            if (boxes := node.layer.reach(node, own)) is None:
                 raise SpcliError(
                     f"it cannot be tiled, since the layer '{node.name}' is a {node.layer.op}, "
                     "which takes in the whole cloud at once"
                 )
-            reads = [(node.sites_of, own)] if node.sites_of else []
-            steps = [_read_through(g, own) for g in (node.geometry, node.site_rule) if g] or [own]
-            for name, read in reads + [(source, s) for source in node.sources for s in steps]:
+            for name, read in zip(node.reads, boxes, strict=True):
                 needed[name] = hull(needed.get(name, read), read)
         return needed[INPUT]
 

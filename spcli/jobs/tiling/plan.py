@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from spcli.data.geometry import Box
 from spcli.errors import SpcliError
-from spcli.jobs.tiling.halo import Box, Halo
+from spcli.jobs.tiling.halo import Halo
 from spcli.jobs.tiling.store import Store
 
 MAX_TILES = 1_000_000

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from spcli.backends.protocol import Device
 from spcli.data.cloud import PointCloud
+from spcli.data.geometry import Box, hull
 from spcli.data.tensor import INT32_MAX, Array, trusted_tensor
 from spcli.errors import SpcliError
-from spcli.jobs.tiling.halo import Box, hull, overlap
+from spcli.jobs.tiling.halo import overlap
 from spcli.jobs.tiling.shelf import Shelved, shelve
 from spcli.preprocess.grid import Grid, VoxelSettings, make_grid
 from spcli.preprocess.voxelize import PointCounts, Voxels, feature_columns, voxels_of

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from spcli.data.geometry import TensorSpec
+from spcli.data.geometry import Box, TensorSpec
 from spcli.data.tensor import Array, SparseTensor
 from spcli.errors import SpcliError, located
 from spcli.graph.engine import Program
+from spcli.graph.memory import network_bytes
 from spcli.io.clouds.writers import STREAMED
 from spcli.io.sources import Source
 from spcli.io.tensors.results import INPUT
@@ -17,7 +18,7 @@ from spcli.jobs import memory
 from spcli.jobs.facts import Report, layer_reports
 from spcli.jobs.inputs import holds_points
 from spcli.jobs.recipe import Recipe, is_cloud
-from spcli.jobs.tiling.halo import Box, Halo, inside, owned
+from spcli.jobs.tiling.halo import Halo, inside, owned
 from spcli.jobs.tiling.merge import OnPoints
 from spcli.jobs.tiling.plan import Planner
 from spcli.jobs.tiling.shelf import Shelved, shelve
@@ -90,7 +91,7 @@ def plan(recipe: Recipe, file: Large, store: Store, surveyed: Surveyed) -> list[
     def fits(box: Box, points: int, must: bool) -> bool:
         if (needed := points * per_point) <= recipe.memory:
             tensor = store.gather(box, file.index, device).voxels.tensor
-            needed += memory.network_bytes(program, tensor, kept, recipe.memory - needed)
+            needed += network_bytes(program, tensor, kept, recipe.memory - needed)
         if must:
             TooLarge.unless(recipe, "even the smallest tile, with its halo,", needed)
         return needed <= recipe.memory

@@ -1,0 +1,183 @@
+"""The layers that multiply by weight matrices: four convolutions, and `linear`."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from spcli.backends.protocol import Backend, Epilogue, Held, Loaded
+from spcli.data.geometry import Geometry, TensorSpec
+from spcli.data.precision import Precision
+from spcli.data.settings import Channels, Count, Margins, Steps
+from spcli.errors import SpcliError, listing, sizes
+from spcli.ops.bounds import Summed
+from spcli.ops.layer import Node
+from spcli.ops.windows import (
+    SiteRule,
+    Windowed,
+    bind_strided,
+    per_axis,
+    resampled,
+    stated_geometry,
+)
+
+if TYPE_CHECKING:
+    from spcli.reference.dense import Oracle
+    from spcli.reference.values import Exact, ExactWeights
+
+
+class Weighted(Windowed, frozen=True, kw_only=True):
+    out: Channels
+    bias: bool = False
+
+    @abstractmethod
+    def bind_window(self, given: TensorSpec, earlier: Mapping[str, Node]) -> Node:
+        """The node, but for its channels and parameters."""
+
+    def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
+        (given,) = inputs
+        node = self.bind_window(given, earlier)
+        kernel = node.geometry.kernel if node.geometry else ()
+        parameters = {"weight": (self.out, given.channels, *kernel), "bias": (self.out,)}
+        if not self.bias:
+            del parameters["bias"]
+        limit = _seeded_limit(given.channels, node.geometry or Geometry.pointwise(given.axes))
+        return replace(
+            node,
+            output=replace(node.output, channels=self.out),
+            parameters=parameters,
+            seeded_ranges={"weight": (-limit, limit), "bias": (-0.1, 0.1)},
+        )
+
+    def error_bound(self, node: Node) -> Summed:
+        _, channels, *kernel = node.parameters["weight"]
+        taps = math.prod(kernel)
+        return Summed(channels * taps + self.bias, gradient_terms=self.out * taps)
+
+    def load(
+        self, node: Node, backend: Backend, weights: Mapping[str, Any], precision: Precision
+    ) -> Loaded:
+        if precision is not Precision.FP32 and not precision.holds(weights["weight"]):
+            raise SpcliError(f"'{self.name}.weight' holds values too large for {precision}")
+        return backend.load_kernel(weights["weight"], weights.get("bias"), precision)
+
+    def run(self, node: Node, backend: Backend, loaded: Loaded, inputs: Sequence[Held]) -> Held:
+        sites, pairs = self.find_pairs(node, backend, inputs)
+        return sites, backend.convolve(inputs[0][1], pairs, loaded, Epilogue())[-1]
+
+
+def _seeded_limit(channels: int, geometry: Geometry) -> float:
+    """He's scaling, for a window with a third of its neighbours present, as on a surface."""
+    window = geometry.taps
+    if geometry.transposed:
+        window = max(1, window // math.prod(geometry.stride))
+    return math.sqrt(4 / (channels * (1 + (window - 1) / 3)))
+
+
+class SubmConv(Weighted, frozen=True, kw_only=True, tag="subm_conv"):
+    kernel: Steps
+    stride: Steps = 1
+    padding: Margins | None = None
+    dilation: Steps = 1
+
+    def bind_window(self, given: TensorSpec, earlier: Mapping[str, Node]) -> Node:
+        kernel, dilation = (per_axis(self, key, given.axes) for key in ("kernel", "dilation"))
+        centred = tuple((k - 1) // 2 * d for k, d in zip(kernel, dilation, strict=True))
+        geometry = stated_geometry(self, given.axes, centred if self.padding is None else None)
+        if max(geometry.stride) > 1:
+            raise SpcliError(
+                "subm_conv keeps its sites, so its stride is 1", "To stride, use op: conv."
+            )
+        if any(k % 2 and p != c for k, p, c in zip(kernel, geometry.padding, centred, strict=True)):
+            raise SpcliError(
+                f"subm_conv centres an odd kernel, so its padding is {list(centred)}",
+                "Remove 'padding'.",
+            )
+        return Node(self, (given,), given, geometry=geometry)
+
+    def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
+        (x,) = inputs
+        return x.with_values(oracle.convolve_in_place(x, x.window(self), weights))
+
+
+class Conv(Weighted, frozen=True, kw_only=True, tag="conv"):
+    kernel: Steps
+    stride: Steps = 1
+    padding: Margins = 0
+    dilation: Steps = 1
+    sites: SiteRule = "touched"
+    output_bound: Count | None = None  # Where another engine would truncate.
+
+    def bind_window(self, given: TensorSpec, earlier: Mapping[str, Node]) -> Node:
+        return replace(bind_strided(self, given, self.sites), site_limit=self.output_bound)
+
+    def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
+        (x,) = inputs
+        window = x.window(self)
+        coarse = oracle.coarse_grid(x, window, floor=self.sites == "floor")
+        return coarse.with_values(oracle.convolve(x, coarse.coords, window, weights))
+
+
+class ConvTranspose(Weighted, frozen=True, kw_only=True, tag="conv_transpose"):
+    kernel: Steps
+    stride: Steps = 1
+    padding: Margins = 0
+    dilation: Steps = 1
+    output_padding: Margins = 0
+
+    def bind_window(self, given: TensorSpec, earlier: Mapping[str, Node]) -> Node:
+        geometry = replace(stated_geometry(self, given.axes), transposed=True)
+        output = resampled(given, geometry, per_axis(self, "output_padding", given.axes))
+        return Node(self, (given,), output, geometry=geometry, site_rule=geometry)
+
+    def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
+        (x,) = inputs
+        window = x.window(self, transposed=True)
+        fine = oracle.fine_grid(x, window, self.output_padding)
+        return fine.with_values(oracle.convolve(x, fine.coords, window, weights))
+
+
+class InverseConv(Weighted, frozen=True, kw_only=True, tag="inverse_conv"):
+    undo: str
+    kernel: Steps | None = None  # If stated, it must be that of the layer undone.
+
+    layer_settings: ClassVar[tuple[str, ...]] = ("undo",)
+
+    def bind_window(self, given: TensorSpec, earlier: Mapping[str, Node]) -> Node:
+        undone = earlier.get(self.undo)
+        if undone is None or undone.geometry is None or undone.geometry.transposed:
+            windows = (n for n in earlier.values() if n.geometry and not n.geometry.transposed)
+            raise SpcliError(
+                f"'undo' names '{self.undo}', which is not a conv or a pool",
+                f"These can be undone: {listing(n.name for n in windows if n.site_rule)}.",
+            )
+        if given.stride != undone.output.stride:
+            raise SpcliError(
+                f"its input has stride {given.stride_text}, but '{self.undo}' gives "
+                f"{undone.output.stride_text}",
+                "Undo strided layers in the reverse of their order.",
+            )
+        kernel = undone.geometry.kernel
+        if self.kernel is not None and per_axis(self, "kernel", given.axes) != kernel:
+            raise SpcliError(
+                f"its kernel is that of '{self.undo}', {sizes(kernel)}", "Remove 'kernel'."
+            )
+        geometry = replace(undone.geometry, transposed=True)
+        return Node(self, (given,), undone.inputs[0], geometry=geometry, sites_of=undone.sources[0])
+
+    def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
+        x, fine = inputs
+        window = fine.window(oracle.layers[self.undo], transposed=True)
+        return fine.with_values(oracle.convolve_back(x, fine.coords, window, weights))
+
+
+class Linear(Weighted, frozen=True, kw_only=True, tag="linear"):
+    def bind_window(self, given: TensorSpec, earlier: Mapping[str, Node]) -> Node:
+        return Node(self, (given,), given)
+
+    def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
+        (x,) = inputs
+        return x.with_values(oracle.linear(x, weights))

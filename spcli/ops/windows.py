@@ -1,0 +1,120 @@
+"""What convolutions and pools share: a window that joins fine sites to coarse ones."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from spcli.backends.protocol import Backend, Held
+from spcli.backends.sites import Pairs, Sites
+from spcli.data.geometry import Box, Geometry, TensorSpec, hull
+from spcli.data.tensor import AXIS_NAMES, INT32_MAX, Shape
+from spcli.errors import SpcliError
+from spcli.ops.layer import Layer, Node, SiteBound
+
+MAX_TAPS = 32_768
+KEY_BYTES, PAIR_BYTES = 8, 6  # What the core stores for a site, and for a pair in a kernel map.
+
+SiteRule = Literal["touched", "floor"]
+
+
+class Windowed(Layer, frozen=True, kw_only=True):
+    """Its node's `site_rule` or `sites_of` gives its sites. With neither it keeps its input's."""
+
+    def find_sites(self, node: Node, backend: Backend, inputs: Sequence[Sites]) -> Sites:
+        if node.site_rule is None:
+            return inputs[-1]
+        return backend.output_sites(inputs[0], node.site_rule, node.output.shape)
+
+    def find_pairs(
+        self, node: Node, backend: Backend, inputs: Sequence[Held]
+    ) -> tuple[Sites, Pairs]:
+        """The output's sites, and the kernel map that leads to them."""
+        sites = self.find_sites(node, backend, [held[0] for held in inputs])
+        geometry = node.geometry or Geometry.pointwise(node.output.axes)
+        return sites, backend.kernel_map(inputs[0][0], sites, geometry)
+
+    def most_sites(self, node: Node, inputs: Sequence[SiteBound]) -> SiteBound:
+        given, rule = inputs[-1], node.site_rule
+        if rule is None:
+            return given
+        per_axis = zip(rule.kernel, rule.reach, rule.stride, strict=True)
+        windows = math.prod(min(kernel, reach // step + 1) for kernel, reach, step in per_axis)
+        count = given.count * (rule.taps if rule.transposed else windows)
+        if node.output.shape is not None:
+            count = min(count, given.samples * math.prod(node.output.shape))
+        return SiteBound(count, given.samples)
+
+    def working_bytes(self, node: Node, inputs: Sequence[int], sites: int) -> int:
+        taps = node.geometry.taps if node.geometry else 1
+        return KEY_BYTES * sites + PAIR_BYTES * taps * min(sites, inputs[0])
+
+    def reach(self, node: Node, box: Box) -> Sequence[Box] | None:
+        first, *others = [g.read_through(box) for g in (node.geometry, node.site_rule) if g] or [
+            box
+        ]
+        read = hull(first, *others)
+        return [read] if node.sites_of is None else [read, box]
+
+
+def per_axis(layer: Layer, key: str, axes: int) -> Shape:
+    value = getattr(layer, key)
+    values = value if isinstance(value, tuple) else (value,) * axes
+    if len(values) != axes:
+        raise SpcliError(
+            f"'{key}' has {len(values)} numbers, but the input has {axes} axes",
+            "Give one number, or one for each axis.",
+        )
+    return values
+
+
+def stated_geometry(layer: Layer, axes: int, padding: Shape | None = None) -> Geometry:
+    geometry = Geometry(
+        per_axis(layer, "kernel", axes),
+        per_axis(layer, "stride", axes),
+        padding or per_axis(layer, "padding", axes),
+        per_axis(layer, "dilation", axes),
+    )
+    if geometry.taps > MAX_TAPS:
+        raise SpcliError(f"the kernel has {geometry.taps:,} taps, over the limit of {MAX_TAPS:,}")
+    return geometry
+
+
+def bind_strided(layer: Layer, given: TensorSpec, sites: SiteRule) -> Node:
+    rule = geometry = stated_geometry(layer, given.axes)
+    if sites == "floor":
+        pointwise = Geometry.pointwise(given.axes)
+        rule = replace(pointwise, kernel=geometry.stride, stride=geometry.stride)
+    return Node(layer, (given,), resampled(given, geometry), geometry=geometry, site_rule=rule)
+
+
+def resampled(given: TensorSpec, geometry: Geometry, extra: Shape | None = None) -> TensorSpec:
+    """The grid on the other side of a window. `extra` cells are added to its shape."""
+    stride, offset = [], []
+    for axis in range(given.axes):
+        before, step = given.stride[axis], geometry.stride[axis]
+        centre = geometry.reach[axis] / 2 - geometry.padding[axis]  # Of the window, in fine sites.
+        stride.append(before / step if geometry.transposed else before * step)
+        offset.append(
+            given.offset[axis] + centre * (-stride[-1] if geometry.transposed else before)
+        )
+    shape = None
+    if given.shape is not None:
+        dense = geometry.output_shape(given.shape)
+        shape = tuple(n + more for n, more in zip(dense, extra or (0,) * given.axes, strict=True))
+        for axis, size in enumerate(shape):
+            _check_extent(axis, given.shape[axis], size, geometry)
+    pooled = given.pooled and geometry == Geometry.pointwise(given.axes)
+    return TensorSpec(given.channels, shape, tuple(stride), tuple(offset), pooled)
+
+
+def _check_extent(axis: int, before: int, after: int, geometry: Geometry) -> None:
+    if after > INT32_MAX:
+        raise SpcliError(f"the {AXIS_NAMES[axis]} axis grows to {after:,}, beyond int32")
+    if after < 1:
+        raise SpcliError(
+            f"the {AXIS_NAMES[axis]} axis shrinks from {before} to nothing under kernel "
+            f"{geometry.kernel[axis]}, stride {geometry.stride[axis]} and padding "
+            f"{geometry.padding[axis]}",
+            f"Give the grid more cells along {AXIS_NAMES[axis]}, or change the layer's padding.",
+        )

@@ -1,0 +1,102 @@
+"""The oracles' own tensor and window. They share no code with the engine's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spcli.data.tensor import Array, Shape
+
+ExactWeights = Mapping[str, Any]  # A layer's parameters, as torch tensors.
+
+
+@dataclass(frozen=True)
+class Window:
+    """The arguments of one of torch's dense layers."""
+
+    kernel: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    transposed: bool = False
+
+    @property
+    def span(self) -> Array:
+        """From the first tap to the last."""
+        return np.asarray((np.array(self.kernel) - 1) * self.dilation)
+
+    @property
+    def taps(self) -> int:
+        return int(np.prod(self.kernel))
+
+
+@dataclass(frozen=True)
+class Exact:
+    coords: Array  # Sorted rows of (batch, x, y[, z]).
+    values: Tensor
+    shape: Shape | None
+    pooled: bool = False  # It has one row for each sample.
+
+    @property
+    def axes(self) -> int:
+        return int(self.coords.shape[1]) - 1
+
+    @property
+    def channels(self) -> int:
+        return self.values.shape[1]
+
+    def with_values(self, values: Tensor) -> Self:
+        return replace(self, values=values)
+
+    def window(self, layer: Any, transposed: bool = False) -> Window:
+        """From a layer's settings. One that states no padding centres its kernel."""
+        kernel, stride, dilation = (
+            np.broadcast_to(value, self.axes)
+            for value in (layer.kernel, layer.stride, layer.dilation)
+        )
+        centred = (kernel - 1) // 2 * dilation
+        padding = centred if layer.padding is None else np.broadcast_to(layer.padding, self.axes)
+        sizes = (tuple(each.tolist()) for each in (kernel, stride, padding, dilation))
+        return replace(Window(*sizes), transposed=transposed)  # type: ignore[arg-type]
+
+    def at(self, coords: Array) -> Tensor:
+        """The rows at these sites, and zeros where there is none."""
+        both, place = distinct_rows(np.concatenate([self.coords, coords]))
+        own, wanted = torch.from_numpy(place).split([len(self.coords), len(coords)])  # type: ignore[no-untyped-call]
+        table: Tensor = self.values.new_zeros(len(both), self.channels)
+        return table.index_put((own,), self.values)[wanted]
+
+    def merged(self, coords: Array, shape: Shape | None, reduce: str) -> "Exact":
+        """Each row goes to its new coordinates, and rows that meet there are reduced."""
+        sites, rows = distinct_rows(coords)
+        index = torch.from_numpy(rows)[:, None].expand_as(self.values)
+        # Torch shares a maximum's gradient with an equal starting value, even one that is left out.
+        start = self.values.new_full((len(sites), self.channels), -np.inf if reduce == "max" else 0)
+        how = "amax" if reduce == "max" else reduce
+        return Exact(
+            sites, start.scatter_reduce(0, index, self.values, how, include_self=False), shape
+        )
+
+    def moved(self, coords: Array, channels: Array, shape: Shape) -> "Exact":
+        """Each value goes to a site and a channel of its own. `shape` starts with the channels."""
+        sites, rows = distinct_rows(coords)
+        index = torch.tensor(rows), torch.tensor(channels)
+        values = self.values.new_zeros(len(sites), shape[0]).index_put(index, self.values.flatten())
+        return Exact(sites, values, shape[1:])
+
+
+def distinct_rows(rows: Array) -> tuple[Array, Array]:
+    """The distinct rows in order, and where each row went."""
+    rows = rows.astype(np.int64)
+    if len(rows) == 0:
+        return rows, np.zeros(0, np.intp)
+    spans = np.ptp(rows, axis=0) + 1
+    if spans.prod(dtype=np.float64) >= 2**62:
+        sites, inverse = np.unique(rows, axis=0, return_inverse=True)
+        return sites, inverse.ravel()
+    keys = np.ravel_multi_index(tuple((rows - rows.min(axis=0)).T), spans)  # Far quicker to sort.
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return rows[first], inverse
