@@ -1,7 +1,6 @@
 """diff and check against sides that run: no false alarm, and no missed fault."""
 
 import shlex
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -116,15 +115,15 @@ def test_tf32_on_the_dense_side_is_the_classic_false_alarm(cli):
 
 
 class Flipping(CpuBackend):
-    def load_layer(self, node, weights, precision):
-        if node.name == "mid":
-            weights = {**weights, "weight": weights["weight"][:, :, ::-1, ::-1, ::-1].copy()}
-        return super().load_layer(node, weights, precision)
+    def load_kernel(self, weight, bias, precision):
+        if weight.shape in ((8, 8, 3, 3, 3), (4, 6, 3, 2, 2)):  # The layers that are named mid.
+            weight = weight[:, :, ::-1, ::-1, ::-1].copy()
+        return super().load_kernel(weight, bias, precision)
 
 
 class WrongWhenFused(CpuBackend):
     def convolve(self, features, pairs, layer, epilogue):
-        return super().convolve(features, pairs, layer, replace(epilogue, activation=None))
+        return super().convolve(features, pairs, layer, epilogue._replace(activation=None))
 
 
 class DropsASite(CpuBackend):

@@ -215,7 +215,7 @@ def test_maps_go_with_their_tensor():
     try:
         tensor = given()
         nn.SubmConv(4, 2, 3)(nn.Conv(3, 4, 2, 2)(nn.SubmConv(3, 3, 3)(tensor)))
-        (link,) = map(weakref.ref, tensor._sites.links[tensor._sites].values())
+        (link,) = map(weakref.ref, tensor._sites._links[tensor._sites].values())
         del tensor
         assert link() is None
     finally:
