@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from spcli.config import schema
+from spcli.config.checking import convert, refuse_unknown_keys
 from spcli.config.document import Section
 from spcli.errors import SpcliError, located, suggest
 from spcli.ops import LAYERS
@@ -53,7 +53,7 @@ def section_at(parent: Section, key: str) -> Section:
     value = parent.get(key)
     if value is not None and not isinstance(value, Section):
         raise SpcliError(f"{parent.place(key)}: '{key}' must be a mapping of keys to values")
-    return Section(parent.line) if value is None else value
+    return Section(parent.start) if value is None else value
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ class Expansion:
             )
         inner = replace(scope, prefixes=(f"{name}.", *scope.prefixes), input=sources[0])
         if "block" not in values:
-            schema.refuse_unknown_keys(values, (*_ENTRY_KEYS, "layers"), entry, subject)
+            refuse_unknown_keys(values, (*_ENTRY_KEYS, "layers"), entry, subject)
             return self._define(name, self._expand_list(entry, inner), entry)
         block, params = self._bind_block(entry, values, subject)
         return self._define(name, self._expand_list(block, replace(inner, params=params)), entry)
@@ -157,9 +157,9 @@ class Expansion:
                 suggest(kind, self.blocks, "blocks"),
             )
         block = section_at(self.blocks, kind)
-        schema.refuse_unknown_keys(block, ("params", "layers"), block, f"block '{kind}'")
+        refuse_unknown_keys(block, ("params", "layers"), block, f"block '{kind}'")
         defaults = section_at(block, "params")
-        schema.refuse_unknown_keys(values, (*_ENTRY_KEYS, "block", *defaults), entry, subject)
+        refuse_unknown_keys(values, (*_ENTRY_KEYS, "block", *defaults), entry, subject)
         params = dict(self.params)
         for key, default in defaults.items():
             with located(f"{defaults.place(key)}: block '{kind}'"):
@@ -189,7 +189,7 @@ class Expansion:
         for key in settings.keys() & LAYERS[op].layer_settings:
             with located(f"{entry.place(key)}: {subject}"):
                 settings[key] = self._resolve(settings[key], scope)
-        layer = schema.convert(LAYERS[op], settings, entry, subject)
+        layer = convert(LAYERS[op], settings, entry, subject)
         with located(f"{entry.place('from')}: {subject}"):
             layer.check_input_count()
         return layer

@@ -1,6 +1,8 @@
 """A config: what its text says, checked and expanded."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,19 +11,21 @@ import msgspec
 
 from spcli.config import schema
 from spcli.config.blocks import Expansion, section_at, substitute
-from spcli.config.document import Section, parse_document
+from spcli.config.checking import convert, refuse_unknown_keys
+from spcli.config.document import Section
+from spcli.config.extends import presets, read_document
 from spcli.config.overrides import apply_override
-from spcli.config.schema import InputSettings
+from spcli.config.schema import FORMAT_VERSION, InputSettings
 from spcli.errors import SpcliError, located, suggest
 from spcli.io.weights.files import WeightsFile
 from spcli.ops.layer import INPUT, Layer
 from spcli.preprocess.grid import Grid, VoxelSettings, make_grid
-from spcli.resources import bundled
 
-FORMAT_VERSION = 1
+__all__ = ["ALL", "FORMAT_VERSION", "Config", "config_from_text", "presets"]
+
 ALL = "all"
 
-_KEYS = ["version", "description", "weights", "params", "voxelize", "input"]
+_KEYS = ["version", "description", "extends", "weights", "params", "voxelize", "input"]
 _KEYS += ["blocks", "layers", "aliases", "outputs", "classes", "checkpoint"]
 
 
@@ -42,7 +46,13 @@ class Config:
     params: dict[str, Any]
     text: str = ""
     overrides: tuple[str, ...] = ()
+    bases: tuple[Path, ...] = ()  # The files that it extends.
     own_weights: WeightsFile | None = None  # Those inside an ONNX graph.
+
+    @property
+    def files(self) -> list[Path]:
+        """Every file that it was read from."""
+        return [*([self.path] if self.path else []), *self.bases]
 
     def with_params(self, params: Mapping[str, object]) -> "Config":
         changes = (f"params.{name}={value}" for name, value in params.items())
@@ -90,33 +100,45 @@ class Config:
         return {"version": FORMAT_VERSION} | {key: value for key, value in plain.items() if value}
 
 
-def presets() -> dict[str, Path]:
-    return bundled("configs", ".yaml")
-
-
 def config_from_text(
     text: str, source: str, overrides: Sequence[str] = (), path: Path | None = None
 ) -> Config:
     with located(source):
-        document = parse_document(text)
-        if not isinstance(document, Section):
-            raise SpcliError("a config is a YAML mapping, with keys such as version and layers")
-        declared = set(section_at(document, "params"))
-        for assignment in overrides:
-            apply_override(document, assignment)
-        params = section_at(document, "params")
-        schema.refuse_unknown_keys(params, sorted(declared), params, "params")
-        return replace(_interpret(document, source, path), text=text, overrides=tuple(overrides))
+        original, bases = read_document(text, path)
+        document = _overridden(original, overrides)
+        config = replace(_interpret(document, source, path), text=text, bases=bases)
+        config = replace(config, overrides=tuple(overrides))
+        classes, channels = config.classes, _class_channels(config)
+        if classes is None or channels in (None, len(classes.names)):
+            return config
+        others = [each for each in overrides if not each.lstrip().startswith("params.")]
+        before = None
+        with suppress(SpcliError):  # A parameter may have no default.
+            before = _class_channels(_interpret(_overridden(original, others), source, path))
+        if before != channels:
+            return replace(config, classes=None)  # A parameter made it a model of other classes.
+        raise SpcliError(
+            f"{section_at(document, 'classes').start}: classes: there are {len(classes.names)} "
+            f"names, but {channels} channels"
+        )
+
+
+def _class_channels(config: Config) -> int | None:
+    source = config.classes and config.results[config.classes.source]
+    return next((layer.stated_channels for layer in config.layers if layer.name == source), None)
+
+
+def _overridden(original: Section, overrides: Sequence[str]) -> Section:
+    document = copy.deepcopy(original) if overrides else original
+    for assignment in overrides:
+        apply_override(document, assignment)
+    params = section_at(document, "params")
+    refuse_unknown_keys(params, sorted(section_at(original, "params")), params, "params")
+    return document
 
 
 def _interpret(document: Section, source: str, path: Path | None) -> Config:
-    if str(version := document.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
-        raise SpcliError(
-            f"{document.place('version')}: the config has version {version}, "
-            f"and this spcli reads version {FORMAT_VERSION}",
-            "Upgrade spcli, or write version: 1.",
-        )
-    schema.refuse_unknown_keys(document, _KEYS, document, "config")
+    refuse_unknown_keys(document, _KEYS, document, "config")
     params: dict[str, Any] = {}
     for key, value in (stated := section_at(document, "params")).items():
         with located(stated.place(key)):
@@ -135,43 +157,32 @@ def _interpret(document: Section, source: str, path: Path | None) -> Config:
     weights = document.get("weights")
     if weights is not None and not isinstance(weights, str):
         raise SpcliError(f"{document.place('weights')}: 'weights' must be a file's path")
-    # A path typed on the command line is relative to where it was typed.
-    home = path.parent if path and document.lines.get("weights") else Path()
     grid, checkpoint = _grid(document, params), section_at(document, "checkpoint")
     return Config(
         source=source,
         path=path,
         description=str(document.get("description") or ""),
-        weights=None if weights is None else home / Path(weights).expanduser(),
+        weights=None if weights is None else Path(weights).expanduser(),
         grid=grid,
         input=_input(document, params, grid),
         layers=tuple(expansion.layers),
         places=expansion.places,
         results=results,
         outputs=_outputs(document, results),
-        classes=_classes(document, results, expansion.layers),
-        checkpoint=schema.convert(schema.Checkpoint, checkpoint, checkpoint, "checkpoint"),
+        classes=_classes(document, results),
+        checkpoint=convert(schema.Checkpoint, checkpoint, checkpoint, "checkpoint"),
         params=params,
     )
 
 
-def _classes(
-    document: Section, results: dict[str, str], layers: list[Layer]
-) -> schema.Classes | None:
+def _classes(document: Section, results: dict[str, str]) -> schema.Classes | None:
     section = section_at(document, "classes")
     if not section:
         return None
     values = {"from": _outputs(document, results)[-1], **section}
-    classes = schema.convert(schema.Classes, values, section, "classes")
+    classes = convert(schema.Classes, values, section, "classes")
     with located(f"{section.place()}: classes"):
-        source = results[_known(classes.source, results)]
-        count = next(
-            (getattr(layer, "out", None) for layer in layers if layer.name == source), None
-        )
-        if count not in (None, len(classes.names)):
-            if 0 in section_at(document, "params").lines.values():
-                return None  # --set has made it a model of other classes.
-            raise SpcliError(f"there are {len(classes.names)} names, but {count} channels")
+        _known(classes.source, results)
         for key, codes in (("asprs", classes.asprs), ("ids", classes.ids)):
             if codes is not None and len(codes) != len(classes.names):
                 raise SpcliError(f"there are {len(classes.names)} names, but {len(codes)} {key}")
@@ -211,7 +222,7 @@ def _grid(document: Section, params: dict[str, Any]) -> Grid | None:
         values["features"] = [features]
     elif isinstance(features, list):  # A number is a constant feature.
         values["features"] = [str(f) if type(f) in (int, float) else f for f in features]
-    settings = schema.convert(VoxelSettings, values, section, "voxelize")
+    settings = convert(VoxelSettings, values, section, "voxelize")
     try:
         return make_grid(settings)
     except SpcliError as error:
@@ -221,7 +232,7 @@ def _grid(document: Section, params: dict[str, Any]) -> Grid | None:
 
 def _input(document: Section, params: dict[str, Any], grid: Grid | None) -> InputSettings:
     section = section_at(document, "input")
-    stated = schema.convert(InputSettings, _substituted(section, params), section, "input")
+    stated = convert(InputSettings, _substituted(section, params), section, "input")
     if grid is not None and section:
         raise SpcliError(
             f"{document.place('input')}: 'voxelize' settles the input already", "Remove 'input'."

@@ -6,7 +6,7 @@ no tag makes an object, and neither nesting nor aliases can blow up.
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import yaml
@@ -19,7 +19,7 @@ MAX_VALUES = 500_000
 
 # Their values name things, so `0.10` there is not the number 0.1.
 _NAME_KEYS = {"name", "from", "undo", "outputs", "block", "aliases", "weights"}
-_NAME_KEYS |= {"rename", "prefix", "layout"}
+_NAME_KEYS |= {"extends", "rename", "prefix", "layout"}
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WORDS_FOR_NOTHING = ("", "~", "null")
 _INFINITE = {".inf": math.inf, "+.inf": math.inf, "-.inf": -math.inf, ".nan": math.nan}
@@ -28,24 +28,31 @@ _FLOAT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 class Section(dict[str, Any]):
-    """A mapping, with the line on which it starts and the line of each key."""
+    """A mapping, with the place where it starts and the place of each key, such as "line 3"."""
 
-    def __init__(self, line: int = 0) -> None:
+    def __init__(self, start: str = "the config") -> None:
         super().__init__()
-        self.line = line
-        self.lines: dict[str, int] = {}
+        self.start = start
+        self.places: dict[str, str] = {}
 
     def place(self, key: str | None = None) -> str:
-        """Where a key was given. Line 0 stands for the command line."""
-        line = self.lines.get(key or "", self.line)
-        return f"line {line}" if line else "--set"
+        return self.places.get(key or "", self.start)
 
 
-def parse_document(text: str, first_line: int = 1, key: str = "") -> Any:
-    """Parse YAML. `first_line` 0 marks it as typed on the command line, as the value of `key`."""
+def parse_document(text: str, file: str = "") -> Any:
+    """Parse YAML. Places name `file`, where it is not the one that the user gave."""
+    return _parse(text, lambda line: f"line {line} of {file}" if file else f"line {line}", False)
+
+
+def parse_value(text: str, key: str, place: str) -> Any:
+    """Parse the value of one key, which was given at `place` and not in a file."""
+    return _parse(text, lambda _: place, key in _NAME_KEYS)
+
+
+def _parse(text: str, place_of: Callable[[int], str], as_name: bool) -> Any:
     try:
         events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        return _Builder(events, first_line).document(key in _NAME_KEYS)
+        return _Builder(events, place_of).document(as_name)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         start = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
@@ -57,9 +64,9 @@ def parse_document(text: str, first_line: int = 1, key: str = "") -> Any:
 
 
 class _Builder:
-    def __init__(self, events: Iterator[Any], first_line: int) -> None:
+    def __init__(self, events: Iterator[Any], place_of: Callable[[int], str]) -> None:
         self._events = events
-        self._first_line = first_line
+        self._place_of = place_of
         self._anchors: dict[str, Any] = {}
         self._values = 0
 
@@ -74,25 +81,25 @@ class _Builder:
             raise SpcliError(f"the file holds {len(documents)} YAML documents, not one")
         return documents[0] if documents else None
 
-    def _line(self, event: Any) -> int:
-        return event.start_mark.line + 1 if self._first_line else 0
+    def _place(self, event: Any) -> str:
+        return self._place_of(event.start_mark.line + 1)
 
-    def _count(self, depth: int, line: int) -> None:
+    def _count(self, depth: int, place: str) -> None:
         self._values += 1
         if depth > MAX_DEPTH:
-            raise SpcliError(f"line {line}: values nest deeper than the limit of {MAX_DEPTH}")
+            raise SpcliError(f"{place}: values nest deeper than the limit of {MAX_DEPTH}")
         if self._values > MAX_VALUES:
-            raise SpcliError(f"line {line}: there are more than the limit of {MAX_VALUES:,} values")
+            raise SpcliError(f"{place}: there are more than the limit of {MAX_VALUES:,} values")
 
     def _build(self, event: Any, depth: int, as_name: bool) -> Any:
-        line = self._line(event)
-        self._count(depth, line)
+        place = self._place(event)
+        self._count(depth, place)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise SpcliError(f"line {line}: no anchor &{event.anchor} ends before this line")
-            return self._copy(self._anchors[event.anchor], depth, line)
+                raise SpcliError(f"{place}: no anchor &{event.anchor} ends before this line")
+            return self._copy(self._anchors[event.anchor], depth, place)
         if event.tag not in (None, "!", "tag:yaml.org,2002:str", "tag:yaml.org,2002:float"):
-            raise SpcliError(f"line {line}: a config takes no tags, such as {event.tag}")
+            raise SpcliError(f"{place}: a config takes no tags, such as {event.tag}")
         value: Any
         if isinstance(event, yaml.ScalarEvent):
             is_text = event.style or event.tag == "tag:yaml.org,2002:str"
@@ -100,7 +107,7 @@ class _Builder:
         elif isinstance(event, yaml.SequenceStartEvent):
             value = [self._build(item, depth + 1, as_name) for item in self._children()]
         else:
-            value = self._section(line, depth, as_name)
+            value = self._section(place, depth, as_name)
         if event.anchor:
             self._anchors[event.anchor] = value
         return value
@@ -109,19 +116,19 @@ class _Builder:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield event
 
-    def _section(self, line: int, depth: int, as_name: bool) -> Section:
-        section = Section(line)
+    def _section(self, place: str, depth: int, as_name: bool) -> Section:
+        section = Section(place)
         for event in self._children():
-            here = self._line(event)
+            here = self._place(event)
             if not isinstance(event, yaml.ScalarEvent):
-                raise SpcliError(f"line {here}: a key must be a plain word")
+                raise SpcliError(f"{here}: a key must be a plain word")
             key = event.value
             if key in section:
                 raise SpcliError(
-                    f"line {here}: the key '{key}' is given twice, first on {section.place(key)}"
+                    f"{here}: the key '{key}' is given twice, first on {section.place(key)}"
                 )
             section[key] = self._build(next(self._events), depth + 1, as_name or key in _NAME_KEYS)
-            section.lines[key] = here
+            section.places[key] = here
         merged = section.pop("<<", [])
         for other in merged if isinstance(merged, list) else [merged]:
             if not isinstance(other, Section):
@@ -130,15 +137,15 @@ class _Builder:
                 section.setdefault(key, value)
         return section
 
-    def _copy(self, value: Any, depth: int, line: int) -> Any:
-        self._count(depth, line)
+    def _copy(self, value: Any, depth: int, place: str) -> Any:
+        self._count(depth, place)
         if isinstance(value, list):
-            return [self._copy(item, depth + 1, line) for item in value]
+            return [self._copy(item, depth + 1, place) for item in value]
         if not isinstance(value, Section):
             return value
-        section = Section(value.line)
-        section.lines = dict(value.lines)
-        section.update({key: self._copy(item, depth + 1, line) for key, item in value.items()})
+        section = Section(value.start)
+        section.places = dict(value.places)
+        section.update({key: self._copy(item, depth + 1, place) for key, item in value.items()})
         return section
 
 

@@ -1,33 +1,35 @@
-"""`--set key.path=value`, applied to a config before it is checked."""
+"""`key.path=value`, applied to a config before it is checked."""
 
 from typing import Any
 
-from spcli.config.document import Section, parse_document
-from spcli.errors import SpcliError, located, suggest
+from spcli.config.document import Section, parse_value
+from spcli.errors import SpcliError, located, option, suggest
 
 
 def apply_override(document: Section, assignment: str) -> None:
     """In a list, a step of the path is an entry's name or else its position."""
     path, equals, text = assignment.partition("=")
-    with located(f"--set {assignment[:80]}"):
+    place = option("overrides")
+    with located(option("overrides", [assignment[:80]])):
         steps = path.strip().split(".")
         if not equals or "" in steps:
-            raise SpcliError("this is not key.path=value", "For example: --set voxelize.size=0.1")
+            example = option("overrides", ["voxelize.size=0.1"])
+            raise SpcliError("this is not key.path=value", f"For example: {example}")
         if "," in text and not text.lstrip().startswith(("[", "{", '"', "'")):
             text = f"[{text}]"
-        value = parse_document(text, first_line=0, key=steps[-1])
+        value = parse_value(text, steps[-1], place)
         node: Any = document
         while True:
             key, steps = _next_key(node, steps)
             if not steps:
                 break
             if isinstance(node, Section) and node.get(key) is None:
-                node[key] = Section()
-                node.lines[key] = 0
+                node[key] = Section(place)
+                node.places[key] = place
             node = node[key]
         node[key] = value
         if isinstance(node, Section):
-            node.lines[key] = 0
+            node.places[key] = place
 
 
 def _next_key(node: Any, steps: list[str]) -> tuple[Any, list[str]]:

@@ -33,6 +33,10 @@ class Weighted(Windowed, frozen=True, kw_only=True):
     out: Channels
     bias: bool = False
 
+    @property
+    def stated_channels(self) -> int:
+        return self.out
+
     @abstractmethod
     def bind_window(self, given: TensorSpec, earlier: Mapping[str, Node]) -> Node:
         """The node, but for its channels and parameters."""

@@ -89,6 +89,11 @@ class Layer(Settings, frozen=True, kw_only=True, tag_field="op", metaclass=_Abst
     def op(self) -> str:
         return str(self.__struct_config__.tag)
 
+    @property
+    def stated_channels(self) -> int | None:
+        """The output's channels, where the settings alone decide them."""
+        return None
+
     @abstractmethod
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
         """Check the inputs, and derive the output and the parameters."""

@@ -115,7 +115,7 @@ def test_a_config_as_editors_save_it(cli, content):
         ("op: relu", "op: relu, repeat: 1000000000", ["20,000"]),
     ],
 )
-def test_a_mistake_gives_the_line_the_layer_and_the_mend(cli, before, after, says):
+def test_a_mistake_gives_the_line_the_layer_and_the_fix(cli, before, after, says):
     Path("net.yaml").write_text(FLAT.replace(before, after, 1))
     cli.refuses("describe", "net.yaml", says=["net.yaml", *says])
 
@@ -175,3 +175,15 @@ def test_bad_weights_are_refused(cli, change, says):
     np.savez("bad.npz", **{key: values for key, values in weights.items() if values is not None})
     run = ("run", "net.yaml", "random:shape=20x16x9,channels=3", "-o", "out.npz")
     cli.refuses(*run, "-w", "bad.npz", says=["bad.npz", *says])
+
+
+def test_a_wrong_class_count_is_excused_only_by_the_parameter_that_changed_it(cli):
+    Path("net.yaml").write_text(
+        "params: {count: 3, width: 4}\ninput: {channels: 2, axes: 3}\nclasses: {names: [a, b]}\n"
+        "layers: [{op: linear, out: $width}, {op: linear, out: $count}]"
+    )
+    for flags in ([], ["--set", "params.width=8"], ["--set", "params.count=3"]):
+        cli.refuses("describe", "net.yaml", *flags, says=["line 3", "2 names, but 3 channels"])
+    for count, has_classes in ((2, True), (5, False)):
+        report = cli("describe", "net.yaml", "--set", f"params.count={count}", "--json").json
+        assert ("classes" in report["resolved"]) == has_classes

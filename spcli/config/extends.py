@@ -1,0 +1,79 @@
+"""`extends`: a config that builds on a preset or on another file."""
+
+from pathlib import Path
+
+from spcli.config.document import MAX_BYTES, Section, parse_document
+from spcli.config.schema import FORMAT_VERSION
+from spcli.errors import SpcliError, located, suggest
+from spcli.io.files import read_small_text
+from spcli.resources import bundled
+
+MAX_BASES = 16
+
+
+def presets() -> dict[str, Path]:
+    return bundled("configs", ".yaml")
+
+
+def read_document(
+    text: str, path: Path | None, name: str = "", children: tuple[Path, ...] = ()
+) -> tuple[Section, tuple[Path, ...]]:
+    """A config with all that it extends merged in, and the files of those bases."""
+    document = parse_document(text, name)
+    if not isinstance(document, Section):
+        raise SpcliError("a config is a YAML mapping, with keys such as version and layers")
+    _check_version(document)
+    folder = path.parent if path else Path()
+    if isinstance(weights := document.get("weights"), str):
+        document["weights"] = str(folder / Path(weights).expanduser())
+    if (stated := document.pop("extends", None)) is None:
+        return document, ()
+    with located(f"{document.place('extends')}: extends {stated}"):
+        base_path = _find_base(stated, folder)
+        children += (path.resolve(),) if path else ()
+        if base_path.resolve() in children:
+            raise SpcliError("the configs extend each other in a circle")
+        if len(children) > MAX_BASES:
+            raise SpcliError(f"more than the limit of {MAX_BASES} configs extend each other")
+        base, bases = read_document(
+            read_small_text(base_path, MAX_BYTES), base_path, stated, children
+        )
+    return _extended(base, document), (base_path, *bases)
+
+
+def _check_version(document: Section) -> None:
+    if str(version := document.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
+        raise SpcliError(
+            f"{document.place('version')}: the config has version {version}, "
+            f"and this spcli reads version {FORMAT_VERSION}",
+            "Upgrade spcli, or write version: 1.",
+        )
+
+
+def _find_base(stated: object, folder: Path) -> Path:
+    if not isinstance(stated, str):
+        raise SpcliError("a config extends one preset or one file")
+    known = presets()
+    path = known.get(stated, folder / Path(stated).expanduser())
+    if not path.exists():
+        raise SpcliError("there is no such file or preset", suggest(stated, known, "presets"))
+    return path
+
+
+def _extended(base: Section, child: Section) -> Section:
+    earlier, added = base.get("layers"), child.get("layers")
+    if added:
+        base.pop("outputs", None)  # As in any config, the default is the last layer.
+    base.pop("description", None)
+    _merge(base, child)
+    if isinstance(earlier, list) and isinstance(added, list | None):
+        base["layers"] = [*earlier, *(added or ())]
+    return base
+
+
+def _merge(base: Section, child: Section) -> None:
+    for key, value in child.items():
+        if isinstance(value, Section) and isinstance(base.get(key), Section):
+            _merge(base[key], value)
+        else:
+            base[key], base.places[key] = value, child.place(key)
