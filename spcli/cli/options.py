@@ -147,9 +147,20 @@ class CloudOptions:
             box = None if self.crop is None else checked_crop(parse_numbers(self.crop))
         if self.units is not None:
             parse_units(self.units)
-        adjustments = supplied, matrix, self.recenter, box, self.remove_outliers, self.normals
         return CloudReader(
-            self.fields, self.dtype, *adjustments, self.units, self.decimal, self.topic, self.frame
+            names=self.fields,
+            dtype=self.dtype,
+            fields=supplied,
+            transform=matrix,
+            recenter=self.recenter,
+            crop=box,
+            remove_outliers=self.remove_outliers,
+            normals=self.normals,
+            units=self.units,
+            decimal=self.decimal,
+            topic=self.topic,
+            frame=self.frame,
+            files=(Path(self.transform),) if self.transform else (),
         )
 
 

@@ -74,16 +74,44 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def check_target(*targets: Path, inputs: Iterable[Path] = ()) -> None:
-    """Refuse paths that cannot or must not be written."""
-    protected = {_identity(path) for path in inputs if os.access(path, os.F_OK)}
-    for target in targets:
+def resolved(path: Path) -> Path:
+    """The file that writing to `path` replaces, even if folders on the way do not exist yet."""
+    return Path(os.path.realpath(path))
+
+
+def guard_writes(targets: Iterable[Path | None], reads: Iterable[Path | None] = ()) -> None:
+    """Refuse to write a file that is read, a file twice, or a path that cannot be a file.
+
+    A command passes all that it will write and all that it reads, before it does any work. Among
+    `reads`, a folder stands for the files in it.
+    """
+    inputs = {_identity(file): file for file in files_among(reads) if os.access(file, os.F_OK)}
+    planned: dict[Path, Path] = {}
+    for target in filter(None, targets):
         with located(f"cannot write {target}"):
-            if not target.exists():
+            if (final := resolved(target)) in planned:
+                raise SpcliError(f"it is the same file as the output {planned[final]}")
+            planned[final] = target
+            try:
+                file_size(final)
+            except FileNotFoundError:
                 continue
-            file_size(target)
-            if _identity(target) in protected:
-                raise SpcliError("that would overwrite an input", "Choose another name.")
+            if (read := inputs.get(_identity(final))) is not None:
+                raise SpcliError(f"that would overwrite an input, {read}", "Choose another name.")
+
+
+def check_target(*targets: Path, inputs: Iterable[Path] = ()) -> None:
+    guard_writes(targets, inputs)
+
+
+def files_among(paths: Iterable[Path | None]) -> Iterator[Path]:
+    """The paths, with each folder replaced by the files in it."""
+    for path in filter(None, paths):
+        if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long.)
+            with located(path):
+                yield from sorted(filter(Path.is_file, path.iterdir()))
+        else:
+            yield path
 
 
 def _identity(path: Path) -> tuple[int, int]:
@@ -121,9 +149,9 @@ class _Output(io.FileIO):
 @contextmanager
 def atomic_write(target: Path) -> Iterator[BinaryIO]:
     """Write under a temporary name, and rename once the file is whole and on the disk."""
-    check_target(target)
+    guard_writes([target])
     with writing(target):
-        final = target.resolve()
+        final = resolved(target)
         final.parent.mkdir(parents=True, exist_ok=True)
         partial = final.with_name(f".{final.name[:50]}.{os.urandom(4).hex()}.partial")
         raw = None

@@ -39,6 +39,7 @@ class CloudReader:
     decimal: str | None = None
     topic: str | None = None
     frame: int | None = None
+    files: tuple[Path, ...] = ()  # That these options were read from.
 
     @property
     def adjusts(self) -> bool:

@@ -95,7 +95,7 @@ class Recipe:
             "checkpoint": repr(model.config.checkpoint),
             "weights": model.network.seed if stored is None else file_hash(Path(stored.source)),
             "precision": (model.precision, model.precision != "fp32" and device[:3]),
-            "reader": asdict(self.reader),
+            "reader": asdict(self.reader) | {"files": None},
             "taps": self.tensors(None),
             "labelling": self.labelling and (self.labelling.channels, self.labelling.label_field),
         }
