@@ -22,6 +22,7 @@ COMMANDS = {
     "diff": "Say where and why a network's run differs from another.",
     "compare": "Compare two saved results, dumps or labelled clouds.",
     "check": "Test that this device's bits survive what must not change them.",
+    "exec": "Run a spconv or TorchSparse script on spcli, or judge its layers.",
     "convert": "Write a cloud in another format.",
     "view": "Show a cloud or results, or draw a picture of them.",
     "weights": "List or convert a checkpoint.",
@@ -39,7 +40,9 @@ def _application(arguments: list[str]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     for name in [word for word in arguments[:1] if word in COMMANDS] or COMMANDS:
-        register = app.command(name, short_help=COMMANDS[name])
+        # Options after the script of `exec` are the script's.
+        parsing = {"allow_interspersed_args": name != "exec"}
+        register = app.command(name, short_help=COMMANDS[name], context_settings=parsing)
         if arguments[:1] in (["--help"], ["-h"], ["--version"]):
             register(lambda: None)  # These end before any command runs.
         else:

@@ -1,0 +1,30 @@
+"""Python imports this as it starts, in each process under `spcli exec`. See compat/launch.py."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from contextlib import suppress
+
+
+def _prepare(folder: str) -> None:
+    if os.environ.get("SPCLI_EXEC_PREFIX") != sys.prefix:
+        return  # The script has started another installation of Python, which may lack spcli.
+    if importlib.util.find_spec("spcli") is None:
+        sys.path.append(os.path.normpath(os.path.join(folder, "..", "..", "..")))
+    from spcli.compat.launch import prepare_process
+
+    prepare_process()
+
+
+def _import_the_one_that_this_hides() -> None:
+    this = sys.modules.pop(__name__)
+    with suppress(ModuleNotFoundError):
+        importlib.import_module(__name__)
+    sys.modules.setdefault(__name__, this)
+
+
+_folder = os.path.dirname(__file__)
+sys.path[:] = [entry for entry in sys.path if entry != _folder]
+_import_the_one_that_this_hides()
+_prepare(_folder)
