@@ -68,6 +68,7 @@ class TensorSpec:
     stride: tuple[float, ...]
     offset: tuple[float, ...]
     pooled: bool = False  # It has one row for each sample, from a global_pool.
+    dense: bool = False  # It comes from a densify, so layers fill their whole output grid.
 
     @classmethod
     def of_input(cls, channels: int, axes: int, shape: Shape | None) -> Self:

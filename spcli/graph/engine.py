@@ -1,9 +1,11 @@
 """The one executor: it walks a graph on a backend."""
 
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from spcli.backends.protocol import Backend, Held, Loaded
 from spcli.backends.sites import Pairs, Sites
@@ -11,9 +13,11 @@ from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
 from spcli.errors import SpcliError, located, warn
 from spcli.graph.binding import Graph
+from spcli.graph.deferred import DeferredTensors, find_branches
 from spcli.graph.fusion import Step, plan_steps
 from spcli.graph.plan import PlannedStep, plan_run
 from spcli.graph.weights import layer_weights
+from spcli.ops.background import Background
 from spcli.ops.layer import INPUT, Node
 
 _MOST_PLANS = 16
@@ -69,6 +73,25 @@ class Program:
         tensors = dict(self._on_host(run, self._plan(names), {INPUT: tensor}, names))
         return Outcome(tensors, run.reports)
 
+    def run_deferring(
+        self,
+        tensor: SparseTensor,
+        names: Collection[str],
+        deferred: Mapping[str, str],
+        measured: bool = False,
+    ) -> tuple[Outcome, DeferredTensors]:
+        """As `run`. `deferred` maps names to layers that can then be computed at any sites."""
+        branches = find_branches(self.steps, self._loaded, names, deferred)
+        roots = {branch.root for branch in branches.values()}
+        run, given = (
+            Run(self.backend, self._loaded, measured),
+            {INPUT: upload(self.backend, tensor)},
+        )
+        held = given | dict(run.execute(self._plan({*names, *roots}), given))
+        tensors = dict(self._downloaded((name, held[name]) for name in names))
+        later = DeferredTensors(self.backend, self._loaded, branches, {n: held[n] for n in roots})
+        return Outcome(tensors, run.reports), later
+
     def stream(
         self, tensor: SparseTensor, names: Collection[str]
     ) -> Iterator[tuple[str, SparseTensor]]:
@@ -105,7 +128,14 @@ class Program:
     ) -> Iterator[tuple[str, SparseTensor]]:
         backend = self.backend
         yield from ((name, tensor) for name, tensor in inputs.items() if name in names)
-        results = run.execute(plan, {name: upload(backend, t) for name, t in inputs.items()})
+        yield from self._downloaded(
+            run.execute(plan, {name: upload(backend, t) for name, t in inputs.items()})
+        )
+
+    def _downloaded(
+        self, results: Iterable[tuple[str, Held]]
+    ) -> Iterator[tuple[str, SparseTensor]]:
+        backend = self.backend
         coords: WeakKeyDictionary[Sites, Array] = WeakKeyDictionary()
         for name, (sites, features) in results:
             if sites not in coords:
@@ -131,6 +161,7 @@ class Run:
         self._backend, self._loaded = backend, loaded
         self._measured, self._warns = measured, warns
         self._held: dict[str, Held] = {}
+        self._backgrounds: dict[str, Background | None] = {}
         self.reports: list[StepReport] = []
 
     def execute(
@@ -142,6 +173,8 @@ class Run:
     def _results(self, plan: Sequence[PlannedStep]) -> Iterator[tuple[str, Held]]:
         held = self._held
         for step in plan:
+            if step.nodes[-1].output.dense:
+                self._find_backgrounds(step.nodes)
             done = 0
             while done < len(step.nodes):
                 try:
@@ -156,12 +189,24 @@ class Run:
             for name in step.sites_only:
                 held[name] = held[name][0], None
 
+    def _find_backgrounds(self, nodes: Step) -> None:
+        known = self._backgrounds
+        for node in nodes:
+            if not node.fills_grid:
+                known[node.name] = node.layer.background(node, [known.get(n) for n in node.sources])
+                continue
+            sites, features = self._held[node.sources[0]]
+            # A GPU computes every cell sooner than the host can tell which are equal.
+            if isinstance(features, np.ndarray) and node.output.shape is not None:
+                known[node.name] = Background.around(self._backend.coords(sites), node.output.shape)
+
     def _advance(self, step: PlannedStep, node: Node) -> int:
         """Run this layer with those that are fused into it, and return how many that was."""
         backend, held, started = self._backend, self._held, time.perf_counter()
         inputs, loaded = [held[name] for name in node.reads], self._loaded[node.name]
         if step.fused is not None and node is step.nodes[0]:
-            nodes, results, pairs = step.fused.run(backend, loaded, inputs, held)
+            background = self._backgrounds.get(step.nodes[-1].name)
+            nodes, results, pairs = step.fused.run(backend, loaded, held, background)
         else:
             nodes, pairs = (node,), None
             results = {node.name: node.layer.run(node, backend, loaded, inputs)}

@@ -1,14 +1,17 @@
 """Which layers run as one step, and running such a step. Taps never change the arithmetic."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from spcli.backends.protocol import Backend, Epilogue, Features, Held, Loaded
-from spcli.backends.sites import Pairs
+from spcli.backends.protocol import Backend, Epilogue, Features, Held, Loaded, Stages
+from spcli.backends.sites import Pairs, Sites
+from spcli.data.geometry import Geometry
 from spcli.data.precision import Precision
+from spcli.data.tensor import Array
 from spcli.graph.binding import Graph
 from spcli.ops.activations import ActivationLayer
+from spcli.ops.background import Background
 from spcli.ops.convolutions import Weighted
 from spcli.ops.joins import Add
 from spcli.ops.layer import Node
@@ -48,29 +51,55 @@ def plan_steps(graph: Graph) -> list[Step]:
 class FusedConvolution:
     """A step that starts with a convolution, as one call of the backend."""
 
-    layer: Weighted
     nodes: Step
+    geometry: Geometry
     epilogue: Epilogue  # Without its residual, which each run supplies.
     residual: str | None
     stored: tuple[tuple[str, int], ...]  # Each result that is kept, and its place in `Stages`.
     before_add: "FusedConvolution | None"  # For a residual on other sites, which is added apart.
 
     def run(
-        self, backend: Backend, kernel: Loaded, inputs: Sequence[Held], held: Mapping[str, Held]
+        self,
+        backend: Backend,
+        kernel: Loaded,
+        held: Mapping[str, Held],
+        background: Background | None,
     ) -> tuple[Step, dict[str, Held], Pairs]:
         """Returns the layers that it ran, the results that it kept, and its kernel map."""
-        sites, pairs = self.layer.find_pairs(self.nodes[0], backend, inputs)
-        step, residual = self, None
+        head, step, residual = self.nodes[0], self, None
+        sites = head.layer.find_sites(head, backend, [held[name][0] for name in head.reads])
         if self.before_add is not None and self.residual is not None:
             other_sites, residual = held[self.residual]
             if not backend.same_sites(sites, other_sites):
                 step, residual = self.before_add, None
-        stages = backend.convolve(inputs[0][1], pairs, kernel, _with(step.epilogue, residual))
+        given = held[head.sources[0]]
+        if background is None:
+            stages, pairs = step.convolve(backend, kernel, given, sites, residual)
+        else:
+            stages, pairs = step._convolve_distinct(backend, kernel, given, background, residual)
         return step.nodes, {name: (sites, stages[place]) for name, place in step.stored}, pairs
 
+    def convolve(
+        self, backend: Backend, kernel: Loaded, given: Held, sites: Sites, residual: Features | None
+    ) -> tuple[Stages, Pairs]:
+        """At these sites, which may be only some of the layer's."""
+        pairs = backend.kernel_map(given[0], sites, self.geometry)
+        epilogue = self.epilogue if residual is None else self.epilogue._replace(residual=residual)
+        return backend.convolve(given[1], pairs, kernel, epilogue), pairs
 
-def _with(epilogue: Epilogue, residual: Features | None) -> Epilogue:
-    return epilogue if residual is None else epilogue._replace(residual=residual)
+    def _convolve_distinct(
+        self,
+        backend: Backend,
+        kernel: Loaded,
+        given: Held,
+        background: Background,
+        residual: Array | None,
+    ) -> tuple[Stages, Pairs]:
+        """Compute one cell of each set of equal ones, and copy it to the others."""
+        coords, cells, rows = background.representatives()
+        added = None if residual is None else residual[cells]
+        stages, pairs = self.convolve(backend, kernel, given, backend.load_sites(coords), added)
+        return [None if values is None else values.take(rows, axis=0) for values in stages], pairs
 
 
 def fuse(
@@ -95,4 +124,5 @@ def fuse(
     stored = {name: place for name, place in places.items() if name in wanted} | {step[-1].name: 3}
     keep = (0 in stored.values(), 1 in stored.values(), 2 in stored.values())
     epilogue = Epilogue(norm, None, activation, keep, read_as)
-    return FusedConvolution(head, step, epilogue, residual, tuple(stored.items()), before_add)
+    geometry = step[0].geometry or Geometry.pointwise(step[0].output.axes)
+    return FusedConvolution(step, geometry, epilogue, residual, tuple(stored.items()), before_add)

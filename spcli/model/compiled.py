@@ -1,17 +1,18 @@
 """A network on a device. The commands use this, and `spcli.Model` is its public face."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from spcli.backends.devices import open_device
 from spcli.backends.protocol import Device
-from spcli.config.config import Config
+from spcli.config.config import ALL, Config
 from spcli.data.cloud import PointCloud
 from spcli.data.geometry import TensorSpec
 from spcli.data.precision import Precision
 from spcli.data.tensor import SparseTensor
 from spcli.errors import located
 from spcli.graph.binding import stated_input
+from spcli.graph.deferred import DeferredTensors
 from spcli.graph.engine import Outcome, Program
 from spcli.interop.checkpoint import Reading
 from spcli.model.network import BoundNetwork, Network, fit_input
@@ -46,6 +47,22 @@ class CompiledModel:
         outcome = program.run(tensor, set(layers.values()), measured)
         tensors = {name: outcome.tensors[layer] for name, layer in layers.items()}
         return Outcome(tensors, outcome.steps)
+
+    def run_deferring(
+        self,
+        tensor: SparseTensor,
+        taps: Iterable[str],
+        deferred: Collection[str],
+        measured: bool = False,
+    ) -> tuple[Outcome, DeferredTensors]:
+        """As `run`, but the deferred outputs are left to be computed at chosen sites."""
+        results, tapped = self.config.results, list(taps)
+        names = [n for n in self.config.select(tapped) if n not in deferred or {n, ALL} & {*tapped}]
+        tensor, program = self.prepare(tensor)
+        outcome, later = program.run_deferring(
+            tensor, {results[n] for n in names}, {n: results[n] for n in deferred}, measured
+        )
+        return Outcome({n: outcome.tensors[results[n]] for n in names}, outcome.steps), later
 
     def prepare(self, tensor: SparseTensor) -> tuple[SparseTensor, Program]:
         """The tensor on the config's grid, and the program that takes it."""

@@ -7,22 +7,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from spcli.backends.protocol import Backend, Held, Loaded
 from spcli.backends.sites import Sites
 from spcli.data.geometry import Box, TensorSpec
-from spcli.data.tensor import INT32_MAX
 from spcli.errors import SpcliError, sizes
 from spcli.ops.bounds import Summed
 from spcli.ops.joins import spread_over
 from spcli.ops.layer import Layer, Node, SiteBound
+from spcli.ops.windows import MAX_CELLS, grid_sites
 
 if TYPE_CHECKING:
     from spcli.reference.dense import Oracle
     from spcli.reference.values import Exact, ExactWeights
 
-MAX_CELLS = 2**27
 _BYTES_OF_A_SITE = 48  # Its coordinates on the host, its key and its place in a map.
 
 
@@ -38,15 +35,10 @@ class Densify(Layer, frozen=True, kw_only=True, tag="densify"):
                 f"a grid of {sizes(given.shape)} is over densify's limit of {MAX_CELLS:,} cells",
                 "Downsample it first, or drop z with bev.",
             )
-        return Node(self, inputs, given)
+        return Node(self, inputs, replace(given, dense=True), fills_grid=True)
 
     def find_sites(self, node: Node, backend: Backend, inputs: Sequence[Sites]) -> Sites:
-        samples, shape = np.unique(backend.coords(inputs[0])[:, 0]), node.output.shape or ()
-        if len(samples) * math.prod(shape) > INT32_MAX:
-            raise SpcliError(f"{len(samples):,} grids of {sizes(shape)} have too many sites")
-        coords = np.indices((len(samples), *shape), np.int32).reshape(1 + len(shape), -1)
-        coords[0] = samples[coords[0]]
-        return backend.load_sites(np.ascontiguousarray(coords.T))
+        return grid_sites(backend, inputs[0], node.output)
 
     def most_sites(self, node: Node, inputs: Sequence[SiteBound]) -> SiteBound:
         samples = inputs[0].samples
@@ -68,6 +60,5 @@ class Densify(Layer, frozen=True, kw_only=True, tag="densify"):
 
     def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
         (x,) = inputs
-        ranges = [np.unique(x.coords[:, 0]), *map(np.arange, x.shape or ())]
-        cells = np.stack(np.meshgrid(*ranges, indexing="ij"), axis=-1).reshape(-1, 1 + x.axes)
-        return replace(x, coords=cells, values=x.at(cells))
+        cells = x.cells(x.shape or ())
+        return replace(x, coords=cells, values=x.at(cells), dense=True)

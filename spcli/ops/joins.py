@@ -11,6 +11,7 @@ from spcli.backends.protocol import Backend, Epilogue, Features, Held, Loaded
 from spcli.backends.sites import Sites
 from spcli.data.geometry import Box, Geometry, TensorSpec
 from spcli.errors import SpcliError
+from spcli.ops.background import Background, joined
 from spcli.ops.bounds import BLOCK_TERMS, Summed
 from spcli.ops.layer import Layer, Node, SiteBound, SiteWise
 from spcli.ops.windows import KEY_BYTES, PAIR_BYTES
@@ -56,6 +57,9 @@ class Add(Layer, frozen=True, kw_only=True, tag="add"):
 
     def reach(self, node: Node, box: Box) -> Sequence[Box]:
         return [box] * len(self.sources)
+
+    def background(self, node: Node, inputs: Sequence[Background | None]) -> Background | None:
+        return joined(inputs)
 
     def error_bound(self, node: Node) -> Summed:
         return Summed(len(self.sources) + 1)
@@ -164,7 +168,9 @@ def _common_grid(layer: Layer, inputs: Sequence[TensorSpec]) -> TensorSpec:
             )
     shapes = [spec.shape for spec in inputs if spec.shape is not None]
     shape = tuple(map(max, zip(*shapes, strict=True))) if len(shapes) == len(inputs) else None
-    return replace(first, shape=shape, pooled=all(spec.pooled for spec in inputs))
+    pooled = all(spec.pooled for spec in inputs)
+    dense = all(spec.dense and spec.shape == shape for spec in inputs)
+    return replace(first, shape=shape, pooled=pooled, dense=dense)
 
 
 def _require_equal_sites(layer: Layer, backend: Backend, inputs: Sequence[Held]) -> None:

@@ -15,6 +15,7 @@ from spcli.data.precision import Precision
 from spcli.data.settings import Settings
 from spcli.data.tensor import Array, Shape
 from spcli.errors import SpcliError
+from spcli.ops.background import Background, joined
 from spcli.ops.bounds import ErrorBound
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class Node:
     geometry: Geometry | None = None  # Which input sites reach which output sites.
     site_rule: Geometry | None = None  # Makes the output sites, where they are new.
     sites_of: str | None = None  # A tensor that is read for its sites alone.
+    fills_grid: bool = False  # It gives the cells without a site equal values.
     site_limit: int | None = None  # More output sites than this get a warning.
 
     @property
@@ -133,6 +135,10 @@ class Layer(Settings, frozen=True, kw_only=True, tag_field="op", metaclass=_Abst
         """Ready the parameters for `run`, once for all runs. Here each becomes one row."""
         return {key: backend.load_row(values) for key, values in weights.items()}
 
+    def background(self, node: Node, inputs: Sequence[Background | None]) -> Background | None:
+        """Which cells of a dense output are equal. Without an answer, all are computed."""
+        return None
+
     def check_weights(self, weights: Mapping[str, Array]) -> None:
         """Refuse stored values that are finite, and yet cannot be used."""
 
@@ -159,3 +165,6 @@ class SiteWise(Layer, frozen=True, kw_only=True):
 
     def reach(self, node: Node, box: Box) -> Sequence[Box] | None:
         return [box] * len(self.sources)
+
+    def background(self, node: Node, inputs: Sequence[Background | None]) -> Background | None:
+        return joined(inputs)

@@ -72,7 +72,7 @@ class GlobalPool(Layer, frozen=True, kw_only=True, tag="global_pool"):
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
         (given,) = inputs
         shape = given.shape and (1,) * given.axes
-        return Node(self, inputs, replace(given, shape=shape, pooled=True))
+        return Node(self, inputs, replace(given, shape=shape, pooled=True, dense=False))
 
     def find_sites(self, node: Node, backend: Backend, inputs: Sequence[Sites]) -> Sites:
         samples = np.unique(backend.coords(inputs[0])[:, :1])
@@ -96,7 +96,8 @@ class GlobalPool(Layer, frozen=True, kw_only=True, tag="global_pool"):
     def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
         (x,) = inputs
         origins = x.coords * ([1] + [0] * x.axes)
-        return replace(x.merged(origins, x.shape and (1,) * x.axes, self.reduce), pooled=True)
+        pooled = x.merged(origins, x.shape and (1,) * x.axes, self.reduce)
+        return replace(pooled, pooled=True, dense=False)
 
 
 class Bev(Layer, frozen=True, kw_only=True, tag="bev"):
@@ -117,7 +118,8 @@ class Bev(Layer, frozen=True, kw_only=True, tag="bev"):
                 )
             channels *= given.shape[2]
         shape = given.shape and given.shape[:2]
-        return Node(self, inputs, TensorSpec(channels, shape, given.stride[:2], given.offset[:2]))
+        output = TensorSpec(channels, shape, given.stride[:2], given.offset[:2], dense=given.dense)
+        return Node(self, inputs, output)
 
     def find_sites(self, node: Node, backend: Backend, inputs: Sequence[Sites]) -> Sites:
         return backend.load_sites(unique_rows(backend.coords(inputs[0])[:, :3])[0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
@@ -51,7 +52,7 @@ class Rearrange(Layer, frozen=True, kw_only=True, tag="rearrange"):
             stride.append(given.stride[dimension - 1] if kept else 1.0)
             offset.append(given.offset[dimension - 1] if kept else 0.0)
         output = TensorSpec(after[0], tuple(after[1:]), tuple(stride[::-1]), tuple(offset[::-1]))
-        return Node(self, inputs, output)
+        return Node(self, inputs, replace(output, dense=given.dense))
 
     def _move(self, node: Node) -> tuple[Shape, Shape, Shape] | None:
         """The arguments of `placement`, or None where nothing moves."""

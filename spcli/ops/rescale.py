@@ -27,7 +27,7 @@ class Rescale(Windowed, frozen=True, kw_only=True, tag="rescale"):
         (given,) = inputs
         factor = per_axis(self, "factor", given.axes)
         rule = replace(Geometry.pointwise(given.axes), stride=factor, transposed=True)
-        return Node(self, inputs, resampled(given, rule), site_rule=rule)
+        return Node(self, inputs, resampled(replace(given, dense=False), rule), site_rule=rule)
 
     def error_bound(self, node: Node) -> Summed:
         return Summed(0)
@@ -40,4 +40,4 @@ class Rescale(Windowed, frozen=True, kw_only=True, tag="rescale"):
         (x,) = inputs
         factor = np.broadcast_to(self.factor, x.axes)
         shape = x.shape and tuple(((np.array(x.shape) - 1) * factor + 1).tolist())
-        return replace(x, coords=x.coords * [1, *factor], shape=shape, pooled=False)
+        return replace(x, coords=x.coords * [1, *factor], shape=shape, pooled=False, dense=False)

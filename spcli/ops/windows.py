@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
+import numpy as np
+
 from spcli.backends.protocol import Backend, Held
 from spcli.backends.sites import Pairs, Sites
 from spcli.data.geometry import Box, Geometry, TensorSpec, hull
 from spcli.data.tensor import AXIS_NAMES, INT32_MAX, Shape
-from spcli.errors import SpcliError
+from spcli.errors import SpcliError, sizes
+from spcli.ops.background import Background
 from spcli.ops.layer import Layer, Node, SiteBound
 
 MAX_TAPS = 32_768
+MAX_CELLS = 2**28  # Of a dense tensor, in all its samples.
 KEY_BYTES, PAIR_BYTES = 8, 6  # What the core stores for a site, and for a pair in a kernel map.
 
 SiteRule = Literal["touched", "floor"]
@@ -24,6 +28,8 @@ class Windowed(Layer, frozen=True, kw_only=True):
     def find_sites(self, node: Node, backend: Backend, inputs: Sequence[Sites]) -> Sites:
         if node.site_rule is None:
             return inputs[-1]
+        if node.output.dense:  # Also the cells that no tap reaches, as torch's dense layers do.
+            return grid_sites(backend, inputs[0], node.output)
         return backend.output_sites(inputs[0], node.site_rule, node.output.shape)
 
     def find_pairs(
@@ -42,7 +48,8 @@ class Windowed(Layer, frozen=True, kw_only=True):
         windows = math.prod(min(kernel, reach // step + 1) for kernel, reach, step in per_axis)
         count = given.count * (rule.taps if rule.transposed else windows)
         if node.output.shape is not None:
-            count = min(count, given.samples * math.prod(node.output.shape))
+            cells = given.samples * math.prod(node.output.shape)
+            count = cells if node.output.dense else min(count, cells)
         return SiteBound(count, given.samples)
 
     def working_bytes(self, node: Node, inputs: Sequence[int], sites: int) -> int:
@@ -55,6 +62,23 @@ class Windowed(Layer, frozen=True, kw_only=True):
         ]
         read = hull(first, *others)
         return [read] if node.sites_of is None else [read, box]
+
+    def background(self, node: Node, inputs: Sequence[Background | None]) -> Background | None:
+        if inputs[0] is None or node.sites_of or not (node.output.dense and node.output.shape):
+            return None
+        return inputs[0].through(node.geometry, node.output.shape) if node.geometry else inputs[0]
+
+
+def grid_sites(backend: Backend, like: Sites, spec: TensorSpec) -> Sites:
+    """Every cell of the grid, for each sample that has a site in `like`."""
+    samples, shape = np.unique(backend.coords(like)[:, 0]), spec.shape or ()
+    if len(samples) * math.prod(shape) > MAX_CELLS:
+        raise SpcliError(
+            f"{len(samples):,} dense grids of {sizes(shape)} pass the limit of {MAX_CELLS:,} cells"
+        )
+    coords = np.indices((len(samples), *shape), np.int32).reshape(1 + len(shape), -1)
+    coords[0] = samples[coords[0]]
+    return backend.load_sites(np.ascontiguousarray(coords.T))
 
 
 def per_axis(layer: Layer, key: str, axes: int) -> Shape:
@@ -105,7 +129,7 @@ def resampled(given: TensorSpec, geometry: Geometry, extra: Shape | None = None)
         for axis, size in enumerate(shape):
             _check_extent(axis, given.shape[axis], size, geometry)
     pooled = given.pooled and geometry == Geometry.pointwise(given.axes)
-    return TensorSpec(given.channels, shape, tuple(stride), tuple(offset), pooled)
+    return TensorSpec(given.channels, shape, tuple(stride), tuple(offset), pooled, given.dense)
 
 
 def _check_extent(axis: int, before: int, after: int, geometry: Geometry) -> None:

@@ -37,9 +37,12 @@ class Oracle:
         if x.shape is not None:
             room = np.array(x.shape) + 2 * np.array(window.padding) - window.span - 1
             shape = tuple((room // window.stride + 1).tolist())
-        sites = x.coords // [1, *window.stride] if floor else self.touched(x.coords, window)
+        if x.dense:
+            sites = x.cells(shape or ())
+        else:
+            sites = x.coords // [1, *window.stride] if floor else self.touched(x.coords, window)
         unmoved = window.taps == 1 and max(window.stride) == 1 and max(window.padding) == 0
-        return Exact(_inside(sites, shape), x.values, shape, x.pooled and unmoved)
+        return Exact(_inside(sites, shape), x.values, shape, x.pooled and unmoved, x.dense)
 
     def fine_grid(self, x: Exact, window: Window, extra: int | Shape) -> Exact:
         """The sites that a transposed layer gives, still without values."""
@@ -47,13 +50,16 @@ class Oracle:
         if x.shape is not None:
             last = (np.array(x.shape) - 1) * window.stride + window.span
             shape = tuple((last + 1 - 2 * np.array(window.padding) + extra).tolist())
-        return Exact(_inside(self.touched(x.coords, window), shape), x.values, shape)
+        sites = x.cells(shape or ()) if x.dense else self.touched(x.coords, window)
+        return Exact(_inside(sites, shape), x.values, shape, dense=x.dense)
 
     def union(self, inputs: Sequence[Exact]) -> Exact:
         shapes = [x.shape for x in inputs if x.shape is not None]
         shape = tuple(np.max(shapes, axis=0).tolist()) if len(shapes) == len(inputs) else None
         sites = distinct_rows(np.concatenate([x.coords for x in inputs]))[0]
-        return Exact(sites, inputs[0].values, shape, all(x.pooled for x in inputs))
+        pooled = all(x.pooled for x in inputs)
+        dense = all(x.dense and x.shape == shape for x in inputs)
+        return Exact(sites, inputs[0].values, shape, pooled, dense)
 
     def shared_grid(self, inputs: Sequence[Exact]) -> Exact:
         if not all(np.array_equal(x.coords, inputs[0].coords) for x in inputs):

@@ -39,6 +39,7 @@ class Exact:
     values: Tensor
     shape: Shape | None
     pooled: bool = False  # It has one row for each sample.
+    dense: bool = False  # Layers fill their whole output grid.
 
     @property
     def axes(self) -> int:
@@ -62,6 +63,11 @@ class Exact:
         sizes = (tuple(each.tolist()) for each in (kernel, stride, padding, dilation))
         return replace(Window(*sizes), transposed=transposed)  # type: ignore[arg-type]
 
+    def cells(self, shape: Shape) -> Array:
+        """Every cell of a grid, for each of its samples."""
+        ranges = [np.unique(self.coords[:, 0]), *map(np.arange, shape)]
+        return np.stack(np.meshgrid(*ranges, indexing="ij"), axis=-1).reshape(-1, len(ranges))
+
     def at(self, coords: Array) -> Tensor:
         """The rows at these sites, and zeros where there is none."""
         both, place = distinct_rows(np.concatenate([self.coords, coords]))
@@ -76,16 +82,15 @@ class Exact:
         # Torch shares a maximum's gradient with an equal starting value, even one that is left out.
         start = self.values.new_full((len(sites), self.channels), -np.inf if reduce == "max" else 0)
         how = "amax" if reduce == "max" else reduce
-        return Exact(
-            sites, start.scatter_reduce(0, index, self.values, how, include_self=False), shape
-        )
+        values = start.scatter_reduce(0, index, self.values, how, include_self=False)
+        return Exact(sites, values, shape, dense=self.dense)
 
     def moved(self, coords: Array, channels: Array, shape: Shape) -> "Exact":
         """Each value goes to a site and a channel of its own. `shape` starts with the channels."""
         sites, rows = distinct_rows(coords)
         index = torch.tensor(rows), torch.tensor(channels)
         values = self.values.new_zeros(len(sites), shape[0]).index_put(index, self.values.flatten())
-        return Exact(sites, values, shape[1:])
+        return Exact(sites, values, shape[1:], dense=self.dense)
 
 
 def distinct_rows(rows: Array) -> tuple[Array, Array]:
