@@ -142,6 +142,14 @@ class Layer(Settings, frozen=True, kw_only=True, tag_field="op", metaclass=_Abst
     def check_weights(self, weights: Mapping[str, Array]) -> None:
         """Refuse stored values that are finite, and yet cannot be used."""
 
+    def norm_eps(self) -> float | None:
+        """A norm's `eps`, for which the differ tries other values."""
+        return None
+
+    def batch_statistics(self, given: Array) -> dict[str, Array]:
+        """The parameters that training mode takes from the input, in place of the stored ones."""
+        return {}
+
     def check_input_count(self) -> None:
         fewest, most = self.input_counts
         if len(self.sources) < fewest:

@@ -21,17 +21,20 @@ if TYPE_CHECKING:
     from spcli.reference.dense import Oracle
     from spcli.reference.values import Exact, ExactWeights
 
-Epsilon = Annotated[float, Meta(ge=0, le=LARGEST)]
-
 # A norm rounds its scale and its shift, and other libraries spend more steps on it than one.
 _TERMS = 8
 _LEARNT = {"weight": (0.7, 1.1), "bias": (-0.2, 0.2)}
 _STATISTICS = {"running_mean": (-0.2, 0.2), "running_var": (0.8, 1.2)}
 
 
-class BatchNorm(SiteWise, frozen=True, kw_only=True, tag="batch_norm"):
-    eps: Epsilon = 1e-5
+class Norm(SiteWise, frozen=True, kw_only=True):
+    eps: Annotated[float, Meta(ge=0, le=LARGEST)] = 1e-5
 
+    def norm_eps(self) -> float:
+        return self.eps
+
+
+class BatchNorm(Norm, frozen=True, kw_only=True, tag="batch_norm"):
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
         ranges = _LEARNT | _STATISTICS
         return Node(self, inputs, inputs[0], dict.fromkeys(ranges, (inputs[0].channels,)), ranges)
@@ -41,6 +44,10 @@ class BatchNorm(SiteWise, frozen=True, kw_only=True, tag="batch_norm"):
             terms = np.array(norm_terms(weights, self.eps), np.float32)
         if not np.isfinite(terms).all():
             raise SpcliError(f"'{self.name}.running_var' plus eps is not safely above zero")
+
+    def batch_statistics(self, given: Array) -> dict[str, Array]:
+        wide = given.astype(np.float64)
+        return {"running_mean": wide.mean(axis=0), "running_var": wide.var(axis=0)}
 
     def error_bound(self, node: Node) -> Summed:
         return Summed(_TERMS)
@@ -60,9 +67,7 @@ class BatchNorm(SiteWise, frozen=True, kw_only=True, tag="batch_norm"):
         return x.with_values(oracle.functional.batch_norm(x.values, **weights, eps=eps))
 
 
-class LayerNorm(SiteWise, frozen=True, kw_only=True, tag="layer_norm"):
-    eps: Epsilon = 1e-5
-
+class LayerNorm(Norm, frozen=True, kw_only=True, tag="layer_norm"):
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
         return Node(self, inputs, inputs[0], dict.fromkeys(_LEARNT, (inputs[0].channels,)), _LEARNT)
 
