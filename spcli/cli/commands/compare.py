@@ -107,13 +107,11 @@ def _compare_labels(paths: list[str], fields: list[str], ignored: list[int], as_
 
 def _two_sides(arguments: list[str]) -> list[str]:
     """A pair may also be given as two arguments."""
-    from spcli.io.tensors.dumps import ARRAY_SUFFIXES, split_pair
+    from spcli.io.tensors.dumps import is_array_file, split_pair
 
     sides, lone = list(arguments), None
     for index in reversed(range(len(sides)) if len(sides) > 2 else ()):
-        is_lone = Path(sides[index]).suffix.lower() in ARRAY_SUFFIXES and not split_pair(
-            sides[index]
-        )
+        is_lone = is_array_file(Path(sides[index])) and not split_pair(sides[index])
         if is_lone and lone == index + 1:
             sides[index : index + 2] = [":".join(sides[index : index + 2])]
         elif is_lone:

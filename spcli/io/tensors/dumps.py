@@ -1,6 +1,7 @@
 """Tensors that any program saved, just as it saved them. Each is read only when asked for."""
 
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -100,15 +101,22 @@ def open_dump(argument: str) -> Dump:
 
 
 def split_pair(argument: str) -> tuple[Path, Path] | None:
-    found = re.fullmatch(r"(.+\.(?:npy|tensor))[:,](.+\.(?:npy|tensor))", argument, re.IGNORECASE)
-    return (Path(found[1]), Path(found[2])) if found and not Path(argument).exists() else None
+    """The two files of FEATURES:COORDS. A comma may stand for the colon."""
+    for mark in re.finditer("[:,]", argument):
+        pair = Path(argument[: mark.start()]), Path(argument[mark.end() :])
+        if all(map(is_array_file, pair)) and not os.path.lexists(argument):
+            return pair
+    return None
+
+
+def is_array_file(path: Path) -> bool:
+    return path.suffix.lower() == ".npy" or libspconv.is_tensor_file(path)
 
 
 def read_array(path: Path) -> Array:
-    head = read_head(path, 6)
-    if head.startswith(libspconv.SIGNATURE) or path.suffix.lower() == ".tensor":
+    if libspconv.is_tensor_file(path):
         return libspconv.read_tensor_file(path)
-    if head != b"\x93NUMPY" and path.suffix.lower() != ".npy":
+    if read_head(path, 6) != b"\x93NUMPY" and path.suffix.lower() != ".npy":
         raise SpcliError("this is not an .npz, .npy or .tensor file")
     return read_npy(path)
 
@@ -123,7 +131,8 @@ def _pair_parts(argument: str, paths: Sequence[Path]) -> dict[str, _Reader]:
     arrays = [_read_named(path) for path in paths]
     are_coords = [array.dtype.kind in "iu" and array.shape[1:] in ((3,), (4,)) for array in arrays]
     if sum(are_coords) != 1:
-        are_coords = [_name_and_role(_key_of_file(path.stem))[1] == "coords" for path in paths]
+        roles = (_name_and_role(_key_of_file(Path(path.name)))[1] for path in paths)
+        are_coords = [role == "coords" for role in roles]
     if sum(are_coords) != 1:
         raise SpcliError(
             f"{argument}: cannot tell which of the two holds the coordinates",
@@ -139,8 +148,9 @@ def _name_and_role(key: str) -> tuple[str, str | None]:
     return (found[1] or UNNAMED, _ROLES[found[2].lower()]) if found else (key, None)
 
 
-def _key_of_file(stem: str) -> str:
-    """Dumps are often named as `out_features.torch.fp16`, or as `features_12`."""
+def _key_of_file(path: Path) -> str:
+    """Dumps are often named as `out_features.torch.fp16.npy`, or as `features_12.tensor`."""
+    stem = (path.with_suffix("") if path.suffix.lower() in ARRAY_SUFFIXES else path).as_posix()
     roles = "|".join(word for word, role in _ROLES.items() if role in ("features", "coords"))
     found = re.fullmatch(rf"(.*[/._-])?({roles})[._-]([^/]+)", stem, re.IGNORECASE)
     if not found or _name_and_role(stem)[1]:
@@ -179,8 +189,8 @@ def _open_folder(folder: Path) -> Dump:
         relative = (path.relative_to(folder) for path in sorted(folder.rglob("*")))
         files = [p for p in relative if not any(part.startswith(".") for part in p.parts)]
     readers: dict[str, _Reader] = {}
-    for file in (file for file in files if file.suffix.lower() in ARRAY_SUFFIXES):
-        if (key := _key_of_file(file.with_suffix("").as_posix())) in readers:
+    for file in (file for file in files if is_array_file(folder / file)):
+        if (key := _key_of_file(file)) in readers:
             raise SpcliError(f"{folder}: two files are named '{key}'")
         readers[key] = partial(_read_named, folder / file)
     dump = _grouped(folder, readers, {})
