@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from spcli.data.crs import Crs
 from spcli.data.tensor import AXIS_NAMES, Array, read_only
-from spcli.data.units import Crs, Units
-from spcli.errors import SpcliError, listing
+from spcli.data.units import Units
+from spcli.errors import SpcliError, listing, option
 
 COLORS = ("r", "g", "b")
+EXACT_PREFIX = "exact_"
 _ALIASES = {"red": "r", "green": "g", "blue": "b"}
 
 
@@ -29,6 +31,10 @@ class Adjustments:
     outliers: int | None = None  # How many were removed.
     normals: bool = False
 
+    @property
+    def moves_points(self) -> bool:
+        return self.transform is not None or self.recenter is not None
+
 
 @dataclass(frozen=True)
 class LasSource:
@@ -36,19 +42,22 @@ class LasSource:
 
     header: Any
     records: Array
-    crs: Crs
 
 
 @dataclass
 class CloudDetails:
     """What spcli knows of a cloud beside its fields. It is not part of the public interface."""
 
-    color_scale_inferred: bool
+    color_scale_inferred: bool = False
     adjustments: Adjustments = field(default_factory=Adjustments)
     selected: Array | None = None  # The points inside a crop.
     units: Units | None = None
     crs: Crs | None = None
     las: LasSource | None = None
+    organized: tuple[int, int] | None = None  # The width and height, if the points form an image.
+    viewpoint: tuple[float, ...] | None = None  # PCD's sensor pose: x, y, z, then qw, qx, qy, qz.
+    unread: tuple[str, ...] = ()  # What else the file holds, such as "the faces".
+    own_points: int | None = None  # Of joined sweeps: the leading points that are its own.
     stamp: int | None = None  # Of a bag's frame: its header's time, in nanoseconds.
     frame_id: str | None = None  # Of a bag's frame: the name of its coordinate frame.
 
@@ -62,7 +71,7 @@ class PointCloud:
     def __init__(self, fields: Mapping[str, ArrayLike], source: str = "the cloud") -> None:
         self._fields = _checked(fields)
         self.source = source
-        self.color_scale, inferred = _color_scale(self._fields)
+        self.color_scale, inferred = infer_color_scale(self._fields)
         self.details = CloudDetails(inferred)
 
     @property
@@ -106,28 +115,28 @@ class PointCloud:
         like = next((other for other in others if name.lower() in other.lower()), "FIELD")
         raise SpcliError(
             f"there is no field '{name}'. The fields are: {listing(self._fields, 60)}",
-            f"Supply it with --field {name}=0, or from another with --field '{name}={like}/255'.",
+            f"Supply it with {option('fields', {name: '0'})}, "
+            f"or from another with {option('fields', {name: f'{like}/255'})}.",
         )
 
     def take(self, points: Array | slice) -> "PointCloud":
         taken = self.with_fields(self._fields)
         taken._fields = {name: read_only(values[points]) for name, values in self._fields.items()}
-        taken.details.selected = (
-            None if self.details.selected is None else self.details.selected[points]
-        )
-        taken.details.las = self.details.las and replace(
-            self.details.las, records=self.details.las.records[points]
-        )
+        details = taken.details
+        if details.selected is not None:
+            details.selected = details.selected[points]
+        if details.las is not None:
+            details.las = replace(details.las, records=details.las.records[points])
+        if details.organized and not np.array_equal(
+            np.arange(len(self))[points], np.arange(len(self))
+        ):
+            details.organized = None
         return taken
 
     def with_fields(self, fields: Mapping[str, Array]) -> "PointCloud":
         changed = copy.copy(self)
         changed.details = copy.copy(self.details)
         changed._fields = {name: read_only(values) for name, values in fields.items()}
-        if any(fields[axis] is not self._fields[axis] for axis in AXIS_NAMES):
-            changed.details.las = (
-                None  # Its scales, offsets and CRS are those of the old coordinates.
-            )
         return changed
 
     def field_name(self, name: str) -> str | None:
@@ -139,7 +148,8 @@ class PointCloud:
         return matches[0] if len(matches) == 1 else None
 
     def _find(self, name: str) -> Array | None:
-        key = self.field_name(name)
+        # Readers put the values of a file's `exact_NAME` back under NAME.
+        key = self.field_name(name) or self.field_name(name.removeprefix(EXACT_PREFIX))
         return None if key is None else self._fields[key]
 
     def __repr__(self) -> str:
@@ -175,7 +185,7 @@ def _checked(fields: Mapping[str, ArrayLike]) -> dict[str, Array]:
     return checked
 
 
-def _color_scale(fields: Mapping[str, Array]) -> tuple[int | None, bool]:
+def infer_color_scale(fields: Mapping[str, Array]) -> tuple[int | None, bool]:
     """The colours' full scale, and whether it had to be told from their values."""
     if not all(name in fields for name in COLORS):
         return None, False

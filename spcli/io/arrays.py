@@ -14,7 +14,7 @@ import numpy as np
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError
 from spcli.io.clouds.records import count_mismatch
-from spcli.io.files import atomic_write, file_size
+from spcli.io.files import atomic_write, file_size, read_head
 
 GREATEST_DEFLATE_RATIO = 1032
 ARCHIVE_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
@@ -63,8 +63,10 @@ class Archive(Mapping[str, Array]):
         self._size = file_size(path)
         try:
             self._zip = zipfile.ZipFile(path)
-        except (*ARCHIVE_FAULTS, ValueError):
-            raise SpcliError("this is not a whole .npz archive; was it cut short?") from None
+        except (*ARCHIVE_FAULTS, ValueError) as error:
+            if not read_head(path).startswith(b"PK"):
+                raise SpcliError("this is not an .npz archive: it does not start as one") from None
+            raise SpcliError(f"the .npz archive has no whole table of contents ({error})") from None
         self._members = {
             member.filename.removesuffix(".npy"): member
             for member in self._zip.infolist()
@@ -103,7 +105,7 @@ class Archive(Mapping[str, Array]):
         except SpcliError as error:
             raise SpcliError(f"'{name}': {error.message}", error.hint) from None
         except (*ARCHIVE_FAULTS, ValueError) as error:
-            raise SpcliError(f"the array '{name}' is damaged ({error})") from None
+            raise SpcliError(f"cannot read the array '{name}': {error}") from None
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,12 @@ class Streamed:
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array | Streamed]) -> None:
-    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with atomic_write(path) as file:
+        write_archive(file, arrays)
+
+
+def write_archive(file: IO[bytes], arrays: Mapping[str, Array | Streamed]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from spcli.data.cloud import Adjustments, PointCloud, canonical_name
+from spcli.data.cloud import COLORS, Adjustments, PointCloud, canonical_name, infer_color_scale
 from spcli.data.tensor import AXIS_NAMES, Array
-from spcli.errors import SpcliError, located
+from spcli.errors import SpcliError, located, warn
 from spcli.preprocess import surfaces
 from spcli.preprocess.expression import Expression
 
@@ -71,6 +71,8 @@ def adjust_cloud(
 
     adjusted = cloud.with_fields(columns)
     adjusted.details.selected = selected
+    if cloud.details.viewpoint is not None:
+        adjusted.details.viewpoint = _moved_pose(cloud.details.viewpoint, matrix, centre)
     adjusted.details.adjustments = Adjustments(
         supplied,
         None if matrix is None else matrix.tolist(),
@@ -80,6 +82,48 @@ def adjust_cloud(
         normals,
     )
     return adjusted
+
+
+def selected_points(cloud: PointCloud) -> PointCloud:
+    """An adjusted cloud as it is to be shown or written: without the points that were dropped."""
+    details = cloud.details
+    selected = cloud.take(slice(None) if details.selected is None else details.selected)
+    if details.adjustments.crop and len(selected) == 0 and (finite := cloud.finite).any():
+        xyz = cloud.xyz[finite]
+        bounds = ",".join(f"{value:.10g}" for value in (*xyz.min(axis=0), *xyz.max(axis=0)))
+        warn(f"{cloud.source}: the crop holds none of its points. The cloud spans {bounds}")
+    if details.adjustments.fields.keys() & set(COLORS):
+        selected.color_scale, inferred = infer_color_scale(selected.fields)
+        selected.details.color_scale_inferred = inferred
+    return selected
+
+
+def _moved_pose(
+    pose: tuple[float, ...], matrix: Array | None, centre: list[float] | None
+) -> tuple[float, ...]:
+    """A position, and then a quaternion with w first."""
+    position, (w, x, y, z) = np.array(pose[:3]), pose[3:]
+    if matrix is not None:
+        position = matrix[:3, :3] @ position + matrix[:3, 3]
+        a, b, c, d = _nearest_quaternion(matrix[:3, :3])
+        w, x, y, z = (
+            a * w - b * x - c * y - d * z,
+            a * x + b * w + c * z - d * y,
+            a * y - b * z + c * w + d * x,
+            a * z + b * y - c * x + d * w,
+        )
+    # Rounding hides the last bits, which differ between linear algebra libraries.
+    return tuple(
+        round(float(value), 9) + 0.0 for value in (*(position - (centre or 0)), w, x, y, z)
+    )
+
+
+def _nearest_quaternion(m: Array) -> Array:
+    """Bar-Itzhack's method, which ignores any scaling."""
+    twist = np.array([m[2, 1] - m[1, 2], m[0, 2] - m[2, 0], m[1, 0] - m[0, 1]])
+    form = np.block([[m.trace(), twist], [twist[:, None], m + m.T - m.trace() * np.eye(3)]])
+    quaternion: Array = np.linalg.eigh(form)[1][:, -1]
+    return -quaternion if quaternion[np.abs(quaternion).argmax()] < 0 else quaternion
 
 
 def _floats(values: ArrayLike, name: str) -> Array:

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from spcli.data.settings import Count, Length, Number, Settings
 from spcli.data.tensor import AXIS_NAMES, INT32_MAX, Shape
-from spcli.errors import SpcliError, located, sizes
+from spcli.errors import SettingError, SpcliError, option, sizes
 from spcli.preprocess.expression import Expression
 
 
@@ -60,24 +60,34 @@ def make_grid(settings: VoxelSettings) -> Grid:
         size = (size,) * (2 if bounds is not None and len(bounds) == 4 else 3)
     axes = len(size)
     if axes not in (2, 3):
-        raise SpcliError(f"'size' has {axes} numbers", "Give one, or one for each of 2 or 3 axes.")
+        raise SettingError.about(
+            "size", f"'size' has {axes} numbers", "Give one, or one for each of 2 or 3 axes."
+        )
     if bounds is not None and len(bounds) != 2 * axes:
         order = ", ".join(f"{axis}{end}" for end in ("min", "max") for axis in AXIS_NAMES[:axes])
-        raise SpcliError(f"'range' has {len(bounds)} numbers, not {2 * axes}", f"Give {order}.")
+        raise SettingError.about(
+            "range", f"'range' has {len(bounds)} numbers, not {2 * axes}", f"Give {order}."
+        )
     cells = None if bounds is None else _count_cells(bounds, size, settings.arithmetic)
     shape = settings.shape
     if shape is not None and cells is None:
-        raise SpcliError("'shape' enlarges the grid of a 'range', and there is none", "Add range:.")
+        raise SettingError.about(
+            "shape", "'shape' enlarges the grid of a 'range', and there is none", "Add range:."
+        )
     if shape is not None and cells is not None:
         fits = len(shape) == axes and all(s >= c for s, c in zip(shape, cells, strict=True))
         if not fits:
-            raise SpcliError(
+            raise SettingError.about(
+                "shape",
                 f"'shape' is {sizes(shape)}, which does not hold the range's {sizes(cells)} cells",
-                "Axes are x, y, z. Enlarge it, or drop it with --set voxelize.shape=null.",
+                "Axes are x, y, z. Enlarge it, or drop it with "
+                f"{option('overrides', ['voxelize.shape=null'])}.",
             )
     features = tuple(Feature(field=f) if isinstance(f, str) else f for f in settings.features)
-    with located("'features'"):
+    try:
         expressions = tuple(Expression(feature.field) for feature in features)
+    except SpcliError as error:
+        raise SettingError.about("features", f"'features': {error.message}", error.hint) from None
     low = (0.0,) * axes if bounds is None else bounds[:axes]
     return Grid(settings, size, low, cells, shape or cells, features, expressions)
 
@@ -88,7 +98,8 @@ def _count_cells(bounds: tuple[float, ...], size: tuple[float, ...], arithmetic:
         exact = ((high - low) / np.array(size, arithmetic)).tolist()
     for axis, cells in enumerate(exact):
         if not 0.5 <= cells < INT32_MAX:
-            raise SpcliError(
+            raise SettingError.about(
+                "range",
                 f"'range' runs from {low[axis]:g} to {high[axis]:g} along {AXIS_NAMES[axis]}, "
                 f"which is {cells:.3g} cells of {size[axis]:g}",
                 "Give all the minima, then all the maxima, from 1 to 2^31 cells apart.",

@@ -36,6 +36,19 @@ def describe_cloud(cloud: PointCloud) -> dict[str, Any]:
     }
 
 
+def describe_labels(fields: dict[str, Array]) -> dict[str, Any]:
+    """Instance 0 means none."""
+    labels, instances = fields["label"], fields["instance"]
+    codes, counts = np.unique(labels, return_counts=True)
+    objects = np.unique((labels.astype(np.int64) << 16 | instances)[instances > 0])
+    objects_by_code = np.bincount(objects >> 16, minlength=1 << 16)
+    classes = [
+        {"label": int(code), "points": int(count), "instances": int(objects_by_code[code])}
+        for code, count in zip(codes, counts, strict=True)
+    ]
+    return {"points": len(labels), "labels": classes}
+
+
 def describe_field(name: str, values: Array) -> dict[str, Any]:
     finite = values[np.isfinite(values)]
     marks = [None] * len(PERCENTILES)

@@ -24,19 +24,29 @@ def convert(
       spcli convert drive.bag frame.pcd --topic /points --frame 12
       spcli convert tile.laz part.ply --crop 770600,6277500,0,770620,6277520,99
     """
-    from spcli.io.clouds.writers import write_cloud
+    from spcli.io.clouds.round_trip import differences_on_reading
+    from spcli.io.clouds.writers import format_to_write, write_cloud
     from spcli.io.files import check_target
+    from spcli.preprocess.adjust import selected_points
 
     reader = clouds.reader()
     found = reader.only_source(source)
+    format_to_write(target)
     check_target(target, inputs=found.files)
-    cloud = reader.read(found)
-    cloud = cloud if cloud.details.selected is None else cloud.take(cloud.details.selected)
-    losses = write_cloud(target, cloud)
+    whole = reader.read(found)
+    cloud = selected_points(whole)
+    warned = write_cloud(target, cloud)
+    # Writers warn of what matters most. Without such a warning, the output has to prove itself.
+    differences = [] if warned else differences_on_reading(target, cloud)
+    if len(whole) and not len(cloud):
+        differences.insert(0, f"all {len(whole):,} points are left out")
+    losses = [*warned, *differences]
     if as_json:
         report = {"path": source, "output": str(target), "points": len(cloud), "losses": losses}
         output.print_json(report)
-    else:
-        output.say(
-            f"Converted {len(cloud):,} points to {target}{'' if losses else ', losing nothing'}."
-        )
+        return
+    output.say(
+        f"Converted {len(cloud):,} points to {target}{'' if losses else ', losing nothing'}."
+    )
+    for difference in differences:
+        output.say(f"  {difference[0].upper()}{difference[1:]}.")

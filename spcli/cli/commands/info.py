@@ -8,7 +8,7 @@ from spcli.errors import located, sizes
 
 
 def info(inputs: CloudArguments, *, clouds: CloudOptions, as_json: Json = False) -> int:
-    """Show a cloud's points, fields, ranges and spacing, or a results file's tensors.
+    """Show a cloud's points, fields, ranges and spacing, or what a results or label file holds.
 
     \b
     Examples:
@@ -17,24 +17,32 @@ def info(inputs: CloudArguments, *, clouds: CloudOptions, as_json: Json = False)
       spcli info sweep.bin --dtype float16 --fields x,y,z,intensity,time
     """
     from spcli.cli import reports
+    from spcli.io.clouds.labels import read_labels
     from spcli.io.sources import Source
     from spcli.jobs.inputs import is_tensor_file
-    from spcli.preprocess.statistics import describe_cloud
+    from spcli.preprocess.adjust import selected_points
+    from spcli.preprocess.statistics import describe_cloud, describe_labels
 
     reader = clouds.reader()
     sources = reader.sources(inputs)
 
     def work(source: Source) -> dict[str, Any]:
+        if source.path and source.path.suffix.lower() == ".label":
+            with located(source.name):
+                return describe_labels(read_labels(source.path))
         if source.path and is_tensor_file(source):
             return _describe_tensors(source.path)
         cloud = reader.read(source)
         adjustments = {"adjustments": asdict(cloud.details.adjustments)}
-        if (inside := cloud.details.selected) is not None:
-            cloud = cloud.take(inside)
-        return describe_cloud(cloud) | adjustments
+        return describe_cloud(selected_points(cloud)) | adjustments
 
     def show(file: dict[str, Any]) -> None:
-        (_print_tensors if "tensors" in file else _print_cloud)(file)
+        if "tensors" in file:
+            _print_tensors(file)
+        elif "labels" in file:
+            _print_labels(file)
+        else:
+            _print_cloud(file)
         if sources.is_batch:
             output.say()
 
@@ -51,7 +59,8 @@ def _print_cloud(file: dict[str, Any]) -> None:
     output.say(f"{label(file)}: {file['points']:,} points, {file['finite']:,} with finite x, y, z")
     print_adjustments(file["adjustments"])
     if file["units"]:
-        output.say(f"Units: {file['units']}." + f" CRS: {file['crs']}." * bool(file["crs"]))
+        crs = f" CRS: {file['crs']}." if file["crs"] else ""
+        output.say(f"Units: {file['units']}.{crs}")
     details = file["field_details"]
     rows = [
         (
@@ -67,14 +76,20 @@ def _print_cloud(file: dict[str, Any]) -> None:
     output.print_table(("field", "type", "min>", *marks, "max>", "non-finite>"), rows)
     output.say()
     if file["color_scale"]:
-        told = ", told from their values" if file["color_scale_inferred"] else ""
+        told = ", judging by their values" if file["color_scale_inferred"] else ""
         output.say(f"Colours have the full scale {file['color_scale']}{told}.")
     if (size := file["suggested_voxel_size"]) is not None:
-        own = " in those units" * bool(file["units"])
+        own, metres = (" in those units", " m") if file["units"] else ("", "")
         output.say(
             f"Point spacing is {file['spacing']:.3g}{own} (median, to the nearest point). "
-            f"A voxel size of {size:g}{' m' * bool(file['units'])} would suit."
+            f"A voxel size of {size:g}{metres} would suit."
         )
+
+
+def _print_labels(file: dict[str, Any]) -> None:
+    output.say(f"{file['path']}: labels for {file['points']:,} points, without coordinates\n")
+    rows = [(each["label"], each["points"], each["instances"]) for each in file["labels"]]
+    output.print_table(("label>", "points>", "instances>"), rows)
 
 
 def _spread(field: dict[str, Any]) -> list[float | None]:

@@ -1,5 +1,6 @@
 """E57. Every scan is brought into the file's frame by its pose, and the field `scan` says which."""
 
+import os
 import struct
 from pathlib import Path
 from typing import Any
@@ -8,20 +9,27 @@ import numpy as np
 import pye57
 from pye57 import libe57
 
+from spcli.data.cloud import CloudDetails
+from spcli.data.crs import Crs
 from spcli.data.tensor import AXIS_NAMES, Array
-from spcli.errors import SpcliError
+from spcli.errors import SpcliError, listing
+from spcli.io.clouds.columns import quantized
+from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.records import count_mismatch
+from spcli.io.clouds.scans import joined, product, turned
 from spcli.io.files import read_head
 
 _HEADER_BYTES = 48
 _CHUNK_POINTS = 1 << 20
 _CARTESIAN = ("cartesianX", "cartesianY", "cartesianZ")
 _SPHERICAL = ("sphericalRange", "sphericalAzimuth", "sphericalElevation")
-_NAMES = {"colorRed": "r", "colorGreen": "g", "colorBlue": "b"}
-_NAMES |= {"nor:normalX": "nx", "nor:normalY": "ny", "nor:normalZ": "nz"}
+_COLORS = {"colorRed": "r", "colorGreen": "g", "colorBlue": "b"}
+_NAMES = _COLORS | {"nor:normalX": "nx", "nor:normalY": "ny", "nor:normalZ": "nz"}
+
+Limits = tuple[float, float]
 
 
-def read(path: Path) -> dict[str, Array]:
+def read(path: Path, _: ReadOptions) -> Contents:
     head, size = read_head(path), path.stat().st_size
     if not head.startswith(b"ASTM-E57"):
         raise SpcliError("this is not an E57 file: it does not start with 'ASTM-E57'")
@@ -29,46 +37,109 @@ def read(path: Path) -> dict[str, Array]:
     if declared != size:
         raise count_mismatch(declared, size, "bytes")
     try:
-        with pye57.E57(str(path)) as file:
-            scans = [_read_scan(file, index, size) for index in range(file.scan_count)]
+        with pye57.E57(os.fsencode(path)) as file:  # As bytes, the name need not be UTF-8.
+            headers = [file.get_header(index) for index in range(file.scan_count)]
+            scans = [_read_scan(file, header, size) for header in headers]
+            color_scale = _unify_colors(scans, headers)
+            _unify_intensity(scans, headers)
+            crs = _crs(path, file.root)
+    except SpcliError:
+        raise
     except (libe57.E57Exception, ValueError, KeyError) as error:
-        if isinstance(error, SpcliError):
-            raise
-        raise SpcliError(
-            f"the E57 file is damaged ({str(error).strip().splitlines()[0]})"
-        ) from None
-    if not scans:
-        return {axis: np.zeros(0) for axis in AXIS_NAMES}
-    names = dict.fromkeys(name for scan in scans for name in scan)
-    return {
-        name: np.concatenate([scan.get(name, np.full(len(scan["x"]), np.nan)) for scan in scans])
-        for name in names
-    }
+        cause = str(error).strip().partition("\n")[0]
+        raise SpcliError(f"libE57 cannot read it: {cause}") from None
+    details = CloudDetails(crs=crs, unread=("the scans' poses, names and pictures",))
+    return Contents(joined(scans), details, color_scale)
 
 
-def _read_scan(file: Any, index: int, size: int) -> dict[str, Array]:
-    header = file.get_header(index)
+def _crs(path: Path, root: Any) -> Crs | None:
+    text = root["coordinateMetadata"].value() if root.isDefined("coordinateMetadata") else ""
+    return Crs(str(path), text.strip()) if "[" in text else None
+
+
+def _read_scan(file: Any, header: Any, size: int) -> Columns:
     if header.point_count > 8 * size:
-        raise SpcliError(f"scan {index} declares {header.point_count:,} points in {size:,} bytes")
+        raise SpcliError(f"a scan declares {header.point_count:,} points in {size:,} bytes")
     fields = _read_records(file, header)
     if all(name in fields for name in _CARTESIAN):
         position, state = [fields.pop(name) for name in _CARTESIAN], "cartesianInvalidState"
-    else:
+    elif all(name in fields for name in _SPHERICAL):
         reach, azimuth, elevation = (fields.pop(name).astype(np.float64) for name in _SPHERICAL)
         level, state = reach * np.cos(elevation), "sphericalInvalidState"
         position = [level * np.cos(azimuth), level * np.sin(azimuth), reach * np.sin(elevation)]
+    else:
+        raise SpcliError(f"a scan has no coordinates. Its fields are: {listing(fields)}")
     xyz = np.stack(position, dtype=np.float64)
     xyz[:, fields.get(state, np.zeros(xyz.shape[1])) != 0] = np.nan  # No return, or no range.
-    fields = {_NAMES.get(name, name): values for name, values in fields.items()}
-    if header.has_pose():
-        pose = header["pose"]
-        rotation = _rotation(*_members(pose, "rotation", "wxyz", (1, 0, 0, 0)))
-        xyz = _turned(rotation, xyz) + _members(pose, "translation", "xyz", (0, 0, 0))[:, None]
-        if {"nx", "ny", "nz"} <= fields.keys():
-            normals = _turned(rotation, np.stack([fields[f"n{axis}"] for axis in AXIS_NAMES]))
-            fields |= dict(zip(("nx", "ny", "nz"), normals, strict=True))
-    scan = np.full(xyz.shape[1], index, np.int32)
-    return {**dict(zip(AXIS_NAMES, xyz, strict=True)), **fields, "scan": scan}
+    scan = dict(zip(AXIS_NAMES, xyz, strict=True))
+    scan |= {_NAMES.get(name, name): values for name, values in fields.items()}
+    if not header.has_pose():
+        return scan
+    rotation = _rotation(*_members(header["pose"], "rotation", "wxyz", (1, 0, 0, 0)))
+    return turned(scan, rotation, _members(header["pose"], "translation", "xyz", (0, 0, 0)))
+
+
+def _limits(header: Any, group: str, name: str) -> Limits | None:
+    """The range that a scan states for a field, or else that of the field's integers."""
+    if header.node.isDefined(f"{group}/{name}Minimum") and header.node.isDefined(
+        f"{group}/{name}Maximum"
+    ):
+        ends = (header[group][name + end] for end in ("Minimum", "Maximum"))
+        low, high = (
+            end.scaledValue() if isinstance(end, libe57.ScaledIntegerNode) else end.value()
+            for end in ends
+        )
+    elif isinstance(
+        node := libe57.StructureNode(header.points.prototype())[name], libe57.IntegerNode
+    ):
+        low, high = node.minimum(), node.maximum()
+    else:
+        return None
+    return (low, high) if 0 < high - low < 2**32 else None
+
+
+def _rescaled(values: Array, own: Limits, common: Limits) -> Array:
+    if own == common:
+        return values
+    stretched = (values.astype(np.float64) - own[0]) * (common[1] - common[0])
+    scaled: Array = stretched / (own[1] - own[0]) + common[0]
+    return scaled
+
+
+def _unify_colors(scans: list[Columns], headers: list[Any]) -> int | None:
+    """Bring all colours to the smallest usual full scale that holds every scan's, and return it."""
+    channels = [
+        (scan, color, _limits(header, "colorLimits", name))
+        for scan, header in zip(scans, headers, strict=True)
+        for name, color in _COLORS.items()
+        if color in scan
+    ]
+    stated = [limits for _, _, limits in channels if limits]
+    if not stated:
+        return None
+    widest = max(high - low for low, high in stated)
+    scale = next((full for full in (1, 255) if widest <= full), 65535)
+    for scan, color, limits in channels:
+        values = _rescaled(scan[color], limits or (0, scale), (0, scale))
+        whole = quantized(values, 1, "u2" if scale > 255 else "u1")
+        scan[color] = whole if scale > 1 and np.array_equal(whole, values) else values
+    return scale
+
+
+def _unify_intensity(scans: list[Columns], headers: list[Any]) -> None:
+    """Where scans state different limits, bring each to the widest."""
+    stated = []
+    for scan, header in zip(scans, headers, strict=True):
+        values = scan.get("intensity", np.zeros(0))
+        limits = _limits(header, "intensityLimits", "intensity") if len(values) else None
+        # Some writers state the range that occurs, which says nothing of the sensor's.
+        if limits and not (limits[0] > 0 and np.allclose(limits, (values.min(), values.max()))):
+            stated.append((scan, limits))
+    widest = max(
+        (limits for _, limits in stated), key=lambda ends: ends[1] - ends[0], default=(0, 1)
+    )
+    for scan, limits in stated:
+        scan["intensity"] = _rescaled(scan["intensity"], limits, widest)
 
 
 def _read_records(file: Any, header: Any) -> dict[str, Array]:
@@ -118,12 +189,5 @@ def _rotation(w: float, x: float, y: float, z: float) -> Array:
     if not (size := w * w + x * x + y * y + z * z) > 0:
         return np.eye(3)  # Some writers leave zeros for no rotation.
     cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
-    matrix: Array = np.eye(3) + 2 / size * (w * cross + _turned(cross, cross))
+    matrix: Array = np.eye(3) + 2 / size * (w * cross + product(cross, cross))
     return matrix
-
-
-def _turned(matrix: Array, vectors: Array) -> Array:
-    # Not matmul: BLAS picks its own order of operations on each machine.
-    return np.stack(
-        [row[0] * vectors[0] + row[1] * vectors[1] + row[2] * vectors[2] for row in matrix]
-    )

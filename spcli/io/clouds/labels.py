@@ -1,11 +1,15 @@
 """SemanticKITTI's `.label`: a uint32 for each point, with the class low and the instance high."""
 
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
+from spcli.data.cloud import PointCloud
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError
+from spcli.io.clouds.columns import Losses, as_type
+from spcli.io.clouds.contents import Contents, ReadOptions
 from spcli.io.files import file_size
 
 
@@ -23,3 +27,23 @@ def read_labels(path: Path) -> dict[str, Array]:
         raise SpcliError(f"its {size:,} bytes are not a whole number of 4-byte labels")
     halves = np.fromfile(path, "<u2").reshape(-1, 2)
     return {"label": halves[:, 0], "instance": halves[:, 1]}
+
+
+def read(path: Path, _: ReadOptions) -> Contents:
+    raise SpcliError(
+        "this file holds labels, and no points",
+        "Name the .bin that it belongs to, and the labels are read with it.",
+    )
+
+
+def write(file: BinaryIO, cloud: PointCloud, _: Path) -> Losses:
+    rounded = Losses()
+    instances = cloud.fields.get("instance", np.zeros(len(cloud)))
+    halves = (
+        as_type("label", cloud["label"], "<u2", rounded),
+        as_type("instance", instances, "<u2", rounded),
+    )
+    if rounded:
+        raise SpcliError("labels and instances must be whole numbers from 0 to 65535")
+    file.write(np.stack(halves, axis=1).tobytes())
+    return []

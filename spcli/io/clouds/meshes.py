@@ -7,16 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
+from spcli.data.cloud import CloudDetails
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError
 from spcli.io.clouds import records
-from spcli.io.files import decode_text
+from spcli.io.clouds.contents import Contents, ReadOptions
+from spcli.io.text import as_utf8
 
 _TRIANGLE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("attribute", "<u2")])
+_FACES = ("the faces",)
 
 
 def _text(path: Path) -> bytes:
-    return re.sub(rb"#[^\r\n]*", b"", decode_text(path.read_bytes()).encode())
+    return re.sub(rb"#[^\r\n]*", b"", as_utf8(path.read_bytes()))
 
 
 def _rows(lines: Sequence[bytes], extras: dict[int, Sequence[str]]) -> dict[str, Array]:
@@ -25,26 +28,34 @@ def _rows(lines: Sequence[bytes], extras: dict[int, Sequence[str]]) -> dict[str,
     return records.text_records(lines, [records.Field(name, np.dtype("f8")) for name in names])
 
 
-def read_obj(path: Path) -> dict[str, Array]:
-    lines = re.findall(rb"^[ \t]*v[ \t]+([^\r\n]*)", _text(path), re.MULTILINE)
+def read_obj(path: Path, _: ReadOptions) -> Contents:
+    text = _text(path)
+    lines = re.findall(rb"^[ \t]*v[ \t]+([^\r\n]*)", text, re.MULTILINE)
     if not lines:
         raise SpcliError("the OBJ file has no vertices")
-    return _rows(lines, {4: ["w"], 6: "rgb"})
+    if text.endswith(lines[-1]):
+        records.warn_of_cut_number(path, text)
+    has_more = re.search(rb"^[ \t]*(f|l|vn|vt)[ \t]", text, re.MULTILINE)
+    details = CloudDetails(unread=("the faces, normals or textures",) if has_more else ())
+    return Contents(_rows(lines, {4: ["w"], 6: "rgb"}), details)
 
 
-def read_off(path: Path) -> dict[str, Array]:
+def read_off(path: Path, _: ReadOptions) -> Contents:
     text = _text(path)
     header = re.match(rb"\s*(C?N?)OFF\s*([0-9]{1,18})\s+([0-9]{1,18})[ \t]*[0-9]*", text)
     if header is None:
-        raise SpcliError("the OFF header lacks its counts")
+        raise SpcliError("the text does not start with OFF and the counts of vertices and faces")
     lines, vertices, faces = records.text_lines(text, header.end()), int(header[2]), int(header[3])
     if len(lines) != vertices + faces:
         raise records.count_mismatch(vertices + faces, len(lines), "vertices and faces")
+    if not faces:
+        records.warn_of_cut_number(path, text)
     three = ["nx", "ny", "nz"] if header[1] == b"N" else "rgb"
-    return _rows(lines[:vertices], {6: three, 7: ["r", "g", "b", "alpha"]})
+    columns = _rows(lines[:vertices], {6: three, 7: ["r", "g", "b", "alpha"]})
+    return Contents(columns, CloudDetails(unread=_FACES if faces else ()))
 
 
-def read_stl(path: Path) -> dict[str, Array]:
+def read_stl(path: Path, _: ReadOptions) -> Contents:
     """Triangles repeat the corners that they share, and each is given once."""
     data = path.read_bytes()
     count = struct.unpack_from("<I", data, 80)[0] if len(data) >= 84 else 0
@@ -52,7 +63,7 @@ def read_stl(path: Path) -> dict[str, Array]:
         corners = np.frombuffer(data, _TRIANGLE, offset=84)["corners"].reshape(-1, 3)
     elif data.lstrip().startswith(b"solid") and b"\0" not in data:
         if b"endsolid" not in data[-1000:]:
-            raise SpcliError("the STL text ends before 'endsolid'; was it cut short?")
+            raise SpcliError("the STL text ends before 'endsolid'")
         corners = np.stack(
             list(_rows(re.findall(rb"vertex[ \t]+([^\r\n]*)", data), {}).values()), 1
         )
@@ -61,4 +72,5 @@ def read_stl(path: Path) -> dict[str, Array]:
             count, max(len(data) - 84, 0) // _TRIANGLE.itemsize, "triangles"
         )
     first = np.sort(np.unique(corners, axis=0, return_index=True)[1])
-    return dict(zip(AXIS_NAMES, corners[first].T, strict=False))
+    columns = dict(zip(AXIS_NAMES, corners[first].T, strict=False))
+    return Contents(columns, CloudDetails(unread=_FACES))

@@ -2,13 +2,25 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
+from spcli.data.cloud import CloudDetails, PointCloud
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError
 from spcli.io.clouds import records
+from spcli.io.clouds.columns import (
+    Losses,
+    as_records,
+    as_type,
+    columns_of,
+    flattened,
+    use_byte_colors,
+    with_exact_restored,
+    with_single_words,
+)
+from spcli.io.clouds.contents import Contents, ReadOptions
 from spcli.io.clouds.records import Field
 
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
@@ -29,6 +41,12 @@ _TYPES = {
     }.items()
     for name in names.split()
 }
+_WRITTEN_TYPES = {
+    _TYPES[name]: name
+    for name in ["char", "uchar", "short", "ushort", "int", "uint", "float", "double"]
+}
+_COLOR_NAMES = {"r": "red", "g": "green", "b": "blue"}
+_NORMAL_NAMES = {"normal_x": "nx", "normal_y": "ny", "normal_z": "nz"}
 
 
 @dataclass(frozen=True)
@@ -51,12 +69,12 @@ class _Element:
     def has_lists(self) -> bool:
         return any(item.length is not None for item in self.properties)
 
-    def cut_short(self, found: int) -> SpcliError:
+    def too_few(self, found: int) -> SpcliError:
         what = "points" if self.name == "vertex" else f"'{self.name}' elements"
         return records.count_mismatch(self.count, found, what)
 
 
-def read(path: Path) -> dict[str, Array]:
+def read(path: Path, _: ReadOptions) -> Contents:
     data = path.read_bytes()
     order, elements, start = _read_header(data)
     vertices = [element for element in elements if element.name == "vertex"]
@@ -64,13 +82,34 @@ def read(path: Path) -> dict[str, Array]:
         raise SpcliError(f"the header has {len(vertices)} 'vertex' elements, not one")
     records.check_fields(vertices[0].scalars)
     elements = [element for element in elements if element.properties]
-    if order == "=" and [e for e in elements if e.count] == vertices and not vertices[0].has_lists:
-        body, only = memoryview(data)[start:], vertices[0]
-        if quick := records.plain_text_records(body, only.scalars, only.count):
-            return quick
-    if order == "=":
-        return _read_text(records.text_lines(data, start), elements, vertices[0])
-    return _read_binary(data, start, elements, vertices[0], "big" if order == ">" else "little")
+    vertex, columns = vertices[0], None
+    others = [element for element in elements if element.count and element is not vertex]
+    if order != "=":
+        columns = _read_binary(data, start, elements, vertex, "big" if order == ">" else "little")
+    elif not others and not vertex.has_lists:
+        columns = records.plain_text_records(memoryview(data)[start:], vertex.scalars, vertex.count)
+    if columns is None:
+        columns = _read_text(records.text_lines(data, start), elements, vertex)
+    if order == "=" and not others:
+        records.warn_of_cut_number(path, data, vertex.properties[-1].value.dtype.kind == "f")
+    unread = [f"the '{element.name}' elements" for element in others]
+    unread += [f"the list '{p.value.name}'" for p in vertex.properties if p.length is not None]
+    return Contents(with_exact_restored(columns), CloudDetails(unread=tuple(unread)))
+
+
+def write(file: BinaryIO, cloud: PointCloud, _: Path) -> Losses:
+    names, losses = _NORMAL_NAMES | (_COLOR_NAMES if cloud.color_scale else {}), Losses()
+    columns = with_single_words(flattened(columns_of(cloud)), names, losses)
+    use_byte_colors(columns, tuple(c if c in columns else _COLOR_NAMES[c] for c in "rgb"), cloud)
+    lines = ["ply", "format binary_little_endian 1.0", f"element vertex {len(cloud)}"]
+    for name, values in columns.items():
+        if values.dtype.str[1:] not in _WRITTEN_TYPES:  # PLY has no 64-bit integers.
+            is_small = np.array_equal(values, values.astype("i4"))
+            columns[name] = as_type(name, values, "i4" if is_small else "f8", losses)
+        lines.append(f"property {_WRITTEN_TYPES[columns[name].dtype.str[1:]]} {name}")
+    file.write("\n".join([*lines, "end_header\n"]).encode())
+    file.write(as_records(columns).data)
+    return losses
 
 
 def _read_header(data: bytes) -> tuple[str, list[_Element], int]:
@@ -113,7 +152,7 @@ def _read_text(lines: list[bytes], elements: list[_Element], vertex: _Element) -
     for element in elements:
         own = lines[start : start + element.count]
         if len(own) < element.count:
-            raise element.cut_short(len(own))
+            raise element.too_few(len(own))
         if element is vertex:
             rows = [_without_lists(line, element) for line in own] if element.has_lists else own
         elif own:
@@ -165,7 +204,7 @@ def _skip(data: bytes, start: int, element: _Element, order: Literal["big", "lit
     stride = _walk(data, start, element, 1, order)[1] - start
     present = (len(data) - start) // stride
     if present < element.count and not element.has_lists:
-        raise element.cut_short(present)
+        raise element.too_few(present)
     uniform, offset = present >= element.count, start
     for item in element.properties:
         if uniform and item.length is not None:
@@ -195,5 +234,5 @@ def _walk(
                 length = int.from_bytes(data[position : position + item.length.itemsize], order)
                 position += item.length.itemsize + length * item.value.size
         if position > len(data):
-            raise element.cut_short(found)
+            raise element.too_few(found)
     return bytes(scalars), position

@@ -6,12 +6,16 @@ then. So the values themselves must make sense in the layout that is assumed.
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
-from spcli.errors import SpcliError, warn
+from spcli.errors import SpcliError, listing, located, option, warn
+from spcli.io.clouds.columns import Losses, as_type
+from spcli.io.clouds.contents import Columns, Contents, ReadOptions
+from spcli.io.clouds.labels import labels_beside, read_labels
 
 _KITTI = ("x", "y", "z", "intensity")
 _NUSCENES = (*_KITTI, "ring")
@@ -21,9 +25,38 @@ _FEWEST_TO_JUDGE = 240
 _SCATTERED_EXPONENTS = 24  # A sweep covers about 7 powers of two.
 
 
-def read(path: Path, names: Sequence[str] | None, dtype: np.dtype[Any] | None) -> dict[str, Array]:
+def read(path: Path, options: ReadOptions) -> Contents:
+    columns = _read_table(path, options.names, options.dtype)
+    if "label" not in columns and (beside := labels_beside(path)):
+        with located(beside):
+            labels, points = read_labels(beside), len(next(iter(columns.values())))
+            if len(labels["label"]) != points:
+                raise SpcliError(f"it has {len(labels['label']):,} labels for {points:,} points")
+        columns |= labels
+    return Contents(columns)
+
+
+def write(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
+    names, columns, losses = _usual_names(path), [], Losses()
+    for name in names:
+        if name in cloud.fields:
+            columns.append(as_type(name, cloud[name], "<f4", losses))
+        else:
+            columns.append(np.zeros(len(cloud), "<f4"))
+            losses.append(f"'{name}' is written as zero, since the cloud has none")
+    if others := [name for name in cloud.fields if name not in names]:
+        losses.append(f"it has no room for {listing(others)}")
+    file.write(np.stack(columns, axis=1).tobytes())
+    return losses
+
+
+def _usual_names(path: Path) -> tuple[str, ...]:
+    return _NUSCENES if path.name.lower().endswith(".pcd.bin") else _KITTI
+
+
+def _read_table(path: Path, names: Sequence[str] | None, dtype: np.dtype[Any] | None) -> Columns:
     insisted = names is not None and dtype is not None
-    names = names or (_NUSCENES if path.name.lower().endswith(".pcd.bin") else _KITTI)
+    names = names or _usual_names(path)
     dtype = np.dtype("<f4") if dtype is None else dtype
     data = np.fromfile(path, np.uint8)
     if len(data) % (dtype.itemsize * len(names)):
@@ -31,7 +64,7 @@ def read(path: Path, names: Sequence[str] | None, dtype: np.dtype[Any] | None) -
     values = data.view(dtype)
     if doubt := _doubt(values, names):
         if not insisted:
-            insist = "To read it as it is, pass both --fields and --dtype."
+            insist = f"To read it as it is, pass both {option('fields')} and {option('dtype')}."
             raise SpcliError(doubt, f"{_advice(data, dtype, len(names))}\n{insist}")
         warn(f"{path}: {doubt}. {_advice(data, dtype, len(names))}")
     table = values.reshape(-1, len(names))
@@ -130,25 +163,41 @@ def _between_columns(values: Array, width: int) -> float:
 
 
 def _advice(data: Array, assumed: np.dtype[Any], refused_width: int = 0) -> str:
-    """The flags that would fit the file."""
+    """The options that would fit the file."""
     for dtype in dict.fromkeys([assumed, *map(np.dtype, ("<f4", "<f8", "<f2", ">f4"))]):
         values = data[: len(data) // dtype.itemsize * dtype.itemsize].view(dtype)
-        if len(values) == 0 or _absurd_share(values) > 0.05 or _suits_another_type(values, values):
-            continue
         if dtype != assumed and not np.isfinite(values[:_SAMPLE_VALUES]).all():
             continue
-        widths = [w for w in _WIDTHS if len(data) % (w * dtype.itemsize) == 0]
+        widths = [width for width in _WIDTHS if _has_sensible_coordinates(values, width)]
+        if not widths or _suits_another_type(values, values):
+            continue
         if len(values) >= _FEWEST_TO_JUDGE:
             rhythm = _Rhythm(values)
             likely = rhythm.best(_WIDTHS)
             if rhythm.explained(likely) > 0.15:
                 widths = [likely] if likely in widths else []
-        widths = [w for w in widths if (dtype, w) != (assumed, refused_width)]
+                if widths and dtype == assumed and len(data) % (likely * dtype.itemsize):
+                    return f"Its values repeat in groups of {likely}, and the last is cut short."
+        widths = [
+            width
+            for width in widths
+            if len(data) % (width * dtype.itemsize) == 0
+            and (dtype, width) != (assumed, refused_width)
+        ]
         if widths:
             names = [*_KITTI, *(f"column{index}" for index in range(4, widths[0]))][: widths[0]]
-            type_name = f"'{dtype.str}'" if dtype.byteorder == ">" else dtype.name
-            flags = f"--fields {','.join(names)}" + (f" --dtype {type_name}" * (dtype != assumed))
-            return f"{' or '.join(map(str, widths[:4]))} fields would fit: pass {flags}"
+            options = option("fields", ",".join(names))
+            if dtype != assumed:
+                options += " " + option(
+                    "dtype", dtype.str if dtype.byteorder == ">" else dtype.name
+                )
+            return f"{' or '.join(map(str, widths[:4]))} fields would fit: pass {options}"
         if dtype == assumed:
             break
-    return "No usual layout fits: the file may be cut short. State one with --fields and --dtype."
+    return f"No usual layout fits. State its own with {option('fields')} and {option('dtype')}."
+
+
+def _has_sensible_coordinates(values: Array, width: int) -> bool:
+    """Other columns, such as time stamps, may hold any value."""
+    position = values[: len(values) // width * width].reshape(-1, width)[:, :3]
+    return position.size > 0 and _absurd_share(position) <= 0.05

@@ -4,27 +4,18 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from spcli.data.cloud import LasSource
 from spcli.data.tensor import AXIS_NAMES, Array
-from spcli.data.units import Units
-from spcli.errors import SpcliError
+from spcli.errors import SpcliError, warn
 
 MAX_HEADER_BYTES = 1 << 20
 MAX_VALUES_PER_POINT = 1 << 16
+_TAIL_BYTES, _TAIL_ROWS = 1 << 14, 50
 _BYTES_WORTH_PYARROW = 1 << 20  # Importing it takes as long as parsing less.
-
-
-@dataclass(frozen=True)
-class Contents:
-    """What a reader found, where that is more than fields."""
-
-    fields: dict[str, Array]
-    units: Units | None = None
-    las: LasSource | None = None
 
 
 @dataclass(frozen=True)
@@ -70,7 +61,7 @@ def check_fields(fields: Sequence[Field]) -> None:
 def count_mismatch(declared: int, found: int, what: str = "points") -> SpcliError:
     return SpcliError(
         f"the header declares {declared:,} {what}, but the file holds {found:,}",
-        "The file was probably cut short: copy it again." if found < declared else "",
+        "Either the file was cut short, or its header is wrong." if found < declared else "",
     )
 
 
@@ -111,6 +102,39 @@ def text_lines(data: bytes, start: int) -> list[bytes]:
     return [line for line in data[start:].rstrip(b"\0\x1a").splitlines() if line.strip()]
 
 
+def warn_of_cut_number(path: Path, data: bytes, is_float: bool = False) -> None:
+    """Text that was cut inside its last number still parses, so look for the signs.
+
+    `is_float` says that a header declares the last column to hold floats.
+    """
+    if not re.fullmatch(rb"[.0-9]", data[-1:]):
+        return
+    *lines, last_line = data[-_TAIL_BYTES:].splitlines()[-_TAIL_ROWS:]
+    last = _last_number(last_line)
+    is_row = re.compile(rb"[0-9][ \t,;|]+[-+.0-9]").search
+    earlier = [_last_number(line) for line in lines if is_row(line)]
+    shorter_than = sum(_digits(last) < _digits(number) for number in earlier)
+    is_coarser = bool(earlier) and shorter_than >= 0.9 * len(earlier)
+    if is_row(last_line) and (is_coarser or (is_float and last.isdigit())):
+        warn(
+            f"{path}: the text ends without a newline, on the short value '{last.decode()}'. "
+            "Check that the file was copied whole"
+        )
+
+
+def _last_number(line: bytes) -> bytes:
+    """With a decimal comma as a point."""
+    has_decimal_commas = b"." not in line and re.search(rb"[0-9][ \t;|]+[-+0-9]", line)
+    line = line.replace(b",", b".") if has_decimal_commas else line
+    return re.split(rb"[^-+.0-9eE]", line.rstrip())[-1].lstrip(b"+-")
+
+
+def _digits(number: bytes) -> tuple[bool, int]:
+    """How finely a number is written: by its decimals if it has a point, and else by its length."""
+    whole, point, decimals = number.partition(b".")
+    return bool(point), len(decimals if point else whole)
+
+
 def plain_text_records(
     body: memoryview, fields: Sequence[Field], points: int
 ) -> dict[str, Array] | None:
@@ -123,7 +147,8 @@ def plain_text_records(
     wide = (field.dtype if field.dtype.itemsize == 8 else np.float64 for field in fields)
     types = {str(index): pa.from_numpy_dtype(dtype) for index, dtype in enumerate(wide)}
     # Some writers end each line with a space.
-    trailing = [""] * bytes(body[:4096]).partition(b"\n")[0].rstrip(b"\r").endswith(b" ")
+    first_line = bytes(body[:4096]).partition(b"\n")[0].rstrip(b"\r")
+    trailing = [""] if first_line.endswith(b" ") else []
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(body),

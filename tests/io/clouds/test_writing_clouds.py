@@ -32,7 +32,7 @@ def test_a_round_trip_keeps_every_value(cli, suffix):
         np.testing.assert_array_equal(cloud[name], values, name)
     if suffix in ("las", "laz"):
         data = laspy.read(f"out.{suffix}")
-        np.testing.assert_array_equal([data.x, data.blue], [FIELDS["x"], FIELDS["b"]])
+        np.testing.assert_array_equal([data.x, data.blue], [FIELDS["x"], FIELDS["b"] * 257.0])
     if suffix == "csv":
         assert next(csv.reader(Path("out.csv").read_text().splitlines()))[-2:] == [
             "[red]",
@@ -48,7 +48,7 @@ def test_a_round_trip_keeps_every_value(cli, suffix):
         ("a.ply", {"time": np.arange(4) + 2**60}, ["'time' is rounded to float64"]),
         ("a.pcd", {"two words": np.arange(4)}, ["named 'two_words'"]),
         ("a.laz", {"y": np.array([np.nan, 0, 1, np.pi])}, ["1 points", "multiples of 1e-07"]),
-        ("a.laz", {"intensity": np.linspace(0, 1, 4)}, ["scaled to 0 to 65535", "exact_intensity"]),
+        ("a.laz", {"intensity": np.linspace(-1, 9, 4)}, ["into 0 to 65535", "exact_intensity"]),
     ],
 )
 def test_what_a_format_cannot_hold_is_said(cli, target, change, says):
@@ -123,7 +123,8 @@ def test_labels_and_channels_in_other_formats(cli, survey, suffix):
     moved = ("--transform", "1,0,0,1,0,1,0,0,0,0,1,0", "-o", f"out.{suffix}")
     cli(*survey(), *moved)
     cloud = spcli.read_cloud(f"out.{suffix}")
-    assert (cloud["label"].tolist(), cloud["x"].tolist()) == ([1, 0, 0, -1], [9.01, 0, 0.01, 999])
+    x = np.array([9.01, 0, 0.01, 999], np.float32 if suffix == "pcd" else np.float64)
+    assert (cloud["label"].tolist(), cloud["x"].tolist()) == ([1, 0, 0, -1], x.tolist())
     cli(*survey(), *moved, "--channels", "head:1")
     np.testing.assert_allclose(
         spcli.read_cloud(f"out.{suffix}")["head_1"], [3.048, 0, 0, np.nan], 1e-6

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from spcli.data.tensor import AXIS_NAMES
 from spcli.data.units import short_name
-from spcli.errors import SpcliError, listing
+from spcli.errors import SpcliError, listing, option
 
 SPACE = " "
 # A spreadsheet's #REF! or ##### starts a bad row, and not a comment.
@@ -215,7 +215,8 @@ def _decimal_mark(sample: Sequence[Sequence[str]]) -> str:
             cell = with_comma[0]
             raise SpcliError(
                 f"'{cell}' could be {cell.replace(',', '.')} or {cell.replace(',', '')}",
-                "Pass --decimal , for the first, or --decimal . for the second.",
+                f"Pass {option('decimal', ',')} for the first, "
+                f"or {option('decimal', '.')} for the second.",
             )
     return ","
 
@@ -235,10 +236,11 @@ def column_names(layout: TextLayout, given: Sequence[str] | None, is_pts: bool) 
         rest = leica or [f"column{index}" for index in range(labels + 3, width)]
         return [*(f"column{index}" for index in range(labels)), *AXIS_NAMES, *rest]
     if not has_axes:
-        angles = _ANGLES & {name.lower() for name in header}
+        hint = f"Name the columns with {option('fields')}."
+        if _ANGLES & {name.lower() for name in header}:
+            hint = f"Reproject degrees to metres first. {hint}"
         raise SpcliError(
             f"the header does not say which columns are x, y and z: {listing(header)}",
-            "Reproject degrees to metres first. " * bool(angles)
-            + "Name the columns with --fields.",
+            hint,
         )
     return header

@@ -1,7 +1,9 @@
-"""LAZ's records. lazrs trusts the chunks' sizes and the declared count, so both are checked."""
+"""LAZ's points. lazrs trusts the chunks' sizes and the declared count, so both are checked."""
 
 import contextlib
 import io
+import multiprocessing
+import os
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,9 +14,11 @@ import numpy as np
 
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError
+from spcli.io.clouds.las.header import LASZIP, Header
 from spcli.io.clouds.records import count_mismatch
 
 _MOST_POINTS_AT_ONCE = 2_000_000  # So that a false count cannot claim memory.
+_IMPORTING_PROCESS = os.getpid()
 
 _UNCHUNKED, _LAYERED = 1, 3
 _LAYERS_OF_ITEM = {10: 9, 11: 1, 12: 2, 13: 1}  # Extra bytes have a layer each.
@@ -28,16 +32,37 @@ class Chunk:
     room: int  # For points. The last chunk is seldom full.
 
 
-def read_records(file: BinaryIO, header: Any, size: int, at_once: int) -> Iterator[Array]:
-    chunks, dtype = _checked_chunks(file, header, size), header.point_format.dtype()
+def may_use_threads() -> bool:
+    """lazrs's threads do not survive a fork, and it would wait for them for ever."""
+    is_forked_worker = multiprocessing.parent_process() is not None and (
+        multiprocessing.get_start_method(allow_none=True) == "fork"
+    )
+    return os.getpid() == _IMPORTING_PROCESS and not is_forked_worker
+
+
+def read_points(file: BinaryIO, header: Header, size: int, at_once: int) -> Iterator[Array]:
+    if not (settings := header.data_of(LASZIP)):
+        raise SpcliError("the header says that the points are compressed, but no VLR says how")
+    try:
+        yield from _decompress(file, header.fixed, settings[0], size, at_once)
+    except (SpcliError, MemoryError, KeyboardInterrupt, SystemExit, GeneratorExit):
+        raise
+    except BaseException as error:  # A panic in lazrs is not an Exception.
+        raise SpcliError(f"cannot decompress the points: {error}") from None
+
+
+def _decompress(
+    file: BinaryIO, header: Any, settings: bytes, size: int, at_once: int
+) -> Iterator[Array]:
+    chunks, dtype = _checked_chunks(file, header, settings, size), header.point_format.dtype()
     if not chunks:
         yield np.zeros(0, dtype)
         return
     # The parallel one takes memory for a whole chunk, however large it claims to be.
-    small = max(chunk.room for chunk in chunks) <= _MOST_POINTS_AT_ONCE
+    is_parallel = may_use_threads() and max(c.room for c in chunks) <= _MOST_POINTS_AT_ONCE
     file.seek(header.offset_to_point_data)
-    make = lazrs.ParLasZipDecompressor if small else lazrs.LasZipDecompressor
-    decompressor = make(file, header.vlrs.extract("LasZipVlr")[0].record_data)
+    make = lazrs.ParLasZipDecompressor if is_parallel else lazrs.LasZipDecompressor
+    decompressor = make(file, settings)
     for begin in range(0, header.point_count, at_once):
         end, parts = min(header.point_count, begin + at_once), []
         for first in range(begin, end, _MOST_POINTS_AT_ONCE):
@@ -48,10 +73,9 @@ def read_records(file: BinaryIO, header: Any, size: int, at_once: int) -> Iterat
         yield (parts[0] if len(parts) == 1 else np.concatenate(parts)).view(dtype)
 
 
-def _checked_chunks(file: BinaryIO, header: Any, size: int) -> list[Chunk]:
+def _checked_chunks(file: BinaryIO, header: Any, settings: bytes, size: int) -> list[Chunk]:
     if header.point_count == 0 and size <= header.offset_to_point_data + 8:
         return []
-    settings = header.vlrs.get("LasZipVlr")[0].record_data
     (compressor,) = struct.unpack_from("<H", settings)
     if compressor <= _UNCHUNKED:
         raise SpcliError(
@@ -96,11 +120,11 @@ def _read_table(file: BinaryIO, header: Any, settings: bytes, size: int) -> list
         raise SpcliError(
             f"the {header.point_count:,} compressed points should end at byte "
             f"{table_start:,}, but the file has {size:,} bytes",
-            "The file was probably cut short: copy it again.",
+            "Either the file was cut short, or its writer did not finish.",
         )
     file.seek(table_start + 4)
     if struct.unpack("<I", file.read(4))[0] * header.point_format.size > 2 * size:
-        raise SpcliError("the table of compressed chunks is damaged")
+        raise SpcliError("the table of compressed chunks lists more of them than the file can hold")
     file.seek(header.offset_to_point_data)
     chunks, start = [], header.offset_to_point_data + 8
     for room, length in lazrs.read_chunk_table(file, lazrs.LazVlr(settings)):
@@ -108,7 +132,7 @@ def _read_table(file: BinaryIO, header: Any, settings: bytes, size: int) -> list
             chunks.append(Chunk(start, length, room))
         start += length
     if start > table_start:
-        raise SpcliError("the table of compressed chunks is damaged")
+        raise SpcliError("the table of compressed chunks lists more bytes than lie before it")
     return chunks
 
 
@@ -119,5 +143,5 @@ def _layered_count(file: BinaryIO, header: Any, settings: bytes, chunk: Chunk) -
     file.seek(chunk.start + header.point_format.size)
     count, *sizes = struct.unpack(f"<{1 + layers}I", file.read(4 + 4 * layers))
     if sum(sizes) > chunk.length:
-        raise SpcliError(f"the compressed chunk at byte {chunk.start:,} is damaged")
+        raise SpcliError(f"the chunk at byte {chunk.start:,} declares more bytes than it has")
     return int(count)

@@ -1,4 +1,4 @@
-"""The Point Cloud Library's format: ascii, binary and binary_compressed."""
+"""Reading PCD: ascii, binary and binary_compressed."""
 
 import struct
 from collections.abc import Sequence
@@ -7,11 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from spcli import _core
+from spcli.data.cloud import CloudDetails
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError
 from spcli.io.clouds import records
+from spcli.io.clouds.columns import with_exact_restored
+from spcli.io.clouds.contents import Contents, ReadOptions
 from spcli.io.clouds.records import Field
 
+NO_VIEWPOINT = (0, 0, 0, 1, 0, 0, 0)
 _KEYS = {"VERSION", "FIELDS", "COLUMNS", "SIZE", "TYPE", "COUNT"}
 _KEYS |= {"WIDTH", "HEIGHT", "VIEWPOINT", "POINTS", "DATA"}
 _SIZES = {"F": (2, 4, 8), "I": (1, 2, 4, 8), "U": (1, 2, 4, 8)}
@@ -20,7 +24,7 @@ _GREATEST_LZF_RATIO = 88  # Three bytes repeat at most 264.
 Header = dict[str, list[str]]
 
 
-def read(path: Path) -> dict[str, Array]:
+def read(path: Path, _: ReadOptions) -> Contents:
     data = path.read_bytes()
     header, start = _read_header(data)
     fields = _fields(header)
@@ -42,7 +46,24 @@ def read(path: Path) -> dict[str, Array]:
         columns = _compressed_records(data, start, fields, points)
     else:
         raise SpcliError(f"DATA is '{encoding[:40]}', not ascii, binary or binary_compressed")
-    return unpack_colors(columns)
+    if encoding == "ascii":
+        is_float = fields[-1].dtype.kind == "f" and fields[-1].name not in ("rgb", "rgba")
+        records.warn_of_cut_number(path, data, is_float)
+    details = CloudDetails(organized=_organized(header, points), viewpoint=_viewpoint(header))
+    return Contents(with_exact_restored(unpack_colors(columns)), details)
+
+
+def _organized(header: Header, points: int) -> tuple[int, int] | None:
+    width, height = (int(header.get(key, ["1"])[0]) for key in ("WIDTH", "HEIGHT"))
+    return (width, height) if height > 1 and width * height == points else None
+
+
+def _viewpoint(header: Header) -> tuple[float, ...] | None:
+    try:
+        pose = tuple(map(float, header.get("VIEWPOINT", ())))
+    except ValueError:
+        return None  # The points do not depend on it.
+    return pose if len(pose) == len(NO_VIEWPOINT) and pose != NO_VIEWPOINT else None
 
 
 def _read_header(data: bytes) -> tuple[Header, int]:

@@ -1,7 +1,7 @@
-"""Points as text. pyarrow parses the rows: as they are if it can, and else once they are tidied."""
+"""Reading text. pyarrow parses the rows: as they are if it can, and else once they are tidied."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,32 +9,34 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from spcli.data.cloud import CloudDetails
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.data.units import parse_units
-from spcli.errors import SpcliError, listing, warn
-from spcli.io.clouds import text_layout
-from spcli.io.clouds.records import MAX_HEADER_BYTES, Contents, count_mismatch
-from spcli.io.clouds.text_layout import (
+from spcli.errors import SpcliError, listing, option, warn
+from spcli.io.clouds.contents import Contents, ReadOptions
+from spcli.io.clouds.records import MAX_HEADER_BYTES, count_mismatch, warn_of_cut_number
+from spcli.io.clouds.text.layout import (
     COMMENT,
     COUNT,
     TextLayout,
+    column_names,
+    find_layout,
     is_blank,
     is_missing,
     split_cells,
 )
-from spcli.io.files import decode_text, is_utf16
+from spcli.io.text import as_utf8
 
 _SAMPLED_ROWS = 100
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n|$)")
 
 
-def read(path: Path, names: Sequence[str] | None, decimal: str | None) -> Contents:
-    data = path.read_bytes()
-    data = decode_text(data).encode() if is_utf16(data) else data.removeprefix(b"\xef\xbb\xbf")
+def read(path: Path, options: ReadOptions) -> Contents:
+    data = as_utf8(path.read_bytes())
     head = _head(data)
-    lines = [decode_text(line).rstrip("\r\n") for line in head]
-    layout = text_layout.find_layout(lines, decimal)
-    columns = text_layout.column_names(layout, names, path.suffix.lower() == ".pts")
+    lines = [line.decode().rstrip("\r\n") for line in head]
+    layout = find_layout(lines, options.decimal)
+    names = column_names(layout, options.names, path.suffix.lower() == ".pts")
     start = sum(map(len, head[: layout.first_row]))
     counts = [
         int(found[1]) for line in lines[: layout.first_row] if (found := COUNT.fullmatch(line))
@@ -44,14 +46,20 @@ def read(path: Path, names: Sequence[str] | None, decimal: str | None) -> Conten
     except pa.ArrowInvalid:
         table = None
     if table is None or not _is_clean(table, layout):
-        tidy = "\n".join(_tidy_rows(decode_text(data[start:]), layout, counts)).encode()
+        tidy = "\n".join(_tidy_rows(data[start:].decode(), layout, counts)).encode()
         table = _parse(pa.py_buffer(tidy), layout, "\t", ".")
     if counts and sum(counts) != len(table):
         raise count_mismatch(sum(counts), len(table))
-    if layout.header is None and names is None:
+    if layout.header is None and options.names is None:
         _refuse_numbered_rows(table)
-    fields = _fields(table, columns, layout, str(path))
-    return Contents(fields, units=parse_units(layout.units) if layout.units else None)
+    fields, skipped = _fields(table, names, layout)
+    if skipped:
+        warn(f"{path}: left out the columns that are not numbers: {listing(skipped)}")
+    if layout.numeric[-1]:
+        warn_of_cut_number(path, data)
+    units = parse_units(layout.units) if layout.units else None
+    unread = tuple(f"the column '{name}'" for name in skipped)
+    return Contents(fields, CloudDetails(units=units, unread=unread))
 
 
 def _head(data: bytes) -> list[bytes]:
@@ -90,14 +98,30 @@ def _is_clean(table: Any, layout: TextLayout) -> bool:
 
 
 def _refuse_numbered_rows(table: Any) -> None:
-    kinds = [column.type for column in table.columns[:4]]
-    if len(table) > 4 and kinds == [pa.int64(), *[pa.float64()] * 3]:
-        numbers, last = table.column(0).to_numpy(), table.column(3).to_numpy()
-        if (np.diff(numbers) == 1).all() and not np.isnan(last).all():
-            raise SpcliError(
-                "the first column could be x, or the points' numbers",
-                "Say which with --fields, such as _,x,y,z or x,y,z,intensity.",
-            )
+    """Surveyors put each point's number first, and often its northing before its easting."""
+    kinds = [column.type for column in table.columns]
+    if kinds[:3] != [pa.int64(), pa.float64(), pa.float64()] or kinds[3:4] in ([], [pa.binary()]):
+        return
+    numbers, first, second, third = (column.to_numpy() for column in table.columns[:4])
+    if np.isnan(third).all() or len(np.unique(numbers)) < 0.9 * len(numbers):
+        return
+    is_survey = kinds[-1] == pa.binary() or min(np.abs(first).min(), np.abs(second).min()) > 1000
+    if is_survey or (len(table) > 4 and kinds[3] == pa.float64()):
+        rest = ",_" * (len(kinds) - 4)
+        raise SpcliError(
+            "the first column could be x, or the points' numbers",
+            f"Pass {option('fields', '_,y,x,z' + rest)} for number, northing, easting, z; "
+            f"{option('fields', '_,x,y,z' + rest)} for number, easting, northing, z; "
+            f"or {option('fields', 'x,y,z,_' + rest)} if it is x.",
+        )
+
+
+def _wrong_width(number: int, found: int, width: int) -> SpcliError:
+    counts = f"line {number:,} has {found} values, but the other rows have {width}"
+    if found < width:
+        return SpcliError(counts, "Complete the row, or remove it.")
+    extra = "an extra value" if found == width + 1 else f"{found - width} extra values"
+    return SpcliError(counts, f"So line {number:,} has {extra}. A remark must start with #.")
 
 
 def _tidy_rows(text: str, layout: TextLayout, counts: list[int]) -> Iterator[str]:
@@ -118,10 +142,7 @@ def _tidy_rows(text: str, layout: TextLayout, counts: list[int]) -> Iterator[str
         while len(cells) > width and not cells[-1]:
             cells.pop()
         if len(cells) != width:
-            raise SpcliError(
-                f"line {number:,} has {len(cells)} values, but the rows before have {width}",
-                "The file may be cut short there. A remark must start with #.",
-            )
+            raise _wrong_width(number, len(cells), width)
         for index, (cell, numeric) in enumerate(zip(cells, layout.numeric, strict=True)):
             if not numeric or is_missing(cell):
                 cells[index] = "nan"
@@ -137,7 +158,8 @@ def _tidy_rows(text: str, layout: TextLayout, counts: list[int]) -> Iterator[str
         yield "\t".join(cells)
 
 
-def _fields(table: Any, names: list[str], layout: TextLayout, source: str) -> dict[str, Array]:
+def _fields(table: Any, names: list[str], layout: TextLayout) -> tuple[dict[str, Array], list[str]]:
+    """The columns of numbers, and the names of the others."""
     arrays = [
         column.to_numpy() if numeric else None
         for column, numeric in zip(table.columns, layout.numeric, strict=True)
@@ -151,12 +173,12 @@ def _fields(table: Any, names: list[str], layout: TextLayout, source: str) -> di
             names[: len(arrays)] if layout.header is None and len(names) > len(arrays) else names
         )
     if len(names) != len(arrays):
-        commas = " Are its commas decimal commas too?" * (
-            layout.separator == "," and len(arrays) > len(names)
-        )
+        hint = f"Name each with {option('fields')}, or correct the header."
+        if layout.separator == "," and len(arrays) > len(names):
+            hint += " Are its commas decimal commas too?"
         raise SpcliError(
             f"the rows have {len(arrays)} values, but {len(names)} are named: {listing(names)}",
-            f"Name each with --fields, or mend the header.{commas}",
+            hint,
         )
     fields, skipped = {}, []
     for name, array in zip(names, arrays, strict=True):
@@ -170,6 +192,4 @@ def _fields(table: Any, names: list[str], layout: TextLayout, source: str) -> di
             fields[name] = (
                 array.astype(np.float64, copy=False) if name in tuple(AXIS_NAMES) else array
             )
-    if skipped:
-        warn(f"{source}: left out the columns that are not numbers: {listing(skipped)}")
-    return fields
+    return fields, skipped

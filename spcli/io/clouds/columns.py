@@ -1,0 +1,139 @@
+"""What writers share: fitting a cloud's fields to the names and types that a format allows.
+
+Other programs expect some fields in one type or scale, such as colours in bytes. A writer gives
+them that, and keeps the cloud's own values in `exact_NAME`, which readers put back.
+"""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from spcli.data.cloud import COLORS, EXACT_PREFIX, PointCloud
+from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.errors import SpcliError, listing
+from spcli.io.clouds.contents import Columns
+
+Losses = list[str]  # What a format could not hold, in sentences.
+
+# Between the full scales 1, 255 and 65535.
+_FACTORS = (1, 65535, 255, 257, 255 / 65535)
+
+
+def columns_of(cloud: PointCloud) -> Columns:
+    """With x, y and z first, where other programs look for them."""
+    return {axis: cloud.fields[axis] for axis in AXIS_NAMES} | dict(cloud.fields)
+
+
+def flattened(columns: Columns) -> Columns:
+    """With `name_0`, `name_1` and so on for a field that has several values."""
+    parts = [
+        (name if values.ndim == 1 else f"{name}_{index}", column)
+        for name, values in columns.items()
+        for index, column in enumerate([values] if values.ndim == 1 else values.T)
+    ]
+    if len(flat := dict(parts)) < len(parts):
+        raise SpcliError(f"two fields would have one name: {listing(name for name, _ in parts)}")
+    return flat
+
+
+def widened(values: Array) -> Array:
+    """Few formats have booleans or 16-bit floats."""
+    wider = {"b1": "u1", "f2": "f4"}.get(values.dtype.str[1:], values.dtype)
+    return values.astype(wider, copy=False)
+
+
+def rounding_error(values: Array, cast: Array) -> float:
+    """The most by which a change of type moved a value."""
+    with np.errstate(all="ignore"):
+        moved = (cast.astype(values.dtype) != values) | (cast != values)
+        moved &= values == values
+        return float(np.abs(cast[moved].astype(np.longdouble) - values[moved]).max(initial=0))
+
+
+def converted(values: Array, kind: Any) -> Array:
+    with np.errstate(all="ignore"):
+        return values.astype(kind, copy=False)
+
+
+def as_type(name: str, values: Array, kind: str, losses: Losses) -> Array:
+    cast = converted(values, kind)
+    if cast is not values and (error := rounding_error(values, cast)):
+        losses.append(f"'{name}' is rounded to {cast.dtype.name}, by up to {error:.3g}")
+    return cast
+
+
+def with_single_words(columns: Columns, names: dict[str, str], losses: Losses) -> Columns:
+    """For headers that spaces divide. `names` are the format's own for some fields."""
+    renamed: Columns = {}
+    for name, values in columns.items():
+        word = re.sub(r"\s", "_", name) if name.strip("_") else "unnamed"
+        word = names[name] if name in names and names[name] not in columns else word
+        if word in renamed:
+            raise SpcliError(f"two fields would be named '{word}'")
+        if word != name and name not in names:
+            losses.append(f"'{name}' is named '{word}'")
+        renamed[word] = widened(values)
+    return renamed
+
+
+def as_records(columns: Columns) -> Array:
+    layout = [
+        (name, values.dtype.newbyteorder("<"), values.shape[1:]) for name, values in columns.items()
+    ]
+    table = np.empty(len(next(iter(columns.values()))), layout)
+    for name, values in columns.items():
+        table[name] = values
+    return table
+
+
+def quantized(values: Array, factor: float, kind: Any) -> Array:
+    """The nearest integers of that type to `values * factor`."""
+    with np.errstate(all="ignore"):
+        scaled = np.rint(np.nan_to_num(values.astype(np.float64) * factor))
+    whole: Array = np.clip(scaled, np.iinfo(kind).min, np.iinfo(kind).max).astype(kind)
+    return whole
+
+
+def keep_exact(columns: Columns, name: str, stand_in: Array) -> None:
+    """Put other values in a field's place, and keep its own if they differ."""
+    own, columns[name] = columns[name], stand_in
+    if rounding_error(own, stand_in) or (stand_in.dtype.kind != "f" and np.isnan(own).any()):
+        columns[EXACT_PREFIX + name] = own
+
+
+def use_byte_colors(columns: Columns, names: tuple[str, ...], cloud: PointCloud) -> None:
+    """Viewers take every colour to run to 255, whatever its type."""
+    for name, color in zip(names, COLORS, strict=True):
+        if cloud.color_scale and name in columns:
+            is_bytes = cloud[color].dtype == np.uint8
+            factor = 255 / cloud.color_scale
+            keep_exact(
+                columns, name, cloud[color] if is_bytes else quantized(cloud[color], factor, "u1")
+            )
+
+
+def with_exact_restored(columns: Columns) -> Columns:
+    """Both fields stay as they are if another program has since changed one of them."""
+    restored = dict(columns)
+    for name, stand_in in columns.items():
+        own = columns.get(EXACT_PREFIX + name)
+        if own is not None and name in restored and _stands_for(stand_in, own):
+            restored[name] = restored.pop(EXACT_PREFIX + name)
+    return restored
+
+
+def _stands_for(stand_in: Array, own: Array) -> bool:
+    if stand_in.dtype.kind == "f":
+        return np.array_equal(stand_in, converted(own, stand_in.dtype), equal_nan=True)
+    return any(np.array_equal(stand_in, quantized(own, by, stand_in.dtype)) for by in _FACTORS)
+
+
+def lost_georeference(cloud: PointCloud) -> Losses:
+    """For an output that holds no CRS."""
+    units, losses = cloud.units, Losses()
+    if units is not None and units.crs:
+        losses.append(f"it does not hold the CRS, {units.crs}")
+    if units is not None and units.metres != (1, 1, 1):
+        losses.append(f"it does not say that the units are {units}")
+    return losses

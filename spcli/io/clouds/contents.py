@@ -1,0 +1,39 @@
+"""What every reader is given, and what it returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from spcli.data.cloud import CloudDetails, PointCloud
+from spcli.data.tensor import Array
+
+Columns = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the user says of a file that does not settle it."""
+
+    names: Sequence[str] | None = None
+    dtype: np.dtype[Any] | None = None
+    decimal: str | None = None
+    topic: str | None = None
+    frame: int | None = None
+
+
+@dataclass(frozen=True)
+class Contents:
+    fields: Columns
+    details: CloudDetails = field(default_factory=CloudDetails)
+    color_scale: int | None = None  # Where the file states it.
+
+    def cloud(self, source: str) -> PointCloud:
+        cloud = PointCloud(self.fields, source)
+        if self.color_scale and cloud.color_scale:
+            cloud.color_scale = self.color_scale
+        else:
+            self.details.color_scale_inferred = cloud.details.color_scale_inferred
+        cloud.details = self.details
+        return cloud

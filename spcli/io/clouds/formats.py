@@ -1,0 +1,142 @@
+"""The table of cloud formats, and telling which one a file has: by its first bytes, or its name.
+
+A format's module has `read(path, options) -> Contents` and, if spcli writes it,
+`write(file, cloud, path) -> Losses`. It is imported on first use, since most need a slow library.
+"""
+
+import importlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from spcli.errors import SpcliError, listing, option
+from spcli.io.clouds.labels import labels_beside
+from spcli.io.files import read_head
+from spcli.io.text import is_text
+
+_HEAD_BYTES = 1 << 14  # Room for a long comment before the first row.
+
+
+@dataclass(frozen=True)
+class Format:
+    module: str
+    extensions: tuple[str, ...]
+    signature: bytes | None = None  # A pattern for the first bytes.
+    written: tuple[str, ...] = ()  # The extensions that spcli writes.
+    reader: str = "read"
+
+    def function(self, name: str) -> Any:
+        return getattr(importlib.import_module(f"spcli.io.clouds.{self.module}"), name)
+
+
+_BOM = rb"(\xef\xbb\xbf)?"
+_REMARKS = rb"(?:#[^\n]*\n|\s)*+"
+_PCD_START = rb"(?i:# ?\.PCD|%b(VERSION[ \t]+[0.]|FIELDS[ \t].*\n(SIZE|TYPE|WIDTH)))" % _REMARKS
+_TORCH_START = rb"(?s:PK\x03\x04.{26}[^/]{1,255}/data\.pkl|\x80.{1,12}l\xfc\x9cF\xf9 j\xa8P\x19)"
+
+LAS = Format("las", (".las", ".laz"), rb"LASF", (".las", ".laz"))
+BAG = Format("bags", (".bag", ".mcap", ".db3"), rb"#ROSBAG|\x89MCAP|SQLite format 3")
+NPZ = Format("numpy_files", (".npz",), rb"PK(\x03\x04|\x05\x06)", (".npz",), "read_archive")
+SCENE = Format("pointcept", (".pth",), _TORCH_START)
+TEXT = Format(
+    "text", (".xyz", ".txt", ".csv", ".pts", ".tsv", ".asc"), None, (".csv", ".xyz", ".txt")
+)
+RAW = Format("raw", (".bin",), None, (".bin",))
+LABELS = Format("labels", (), None, (".label",))
+FORMATS = (
+    LAS,
+    Format("pcd", (".pcd",), _BOM + _PCD_START, (".pcd",)),
+    Format("ply", (".ply",), _BOM + rb"(?i:ply)[ \t]*\r?\n", (".ply",)),
+    Format("e57", (".e57",), rb"ASTM-E57"),
+    Format("ptx", (".ptx",)),
+    Format("arrow", (".parquet",), rb"PAR1", (".parquet",), "read_parquet"),
+    Format("arrow", (".feather", ".arrow"), rb"ARROW1|FEA1", (".feather",), "read_feather"),
+    Format("meshes", (".obj",), reader="read_obj"),
+    Format("meshes", (".off",), _BOM + _REMARKS + rb"C?N?OFF\s*[0-9#]", reader="read_off"),
+    Format("meshes", (".stl",), reader="read_stl"),
+    BAG,
+    TEXT,
+    Format("numpy_files", (".npy",), rb"\x93NUMPY", (".npy",), "read_array"),
+    SCENE,
+    NPZ,
+    RAW,
+    LABELS,
+)
+EXTENSIONS = tuple(extension for known in FORMATS for extension in known.extensions)
+SUFFIXES = tuple(extension for known in FORMATS for extension in known.written)
+# Beside other scans, such files are a data set's notes, poses and checkpoints.
+INCIDENTAL_EXTENSIONS = (".txt", ".pth")
+
+# Recognized so that they are never taken for raw points.
+_UNREADABLE = {
+    b"\x89HDF\r\n": "an HDF5 file",
+    b"\x01\x11\xff\x33": "a libspconv tensor",
+    b"\x1f\x8b\x08\x00": "a gzip archive",
+    b"\x1f\x8b\x08\x08": "a gzip archive",
+    b"\x89PNG\r\n": "a PNG picture",
+    b"version https://git-lfs": "a Git LFS pointer, and not the file itself",
+}
+
+
+def is_bag_folder(path: Path) -> bool:
+    storages = ("*.db3*", "*.mcap*")
+    return (path / "metadata.yaml").is_file() and any(any(path.glob(name)) for name in storages)
+
+
+def is_scene_folder(path: Path) -> bool:
+    return (path / "coord.npy").is_file()
+
+
+def is_cloud_folder(path: Path) -> bool:
+    """A folder that is one input, and not a batch of them."""
+    return is_bag_folder(path) or is_scene_folder(path)
+
+
+def prj_beside(path: Path) -> Path | None:
+    """The file in which GIS programs keep a cloud's CRS."""
+    stems = dict.fromkeys((path.stem, path.stem.removesuffix(".copc")))
+    places = (path.parent / f"{stem}{suffix}" for stem in stems for suffix in (".prj", ".PRJ"))
+    return next((place for place in places if place.is_file()), None)
+
+
+def companions(path: Path) -> list[Path]:
+    """The other files that reading a cloud may open."""
+    if is_bag_folder(path):
+        patterns = ("metadata.yaml", "*.db3", "*.mcap", "*.zstd")
+        return sorted(file for pattern in patterns for file in path.glob(pattern))
+    if is_scene_folder(path):
+        return sorted(path.glob("[!.]*.npy"))
+    labels = labels_beside(path) if path.suffix.lower() == ".bin" else None
+    return [file for file in (labels, prj_beside(path)) if file]
+
+
+def detect_format(path: Path, stated_raw: bool = False) -> Format:
+    if is_bag_folder(path) or path.name.lower().endswith((".db3.zstd", ".mcap.zstd")):
+        return BAG
+    if is_scene_folder(path):
+        return SCENE
+    head, suffix = read_head(path, _HEAD_BYTES), path.suffix.lower()
+    if suffix in LABELS.written:
+        return LABELS
+    for known in FORMATS:
+        if known.signature and re.match(known.signature, head):
+            return known
+    hint = f"spcli reads {listing(EXTENSIONS, 40)}."
+    for signature, description in _UNREADABLE.items():
+        if head.startswith(signature):
+            raise SpcliError(f"this is {description}", hint)
+    named = next((known for known in FORMATS if suffix in known.extensions), None)
+    if len(head) >= 16 and is_text(head):
+        # Some formats have no signature, and a cut PCD or PLY header deserves its own message.
+        has_header = re.search(rb"(?im)^\s*(v|solid|fields|element)\s", head[:512])
+        goes_by_name = suffix in (".obj", ".off", ".stl", ".ptx")
+        return named if named and (goes_by_name or (has_header and named is not RAW)) else TEXT
+    as_raw = f"If it holds binary numbers without a header, name them with {option('fields')}."
+    if named is TEXT and head and not is_text(head):
+        if not stated_raw:
+            raise SpcliError("this is not text", as_raw)
+        return RAW
+    if named is None and not stated_raw:
+        raise SpcliError("the format is not known", f"{hint} {as_raw}")
+    return named or RAW

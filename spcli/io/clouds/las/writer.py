@@ -1,0 +1,150 @@
+"""Writing LAS and LAZ. A cloud that came from such a file keeps its header, points and VLRs."""
+
+import copy
+import datetime
+import re
+import struct
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+import laspy
+import numpy as np
+
+from spcli.data.cloud import PointCloud
+from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.errors import SpcliError
+from spcli.io.clouds.columns import Losses, lost_georeference
+from spcli.io.clouds.las import header as places
+from spcli.io.clouds.las import laz
+from spcli.io.clouds.las.fields import standard_names, store_fields
+from spcli.io.clouds.las.grid import store_coordinates
+from spcli.io.clouds.las.header import LASZIP, WAVEFORMS, WKT, Header, Record
+from spcli.io.clouds.las.reader import fields_of
+
+# LAS demands a date. Today's would make a job's bytes depend on the day that it ran.
+_DATE_OF_NEW_FILES = datetime.date(2000, 1, 1)
+_SECONDS_IN_A_WEEK = 604_800
+_LASTOOLS_INDEX = (b"LAStools", 30)
+_CRS_USERS = (WKT[0], b"liblas")
+
+
+def write(file: BinaryIO, cloud: PointCloud, path: Path, rest: Iterable[PointCloud] = ()) -> Losses:
+    """`rest` are further parts of the LAS file that `cloud` came from."""
+    losses = Losses()
+    header, points = _as_las(cloud, losses)
+    header = _with_crs(header, cloud, losses)
+    fixed, compress = copy.deepcopy(header.fixed), path.suffix.lower() == ".laz"
+    records = [record for record in header.records if not record.is_extended]
+    fixed.extra_vlr_bytes = b"".join(map(Record.packed, records)) + header.padding
+    backend = laspy.LazBackend.LazrsParallel if laz.may_use_threads() else laspy.LazBackend.Lazrs
+    try:
+        # With "ignore", laspy passes on the bytes of header text that is not ASCII.
+        writer = laspy.LasWriter(file, fixed, compress, backend, False, encoding_errors="ignore")
+        writer.write_points(laspy.PackedPointRecord(points, fixed.point_format))
+        for part in rest:
+            part_header, points = _as_las(part, losses)
+            if part_header.extra_fields != header.extra_fields:
+                raise SpcliError("its parts need different extra fields, so it cannot be streamed")
+            writer.write_points(laspy.PackedPointRecord(points, fixed.point_format))
+        writer.close()
+    except (laspy.LaspyException, NotImplementedError) as error:
+        raise SpcliError(f"laspy cannot write it: {error}") from None
+    _patch(file, places.RECORD_COUNT_AT, "<I", len(records) + int(compress))
+    _append_extended_records(file, [record for record in header.records if record.is_extended])
+    return list(dict.fromkeys(losses))
+
+
+def _patch(file: BinaryIO, place: int, layout: str, *values: int) -> None:
+    file.seek(place)
+    file.write(struct.pack(layout, *values))
+
+
+def _append_extended_records(file: BinaryIO, records: list[Record]) -> None:
+    if records:
+        _patch(file, places.EXTENDED_RECORDS_AT, "<QI", file.seek(0, 2), len(records))
+    for record in records:
+        if record.kind == WAVEFORMS:
+            _patch(file, places.WAVEFORMS_AT, "<Q", file.seek(0, 2))
+        file.seek(0, 2)
+        file.write(record.packed())
+
+
+def _as_las(cloud: PointCloud, losses: Losses) -> tuple[Header, Array]:
+    if not (finite := cloud.finite).all():
+        losses.append(f"{(~finite).sum():,} points without finite coordinates are left out")
+        cloud = cloud.take(finite)
+    if (source := cloud.details.las) is None:
+        header, points = _new_file(cloud)
+        changed = list(cloud.fields)
+    else:
+        header, points = _like_source(source.header, losses), source.records.copy()
+        changed = _changed_fields(cloud, PointCloud(fields_of(header, points)))
+    if set(changed) & set(AXIS_NAMES):
+        header = store_coordinates(header, points, cloud, losses)
+    names = [name for name in changed if name not in tuple(AXIS_NAMES)]
+    return store_fields(header, points, cloud, names, losses)
+
+
+def _changed_fields(cloud: PointCloud, stored: PointCloud) -> list[str]:
+    added = cloud.fields.keys() - stored.fields.keys()
+    # A result replaces its field in every part of a file, even where it happens to equal it.
+    replaced = {re.sub(r"^(original_)+", "", name) for name in added}
+    return [
+        name
+        for name, values in cloud.fields.items()
+        if name in added | replaced
+        or not np.array_equal(stored.fields[name], values, equal_nan=values.dtype.kind == "f")
+    ]
+
+
+def _new_file(cloud: PointCloud) -> tuple[Header, Array]:
+    """LAS 1.4, with every point a single return."""
+    names = standard_names(cloud, list(cloud.fields), laspy.PointFormat(8))
+    point_format = 6 if not cloud.color_scale else 8 if "nir" in names.values() else 7
+    fixed = laspy.LasHeader(point_format=point_format, version="1.4")
+    fixed.generating_software, fixed.creation_date = "spcli", _DATE_OF_NEW_FILES
+    times = [cloud[name] for name, standard in names.items() if standard == "gps_time"]
+    if times and ((times[0] < 0) | (times[0] > _SECONDS_IN_A_WEEK)).any():
+        fixed.global_encoding.gps_time_type = laspy.header.GpsTimeType.STANDARD
+    points = laspy.PackedPointRecord.zeros(len(cloud), fixed.point_format)
+    points["return_number"] = points["number_of_returns"] = np.ones(len(cloud), np.uint8)
+    return Header(fixed), points.array
+
+
+def _like_source(source: Header, losses: Losses) -> Header:
+    if any(record.kind[0] == b"copc" for record in source.records):
+        losses.append("it is not COPC: the points are kept, and their index is not")
+    # An index of where points lie in the old file would be wrong in the new one.
+    kept = source.without(b"copc", LASZIP[0]).records
+    records = tuple(record for record in kept if record.kind != _LASTOOLS_INDEX)
+    fixed = copy.deepcopy(source.fixed)
+    fixed.creation_date = fixed.creation_date or _DATE_OF_NEW_FILES
+    fixed.start_of_waveform_data_packet_record = 0
+    if str(fixed.version) == "1.0":
+        fixed.version = laspy.header.Version(1, 1)
+        losses.append("it is LAS 1.1, since 1.0 cannot be written")
+    if fixed.global_encoding.waveform_data_packets_internal and fixed.version.minor < 4:
+        fixed.global_encoding.waveform_data_packets_internal = False
+        losses.append("the waveforms are left out")
+    return replace(source, fixed=fixed, records=records)
+
+
+def _with_crs(header: Header, cloud: PointCloud, losses: Losses) -> Header:
+    """Point formats from 6 on must state a CRS as WKT, and set the bit that says so."""
+    crs, needs_wkt = cloud.details.crs, header.point_format.id >= 6
+    encoding, holds_crs = header.fixed.global_encoding, header.crs("") is not None
+    if cloud.details.adjustments.moves_points:  # They are no longer where the CRS says.
+        header, holds_crs = header.without(*_CRS_USERS), False
+    elif crs and header.fixed.version.minor >= 4:
+        lacks_wkt = not holds_crs or (needs_wkt and not encoding.wkt)
+        if lacks_wkt and (wkt := crs.as_wkt()):
+            record = Record(WKT, b"OGC coordinate system", wkt.encode() + b"\0")
+            header, holds_crs = header.without(*_CRS_USERS).with_record(record), True
+            encoding.wkt = True
+    if not holds_crs:
+        losses += lost_georeference(cloud)
+        if needs_wkt:
+            encoding.wkt = True
+    return header
