@@ -1,6 +1,5 @@
 """Opening files so that bad ones are refused plainly, and writing them whole or not at all."""
 
-import codecs
 import errno
 import hashlib
 import io
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from spcli.errors import FatalError, SpcliError, located
+from spcli.io.text import decode_text
 
 PathLike = str | os.PathLike[str]
 PARTIAL_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial", re.DOTALL)
@@ -32,35 +32,6 @@ def read_head(path: Path, size: int = 512) -> bytes:
     file_size(path)
     with path.open("rb") as file:
         return file.read(size)
-
-
-def is_utf16(data: bytes) -> bool:
-    marked = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return marked or (len(data) >= 2 and (data[0] == 0) != (data[1] == 0))
-
-
-def is_text(head: bytes) -> bool:
-    """Binary numbers soon show a control character."""
-    if is_utf16(head):
-        head = head[2:].replace(b"\0", b"") if head.count(0) >= 0.4 * len(head) else b"\0"
-    ascii_share = sum(byte < 128 for byte in head) / max(len(head), 1)
-    return ascii_share > 0.7 and not re.search(rb"[\x00-\x08\x0e-\x19]", head)
-
-
-def decode_text(data: bytes) -> str:
-    """Text as editors save it: UTF-8 or UTF-16, marked or not, or a Windows code page."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif is_utf16(data):
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    raise SpcliError("this is not a text file")
 
 
 def read_small_text(path: Path, limit: int) -> str:

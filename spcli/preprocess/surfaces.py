@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from spcli.data.tensor import Array
-from spcli.errors import SpcliError
+from spcli.errors import SpcliError, option
 
 NEIGHBOURS = 20
 OUTLIER_DEVIATIONS = 2.0
@@ -34,17 +34,17 @@ def _centred(library: Any, xyz: Array) -> Any:
 
 def inliers(xyz: Array) -> Array:
     """The points whose mean distance to their neighbours is not far above the usual one."""
-    library, kept = open3d("--remove-outliers"), np.full(len(xyz), len(xyz) <= NEIGHBOURS)
+    library = open3d(option("remove_outliers", True))
+    kept = np.full(len(xyz), len(xyz) <= NEIGHBOURS)
     if len(xyz) > NEIGHBOURS:
-        kept[
-            _centred(library, xyz).remove_statistical_outlier(NEIGHBOURS, OUTLIER_DEVIATIONS)[1]
-        ] = True
+        _, rows = _centred(library, xyz).remove_statistical_outlier(NEIGHBOURS, OUTLIER_DEVIATIONS)
+        kept[rows] = True
     return kept
 
 
 def normals(xyz: Array) -> Array:
     """They face the origin if that is near the cloud, as a sensor is, and else upwards."""
-    library = open3d("--normals")
+    library = open3d(option("normals", True))
     if len(xyz) == 0:
         return xyz
     cloud = _centred(library, xyz)

@@ -8,7 +8,7 @@ import numpy as np
 
 from spcli.data.cloud import COLORS, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, read_only, trusted_tensor
-from spcli.errors import DeviceError, SpcliError, located, warn
+from spcli.errors import DeviceError, SpcliError, located, option, warn
 from spcli.preprocess.expression import Expression
 from spcli.preprocess.grid import Feature, Grid
 
@@ -106,7 +106,10 @@ def voxels_of(
         except DeviceError:
             raise
         except SpcliError as error:
-            hint = "Use --recenter for a distant cloud, --crop for stray points, or larger voxels."
+            hint = (
+                f"Use {option('recenter', True)} for a distant cloud, {option('crop')} for stray "
+                "points, or larger voxels."
+            )
             raise SpcliError(f"at this voxel size {error.message}", hint) from None
         tensor = trusted_tensor(raw.coords, raw.features, grid.shape)
         counts, origin = PointCounts(**raw.counts), grid_origin(grid, raw.shift)
@@ -129,7 +132,7 @@ def _in_metres(cloud: PointCloud) -> PointCloud:
             f"its coordinates are in degrees ({units.crs or 'by its CRS'}), not lengths",
             "Reproject it first, for example to its UTM zone: pdal translate in.laz out.laz "
             "reprojection --filters.reprojection.out_srs=EPSG:326NN\n"
-            "If the CRS is wrong, pass --units.",
+            f"If the CRS is wrong, pass {option('units')}.",
         )
     per_axis = zip(AXIS_NAMES, units.metres, strict=True)
     return cloud.with_fields({**cloud.fields, **{a: cloud[a] * np.float64(m) for a, m in per_axis}})
@@ -178,7 +181,8 @@ def _check_resolution(
             raise SpcliError(
                 f"{name} reaches {farthest:,.0f}, where float32 values are {gap:g} apart: "
                 f"coarser than a voxel of {size:g}",
-                "Pass --recenter, or --set voxelize.arithmetic=float64.",
+                f"Pass {option('recenter', True)}, "
+                f"or {option('overrides', ['voxelize.arithmetic=float64'])}.",
             )
         if stored.kind == "f" and (gap := _gap(farthest, np.finfo(stored).nmant)) > size:
             warn(
@@ -203,7 +207,8 @@ def warn_of_isolated_voxels(source: str, voxels: int, share: float) -> None:
     if voxels >= _FEWEST_VOXELS_TO_JUDGE and share >= _NEARLY_ALL_ISOLATED:
         warn(
             f"{source}: about {share:.0%} of the voxels are isolated, with no neighbour. Are "
-            "the units wrong? Scale them with --transform; `spcli info` suggests a voxel size."
+            f"the units wrong? State them with {option('units')}, or scale them with "
+            f"{option('transform')}. `spcli info` suggests a voxel size."
         )
 
 
@@ -215,11 +220,12 @@ def warn_of_unexpected_features(cloud: PointCloud, grid: Grid, voxels: Voxels) -
         low, high = feature.expect
         if ((values < 2 * low - high) | (values > 2 * high - low)).mean() > 0.01:
             name = next(iter(Expression(feature.field).names), "NAME")
-            mend = "--recenter" if name in tuple(AXIS_NAMES) else f"--field '{name}={name}/255'"
+            is_axis = name in tuple(AXIS_NAMES)
+            fix = option("recenter", True) if is_axis else option("fields", {name: f"{name}/255"})
             warn(
                 f"{cloud.source}: the feature '{feature.field}' runs from about {values.min():.4g} "
                 f"to {values.max():.4g}, far outside the range {low:g} to {high:g} that the config "
-                f"expects. Bring it there, for example with {mend}"
+                f"expects. Bring it there, for example with {fix}"
             )
 
 
@@ -239,4 +245,4 @@ def _dropped_points(cloud: PointCloud, grid: Grid, counts: PointCounts) -> str:
     text += f" The cloud spans [{extent}]"
     if counts.out_of_range and grid.settings.range:
         text += f" and the range is [{', '.join(f'{end:g}' for end in grid.settings.range)}]"
-    return f"{text}. --recenter or --transform moves it."
+    return f"{text}. {option('recenter', True)} or {option('transform')} moves it."

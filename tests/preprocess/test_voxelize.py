@@ -142,7 +142,7 @@ def test_a_field_is_never_code(text):
 
 def test_float32_is_refused_where_it_is_coarser_than_a_voxel():
     cloud = cloud_of([[770_600, 6_277_500, 20]])
-    with pytest.raises(spcli.SpcliError, match=r"(?s)coarser than a voxel.*--recenter"):
+    with pytest.raises(spcli.SpcliError, match=r"(?s)coarser than a voxel.*recenter=True"):
         voxelize(cloud, size=0.05, arithmetic="float32")
     assert len(voxelize(cloud, size=0.05).tensor) == 1
 

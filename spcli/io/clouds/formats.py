@@ -100,15 +100,15 @@ def prj_beside(path: Path) -> Path | None:
     return next((place for place in places if place.is_file()), None)
 
 
-def companions(path: Path) -> list[Path]:
-    """The other files that reading a cloud may open."""
+def files_read(path: Path) -> list[Path]:
+    """All that reading a cloud may open."""
     if is_bag_folder(path):
         patterns = ("metadata.yaml", "*.db3", "*.mcap", "*.zstd")
         return sorted(file for pattern in patterns for file in path.glob(pattern))
     if is_scene_folder(path):
         return sorted(path.glob("[!.]*.npy"))
     labels = labels_beside(path) if path.suffix.lower() == ".bin" else None
-    return [file for file in (labels, prj_beside(path)) if file]
+    return [file for file in (path, labels, prj_beside(path)) if file]
 
 
 def detect_format(path: Path, stated_raw: bool = False) -> Format:

@@ -5,7 +5,7 @@ from pathlib import Path
 from spcli.errors import SpcliError, listing, located
 from spcli.io.arrays import read_npy
 from spcli.io.clouds.contents import Contents, ReadOptions
-from spcli.io.clouds.formats import companions
+from spcli.io.clouds.formats import files_read
 from spcli.io.clouds.numpy_files import TABLE_NAMES, from_arrays
 from spcli.io.weights.torch_files import read_torch_file
 
@@ -21,7 +21,7 @@ def read(path: Path, options: ReadOptions) -> Contents:
             {name: lazy.read().copy() for name, lazy in stored.items()}, options.names
         )
     arrays = {}
-    for file in companions(path):
+    for file in files_read(path):
         with located(file.name):
             arrays[file.stem] = read_npy(file)
     return from_arrays(arrays, options.names)

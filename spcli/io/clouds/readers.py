@@ -83,7 +83,7 @@ def read_cloud(
                 f"{option('topic')} and {option('frame')} are for bags, and this is not one"
             )
         contents = found.function(found.reader)(file, options)
-        cloud = _cloud(contents, name, stated, None if found is BAG else file)
+        cloud = _cloud(contents, name, stated, None if found is BAG or file.is_dir() else file)
     if any(name != "_" and cloud.field_name(name) is None for name in options.names or ()):
         own = listing(cloud.fields)
         warn(f"{path} names its own fields ({own}), so {option('fields')} was not used")

@@ -100,6 +100,8 @@ def _fit(rows: Sequence[str], separator: str) -> tuple[int, str, tuple[bool, ...
         return 0, separator, ()
     # Decimal commas also split on commas, but leave pieces such as "5 2" between them.
     broken = any(re.fullmatch(r"[0-9]+[ \t;|]+-?[0-9]+.*", cell) for c in columns for cell in c[:5])
+    # In "1 , 2 , 3" the spaces only pad the real separator.
+    broken |= all(column[0] in _SEPARATORS for column in columns[1::2])
     return (0 if broken else sum(numbers)), separator, numeric
 
 
