@@ -11,6 +11,7 @@ import msgspec
 
 from spcli.config import schema
 from spcli.config.blocks import Expansion, section_at, substitute
+from spcli.config.boxes import Head, check_channels, read_head
 from spcli.config.checking import convert, refuse_unknown_keys
 from spcli.config.document import Section
 from spcli.config.extends import presets, read_document
@@ -26,7 +27,7 @@ __all__ = ["ALL", "FORMAT_VERSION", "Config", "config_from_text", "presets"]
 ALL = "all"
 
 _KEYS = ["version", "description", "extends", "weights", "params", "voxelize", "input"]
-_KEYS += ["blocks", "layers", "aliases", "outputs", "classes", "checkpoint"]
+_KEYS += ["blocks", "layers", "aliases", "outputs", "classes", "boxes", "sweeps", "checkpoint"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Config:
     classes: schema.Classes | None
     checkpoint: schema.Checkpoint
     params: dict[str, Any]
+    boxes: Head | None = None
+    sweeps: int = 1  # How many joined sweeps the model was trained on.
     text: str = ""
     overrides: tuple[str, ...] = ()
     bases: tuple[Path, ...] = ()  # The files that it extends.
@@ -60,7 +63,7 @@ class Config:
 
     def without_layers(self) -> "Config":
         bare = replace(self, layers=(), results={INPUT: INPUT}, outputs=(INPUT,))
-        return replace(bare, weights=None, own_weights=None, classes=None)
+        return replace(bare, weights=None, own_weights=None, classes=None, boxes=None)
 
     def grid_for(self, cloud: str) -> Grid:
         if self.grid is None:
@@ -95,6 +98,7 @@ class Config:
             "aliases": {name: layer for name, layer in self.results.items() if name != layer},
             "outputs": self.outputs,
             "classes": self.classes,
+            "boxes": self.boxes,
         }
         plain = msgspec.json.decode(msgspec.json.encode(stated))
         return {"version": FORMAT_VERSION} | {key: value for key, value in plain.items() if value}
@@ -158,6 +162,7 @@ def _interpret(document: Section, source: str, path: Path | None) -> Config:
     if weights is not None and not isinstance(weights, str):
         raise SpcliError(f"{document.place('weights')}: 'weights' must be a file's path")
     grid, checkpoint = _grid(document, params), section_at(document, "checkpoint")
+    boxes = _boxes(document, params, grid, expansion)
     return Config(
         source=source,
         path=path,
@@ -168,11 +173,35 @@ def _interpret(document: Section, source: str, path: Path | None) -> Config:
         layers=tuple(expansion.layers),
         places=expansion.places,
         results=results,
-        outputs=_outputs(document, results),
+        outputs=_outputs(document, results, boxes),
         classes=_classes(document, results),
         checkpoint=convert(schema.Checkpoint, checkpoint, checkpoint, "checkpoint"),
         params=params,
+        boxes=boxes,
+        sweeps=_sweeps(document),
     )
+
+
+def _boxes(
+    document: Section, params: dict[str, Any], grid: Grid | None, expansion: Expansion
+) -> Head | None:
+    if not (section := section_at(document, "boxes")):
+        return None
+    head = read_head(_substituted(section, params), section)
+    stated = {layer.name: layer.stated_channels for layer in expansion.layers}
+    with located(section.place()):
+        if grid is None or grid.cells is None or grid.settings.origin != "zero":
+            raise SpcliError("boxes need a fixed grid", "Give 'voxelize' a range, and no origin.")
+        results = expansion.results
+        check_channels(head, {n: stated.get(results[_known(n, results)]) for n in head.tensors})
+    return head
+
+
+def _sweeps(document: Section) -> int:
+    count = document.get("sweeps", 1)
+    if type(count) is not int or count < 1:
+        raise SpcliError(f"{document.place('sweeps')}: 'sweeps' must be a count of 1 or more")
+    return count
 
 
 def _classes(document: Section, results: dict[str, str]) -> schema.Classes | None:
@@ -195,8 +224,10 @@ def _known(name: Any, results: dict[str, str]) -> str:
     return str(name)
 
 
-def _outputs(document: Section, results: dict[str, str]) -> tuple[str, ...]:
-    stated = document.get("outputs")
+def _outputs(
+    document: Section, results: dict[str, str], boxes: Head | None = None
+) -> tuple[str, ...]:
+    stated = document.get("outputs") or (boxes and list(boxes.tensors))
     if not stated:
         aliases = section_at(document, "aliases")
         return (next((name for name in reversed(results) if name not in aliases), INPUT),)

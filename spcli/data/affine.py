@@ -1,0 +1,54 @@
+"""4x4 transforms with the same bits on every machine, which BLAS and LAPACK do not give."""
+
+import numpy as np
+
+from spcli.data.tensor import Array
+
+
+def turned(matrix: Array, vectors: Array) -> Array:
+    """[N, 3] vectors through the matrix's linear part, in float64."""
+    x, y, z = np.asarray(vectors, np.float64).T[:, :, None]
+    with np.errstate(all="ignore"):
+        return np.asarray(x * matrix[:3, 0] + y * matrix[:3, 1] + z * matrix[:3, 2])
+
+
+def moved(matrix: Array, points: Array) -> Array:
+    return np.asarray(turned(matrix, points) + matrix[:3, 3])
+
+
+def compose(outer: Array, inner: Array) -> Array:
+    """The transform that applies `inner` first."""
+    product = np.eye(4)
+    product[:3] = turned(outer, inner[:3].T).T
+    product[:3, 3] += outer[:3, 3]
+    return product
+
+
+def determinant(matrix: Array) -> float:
+    x, y, z = matrix[0, :3] * np.cross(matrix[1, :3], matrix[2, :3])
+    return float(x + y + z)
+
+
+def invert(matrix: Array) -> Array:
+    linear, inverse = matrix[:3, :3], np.eye(4)
+    cofactors = np.cross(np.roll(linear, -1, axis=0), np.roll(linear, -2, axis=0))
+    inverse[:3, :3] = cofactors.T / determinant(matrix)
+    inverse[:3, 3] = -turned(inverse, matrix[None, :3, 3])[0]
+    return inverse
+
+
+def lengths(vectors: Array) -> Array:
+    return np.asarray(np.sqrt(sum(column * column for column in vectors.T)))
+
+
+def from_quaternion(position: Array, quaternion: Array) -> Array:
+    """The quaternion is x, y, z, w, of any length but zero."""
+    x, y, z, w = quaternion / lengths(quaternion)
+    matrix = np.eye(4)
+    matrix[:3, :3] = [
+        [1 - 2 * (y * y + z * z), 2 * (x * y - z * w), 2 * (x * z + y * w)],
+        [2 * (x * y + z * w), 1 - 2 * (x * x + z * z), 2 * (y * z - x * w)],
+        [2 * (x * z - y * w), 2 * (y * z + x * w), 1 - 2 * (x * x + y * y)],
+    ]
+    matrix[:3, 3] = position
+    return matrix

@@ -1,0 +1,1 @@
+"""From a detector's maps to boxes: decoding, overlaps and non-maximum suppression."""

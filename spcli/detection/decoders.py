@@ -1,0 +1,125 @@
+"""Decoding in two stages: from scores to candidates, then from their cells' values to boxes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from spcli.config.boxes import RESIDUALS, AnchorHead, CenterHead, Group, Head
+from spcli.data.boxes import Boxes
+from spcli.data.elementary import atan2, exp, sigmoid
+from spcli.data.tensor import Array, SparseTensor
+from spcli.preprocess.grid import Grid
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Best first. Equal logits go by the cell's x, then its y, then the channel."""
+
+    rows: Array  # In the tensor of scores.
+    channels: Array
+    scores: Array
+
+
+class Decoder(Protocol):
+    """It gives the boxes that NMS compares with each other."""
+
+    scores: str  # The name of the tensor that is needed at every cell.
+    branches: list[str]  # Those that are needed only at the candidates' cells.
+
+    def choose(self, logits: SparseTensor) -> Candidates: ...
+
+    def decode(self, logits: SparseTensor, chosen: Candidates, values: Sequence[Array]) -> Boxes:
+        """`values` holds each branch's float64 row for each candidate."""
+
+
+def decoders_of(head: Head, grid: Grid) -> list[Decoder]:
+    if isinstance(head, AnchorHead):
+        return [AnchorDecoder(head, grid)]
+    return [CenterDecoder(head, group, grid) for group in head.groups]
+
+
+def _best(logits: Array, count: int) -> Array:
+    """The indices of the largest values, and the lower index first among equal ones."""
+    ranks = np.where(np.isnan(logits), np.inf, -logits)
+    cut = np.partition(ranks, count - 1)[count - 1] if len(ranks) > count else np.inf
+    near = np.flatnonzero(ranks <= cut)
+    return near[np.argsort(ranks[near], kind="stable")[:count]]
+
+
+class AnchorDecoder:
+    def __init__(self, head: AnchorHead, grid: Grid) -> None:
+        self._head, self._range = head, np.reshape(grid.settings.range or (), (2, -1))[:, :2]
+        self.scores = head.scores
+        self.branches = [head.residuals, *([head.directions] if head.directions else [])]
+        anchors = [anchor for anchor in head.anchors for _ in anchor.headings]
+        self._headings = np.concatenate([anchor.headings for anchor in head.anchors])
+        self._sizes = np.array([anchor.size for anchor in anchors])
+        self._heights = np.array([anchor.bottom + anchor.size[2] / 2 for anchor in anchors])
+        self._centered = np.array([anchor.centered for anchor in anchors])
+
+    def choose(self, logits: SparseTensor) -> Candidates:
+        """An anchor is one candidate, of the class that it scores best."""
+        classes = len(self._head.classes)
+        by_anchor = logits.features.reshape(-1, classes)
+        anchors = _best(np.maximum.reduce(by_anchor.T.copy()), self._head.max_candidates)
+        scores = sigmoid(by_anchor[anchors].max(axis=1))
+        anchors, scores = (each[scores >= self._head.min_score] for each in (anchors, scores))
+        flat = anchors * classes + by_anchor[anchors].argmax(axis=1)
+        return Candidates(*np.divmod(flat, logits.channels), scores)
+
+    def decode(self, logits: SparseTensor, chosen: Candidates, values: Sequence[Array]) -> Boxes:
+        head, count = self._head, len(self._headings)
+        anchor, label = np.divmod(chosen.channels, len(head.classes))
+        own = np.arange(len(anchor)), anchor
+        residuals = values[0].reshape(-1, count, RESIDUALS)[own]
+        length, width, height = self._sizes[anchor].T
+        diagonal = np.sqrt(length * length + width * width)
+        xy = self._positions(logits, chosen.rows, anchor) + residuals[:, :2] * diagonal[:, None]
+        z = self._heights[anchor] + residuals[:, 2] * height
+        headings = self._headings[anchor] + residuals[:, 6]
+        if head.directions:
+            bins = values[1].reshape(-1, count, head.direction_bins)[own].argmax(axis=1)
+            period = math.tau / head.direction_bins
+            turns = np.floor(
+                (headings - head.direction_offset) / period + head.direction_limit_offset
+            )
+            headings = headings + (bins - turns) * period
+        sizes = self._sizes[anchor] * exp(residuals[:, 3:6])
+        names = np.array(head.classes, object)[label]
+        return Boxes(names, chosen.scores, np.column_stack([xy, z]), sizes, headings)
+
+    def _positions(self, logits: SparseTensor, rows: Array, anchor: Array) -> Array:
+        (low, high), cells, shape = self._range, logits.coords[rows, 1:], np.array(logits.shape)
+        end_to_end = cells / np.maximum(shape - 1, 1)
+        share = np.where(self._centered[anchor, None], (cells + 0.5) / shape, end_to_end)
+        return np.asarray(low + share * (high - low))
+
+
+class CenterDecoder:
+    def __init__(self, head: CenterHead, group: Group, grid: Grid) -> None:
+        self._head, self._classes, self._grid = head, np.array(group.classes, object), grid
+        self.scores = group.heatmap
+        self.branches = [f"{group.source}.{branch}" for branch in head.branches]
+
+    def choose(self, logits: SparseTensor) -> Candidates:
+        """Every class of a cell is a candidate, and there is no search for local peaks."""
+        flat = _best(logits.features.ravel(), self._head.max_candidates)
+        scores = sigmoid(logits.features.ravel()[flat])
+        flat, scores = (each[scores > self._head.min_score] for each in (flat, scores))
+        return Candidates(*np.divmod(flat, logits.channels), scores)
+
+    def decode(self, logits: SparseTensor, chosen: Candidates, values: Sequence[Array]) -> Boxes:
+        offsets, z, log_sizes, rotations, *velocities = values
+        cell_size = np.multiply(logits.stride, self._grid.size[:2])
+        xy = (logits.coords[chosen.rows, 1:] + offsets) * cell_size + self._grid.low[:2]
+        return Boxes(
+            self._classes[chosen.channels],
+            chosen.scores,
+            np.column_stack([xy, z]),
+            exp(log_sizes),
+            atan2(rotations[:, 1], rotations[:, 0]),
+            *velocities,
+        )
