@@ -36,7 +36,7 @@ target_link_libraries(spcli_cpu PUBLIC Threads::Threads)
 # The same bits everywhere: the compiler may neither fuse nor reorder arithmetic. That nothing traps
 # lets it vectorize comparisons, and changes no value.
 target_compile_options(spcli_cpu PUBLIC
-  -fno-fast-math -ffp-contract=off -fno-trapping-math -Wall -Wextra)
+  -fno-fast-math -ffp-contract=off -fno-trapping-math -Wall -Wextra -Werror=switch)
 
 # Only these files get wider instructions, and device.cpp picks among them at run time.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
@@ -62,13 +62,9 @@ endif()
 
 set(PYBIND11_FINDPYTHON ON)
 find_package(pybind11 CONFIG REQUIRED)
-pybind11_add_module(_core NO_EXTRAS
-  csrc/bindings/gradients.cpp
-  csrc/bindings/layers.cpp
-  csrc/bindings/module.cpp
-  csrc/bindings/shared.cpp
-  csrc/bindings/sites.cpp
-  csrc/bindings/voxelize.cpp)
+pybind11_add_module(_core NO_EXTRAS csrc/bindings/cpu.cpp)
+# The bindings do no heavy work, and take longest to compile.
+set_source_files_properties(csrc/bindings/cpu.cpp PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(_core PRIVATE spcli_cpu)
 target_compile_definitions(_core PRIVATE
   SPCLI_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

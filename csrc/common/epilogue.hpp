@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/numerics.hpp"
+#include "common/activations.hpp"
 
 namespace spcli {
 
@@ -13,8 +13,7 @@ struct Epilogue {
   float* after_norm = nullptr;
   const float* residual = nullptr;
   float* after_residual = nullptr;
-  Activation activation = Activation::kNone;
-  float slope = 0;
+  Activation activation;
   float* output = nullptr;
   int64_t channels = 0;
 };

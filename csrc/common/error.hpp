@@ -10,6 +10,11 @@ struct InputError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// An operation would make more sites than its caller has room for.
+struct SiteLimitError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // For the bindings' contracts, which the Python side is meant to keep.
 inline void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);

@@ -9,16 +9,6 @@ namespace spcli {
 // float64, in order, so the error does not grow with the rows.
 constexpr int64_t kSumBlockRows = 256;
 
-// `value` is a sigmoid's output. For the others only its sign counts.
-SPCLI_ANYWHERE static inline float through_activation(Activation activation, float slope,
-                                                      float value, float gradient) {
-  if (activation == Activation::kRelu) return canonical(value <= 0 ? 0.0f : gradient);
-  if (activation == Activation::kLeakyRelu) {
-    return canonical(value > 0 ? gradient : gradient * slope);
-  }
-  return canonical(gradient * ((1.0f - value) * value));
-}
-
 // Through a norm whose statistics are the batch's own. Each term is a row of `channels` values.
 struct NormTerms {
   const float* scale;

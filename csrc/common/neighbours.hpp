@@ -19,6 +19,21 @@ SPCLI_ANYWHERE inline int64_t first_not_below(const Key* keys, int64_t size, Key
   return low;
 }
 
+// Goes from a row of sorted keys to its sample, and back.
+struct SampleFinder {
+  KeyLayout layout;
+  const Key* keys;
+  int64_t size;
+
+  SPCLI_ANYWHERE int64_t sample(int64_t row) const { return layout.unpack(keys[row], 0); }
+
+  // -1 if the sample has no site.
+  SPCLI_ANYWHERE int64_t first_row(int64_t wanted) const {
+    const int64_t row = first_not_below(keys, size, layout.field_or_none(0, wanted));
+    return row < size && sample(row) == wanted ? row : -1;
+  }
+};
+
 SPCLI_ANYWHERE inline bool has_neighbour(const KeyLayout& layout, const Key* keys, int64_t size,
                                          int64_t row) {
   const Site site = layout.unpack(keys[row]);
@@ -69,6 +84,11 @@ SPCLI_ANYWHERE inline void write_site(const Site& site, int32_t* coords, int64_t
 // The site that stands for a whole sample, or for a column of a 3-D tensor.
 SPCLI_ANYWHERE inline Site group_site(const Site& site, bool by_column) {
   return by_column ? Site{site[0], 0, site[1], site[2]} : Site{site[0], 0, 0, 0};
+}
+
+inline void check_site_limit(int64_t count, int64_t limit) {
+  if (count <= limit) return;
+  throw SiteLimitError("it would make more than " + std::to_string(limit) + " sites");
 }
 
 inline void check_site_count(int64_t count) {

@@ -11,7 +11,6 @@
 
 namespace spcli {
 
-enum class Activation { kNone, kRelu, kLeakyRelu, kSigmoid };
 enum class Reduction { kMean, kSum, kMax, kFirst };
 enum class Precision { kFp32, kFp16, kBf16 };
 
@@ -39,9 +38,11 @@ SPCLI_ANYWHERE static inline T max_keeping_nan(T best, T value) {
   return ((value > best) | (value != value)) ? value : best;
 }
 
-// e^x for x <= 0, which is all that sigmoid and softmax need.
+// e^x for x <= 0, which is all that the activations and softmax need.
 SPCLI_ANYWHERE static inline float exp_nonpositive(float x) {
-  if (!(x >= -104.0f)) return x == x ? 0.0f : x;
+  const bool in_range = x >= -104.0f;
+  const float otherwise = x == x ? 0.0f : x;
+  x = in_range ? x : 0.0f;  // Choosing, and not returning early, lets loops be vectorized.
   const float rounder = 0x1.8p23f;
   const float n = fmaf(x, 0x1.715476p0f, rounder) - rounder;
   // ln 2 in two parts, of which the first times n is exact.
@@ -55,12 +56,8 @@ SPCLI_ANYWHERE static inline float exp_nonpositive(float x) {
   series = fmaf(series, r, 1.0f);
   series = fmaf(series, r, 1.0f);
   // 2^n may be a denormal, so it is applied in two steps.
-  return series * from_bits((static_cast<int>(n) + 64 + 127) << 23) * 0x1p-64f;
-}
-
-SPCLI_ANYWHERE static inline float sigmoid(float x) {
-  const float small = exp_nonpositive(-fabsf(x));
-  return (x < 0 ? small : 1.0f) / (1.0f + small);
+  const float power = series * from_bits((static_cast<int>(n) + 64 + 127) << 23) * 0x1p-64f;
+  return in_range ? power : otherwise;
 }
 
 SPCLI_ANYWHERE static inline void softmax_row(const float* in, float* out, int64_t channels) {

@@ -6,3 +6,10 @@
 #else
 #define SPCLI_ANYWHERE
 #endif
+
+// Marks a lambda that runs on the device of whichever core compiles it.
+#ifdef __CUDACC__
+#define SPCLI_ON_DEVICE __device__
+#else
+#define SPCLI_ON_DEVICE
+#endif

@@ -39,13 +39,22 @@ int64_t words_of(const Bf16Kernels& unit, int64_t channels) {
   return round_up((channels + 1) / 2, unit.word_step);
 }
 
+Matrix to_words(Device& device, const Bf16Kernels& unit, const Matrix& input) {
+  const Matrix words(device, input.rows, words_of(unit, input.channels));
+  for_row_ranges(device, input, [&](int64_t first, int64_t rows) {
+    unit.to_words(input.row(first), rows, input.channels, words.channels, words.row(first));
+  });
+  return words;
+}
+
 // `at(out, in, tap)` gives a weight. Each task reads whole cache lines of a few output channels.
 template <class At>
 Buffer<float> in_panels(Device& device, int (*panel_vectors)(int64_t), int64_t outs, int64_t ins,
                         int64_t taps, const At& at) {
   const int64_t lanes = device.kernels.lanes, width = round_up(outs, lanes);
   const auto packed = device.buffer<float>(taps * ins * width);
-  device.threads.run_ranges(ins, 8, [&](int64_t begin, int64_t end, int) {
+  const int64_t grain = std::max<int64_t>(8, kValueGrain / (taps * width));
+  device.threads.run_ranges(ins, grain, [&](int64_t begin, int64_t end, int) {
     for (int64_t first = 0, count; first < width; first += count) {
       count = panel_vectors((width - first) / lanes) * lanes;
       const int64_t real = std::min(count, outs - first);
@@ -80,16 +89,19 @@ struct TilePart {
 
 }  // namespace
 
-PackedWeights pack_weights(Device& device, const float* weights, int64_t out_channels,
-                           int64_t in_channels, int64_t taps) {
+PackedWeights pack_fp32_weights(Device& device, const StridedWeights& weights) {
+  const int64_t out_channels = weights.out_channels, in_channels = weights.in_channels;
+  const int64_t taps = weights.taps;
   require(out_channels > 0 && in_channels > 0 && taps > 0, "weights cannot be empty");
   const Kernels& kernels = device.kernels;
   const int64_t width = round_up(out_channels, kernels.lanes);
   const auto pack = [&](int (*panel_vectors)(int64_t)) {
-    return in_panels(device, panel_vectors, out_channels, in_channels, taps,
-                     [=](int64_t out, int64_t in, int64_t tap) {
-                       return weights[(out * in_channels + in) * taps + tap];
-                     });
+    return in_panels(
+        device, panel_vectors, out_channels, in_channels, taps,
+        [=](int64_t out, int64_t in, int64_t tap) {
+          return weights
+              .data[out * weights.out_step + in * weights.in_step + tap * weights.tap_step];
+        });
   };
   const bool may_skip = kernels.skipping && width >= kFewestSkippingVectors * kernels.lanes &&
                         in_channels >= kFewestSkippingInputs;
@@ -102,8 +114,28 @@ PackedWeights pack_weights(Device& device, const float* weights, int64_t out_cha
           may_skip ? pack(kernels.skipping->panel_vectors) : Buffer<float>()};
 }
 
-PackedWeights pack_bf16_weights(Device& device, const Bf16Kernels& unit, const float* weights,
-                                int64_t out_channels, int64_t in_channels, int64_t taps) {
+PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t taps,
+                           Precision precision) {
+  require(weights.values.size() > 0 && taps > 0 && weights.channels % taps == 0,
+          "weights are [out, in * taps]");
+  const Matrix rounded = round_values(device, weights, precision);
+  if (precision == Precision::kBf16) {
+    for (const Bf16Kernels* unit : available_bf16_kernels(device.kernels)) {
+      if ((weights.channels / taps + 1) / 2 > unit->most_words) continue;
+      return pack_bf16_weights(device, *unit, rounded, taps);
+    }
+  }
+  PackedWeights packed = pack_fp32_weights(
+      device,
+      {rounded.data(), rounded.rows, rounded.channels / taps, taps, rounded.channels, taps, 1});
+  packed.precision = precision;
+  return packed;
+}
+
+PackedWeights pack_bf16_weights(Device& device, const Bf16Kernels& unit, const Matrix& native,
+                                int64_t taps) {
+  const float* weights = native.data();
+  const int64_t out_channels = native.rows, in_channels = native.channels / taps;
   const int64_t words = words_of(unit, in_channels), lanes = device.kernels.lanes;
   require(lanes == 16 && words <= unit.most_words, "these bf16 kernels do not fit");
   const auto word_at = [&](int64_t out, int64_t word, int64_t tap) {
@@ -116,31 +148,32 @@ PackedWeights pack_bf16_weights(Device& device, const Bf16Kernels& unit, const f
   };
   const auto packed = in_panels(device, unit.panel_vectors, out_channels, words, taps, word_at);
   const int64_t width = round_up(out_channels, lanes);
-  return {&device.kernels, out_channels, in_channels, taps, width, packed, {}, &unit};
+  return {&device.kernels, out_channels,    in_channels, taps, width, packed, {},
+          &unit,           Precision::kBf16};
 }
 
-void convolve(Device& device, const float* input, const KernelMap& map,
-              const PackedWeights& weights, const Epilogue& epilogue) {
+Stages convolve(Device& device, const Matrix& features, const KernelMap& map,
+                const PackedWeights& weights, const EpilogueRequest& request) {
   const Kernels& kernels = device.kernels;
   require(weights.kernels == &kernels, "the weights were packed for other kernels");
   require(weights.taps == map.taps, "the weights and the map must have the same taps");
+  require_shape(features, map.input_rows, weights.in_channels);
   const Bf16Kernels* bf16 = weights.bf16;
-  const int64_t channels = bf16 ? words_of(*bf16, weights.in_channels) : weights.in_channels;
-  const auto words = bf16 ? device.buffer<float>(map.input_rows * channels) : Buffer<float>();
-  if (bf16) {
-    device.threads.run_ranges(map.input_rows, kTileRows, [&](int64_t begin, int64_t end, int) {
-      bf16->to_words(input + begin * weights.in_channels, end - begin, weights.in_channels,
-                     channels, &words[begin * channels]);
-    });
-    input = words.data();
-  }
+  const Matrix operand =
+      bf16 ? to_words(device, *bf16, features) : round_values(device, features, weights.precision);
+  const float* input = operand.data();
+  const int64_t channels = operand.channels;
+  Stages stages;
+  const Epilogue epilogue =
+      request.prepare(Matrix(device, map.output_rows, weights.out_channels), device, stages);
   const bool skip = weights.for_skipping.data() && has_many_zeros(input, map.input_rows, channels);
   const auto masks = skip ? find_nonzero(device, input, map.input_rows, channels) : Buffer<Mask>();
   const float* packed = (skip ? weights.for_skipping : weights.values).data();
   // A coarse layer has too few tiles to keep many threads busy, so they share them.
   const int64_t tiles = map.tiles.size(), width = weights.width, threads = device.threads.size();
   int64_t parts = 1;
-  while (parts < kMostTileParts && parts * tiles < 4 * (threads - 1)) parts *= 2;
+  const bool is_large = map.pairs * channels * width >= kFewestSharedProducts;
+  while (is_large && parts < kMostTileParts && parts * tiles < 4 * (threads - 1)) parts *= 2;
   // Sums stay in the worker's cache until the epilogue writes each output row, once.
   std::vector<Buffer<float>> scratch(threads);
   device.threads.run(tiles * parts, [&](int64_t task, int worker) {
@@ -167,6 +200,7 @@ void convolve(Device& device, const float* input, const KernelMap& map,
     }
     kernels.finish(epilogue, &sums[first * width], width, tile * kTileRows + first, rows);
   });
+  return stages;
 }
 
 }  // namespace spcli::cpu

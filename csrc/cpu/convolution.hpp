@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cpu/kernel_map.hpp"
+#include "cpu/pointwise.hpp"
 
 namespace spcli::cpu {
 
@@ -14,18 +15,27 @@ struct PackedWeights {
   Buffer<float> values;
   Buffer<float> for_skipping;  // Empty unless skipping zeros can pay.
   const Bf16Kernels* bf16 = nullptr;
+  Precision precision = Precision::kFp32;
 };
 
-// `weights` is [out_channels][in_channels][taps].
-PackedWeights pack_weights(Device& device, const float* weights, int64_t out_channels,
-                           int64_t in_channels, int64_t taps);
+// Weights that lie anywhere. The steps count floats, and may be negative.
+struct StridedWeights {
+  const float* data;
+  int64_t out_channels, in_channels, taps;
+  int64_t out_step, in_step, tap_step;
+};
 
-// Rounds them. A convolution with these rounds its input too.
-PackedWeights pack_bf16_weights(Device& device, const Bf16Kernels& unit, const float* weights,
-                                int64_t out_channels, int64_t in_channels, int64_t taps);
+PackedWeights pack_fp32_weights(Device& device, const StridedWeights& weights);
 
-// `input` is [map.input_rows][weights.in_channels]. The results go where the epilogue says.
-void convolve(Device& device, const float* input, const KernelMap& map,
-              const PackedWeights& weights, const Epilogue& epilogue);
+// `weights` is [out_channels][in_channels * taps]. bf16 uses the processor's own products, if it
+// has any. Otherwise a low precision rounds the operands and multiplies them as float32.
+PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t taps,
+                           Precision precision);
+
+PackedWeights pack_bf16_weights(Device& device, const Bf16Kernels& unit, const Matrix& weights,
+                                int64_t taps);
+
+Stages convolve(Device& device, const Matrix& input, const KernelMap& map,
+                const PackedWeights& weights, const EpilogueRequest& request);
 
 }  // namespace spcli::cpu

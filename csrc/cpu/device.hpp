@@ -17,8 +17,9 @@ std::vector<const Bf16Kernels*> available_bf16_kernels(const Kernels& beside);
 
 // What every operation runs on. It carries no results from one call to the next.
 struct Device {
-  Device(const Kernels& chosen, int thread_count, ThreadPool::Team team = nullptr)
-      : kernels(chosen), threads(thread_count, team) {}
+  Device(const Kernels& chosen, int thread_count, ThreadPool::Team team = nullptr,
+         ThreadPool::Poll poll = nullptr)
+      : kernels(chosen), threads(thread_count, team, poll) {}
 
   template <class T>
   Buffer<T> buffer(size_t size) {
@@ -32,5 +33,9 @@ struct Device {
 
 // Rows for one task, in loops that spend only nanoseconds on each.
 constexpr int64_t kRowGrain = 8192;
+// Values for one task, in loops that only move or scale them.
+constexpr int64_t kValueGrain = 32768;
+// Fewer multiply-adds than this are done before another thread would wake.
+constexpr int64_t kFewestSharedProducts = 1 << 19;
 
 }  // namespace spcli::cpu

@@ -55,32 +55,34 @@ struct BlockWalk {
 
 }  // namespace
 
-Buffer<float> weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                              const KernelMap& map) {
+Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                       const KernelMap& map) {
   require(input.rows == map.input_rows && gradient.rows == map.output_rows,
           "rows must fit the map");
   const int64_t ins = input.channels, outs = gradient.channels, taps = map.taps;
   const int64_t width =
       (outs + device.kernels.lanes - 1) / device.kernels.lanes * device.kernels.lanes;
   const auto wide = width == outs ? Buffer<float>() : padded(device, gradient, width);
-  const float* slopes = width == outs ? gradient.data : wide.data();
+  const float* slopes = width == outs ? gradient.data() : wide.data();
   const auto totals = device.buffer<double>(taps * ins * width);
-  device.threads.run(
-      taps, [&](int64_t tap, int) { std::fill_n(&totals[tap * ins * width], ins * width, 0.0); });
+  device.threads.run_ranges(totals.size(), kValueGrain, [&](int64_t begin, int64_t end, int) {
+    std::fill(totals.data() + begin, totals.data() + end, 0.0);
+  });
   // A task owns its totals, so it adds their blocks in order.
   const int64_t wanted =
       std::max((ins - 1) / kSliceInputs, (2 * device.threads.size() - 1) / taps) + 1;
   const int64_t slice = ((ins - 1) / wanted / 8 + 1) * 8;
   const int64_t slices = (ins + slice - 1) / slice, tiles = map.tiles.size();
   const int64_t tiles_at_once = 4 + kValuesAtOnce / (kTileRows * (ins + width));
+  const bool is_large = map.pairs * ins * width >= kFewestSharedProducts;
   for (int64_t first = 0; first < tiles; first += tiles_at_once) {
-    device.threads.run(taps * slices, [&](int64_t task, int) {
+    device.threads.run_if(is_large, taps * slices, [&](int64_t task, int) {
       // From the middle, whose tap has the most pairs, so that no thread is left with it at the
       // end.
       const int64_t tap = (task / slices + taps / 2) % taps, in = task % slices * slice;
       const TilePairs* all = map.tiles.data();
       BlockWalk walk{
-          all + first, all + std::min(tiles, first + tiles_at_once), tap,  input.data + in,
+          all + first, all + std::min(tiles, first + tiles_at_once), tap,  input.data() + in,
           ins,         slopes + first * kTileRows * width,           width};
       BlockPairs blocks[2];
       walk.next(blocks[0]);
@@ -93,7 +95,8 @@ Buffer<float> weight_gradient(Device& device, const Matrix& input, const Matrix&
     });
   }
   const auto result = device.buffer<float>(outs * ins * taps);
-  device.threads.run_ranges(ins, 4, [&](int64_t begin, int64_t end, int) {
+  const int64_t grain = std::max<int64_t>(4, kValueGrain / (taps * width));
+  device.threads.run_ranges(ins, grain, [&](int64_t begin, int64_t end, int) {
     for (int64_t in = begin; in < end; ++in) {
       for (int64_t first = 0; first < outs; first += 8) {  // A cache line of each tap's totals.
         for (int64_t tap = 0; tap < taps; ++tap) {
@@ -105,11 +108,10 @@ Buffer<float> weight_gradient(Device& device, const Matrix& input, const Matrix&
       }
     }
   });
-  return result;
+  return {result, outs, ins * taps};
 }
 
-Buffer<float> channel_sums(Device& device, const Matrix& a, const Matrix& b,
-                           const Matrix& centres) {
+Matrix channel_sums(Device& device, const Matrix& a, const Matrix& b, const Matrix& centres) {
   require_shape(b, a.rows, a.channels);
   require_shape(centres, 2, a.channels);
   const int64_t blocks = (a.rows + kSumBlockRows - 1) / kSumBlockRows, count = 2 * a.channels;
@@ -117,8 +119,8 @@ Buffer<float> channel_sums(Device& device, const Matrix& a, const Matrix& b,
   device.threads.run_ranges(blocks, 8, [&](int64_t begin, int64_t end, int) {
     for (int64_t block = begin; block < end; ++block) {
       const int64_t first = block * kSumBlockRows, rows = std::min(kSumBlockRows, a.rows - first);
-      device.kernels.gradients.sum_block(a.row(first), b.row(first), centres.data, rows, a.channels,
-                                         &partial[block * count]);
+      device.kernels.gradients.sum_block(a.row(first), b.row(first), centres.data(), rows,
+                                         a.channels, &partial[block * count]);
     }
   });
   std::vector<double> totals(count);
@@ -127,20 +129,20 @@ Buffer<float> channel_sums(Device& device, const Matrix& a, const Matrix& b,
   }
   const auto result = device.buffer<float>(count);
   for (int64_t i = 0; i < count; ++i) result[i] = canonical(totals[i]);
-  return result;
+  return {result, 2, a.channels};
 }
 
-Buffer<float> activation_gradient(Device& device, const Matrix& values, const Matrix& gradient,
-                                  Activation activation, float slope) {
+Matrix activation_gradient(Device& device, const Matrix& values, const Matrix& gradient,
+                           Activation activation) {
   require_shape(gradient, values.rows, values.channels);
   return map_rows(device, values, [&](int64_t first, int64_t rows, float* result) {
-    device.kernels.gradients.activation(activation, slope, values.row(first), gradient.row(first),
-                                        result, rows * values.channels);
+    device.kernels.gradients.activation(activation, values.row(first), gradient.row(first), result,
+                                        rows * values.channels);
   });
 }
 
-Buffer<float> norm_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                            const Matrix& terms) {
+Matrix norm_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                     const Matrix& terms) {
   require_shape(gradient, input.rows, input.channels);
   require_shape(terms, 4, input.channels);
   const NormTerms rows_of{terms.row(0), terms.row(1), terms.row(2), terms.row(3)};
@@ -150,17 +152,8 @@ Buffer<float> norm_gradient(Device& device, const Matrix& input, const Matrix& g
   });
 }
 
-Buffer<float> softmax_gradient(Device& device, const Matrix& output, const Matrix& gradient) {
-  require_shape(gradient, output.rows, output.channels);
-  return map_rows(device, output, [&](int64_t first, int64_t rows, float* result) {
-    for (int64_t row = first; row < first + rows; ++row, result += output.channels) {
-      through_softmax(output.row(row), gradient.row(row), result, output.channels);
-    }
-  });
-}
-
-Buffer<float> pool_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                            const KernelMap& map, const KernelMap& reversed, Reduction reduction) {
+Matrix pool_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                     const KernelMap& map, const KernelMap& reversed, Reduction reduction) {
   const int64_t channels = input.channels;
   require_shape(gradient, map.output_rows, channels);
   require(input.rows == map.input_rows && input.rows == reversed.output_rows &&
@@ -183,23 +176,23 @@ Buffer<float> pool_gradient(Device& device, const Matrix& input, const Matrix& g
       const int64_t row = pairs.targets[pair], from = pairs.sources[pair] * channels;
       for (int64_t c = 0; c < channels; ++c) {
         totals[row * channels + c] += pool_share(reduction, notes[from + c].note,
-                                                 tile * kTileRows + row, gradient.data[from + c]);
+                                                 tile * kTileRows + row, gradient.data()[from + c]);
       }
     }
     std::transform(totals.begin(), totals.end(), &result[tile * kTileRows * channels],
                    [](double total) { return canonical(total); });
   });
-  return result;
+  return {result, input.rows, channels};
 }
 
-Buffer<float> group_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                             const Sites& sites, bool by_column, Reduction reduction) {
+Matrix group_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                      const Sites& sites, bool by_column, Reduction reduction) {
   const Groups groups = group_rows(device, sites, by_column);
   const int64_t channels = input.channels;
   require_shape(input, sites.size(), channels);
   require_shape(gradient, groups.sites.size(), channels);
   const auto result = device.buffer<float>(input.rows * channels);
-  const int64_t grain = by_column ? kTileRows : 1;
+  const int64_t grain = groups_per_task(input, gradient.rows);
   device.threads.run_ranges(gradient.rows, grain, [&](int64_t begin, int64_t end, int) {
     for (int64_t group = begin; group < end; ++group) {
       const int64_t first = groups.starts[group], rows = groups.starts[group + 1] - first;
@@ -209,11 +202,11 @@ Buffer<float> group_gradient(Device& device, const Matrix& input, const Matrix& 
       }
     }
   });
-  return result;
+  return {result, input.rows, channels};
 }
 
-Buffer<float> stack_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                             const Sites& sites) {
+Matrix stack_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                      const Sites& sites) {
   const Groups columns = group_rows(device, sites, true);
   const int64_t channels = input.channels, depth = gradient.channels / channels;
   require_shape(input, sites.size(), channels);
@@ -230,7 +223,7 @@ Buffer<float> stack_gradient(Device& device, const Matrix& input, const Matrix& 
       }
     }
   });
-  return result;
+  return {result, input.rows, channels};
 }
 
 }  // namespace spcli::cpu

@@ -8,29 +8,27 @@
 namespace spcli::cpu {
 
 // [out_channels][in_channels][taps], summed over blocks of output rows.
-Buffer<float> weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                              const KernelMap& map);
+Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                       const KernelMap& map);
 
 // Two rows: the sums of (a - centres[0]), and of that times (b - centres[1]).
-Buffer<float> channel_sums(Device& device, const Matrix& a, const Matrix& b, const Matrix& centres);
+Matrix channel_sums(Device& device, const Matrix& a, const Matrix& b, const Matrix& centres);
 
-Buffer<float> activation_gradient(Device& device, const Matrix& values, const Matrix& gradient,
-                                  Activation activation, float slope);
+Matrix activation_gradient(Device& device, const Matrix& values, const Matrix& gradient,
+                           Activation activation);
 
 // The rows of `terms` are those of NormTerms.
-Buffer<float> norm_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                            const Matrix& terms);
+Matrix norm_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                     const Matrix& terms);
 
-Buffer<float> softmax_gradient(Device& device, const Matrix& output, const Matrix& gradient);
-
-Buffer<float> pool_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                            const KernelMap& map, const KernelMap& reversed, Reduction reduction);
+Matrix pool_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                     const KernelMap& map, const KernelMap& reversed, Reduction reduction);
 
 // For pool_columns, or else pool_samples.
-Buffer<float> group_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                             const Sites& sites, bool by_column, Reduction reduction);
+Matrix group_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                      const Sites& sites, bool by_column, Reduction reduction);
 
-Buffer<float> stack_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                             const Sites& sites);
+Matrix stack_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                      const Sites& sites);
 
 }  // namespace spcli::cpu

@@ -111,6 +111,7 @@ class alignas(64) TileMapper {
 
   // Maps the taps that differ only on the last axis.
   void map_column(int64_t x, int64_t y) {
+    if (geometry_.taps() > 1000) ThreadPool::checkpoint();
     const Window& window = geometry_.windows[2];
     const bool adjacent = !geometry_.transposed && window.dilation == 1;
     for (int64_t z = 0; z < window.kernel;) {
@@ -177,7 +178,7 @@ class alignas(64) TileMapper {
   template <class T>
   const T* keep(const std::vector<T>& list, size_t count) {
     const size_t bytes = (count * sizeof(T) + 7) / 8 * 8;
-    if (storage.empty() || used_ + bytes > storage.back().size()) {
+    if (storage.empty() || used_ + bytes > size_t(storage.back().size())) {
       const size_t block = std::min<size_t>(output_.size() * geometry_.taps() * 2, 2 << 20);
       storage.push_back(device_.buffer<char>(std::max(bytes, block)));
       used_ = 0;

@@ -28,4 +28,6 @@ struct KernelMap {
 KernelMap build_kernel_map(Device& device, const Sites& input, const Sites& output,
                            const Geometry& geometry);
 
+inline int64_t count_pairs(Device&, const KernelMap& map) { return map.pairs; }
+
 }  // namespace spcli::cpu

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/key_layout.hpp"
+#include "cpu/thread_pool.hpp"
 
 namespace spcli::cpu {
 
@@ -11,7 +12,9 @@ namespace spcli::cpu {
 // bitmap, with a summary bit for each word so that emptying it does not cost its whole size.
 class alignas(64) KeySet {
  public:
-  explicit KeySet(int bits) : use_bitmap_(bits <= kWidestBitmap) {
+  // A few keys are sorted sooner than a large bitmap is cleared.
+  KeySet(int bits, int64_t most_insertions)
+      : use_bitmap_(bits <= kWidestBitmap && (int64_t{1} << bits) / 1024 <= most_insertions) {
     if (!use_bitmap_) return;
     words_.resize((size_t{1} << bits) / 64 + 1);
     summary_.resize(words_.size() / 64 + 1);
@@ -23,12 +26,18 @@ class alignas(64) KeySet {
     summary_[key >> 12] |= uint64_t{1} << (key >> 6 & 63);
   }
 
+  // A lower bound on the keys held. A long list loses its repeats here, which bounds its memory.
+  int64_t known_size() {
+    if (listed_.size() >= 2 * sorted_ + kLongList) compact();
+    return sorted_;
+  }
+
   // Appends prefix | key for each key, and leaves the set empty.
   void drain(Key prefix, std::vector<Key>& sorted) {
-    std::sort(listed_.begin(), listed_.end());
-    listed_.erase(std::unique(listed_.begin(), listed_.end()), listed_.end());
+    compact();
     for (const Key key : listed_) sorted.push_back(prefix | key);
     listed_.clear();
+    sorted_ = 0;
     for (size_t group = 0; group < summary_.size(); ++group) {
       for (uint64_t& used = summary_[group]; used != 0; used &= used - 1) {
         const size_t word = group * 64 + __builtin_ctzll(used);
@@ -41,11 +50,30 @@ class alignas(64) KeySet {
 
  private:
   static constexpr int kWidestBitmap = 22;  // Half a megabyte.
+  static constexpr int64_t kLongList = 1 << 20;
+
+  // In pieces, between which the call can be interrupted.
+  static void sort(Key* begin, Key* end) {
+    if (end - begin <= kLongList) return std::sort(begin, end);
+    Key* middle = begin + (end - begin) / 2;
+    sort(begin, middle);
+    ThreadPool::checkpoint();
+    sort(middle, end);
+    std::inplace_merge(begin, middle, end);
+  }
+
+  void compact() {
+    sort(listed_.data() + sorted_, listed_.data() + listed_.size());
+    std::inplace_merge(listed_.begin(), listed_.begin() + sorted_, listed_.end());
+    listed_.erase(std::unique(listed_.begin(), listed_.end()), listed_.end());
+    sorted_ = listed_.size();
+  }
 
   bool use_bitmap_;
   std::vector<uint64_t> words_;
   std::vector<uint64_t> summary_;
   std::vector<Key> listed_;
+  size_t sorted_ = 0;  // The start of the list that is sorted and unique.
 };
 
 }  // namespace spcli::cpu

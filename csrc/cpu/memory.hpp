@@ -41,9 +41,11 @@ class Buffer {
  public:
   Buffer() = default;
   Buffer(MemoryPool& pool, size_t size) : owner_(pool.allocate(size * sizeof(T))), size_(size) {}
+  // Memory that the caller keeps alive.
+  Buffer(T* data, size_t size) : owner_(std::shared_ptr<void>(), data), size_(size) {}
 
   T* data() const { return static_cast<T*>(owner_.get()); }
-  size_t size() const { return size_; }
+  int64_t size() const { return size_; }
   T& operator[](size_t index) const { return data()[index]; }
   const std::shared_ptr<void>& owner() const { return owner_; }
 

@@ -3,6 +3,7 @@
 #include "cpu/output_sites.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <numeric>
 #include <vector>
 
@@ -105,7 +106,7 @@ std::vector<size_t> cut_into_tasks(const std::vector<Contribution>& contribution
 }  // namespace
 
 Sites output_sites(Device& device, const Sites& input, const Geometry& geometry,
-                   const std::optional<Extent>& shape) {
+                   const std::optional<Extent>& shape, int64_t limit) {
   const int axes = input.axes();
   const Box box = reached_box(input.layout().box(), geometry, shape);
   std::vector<AxisReach> reach;
@@ -120,20 +121,34 @@ Sites output_sites(Device& device, const Sites& input, const Geometry& geometry,
   const std::vector<size_t> cuts = cut_into_tasks(contributions);
   std::vector<std::vector<Key>> parts(cuts.size() - 1);
   std::vector<std::optional<KeySet>> slabs(device.threads.size());
+  std::atomic<int64_t> found{0};
+  const int64_t most_insertions = input.size() * geometry.taps();
+  const int64_t rows_between_checks =
+      1 + (1 << 18) / (geometry.windows[1].kernel * geometry.windows[2].kernel);
   device.threads.run(parts.size(), [&](int64_t task, int worker) {
-    KeySet& slab = slabs[worker] ? *slabs[worker] : slabs[worker].emplace(layout.shift(1));
+    if (!slabs[worker]) slabs[worker].emplace(layout.shift(1), most_insertions);
+    KeySet& slab = *slabs[worker];
     std::vector<Key> keys;
     for (size_t i = cuts[task]; i < cuts[task + 1]; ++i) {
       const Contribution& from = contributions[i];
-      for (int64_t row = from.begin; row < from.end; ++row) {
-        const Site site = input.site(row);
-        reach[1].for_each(site[2], [&](int64_t y) {
-          const Key column = layout.field(2, y);
-          reach[2].for_each(site[3], [&](int64_t z) { slab.insert(column | layout.field(3, z)); });
-        });
+      for (int64_t first = from.begin; first < from.end; first += rows_between_checks) {
+        const int64_t end = std::min(from.end, first + rows_between_checks);
+        for (int64_t row = first; row < end; ++row) {
+          const Site site = input.site(row);
+          reach[1].for_each(site[2], [&](int64_t y) {
+            const Key column = layout.field(2, y);
+            reach[2].for_each(site[3],
+                              [&](int64_t z) { slab.insert(column | layout.field(3, z)); });
+          });
+        }
+        check_site_limit(found + slab.known_size(), limit);
+        ThreadPool::checkpoint();
       }
       if (i + 1 == cuts[task + 1] || contributions[i + 1].prefix != from.prefix) {
+        const int64_t before = keys.size();
         slab.drain(from.prefix, keys);
+        check_site_limit(found += keys.size() - before, limit);
+        check_site_count(found);
       }
     }
     parts[task] = std::move(keys);
@@ -144,6 +159,7 @@ Sites output_sites(Device& device, const Sites& input, const Geometry& geometry,
   Sites sites(device, layout, axes, starts.back());
   device.threads.run(parts.size(), [&](int64_t task, int) {
     std::copy(parts[task].begin(), parts[task].end(), sites.keys() + starts[task]);
+    parts[task] = std::vector<Key>();
   });
   return sites;
 }

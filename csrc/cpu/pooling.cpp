@@ -14,9 +14,8 @@ void add_row(Reducer reducer, double* totals, const float* values, int64_t chann
   for (int64_t c = 0; c < channels; ++c) totals[c] = reducer.add(totals[c], values[c]);
 }
 
-Pooled pool_groups(Device& device, const Groups& groups, const Matrix& input, Reducer reducer,
-                   int64_t grain) {
-  const int64_t channels = input.channels;
+Pooled pool_groups(Device& device, const Groups& groups, const Matrix& input, Reducer reducer) {
+  const int64_t channels = input.channels, grain = groups_per_task(input, groups.sites.size());
   const auto output = device.buffer<float>(groups.sites.size() * channels);
   device.threads.run_ranges(groups.sites.size(), grain, [&](int64_t begin, int64_t end, int) {
     std::vector<double> totals;
@@ -31,7 +30,7 @@ Pooled pool_groups(Device& device, const Groups& groups, const Matrix& input, Re
       }
     }
   });
-  return {groups.sites, output};
+  return {groups.sites, {output, groups.sites.size(), channels}};
 }
 
 }  // namespace
@@ -58,7 +57,8 @@ Groups group_rows(Device& device, const Sites& sites, bool by_column) {
   return {starts, grouped};
 }
 
-Buffer<float> pool(Device& device, const Matrix& input, const KernelMap& map, Reduction reduction) {
+Matrix pool(Device& device, const Matrix& input, const KernelMap& map, Reduction reduction) {
+  require(input.rows == map.input_rows, "rows must fit the map");
   const Reducer reducer{reduction};
   const int64_t channels = input.channels;
   const auto output = device.buffer<float>(map.output_rows * channels);
@@ -79,18 +79,21 @@ Buffer<float> pool(Device& device, const Matrix& input, const KernelMap& map, Re
       for (int64_t c = 0; c < channels; ++c) *next++ = reducer.finish(*totals++, counts[row]);
     }
   });
-  return output;
+  return {output, map.output_rows, channels};
 }
 
 Pooled pool_samples(Device& device, const Sites& sites, const Matrix& input, Reduction reduction) {
-  return pool_groups(device, group_rows(device, sites, false), input, {reduction}, 1);
+  require_shape(input, sites.size(), input.channels);
+  return pool_groups(device, group_rows(device, sites, false), input, {reduction});
 }
 
 Pooled pool_columns(Device& device, const Sites& sites, const Matrix& input, Reduction reduction) {
-  return pool_groups(device, group_rows(device, sites, true), input, {reduction}, kTileRows);
+  require_shape(input, sites.size(), input.channels);
+  return pool_groups(device, group_rows(device, sites, true), input, {reduction});
 }
 
 Pooled stack_columns(Device& device, const Sites& sites, const Matrix& input, int64_t depth) {
+  require_shape(input, sites.size(), input.channels);
   const Groups columns = group_rows(device, sites, true);
   const int64_t channels = input.channels, width = channels * depth;
   const auto output = device.buffer<float>(columns.sites.size() * width);
@@ -106,7 +109,7 @@ Pooled stack_columns(Device& device, const Sites& sites, const Matrix& input, in
       }
     }
   });
-  return {columns.sites, output};
+  return {columns.sites, {output, columns.sites.size(), width}};
 }
 
 }  // namespace spcli::cpu

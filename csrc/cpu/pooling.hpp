@@ -6,7 +6,7 @@
 namespace spcli::cpu {
 
 // Reduces, for each output row, the inputs that are present in its window.
-Buffer<float> pool(Device& device, const Matrix& input, const KernelMap& map, Reduction reduction);
+Matrix pool(Device& device, const Matrix& input, const KernelMap& map, Reduction reduction);
 
 // Runs of consecutive rows, and the site that stands for each.
 struct Groups {
@@ -17,9 +17,13 @@ struct Groups {
 // By column, or else by sample.
 Groups group_rows(Device& device, const Sites& sites, bool by_column);
 
+inline int64_t groups_per_task(const Matrix& input, int64_t groups) {
+  return 1 + groups * kValueGrain / (1 + input.rows * input.channels);
+}
+
 struct Pooled {
   Sites sites;
-  Buffer<float> features;
+  Matrix features;
 };
 
 // One site at the origin for each sample.

@@ -63,7 +63,7 @@ Buffer<int32_t> unpack_sites(Device& device, const Sites& sites) {
   return coords;
 }
 
-bool same_sites(const Sites& a, const Sites& b) {
+bool same_sites(Device&, const Sites& a, const Sites& b) {
   if (a.size() != b.size() || a.axes() != b.axes()) return false;
   for (int64_t row = 0; row < a.size(); ++row) {
     if (a.site(row) != b.site(row)) return false;
@@ -86,7 +86,7 @@ Sites unite_sites(Device& device, const Sites& a, const Sites& b) {
   return sites;
 }
 
-double isolated_share(const Sites& sites, int64_t samples) {
+double isolated_share(Device&, const Sites& sites, int64_t samples) {
   samples = std::min(samples, sites.size());
   int64_t isolated = 0;
   for (int64_t i = 0; i < samples; ++i)

@@ -33,10 +33,10 @@ class Sites {
 Sites pack_sites(Device& device, const int32_t* coords, int64_t rows, int axes);
 Buffer<int32_t> unpack_sites(Device& device, const Sites& sites);
 
-bool same_sites(const Sites& a, const Sites& b);
+bool same_sites(Device& device, const Sites& a, const Sites& b);
 Sites unite_sites(Device& device, const Sites& a, const Sites& b);
 
 // Among `samples` evenly spaced sites, the share with no neighbour in any adjacent cell.
-double isolated_share(const Sites& sites, int64_t samples);
+double isolated_share(Device& device, const Sites& sites, int64_t samples);
 
 }  // namespace spcli::cpu

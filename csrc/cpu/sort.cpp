@@ -9,12 +9,13 @@ namespace spcli::cpu {
 // A radix sort from the lowest digit up, in which each thread moves its own share of the items.
 KeyedRows sort_by_key(Device& device, KeyedRows items, int bits) {
   constexpr int kWidestDigit = 11;
+  constexpr int64_t kLargestShare = 1 << 22;  // A signal waits for one task at most.
   const int64_t count = items.keys.size();
   if (count < 2 || bits == 0) return items;
   const int passes = (bits + kWidestDigit - 1) / kWidestDigit;
   const int digit_bits = (bits + passes - 1) / passes;
   const int64_t buckets = int64_t{1} << digit_bits;
-  const int64_t share = std::max(kRowGrain, count / device.threads.size() + 1);
+  const int64_t share = std::clamp(count / device.threads.size() + 1, kRowGrain, kLargestShare);
   const int64_t shares = (count + share - 1) / share;
 
   KeyedRows spare{device.buffer<Key>(count), device.buffer<uint32_t>(count)};

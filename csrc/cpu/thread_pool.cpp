@@ -8,6 +8,7 @@
 #include <string>
 #include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "common/error.hpp"
@@ -20,11 +21,18 @@ namespace {
 // Long enough to span the Python between two layers, since waking a sleeper costs about as much.
 constexpr std::chrono::microseconds kSpinTime{300};
 
+// A poll may wait some milliseconds for Python's lock, so it is kept rare.
+constexpr std::chrono::milliseconds kPollInterval{200};
+
 template <class Condition>
 void spin_until(const Condition& condition) {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   while (!condition() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
 }
+
+struct Job;
+thread_local Job* current_job = nullptr;
+thread_local std::chrono::steady_clock::time_point next_poll;
 
 // Each worker starts on its own stretch of the tasks and then helps the others. So from layer to
 // layer it meets much the same rows, in its own cache.
@@ -34,7 +42,9 @@ struct Job {
     int64_t end;
   };
 
-  Job(int64_t count, int workers, const ThreadPool::Task& each) : stretches(workers), task(each) {
+  Job(int64_t count, int workers, const ThreadPool::Task& each, ThreadPool::Poll callers_poll,
+      const std::atomic<bool>& pool_cancelled)
+      : stretches(workers), task(each), poll(callers_poll), cancelled(pool_cancelled) {
     for (int worker = 0; worker < workers; ++worker) {
       stretches[worker].next.store(count * worker / workers, std::memory_order_relaxed);
       stretches[worker].end = count * (worker + 1) / workers;
@@ -43,18 +53,42 @@ struct Job {
 
   void work(int worker) {
     const StrictFloatMode strict;
-    try {
+    guarded([&] {
       for (size_t turn = 0; turn < stretches.size(); ++turn) {
         auto& [next, end] = stretches[(worker + turn) % stretches.size()];
-        for (int64_t index; !failed && next < end && (index = next++) < end;) task(index, worker);
+        for (int64_t index; next < end && (index = next++) < end;) {
+          checkpoint();
+          task(index, worker);
+        }
       }
+    });
+  }
+
+  // Keeps the first exception, which then stops the other workers at their checkpoints.
+  template <class Work>
+  void guarded(const Work& work) {
+    Job* const outer = std::exchange(current_job, this);
+    try {
+      work();
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
     }
+    current_job = outer;
+  }
+
+  void checkpoint() const {
+    if (failed || cancelled) throw Cancelled{};
+    if (!poll || std::this_thread::get_id() != caller) return;
+    const auto now = std::chrono::steady_clock::now();
+    if (now < next_poll) return;
+    next_poll = now + kPollInterval;
+    poll();
   }
 
   std::vector<Stretch> stretches;
   const ThreadPool::Task& task;
+  const ThreadPool::Poll poll;
+  const std::atomic<bool>& cancelled;
   const std::thread::id caller = std::this_thread::get_id();
   std::atomic<int> joined{0};
   std::atomic<bool> failed{false};
@@ -87,7 +121,11 @@ class ThreadPool::Crew {
     lock.unlock();
     spin_until([&] { return busy_ == 0; });
     lock.lock();
-    finished_.wait(lock, [&] { return busy_ == 0; });
+    while (!finished_.wait_for(lock, kPollInterval, [&] { return busy_ == 0; })) {
+      lock.unlock();
+      job.guarded([&] { job.checkpoint(); });
+      lock.lock();
+    }
   }
 
  private:
@@ -134,7 +172,8 @@ class ThreadPool::Crew {
   std::vector<std::thread> threads_;
 };
 
-ThreadPool::ThreadPool(int threads, Team team) : threads_(threads), team_(team) {
+ThreadPool::ThreadPool(int threads, Team team, Poll poll)
+    : threads_(threads), team_(team), poll_(poll) {
   require(threads >= 1, "at least one thread is needed");
 }
 
@@ -151,8 +190,14 @@ ThreadPool::Crew& ThreadPool::crew() {
   return *crew_;
 }
 
-void ThreadPool::run(int64_t count, const Task& task) {
-  Job job(count, count <= 1 ? 1 : threads_, task);
+void ThreadPool::checkpoint() {
+  if (current_job) current_job->checkpoint();
+}
+
+void ThreadPool::run_if(bool share, int64_t count, const Task& task) {
+  // A signal's handler may call in while its own thread has the crew.
+  const bool alone = !share || count <= 1 || current_job != nullptr;
+  Job job(count, alone ? 1 : threads_, task, poll_, cancelled_);
   if (job.stretches.size() == 1) {
     job.work(0);
   } else if (team_) {

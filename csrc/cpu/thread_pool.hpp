@@ -1,11 +1,15 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
 
 namespace spcli::cpu {
+
+// Thrown by the calls of a pool that has been cancelled.
+struct Cancelled {};
 
 // Threads of our own rather than OpenMP's, so that torch's settings and fork() cannot reach them.
 class ThreadPool {
@@ -17,13 +21,25 @@ class ThreadPool {
   // with ours, so training borrows them instead.
   using Team = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
 
-  explicit ThreadPool(int threads, Team team = nullptr);
+  // The calling thread calls this five times a second. If it throws, so does the call.
+  using Poll = void (*)();
+
+  explicit ThreadPool(int threads, Team team = nullptr, Poll poll = nullptr);
   ~ThreadPool();
 
   int size() const { return threads_; }
 
   // Runs tasks 0 to count - 1, the caller among the workers, and rethrows the first exception.
-  void run(int64_t count, const Task& task);
+  void run(int64_t count, const Task& task) { run_if(true, count, task); }
+
+  // As run(), but the caller works alone unless the work is worth sharing.
+  void run_if(bool share, int64_t count, const Task& task);
+
+  // A task that may take long calls this now and then. It throws if the call is to end early.
+  static void checkpoint();
+
+  // Ends the running calls, and every later one. Any thread may call it.
+  void cancel() { cancelled_ = true; }
 
   // Calls body(begin, end, worker) on ranges of `grain` items.
   template <class Body>
@@ -39,6 +55,8 @@ class ThreadPool {
 
   int threads_;
   Team team_;
+  Poll poll_;
+  std::atomic<bool> cancelled_{false};
   std::unique_ptr<Crew> crew_;  // Started on first use, and again after a fork.
   uint64_t crew_forks_ = 0;
 };

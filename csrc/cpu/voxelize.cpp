@@ -127,7 +127,7 @@ Voxels voxelize(Device& device, const Points& points, const VoxelGrid& grid) {
   counts.kept = kept;
   counts.over_point_cap = in_voxels - kept;
   counts.over_voxel_cap = items.keys.size() - in_voxels;
-  return {sites, features, point_voxel, counts, sorted.shift};
+  return {sites, {features, voxel_count, channels}, point_voxel, counts, sorted.shift};
 }
 
 }  // namespace spcli::cpu

@@ -16,7 +16,6 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
 pybind11_add_module(_cuda NO_EXTRAS
   ../bindings/cuda.cpp
-  ../bindings/shared.cpp
   convolution.cu
   device.cu
   gradients.cu

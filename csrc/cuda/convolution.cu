@@ -88,8 +88,12 @@ PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t taps,
   return {precision, out_channels, in_channels, taps, columns, width, words};
 }
 
-void convolve(Device& device, const Matrix& input, const KernelMap& map,
-              const PackedWeights& weights, const Epilogue& epilogue, Matrix& result) {
+Stages convolve(Device& device, const Matrix& input, const KernelMap& map,
+                const PackedWeights& weights, const EpilogueRequest& request) {
+  Stages stages;
+  const Epilogue epilogue =
+      request.prepare(Matrix(device, map.view.rows, weights.out_channels), device, stages);
+  Matrix& result = *stages.back();
   require(weights.taps == map.view.taps, "the weights and the map must have the same taps");
   require(input.rows == map.input_rows && input.channels == weights.in_channels,
           "the features do not fit the map and the weights");
@@ -101,7 +105,7 @@ void convolve(Device& device, const Matrix& input, const KernelMap& map,
                           static_cast<int>(input.channels), weights.width};
     launch(device, fp32_kernel(weights.columns), blocks, kTileThreads, product, epilogue);
   } else {
-    if (epilogue.activation != Activation::kSigmoid) {
+    if (epilogue.activation.kind == ActivationKind::kIdentity) {
       result.rounded = Buffer<uint32_t>(device, result.rows * pairs_per_row(result.channels));
       result.rounded_to = weights.precision;
     }
@@ -117,7 +121,8 @@ void convolve(Device& device, const Matrix& input, const KernelMap& map,
                             : narrow_kernel<Precision::kBf16>(weights.columns);
     launch(device, kernel, blocks, kNarrowThreads, product, epilogue);
   }
-  finish_sigmoid(device, epilogue, result.rows);
+  activate(device, epilogue, result.rows);
+  return stages;
 }
 
 }  // namespace spcli::cuda

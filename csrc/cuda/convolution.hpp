@@ -20,8 +20,7 @@ struct PackedWeights {
 PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t taps,
                            Precision precision);
 
-// `result` is the matrix of the epilogue's output, and may be given a rounded copy.
-void convolve(Device& device, const Matrix& input, const KernelMap& map,
-              const PackedWeights& weights, const Epilogue& epilogue, Matrix& result);
+Stages convolve(Device& device, const Matrix& input, const KernelMap& map,
+                const PackedWeights& weights, const EpilogueRequest& request);
 
 }  // namespace spcli::cuda

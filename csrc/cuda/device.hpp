@@ -33,6 +33,7 @@ class Device : public std::enable_shared_from_this<Device> {
   ~Device();
   Device(const Device&) = delete;
 
+  int index() const { return index_; }
   const std::string& name() const { return name_; }
   int capability() const { return capability_; }  // 90 for sm_90.
   cudaStream_t stream() const { return stream_; }

@@ -120,13 +120,14 @@ Matrix channel_sums(Device& device, const Matrix& a, const Matrix& b, const Matr
 }
 
 Matrix activation_gradient(Device& device, const Matrix& values, const Matrix& gradient,
-                           Activation activation, float slope) {
+                           Activation activation) {
   require_shape(gradient, values.rows, values.channels);
   const Matrix result(device, values.rows, values.channels);
   const float *from = values.values.data(), *slopes = gradient.values.data();
   float* to = result.values.data();
   for_each(device, result.values.size(), [=] __device__(int64_t i) {
-    to[i] = through_activation(activation, slope, from[i], slopes[i]);
+    with_functor(activation,
+                 [&](auto functor) { to[i] = canonical(functor.backward(from[i], slopes[i])); });
   });
   return result;
 }
@@ -143,18 +144,6 @@ Matrix norm_gradient(Device& device, const Matrix& input, const Matrix& gradient
   float* to = result.values.data();
   for_each(device, result.values.size(), [=] __device__(int64_t i) {
     to[i] = through_norm(rows_of, i % channels, from[i], slopes[i]);
-  });
-  return result;
-}
-
-Matrix softmax_gradient(Device& device, const Matrix& output, const Matrix& gradient) {
-  const int64_t channels = output.channels;
-  require_shape(gradient, output.rows, channels);
-  const Matrix result(device, output.rows, channels);
-  const float *from = output.values.data(), *slopes = gradient.values.data();
-  float* to = result.values.data();
-  for_each(device, output.rows, [=] __device__(int64_t row) {
-    through_softmax(from + row * channels, slopes + row * channels, to + row * channels, channels);
   });
   return result;
 }

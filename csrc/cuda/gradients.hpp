@@ -11,10 +11,9 @@ Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradie
                        const KernelMap& map);
 Matrix channel_sums(Device& device, const Matrix& a, const Matrix& b, const Matrix& centres);
 Matrix activation_gradient(Device& device, const Matrix& values, const Matrix& gradient,
-                           Activation activation, float slope);
+                           Activation activation);
 Matrix norm_gradient(Device& device, const Matrix& input, const Matrix& gradient,
                      const Matrix& terms);
-Matrix softmax_gradient(Device& device, const Matrix& output, const Matrix& gradient);
 Matrix pool_gradient(Device& device, const Matrix& input, const Matrix& gradient,
                      const KernelMap& map, const KernelMap& reversed, Reduction reduction);
 Matrix group_gradient(Device& device, const Matrix& input, const Matrix& gradient,

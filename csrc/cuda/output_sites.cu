@@ -34,7 +34,7 @@ struct AxisReach {
 }  // namespace
 
 Sites output_sites(Device& device, const Sites& input, const Geometry& geometry,
-                   const std::optional<Extent>& shape) {
+                   const std::optional<Extent>& shape, int64_t limit) {
   const Box box = reached_box(input.layout.box(), geometry, shape);
   if (input.size() == 0 || box.empty()) return {KeyLayout(Box{}, input.axes), input.axes, {}};
   const KeyLayout from = input.layout, to(box, input.axes);
@@ -54,7 +54,9 @@ Sites output_sites(Device& device, const Sites& input, const Geometry& geometry,
                     z.field(to, 3, site[3], choice % z.choices);
     candidates[i] = key == kNoKey ? end : key;
   });
-  return unique_sites(device, to, input.axes, reached);
+  const Sites sites = unique_sites(device, to, input.axes, reached);
+  check_site_limit(sites.size(), limit);
+  return sites;
 }
 
 }  // namespace spcli::cuda

@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "common/epilogue.hpp"
-#include "cuda/memory.hpp"
+#include "common/epilogue_request.hpp"
+#include "cuda/sites.hpp"
 
 namespace spcli::cuda {
 
@@ -14,6 +14,8 @@ struct Matrix {
   Matrix(Device& device, int64_t row_count, int64_t channel_count)
       : Matrix(Buffer<float>(device, row_count * channel_count), row_count, channel_count) {}
 
+  float* data() const { return values.data(); }
+
   Buffer<float> values;
   int64_t rows;
   int64_t channels;
@@ -21,12 +23,15 @@ struct Matrix {
   Precision rounded_to = Precision::kFp32;
 };
 
-void apply_epilogue(Device& device, const Matrix& input, const Epilogue& epilogue);
+using EpilogueRequest = BasicEpilogueRequest<Matrix>;
+using Stages = EpilogueRequest::Stages;
 
-// The one activation that kernels leave for afterwards.
-void finish_sigmoid(Device& device, const Epilogue& epilogue, int64_t rows);
+Matrix apply_epilogue(Device& device, const Matrix& input, const EpilogueRequest& request);
+void activate(Device& device, const Epilogue& epilogue, int64_t rows);
 
 Matrix softmax(Device& device, const Matrix& input);
-Matrix concatenate(Device& device, const std::vector<Matrix>& parts);
+Matrix concatenate(Device& device, const std::vector<Matrix>& parts, Precisions read_as);
+
+#include "common/row_layers.hpp"
 
 }  // namespace spcli::cuda

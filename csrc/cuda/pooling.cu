@@ -44,6 +44,7 @@ Groups group_rows(Device& device, const Sites& sites, bool by_column) {
 }
 
 Matrix pool(Device& device, const Matrix& input, const KernelMap& map, Reduction reduction) {
+  require(input.rows == map.input_rows, "rows must fit the map");
   const Reducer reducer{reduction};
   const MapView view = map.view;
   const int64_t channels = input.channels;
@@ -66,14 +67,17 @@ Matrix pool(Device& device, const Matrix& input, const KernelMap& map, Reduction
 }
 
 Pooled pool_samples(Device& device, const Sites& sites, const Matrix& input, Reduction reduction) {
+  require_shape(input, sites.size(), input.channels);
   return pool_groups(device, group_rows(device, sites, false), input, {reduction});
 }
 
 Pooled pool_columns(Device& device, const Sites& sites, const Matrix& input, Reduction reduction) {
+  require_shape(input, sites.size(), input.channels);
   return pool_groups(device, group_rows(device, sites, true), input, {reduction});
 }
 
 Pooled stack_columns(Device& device, const Sites& sites, const Matrix& input, int64_t depth) {
+  require_shape(input, sites.size(), input.channels);
   const KeyLayout layout = sites.layout;
   require(layout.box().low[3] >= 0 && layout.box().high[3] < depth,
           "a site lies outside the depth to stack");

@@ -1,15 +1,15 @@
 """The CPU core. Features are float32 NumPy arrays."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from spcli import _core
-from spcli.backends.compiled import CompiledBackend, Kernel
-from spcli.backends.protocol import Epilogue, Stages
-from spcli.backends.sites import Pairs
-from spcli.data.precision import Precision
+from spcli.backends.compiled import CompiledBackend
 from spcli.data.tensor import Array
+
+if TYPE_CHECKING:
+    from spcli._operations import PackedWeights
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")
 
@@ -20,15 +20,17 @@ def instruction_sets() -> list[str]:
 
 
 class CpuBackend(CompiledBackend):
+    _device: _core.Device
+
     def __init__(self, instruction_set: str, threads: int, team: int = 0) -> None:
         """`team` is the address of OpenMP's GOMP_parallel, to run on its threads."""
-        super().__init__(f"cpu:{instruction_set}", threads, _core, instruction_set, threads, team)
+        device = _core.Device(instruction_set, threads, team)
+        super().__init__(f"cpu:{instruction_set}", threads, device)
 
     @property
     def bf16_unit(self) -> str | None:
         """What the processor multiplies bf16 with, if not with float32's own instructions."""
-        unit: str | None = self._call("bf16_unit")
-        return unit
+        return self._device.bf16_unit()
 
     def load_features(self, features: Array) -> Array:
         return np.ascontiguousarray(features, np.float32)
@@ -36,19 +38,16 @@ class CpuBackend(CompiledBackend):
     def values(self, features: Array) -> Array:
         return features
 
+    def empty(self, rows: int, channels: int) -> Array:
+        """Uninitialized features from the pool, whose pages need not be faulted in again."""
+        return self._device.empty(rows, channels)
+
+    def pack_strided_weights(self, weights: Array) -> "PackedWeights":
+        """From a float32 view [out, in, taps] with any strides."""
+        return self._device.pack_strided_weights(weights)
+
     def limit_memory(self, size: int) -> None:
         self._device.limit_memory(max(size, 0))
 
-    def _pack(self, weights: Array, taps: int, precision: Precision) -> Any:
-        native = precision == Precision.BF16 and self.bf16_unit is not None
-        return self._call("pack_weights", self._rounded(weights, precision), taps, native)
-
-    def _rounded(self, values: Array, precision: Precision) -> Array:
-        if precision != Precision.FP32:
-            values = self._call("round_values", values, self._choice("Precision", precision))
-        return values
-
-    def convolve(self, features: Array, pairs: Pairs, kernel: Kernel, epilogue: Epilogue) -> Stages:
-        if not kernel.weights.rounds_input:
-            features = self._rounded(features, kernel.precision)
-        return super().convolve(features, pairs, kernel, epilogue)
+    def cancel(self) -> None:
+        self._device.cancel()

@@ -82,7 +82,7 @@ void test_windowed_layers(int seed, const std::vector<const Kernels*>& kernel_se
          random.between(1, 2)};
   }
   const auto shape = random.coin() ? std::optional<Extent>({7, 9, 5}) : std::nullopt;
-  const Sites made = output_sites(plain, input, geometry, shape);
+  const Sites made = output_sites(plain, input, geometry, shape, INT64_MAX);
   check_output_sites(input, made, geometry, shape);
   const Sites& output = submanifold ? input : made;
 
@@ -124,22 +124,18 @@ void test_windowed_layers(int seed, const std::vector<const Kernels*>& kernel_se
   CHECK(same_bits(pool(plain, matrix, map, Reduction::kMax).data(), maxima));
   for (const Kernels* kernels : kernel_sets) {
     Device device(*kernels, 1 + seed % 5);
-    std::vector<float> tapped(results.size()), found(results.size());
-    const Epilogue epilogue{bias.data(),
-                            nullptr,
-                            scale.data(),
-                            shift.data(),
-                            tapped.data(),
-                            residual.data(),
-                            nullptr,
-                            Activation::kRelu,
-                            0,
-                            found.data(),
-                            out};
-    convolve(device, features.data(), map, pack_weights(device, weights.data(), out, in, taps),
-             epilogue);
-    CHECK(same_bits(tapped.data(), normed));
-    CHECK(same_bits(found.data(), results));
+    const EpilogueRequest request{Matrix(bias.data(), 1, out),
+                                  Matrix(scale.data(), 1, out),
+                                  Matrix(shift.data(), 1, out),
+                                  Matrix(residual.data(), output.size(), out),
+                                  {ActivationKind::kRelu},
+                                  {false, true, false},
+                                  {}};
+    const auto packed =
+        pack_weights(device, {weights.data(), out, in * taps}, taps, Precision::kFp32);
+    const Stages stages = convolve(device, matrix, map, packed, request);
+    CHECK(same_bits(stages[1]->data(), normed));
+    CHECK(same_bits(stages[3]->data(), results));
   }
 }
 
@@ -171,7 +167,7 @@ void test_regrouping(int seed) {
   CHECK(same_bits(stacked.features.data(), heights));
   CHECK(same_bits(summed.features.data(), {sums.begin(), sums.end()}));
   CHECK(same_bits(samples.features.data(), maxima));
-  const auto joined = concatenate(device, {matrix, matrix});
+  const auto joined = concatenate(device, {matrix, matrix}, {}).values;
   for (int64_t i = 0; i < 2 * sites.size(); ++i) CHECK(joined[i] == features[i / 2]);
 }
 
@@ -179,21 +175,41 @@ void test_regrouping(int seed) {
 uint32_t hash_of_pointwise_layers(const Kernels& kernels) {
   Random random(0);
   Device device(kernels, 2);
-  std::vector<float> features = random.values(300 * 19), squashed(features.size());
+  std::vector<float> features = random.values(300 * 19);
   for (float& value : features) value *= 55;
   const Matrix matrix{features.data(), 300, 19};
-  Epilogue epilogue;
-  epilogue.activation = Activation::kSigmoid;
-  epilogue.output = squashed.data();
-  epilogue.channels = matrix.channels;
-  apply_epilogue(device, matrix, epilogue);
-  const Buffer<float> others[] = {softmax(device, matrix),
-                                  round_values(device, matrix, Precision::kFp16),
-                                  round_values(device, matrix, Precision::kBf16)};
+  EpilogueRequest sigmoid;
+  sigmoid.activation.kind = ActivationKind::kSigmoid;
+  const Matrix results[] = {apply_epilogue(device, matrix, sigmoid), softmax(device, matrix),
+                            round_values(device, matrix, Precision::kFp16),
+                            round_values(device, matrix, Precision::kBf16)};
   uint32_t hash = 0;
   for (size_t i = 0; i < features.size(); ++i) {
-    hash = hash * 31 + to_bits(squashed[i]);
-    for (const auto& other : others) hash = hash * 31 + to_bits(other[i]);
+    for (const Matrix& result : results) hash = hash * 31 + to_bits(result.values[i]);
+  }
+  return hash;
+}
+
+// The same for the layers that use exp or a square root, with their gradients.
+uint32_t hash_of_smooth_layers(const Kernels& kernels) {
+  Random random(1);
+  Device device(kernels, 2);
+  std::vector<float> features = random.values(300 * 19);
+  for (float& value : features) value *= 8;
+  const auto slopes = random.values(features.size());
+  const Matrix matrix{features.data(), 300, 19}, gradient{slopes.data(), 300, 19};
+  const Matrix weight = take_row(device, gradient, 0), bias = take_row(device, gradient, 1);
+  std::vector<Matrix> results{layer_norm(device, matrix, weight, bias, 1e-5),
+                              layer_norm_gradient(device, matrix, weight, gradient, 1e-5).first};
+  for (const ActivationKind kind : {ActivationKind::kGelu, ActivationKind::kSilu}) {
+    EpilogueRequest request;
+    request.activation.kind = kind;
+    results.push_back(apply_epilogue(device, matrix, request));
+    results.push_back(activation_gradient(device, matrix, gradient, request.activation));
+  }
+  uint32_t hash = 0;
+  for (const Matrix& result : results) {
+    for (size_t i = 0; i < features.size(); ++i) hash = hash * 31 + to_bits(result.values[i]);
   }
   return hash;
 }
@@ -209,5 +225,6 @@ int main() {
     const uint32_t hash = hash_of_pointwise_layers(*kernels);
     std::printf("%s: %08x\n", kernels->name, hash);
     CHECK(hash == 0x151d00b1);
+    printf("%08x\n", hash_of_smooth_layers(*kernels));
   }
 }

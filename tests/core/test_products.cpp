@@ -71,7 +71,7 @@ void test_weight_gradient(int seed, const Kernels& kernels) {
   for (int64_t i = 0; i < count; ++i) {
     double total = 0;
     for (int64_t block = 0; block < blocks; ++block) total += sums[block * count + i];
-    CHECK(to_bits(found[i]) == to_bits(canonical(total)));
+    CHECK(to_bits(found.values[i]) == to_bits(canonical(total)));
   }
 }
 
@@ -91,13 +91,9 @@ void test_bf16(int seed, const Bf16Kernels& unit) {
       sizes[target * outs + i / ins] += std::fabs(term);
     }
   });
-  std::vector<float> found(exact.size());
-  Epilogue epilogue;
-  epilogue.output = found.data();
-  epilogue.channels = outs;
-  convolve(device, input.data(), line.map,
-           pack_bf16_weights(device, unit, weights.data(), outs, ins, 3), epilogue);
-  for (size_t i = 0; i < found.size(); ++i) {
+  const auto packed = pack_bf16_weights(device, unit, {weights.data(), outs, ins * 3}, 3);
+  const auto found = convolve(device, {input.data(), rows, ins}, line.map, packed, {})[3]->values;
+  for (size_t i = 0; i < exact.size(); ++i) {
     CHECK(std::fabs(found[i] - exact[i]) <= 3 * ins * 0x1p-24 * sizes[i]);
   }
 }

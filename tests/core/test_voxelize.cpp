@@ -59,7 +59,7 @@ void test_voxelize(int seed) {
   for (const auto& [site, values] : expected) {
     double sum = 0;
     for (const float value : values) sum += value;
-    CHECK(found.sites.site(row) == site && found.features[row++] == static_cast<float>(sum));
+    CHECK(found.sites.site(row) == site && found.features.values[row++] == static_cast<float>(sum));
   }
 }
 

@@ -13,20 +13,13 @@ void sum_block(const float* a, const float* b, const float* centres, int64_t row
   }
 }
 
-template <Activation Kind>
-void through_all(float slope, const float* values, const float* gradient, float* result,
-                 int64_t count) {
-  for (int64_t i = 0; i < count; ++i) {
-    result[i] = through_activation(Kind, slope, values[i], gradient[i]);
-  }
-}
-
-void activation_gradient(Activation activation, float slope, const float* values,
-                         const float* gradient, float* result, int64_t count) {
-  const auto all = activation == Activation::kRelu        ? through_all<Activation::kRelu>
-                   : activation == Activation::kLeakyRelu ? through_all<Activation::kLeakyRelu>
-                                                          : through_all<Activation::kSigmoid>;
-  all(slope, values, gradient, result, count);
+void activation_gradient(Activation activation, const float* values, const float* gradient,
+                         float* __restrict result, int64_t count) {
+  with_functor(activation, [=](auto functor) {
+    for (int64_t i = 0; i < count; ++i) {
+      result[i] = canonical(functor.backward(values[i], gradient[i]));
+    }
+  });
 }
 
 void norm_gradient(NormTerms terms, const float* input, const float* gradient,

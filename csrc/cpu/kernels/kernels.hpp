@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "common/epilogue.hpp"
 #include "common/gradients.hpp"
@@ -59,7 +60,7 @@ struct GradientKernels {
   void (*add_outer_products)(const OuterProducts& products);
   void (*sum_block)(const float* a, const float* b, const float* centres, int64_t rows,
                     int64_t channels, float* sums);
-  void (*activation)(Activation activation, float slope, const float* values, const float* gradient,
+  void (*activation)(Activation activation, const float* values, const float* gradient,
                      float* result, int64_t count);
   void (*norm)(NormTerms terms, const float* input, const float* gradient, float* result,
                int64_t rows, int64_t channels);

@@ -16,9 +16,10 @@ inline void store_canonical(float* to, Vector value, int64_t count) {
   for (int64_t lane = 0; lane < count; ++lane) to[lane] = value[lane];
 }
 
-template <bool Whole>
-[[gnu::always_inline]] inline void finish_vector(const Epilogue& steps, const float* from,
-                                                 int64_t channel, int64_t at, int64_t count) {
+template <bool Whole, class Functor>
+[[gnu::always_inline]] inline void finish_vector(const Epilogue& steps, Functor functor,
+                                                 const float* from, int64_t channel, int64_t at,
+                                                 int64_t count) {
   const auto read = [count](const float* source) { return load_lanes<Whole>(source, count); };
   Vector value = read(from);
   if (steps.bias) value += read(steps.bias + channel);
@@ -29,22 +30,16 @@ template <bool Whole>
   if (steps.after_norm) store_canonical<Whole>(steps.after_norm + at, value, count);
   if (steps.residual) value += read(steps.residual + at);
   if (steps.after_residual) store_canonical<Whole>(steps.after_residual + at, value, count);
-  if (steps.activation == Activation::kRelu) {
-    value = value < Vector{} ? Vector{} : value;
-  } else if (steps.activation == Activation::kLeakyRelu) {
-    value = value < Vector{} ? value * splat(steps.slope) : value;
-  }
-  store_canonical<Whole>(steps.output + at, value, count);
+  store_canonical<Whole>(steps.output + at, functor.forward(value), count);
 }
 
 // What is known beforehand leaves no branch in the loop.
-template <bool Known, bool Norm = false, bool Residual = false, bool Relu = false>
-[[gnu::noinline]] void finish_rows(const Epilogue& epilogue, const float* values, int64_t width,
-                                   int64_t first_row, int64_t rows) {
+template <class Functor, bool Known = false, bool Norm = false, bool Residual = false>
+[[gnu::noinline]] void finish_rows(const Epilogue& epilogue, Functor functor, const float* values,
+                                   int64_t width, int64_t first_row, int64_t rows) {
   Epilogue steps = epilogue;  // A copy cannot alias the stores.
   if constexpr (Known) {
     steps.after_bias = steps.after_norm = steps.after_residual = nullptr;
-    steps.activation = Relu ? Activation::kRelu : Activation::kNone;
     if (!Norm) steps.scale = nullptr;
     if (!Residual) steps.residual = nullptr;
     if ((Norm && !steps.scale) || (Residual && !steps.residual)) __builtin_unreachable();
@@ -55,35 +50,46 @@ template <bool Known, bool Norm = false, bool Residual = false, bool Relu = fals
     const int64_t at = (first_row + row) * channels;
     int64_t c = 0;
     for (; c + kLanes <= channels; c += kLanes) {
-      finish_vector<true>(steps, from + c, c, at + c, kLanes);
+      finish_vector<true>(steps, functor, from + c, c, at + c, kLanes);
     }
     if (c == channels) continue;
     if (channels < kLanes) {
-      finish_vector<false>(steps, from, 0, at, channels);
+      finish_vector<false>(steps, functor, from, 0, at, channels);
     } else {  // Doing some channels twice is faster than a short vector.
       c = channels - kLanes;
-      finish_vector<true>(steps, from + c, c, at + c, kLanes);
+      finish_vector<true>(steps, functor, from + c, c, at + c, kLanes);
     }
   }
 }
 
+// The commonest epilogues have loops of their own.
+template <class Functor>
+auto choose_loop(const Epilogue& steps) {
+  if (steps.after_bias || steps.after_norm || steps.after_residual) return finish_rows<Functor>;
+  if constexpr (std::is_same_v<Functor, Relu>) {
+    if (steps.scale && steps.residual) return finish_rows<Relu, true, true, true>;
+    if (steps.scale) return finish_rows<Relu, true, true>;
+  } else if constexpr (std::is_same_v<Functor, Identity>) {
+    if (steps.scale && !steps.residual) return finish_rows<Identity, true, true>;
+    if (!steps.residual) return finish_rows<Identity, true>;
+  }
+  return finish_rows<Functor>;
+}
+
 void finish(const Epilogue& steps, const float* values, int64_t width, int64_t first_row,
             int64_t rows) {
-  auto chosen = finish_rows<false>;
-  if (!steps.after_bias && !steps.after_norm && !steps.after_residual) {
-    if (steps.activation == Activation::kRelu && steps.scale) {
-      chosen = steps.residual ? finish_rows<true, true, true, true>
-                              : finish_rows<true, true, false, true>;
-    } else if (steps.activation == Activation::kNone && !steps.residual) {
-      chosen = steps.scale ? finish_rows<true, true> : finish_rows<true>;
+  with_functor(steps.activation, [&](auto functor) {
+    using Functor = decltype(functor);
+    if constexpr (Functor::kTakesVectors) {
+      choose_loop<Functor>(steps)(steps, functor, values, width, first_row, rows);
+    } else {  // A flat loop over the stored values, which the compiler vectorizes.
+      choose_loop<Identity>(steps)(steps, {}, values, width, first_row, rows);
+      float* output = steps.output + first_row * steps.channels;
+      for (int64_t i = 0, count = rows * steps.channels; i < count; ++i) {
+        output[i] = canonical(functor.forward(output[i]));
+      }
     }
-  }
-  chosen(steps, values, width, first_row, rows);
-  if (steps.activation == Activation::kSigmoid) {
-    const int64_t channels = steps.channels;
-    float* output = steps.output + first_row * channels;
-    for (int64_t i = 0; i < rows * channels; ++i) output[i] = canonical(sigmoid(output[i]));
-  }
+  });
 }
 
 void softmax(const float* input, float* output, int64_t rows, int64_t channels) {

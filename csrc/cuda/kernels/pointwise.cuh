@@ -4,7 +4,8 @@
 
 namespace spcli::cuda {
 
-// One value's epilogue, but for a sigmoid, which would make every kernel several times as long.
+// One value's epilogue, but for the activation, which would make every kernel several times as
+// long.
 __device__ inline float finish(const Epilogue& steps, float value, int64_t row, int channel) {
   const int64_t at = row * steps.channels + channel;
   if (steps.bias) value += steps.bias[channel];
@@ -13,8 +14,6 @@ __device__ inline float finish(const Epilogue& steps, float value, int64_t row, 
   if (steps.after_norm) steps.after_norm[at] = canonical(value);
   if (steps.residual) value += steps.residual[at];
   if (steps.after_residual) steps.after_residual[at] = canonical(value);
-  if (value < 0 && steps.activation == Activation::kRelu) value = 0;
-  if (value < 0 && steps.activation == Activation::kLeakyRelu) value *= steps.slope;
   return steps.output[at] = canonical(value);
 }
 
