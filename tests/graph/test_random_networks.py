@@ -9,6 +9,7 @@ from support.networks import (
     random_network,
     run_layer,
     scattered,
+    seeds,
     weights_of,
 )
 
@@ -18,11 +19,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::spcli.SpcliWarning")
 def assert_matches_oracle(layers, tensor, device="cpu"):
     model = load(layers, device=device)
     found, weights = model.run(tensor, ["all"]), weights_of(model)
-    tensors = {name: oracle.Tensor.of(result) for name, result in found.items()}
+    tensors = {"input": oracle.Tensor.of(tensor)}
     by_name = {layer["name"]: layer for layer in layers}
     for name, layer in by_name.items():
         exact = oracle.evaluate(layer, tensors, weights, by_name)
         bound = oracle.error_bound(layer, tensors, weights, by_name, exact)
+        tensors[name] = oracle.Tensor.of(found[name], exact.pooled, exact.dense)
         assert list(tensors[name].rows) == sorted(exact.rows), layer
         assert found[name].shape == exact.shape, layer
         for site, row in exact.rows.items():
@@ -30,7 +32,7 @@ def assert_matches_oracle(layers, tensor, device="cpu"):
     return found
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", seeds(30, 160))
 def test_random_network(seed):
     layers, tensor = random_network(seed)
     expected = assert_matches_oracle(layers, tensor)
@@ -43,7 +45,9 @@ def test_random_network(seed):
 def test_random_networks_reach_every_op():
     from spcli.ops import LAYERS
 
-    assert {layer["op"] for seed in range(25) for layer in random_network(seed)[0]} == set(LAYERS)
+    assert {layer["op"] for seed in range(60) for layer in random_network(seed)[0]} == set(
+        LAYERS
+    ) - {"untraced"}
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,14 +1,22 @@
-"""Small networks and inputs for tests: stated ones, and seeded random ones."""
+"""Small networks and inputs for tests."""
 
 import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import spcli
 from spcli.backends.devices import cpu_devices, gpu_devices
+from support.random_layers import random_layers
 
 DEVICES = [*gpu_devices()[:1], *cpu_devices()]
+
+
+def seeds(quick, total, first=0):
+    """The first few always run, and the rest count as slow."""
+    slow = (pytest.param(first + seed, marks=pytest.mark.slow) for seed in range(quick, total))
+    return [*range(first, first + quick), *slow]
 
 
 def write_config(layers=(), path="net.yaml", **sections):
@@ -59,62 +67,4 @@ def random_network(seed):
     low = 0 if bounded else int(rng.choice([-7, -(2**20), 3]))
     sites = int(rng.choice([0, 1, 20, 60, 60, 150]))
     tensor = scattered(seed, sites, extent, int(rng.integers(1, 9)), 3, low, bounded)
-    layers, made = [], {"input": tensor}
-    while len(layers) < 9:
-        layer = {"name": f"n{len(layers)}", **_propose(rng, made, layers)}
-        try:
-            result = load([*layers, layer]).run(tensor)[layer["name"]]
-        except spcli.SpcliError:
-            continue  # Unequal strides, an axis that vanishes, and the like.
-        if len(result) <= 1500 and result.channels <= 200 and np.prod(result.shape or 1) < 10**5:
-            layers.append(layer)
-            made[layer["name"]] = result
-    return layers, tensor
-
-
-_OPS = ["subm_conv", "conv", "inverse_conv", "add", "batch_norm"] * 3 + ["concat", "relu"] * 2
-_OPS += ["conv_transpose", "max_pool", "avg_pool", "linear", "leaky_relu", "sigmoid", "softmax"]
-_OPS += ["global_pool", "bev", "rescale", "rearrange"]
-
-
-def _propose(rng, made, layers):
-    def pick(choices):
-        return choices[rng.integers(len(choices))]
-
-    names, op = list(made), pick(_OPS)
-    source = names[-1] if rng.random() < 0.7 else pick(names)
-    layer = {"op": op, "from": [source]}
-
-    def per_axis(*choices):
-        return [pick(choices) for _ in range(made[source].axes)]
-
-    if "conv" in op or op == "linear":
-        layer |= {"out": pick([1, 3, 8, 8, 8, 17, 33, 50, 70]), "bias": pick([True, False])}
-    if op in ("subm_conv", "conv", "conv_transpose", "max_pool", "avg_pool"):
-        layer |= {"kernel": per_axis(1, 2, 3, 3, 4, 5), "dilation": per_axis(1, 1, 1, 2, 3)}
-        if op != "subm_conv":
-            layer |= {"stride": per_axis(1, 2, 2, 3), "padding": per_axis(0, 1, 2)}
-        if op == "conv_transpose":
-            layer["output_padding"] = per_axis(0, 1)
-        elif op != "subm_conv":
-            layer["sites"] = pick(["touched", "floor"])
-    match op:
-        case "inverse_conv":
-            layer["undo"] = pick([la["name"] for la in layers if "stride" in la] or ["input"])
-        case "add" | "concat":
-            layer["from"] += [pick(names) for _ in range(pick([1, 1, 2]))]
-        case "global_pool":
-            layer["reduce"] = pick(["mean", "max"])
-        case "bev":
-            layer["reduce"] = pick(["stack", "sum", "mean", "max"])
-        case "rescale":
-            layer["factor"] = per_axis(1, 2, 3)
-        case "rearrange":
-            sizes = [made[source].channels, *(made[source].shape or ())]
-            layer["order"] = rng.permutation(len(sizes)).tolist()
-            first, *rest = (sizes[dimension] for dimension in layer["order"])
-            merges = len(rest) == 3 and pick([True, False])
-            layer["shape"] = [first * rest[0], *rest[1:]] if merges else [first, *rest]
-        case "leaky_relu":
-            layer["slope"] = 0.25
-    return layer
+    return random_layers(rng, tensor), tensor

@@ -3,9 +3,13 @@
 import itertools
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+
+from support.row_layers import ROW_LAYERS, settings_of
+
+WINDOWED = ("subm_conv", "conv", "conv_transpose", "inverse_conv", "max_pool", "avg_pool")
 
 
 @dataclass
@@ -13,15 +17,17 @@ class Tensor:
     rows: dict  # From (batch, x, y[, z]) to a row of features.
     shape: tuple | None
     axes: int
+    pooled: bool = False  # It has one row for each sample.
+    dense: bool = False  # Layers fill their whole output grid.
 
     @classmethod
-    def of(cls, tensor):
+    def of(cls, tensor, pooled=False, dense=False):
         sites = map(tuple, tensor.coords.tolist())
         rows = dict(zip(sites, tensor.features.astype(np.float64), strict=True))
-        return cls(rows, tensor.shape, tensor.axes)
+        return cls(rows, tensor.shape, tensor.axes, pooled, dense)
 
     def absolute(self):
-        return Tensor({s: np.abs(row) for s, row in self.rows.items()}, self.shape, self.axes)
+        return replace(self, rows={site: np.abs(row) for site, row in self.rows.items()})
 
 
 class Window:
@@ -50,48 +56,52 @@ class Window:
 def evaluate(layer, tensors, weights, layers):
     """The layer's result. `tensors` holds its inputs and `layers` the network, both by name."""
     op, given = layer["op"], tensors[layer["from"][0]]
-    own = {
-        key.split(".")[-1]: v for key, v in weights.items() if key.startswith(layer["name"] + ".")
-    }
-    own = {key: values.astype(np.float64) for key, values in own.items()}
-    if op in ("add", "concat"):
+    own = _own_weights(layer, weights)
+    if op in ("add", "concat", "multiply"):
         return _merge(op, [tensors[name] for name in layer["from"]])
     if op == "rearrange":
         return _rearrange(layer, given)
     if op in ("global_pool", "bev", "rescale"):
         return _regroup(layer, given)
-    if "conv" in op or op.endswith("_pool"):
+    if op == "densify":
+        rows = {site: 0 * next(iter(given.rows.values())) for site in _cells(given, given.shape)}
+        return replace(given, rows=rows | given.rows, dense=True)
+    if op in WINDOWED:
         return _windowed(layer, given, own, tensors, layers)
-    rows = {site: _pointwise(layer, row, own) for site, row in given.rows.items()}
-    return Tensor(rows, given.shape, given.axes)
+    if op == "linear":
+        rows = {s: own["weight"] @ row + own.get("bias", 0) for s, row in given.rows.items()}
+    else:
+        function = ROW_LAYERS[op].function
+        rows = {s: function(row, **settings_of(layer), **own) for s, row in given.rows.items()}
+    return replace(given, rows=rows)
 
 
-def _pointwise(layer, row, own):
-    match layer["op"]:
-        case "linear":
-            return own["weight"] @ row + own.get("bias", 0)
-        case "batch_norm":
-            deviation = np.sqrt(own["running_var"] + layer.get("eps", 1e-5))
-            return (row - own["running_mean"]) / deviation * own["weight"] + own["bias"]
-        case "relu":
-            return np.maximum(row, 0)
-        case "leaky_relu":
-            return np.where(row < 0, row * layer.get("slope", 0.01), row)
-        case "sigmoid":
-            return np.exp(-np.logaddexp(0, -row))
-        case "softmax":
-            return np.exp(row - np.logaddexp.reduce(row))
+def _own_weights(layer, weights):
+    named = ((*key.rpartition("."), values) for key, values in weights.items())
+    return {key: v.astype(np.float64) for name, _, key, v in named if name == layer["name"]}
+
+
+def _cells(tensor, shape):
+    return set(itertools.product({site[0] for site in tensor.rows}, *map(range, shape)))
 
 
 def _merge(op, parts):
+    first, axes = parts[0], parts[0].axes
+    if op == "multiply" and first.pooled != parts[1].pooled:
+        x, gate = parts[::-1] if first.pooled else parts
+        nothing = np.zeros(1)
+        rows = {s: row * gate.rows.get((s[0], *[0] * axes), nothing) for s, row in x.rows.items()}
+        return replace(x, rows=rows)
     shapes = [part.shape for part in parts]
     shape = None if None in shapes else tuple(np.max(shapes, axis=0).tolist())
     sites = set().union(*(part.rows for part in parts))
     if op == "add":
         rows = {site: sum(part.rows.get(site, 0) for part in parts) for site in sites}
     else:
-        rows = {site: np.concatenate([part.rows[site] for part in parts]) for site in sites}
-    return Tensor(rows, shape, parts[0].axes)
+        join = np.concatenate if op == "concat" else math.prod
+        rows = {site: join([part.rows[site] for part in parts]) for site in sites}
+    dense = all(part.dense and part.shape == shape for part in parts)
+    return Tensor(rows, shape, axes, all(part.pooled for part in parts), dense)
 
 
 def _rearrange(layer, given):
@@ -107,7 +117,7 @@ def _rearrange(layer, given):
         cells, values = np.argwhere(moved(stored).any(axis=0)).tolist(), moved(values)
         rows |= {(batch, *cell): values[:, *cell] for cell in cells}
     shape = tuple(layer["shape"][1:])
-    return Tensor(rows, shape, len(shape))
+    return Tensor(rows, shape, len(shape), dense=given.dense)
 
 
 def _regroup(layer, given):
@@ -126,18 +136,19 @@ def _regroup(layer, given):
     reduce = {"mean": np.mean, "max": np.max, "sum": np.sum, "stack": np.sum}[layer["reduce"]]
     rows = {site: reduce(group, axis=0) for site, group in groups.items()}
     if layer["op"] == "bev":
-        return Tensor(rows, shape and shape[:2], 2)
-    return Tensor(rows, shape and (1,) * axes, axes)
+        return Tensor(rows, shape and shape[:2], 2, dense=given.dense)
+    return Tensor(rows, shape and (1,) * axes, axes, pooled=True)
 
 
-def _windowed(layer, given, own, tensors, layers):
+def window_sites(layer, given, tensors, layers):
+    """The result of a windowed layer, with None for each row."""
     op = layer["op"]
     w = Window(layers[layer["undo"]] if op == "inverse_conv" else layer, given.axes)
     reach, size = w.d * (w.k - 1), np.array(given.shape or 0)
     if op in ("subm_conv", "inverse_conv"):
         like = given if op == "subm_conv" else tensors[layers[layer["undo"]]["from"][0]]
-        sites, shape = set(like.rows), like.shape
-    elif op == "conv_transpose":
+        return replace(like, rows=dict.fromkeys(like.rows))
+    if op == "conv_transpose":
         sites = {w.fine(site, tap) for site in given.rows for tap in w.taps}
         shape = given.shape and tuple((size - 1) * w.s - 2 * w.p + reach + 1 + w.extra)
     else:
@@ -146,12 +157,20 @@ def _windowed(layer, given, own, tensors, layers):
         else:
             sites = {w.coarse(site, tap) for site in given.rows for tap in w.taps} - {None}
         shape = given.shape and tuple((size + 2 * w.p - reach - 1) // w.s + 1)
-    if shape:
+    if given.dense:
+        sites = _cells(given, shape)
+    elif shape:
         sites = {s for s in sites if all(0 <= c < n for c, n in zip(s[1:], shape, strict=True))}
+    unmoved = op != "conv_transpose" and (w.k * w.s == 1).all() and not w.p.any()
+    return Tensor(dict.fromkeys(sites), shape, given.axes, given.pooled and unmoved, given.dense)
 
+
+def _windowed(layer, given, own, tensors, layers):
+    op, result = layer["op"], window_sites(layer, given, tensors, layers)
+    w = Window(layers[layer["undo"]] if op == "inverse_conv" else layer, given.axes)
     read = w.coarse if op in ("inverse_conv", "conv_transpose") else w.fine
     rows = {}
-    for site in sites:
+    for site in result.rows:
         found = {tap: given.rows[at] for tap in w.taps if (at := read(site, tap)) in given.rows}
         if op.endswith("_pool"):
             present = list(found.values()) or [0 * next(iter(given.rows.values()))]
@@ -159,22 +178,20 @@ def _windowed(layer, given, own, tensors, layers):
         else:
             start = own.get("bias", np.zeros(layer["out"]))
             rows[site] = sum((own["weight"][..., *tap] @ row for tap, row in found.items()), start)
-    return Tensor(rows, shape, given.axes)
+    return replace(result, rows=rows)
 
 
 def error_bound(layer, tensors, weights, layers, exact):
     """For each site, how far float32 arithmetic may stray from `exact`."""
-    op = layer["op"]
-    if op in ("sigmoid", "softmax"):
-        # Subtracting the largest input rounds the exponent, by more where inputs are large.
-        inputs = tensors[layer["from"][0]].rows
+    if layer["op"] in ROW_LAYERS and (error := ROW_LAYERS[layer["op"]].error):
+        inputs, own = tensors[layer["from"][0]].rows, _own_weights(layer, weights)
         return {
-            site: (8 + 4 * np.abs(inputs[site]).max()) * 2.0**-24 * row + 2.0**-126
+            site: error(inputs[site], row, **settings_of(layer), **own) * 2.0**-24 + 2.0**-126
             for site, row in exact.rows.items()
         }
     positive = {key: np.abs(values) for key, values in weights.items()}
     positive |= {key: -values for key, values in positive.items() if key.endswith("running_mean")}
     sizes = evaluate(layer, {n: t.absolute() for n, t in tensors.items()}, positive, layers)
     weight = weights.get(f"{layer['name']}.weight", np.zeros(1))
-    terms = math.prod(weight.shape[1:]) + len(layer["from"]) + 1
+    terms = math.prod(weight.shape[1:]) + layer.get("group", len(layer["from"])) + 1
     return {site: terms * (2.0**-24 * row + 2.0**-126) for site, row in sizes.rows.items()}
