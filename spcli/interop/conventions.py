@@ -1,9 +1,11 @@
 """How each library lays out a convolution's weights. The axes here are in the model's own order."""
 
 import math
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
-from spcli.data.geometry import Geometry
 from spcli.data.tensor import Array, Shape
 
 # spconv 2.1 on a GPU keeps the channels last only where its implicit GEMM runs the layer.
@@ -14,46 +16,52 @@ _MOST_TAPS_OF_IMPLICIT_GEMM = 32
 class Kernel:
     out: int
     into: int
-    geometry: Geometry
+    size: Shape
+    strided: bool = False
 
     @property
-    def is_product(self) -> bool:
+    def taps(self) -> int:
+        return math.prod(self.size)
+
+    @property
+    def is_pointwise(self) -> bool:
         """Whether libraries run it as a plain matrix product."""
-        return self.geometry.taps == 1 and max(self.geometry.stride) == 1
+        return self.taps == 1 and not self.strided
 
 
 @dataclass(frozen=True)
 class Convention:
     name: str
     library: str
-    orders: tuple[str, ...]  # Of the dimensions: o for out, i for in, k for the kernel's axes.
+    orders: tuple[str, ...]  # Of the dimensions: o out, i in, k the kernel's axes, t its taps.
     key: str = "weight"
-    product: str | None = None  # How a 1x1 kernel's memory is read, whatever its shape says.
-    norm_inside: str = ""  # The child module that has a norm's parameters.
-    linear_inside: str = ""
+    # How the library reads a pointwise weight, where that is not what its shape says.
+    pointwise: Literal["memory as in, out", "memory as out, in", "permuted"] | None = None
 
     def shapes(self, kernel: Kernel) -> list[Shape]:
         """One for each order that the library may have used, the likeliest first."""
-        taps = kernel.geometry.taps
-        sizes = {"o": (kernel.out,), "i": (kernel.into,), "k": kernel.geometry.kernel, "t": (taps,)}
+        sizes = {"o": (kernel.out,), "i": (kernel.into,), "k": kernel.size, "t": (kernel.taps,)}
         shapes = [sum((sizes[letter] for letter in order), ()) for order in self._orders(kernel)]
-        return shapes + [(kernel.into, kernel.out)] * (self.key == "kernel" and taps == 1)
+        if self.key == "kernel" and kernel.taps == 1:
+            shapes.append((kernel.into, kernel.out))
+        return shapes
 
     def _orders(self, kernel: Kernel) -> tuple[str, ...]:
-        large = kernel.geometry.taps > _MOST_TAPS_OF_IMPLICIT_GEMM
-        return self.orders[::-1] if large else self.orders
+        return self.orders[::-1] if kernel.taps > _MOST_TAPS_OF_IMPLICIT_GEMM else self.orders
 
     def to_native(self, array: Array, kernel: Kernel) -> Array:
-        """[out, in, *kernel]"""
-        size, axes = kernel.geometry.kernel, len(kernel.geometry.kernel)
+        """The weight as [out, in, *kernel]."""
+        size, axes = kernel.size, len(kernel.size)
         if self.key == "kernel":
-            first_fastest = self.name == "minkowski" or math.prod(size) % 2 == 1
+            first_fastest = self.name == "minkowski" or kernel.taps % 2 == 1
             taps = array.reshape(*(size[::-1] if first_fastest else size), kernel.into, kernel.out)
             spatial = range(axes)[::-1] if first_fastest else range(axes)
             return taps.transpose(axes + 1, axes, *spatial)
-        if self.product and kernel.is_product:
-            if self.product == "io":
-                return array.reshape(kernel.into, kernel.out).T.reshape(-1, kernel.into, *size)
+        if self.pointwise and kernel.is_pointwise:
+            if self.pointwise == "permuted":  # To spconv 2's shape, and then as spconv 2 reads it.
+                array = array.reshape(kernel.into, kernel.out).T
+            if self.pointwise != "memory as out, in":
+                array = array.reshape(kernel.into, kernel.out).T
             return array.reshape(kernel.out, kernel.into, *size)
         order = self._orders(kernel)[self.shapes(kernel).index(array.shape)]
         letters = order.replace("k", "k" * axes)
@@ -63,19 +71,60 @@ class Convention:
 
 NATIVE = Convention("native", "spcli or dense torch", ("oik",))
 SPCONV1 = Convention("spconv1", "spconv 1.x or mmcv", ("kio",))
-SPCONV2 = Convention("spconv2", "spconv 2.2 or later", ("oki",), product="io")
+SPCONV2 = Convention("spconv2", "spconv 2.2 or later", ("oki",), pointwise="memory as in, out")
 TORCHSPARSE = Convention("torchsparse", "TorchSparse", ("tio",), "kernel")
-MINKOWSKI = Convention("minkowski", "MinkowskiEngine", ("tio",), "kernel", None, ".bn", ".linear")
-# Only an environment variable chooses this one, so it is never guessed.
-_HWIO = Convention("spconv2.1-hwio", "spconv 2.1 with SPCONV_FILTER_HWIO", ("kio",), product="oi")
+MINKOWSKI = Convention("minkowski", "MinkowskiEngine", ("tio",), "kernel")
+SPCONV2_PERMUTED = Convention(
+    "spconv2-permuted", "spconv 2, permuted to mmcv's shapes", ("kio",), pointwise="permuted"
+)
+
+# torch's own layers, which a checkpoint of any library may hold after a `densify`.
+TORCH_CONV = Convention("torch", "torch's Conv2d and Conv3d", ("oik",))
+TORCH_CONV_TRANSPOSE = Convention("torch", "torch's ConvTranspose2d and 3d", ("iok",))
 
 GUESSED = (
     SPCONV2,
     SPCONV1,
-    Convention("spconv2.1", "spconv 2.1", ("oki", "koi"), product="io"),
-    Convention("spconv2.1-native", "spconv 2.1's CPU build", ("koi",), product="io"),
+    Convention("spconv2.1", "spconv 2.1", ("oki", "koi"), pointwise="memory as in, out"),
+    Convention(
+        "spconv2.1-native", "spconv 2.1's CPU build", ("koi",), pointwise="memory as in, out"
+    ),
     TORCHSPARSE,
     MINKOWSKI,
     NATIVE,
 )
-CONVENTIONS = {convention.name: convention for convention in (*GUESSED, _HWIO)}
+# These have the shapes of commoner ones, and differ from them only in pointwise weights.
+_NEVER_GUESSED = (
+    SPCONV2_PERMUTED,
+    Convention("spconv1-permuted", "spconv 1.x, permuted to spconv 2's shapes", ("oki",)),
+    Convention(
+        "spconv2.1-hwio",
+        "spconv 2.1 with SPCONV_FILTER_HWIO",
+        ("kio",),
+        pointwise="memory as out, in",
+    ),
+)
+CONVENTIONS = {convention.name: convention for convention in (*GUESSED, *_NEVER_GUESSED)}
+
+
+def likely_conventions(shapes: Mapping[str, Shape]) -> list[Convention]:
+    """From a checkpoint's keys and shapes alone, with no config."""
+    if modules := [key.removesuffix("kernel") for key in shapes if key.endswith(".kernel")]:
+        has_row_bias = any(len(shapes.get(f"{module}bias", ())) == 2 for module in modules)
+        has_wrapped_layer = any(
+            wrapper in key and key.rpartition(wrapper)[0] + ".conv.kernel" not in shapes
+            for key in shapes
+            for wrapper in (".bn.", ".linear.")
+        )
+        return [MINKOWSKI if has_row_bias or has_wrapped_layer else TORCHSPARSE]
+    kernels = [
+        shape for key, shape in shapes.items() if key.endswith(".weight") and len(shape) == 5
+    ]
+    votes: Counter[str] = Counter()
+    for shape in kernels:  # A kernel's three sizes are smaller than its channel counts.
+        sizes = {"oki": shape[1:4], "kio": shape[:3], "oik": shape[2:]}
+        votes[min(sizes, key=lambda order: math.prod(sizes[order]))] += 1
+    orders = {order for order, count in votes.items() if count * 2 >= len(kernels)}
+    if "kio" in orders:
+        orders.add("koi")
+    return [each for each in GUESSED if len(each.orders) == 1 and each.orders[0] in orders]

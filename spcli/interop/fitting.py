@@ -1,57 +1,112 @@
-"""Loading a checkpoint for a config, and finding the parameters under which it would fit."""
+"""Loading a checkpoint for a config, and finding the parameters or presets that it would fit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
 from spcli.config.config import Config
+from spcli.config.extends import presets
 from spcli.data.geometry import TensorSpec
-from spcli.errors import SpcliError
-from spcli.graph.binding import Graph, build_graph
+from spcli.errors import SpcliError, option, warn
+from spcli.graph.binding import Graph, build_graph, stated_input
 from spcli.graph.weights import Weights, checked_weights
-from spcli.interop import checkpoint
-from spcli.interop.checkpoint import Reading
+from spcli.interop import checkpoint_checks as checks
+from spcli.interop.checkpoint import Reading, best_readings, native_weights
+from spcli.interop.configs import load_config
 from spcli.io.weights.files import WeightsFile
+from spcli.ops.untraced import untraced_steps
 
 _MOST_CHANGES = 3
 _MOST_VALUES_TRIED = 8
 
 
 def import_weights(config: Config, graph: Graph, stored: WeightsFile) -> tuple[Weights, Reading]:
-    found = checkpoint.readings(graph, stored, config.checkpoint)
-    if found[0].faults:
-        fit = closest_fit(config, graph.specs["input"], stored)
-        raise checkpoint.refusal(stored, found[0], "" if fit.reading.faults else f"It fits {fit}.")
-    reading = checkpoint.settled(graph, stored, found)
-    weights = checked_weights(graph, dict(checkpoint.converted(graph, stored, reading)))
-    checkpoint.point_out_differences(graph, stored, reading, stored.source)
+    readings = best_readings(graph, stored, config.checkpoint)
+    if readings[0].faults:
+        raise checks.misfit_error(stored, readings[0], _known_fix(config, graph, stored))
+    reading = checks.choose_reading(graph, stored, readings)
+    weights = checked_weights(graph, dict(native_weights(graph, stored, reading)))
+    _warn_of_unused_keys(config, stored, reading)
+    checks.check_library_quirks(graph, stored.source, reading)
+    if config.checkpoint.layout is None:
+        checks.warn_of_second_reading(graph, stored, reading)
     return weights, reading
+
+
+def _known_fix(config: Config, graph: Graph, stored: WeightsFile) -> str:
+    if not (fit := closest_fit(config, graph.specs["input"], stored)).reading.faults:
+        return f"It fits {fit}."
+    if config.source in presets():
+        for name, fit in fitting_presets(stored, presets()).items():
+            return f"It fits the preset {name}, {fit}."
+    return ""
+
+
+def _warn_of_unused_keys(config: Config, stored: WeightsFile, reading: Reading) -> None:
+    # The release's drafts stored a weight for each step that was not traced.
+    stand_ins = {f"{name}.weight" for name in untraced_steps(config.layers)}
+    if not (unused := [key for key in reading.unused_keys(stored) if key not in stand_ins]):
+        return
+    message = f"the config does not use {len(unused):,} keys: "
+    message += checks.summary_of_keys(unused, reading.prefix)
+    # A preset that extends a backbone is named after it, as second_detector is after second.
+    larger = [name for name in presets() if name.startswith(f"{config.source}_")]
+    for name, fit in fitting_presets(stored, larger).items():
+        gained = len(unused) - len(fit.reading.unused_keys(stored))
+        if gained > 0:
+            share = "them all" if gained == len(unused) else f"{gained:,} of them"
+            needs = f", {fit}" if fit.has_changes else ""
+            message += f". The preset {name} uses {share}{needs}"
+    warn(f"{stored.source}: {message}")
 
 
 @dataclass(frozen=True)
 class Fit:
+    """A reading, and the changes to the config that it needs."""
+
     reading: Reading
     params: dict[str, object]
     channels: int | None = None  # Of the input, where the config has other ones.
 
+    @property
+    def has_changes(self) -> bool:
+        return bool(self.params) or self.channels is not None
+
     def __str__(self) -> str:
-        changes = [f"--set params.{name}={str(v).lower()}" for name, v in self.params.items()]
+        changes = []
+        if self.params:
+            values = [f"params.{name}={str(value).lower()}" for name, value in self.params.items()]
+            changes.append(option("overrides", values))
         if self.channels is not None:
-            changes.append(f"{self.channels} input features (--set voxelize.features=...)")
+            features = option("overrides", ["voxelize.features=..."])
+            changes.append(f"{self.channels} input features ({features})")
         return f"with {' '.join(changes)}" if changes else "as it is"
 
 
+def fitting_presets(stored: WeightsFile, names: Iterable[str]) -> dict[str, Fit]:
+    """Those of the presets that the file fits. The one that uses most of it comes first."""
+    fits = {}
+    for name in names:
+        config = load_config(name)
+        spec = stated_input(config)
+        if spec is not None and not (fit := closest_fit(config, spec, stored)).reading.faults:
+            fits[name] = fit
+    return dict(sorted(fits.items(), key=lambda item: -len(item[1].reading.keys)))
+
+
 def closest_fit(config: Config, spec: TensorSpec, stored: WeightsFile) -> Fit:
+    """Change one parameter at a time, for as long as that brings the shapes closer."""
+
     def tried(params: dict[str, object], channels: int | None) -> Fit:
         changed = config.with_params(params) if params else config
         given = TensorSpec(channels or spec.channels, spec.shape, spec.stride, spec.offset)
         graph = build_graph(changed, given)
-        return Fit(checkpoint.readings(graph, stored, changed.checkpoint)[0], params, channels)
+        return Fit(best_readings(graph, stored, changed.checkpoint)[0], params, channels)
 
     best = tried({}, None)
     for _ in range(_MOST_CHANGES):
         start = best
-        # With most keys missing it is another network, which no parameter will mend.
+        # With most keys missing it is another network, which no parameter will fix.
         if not start.reading.faults or 2 * len(start.reading.missing) > len(start.reading.keys):
             break
         for name, value in _changes(config, spec, start.reading):
@@ -78,7 +133,7 @@ def _distance(reading: Reading) -> tuple[int, int]:
 def _changes(
     config: Config, spec: TensorSpec, reading: Reading
 ) -> Iterator[tuple[str | None, float]]:
-    """Values that would turn a size that is needed into the one that was found."""
+    """Values that would turn a needed size into the one found. No name means the input's width."""
     sizes = {
         (a, b)
         for _, needed, found in reading.misshapen
@@ -93,9 +148,9 @@ def _changes(
         elif isinstance(value, int | float):
             # A width is rounded down to whole channels, so the exact ratio may be a little low.
             scaled = [found for needed, found in sorted(sizes) if needed == value] + [
-                round(value * (found + more) / needed, 3 - 1 * bool(more))
+                round(value * (found + more) / needed, digits)
                 for needed, found in sorted(sizes, reverse=True)
-                for more in (0, 0.5)
+                for more, digits in ((0, 3), (0.5, 2))
             ]
             for guess in list(dict.fromkeys(scaled))[:_MOST_VALUES_TRIED]:
                 yield name, int(guess) if guess == int(guess) else guess

@@ -16,6 +16,7 @@ from spcli.interop.configs import load_config
 from spcli.interop.fitting import import_weights
 from spcli.io.files import PathLike
 from spcli.io.weights.files import WeightsFile, read_weights
+from spcli.ops.untraced import refuse_untraced
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,13 @@ class Network:
         weights: PathLike | None = None,
         seed: int = 0,
         overrides: Sequence[str] = (),
+        allow_untraced: bool = False,
     ) -> Self:
+        """A captured draft with untraced steps is refused, unless its values will not be used."""
         loaded = load_config(config, overrides)
+        if not allow_untraced:
+            with located(loaded.source):
+                refuse_untraced(loaded.layers)
         path = loaded.weights if weights is None else Path(weights)
         return cls(loaded, loaded.own_weights if path is None else read_weights(path), seed)
 

@@ -80,7 +80,8 @@ def assert_loads(cli, weights, *flags, config="net.yaml"):
 @pytest.mark.parametrize("zipped", [True, False])
 def test_each_layout_in_both_file_formats(cli, weights, layout, zipped):
     torch.save(state_of(weights, layout), "model.pth", _use_new_zipfile_serialization=zipped)
-    assert assert_loads(cli, weights).err == ""
+    err = assert_loads(cli, weights).err
+    assert "two readings" in err if layout == "spconv1" else err == ""
 
 
 @pytest.mark.parametrize("layout", list(AS_STORED)[1:5])
@@ -121,7 +122,9 @@ def test_a_training_checkpoint_loads_and_runs_no_code(cli, weights, wrapper, zip
     torch.save(
         content, "model.pth", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped
     )
-    assert f"{wrapper}.module.dense_head (9), optimizer (3)" in assert_loads(cli, weights).err
+    assert (
+        f"{wrapper}.module.dense_head (9), optimizer (3), x (1)" in assert_loads(cli, weights).err
+    )
     assert not Path("ran").exists()
 
 
@@ -187,6 +190,7 @@ def test_spconv1s_off_centre_kernels_are_refused(cli):
     cli.refuses("weights", "model.pth", write_config([layer], input=INPUT), says=["dilated"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_cut_or_damaged_file(weights, zipped):
     torch.save(state_of(weights, "spconv2"), "model.pth", _use_new_zipfile_serialization=zipped)
@@ -214,6 +218,7 @@ def test_nesting_without_end_is_refused(cli):
     cli.refuses("weights", "model.pth", says=["limit of 100"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "layout", "changes"),
     [
@@ -248,6 +253,7 @@ def test_mmdetection3ds_keys(cli, preset):
     assert_loads(cli, weights | {key: 0 * weights[key] for key in biases}, config=preset)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "library"),
     [
@@ -266,6 +272,7 @@ def test_listing_a_checkpoint_that_no_preset_fits(cli, layout, library):
     assert library in report["libraries"][0]
 
 
+@pytest.mark.slow
 def test_loading_a_checkpoint_does_not_import_torch(weights):
     torch.save(state_of(weights, "spconv2"), "model.pth")
     script = "import spcli, sys; spcli.Model.load('net.yaml', 'model.pth')"

@@ -1,3 +1,6 @@
+"""`spcli weights`."""
+
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -5,7 +8,7 @@ from typer import Argument, Option
 
 from spcli.cli import output
 from spcli.cli.options import Json, Overrides
-from spcli.errors import SpcliError, listing, sizes
+from spcli.errors import SpcliError, sizes
 
 if TYPE_CHECKING:
     from spcli.io.weights.files import WeightsFile
@@ -37,63 +40,71 @@ def weights(
       spcli weights model.pth -c second -o model.safetensors
       spcli weights model.pth -c net.yaml --set checkpoint.axes=zyx -o model.safetensors
     """
-    from spcli.backends.devices import open_device
-    from spcli.io.files import check_target
-    from spcli.io.weights.files import read_weights, write_weights
-    from spcli.jobs.facts import model_facts
-    from spcli.model.compiled import CompiledModel
-    from spcli.model.network import Network
+    from spcli.io.weights.files import read_weights
 
     if config and config_option:
         raise SpcliError("the config is given twice")
-    if (config := config or config_option) is None:
-        if target or overrides:
-            raise SpcliError("-o and --set need a config", "Name one with -c.")
+    if (config := config or config_option) is not None:
+        report = _convert(file, config, overrides or (), target)
+        (output.print_json if as_json else _print_conversion)(report)
+    elif target or overrides:
+        raise SpcliError("-o and --set need a config", "Name one with -c.")
+    else:
         (output.print_json if as_json else _print_contents)(_contents(read_weights(file)))
-        return
+
+
+def _convert(
+    file: Path, config: str, overrides: Sequence[str], target: Path | None
+) -> dict[str, Any]:
+    from spcli.io.files import guard_writes
+    from spcli.io.weights.files import write_weights
+    from spcli.model.network import Network
+
+    network = Network.load(config, file, overrides=overrides, allow_untraced=True)
+    guard_writes([target], reads=[file, *network.config.files])
+    bound = network.bind(network.stated_input())
+    assert bound.reading is not None
     if target is not None:
-        check_target(target, inputs=[file])
-    model = CompiledModel(Network.load(config, file, overrides=overrides or ()), open_device())
-    count = len(model.stated_program().weights)
-    if target is not None:
-        write_weights(target, model.stated_program().weights)
-    report = {"config": config, "keys": count, **model_facts(model)["weights"]}
-    if as_json:
-        output.print_json(report | {"output": target and str(target)})
-        return
-    under = f" under '{report['prefix']}'" * bool(report["prefix"])
+        write_weights(target, bound.weights)
+    return {
+        "config": config,
+        "keys": len(bound.weights),
+        "path": str(file),
+        "seed": None,
+        **bound.reading.facts(),
+        "output": target and str(target),
+    }
+
+
+def _print_conversion(report: dict[str, Any]) -> None:
+    under = f" under '{report['prefix']}'" if report["prefix"] else ""
     output.say(
-        f"{file} fits {config}: {count} weights{under}, {report['layout']}, axes {report['axes']}."
+        f"{report['path']} fits {report['config']}: {report['keys']} weights{under}, "
+        f"{report['layout']}, axes {report['axes']}."
     )
+    target = report["output"]
     output.say(f"Wrote {target}." if target else "Nothing was written: pass -o FILE.safetensors.")
 
 
 def _contents(stored: "WeightsFile") -> dict[str, Any]:
-    from spcli.config.config import presets
-    from spcli.graph.binding import stated_input
-    from spcli.interop.checkpoint import likely_conventions
-    from spcli.interop.configs import load_config
-    from spcli.interop.fitting import closest_fit
+    from spcli.config.extends import presets
+    from spcli.interop.conventions import likely_conventions
+    from spcli.interop.fitting import fitting_presets
 
-    fits, conventions = [], []
-    for name in presets():
-        config = load_config(name)
-        spec = stated_input(config)
-        assert spec is not None
-        if not (fit := closest_fit(config, spec, stored)).reading.faults:
-            fits.append({"name": name, "needs": str(fit), **fit.reading.facts()})
-            conventions.append(fit.reading.convention)
+    fits = fitting_presets(stored, presets())
     shapes = {key: array.shape for key, array in stored.arrays.items()}
     layers: dict[str, dict[str, Any]] = {}
     for key, shape in shapes.items():
         module, _, parameter = key.rpartition(".")
         layers.setdefault(module, {})[parameter] = shape
     listed = {name: own for name, own in layers.items() if own.keys() & {"weight", "kernel"}}
-    conventions = conventions or likely_conventions(shapes)
+    conventions = [fit.reading.convention for fit in fits.values()] or likely_conventions(shapes)
     return {
         "path": stored.source,
         "libraries": list(dict.fromkeys(convention.library for convention in conventions)),
-        "presets": fits,
+        "presets": [
+            {"name": name, "needs": str(fit), **fit.reading.facts()} for name, fit in fits.items()
+        ],
         "layers": [{"name": name, "parameters": own} for name, own in listed.items()],
         "other_tensors": len(shapes) - sum(map(len, listed.values())),
     }
@@ -108,7 +119,7 @@ def _print_contents(report: dict[str, Any]) -> None:
             layer["name"],
             kinds.get(len(shape), "convolution"),
             sizes(shape),
-            "yes" * ("bias" in own),
+            "yes" if "bias" in own else "",
         )
 
     output.print_table(("layer", "kind", "weight", "bias"), map(row, report["layers"]))
@@ -116,4 +127,4 @@ def _print_contents(report: dict[str, Any]) -> None:
         output.say(f"\nOther tensors, such as an optimizer's: {report['other_tensors']:,}.")
     output.say(f"\nLikely library: {'; or '.join(report['libraries']) or 'unknown'}.")
     fits = [f"{fit['name']}, {fit['needs']}" for fit in report["presets"]]
-    output.say(f"Presets that it fits: {'; '.join(fits) or listing([])}.")
+    output.say(f"Presets that it fits: {'; '.join(fits) or 'none'}.")

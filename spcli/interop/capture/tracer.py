@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from spcli.data.geometry import Geometry
 from spcli.data.tensor import Array
 from spcli.interop.capture.libraries import Sparse, SparseLayer, as_sparse, as_sparse_layer
 from spcli.interop.capture.recording import Recording
@@ -114,7 +113,7 @@ class Tracer(TorchFunctionMode):
             size, out = tuple(layer.settings["kernel"]), result.features.shape[1]
             stride = tuple(layer.settings.get("stride", [1]))
             kernel = Kernel(
-                out, self.recording.tensors[origin.name][1].shape[1], Geometry(size, stride, (), ())
+                out, self.recording.tensors[origin.name][1].shape[1], size, max(stride) > 1
             )
             weights["weight"] = layer.convention.to_native(_numbers(layer.weight), kernel)
             settings["out"] = out

@@ -14,28 +14,35 @@ from spcli.data.tensor import Array
 from spcli.errors import SpcliError, located
 from spcli.io.arrays import Archive, write_npz
 from spcli.io.files import atomic_write, read_head
-from spcli.io.weights.torch_files import LazyArray, is_torch_file, read_torch_file
+from spcli.io.weights.lazy import LazyArray, decode
+from spcli.io.weights.torch_files import is_torch_file, read_torch_file
 
 FORMAT_VERSION = 1  # A file that states none, as other tools write them, has version 1.
 _VERSION_KEY = "spcli_format_version"
-_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I16": "<i2"}
-_TYPES |= {"I8": "i1", "U8": "u1", "BOOL": "?"}
+_SAFETENSORS_TYPES = {
+    "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool",
+    "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8",
+    "U64": "uint64", "U32": "uint32", "U16": "uint16", "U8": "uint8",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
 class WeightsFile:
     source: str
     arrays: dict[str, LazyArray]
-    is_ours: bool = False  # It says so itself, and so is native whatever the config states.
+    is_ours: bool = False  # spcli wrote it, so its layout is native whatever the config states.
     is_torch: bool = False
 
     @classmethod
     def of(cls, source: str, arrays: Mapping[str, Array], is_ours: bool) -> "WeightsFile":
-        return cls(source, {key: LazyArray(a.shape, a.view) for key, a in arrays.items()}, is_ours)
+        return cls(source, {key: LazyArray.of(array) for key, array in arrays.items()}, is_ours)
 
     def in_memory(self) -> "WeightsFile":
-        arrays = {key: lazy.read() for key, lazy in self.arrays.items()}
-        return replace(self, arrays=self.of(self.source, arrays, self.is_ours).arrays)
+        return replace(self, arrays={key: lazy.in_memory() for key, lazy in self.arrays.items()})
+
+    def read(self, key: str) -> Array:
+        with located(f"'{key}'"):
+            return self.arrays[key].read()
 
 
 def read_weights(path: Path) -> WeightsFile:
@@ -49,8 +56,8 @@ def read_weights(path: Path) -> WeightsFile:
             arrays, version = _read_safetensors(path)
         elif head.startswith(b"PK") or path.suffix.lower() == ".npz":
             with Archive(path) as archive:
-                arrays = dict(archive)
-            version = str(arrays.pop(_VERSION_KEY)) if _VERSION_KEY in arrays else None
+                arrays = {key: LazyArray.of(array) for key, array in archive.items()}
+            version = str(arrays.pop(_VERSION_KEY).read()) if _VERSION_KEY in arrays else None
         elif head.startswith(b"version https://git-lfs"):
             raise SpcliError("this is a Git LFS pointer, not the weights", "Run git lfs pull.")
         else:
@@ -61,24 +68,21 @@ def read_weights(path: Path) -> WeightsFile:
                 f"and this spcli reads version {FORMAT_VERSION}",
                 "Upgrade spcli.",
             )
-        return WeightsFile.of(str(path), arrays, is_ours=version is not None)
+        return WeightsFile(str(path), arrays, is_ours=version is not None)
 
 
-def _read_safetensors(path: Path) -> tuple[dict[str, Array], str | None]:
+def _read_safetensors(path: Path) -> tuple[dict[str, LazyArray], str | None]:
     data = path.read_bytes()
     try:
         entries = safetensors.deserialize(data)  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
-        raise SpcliError(f"the safetensors file is damaged or cut short ({error})") from None
+        raise SpcliError(f"cannot read this safetensors file ({error})") from None
     arrays = {}
     for name, entry in entries:
-        if entry["dtype"] == "BF16":  # NumPy lacks the type, which is the top half of a float32.
-            flat = (np.frombuffer(entry["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
-        elif entry["dtype"] in _TYPES:
-            flat = np.frombuffer(entry["data"], _TYPES[entry["dtype"]])
+        if type_name := _SAFETENSORS_TYPES.get(entry["dtype"]):
+            arrays[name] = LazyArray.of(decode(entry["data"], type_name).reshape(entry["shape"]))
         else:
-            raise SpcliError(f"'{name}' has the type {entry['dtype']}, which spcli does not read")
-        arrays[name] = flat.reshape(entry["shape"])
+            arrays[name] = LazyArray.unsupported(tuple(entry["shape"]), entry["dtype"])
     header = json.loads(data[8 : 8 + struct.unpack_from("<Q", data)[0]])
     return arrays, (header.get("__metadata__") or {}).get(_VERSION_KEY)
 
