@@ -5,7 +5,10 @@ params: {width: 1, classes: 2}
 
 voxelize:
   size: 0.01
-  features: [x, y, z]
+  features:  # Smart-Tree centres each cloud. Its published weights fail from 20 to 50 m away.
+    - {field: x, expect: [-7, 7]}
+    - {field: y, expect: [-15, 15]}  # It takes y as up.
+    - {field: z, expect: [-11, 11]}
   reduce: first
   origin: min
 
@@ -64,3 +67,5 @@ layers:
   - {name: class_head, block: head, from: UNet, out: $classes}
 
 outputs: [radius_head, direction_head, class_head]
+
+checkpoint: {axes: zyx}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from spcli.data.settings import Count, Length, Number, Settings
 from spcli.data.tensor import AXIS_NAMES, INT32_MAX, Shape
@@ -22,6 +22,18 @@ class Feature(Settings, frozen=True, kw_only=True):
     expect: tuple[Number, Number] | None = None  # The range that the model was trained on.
 
 
+class Limits(Settings, frozen=True, kw_only=True):
+    """The box into which the network's training clamped its points."""
+
+    min: tuple[Number, Number, Number]
+    max: tuple[Number, Number, Number]
+    clamp: bool | None = None  # Unless this is stated, points beyond the box get a warning.
+
+    def __post_init__(self) -> None:
+        if any(low > high for low, high in zip(self.min, self.max, strict=True)):
+            raise ValueError("'min' is above 'max'")
+
+
 class VoxelSettings(Settings, frozen=True, kw_only=True):
     size: Length | tuple[Length, ...]
     range: tuple[Number, ...] | None = None
@@ -34,6 +46,7 @@ class VoxelSettings(Settings, frozen=True, kw_only=True):
     origin: Literal["zero", "min"] = "zero"
     max_points: Count | None = None
     max_voxels: Count | None = None
+    limits: Limits | UnsetType | None = UNSET  # Unset, it leaves the hashes of earlier jobs alone.
 
 
 @dataclass(frozen=True)

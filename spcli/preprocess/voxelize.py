@@ -11,6 +11,7 @@ from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, read_only, truste
 from spcli.errors import DeviceError, SpcliError, located, option, warn
 from spcli.preprocess.expression import Expression
 from spcli.preprocess.grid import Feature, Grid
+from spcli.preprocess.limits import clamped, warn_of_points_beyond_limits
 
 # A range that looks only forwards drops half of a sweep by design.
 _FEW_KEPT = 0.4
@@ -88,7 +89,7 @@ def voxelize(cloud: PointCloud, grid: Grid, device: Voxelizer) -> Voxels:
 
 def feature_columns(cloud: PointCloud, grid: Grid) -> list[Array]:
     with located(cloud.source):
-        cloud = _in_metres(cloud)
+        cloud = clamped(_in_metres(cloud), grid)
         return [
             _feature_column(cloud, grid, feature, expression)
             for feature, expression in zip(grid.features, grid.expressions, strict=True)
@@ -99,7 +100,7 @@ def voxels_of(
     cloud: PointCloud, grid: Grid, device: Voxelizer, features: Sequence[Array]
 ) -> tuple[Voxels, RawVoxels]:
     with located(cloud.source):
-        cloud = _in_metres(cloud)
+        cloud = clamped(_in_metres(cloud), grid)
         position = [_as_float(cloud[axis]) for axis in AXIS_NAMES[: grid.axes]]
         try:
             raw = device.voxelize(position, features, cloud.details.selected, grid)
@@ -213,6 +214,8 @@ def warn_of_isolated_voxels(source: str, voxels: int, share: float) -> None:
 
 
 def warn_of_unexpected_features(cloud: PointCloud, grid: Grid, voxels: Voxels) -> None:
+    if grid.settings.limits:
+        warn_of_points_beyond_limits(_in_metres(cloud), grid, voxels.point_voxel >= 0)
     sample = voxels.tensor.features[:: 1 + len(voxels.tensor) // _FEATURE_SAMPLES]
     for feature, values in zip(grid.features, sample.T if len(sample) else (), strict=False):
         if feature.expect is None:

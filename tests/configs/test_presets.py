@@ -25,6 +25,7 @@ SCANS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", SCANS)
 def test_a_checkpoint_gives_its_own_librarys_numbers(cli, outside, preset):
     reference, (scan, *flags) = outside / "reference", SCANS[preset]
