@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -16,8 +15,8 @@ from spcli.cli.progress import Display, displaying
 from spcli.errors import SpcliError
 
 if TYPE_CHECKING:
-    from spcli.io.sources import Sources
     from spcli.jobs.recipe import Limits, Recipe
+    from spcli.jobs.targets import Targets
 
 Report = dict[str, Any]
 
@@ -60,25 +59,21 @@ class JobOptions:
         return device if self.cluster is None else "cpu"
 
     def run(
-        self,
-        recipe: "Recipe",
-        sources: "Sources",
-        targets: Sequence[Path | None],
-        target: Path | None,
-        device: str,
-        threads: int | None,
+        self, recipe: "Recipe", targets: "Targets", device: str, threads: int | None
     ) -> list[Report]:
         from spcli.jobs.job import run_job
         from spcli.jobs.workers import Placement
 
-        folder = target if sources.is_batch else None
-        placement = Placement(folder, self.force, self.cluster, device, threads)
+        sources, placement = (
+            targets.sources,
+            Placement(self.cluster, device, threads, output.as_flag),
+        )
         with displaying() as display:
-            watcher = _Watcher(display, len(sources.items) if sources.is_batch else None)
-            return run_job(recipe, sources, targets, placement, watcher)
+            progress = _JobProgress(display, len(sources.items) if sources.is_batch else None)
+            return run_job(recipe, targets, placement, progress, self.force)
 
 
-class _Watcher:
+class _JobProgress:
     def __init__(self, display: Display, files: int | None) -> None:
         self._display = display
         self._files = None if files is None else display.add("files", files)
@@ -107,15 +102,15 @@ def _status(file: Report) -> str:
 def print_tiles(file: Report) -> None:
     if "tiles" in file and file["voxels"]:
         times = file["tiled_voxels"] / file["voxels"]
-        advice = " Larger ones would be faster." * (times > _WASTEFUL_HALO)
-        count = f"{file['tiles']:,} tile{'s' * (file['tiles'] != 1)}"
+        advice = " Larger ones would be faster." if times > _WASTEFUL_HALO else ""
+        count = output.counted(file["tiles"], "tile")
         output.say(
             f"\nIn {count}, which with their halos hold {times:.1f} times the voxels.{advice}"
         )
 
 
 def print_summary(files: Sequence[Report], started: float) -> None:
-    """Of a long job, only the files that need a look."""
+    """A long job lists only the files that failed or were empty."""
     shown = files if len(files) <= _MOST_ROWS else [f for f in files if f["status"] != "ok"]
 
     def counts(file: Report) -> list[int | None]:

@@ -121,6 +121,10 @@ def number(value: float | None) -> str | None:
     return f"{value:.2f}" if 100 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:,.1f}"
 

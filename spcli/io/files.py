@@ -8,6 +8,8 @@ import re
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -117,6 +119,21 @@ class _Output(io.FileIO):
         raise io.UnsupportedOperation  # Else NumPy would write past this class.
 
 
+@dataclass(frozen=True)
+class StagedFile:
+    """A whole file that is on the disk under a temporary name."""
+
+    partial: Path
+    final: Path
+
+    def commit(self) -> None:
+        self.partial.replace(self.final)
+
+
+_staged: ContextVar[list[StagedFile] | None] = ContextVar("staged", default=None)
+_being_written: set[Path] = set()
+
+
 @contextmanager
 def atomic_write(target: Path) -> Iterator[BinaryIO]:
     """Write under a temporary name, and rename once the file is whole and on the disk."""
@@ -127,15 +144,42 @@ def atomic_write(target: Path) -> Iterator[BinaryIO]:
         partial = final.with_name(f".{final.name[:50]}.{os.urandom(4).hex()}.partial")
         raw = None
         try:
+            _being_written.add(partial)
             with io.BufferedWriter(raw := _Output(partial, "x")) as file:
                 yield file
                 file.flush()
                 os.fsync(io.FileIO.fileno(raw))
             if raw.failure is not None:
                 raise raw.failure
-            partial.replace(final)
+            if (staged := _staged.get()) is None:
+                partial.replace(final)
+            else:
+                staged.append(StagedFile(partial, final))
         except BaseException:
             partial.unlink(missing_ok=True)
             if raw is not None and raw.failure is not None:
                 raise raw.failure from None
             raise
+        finally:
+            _being_written.discard(partial)
+
+
+@contextmanager
+def staging_writes() -> Iterator[list[StagedFile]]:
+    """Within it, this thread's `atomic_write` leaves the rename to the caller."""
+    staged: list[StagedFile] = []
+    token = _staged.set(staged)
+    try:
+        yield staged
+    except BaseException:
+        for file in staged:
+            file.partial.unlink(missing_ok=True)
+        raise
+    finally:
+        _staged.reset(token)
+
+
+def remove_unfinished_writes() -> None:
+    """For a process that must end at once, without unwinding."""
+    for partial in list(_being_written):
+        partial.unlink(missing_ok=True)

@@ -1,8 +1,8 @@
-"""From the INPUT arguments to a list of sources, and from -o to an output for each."""
+"""From the INPUT arguments to a list of sources."""
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,12 +16,20 @@ from spcli.io.clouds.readers import (
     is_bag_folder,
     locate,
 )
-from spcli.io.clouds.writers import SUFFIXES
-from spcli.io.files import check_target
+from spcli.io.files import resolved
 from spcli.io.tensors import random_tensor
 from spcli.io.tensors.dumps import split_pair
 
 MANIFEST_NAME = "manifest.jsonl"  # A job's record, which is never one of its inputs.
+
+
+@dataclass(frozen=True)
+class EarlierSweep:
+    """A sweep that is joined to a later one."""
+
+    source: "Source"
+    matrix: tuple[float, ...]  # 4x4, row by row: from its own frame to the later sweep's.
+    lag: float  # In seconds.
 
 
 @dataclass(frozen=True)
@@ -32,20 +40,31 @@ class Source:
     partner: Path | None = None  # The second of a pair of arrays.
     frame: int | None = None  # Of a bag.
     as_given: str | None = None  # Its name, where that has been made absolute.
+    earlier: tuple[EarlierSweep, ...] | None = None  # The sweeps that are joined to it.
+    own_output: Path | None = None  # A sidecar that the job itself writes, such as its `.label`.
 
     def anchored(self) -> "Source":
+        """The same source, for a process that has another working folder."""
         if self.path is None or self.name.startswith(SAMPLE_PREFIX):
             return self
         path, partner = self.path.absolute(), self.partner and self.partner.absolute()
         name = f"{path}:{partner}" if partner else str(path)
-        return replace(self, name=name, path=path, partner=partner, as_given=self.name)
+        earlier = self.earlier and tuple(
+            replace(sweep, source=sweep.source.anchored()) for sweep in self.earlier
+        )
+        return replace(
+            self, name=name, path=path, partner=partner, as_given=self.name, earlier=earlier
+        )
 
     @property
     def files(self) -> list[Path]:
         """All that reading it may touch."""
         is_scan = self.path is not None and self.path.suffix.lower() == ".bin"
         labels = labels_beside(self.path) if self.path and is_scan else None
-        return [path for path in (self.path, self.partner, labels) if path]
+        own = [path for path in (self.path, self.partner, labels) if path]
+        if self.own_output is not None:
+            own = [path for path in own if resolved(path) != self.own_output]
+        return own + [path for sweep in self.earlier or () for path in sweep.source.files]
 
 
 @dataclass(frozen=True)
@@ -55,8 +74,12 @@ class Sources:
 
 
 def find_sources(
-    arguments: Sequence[str], output: Path | None, topic: str | None, frame: int | None
+    arguments: Sequence[str],
+    topic: str | None,
+    frame: int | None,
+    is_job_output: Callable[[Path], bool] = lambda path: False,
 ) -> Sources:
+    """What an earlier run of the job wrote is left out, unless there is nothing else."""
     items: list[Source] = []
     arguments = list(_with_pairs_joined(arguments))
     is_batch = len(arguments) > 1
@@ -68,7 +91,7 @@ def find_sources(
             elif pair := split_pair(argument):
                 items.append(Source(argument, pair[0], pair[0].stem, pair[1]))
             elif path.is_dir() and not is_bag_folder(path):
-                items += _in_folder(path, output)
+                items += _in_folder(path, is_job_output)
                 is_batch = True
             elif not path.exists() and any(mark in argument for mark in "*?["):
                 items += _matching(argument)
@@ -76,6 +99,10 @@ def find_sources(
             else:
                 file = locate(argument) if argument.startswith(SAMPLE_PREFIX) else path
                 items.append(Source(argument, file, file.stem))
+    if is_batch:
+        items = [item for item in items if not (item.path and is_job_output(item.path))] or items
+    if not items:
+        raise SpcliError(f"{listing(arguments)}: there are only this job's own outputs")
     if frame is None and any(map(_is_bag, items)):
         return Sources([each for item in items for each in _frames(item, topic, is_batch)], True)
     return Sources([replace(item, frame=frame) for item in items], is_batch)
@@ -117,24 +144,25 @@ def _with_pairs_joined(arguments: Sequence[str]) -> Iterator[str]:
         yield f"{argument}:{partner}" if is_half(argument) else argument
 
 
-def _walk(folder: Path, output: Path | None) -> Iterator[Path]:
+def _walk(folder: Path) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise SpcliError(f"cannot list {error.filename}: {error.strerror}")
 
-    # An earlier run's results are not inputs.
-    results = None if output is None else output.resolve()
     for root, folders, files in os.walk(folder, onerror=refuse):
-        folders[:] = [f for f in folders if f[0] != "." and Path(root, f).resolve() != results]
+        folders[:] = [name for name in folders if name[0] != "."]
         bags = [name for name in folders if is_bag_folder(Path(root, name))]
         folders[:] = [name for name in folders if name not in bags]
         yield from (Path(root, name) for name in (*files, *bags) if name[0] != ".")
 
 
-def _in_folder(folder: Path, output: Path | None) -> list[Source]:
-    files = sorted(path for path in _walk(folder, output) if path.name != MANIFEST_NAME)
+def _in_folder(folder: Path, is_job_output: Callable[[Path], bool]) -> list[Source]:
+    found = sorted(path for path in _walk(folder) if path.name != MANIFEST_NAME)
+    files = [path for path in found if not is_job_output(path)] or found
     readable = [path for path in files if path.suffix.lower() in EXTENSIONS or path.is_dir()]
     # Beside scans, such files are a data set's notes, poses and calibration.
     readable = [path for path in readable if path.suffix.lower() != ".txt"] or readable
+    if not readable and found and all(map(is_job_output, found)):
+        return []
     if not readable:
         raise SpcliError(
             "the folder holds no clouds or tensors", f"spcli reads {listing(EXTENSIONS)}."
@@ -146,39 +174,13 @@ def _in_folder(folder: Path, output: Path | None) -> list[Source]:
 
 def _matching(pattern: str) -> list[Source]:
     names = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
-    found = [Source(name, Path(name), Path(name).stem) for name in names if Path(name).is_file()]
+    folders = {Path(name) for name in names if is_bag_folder(Path(name))}
+    found = [
+        Source(name, path, path.stem)
+        for name, path in zip(names, map(Path, names), strict=True)
+        if path in folders
+        or (path.is_file() and path.name != MANIFEST_NAME and path.parent not in folders)
+    ]
     if not found:
         raise SpcliError("no file matches")
     return found
-
-
-def plan_outputs(
-    sources: Sources, output: Path | None, kind: str | None, also_read: Sequence[Path | None] = ()
-) -> list[Path | None]:
-    """Where each source's results go. Clashes are refused before any work is done."""
-    suffix = f".{(kind or 'npz').lower().lstrip('.')}"
-    if suffix not in SUFFIXES:
-        raise SpcliError(f"--format {kind} is not one of {listing(SUFFIXES)}")
-    if output is None:
-        return [None] * len(sources.items)
-    with located(output):
-        names_a_file = output.suffix.lower() in SUFFIXES and not output.is_dir()
-        if sources.is_batch and (output.is_file() or names_a_file):
-            raise SpcliError("with several inputs, a folder, a glob or a bag, -o names a folder")
-        if not sources.is_batch and not names_a_file:
-            raise SpcliError(f"with one input, -o names a file that ends in {listing(SUFFIXES)}")
-        if not sources.is_batch and kind and suffix != output.suffix.lower():
-            raise SpcliError(f"--format {kind} contradicts its extension")
-    taken: dict[Path, Source] = {}
-    for source in sources.items:
-        target = output / f"{source.stem}{suffix}" if sources.is_batch else output
-        if target in taken:
-            raise SpcliError(
-                f"{taken[target].name} and {source.name} would both be written to {target}",
-                "Rename one, or run them apart.",
-            )
-        taken[target] = source
-    read = (path for source in sources.items for path in source.files)
-    inputs = [path for path in (*read, *also_read) if path]
-    check_target(*taken, inputs=inputs)
-    return list(taken)

@@ -104,7 +104,7 @@ class _Cluster:
     def __init__(self, client: Any, plugin: str, address: str) -> None:
         self._client, self._plugin, self._address = client, plugin, address
         # Workers that join later find files waiting.
-        self.slots = max(16, 2 * sum(client.nthreads().values()))
+        self.files_at_once = max(16, 2 * sum(client.nthreads().values()))
 
     def map(self, task: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> Iterator[T]:
         pending: collections.deque[Any] = collections.deque()
@@ -112,7 +112,7 @@ class _Cluster:
             # As bytes, so that Dask does not look for its own collections within.
             packed = pickle.dumps(each)
             pending.append(self._client.submit(_run, self._plugin, task, packed, pure=False))
-            if len(pending) > 4 * self.slots:
+            if len(pending) > 4 * self.files_at_once:
                 yield self._result(pending.popleft())
         while pending:
             yield self._result(pending.popleft())

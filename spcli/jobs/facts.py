@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from spcli.graph.engine import StepReport
-from spcli.jobs.inputs import Input
+from spcli.jobs.inputs import Input, frame_facts
 from spcli.model.compiled import CompiledModel
 from spcli.preprocess.grid import Grid
 from spcli.preprocess.voxelize import rescaled_colors
@@ -38,6 +38,7 @@ def input_report(given: Input, grid: Grid | None) -> Report:
         "grid_origin": voxels.origin,
         "adjustments": asdict(cloud.details.adjustments),
         "units": cloud.units and str(cloud.units),
+        **frame_facts(cloud),
     }
     if rescaled_colors(cloud, grid):
         report["colors"] = {

@@ -1,57 +1,100 @@
-"""Folders that one job has to itself. The system lets go of a lock when its process dies."""
+"""An output folder, which one job has to itself, and in which it destroys only its own files."""
 
-import errno
-import fcntl
+import itertools
 import os
-import re
-import shutil
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from spcli.errors import SpcliError, warn
-from spcli.io.files import PARTIAL_NAME, writing
+from spcli.io.files import PARTIAL_NAME, StagedFile, file_hash, resolved, writing
+from spcli.io.sources import MANIFEST_NAME
+from spcli.jobs.manifest import Entry, Manifest, kept_name
 
-_LOCK = ".spcli.lock"
-_SCRATCH = re.compile(r"\.spcli-\w{8}\.tiles")
+LOCK_NAME = ".spcli.lock"
+
+
+class FolderBusyError(SpcliError):
+    """A living job holds the folder's lock."""
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    path = folder / _LOCK
+def locked(folder: Path) -> Iterator[bool]:
+    """Gives whether the file system has locks. The system releases one when its process dies."""
+    import filelock  # It takes a while to import, and a run on one file needs no lock.
+
+    path = resolved(folder) / LOCK_NAME
+    lock = filelock.UnixFileLock(path, mode=0o666)
     with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        while (descriptor := _acquire(path)) is None:
-            pass
-    try:
-        yield
-    finally:
-        path.unlink(missing_ok=True)
-        os.close(descriptor)
-
-
-def _acquire(path: Path) -> int | None:
-    """None if the file was removed, by the job before, between opening and locking it."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            os.close(descriptor)
-            raise SpcliError(
+        resolved(folder).mkdir(parents=True, exist_ok=True)
+        path.touch()
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise FolderBusyError(
                 "another job is writing there", "Wait for it, or choose another folder."
             ) from None
-        warn(f"{path.parent} cannot be locked ({error.strerror}), so start no second job there")
-    with suppress(FileNotFoundError):
-        if os.path.samestat(path.stat(), os.fstat(descriptor)):
-            return descriptor
-    os.close(descriptor)
-    return None
+        except (NotImplementedError, OSError):
+            pass
+    try:
+        yield lock.is_locked
+    finally:
+        path.unlink(missing_ok=True)
+        lock.release()
 
 
-def remove_partial_files(targets: Iterable[Path]) -> None:
-    """Those that a killed process left of these targets."""
+class OutputFolder:
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+
+    def earlier_entry(self, target: Path) -> Entry | None:
+        return self.manifest.entries.get(self.manifest.name_of(target))
+
+    def publish(self, target: Path, staged: StagedFile, entry: Entry) -> None:
+        """Give a finished output its name, and record it."""
+        own = (entry["output_sha256"], (self.earlier_entry(target) or {}).get("output_sha256"))
+        entry = {**entry, "output": self.manifest.name_of(target)}
+        with self.manifest.recording(entry), writing(target):
+            if staged.final.is_file() and file_hash(staged.final) not in own:
+                _move_aside(target, staged.final)
+            staged.commit()
+
+    def record_failure(self, target: Path, entry: Entry) -> None:
+        """An earlier output stays in place, and is still known by its hash as the job's own."""
+        earlier = self.earlier_entry(target) or {}
+        still_there = {key: earlier[key] for key in earlier.keys() & {"output_sha256"}}
+        self.manifest.record({**entry, "output": self.manifest.name_of(target), **still_there})
+
+
+def _move_aside(target: Path, final: Path) -> None:
+    names = (kept_name(final, number) for number in itertools.count(1))
+    kept = next(name for name in names if not os.path.lexists(name))
+    final.rename(kept)
+    shown = target.with_name(kept.name) if resolved(target.parent) == kept.parent else kept
+    warn(f"{target}: this job did not write it, or it was changed since. It is kept as {shown}")
+
+
+@contextmanager
+def output_folder(folder: Path, targets: Sequence[Path]) -> Iterator[OutputFolder]:
+    with locked(folder) as has_lock:
+        if not has_lock:
+            warn(f"{folder} cannot be locked, so start no second job there")
+        manifest = Manifest(folder)
+        written = [resolved(path) for path in (*targets, folder / MANIFEST_NAME)]
+        _remove_partial_files(written)
+        try:
+            yield OutputFolder(manifest)
+            manifest.compact()
+        except BaseException:
+            with suppress(SpcliError, OSError):
+                manifest.close_early()
+            raise
+        finally:
+            _remove_partial_files(written)
+
+
+def _remove_partial_files(targets: Iterable[Path]) -> None:
+    """Remove what a stopped job, or a worker that died, left of these targets."""
     names: dict[Path, set[str]] = {}
     for target in targets:
         names.setdefault(target.parent, set()).add(target.name[:50])
@@ -59,28 +102,3 @@ def remove_partial_files(targets: Iterable[Path]) -> None:
         for path in folder.glob(".*.partial"):
             if (found := PARTIAL_NAME.fullmatch(path.name)) and found[1] in own:
                 path.unlink(missing_ok=True)
-
-
-def remove_dead_scratch(home: Path) -> None:
-    for path in home.glob(".spcli-*.tiles"):
-        # One without a lock's file is being made, or being removed.
-        if _SCRATCH.fullmatch(path.name) and (path / _LOCK).exists() and not path.is_symlink():
-            with suppress(SpcliError, OSError), path.joinpath(_LOCK).open("r+b") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(path)
-
-
-@contextmanager
-def scratch_folder(home: Path | None) -> Iterator[Path]:
-    """Beside the results if there are any, since the temporary folder is often in memory."""
-    home = home or Path(tempfile.gettempdir())
-    with writing(home):
-        home.mkdir(parents=True, exist_ok=True)
-        remove_dead_scratch(home)
-        folder = home.absolute() / f".spcli-{os.urandom(4).hex()}.tiles"
-        folder.mkdir()
-    try:
-        with locked(folder):
-            yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)

@@ -8,7 +8,7 @@ from typing import Any
 from spcli import __version__
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import Array, SparseTensor
-from spcli.errors import SpcliError, located
+from spcli.errors import SpcliError, located, option
 from spcli.io.arrays import Archive
 from spcli.io.clouds import readers
 from spcli.io.clouds.numpy_files import holds_tensors
@@ -16,6 +16,7 @@ from spcli.io.sources import Source, Sources, find_sources
 from spcli.io.tensors.dumps import UNNAMED, open_dump
 from spcli.io.tensors.random_tensor import random_tensor
 from spcli.io.tensors.results import read_tensor_input
+from spcli.jobs.manifest import JobOutputs
 from spcli.preprocess.adjust import adjust_cloud
 from spcli.preprocess.voxelize import Voxels
 
@@ -47,13 +48,18 @@ class CloudReader:
         return moved or self.remove_outliers or self.normals or bool(self.fields or self.units)
 
     def sources(self, arguments: Sequence[str], output: Path | None = None) -> Sources:
-        return find_sources(arguments, output, self.topic, self.frame)
+        """`output` is the job's folder, whose earlier results are not inputs."""
+        return find_sources(arguments, self.topic, self.frame, JobOutputs(output).includes)
 
     def only_source(self, argument: str) -> Source:
         first, *others = self.sources([argument]).items
         if others:
             kind = "files" if first.frame is None else "frames"
-            hint = "Name one." if first.frame is None else "Choose one with --frame N, from 0."
+            hint = (
+                "Name one."
+                if first.frame is None
+                else f"Choose one with {option('frame', 'N')}, from 0."
+            )
             raise SpcliError(
                 f"{argument} holds {1 + len(others):,} {kind}, and this takes one", hint
             )
@@ -111,6 +117,7 @@ class Input:
         }
         if self.cloud is None or self.voxels is None:
             return meta | {key: self.inherited.get(key) for key in _INHERITED}
+        meta["input"] |= frame_facts(self.cloud)
         return meta | {
             "grid_origin": self.voxels.origin,
             "voxel_size": self.voxels.size,
@@ -118,6 +125,12 @@ class Input:
             "adjustments": asdict(self.cloud.details.adjustments),
             "units": self.cloud.units and asdict(self.cloud.units),
         }
+
+
+def frame_facts(cloud: PointCloud) -> dict[str, Any]:
+    """A bag frame's stamp, in nanoseconds, and its frame_id. Other clouds have neither."""
+    facts = {"stamp": cloud.details.stamp, "frame_id": cloud.details.frame_id}
+    return {key: value for key, value in facts.items() if value is not None}
 
 
 def is_tensor_file(source: Source) -> bool:
@@ -152,7 +165,7 @@ def read_input(
     if reader.adjusts:
         raise SpcliError(
             f"{source.name} is voxelized already",
-            "--field, --transform, --crop and their like apply to clouds of points.",
+            f"{option('transform')}, {option('crop')} and their like apply to clouds of points.",
         )
     if source.path is None:
         return Input(source, random_tensor(source.name))

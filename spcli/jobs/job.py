@@ -5,87 +5,112 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from spcli.errors import located
-from spcli.io.sources import MANIFEST_NAME, Sources
+from spcli.errors import SpcliError, located
 from spcli.jobs import whole
 from spcli.jobs.facts import Report
-from spcli.jobs.folders import locked, remove_dead_scratch, remove_partial_files
-from spcli.jobs.ledger import Item, Ledger, Watcher, done_before, hashes
-from spcli.jobs.manifest import Manifest
-from spcli.jobs.overlap import Overlap
+from spcli.jobs.folders import OutputFolder, output_folder
+from spcli.jobs.log import JobLog, Progress
+from spcli.jobs.memory import TooLargeError
+from spcli.jobs.pipeline import Pipeline
 from spcli.jobs.recipe import Recipe
-from spcli.jobs.tiling import tiled
-from spcli.jobs.tiling.large import Tiler
-from spcli.jobs.workers import Placement, ThisProcess, Workers, call
+from spcli.jobs.targets import Targets
+from spcli.jobs.tasks import FileResult, FileTask, earlier_result
+from spcli.jobs.tiling.schedule import run_in_tiles, run_mosaic
+from spcli.jobs.tiling.scratch import remove_abandoned_scratch
+from spcli.jobs.tiling.tile import check_tileable
+from spcli.jobs.workers import Placement, ThisProcess, Workers, call, for_each_file
+from spcli.outputs.kind import SequenceOutput
 
 
 def run_job(
-    recipe: Recipe,
-    sources: Sources,
-    targets: Sequence[Path | None],
-    placement: Placement,
-    watcher: Watcher,
+    recipe: Recipe, targets: Targets, placement: Placement, progress: Progress, force: bool
 ) -> list[Report]:
-    items = [Item(i, *pair) for i, pair in enumerate(zip(sources.items, targets, strict=True))]
-    limits = recipe.limits
+    """Returns a report for each source. `force` redoes the files that are done already."""
+    sources, limits = targets.sources, recipe.limits
+    tasks = [
+        FileTask(i, source, targets.path_for(source)) for i, source in enumerate(sources.items)
+    ]
     if limits.tile or limits.mosaic:
         with located(recipe.model.config.source):
-            tiled.check_tileable(recipe, targets[0])
+            check_tileable(recipe)
     with ExitStack() as stack:
-        workers: Workers
-        if placement.cluster is None:
-            workers = ThisProcess(recipe)
-        else:
-            from spcli.jobs.cluster import connect
+        workers = stack.enter_context(_workers(recipe, placement))
+        folder = None
+        if targets.folder is not None:
+            folder = stack.enter_context(_prepared_folder(targets.folder, tasks))
+            tasks = _resumable(tasks, folder, recipe.settings_hash(placement.device), force)
+        log = JobLog(tasks, sources.is_batch, folder, progress)
+        if placement.cluster:
+            tasks = [task.anchored() for task in tasks]
 
-            workers = stack.enter_context(connect(recipe, placement))
-        manifest = None
-        if placement.folder is not None:
-            outputs = list(filter(None, targets))
-            manifest = stack.enter_context(_keeping(placement.folder, outputs))
-            settings = recipe.settings_hash(placement.device)
-            earlier = {} if placement.force else manifest.entries
-            items = [
-                replace(item, settings=settings, earlier=earlier.get(manifest.name_of(target)))
-                for item, target in zip(items, outputs, strict=True)
-            ]
-        ledger = Ledger(items, sources.is_batch, manifest, watcher, workers.slots)
-        tiler = Tiler(recipe, workers, ledger)
-        items = [item.anchored() for item in items] if placement.cluster else items
         if limits.mosaic:
-            tiler.mosaic(items)
-        elif placement.cluster or limits.tile or limits.max_memory or len(items) == 1:
-            ledger.each(lambda item: _file(tiler, item), items)
+            run_mosaic(recipe, workers, log, tasks)
+        elif isinstance(recipe.output, SequenceOutput) and targets.file is not None:
+            _run_sequence(recipe.output, targets.file, workers, log, tasks)
         else:
-            ledger.each(lambda item: _file(tiler, item), Overlap(recipe, ledger, items).run())
-    return [ledger.reports[item.index] for item in items]
+            if len(tasks) > 1 and not (placement.cluster or limits.tile or limits.max_memory):
+                Pipeline(recipe, log, tasks).run()
+            left = log.unfinished(tasks)
+            for_each_file(workers, log, left, lambda task: _run_file(recipe, workers, log, task))
+    return log.reports
+
+
+def _run_file(recipe: Recipe, workers: Workers, log: JobLog, task: FileTask) -> None:
+    """Skip the file if it is done, else run it whole if it fits, and else in tiles."""
+    result, too_large = call(workers, earlier_result, task) if task.earlier else None, None
+    if result is None and not recipe.limits.tile:
+        try:
+            result = call(workers, whole.run_file, task)
+        except TooLargeError as error:
+            too_large = error.message  # Not the error itself, whose traceback holds the cloud.
+    log.finish(task, result or run_in_tiles(recipe, workers, log, task, too_large))
+
+
+def _run_sequence(
+    output: SequenceOutput, target: Path, workers: Workers, log: JobLog, tasks: Sequence[FileTask]
+) -> None:
+    with output.open(target, [task.source for task in tasks]) as append:
+        appended = 0
+        for task in tasks:
+            result: FileResult | None = None
+            with log.working_on(task):
+                result = call(workers, whole.run_file, task)
+                log.finish(task, result)
+            if result is not None:
+                append(result.sequence_part)  # An error here spoils the file, and so ends the job.
+                appended += 1
+        if not appended:
+            raise SpcliError("it was not written, since every input failed")
 
 
 @contextmanager
-def _keeping(folder: Path, targets: list[Path]) -> Iterator[Manifest]:
-    with locked(folder):
-        manifest = Manifest(folder)
-        remove_partial_files([*targets, folder / MANIFEST_NAME])
-        for home in {target.parent for target in targets}:
-            remove_dead_scratch(home)
-        yield manifest
-        remove_partial_files(targets)  # Of a cluster's workers that died.
-        manifest.compact()
+def _workers(recipe: Recipe, placement: Placement) -> Iterator[Workers]:
+    if placement.cluster is None:
+        yield ThisProcess(recipe)
+    else:
+        from spcli.jobs.cluster import connect
+
+        with connect(recipe, placement) as cluster:
+            yield cluster
 
 
-def _in_one_piece(recipe: Recipe, item: Item) -> Report | whole.TooLarge | None:
-    """A task. Anything but a report asks for tiles."""
-    if (earlier := done_before(recipe, item)) or recipe.limits.tile:
-        return earlier
-    try:
-        given = whole.read(recipe, item.source)
-        report, write = whole.compute(recipe, item.source, given, item.target)
-    except whole.TooLarge as error:
-        return whole.TooLarge(error.message)  # Without the traceback, which holds the cloud.
-    write()
-    return report | hashes(recipe, item)
+@contextmanager
+def _prepared_folder(path: Path, tasks: Sequence[FileTask]) -> Iterator[OutputFolder]:
+    outputs = [task.target for task in tasks if task.target]
+    with output_folder(path, outputs) as folder:
+        for parent in {output.parent for output in outputs}:
+            remove_abandoned_scratch(parent)
+        yield folder
 
 
-def _file(tiler: Tiler, item: Item) -> Report:
-    outcome = call(tiler.workers, _in_one_piece, item)
-    return outcome if isinstance(outcome, dict) else tiler.alone(item, outcome)
+def _resumable(
+    tasks: Sequence[FileTask], folder: OutputFolder, settings_hash: str, force: bool
+) -> list[FileTask]:
+    return [
+        replace(
+            task,
+            settings_hash=settings_hash,
+            earlier=folder.earlier_entry(task.target) if task.target and not force else None,
+        )
+        for task in tasks
+    ]

@@ -1,18 +1,25 @@
 """A job's record in its folder: one line of JSON for each output, written once that is whole."""
 
 import json
+import os
+import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from spcli.errors import SpcliError, located
-from spcli.io.files import atomic_write, file_size, writing
+from spcli.io.files import atomic_write, file_hash, file_size, resolved, writing
 from spcli.io.sources import MANIFEST_NAME
 
 FORMAT_VERSION = 1
+# It gets each entry before the output is renamed, so that a killed job still knows its own files.
+PENDING_NAME = ".spcli.pending"
+
 _START = b'{"format_version"'
 _LONGEST_LINE = 1 << 20
+_KEPT_MARK = re.compile(r"\.kept-[0-9]+(?=\.\w+$)")
 
 Entry = dict[str, Any]
 
@@ -21,47 +28,114 @@ class Manifest:
     """Of several lines for one output, the last counts."""
 
     def __init__(self, folder: Path) -> None:
-        self._path, self._turn = folder / MANIFEST_NAME, threading.Lock()
-        self.entries: dict[str, Entry] = {}
-        with located(self._path):
-            if self._path.exists() and file_size(self._path):
-                self._read()
-                self.compact()
+        self._folder, self._lock = folder, threading.Lock()
+        self._path, self._pending = _files_in(folder)
+        self.entries = read_entries(folder)
+        self.compact()
 
-    def _read(self) -> None:
-        with self._path.open("rb") as file:
+    def name_of(self, output: Path) -> str:
+        return str(output.relative_to(self._folder))
+
+    def record(self, entry: Mapping[str, Any]) -> None:
+        with self._lock:
+            self.entries[entry["output"]] = self._append(self._path, entry)
+
+    @contextmanager
+    def recording(self, entry: Mapping[str, Any]) -> Iterator[None]:
+        """Record the output that the body puts in place."""
+        with self._lock:
+            self._append(self._pending, entry)
+        yield
+        self.record(entry)
+
+    def _append(self, path: Path, entry: Mapping[str, Any]) -> Entry:
+        versioned = {"format_version": FORMAT_VERSION, **entry}
+        with writing(self._path), path.open("ab") as file:
+            file.write(_line(versioned))
+        return versioned
+
+    def compact(self) -> None:
+        """Leave one line for each output, in the order of their names."""
+        with self._lock:
+            if self.entries:
+                with atomic_write(self._path) as file:
+                    file.writelines(_line(entry) for _, entry in sorted(self.entries.items()))
+            self._pending.unlink(missing_ok=True)
+
+    def close_early(self) -> None:
+        """After an error or a signal, when there may be no room left to compact."""
+        with self._lock:
+            if read_entries(self._folder) == _read(self._path):
+                self._pending.unlink(missing_ok=True)
+
+
+class JobOutputs:
+    """The files that earlier jobs left in an output folder, which are not the next job's inputs."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._files: set[Path] = set()
+        if folder is not None and os.path.isdir(resolved(folder)):  # noqa: PTH112 (It never raises.)
+            names = [name for name, e in read_entries(folder).items() if "output_sha256" in e]
+            self._files = {resolved(folder / name) for name in (*names, MANIFEST_NAME)}
+
+    def includes(self, path: Path) -> bool:
+        return bool(self._files) and (
+            resolved(path.parent / _KEPT_MARK.sub("", path.name)) in self._files
+        )
+
+
+def kept_name(output: Path, number: int) -> Path:
+    """Where a job moves a file that is in the way of this output."""
+    return output.with_name(f"{output.stem}.kept-{number}{output.suffix}")
+
+
+def read_entries(folder: Path) -> dict[str, Entry]:
+    """By the output's name. A pending entry counts if its output did arrive."""
+    entries, pending = map(_read, _files_in(folder))
+    for name, entry in pending.items():
+        digest, output = entry.get("output_sha256"), resolved(folder / name)
+        is_recorded = entries.get(name, {}).get("output_sha256") == digest
+        if not is_recorded and output.is_file() and file_hash(output) == digest:
+            entries[name] = entry
+    return entries
+
+
+def _files_in(folder: Path) -> tuple[Path, Path]:
+    reachable = folder if folder.is_dir() else resolved(folder)
+    return reachable / MANIFEST_NAME, reachable / PENDING_NAME
+
+
+def _read(path: Path) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    with located(path):
+        if not path.exists() or not file_size(path):
+            return entries
+        with path.open("rb") as file:
             for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b"")):
-                try:
-                    entry = json.loads(line)
-                except (ValueError, RecursionError):
-                    entry = None  # Cut short when a job was killed, so its file is done again.
-                if isinstance(entry, dict) and entry.get("format_version", 1) != FORMAT_VERSION:
-                    raise SpcliError(
-                        f"it has format version {entry['format_version']}, "
-                        f"and this spcli reads version {FORMAT_VERSION}",
-                        "Upgrade spcli, or write to another folder.",
-                    )
-                if isinstance(entry, dict) and {"format_version", "output"} <= entry.keys():
-                    self.entries[str(entry["output"])] = entry
+                if (entry := _parse(line)) is not None:
+                    entries[str(entry["output"])] = entry
                 elif number == 0 and not _START.startswith(line.strip(b"\0\r\n")[: len(_START)]):
                     raise SpcliError(
                         "spcli did not write it, and would overwrite it",
                         "Move it, or write to another folder.",
                     )
+    return entries
 
-    def name_of(self, output: Path) -> str:
-        return str(output.relative_to(self._path.parent))
 
-    def record(self, entry: Mapping[str, Any]) -> None:
-        entry = {"format_version": FORMAT_VERSION, **entry}
-        with self._turn, writing(self._path), self._path.open("ab") as file:
-            self.entries[entry["output"]] = entry
-            file.write(_line(entry))
-
-    def compact(self) -> None:
-        """One line for each output, in the order of their names."""
-        with self._turn, atomic_write(self._path) as file:
-            file.writelines(_line(entry) for _, entry in sorted(self.entries.items()))
+def _parse(line: bytes) -> Entry | None:
+    try:
+        entry = json.loads(line)
+    except (ValueError, RecursionError):
+        return None  # It was cut short when a job was killed, so its file is done again.
+    if not isinstance(entry, dict) or "format_version" not in entry:
+        return None
+    if entry["format_version"] != FORMAT_VERSION:
+        raise SpcliError(
+            f"it has format version {entry['format_version']}, "
+            f"and this spcli reads version {FORMAT_VERSION}",
+            "Upgrade spcli, or write to another folder.",
+        )
+    return entry if "output" in entry and "\0" not in str(entry["output"]) else None
 
 
 def _line(entry: Entry) -> bytes:

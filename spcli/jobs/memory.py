@@ -3,7 +3,8 @@
 import math
 import re
 
-from spcli.errors import SpcliError
+from spcli.data.cloud import PointCloud
+from spcli.errors import SpcliError, option
 from spcli.io.clouds import readers
 from spcli.io.sources import Source
 from spcli.machine import available_memory, resident_memory
@@ -14,10 +15,24 @@ _RESERVE = 110 << 20  # For libraries that are loaded later, and for the allocat
 _UNITS = {"K": 10, "M": 20, "G": 30, "T": 40}
 
 
+class TooLargeError(SpcliError):
+    """The work does not fit in memory in one piece."""
+
+
+def require(what: str, needed: int, room: int, hint: str = "") -> None:
+    """An estimate stops counting once it is past the room, so the need may be higher still."""
+    if needed > room:
+        raise TooLargeError(
+            f"{what} needs about {amount(needed)} of memory or more, "
+            f"and there is room for {amount(room)}",
+            hint,
+        )
+
+
 def parse_bytes(text: str) -> int:
     found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([KMGT])(?:I?B)?", text.strip().upper())
     if found is None:
-        raise SpcliError(f"--max-memory {text} is not a size such as 800M or 2G")
+        raise SpcliError(f"{option('max_memory', text)} is not a size such as 800M or 2G")
     return int(float(found[1]) * 2 ** _UNITS[found[2]])
 
 
@@ -33,7 +48,8 @@ def working_memory(limit: int | None) -> int:
     least = (resident_memory() + _RESERVE + (32 << 20)) / 0.92
     if limit < least:
         raise SpcliError(
-            f"--max-memory {amount(limit)} is less than the {amount(least)} that this model needs"
+            f"{option('max_memory', amount(limit))} is less than the {amount(least)} "
+            "that this model needs"
         )
     return min(free, int(0.92 * limit) - resident_memory() - _RESERVE)
 
@@ -45,7 +61,18 @@ def is_las(source: Source) -> bool:
 
 
 def reading_bytes(source: Source) -> int:
-    """At most, for reading it whole. A bag's frames are small, and count as nothing."""
+    """The most that reading it whole takes. A bag's frames are small, and count as nothing."""
+    earlier = sum(_file_bytes(sweep.source) for sweep in source.earlier or ())
+    return _file_bytes(source) + earlier
+
+
+def cloud_bytes(cloud: PointCloud, is_written: bool) -> int:
+    """Its fields, their copies as it is written, and the work on each point."""
+    stored = sum(values.nbytes for values in cloud.fields.values())
+    return stored * (4 if is_written else 2) + len(cloud) * WORKING_BYTES
+
+
+def _file_bytes(source: Source) -> int:
     if source.path is None or source.frame is not None:
         return 0
     if is_las(source):

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,17 +11,18 @@ from typing import Any
 import numpy as np
 
 from spcli import __version__
-from spcli.errors import SpcliError
+from spcli.data.precision import Precision
+from spcli.errors import SpcliError, option
+from spcli.graph.binding import stated_input
 from spcli.graph.engine import Program
 from spcli.graph.weights import weights_hash
 from spcli.io.files import file_hash
 from spcli.io.sources import Source
-from spcli.io.tensors.results import INPUT
 from spcli.jobs.facts import model_facts
 from spcli.jobs.inputs import CloudReader, Input
 from spcli.jobs.memory import working_memory
 from spcli.model.compiled import CompiledModel
-from spcli.outputs.labels import Labelling
+from spcli.outputs.kind import OutputKind
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Limits:
         if kept < self.min_kept * max(points, 1):
             raise SpcliError(
                 f"{source.name}: {kept:,} of {points:,} points are kept, "
-                f"fewer than --min-kept {self.min_kept:g} asks for"
+                f"fewer than {option('min_kept', f'{self.min_kept:g}')} asks for"
             )
 
 
@@ -43,65 +44,58 @@ class Limits:
 class Recipe:
     model: CompiledModel
     reader: CloudReader
+    output: OutputKind
     limits: Limits = field(default_factory=Limits)
-    taps: Sequence[str] = ()
-    labelling: Labelling | None = None  # Without one there is no network, and a cloud is thinned.
-    reports_layers: bool = True  # Those of thousands of files add up.
-
-    def tensors(self, target: Path | None, has_points: bool = True) -> list[str]:
-        """The names of those that are written."""
-        config = self.model.config
-        if is_cloud(target):
-            return self.labelling.tensors if self.labelling else [INPUT]
-        # The point-to-voxel map refers to the rows of `input`, so the two are stored together.
-        return config.select([*self.taps, *[INPUT] * has_points])
+    runs_network: bool = True  # `voxelize` has a model without layers.
+    reports_layers: bool = True  # Long batches drop per-layer reports, to keep memory flat.
 
     @cached_property
     def memory(self) -> int:
+        """The bytes that points and tensors may take."""
         return working_memory(self.limits.max_memory)
-
-    @cached_property
-    def _hash_of(self) -> Callable[[Path], str]:
-        return lru_cache(maxsize=16)(file_hash)  # A bag is hashed once, and not for each frame.
 
     @cached_property
     def _weights_hash(self) -> Callable[[Program], str]:
         return lru_cache(maxsize=2)(lambda program: weights_hash(program.weights))
 
-    def digest(self, paths: Sequence[Path | None]) -> str | None:
-        files = (
-            file
-            for path in filter(None, paths)
-            for file in (sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path])
-        )
-        return ":".join(map(self._hash_of, files)) or None
-
-    def meta(self, given: Input, program: Program) -> dict[str, Any]:
-        config, source = self.model.config, given.source
-        meta = given.meta(self.digest([source.path, source.partner]))
-        if self.labelling is None:
+    def meta(self, given: Input, input_hash: str | None, program: Program) -> dict[str, Any]:
+        """What a results file says of how it was made."""
+        config, meta = self.model.config, given.meta(input_hash)
+        if not self.runs_network:
             used = {key: config.resolved()[key] for key in ("version", "voxelize")}
             return meta | {"device": self.model.device.name, "config": used, "layers": []}
         meta |= model_facts(self.model)
         meta["weights"]["sha256"] = self._weights_hash(program)
-        return meta | {"config": config.resolved(), "layers": [la.name for la in config.layers]}
+        layers = [layer.name for layer in config.layers]
+        return meta | {"config": config.resolved(), "layers": layers}
 
     def settings_hash(self, device: str) -> str:
         """Of all that can change a result. Tiles and threads cannot, nor can devices in fp32."""
-        model, stored = self.model, self.model.network.stored
-        settings: Mapping[str, Any] = {
+        model = self.model
+        device_matters = model.precision is not Precision.FP32
+        settings = {
             "version": __version__,
             "config": model.config.resolved(),
             "checkpoint": repr(model.config.checkpoint),
-            "weights": model.network.seed if stored is None else file_hash(Path(stored.source)),
-            "precision": (model.precision, model.precision != "fp32" and device[:3]),
-            "reader": asdict(self.reader) | {"files": None},
-            "taps": self.tensors(None),
-            "labelling": self.labelling and (self.labelling.channels, self.labelling.label_field),
+            "weights": self._weights_identity(),
+            "precision": (model.precision, device.partition(":")[0] if device_matters else None),
+            "reader": asdict(
+                replace(self.reader, files=())
+            ),  # Their values count, not their names.
+            "output": (type(self.output).__name__, self.output.settings()),
         }
         text = json.dumps(settings, default=lambda array: np.asarray(array).tolist())
         return hashlib.sha256(text.encode()).hexdigest()
 
+    def _weights_identity(self) -> int | str:
+        """The values that were loaded count, since their file may have been replaced since."""
+        network = self.model.network
+        if network.stored is None:
+            return network.seed
+        if stated_input(network.config) is None:  # They are loaded only once an input is known.
+            return file_hash(Path(network.stored.source))
+        return self._weights_hash(self.model.stated_program())
 
-def is_cloud(target: Path | None) -> bool:
-    return target is not None and target.suffix.lower() != ".npz"
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker finds its own memory, and keeps its own cache."""
+        return {k: v for k, v in vars(self).items() if k not in ("memory", "_weights_hash")}

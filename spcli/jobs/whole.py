@@ -1,95 +1,112 @@
-"""A file in one piece: reading, computing and writing, as steps that can overlap with others'."""
+"""A file in one piece: read it, run the network, and write the output."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass
 
 from spcli.data.cloud import PointCloud
 from spcli.errors import SpcliError, located
 from spcli.graph.memory import network_bytes
-from spcli.io.clouds.writers import write_cloud
 from spcli.io.sources import Source
-from spcli.io.tensors.results import Results, write_results
 from spcli.jobs import memory
 from spcli.jobs.facts import Report, input_report, layer_reports
+from spcli.jobs.hashes import InputSnapshot
 from spcli.jobs.inputs import Input, holds_points, read_input, voxelized
-from spcli.jobs.recipe import Recipe, is_cloud
-from spcli.outputs.labels import first_in_voxel
+from spcli.jobs.recipe import Recipe
+from spcli.jobs.tasks import FileResult, FileTask, write_output
+from spcli.outputs.kind import RunResult, SequenceOutput
 
 
-class TooLarge(SpcliError):
-    """It does not fit in memory in one piece."""
+@dataclass(frozen=True)
+class LoadedFile:
+    contents: PointCloud | Input  # A cloud is voxelized later, and a tensor is ready.
+    snapshot: InputSnapshot
 
-    @classmethod
-    def unless(cls, recipe: Recipe, what: str, needed: int) -> None:
-        if needed > recipe.memory:
-            sizes = memory.amount(needed), memory.amount(recipe.memory)
-            raise cls(f"{what} needs about {sizes[0]} of memory, and there is room for {sizes[1]}")
+    def hash_input(self, recipe: Recipe, task: FileTask) -> None:
+        """Call it soon after reading, so that replacing the file from then on does no harm."""
+        if task.is_recorded or (task.target is not None and not recipe.output.needs_points):
+            self.snapshot.digest()
 
 
-def read(recipe: Recipe, source: Source) -> PointCloud | Input:
+@dataclass(frozen=True)
+class ComputedFile:
+    result: RunResult
+    report: Report
+    snapshot: InputSnapshot
+
+
+def run_file(recipe: Recipe, task: FileTask) -> FileResult:
+    """Raises TooLargeError if the file does not fit in memory."""
+    loaded = load(recipe, task.source)
+    loaded.hash_input(recipe, task)
+    return write(recipe, task, compute(recipe, task, loaded))
+
+
+def load(recipe: Recipe, source: Source) -> LoadedFile:
     with located(source.name):
-        TooLarge.unless(recipe, "reading it", memory.reading_bytes(source))
-    if recipe.labelling is None or holds_points(source):
-        return recipe.reader.read_as_it_is(source)
-    return read_input(source, recipe.reader, recipe.model.voxelize)
+        memory.require("reading it", memory.reading_bytes(source), recipe.memory)
+    snapshot = InputSnapshot(source)
+    if not recipe.runs_network or holds_points(source):
+        return LoadedFile(recipe.reader.read_as_it_is(source), snapshot)
+    return LoadedFile(read_input(source, recipe.reader, recipe.model.voxelize), snapshot)
 
 
-def compute(
-    recipe: Recipe, source: Source, given: PointCloud | Input, target: Path | None, sharers: int = 1
-) -> tuple[Report, Callable[[], object]]:
-    """The report, and what writes the output. `sharers` such files must fit in memory at once."""
-    model, held = recipe.model, 0
-    if isinstance(given, PointCloud):
-        held = cloud_bytes(given, target)
-        with located(source.name):
-            TooLarge.unless(recipe, "voxelizing it", sharers * held)
-        given = voxelized(source, given, recipe.reader, model.voxelize)
-        assert given.voxels is not None
-        recipe.limits.check_kept(source, given.voxels.counts.kept, given.voxels.counts.total)
-    names = recipe.tensors(target, given.point_voxel is not None)
+def compute(recipe: Recipe, task: FileTask, loaded: LoadedFile, at_once: int = 1) -> ComputedFile:
+    """`at_once` such files must fit in memory together."""
+    model, output, source, snapshot = recipe.model, recipe.output, task.source, loaded.snapshot
+    given, held = _network_input(recipe, task, loaded.contents, at_once)
+    names = output.tensors(has_points=given.point_voxel is not None)
     with located(source.name):
-        if is_cloud(target) and given.original is None:
-            raise SpcliError(f"it is a tensor, with no points to write to {target}")
         tensor, program = model.prepare(given.tensor)
         layers = {model.config.results[name] for name in model.config.select(names)}
-        room = recipe.memory // sharers - held
+        room = recipe.memory // at_once - held
         needed = held + network_bytes(program, tensor, layers, room)
-        TooLarge.unless(recipe, "running it", sharers * needed)
-        model.device.limit_memory(sharers * room)
-        outcome = model.run(tensor, names, measured=True)
-    tensors = {name: outcome.tensors[name] for name in names}
-    report = input_report(given, model.config.grid)
-    if recipe.labelling is not None:
-        report |= {"layers": layer_reports(outcome.steps)} if recipe.reports_layers else {}
-        report["tensors"] = names
-        report["seconds"] = sum(step.seconds for step in outcome.steps)
+        memory.require("running it", at_once * needed, recipe.memory)
+        model.device.limit_memory(at_once * room)
+        outcome = output.run(model, tensor, names)
     if recipe.limits.max_memory:
         model.device.limit_memory(0)
+    result = RunResult(
+        source,
+        outcome,
+        given.point_voxel,
+        given.original,
+        given.cloud,
+        given.voxels,
+        meta=lambda: recipe.meta(given, snapshot.own_digest(), program),
+    )
+    report = input_report(given, model.config.grid)
+    if recipe.runs_network:
+        if recipe.reports_layers:
+            report["layers"] = layer_reports(outcome.steps)
+        report |= {"tensors": names, "seconds": sum(step.seconds for step in outcome.steps)}
+    return ComputedFile(result, report | output.report(result), snapshot)
+
+
+def _network_input(
+    recipe: Recipe, task: FileTask, contents: PointCloud | Input, at_once: int
+) -> tuple[Input, int]:
+    """The input, and the bytes that its cloud holds while the network runs."""
+    source, needs_points = task.source, recipe.output.needs_points
+    if isinstance(contents, Input):
+        if needs_points:
+            raise SpcliError(
+                f"{source.name}: it is a tensor, with no points to write to {task.target}"
+            )
+        return contents, 0
+    held = memory.cloud_bytes(contents, is_written=needs_points)
+    with located(source.name):
+        memory.require("voxelizing it", at_once * held, recipe.memory)
+    given = voxelized(source, contents, recipe.reader, recipe.model.voxelize)
+    assert given.voxels is not None
+    recipe.limits.check_kept(source, given.voxels.counts.kept, given.voxels.counts.total)
+    return given, held
+
+
+def write(recipe: Recipe, task: FileTask, computed: ComputedFile) -> FileResult:
+    output, target, result = recipe.output, task.target, computed.result
     if target is None:
-        return report, lambda: None
-    if not is_cloud(target):
-        results = Results(tensors, given.point_voxel, {})
-        return report, lambda: write_results(
-            target, replace(results, meta=recipe.meta(given, program))
-        )
-
-    def write() -> None:
-        original, voxels, labelling = given.original, given.voxels, recipe.labelling
-        assert original is not None and voxels is not None
-        with located(source.name):
-            if labelling is None:
-                cloud = original.take(first_in_voxel(voxels))
-            else:
-                cloud = labelling.attach(
-                    original, labelling.values(voxels, tensors, target), target
-                )
-        write_cloud(target, cloud)
-
-    return report, write
-
-
-def cloud_bytes(cloud: PointCloud, target: Path | None) -> int:
-    """Its fields, their copies as it is written, and the work on each point."""
-    stored = sum(values.nbytes for values in cloud.fields.values())
-    return stored * (4 if is_cloud(target) else 2) + len(cloud) * memory.WORKING_BYTES
+        return FileResult(computed.report)
+    if isinstance(output, SequenceOutput) and not task.is_recorded:
+        return FileResult(computed.report, sequence_part=output.encode(target, result))
+    return write_output(
+        task, computed.report, computed.snapshot.digest, lambda: output.write(target, result)
+    )

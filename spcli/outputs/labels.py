@@ -1,16 +1,18 @@
-"""Putting a network's results on the points that they came from."""
+"""A labelled cloud: the input's points, with a network's classes or values as new fields."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from spcli.config.config import Config
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, unique_rows
-from spcli.errors import SpcliError, warn
+from spcli.errors import SpcliError, listing, option, warn
+from spcli.outputs.kind import PointOutput
 from spcli.preprocess.voxelize import Voxels
 
 UNCLASSIFIED = 1  # In ASPRS's codes.
@@ -19,8 +21,8 @@ _NO_LABEL = 65_535  # In a `.label` file, where the config gives no ids and so 0
 
 
 @dataclass(frozen=True)
-class Labelling:
-    """The class and its confidence, or else the channels that were asked for."""
+class LabelledCloud(PointOutput):
+    """Each point gets its class and a confidence, or else the channels that were asked for."""
 
     config: Config
     channels: Sequence[str] = ()  # Each NAME, or NAME:0,3.
@@ -28,31 +30,41 @@ class Labelling:
 
     def __post_init__(self) -> None:
         if self.channels and self.label_field:
-            raise SpcliError("--label-field is for classes, and --channels writes none")
+            raise SpcliError(
+                f"{option('label_field')} is for classes, and {option('channels')} writes none"
+            )
         if str(self.label_field).lower() in (*AXIS_NAMES, "confidence"):
-            raise SpcliError(f"--label-field cannot be '{self.label_field}'")
-        self.config.select(self.tensors)
+            raise SpcliError(f"{option('label_field')} cannot be '{self.label_field}'")
+        self.config.select(self.tensors())
 
-    @property
-    def tensors(self) -> list[str]:
+    def tensors(self, has_points: bool = True) -> list[str]:
         classes = self.config.classes
         chosen = [_parse(choice)[0] for choice in self.channels]
         return chosen or [classes.source if classes else self.config.outputs[-1]]
 
-    def values(
-        self, voxels: Voxels, results: Mapping[str, SparseTensor], target: Path
+    def settings(self) -> object:
+        return self.channels, self.label_field
+
+    def contents(self, report: Mapping[str, Any]) -> str:
+        return listing(self.tensors(), 8)
+
+    def point_values(
+        self, voxels: Voxels, tensors: Mapping[str, SparseTensor], target: Path
     ) -> dict[str, Array]:
-        """The new fields, with a value for each point."""
         suffix = target.suffix.lower()
         if suffix == ".label" and (self.channels or self.label_field):
             raise SpcliError(f"{target}: a .label file holds only classes")
         added: dict[str, Array] = {}
         for name, indices in map(_parse, self.channels):
-            added |= _channels(name, results[name], indices, voxels)
-        return added or self._classes(results[self.tensors[0]], voxels, suffix)
+            added |= _channels(name, tensors[name], indices, voxels)
+        return added or self._classes(tensors[self.tensors()[0]], voxels, suffix)
 
-    def attach(self, cloud: PointCloud, added: dict[str, Array], target: Path) -> PointCloud:
-        suffix = target.suffix.lower()
+    def values_per_point(self, channels: int) -> int:
+        return channels if self.channels else 3
+
+    def apply(self, cloud: PointCloud, values: dict[str, Array], target: Path) -> PointCloud:
+        """A field that the cloud has already is kept, as `original_NAME`."""
+        suffix, added = target.suffix.lower(), values
         if suffix in (".las", ".laz"):
             if not cloud.finite.all():
                 raise SpcliError(
@@ -66,16 +78,17 @@ class Labelling:
             if suffix == ".label"
             else dict(cloud.fields)
         )
-        for name, values in added.items():
+        for name, column in added.items():
             key = kept = cloud.field_name(name) or name
             while kept in fields:
                 kept = f"original_{kept}"
-            fields |= {kept: fields[key]} if key in fields else {}
-            fields[key] = values
+            if key in fields:
+                fields[kept] = fields[key]
+            fields[key] = column
         return cloud.with_fields(fields)
 
     def _within_old_codes(self, added: dict[str, Array], target: Path) -> dict[str, Array]:
-        """Without the config's leave, the writer refuses a code that does not fit."""
+        """Unless the config names a fallback, the writer refuses a code that does not fit."""
         fallback = self.config.classes.asprs_fallback if self.config.classes else None
         codes = added.get("classification")
         if fallback is None or codes is None or not (high := codes > _LAST_OLD_CODE).any():
@@ -87,14 +100,15 @@ class Labelling:
         return added | {"classification": np.where(high, np.uint8(fallback), codes)}
 
     def _classes(self, scores: SparseTensor, voxels: Voxels, suffix: str) -> dict[str, Array]:
-        classes, name = self.config.classes, self.tensors[0]
+        classes, name = self.config.classes, self.tensors()[0]
         if classes is None and (scores.axes, scores.stride) != (
             voxels.tensor.axes,
             voxels.tensor.stride,
         ):
             raise SpcliError(
                 f"{self.config.source} names no classes, and '{name}' is not on the input's grid",
-                "Choose values with --channels NAME:0,1,2, or write results to an .npz.",
+                f"Choose values with {option('channels', 'NAME:0,1,2')}, "
+                "or write results to an .npz.",
             )
         if classes is not None and len(classes.names) != scores.channels:
             raise SpcliError(
@@ -130,7 +144,9 @@ def _channels(
     name: str, tensor: SparseTensor, indices: list[int] | None, voxels: Voxels
 ) -> dict[str, Array]:
     if max(indices or [0]) >= tensor.channels:
-        raise SpcliError(f"--channels: '{name}' has the channels 0 to {tensor.channels - 1}")
+        raise SpcliError(
+            f"{option('channels')}: '{name}' has the channels 0 to {tensor.channels - 1}"
+        )
     rows, missing = rows_of_points(tensor, voxels), np.float32(np.nan)
     chosen = indices or range(tensor.channels)
     return {f"{name}_{c}": np.append(tensor.features[:, c], missing)[rows] for c in chosen}
@@ -147,11 +163,3 @@ def rows_of_points(tensor: SparseTensor, voxels: Voxels) -> Array:
     row_at[place[: len(tensor)]] = np.arange(len(tensor))
     rows: Array = np.append(row_at[place[len(tensor) :]], -1)[voxels.point_voxel]
     return rows
-
-
-def first_in_voxel(voxels: Voxels) -> Array:
-    """Which points a thinned cloud keeps."""
-    rows, first = np.unique(voxels.point_voxel, return_index=True)
-    kept = np.zeros(len(voxels.point_voxel), bool)
-    kept[first[rows >= 0]] = True
-    return kept

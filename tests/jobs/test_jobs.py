@@ -49,7 +49,7 @@ def test_a_file_for_each_thread_and_one_too_large_for_that(cli, monkeypatch):
     write_sweeps(13)
     terrain(0, 9000).tofile("in/drive0/002.bin")
     cli("run", "net.yaml", "in", "-o", "calm", "--threads", 1)
-    monkeypatch.setattr("spcli.jobs.overlap._LARGEST_FILE", 200_000)
+    monkeypatch.setattr("spcli.jobs.pipeline._LARGEST_FILE", 200_000)
     threads, compute = [], whole.compute
 
     def watched(recipe, *arguments):

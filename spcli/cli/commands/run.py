@@ -15,7 +15,6 @@ from spcli.cli.options import (
     ModelOptions,
     Output,
 )
-from spcli.errors import SpcliError, listing
 
 Taps = Annotated[
     list[str] | None,
@@ -37,7 +36,7 @@ def run(
     inputs: InputArguments,
     *,
     target: Output = None,
-    kind: FileFormat = None,
+    file_format: FileFormat = None,
     taps: Taps = None,
     channels: Channels = None,
     label_field: LabelField = None,
@@ -60,26 +59,21 @@ def run(
       spcli run street survey/ --mosaic --max-memory 2G --format laz -o labelled/
     """
     from spcli.cli import reports
-    from spcli.io.sources import plan_outputs
     from spcli.jobs.facts import model_facts
     from spcli.jobs.recipe import Recipe
-    from spcli.outputs.labels import Labelling
+    from spcli.jobs.targets import plan_targets
+    from spcli.outputs.kinds import RUN_SUFFIXES, kind_for_run
 
     started, limits = time.monotonic(), job.limits()
     model = replace(network, device=job.own_device(network.device)).load(config)
     reader = clouds.reader()
     sources = reader.sources(inputs, target)
-    model.config.select(taps or ())
-    targets = plan_outputs(sources, target, kind, [model.network.weights_path, model.config.path])
-    labelling = Labelling(model.config, channels or (), label_field)
-    onto_points = targets[0] is not None and targets[0].suffix.lower() != ".npz"
-    if onto_points and taps:
-        raise SpcliError("--tap is for an .npz", "--channels NAME puts a layer on the points.")
-    if not onto_points and (channels or label_field):
-        raise SpcliError("--channels and --label-field need a cloud to write, such as -o out.laz")
+    also_read = [*model.config.files, model.network.weights_path, *reader.files]
+    targets = plan_targets(sources, target, file_format, RUN_SUFFIXES, also_read)
+    kind = kind_for_run(model.config, targets.suffix, taps or (), channels or (), label_field)
+    recipe = Recipe(model, reader, kind, limits, reports_layers=as_json or not sources.is_batch)
     report = reports.model_report(model)
-    recipe = Recipe(model, reader, limits, taps or (), labelling, as_json or not sources.is_batch)
-    files = job.run(recipe, sources, targets, target, network.device, network.threads)
+    files = job.run(recipe, targets, network.device, network.threads)
     report |= model_facts(model)  # Where the input settles the shapes, the layout is known now.
     report |= {"cluster": job.cluster, "device": network.device} if job.cluster else {}
     if as_json:
@@ -96,6 +90,6 @@ def run(
         output.say(reports.model_line(report))
         output.say()
         reports.print_layers(file["layers"])
-        written = f"Wrote {listing(file['tensors'], 8)} to {target}."
+        written = f"Wrote {kind.contents(file)} to {target}."
         output.say("\n" + (written if target else "Nothing was written: pass -o FILE.npz."))
     return reports.exit_code(files)

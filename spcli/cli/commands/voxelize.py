@@ -31,7 +31,7 @@ def voxelize(
     size: Size = None,
     config: ConfigOption = None,
     target: Output = None,
-    kind: FileFormat = None,
+    file_format: FileFormat = None,
     overrides: Overrides = None,
     device: DeviceName = "cpu",
     threads: Threads = None,
@@ -56,11 +56,11 @@ def voxelize(
     from spcli.config.config import config_from_text
     from spcli.interop.configs import load_config
     from spcli.io.matrix import parse_numbers
-    from spcli.io.sources import plan_outputs
-    from spcli.io.tensors.results import INPUT
     from spcli.jobs.recipe import Recipe
+    from spcli.jobs.targets import plan_targets
     from spcli.model.compiled import CompiledModel
     from spcli.model.network import Network
+    from spcli.outputs.kinds import VOXELIZE_SUFFIXES, kind_for_voxelize
 
     started, limits = time.monotonic(), job.limits()
     if (size is None) == (config is None):
@@ -77,10 +77,13 @@ def voxelize(
     if settings.grid is None:
         raise SpcliError(f"{config} has no 'voxelize' section")
     backend, reader = open_device(job.own_device(device), threads), clouds.reader()
-    recipe = Recipe(CompiledModel(Network(settings.without_layers()), backend), reader, limits)
+    model = CompiledModel(Network(settings.without_layers()), backend)
     sources = reader.sources(inputs, target)
-    targets = plan_outputs(sources, target, kind, [settings.path])
-    files = job.run(recipe, sources, targets, target, device, threads)
+    also_read = [*settings.files, *reader.files]
+    targets = plan_targets(sources, target, file_format, VOXELIZE_SUFFIXES, also_read)
+    kind = kind_for_voxelize(model.config, targets.suffix)
+    recipe = Recipe(model, reader, kind, limits, runs_network=False)
+    files = job.run(recipe, targets, device, threads)
     if as_json:
         output.print_json({"device": device if job.cluster else backend.name, "files": files})
     elif sources.is_batch:
@@ -89,6 +92,5 @@ def voxelize(
         reports.print_input(files[0])
         print_tiles(files[0])
         if target:
-            what = INPUT if target.suffix.lower() == ".npz" else "the first point of each voxel"
-            output.say(f"\nWrote {what} to {target}.")
+            output.say(f"\nWrote {kind.contents(files[0])} to {target}.")
     return reports.exit_code(files)

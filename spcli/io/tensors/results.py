@@ -35,6 +35,9 @@ class Placed(Protocol):
     def offset(self) -> tuple[float, ...]: ...
 
 
+TensorArrays = tuple[Array | Streamed, Array | Streamed, Placed]  # Coords and features first.
+
+
 def write_results(path: Path, results: Results) -> None:
     tensors = {name: (t.coords, t.features, t) for name, t in results.tensors.items()}
     write_result_arrays(path, tensors, results.point_voxel, results.meta)
@@ -42,7 +45,7 @@ def write_results(path: Path, results: Results) -> None:
 
 def write_result_arrays(
     path: Path,
-    tensors: Mapping[str, tuple[Array | Streamed, Array | Streamed, Placed]],
+    tensors: Mapping[str, TensorArrays],
     point_voxel: Array | Streamed | None,
     meta: Mapping[str, Any],
 ) -> None:

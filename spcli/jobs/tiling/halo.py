@@ -49,7 +49,7 @@ class Halo:
         )
 
     def around(self, box: Box) -> Box:
-        """The box with its halo: all that settles which of its sites exist, and their values."""
+        """The box with its halo: all that decides which of its sites exist, and their values."""
         specs = self._graph.specs
         needed = {n: hull(owned(box, specs[n]), _nearest(box, specs[n])) for n in self._names}
         for node in reversed(self._graph.nodes.values()):

@@ -1,4 +1,4 @@
-"""Joining the tiles' results, a slice at a time."""
+"""Merging the tiles' results, a slice at a time."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,29 +7,29 @@ from pathlib import Path
 import numpy as np
 
 from spcli.data.tensor import Array, site_order
-from spcli.jobs.tiling.shelf import Shelved, shelve
+from spcli.jobs.tiling.scratch import DiskArray, save_arrays
 
 _SAMPLE_STEP = 64
 
 
 @dataclass(frozen=True)
-class OnPoints:
+class TilePoints:
     """Values for the points of one tile."""
 
-    points: Shelved  # Ascending.
+    points: DiskArray  # Ascending.
     span: tuple[int, int]
-    values: Mapping[str, Shelved]
+    values: Mapping[str, DiskArray]
 
     @classmethod
-    def shelve(cls, folder: Path, points: Array, values: Mapping[str, Array]) -> "OnPoints":
+    def save(cls, folder: Path, points: Array, values: Mapping[str, Array]) -> "TilePoints":
         order = np.argsort(points)
-        first, *rest = shelve(folder, *(array[order] for array in (points, *values.values())))
+        first, *rest = save_arrays(folder, *(array[order] for array in (points, *values.values())))
         span = (int(points.min()), int(points.max()) + 1) if len(points) else (0, 0)
         return cls(first, span, dict(zip(values, rest, strict=True)))
 
 
-def on_points(
-    tiles: Sequence[OnPoints], dropped: Mapping[str, Array], first: int, count: int
+def merge_point_values(
+    tiles: Sequence[TilePoints], dropped: Mapping[str, Array], first: int, count: int
 ) -> dict[str, Array]:
     """For consecutive points. `dropped` has one value for those that are in no tile."""
     joined = {name: np.repeat(value, count) for name, value in dropped.items()}
@@ -45,7 +45,7 @@ def on_points(
 class MergedTensor:
     """Tiles' sorted rows, as one sorted tensor that is made in slabs along x."""
 
-    def __init__(self, tiles: Sequence[Sequence[Shelved]], rows_at_once: int) -> None:
+    def __init__(self, tiles: Sequence[Sequence[DiskArray]], rows_at_once: int) -> None:
         """Each tile has its x, its coords and its features."""
         self._tiles, self.rows = tiles, sum(len(tile[0]) for tile in tiles)
         sample = [np.zeros(0, np.int32), *(t[0].open()[::_SAMPLE_STEP].copy() for t in tiles)]
@@ -70,16 +70,16 @@ class MergedTensor:
     def features(self) -> Iterator[Array]:
         return (self._joined(members, 2)[order] for members, _, order in self._each_slab())
 
-    def new_rows(self, folder: Path) -> list[list[Shelved]]:
+    def new_rows(self, folder: Path) -> list[list[DiskArray]]:
         """For each tile, in pieces: where its rows stand in the whole."""
-        pieces: list[list[Shelved]] = [[] for _ in self._tiles]
+        pieces: list[list[DiskArray]] = [[] for _ in self._tiles]
         first = 0
         for members, _, order in self._each_slab():
             rows = np.empty(len(order), np.int32)
             rows[order] = np.arange(first, first + len(order))
             ends = np.cumsum([span.stop - span.start for _, span in members])[:-1]
             for (tile, _), piece in zip(
-                members, shelve(folder, *np.split(rows, ends)), strict=True
+                members, save_arrays(folder, *np.split(rows, ends)), strict=True
             ):
                 pieces[tile].append(piece)
             first += len(order)

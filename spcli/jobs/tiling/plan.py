@@ -5,27 +5,29 @@ from dataclasses import dataclass
 
 from spcli.data.geometry import Box
 from spcli.errors import SpcliError
+from spcli.jobs import memory
 from spcli.jobs.tiling.halo import Halo
-from spcli.jobs.tiling.store import Store
+from spcli.jobs.tiling.store import PointStore
 
 MAX_TILES = 1_000_000
 
 
 @dataclass(frozen=True)
 class Planner:
-    store: Store
+    store: PointStore
     source: int
     halo: Halo
     edges: tuple[int, ...] | None  # In voxels.
-    fits: Callable[[Box, int, bool], bool]  # Is given a box, its points, and whether it must fit.
+    bytes_needed: Callable[[Box, int], int]  # For a box that holds this many points.
+    room: int
     points_only: bool  # Whether results go on points, so that a tile without any has none.
 
-    def tiles(self, alone: bool) -> list[Box]:
-        """A cloud that is `alone` also has the sites that layers spread to, beyond its points."""
+    def tiles(self, has_neighbours: bool) -> list[Box]:
+        """A cloud without neighbours also owns the sites that layers make beyond its points."""
         if (bounds := self.store.bounds(self.source)) is None:
             return []
         halo = self.halo
-        margin = halo.width + max(halo.unit) if alone and not self.points_only else 0
+        margin = 0 if has_neighbours or self.points_only else halo.width + max(halo.unit)
         root = tuple(
             ((low - margin) // unit * unit, -(-(high + margin) // unit) * unit)
             for (low, high), unit in zip(bounds, halo.result_unit, strict=True)
@@ -53,7 +55,10 @@ class Planner:
             # Below the halo's width, smaller tiles save little memory and cost much time.
             if max(high - low for low, high in box) > halo.width:
                 halves = _halves(box, halo.unit)
-            if self.fits(around, points, halves is None):
+            needed = self.bytes_needed(around, points)
+            if halves is None:
+                memory.require("even the smallest tile, with its halo,", needed, self.room)
+            if needed <= self.room:
                 yield box
                 return
         for half in halves or ():

@@ -12,9 +12,9 @@ from spcli.backends.protocol import Device
 from spcli.data.cloud import PointCloud
 from spcli.data.geometry import Box, hull
 from spcli.data.tensor import INT32_MAX, Array, trusted_tensor
-from spcli.errors import SpcliError
+from spcli.errors import SpcliError, option
 from spcli.jobs.tiling.halo import overlap
-from spcli.jobs.tiling.shelf import Shelved, shelve
+from spcli.jobs.tiling.scratch import DiskArray, save_arrays
 from spcli.preprocess.grid import Grid, VoxelSettings, make_grid
 from spcli.preprocess.voxelize import PointCounts, Voxels, feature_columns, voxels_of
 
@@ -27,9 +27,9 @@ class Part:
     first: int  # The index of the file's point that `order` counts from.
     corner: tuple[int, ...]  # The voxel that `cells` count from.
     box: Box
-    order: Shelved
-    cells: tuple[Shelved, ...]
-    features: tuple[Shelved, ...]
+    order: DiskArray
+    cells: tuple[DiskArray, ...]
+    features: tuple[DiskArray, ...]
 
     def rows_in(self, box: Box) -> Array:
         (left, right), (near, far) = (
@@ -55,13 +55,15 @@ def store_part(
     cells = voxels.tensor.coords[voxels.point_voxel[order], 1:].T
     corner = tuple(raw.shift)
     box = tuple((c, c + int(along.max()) + 1) for c, along in zip(corner, cells[:2], strict=False))
-    stored = shelve(folder, order.astype(np.int32), *cells, *(column[order] for column in columns))
+    stored = save_arrays(
+        folder, order.astype(np.int32), *cells, *(column[order] for column in columns)
+    )
     placed = tuple(stored[1 : 1 + grid.axes]), tuple(stored[1 + grid.axes :])
     return Part(source, first, corner, box, stored[0], *placed), voxels
 
 
 @dataclass(frozen=True)
-class Gathered:
+class TileInput:
     voxels: Voxels
     points: Array  # For each, its index in the file that was asked for, or -1 if from another.
     x: Array  # Of each point's voxel.
@@ -70,7 +72,7 @@ class Gathered:
 
 
 @dataclass(frozen=True)
-class Store:
+class PointStore:
     """Boxes are in the network's coordinates, from which `shift` has been subtracted."""
 
     grid: Grid
@@ -78,7 +80,7 @@ class Store:
     shift: tuple[int, ...]
 
     @classmethod
-    def of(cls, grid: Grid, parts: Sequence[Part]) -> "Store":
+    def of(cls, grid: Grid, parts: Sequence[Part]) -> "PointStore":
         corners = [part.corner for part in parts if grid.settings.origin == "min"]
         return cls(grid, parts, tuple(map(min, zip(*corners, strict=True))) or (0,) * grid.axes)
 
@@ -99,12 +101,12 @@ class Store:
     def count(self, box: Box, source: int | None = None) -> int:
         return sum(len(rows) for _, rows in self._rows(box, source))
 
-    def near(self, box: Box) -> "Store":
+    def near(self, box: Box) -> "PointStore":
         """All that a task for this box has to be sent."""
         moved = self._moved(box, 1)
-        return Store(self.grid, [p for p in self.parts if overlap(p.box, moved)], self.shift)
+        return PointStore(self.grid, [p for p in self.parts if overlap(p.box, moved)], self.shift)
 
-    def gather(self, box: Box, source: int, device: Device) -> Gathered:
+    def gather(self, box: Box, source: int, device: Device) -> TileInput:
         """Each voxel's points come in the order of the files, as they do without tiles."""
         found, grid = list(self._rows(box)), self.grid
 
@@ -130,9 +132,10 @@ class Store:
         try:
             raw = device.voxelize(cells, features, None, in_cells)
         except SpcliError as error:
-            raise type(error)(error.message, "Use --recenter, or larger voxels.") from None
+            error.hint = f"Use {option('recenter')}, or larger voxels."
+            raise
         tensor = trusted_tensor(raw.coords, raw.features, grid.shape)
         voxels = Voxels(tensor, raw.point_voxel, PointCounts(**raw.counts), (), grid.size)
-        return Gathered(
+        return TileInput(
             voxels, joined(points).astype(np.int64), cells[0], cells[1], raw.isolated_share
         )

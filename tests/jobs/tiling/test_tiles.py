@@ -10,7 +10,7 @@ from support.jobs import UNET, outputs, start, terrain, unet, write_las
 from support.networks import random_network
 
 import spcli
-from spcli.jobs.tiling.shelf import median, shelve
+from spcli.jobs.tiling.scratch import median, save_arrays
 from spcli.machine import available_memory
 
 pytestmark = pytest.mark.filterwarnings("ignore::spcli.SpcliWarning")
@@ -28,7 +28,7 @@ def assert_same_file(cli, *arguments, tiling, suffix=".npz"):
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr("spcli.jobs.tiling.survey._MOST_POINTS_AT_ONCE", 700)
+    monkeypatch.setattr("spcli.jobs.tiling.reading._MOST_POINTS_AT_ONCE", 700)
 
 
 @pytest.mark.parametrize("seed", range(900, 925))
@@ -147,7 +147,7 @@ def test_what_cannot_be_tiled_says_why(cli):
 @pytest.mark.parametrize("count", [1, 2, 7, 1000])
 def test_the_median_of_parts(count):
     values = np.random.default_rng(count).normal(0, 1e3, count).round(count % 3 - 2)
-    parts = shelve(Path(), *map(np.sort, np.array_split(values, 4)))
+    parts = save_arrays(Path(), *map(np.sort, np.array_split(values, 4)))
     assert median(parts) == np.median(values)
 
 

@@ -1,0 +1,82 @@
+"""Many small files in this process: while some are computed, others are read and written."""
+
+import collections
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+from spcli.backends.devices import open_device
+from spcli.errors import located
+from spcli.jobs import memory, whole
+from spcli.jobs.log import JobLog
+from spcli.jobs.recipe import Recipe
+from spcli.jobs.tasks import FileTask, earlier_result
+
+_LARGEST_FILE = 128 << 20  # In memory.
+_MEMORY_OF_A_LANE = 512 << 20
+_FILES_OF_A_LANE = 4
+
+
+class Pipeline:
+    """A lane computes one file. In a long job on a CPU each thread is a lane, and none waits."""
+
+    def __init__(self, recipe: Recipe, log: JobLog, tasks: Sequence[FileTask]) -> None:
+        self._recipe, self._log, self._tasks = recipe, log, tasks
+        device = recipe.model.device
+        threads = device.threads if device.name.startswith("cpu") else 1
+        most = min(len(tasks) // _FILES_OF_A_LANE, recipe.memory // _MEMORY_OF_A_LANE)
+        self._lanes = threads if threads <= most else 1
+        self._in_hand = self._lanes + 2  # One more is being read, and one written.
+        self._free_lanes, self._stopped = threading.Semaphore(self._lanes), threading.Event()
+
+    def run(self) -> None:
+        """A file that is too large to share the memory is left unfinished."""
+        pending: collections.deque[Future[None]] = collections.deque()
+        with self._one_thread_for_each_lane(), ThreadPoolExecutor(self._in_hand) as pool:
+            try:
+                for task in self._tasks:  # In order, which a bag's frames need.
+                    loaded = None
+                    with self._log.working_on(task):
+                        loaded = self._load(task)
+                    if loaded is not None:
+                        pending.append(pool.submit(self._compute_and_write, task, loaded))
+                    if len(pending) == self._in_hand:
+                        pending.popleft().result()
+                for future in pending:
+                    future.result()
+            except (KeyboardInterrupt, SystemExit):
+                getattr(self._recipe.model.device, "cancel", list)()
+                raise
+            finally:
+                self._stopped.set()
+
+    @contextmanager
+    def _one_thread_for_each_lane(self) -> Iterator[None]:
+        model, device = self._recipe.model, self._recipe.model.device
+        if self._lanes > 1:
+            model.move_to(open_device(device.name, 1))
+        yield
+        if self._lanes > 1:
+            model.move_to(device)
+
+    def _load(self, task: FileTask) -> whole.LoadedFile | None:
+        room = min(self._recipe.memory // (10 * self._in_hand), _LARGEST_FILE)
+        with located(task.source.name):
+            if memory.reading_bytes(task.source) > room:
+                return None
+        if (earlier := earlier_result(self._recipe, task)) is not None:
+            self._log.finish(task, earlier)
+            return None
+        return whole.load(self._recipe, task.source)
+
+    def _compute_and_write(self, task: FileTask, loaded: whole.LoadedFile) -> None:
+        recipe = self._recipe
+        with self._log.working_on(task), suppress(memory.TooLargeError):
+            loaded.hash_input(recipe, task)
+            with self._free_lanes:
+                if self._stopped.is_set():
+                    return
+                # A result that waits to be written takes room too.
+                computed = whole.compute(recipe, task, loaded, self._lanes + 1)
+            self._log.finish(task, whole.write(recipe, task, computed))

@@ -1,0 +1,105 @@
+"""From the output argument to a path for each source."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from spcli.errors import SpcliError, listing, located, option
+from spcli.io.clouds.readers import EXTENSIONS
+from spcli.io.files import guard_writes, resolved
+from spcli.io.sources import MANIFEST_NAME, Source, Sources
+from spcli.jobs.manifest import JobOutputs
+from spcli.outputs.kinds import DEFAULT_SUFFIX, RUN_SUFFIXES, SEQUENCE_SUFFIXES
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Where a job's results go: to one file, to a folder or nowhere."""
+
+    sources: Sources
+    suffix: str = DEFAULT_SUFFIX
+    file: Path | None = None
+    folder: Path | None = None  # It gets a file for each source, and a manifest.
+
+    def path_for(self, source: Source) -> Path | None:
+        if self.folder is None:
+            return self.file
+        # A name that ends in .copc.laz promises an index which the output does not have.
+        is_copc = self.suffix in (".las", ".laz") and source.stem.lower().endswith(".copc")
+        stem = source.stem[: -len(".copc")] if is_copc else source.stem
+        return self.folder / f"{stem}{self.suffix}"
+
+
+def plan_targets(
+    sources: Sources,
+    output: Path | None,
+    file_format: str | None,
+    suffixes: Sequence[str],
+    also_read: Iterable[Path | None],
+) -> Targets:
+    """Refuse, before any work is done, outputs that clash with each other or with an input."""
+    suffix = f".{file_format.lower().lstrip('.')}" if file_format else None
+    if suffix is not None and suffix not in suffixes:
+        raise SpcliError(f"{option('format', file_format)} is not one of {listing(suffixes)}")
+    if output is None:
+        return Targets(sources)
+    with located(output):
+        targets = _file_or_folder(sources, output, suffix, suffixes)
+    written = [targets.file]
+    if targets.folder is not None:
+        targets = _without_own_sidecars(targets)
+        written = [*_distinct_paths(targets), targets.folder / MANIFEST_NAME]
+    read = {path for source in targets.sources.items for path in source.files}
+    guard_writes(written, [*read, *also_read])
+    return targets
+
+
+def _file_or_folder(
+    sources: Sources, output: Path, suffix: str | None, suffixes: Sequence[str]
+) -> Targets:
+    own, is_folder, flag = output.suffix.lower(), resolved(output).is_dir(), option("output")
+    if sources.is_batch and (is_folder or own not in SEQUENCE_SUFFIXES or own not in suffixes):
+        if not is_folder and (output.exists() or own in (*RUN_SUFFIXES, *EXTENSIONS)):
+            sequences = [each for each in SEQUENCE_SUFFIXES if each in suffixes]
+            raise SpcliError(
+                f"with several inputs, a folder, a glob or a bag, {flag} names a folder",
+                f"One file takes them all only if it ends in {listing(sequences)}."
+                if sequences
+                else f"{option('format')} picks the extension of the files in it.",
+            )
+        return Targets(sources, suffix or DEFAULT_SUFFIX, folder=output)
+    if is_folder or own not in suffixes:
+        raise SpcliError(f"with one input, {flag} names a file that ends in {listing(suffixes)}")
+    if suffix not in (None, own):
+        raise SpcliError(f"{option('format', str(suffix)[1:])} contradicts its extension")
+    return Targets(sources, own, file=output)
+
+
+def _distinct_paths(targets: Targets) -> list[Path | None]:
+    taken: dict[Path | None, Source] = {}
+    for source in targets.sources.items:
+        if (path := targets.path_for(source)) in taken:
+            raise SpcliError(
+                f"{taken[path].name} and {source.name} would both be written to {path}",
+                "Rename one, or run them apart.",
+            )
+        taken[path] = source
+    return list(taken)
+
+
+def _without_own_sidecars(targets: Targets) -> Targets:
+    """Labels that the job wrote beside its scans are its outputs, and so it can resume."""
+    if targets.suffix != ".label":
+        return targets
+    earlier = JobOutputs(targets.folder)
+
+    def marked(source: Source) -> Source:
+        path = targets.path_for(source)
+        return (
+            replace(source, own_output=resolved(path))
+            if path and earlier.includes(path)
+            else source
+        )
+
+    items = [marked(source) for source in targets.sources.items]
+    return replace(targets, sources=replace(targets.sources, items=items))

@@ -1,0 +1,49 @@
+"""A results file: the config's outputs and the taps, as sparse tensors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from spcli.config.config import Config
+from spcli.errors import listing
+from spcli.io.arrays import Streamed
+from spcli.io.tensors.results import (
+    INPUT,
+    Results,
+    TensorArrays,
+    write_result_arrays,
+    write_results,
+)
+from spcli.outputs.kind import RunResult, SiteOutput
+
+
+@dataclass(frozen=True)
+class Tensors(SiteOutput):
+    config: Config
+    taps: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        self.config.select(self.taps)
+
+    def tensors(self, has_points: bool = True) -> list[str]:
+        # The point-to-voxel map refers to the rows of `input`, so the two are stored together.
+        return self.config.select([*self.taps, INPUT] if has_points else self.taps)
+
+    def settings(self) -> object:
+        return self.tensors()
+
+    def contents(self, report: Mapping[str, Any]) -> str:
+        return listing(report.get("tensors", [INPUT]), 8)
+
+    def write(self, target: Path, result: RunResult) -> None:
+        write_results(target, Results(result.outcome.tensors, result.point_voxel, result.meta()))
+
+    def write_merged(
+        self,
+        target: Path,
+        tensors: Mapping[str, TensorArrays],
+        point_voxel: Streamed,
+        meta: Mapping[str, Any],
+    ) -> None:
+        write_result_arrays(target, tensors, point_voxel, meta)
