@@ -46,7 +46,7 @@ class Pipeline:
                 for future in pending:
                     future.result()
             except (KeyboardInterrupt, SystemExit):
-                getattr(self._recipe.model.device, "cancel", list)()
+                self._recipe.model.device.cancel()
                 raise
             finally:
                 self._stopped.set()

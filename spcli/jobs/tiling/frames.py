@@ -3,14 +3,31 @@
 from collections.abc import Sequence
 
 from spcli.data.cloud import PointCloud
-from spcli.errors import SpcliError, option
+from spcli.errors import SpcliError, listing, option, warn
 
 
 def check_common_frame(clouds: Sequence[PointCloud]) -> None:
-    stated = {c.units.crs: c.source for c in clouds if c.units and c.units.crs}
-    if len(stated) > 1:
-        (crs, source), (other_crs, other) = list(stated.items())[:2]
-        raise SpcliError(
-            f"{option('mosaic')} needs one CRS, but {source} is in {crs} and {other} in {other_crs}",
-            "Reproject them, or run them apart.",
+    """Refuse CRSs that differ in meaning. Units that the user states override every CRS."""
+    stated, unstated = [], []
+    for cloud in clouds:
+        crs, units = cloud.details.crs, cloud.units
+        if crs is not None and units is not None and units.crs:
+            stated.append((cloud.source, crs))
+        else:
+            unstated.append(cloud)
+    if not stated:
+        return
+    (first, first_crs), *others = stated
+    for source, crs in others:
+        if not crs.same_as(first_crs):
+            raise SpcliError(
+                f"{option('mosaic')} needs one CRS, but {first} is in {first_crs.name} "
+                f"and {source} in {crs.name}",
+                "Reproject them, or run them apart.",
+            )
+    if unstated:
+        warn(
+            f"the mosaic mixes files with and without a CRS: {first} is in {first_crs.name}, but "
+            f"there is none for {listing((cloud.source for cloud in unstated), 3)}, whose "
+            f"coordinates count as metres. Put a .prj beside each, or pass {option('units')}"
         )

@@ -22,7 +22,7 @@ _SCRATCH_NAME = re.compile(r"\.spcli-\w{8}\.tiles")
 
 @contextmanager
 def scratch_folder(home: Path | None) -> Iterator[Path]:
-    """It lies beside the results if there are any, since the temporary folder is often in memory."""
+    """It lies beside any results, since the temporary folder is often in memory."""
     home = home or Path(tempfile.gettempdir())
     with writing(home):
         resolved(home).mkdir(parents=True, exist_ok=True)

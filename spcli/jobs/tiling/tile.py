@@ -1,4 +1,4 @@
-"""Choosing a file's tiles, and computing one. Both run on any machine that sees the scratch folder."""
+"""Choosing a file's tiles, and computing one. Any machine that sees the store can do so."""
 
 import math
 from collections.abc import Mapping
