@@ -1,5 +1,6 @@
-"""A compiled core whose features are torch tensors, with gradients."""
+"""A compiled core whose features are float32 torch tensors, with gradients."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,9 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spcli.backends.bridge import Bridge
-from spcli.backends.derivatives import Computed, Convolution, Finish, Norm
-from spcli.backends.protocol import Epilogue, Stages
+from spcli.backends.bridge import Bridge, bridge_to
+from spcli.backends.derivatives import (
+    NO_EPILOGUE,
+    Computed,
+    Convolution,
+    Softmax,
+    run_convolution,
+)
+from spcli.backends.finish import Finish, Norm, Statistics
+from spcli.backends.packing import pack_if_changed
+from spcli.backends.protocol import Epilogue, Held, Stages
 from spcli.backends.sites import Pairs, Sites
 from spcli.data.geometry import Geometry
 from spcli.data.precision import Precision
@@ -27,7 +36,7 @@ class AutogradBackend:
         return torch.from_numpy(features.astype(np.float32))
 
     def load_row(self, values: Tensor) -> Tensor:
-        return values[None]
+        return values.float()[None]
 
     def load_kernel(self, weight: Tensor, bias: Tensor | None, precision: Precision) -> Any:
         return weight, bias
@@ -60,12 +69,28 @@ class AutogradBackend:
         self._core.synchronize()
 
     def convolve(self, features: Tensor, pairs: Pairs, kernel: Any, epilogue: Epilogue) -> Stages:
+        norm, residual, activation = epilogue.norm, epilogue.residual, epilogue.activation
+        keeps_stages = any(epilogue.keep)
+        if not keeps_stages and _is_inference(features, *kernel, residual, norm=norm):
+            return None, None, None, self._convolve_in_one_pass(features, pairs, kernel, epilogue)
         summed = _apply(Convolution, features, *kernel, self._bridge, pairs)
         if not any(epilogue.keep[1:]):
             return summed, None, None, self.apply(summed, epilogue)
-        normed = self.apply(summed, Epilogue(epilogue.norm))
-        added = self.apply(normed, Epilogue(residual=epilogue.residual))
-        return summed, normed, added, self.apply(added, Epilogue(activation=epilogue.activation))
+        normed = self.apply(summed, Epilogue(norm))
+        added = self.apply(normed, Epilogue(residual=residual))
+        return summed, normed, added, self.apply(added, Epilogue(activation=activation))
+
+    def _convolve_in_one_pass(
+        self, features: Tensor, pairs: Pairs, kernel: Any, epilogue: Epilogue
+    ) -> Tensor:
+        bridge, (weight, bias), norm, residual = self._bridge, kernel, *epilogue[:2]
+        if epilogue is not NO_EPILOGUE:
+            with torch.no_grad():
+                terms = norm and Statistics.of(bridge, features, norm).for_epilogue(bridge)
+            added = None if residual is None else bridge.enter(residual)
+            epilogue = Epilogue(terms, added, epilogue.activation)
+        packed = pack_if_changed(bridge, weight)
+        return run_convolution(bridge, features, pairs, packed, bias, epilogue)
 
     def apply(self, features: Tensor, epilogue: Epilogue) -> Tensor:
         norm, residual, activation = epilogue.norm, epilogue.residual, epilogue.activation
@@ -75,16 +100,43 @@ class AutogradBackend:
         return _apply(Finish, features, residual, *learnt, self._bridge, norm, activation)
 
     def softmax(self, features: Tensor) -> Tensor:
-        call = self._bridge.call
+        return _apply(Softmax, features, self._bridge)
+
+    def layer_norm(self, features: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        core, bridge = self._core, self._bridge
         return _apply(
             Computed,
+            lambda: bridge.call(core.layer_norm, features, weight, bias, eps),
+            lambda dy, x, w, _: bridge.call_for_several(core.layer_norm_gradient, x, w, dy, eps),
             features,
-            lambda: call("softmax", features),
-            lambda _, result, gradient: call("softmax_gradient", result, gradient),
+            weight,
+            bias,
+        )
+
+    def multiply(self, a: Tensor, b: Tensor) -> Tensor:
+        core, bridge = self._core, self._bridge
+        return _apply(
+            Computed,
+            lambda: bridge.call(core.multiply, a, b),
+            lambda dy, x, y: bridge.call_for_several(core.multiply_gradient, x, y, dy),
+            a,
+            b,
         )
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
+
+    def slice_channels(self, features: Tensor, start: int, stop: int) -> Tensor:
+        return features[:, start:stop].clone(memory_format=torch.contiguous_format)
+
+    def sum_channels(self, features: Tensor, group: int) -> Tensor:
+        core, call = self._core, self._bridge.call
+        return _apply(
+            Computed,
+            lambda: call(core.sum_channels, features, group),
+            lambda dy, _: call(core.sum_channels_gradient, dy, group),
+            features,
+        )
 
     def scatter(self, features: Tensor, places: Array, shape: Shape) -> Tensor:
         index = torch.from_numpy(places).to(features.device)
@@ -92,42 +144,63 @@ class AutogradBackend:
         return flat.index_put((index,), features.flatten()).view(shape)
 
     def pool(self, features: Tensor, pairs: Pairs, reduce: str) -> Tensor:
-        call, how = self._bridge.call, self._core._choice("Reduction", reduce)
+        core, call = self._core, self._bridge.call
         return _apply(
             Computed,
+            lambda: call(core.pool, features, pairs, reduce),
+            lambda dy, x: call(core.pool_gradient, x, dy, pairs, pairs.reversed, reduce),
             features,
-            lambda: call("pool", features, pairs.map, how),
-            lambda x, _, dy: call("pool_gradient", x, dy, pairs.map, pairs.reversed.map, how),
         )
 
-    def pool_samples(self, sites: Sites, features: Tensor, reduce: str) -> Any:
-        settings = False, self._core._choice("Reduction", reduce)
-        return self._group(self._core.pool_samples, sites, features, reduce, "group", settings)
-
-    def pool_columns(self, sites: Sites, features: Tensor, reduce: str) -> Any:
-        settings = True, self._core._choice("Reduction", reduce)
-        return self._group(self._core.pool_columns, sites, features, reduce, "group", settings)
-
-    def stack_columns(self, sites: Sites, features: Tensor, depth: int) -> Any:
-        return self._group(self._core.stack_columns, sites, features, depth, "stack", ())
-
-    def _group(
-        self,
-        forward: Callable[..., Any],
-        sites: Sites,
-        features: Tensor,
-        setting: object,
-        kind: str,
-        settings: tuple[object, ...],
-    ) -> tuple[Sites, Tensor]:
-        bridge = self._bridge
-        groups, pooled = forward(sites, bridge.enter(features), setting)
-        return groups, _apply(
+    def spread_samples(self, pooled_sites: Sites, pooled: Tensor, sites: Sites) -> Tensor:
+        core, call = self._core, self._bridge.call
+        return _apply(
             Computed,
-            features,
-            lambda: bridge.leave(pooled),
-            lambda x, _, dy: bridge.call(f"{kind}_gradient", x, dy, sites.keys, *settings),
+            lambda: call(core.spread_samples, pooled_sites, pooled, sites),
+            lambda dy, _: call(core.spread_samples_gradient, pooled_sites, sites, dy),
+            pooled,
         )
+
+    def pool_samples(self, sites: Sites, features: Tensor, reduce: str) -> Held:
+        pooled = self._core.pool_samples(sites, self._bridge.enter(features), reduce)
+        return self._grouped(pooled, self._core.pool_samples_gradient, sites, features, reduce)
+
+    def pool_columns(self, sites: Sites, features: Tensor, reduce: str) -> Held:
+        pooled = self._core.pool_columns(sites, self._bridge.enter(features), reduce)
+        return self._grouped(pooled, self._core.pool_columns_gradient, sites, features, reduce)
+
+    def stack_columns(self, sites: Sites, features: Tensor, depth: int) -> Held:
+        stacked = self._core.stack_columns(sites, self._bridge.enter(features), depth)
+        return self._grouped(stacked, self._core.stack_columns_gradient, sites, features)
+
+    def _grouped(
+        self, result: Held, derive: Callable[..., Any], sites: Sites, features: Tensor, *how: str
+    ) -> Held:
+        bridge = self._bridge
+        return result[0], _apply(
+            Computed,
+            lambda: bridge.leave(result[1]),
+            lambda dy, x: bridge.call(derive, sites, x, dy, *how),
+            features,
+        )
+
+
+def backend_on(device: torch.device) -> AutogradBackend:
+    """It uses torch's thread count, or on a GPU its current stream."""
+    return _backend_over(bridge_to(device))
+
+
+_backend_over = functools.lru_cache(maxsize=8)(AutogradBackend)
+
+
+def _is_inference(*tensors: Tensor | None, norm: Norm | None) -> bool:
+    """Whether neither a gradient nor a batch's statistics need the sums to be stored."""
+    if norm is not None and norm.momentum is not None:
+        return False
+    if not torch.is_grad_enabled():
+        return True
+    learnt = () if norm is None else (norm.weight, norm.bias)
+    return not any(each is not None and each.requires_grad for each in (*tensors, *learnt))
 
 
 def _apply(function: Any, *arguments: object) -> Tensor:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -27,13 +28,23 @@ class Bridge:
     def leave(self, features: Features) -> Tensor:
         return torch.from_numpy(self.core.values(features))
 
-    def call(self, function: str, *arguments: object) -> Tensor:
-        entered = (self.enter(a) if isinstance(a, Tensor) else a for a in arguments)
-        return self.leave(self.core._call(function, *entered))
+    def call(self, method: Callable[..., Features], *arguments: object) -> Tensor:
+        """Call one of the core's methods, with torch's tensors in place of its features."""
+        return self.leave(method(*self._entered(arguments)))
+
+    def call_for_several(
+        self, method: Callable[..., Any], *arguments: object
+    ) -> tuple[Tensor, ...]:
+        return tuple(map(self.leave, method(*self._entered(arguments))))
+
+    def _entered(self, arguments: Iterable[object]) -> list[object]:
+        return [self.enter(each) if isinstance(each, Tensor) else each for each in arguments]
 
 
 class CudaBridge(Bridge):
     """For tensors on a GPU, whose memory the core shares. Its work goes on torch's stream."""
+
+    core: CudaBackend
 
     def __init__(self, index: int, stream: int) -> None:
         super().__init__(CudaBackend(index, 1, stream))
@@ -43,7 +54,7 @@ class CudaBridge(Bridge):
         values = values.detach().contiguous()
         if values.data_ptr() % 16:  # A slice of rows. Kernels read sixteen bytes at a time.
             values = values.clone()
-        return self.core._call("borrow", values, values.data_ptr(), *values.shape)
+        return self.core.borrow(values, values.data_ptr(), *values.shape)
 
     def leave(self, features: Features) -> Tensor:
         device = torch.device("cuda", self._index)

@@ -1,0 +1,63 @@
+"""The modules that normalize. Their parameters and their state are those of torch's own."""
+
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from spcli.backends.finish import Norm
+from spcli.backends.protocol import Backend
+from spcli.nn.functional import norm_of
+from spcli.nn.habits import children_of
+from spcli.nn.module import SingleInput
+from spcli.nn.running import check_weights
+from spcli.ops import norms
+from spcli.ops.layer import Node
+
+
+class _OverSites(SingleInput):
+    def load_layer(self: Any, node: Node, backend: Backend, device: torch.device) -> Norm:
+        check_weights(node, {key: getattr(self, key) for key in node.parameters}, device)
+        return norm_of(self)
+
+
+class BatchNorm(_OverSites, torch.nn.BatchNorm1d):  # type: ignore[misc]
+    """Torch's, over the sites that are present."""
+
+    def __init__(self, channels: int, eps: float = 1e-5, momentum: float | None = 0.1) -> None:
+        torch.nn.BatchNorm1d.__init__(self, channels, eps, momentum)
+        self._describe(norms.BatchNorm, eps=eps)
+
+
+class SyncBatchNorm(_OverSites, torch.nn.SyncBatchNorm):  # type: ignore[misc]
+    """In training, it takes its statistics from the sites of all processes, on the CPU too."""
+
+    def __init__(
+        self,
+        channels: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        *,
+        process_group: Any = None,
+    ) -> None:
+        torch.nn.SyncBatchNorm.__init__(self, channels, eps, momentum, process_group=process_group)
+        self._describe(norms.BatchNorm, eps=eps)
+
+
+class LayerNorm(SingleInput, torch.nn.LayerNorm):  # type: ignore[misc]
+    """Over the channels of each site."""
+
+    def __init__(self, channels: int, eps: float = 1e-5) -> None:
+        torch.nn.LayerNorm.__init__(self, channels, eps)
+        self._describe(norms.LayerNorm, eps=eps)
+
+
+def _keep_sparse(parent: torch.nn.Module, name: str, added: torch.nn.Module | None) -> None:
+    """Torch's `convert_sync_batchnorm` replaces our norms with dense ones, which this mends."""
+    replaced = children_of(parent).get(name)
+    if isinstance(replaced, _OverSites) and type(added) is torch.nn.SyncBatchNorm:
+        added.__class__ = SyncBatchNorm
+        vars(added)["layer"] = replaced.layer
+
+
+register_module_module_registration_hook(_keep_sparse)
