@@ -148,7 +148,7 @@ class AutogradBackend:
         return _apply(
             Computed,
             lambda: call(core.pool, features, pairs, reduce),
-            lambda dy, x: call(core.pool_gradient, x, dy, pairs, pairs.reversed, reduce),
+            lambda dy, x: call(core.pool_gradient, x, dy, pairs, reduce),
             features,
         )
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +15,8 @@ from spcli.backends.cpu import CpuBackend, instruction_sets
 from spcli.backends.cuda import CudaBackend
 from spcli.backends.protocol import Features
 from spcli.errors import DeviceError
+
+_FIRST_PROCESS = os.getpid()
 
 
 class Bridge:
@@ -88,8 +91,11 @@ def bridge_to(device: torch.device) -> Bridge:
 @functools.lru_cache(maxsize=2)
 def _on_cpu(threads: int) -> Bridge:
     parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    team = parallel and ctypes.cast(parallel, ctypes.c_void_p).value
+    # OpenMP's threads do not exist in a forked child, which would wait for them for ever.
+    forked = os.getpid() != _FIRST_PROCESS
+    team = ctypes.cast(parallel, ctypes.c_void_p).value if parallel and not forked else None
     return Bridge(CpuBackend(instruction_sets()[0], threads, team or 0))
 
 
+os.register_at_fork(after_in_child=_on_cpu.cache_clear)
 _on_gpu = functools.lru_cache(maxsize=64)(CudaBridge)

@@ -59,10 +59,10 @@ class Convolution(torch.autograd.Function):
         (features, weight), bridge, pairs = ctx.saved_tensors, ctx.bridge, ctx.pairs
         gradient, by_features, by_weight, by_bias = gradient.contiguous(), None, None, None
         if ctx.needs_input_grad[0]:
-            turned, back = weight.reshape(*weight.shape[:2], -1).transpose(0, 1), pairs.reversed
-            if pairs.link.is_mirrored:
-                turned, back = turned.flip(2), pairs
-            by_features = run_convolution(bridge, gradient, back, pack(bridge, turned))
+            mirrored = pairs.link.is_mirrored
+            packed = pack(bridge, weight.transpose(0, 1), reverse_taps=mirrored)
+            back = pairs if mirrored else pairs.reversed
+            by_features = run_convolution(bridge, gradient, back, packed)
         if ctx.needs_input_grad[1]:
             flat = bridge.call(bridge.core.weight_gradient, features, gradient, pairs)
             by_weight = flat.view(weight.shape)

@@ -4,13 +4,13 @@ Torch's version counter misses a change made through `.data` or NumPy, so the by
 """
 
 import ctypes
-import math
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, UntypedStorage
 
 from spcli.backends.bridge import Bridge
+from spcli.backends.cpu import CpuBackend
 from spcli.data.precision import Precision
 
 _memcmp = ctypes.CDLL(None).memcmp
@@ -26,11 +26,13 @@ class _Packed(NamedTuple):
 _packed: WeakKeyDictionary[UntypedStorage, dict[object, _Packed]] = WeakKeyDictionary()
 
 
-def pack(bridge: Bridge, weight: Tensor) -> Any:
+def pack(bridge: Bridge, weight: Tensor, reverse_taps: bool = False) -> Any:
     """`weight` is [out, in, *kernel], with any strides."""
-    taps = math.prod(weight.shape[2:])
-    flat = bridge.enter(weight.detach().float().flatten(1))
-    return bridge.core.pack_weights(flat, taps, Precision.FP32)
+    core, taps = bridge.core, weight.detach().float().reshape(*weight.shape[:2], -1)
+    if isinstance(core, CpuBackend):
+        return core.pack_strided_weights(taps.numpy()[..., :: -1 if reverse_taps else 1])
+    flat = (taps.flip(2) if reverse_taps else taps).flatten(1)
+    return core.pack_weights(bridge.enter(flat), taps.shape[2], Precision.FP32)
 
 
 def pack_if_changed(bridge: Bridge, weight: Tensor) -> Any:

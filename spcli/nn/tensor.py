@@ -105,7 +105,7 @@ class SparseTensor:
 
     @property
     def permutation(self) -> Tensor:
-        """Row i is row `permutation[i]` of what was given, also after layers that keep the sites."""
+        """Row i is row `permutation[i]` of the rows given, also after layers that keep them."""
         order = torch.arange(len(self)) if self._order is None else self._order
         return order.to(self.features.device)
 

@@ -63,7 +63,7 @@ def test_torch_modules_have_the_cpus_bits(monkeypatch):
                 np.asarray(SimpleNamespace(__array_interface__=interface, o=lent))
             )
 
-        monkeypatch.setattr("spcli.nn.tensor.bridge_to", lambda _: bridge)
+        monkeypatch.setattr("spcli.backends.autograd.bridge_to", lambda _: bridge)
         monkeypatch.setattr(torch, "as_tensor", shared)
         assert trained_once("cpu") == expected
     elif torch.cuda.is_available():

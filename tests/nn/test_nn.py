@@ -13,6 +13,7 @@ from torch.nn import functional as dense
 
 import spcli
 from spcli import nn
+from spcli.backends.bridge import bridge_to
 
 SHAPE = (9, 7, 6)
 
@@ -87,6 +88,7 @@ WINDOWED = {
         nn.GlobalPool,
         lambda x: x.sum((2, 3, 4), keepdim=True) / (x != 0).sum((2, 3, 4), keepdim=True),
     ),
+    "densify": (nn.Densify, lambda x: x),
     "rearrange": (lambda: nn.Rearrange((3, 0, 2, 1)), lambda x: x.permute(0, 4, 1, 3, 2)),
 }
 
@@ -105,6 +107,12 @@ POINTWISE = {
     "leaky": (lambda: nn.LeakyReLU(-0.3), lambda x: dense.leaky_relu(x * 1, -0.3)),
     "sigmoid": (nn.Sigmoid, torch.sigmoid),
     "softmax": (nn.Softmax, lambda x: x.softmax(1)),
+    "gelu": (nn.GELU, dense.gelu),
+    "silu": (nn.SiLU, dense.silu),
+    "clamp": (lambda: nn.Clamp(-0.4, 0.7), lambda x: x.clamp(-0.4, 0.7)),
+    "slice": (lambda: nn.SliceChannels(1, 3), lambda x: x[:, 1:3]),
+    "sum": (lambda: nn.SumChannels(3), lambda x: x.sum(1, keepdim=True)),
+    "layer_norm": (lambda: nn.LayerNorm(3, 0.01), lambda x, *w: dense.layer_norm(x, [3], *w, 0.01)),
     "rescale": (lambda: nn.Rescale(2), lambda x: x),
     "norm": (lambda: nn.BatchNorm(3), lambda x, w, b: dense.batch_norm(x, None, None, w, b, True)),
 }
@@ -116,6 +124,20 @@ def test_a_layer_that_keeps_rows(name):
     for parameter in (module := make()).parameters():
         parameter.data.normal_()
     assert_same_gradients(module, tensor, module(tensor), oracle)
+
+
+@pytest.mark.parametrize("gate", ["full", "one channel", "pooled"])
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_product_with_a_gate(gate, turned):
+    tensor, linear = given(), nn.Linear(3, 1 if gate == "one channel" else 3)
+    factors = [tensor, linear(nn.GlobalPool()(tensor) if gate == "pooled" else tensor)]
+
+    def oracle(x, weight):
+        sample = tensor.coords[:, 0].long()
+        means = torch.stack([x[sample == index].mean(0) for index in range(2)])
+        return x * ((means[sample] if gate == "pooled" else x) @ weight.T)
+
+    assert_same_gradients(linear, tensor, nn.Multiply()(*factors[:: -1 if turned else 1]), oracle)
 
 
 def test_down_and_up_joined_by_coordinate():
@@ -206,7 +228,7 @@ def test_memory_is_shared_and_rows_are_sorted():
     turned = nn.SparseTensor(torch.tensor([[0, 0, 1], [0, 0, 0]]), features)
     nn.ReLU()(turned).features.backward(torch.tensor([[5.0], [7.0]]))
     assert features.grad.tolist() == [[7], [5]]
-    entered = nn.tensor.bridge_to(features.device).enter(features)
+    entered = bridge_to(features.device).enter(features)
     assert entered.ctypes.data == features.data_ptr()
 
 
@@ -215,7 +237,7 @@ def test_maps_go_with_their_tensor():
     try:
         tensor = given()
         nn.SubmConv(4, 2, 3)(nn.Conv(3, 4, 2, 2)(nn.SubmConv(3, 3, 3)(tensor)))
-        (link,) = map(weakref.ref, tensor._sites._links[tensor._sites].values())
+        (link,) = map(weakref.ref, tensor.sites._links[tensor.sites].values())
         del tensor
         assert link() is None
     finally:

@@ -1,0 +1,191 @@
+"""Between a caller's rows, which come in any order and may repeat, and the core's sorted sites."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Self
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spcli.backends.autograd import backend_on
+from spcli.backends.sites import Sites
+from spcli.compat.moving import merge_rows, permute_rows
+from spcli.data.geometry import Geometry
+from spcli.data.tensor import Array, Shape, repeated_rows, site_order, unique_rows, whole_numbers
+from spcli.errors import SpcliError, warn
+from spcli.nn import functional
+
+_FEW_ROWS = 16  # Up to here Python's lists are quicker than calls of NumPy.
+
+# By the id of their `coords`, which they keep alive.
+_known: WeakValueDictionary[int, "Rows"] = WeakValueDictionary()
+
+
+class Rows:
+    """The sites of a tensor of coordinates, [N, 1 + axes] with the batch first.
+
+    Whoever holds it keeps its kernel maps alive. A copy or a pickle of it is None.
+    """
+
+    def __init__(self, coords: Tensor, sites: Sites | None = None) -> None:
+        """Give `sites` only for coordinates that came from them."""
+        self.coords, self._state = coords, _state_of(coords)
+        self.duplicates = 0
+        self._first_rows: Tensor | None = None  # For each site.
+        self._site_of_row: Tensor | None = None
+        self.sites = self._load() if sites is None else sites
+        _known[id(coords)] = self
+
+    @classmethod
+    def of(cls, coords: Tensor) -> "Rows":
+        known = _known.get(id(coords))
+        return known if known is not None and known.is_current() else cls(coords)
+
+    @classmethod
+    def of_sites(cls, sites: Sites, device: torch.device, axes: int | None = None) -> Self:
+        coords = backend_on(device).coords(sites)
+        return cls(
+            torch.from_numpy(coords[:, :2].copy() if axes == 1 else coords).to(device), sites
+        )
+
+    def is_current(self) -> bool:
+        """Whether the coordinates have not been changed in place."""
+        return bool(self._state == _state_of(self.coords))
+
+    def _load(self) -> Sites:
+        coords = self.host_coords
+        if coords.shape[1] == 2:  # The core has no 1-D sites.
+            coords = np.pad(coords, ((0, 0), (0, 1)))
+        if not _is_ascending(coords):
+            order = site_order(coords)
+            coords = coords.take(order, axis=0)
+            is_first, site_of_row = ~repeated_rows(coords), np.empty_like(order)
+            site_of_row[order] = np.cumsum(is_first) - 1
+            if not is_first.all():
+                self.duplicates = len(order) - int(is_first.sum())
+                _warn_of_duplicates(self.duplicates, coords[~is_first][0])
+                order, coords = order[is_first], coords[is_first]
+            self._first_rows = torch.from_numpy(order).to(self.coords.device)
+            self._site_of_row = torch.from_numpy(site_of_row).to(self.coords.device)
+        return backend_on(self.coords.device).load_sites(coords)
+
+    @property
+    def host_coords(self) -> Array:
+        coords = self.coords.numpy(force=True)
+        if coords.ndim != 2 or not 2 <= coords.shape[1] <= 4:
+            raise SpcliError(f"the coordinates are {list(coords.shape)}, not [N, 1 + 1 to 3 axes]")
+        if coords.dtype != np.int32:
+            coords = whole_numbers(coords, "the tensor of coordinates")
+        return np.ascontiguousarray(coords)
+
+    @functools.cached_property
+    def _limits(self) -> tuple[Shape, Shape]:
+        coords = self.host_coords
+        if len(coords) > _FEW_ROWS:
+            columns = np.ascontiguousarray(coords.T)
+            return tuple(columns.min(axis=1).tolist()), tuple(columns.max(axis=1).tolist())
+        few = [column or [0] for column in coords.T.tolist()]
+        return tuple(map(min, few)), tuple(map(max, few))
+
+    @property
+    def lowest(self) -> Shape:
+        """Of each column."""
+        return self._limits[0]
+
+    @property
+    def highest(self) -> Shape:
+        return self._limits[1]
+
+    def sort(self, features: Tensor, merge: str = "first") -> Tensor:
+        """One row for each site. `merge` is `first`, `sum`, `mean` or `max`, for duplicates."""
+        if features.shape[0] != self.coords.shape[0]:
+            raise SpcliError(
+                f"{len(self.coords):,} coordinates have {len(features):,} rows of features"
+            )
+        if self._first_rows is None or self._site_of_row is None:
+            return features
+        if not self.duplicates:
+            return permute_rows(features, self._first_rows, self._site_of_row)
+        if merge == "first":
+            return features.index_select(0, self._first_rows)
+        return merge_rows(features, self._site_of_row, merge)
+
+    def unsort(self, features: Tensor) -> Tensor:
+        """Each of the caller's rows gets the features of its site."""
+        if self._first_rows is None or self._site_of_row is None:
+            return features
+        if not self.duplicates:
+            return permute_rows(features, self._site_of_row, self._first_rows)
+        return features.index_select(0, self._site_of_row)
+
+    def reached(self, geometry: Geometry, shape: Shape | None) -> "Rows":
+        """The sorted sites inside `shape` that a window joins to these."""
+        sites = backend_on(self.coords.device).output_sites(self.sites, geometry, shape)
+        return self.of_sites(sites, self.coords.device, self.coords.shape[1] - 1)
+
+    @functools.cached_property
+    def _one_site_for_each_row(self) -> Sites:
+        line = np.zeros((len(self.coords), 3), np.int32)
+        line[:, 2] = np.arange(len(line))
+        return backend_on(self.coords.device).load_sites(line)
+
+    def linear(self, features: Tensor, weight: Tensor, bias: Tensor | None, **steps: Any) -> Tensor:
+        """A kernel of one tap, in the caller's order. `steps` go to `functional.convolve`."""
+        sites = self._one_site_for_each_row
+        return functional.convolve(features, sites, sites, _ONE_TAP, weight, bias, **steps)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _nothing, ()
+
+
+_ONE_TAP = Geometry.pointwise(2)
+
+
+def _nothing() -> None:
+    return None
+
+
+def _state_of(coords: Tensor) -> object:
+    """What changes when the tensor does. Reading a GPU's values would make the host wait."""
+    if coords.is_cpu or coords.is_inference():
+        return coords.numpy(force=True).tobytes()
+    return coords.data_ptr(), coords.shape, coords._version  # noqa: SLF001
+
+
+def _is_ascending(coords: Array) -> bool:
+    """Whether the rows are sorted and unique."""
+    if len(coords) <= _FEW_ROWS:
+        rows = coords.tolist()
+        return all(map(list.__lt__, rows, rows[1:]))
+    ascending = np.zeros(len(coords) - 1, bool)
+    for column in coords.T[::-1]:
+        ascending = (column[1:] > column[:-1]) | ((column[1:] == column[:-1]) & ascending)
+    return bool(ascending.all())
+
+
+_warned: set[str] = set()
+
+
+def warn_once(kind: str, message: str) -> None:
+    """A training loop would otherwise repeat it for each batch, with other counts."""
+    if kind not in _warned:
+        _warned.add(kind)
+        warn(message)
+
+
+def _warn_of_duplicates(count: int, first: Array) -> None:
+    warn_once(
+        "duplicates",
+        f"the coordinates have duplicate sites: {count:,} rows repeat another, first "
+        f"{first.tolist()}. The result is repeatable, but depends on the order of those rows",
+    )
+
+
+def add_by_site(tensors: Sequence[tuple[Rows, Tensor]]) -> tuple[Rows, Tensor]:
+    """The sum on the union of the sites, which is sorted."""
+    features = torch.cat([values for _, values in tensors])
+    union, groups = unique_rows(np.concatenate([rows.host_coords for rows, _ in tensors]))
+    summed = merge_rows(features, torch.from_numpy(groups).to(features.device), "sum")
+    return Rows(torch.from_numpy(union).to(features.device)), summed
