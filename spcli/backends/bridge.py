@@ -90,7 +90,7 @@ def bridge_to(device: torch.device) -> Bridge:
 
 @functools.lru_cache(maxsize=2)
 def _on_cpu(threads: int) -> Bridge:
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # noqa: SLF001
     # OpenMP's threads do not exist in a forked child, which would wait for them for ever.
     forked = os.getpid() != _FIRST_PROCESS
     team = ctypes.cast(parallel, ctypes.c_void_p).value if parallel and not forked else None

@@ -76,13 +76,13 @@ def test_a_full_grid_equals_dense_both_ways(cli):
 
 def plant(monkeypatch, function, change):
     """Changes the arguments of one of the core's functions, except where it is the judge's."""
-    call = CompiledBackend._call
+    call = getattr(CompiledBackend, function)
 
-    def faulty(self, name, *arguments):
-        hit = name == function and type(self).__name__ == "CpuBackend"
-        return call(self, name, *(change(*arguments) if hit else arguments))
+    def faulty(self, *arguments):
+        hit = type(self).__name__ == "CpuBackend"
+        return call(self, *(change(*arguments) if hit else arguments))
 
-    monkeypatch.setattr(CompiledBackend, "_call", faulty)
+    monkeypatch.setattr(CompiledBackend, function, faulty)
 
 
 def test_one_lost_row_among_100000_is_seen(cli, monkeypatch):
