@@ -19,9 +19,6 @@ from scans import SCANS
 
 from spcli.machine import processor_name
 
-SWEEPS = 200
-SURVEYS = (2_500_000, 5_000_000, 20_000_000)
-
 
 def turned(points: np.ndarray, angle: float) -> np.ndarray:
     moved, (x, y) = points.copy(), points.T[:2]
@@ -30,7 +27,7 @@ def turned(points: np.ndarray, angle: float) -> np.ndarray:
     return moved
 
 
-def sweeps(scans: Path, scratch: Path, rounds: int, targets: Targets) -> None:
+def sweeps(scans: Path, scratch: Path, sweep_count: int, rounds: int, targets: Targets) -> None:
     """Copies of one sweep, each turned by a hair, so that the work is that of `spcli bench`."""
     scan = scans / SCANS["second"][0]
     points, many, few = (
@@ -38,7 +35,7 @@ def sweeps(scans: Path, scratch: Path, rounds: int, targets: Targets) -> None:
         scratch / "many",
         scratch / "few",
     )
-    for folder, count in ((many, SWEEPS), (few, SWEEPS // 10)):
+    for folder, count in ((many, sweep_count), (few, sweep_count // 10)):
         folder.mkdir()
         for index in range(count):
             turned(points, index * 1e-5).tofile(folder / f"{index:06}.bin")
@@ -65,10 +62,10 @@ def sweeps(scans: Path, scratch: Path, rounds: int, targets: Targets) -> None:
         costs.append(job(many))
         alone.append(network())
     small, theirs = job(few), command_cost(loop)
-    rate, best = SWEEPS / median(cost.seconds for cost in costs), 1 / median(alone)
+    rate, best = sweep_count / median(cost.seconds for cost in costs), 1 / median(alone)
     memory = max(cost.megabytes for cost in costs)
     targets.require(rate >= 0.8 * best, "80% of the network's rate")
-    targets.require(rate >= 3 * SWEEPS / theirs.seconds, "three times the spconv loop")
+    targets.require(rate >= 3 * sweep_count / theirs.seconds, "three times the spconv loop")
     targets.require(memory <= 1.15 * small.megabytes, "flat memory")
     rows = [
         ("The network alone", f"{best:.1f}", "100%", "-"),
@@ -80,13 +77,13 @@ def sweeps(scans: Path, scratch: Path, rounds: int, targets: Targets) -> None:
         ),
         (
             "A spconv loop",
-            f"{SWEEPS / theirs.seconds:.1f}",
-            f"{SWEEPS / theirs.seconds / best:.0%}",
+            f"{sweep_count / theirs.seconds:.1f}",
+            f"{sweep_count / theirs.seconds / best:.0%}",
             f"{theirs.megabytes:.0f} MB",
         ),
     ]
     print_markdown(
-        (f"`second` on {SWEEPS} sweeps", "Sweeps a second", "Share", "Peak memory"), rows
+        (f"`second` on {sweep_count} sweeps", "Sweeps a second", "Share", "Peak memory"), rows
     )
 
 
@@ -105,11 +102,11 @@ def write_survey(path: Path, sweep: np.ndarray, count: int) -> None:
             writer.write_points(record)
 
 
-def survey(scans: Path, scratch: Path, targets: Targets) -> None:
+def survey(scans: Path, scratch: Path, points: int, targets: Targets) -> None:
     sweep = np.fromfile(scans / SCANS["minkunet"][0], np.float32).reshape(-1, 4)
     source, labelled, rows, paces = scratch / "survey.laz", scratch / "labelled.laz", [], []
     fit = "--recenter", "--field", "intensity=intensity/65535"
-    for count in SURVEYS:
+    for count in (points // 8, points // 4, points):
         write_survey(source, sweep, count)
         cost = command_cost(
             [SPCLI, "run", "minkunet", source, *fit, "--max-memory", "2G", "-o", labelled]
@@ -134,14 +131,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scans", type=Path)
     parser.add_argument("--only", choices=["sweeps", "survey"])
+    parser.add_argument("--sweeps", type=int, default=200)
+    parser.add_argument("--points", type=int, default=20_000_000, help="of the largest survey")
     parser.add_argument("--rounds", type=int, default=5)
     given, targets = parser.parse_args(), Targets()
     print(f"{processor_name()}\n")
     with tempfile.TemporaryDirectory() as scratch:
         if given.only != "survey":
-            sweeps(given.scans, Path(scratch), given.rounds, targets)
+            sweeps(given.scans, Path(scratch), given.sweeps, given.rounds, targets)
         if given.only != "sweeps":
-            survey(given.scans, Path(scratch), targets)
+            survey(given.scans, Path(scratch), given.points, targets)
     return targets.exit_code()
 
 

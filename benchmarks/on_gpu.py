@@ -1,80 +1,96 @@
-"""Time three presets on a GPU beside the peers that are installed, and print JSON for each.
+"""Time three presets on a GPU, alone or beside a peer, and print a line of JSON for each.
 
-    python benchmarks/on_gpu.py [--device cuda] [--rounds N]
+    python benchmarks/on_gpu.py SCANS [--only spcli|spconv|spconv-triton|torch] [--device cuda]
 
-Each call starts and ends with arrays on the host, and builds every map. The input is a simulated
-64-beam sweep. A peer's values are compared with ours, so that both are known to do the same work.
+On both sides a call starts and ends with float32 arrays on the host, builds every map, and computes
+the layers up to the same one. A peer's values are first compared with ours.
 """
 
 import argparse
 import importlib
 import json
-import runpy
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+from layer_times import layer_times
 from measure import alternate
-from spconv_network import SpconvNetwork
-from torch_network import TorchNetwork
+from scans import COMPARED, read_scan
 
 import spcli
+from spcli.backends.devices import open_device
+from spcli.data.precision import Precision
+from spcli.model.compiled import CompiledModel
+from spcli.model.network import Network
 
-COMPARED = {"second": "conv_out", "centerpoint": "conv_out", "minkunet": "classifier"}
-TYPES = {"fp32": torch.float32, "fp16": torch.float16}
-PEERS: dict[str, Callable[..., Any]] = {
-    "spconv": lambda *rest: SpconvNetwork(importlib.import_module("spconv.pytorch"), *rest),
-    "spconv-triton": lambda *rest: SpconvNetwork(
-        importlib.import_module("spconv_triton.pytorch"), *rest
-    ),
-    "torch gather-matmul-scatter": TorchNetwork,
-}
+PEERS = {"spconv": "spconv.pytorch", "spconv-triton": "spconv_triton.pytorch", "torch": None}
+# A peer stores every tensor in fp16, where we keep float32 sums and residuals.
+AGREEMENT = {Precision.FP32: 1e-4, Precision.FP16: 5e-2}
 
 
-def measure(preset: str, precision: str, cloud: spcli.PointCloud, device: str, rounds: int) -> Any:
-    last = COMPARED[preset]
-    model = spcli.Model.load(
-        preset, device=device, precision=precision, overrides=[f"outputs={last}"]
-    )
+def alone(model: CompiledModel, cloud: spcli.PointCloud, rounds: int) -> dict[str, Any]:
     tensor = model.voxelize(cloud).tensor
-    ours = model.run(tensor)[last]
-    calls: dict[str, Callable[[], object]] = {"spcli": partial(model.run, tensor)}
-    notes: dict[str, Any] = {}
-    for name, make in PEERS.items():
-        try:
-            peer = make(model, tensor, last, device, TYPES[precision])
-            theirs = spcli.SparseTensor(*peer())
-            np.testing.assert_array_equal(theirs.coords, ours.coords)
-        except Exception as error:  # A peer that is absent or broken must not end the report.
-            notes[name] = {"error": f"{type(error).__name__}: {str(error)[:300]}"}
-            continue
-        apart = np.abs(theirs.features - ours.features).max() / np.abs(ours.features).max()
-        calls[name], notes[name] = peer, {"differs_by": float(apart)}
-    alternate(list(calls.values()), 2, pause=0)  # Peers tune themselves on their first calls.
-    seconds = dict(zip(calls, alternate(list(calls.values()), rounds, pause=0), strict=True))
-    for name, taken in seconds.items():
-        notes.setdefault(name, {}).update(ms=1e3 * taken, over_spcli=taken / seconds["spcli"])
-    notes["spcli"]["voxelize_ms"] = 1e3 * alternate([partial(model.voxelize, cloud)], rounds, 0)[0]
-    return {"preset": preset, "precision": precision, "voxels": len(tensor), "sides": notes}
+    calls: list[Callable[[], object]] = [partial(model.run, tensor), partial(model.voxelize, cloud)]
+    whole, voxelizing = alternate(calls, rounds, pause=0)
+    times = {"voxels": len(tensor), "ms": 1e3 * whole, "voxelize_ms": 1e3 * voxelizing}
+    return times | layer_times(model, tensor, rounds)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Time spcli beside its peers on a GPU.")
+def beside(name: str, model: CompiledModel, cloud: spcli.PointCloud, rounds: int) -> dict[str, Any]:
+    import torch
+    from spconv_network import SpconvNetwork
+    from torch_network import TorchNetwork
+
+    torch.backends.cuda.matmul.allow_tf32 = False
+    tensor, (last,) = model.voxelize(cloud).tensor, model.config.outputs
+    device = model.device.name if model.device.name.startswith("cuda") else "cpu"
+    dtype = torch.float16 if model.precision is Precision.FP16 else torch.float32
+    case = spcli.Model(model), tensor, last, device, dtype
+    module = PEERS[name]
+    peer = SpconvNetwork(importlib.import_module(module), *case) if module else TorchNetwork(*case)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # On more, spconv's CPU build returns a few wrong rows.
+    ours, theirs = model.run(tensor).tensors[last], spcli.SparseTensor(*peer())
+    torch.set_num_threads(threads)
+    np.testing.assert_array_equal(theirs.coords, ours.coords)
+    apart = float(np.abs(theirs.features - ours.features).max() / np.abs(ours.features).max())
+    mine, other = alternate([partial(model.run, tensor), peer], rounds, pause=0)
+    times = {"ms": 1e3 * mine, "peer": name, "peer_ms": 1e3 * other, "ratio": other / mine}
+    return times | {"differs_by": apart, "agrees": apart <= AGREEMENT[model.precision]}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scans", type=Path)
+    parser.add_argument("--only", default="spcli", choices=["spcli", *PEERS, "once"])
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--rounds", type=int, default=20)
-    arguments = parser.parse_args()
-    torch.backends.cuda.matmul.allow_tf32 = False
-    simulator = runpy.run_path(str(Path(__file__).parent.parent / "samples/simulate.py"))
-    cloud = spcli.PointCloud(simulator["sweep"](0, 64, 2048))
+    parser.add_argument("--results", type=Path, default=Path("/dev/stdout"), help="appended to")
+    given, agreed = parser.parse_args(), True
+    device = open_device(given.device)
     # torch's fp16 on a CPU is too slow to wait for.
-    for precision in ["fp16", "fp32"] if arguments.device.startswith("cuda") else ["fp32"]:
-        for preset in COMPARED:
-            result = measure(preset, precision, cloud, arguments.device, arguments.rounds)
-            print(json.dumps(result, indent=1), flush=True)
+    for precision in (
+        [Precision.FP16, Precision.FP32] if given.device.startswith("cuda") else [Precision.FP32]
+    ):
+        for preset, last in COMPARED.items():
+            network = Network.load(preset, overrides=[f"outputs={last}"])
+            model, cloud = CompiledModel(network, device, precision), read_scan(given.scans, preset)
+            if given.only == "once":  # For a profiler.
+                model.run(model.voxelize(cloud).tensor)
+                continue
+            measure = alone if given.only == "spcli" else partial(beside, given.only)
+            result = {
+                "preset": preset,
+                "precision": precision,
+                **measure(model, cloud, given.rounds),
+            }
+            agreed &= result.get("agrees", True)
+            with given.results.open("a") as file:
+                print(json.dumps(result), file=file)
+    return int(not agreed)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

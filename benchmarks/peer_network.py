@@ -47,7 +47,7 @@ class PeerNetwork:
     @torch.no_grad()
     def __call__(self) -> tuple[Any, Any]:
         result = self.forward()
-        return result.indices.cpu().numpy(), result.features.cpu().numpy()
+        return result.indices.cpu().numpy(), result.features.float().cpu().numpy()
 
     def train(self) -> None:
         """Norms take their statistics from the batch."""

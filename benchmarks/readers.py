@@ -3,6 +3,7 @@
 python benchmarks/readers.py
 """
 
+import argparse
 import sys
 import tempfile
 from collections.abc import Callable
@@ -19,13 +20,11 @@ import spcli
 from spcli.io.clouds.writers import write_cloud
 from spcli.machine import processor_name
 
-POINTS = 1_000_000
 
-
-def make_files(folder: Path) -> None:
+def make_files(folder: Path, points: int) -> None:
     street = spcli.read_cloud("sample:street").xyz.astype(np.float64)
-    xyz = np.concatenate([street + 7 * copy for copy in range(1 + POINTS // len(street))])
-    xyz = xyz[:POINTS].round(3)
+    xyz = np.concatenate([street + 7 * copy for copy in range(1 + points // len(street))])
+    xyz = xyz[:points].round(3)
     cloud = open3d.geometry.PointCloud(open3d.utility.Vector3dVector(xyz))
     cloud.colors = open3d.utility.Vector3dVector(xyz % 1)
     for name in ("binary.pcd", "compressed.pcd", "ascii.pcd", "binary.ply", "ascii.ply"):
@@ -36,6 +35,9 @@ def make_files(folder: Path) -> None:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--points", type=int, default=1_000_000)
+    points = parser.parse_args().points
     parallel = partial(laspy.read, laz_backend=laspy.LazBackend.LazrsParallel)
     peers: dict[str, tuple[str, Callable[[str], object], float]] = {
         ".pcd": ("Open3D", open3d.io.read_point_cloud, 1.0),
@@ -45,7 +47,7 @@ def main() -> int:
     }
     rows, missed = [], False
     with tempfile.TemporaryDirectory() as scratch:
-        make_files(Path(scratch))
+        make_files(Path(scratch), points)
         for path in sorted(Path(scratch).iterdir(), key=lambda path: (path.suffix, path.name)):
             name, read, allowed = peers[path.suffix]
             ours, theirs = alternate([partial(f, str(path)) for f in (spcli.read_cloud, read)], 11)

@@ -4,17 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scan_files import SCANS
 
 import spcli
 
-SCANS: dict[str, tuple[str, dict[str, Any]]] = {
-    "second": ("kitti_seq_000000.bin", {}),
-    "centerpoint": (
-        "nuscenes_multisweep_ff9eff43.bin",
-        {"fields": "x,y,z,intensity,time", "dtype": "float16"},
-    ),
-    "minkunet": ("semantickitti_spvnas_000000.bin", {}),
-}
+__all__ = ["COMPARED", "SCANS", "check_same", "read_scan"]
+
 COMPARED = {"second": "conv_out", "centerpoint": "conv_out", "minkunet": "classifier"}
 
 

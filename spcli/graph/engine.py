@@ -53,7 +53,7 @@ class Program:
         self.precisions = (
             graph.precisions(precision) if isinstance(precision, Precision) else precision
         )
-        self._loaded = {
+        self.loaded = {
             name: node.layer.load(
                 node, backend, layer_weights(node, weights), self.precisions[name]
             )
@@ -69,8 +69,8 @@ class Program:
         warns: bool = True,
     ) -> Outcome:
         """Compute the named tensors. Measuring each step makes a GPU wait after every one."""
-        run = Run(self.backend, self._loaded, measured, warns)
-        tensors = dict(self._on_host(run, self._plan(names), {INPUT: tensor}, names))
+        run = Run(self.backend, self.loaded, measured, warns)
+        tensors = dict(self._on_host(run, self.plan(names), {INPUT: tensor}, names))
         return Outcome(tensors, run.reports)
 
     def run_deferring(
@@ -81,40 +81,40 @@ class Program:
         measured: bool = False,
     ) -> tuple[Outcome, DeferredTensors]:
         """As `run`. `deferred` maps names to layers that can then be computed at any sites."""
-        branches = find_branches(self.steps, self._loaded, names, deferred)
+        branches = find_branches(self.steps, self.loaded, names, deferred)
         roots = {branch.root for branch in branches.values()}
         run, given = (
-            Run(self.backend, self._loaded, measured),
+            Run(self.backend, self.loaded, measured),
             {INPUT: upload(self.backend, tensor)},
         )
-        held = given | dict(run.execute(self._plan({*names, *roots}), given))
+        held = given | dict(run.execute(self.plan({*names, *roots}), given))
         tensors = dict(self._downloaded((name, held[name]) for name in names))
-        later = DeferredTensors(self.backend, self._loaded, branches, {n: held[n] for n in roots})
+        later = DeferredTensors(self.backend, self.loaded, branches, {n: held[n] for n in roots})
         return Outcome(tensors, run.reports), later
 
     def stream(
         self, tensor: SparseTensor, names: Collection[str]
     ) -> Iterator[tuple[str, SparseTensor]]:
         """As `run`, but hand over each result as it is made, so that few are held at once."""
-        run = Run(self.backend, self._loaded)
-        return self._on_host(run, self._plan(names), {INPUT: tensor}, names)
+        run = Run(self.backend, self.loaded)
+        return self._on_host(run, self.plan(names), {INPUT: tensor}, names)
 
     def rerun(self, names: Sequence[str], inputs: Mapping[str, SparseTensor]) -> SparseTensor:
         """Run only these layers, from the tensors that they read, and return the last's result."""
         steps = [(self.graph.nodes[name],) for name in names]
-        plan = plan_run(steps, self._loaded, names[-1:], self.precisions)
-        run = Run(self.backend, self._loaded, warns=False)
+        plan = plan_run(steps, self.loaded, names[-1:], self.precisions)
+        run = Run(self.backend, self.loaded, warns=False)
         return dict(self._on_host(run, plan, inputs, ()))[names[-1]]
 
     def run_on_device(self, inputs: Mapping[str, Held], names: Collection[str]) -> dict[str, Held]:
         """As `run`, from tensors that the backend holds, and leaving the results there."""
         results = {name: held for name, held in inputs.items() if name in names}
-        return results | dict(Run(self.backend, self._loaded).execute(self._plan(names), inputs))
+        return results | dict(Run(self.backend, self.loaded).execute(self.plan(names), inputs))
 
-    def _plan(self, names: Collection[str]) -> list[PlannedStep]:
+    def plan(self, names: Collection[str]) -> list[PlannedStep]:
         wanted = frozenset(names)
         if (plan := self._plans.get(wanted)) is None:
-            plan = plan_run(self.steps, self._loaded, wanted, self.precisions)
+            plan = plan_run(self.steps, self.loaded, wanted, self.precisions)
             if len(self._plans) < _MOST_PLANS:
                 self._plans[wanted] = plan
         return plan
@@ -165,12 +165,12 @@ class Run:
         self.reports: list[StepReport] = []
 
     def execute(
-        self, plan: Sequence[PlannedStep], inputs: Mapping[str, Held]
+        self, plan: Iterable[PlannedStep], inputs: Mapping[str, Held]
     ) -> Iterator[tuple[str, Held]]:
         self._held = dict(inputs)
         return self._results(plan)
 
-    def _results(self, plan: Sequence[PlannedStep]) -> Iterator[tuple[str, Held]]:
+    def _results(self, plan: Iterable[PlannedStep]) -> Iterator[tuple[str, Held]]:
         held = self._held
         for step in plan:
             if step.nodes[-1].output.dense:
