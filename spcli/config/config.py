@@ -17,7 +17,7 @@ from spcli.config.document import Section
 from spcli.config.extends import presets, read_document
 from spcli.config.overrides import apply_override
 from spcli.config.schema import FORMAT_VERSION, InputSettings
-from spcli.errors import SpcliError, located, suggest
+from spcli.errors import SettingError, SpcliError, located, suggest
 from spcli.io.weights.files import WeightsFile
 from spcli.ops.layer import INPUT, Layer
 from spcli.preprocess.grid import Grid, VoxelSettings, make_grid
@@ -256,8 +256,8 @@ def _grid(document: Section, params: dict[str, Any]) -> Grid | None:
     settings = convert(VoxelSettings, values, section, "voxelize")
     try:
         return make_grid(settings)
-    except SpcliError as error:
-        place = section.place(error.message.split("'")[1])  # Each message starts with its key.
+    except SettingError as error:
+        place = section.place(error.key)
         raise SpcliError(f"{place}: voxelize: {error.message}", error.hint) from None
 
 

@@ -1,0 +1,90 @@
+"""Every script in benchmarks/ runs, on a tiny input. Its times mean nothing here."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import spcli
+
+FOLDER = Path(__file__).parents[2] / "benchmarks"
+SCANS = runpy.run_path(FOLDER / "scan_files.py")["SCANS"]
+SWEEP = f"scans/{SCANS['minkunet'][0]}"
+# Each script's arguments, the peer that it needs, and words that it prints only at its end.
+SCRIPTS = {
+    "jobs.py": ("scans --sweeps 10 --points 8000 --rounds 1", "spconv", "For each million"),
+    "networks.py": ("scans --rounds 1", "spconv", "`minkunet`"),
+    "on_gpu.py": ("scans --device cpu --rounds 1 --only torch", None, '"minkunet"'),
+    "readers.py": ("--points 2000", "open3d", "binary.ply"),
+    "spconv_script.py": (f"{SWEEP} out.npz 1", "spconv", ""),
+    "start_to_finish.py": ("scans --rounds 1", "open3d", "--help"),
+    "street_quality.py": (SWEEP, None, "vehicle"),
+    "training.py": (f"{SWEEP} --rounds 1", "spconv", "Ratio"),
+}
+REHEARSED_BY_CI = ("gpu_pack.py", "gpu_report.py")
+
+
+@pytest.fixture(autouse=True)
+def _tiny_scans(_in_an_empty_folder):
+    cloud = spcli.read_cloud("sample:street")
+    near = (np.abs(cloud.xyz[:, :2] - [7, -1]) < 2).all(axis=1)
+    fields = {name: values[near] for name, values in cloud.fields.items()}
+    fields["time"] = np.zeros(near.sum())
+    Path("scans").mkdir()
+    for name, layout in SCANS.values():
+        columns = [fields[key] for key in layout.get("fields", "x,y,z,intensity").split(",")]
+        np.stack(columns, axis=1).astype(layout.get("dtype", "float32")).tofile(f"scans/{name}")
+    ids = np.array([40, 50, 70, 10, 80], "<u4")[fields["label"]]
+    ids.tofile(Path(SWEEP).with_suffix(".label"))
+
+
+def script(name, arguments, **environment):
+    command = [sys.executable, FOLDER / name, *arguments.split()]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def test_no_script_is_left_out():
+    scripts = {path.name for path in FOLDER.glob("*.py") if "__main__" in path.read_text()}
+    assert scripts == {*SCRIPTS, *REHEARSED_BY_CI}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script_runs_to_its_end(name):
+    arguments, peer, last_words = SCRIPTS[name]
+    if peer and not find_spec(peer):
+        pytest.skip(f"{peer} is not installed")
+    done = script(name, arguments)
+    assert done.returncode in ((0, 1) if last_words else (0,)), done.stderr  # 1 is a missed target.
+    assert "Traceback" not in done.stderr and last_words in done.stdout, done.stderr
+
+
+REPORT = "-o report --work work --kit none --scans scans --device cpu --rounds 1"
+
+
+@pytest.mark.slow
+def test_the_gpu_report_saves_the_chosen_stages_in_their_order():
+    assert script("gpu_report.py", f"{REPORT} --stages profile,timings").returncode == 0
+    summary = json.loads(Path("report/summary.json").read_text())
+    assert list(summary["stages"].items()) == [("timings", "passed"), ("profile", "passed")]
+    (step,) = json.loads(Path("report/timings.json").read_text())["steps"]
+    second = step["results"][0]
+    assert list(second["layers"])[-1] == "conv_out.0"
+    assert 0 < second["maps_ms"] == sum(layer["map_ms"] for layer in second["layers"].values())
+
+
+def test_a_stage_that_hangs_is_stopped_and_keeps_what_it_printed():
+    Path("own/spcli").mkdir(parents=True)
+    Path("own/spcli/__init__.py").write_text("import time\nprint('so far')\ntime.sleep(60)")
+    own = str(Path("own").resolve())  # The report must also keep the caller's PYTHONPATH.
+    done = script("gpu_report.py", f"{REPORT} --stages doctor,tests --seconds 1", PYTHONPATH=own)
+    assert done.returncode == 1
+    (step,) = json.loads(Path("report/doctor.json").read_text())["steps"]
+    assert (step["status"], step["output"]) == ("out of time", "so far\n")
+    assert json.loads(Path("report/tests.json").read_text())["status"] == "out of time"
