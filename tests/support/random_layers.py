@@ -27,10 +27,16 @@ def random_layers(rng, tensor, count=9):
         if not _is_valid(layer, made, layers):
             continue
         result = _result(layer, made, layers)
-        shape, small = result.tensor.shape or (1,), result.channels <= 200
-        if small and len(result.tensor.rows) <= 1500 and min(shape) > 0 and np.prod(shape) < 10**5:
+        if _is_small(result):
             layers[layer["name"]], made[layer["name"]] = layer, result
     return list(layers.values())
+
+
+def _is_small(made):
+    sites, shape = list(made.tensor.rows), made.tensor.shape or (1,)
+    if made.channels > 200 or len(sites) > 1500 or min(shape) < 1 or np.prod(shape) >= 10**5:
+        return False
+    return not sites or np.log2(np.ptp(sites, axis=0) + 1).sum() < 50  # Keys have 63 bits.
 
 
 def _propose(rng, made, layers):
