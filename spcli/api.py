@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Self
 
 from spcli.backends.devices import open_device
+from spcli.data.boxes import BoxRecord
 from spcli.data.cloud import PointCloud
 from spcli.data.precision import device_precision
 from spcli.data.tensor import SparseTensor
+from spcli.detection.detector import detect, head_of
+from spcli.detection.frames import in_cloud_frame
 from spcli.io.files import PathLike
 from spcli.io.weights.files import write_weights
 from spcli.model.compiled import CompiledModel
@@ -59,6 +62,15 @@ class Model:
     def run(self, tensor: SparseTensor, taps: Iterable[str] = ()) -> dict[str, SparseTensor]:
         """Return the config's outputs, and the layers or blocks named in `taps` (or "all")."""
         return self._compiled.run(tensor, taps).tensors
+
+    def detect(self, cloud: PointCloud) -> list[BoxRecord]:
+        """Return a detector's boxes, each a dict as in the JSON that `spcli run` writes.
+
+        They are in the cloud's own units, and in the frame that it had before `adjust_cloud`.
+        """
+        head_of(self._compiled.config)
+        found = detect(self._compiled, self.voxelize(cloud).tensor).detections
+        return in_cloud_frame(found, cloud).boxes.records()
 
     def save_weights(self, path: PathLike) -> None:
         """Write the weights in use as native `.safetensors` or `.npz`."""

@@ -24,6 +24,7 @@ COMMANDS = {
     "check": "Test that this device's bits survive what must not change them.",
     "exec": "Run a spconv or TorchSparse script on spcli, or judge its layers.",
     "convert": "Write a cloud in another format.",
+    "merge": "Write several clouds or sweeps as one.",
     "view": "Show a cloud or results, or draw a picture of them.",
     "weights": "List or convert a checkpoint.",
     "bench": "Time voxelizing and each layer.",

@@ -9,6 +9,7 @@ import numpy as np
 
 from spcli.data import affine
 from spcli.data.elementary import atan2, sin_cos
+from spcli.data.precision import Precision
 from spcli.data.tensor import Array
 
 # One box, as Python callers get it and as JSON holds it. `class` is a keyword, hence this form.
@@ -113,3 +114,30 @@ class Boxes:
             headings=atan2(ahead[:, 1], ahead[:, 0]),
             velocities=velocities,
         )
+
+
+@dataclass(frozen=True)
+class Cutoffs:
+    """The limits under which the boxes of some classes competed with each other."""
+
+    classes: tuple[str, ...]
+    min_score: float  # The threshold, or the last candidate's score where there were too many.
+    nms_iou: float
+    max_boxes: int
+
+
+@dataclass(frozen=True)
+class Detections:
+    """One frame's boxes, and what it takes to tell a near tie from a real difference."""
+
+    boxes: Boxes
+    cutoffs: tuple[Cutoffs, ...] = ()
+    runners_up: Boxes | None = None  # Those that lost to a kept box only by a near tie of scores.
+    precision: Precision = Precision.FP32
+    stamp: int | None = None  # In nanoseconds.
+    frame_id: str | None = None
+
+
+def score_tolerance(precision: Precision) -> float:
+    """How far rounding moves a score, through a network some thirty layers deep."""
+    return max(1e-4, 16 * precision.unit)

@@ -57,7 +57,7 @@ class CloudDetails:
     organized: tuple[int, int] | None = None  # The width and height, if the points form an image.
     viewpoint: tuple[float, ...] | None = None  # PCD's sensor pose: x, y, z, then qw, qx, qy, qz.
     unread: tuple[str, ...] = ()  # What else the file holds, such as "the faces".
-    own_points: int | None = None  # Of joined sweeps: the leading points that are its own.
+    own_sweep: "PointCloud | None" = None  # Of joined sweeps: the one whose points come first.
     stamp: int | None = None  # Of a bag's frame: its header's time, in nanoseconds.
     frame_id: str | None = None  # Of a bag's frame: the name of its coordinate frame.
 

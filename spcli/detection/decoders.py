@@ -21,15 +21,17 @@ class Candidates:
     rows: Array  # In the tensor of scores.
     channels: Array
     scores: Array
+    competes: Array  # False for an anchor's other classes, where they nearly tie with its best.
 
 
 class Decoder(Protocol):
     """It gives the boxes that NMS compares with each other."""
 
+    classes: tuple[str, ...]
     scores: str  # The name of the tensor that is needed at every cell.
     branches: list[str]  # Those that are needed only at the candidates' cells.
 
-    def choose(self, logits: SparseTensor) -> Candidates: ...
+    def choose(self, logits: SparseTensor, near_tie: float) -> Candidates: ...
 
     def decode(self, logits: SparseTensor, chosen: Candidates, values: Sequence[Array]) -> Boxes:
         """`values` holds each branch's float64 row for each candidate."""
@@ -52,7 +54,7 @@ def _best(logits: Array, count: int) -> Array:
 class AnchorDecoder:
     def __init__(self, head: AnchorHead, grid: Grid) -> None:
         self._head, self._range = head, np.reshape(grid.settings.range or (), (2, -1))[:, :2]
-        self.scores = head.scores
+        self.classes, self.scores = head.classes, head.scores
         self.branches = [head.residuals, *([head.directions] if head.directions else [])]
         anchors = [anchor for anchor in head.anchors for _ in anchor.headings]
         self._headings = np.concatenate([anchor.headings for anchor in head.anchors])
@@ -60,15 +62,16 @@ class AnchorDecoder:
         self._heights = np.array([anchor.bottom + anchor.size[2] / 2 for anchor in anchors])
         self._centered = np.array([anchor.centered for anchor in anchors])
 
-    def choose(self, logits: SparseTensor) -> Candidates:
+    def choose(self, logits: SparseTensor, near_tie: float) -> Candidates:
         """An anchor is one candidate, of the class that it scores best."""
         classes = len(self._head.classes)
         by_anchor = logits.features.reshape(-1, classes)
         anchors = _best(np.maximum.reduce(by_anchor.T.copy()), self._head.max_candidates)
-        scores = sigmoid(by_anchor[anchors].max(axis=1))
-        anchors, scores = (each[scores >= self._head.min_score] for each in (anchors, scores))
-        flat = anchors * classes + by_anchor[anchors].argmax(axis=1)
-        return Candidates(*np.divmod(flat, logits.channels), scores)
+        scores, labels = sigmoid(by_anchor[anchors]), by_anchor[anchors].argmax(axis=1)
+        best = scores.max(axis=1, keepdims=True)
+        rank, label = np.nonzero((best >= self._head.min_score) & (scores >= best - near_tie))
+        rows, channels = np.divmod(anchors[rank] * classes + label, logits.channels)
+        return Candidates(rows, channels, scores[rank, label], label == labels[rank])
 
     def decode(self, logits: SparseTensor, chosen: Candidates, values: Sequence[Array]) -> Boxes:
         head, count = self._head, len(self._headings)
@@ -100,23 +103,24 @@ class AnchorDecoder:
 
 class CenterDecoder:
     def __init__(self, head: CenterHead, group: Group, grid: Grid) -> None:
-        self._head, self._classes, self._grid = head, np.array(group.classes, object), grid
-        self.scores = group.heatmap
+        self._head, self._grid = head, grid
+        self.classes, self.scores = group.classes, group.heatmap
         self.branches = [f"{group.source}.{branch}" for branch in head.branches]
 
-    def choose(self, logits: SparseTensor) -> Candidates:
+    def choose(self, logits: SparseTensor, near_tie: float) -> Candidates:
         """Every class of a cell is a candidate, and there is no search for local peaks."""
         flat = _best(logits.features.ravel(), self._head.max_candidates)
         scores = sigmoid(logits.features.ravel()[flat])
         flat, scores = (each[scores > self._head.min_score] for each in (flat, scores))
-        return Candidates(*np.divmod(flat, logits.channels), scores)
+        rows, channels = np.divmod(flat, logits.channels)
+        return Candidates(rows, channels, scores, np.ones(len(flat), bool))
 
     def decode(self, logits: SparseTensor, chosen: Candidates, values: Sequence[Array]) -> Boxes:
         offsets, z, log_sizes, rotations, *velocities = values
         cell_size = np.multiply(logits.stride, self._grid.size[:2])
         xy = (logits.coords[chosen.rows, 1:] + offsets) * cell_size + self._grid.low[:2]
         return Boxes(
-            self._classes[chosen.channels],
+            np.array(self.classes, object)[chosen.channels],
             chosen.scores,
             np.column_stack([xy, z]),
             exp(log_sizes),

@@ -1,17 +1,26 @@
 """Bringing boxes from a model's frame back to that of the input."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from spcli.data import affine
-from spcli.data.boxes import Boxes
-from spcli.data.cloud import Adjustments
+from spcli.data.boxes import Detections
+from spcli.data.cloud import Adjustments, PointCloud
+from spcli.data.tensor import Array
 from spcli.data.units import Units
 from spcli.errors import SpcliError, option, warn
 
 _MOST_TILT = 0.985  # The cosine of about ten degrees.
 
 
-def in_input_frame(boxes: Boxes, adjustments: Adjustments, units: Units | None) -> Boxes:
+def in_cloud_frame(found: Detections, cloud: PointCloud) -> Detections:
+    """In the frame that the cloud had before it was adjusted, and with its stamp."""
+    stamped = replace(found, stamp=cloud.details.stamp, frame_id=cloud.details.frame_id)
+    return in_input_frame(stamped, cloud.details.adjustments, cloud.units)
+
+
+def in_input_frame(found: Detections, adjustments: Adjustments, units: Units | None) -> Detections:
     """Undo the conversion to metres, then the recentring, then the transform."""
     back = np.eye(4)
     if units is not None and units.metres is not None:
@@ -20,10 +29,11 @@ def in_input_frame(boxes: Boxes, adjustments: Adjustments, units: Units | None) 
         back[:3, 3] = adjustments.recenter
     if adjustments.transform is not None:
         back = affine.compose(_inverse(np.array(adjustments.transform)), back)
-    return boxes.transformed(back)
+    runners_up = found.runners_up and found.runners_up.transformed(back)
+    return replace(found, boxes=found.boxes.transformed(back), runners_up=runners_up)
 
 
-def _inverse(transform: np.ndarray) -> np.ndarray:
+def _inverse(transform: Array) -> Array:
     if affine.determinant(transform) == 0:
         raise SpcliError(
             f"{option('transform')} flattens the cloud, so boxes cannot return to its frame"

@@ -28,6 +28,11 @@ def load_config(source: PathLike, overrides: Sequence[str] = ()) -> Config:
 
             document, arrays = read_graph(path)
             text = json.dumps(document)
+    if "MODEL" in text or "_BASE_CONFIG_" in text:
+        from spcli.interop.openpcdet.translate import read_config
+
+        if (translated := read_config(text, str(source), overrides, path)) is not None:
+            return translated
     config = config_from_text(text, str(source), overrides, path)
     if arrays is None:
         return config

@@ -41,6 +41,7 @@ class Source:
     frame: int | None = None  # Of a bag.
     as_given: str | None = None  # Its name, where that has been made absolute.
     earlier: tuple[EarlierSweep, ...] | None = None  # The sweeps that are joined to it.
+    stamp: int | None = None  # In nanoseconds, where a file of poses or of times gives one.
     own_output: Path | None = None  # A sidecar that the job itself writes, such as its `.label`.
 
     def anchored(self) -> "Source":

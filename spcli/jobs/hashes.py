@@ -48,7 +48,7 @@ class InputSnapshot:
         if source.earlier is None:
             return files
         placed = [(sweep.source.frame, sweep.matrix, sweep.lag) for sweep in source.earlier]
-        return hashlib.sha256(f"{files} {placed}".encode()).hexdigest()
+        return hashlib.sha256(f"{files} {placed} {source.stamp}".encode()).hexdigest()
 
     def own_digest(self) -> str | None:
         """Of the source alone, without sidecars or earlier sweeps, for a results file."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from spcli.io.tensors.dumps import UNNAMED, open_dump
 from spcli.io.tensors.random_tensor import random_tensor
 from spcli.io.tensors.results import read_tensor_input
 from spcli.jobs.manifest import JobOutputs
+from spcli.jobs.recent_sweeps import RecentSweeps
 from spcli.preprocess.adjust import adjust_cloud
 from spcli.preprocess.voxelize import Voxels
 
@@ -40,6 +42,7 @@ class CloudReader:
     decimal: str | None = None
     topic: str | None = None
     frame: int | None = None
+    vehicle_reach: float = 1.0  # Earlier sweeps lose the points this near, as in nuScenes.
     files: tuple[Path, ...] = ()  # That these options were read from.
 
     @property
@@ -66,6 +69,18 @@ class CloudReader:
         return first
 
     def read_as_it_is(self, source: Source) -> PointCloud:
+        """With its earlier sweeps, if it has any."""
+        return self._read(source) if source.earlier is None else self._recent.joined(source)
+
+    @cached_property
+    def _recent(self) -> RecentSweeps:
+        return RecentSweeps(self._read, self.vehicle_reach)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker keeps its own recent sweeps."""
+        return {name: value for name, value in vars(self).items() if name != "_recent"}
+
+    def _read(self, source: Source) -> PointCloud:
         if source.path is None or source.partner is not None:
             raise SpcliError(f"{source.name} is a sparse tensor, not a cloud of points")
         return readers.read_cloud(
@@ -162,7 +177,7 @@ def read_input(
 ) -> Input:
     if holds_points(source):
         return voxelized(source, reader.read_as_it_is(source), reader, voxelize)
-    if reader.adjusts:
+    if reader.adjusts or source.earlier is not None:
         raise SpcliError(
             f"{source.name} is voxelized already",
             f"{option('transform')}, {option('crop')} and their like apply to clouds of points.",

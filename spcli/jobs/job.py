@@ -32,7 +32,7 @@ def run_job(
     ]
     if limits.tile or limits.mosaic:
         with located(recipe.model.config.source):
-            check_tileable(recipe)
+            check_tileable(recipe, next((s for s in sources.items if s.earlier), None))
     with ExitStack() as stack:
         workers = stack.enter_context(_workers(recipe, placement))
         folder = None

@@ -16,6 +16,7 @@ from spcli.graph.deferred import DeferredTensors
 from spcli.graph.engine import Outcome, Program
 from spcli.interop.checkpoint import Reading
 from spcli.model.network import BoundNetwork, Network, fit_input
+from spcli.preprocess.sweeps import check_sweeps
 from spcli.preprocess.voxelize import Voxels, voxelize
 
 
@@ -36,7 +37,9 @@ class CompiledModel:
         return self.network.config
 
     def voxelize(self, cloud: PointCloud) -> Voxels:
-        return voxelize(cloud, self.config.grid_for(cloud.source), self.device)
+        grid = self.config.grid_for(cloud.source)
+        check_sweeps(cloud, self.config.sweeps, grid)
+        return voxelize(cloud, grid, self.device)
 
     def run(
         self, tensor: SparseTensor, taps: Iterable[str] = (), measured: bool = False

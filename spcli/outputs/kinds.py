@@ -4,16 +4,19 @@ from collections.abc import Sequence
 
 from spcli.config.config import Config
 from spcli.errors import SpcliError, option
+from spcli.io import boxes
 from spcli.io.clouds import writers
+from spcli.outputs.bag import LabelledBag
+from spcli.outputs.boxes import BoxFile
 from spcli.outputs.kind import OutputKind
 from spcli.outputs.labels import LabelledCloud
 from spcli.outputs.tensors import Tensors
 from spcli.outputs.thinned import ThinnedCloud
 
 DEFAULT_SUFFIX = ".npz"
-SEQUENCE_SUFFIXES: tuple[str, ...] = ()  # One such file takes all the inputs of a job.
+SEQUENCE_SUFFIXES = (".mcap",)  # One such file takes all the inputs of a job.
 VOXELIZE_SUFFIXES = writers.SUFFIXES
-RUN_SUFFIXES = (*writers.SUFFIXES, *SEQUENCE_SUFFIXES)
+RUN_SUFFIXES = (*writers.SUFFIXES, ".json", *SEQUENCE_SUFFIXES)
 
 
 def kind_for_run(
@@ -35,7 +38,20 @@ def kind_for_run(
             f"{option('taps')} is for an .npz",
             f"{option('channels', 'NAME')} puts a layer on the points.",
         )
-    return LabelledCloud(config, channels, label_field)
+    labels = bool(channels or label_field)
+    gives_boxes = suffix == ".json" or (config.boxes is not None and not labels)
+    if gives_boxes and suffix in (*boxes.SUFFIXES, *SEQUENCE_SUFFIXES):
+        if labels:
+            raise SpcliError(f"{option('channels')} and {option('label_field')} are not for boxes")
+        kind: BoxFile | LabelledCloud = BoxFile(config)
+    elif gives_boxes and config.classes is None:
+        raise SpcliError(
+            f"{config.source} gives boxes, which a {suffix} file cannot hold",
+            f"Write .json, .csv or .mcap, or put a layer on the points with {option('channels')}.",
+        )
+    else:
+        kind = LabelledCloud(config, channels, label_field)
+    return LabelledBag(kind) if suffix in SEQUENCE_SUFFIXES else kind
 
 
 def kind_for_voxelize(config: Config, suffix: str) -> OutputKind:

@@ -13,6 +13,7 @@ from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, unique_rows
 from spcli.errors import SpcliError, listing, option, warn
 from spcli.outputs.kind import PointOutput
+from spcli.preprocess.sweeps import own_sweep
 from spcli.preprocess.voxelize import Voxels
 
 UNCLASSIFIED = 1  # In ASPRS's codes.
@@ -64,7 +65,8 @@ class LabelledCloud(PointOutput):
 
     def apply(self, cloud: PointCloud, values: dict[str, Array], target: Path) -> PointCloud:
         """A field that the cloud has already is kept, as `original_NAME`."""
-        suffix, added = target.suffix.lower(), values
+        suffix, cloud = target.suffix.lower(), own_sweep(cloud)
+        added = {name: column[: len(cloud)] for name, column in values.items()}
         if suffix in (".las", ".laz"):
             if not cloud.finite.all():
                 raise SpcliError(

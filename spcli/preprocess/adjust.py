@@ -47,7 +47,7 @@ def adjust_cloud(
             columns[key] = _supply(cloud, Expression(str(text)))
         supplied[key] = str(text)
     if matrix is not None:
-        columns |= _transformed(columns, matrix)
+        columns |= transformed_columns(columns, matrix)
     centre = None
     if recentres:
         centre = _checked_centre(recenter) if np.ndim(recenter) else _median_point(columns)
@@ -181,7 +181,7 @@ def _multiply(rows: Array, vector: list[Array]) -> list[Array]:
         return [row[0] * x + row[1] * y + row[2] * z for row in rows]
 
 
-def _transformed(columns: Mapping[str, Array], matrix: Array) -> dict[str, Array]:
+def transformed_columns(columns: Mapping[str, Array], matrix: Array) -> dict[str, Array]:
     linear = matrix[:3, :3]
     turned = _multiply(linear, [columns[axis] for axis in AXIS_NAMES])
     moved = {axis: turned[i] + matrix[i, 3] for i, axis in enumerate(AXIS_NAMES)}

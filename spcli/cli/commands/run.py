@@ -15,6 +15,7 @@ from spcli.cli.options import (
     ModelOptions,
     Output,
 )
+from spcli.cli.sweep_options import SweepOptions
 
 Taps = Annotated[
     list[str] | None,
@@ -43,11 +44,13 @@ def run(
     job: JobOptions,
     network: ModelOptions,
     clouds: CloudOptions,
+    sweeps: SweepOptions,
     as_json: Json = False,
 ) -> int:
     """Run a network on clouds or tensors.
 
-    To an .npz it writes tensors. To a cloud it writes the input's points with their classes. A job
+    To an .npz it writes tensors. To a cloud it writes the input's points with their classes. A
+    detector writes boxes to a .json or .csv. An .mcap takes all frames, as a bag to replay. A job
     that writes to a folder resumes when it is run again.
 
     \b
@@ -56,6 +59,7 @@ def run(
       spcli run street sweeps/ --format laz -o labelled/
       spcli run minkunet sweeps/ -w model.safetensors -o results/
       spcli run centerpoint scan.pcd.bin --field time=0 --tap conv2 -o out.npz
+      spcli run centerpoint_detector drive.mcap --sweeps 10 -w model.pth --format json -o boxes/
       spcli run street survey/ --mosaic --max-memory 2G --format laz -o labelled/
     """
     from spcli.cli import reports
@@ -66,8 +70,8 @@ def run(
 
     started, limits = time.monotonic(), job.limits()
     model = replace(network, device=job.own_device(network.device)).load(config)
-    reader = clouds.reader()
-    sources = reader.sources(inputs, target)
+    reader = sweeps.reader(clouds.reader())
+    sources = sweeps.sources(reader, inputs, target)
     also_read = [*model.config.files, model.network.weights_path, *reader.files]
     targets = plan_targets(sources, target, file_format, RUN_SUFFIXES, also_read)
     kind = kind_for_run(model.config, targets.suffix, taps or (), channels or (), label_field)
@@ -91,5 +95,6 @@ def run(
         output.say()
         reports.print_layers(file["layers"])
         written = f"Wrote {kind.contents(file)} to {target}."
-        output.say("\n" + (written if target else "Nothing was written: pass -o FILE.npz."))
+        unwritten = f"Nothing was written: pass -o FILE.{'json' if model.config.boxes else 'npz'}."
+        output.say("\n" + (written if target else unwritten))
     return reports.exit_code(files)

@@ -15,6 +15,7 @@ from spcli.cli.options import (
     Overrides,
     Threads,
 )
+from spcli.cli.sweep_options import SweepOptions
 from spcli.errors import SpcliError, located
 
 Size = Annotated[
@@ -37,6 +38,7 @@ def voxelize(
     threads: Threads = None,
     job: JobOptions,
     clouds: CloudOptions,
+    sweeps: SweepOptions,
     as_json: Json = False,
 ) -> int:
     """Turn clouds into voxels, and say where every point went.
@@ -76,9 +78,9 @@ def voxelize(
         settings = config_from_text(text, "--size", overrides or ())
     if settings.grid is None:
         raise SpcliError(f"{config} has no 'voxelize' section")
-    backend, reader = open_device(job.own_device(device), threads), clouds.reader()
+    backend, reader = open_device(job.own_device(device), threads), sweeps.reader(clouds.reader())
     model = CompiledModel(Network(settings.without_layers()), backend)
-    sources = reader.sources(inputs, target)
+    sources = sweeps.sources(reader, inputs, target)
     also_read = [*settings.files, *reader.files]
     targets = plan_targets(sources, target, file_format, VOXELIZE_SUFFIXES, also_read)
     kind = kind_for_voxelize(model.config, targets.suffix)

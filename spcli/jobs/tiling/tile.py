@@ -45,6 +45,8 @@ def check_tileable(recipe: Recipe, source: Source | None = None) -> None:
     config = recipe.model.config
     if source is not None and not holds_points(source):
         raise SpcliError("it cannot be tiled, since it is a tensor and not a cloud of points")
+    if source is not None and source.earlier is not None:
+        raise SpcliError("it cannot be tiled, since sweeps are joined only as whole clouds")
     if not isinstance(recipe.output, PointOutput | SiteOutput):
         raise SpcliError("it cannot be tiled, since only tensors and clouds are merged from tiles")
     if config.grid is None:

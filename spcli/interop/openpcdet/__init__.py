@@ -1,0 +1,1 @@
+"""OpenPCDet's own YAML files, translated into configs that extend the backbone presets."""

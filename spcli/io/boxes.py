@@ -1,0 +1,167 @@
+"""Boxes as JSON and as CSV."""
+
+import csv
+import io
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from spcli.data.boxes import Boxes, BoxRecord, Cutoffs, Detections
+from spcli.data.precision import Precision
+from spcli.errors import SpcliError, located
+from spcli.io.files import atomic_write, read_head, read_small_text
+
+FORMAT_VERSION = 1
+SUFFIXES = (".json", ".csv")
+MAX_BYTES = 64 << 20
+
+_COLUMNS = ["class", "score", "x", "y", "z", "dx", "dy", "dz", "heading"]
+_VELOCITY = ["vx", "vy"]
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")  # A spreadsheet would compute text that starts so.
+
+
+class _Box(msgspec.Struct, omit_defaults=True):
+    name: str = msgspec.field(name="class")
+    score: float
+    center: tuple[float, float, float]
+    size: tuple[float, float, float]
+    heading: float
+    velocity: tuple[float, float] | None = None
+
+
+class _Document(msgspec.Struct):
+    boxes: list[_Box]
+    cutoffs: tuple[Cutoffs, ...] = ()
+    runners_up: list[_Box] | None = None
+    precision: Precision = Precision.FP32
+    stamp: int | None = None
+    frame_id: str | None = None
+
+
+def write_boxes(path: Path, found: Detections) -> None:
+    text = _as_csv(found) if path.suffix.lower() == ".csv" else _as_json(found)
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
+def _frame(found: Detections) -> dict[str, Any]:
+    stated = {"stamp": found.stamp, "frame_id": found.frame_id}
+    return {key: value for key, value in stated.items() if value is not None}
+
+
+def _as_json(found: Detections) -> str:
+    """With a line for each box."""
+
+    def encoded(value: Any) -> str:
+        if not (isinstance(value, list) and value):
+            return json.dumps(value)
+        return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+
+    document = {
+        "format_version": FORMAT_VERSION,
+        **_frame(found),
+        "boxes": found.boxes.records(),
+        "precision": found.precision,
+        "cutoffs": [vars(cutoffs) for cutoffs in found.cutoffs],
+        "runners_up": found.runners_up.records() if found.runners_up else [],
+    }
+    lines = (f'  "{key}": {encoded(value)}' for key, value in document.items())
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def _as_csv(found: Detections) -> str:
+    text, frame = io.StringIO(), _frame(found)
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*_COLUMNS, *([] if found.boxes.velocities is None else _VELOCITY), *frame])
+    for box in found.boxes.records():
+        numbers = [box["score"], *box["center"], *box["size"], box["heading"]]
+        row = [box["class"], *numbers, *box.get("velocity", ()), *frame.values()]
+        writer.writerow(f"'{v}" if isinstance(v, str) and _FORMULA.match(v) else v for v in row)
+    return text.getvalue()
+
+
+def holds_boxes(path: Path) -> bool:
+    """A CSV file may hold a cloud instead, which its header tells."""
+    if path.suffix.lower() not in SUFFIXES or not path.is_file():
+        return False
+    if path.suffix.lower() == ".json":
+        return True
+    header = read_head(path).replace(b"\0", b"").partition(b"\n")[0].decode("latin-1")
+    return set(_COLUMNS) <= set(re.findall("[a-z]+", header))
+
+
+def read_boxes(path: Path) -> Detections:
+    with located(path):
+        text = read_small_text(path, MAX_BYTES)
+        return parse_boxes(_from_csv(text) if path.suffix.lower() == ".csv" else _from_json(text))
+
+
+def parse_boxes(content: object) -> Detections:
+    """From what the JSON holds, or from its list of boxes alone."""
+    content = {"boxes": content} if isinstance(content, list) else content
+    version = content.get("format_version", FORMAT_VERSION) if isinstance(content, dict) else None
+    if version not in (None, FORMAT_VERSION):
+        raise SpcliError(
+            f"the boxes have format version {version}, and this spcli reads {FORMAT_VERSION}",
+            "Upgrade spcli.",
+        )
+    try:
+        stated = msgspec.convert(content, _Document, strict=False)
+    except msgspec.ValidationError as error:
+        raise SpcliError(f"these are not boxes as spcli writes them: {error}") from None
+    runners_up = None if stated.runners_up is None else _checked(stated.runners_up)
+    frame = stated.stamp, stated.frame_id
+    return Detections(_checked(stated.boxes), stated.cutoffs, runners_up, stated.precision, *frame)
+
+
+def _checked(boxes: list[_Box]) -> Boxes:
+    for number, box in enumerate(boxes, 1):
+        values = (box.score, *box.center, *box.size, box.heading, *(box.velocity or ()))
+        if not all(map(math.isfinite, values)) or min(box.size) < 0:
+            raise SpcliError(f"box {number} has a negative size, or a value that is not finite")
+        if (box.velocity is None) != (boxes[0].velocity is None):
+            raise SpcliError(f"box {number} and box 1 do not both have a velocity")
+    records: list[BoxRecord] = msgspec.to_builtins(boxes)
+    return Boxes.from_records(records)
+
+
+def _from_json(text: str) -> object:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise SpcliError("the JSON nests too deeply to hold boxes") from None
+    except ValueError as error:
+        raise SpcliError(f"this is not valid JSON: {error}") from None
+
+
+def _from_csv(text: str) -> object:
+    lines = [line for line in text.splitlines(keepends=True) if line.strip()]
+    delimiter = max(",;\t", key="".join(lines[:1]).count)
+    try:
+        header, *rows = csv.reader(lines or [""], delimiter=delimiter, skipinitialspace=True)
+    except csv.Error as error:
+        raise SpcliError(f"this is not valid CSV: {error}") from None
+    header = [name.strip() for name in header]
+    if not set(_COLUMNS) <= set(header):
+        raise SpcliError(f"a table of boxes has the columns {', '.join(_COLUMNS)}")
+    boxes = []
+    for number, row in enumerate(rows, 1):
+        if len(row) != len(header):
+            raise SpcliError(f"box {number} has {len(row)} values for {len(header)} columns")
+        boxes.append(_from_row(dict(zip(header, row, strict=True)), number))
+    return boxes
+
+
+def _from_row(row: dict[str, str], number: int) -> dict[str, Any]:
+    columns = _COLUMNS[1:] + (_VELOCITY if set(_VELOCITY) <= set(row) else [])
+    try:
+        score, *values = (float(row[column].replace(",", ".")) for column in columns)
+    except ValueError as error:
+        raise SpcliError(f"box {number}: {error}") from None
+    name = row["class"].removeprefix("'") if _FORMULA.match(row["class"]) else row["class"]
+    box = {"class": name, "score": score, "center": values[:3], "size": values[3:6]}
+    return box | {"heading": values[6], "velocity": values[7:] or None}

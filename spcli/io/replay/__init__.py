@@ -1,0 +1,1 @@
+"""Writing a bag that Foxglove and RViz can replay."""

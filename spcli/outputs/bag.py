@@ -1,0 +1,60 @@
+"""One bag for a whole job: each frame's labelled points, or its points and its boxes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from spcli.data.boxes import Boxes
+from spcli.data.cloud import PointCloud
+from spcli.data.tensor import SparseTensor
+from spcli.graph.engine import Outcome
+from spcli.io.sources import Source
+from spcli.model.compiled import CompiledModel
+from spcli.outputs.boxes import BoxFile, detections_of
+from spcli.outputs.kind import RunResult, SequenceOutput
+from spcli.outputs.labels import LabelledCloud
+from spcli.preprocess.sweeps import own_sweep
+
+Frame = tuple[PointCloud, Boxes | None]
+
+
+@dataclass(frozen=True)
+class LabelledBag(SequenceOutput):
+    inner: LabelledCloud | BoxFile
+
+    needs_points = True
+
+    def tensors(self, has_points: bool = True) -> list[str]:
+        return self.inner.tensors(has_points)
+
+    def settings(self) -> object:
+        return type(self.inner).__name__, self.inner.settings()
+
+    def contents(self, report: Mapping[str, Any]) -> str:
+        return self.inner.contents(report)
+
+    def run(self, model: CompiledModel, tensor: SparseTensor, names: Sequence[str]) -> Outcome:
+        return self.inner.run(model, tensor, names)
+
+    def report(self, result: RunResult) -> dict[str, Any]:
+        return self.inner.report(result)
+
+    def encode(self, target: Path, result: RunResult) -> Frame:
+        assert result.original is not None
+        if isinstance(self.inner, BoxFile):
+            cloud, boxes = own_sweep(result.original), detections_of(result).boxes
+        else:
+            cloud, boxes = self.inner.output_cloud(target, result), None
+        return cloud, boxes
+
+    @contextmanager
+    def open(self, target: Path, sources: Sequence[Source]) -> Iterator[Callable[[Frame], None]]:
+        from spcli.io.replay.bag import writing_bag  # ROS's types take a while to import.
+
+        head = self.inner.config.boxes
+        with writing_bag(target, head.classes if head else ()) as bag:
+            for path in dict.fromkeys(s.path for s in sources if s.path and s.frame is not None):
+                bag.copy_transforms(path)
+            yield lambda frame: bag.add_frame(*frame)

@@ -1,0 +1,59 @@
+"""A detector's boxes, in the input's own frame."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from spcli.config.config import Config
+from spcli.data.boxes import Detections
+from spcli.data.cloud import Adjustments
+from spcli.data.tensor import SparseTensor
+from spcli.data.units import Units
+from spcli.detection.detector import DetectorOutcome, detect, head_of
+from spcli.detection.frames import in_cloud_frame, in_input_frame
+from spcli.io.boxes import write_boxes
+from spcli.model.compiled import CompiledModel
+from spcli.outputs.kind import OutputKind, RunResult
+
+
+@dataclass(frozen=True)
+class BoxFile(OutputKind):
+    config: Config
+
+    needs_points = False
+
+    def __post_init__(self) -> None:
+        head_of(self.config)
+
+    def tensors(self, has_points: bool = True) -> list[str]:
+        return list(head_of(self.config).tensors)
+
+    def settings(self) -> object:
+        return None
+
+    def contents(self, report: Mapping[str, Any]) -> str:
+        return "1 box" if report["boxes"] == 1 else f"{report['boxes']:,} boxes"
+
+    def run(
+        self, model: CompiledModel, tensor: SparseTensor, names: Sequence[str]
+    ) -> DetectorOutcome:
+        return detect(model, tensor, measured=True)
+
+    def report(self, result: RunResult) -> dict[str, Any]:
+        assert isinstance(result.outcome, DetectorOutcome)
+        return {"boxes": len(result.outcome.detections.boxes)}
+
+    def write(self, target: Path, result: RunResult) -> None:
+        write_boxes(target, detections_of(result))
+
+
+def detections_of(result: RunResult) -> Detections:
+    assert isinstance(result.outcome, DetectorOutcome)
+    found = result.outcome.detections
+    if result.cloud is not None:
+        return in_cloud_frame(found, result.cloud)
+    meta = result.meta()  # A file of voxels says how its cloud was moved.
+    moves, units = meta["adjustments"] or {}, meta["units"]
+    adjustments = Adjustments(transform=moves.get("transform"), recenter=moves.get("recenter"))
+    return in_input_frame(found, adjustments, Units(**units) if units else None)
