@@ -12,7 +12,9 @@ from spcli.data.cloud import PointCloud
 from spcli.data.geometry import TensorSpec
 from spcli.data.precision import Precision
 from spcli.data.tensor import SparseTensor
-from spcli.diff.network import NetworkDiff, Other
+from spcli.diff.against_backend import against_backend
+from spcli.diff.sides import RunnableSide
+from spcli.diff.walk import NetworkWalk
 from spcli.errors import SpcliWarning
 from spcli.graph.binding import build_graph
 from spcli.graph.engine import Program
@@ -21,7 +23,7 @@ from spcli.io.tensors.random_tensor import random_tensor
 from spcli.preprocess.voxelize import voxelize
 
 # With the same rounded operands, only the order of a float32 sum is left to differ.
-_MOST_NARROW_ERROR = 2e-5
+_MOST_LOW_PRECISION_ERROR = 2e-5
 
 _CLOUD = "shape=9x8x7,batch=2,density=0.15,channels=5"
 _BLOCK = """
@@ -125,12 +127,13 @@ def _run(
     graph = build_graph(config, TensorSpec.of(tensor))
     weights = seeded_weights(graph, 0)
     tested, trusted = (Program(graph, weights, side, precision) for side in (device, reference))
-    findings = NetworkDiff(tested, 1).against_backend(tensor, Other.of(trusted), graph.nodes, grad)
-    case += ", gradients" * grad
+    walk = NetworkWalk(tested, 1)
+    findings = against_backend(walk, tensor, RunnableSide.of(trusted), graph.nodes, grad)
+    case = f"{case}, gradients" if grad else case
     for finding in findings:
-        narrow = tested.precisions.get(finding.name, Precision.FP32) != Precision.FP32
-        close = not finding.differs and (finding.relative_l2 or 0) <= _MOST_NARROW_ERROR
-        if finding.verdict != "identical" and not (narrow and close):
+        is_low = tested.precisions.get(finding.name, Precision.FP32) != Precision.FP32
+        close = not finding.differs and (finding.relative_l2 or 0) <= _MOST_LOW_PRECISION_ERROR
+        if finding.verdict != "identical" and not (is_low and close):
             return Outcome(case, precision, "wrong", finding.name)
     exact = all(finding.verdict == "identical" for finding in findings)
     return Outcome(case, precision, "identical" if exact else "rounding")

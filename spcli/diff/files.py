@@ -1,102 +1,87 @@
 """Two saved results or dumps against each other, with no config and so no bound."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 from spcli.data.precision import coarsest
-from spcli.diff.comparison import Comparison, lacking
-from spcli.diff.judge import Finding, Standard, drift, in_order, judge, reconcile, with_zeros
-from spcli.diff.layout import Layout, declared_rows
-from spcli.diff.rows import Rows
-from spcli.diff.sides import Declared
+from spcli.diff.align.layout import Layout, declared_rows
+from spcli.diff.align.rows import Rows
+from spcli.diff.align.sites import sorted_unique, with_zeros
+from spcli.diff.declared import Declared
+from spcli.diff.findings import Comparison, Progress, missing_tensor, no_progress
+from spcli.diff.tensors import judge_rows
 from spcli.errors import SpcliError, listing, located
-from spcli.io.tensors.dumps import UNNAMED, Dump, Entry, open_dump, renamed
+from spcli.io.tensors.dumps import Dump, Entry
+from spcli.io.tensors.names import exact_targets, renamed, renaming_hint, with_name
 from spcli.io.tensors.results import INPUT
+from spcli.io.tensors.saved import Saved, open_saved
 
 
-def compare_files(
-    first: str,
-    second: str,
+def compare_sides(
+    first: Saved,
+    second: Saved,
     declared: Declared,
     taps: Sequence[str] = (),
-    progress: Callable[[int], Callable[[], None]] = lambda _: lambda: None,
+    progress: Progress = no_progress,
 ) -> Comparison:
-    a, b = open_dump(first), renamed(open_dump(second), declared.names)
-    a, b = _named(a, b, taps, first), _named(b, a, taps, second)
-    ordered = (
-        (b | a) if any(e.meta for e in b.values()) > any(e.meta for e in a.values()) else a | b
-    )
-    named = [*taps, *declared.names.values()]
-
-    def is_among(key: str, names: Sequence[str]) -> bool:
-        return key in names or key.rpartition("/")[2] in names
-
-    keys = [key for key in ordered if not taps or is_among(key, taps)]
+    (a, source_a), (b, source_b) = open_saved(first, "A"), open_saved(second, "B")
+    named = [*taps, *exact_targets(b, declared.names)]
+    b = renamed(b, declared.names)
+    a, b = with_name(a, list(taps or b), source_a), with_name(b, list(taps or a), source_b)
+    # spcli's own results list their tensors in the order of the layers.
+    ordered = b | a if _is_ours(b) and not _is_ours(a) else a | b
+    keys = [key for key in ordered if not taps or _is_among(key, taps)]
+    both = [key for key in keys if key in a and key in b]
     comparison = Comparison(
         only_in_a=[key for key in keys if key not in b],
         only_in_b=[key for key in keys if key not in a],
+        compared=len(both),
+        not_compared=[key for key in keys if key not in a or key not in b],
+        notes=list(dict.fromkeys(note for key in both for note in _notes(a[key], b[key]))),
     )
-    both = [key for key in keys if key in a and key in b]
     # That two runs had the same input says nothing of their results.
-    only_inputs = all(is_among(key, [INPUT]) for key in both)
+    only_inputs = all(_is_among(key, [INPUT]) for key in both)
     if not both or (only_inputs and comparison.only_in_a and comparison.only_in_b):
         raise SpcliError(
             f"no {'result' if both else 'tensor'} has the same name on both sides, so there is "
-            f"nothing to compare. {first} holds {listing(a, 12)}, and {second} {listing(b, 12)}",
-            "Rename the second's with --map THEIRS=OURS.",
+            f"nothing to compare. {source_a} holds {listing(a, 12)}, and {source_b} "
+            f"{listing(b, 12)}",
+            renaming_hint(b, list(a)),
         )
-    advance, likely = progress(len(both)), Layout()
+
+    advance, likely, findings = progress(len(both)), Layout(), comparison.findings
     for key in keys:
         if key in a and key in b:
-            finding, likely = _compare(key or "tensor", a[key], b[key], declared, likely)
+            precision = coarsest(Declared().precision_of(a[key]), declared.precision_of(b[key]))
+            rows = _read_rows(a[key], b[key], declared.layout)
+            finding, likely = judge_rows(key or "tensor", *rows, precision, likely)
             if comparison.first_difference is not None:  # Only the first is plotted.
                 finding.places = None
-            comparison.findings.append(finding)
+            findings.append(finding)
             advance()
             continue
-        entry, (other, source) = ordered[key], (b, second) if key in a else (a, first)
-        if is_among(key, named):
-            comparison.findings.append(lacking(key, source, "which you named"))
+        entry, (other, source) = ordered[key], (b, source_b) if key in a else (a, source_a)
+        if _is_among(key, named):
+            findings.append(missing_tensor(key, source, "which you named"))
         elif entry.is_output and any(entry.config == e.config for e in other.values()):
-            comparison.findings.append(lacking(key, source, "which is an output"))
+            findings.append(missing_tensor(key, source, "which is an output"))
     for name in named:
-        if not any(is_among(key, [name]) for key in ordered):
-            comparison.findings.append(lacking(name, "Each side", "which you named"))
-    comparison.refuse_if_vacuous()
-    comparison.notes = list(dict.fromkeys(n for key in both for n in _notes(a[key], b[key])))
+        if not any(_is_among(key, [name]) for key in ordered):
+            findings.append(missing_tensor(name, "Each side", "which you named"))
+    comparison.refuse_if_all_empty()
     return comparison
 
 
-def _named(dump: Dump, other: Dump, taps: Sequence[str], source: str) -> Dump:
-    """A lone array or pair takes the name of the one tensor that it can be compared with."""
-    if list(dump) != [UNNAMED]:
-        return dump
-    if len(names := list(taps or other)) != 1:
-        raise SpcliError(
-            f"{source} holds one tensor without a name, which could be {listing(names, 12)}",
-            "Say which with --tap NAME.",
-        )
-    return {names[0]: dump[UNNAMED]}
+def _is_ours(dump: Dump) -> bool:
+    return any(entry.meta for entry in dump.values())
 
 
-def _compare(
-    name: str, first: Entry, second: Entry, declared: Declared, likely: Layout
-) -> tuple[Finding, Layout]:
-    a, given = _rows(first, second, declared.layout)
-    if lacks_batch := a.coords.shape[1] + 1 == given.coords.shape[1]:
-        a = replace(a, coords=Layout(batch="none").columns(a.coords))
-    a, disorder = in_order(a, given)
-    b = reconcile(a, given, likely)
-    if lacks_batch and (b.rows.find(a.coords) >= 0).any():
-        disorder["batch_column"] = f"{first.source} has no batch column: put one first."
-    precision = coarsest(declared.precision_of(second), Declared().precision_of(first))
-    finding = judge(name, a, replace(b, causes=disorder | b.causes), Standard(precision))
-    finding.drift = drift(a, b.rows)
-    return finding, b.layout
+def _is_among(key: str, names: Sequence[str]) -> bool:
+    """In a folder, a tensor's key starts with its file's name."""
+    return key in names or key.rpartition("/")[2] in names
 
 
-def _rows(first: Entry, second: Entry, layout: Layout) -> tuple[Rows, Rows]:
-    """A dense array is read in the light of the sparse tensor that it is compared with."""
+def _read_rows(first: Entry, second: Entry, layout: Layout) -> tuple[Rows, Rows]:
+    """A dense array takes its axes and channels from the sparse tensor that it is compared with."""
     stored_a, stored_b = first.read(), second.read()
     plain = Layout(channels=layout.channels if stored_b.coords is not None else None)
     if stored_a.coords is None and stored_b.coords is not None:
@@ -104,7 +89,7 @@ def _rows(first: Entry, second: Entry, layout: Layout) -> tuple[Rows, Rows]:
             b = declared_rows(stored_b, layout, None)
         with located(first):
             a = declared_rows(stored_a, plain, b)
-        return with_zeros(a, in_order(b)[0].coords), b
+        return with_zeros(a, sorted_unique(b)[0].coords), b
     with located(first):
         a = declared_rows(stored_a, plain, None)
     with located(second):

@@ -3,8 +3,8 @@
 import math
 import zlib
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -15,10 +15,11 @@ from spcli.backends.compiled import CompiledBackend
 from spcli.backends.protocol import Backend
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
-from spcli.diff.judge import Finding, Reconciled, Standard, judge
-from spcli.diff.layout import Layout
-from spcli.diff.rows import Rows
-from spcli.diff.segments import Lab, Tensors, magnitude, with_values
+from spcli.diff.align.rows import Rows
+from spcli.diff.align.sites import Aligned
+from spcli.diff.findings import Finding
+from spcli.diff.judge import judge
+from spcli.diff.replay import Replay, Tensors, magnitude, with_values
 from spcli.graph.binding import Graph
 from spcli.graph.engine import Program
 from spcli.graph.weights import layer_weights
@@ -108,76 +109,68 @@ def _as_rows(parameter: Array) -> SparseTensor:
     return trusted_tensor(coords, values.reshape(len(coords), -1))
 
 
-class GradientLab(Lab):
-    """Computes one of a layer's gradients again on the CPU, with something changed."""
+@dataclass(frozen=True)
+class GradientReplay(Replay):
+    """It gives one of a layer's gradients, in place of its result."""
 
-    takes_other_sites = False
+    upstream: SparseTensor
+    key: str
 
-    def __init__(self, forward: Lab, upstream: SparseTensor, key: str) -> None:
-        super().__init__(forward.segment, forward.weights, forward.inputs, forward._backend)
-        self._upstream, self._key = upstream, key
+    is_forward: ClassVar[bool] = False
 
-    def run(
-        self,
-        weights: Mapping[str, Array] | None = None,
-        inputs: Tensors | None = None,
-        operands: Precision = Precision.FP32,
-        upstream: SparseTensor | None = None,
-    ) -> SparseTensor:
-        weights, inputs = {**self.weights, **(weights or {})}, {**self.inputs, **(inputs or {})}
-        upstream = self._upstream if upstream is None else upstream
-        if operands != Precision.FP32 and self._key != "bias":
-            weights = {key: operands.round(values) for key, values in weights.items()}
-            inputs = {n: with_values(t, operands.round(t.features)) for n, t in inputs.items()}
-            upstream = with_values(upstream, operands.round(upstream.features))
-        side, node = _OnCore(self._graph, self._backend), self.segment.last
-        return layer_gradients(side, node, weights, inputs, upstream)[self._key]
+    def run(self) -> SparseTensor:
+        side, node = _OnCore(self.segment.own_graph, self.backend), self.segment.last
+        return layer_gradients(side, node, self.weights, self.inputs, self.upstream)[self.key]
 
-    def run_storing(self, precision: Precision, parameters: Precision) -> SparseTensor:
-        return self.run(operands=precision)
+    def run_rounded(self, precision: Precision, stored: bool = False) -> SparseTensor:
+        if self.key == "bias":
+            return self.run()
+        return replace(
+            self,
+            weights={key: precision.round(values) for key, values in self.weights.items()},
+            inputs={n: with_values(t, precision.round(t.features)) for n, t in self.inputs.items()},
+            upstream=with_values(self.upstream, precision.round(self.upstream.features)),
+        ).run()
 
     def bound(self, precision: Precision) -> SparseTensor:
         """The same gradient of absolute values gives S, as it does going forwards."""
-        node, key = self.segment.last, self._key
+        node, key = self.segment.last, self.key
         bound = node.layer.error_bound(node)
-        upstream = with_values(self._upstream, magnitude(self._upstream.features))
+        upstream = with_values(self.upstream, magnitude(self.upstream.features))
         if isinstance(bound, Curved):
             size = bound.gradient_size(self.last_point(), upstream.features, key)
             sizes = _as_rows(size) if key in _LEARNT else with_values(upstream, size)
-        elif bound.selects:
-            sizes = self.run(upstream=upstream)
         else:
-            inputs = {n: with_values(t, magnitude(t.features)) for n, t in self.inputs.items()}
-            sizes = self.run(self.absolute_weights(), inputs, upstream=upstream)
+            sizes = replace(self if bound.selects else self.on_magnitudes(), upstream=upstream).run()
         over_rows = key in _LEARNT and not isinstance(bound, Curved)
         terms = _SHORT_TERMS + (BLOCK_TERMS if over_rows else bound.gradient_terms)
-        relative = terms * Precision.FP32.unit + (precision != Precision.FP32) * 3 * precision.unit
-        error = relative * magnitude(sizes.features).astype(np.float64) + terms * 2.0**-126
-        return with_values(sizes, error)
+        rounded = 0 if precision == Precision.FP32 else 3 * precision.unit
+        error = (terms * Precision.FP32.unit + rounded) * magnitude(sizes.features).astype(float)
+        return with_values(sizes, error + terms * 2.0**-126)
 
 
 def judge_gradients(
-    lab: Lab,
+    forward: Replay,
     output: SparseTensor,
     ours: Program,
     theirs: Program | Differentiable,
     precision: Precision,
 ) -> list[Finding]:
     """The gradient of the layer's output is normally distributed, and seeded by its name."""
-    node = lab.segment.last
+    segment, weights, inputs = forward.segment, forward.weights, forward.inputs
+    node = segment.last
     rng = np.random.default_rng(zlib.crc32(node.name.encode()))
     upstream = with_values(output, rng.standard_normal(output.features.shape, np.float32))
-    case: tuple[Any, ...] = node, lab.weights, lab.inputs, upstream
     sides = (_OnCore(s.graph, s.backend) if isinstance(s, Program) else s for s in (ours, theirs))
-    a, b = (layer_gradients(side, *case) for side in sides)
+    a, b = (layer_gradients(side, node, weights, inputs, upstream) for side in sides)
     findings = []
     for key in a:
-        standard = Standard(precision, GradientLab(lab, upstream, key), suspect_either=True)
-        other = Reconciled(Rows.of(b[key]), {}, Layout(), Rows.of(b[key]))
-        finding = judge(f"{node.name}.{key}.grad", Rows.of(a[key]), other, standard)
+        replay = GradientReplay(segment, weights, inputs, forward.backend, upstream, key)
+        name, rows = f"{node.name}.{key}.grad", (Rows.of(a[key]), Aligned.of(b[key]))
+        finding = judge(name, *rows, precision, replay, suspect_either=True)
         if finding.verdict == "precision" and not finding.causes:
             # One lost row moves every value of a weight's gradient a little, as rounding does.
-            remark = "The error is past the bound, and no narrower type explains it."
+            remark = "The error is past the bound, and no lower precision explains it."
             finding = replace(finding, verdict="mismatch", remarks=[remark])
         findings.append(replace(finding, places=None))
     return findings

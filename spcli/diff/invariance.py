@@ -1,4 +1,4 @@
-"""What must never change a result, tried on the device in hand."""
+"""The trials of `check`: changes to a run that must not change its result."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -9,10 +9,10 @@ import numpy as np
 from spcli.backends.devices import open_device
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import INT32_MAX, SparseTensor, trusted_tensor
-from spcli.diff.comparison import Comparison
-from spcli.diff.judge import Finding, Reconciled, Standard, judge
-from spcli.diff.layout import Layout
-from spcli.diff.rows import Rows
+from spcli.diff.align.rows import Rows
+from spcli.diff.align.sites import Aligned
+from spcli.diff.findings import Comparison, Finding, Progress, no_progress
+from spcli.diff.judge import judge
 from spcli.graph.engine import Program
 from spcli.model.compiled import CompiledModel
 from spcli.preprocess.grid import Grid
@@ -39,14 +39,14 @@ def check_model(
     model: CompiledModel,
     tensor: SparseTensor,
     cloud: PointCloud | None,
-    progress: Callable[[int], Callable[[], None]] = lambda _: lambda: None,
+    progress: Progress = no_progress,
 ) -> tuple[Comparison, list[Trial]]:
     """Each tensor's worst finding, and each trial."""
     tensor, program = model.prepare(tensor)
     first = dict(program.stream(tensor, program.graph.specs))
     first = {name: first[name] for name in program.graph.specs}
     overall = Comparison([_judged(name, result, result) for name, result in first.items()])
-    overall.refuse_if_vacuous()
+    overall.refuse_if_all_empty()
     variations = list(_variations(model, program, tensor, cloud))
     advance, trials = progress(len(variations)), []
     for variation in variations:
@@ -56,28 +56,26 @@ def check_model(
             comparison = Comparison([found[name] for name in first if name in found])
             for finding in comparison.findings:
                 if finding.verdict != "identical" and (variation.exact or finding.differs):
-                    _blame(finding, variation)
+                    _mark_as_mismatch(finding, variation)
             overall.findings = [
                 found[old.name] if old.name in found and found[old.name].rank > old.rank else old
                 for old in overall.findings
             ]
         trials.append(Trial(variation.name, variation.change, comparison))
         advance()
-    # A leak is a difference that running the sample alone, and nothing else, makes go away.
+    # A leak is a difference that appears in a batch and in no other trial.
     failed = [t for t in trials if t.comparison and t.comparison.first_difference]
     if [trial.name for trial in failed] == ["batch"] and failed[0].comparison:
         for finding in filter(lambda f: f.differs, failed[0].comparison.findings):
-            finding.causes["batch_leak"] = "Samples read each other's voxels: run each alone."
+            finding.causes["batch_leak"] = "Other samples change the result: run each by itself."
     return overall, trials
 
 
 def _judged(name: str, first: SparseTensor, again: SparseTensor) -> Finding:
-    rows = Rows.of(again)
-    finding = judge(name, Rows.of(first), Reconciled(rows, {}, Layout(), rows), Standard())
-    return replace(finding, places=None)
+    return replace(judge(name, Rows.of(first), Aligned.of(again)), places=None)
 
 
-def _blame(finding: Finding, variation: _Variation) -> None:
+def _mark_as_mismatch(finding: Finding, variation: _Variation) -> None:
     finding.verdict, finding.causes = "mismatch", {}
     finding.remarks = [f"The bits change with {variation.change}. Please report this."]
 
@@ -97,7 +95,7 @@ def _variations(
         return run(on=Program(graph, program.weights, device, program.precisions))
 
     for threads in [n for n in (1, 3, 2) if n != model.device.threads][:2]:
-        change = f"{threads} thread{'s' * (threads > 1)}"
+        change = "1 thread" if threads == 1 else f"{threads} threads"
         yield _Variation(f"threads-{threads}", change, partial(on_threads, threads))
 
     order = generator.permutation(len(tensor))
@@ -135,7 +133,7 @@ def _batched(run: Callable[[SparseTensor], _Results], tensor: SparseTensor) -> _
     """Between two samples that have half of its sites each, with other values."""
     last = int(tensor.coords[:, 0].max(initial=0)) + 1
     positions, rows = np.unique(tensor.coords[:, 1:], axis=0, return_index=True)
-    halves = [slice(0, None, 2), slice(len(rows) > 1, None, 2)]
+    halves = [slice(0, None, 2), slice(1 if len(rows) > 1 else 0, None, 2)]
     coords = [
         np.insert(positions[half], 0, batch, axis=1)
         for half, batch in zip(halves, (0, last + 1), strict=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import Array, whole_numbers
-from spcli.errors import SpcliError, listing, located
+from spcli.errors import SpcliError, listing, located, option
 from spcli.io.clouds.labels import read_labels
 from spcli.io.clouds.readers import read_cloud
 
@@ -68,6 +68,6 @@ def _labels(path: str, cloud: PointCloud | None, name: str) -> Array:
         if cloud.field_name(name) is None:
             raise SpcliError(
                 f"there is no field '{name}'. The fields are: {listing(cloud.fields, 60)}",
-                "Name the one with classes by --label-field.",
+                f"Name the one with classes: {option('label_field', 'NAME')}.",
             )
         return whole_numbers(cloud[name], f"'{name}'")

@@ -9,8 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from spcli.data.tensor import Array
-from spcli.diff.comparison import Comparison
-from spcli.diff.judge import Finding
+from spcli.diff.findings import Comparison, Finding
 from spcli.io.files import atomic_write
 
 _COLORS = {
@@ -30,14 +29,15 @@ def plot_comparison(comparison: Comparison, sides: tuple[str, str], path: Path) 
     figure.suptitle(f"{sides[0]} against {sides[1]}: {comparison.verdict}", parse_math=False)
     _draw_errors(above, comparison.findings)
     drawable = [finding for finding in comparison.findings if finding.places is not None]
-    worst = max(drawable, key=lambda finding: finding.ratio or 0)
-    _draw_places(below, next((finding for finding in drawable if finding.differs), worst))
+    if drawable:
+        worst = max(drawable, key=lambda finding: finding.error_over_bound or 0)
+        _draw_places(below, next((finding for finding in drawable if finding.differs), worst))
     with atomic_write(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower())
 
 
 def _draw_errors(axes: Axes, findings: list[Finding]) -> None:
-    ratios = np.clip([finding.ratio or 0 for finding in findings], _SMALLEST, _LARGEST)
+    ratios = np.clip([finding.error_over_bound or 0 for finding in findings], _SMALLEST, _LARGEST)
     colors = [_COLORS[finding.verdict] for finding in findings]
     axes.vlines(range(len(findings)), _SMALLEST, ratios, colors)
     axes.scatter(range(len(findings)), ratios, c=colors, zorder=3)

@@ -13,12 +13,15 @@ from spcli.config.config import FORMAT_VERSION, config_from_text
 from spcli.data.geometry import TensorSpec
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
-from spcli.diff.judge import Finding
-from spcli.diff.layout import Layout
-from spcli.diff.network import Departure, NetworkDiff
-from spcli.diff.rows import Rows
+from spcli.diff.against_backend import against_backend
+from spcli.diff.against_dump import against_dump
+from spcli.diff.align.layout import Layout
+from spcli.diff.align.rows import Rows
+from spcli.diff.declared import Declared
+from spcli.diff.findings import Finding
 from spcli.diff.segments import Segment
-from spcli.diff.sides import Declared, is_runnable, open_other
+from spcli.diff.sides import is_runnable, open_side
+from spcli.diff.walk import FirstDifference, NetworkWalk
 from spcli.graph.binding import Graph, build_graph
 from spcli.graph.engine import Program
 from spcli.io.arrays import write_npz
@@ -60,59 +63,64 @@ class Case:
 def shrink(
     model: CompiledModel,
     tensor: SparseTensor,
-    departure: Departure,
+    first: FirstDifference,
     against: str,
     declared: Declared,
 ) -> Case:
     tensor, whole = model.prepare(tensor)
-    segment = _with_one_input(whole.graph, departure.segment)
-    (start,) = segment.inputs
-    given = departure.inputs.get(start)
+    segment = _with_one_input(whole.graph, first.segment)
+    (start,), name = segment.inputs, segment.last.name
+    given = first.inputs.get(start)
     given = whole.run(tensor, [start]).tensors[start] if given is None else given
     config, weights = _network(model, whole, segment, given, declared.precision or against)
     parsed = config_from_text(json.dumps(config), CONFIG)
     graph = build_graph(parsed, TensorSpec.of_input(given.channels, given.axes, given.shape))
     program = Program(graph, weights, model.device, model.precision)
-    finding, name = departure.finding, segment.last.name
-    site = np.array(
-        [finding.worst[0].site] if finding.worst else departure.theirs.coords[:1], np.int32
+    worst = first.finding.worst
+    site = np.array([worst[0].site] if worst else first.theirs.coords[:1], np.int32)
+    nearest = _by_distance(given, site, graph.specs[name])
+
+    if is_runnable(against):
+        with open_side(against, model, program, given, declared.precision) as side:
+
+            def shows(part: SparseTensor) -> bool:
+                (found,) = against_backend(NetworkWalk(program, 1), part, side, [name])
+                return _is_like(found, first.finding)
+
+            smallest = _fewest_sites(given, nearest, shows)
+            return Case(config, weights, smallest, None, shows(smallest))
+
+    known = first.theirs.take(Rows(site, site).find(first.theirs.coords) >= 0)
+    theirs = {"coords": known.coords, "features": known.values, "judged": site}
+    shows_in_dump = _dump_test(program, name, given, theirs, declared.precision or Precision.FP32)
+    smallest = _fewest_sites(given, nearest, shows_in_dump)
+    saved = {f"{name}/{role}": array for role, array in theirs.items()}
+    return Case(config, weights, smallest, saved, shows_in_dump(smallest))
+
+
+def _dump_test(
+    program: Program, name: str, given: SparseTensor, theirs: dict[str, Array], precision: Precision
+) -> Callable[[SparseTensor], bool]:
+    """A dump cannot be run again, but its value holds for any input that leaves ours as it was."""
+    entries = {name: {name: Entry(THEIRS, name, {role: a.copy for role, a in theirs.items()})}}
+
+    def at_site(part: SparseTensor) -> bytes:
+        result = Rows.of(dict(program.stream(part, [name]))[name])
+        return result.values[[row for row in result.find(theirs["judged"]) if row >= 0]].tobytes()
+
+    def judged(part: SparseTensor) -> Finding:
+        return against_dump(NetworkWalk(program, 1), part, entries, Layout(), precision)[0]
+
+    whole = _part(given, np.arange(len(given)))
+    unchanged, finding = at_site(whole), judged(whole)
+    return lambda part: (
+        finding.differs and at_site(part) == unchanged and _is_like(judged(part), finding)
     )
 
-    def part(rows: Array) -> SparseTensor:
-        rows = np.sort(rows)
-        return trusted_tensor(given.coords[rows], given.features[rows], given.shape)
 
-    theirs = None
-    if is_runnable(against):
-        other = open_other(against, model, program, given, declared.precision)
-
-        def shows(rows: Array) -> bool:
-            found = NetworkDiff(program, 1).against_backend(part(rows), other, [name])
-            return _is_like(found[0], finding)
-    else:
-        known = departure.theirs.take(Rows(site, site).find(departure.theirs.coords) >= 0)
-        theirs = {"coords": known.coords, "features": known.values, "judged": site}
-        entry = Entry(THEIRS, name, {role: array.copy for role, array in theirs.items()})
-        theirs = {f"{name}/{role}": array for role, array in theirs.items()}
-
-        def at_site(rows: Array) -> bytes:
-            result = Rows.of(dict(program.stream(part(rows), [name]))[name])
-            return result.values[[row for row in result.find(site) if row >= 0]].tobytes()
-
-        def judged(rows: Array) -> Finding:
-            entries, precision = {name: {name: entry}}, declared.precision or Precision.FP32
-            return NetworkDiff(program, 1).against_dump(part(rows), entries, Layout(), precision)[0]
-
-        everything = np.arange(len(given))
-        unchanged, finding = at_site(everything), judged(everything)
-
-        # Their value holds for any input that leaves ours as it was.
-        def shows(rows: Array) -> bool:
-            return at_site(rows) == unchanged and _is_like(judged(rows), finding)
-
-    nearest = _by_distance(given, site, graph.specs[name])
-    rows = _fewest(nearest, shows)
-    return Case(config, weights, part(rows), theirs, finding.differs and shows(rows))
+def _part(given: SparseTensor, rows: Array) -> SparseTensor:
+    rows = np.sort(rows)
+    return trusted_tensor(given.coords[rows], given.features[rows], given.shape)
 
 
 def _is_like(found: Finding, first: Finding) -> bool:
@@ -123,7 +131,8 @@ def _with_one_input(graph: Graph, segment: Segment) -> Segment:
     """A config has one input, and holds each layer that another undoes."""
     names = {node.name for node in segment.nodes}
     while True:
-        undone = {getattr(node.layer, "undo", node.name) for node in segment.nodes}
+        layers = [node.layer for node in segment.nodes]
+        undone = {getattr(layer, key) for layer in layers for key in layer.layer_settings}
         if undone <= names and len(segment.inputs) == 1:
             return segment
         names |= undone - names or {max(segment.inputs, key=list(graph.specs).index)}
@@ -144,9 +153,9 @@ def _network(
         for node in segment.nodes
         for key in node.parameters
     }
-    narrow = {model.precision, their_precision} & {Precision.FP16, Precision.BF16}
+    is_low = not {model.precision, their_precision}.isdisjoint({Precision.FP16, Precision.BF16})
     rounds = whole.graph.precisions(Precision.FP16)
-    if narrow and any(rounds[node.name] != Precision.FP32 for node in segment.weighted):
+    if is_low and any(rounds[node.name] != Precision.FP32 for node in segment.weighted):
         # A network's first layer stays in fp32, so the one at fault must not be first.
         first = "copy of input"
         layers.append({"name": first, "op": "linear", "out": given.channels})
@@ -173,10 +182,12 @@ def _by_distance(given: SparseTensor, site: Array, spec: TensorSpec) -> Array:
     return np.argsort(distance, kind="stable")
 
 
-def _fewest(rows: Array, shows: Callable[[Array], bool]) -> Array:
-    """The nearest rows that suffice, and then those of them that cannot be left out."""
+def _fewest_sites(
+    given: SparseTensor, rows: Array, shows: Callable[[SparseTensor], bool]
+) -> SparseTensor:
+    """The first of `rows` that suffice, and then those of them that cannot be left out."""
     count = 1
-    while count < len(rows) and not shows(rows[:count]):
+    while count < len(rows) and not shows(_part(given, rows[:count])):
         count *= 2
     rows, tries = rows[:count], 0
     chunk = len(rows)
@@ -184,8 +195,8 @@ def _fewest(rows: Array, shows: Callable[[Array], bool]) -> Array:
         chunk, start = (chunk + 1) // 2, 0
         while start < len(rows) and tries < _MOST_TRIES:
             rest, tries = np.delete(rows, slice(start, start + chunk)), tries + 1
-            if len(rest) and shows(rest):
+            if len(rest) and shows(_part(given, rest)):
                 rows = rest
             else:
                 start += chunk
-    return rows
+    return _part(given, rows)

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -159,7 +159,7 @@ def _key_of_file(path: Path) -> str:
     return before + found[2] if before[-1:] not in ("", "/") else f"{before}{found[3]}/{found[2]}"
 
 
-def _grouped(source: Path, readers: dict[str, _Reader], meta: dict[str, Any]) -> Dump:
+def grouped_by_tensor(source: Path | str, readers: dict[str, _Reader], meta: dict[str, Any]) -> Dump:
     parts: dict[str, dict[str, _Reader]] = defaultdict(dict)
     for key, read in readers.items():
         name, role = _name_and_role(key)
@@ -181,19 +181,18 @@ def _open_archive(path: Path) -> Dump:
     with located(path), Archive(path) as archive:
         meta = read_meta(archive)
         keys = [key for key in archive if key not in ("meta", "point_voxel") and archive.shape(key)]
-    return _grouped(path, {key: partial(read, key) for key in keys}, meta)
+    return grouped_by_tensor(path, {key: partial(read, key) for key in keys}, meta)
 
 
 def _open_folder(folder: Path) -> Dump:
     with located(folder):
-        relative = (path.relative_to(folder) for path in sorted(folder.rglob("*")))
-        files = [p for p in relative if not any(part.startswith(".") for part in p.parts)]
+        files = _files_in(folder)
     readers: dict[str, _Reader] = {}
-    for file in (file for file in files if is_array_file(folder / file)):
+    for file in (file for file in files if file.suffix.lower() != ".npz"):
         if (key := _key_of_file(file)) in readers:
             raise SpcliError(f"{folder}: two files are named '{key}'")
         readers[key] = partial(_read_named, folder / file)
-    dump = _grouped(folder, readers, {})
+    dump = grouped_by_tensor(folder, readers, {})
     for file in (file for file in files if file.suffix.lower() == ".npz"):
         for name, entry in _open_archive(folder / file).items():
             key = "/".join(filter(None, [file.with_suffix("").as_posix(), name]))
@@ -205,14 +204,17 @@ def _open_folder(folder: Path) -> Dump:
     return dump
 
 
-def renamed(dump: Dump, names: Mapping[str, str]) -> Dump:
-    """With each key of `names` under its value. In a folder, every file's tensor is renamed."""
-    result: Dump = {}
-    for key, entry in dump.items():
-        new = names.get(key)
-        if new is None and entry.name in names:
-            new = key.removesuffix(entry.name) + names[entry.name]
-        if (new := key if new is None else new) in result:
-            raise SpcliError(f"{entry.source}: --map gives two tensors the name '{new}'")
-        result[new] = entry
-    return result
+def dump_files(argument: str) -> list[Path]:
+    """The files that `open_dump` reads."""
+    if pair := split_pair(argument):
+        return list(pair)
+    path = Path(argument)
+    with located(path):
+        return [path / file for file in _files_in(path)] if path.is_dir() else [path]
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Those that hold tensors and are not hidden, relative to the folder."""
+    relative = (path.relative_to(folder) for path in sorted(folder.rglob("*")))
+    shown = (path for path in relative if not any(part.startswith(".") for part in path.parts))
+    return [path for path in shown if path.suffix.lower() == ".npz" or is_array_file(folder / path)]

@@ -1,4 +1,4 @@
-"""Rows with coordinates, however disorderly, and lining them up by coordinate."""
+"""Rows with coordinates, in any order and with any repeats, and finding sites among them."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -16,6 +16,8 @@ END_TO_END = {
     Precision.BF16: 8e-2,
 }
 
+FP32_NOISE = 1e-6  # Below this relative error, no low precision is at work.
+
 _OUTLIER = 16  # Times the error of a row that is worse than nine in ten.
 _FEWEST_VALUES_TO_JUDGE = 32
 _SAMPLED_ROWS = 4096
@@ -37,7 +39,7 @@ class Difference:
 
     @cached_property
     def error(self) -> Array:
-        """Absolute. Infinite where only one side is finite, or where they are infinite unalike."""
+        """The absolute error. It is infinite where NaNs or infinities do not match."""
         with np.errstate(all="ignore"):
             error: Array = np.abs(np.subtract(self.expected, self.found, dtype=np.float64))
             if (odd := ~np.isfinite(error)).any():
@@ -103,7 +105,7 @@ class Difference:
         if len(a) < 8:  # Too few rows for a line through each channel, so one serves all.
             a, error, live = (values.reshape(-1, 1) for values in (a, error, live))
             counts = live.sum(axis=0)
-        # A wrong eps or bias gives an error that is a line in the value.
+        # A wrong eps or bias gives an error that is linear in the value.
         a, rest = ((v - (v * live).sum(axis=0) / counts) * live for v in (a, error))
         rest -= a * (a * rest).sum(axis=0) / np.maximum((a * a).sum(axis=0), 1e-300)
         return norm(rest) > 0.1 * norm(error)

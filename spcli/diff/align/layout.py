@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from spcli.data.tensor import AXIS_NAMES, INT32_MAX, Array
-from spcli.diff.rows import Rows
-from spcli.errors import SpcliError
+from spcli.diff.align.rows import Rows
+from spcli.diff.findings import Causes
+from spcli.errors import SpcliError, option
 from spcli.io.tensors.dumps import Stored
 
 _SAMPLED_SITES = 400
@@ -28,7 +29,7 @@ class Layout:
     def columns(self, coords: Array) -> Array:
         """In our order."""
         if self.batch != "first":
-            coords = np.pad(coords, ((0, 0), (0, self.batch == "none")))
+            coords = np.pad(coords, ((0, 0), (0, 1 if self.batch == "none" else 0)))
             coords = np.roll(coords, 1, axis=1)
         ours = AXIS_NAMES[: coords.shape[1] - 1]
         if len(theirs := [axis for axis in self.axes if axis in ours]) != coords.shape[1] - 1:
@@ -62,14 +63,15 @@ def declared_rows(stored: Stored, layout: Layout, other: Rows | None) -> Rows:
     if layout.scale == "stride":
         if (known := (other and other.stride) or stride) is None:
             raise SpcliError(
-                "--their-scale stride needs the tensor's stride, which neither side states",
+                f"{option('their_scale', 'stride')} needs a stride, which neither side states",
                 "Give the scale as a number.",
             )
         layout = replace(layout, scale=known)
+    scale = option("their_scale", _scale_text(layout))
     if len(layout.scale) not in (1, axes):
-        raise SpcliError(f"--their-scale has {len(layout.scale)} numbers, for {axes} axes")
+        raise SpcliError(f"{scale} has {len(layout.scale)} numbers, for {axes} axes")
     if (coords := layout.convert(stored.coords)) is None:
-        raise SpcliError(f"the coordinates are not multiples of --their-scale {list(layout.scale)}")
+        raise SpcliError(f"the coordinates are not multiples of {scale}")
     return Rows(coords, stored.values, stride)
 
 
@@ -94,7 +96,7 @@ def _dense_rows(array: Array, channels: str | None, other: Rows | None) -> Rows:
         if array.shape[1] == array.shape[-1] == other.channels:
             raise SpcliError(
                 f"the {other.channels} channels of {list(array.shape)} could come first or last",
-                "Pass --their-channels first, or last.",
+                f"Pass {option('their_channels', 'first')}, or last.",
             )
         channels = "last" if array.shape[-1] == other.channels else "first"
     array = array if channels == "last" else np.moveaxis(array, 1, -1)
@@ -117,7 +119,8 @@ def detect_layout(ours: Rows, theirs: Rows, likely: Layout) -> Layout:
         share = min(1, len(ours) / len(theirs)) if len(theirs) > len(ours) else 1
         overlap = min(1.0, found.mean() / share)
         if any(layout.offset) or layout.scale not in ((1,), ours.stride):
-            overlap *= min(len(ours), len(theirs)) / max(len(ours), len(theirs)) > 0.5
+            similar_counts = 2 * min(len(ours), len(theirs)) > max(len(ours), len(theirs))
+            overlap = overlap if similar_counts else 0.0
         if overlap < max(_LEAST_OVERLAP, best_overlap - 0.1) and layout != Layout():
             continue
         error = _typical_error(ours.values[rows[found]], sample.values[found])
@@ -148,7 +151,7 @@ def _typical_error(ours: Array, theirs: Array) -> float:
 
 
 def _candidates(ours: Rows, theirs: Rows, likely: Layout) -> Iterator[Layout]:
-    """The plainest first."""
+    """The layouts to try, from the simplest on."""
     columns = ours.coords.shape[1]
     batches = {0: ("first", "last"), 1: ("none",)}.get(columns - theirs.coords.shape[1], ())
     names = AXIS_NAMES[: columns - 1] if columns <= 4 else ""
@@ -182,28 +185,30 @@ def _candidates(ours: Rows, theirs: Rows, likely: Layout) -> Iterator[Layout]:
                 yield replace(layout, scale=scale, offset=offset)
 
 
-def layout_causes(layout: Layout, coords: Array) -> dict[str, str]:
-    """Each part of the layout that changes these coordinates, with its mend."""
+def _scale_text(layout: Layout) -> str:
+    return ",".join(f"{factor:g}" for factor in layout.scale)
+
+
+def layout_causes(layout: Layout, coords: Array) -> Causes:
+    """Each part of the layout that changes these coordinates."""
     causes, plain = {}, Layout(batch=layout.batch).columns(coords)
     if not np.array_equal(plain, coords):
         where = "is last" if layout.batch == "last" else "is missing"
         causes["batch_column"] = (
-            f"The other side's batch column {where}: pass --their-batch {layout.batch}."
+            f"B's batch column {where}: pass {option('their_batch', layout.batch)}."
         )
     if not np.array_equal(layout.columns(coords), plain):
         axes = "".join(axis for axis in layout.axes if axis in AXIS_NAMES[: plain.shape[1] - 1])
-        causes["axis_order"] = (
-            f"The other side's axes are {', '.join(axes)}: pass --their-axes {axes}."
-        )
+        causes["axis_order"] = f"B's axes are {', '.join(axes)}: pass {option('their_axes', axes)}."
     if layout.scale != (1,):
-        scale = ",".join(f"{factor:g}" for factor in layout.scale)
+        scale = _scale_text(layout)
         causes["coordinate_scale"] = (
-            f"The other side's coordinates are {scale} times as large: pass --their-scale "
-            f"{scale}, or --their-scale stride if they count input voxels."
+            f"B's coordinates are {scale} times as large: pass {option('their_scale', scale)}, "
+            f"or {option('their_scale', 'stride')} if they count input voxels."
         )
     if any(layout.offset):
         causes["coordinate_offset"] = (
-            f"The other side's coordinates are shifted by {list(layout.offset)}, the batch first: "
+            f"B's coordinates are shifted by {list(layout.offset)}, the batch first: "
             "give both the same origin and padding."
         )
     return causes
