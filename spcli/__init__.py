@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from spcli.api import Model
     from spcli.data.cloud import PointCloud
     from spcli.data.tensor import SparseTensor
+    from spcli.diff.api import compare
+    from spcli.diff.report import DiffReport
     from spcli.errors import SpcliError, SpcliWarning
     from spcli.interop.capture.hooks import capture
     from spcli.io.clouds.readers import read_cloud
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "DiffReport",
     "Model",
     "PointCloud",
     "SparseTensor",
@@ -28,6 +31,7 @@ __all__ = [
     "Voxels",
     "adjust_cloud",
     "capture",
+    "compare",
     "read_cloud",
     "read_results",
 ]
@@ -37,6 +41,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 # Imported on first use, so that `spcli --help` does not wait for NumPy.
 _HOMES = {
+    "DiffReport": "diff.report",
     "Model": "api",
     "PointCloud": "data.cloud",
     "SparseTensor": "data.tensor",
@@ -45,6 +50,7 @@ _HOMES = {
     "Voxels": "preprocess.voxelize",
     "adjust_cloud": "preprocess.adjust",
     "capture": "interop.capture.hooks",
+    "compare": "diff.api",
     "read_cloud": "io.clouds.readers",
     "read_results": "io.tensors.results",
 }

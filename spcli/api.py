@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self, Unpack
 
 from spcli.backends.devices import open_device
 from spcli.data.boxes import BoxRecord
@@ -16,6 +16,11 @@ from spcli.io.weights.files import write_weights
 from spcli.model.compiled import CompiledModel
 from spcli.model.network import Network
 from spcli.preprocess.voxelize import Voxels
+
+if TYPE_CHECKING:
+    from spcli.diff.declared import TheirKeywords
+    from spcli.diff.report import DiffReport
+    from spcli.io.tensors.saved import Saved
 
 
 class Model:
@@ -71,6 +76,24 @@ class Model:
         head_of(self._compiled.config)
         found = detect(self._compiled, self.voxelize(cloud).tensor).detections
         return in_cloud_frame(found, cloud).boxes.records()
+
+    def diff(
+        self,
+        tensor: SparseTensor,
+        against: "Saved | None" = None,
+        *,
+        taps: Iterable[str] = (),
+        grad: bool = False,
+        **theirs: "Unpack[TheirKeywords]",
+    ) -> "DiffReport":
+        """Judge each layer against another side, as `spcli diff` does.
+
+        `against` is "dense", "spconv", a device, a precision, or saved tensors in any form that
+        `spcli.compare` takes. The keywords in `theirs` are also those of `spcli.compare`.
+        """
+        from spcli.diff.api import diff
+
+        return diff(self._compiled, tensor, against, taps, grad, theirs)
 
     def save_weights(self, path: PathLike) -> None:
         """Write the weights in use as native `.safetensors` or `.npz`."""

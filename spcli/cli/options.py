@@ -70,13 +70,15 @@ class ModelOptions:
     threads: Threads = None
     overrides: Overrides = None
 
-    def load(self, config: str) -> "CompiledModel":
+    def load(self, config: str, allow_untraced: bool = False) -> "CompiledModel":
         from spcli.backends.devices import open_device
         from spcli.data.precision import device_precision
         from spcli.model.compiled import CompiledModel
         from spcli.model.network import Network
 
-        network = Network.load(config, self.weights, self.seed, self.overrides or ())
+        network = Network.load(
+            config, self.weights, self.seed, self.overrides or (), allow_untraced
+        )
         device = open_device(self.device, self.threads)
         return CompiledModel(network, device, device_precision(self.precision))
 

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from spcli.cli.options import pairs
-from spcli.errors import SpcliError, located, suggest
+from spcli.errors import SpcliError
 
 if TYPE_CHECKING:
-    from spcli.diff.sides import Declared
+    from spcli.diff.declared import Declared
 
 Allow = Annotated[bool, Option("--allow", help="Exit with 0 on the verdict `precision`.")]
 Only = Annotated[
@@ -25,7 +24,11 @@ Plot = Annotated[
 class TheirOptions:
     names: Annotated[
         list[str] | None,
-        Option("--map", metavar="THEIRS=OURS", help="Rename one of their tensors. Repeatable."),
+        Option(
+            "--map",
+            metavar="THEIRS=OURS",
+            help="Rename one of their tensors, or many, as in 'backbone.*=*'. Repeatable.",
+        ),
     ] = None
     their_precision: Annotated[
         str | None, Option(metavar="TYPE", help="What they compute in: fp32, tf32, fp16 or bf16.")
@@ -48,37 +51,25 @@ class TheirOptions:
     ] = None
 
     def declared(self) -> "Declared":
-        from spcli.data.precision import NAMED_PRECISIONS, Precision
-        from spcli.diff.layout import Layout
-        from spcli.diff.sides import Declared
-        from spcli.io.matrix import parse_numbers
+        from spcli.diff.declared import declare
 
-        for flag, value, choices in (
-            ("--their-precision", self.their_precision, list(NAMED_PRECISIONS)),
-            ("--their-batch", self.their_batch, ["first", "last", "none"]),
-            ("--their-channels", self.their_channels, ["first", "last"]),
-        ):
-            if value is not None and value not in choices:
-                raise SpcliError(f"{flag} cannot be '{value}'", suggest(value, choices, "choices"))
-        axes = self.their_axes.lower().replace(",", "")
-        axes += "z" * (sorted(axes) == ["x", "y"])
-        if sorted(axes) != ["x", "y", "z"]:
-            raise SpcliError(f"--their-axes {self.their_axes} is not an order such as zyx or yx")
-        scale: tuple[float, ...] | str = self.their_scale
-        if scale != "stride":
-            with located("--their-scale"):
-                scale = tuple(parse_numbers(self.their_scale))
-                if not scale or not all(0 < factor < 2**31 for factor in scale):
-                    raise SpcliError("give a positive number, one for each axis, or 'stride'")
-        layout = Layout(axes, self.their_batch, scale, channels=self.their_channels)
-        precision = Precision(self.their_precision) if self.their_precision else None
-        return Declared(layout, precision, pairs("--map", self.names, "THEIRS=OURS"))
+        layout = self.their_axes, self.their_batch, self.their_scale, self.their_channels
+        return declare(self.their_precision, *layout, _renamings(self.names or []))
+
+
+def _renamings(rules: list[str]) -> dict[str, str]:
+    """Either side of a rule may be empty, since it may be a prefix."""
+    names = {}
+    for rule in rules:
+        theirs, equals, ours = (part.strip() for part in rule.partition("="))
+        if not equals or not (theirs or ours):
+            raise SpcliError(f"--map {rule} is not THEIRS=OURS")
+        if theirs in names:
+            raise SpcliError(f"--map is given twice for '{theirs}'")
+        names[theirs] = ours
+    return names
 
 
 def check_picture(path: Path | None) -> None:
-    from spcli.io.files import check_target
-
-    if path is not None:
-        if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise SpcliError(f"{path}: a picture is a .png, .svg or .pdf file")
-        check_target(path)
+    if path is not None and path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise SpcliError(f"{path}: a picture is a .png, .svg or .pdf file")

@@ -1,12 +1,11 @@
 """The report that diff, compare and check share."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from spcli.cli import output
-from spcli.diff.comparison import Comparison, worst_verdict
-from spcli.diff.judge import Finding
+from spcli.diff.findings import Comparison, worst_verdict
+from spcli.diff.report import report_of
 from spcli.errors import listing
 
 Report = dict[str, Any]
@@ -16,39 +15,17 @@ _LAYOUT = {"row_order", "axis_order", "batch_column", "coordinate_offset", "coor
 _MEANINGS = {
     "identical": "the same sites and the same bits",
     "rounding": "within what the declared precision explains",
-    "precision": "of the size and spread that a narrower type gives. --allow accepts this",
+    "precision": "of the size and spread that a lower precision gives. --allow accepts this",
     "mismatch": "a real difference",
 }
 
 
 def comparison_report(comparison: Comparison) -> Report:
-    first = comparison.first_difference
-    return {
-        "verdict": comparison.verdict,
-        "first_difference": first and first.name,
-        "tensors": [_finding_report(finding) for finding in comparison.findings],
-        "tensors_only_a": comparison.only_in_a,
-        "tensors_only_b": comparison.only_in_b,
-        "notes": comparison.notes,
-    }
-
-
-def _finding_report(finding: Finding) -> Report:
-    keys = ("name", "verdict", "sites_a", "sites_b", "only_a", "only_b", "max_abs", "relative_l2")
-    return {key: getattr(finding, key) for key in keys} | {
-        "error_over_bound": finding.ratio,
-        "bounded": finding.bounded,
-        "judged_from": finding.after,
-        "drift": finding.drift,
-        "causes": list(finding.causes),
-        "mends": list(finding.causes.values()),
-        "remarks": finding.remarks,
-        "worst_sites": [asdict(site) for site in finding.worst] if finding.differs else [],
-    }
+    return report_of(comparison).as_dict()
 
 
 def summary_report(files: Sequence[Report], is_batch: bool) -> Report:
-    """One input's report as it is. For several: the worst verdict, and all of their tensors."""
+    """A batch's report has the worst verdict, and the tensors of all its files."""
     if not is_batch:
         return files[0]
     done = [file for file in files if file["status"] == "ok"]
@@ -69,36 +46,37 @@ def exit_code(report: Report, allow: bool = False) -> int:
 
 
 def _small(value: float | None) -> str | None:
-    return (
-        None
-        if value is None
-        else f"{value:.2g}"
-        if value == 0 or 0.01 <= value < 100
-        else f"{value:.1e}"
-    )
+    if value is None:
+        return None
+    return f"{value:.2g}" if value == 0 or 0.01 <= value < 100 else f"{value:.1e}"
+
+
+def _is_unbounded(tensor: Report) -> bool:
+    return bool(tensor["error_over_bound"]) and not tensor["bounded"]
+
+
+def _cause_names(tensor: Report) -> str:
+    return ", ".join([*tensor["causes"], "unknown"] if tensor["remarks"] else tensor["causes"])
 
 
 def print_tensors(report: Report, kind: str = "layer", with_drift: bool = True) -> None:
-    unbounded = [t for t in report["tensors"] if t["error_over_bound"] and not t["bounded"]]
-    rows = [
-        (
-            tensor["name"],
-            tensor["sites_a"],
-            tensor["sites_b"],
-            _small(tensor["max_abs"]),
-            _small(tensor["relative_l2"]),
-            "~" * (tensor in unbounded) + (_small(tensor["error_over_bound"]) or "-"),
-            *[_small(tensor["drift"])] * with_drift,
-            tensor["verdict"],
-            ", ".join([*tensor["causes"], *["unknown"] * bool(tensor["remarks"])]),
-        )
-        for tensor in report["tensors"]
-    ]
-    headers = (kind, "sites A>", "sites B>", "max error>", "relative L2>", "error/bound>")
-    output.print_table(
-        (*headers, *["drift>"] * with_drift, "verdict", "causes"), rows, styles=STYLES
-    )
-    if unbounded:
+    def cells(tensor: Report) -> Report:
+        ratio = _small(tensor["error_over_bound"])
+        return {
+            kind: tensor["name"],
+            "sites A>": tensor["sites_a"],
+            "sites B>": tensor["sites_b"],
+            "max error>": _small(tensor["max_abs"]),
+            "relative L2>": _small(tensor["relative_l2"]),
+            "error/bound>": f"~{ratio}" if _is_unbounded(tensor) else ratio,
+            **({"drift>": _small(tensor["drift"])} if with_drift else {}),
+            "verdict": tensor["verdict"],
+            "causes": _cause_names(tensor),
+        }
+
+    if rows := [cells(tensor) for tensor in report["tensors"]]:
+        output.print_table(list(rows[0]), [list(row.values()) for row in rows], styles=STYLES)
+    if any(map(_is_unbounded, report["tensors"])):
         output.say("\n~ Judged end to end, against a share of the tensor's largest value.")
     for side in "ab":
         if names := report[f"tensors_only_{side}"]:
@@ -107,15 +85,28 @@ def print_tensors(report: Report, kind: str = "layer", with_drift: bool = True) 
         output.say(note)
 
 
-def print_conclusion(report: Report) -> None:
+def print_conclusion(report: Report, kind: str = "layer") -> None:
     differing = [t for t in report["tensors"] if t["verdict"] in ("precision", "mismatch")]
     if differing:
         _print_difference("The first difference", differing[0])
-        deeper = [t for t in differing if t["remarks"] or not set(t["causes"]) <= _LAYOUT]
-        deeper = deeper or [t for t in differing if not t["causes"]]
+        # Neither a layout nor a stand-in should hide a fault that comes after it.
+        expected = {*_LAYOUT, "untraced"}
+        deeper = [t for t in differing if t["remarks"] or not set(t["causes"]) <= expected]
         if deeper and deeper[0] is not differing[0]:
-            _print_difference("Apart from the layout, the first difference", deeper[0])
-    output.say(f"\nVerdict: {report['verdict']}, {_MEANINGS[report['verdict']]}.")
+            apart = "untraced steps" if "untraced" in differing[0]["causes"] else "the layout"
+            _print_difference(f"Apart from {apart}, the first difference", deeper[0])
+    _print_verdict(report["verdict"], [report], kind)
+
+
+def _print_verdict(verdict: str, reports: Sequence[Report], kind: str) -> None:
+    line = f"\nVerdict: {verdict}, {_MEANINGS[verdict]}."
+    if skipped := [name for report in reports for name in report["not_compared"]]:
+        total = len(skipped) + sum(report["compared"] for report in reports)
+        lacking = [name for report in reports for name in report["tensors_only_a"]]
+        names = listing(dict.fromkeys(lacking or skipped), 3)
+        line += f" Not compared: {len(skipped):,} of {total:,} {kind}s"
+        line += f", and B lacks {names}." if lacking else f" ({names})."
+    output.say(line)
 
 
 def _print_difference(subject: str, tensor: Report) -> None:
@@ -129,21 +120,17 @@ def _print_difference(subject: str, tensor: Report) -> None:
         headers = ("worst sites", "channel>", "A>", "B>", "allowed>")
         output.print_table(headers, map(_site_row, tensor["worst_sites"]))
         output.say()
-    for cause, mend in zip(tensor["causes"], tensor["mends"], strict=True):
+    for cause, fix in zip(tensor["causes"], tensor["mends"], strict=True):
         if cause != "row_order":
-            output.say(f"Cause: {cause}. {mend}")
+            output.say(f"Cause: {cause}. {fix}")
     for remark in tensor["remarks"]:
         output.say(remark)
 
 
 def _site_row(site: Report) -> tuple[object, ...]:
     if site["only"]:
-        return (
-            site["site"],
-            None,
-            *("present" if site["only"] == s else "absent" for s in "ab"),
-            None,
-        )
+        presence = ("present" if site["only"] == side else "absent" for side in "ab")
+        return site["site"], None, *presence, None
     values = (f"{site[side]:.9g}" for side in "ab")
     return site["site"], site["channel"], *values, _small(site["tolerance"])
 
@@ -154,20 +141,17 @@ def print_files(report: Report) -> None:
         if not own:
             return file["path"], file["status"], None, None, None, ""
         worst = max(own, key=lambda tensor: tensor["error_over_bound"] or 0)
-        first: Report = next(
-            (t for t in own if t["name"] == file["first_difference"]), {"causes": []}
-        )
-        found = worst["error_over_bound"] and worst["name"], _small(worst["error_over_bound"])
+        first = next((t for t in own if t["name"] == file["first_difference"]), None)
         return (
             file["path"],
             file["verdict"],
             file["first_difference"],
-            found[0] or None,
-            found[1],
-            ", ".join(first["causes"]),
+            worst["name"] if worst["error_over_bound"] else None,
+            _small(worst["error_over_bound"]),
+            _cause_names(first) if first else "",
         )
 
     headers = ("file", "verdict", "first difference", "worst layer", "error/bound>", "causes")
     output.print_table(headers, map(row, report["files"]), styles=STYLES | {"failed": "bold red"})
-    if report["verdict"]:
-        output.say(f"\nVerdict: {report['verdict']}, {_MEANINGS[report['verdict']]}.")
+    if done := [file for file in report["files"] if file["status"] == "ok"]:
+        _print_verdict(report["verdict"], done, "layer")

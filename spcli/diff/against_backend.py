@@ -71,9 +71,8 @@ def _judge_layer(
         return finding
 
     apart = None if from_their_run is None else drift(Rows.of(mine), Rows.of(from_their_run))
-    if from_their_run is not None and apart == 0:
-        if np.array_equal(mine.coords, from_their_run.coords):
-            return judged(replay, mine, from_their_run)
+    if from_their_run is not None and apart == 0 and _same_sites(mine, from_their_run):
+        return judged(replay, mine, from_their_run)
     finding = judged(replay, mine, side.runner.rerun(segment.names, replay.inputs))
     if from_their_run is None or finding.differs or side.is_oracle:
         return finding
@@ -82,6 +81,10 @@ def _judge_layer(
     again = walk.program.rerun(segment.names, from_theirs.inputs)
     second = judged(from_theirs, again, from_their_run)
     return second if second.rank > finding.rank else finding
+
+
+def _same_sites(a: SparseTensor, b: SparseTensor) -> bool:
+    return np.array_equal(a.coords, b.coords)
 
 
 def _until_refused(run: Iterator[tuple[str, SparseTensor]]) -> Iterator[SparseTensor]:

@@ -99,7 +99,10 @@ def _compute(
 
 
 def _empty(spec: TensorSpec) -> SparseTensor:
-    coords, values = np.zeros((0, 1 + spec.axes), np.int32), np.zeros((0, spec.channels), np.float32)
+    coords, values = (
+        np.zeros((0, 1 + spec.axes), np.int32),
+        np.zeros((0, spec.channels), np.float32),
+    )
     return trusted_tensor(coords, values, spec.shape, spec.stride, spec.offset)
 
 

@@ -141,7 +141,9 @@ class GradientReplay(Replay):
             size = bound.gradient_size(self.last_point(), upstream.features, key)
             sizes = _as_rows(size) if key in _LEARNT else with_values(upstream, size)
         else:
-            sizes = replace(self if bound.selects else self.on_magnitudes(), upstream=upstream).run()
+            sizes = replace(
+                self if bound.selects else self.on_magnitudes(), upstream=upstream
+            ).run()
         over_rows = key in _LEARNT and not isinstance(bound, Curved)
         terms = _SHORT_TERMS + (BLOCK_TERMS if over_rows else bound.gradient_terms)
         rounded = 0 if precision == Precision.FP32 else 3 * precision.unit

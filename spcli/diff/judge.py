@@ -115,7 +115,9 @@ def _unexplained(finding: Finding, explanation: Explanation, ratios: Array) -> s
         return f"{the} error is spread as rounding is, but no type's rounding was found to give it."
     if (beyond := int((ratios > 1).sum())) == 0:
         return f"{the} error stands out at a few sites, as rounding would not."
-    return f"{the} values differ at {beyond:,} of {len(ratios):,} sites, for none of the known causes."
+    return (
+        f"{the} values differ at {beyond:,} of {len(ratios):,} sites, for none of the known causes."
+    )
 
 
 def drift(a: Rows, b: Rows) -> float | None:

@@ -52,7 +52,9 @@ class Replay:
         """Each layer reads what `change` makes of its inputs' values."""
         program, tensors = self._program(), dict(self.inputs)
         for node in self.segment.nodes:
-            read = {n: with_values(tensors[n], change(node, tensors[n].features)) for n in node.reads}
+            read = {
+                n: with_values(tensors[n], change(node, tensors[n].features)) for n in node.reads
+            }
             tensors[node.name] = program.rerun([node.name], read)
         return tensors[self.segment.last.name]
 

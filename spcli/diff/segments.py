@@ -59,7 +59,6 @@ class Segment:
         curved = any(is_curved(node) for node in self.nodes[:-1])
         return depth[self.last.name] <= 1 and not curved
 
-
     @property
     def matrices(self) -> list[str]:
         """The keys of the weights that a precision applies to."""

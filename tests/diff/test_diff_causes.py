@@ -206,7 +206,7 @@ def test_values_saved_in_a_narrow_type(engine, against, precision):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda v: v * 1.002,
+        lambda v: v * 1.002 + 0.001,
         lambda v: v + 0.002 * (np.arange(5) == 2) * np.cos(v * 999),
         np.zeros_like,
     ],

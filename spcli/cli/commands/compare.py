@@ -12,7 +12,7 @@ Sides = Annotated[
     list[str],
     Argument(
         metavar="A B",
-        help="Results, dumps, folders, dense arrays, or pairs of .npy or .tensor files written "
+        help="Results, dumps, folders, dense arrays, or pairs of .npy or libspconv files written "
         "as FEATURES:COORDS.",
     ),
 ]
@@ -48,12 +48,15 @@ def compare(
       spcli compare laptop.npz server.npz
       spcli compare ours.npz dump.npz --map x_conv2=conv2 --their-axes zyx
       spcli compare ours.npz features.tensor:indices.tensor --tap conv_out --their-precision fp16
+      spcli compare ours.npz dump.npz --map 'backbone_3d.*=*'
       spcli compare monday/ tuesday/
       spcli compare predicted.laz truth.laz --labels --ignore 0
     """
     from spcli.cli import verdicts
     from spcli.cli.progress import showing_progress
-    from spcli.diff.files import compare_files
+    from spcli.diff.files import compare_sides
+    from spcli.io.files import guard_writes
+    from spcli.io.tensors.dumps import dump_files
 
     first, second = _two_sides(sides)
     if labels:
@@ -63,8 +66,9 @@ def compare(
     if label_fields or ignored:
         raise SpcliError("--label-field and --ignore need --labels")
     check_picture(plot)
+    guard_writes([plot], [*dump_files(first), *dump_files(second)])
     with showing_progress("comparing") as progress:
-        comparison = compare_files(first, second, theirs.declared(), taps or (), progress)
+        comparison = compare_sides(first, second, theirs.declared(), taps or (), progress)
     if plot is not None:
         from spcli.diff.plot import plot_comparison
 
@@ -75,7 +79,7 @@ def compare(
     else:
         output.say(f"A: {first}\nB: {second}\n")
         verdicts.print_tensors(report, "tensor", with_drift=False)
-        verdicts.print_conclusion(report)
+        verdicts.print_conclusion(report, "tensor")
     return verdicts.exit_code(report, allow)
 
 

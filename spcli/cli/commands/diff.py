@@ -11,7 +11,8 @@ from spcli.errors import SpcliError, located
 
 if TYPE_CHECKING:
     from spcli.data.tensor import SparseTensor
-    from spcli.diff.sides import Declared, Diffed
+    from spcli.diff.declared import Declared
+    from spcli.diff.model import ModelDiff
     from spcli.model.compiled import CompiledModel
 
 Against = Annotated[
@@ -58,13 +59,15 @@ def diff(
     """
     from spcli.cli import reports, verdicts
     from spcli.cli.progress import showing_progress
+    from spcli.diff.model import diff_model
     from spcli.diff.shrink import FILES
-    from spcli.diff.sides import default_side, diff_model, is_runnable
-    from spcli.io.files import check_target
+    from spcli.diff.sides import default_side, is_runnable
+    from spcli.io.files import guard_writes
     from spcli.io.sources import Source
+    from spcli.io.tensors.dumps import dump_files
     from spcli.jobs.inputs import read_input
 
-    model, reader = network.load(config), clouds.reader()
+    model, reader = network.load(config, allow_untraced=True), clouds.reader()
     sources = reader.sources(inputs)
     declared, other = theirs.declared(), against or default_side(model)
     if sources.is_batch and (shrink or plot):
@@ -72,9 +75,11 @@ def diff(
     if sources.is_batch and not is_runnable(other) and not Path(other).is_dir():
         raise SpcliError(f"with several inputs, --against names a folder, and {other} is none")
     check_picture(plot)
-    if shrink is not None:
-        read = [Path(other), model.config.path, model.network.weights_path, sources.items[0].path]
-        check_target(*(shrink / name for name in FILES), inputs=filter(None, read))
+    if shrink or plot:
+        reads = [*model.config.files, *reader.files, *sources.items[0].files]
+        reads += [] if is_runnable(other) else dump_files(other)
+        case = [shrink / name for name in FILES] if shrink else []
+        guard_writes([plot, *case], [*reads, model.network.weights_path])
     report: dict[str, Any] = reports.model_report(model) | {"default_against": against is None}
     ours = f"{model.device.name}, {model.precision}"
 
@@ -97,7 +102,7 @@ def diff(
     if as_json:
         output.print_json(report)
         return verdicts.exit_code(report, allow)
-    default = ", the default where there is no GPU" * (against is None and other == "dense")
+    default = ", the default where there is no GPU" if not against and other == "dense" else ""
     output.say(f"A: {reports.model_line(report)}\nB: {report.get('against', other)}{default}\n")
     if sources.is_batch:
         verdicts.print_files(report)
@@ -112,7 +117,7 @@ def diff(
 def _shrink(
     model: "CompiledModel",
     tensor: "SparseTensor",
-    diffed: "Diffed",
+    diffed: "ModelDiff",
     against: str,
     declared: "Declared",
     folder: Path,
@@ -121,15 +126,14 @@ def _shrink(
     from spcli.diff import shrink
     from spcli.machine import processor_name
 
-    departure = diffed.departure
-    if departure is None:
+    if (first := diffed.first_difference) is None:
         return None
-    case = shrink.shrink(model, tensor, departure, against, declared)
+    case = shrink.shrink(model, tensor, first, against, declared)
     words = ["spcli", "diff", shrink.CONFIG, shrink.SITES, "--device", model.device.name]
     words += ["--against", against if case.theirs is None else shrink.THEIRS]
-    words += ["--precision", model.precision] * (model.precision != "fp32")
+    words += ["--precision", model.precision] if model.precision != "fp32" else []
     words += ["--their-precision", declared.precision] if declared.precision else []
-    finding = departure.finding
+    finding = first.finding
     summary = (
         f"spcli {__version__} on {processor_name()} gave the verdict {finding.verdict} at "
         f"{finding.name!r}. Causes: {', '.join(finding.causes) or 'unknown'}."
@@ -148,10 +152,11 @@ def _print_shrunk(shrunk: dict[str, Any] | None) -> None:
     if shrunk is None:
         output.say("No layer's result differs, so there is nothing to shrink.")
         return
-    counts = (
-        f"{shrunk[key]:,} {key[: -1 if shrunk[key] == 1 else None]}" for key in ("layers", "sites")
+    layers, sites = (
+        f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+        for count, noun in ((shrunk["layers"], "layer"), (shrunk["sites"], "site"))
     )
     shows = "There" if shrunk["reproduces"] else "It did not recur on its own. To try again there"
     output.say(
-        f"Wrote {' and '.join(counts)} to {shrunk['folder']}. {shows}, run: {shrunk['command']}"
+        f"Wrote {layers} and {sites} to {shrunk['folder']}. {shows}, run: {shrunk['command']}"
     )

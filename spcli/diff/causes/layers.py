@@ -77,7 +77,7 @@ def _other_eps(evidence: Evidence, replay: Replay, norms: list[Node]) -> Iterato
 
 
 def scaled_or_clipped_layers(evidence: Evidence) -> Iterator[Hypothesis]:
-    """The faults `scale` and `clipped` before the segment's last layer, where no tensor shows them."""
+    """The faults `scale` and `clipped` inside a segment, where no saved tensor shows them."""
     replay = evidence.replay
     if replay is None or not replay.is_forward:
         return
@@ -97,7 +97,9 @@ def scaled_or_clipped_layers(evidence: Evidence) -> Iterator[Hypothesis]:
         clipped = partial(_clipped, replay, group)
         fitted = fitted_setting(evidence, clipped, largest, largest / 2, (0.0, largest))
         for limit in short_forms(fitted) if fitted else ():
-            fix = f"{place_of(group, evidence.side)} clips at {limit:g}: look for a ReLU6 or a clamp."
+            fix = (
+                f"{place_of(group, evidence.side)} clips at {limit:g}: look for a ReLU6 or a clamp."
+            )
             yield Hypothesis({"clipped": fix}, evidence.replayed(clipped(limit)))
 
 

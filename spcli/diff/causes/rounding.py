@@ -23,7 +23,9 @@ _FIXES = {
 
 def cause(kind: Precision, side: str) -> Causes:
     declaration = option("their_precision", str(kind))
-    return {str(kind): f"{side} rounds to {kind}: {_FIXES[kind]}, or declare it with {declaration}."}
+    return {
+        str(kind): f"{side} rounds to {kind}: {_FIXES[kind]}, or declare it with {declaration}."
+    }
 
 
 def storage_type(values: Array) -> Precision:
@@ -76,9 +78,9 @@ def _rounded_runs(evidence: Evidence, kind: Precision, is_stored: bool) -> Itera
 def remaining_precision(evidence: Evidence) -> Precision | None:
     """The undeclared type that accounts for all that a correction has left, if one does."""
     kind, rest = evidence.stored_as, evidence.difference
-    if kind != Precision.FP32 and rest.relative_l2 <= 8 * kind.unit:
-        if rest.is_noise() and replace(evidence, precision=kind).agrees:
-            return kind
+    fits_storage = kind != Precision.FP32 and rest.relative_l2 <= 8 * kind.unit
+    if fits_storage and rest.is_noise() and replace(evidence, precision=kind).agrees:
+        return kind
     return low_precision(evidence)
 
 

@@ -52,7 +52,9 @@ def clipped(evidence: Evidence) -> Iterator[Hypothesis]:
             limits[word] = limit
     if limits:
         ends = " and ".join(f"{word} at {limit:.6g}" for word, limit in limits.items())
-        fix = f"{evidence.side} is clipped {ends}: look for a ReLU6, a clamp or a missing activation."
+        fix = (
+            f"{evidence.side} is clipped {ends}: look for a ReLU6, a clamp or a missing activation."
+        )
         low, high = limits.get("below", -np.inf), limits.get("above", np.inf)
         expected = np.clip(evidence.expected, low, high)
         yield Hypothesis({"clipped": fix}, replace(evidence, expected=expected))

@@ -159,7 +159,9 @@ def _key_of_file(path: Path) -> str:
     return before + found[2] if before[-1:] not in ("", "/") else f"{before}{found[3]}/{found[2]}"
 
 
-def grouped_by_tensor(source: Path | str, readers: dict[str, _Reader], meta: dict[str, Any]) -> Dump:
+def grouped_by_tensor(
+    source: Path | str, readers: dict[str, _Reader], meta: dict[str, Any]
+) -> Dump:
     parts: dict[str, dict[str, _Reader]] = defaultdict(dict)
     for key, read in readers.items():
         name, role = _name_and_role(key)
