@@ -14,18 +14,22 @@ def default_threads() -> int:
 
 
 def _cgroup_folders(controller: str, root: Path) -> Iterator[tuple[Path, bool]]:
-    """Of this process's cgroup and those above it, and whether they are of version 2."""
+    """The folders of this process's cgroup and those above it, and whether each is version 2."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
             continue
+        # Version 1 may list cpuacct,cpu for a folder named cpu,cpuacct, or only cpu.
+        names = [controllers, ",".join(sorted(controllers.split(","))), controller]
+        mounts = [root / "sys/fs/cgroup" / name for name in names]
+        mount = next(filter(Path.is_dir, mounts), mounts[0])
         # A container sees its own group at the mount's root, which is the last of these.
         for level in (Path(group), *Path(group).parents):
-            yield root / "sys/fs/cgroup" / controllers / str(level).lstrip("/"), not controllers
+            yield mount / str(level).lstrip("/"), not controllers
 
 
 def cgroup_cpu_limits(root: Path = Path("/")) -> Iterator[int]:
-    """In whole processors."""
+    """The CPU quota of each cgroup that has one, in whole processors."""
     for folder, unified in _cgroup_folders("cpu", root):
         files = ("cpu.max",) if unified else ("cpu.cfs_quota_us", "cpu.cfs_period_us")
         words = [word for name in files for word in _text(folder / name).split()]
@@ -35,23 +39,26 @@ def cgroup_cpu_limits(root: Path = Path("/")) -> Iterator[int]:
 
 def available_memory(root: Path = Path("/")) -> int:
     """The bytes that this process can still take, within its container's and its own limits."""
-    whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    rooms = [1024 * _figure(root / "proc/meminfo", "MemAvailable:") or whole // 2]
+    import psutil  # Commands that run no job start faster without it.
+
+    rooms = [int(psutil.virtual_memory().available)]
     for folder, unified in _cgroup_folders("memory", root):
         limit = _text(folder / ("memory.max" if unified else "memory.limit_in_bytes")).strip()
         if limit.isdigit():  # The page cache is given up on demand, so it is not counted.
             held = ("anon", "shmem") if unified else ("total_rss", "total_shmem")
             rooms.append(int(limit) - sum(_figure(folder / "memory.stat", key) for key in held))
-    for kind, used in ((resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:")):
+    used = psutil.Process().memory_info()
+    data = getattr(used, "data", 0)  # Only Linux tells it.
+    for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, data)):
         if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            rooms.append(most - 1024 * _figure(root / "proc/self/status", used))
+            rooms.append(most - taken)
     return max(0, min(rooms))
 
 
 def resident_memory() -> int:
-    """Now, or where that is not told, at its peak."""
-    now = 1024 * _figure(Path("/proc/self/status"), "VmRSS:")
-    return now or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS counts bytes.
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
 
 
 def _figure(path: Path, key: str) -> int:

@@ -2,16 +2,21 @@
 
 import gc
 import importlib
+import itertools
 import os
-import signal
 import sys
-from typing import Annotated
+from contextlib import suppress
+from typing import Annotated, Any
 
 import typer
 
 from spcli import __version__
 from spcli.cli import output
+from spcli.cli.signals import stopping_on_signals
 from spcli.errors import SpcliError, spelling_options
+
+_FAILED, _INTERRUPTED = 2, 130
+_UsageError: Any = typer.BadParameter.__base__  # Typer exports only this subclass of it.
 
 # Each is the function of that name, in the module of that name.
 COMMANDS = {
@@ -74,8 +79,8 @@ def _root(
       spcli diff second sample:street --against dense
       spcli info scan.laz
 
-    Exit codes: 0 success, 1 a difference was found, 2 bad input, bad usage or an unavailable
-    device, 3 some files of a batch failed.
+    Exit codes: 0 success, 1 a difference was found, 2 bad input, bad usage or any other
+    error, 3 some files of a batch failed.
     """
 
 
@@ -83,21 +88,56 @@ def main() -> None:
     # NumPy's idle threads would spin for a tenth of a second, beside the core's.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     gc.set_threshold(50_000)  # Imports make many objects, and next to no garbage.
-    # Unwinding, rather than dying at once, removes a half-written file.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with output.reporting_warnings(), spelling_options(output.as_flag):
-            try:
-                _application(sys.argv[1:])(prog_name="spcli")
-            finally:
-                sys.stdout.flush()
-    except SpcliError as error:
-        output.print_error(error)
-    except MemoryError:
-        output.print_error(SpcliError("there is not enough memory"))
-    except OSError as error:
+        with stopping_on_signals(), spelling_options(output.as_flag):
+            code = _run_and_report(sys.argv[1:])
+    except KeyboardInterrupt:
+        code = _INTERRUPTED
+    except OSError as error:  # Standard output or standard error cannot be written to.
+        code = _FAILED
         if not isinstance(error, BrokenPipeError):
-            output.print_error(SpcliError(f"{error.filename or 'output'}: {error.strerror}"))
-        # Python flushes once more as it ends, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    sys.exit(2)
+            with suppress(OSError):
+                print(f"error: output: {error.strerror}", file=sys.stderr)
+        for stream in (sys.stdout, sys.stderr):  # Python flushes them once more as it ends.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(code)
+
+
+def _run_and_report(arguments: list[str]) -> int:
+    """The exit code. It is 1 only if the command returns that, for a difference."""
+    code, failure = _FAILED, None
+    with output.reporting_warnings():
+        try:
+            code = _application(arguments)(arguments, "spcli", standalone_mode=False) or 0
+        except SystemExit as stop:
+            if stop.code != 1:
+                raise
+            raise BrokenPipeError from None  # This is how typer meets a closed pipe.
+        except (KeyboardInterrupt, BrokenPipeError):
+            raise
+        except BaseException as error:  # A panic in a Rust library is no Exception.
+            failure = _print_failure(error)
+    wants_json = "--json" in itertools.takewhile(lambda word: word != "--", arguments)
+    output.flush_json(failure if wants_json else None)
+    sys.stdout.flush()
+    return code
+
+
+def _print_failure(error: BaseException) -> str:
+    """Print it to standard error, and return its message."""
+    if isinstance(error, _UsageError):
+        error.show()
+        return str(error.format_message())
+    if isinstance(error, SpcliError):
+        message = str(error)
+    elif isinstance(error, MemoryError):
+        message = "there is not enough memory"
+    elif isinstance(error, OSError) and error.strerror:
+        message = f"{error.filename or 'output'}: {error.strerror}"
+    else:
+        import traceback
+
+        traceback.print_exception(error)
+        message = f"spcli failed unexpectedly with {error!r}\nThis is a bug. Please report it."
+    output.print_labelled("error", message)
+    return message

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +45,8 @@ Output = Annotated[
     ),
 ]
 FileFormat = Annotated[
-    str | None, Option("--format", metavar="EXT", help="Of the files in a folder.  [default: npz]")
+    str | None,
+    Option("--format", metavar="EXT", help="The extension of a folder's outputs.  [default: npz]"),
 ]
 Overrides = Annotated[
     list[str] | None,
@@ -64,7 +66,7 @@ class ModelOptions:
         Path | None,
         Option("--weights", "-w", metavar="FILE", help="A torch checkpoint, or native weights."),
     ] = None
-    seed: Annotated[int, Option(metavar="N", help="For random weights, if there is no file.")] = 0
+    seed: Annotated[int, Option(metavar="N", help="Seeds random weights, if there is no file.")] = 0
     device: DeviceName = "cpu"
     precision: Annotated[str, Option(metavar="TYPE", help="fp32, fp16 or bf16.")] = "fp32"
     threads: Threads = None
@@ -116,10 +118,19 @@ class CloudOptions:
     normals: Annotated[bool, Option("--normals", help="Then estimate nx, ny, nz, with Open3D.")] = (
         False
     )
+    keep_classes: Annotated[
+        str | None,
+        Option(
+            metavar="CODES|none",
+            help="LAS classes, such as 9,17, that keep their class and stay out of the voxels, as "
+            "noise and withheld points do. With none, every point goes in.",
+        ),
+    ] = None
     units: Annotated[
         str | None,
         Option(
-            metavar="UNIT", help="Of the coordinates: m, cm, mm, km, in, ft or us-ft. Two for xy,z."
+            metavar="UNIT",
+            help="The coordinates' unit: m, cm, mm, km, in, ft or us-ft. Give two for xy,z.",
         ),
     ] = None
     decimal: Annotated[
@@ -162,8 +173,20 @@ class CloudOptions:
             decimal=self.decimal,
             topic=self.topic,
             frame=self.frame,
+            kept_classes=_class_codes(self.keep_classes),
             files=(Path(self.transform),) if self.transform else (),
         )
+
+
+def _class_codes(text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return ()
+    if text.strip().lower() == "none":
+        return None
+    words = [word.strip() for word in text.split(",")]
+    if not all(re.fullmatch("[0-9]{1,3}", word) and int(word) < 256 for word in words):
+        raise SpcliError(f"--keep-classes {text} is not a list of codes from 0 to 255, or none")
+    return tuple(sorted({int(word) for word in words}))
 
 
 def pairs(flag: str, assignments: list[str] | None, form: str) -> dict[str, str]:
@@ -178,8 +201,8 @@ def pairs(flag: str, assignments: list[str] | None, form: str) -> dict[str, str]
     return found
 
 
-def as_command(function: Callable[..., int | None]) -> Callable[..., None]:
-    """Show typer each dataclass parameter as its fields, and exit with what is returned."""
+def as_command(function: Callable[..., int | None]) -> Callable[..., int | None]:
+    """Show typer each dataclass parameter as its fields. A command returns its exit code."""
     groups: dict[str, Any] = {}
     parameters = []
     for parameter in inspect.signature(function).parameters.values():
@@ -192,11 +215,10 @@ def as_command(function: Callable[..., int | None]) -> Callable[..., None]:
         parameters += [member.replace(kind=inspect.Parameter.KEYWORD_ONLY) for member in members]
 
     @functools.wraps(function)
-    def command(**given: Any) -> None:
+    def command(**given: Any) -> int | None:
         for name, group in groups.items():
             given[name] = group(*(given.pop(member.name) for member in dataclasses.fields(group)))
-        if code := function(**given):
-            raise SystemExit(code)
+        return function(**given)
 
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -15,6 +15,7 @@ from spcli.errors import SpcliError, SpcliWarning
 
 _MOST_ALIKE = 3
 _warnings: dict[str, None] = {}  # An ordered set.
+_reports: list[Mapping[str, Any]] = []
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _FLAGS = {"weights": "-w", "output": "-o", "overrides": "--set", "taps": "--tap"}
 
@@ -44,7 +45,7 @@ def print_error(error: SpcliError) -> None:
 def reporting_warnings() -> Iterator[None]:
     """Print each distinct warning once, and keep it for the JSON report.
 
-    One that comes for file after file is counted instead, so that it does not bury the others.
+    A warning that comes for file after file is counted instead, lest it bury the others.
     """
     alike: Counter[str] = Counter()
 
@@ -56,6 +57,7 @@ def reporting_warnings() -> Iterator[None]:
                 print_labelled("warning", text)
 
     _warnings.clear()
+    _reports.clear()
     with warnings.catch_warnings(action="always", category=SpcliWarning):
         warnings.showwarning = show
         try:
@@ -68,7 +70,15 @@ def reporting_warnings() -> Iterator[None]:
 
 
 def print_json(report: Mapping[str, Any]) -> None:
-    print(json.dumps(_without_nan({**report, "warnings": list(_warnings)}), indent=2))
+    """It is printed as the command ends, so that a later warning or error joins the same object."""
+    _reports.append(report)
+
+
+def flush_json(error: str | None) -> None:
+    if error is not None:
+        _reports.append({**(_reports.pop() if _reports else {}), "error": error})
+    while _reports:
+        print(json.dumps(_without_nan({**_reports.pop(0), "warnings": list(_warnings)}), indent=2))
 
 
 def _without_nan(value: Any) -> Any:

@@ -5,9 +5,9 @@ from typing import Any
 
 from spcli.backends.cpu import CpuBackend
 from spcli.cli import output
-from spcli.errors import FatalError, SpcliError, sizes
+from spcli.errors import FatalError, sizes
 from spcli.io.sources import Source, Sources
-from spcli.jobs.facts import Report, model_facts
+from spcli.jobs.facts import Report, failure_message, model_facts
 from spcli.model.compiled import CompiledModel
 from spcli.preprocess.voxelize import FATES
 
@@ -25,11 +25,11 @@ def report_files(
         )
         try:
             reports.append({**which, "status": "ok", **work(source)})
-        except SpcliError as error:
-            if not sources.is_batch or isinstance(error, FatalError):
+        except Exception as error:
+            if not sources.is_batch or isinstance(error, FatalError | BrokenPipeError):
                 raise
-            output.print_error(error)
-            reports.append({**which, "status": "failed", "error": str(error)})
+            output.print_labelled("error", message := failure_message(source.name, error))
+            reports.append({**which, "status": "failed", "error": message})
         else:
             if show:
                 show(reports[-1])
@@ -63,7 +63,7 @@ def model_line(report: Report) -> str:
     origin = f"weights from {weights['path']}" if weights["path"] else "seeded weights"
     if weights.get("layout", "native") != "native":
         origin += f" ({weights['layout']}, axes {weights['axes']})"
-    threads = f"{report['threads']} thread{'s' * (report['threads'] != 1)}"
+    threads = output.counted(report["threads"], "thread")
     return f"{report['config']} on {report['device']}, {threads}, {report['precision']}, {origin}"
 
 
@@ -77,9 +77,9 @@ def print_input(file: Report) -> None:
     if file["units"] not in (None, "metre"):
         output.say(f"Its units are {file['units']}. They were converted, so voxels are in metres.")
     if colors := file.get("colors"):
-        told = " (told from their values)" if colors["inferred"] else ""
+        inferred = " (inferred from their values)" if colors["inferred"] else ""
         output.say(
-            f"Colours have the full scale {colors['file_scale']}{told}, "
+            f"Colours have the full scale {colors['file_scale']}{inferred}, "
             f"and the config sees them from 0 to {colors['config_scale']:g}."
         )
     rows = [
@@ -115,7 +115,7 @@ def print_layers(layers: Sequence[Report], with_rate: bool = False) -> None:
     def timing(group: Sequence[Report]) -> list[str]:
         seconds, flops = (sum(layer[key] for layer in group) for key in ("seconds", "flops"))
         rate = f"{flops / seconds / 1e9:.0f}" if flops else ""
-        return [output.milliseconds(seconds), *[rate] * with_rate]
+        return [output.milliseconds(seconds), rate] if with_rate else [output.milliseconds(seconds)]
 
     rows = [
         (
@@ -127,7 +127,9 @@ def print_layers(layers: Sequence[Report], with_rate: bool = False) -> None:
         )
         for step in steps.values()
     ]
-    headers = ("layers", "op", "sites>", "channels>", "time, ms>", *["GFLOP/s>"] * with_rate)
+    headers = ["layers", "op", "sites>", "channels>", "time, ms>"]
+    if with_rate:
+        headers.append("GFLOP/s>")
     output.print_table(headers, rows, total=("total", "", "", "", *timing(layers)))
     for layer in layers:
         if layer["op"] == "add" and set(layer["input_sites"]) != {layer["sites"]}:

@@ -51,6 +51,7 @@ class CloudDetails:
     color_scale_inferred: bool = False
     adjustments: Adjustments = field(default_factory=Adjustments)
     selected: Array | None = None  # The points inside a crop.
+    kept_classes: tuple[int, ...] | None = ()  # Held back, beside noise. None holds back nothing.
     units: Units | None = None
     crs: Crs | None = None
     las: LasSource | None = None

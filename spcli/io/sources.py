@@ -7,20 +7,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from spcli.errors import SpcliError, listing, located, warn
-from spcli.io.clouds.labels import labels_beside
-from spcli.io.clouds.readers import (
+from spcli.io.clouds.formats import (
     BAG,
     EXTENSIONS,
-    SAMPLE_PREFIX,
+    INCIDENTAL_EXTENSIONS,
     detect_format,
-    is_bag_folder,
-    locate,
+    files_read,
+    is_cloud_folder,
 )
+from spcli.io.clouds.readers import SAMPLE_PREFIX, locate
 from spcli.io.files import resolved
-from spcli.io.tensors import random_tensor
+from spcli.io.tensors import libspconv, random_tensor
 from spcli.io.tensors.dumps import split_pair
 
 MANIFEST_NAME = "manifest.jsonl"  # A job's record, which is never one of its inputs.
+_SIDECARS = (".label", ".prj")  # They are read with the cloud that they lie beside.
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,8 @@ class Source:
     @property
     def files(self) -> list[Path]:
         """All that reading it may touch."""
-        is_scan = self.path is not None and self.path.suffix.lower() == ".bin"
-        labels = labels_beside(self.path) if self.path and is_scan else None
-        own = [path for path in (self.path, self.partner, labels) if path]
+        with located(self.name):
+            own = [file for path in (self.path, self.partner) if path for file in files_read(path)]
         if self.own_output is not None:
             own = [path for path in own if resolved(path) != self.own_output]
         return own + [path for sweep in self.earlier or () for path in sweep.source.files]
@@ -91,7 +91,7 @@ def find_sources(
                 items.append(Source(argument, None, "random"))
             elif pair := split_pair(argument):
                 items.append(Source(argument, pair[0], pair[0].stem, pair[1]))
-            elif path.is_dir() and not is_bag_folder(path):
+            elif path.is_dir() and not is_cloud_folder(path):
                 items += _in_folder(path, is_job_output)
                 is_batch = True
             elif not path.exists() and any(mark in argument for mark in "*?["):
@@ -134,7 +134,7 @@ def _frames(source: Source, topic: str | None, among_others: bool) -> list[Sourc
 
 def _with_pairs_joined(arguments: Sequence[str]) -> Iterator[str]:
     def is_half(argument: str) -> bool:
-        return argument.lower().endswith(".tensor") and not split_pair(argument)
+        return libspconv.is_tensor_file(Path(argument)) and not split_pair(argument)
 
     remaining = iter(arguments)
     for argument in remaining:
@@ -151,37 +151,38 @@ def _walk(folder: Path) -> Iterator[Path]:
 
     for root, folders, files in os.walk(folder, onerror=refuse):
         folders[:] = [name for name in folders if name[0] != "."]
-        bags = [name for name in folders if is_bag_folder(Path(root, name))]
-        folders[:] = [name for name in folders if name not in bags]
-        yield from (Path(root, name) for name in (*files, *bags) if name[0] != ".")
+        clouds = {name for name in folders if is_cloud_folder(Path(root, name))}
+        folders[:] = [name for name in folders if name not in clouds]
+        yield from (Path(root, name) for name in (*files, *clouds) if name[0] != ".")
 
 
 def _in_folder(folder: Path, is_job_output: Callable[[Path], bool]) -> list[Source]:
     found = sorted(path for path in _walk(folder) if path.name != MANIFEST_NAME)
     files = [path for path in found if not is_job_output(path)] or found
     readable = [path for path in files if path.suffix.lower() in EXTENSIONS or path.is_dir()]
-    # Beside scans, such files are a data set's notes, poses and calibration.
-    readable = [path for path in readable if path.suffix.lower() != ".txt"] or readable
+    readable = [p for p in readable if p.suffix.lower() not in INCIDENTAL_EXTENSIONS] or readable
     if not readable and found and all(map(is_job_output, found)):
         return []
     if not readable:
         raise SpcliError(
             "the folder holds no clouds or tensors", f"spcli reads {listing(EXTENSIONS)}."
         )
-    if others := [path.name for path in sorted({*files} - {*readable}) if path.suffix != ".label"]:
+    left_out = sorted({*files} - {*readable})
+    if others := [path.name for path in left_out if path.suffix.lower() not in _SIDECARS]:
         warn(f"{folder}: left out {len(others):,} files of other kinds: {listing(others, 3)}")
     return [Source(str(p), p, str(p.relative_to(folder).with_suffix(""))) for p in readable]
 
 
 def _matching(pattern: str) -> list[Source]:
     names = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
-    folders = {Path(name) for name in names if is_bag_folder(Path(name))}
+    folders = {Path(name) for name in names if is_cloud_folder(Path(name))}
     found = [
         Source(name, path, path.stem)
         for name, path in zip(names, map(Path, names), strict=True)
         if path in folders
         or (path.is_file() and path.name != MANIFEST_NAME and path.parent not in folders)
     ]
+    found = [item for item in found if Path(item.name).suffix.lower() not in _SIDECARS] or found
     if not found:
         raise SpcliError("no file matches")
     return found

@@ -1,137 +1,123 @@
 """A job's tasks on Dask distributed. Files are reached through storage that all machines share."""
 
 import collections
-import fcntl
 import logging
 import os
 import pickle
-import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
-from spcli import __version__
 from spcli.backends.devices import gpu_devices, open_device
-from spcli.errors import DeviceError, FatalError, SpcliError, collecting_warnings, warn
-from spcli.jobs.memory import working_memory
+from spcli.errors import FatalError, SpcliError, option, warn
 from spcli.jobs.recipe import Recipe
 from spcli.jobs.workers import Placement
-from spcli.machine import available_memory, default_threads
+from spcli.machine import default_threads
 
 try:
     import distributed
 except ImportError:
     raise SpcliError(
-        "--cluster needs Dask", "Install it with: pip install 'spcli[cluster]'"
+        f"{option('cluster')} needs Dask", "Install it with: pip install 'spcli[cluster]'"
     ) from None
+
+from spcli.jobs.cluster_worker import JobPlugin, run_on_worker
 
 T = TypeVar("T")
 
 _CONNECT_SECONDS = 10
-_WORKER_SECONDS = 300  # A batch system may take a while to start the first.
+_FIRST_WORKER_SECONDS = 300  # A batch system may take a while to start one.
+_LOST_WORKERS_SECONDS = 30  # Dask restarts a worker that died within a few.
+_POLL_SECONDS = 1
 _THREADS_OF_A_LOCAL_WORKER = 4
 
 
-class _Plugin(distributed.WorkerPlugin):  # type: ignore[misc]
-    """The scheduler hands it to each worker once, also to those that join later."""
-
-    def __init__(self, name: str, recipe: Recipe, placement: Placement, sharers: int) -> None:
-        self._name = name
-        self._version, self._packed = __version__, pickle.dumps(recipe)
-        self._placement, self._sharers = placement, sharers
-        self._recipe: Recipe | None = None
-        self._claim: IO[bytes] | None = None
-
-    def setup(self, worker: Any) -> None:
-        self._worker, self._turn = worker, threading.Lock()
-
-    def teardown(self, worker: Any) -> None:
-        if self._claim is not None:
-            Path(self._claim.name).unlink(missing_ok=True)
-            self._claim.close()
-
-    def recipe(self) -> Recipe:
-        with self._turn:
-            if self._recipe is None:
-                self._recipe = self._unpack()
-            return self._recipe
-
-    def _unpack(self) -> Recipe:
-        worker, (device, threads) = self._worker, (self._placement.device, self._placement.threads)
-        if self._version != __version__:
-            raise FatalError(f"{worker.address} has spcli {__version__}, not {self._version}")
-        tasks = worker.state.nthreads
-        recipe: Recipe = pickle.loads(self._packed)  # From the job's own client.
-        device = self._claim_gpu() if device == "cuda" else device
-        recipe.model.move_to(open_device(device, threads or (1 if tasks > 1 else None)))
-        # Dask pauses a worker at 80% of its limit.
-        limit = 0.7 * (worker.memory_manager.memory_limit or available_memory() / self._sharers)
-        asked = recipe.limits.max_memory
-        recipe.memory = min(working_memory(asked), int(limit)) // tasks
-        return recipe
-
-    def _claim_gpu(self) -> str:
-        """Workers that see the same GPUs take one each."""
-        names, visible = gpu_devices() or ["cuda"], os.environ.get("CUDA_VISIBLE_DEVICES", "all")
-        if len(names) == 1:
-            return names[0]  # A batch system calls each worker's own GPU number 0.
-        for name in names:
-            label = f"{self._name}-{visible.encode().hex()[:64]}-{name}"
-            claim = Path(tempfile.gettempdir(), f"{label}.lock").open("ab")  # noqa: SIM115
-            try:
-                fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError:
-                claim.close()
-            else:
-                self._claim = claim
-                return name
-        raise DeviceError(
-            f"cuda is not available to {self._worker.address}: each GPU there has a worker",
-            "Start one worker for each GPU.",
-        )
-
-
-def _run(plugin: str, task: Callable[..., T], packed: bytes) -> tuple[T, list[str]]:
-    with collecting_warnings() as messages:
-        recipe = distributed.get_worker().plugins[plugin].recipe()
-        return task(recipe, *pickle.loads(packed)), messages
-
-
 class _Cluster:
-    def __init__(self, client: Any, plugin: str, address: str) -> None:
-        self._client, self._plugin, self._address = client, plugin, address
+    def __init__(self, client: Any, plugin: str, name: str) -> None:
+        self._client, self._plugin, self._name = client, plugin, name
         # Workers that join later find files waiting.
         self.files_at_once = max(16, 2 * sum(client.nthreads().values()))
+        self._lock, self._checked = threading.Lock(), time.monotonic()
+        self._without_workers_since: float | None = None
+        self._is_closed = False
 
-    def map(self, task: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> Iterator[T]:
+    def close(self) -> None:
+        """Take the job off a cluster that others go on using, however the job ends."""
+        self._is_closed = True
+        if self._client.status == "running":
+            with suppress(OSError, ValueError):  # The latter, if it was never registered.
+                self._client.unregister_worker_plugin(self._plugin)
+
+    def map(self, function: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> Iterator[T]:
         pending: collections.deque[Any] = collections.deque()
         for each in arguments:
-            # As bytes, so that Dask does not look for its own collections within.
-            packed = pickle.dumps(each)
-            pending.append(self._client.submit(_run, self._plugin, task, packed, pure=False))
+            pending.append(self._submit(function, each))
             if len(pending) > 4 * self.files_at_once:
                 yield self._result(pending.popleft())
         while pending:
             yield self._result(pending.popleft())
 
+    def _submit(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        self._require_scheduler()
+        # As bytes, so that Dask does not look for its own collections within.
+        packed = pickle.dumps(arguments)
+        return self._client.submit(run_on_worker, self._plugin, function, packed, pure=False)
+
     def _result(self, future: Any) -> Any:
         try:
-            result, messages = future.result()
+            result, messages = self._wait_for(future)
         except distributed.KilledWorker:
-            raise SpcliError("each worker that took it died", "Try --max-memory.") from None
+            hint = f"Try {option('max_memory')}."
+            raise SpcliError("each worker that took it died", hint) from None
         except (distributed.CancelledError, distributed.comm.CommClosedError):
-            raise FatalError(
-                f"--cluster {self._address}: the scheduler is gone", "Run this again to resume."
-            ) from None
+            raise self._ended("the scheduler is gone") from None
+        except Exception:
+            self._require_scheduler()  # A task that was cut short is no fault of its file.
+            raise
         for message in messages:
             warn(message)
         return result
 
+    def _wait_for(self, future: Any) -> Any:
+        while True:
+            try:
+                return future.result(timeout=_POLL_SECONDS)
+            except TimeoutError:
+                if future.status == "error":
+                    raise
+                self._require_scheduler()
+                self._require_workers()
 
-def _local(placement: Placement) -> tuple[Any, Placement, int]:
+    def _require_scheduler(self) -> None:
+        if self._is_closed or self._client.status != "running":
+            raise self._ended("the scheduler is gone") from None
+
+    def _require_workers(self) -> None:
+        with self._lock:
+            now = time.monotonic()
+            if now - self._checked < _POLL_SECONDS:
+                return
+            self._checked = now
+            try:
+                has_workers = bool(self._client.nthreads())
+            except OSError:
+                raise self._ended("the scheduler is gone") from None
+            if has_workers:
+                self._without_workers_since = None
+            elif self._without_workers_since is None:
+                self._without_workers_since = now
+                warn(f"{self._name}: no worker is left. Waiting {_LOST_WORKERS_SECONDS} s for one")
+            elif now - self._without_workers_since >= _LOST_WORKERS_SECONDS:
+                raise self._ended(f"there was no worker for {_LOST_WORKERS_SECONDS} s") from None
+
+    def _ended(self, cause: str) -> FatalError:
+        return FatalError(f"{self._name}: {cause}", "Run this again to resume.")
+
+
+def _local_cluster(placement: Placement) -> tuple[Any, Placement]:
     cores = default_threads()
     if placement.device.startswith("cuda"):
         open_device(placement.device)  # It says why, if there is none.
@@ -149,28 +135,41 @@ def _local(placement: Placement) -> tuple[Any, Placement, int]:
         memory_limit=0,
         silence_logs=logging.CRITICAL,
     )
-    return cluster, replace(placement, threads=placement.threads or max(1, cores // count)), count
+    return cluster, replace(placement, threads=placement.threads or max(1, cores // count))
+
+
+def _wait_for_first_worker(client: Any, name: str) -> None:
+    if client.nthreads():
+        return
+    try:
+        client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
+    except TimeoutError:
+        warn(f"{name}: there is no worker yet. Waiting {_FIRST_WORKER_SECONDS} s for one")
+        client.wait_for_workers(1, timeout=_FIRST_WORKER_SECONDS)
 
 
 @contextmanager
 def connect(recipe: Recipe, placement: Placement) -> Iterator[_Cluster]:
-    name, sharers = f"spcli-{os.urandom(8).hex()}", 1
-    address = given = str(placement.cluster)
+    plugin, name = f"spcli-{os.urandom(8).hex()}", option("cluster", placement.cluster)
     with ExitStack() as stack:
-        if given == "local":
-            cluster, placement, sharers = _local(placement)
-            address = stack.enter_context(cluster).scheduler_address
+        address = placement.cluster
+        if address == "local":
+            local, placement = _local_cluster(placement)
+            address = stack.enter_context(local).scheduler_address
         try:
             client = stack.enter_context(distributed.Client(address, timeout=_CONNECT_SECONDS))
-            client.wait_for_workers(1, timeout=_WORKER_SECONDS)
+            _wait_for_first_worker(client, name)
         except (OSError, ValueError, TypeError) as error:
             raise SpcliError(
-                f"--cluster {given}: {str(error)[:200]}",
+                f"{name}: {str(error)[:200]}",
                 "Give the address of a scheduler that has workers, or 'local'.",
             ) from None
+        hosts = collections.Counter(map(distributed.comm.get_address_host, client.nthreads()))
+        cluster = _Cluster(client, plugin, name)
         try:
-            client.register_plugin(_Plugin(name, recipe, placement, sharers), name=name)
+            client.register_plugin(JobPlugin(plugin, recipe, placement, dict(hosts)), name=plugin)
+            yield cluster
         except ImportError as error:
-            raise SpcliError(f"--cluster {given}: a worker lacks spcli ({error})") from None
-        yield _Cluster(client, name, given)
-        client.unregister_worker_plugin(name)
+            raise SpcliError(f"{name}: a worker lacks a package ({error})") from None
+        finally:
+            cluster.close()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from spcli.errors import SpcliError
 from spcli.graph.engine import StepReport
 from spcli.jobs.inputs import Input, frame_facts
 from spcli.model.compiled import CompiledModel
@@ -11,6 +12,15 @@ from spcli.preprocess.grid import Grid
 from spcli.preprocess.voxelize import rescaled_colors
 
 Report = dict[str, Any]
+
+
+def failure_message(name: str, error: Exception) -> str:
+    """For a file of a batch, which even a bug must not end."""
+    if isinstance(error, SpcliError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return f"{name}: there is not enough memory"
+    return f"{name}: spcli failed unexpectedly with {error!r}\nRun it alone to see where."
 
 
 def model_facts(model: CompiledModel) -> dict[str, Any]:
@@ -33,7 +43,7 @@ def input_report(given: Input, grid: Grid | None) -> Report:
         return report
     report |= {
         "points": voxels.counts.total,
-        "point_counts": asdict(voxels.counts),
+        "point_counts": voxels.counts.as_json(),
         "voxel_size": voxels.size,
         "grid_origin": voxels.origin,
         "adjustments": asdict(cloud.details.adjustments),

@@ -1,5 +1,6 @@
 """An output folder, which one job has to itself, and in which it destroys only its own files."""
 
+import errno
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,18 +25,23 @@ def locked(folder: Path) -> Iterator[bool]:
     import filelock  # It takes a while to import, and a run on one file needs no lock.
 
     path = resolved(folder) / LOCK_NAME
-    lock = filelock.UnixFileLock(path, mode=0o666)
+    lock = filelock.UnixFileLock(path)
     with writing(folder):
         resolved(folder).mkdir(parents=True, exist_ok=True)
-        path.touch()
         try:
             lock.acquire(blocking=False)
+            while not path.exists():  # The job before removed it just as this one locked it.
+                lock.release()
+                lock.acquire(blocking=False)
         except filelock.Timeout:
             raise FolderBusyError(
                 "another job is writing there", "Wait for it, or choose another folder."
             ) from None
-        except (NotImplementedError, OSError):
+        except NotImplementedError:
             pass
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS):
+                raise
     try:
         yield lock.is_locked
     finally:

@@ -9,9 +9,10 @@ from typing import Any
 from spcli import __version__
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import Array, SparseTensor
-from spcli.errors import SpcliError, located, option
+from spcli.errors import SpcliError, located, option, warn
 from spcli.io.arrays import Archive
 from spcli.io.clouds import readers
+from spcli.io.clouds.formats import NPZ, detect_format
 from spcli.io.clouds.numpy_files import holds_tensors
 from spcli.io.sources import Source, Sources, find_sources
 from spcli.io.tensors.dumps import UNNAMED, open_dump
@@ -43,6 +44,7 @@ class CloudReader:
     topic: str | None = None
     frame: int | None = None
     vehicle_reach: float = 1.0  # Earlier sweeps lose the points this near, as in nuScenes.
+    kept_classes: tuple[int, ...] | None = ()  # As in CloudDetails.
     files: tuple[Path, ...] = ()  # That these options were read from.
 
     @property
@@ -83,7 +85,7 @@ class CloudReader:
     def _read(self, source: Source) -> PointCloud:
         if source.path is None or source.partner is not None:
             raise SpcliError(f"{source.name} is a sparse tensor, not a cloud of points")
-        return readers.read_cloud(
+        cloud = readers.read_cloud(
             source.name,
             self.names,
             self.dtype,
@@ -92,9 +94,15 @@ class CloudReader:
             topic=self.topic,
             frame=source.frame,
         )
+        cloud.details.kept_classes = self.kept_classes
+        if self.kept_classes and cloud.field_name("classification") is None:
+            warn(f"{source.name} has no classification, so {option('keep_classes')} keeps nothing")
+        return cloud
 
     def read_in_parts(self, source: Source, at_once: int) -> Iterator[PointCloud]:
-        return readers.read_las_in_parts(source.name, at_once, self.units)
+        for part in readers.read_las_in_parts(source.name, at_once, self.units):
+            part.details.kept_classes = self.kept_classes
+            yield part
 
     def adjust(self, cloud: PointCloud, centre: Sequence[float] | None = None) -> PointCloud:
         return adjust_cloud(
@@ -136,7 +144,7 @@ class Input:
         return meta | {
             "grid_origin": self.voxels.origin,
             "voxel_size": self.voxels.size,
-            "points": asdict(self.voxels.counts),
+            "points": self.voxels.counts.as_json(),
             "adjustments": asdict(self.cloud.details.adjustments),
             "units": self.cloud.units and asdict(self.cloud.units),
         }
@@ -152,7 +160,7 @@ def is_tensor_file(source: Source) -> bool:
     if source.path is None or source.partner is not None:
         return False
     with located(source.name):
-        if readers.detect_format(source.path, stated_raw=True) is not readers.NPZ:
+        if detect_format(source.path, stated_raw=True) is not NPZ:
             return False
         with Archive(source.path) as archive:
             return holds_tensors(archive)

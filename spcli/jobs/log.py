@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
 from spcli import __version__
-from spcli.errors import FatalError, SpcliError
-from spcli.jobs.facts import Report
+from spcli.errors import FatalError
+from spcli.jobs.facts import Report, failure_message
 from spcli.jobs.folders import OutputFolder
 from spcli.jobs.manifest import Entry
 from spcli.jobs.tasks import RECORDED, FileResult, FileTask
@@ -21,15 +21,6 @@ class Progress(Protocol):
 
     def tiles(self, name: str, count: int) -> AbstractContextManager[Callable[[], None]]:
         """Gives the function to call after each tile."""
-
-
-def failure_message(name: str, error: Exception) -> str:
-    """For a file of a batch, which even a bug must not end."""
-    if isinstance(error, SpcliError):
-        return str(error)
-    if isinstance(error, MemoryError):
-        return f"{name}: there is not enough memory"
-    return f"{name}: spcli failed unexpectedly with {error!r}\nRun it alone to see where."
 
 
 class JobLog:

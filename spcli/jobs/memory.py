@@ -5,7 +5,8 @@ import re
 
 from spcli.data.cloud import PointCloud
 from spcli.errors import SpcliError, option
-from spcli.io.clouds import readers
+from spcli.graph.memory import TOO_MUCH
+from spcli.io.clouds.formats import LAS, detect_format, files_read
 from spcli.io.sources import Source
 from spcli.machine import available_memory, resident_memory
 
@@ -20,11 +21,11 @@ class TooLargeError(SpcliError):
 
 
 def require(what: str, needed: int, room: int, hint: str = "") -> None:
-    """An estimate stops counting once it is past the room, so the need may be higher still."""
+    if needed >= TOO_MUCH:
+        raise TooLargeError(f"{what} needs more memory than the {amount(room)} available", hint)
     if needed > room:
         raise TooLargeError(
-            f"{what} needs about {amount(needed)} of memory or more, "
-            f"and there is room for {amount(room)}",
+            f"{what} needs about {amount(needed)} of memory, and there is room for {amount(room)}",
             hint,
         )
 
@@ -57,7 +58,7 @@ def working_memory(limit: int | None) -> int:
 def is_las(source: Source) -> bool:
     if source.path is None or source.partner is not None:
         return False
-    return readers.detect_format(source.path, stated_raw=True) is readers.LAS
+    return detect_format(source.path, stated_raw=True) is LAS
 
 
 def reading_bytes(source: Source) -> int:
@@ -80,5 +81,7 @@ def _file_bytes(source: Source) -> int:
 
         points, record = las.extent(source.path)
         return points * (3 * record + 70)
+    if source.path.is_dir():
+        return 3 * sum(file.stat().st_size for file in files_read(source.path))
     plain = source.path.suffix.lower() in (".bin", ".npy", ".ply", ".tensor")
     return source.path.stat().st_size * (3 if plain else 10)

@@ -3,9 +3,10 @@
 import collections
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 
+from spcli.backends.compiled import CompiledBackend
 from spcli.backends.devices import open_device
 from spcli.errors import located
 from spcli.jobs import memory, whole
@@ -16,6 +17,7 @@ from spcli.jobs.tasks import FileTask, earlier_result
 _LARGEST_FILE = 128 << 20  # In memory.
 _MEMORY_OF_A_LANE = 512 << 20
 _FILES_OF_A_LANE = 4
+_LANES_OF_A_GPU = 2  # One file is uploaded while another is computed.
 
 
 class Pipeline:
@@ -24,9 +26,10 @@ class Pipeline:
     def __init__(self, recipe: Recipe, log: JobLog, tasks: Sequence[FileTask]) -> None:
         self._recipe, self._log, self._tasks = recipe, log, tasks
         device = recipe.model.device
-        threads = device.threads if device.name.startswith("cpu") else 1
+        self._on_cpu = device.name.startswith("cpu")
+        wanted = device.threads if self._on_cpu else _LANES_OF_A_GPU
         most = min(len(tasks) // _FILES_OF_A_LANE, recipe.memory // _MEMORY_OF_A_LANE)
-        self._lanes = threads if threads <= most else 1
+        self._lanes = wanted if wanted <= most else 1
         self._in_hand = self._lanes + 2  # One more is being read, and one written.
         self._free_lanes, self._stopped = threading.Semaphore(self._lanes), threading.Event()
 
@@ -42,22 +45,29 @@ class Pipeline:
                     if loaded is not None:
                         pending.append(pool.submit(self._compute_and_write, task, loaded))
                     if len(pending) == self._in_hand:
-                        pending.popleft().result()
+                        pending[0].result()
+                        pending.popleft()
                 for future in pending:
                     future.result()
-            except (KeyboardInterrupt, SystemExit):
-                self._recipe.model.device.cancel()
+            except BaseException:
+                self._stop(pending)
                 raise
-            finally:
-                self._stopped.set()
+
+    def _stop(self, pending: Sequence[Future[None]]) -> None:
+        """Only the main thread hears a signal, so it ends the lanes' native calls."""
+        self._stopped.set()
+        device = self._recipe.model.device
+        while wait(pending, timeout=0.05).not_done:
+            if isinstance(device, CompiledBackend):
+                device.cancel()
 
     @contextmanager
     def _one_thread_for_each_lane(self) -> Iterator[None]:
         model, device = self._recipe.model, self._recipe.model.device
-        if self._lanes > 1:
+        if self._on_cpu and self._lanes > 1:
             model.move_to(open_device(device.name, 1))
         yield
-        if self._lanes > 1:
+        if self._on_cpu and self._lanes > 1:
             model.move_to(device)
 
     def _load(self, task: FileTask) -> whole.LoadedFile | None:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from spcli.errors import SpcliError, listing, located, option
-from spcli.io.clouds.readers import EXTENSIONS
+from spcli.io.clouds.formats import EXTENSIONS, SUFFIXES
+from spcli.io.clouds.writers import format_to_write
 from spcli.io.files import guard_writes, resolved
 from spcli.io.sources import MANIFEST_NAME, Source, Sources
 from spcli.jobs.manifest import JobOutputs
@@ -45,6 +46,8 @@ def plan_targets(
         return Targets(sources)
     with located(output):
         targets = _file_or_folder(sources, output, suffix, suffixes)
+    if targets.file is not None and targets.suffix in SUFFIXES:
+        format_to_write(targets.file)
     written = [targets.file]
     if targets.folder is not None:
         targets = _without_own_sidecars(targets)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from spcli.config.config import Config
 from spcli.errors import SpcliError, option
 from spcli.io import boxes
-from spcli.io.clouds import writers
+from spcli.io.clouds import formats
 from spcli.outputs.bag import LabelledBag
 from spcli.outputs.boxes import BoxFile
 from spcli.outputs.kind import OutputKind
@@ -15,8 +15,8 @@ from spcli.outputs.thinned import ThinnedCloud
 
 DEFAULT_SUFFIX = ".npz"
 SEQUENCE_SUFFIXES = (".mcap",)  # One such file takes all the inputs of a job.
-VOXELIZE_SUFFIXES = writers.SUFFIXES
-RUN_SUFFIXES = (*writers.SUFFIXES, ".json", *SEQUENCE_SUFFIXES)
+VOXELIZE_SUFFIXES = formats.SUFFIXES
+RUN_SUFFIXES = (*formats.SUFFIXES, ".json", *SEQUENCE_SUFFIXES)
 
 
 def kind_for_run(

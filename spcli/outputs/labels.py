@@ -14,6 +14,7 @@ from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, unique_rows
 from spcli.errors import SpcliError, listing, option, warn
 from spcli.outputs.kind import PointOutput
 from spcli.preprocess.sweeps import own_sweep
+from spcli.preprocess.held_back import held_back_points
 from spcli.preprocess.voxelize import Voxels
 
 UNCLASSIFIED = 1  # In ASPRS's codes.
@@ -75,6 +76,7 @@ class LabelledCloud(PointOutput):
                 )
             if cloud.details.las is not None and cloud.details.las.header.point_format.id < 6:
                 added = self._within_old_codes(added, target)
+        added = _with_classes_kept(cloud, added)
         fields = (
             {axis: cloud.fields[axis] for axis in AXIS_NAMES}
             if suffix == ".label"
@@ -135,6 +137,17 @@ class LabelledCloud(PointOutput):
             return {self.label_field or "label": label, **added}
         codes = np.array([*classes.asprs, UNCLASSIFIED], np.uint8)[best]
         return {"label": label, self.label_field or "classification": codes, **added}
+
+
+def _with_classes_kept(cloud: PointCloud, added: dict[str, Array]) -> dict[str, Array]:
+    """Points that were held back from the voxels keep the class that the file gave them."""
+    field, held = cloud.field_name("classification"), held_back_points(cloud)
+    if field is None or held is None:
+        return added
+    return {
+        name: np.where(held, cloud[field], column) if cloud.field_name(name) == field else column
+        for name, column in added.items()
+    }
 
 
 def _parse(choice: str) -> tuple[str, list[int] | None]:

@@ -11,6 +11,7 @@ from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, read_only, truste
 from spcli.errors import DeviceError, SpcliError, located, option, warn
 from spcli.preprocess.expression import Expression
 from spcli.preprocess.grid import Feature, Grid
+from spcli.preprocess.held_back import held_back_points
 from spcli.preprocess.limits import clamped, warn_of_points_beyond_limits
 
 # A range that looks only forwards drops half of a sweep by design.
@@ -52,6 +53,11 @@ class PointCounts:
     out_of_range: int
     over_voxel_cap: int
     over_point_cap: int
+    held_back: int = 0  # Noise, withheld points and further classes that are kept.
+
+    def as_json(self) -> dict[str, int]:
+        """`held_back` is there only if there are such points, which most formats cannot mark."""
+        return {fate: n for fate, n in asdict(self).items() if n or fate != "held_back"}
 
     @property
     def total(self) -> int:
@@ -62,6 +68,7 @@ FATES = {
     "kept": "kept",
     "non_finite": "non-finite",
     "cropped": "cropped or stray",
+    "held_back": "noise, withheld or of a kept class",
     "out_of_range": "out of range",
     "over_voxel_cap": "over the voxel cap",
     "over_point_cap": "over the point cap",
@@ -102,8 +109,9 @@ def voxels_of(
     with located(cloud.source):
         cloud = clamped(_in_metres(cloud), grid)
         position = [_as_float(cloud[axis]) for axis in AXIS_NAMES[: grid.axes]]
+        selected, held_back = _selection(cloud, [*position, *features])
         try:
-            raw = device.voxelize(position, features, cloud.details.selected, grid)
+            raw = device.voxelize(position, features, selected, grid)
         except DeviceError:
             raise
         except SpcliError as error:
@@ -113,10 +121,22 @@ def voxels_of(
             )
             raise SpcliError(f"at this voxel size {error.message}", hint) from None
         tensor = trusted_tensor(raw.coords, raw.features, grid.shape)
-        counts, origin = PointCounts(**raw.counts), grid_origin(grid, raw.shift)
+        held_back = min(held_back, raw.counts["cropped"])  # The core counts them as cropped.
+        fates = raw.counts | {"cropped": raw.counts["cropped"] - held_back, "held_back": held_back}
+        counts, origin = PointCounts(**fates), grid_origin(grid, raw.shift)
         voxels = Voxels(tensor, read_only(raw.point_voxel), counts, origin, grid.size)
         _check_resolution(cloud, grid, voxels, raw.extent)
     return voxels, raw
+
+
+def _selection(cloud: PointCloud, columns: Sequence[Array]) -> tuple[Array | None, int]:
+    """The points to voxelize, and how many are left out only because they are held back."""
+    selected, held = cloud.details.selected, held_back_points(cloud)
+    if held is None:
+        return selected, 0
+    rows = np.flatnonzero(held if selected is None else held & selected)
+    finite = np.logical_and.reduce([np.isfinite(column[rows]) for column in columns])
+    return ~held if selected is None else selected & ~held, int(finite.sum())
 
 
 def grid_origin(grid: Grid, shift: Sequence[int]) -> tuple[float, ...]:
@@ -200,7 +220,9 @@ def warn_of_dropped_points(cloud: PointCloud, grid: Grid, counts: PointCounts) -
     if counts.total == 0:
         warn(f"{cloud.source}: the cloud has no points, so every tensor is empty")
     # What the user cropped away is no surprise, unless it is everything.
-    elif counts.kept == 0 or counts.kept < _FEW_KEPT * (counts.total - counts.cropped):
+    elif counts.kept == 0 or counts.kept < _FEW_KEPT * (
+        counts.total - counts.cropped - counts.held_back
+    ):
         warn(f"{cloud.source}: {_dropped_points(cloud, grid, counts)}")
 
 

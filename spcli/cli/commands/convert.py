@@ -26,13 +26,13 @@ def convert(
     """
     from spcli.io.clouds.round_trip import differences_on_reading
     from spcli.io.clouds.writers import format_to_write, write_cloud
-    from spcli.io.files import check_target
+    from spcli.io.files import guard_writes
     from spcli.preprocess.adjust import selected_points
 
     reader = clouds.reader()
     found = reader.only_source(source)
     format_to_write(target)
-    check_target(target, inputs=found.files)
+    guard_writes([target], [*found.files, *reader.files])
     whole = reader.read(found)
     cloud = selected_points(whole)
     warned = write_cloud(target, cloud)

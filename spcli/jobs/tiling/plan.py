@@ -10,6 +10,7 @@ from spcli.jobs.tiling.halo import Halo
 from spcli.jobs.tiling.store import PointStore
 
 MAX_TILES = 1_000_000
+_SMALLEST = "even the smallest tile, with its halo,"
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,26 @@ class Planner:
             ((low - margin) // unit * unit, -(-(high + margin) // unit) * unit)
             for (low, high), unit in zip(bounds, halo.result_unit, strict=True)
         )
+        if self.edges is None:
+            self._require_smallest_tile(root)
         found = []
         for box in self._cut(root):
             found.append(box)
             if len(found) > MAX_TILES:
                 raise SpcliError(f"that makes over {MAX_TILES:,} tiles", "Choose larger ones.")
         return found
+
+    def _require_smallest_tile(self, box: Box) -> None:
+        """Refuse a hopeless run at once, and not after estimating ever smaller tiles."""
+        while (halves := self._worthwhile_halves(box)) is not None:
+            box = next((half for half in halves if self.store.count(half, self.source)), halves[0])
+        around = self.halo.around(box)
+        memory.require(_SMALLEST, self.bytes_needed(around, self.store.count(around)), self.room)
+
+    def _worthwhile_halves(self, box: Box) -> tuple[Box, Box] | None:
+        """Below the halo's width, smaller tiles save little memory and cost much time."""
+        is_wide = max(high - low for low, high in box) > self.halo.width
+        return _halves(box, self.halo.unit) if is_wide else None
 
     def _cut(self, box: Box) -> Iterator[Box]:
         halo, around = self.halo, self.halo.around(box)
@@ -52,12 +67,10 @@ class Planner:
             )
             halves = _halves(box, tuple(edges))
         if halves is None:
-            # Below the halo's width, smaller tiles save little memory and cost much time.
-            if max(high - low for low, high in box) > halo.width:
-                halves = _halves(box, halo.unit)
+            halves = self._worthwhile_halves(box)
             needed = self.bytes_needed(around, points)
             if halves is None:
-                memory.require("even the smallest tile, with its halo,", needed, self.room)
+                memory.require(_SMALLEST, needed, self.room)
             if needed <= self.room:
                 yield box
                 return
