@@ -31,7 +31,7 @@ def python(*arguments, **options):
 def test_help_has_examples_and_json(cli, command):
     text = cli(command, "--help").out
     assert f"  spcli {command} " in text.partition("Examples:")[2]
-    assert "--json" in text
+    assert "--json" in text or command == "exec"  # Its standard output is the script's.
 
 
 def test_run_reports_points_and_layers_and_says_that_weights_are_seeded(cli):
@@ -177,6 +177,7 @@ def test_heavy_imports_are_lazy(arguments, unwanted):
     assert not imported & unwanted
 
 
+@pytest.mark.slow
 def test_doctor_in_full_and_a_required_device(cli, monkeypatch):
     assert "1 to 131 channels" in cli("doctor", "--full", "--require", "cpu:portable").out
     assert "cuda:77 is required" in cli("doctor", "--require", "cuda:77", code=2).err
