@@ -13,8 +13,8 @@ from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, unique_rows
 from spcli.errors import SpcliError, listing, option, warn
 from spcli.outputs.kind import PointOutput
-from spcli.preprocess.sweeps import own_sweep
 from spcli.preprocess.held_back import held_back_points
+from spcli.preprocess.sweeps import own_sweep
 from spcli.preprocess.voxelize import Voxels
 
 UNCLASSIFIED = 1  # In ASPRS's codes.

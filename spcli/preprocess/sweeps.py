@@ -60,7 +60,7 @@ def join_sweeps(
         rounded = {axis: moved[axis].astype(stored) for axis in AXIS_NAMES}
         parts.append(moved.with_fields({**moved.fields, **rounded}))
     joined = concatenate(parts)
-    joined.details.own_sweep = own
+    joined.details.own_sweep, joined.details.kept_classes = own, own.details.kept_classes
     joined.details.stamp, joined.details.frame_id = own.details.stamp, own.details.frame_id
     return joined
 

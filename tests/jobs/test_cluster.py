@@ -1,6 +1,7 @@
 """Jobs on a real Dask scheduler and workers, all bound to 127.0.0.1."""
 
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 from support.jobs import (
     manifest,
     outputs,
+    redone,
     start,
     terrain,
     unet,
@@ -21,6 +23,8 @@ from support.jobs import (
 import spcli
 
 distributed = pytest.importorskip("distributed")
+
+pytestmark = pytest.mark.slow
 
 LOOPBACK = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
 
@@ -36,7 +40,9 @@ def cluster(tmp_path_factory):
         return subprocess.Popen(command, cwd=home, stderr=subprocess.DEVNULL)
 
     processes = [launch("scheduler", "--port", "0")]
-    processes += [launch("worker", "--no-nanny", "--nthreads", count) for count in "12"]
+    processes += [
+        launch("worker", "--no-nanny", "--nthreads", count, "--memory-limit", "0") for count in "12"
+    ]
     try:
         with distributed.Client(scheduler_file=home / "address.json", timeout=120) as client:
             client.wait_for_workers(2, timeout=120)
@@ -83,6 +89,51 @@ def test_tiles_mosaics_and_bad_files(cli, cluster):
     cli(*job, "-o", "here", code=3)
     assert "bad.laz" in cli(*job, "-o", "there", "--cluster", cluster[0], code=3).err
     assert outputs("there") == outputs("here")
+    dropping = "--crop", "0,0,0,1,1,1", "--min-kept", 0.9, "--cluster", cluster[0]
+    cli.refuses(*single, *dropping, says=["--min-kept 0.9"])
+
+
+def test_ctrl_c_takes_the_job_off_the_cluster_and_losing_every_worker_ends_it(cli, cluster):
+    address, workers = cluster
+    job = "run", unet(), write_sweeps(80, points=20_000), "-o", "out"
+    prelude = """
+import signal, spcli.jobs.cluster
+signal.signal(signal.SIGINT, signal.default_int_handler)
+spcli.jobs.cluster._LOST_WORKERS_SECONDS = 2
+"""
+
+    def written():
+        return len(list(Path().glob("out/*/*.npz")))
+
+    with start(*job, "--cluster", address, prelude=prelude) as running:
+        wait_until(lambda: written() >= 2)
+        running.send_signal(signal.SIGINT)
+        errors = running.communicate(timeout=60)[1]
+    assert (running.returncode, "Traceback" in errors, "error:" in errors) == (130, False, False)
+    with distributed.Client(address) as client:
+        plugins = client.run(lambda dask_worker: list(dask_worker.plugins))
+    assert "spcli" not in str(plugins)
+
+    before = written()
+    with start(*job, "--cluster", address, prelude=prelude) as running:
+        wait_until(lambda: written() > before)
+        for worker in workers:
+            worker.kill()
+        errors = running.communicate(timeout=60)[1]
+    assert running.returncode == 2
+    assert errors.index("no worker is left. Waiting 2 s") < errors.index("again to resume")
+    assert 0 < len(redone(cli, *job)) < 80 - before
+    assert len(outputs("out")) == 80
+
+
+def test_a_worker_with_a_small_share_of_its_machine_is_pointed_out(cli):
+    options = {"n_workers": 1, "threads_per_worker": 1, "memory_limit": "600MiB"}
+    addresses = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(
+        **options, **addresses, worker_dashboard_address="127.0.0.1:0"
+    ) as small:
+        job = "run", unet(), write_sweeps(1), "--cluster", small.scheduler_address
+        assert "--memory-limit 0" in cli(*job).err
 
 
 def test_a_local_cluster_passes_warnings_on(cli):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.jobs import manifest, outputs, start, terrain, unet, wait_until, write_sweeps
+from support.jobs import manifest, outputs, redone, start, terrain, unet, wait_until, write_sweeps
 
 import spcli
 from spcli.jobs import whole
@@ -21,12 +21,7 @@ JOB = ("run", "net.yaml", "in", "-o", "out")
 @pytest.fixture(autouse=True)
 def _a_small_job(_in_an_empty_folder):
     unet(range=[-20, -20, -5, 20, 20, 5])
-    write_sweeps(4)
-
-
-def redone(cli, *arguments, code=0):
-    files = cli(*arguments, "--json", code=code).json["files"]
-    return [Path(file["path"]).stem for file in files if not file.get("skipped")]
+    write_sweeps(4, points=1000)
 
 
 def test_a_batch_has_the_bytes_of_single_runs_and_a_true_manifest(cli):
@@ -41,10 +36,11 @@ def test_a_batch_has_the_bytes_of_single_runs_and_a_true_manifest(cli):
         assert Path("one.npz").read_bytes() == outputs("out")[name]
         assert entry["input_sha256"] == sha256(Path(entry["path"]).read_bytes()).hexdigest()
         assert entry["output_sha256"] == sha256(outputs("out")[name]).hexdigest()
-        assert (entry["status"], entry["points"]) == ("ok", 3000)
+        assert (entry["status"], entry["points"]) == ("ok", 1000)
         assert entry["voxels"] == len(spcli.read_results("one.npz").tensors["input"])
 
 
+@pytest.mark.slow
 def test_a_file_for_each_thread_and_one_too_large_for_that(cli, monkeypatch):
     write_sweeps(13)
     terrain(0, 9000).tofile("in/drive0/002.bin")
@@ -94,8 +90,10 @@ def test_bad_empty_and_mostly_dropped_files(cli):
         ["--field", "intensity=1"],
         ["--crop", "-9,-9,-9,9,9,9"],
         ["--mosaic"],
+        ["--keep-classes", "none"],
     ],
 )
+@pytest.mark.slow
 def test_other_settings_redo_everything(cli, change):
     cli(*JOB)
     assert redone(cli, *JOB, "--threads", 1, "--device", "cpu:portable", "--tile", 9) == []
@@ -173,6 +171,7 @@ def assert_resumes(cli, *options, most=4):
 
 @pytest.mark.parametrize("options", [[], ["--tile", 8, "--format", "laz"]])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_job_that_is_stopped_while_it_writes(cli, number, options):
     write_sweeps(count := 4 if options else 12)
     with start(*JOB, *options, "--threads", 2, prelude=STALLING) as job:
@@ -208,6 +207,7 @@ io.FileIO = Small
 
 
 @pytest.mark.parametrize("kind", ["npz", "laz", "parquet", "npy"])
+@pytest.mark.slow
 def test_a_full_disk_ends_the_job(cli, kind):
     write_sweeps(9)
     with start(*JOB, "--format", kind, prelude=FULL_DISK) as job:
@@ -218,6 +218,7 @@ def test_a_full_disk_ends_the_job(cli, kind):
     assert_resumes(cli, "--format", kind, most=7)
 
 
+@pytest.mark.slow
 def test_a_limit_on_the_size_of_files(cli):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))"
     with start(*JOB, "--format", "laz", prelude=limit) as job:
@@ -226,6 +227,7 @@ def test_a_limit_on_the_size_of_files(cli):
     assert_resumes(cli, "--format", "laz")
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar():
     Path("in/drive0/000.bin").rename("in/[red]x.bin")
     ours, theirs = pty.openpty()

@@ -74,6 +74,20 @@ def start(*arguments, prelude="", **options):
     )
 
 
+def run_with_peak(*arguments):
+    """The exit code, the standard error and the most memory that the process held, in MiB."""
+    tell = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
+    with start(*arguments, prelude=tell) as run:
+        out, errors = run.communicate()
+    return run.returncode, errors, int(out.split("VmHWM:")[1].split()[0]) / 1024
+
+
+def redone(cli, *arguments, code=0):
+    """The stems of the files that a job did not skip."""
+    files = cli(*arguments, "--json", code=code).json["files"]
+    return [Path(file["path"]).stem for file in files if not file.get("skipped")]
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 180
     while not condition():

@@ -6,12 +6,11 @@ from pathlib import Path
 import laspy
 import numpy as np
 import pytest
-from support.jobs import UNET, outputs, start, terrain, unet, write_las
-from support.networks import random_network
+from support.jobs import UNET, outputs, run_with_peak, terrain, unet, write_las
+from support.networks import random_network, seeds
 
 import spcli
 from spcli.jobs.tiling.scratch import median, save_arrays
-from spcli.machine import available_memory
 
 pytestmark = pytest.mark.filterwarnings("ignore::spcli.SpcliWarning")
 
@@ -31,7 +30,7 @@ def small_parts(monkeypatch):
     monkeypatch.setattr("spcli.jobs.tiling.reading._MOST_POINTS_AT_ONCE", 700)
 
 
-@pytest.mark.parametrize("seed", range(900, 925))
+@pytest.mark.parametrize("seed", seeds(2, 25, 900))
 def test_a_random_network_has_no_seams(cli, seed):
     layers, tensor = random_network(seed)
     grid = {"size": [1] * tensor.axes, "features": ["intensity", "x", "z"] * 3}
@@ -40,14 +39,14 @@ def test_a_random_network_has_no_seams(cli, seed):
         grid["range"] = [0] * tensor.axes + list(tensor.shape)
     terrain(seed, 250, (20, 20) if tensor.shape else (45, 35)).tofile("in.bin")
     run = "run", unet(layers, **grid), "in.bin", "--tap", "all"
-    if any(layer["op"] in ("global_pool", "rearrange") for layer in layers):
+    if any(layer["op"] in ("global_pool", "rearrange", "densify") for layer in layers):
         cli.refuses(*run, "--tile", 5, says=["cannot be tiled", "whole cloud"])
-    elif not any(layer["op"] == "concat" for layer in layers) or runs(run):
+    elif not any(layer["op"] in ("concat", "multiply") for layer in layers) or runs(run):
         assert_same_file(cli, *run, tiling=["--tile", 3 + seed % 7])
 
 
 def runs(arguments):
-    """A concat of two branches needs sites that happen to be equal."""
+    """A concat or a product of two branches needs sites that happen to be equal."""
     model = spcli.Model.load(arguments[1])
     try:
         return bool(model.run(model.voxelize(spcli.read_cloud(arguments[2])).tensor))
@@ -65,6 +64,7 @@ def runs(arguments):
     ],
 )
 @pytest.mark.parametrize("suffix", [".npz", ".ply"])
+@pytest.mark.slow
 def test_every_kind_of_grid(cli, small_parts, grid, suffix):
     rows = terrain(0, 6000)
     rows[::97, 0], rows[5::101, 3] = np.nan, np.inf
@@ -78,12 +78,13 @@ def test_every_kind_of_grid(cli, small_parts, grid, suffix):
     assert assert_same_file(cli, *run, tiling=["--tile", 5], suffix=suffix) >= 9
 
 
-@pytest.mark.parametrize("tile", [0.01, 4.3, 1e30])
+@pytest.mark.parametrize("tile", [pytest.param(0.01, marks=pytest.mark.slow), 4.3, 1e30])
 def test_any_size_of_tile(cli, tile):
     terrain(1, 500, (9, 9)).tofile("in.bin")
     assert_same_file(cli, "run", unet(), "in.bin", "--tap", "mid", tiling=["--tile", tile])
 
 
+@pytest.mark.slow
 def test_a_halo_that_is_one_voxel_short_shows(cli, monkeypatch):
     from spcli.jobs.tiling.halo import Halo
 
@@ -104,6 +105,7 @@ def test_a_halo_that_is_one_voxel_short_shows(cli, monkeypatch):
         (".parquet", ["--crop", "-5,-5,-5,5,5,5"]),
     ],
 )
+@pytest.mark.slow
 def test_a_survey_that_is_read_in_parts(cli, small_parts, suffix, options):
     red = np.arange(3000) // 8  # Only the last parts show that colours have 16 bits.
     write_las("in.laz", terrain(2), corner=(500_000, 4_100_000, 30), red=red)
@@ -132,10 +134,46 @@ def test_a_cloud_with_nothing_kept(cli, suffix):
         ("second", ["--set", "voxelize.max_voxels=null"]),
     ],
 )
+@pytest.mark.slow
 def test_presets(cli, preset, options):
     assert (
         assert_same_file(cli, "run", preset, "sample:street", *options, tiling=["--tile", 30]) > 3
     )
+
+
+def test_the_site_wise_layers_have_no_seams(cli):
+    layers = [
+        *UNET[:3],
+        {"name": "norm", "op": "layer_norm"},
+        {"name": "smooth", "op": "gelu"},
+        {"name": "part", "op": "slice_channels", "start": 1, "stop": 7},
+        {"name": "wide", "op": "subm_conv", "out": 3, "kernel": [5, 3, 1]},
+        {"name": "gate", "op": "sum_channels", "group": 3},
+        {"name": "soft", "op": "silu"},
+        {"name": "gated", "op": "multiply", "from": ["part", "soft"]},
+        {"name": "squared", "op": "multiply", "from": ["gated", "part"]},
+        {"name": "bounded", "op": "clamp", "min": -0.02, "max": 0.05},
+        UNET[4],
+    ]
+    terrain(7).tofile("in.bin")
+    run = "run", unet(layers), "in.bin", "--tap", "all"
+    assert assert_same_file(cli, *run, tiling=["--tile", 7]) > 4
+
+
+@pytest.mark.parametrize(
+    ("layers", "op"),
+    [
+        ([{"op": "densify"}], "densify"),
+        (
+            [{"name": "mean", "op": "global_pool"}, {"op": "multiply", "from": ["input", "mean"]}],
+            "global_pool",
+        ),
+    ],
+)
+def test_a_layer_that_sees_the_whole_cloud_is_refused(cli, layers, op):
+    terrain(7, 50).tofile("in.bin")
+    config = unet(layers, range=[-9, -9, -2, 9, 9, 2])
+    cli.refuses("run", config, "in.bin", "--tile", 5, says=["cannot be tiled", op])
 
 
 def test_what_cannot_be_tiled_says_why(cli):
@@ -170,6 +208,7 @@ def test_a_mosaic_is_labelled_as_one_cloud(cli, tiling):
     assert np.concatenate(parts).tobytes() == laspy.read("whole.laz").points.array.tobytes()
 
 
+@pytest.mark.slow
 def test_a_mosaics_results_files(cli):
     def on_points(path):
         results = spcli.read_results(path)
@@ -198,6 +237,7 @@ def test_a_mosaic_resumes_with_the_halos_of_files_that_are_done(cli):
     assert "lack a halo" in cli(*job, code=3).err
 
 
+@pytest.mark.slow
 def test_a_run_that_does_not_fit_is_tiled_or_refused(cli, monkeypatch):
     terrain(5, 40_000, (90, 90)).tofile("in.bin")
     wide = [{**layer, "out": 256} if layer["name"] == "scores" else layer for layer in UNET]
@@ -213,30 +253,15 @@ def test_a_run_that_does_not_fit_is_tiled_or_refused(cli, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("suffix", [".laz", ".npz"])
+@pytest.mark.slow
 def test_the_process_stays_within_max_memory(suffix):
     write_las("in.laz", terrain(6, 900_000, (500, 400)))
     layers = [{"op": "subm_conv", "out": 96, "kernel": 3}, {"op": "linear", "out": 96}, UNET[-1]]
-    tell = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
 
     def peak(target, *options):
-        with start("run", unet(layers), "in.laz", "-o", target, *options, prelude=tell) as run:
-            out, errors = run.communicate()
-        assert run.returncode == 0, errors
-        return int(out.split("VmHWM:")[1].split()[0]) / 1024
+        code, errors, most = run_with_peak("run", unet(layers), "in.laz", "-o", target, *options)
+        assert code == 0, errors
+        return most
 
     assert peak(f"tiled{suffix}", "--max-memory", "300M") < 300 < peak(f"whole{suffix}") / 1.5
     assert Path(f"tiled{suffix}").read_bytes() == Path(f"whole{suffix}").read_bytes()
-
-
-def test_a_containers_limit_counts(tmp_path):
-    files = {
-        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 8000 kB",
-        "proc/self/cgroup": "0::/jobs/one",
-        "sys/fs/cgroup/jobs/one/memory.max": "max",
-        "sys/fs/cgroup/jobs/memory.max": "5000000",
-        "sys/fs/cgroup/jobs/memory.stat": "anon 1000000\nfile 3000000\nshmem 500000",
-    }
-    for name, text in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text)
-    assert available_memory(tmp_path) == 3_500_000

@@ -1,0 +1,48 @@
+"""A mosaic's coordinate systems."""
+
+from pathlib import Path
+
+import laspy
+import pyproj
+import pytest
+from support.jobs import terrain, write_las
+
+JOB = ("voxelize", "in", "--size", 1, "--mosaic", "--json")
+FEET = pyproj.CRS.from_epsg(2263)
+
+
+def write_tile(name, wkt=None):
+    path = write_las(f"in/{name}.las", terrain(0, 300))
+    if wkt is not None:
+        data = laspy.read(path)
+        data.header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(wkt))
+        data.header.global_encoding.wkt = True
+        data.write(path)
+
+
+@pytest.fixture(autouse=True)
+def _a_tile_in_feet(_in_an_empty_folder):
+    write_tile("a", FEET.to_wkt("WKT1_GDAL"))
+
+
+def test_one_crs_under_other_names_and_in_a_prj(cli):
+    write_tile("b", FEET.to_wkt().replace(FEET.name, "Our survey"))
+    write_tile("c")
+    Path("in/c.prj").write_text(FEET.to_wkt("WKT1_ESRI"))
+    report = cli(*JOB).json
+    assert report["warnings"] == []
+    assert len({file["voxels"] for file in report["files"]}) == 1
+
+
+def test_another_crs_under_the_same_name(cli):
+    other = pyproj.CRS.from_epsg(2260)
+    write_tile("b", other.to_wkt("WKT1_GDAL").replace(other.name, FEET.name))
+    cli.refuses(*JOB, says=["one CRS", "a.las", "b.las"])
+
+
+def test_a_tile_without_a_crs(cli):
+    write_tile("b")
+    (warning,) = cli(*JOB).json["warnings"]
+    assert "with and without a CRS" in warning
+    assert "in/b.las" in warning
+    assert cli(*JOB, "--units", "us-ft").json["warnings"] == []
