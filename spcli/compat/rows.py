@@ -1,6 +1,8 @@
 """Between a caller's rows, which come in any order and may repeat, and the core's sorted sites."""
 
 import functools
+import operator
+import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 from weakref import WeakValueDictionary
@@ -33,6 +35,7 @@ class Rows:
         """Give `sites` only for coordinates that came from them."""
         self.coords, self._state = coords, _state_of(coords)
         self.duplicates = 0
+        self.derived: dict[object, Any] = {}  # A library's own cache for these coordinates.
         self._first_rows: Tensor | None = None  # For each site.
         self._site_of_row: Tensor | None = None
         self.sites = self._load() if sites is None else sites
@@ -97,6 +100,15 @@ class Rows:
     @property
     def highest(self) -> Shape:
         return self._limits[1]
+
+    def is_within(self, sizes: Sequence[int]) -> bool:
+        """Whether each column runs from zero to below its size."""
+        lowest, highest = self._limits
+        return min(lowest) >= 0 and all(map(operator.lt, highest, sizes))
+
+    def has_sites_of(self, other: "Rows") -> bool:
+        same_axes = self.coords.shape[1] == other.coords.shape[1]
+        return same_axes and backend_on(self.coords.device).same_sites(self.sites, other.sites)
 
     def sort(self, features: Tensor, merge: str = "first") -> Tensor:
         """One row for each site. `merge` is `first`, `sum`, `mean` or `max`, for duplicates."""
@@ -165,13 +177,16 @@ def _is_ascending(coords: Array) -> bool:
     return bool(ascending.all())
 
 
-_warned: set[str] = set()
+_warned: dict[str, object] = {}
 
 
 def warn_once(kind: str, message: str) -> None:
-    """A training loop would otherwise repeat it for each batch, with other counts."""
-    if kind not in _warned:
-        _warned.add(kind)
+    """A training loop would otherwise repeat it for each batch, with other counts.
+
+    As with Python's own warnings, a new `warnings.catch_warnings` block gets it again.
+    """
+    if _warned.get(kind) is not warnings.filters:
+        _warned[kind] = warnings.filters
         warn(message)
 
 

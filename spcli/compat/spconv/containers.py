@@ -1,0 +1,126 @@
+"""`SparseSequential`, and spconv's small modules around torch's own."""
+
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+import torch
+
+from spcli.compat.spconv import cumm
+from spcli.compat.spconv.base import SparseModule as SparseModule
+from spcli.compat.spconv.convolution import SparseConvolution
+from spcli.compat.spconv.tensor import SparseConvTensor
+from spcli.compat.tail import Tail
+from spcli.data.tensor import unique_rows
+from spcli.errors import SpcliError
+from spcli.nn.habits import children_of, is_observed
+
+
+class SparseSequential(SparseModule):
+    """Torch's own modules are given the features. A convolution fuses with those after it."""
+
+    def __init__(self, *args: Any, **kwargs: torch.nn.Module) -> None:
+        super().__init__()
+        is_named = len(args) == 1 and isinstance(args[0], OrderedDict)
+        for name, module in (*(args[0].items() if is_named else enumerate(args)), *kwargs.items()):
+            self._add_new(str(name), module)
+
+    def _add_new(self, name: str, module: torch.nn.Module) -> None:
+        if name in self._modules:
+            raise SpcliError(f"SparseSequential has a module named '{name}' already")
+        self.add_module(name, module)
+
+    def add(self, module: torch.nn.Module, name: str | None = None) -> None:
+        if name is None:
+            self._add_new(str(len(self)), module)
+        else:
+            self.add_module(name, module)
+
+    def __getitem__(self, idx: int) -> torch.nn.Module:
+        return list(children_of(self).values())[idx]
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def forward(self, input: Any) -> Any:
+        waiting: list[Any] = list(self._modules.values())
+        while waiting:
+            module = waiting.pop(0)
+            if _can_fuse(module):
+                input = module.run(input, Tail.take(waiting))
+            elif is_spconv_module(module) or not isinstance(input, SparseConvTensor):
+                input = module(input)
+            elif input.indices.shape[0]:
+                input = input.replace_feature(module(input.features))
+        return input
+
+
+def _can_fuse(module: torch.nn.Module) -> bool:
+    return (
+        not torch.compiler.is_compiling()  # The compiler fuses torch's modules itself.
+        and type(module).forward is _CONVOLUTION_FORWARD
+        and module.act_type is cumm.Activation.None_  # type: ignore[comparison-overlap]
+        and not is_observed(module)
+    )
+
+
+_CONVOLUTION_FORWARD = SparseConvolution.forward
+
+
+def is_spconv_module(module: object) -> bool:
+    return isinstance(module, SparseModule | SparseBatchNorm | SparseReLU)
+
+
+def is_sparse_conv(module: object) -> bool:
+    return isinstance(module, SparseConvolution)
+
+
+def assign_name_for_sparse_modules(module: torch.nn.Module) -> None:
+    """In spconv the names label its kernel timer, which spcli does not have."""
+
+
+class _OnFeatures:
+    def forward(self, input: Any) -> Any:
+        dense = super().forward  # type: ignore[misc]
+        if isinstance(input, SparseConvTensor):
+            return input.replace_feature(dense(input.features))
+        return dense(input)
+
+
+class SparseBatchNorm(_OnFeatures, torch.nn.BatchNorm1d):
+    pass
+
+
+class SparseSyncBatchNorm(_OnFeatures, torch.nn.SyncBatchNorm):
+    pass
+
+
+class SparseReLU(_OnFeatures, torch.nn.ReLU):
+    pass
+
+
+class SparseIdentity(_OnFeatures, torch.nn.Identity):
+    pass
+
+
+class Identity(torch.nn.Identity):
+    pass
+
+
+class ToDense(SparseModule):
+    def forward(self, x: SparseConvTensor) -> torch.Tensor:
+        return x.dense()
+
+
+class RemoveGrid(SparseModule):
+    def forward(self, x: Any) -> Any:
+        x.grid = None
+        return x
+
+
+class RemoveDuplicate(SparseModule):
+    """Keeps the first row of each site."""
+
+    def forward(self, x: SparseConvTensor) -> SparseConvTensor:
+        first = np.unique(unique_rows(x.indices.numpy(force=True))[1], return_index=True)[1]
+        return x.select_by_index(torch.from_numpy(np.sort(first)))

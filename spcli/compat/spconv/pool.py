@@ -1,0 +1,141 @@
+"""spconv's pools."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from spcli.compat.moving import merge_rows
+from spcli.compat.rows import Rows
+from spcli.compat.spconv.base import SparseModule, for_each_ndim
+from spcli.compat.spconv.tensor import SparseConvTensor
+from spcli.compat.spconv.windows import ConvAlgo, WindowedModule
+from spcli.compat.unsupported import UnsupportedError
+from spcli.data.geometry import Geometry
+from spcli.errors import SpcliError
+from spcli.nn.functional import pool
+from spcli.nn.habits import eager
+
+
+class _Pool(WindowedModule):
+    def __init__(
+        self,
+        ndim: int,
+        kernel_size: Any = 3,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        indice_key: str | None = None,
+        subm: bool = False,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+    ) -> None:
+        if subm:
+            raise UnsupportedError("a pool with subm=True is not supported by spcli")
+        window = kernel_size, kernel_size if stride is None else stride, padding, dilation
+        super().__init__(ndim, window, indice_key, algo, record_voxel_count, name)
+
+    def _reduce(self, features: Tensor, rows: Rows, target: Rows, geometry: Geometry) -> Tensor:
+        raise NotImplementedError
+
+    @eager
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        rows, geometry = self._rows_of(input), self._window()
+        target, shape = self._new_rows(input, rows)
+        made = input.on_rows(self._reduce(input.features, rows, target, geometry), target, shape)
+        self._note(input, made, geometry)
+        return made
+
+
+class SparseAvgPool(_Pool):
+    def _reduce(self, features: Tensor, rows: Rows, target: Rows, geometry: Geometry) -> Tensor:
+        return pool(rows.sort(features, "mean"), rows.sites, target.sites, geometry, "mean")
+
+
+class SparseMaxPool(_Pool):
+    def _reduce(self, features: Tensor, rows: Rows, target: Rows, geometry: Geometry) -> Tensor:
+        pooled: Tensor = _Maximum.apply(features, rows, target, geometry)  # type: ignore[no-untyped-call]
+        return pooled
+
+
+class _Maximum(torch.autograd.Function):
+    """As in spconv, it starts from zero, and each input that equals it gets the whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, rows: Rows, target: Rows, geometry: Geometry) -> Tensor:
+        largest = pool(rows.sort(features, "max"), rows.sites, target.sites, geometry, "max")
+        result = largest.clamp(min=0)
+        ctx.save_for_backward(features, result)
+        ctx.window = rows, target, geometry
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (features, result), (rows, target, geometry) = ctx.saved_tensors, ctx.window
+        both, total = torch.cat([result, gradient], dim=1), torch.zeros_like(features)
+        ones = (1,) * len(geometry.kernel)
+        for tap in itertools.product(*map(range, geometry.kernel)):
+            per_axis = zip(geometry.padding, tap, geometry.dilation, strict=True)
+            padding = tuple(margin - index * step for margin, index, step in per_axis)
+            back = Geometry(ones, geometry.stride, padding, ones, transposed=True)
+            spread = rows.unsort(pool(both, target.sites, rows.sites, back, "sum"))
+            largest, share = spread.chunk(2, dim=1)
+            total += torch.where(largest == features, share, 0)
+        return total, None, None, None
+
+
+class _Sized(_Pool):
+    def __init__(
+        self,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        dilation: Any = 1,
+        indice_key: str | None = None,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+    ) -> None:
+        window = kernel_size, stride, padding, dilation
+        super().__init__(self.ndim, *window, indice_key, False, algo, record_voxel_count, name)
+
+
+class _SizedAverage(_Sized, SparseAvgPool):
+    pass
+
+
+class _SizedMaximum(_Sized, SparseMaxPool):
+    pass
+
+
+CLASSES = for_each_ndim(globals(), SparseAvgPool=_SizedAverage, SparseMaxPool=_SizedMaximum)
+
+
+class _GlobalPool(SparseModule):
+    reduce: str
+
+    @eager
+    def forward(self, input: SparseConvTensor) -> Tensor:
+        """[batch, channels]. A sample without sites gives zeros."""
+        features = input.features
+        samples = input.indices[:, 0].to(features.device).long()
+        present = samples.unique()
+        if len(present) and not 0 <= present[0] <= present[-1] < input.batch_size:
+            raise SpcliError(
+                f"the batch indices run from {present[0]} to {present[-1]}, "
+                f"but batch_size is {input.batch_size}"
+            )
+        zeros = features.new_zeros(input.batch_size, features.shape[1])
+        return zeros.index_copy(0, present, merge_rows(features, samples, self.reduce))
+
+
+class SparseGlobalAvgPool(_GlobalPool):
+    reduce = "mean"
+
+
+class SparseGlobalMaxPool(_GlobalPool):
+    reduce = "max"

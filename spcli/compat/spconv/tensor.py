@@ -1,0 +1,224 @@
+"""spconv's tensor, and what its layers note in it for later ones."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spcli.compat.rows import Rows, add_by_site, warn_once
+from spcli.compat.unsupported import unsupported_names
+from spcli.data.geometry import Geometry
+from spcli.data.tensor import Array, unique_rows
+from spcli.errors import SpcliError, sizes
+from spcli.nn.habits import eager
+
+
+def expand_nd(ndim: int, val: Any) -> list[int]:
+    values = [int(each) for each in val] if np.ndim(val) else [int(val)] * ndim
+    if len(values) != ndim:
+        raise SpcliError(f"{values} has {len(values)} numbers, but the layer has {ndim} axes")
+    return values
+
+
+@dataclass(eq=False)
+class IndiceData:
+    """What a layer leaves under its `indice_key`. Its kernel map stays with the rows."""
+
+    indices: Tensor
+    out_indices: Tensor
+    spatial_shape: list[int]
+    out_spatial_shape: list[int]
+    is_subm: bool
+    geometry: Geometry
+    rows: tuple[Rows | None, Rows | None]
+
+    @property
+    def ksize(self) -> list[int]:
+        return list(self.geometry.kernel[: len(self.spatial_shape)])
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("stride", "padding", "dilation"):
+            return list(getattr(self.geometry, name)[: len(self.spatial_shape)])
+        unsupported_names("spconv's IndiceData")(name)
+
+
+class SparseConvTensor:
+    """Rows are in the caller's order. As in spconv 1, `features` can be assigned."""
+
+    # Code copies these from one tensor to another, and nothing here reads them.
+    thrust_allocator = int8_scale = _timer = None
+    is_quantized = False
+
+    def __init__(
+        self,
+        features: Tensor,
+        indices: Tensor,
+        spatial_shape: Iterable[Any],
+        batch_size: int,
+        grid: Tensor | None = None,
+        voxel_num: Tensor | None = None,
+        indice_dict: dict[Any, IndiceData] | None = None,
+        benchmark: bool = False,
+        permanent_thrust_allocator: bool = False,
+        enable_timer: bool = False,
+        force_algo: object = None,
+    ) -> None:
+        self.spatial_shape = [int(size) for size in spatial_shape]
+        if features.ndim != 2 or indices.shape[1:] != (1 + len(self.spatial_shape),):
+            raise SpcliError(
+                f"features is {list(features.shape)}, indices is {list(indices.shape)} and "
+                f"spatial_shape is {self.spatial_shape}",
+                "They must be [N, channels], [N, 1 + axes] and one size for each axis.",
+            )
+        self._features, self.indices, self.batch_size = features, indices, batch_size
+        self.indice_dict = {} if indice_dict is None else indice_dict
+        self.grid, self.voxel_num = _NO_GRID if grid is None else grid, voxel_num
+        self.benchmark, self.force_algo = benchmark, force_algo
+        self.benchmark_record: dict[str, Any] = {}
+        self.held_rows: Rows | None = None  # Keeps the kernel maps of these sites alive.
+
+    @classmethod
+    def from_dense(cls, x: Tensor) -> Self:
+        """From [batch, *shape, channels]. A site is wherever any channel is not zero."""
+        present = x.ne(0).any(dim=-1)
+        return cls(x[present], present.nonzero().int().contiguous(), x.shape[1:-1], x.shape[0])
+
+    @property
+    def features(self) -> Tensor:
+        return self._features
+
+    @features.setter
+    def features(self, values: Tensor) -> None:
+        self._features = values
+
+    @property
+    def spatial_size(self) -> int:
+        return math.prod(self.spatial_shape)
+
+    @property
+    def sparity(self) -> float:
+        return len(self.indices) / self.spatial_size / self.batch_size
+
+    def shadow_copy(self) -> "SparseConvTensor":
+        return self.replace_feature(self._features)
+
+    def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
+        made = SparseConvTensor.__new__(SparseConvTensor)
+        made.__dict__.update(self.__dict__)
+        made.features, made.spatial_shape = feature, list(self.spatial_shape)
+        return made
+
+    def on_rows(self, features: Tensor, rows: Rows, shape: Iterable[int]) -> "SparseConvTensor":
+        """A tensor of the same batch on other sites."""
+        made = self.replace_feature(features)
+        made.indices, made.held_rows, made.spatial_shape = rows.coords, rows, list(shape)
+        return made
+
+    def select_by_index(self, valid_indices: Tensor) -> "SparseConvTensor":
+        made = self.replace_feature(self.features[valid_indices])
+        made.indices, made.indice_dict = self.indices[valid_indices], {}
+        return made
+
+    def minus(self) -> "SparseConvTensor":
+        return self.replace_feature(-self.features)
+
+    def find_indice_pair(self, key: object) -> IndiceData | None:
+        return self.indice_dict.get(key)
+
+    def rows(self) -> Rows:
+        """Those of `indices` as it is now, on the device of the features."""
+        indices, features = self.indices, self._features
+        if indices.shape[0] != features.shape[0]:
+            raise SpcliError(f"indices has {len(indices):,} rows, but features {len(features):,}")
+        if indices.device != features.device:
+            indices = indices.to(features.device)
+        self.held_rows = Rows.of(indices)
+        return self.held_rows
+
+    def count_outside(self, rows: Rows) -> int:
+        """How many rows lie outside the declared batch and shape. If any do, this warns."""
+        limits = self.batch_size, *self.spatial_shape
+        if rows.is_within(limits):
+            return 0
+        count = len(rows.coords) - int(self._inside(rows.host_coords).sum())
+        warn_once(
+            "outside",
+            f"{count:,} of {len(rows.coords):,} sites lie outside the spatial_shape "
+            f"{sizes(self.spatial_shape)} with batch_size {self.batch_size}: the indices run from "
+            f"{list(rows.lowest)} to {list(rows.highest)}, and a size must be above every index",
+        )
+        return count
+
+    def _inside(self, coords: Array) -> Array:
+        limits = [int(size) for size in (self.batch_size, *self.spatial_shape)]
+        return np.asarray(((coords >= 0) & (coords < limits)).all(axis=1))
+
+    @eager
+    def dense(self, channels_first: bool = True) -> Tensor:
+        """Of duplicate rows it keeps the last, and it leaves out those outside the shape."""
+        indices, features = self.indices.to(self.features.device), self.features
+        if len(self.spatial_shape) <= 3 and (
+            self.count_outside(rows := self.rows()) or rows.duplicates
+        ):
+            inside = np.flatnonzero(self._inside(rows.host_coords))[::-1]
+            last = np.unique(unique_rows(rows.host_coords[inside])[1], return_index=True)[1]
+            indices, features = indices[inside[last]], features[inside[last]]
+        shape = [self.batch_size, *self.spatial_shape]
+        shape.insert(1 if channels_first else len(shape), features.shape[1])
+        grid = features.new_zeros(shape)
+        (grid.movedim(1, -1) if channels_first else grid)[tuple(indices.long().T)] = features
+        return grid
+
+    @eager
+    def __add__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
+        """By coordinate. Where the sites differ, the sum lies on their union."""
+        if isinstance(other, Tensor):
+            return self.replace_feature(self.features + other)
+        if not isinstance(other, SparseConvTensor):
+            return NotImplemented
+        if (aligned := self.features_of(other)) is not None:
+            return self.replace_feature(self.features + aligned)
+        if len(self.indices) == len(other.indices):
+            warn_once("by row", _BY_COORDINATE)
+        return add_on_union(self, other)
+
+    __radd__ = __add__
+
+    def features_of(self, other: "SparseConvTensor") -> Tensor | None:
+        """The other's features in the order of these rows, or None if its sites differ."""
+        if other.indices is self.indices or torch.equal(self.indices.long(), other.indices.long()):
+            return other.features
+        own, others = self.rows(), other.rows()
+        if own.duplicates or others.duplicates or not own.has_sites_of(others):
+            return None
+        warn_once("by row", _BY_COORDINATE)
+        return own.unsort(others.sort(other.features))
+
+    def __repr__(self) -> str:
+        return f"SparseConvTensor[shape={self.features.shape}]"
+
+
+_NO_GRID = torch.empty(0)
+_BY_COORDINATE = (
+    "two tensors with different indices were joined by coordinate, where spconv would go by row"
+)
+
+
+def add_on_union(*tensors: SparseConvTensor) -> SparseConvTensor:
+    """The result is sorted. Inverse convolutions work on it, since they go by coordinate."""
+    shapes = [list(tensor.spatial_shape) for tensor in tensors]
+    widths = {tensor.features.shape[1] for tensor in tensors}
+    if len(widths) > 1 or len({len(shape) for shape in shapes}) > 1:
+        found = ", ".join(f"{t.features.shape[1]} on {sizes(t.spatial_shape)}" for t in tensors)
+        raise SpcliError(f"tensors are added whose channels or axes differ: {found}")
+    if any(shape != shapes[0] for shape in shapes):
+        warn_once("shapes", f"tensors of different shapes were added by coordinate: {shapes}")
+    rows, features = add_by_site([(tensor.rows(), tensor.features) for tensor in tensors])
+    made = tensors[0].on_rows(features, rows, map(max, zip(*shapes, strict=True)))
+    made.batch_size = max(tensor.batch_size for tensor in tensors)
+    made.indice_dict = {key: data for t in tensors[::-1] for key, data in t.indice_dict.items()}
+    return made

@@ -1,0 +1,112 @@
+"""The convolutions of `import spconv`, which are spconv 1's. A weight is [*kernel, in, out]."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spcli.compat.rows import warn_once
+from spcli.compat.spconv.base import for_each_ndim
+from spcli.compat.spconv.convolution import SparseConvolution
+from spcli.compat.spconv.tensor import IndiceData
+from spcli.compat.spconv.windows import ConvAlgo
+from spcli.compat.unsupported import UnsupportedError
+from spcli.data.geometry import Geometry
+from spcli.errors import sizes
+
+
+class _Version1(SparseConvolution):
+    def _is_pointwise(self) -> bool:
+        """spconv 1 ignores the stride of a 1x1 kernel."""
+        return max(self.kernel_size) == 1
+
+    def _weight_shape(self) -> list[int]:
+        return [*self.kernel_size, self.in_channels, self.out_channels]
+
+    def _matrices(self) -> Tensor:
+        return self.weight.movedim((-1, -2), (0, 1))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        torch.nn.init.kaiming_uniform_(self.weight, a=math.sqrt(5))
+
+    def _subm_window(self, shared: IndiceData | None, weight: Tensor) -> tuple[Geometry, Tensor]:
+        """spconv 1 reuses a key's kernel map for any kernel, with as many taps as that map has."""
+        own = self._window()
+        if max(own.dilation) > 1:
+            raise UnsupportedError(
+                "spconv 1's dilated submanifold layers, which are off centre, are not supported",
+                "Those of spconv.pytorch are centred.",
+            )
+        if shared is None or shared.geometry == own:
+            return own, weight
+        first = shared.geometry
+        if not shared.is_subm or first.taps > own.taps:
+            raise UnsupportedError(
+                f"a kernel of {sizes(self.kernel_size)} cannot reuse the map of {self.indice_key!r}",
+                "Give this layer an indice_key of its own.",
+            )
+        warn_once(
+            "shared key",
+            f"a kernel of {sizes(self.kernel_size)} shares the indice_key {self.indice_key!r} with "
+            f"one of {sizes(shared.ksize)}. As in spconv 1, it reads the first one's neighbours",
+        )
+        return first, weight.flatten(2)[:, :, : first.taps].unflatten(2, first.kernel)
+
+
+class _Regular(_Version1):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: str | None = None,
+        use_hash: bool = False,
+        algo: ConvAlgo | None = None,
+    ) -> None:
+        super().__init__(
+            *(self.ndim, in_channels, out_channels, kernel_size, stride, padding, dilation),
+            groups=groups,
+            bias=bias,
+            subm=self.subm,
+            transposed=self.transposed,
+            indice_key=indice_key,
+            algo=algo,
+        )
+
+
+class _Transposed(_Regular):
+    transposed = True
+
+
+class _Submanifold(_Regular):
+    subm = True
+
+
+class _Inverse(_Version1):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        indice_key: str,
+        bias: bool = True,
+        algo: ConvAlgo | None = None,
+    ) -> None:
+        layer = self.ndim, in_channels, out_channels, kernel_size
+        super().__init__(*layer, bias=bias, inverse=True, indice_key=indice_key, algo=algo)
+
+
+CLASSES = for_each_ndim(
+    globals(),
+    SparseConv=_Regular,
+    SparseConvTranspose=_Transposed,
+    SparseInverseConv=_Inverse,
+    SubMConv=_Submanifold,
+)
