@@ -43,7 +43,7 @@ class IndiceData:
     def __getattr__(self, name: str) -> Any:
         if name in ("stride", "padding", "dilation"):
             return list(getattr(self.geometry, name)[: len(self.spatial_shape)])
-        unsupported_names("spconv's IndiceData")(name)
+        return unsupported_names("IndiceData")(name)
 
 
 class SparseConvTensor:

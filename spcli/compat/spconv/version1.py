@@ -44,7 +44,7 @@ class _Version1(SparseConvolution):
         first = shared.geometry
         if not shared.is_subm or first.taps > own.taps:
             raise UnsupportedError(
-                f"a kernel of {sizes(self.kernel_size)} cannot reuse the map of {self.indice_key!r}",
+                f"a kernel of {sizes(self.kernel_size)} cannot use the map of {self.indice_key!r}",
                 "Give this layer an indice_key of its own.",
             )
         warn_once(
