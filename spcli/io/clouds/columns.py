@@ -77,14 +77,15 @@ def with_single_words(columns: Columns, names: dict[str, str], losses: Losses) -
     return renamed
 
 
-def as_records(columns: Columns) -> Array:
+def as_records(columns: Columns) -> memoryview:
+    """The bytes of one little-endian record for each point."""
     layout = [
         (name, values.dtype.newbyteorder("<"), values.shape[1:]) for name, values in columns.items()
     ]
     table = np.empty(len(next(iter(columns.values()))), layout)
     for name, values in columns.items():
         table[name] = values
-    return table
+    return table.view(np.uint8).data
 
 
 def quantized(values: Array, factor: float, kind: Any) -> Array:

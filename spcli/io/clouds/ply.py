@@ -108,7 +108,7 @@ def write(file: BinaryIO, cloud: PointCloud, _: Path) -> Losses:
             columns[name] = as_type(name, values, "i4" if is_small else "f8", losses)
         lines.append(f"property {_WRITTEN_TYPES[columns[name].dtype.str[1:]]} {name}")
     file.write("\n".join([*lines, "end_header\n"]).encode())
-    file.write(as_records(columns).data)
+    file.write(as_records(columns))
     return losses
 
 

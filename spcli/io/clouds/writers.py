@@ -1,5 +1,6 @@
 """Writing a cloud in the format that a path's extension names."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +13,10 @@ from spcli.io.files import atomic_write
 __all__ = ["STREAMED", "SUFFIXES", "format_to_write", "write_cloud", "write_cloud_parts"]
 
 STREAMED = LAS.written
+_NAMES_THAT_PDAL_TAKES = {
+    **dict.fromkeys((".las", ".laz"), r"[A-Za-z].*"),
+    **dict.fromkeys((".ply", ".pcd", ".csv", ".txt"), r"[A-Za-z][A-Za-z0-9_ ]*"),
+}
 
 
 def format_to_write(path: Path) -> Format:
@@ -46,4 +51,7 @@ def write_cloud_parts(path: Path, parts: Iterator[PointCloud]) -> Losses:
         losses += lost_georeference(cloud)
     for loss in losses:
         warn(f"{path}: {loss}")
+    allowed = _NAMES_THAT_PDAL_TAKES.get(path.suffix.lower())
+    if allowed and (odd := [f"'{n}'" for n in cloud.fields if not re.fullmatch(allowed, n)]):
+        warn(f"{path}: PDAL will not open it, because of the field names {listing(odd, 3)}")
     return losses

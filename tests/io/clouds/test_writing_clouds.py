@@ -58,6 +58,12 @@ def test_what_a_format_cannot_hold_is_said(cli, target, change, says):
     assert spcli.read_cloud(target).xyz[-1, 2] == 3.5
 
 
+def test_a_name_that_pdal_refuses_is_kept_with_a_warning(cli):
+    np.savez("in.npz", x=[1], y=[2], z=[3], **{"las:source": [4]})
+    assert "PDAL will not open it" in cli("convert", "in.npz", "out.ply").err
+    assert spcli.read_cloud("out.ply")["las:source"].tolist() == [4]
+
+
 def test_real_las_files_keep_their_records_and_vlrs(cli, outside):
     paths = [path for path in (outside / "data").glob("*/*.la[sz]") if "1.2r0" not in path.name]
     assert len(paths) > 12

@@ -62,7 +62,7 @@ def write(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
 
         write_rows(file, flattened(columns), " ")
     else:
-        file.write(as_records(columns).data)
+        file.write(as_records(columns))
     return losses
 
 

@@ -14,16 +14,20 @@ from spcli.io.clouds.contents import Columns
 
 def write(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
     columns = flattened(columns_of(cloud))
-    mark, separator = ("", ",") if path.suffix.lower() == ".csv" else ("# ", " ")
-    file.write(f"{mark}{separator.join(map(_header_cell, columns))}\n".encode())
+    suffix, names = path.suffix.lower(), [_inert(name) for name in columns]
+    if not all(re.fullmatch(r"\w+", name) for name in names):  # PDAL wants all in quotes, or none.
+        names = ['"' + name.replace('"', '""') + '"' for name in names]
+    separator = "," if suffix == ".csv" else " "
+    # Readers of .xyz expect only numbers and comments. PDAL reads .txt, and knows no comments.
+    mark = "# " if suffix == ".xyz" else ""
+    file.write(f"{mark}{separator.join(names)}\n".encode())
     write_rows(file, columns, separator)
     return []
 
 
-def _header_cell(name: str) -> str:
-    # A spreadsheet would run a name that starts like a formula.
-    name = re.sub(r"^(?=\s*[-=+@])", "'", re.sub(r"[\r\n\t]", " ", name))
-    return name if re.fullmatch(r"\w+", name) else '"' + name.replace('"', '""') + '"'
+def _inert(name: str) -> str:
+    """A spreadsheet would run a name that starts like a formula."""
+    return re.sub(r"^(?=\s*[-=+@])", "'", re.sub(r"[\r\n\t]", " ", name))
 
 
 def write_rows(file: BinaryIO, columns: Columns, separator: str) -> None:
