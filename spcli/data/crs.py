@@ -30,16 +30,16 @@ class Crs:
 
     @property
     def name(self) -> str | None:
-        system = self._settled._system
+        system = self.settled.system
         return None if system is None else str(system.name)
 
     @cached_property
     def units(self) -> Units | None:
-        return self._settled._stated_units
+        return self.settled.stated_units
 
     def same_as(self, other: "Crs") -> bool:
         """Whether both give a place the same coordinates, however they are named or written."""
-        ours, theirs = self._settled._system, other._settled._system
+        ours, theirs = self.settled.system, other.settled.system
         if ours is None or theirs is None:
             return (self.wkt, self.keys) == (other.wkt, other.keys)
         # A system without a vertical part says nothing against one that has it.
@@ -48,22 +48,22 @@ class Crs:
 
     def as_wkt(self) -> str | None:
         """None where the keys say something that no system from EPSG's tables does."""
-        settled = self._settled
-        if settled._system is None:
+        settled = self.settled
+        if settled.system is None:
             return None
-        wkt = settled.wkt or settled._system.to_wkt("WKT1_GDAL")
+        wkt = settled.wkt or settled.system.to_wkt("WKT1_GDAL")
         restated = Crs(self.source, wkt).units
         return wkt if restated and self.units and restated.metres == self.units.metres else None
 
     @cached_property
-    def _settled(self) -> "Crs":
+    def settled(self) -> "Crs":
         """Without the stale one, where a program changed the WKT or the keys and left the other."""
         if not (self.wkt and self.keys):
             return self
         by_wkt, by_keys = replace(self, keys={}), replace(self, wkt="")
-        if by_wkt._system is None:
+        if by_wkt.system is None:
             return by_keys
-        if by_keys._system is not None:
+        if by_keys.system is not None:
             agree = by_wkt.same_as(by_keys)
         else:
             agree = by_keys.units is None or _same_scale(by_wkt.units, by_keys.units)
@@ -76,7 +76,8 @@ class Crs:
         return self.keys.get(_MODEL_TYPE) == _GEOGRAPHIC_MODEL
 
     @cached_property
-    def _system(self) -> Any:
+    def system(self) -> Any:
+        """pyproj's, by the WKT if there is one."""
         code = self.keys.get(_GEOGRAPHIC_CRS if self._keys_are_geographic else _PROJECTED_CRS)
         return self._interpret(self.wkt or code)
 
@@ -97,8 +98,9 @@ class Crs:
         return None if unit is None else (LONG_NAMES.get(unit, unit), LENGTHS[unit])
 
     @property
-    def _stated_units(self) -> Units | None:
-        system = self._system
+    def stated_units(self) -> Units | None:
+        """By the WKT and the keys together, as if they agreed."""
+        system = self.system
         name = system.name if system else None
         if system.is_geographic if system else self._keys_are_geographic:
             return Units("degree", "degree", None, name)

@@ -8,8 +8,8 @@ from contextlib import suppress
 from spcli.errors import SpcliError
 
 _HEAD = 512
-_WITHOUT_ZERO_BYTES = ["cp1252", "latin_1"]
-_WITH_ZERO_BYTES = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", *_WITHOUT_ZERO_BYTES]
+_WITHOUT_ZERO_BYTES = ["utf_16", "cp1252", "latin_1"]  # Plain UTF-16 counts only with its mark.
+_WITH_ZERO_BYTES = ["utf_8", "utf_16_le", "utf_16_be", *_WITHOUT_ZERO_BYTES]
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 _THREE_NUMBERS = re.compile(r"[0-9]([ \t,;|\"]{1,20}[-+]?[0-9][-+.0-9eE]{0,30}){2}")
 

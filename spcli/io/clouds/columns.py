@@ -45,6 +45,8 @@ def widened(values: Array) -> Array:
 
 def rounding_error(values: Array, cast: Array) -> float:
     """The most by which a change of type moved a value."""
+    if cast is values:
+        return 0
     with np.errstate(all="ignore"):
         moved = (cast.astype(values.dtype) != values) | (cast != values)
         moved &= values == values
@@ -58,7 +60,7 @@ def converted(values: Array, kind: Any) -> Array:
 
 def as_type(name: str, values: Array, kind: str, losses: Losses) -> Array:
     cast = converted(values, kind)
-    if cast is not values and (error := rounding_error(values, cast)):
+    if error := rounding_error(values, cast):
         losses.append(f"'{name}' is rounded to {cast.dtype.name}, by up to {error:.3g}")
     return cast
 

@@ -1,7 +1,7 @@
 """Writing a cloud in the format that a path's extension names."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from spcli.data.cloud import PointCloud
@@ -41,12 +41,9 @@ def write_cloud(path: Path, cloud: PointCloud) -> Losses:
 def write_cloud_parts(path: Path, parts: Iterator[PointCloud]) -> Losses:
     """Only the formats in STREAMED take more than one part."""
     chosen, cloud = format_to_write(path), next(parts)
-    losses: Losses
+    write: Callable[..., Losses] = chosen.function("write")
     with atomic_write(path) as file:
-        if chosen is LAS:
-            losses = chosen.function("write")(file, cloud, path, parts)
-        else:
-            losses = chosen.function("write")(file, cloud, path)
+        losses = write(file, cloud, path, parts) if chosen is LAS else write(file, cloud, path)
     if chosen not in (LAS, LABELS):
         losses += lost_georeference(cloud)
     for loss in losses:

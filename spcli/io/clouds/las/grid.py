@@ -21,7 +21,8 @@ class _Grid:
     decimals: int | None = None
 
     def steps(self, xyz: Array) -> Array:
-        return np.rint((xyz - self.offsets) / self.scales)
+        steps: Array = np.rint((xyz - self.offsets) / self.scales)
+        return steps
 
     def nearest(self, xyz: Array) -> Array:
         nearest: Array = self.steps(xyz) * self.scales + self.offsets

@@ -154,7 +154,8 @@ def with_extended_records(header: Header, file: BinaryIO, size: int) -> Header:
 
 
 def _read_records(file: BinaryIO, count: int, end: int, is_extended: bool) -> tuple[Record, ...]:
-    layout, records = _EXTENDED_RECORD if is_extended else _RECORD, []
+    layout = _EXTENDED_RECORD if is_extended else _RECORD
+    records: list[Record] = []
     for _ in range(count):
         start = file.read(layout.size).ljust(layout.size, b"\xff")
         user, number, length, description = layout.unpack(start)

@@ -73,7 +73,7 @@ def _stated_color_scale(header: Header) -> int | None:
 
 
 def coordinates(header: Header, points: Array) -> Columns:
-    columns, decimals = {}, header.notes.get("decimals")
+    columns, decimals = {}, header.notes.get("decimals", -1)
     for axis, scale, offset in zip(AXIS_NAMES, header.scales, header.fixed.offsets, strict=True):
         values = points[axis.upper()] * scale
         values += offset
