@@ -6,6 +6,8 @@ import pytest
 from support.networks import load
 
 import spcli
+from spcli.errors import SettingError
+from spcli.preprocess.grid import VoxelSettings, make_grid
 
 quiet = pytest.mark.filterwarnings("ignore::spcli.SpcliWarning")
 
@@ -159,3 +161,20 @@ def test_float32_is_refused_where_it_is_coarser_than_a_voxel():
 def test_a_scan_that_does_not_fit_is_pointed_out(cli, preset, flags, warning):
     assert cli("voxelize", "sample:street", "-c", preset).err == ""
     assert warning in cli("voxelize", "sample:street", "-c", preset, *flags).err
+
+
+@pytest.mark.parametrize(
+    ("key", "settings"),
+    [
+        ("size", {"size": (1, 1, 1, 1)}),
+        ("range", {"range": (0, 0, 0)}),
+        ("range", {"range": (0, 0, 0, 1, 1, -1)}),
+        ("shape", {"shape": (2, 2, 2)}),
+        ("shape", {"range": (0, 0, 0, 3, 3, 3), "shape": (2, 2, 2)}),
+        ("features", {"features": ("x +",)}),
+    ],
+)
+def test_a_bad_setting_is_named_by_its_key(key, settings):
+    with pytest.raises(SettingError) as refused:
+        make_grid(VoxelSettings(**{"size": 1} | settings))
+    assert refused.value.key == key

@@ -69,12 +69,12 @@ def _read(path: Path, kind: str, read_table: Callable[[Any], Any]) -> Contents:
     if skipped:
         warn(f"{path}: left out the columns that are not numbers: {listing(skipped)}")
     lower = {name.lower() for name in fields}
+    metadata, crs = table.schema.metadata or {}, None
     if not lower >= set(AXIS_NAMES) and lower & set(TABLE_NAMES):  # As in PDAL's column `xyz`.
-        fields = from_arrays(fields, None).fields
-    metadata = table.schema.metadata or {}
+        fields, crs = from_arrays(fields, None).fields, _crs(path, metadata)
     unread = [f"the column '{name}'" for name in skipped]
     unread += [f"the table's {key.decode(errors='replace')!r} metadata" for key in metadata]
-    return Contents(fields, CloudDetails(crs=_crs(path, metadata), unread=tuple(unread)))
+    return Contents(fields, CloudDetails(crs=crs, unread=tuple(unread)))
 
 
 def _crs(path: Path, metadata: dict[bytes, bytes]) -> Crs | None:

@@ -10,7 +10,6 @@ import pye57
 from pye57 import libe57
 
 from spcli.data.cloud import CloudDetails
-from spcli.data.crs import Crs
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, listing
 from spcli.io.clouds.columns import quantized
@@ -42,19 +41,13 @@ def read(path: Path, _: ReadOptions) -> Contents:
             scans = [_read_scan(file, header, size) for header in headers]
             color_scale = _unify_colors(scans, headers)
             _unify_intensity(scans, headers)
-            crs = _crs(path, file.root)
     except SpcliError:
         raise
     except (libe57.E57Exception, ValueError, KeyError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise SpcliError(f"libE57 cannot read it: {cause}") from None
-    details = CloudDetails(crs=crs, unread=("the scans' poses, names and pictures",))
+    details = CloudDetails(unread=("the scans' poses and the file's other metadata",))
     return Contents(joined(scans), details, color_scale)
-
-
-def _crs(path: Path, root: Any) -> Crs | None:
-    text = root["coordinateMetadata"].value() if root.isDefined("coordinateMetadata") else ""
-    return Crs(str(path), text.strip()) if "[" in text else None
 
 
 def _read_scan(file: Any, header: Any, size: int) -> Columns:

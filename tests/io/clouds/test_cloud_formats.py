@@ -96,6 +96,7 @@ def test_every_field_is_read_whatever_the_file_is_called(name):
         assert_holds_the_points(read(called, FILES[name]()))
 
 
+@pytest.mark.filterwarnings("ignore:.*without a newline")
 @pytest.mark.parametrize("name", ["ascii.pcd", "ascii.ply"])
 @pytest.mark.parametrize(
     "change",
@@ -130,6 +131,7 @@ def test_a_false_count_is_refused(name, count):
         read(name, COUNTED[name](count))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", FILES)
 def test_damage_gives_a_cloud_or_a_plain_error(name):
@@ -206,6 +208,7 @@ def test_pickles_are_never_loaded():
         read("a.npy", saved(np.save, ".npy", np.array([{}, {}])))
 
 
+@pytest.mark.slow
 def test_real_files_have_the_published_counts_and_bounds(cli, outside):
     flags = {
         "nuscenes_multisweep_ff9eff43.bin": ["--dtype", "float16", "--fields", "x,y,z,i,time"],

@@ -55,6 +55,7 @@ SAVED = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:.*without a newline")
 @pytest.mark.parametrize("content", SAVED, ids=repr)
 @pytest.mark.parametrize("name", ["a.csv", "lying.bin"])
 def test_as_people_save_it(content, name):

@@ -64,6 +64,7 @@ def test_a_name_that_pdal_refuses_is_kept_with_a_warning(cli):
     assert spcli.read_cloud("out.ply")["las:source"].tolist() == [4]
 
 
+@pytest.mark.slow
 def test_real_las_files_keep_their_records_and_vlrs(cli, outside):
     paths = [path for path in (outside / "data").glob("*/*.la[sz]") if "1.2r0" not in path.name]
     assert len(paths) > 12
@@ -165,6 +166,7 @@ def test_thinning_keeps_one_real_point_of_each_voxel(cli, survey):
     assert list(laspy.read("thin.laz").gps_time) == [0.5, 1.5, 3.5]
 
 
+@pytest.mark.slow
 def test_pictures(cli, survey):
     def shown(*arguments):
         return cli("view", *arguments, "-o", "a.png", "--json").json
