@@ -1,6 +1,7 @@
 """Coordinate reference systems, as WKT or as GeoTIFF's keys."""
 
 import math
+import re
 import warnings
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -51,7 +52,10 @@ class Crs:
         settled = self.settled
         if settled.system is None:
             return None
-        wkt = settled.wkt or settled.system.to_wkt("WKT1_GDAL")
+        wkt = settled.wkt
+        if not re.match(r"\w+\s*\[", wkt):  # The text may be an EPSG code, or PROJJSON.
+            is_plain = len(settled.system.axis_info) == 2 or settled.system.is_compound
+            wkt = settled.system.to_wkt("WKT1_GDAL" if is_plain else "WKT2_2019")
         restated = Crs(self.source, wkt).units
         return wkt if restated and self.units and restated.metres == self.units.metres else None
 
