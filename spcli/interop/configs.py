@@ -8,6 +8,7 @@ from pathlib import Path
 from spcli.config.config import Config, config_from_text, presets
 from spcli.config.document import MAX_BYTES
 from spcli.errors import SpcliError, located, suggest
+from spcli.interop.capture.old_drafts import upgraded_draft
 from spcli.io.files import PathLike, read_small_text
 from spcli.io.weights.files import WeightsFile
 
@@ -22,7 +23,7 @@ def load_config(source: PathLike, overrides: Sequence[str] = ()) -> Config:
         if path.suffix.lower() in (".bin", ".pcd", ".ply", ".las", ".laz", ".npy", ".npz"):
             raise SpcliError("this is data, not a config", "The config comes before the inputs.")
         if path.suffix.lower() != ".onnx":
-            text, arrays = read_small_text(path, MAX_BYTES), None
+            text, arrays = upgraded_draft(read_small_text(path, MAX_BYTES)), None
         else:
             from spcli.interop.libspconv_graph import read_graph  # onnx takes a while to import.
 

@@ -28,8 +28,8 @@ def read_graph(path: Path) -> tuple[Document, dict[str, Array]]:
         raise SpcliError(f"the file has {size:,} bytes, and the limit is {MAX_BYTES:,}")
     try:
         graph = onnx.load_model_from_string(path.read_bytes()).graph
-    except DecodeError:
-        raise SpcliError("this is not a whole ONNX file; was it cut short?") from None
+    except DecodeError as error:
+        raise SpcliError(f"cannot read this as an ONNX file ({error})") from None
     translation = _Translation(graph, str(path))
     for index, node in enumerate(graph.node):
         with located(f"node '{node.name or index}'"):
@@ -61,7 +61,7 @@ class _Translation:
     def document(self) -> Document:
         taken = {INPUT, "all", *(layer["name"] for layer in self._layers)}
         others = {**self._names, **{n.name: self._names[n.output[0]] for n in self._graph.node}}
-        aliases = {_plain(name): layer for name, layer in others.items() if name}
+        aliases = {_layer_name(name): layer for name, layer in others.items() if name}
         return {
             "description": "a libspconv graph.",
             "input": self._input,
@@ -73,9 +73,11 @@ class _Translation:
     def add(self, node: Any) -> None:
         if node.op_type not in _OPS:
             raise SpcliError(f"libspconv has no op '{node.op_type}'", f"Its ops: {listing(_OPS)}.")
-        given = {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
-        given = {k: v.decode() if isinstance(v, bytes) else v for k, v in given.items()}
-        name, source = _plain(node.output[0]), self._names[node.input[0]]
+        attributes = {
+            entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute
+        }
+        given = {k: v.decode() if isinstance(v, bytes) else v for k, v in attributes.items()}
+        name, source = _layer_name(node.output[0]), self._names[node.input[0]]
         if "int8" in (given.get("precision"), given.get("output_precision")):
             warn(f"{self._source}: int8 layers run in floating point here, without quantizing")
         if source in self._on_input_grid and given.get("input_spatial_shape"):
@@ -149,5 +151,5 @@ class _Translation:
         return onnx.numpy_helper.to_array(self._constants[name])
 
 
-def _plain(name: str) -> str:
+def _layer_name(name: str) -> str:
     return name.strip("/").translate(str.maketrans("/\\$", "___"))

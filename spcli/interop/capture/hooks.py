@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from spcli.errors import SpcliError, listing, warn
+from spcli.interop.capture.arrays import AxisOrder
+from spcli.interop.capture.draft import checkpoint_section, write_draft
 from spcli.interop.capture.recording import Recording
-from spcli.io.files import PathLike, check_target
+from spcli.io.files import PathLike, guard_writes
+from spcli.ops.untraced import untraced_steps
 
 
 @contextmanager
@@ -30,30 +33,26 @@ def capture(model: Any, path: PathLike, *, axes: str = "xyz") -> Iterator[None]:
     if sorted(axes) != ["x", "y", "z"]:
         raise SpcliError(f"axes='{axes}' is not an order such as xyz or zyx")
     files = dump, dump.with_suffix(".yaml"), dump.with_suffix(".safetensors")
-    check_target(*files)
-    tracer = Tracer(Recording(axes))
-
-    def enter(name: str, module: Any, args: Any, kwargs: Any) -> None:
-        tracer.enter(name, module, (args, kwargs))
-
+    guard_writes(files)
+    recording = Recording(AxisOrder(axes))
     with ExitStack() as hooks:
+        tracer = hooks.enter_context(Tracer(recording))
         for name, module in model.named_modules():
-            hooks.enter_context(
-                module.register_forward_pre_hook(partial(enter, name), with_kwargs=True)
-            )
-            hooks.enter_context(module.register_forward_hook(lambda _, __, out: tracer.leave(out)))
-        hooks.enter_context(tracer)
+            enter = partial(tracer.enter, name)
+            hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(tracer.leave))
         yield
-    recording = tracer.recording
     if not recording.layers:
         raise SpcliError(
             f"{dump}: no sparse layer ran, so there is nothing to write",
             "Call the model inside the with block, as model(...).",
         )
-    recording.write(*files, list(dict.fromkeys(tracer.outputs)))
+    checkpoint = checkpoint_section(recording, model, tracer.layout)
+    write_draft(recording, list(dict.fromkeys(tracer.outputs)), checkpoint, files)
     if tracer.calls > 1:
         warn(f"{dump} holds only the first of the model's {tracer.calls} calls")
-    if recording.untraced:
-        steps = listing(recording.untraced.values(), 5)
-        training = " Call model.eval() first." * ("batch_norm" in steps)
-        warn(f"{files[1]} has stand-ins for steps that could not be traced: {steps}.{training}")
+    if steps := untraced_steps(layer.node.layer for layer in recording.layers.values()):
+        text = listing(steps.values(), 5)
+        is_training = model.training and ("batch_norm" in text or "dropout" in text)
+        advice = "Call model.eval() first" if is_training else "Replace them before you run it"
+        warn(f"{files[1]} has stand-ins for steps that could not be traced: {text}. {advice}.")

@@ -1,102 +1,134 @@
-"""What a trace has seen so far, and the three files that it becomes."""
+"""What a trace has seen so far: the draft's layers and weights, and the model's own tensors."""
 
 import re
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-import numpy as np
-import yaml
+import msgspec
 
-from spcli.config.config import ALL, FORMAT_VERSION
-from spcli.data.tensor import AXIS_NAMES, Array, Shape, site_order
-from spcli.io.arrays import write_npz
-from spcli.io.files import atomic_write
-from spcli.io.weights.files import write_weights
-from spcli.ops.layer import INPUT
+from spcli.backends.devices import open_device
+from spcli.config.config import ALL
+from spcli.data.geometry import TensorSpec
+from spcli.data.settings import MAX_CHANNELS
+from spcli.data.tensor import Array, Shape, SparseTensor, site_order
+from spcli.errors import SpcliError
+from spcli.graph.binding import Graph
+from spcli.graph.engine import Program
+from spcli.interop.capture.arrays import AxisOrder
+from spcli.ops import LAYERS
+from spcli.ops.layer import INPUT, Node
 
-_PER_AXIS = ("kernel", "stride", "padding", "dilation", "output_padding")
+Settings = dict[str, Any]
+
+_PER_AXIS = ("kernel", "stride", "padding", "dilation", "output_padding", "factor")
 _DEFAULTS = {"stride": 1, "dilation": 1, "output_padding": 0}
 
 
-@dataclass
-class Recording:
-    """It is told of everything in the model's order of axes, and keeps it in x, y, z."""
+@dataclass(frozen=True)
+class Proposal:
+    """A layer that may go into the draft. Proposals come in chains, which end in one result."""
 
-    axes: str
-    tensors: dict[str, tuple[Array, Array]] = field(default_factory=dict)
-    layers: list[dict[str, Any]] = field(default_factory=list)
+    settings: Settings
+    # Names in the draft, or positions in the chain. The default is the proposal before.
+    sources: Sequence[str | int] = ()
     weights: dict[str, Array] = field(default_factory=dict)
-    untraced: dict[str, str] = field(default_factory=dict)  # What each stand-in stands for.
-    shape: Shape | None = None
+    parameter: object = None  # One of the model's own, which tells whose weights these are.
+    is_module: bool = False  # It takes the module's name, with no `op` after it.
 
-    def _order(self, count: int) -> list[int]:
-        theirs = [axis for axis in self.axes if axis in AXIS_NAMES[:count]]
-        return [theirs.index(axis) for axis in AXIS_NAMES[:count]]
+    def in_xyz(self, axes: AxisOrder) -> Self:
+        """From settings and kernels in the model's order of axes."""
+        settings = dict(self.settings)
+        for key in settings.keys() & _PER_AXIS:
+            sizes = axes.sizes(settings[key])
+            settings[key] = sizes[0] if len(set(sizes)) == 1 else list(sizes)
+            if settings[key] == _DEFAULTS.get(key):
+                del settings[key]
+        weights = {key: axes.grid(values).copy() for key, values in self.weights.items()}
+        return replace(self, settings=settings, weights=weights)
+
+
+@dataclass(frozen=True)
+class DraftLayer:
+    node: Node
+    proposal: Proposal
+
+
+class Recording:
+    def __init__(self, axes: AxisOrder) -> None:
+        self.axes = axes
+        self.specs: dict[str, TensorSpec] = {}
+        self.layers: dict[str, DraftLayer] = {}
+        # The coordinates and features that the model computed, which not every layer shows.
+        self.tensors: dict[str, tuple[Array, Array]] = {}
 
     def add_input(self, coords: Array, features: Array, shape: Shape | None) -> None:
-        self.shape = shape and tuple(shape[axis] for axis in self._order(len(shape)))
+        self.specs[INPUT] = TensorSpec.of_input(features.shape[1], coords.shape[1] - 1, shape)
         self._keep(INPUT, coords, features)
 
+    def bind(self, chain: Sequence[Proposal], module: str) -> list[DraftLayer] | None:
+        """The chain as named layers, or None if a config could not hold it."""
+        specs, bound = dict(self.specs), list[DraftLayer]()
+        nodes = {name: layer.node for name, layer in self.layers.items()}
+        for proposal in chain:
+            settings = dict(proposal.settings)
+            op = settings.pop("op")
+            wanted = module if proposal.is_module else f"{module}.{op}"
+            name = _free_name(wanted.lstrip(".") or op, specs)
+            sources = [
+                bound[source].node.name if isinstance(source, int) else source
+                for source in proposal.sources or [-1]
+            ]
+            try:
+                layer = msgspec.convert({"name": name, "from": sources, **settings}, LAYERS[op])
+                node = layer.bind(tuple(specs[source] for source in sources), nodes)
+            except (SpcliError, msgspec.ValidationError, KeyError):
+                return None
+            shapes = {key: values.shape for key, values in proposal.weights.items()}
+            if shapes != node.parameters or node.output.channels > MAX_CHANNELS:
+                return None
+            specs[name], nodes[name] = node.output, node
+            bound.append(DraftLayer(node, proposal))
+        return bound
+
+    def append(self, layers: Sequence[DraftLayer], result: tuple[Array, Array] | None) -> str:
+        """Add the layers, with what the model computed for the last. Returns that one's name."""
+        for layer in layers:
+            self.layers[layer.node.name], self.specs[layer.node.name] = layer, layer.node.output
+        if result is not None:
+            self._keep(layers[-1].node.name, *result)
+        return layers[-1].node.name
+
     def _keep(self, name: str, coords: Array, features: Array) -> None:
-        coords = coords[:, [0, *(1 + axis for axis in self._order(coords.shape[1] - 1))]]
         rows = site_order(coords)
-        self.tensors[name] = coords[rows].astype(np.int32), features[rows]
+        self.tensors[name] = coords[rows], features[rows]
 
-    def add_layer(
-        self,
-        wish: str,
-        settings: dict[str, Any],
-        result: tuple[Array, Array],
-        weights: dict[str, Array],
-    ) -> str:
-        """Returns the name that the layer was given."""
-        name = stem = re.sub(r"[^\w.-]|(?<=\.)(?=input$)", "_", wish)[-180:]
-        count = 1
-        while name in self.tensors or name == ALL:
-            name = f"{stem}_{(count := count + 1)}"
-        layer = {"name": name, **settings}
-        for key in (key for key in _PER_AXIS if key in layer):
-            values = [layer[key][axis] for axis in self._order(len(layer[key]))]
-            layer[key] = values[0] if len(set(values)) == 1 else values
-        self.layers.append({k: v for k, v in layer.items() if v != _DEFAULTS.get(k)})
-        for key, array in weights.items():
-            order = [2 + axis for axis in self._order(array.ndim - 2)] if array.ndim > 2 else []
-            self.weights[f"{name}.{key}"] = array.transpose(*range(min(2, array.ndim)), *order)
-        self._keep(name, *result)
-        return name
+    def compute(self, layers: Sequence[DraftLayer]) -> SparseTensor | None:
+        """What spcli makes of these layers from the model's own tensors, if it takes those."""
+        nodes = {layer.node.name: layer.node for layer in layers}
+        graph = Graph(self.specs | {name: node.output for name, node in nodes.items()}, nodes)
+        read = {name for node in nodes.values() for name in node.reads} - nodes.keys()
+        try:
+            inputs = {
+                name: SparseTensor(*self.tensors[name], graph.specs[name].shape) for name in read
+            }
+            return Program(graph, weights_of(layers), open_device()).rerun(list(nodes), inputs)
+        except SpcliError:
+            return None
 
-    def write(self, dump: Path, config: Path, weights: Path, outputs: list[str]) -> None:
-        arrays: dict[str, Array] = {}
-        for name, (coords, features) in self.tensors.items():
-            arrays |= {f"{name}/coords": coords, f"{name}/features": features}
-        if self.shape is not None:
-            arrays[f"{INPUT}/shape"] = np.array(self.shape, np.int32)
-        write_weights(weights, self.weights)
-        with atomic_write(config) as file:
-            file.write(self._config(weights.name, outputs).encode())
-        write_npz(dump, arrays)
 
-    def _config(self, weights: str, outputs: list[str]) -> str:
-        def flow(value: Any) -> str:
-            text = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=10**6)
-            return text.strip()[1:-1]
+def weights_of(layers: Sequence[DraftLayer]) -> dict[str, Array]:
+    return {
+        f"{layer.node.name}.{key}": values
+        for layer in layers
+        for key, values in layer.proposal.weights.items()
+    }
 
-        coords, features = self.tensors[INPUT]
-        given: dict[str, Any] = {"channels": features.shape[1], "axes": coords.shape[1] - 1}
-        given |= {"shape": list(self.shape)} if self.shape else {}
-        lines = [
-            "# Drafted by spcli.capture. To run it on clouds, replace `input` by `voxelize`.",
-            f"version: {FORMAT_VERSION}",
-            f"weights: {flow(weights)}",
-            f"input: {flow(given)}",
-            "layers:",
-        ]
-        previous = INPUT
-        for layer in self.layers:
-            if (name := layer["name"]) in self.untraced:
-                lines.append(f"  # NOT TRACED: {self.untraced[name]}. This stand-in only copies.")
-            stated = {key: v for key, v in layer.items() if (key, v) != ("from", [previous])}
-            lines.append(f"  - {flow(stated)}")
-            previous = name
-        return "\n".join([*lines, f"outputs: {flow(outputs or [previous])}", ""])
+
+def _free_name(wanted: str, taken: dict[str, TensorSpec]) -> str:
+    name = stem = re.sub(r"[^\w.-]|(?<=\.)(?=input$)", "_", wanted)[-180:]
+    count = 1
+    while name in taken or name == ALL:
+        count += 1
+        name = f"{stem}_{count}"
+    return name

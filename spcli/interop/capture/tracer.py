@@ -1,223 +1,228 @@
 """Following features through a model. Hooks see its sparse layers, and a torch function mode sees
-the norms, activations, adds and joins that are applied to their features in between."""
+every call that is applied to their features in between."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from spcli.data.tensor import Array
-from spcli.interop.capture.libraries import Sparse, SparseLayer, as_sparse, as_sparse_layer
-from spcli.interop.capture.recording import Recording
-from spcli.interop.conventions import Kernel
-from spcli.ops.layer import INPUT
+from spcli.errors import warn
+from spcli.interop.capture import libraries, moves
+from spcli.interop.capture.arrays import as_array, leaves
+from spcli.interop.capture.follower import Follower
+from spcli.interop.capture.functions import Call, Step, as_step, zero_padding
+from spcli.interop.capture.libraries import Sparse, SparseLayer
+from spcli.interop.capture.origins import Origin, Pending, Traced
+from spcli.interop.capture.outputs import output_names
+from spcli.interop.capture.recording import DraftLayer, Recording
+from spcli.interop.capture.sparse_layers import chains_of
 
-_COPIES = {"contiguous", "clone", "detach", "to", "float", "half", "bfloat16", "cpu", "cuda"}
-_COPIES |= {"type_as", "requires_grad_"}
+_COPIES = {
+    "contiguous", "clone", "detach", "to", "type", "type_as", "requires_grad",
+    "float", "double", "half", "bfloat16", "cpu", "cuda",
+}  # fmt: skip
+# These look at a tensor's sites, size or type, and not at its values.
+_IGNORED = {
+    "indices", "new_zeros", "new_ones", "new_empty", "new_full", "new_tensor",
+    "zeros_like", "ones_like", "empty_like", "full_like",
+}  # fmt: skip
+_LOOSE_TOLERANCE = 0.02  # It only has to tell a module's possible meanings apart, in any precision.
 
 
-@dataclass(frozen=True)
-class _Origin:
-    """Where a torch tensor's values come from: a layer, and then perhaps unknown steps."""
+@dataclass
+class _Frame:
+    """A module that is running."""
 
     name: str
-    coords: Array
-    unknown: tuple[str, ...] = ()
+    module: Any
+    inputs: list[Tensor]
+    layer: SparseLayer | None = None  # With `sources`, if it is one of a library's sparse layers.
+    sources: tuple[Traced, ...] = ()
+
+    @property
+    def is_leaf(self) -> bool:
+        return bool(self.name) and next(self.module.children(), None) is None
 
 
 class Tracer(TorchFunctionMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self.recording, self.outputs, self.calls = recording, list[str](), 0
-        # Each tensor is held, so that its id is not given to another.
-        self._origins: dict[int, tuple[Tensor, _Origin]] = {}
-        self._stack: list[tuple[str, Any]] = []
-        self._partners: dict[object, str] = {}
-        self._within: tuple[int, SparseLayer, _Origin] | None = None
+        self.layout: str | None = None  # Of the model's sparse weights.
+        self._follower = Follower(recording)
+        self._stack: list[_Frame] = []
+        self._partners: dict[object, str] = {}  # The layers that an inverse_conv may undo.
+        self._padded: dict[int, tuple[Tensor, tuple[int, ...]]] = {}
+        self._is_paused = False
 
-    def enter(self, name: str, module: Any, arguments: Any) -> None:
-        self.calls += not self._stack and not name
-        self._stack.append((name, module))
-        found = next(_sparse_tensors(arguments), None)
-        if self._within is not None or self.calls > 1 or found is None:
+    @property
+    def _is_watching(self) -> bool:
+        inside_layer = any(frame.layer for frame in self._stack)
+        return not self._is_paused and not inside_layer and self.calls <= 1
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        """The hooks call torch themselves."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def enter(self, name: str, module: Any, args: Any, kwargs: Any) -> None:
+        if not self._stack and not name:
+            self.calls += 1
+        frame = _Frame(name, module, [])
+        if self._is_watching:
+            with self._paused():
+                self._begin(frame, list(leaves((args, kwargs))))
+        self._stack.append(frame)
+
+    def leave(self, module: Any, args: Any, result: Any) -> None:
+        frame = self._stack.pop()
+        if not self._is_watching or not self.recording.specs:
             return
-        value, sparse = found
-        if not self.recording.tensors:
-            self.recording.add_input(sparse.coords, _numbers(sparse.features), sparse.shape)
-            self._follow(sparse.features, _Origin(INPUT, sparse.coords))
-        if (layer := as_sparse_layer(module, value)) is not None:
-            self._within = len(self._stack), layer, self._settled(sparse)
+        with self._paused():
+            if frame.layer is not None and (sparse := self._sparse(result)) is not None:
+                self._add_sparse_layer(frame, frame.layer, sparse)
+            elif frame.is_leaf:
+                self._follow_opaque_module(frame, result)
+            if not self._stack:
+                self.outputs += output_names(self._follower, result)
 
-    def leave(self, result: Any) -> None:
-        if self._within is not None and self._within[0] == len(self._stack):
-            _, layer, origin = self._within
-            if (sparse := as_sparse(result)) is not None:
-                self._add_sparse_layer(layer, origin, sparse)
-            self._within = None
-        if len(self._stack) == 1 and self.calls <= 1 and self.recording.tensors:
-            for value in _leaves(result):
-                if (sparse := as_sparse(value)) is not None:
-                    self.outputs.append(self._settled(sparse).name)
-                elif (known := self._origin(value)) is not None and not known.unknown:
-                    self.outputs.append(known.name)
-        self._stack.pop()
+    def _sparse(self, value: Any) -> Sparse | None:
+        return libraries.as_sparse(value, self.recording.axes)
 
-    def _origin(self, value: Any) -> _Origin | None:
-        return self._origins[id(value)][1] if id(value) in self._origins else None
+    def _begin(self, frame: _Frame, arguments: list[Any]) -> None:
+        given = [(value, sparse) for value in arguments if (sparse := self._sparse(value))]
+        if given and not self.recording.specs:
+            self._follower.start(given[0][1])
+        tensors = [*arguments, *(sparse.features for _, sparse in given)]
+        frame.inputs = [tensor for tensor in tensors if tensor in self._follower]
+        if given and (layer := libraries.as_sparse_layer(frame.module, given[0][0])):
+            frame.sources = tuple(self._follower.settled(s, frame.name) for _, s in given)
+            frame.layer = layer
 
-    def _follow(self, tensor: Tensor, origin: _Origin) -> None:
-        self._origins[id(tensor)] = tensor, origin
-
-    def _settled(self, sparse: Sparse) -> _Origin:
-        """The layer that gives these features, which may have to be a stand-in."""
-        latest = _Origin(list(self.recording.tensors)[-1], sparse.coords, ("an unseen step",))
-        origin = self._origin(sparse.features) or latest
-        if not np.array_equal(origin.coords, sparse.coords):
-            origin = _Origin(origin.name, sparse.coords, (*origin.unknown, "new coordinates"))
-        return self._stood_in(sparse.features, origin)
-
-    def _stood_in(self, features: Tensor, origin: _Origin) -> _Origin:
-        if not origin.unknown:
-            return origin
-        out, into = features.shape[1], self.recording.tensors[origin.name][1].shape[1]
-        settings = {"op": "linear", "from": [origin.name], "out": out}
-        copying = {"weight": np.eye(out, into, dtype=np.float32)}
-        name = self._add("untraced", settings, features, origin.coords, copying)
-        self.recording.untraced[name] = ", ".join(dict.fromkeys(origin.unknown))
-        return _Origin(name, origin.coords)
-
-    def _add(
-        self,
-        wish: str,
-        settings: dict[str, Any],
-        result: Tensor,
-        coords: Array,
-        weights: dict[str, Array],
-    ) -> str:
-        name = self.recording.add_layer(wish, settings, (coords, _numbers(result)), weights)
-        self._follow(result, _Origin(name, coords))
-        return name
-
-    def _add_sparse_layer(self, layer: SparseLayer, origin: _Origin, result: Sparse) -> None:
-        settings, weights = {"op": layer.settings["op"], "from": [origin.name]}, {}
-        module, undoes = self._stack[-1][0] or "layer", settings["op"] == "inverse_conv"
-        if undoes and layer.key not in self._partners:
-            unknown = (f"the transposed convolution {module}, whose partner is not known",)
-            self._follow(result.features, _Origin(origin.name, result.coords, unknown))
-            return
-        if layer.weight is not None:
-            size, out = tuple(layer.settings["kernel"]), result.features.shape[1]
-            stride = tuple(layer.settings.get("stride", [1]))
-            kernel = Kernel(
-                out, self.recording.tensors[origin.name][1].shape[1], size, max(stride) > 1
+    def _add_sparse_layer(self, frame: _Frame, layer: SparseLayer, result: Sparse) -> None:
+        op, sources = layer.settings["op"], [source.name for source in frame.sources]
+        if op == "inverse_conv":
+            layer = replace(
+                layer, settings={**layer.settings, "undo": self._partners.get(layer.key)}
             )
-            weights["weight"] = layer.convention.to_native(_numbers(layer.weight), kernel)
-            settings["out"] = out
-        settings |= layer.settings | ({"undo": self._partners[layer.key]} if undoes else {})
-        if layer.bias is not None:
-            weights["bias"], settings["bias"] = _numbers(layer.bias).ravel(), True
-        name = self._add(module, settings, result.features, result.coords, weights)
-        if (
-            not undoes
-            and layer.key is not None
-            and (settings["op"] != "subm_conv" or layer.key not in self._partners)
-        ):
-            self._partners[layer.key] = name
+        channels = self.recording.specs[sources[0]].channels, result.features.shape[1]
+        chains = [
+            self.recording.bind(
+                [p.in_xyz(self.recording.axes) for p in chain], frame.name or "layer"
+            )
+            for chain in chains_of(layer, sources, channels)
+        ]
+        if not (possible := [chain for chain in chains if chain is not None]):
+            kind = type(frame.module).__name__
+            self._follower[result.features] = Pending.after(frame.sources, kind, frame.name, False)
+            self._follower.settled(result, frame.name)
+            return
+        layers = possible[0] if len(chains) == 1 else self._choose(frame.name, possible, result)
+        self._follower.add(layers, result.features, result.coords)
+        if op == "subm_conv":
+            self._partners.setdefault(layer.key, layers[0].node.name)
+        elif op not in ("inverse_conv", "conv_transpose"):
+            self._partners[layer.key] = layers[0].node.name
+        if layer.weight is not None:
+            self.layout = layer.convention.name
+
+    def _choose(
+        self, name: str, chains: list[list[DraftLayer]], result: Sparse
+    ) -> list[DraftLayer]:
+        observed = moves.Observed(as_array(result.features), result.coords, _LOOSE_TOLERANCE)
+        for chain in chains:
+            ours = self.recording.compute(chain)
+            if ours is not None and observed.equals(result.coords, (ours.coords, ours.features)):
+                return chain
+        warn(f"the draft does not give the values of the module '{name}'. A diff shows where")
+        return chains[0]
+
+    def _follow_opaque_module(self, frame: _Frame, result: Any) -> None:
+        """A module may compute in an extension of its own, where no call of torch is seen."""
+        origins = [self._follower[tensor] for tensor in frame.inputs]
+        for value in leaves(result) if origins else ():
+            made = sparse.features if (sparse := self._sparse(value)) else value
+            if isinstance(made, Tensor) and made.is_floating_point() and made not in self._follower:
+                kind, may_move = (
+                    type(frame.module).__name__,
+                    libraries.is_from_library(frame.module),
+                )
+                self._follower[made] = Pending.after(origins, kind, frame.name, may_move)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        read = [value for value in _leaves((args, kwargs)) if id(value) in self._origins]
-        if self._within is not None or self.calls > 1 or not self._stack or not read:
+        call = Call(getattr(func, "__name__", "a function").strip("_"), args, kwargs)
+        if (
+            not (self._stack and self.recording.specs and self._is_watching)
+            or call.name in _IGNORED
+        ):
             return func(*args, **kwargs)
-        called = getattr(func, "__name__", "a function")
-        step = _known_step(called.strip("_"), args, kwargs, self._origin)
-        # Before the call, which may overwrite its argument.
-        sources = [self._stood_in(t, self._origins[id(t)][1]) for t in (step[1] if step else ())]
-        first, result = self._origins[id(read[0])][1], func(*args, **kwargs)
-        if step is not None:
-            settings, _, weights = step
-            module, child = self._stack[-1]
-            is_leaf = module and next(child.children(), None) is None
-            wish = module if is_leaf else ".".join(filter(None, [module, settings["op"]]))
-            stated = {"op": settings["op"], "from": [source.name for source in sources], **settings}
-            self._add(wish, stated, result, sources[0].coords, weights)
-        elif called in _COPIES or (called == "dropout" and result is read[0]):
-            self._follow(result, first)
+        if call.name in ("conv2d", "conv3d") and args and id(args[0]) in self._padded:
+            image, padding = self._padded[id(args[0])]
+            call = replace(call, args=(image, *args[1:]), padding=padding)
+        follower, frame, step = self._follower, self._stack[-1], as_step(call)
+        if step is not None and step.parameters and call.input not in follower:
+            follower.follow_unseen(call.input, frame.name)
+        arguments = call.args[:1] if call.name in _COPIES else (call.args, kwargs)
+        if not (read := [value for value in leaves(arguments) if value in follower]):
+            return func(*args, **kwargs)
+        # All of this comes before the call, which may overwrite its argument.
+        layers, coords = (step and self._bind_step(frame, step, read)) or (None, None)
+        origins = [follower[tensor] for tensor in read]
+        result = func(*args, **kwargs)
+        if layers is not None:
+            follower.add(layers, result, coords)
         else:
-            where = f"{called.strip('_')} in {self._stack[-1][0] or 'the model'}"
-            for made in _leaves(args[0] if called == "__setitem__" else result):
-                if isinstance(made, Tensor) and made.is_floating_point():
-                    self._follow(made, replace(first, unknown=(*first.unknown, where)))
+            self._follow_call(call, origins, args[0] if call.name == "setitem" else result)
         return result
 
+    def _bind_step(
+        self, frame: _Frame, step: Step, read: list[Tensor]
+    ) -> tuple[list[DraftLayer], Array | None] | None:
+        """The step as a layer, with the sites of its result's rows."""
+        if set(map(id, read)) != set(map(id, step.inputs)):
+            return None  # It joins features with a constant, or its weights depend on them.
+        is_join = step.settings["op"] in ("add", "multiply")
+        sources = []
+        for tensor in step.inputs:
+            # The moves before a join may yet turn out to be a part of one layer with it.
+            if (source := self._follower.as_input(tensor, frame.name, is_join)) is None:
+                return None
+            sources.append(source)
+        proposal = step.proposal([source.name for source in sources], frame.is_leaf)
+        if not (layers := self.recording.bind([proposal.in_xyz(self.recording.axes)], frame.name)):
+            return None
+        unpooled = [s for s in sources if not self.recording.specs[s.name].pooled] or sources
+        first, *others = (source.coords for source in unpooled)
+        if first is not None and not all(np.array_equal(first, np.asarray(o)) for o in others):
+            warn(
+                f"at '{layers[0].node.name}' the model joins rows that are at different sites. "
+                "The draft joins by site, so its values differ from the model's"
+            )
+        return layers, first
 
-_Step = tuple[dict[str, Any], list[Tensor], dict[str, Array]]
-
-
-def _known_step(
-    called: str, args: Any, kwargs: Any, origin: Callable[[Any], _Origin | None]
-) -> _Step | None:
-    """The layer that this call is, with the features that it reads and its weights."""
-
-    def argument(position: int, key: str, default: Any = None) -> Any:
-        return args[position] if len(args) > position else kwargs.get(key, default)
-
-    def are_features(*values: Any) -> bool:
-        found = [(value, origin(value)) for value in values]
-        return all(o is not None and v.ndim == 2 and len(v) == len(o.coords) for v, o in found)
-
-    if called in ("cat", "concat", "concatenate"):
-        parts = list(argument(0, "tensors"))
-        joins = len(parts) > 1 and argument(1, "dim", 0) in (1, -1) and are_features(*parts)
-        return ({"op": "concat"}, parts, {}) if joins else None
-    if not are_features(given := argument(0, "input")):
-        return None
-    if called in ("relu", "sigmoid") or (called == "softmax" and argument(1, "dim") in (1, -1)):
-        return {"op": called}, [given], {}
-    if called == "leaky_relu":
-        return {"op": called, "slope": float(argument(1, "negative_slope", 0.01))}, [given], {}
-    if called in ("add", "iadd", "radd") and kwargs.get("alpha", 1) == 1:
-        other = argument(1, "other")
-        return (
-            ({"op": "add"}, [given, other], {})
-            if are_features(other) and other.shape == given.shape
-            else None
-        )
-    if called == "linear":
-        weight, bias = argument(1, "weight"), argument(2, "bias")
-        own = {"weight": _numbers(weight)} | ({} if bias is None else {"bias": _numbers(bias)})
-        return {"op": "linear", "out": len(weight), "bias": bias is not None}, [given], own
-    if called == "batch_norm" and "eps" in kwargs and not kwargs["training"]:
-        keys = {"running_mean": 0, "running_var": 1, "weight": 1, "bias": 0}
-        own = {
-            key: np.full(given.shape[1], default, np.float32) if value is None else _numbers(value)
-            for position, (key, default) in enumerate(keys.items(), 1)
-            for value in [argument(position, key)]
-        }
-        return {"op": "batch_norm", "eps": kwargs["eps"]}, [given], own
-    return None
-
-
-def _numbers(tensor: Tensor) -> Array:
-    with torch._C.DisableTorchFunction():
-        return tensor.detach().to("cpu", torch.float32, copy=True).numpy()
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(item)
-    else:
-        yield value
-
-
-def _sparse_tensors(arguments: Any) -> Iterator[tuple[Any, Sparse]]:
-    for value in _leaves(arguments):
-        if (sparse := as_sparse(value)) is not None:
-            yield value, sparse
+    def _follow_call(self, call: Call, origins: list[Origin], result: Any) -> None:
+        is_learnt = any(isinstance(value, Parameter) for value in leaves((call.args, call.kwargs)))
+        only_moves = call.name in moves.MOVES and not is_learnt
+        pending = Pending.after(origins, call.name, self._stack[-1].name, only_moves)
+        for made in leaves(result):
+            if not isinstance(made, Tensor):
+                continue
+            if call.name in _COPIES and made.is_floating_point():
+                self._follower.follow_copy(call.input, made)
+            else:
+                self._follower[made] = pending
+            if (padding := zero_padding(call)) is not None:
+                self._padded[id(made)] = call.input, padding

@@ -45,8 +45,8 @@ def item_size(type_name: str) -> int:
 def decode(data: bytes, type_name: str, byte_order: str = "<") -> Array:
     """`type_name` is one of NumPy's, or bfloat16, which is widened to float32."""
     if type_name != "bfloat16":
-        return np.frombuffer(data, np.dtype(type_name).newbyteorder(byte_order))  # type: ignore[call-overload, no-any-return]
+        return np.frombuffer(data, byte_order + np.dtype(type_name).str[1:])
     import ml_dtypes
 
-    words = decode(data, "uint16", byte_order).astype(np.uint16)
-    return words.view(ml_dtypes.bfloat16).astype(np.float32)
+    words = decode(data, "uint16", byte_order).astype(np.uint16)  # In the machine's byte order.
+    return np.asarray(words.view(ml_dtypes.bfloat16), np.float32)

@@ -7,12 +7,11 @@ import types
 import numpy as np
 import pytest
 import torch
+from support.capturing import DIFF, assert_draft_runs, drafted_ops
 from support.networks import scattered
 from torch import nn
 
 import spcli
-
-DIFF = ("diff", "dump.yaml", "dump.npz", "--against", "dump.npz", "--json")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:MinkowskiEngine")
@@ -84,3 +83,39 @@ def test_torchsparses_conventions(cli, monkeypatch, version):
         model(library.SparseTensor(torch.tensor(tensor.features), torch.tensor(tensor.coords), 1))
     np.testing.assert_array_equal(np.load("dump.npz")["input/coords"], tensor.coords)
     assert cli(*DIFF).json["verdict"] == "rounding"
+
+
+def generative_layer(library, size, gathers):
+    """It makes the sites 2 * input + offset. TorchSparse 2.1 fills them by gathering."""
+    offsets = torch.tensor(list(itertools.product(range(size), repeat=3))) - (size - 1) // 2
+    offsets = nn.functional.pad(offsets.flip(1) if size % 2 else offsets, (1, 0))
+
+    class Generative(library.Conv3d):
+        kernel_size, transposed, generative = (size,) * 3, True, True
+
+        def __init__(self):
+            super().__init__()
+            self.kernel = nn.Parameter(torch.randn(size**3, 3, 4))
+
+        def forward(self, x):
+            fine = x.sites * torch.tensor([1, 2, 2, 2])
+            sites = (fine[:, None] + offsets).flatten(0, 1).unique(dim=0)
+            sums = torch.zeros(len(sites), 4)
+            for weight, offset in zip(self.kernel, offsets, strict=True):
+                reached = fine - offset if gathers else fine + offset
+                sums += (sites[:, None] == reached).all(2).float() @ x.F @ weight
+            return library.SparseTensor(sums, sites, 1)
+
+    return Generative()
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("gathers", [True, False])
+def test_torchsparses_generative_layer(monkeypatch, size, gathers):
+    library, tensor = torchsparse_stand_in("2.1.0"), scattered(0, 40, (9, 7, 5), 3, batch=2)
+    monkeypatch.setitem(sys.modules, "torchsparse", library)
+    model = nn.Sequential(library.Conv3d(), generative_layer(library, size, gathers))
+    with torch.no_grad(), spcli.capture(model, "dump.npz"):
+        model(library.SparseTensor(torch.tensor(tensor.features), torch.tensor(tensor.coords), 1))
+    assert drafted_ops()[-1] == ("subm_conv" if gathers else "conv_transpose")
+    assert_draft_runs(model)
