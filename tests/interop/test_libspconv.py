@@ -142,4 +142,4 @@ def test_a_cut_graph_or_half_a_pair_is_refused(cli):
     Graph()
     cli.refuses("run", "model.onnx", PAIR[0], says=[PAIR[0], "together"])
     Path("model.onnx").write_bytes(Path("model.onnx").read_bytes()[:-99])
-    cli.refuses("describe", "model.onnx", says=["model.onnx", "cut short"])
+    cli.refuses("describe", "model.onnx", says=["model.onnx", "as an ONNX file"])

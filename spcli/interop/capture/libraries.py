@@ -14,6 +14,8 @@ from spcli.interop import conventions
 from spcli.interop.capture.arrays import AxisOrder
 from spcli.interop.conventions import Convention
 
+_XYZ = AxisOrder("xyz")
+
 
 @dataclass(frozen=True)
 class Sparse:
@@ -63,7 +65,7 @@ def _is_old_torchsparse() -> bool:
     return _version("torchsparse", "1.4") < (2, 1)
 
 
-def as_sparse(value: Any, axes: AxisOrder) -> Sparse | None:
+def as_sparse(value: Any, axes: AxisOrder = _XYZ) -> Sparse | None:
     if not _is(value, "SparseConvTensor", "SparseTensor") or not (library := _library(value)):
         return None
     features, indices = (

@@ -5,9 +5,9 @@ apart from the few that describe NumPy arrays.
 """
 
 import math
-import pickle
 import re
 from collections.abc import Iterator
+from pickle import _Unpickler as PythonUnpickler
 from typing import IO, Any
 
 import numpy as np
@@ -79,7 +79,7 @@ def _numbers(data: Any, kind: Any, shape: Any, order: str, axes: Any = None) -> 
 
 
 # The unpickler in C sizes its memo by an index that the file gives, so this is the one in Python.
-class InertUnpickler(pickle._Unpickler):
+class InertUnpickler(PythonUnpickler):
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, encoding="latin1")
 
