@@ -7,9 +7,10 @@ environment leads that Python, and each one that it starts, to `startup/sitecust
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
-_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+_STARTUP = str(Path(__file__).absolute().with_name("startup"))
 _PREFIX = "SPCLI_EXEC_PREFIX"
 _TORCHSPARSE = "SPCLI_EXEC_TORCHSPARSE"
 

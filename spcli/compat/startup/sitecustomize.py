@@ -5,13 +5,14 @@ import importlib.util
 import os
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 
-def _prepare(folder: str) -> None:
+def _prepare(folder: Path) -> None:
     if os.environ.get("SPCLI_EXEC_PREFIX") != sys.prefix:
         return  # The script has started another installation of Python, which may lack spcli.
     if importlib.util.find_spec("spcli") is None:
-        sys.path.append(os.path.normpath(os.path.join(folder, "..", "..", "..")))
+        sys.path.append(str(folder.parents[2]))
     from spcli.compat.launch import prepare_process
 
     prepare_process()
@@ -24,7 +25,7 @@ def _import_the_one_that_this_hides() -> None:
     sys.modules.setdefault(__name__, this)
 
 
-_folder = os.path.dirname(__file__)
-sys.path[:] = [entry for entry in sys.path if entry != _folder]
+_folder = Path(__file__).parent
+sys.path[:] = [entry for entry in sys.path if entry != str(_folder)]
 _import_the_one_that_this_hides()
 _prepare(_folder)

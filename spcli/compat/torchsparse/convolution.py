@@ -1,0 +1,205 @@
+"""What the convolutions of both TorchSparse versions share."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from spcli.compat.rows import Rows
+from spcli.nn.functional import convolve
+from torch import Tensor
+
+from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
+from spcli.data.geometry import Geometry
+from spcli.data.tensor import Shape
+from spcli.errors import SpcliError, warn
+
+ONES = (1, 1, 1)
+
+# Which sites to keep, from their x, y, z and the lowest and highest of the layer's input.
+SiteFilter = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Window:
+    """A layer's settings. TorchSparse ignores dilation, so they do not include it."""
+
+    kernel: Shape
+    stride: Shape
+
+    @classmethod
+    def checked(cls, kernel_size: Steps, stride: Steps, dilation: Steps = 1) -> "Window":
+        window = cls(make_ntuple(kernel_size, 3), make_ntuple(stride, 3))
+        if min(*window.kernel, *window.stride) < 1:
+            raise SpcliError(f"kernel_size={kernel_size} and stride={stride} must be positive")
+        if dilation != 1 and make_ntuple(dilation, 3) != ONES and window.kernel != ONES:
+            warn(
+                "TorchSparse's Conv3d ignores its dilation, and so does spcli, to give its results"
+            )
+        return window
+
+    @property
+    def is_product(self) -> bool:
+        return self.kernel == self.stride == ONES
+
+    @property
+    def is_tiling(self) -> bool:
+        """Whether TorchSparse finds the output's sites by dividing the input's."""
+        return all(step in (1, size) for size, step in zip(self.kernel, self.stride, strict=True))
+
+    def geometry(self, padding: Shape) -> Geometry:
+        return Geometry(self.kernel, self.stride, padding, ONES)
+
+    def centred(self) -> Geometry:
+        """An even kernel reaches one site further up than down."""
+        return self.geometry(tuple((size - 1) // 2 for size in self.kernel))
+
+    def divided_sites(self, source: Rows) -> Rows:
+        return source.reached(Geometry(self.stride, self.stride, (0, 0, 0), ONES), None)
+
+    def coarser(self, stride: Shape) -> Shape:
+        return tuple(fine * step for fine, step in zip(stride, self.stride, strict=True))
+
+    def finer(self, stride: Shape) -> Shape:
+        return tuple(coarse // step for coarse, step in zip(stride, self.stride, strict=True))
+
+
+def filter_sites(reached: Rows, source: Rows, keeps: SiteFilter) -> Rows:
+    """TorchSparse takes its bounds from the whole batch, so a sample may gain or lose by it."""
+    if len(reached.coords) == 0:
+        return reached
+    sites, given = reached.coords.long(), source.coords.long()
+    samples, sample_of_row = given[:, 0].unique(return_inverse=True)
+    index = sample_of_row[:, None].expand(-1, 3)
+    lowest, highest = (
+        given.new_zeros(len(samples), 3).scatter_reduce(
+            0, index, given[:, 1:], reduce, include_self=False
+        )
+        for reduce in ("amin", "amax")
+    )
+    kept = keeps(sites[:, 1:], lowest.amin(0), highest.amax(0)).all(dim=1)
+    if len(samples) > 1:
+        own = torch.searchsorted(samples, sites[:, 0].contiguous())
+        if not torch.equal(kept, keeps(sites[:, 1:], lowest[own], highest[own]).all(dim=1)):
+            warn(
+                "a strided Conv3d gave a sample other sites at its edge than it would get alone, "
+                "because TorchSparse takes the grid's bounds from the whole batch"
+            )
+    return reached if kept.all() else Rows.of(reached.coords[kept])
+
+
+def native_weight(kernel: Tensor, size: Shape) -> Tensor:
+    """A view as [out, in, x, y, z]. An odd number of taps runs fastest along x, an even along z."""
+    taps, channels = math.prod(size), kernel.shape[-2:]
+    if kernel.numel() != taps * channels.numel():
+        raise SpcliError(f"a weight of shape {list(kernel.shape)} does not have {taps} taps")
+    if taps % 2:
+        return kernel.reshape(*size[::-1], *channels).permute(4, 3, 2, 1, 0)
+    return kernel.reshape(*size, *channels).permute(4, 3, 0, 1, 2)
+
+
+def multiply(given: BaseTensor, kernel: Tensor, bias: Tensor | None) -> BaseTensor:
+    weight = native_weight(kernel, ONES).flatten(1)
+    return given.derive(given.rows().linear(given.feats, weight, bias))
+
+
+def _convolve(
+    given: BaseTensor, target: Rows, geometry: Geometry, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    source = given.rows()
+    features = source.sort(given.feats)
+    return target.unsort(convolve(features, source.sites, target.sites, geometry, weight, bias))
+
+
+def convolve_onto(
+    given: BaseTensor,
+    target: Rows,
+    stride: Shape,
+    geometry: Geometry,
+    weight: Tensor,
+    bias: Tensor | None,
+) -> BaseTensor:
+    """`stride` is that of the result. On the input's own sites, the rows keep their order."""
+    features = _convolve(given, target, geometry, weight, bias)
+    if target is given.rows() and stride == tuple(given.stride):
+        return given.derive(features)
+    return given.on_rows(features, target, stride)
+
+
+@dataclass(frozen=True)
+class Partner:
+    """What a layer leaves in `kmaps`, for the transposed layer that undoes it."""
+
+    coords: Tensor
+    geometry: Geometry
+    spatial_range: Shape | None = None
+
+    def leave(self, given: BaseTensor, window: Window) -> None:
+        given.kmaps["partner", tuple(given.stride), window] = self
+
+    @staticmethod
+    def find(given: BaseTensor, window: Window) -> "Partner":
+        stride = window.finer(given.stride)
+        partner: Partner | None = given.kmaps.get(("partner", stride, window))
+        if partner is None:
+            raise SpcliError(
+                "a transposed Conv3d returns to the input of an earlier Conv3d, and none with "
+                f"kernel_size={window.kernel} and stride={window.stride} has run at tensor "
+                f"stride {stride}",
+                "A tensor made by hand needs the kmaps, or the _caches, of the one it comes from.",
+            )
+        return partner
+
+    def undo(
+        self, given: BaseTensor, window: Window, kernel: Tensor, bias: Tensor | None
+    ) -> BaseTensor:
+        coords = self.coords.to(given.coords.device)
+        result = given.derive(given.feats.new_empty(len(coords), 0), coords)
+        result.stride = window.finer(given.stride)
+        geometry, weight = (
+            replace(self.geometry, transposed=True),
+            native_weight(kernel, window.kernel),
+        )
+        result.feats = _convolve(given, result.rows(), geometry, weight, bias)
+        return result
+
+
+class BaseConv3d(torch.nn.Module):
+    kernel: torch.nn.Parameter
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        window: Window,
+        dilation: Steps,
+        bias: bool,
+        transposed: bool,
+        is_matrix: bool,
+    ) -> None:
+        super().__init__()
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.kernel_size, self.stride = window.kernel, window.stride
+        self.dilation, self.transposed = dilation, transposed
+        self.kernel_volume = math.prod(window.kernel)
+        taps = () if is_matrix else (self.kernel_volume,)
+        self.kernel = torch.nn.Parameter(torch.empty(*taps, in_channels, out_channels))
+        self.register_parameter(
+            "bias", torch.nn.Parameter(torch.empty(out_channels)) if bias else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """A seed gives the weights that it gives in TorchSparse."""
+        channels = self.out_channels if self.transposed else self.in_channels
+        limit = 1 / math.sqrt(channels * self.kernel_volume)
+        for parameter in (self.kernel, self.bias):
+            if parameter is not None:
+                torch.nn.init.uniform_(parameter, -limit, limit)
+
+    def extra_repr(self) -> str:
+        usual = {"stride": ONES, "dilation": 1, "bias": True, "transposed": False}
+        own = vars(self) | {"bias": self.bias is not None}
+        unusual = "".join(f", {key}={own[key]}" for key in usual if own[key] != usual[key])
+        return f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}{unusual}"

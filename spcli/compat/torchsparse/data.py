@@ -1,0 +1,97 @@
+"""What TorchSparse offers to a dataset: quantizing points, and batching samples."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from spcli.compat.torchsparse import v14, v21
+from spcli.compat.torchsparse.tensor import BaseTensor
+from spcli.data.tensor import INT32_MAX, Array
+from spcli.errors import SpcliError
+
+
+def sparse_quantize_v21(
+    coords: ArrayLike,
+    voxel_size: float | Sequence[float] = 1,
+    *,
+    return_index: bool = False,
+    return_inverse: bool = False,
+) -> Any:
+    """The sorted voxels, then if asked each voxel's first point and each point's voxel."""
+    cells = np.floor(np.asarray(coords) / np.broadcast_to(voxel_size, 3))
+    if not (np.abs(cells) <= INT32_MAX).all():
+        raise SpcliError("sparse_quantize was given points that are not finite, or beyond int32")
+    cells = cells.astype(np.int32)
+    order = np.lexsort(cells.T[::-1])
+    starts = np.ones(len(cells), bool)
+    starts[1:] = (cells[order[1:]] != cells[order[:-1]]).any(axis=1)
+    first, inverse = order[starts], np.empty_like(order)
+    inverse[order] = np.cumsum(starts) - 1
+    asked = [
+        array for array, wanted in ((first, return_index), (inverse, return_inverse)) if wanted
+    ]
+    return [cells[first], *asked] if asked else cells[first]
+
+
+def sparse_quantize_v14(
+    coords: ArrayLike,
+    voxel_size: float | Sequence[float] = 1,
+    *,
+    return_index: bool = False,
+    return_inverse: bool = False,
+) -> Any:
+    """As in 2.1, but each axis is then moved to start at zero."""
+    result = sparse_quantize_v21(
+        coords, voxel_size, return_index=return_index, return_inverse=return_inverse
+    )
+    voxels: Array = result[0] if isinstance(result, list) else result
+    voxels -= voxels.min(axis=0, initial=INT32_MAX)
+    return result
+
+
+def sparse_collate(inputs: Sequence[BaseTensor]) -> BaseTensor:
+    first, coords = inputs[0], []
+    for sample, given in enumerate(inputs):
+        if given.stride != first.stride:
+            raise SpcliError(
+                f"samples of strides {first.stride} and {given.stride} cannot be batched"
+            )
+        given.coords, given.feats = _as_tensor(given.coords), _as_tensor(given.feats)
+        batch = torch.full(
+            (len(given.coords), 1), sample, dtype=torch.int32, device=given.coords.device
+        )
+        coords.append(
+            torch.cat([given.coords, batch] if first.batch_column else [batch, given.coords], 1)
+        )
+    kind = v14.SparseTensor if first.batch_column else v21.SparseTensor
+    return kind(torch.cat([given.feats for given in inputs]), torch.cat(coords), first.stride)
+
+
+def _as_tensor(values: Tensor | Array) -> Tensor:
+    return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+
+
+def sparse_collate_fn(inputs: list[Any]) -> Any:
+    if not isinstance(inputs[0], dict):
+        return inputs
+    return {key: _collate([sample[key] for sample in inputs]) for key in inputs[0]}
+
+
+def _collate(values: list[Any]) -> Any:
+    if isinstance(values[0], Tensor | np.ndarray):
+        return torch.stack([_as_tensor(value) for value in values])
+    return (
+        sparse_collate(values) if isinstance(values[0], BaseTensor) else sparse_collate_fn(values)
+    )
+
+
+def make_tensor(x: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    return torch.tensor(x, dtype=dtype, device=device)
+
+
+def make_divisible(x: int, divisor: int) -> int:
+    return x + -x % divisor

@@ -1,0 +1,209 @@
+"""What the tensors of both TorchSparse versions share, and the operators on them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from spcli.compat.rows import Rows, add_by_site
+from torch import Tensor
+
+from spcli.data.tensor import Shape
+from spcli.errors import SpcliError, warn
+
+Steps = int | Sequence[int] | Tensor
+
+
+def make_ntuple(x: Steps, ndim: int) -> Shape:
+    numbers = tuple(torch.as_tensor(x).flatten().tolist()) if not isinstance(x, tuple) else x
+    if len(numbers) == 1 and not isinstance(x, list | tuple):
+        return numbers * ndim
+    if len(numbers) != ndim:
+        raise SpcliError(f"{x} is neither one number nor {ndim}")
+    return numbers
+
+
+class BaseTensor:
+    """As in TorchSparse, a tensor can be changed, and shares two dicts with those made from it."""
+
+    batch_column: ClassVar[int]
+
+    feats: Tensor
+    coords: Tensor
+    stride: Shape
+    cmaps: dict[Shape, Any]  # For scripts to read: the coordinates at each stride.
+    kmaps: dict[Any, Any]  # Ours: sorted sites, and what a transposed layer returns to.
+
+    @property
+    def F(self) -> Tensor:
+        return self.feats
+
+    @F.setter
+    def F(self, feats: Tensor) -> None:
+        self.feats = feats
+
+    @property
+    def C(self) -> Tensor:
+        return self.coords
+
+    @C.setter
+    def C(self, coords: Tensor) -> None:
+        self.coords = coords
+
+    @property
+    def s(self) -> Shape:
+        return self.stride
+
+    @s.setter
+    def s(self, stride: Steps) -> None:
+        self.stride = make_ntuple(stride, 3)
+
+    def to(self, device: torch.device | str, non_blocking: bool = True) -> Self:
+        # A copy to the host that does not block could be read before it has arrived.
+        non_blocking = non_blocking and not self.feats.is_cuda
+        self.coords = self.coords.to(device, non_blocking=non_blocking)
+        self.feats = self.feats.to(device, non_blocking=non_blocking)
+        return self
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self) -> Self:
+        self.coords, self.feats = self.coords.cuda(), self.feats.cuda()
+        return self
+
+    def half(self) -> Self:
+        self.feats = self.feats.half()
+        return self
+
+    def detach(self) -> Self:
+        self.coords, self.feats = self.coords.detach(), self.feats.detach()
+        return self
+
+    def __add__(self, other: "BaseTensor") -> "BaseTensor":
+        """By coordinate. The rows keep their order, unless the other tensor brings new sites."""
+        if _have_same_rows(self, other):
+            return self.derive(self.feats + other.feats)
+        if len(self.feats) == len(other.feats):
+            warn(
+                "two tensors with different coordinates were added by coordinate, "
+                "where TorchSparse would add them row by row"
+            )
+        total = generative_add(self, other)
+        if len(total.feats) > len(self.rows().sites):
+            return self.derive(total.feats, total.coords)
+        return self.derive(self.rows().unsort(total.feats))
+
+    def derive(
+        self, feats: Tensor, coords: Tensor | None = None, stride: Shape | None = None
+    ) -> "BaseTensor":
+        """A tensor of this version's own class, which shares `cmaps` and `kmaps` with this one."""
+        raise NotImplementedError
+
+    def grid_coords(self) -> Tensor:
+        """The batch first, and in units of the tensor's stride."""
+        raise NotImplementedError
+
+    def from_grid_coords(self, coords: Tensor, stride: Shape) -> Tensor:
+        """The reverse, into a new tensor."""
+        raise NotImplementedError
+
+    def rows(self) -> Rows:
+        """Sorted once for all the layers that meet these coordinates, whatever holds them."""
+        coords = self.coords
+        if not isinstance(coords, Tensor) or not isinstance(self.feats, Tensor):
+            raise SpcliError("feats and coords must be torch tensors", "Use sparse_collate.")
+        if coords.shape != (len(self.feats), 4) or coords.is_floating_point():
+            raise SpcliError(
+                f"coords must be integers of shape [{len(self.feats)}, 4], a row for each row of "
+                f"feats, and is {coords.dtype} of shape {list(coords.shape)}"
+            )
+        if coords.device != self.feats.device:
+            raise SpcliError(f"coords is on {coords.device}, and feats on {self.feats.device}")
+        seen, rows = self.kmaps.get(self._rows_key(), (None, None))
+        if rows is None or not torch.equal(seen, coords):
+            rows = Rows.of(self.grid_coords())
+            self.kmaps[self._rows_key()] = coords.clone(), rows
+        return rows
+
+    def on_rows(self, feats: Tensor, rows: Rows, stride: Shape) -> "BaseTensor":
+        """As `derive`, on sites that a layer has made."""
+        made = self.derive(feats, self.from_grid_coords(rows.coords, stride), stride)
+        self.kmaps[made._rows_key()] = made.coords.clone(), rows
+        return made
+
+    def _rows_key(self) -> tuple[object, ...]:
+        return "rows", tuple(self.stride), len(self.coords), self.coords.device
+
+
+def _have_same_rows(a: BaseTensor, b: BaseTensor) -> bool:
+    return a.coords is b.coords or torch.equal(a.coords, b.coords)
+
+
+def _check_strides(a: BaseTensor, b: BaseTensor) -> None:
+    if tuple(a.stride) != tuple(b.stride):
+        raise SpcliError(f"tensors of strides {a.stride} and {b.stride} cannot be combined")
+
+
+def generative_add(a: BaseTensor, b: BaseTensor) -> BaseTensor:
+    """The sum on the sorted union of the sites."""
+    _check_strides(a, b)
+    union, total = add_by_site([(a.rows(), a.feats), (b.rows(), b.feats)])
+    larger = max(a, b, key=lambda tensor: len(tensor.feats))
+    return larger.on_rows(total, union, a.stride)
+
+
+def cat(inputs: Sequence[BaseTensor]) -> BaseTensor:
+    first = inputs[0]
+    return first.derive(torch.cat([_in_order_of(first, tensor) for tensor in inputs], dim=1))
+
+
+def _in_order_of(first: BaseTensor, other: BaseTensor) -> Tensor:
+    if _have_same_rows(first, other):
+        return other.feats
+    _check_strides(first, other)
+    wanted, given = first.rows(), other.rows()
+    if not torch.equal(wanted.coords.unique(dim=0), given.coords.unique(dim=0)):
+        raise SpcliError(
+            f"cat needs tensors on the same sites, and these differ: "
+            f"they have {len(first.feats):,} and {len(other.feats):,} rows"
+        )
+    return wanted.unsort(given.sort(other.feats))
+
+
+def fapply(input: BaseTensor, fn: Callable[..., Tensor], *args: Any, **kwargs: Any) -> BaseTensor:
+    return input.derive(fn(input.feats, *args, **kwargs))
+
+
+class PointTensor:
+    """Features at points. Point-voxel networks keep their look-ups in its dicts."""
+
+    def __init__(
+        self,
+        feats: Tensor,
+        coords: Tensor,
+        idx_query: dict[Any, Tensor] | None = None,
+        weights: dict[Any, Tensor] | None = None,
+    ) -> None:
+        self.F, self.C = feats, coords
+        self.idx_query = {} if idx_query is None else idx_query
+        self.weights = {} if weights is None else weights
+        self.additional_features: dict[str, Any] = {"idx_query": {}, "counts": {}}
+
+    def _apply(self, change: Callable[[Tensor], Tensor]) -> Self:
+        self.F, self.C = change(self.F), change(self.C)
+        return self
+
+    def to(self, device: torch.device | str, non_blocking: bool = True) -> Self:
+        non_blocking = non_blocking and not self.F.is_cuda
+        return self._apply(lambda values: values.to(device, non_blocking=non_blocking))
+
+    def cuda(self) -> Self:
+        return self._apply(Tensor.cuda)
+
+    def detach(self) -> Self:
+        return self._apply(Tensor.detach)
+
+    def __add__(self, other: "PointTensor") -> "PointTensor":
+        total = PointTensor(self.F + other.F, self.C, self.idx_query, self.weights)
+        total.additional_features = self.additional_features
+        return total

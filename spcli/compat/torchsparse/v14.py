@@ -1,0 +1,134 @@
+"""TorchSparse 1.4 and 2.0: the batch is the last column, and sites are multiples of the stride."""
+
+from typing import Any
+
+from spcli.compat.rows import Rows
+from spcli.nn.habits import eager
+from torch import Tensor
+
+from spcli.compat.torchsparse import backbones
+from spcli.compat.torchsparse.convolution import (
+    ONES,
+    BaseConv3d,
+    Partner,
+    Window,
+    convolve_onto,
+    filter_sites,
+    multiply,
+    native_weight,
+)
+from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
+from spcli.data.geometry import Geometry
+from spcli.data.tensor import Shape
+from spcli.errors import SpcliError
+
+
+class SparseTensor(BaseTensor):
+    batch_column = 3
+
+    def __init__(self, feats: Tensor, coords: Tensor, stride: Steps = 1) -> None:
+        self.feats, self.coords, self.stride = feats, coords, make_ntuple(stride, 3)
+        self.cmaps, self.kmaps = {}, {}
+
+    def derive(
+        self, feats: Tensor, coords: Tensor | None = None, stride: Shape | None = None
+    ) -> "SparseTensor":
+        made = SparseTensor(feats, self.coords if coords is None else coords, stride or self.stride)
+        made.cmaps, made.kmaps = self.cmaps, self.kmaps
+        return made
+
+    def grid_coords(self) -> Tensor:
+        coords, units = self.coords.roll(1, dims=1), self.coords.new_tensor([1, *self.stride])
+        if (coords % units).any():
+            raise SpcliError(
+                f"coordinates that are not multiples of the tensor's stride, {self.stride}, "
+                "are not supported",
+                "TorchSparse 1.4 keeps them in the units of the input, and 2.1 divides them.",
+            )
+        return coords // units
+
+    def from_grid_coords(self, coords: Tensor, stride: Shape) -> Tensor:
+        return (coords * coords.new_tensor([1, *stride])).roll(-1, dims=1)
+
+
+def plan(source: Rows, window: Window) -> tuple[Rows, Geometry]:
+    """The output's sites, and which input sites each of them reads."""
+    if window.stride == ONES:
+        return source, window.centred()
+    if window.is_tiling:
+        return window.divided_sites(source), window.centred()
+    # TorchSparse adds the kernel's offsets to the input's sites, which mirrors an even kernel.
+    reached = source.reached(window.geometry(tuple(size // 2 for size in window.kernel)), None)
+    stride = source.coords.new_tensor(window.stride)
+    target = filter_sites(reached, source, lambda sites, lowest, _: sites * stride >= lowest)
+    return target, window.centred()
+
+
+@eager
+def conv3d(
+    input: SparseTensor,
+    weight: Tensor,
+    kernel_size: Steps,
+    bias: Tensor | None = None,
+    stride: Steps = 1,
+    dilation: Steps = 1,
+    transposed: bool = False,
+) -> BaseTensor:
+    window = Window.checked(kernel_size, stride, dilation)
+    if window.is_product:
+        result = multiply(input, weight, bias)
+    elif transposed:
+        itself = Partner(input.coords, window.centred())
+        partner = itself if window.stride == ONES else Partner.find(input, window)
+        result = partner.undo(input, window, weight, bias)
+    else:
+        target, geometry = plan(input.rows(), window)
+        weight = native_weight(weight, window.kernel)
+        result = convolve_onto(input, target, window.coarser(input.stride), geometry, weight, bias)
+        Partner(input.coords, geometry).leave(input, window)
+    result.cmaps.setdefault(result.stride, result.coords)
+    return result
+
+
+def spdownsample(
+    coords: Tensor, stride: Steps = 2, kernel_size: Steps = 2, tensor_stride: Steps = 1
+) -> Tensor:
+    window = Window.checked(kernel_size, stride)
+    given = SparseTensor(coords, coords, tensor_stride)
+    source = given.rows()
+    target = window.divided_sites(source) if window.is_tiling else plan(source, window)[0]
+    return given.from_grid_coords(target.coords, window.coarser(given.stride))
+
+
+class Conv3d(BaseConv3d):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Steps = 3,
+        stride: Steps = 1,
+        dilation: int = 1,
+        bias: bool = False,
+        transposed: bool = False,
+        config: dict[str, Any] | None = None,
+    ) -> None:
+        window = Window.checked(kernel_size, stride, dilation)
+        is_matrix = window.kernel == ONES
+        super().__init__(in_channels, out_channels, window, dilation, bias, transposed, is_matrix)
+        self.config = config or {}  # Of 2.0, where it only tunes the speed.
+
+    def forward(self, input: SparseTensor) -> BaseTensor:
+        settings = self.stride, self.dilation, self.transposed
+        return conv3d(input, self.kernel, self.kernel_size, self.bias, *settings)
+
+
+class SparseConvBlock(backbones.ConvBlock):
+    conv = Conv3d
+
+
+class SparseConvTransposeBlock(SparseConvBlock):
+    transposed = True
+
+
+class SparseResBlock(backbones.ResBlock):
+    conv = Conv3d

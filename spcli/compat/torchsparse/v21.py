@@ -1,0 +1,267 @@
+"""TorchSparse 2.1: the batch is the first column, and a strided layer divides the coordinates."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from spcli.compat.rows import Rows, warn_once
+from spcli.nn.habits import eager
+from torch import Tensor
+
+from spcli.compat.torchsparse import backbones, tensor
+from spcli.compat.torchsparse.convolution import (
+    ONES,
+    BaseConv3d,
+    Partner,
+    Window,
+    convolve_onto,
+    filter_sites,
+    multiply,
+    native_weight,
+)
+from spcli.compat.torchsparse.points import get_kernel_offsets
+from spcli.compat.torchsparse.settings import SETTINGS
+from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
+from spcli.data.geometry import Geometry
+from spcli.data.tensor import Shape
+from spcli.errors import SpcliError, warn
+
+
+class SparseTensor(BaseTensor):
+    batch_column = 0
+
+    def __init__(
+        self, feats: Tensor, coords: Tensor, stride: Steps = 1, spatial_range: Steps | None = None
+    ) -> None:
+        self.feats, self.coords, self.stride = feats, coords, make_ntuple(stride, 3)
+        # The batch's size, then the grid's.
+        self.spatial_range = None if spatial_range is None else make_ntuple(spatial_range, 4)
+        self._caches = SETTINGS.new_cache()
+
+    @property
+    def cmaps(self) -> dict[Shape, Any]:
+        return self._caches.cmaps
+
+    @cmaps.setter
+    def cmaps(self, cmaps: dict[Shape, Any]) -> None:
+        self._caches.cmaps = cmaps
+
+    @property
+    def kmaps(self) -> dict[Any, Any]:
+        return self._caches.kmaps
+
+    @kmaps.setter
+    def kmaps(self, kmaps: dict[Any, Any]) -> None:
+        self._caches.kmaps = kmaps
+
+    def derive(
+        self, feats: Tensor, coords: Tensor | None = None, stride: Shape | None = None
+    ) -> "SparseTensor":
+        coords = self.coords if coords is None else coords
+        made = SparseTensor(feats, coords, stride or self.stride, self.spatial_range)
+        made._caches = self._caches
+        return made
+
+    def grid_coords(self) -> Tensor:
+        return self.coords.clone()
+
+    def from_grid_coords(self, coords: Tensor, stride: Shape) -> Tensor:
+        return coords.clone()
+
+    def dense(self) -> Tensor:
+        # `cat` forgets the range, and the layers before it have noted theirs.
+        spatial_range = self.spatial_range or self.cmaps.get(self.stride, (None, None))[1]
+        if spatial_range is None:
+            raise SpcliError("dense() needs a spatial_range, and this tensor has none")
+        rows = self.rows()
+        first = rows.unsort(rows.sort(self.feats)) if rows.duplicates else self.feats
+        return to_dense(first, self.coords, spatial_range)
+
+
+def to_dense(feats: Tensor, coords: Tensor, spatial_range: Sequence[int]) -> Tensor:
+    """[batch, x, y, z, channels]"""
+    if outside := _count_outside(coords, spatial_range):
+        raise SpcliError(f"{outside:,} sites lie outside spatial_range={tuple(spatial_range)}")
+    zeros = feats.new_zeros(*spatial_range, feats.shape[1])
+    return zeros.index_put_(tuple(coords.long().T), feats)
+
+
+def _count_outside(coords: Tensor, spatial_range: Sequence[int] | None) -> int:
+    outside = coords < 0
+    if spatial_range is not None:
+        outside |= coords >= coords.new_tensor(spatial_range)
+    return int(outside.any(dim=1).sum())
+
+
+def cat(inputs: Sequence[SparseTensor]) -> BaseTensor:
+    """As in TorchSparse, the result has no `spatial_range`, which changes later layers' sites."""
+    return _with_range(tensor.cat(inputs), None)
+
+
+def _with_range(made: Any, spatial_range: Shape | None) -> SparseTensor:
+    made.spatial_range = spatial_range
+    return made  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """All that decides a layer's sites, and which input sites each of them reads."""
+
+    window: Window
+    padding: Shape
+    kmap_mode: str
+    downsample_mode: str
+    allows_negatives: bool
+
+    def output_range(self, given: Shape | None) -> Shape | None:
+        return given and (given[0], *self.window.geometry(self.padding).output_shape(given[1:]))
+
+    def geometry(self) -> Geometry:
+        window = self.window
+        if self.kmap_mode == "hashmap":
+            return window.centred()
+        if window.stride != ONES:
+            return window.geometry(self.padding)
+        return window.centred() if math.prod(window.kernel) % 2 else window.geometry((0, 0, 0))
+
+    def sites(self, source: Rows, given_range: Shape | None) -> Rows:
+        window = self.window
+        if window.stride == ONES:
+            return source
+        divides = window.is_tiling or self.downsample_mode == "minkowski"
+        if self.kmap_mode == "hashmap" and divides:
+            return window.divided_sites(source)
+        stride, kernel, padding = source.coords.new_tensor(
+            [window.stride, window.kernel, self.padding]
+        )
+        margin, output_range = 2 * padding - (kernel - 1), self.output_range(given_range)
+
+        def keeps(sites: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
+            low = torch.div(lowest - margin, stride, rounding_mode="trunc")
+            high = (highest + margin) // stride
+            if output_range is not None:
+                high = sites.new_tensor(output_range[1:]) - 1
+            return (sites >= (low if self.allows_negatives else 0)) & (sites <= high)
+
+        return filter_sites(source.reached(window.geometry(self.padding), None), source, keeps)
+
+    def generated_sites(self, source: Rows, given_range: Shape | None) -> Rows:
+        if self.kmap_mode != "hashmap" or given_range is None:
+            raise SpcliError("generative=True needs kmap_mode='hashmap' and a spatial_range")
+        coords = source.coords
+        offsets = torch.nn.functional.pad(get_kernel_offsets(self.window.kernel), (1, 0))
+        sites = coords * coords.new_tensor([1, *self.window.stride])
+        sites = (sites[:, None] + offsets.to(coords.device)).flatten(0, 1)
+        output_range = self.output_range(given_range)
+        top = coords.new_tensor(output_range)[1:] - 1
+        if (sites[:, 1:] > top).any():
+            warn(
+                f"generative=True clamps its sites into {output_range}, as TorchSparse does, "
+                "which shrinks the spatial_range as if the layer were not transposed"
+            )
+        sites[:, 1:] = sites[:, 1:].minimum(top).clamp(min=0)
+        return Rows.of(sites.unique(dim=0))
+
+    def generating_geometry(self) -> Geometry:
+        """For a kernel that is flipped along each axis."""
+        padding = tuple(size // 2 for size in self.window.kernel)
+        return replace(self.window.geometry(padding), transposed=True)
+
+
+@eager
+def conv3d(
+    input: SparseTensor,
+    weight: Tensor,
+    kernel_size: Steps,
+    bias: Tensor | None = None,
+    stride: Steps = 1,
+    padding: Steps = 0,
+    dilation: Steps = 1,
+    config: dict[str, Any] | None = None,
+    transposed: bool = False,
+    generative: bool = False,
+    training: bool = False,
+) -> SparseTensor:
+    window, given_range = Window.checked(kernel_size, stride, dilation), input.spatial_range
+    modes = SETTINGS.mode("kmap_mode", config), SETTINGS.mode("downsample_mode", config)
+    rules = Rules(
+        window, make_ntuple(padding, 3), *modes, SETTINGS.get_allow_negative_coordinates()
+    )
+    output_range = rules.output_range(given_range)
+    if window.is_product:
+        made, output_range = multiply(input, weight, bias), given_range
+    elif transposed and generative:
+        target, geometry = (
+            rules.generated_sites(input.rows(), given_range),
+            rules.generating_geometry(),
+        )
+        weight = native_weight(weight, window.kernel).flip(2, 3, 4)
+        made = convolve_onto(input, target, window.finer(input.stride), geometry, weight, bias)
+        input.cmaps.pop(made.stride, None)
+    elif transposed:
+        itself = Partner(input.coords, rules.geometry(), given_range)
+        partner = itself if window.stride == ONES else Partner.find(input, window)
+        made, output_range = partner.undo(input, window, weight, bias), partner.spatial_range
+    else:
+        if rules.kmap_mode != "hashmap" and not rules.allows_negatives:
+            _warn_of_sites_outside(input)
+        target, geometry = rules.sites(input.rows(), given_range), rules.geometry()
+        weight = native_weight(weight, window.kernel)
+        made = convolve_onto(input, target, window.coarser(input.stride), geometry, weight, bias)
+        Partner(input.coords, geometry, given_range).leave(input, window)
+    made.cmaps.setdefault(made.stride, (made.coords, output_range))
+    return _with_range(made, output_range)
+
+
+def _warn_of_sites_outside(given: SparseTensor) -> None:
+    rows, bounds = given.rows(), given.spatial_range
+    beyond = bounds and any(high >= size for high, size in zip(rows.highest, bounds, strict=True))
+    if (beyond or min(rows.lowest) < 0) and (count := _count_outside(given.coords, bounds)):
+        where = f"lie outside spatial_range={bounds}" if bounds else "have a negative coordinate"
+        message = f"{count:,} of {len(given.coords):,} sites {where}"
+        warn_once("outside", f"{message}. A strided Conv3d makes no sites there")
+
+
+class Conv3d(BaseConv3d):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Steps = 3,
+        stride: Steps = 1,
+        padding: Steps = 0,
+        dilation: int = 1,
+        bias: bool = False,
+        transposed: bool = False,
+        generative: bool = False,
+        config: dict[str, Any] | None = None,
+    ) -> None:
+        if generative and not transposed:
+            raise SpcliError("generative=True needs transposed=True")
+        window = Window.checked(kernel_size, stride, dilation)
+        is_matrix = window.is_product
+        super().__init__(in_channels, out_channels, window, dilation, bias, transposed, is_matrix)
+        per_axis = zip(window.kernel, window.stride, make_ntuple(padding, 3), strict=True)
+        self.padding = tuple(
+            size // 2 if size % 2 and step == 1 else asked for size, step, asked in per_axis
+        )
+        self.generative, self._config = generative, config
+
+    def forward(self, input: SparseTensor) -> SparseTensor:
+        window = self.stride, self.padding, self.dilation
+        kind = self._config, self.transposed, self.generative
+        return conv3d(input, self.kernel, self.kernel_size, self.bias, *window, *kind)
+
+
+class SparseConvBlock(backbones.ConvBlock):
+    conv = Conv3d
+
+
+class SparseConvTransposeBlock(SparseConvBlock):
+    transposed = True
+
+
+class SparseResBlock(backbones.ResBlock):
+    conv = Conv3d
