@@ -1,4 +1,4 @@
-"""The global settings of TorchSparse 2.1. Most of them tune its GPU kernels, and do nothing here."""
+"""The global settings of TorchSparse 2.1. Most tune its GPU kernels, and do nothing here."""
 
 from dataclasses import dataclass, field
 from enum import Enum

@@ -1,0 +1,1 @@
+"""Judging each layer of the real spconv or TorchSparse while a script runs on it."""

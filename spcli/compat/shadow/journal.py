@@ -1,0 +1,50 @@
+"""How findings get from a script's processes to the command, even if the script is killed."""
+
+import os
+import pickle
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from spcli.diff.findings import Comparison, Finding
+
+
+@dataclass(frozen=True)
+class Entry:
+    library: str  # With its version.
+    finding: Finding | None = None
+    note: str | None = None
+
+
+def write_entry(folder: Path, entry: Entry) -> None:
+    if entry.finding is not None:
+        entry = replace(entry, finding=replace(entry.finding, places=None))
+    with (folder / str(os.getpid())).open("ab") as file:
+        file.write(pickle.dumps(entry))
+
+
+def _entries(folder: Path) -> Iterator[Entry]:
+    for path in sorted(folder.iterdir(), key=lambda path: int(path.name)):
+        with path.open("rb") as file, suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                yield pickle.load(file)
+
+
+def is_worse(new: Finding, old: Finding | None) -> bool:
+    """A layer's row shows its first mismatch, or else its worst call."""
+    if old is None or old.verdict == "mismatch":
+        return old is None
+    new_rank, old_rank = ((f.rank, f.ratio or 0, f.sites_b or 0) for f in (new, old))
+    return new_rank > old_rank
+
+
+def read_journal(folder: Path) -> tuple[Comparison, list[str]]:
+    """One finding for each layer, in the order of their first calls, and the libraries."""
+    entries = list(_entries(folder))
+    worst: dict[str, Finding] = {}
+    for entry in entries:
+        if entry.finding and is_worse(entry.finding, worst.get(entry.finding.name)):
+            worst[entry.finding.name] = entry.finding
+    notes = list(dict.fromkeys(entry.note for entry in entries if entry.note))
+    return Comparison(list(worst.values()), notes=notes), sorted({e.library for e in entries})
