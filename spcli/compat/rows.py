@@ -163,7 +163,7 @@ def _state_of(coords: Tensor) -> object:
     """What changes when the tensor does. Reading a GPU's values would make the host wait."""
     if coords.is_cpu or coords.is_inference():
         return coords.numpy(force=True).tobytes()
-    return coords.data_ptr(), coords.shape, coords._version  # noqa: SLF001
+    return coords.data_ptr(), coords.shape, coords._version
 
 
 def _is_ascending(coords: Array) -> bool:

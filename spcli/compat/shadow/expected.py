@@ -16,7 +16,7 @@ from spcli.compat.torchsparse.tensor import make_ntuple
 from spcli.data.geometry import Geometry, TensorSpec
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor, unique_rows
 from spcli.interop.conventions import Kernel
-from spcli.ops import AnyLayer
+from spcli.ops import LAYERS
 from spcli.ops.layer import INPUT, Node
 
 # TorchSparse 2.1 does not keep the padding with which a transposed layer's partner ran.
@@ -66,9 +66,8 @@ def _zeros(rows: int) -> Array:
 def _bind(call: Call, settings: dict[str, Any], given: SparseTensor) -> Node:
     if call.layer.weight is not None:
         settings = settings | {"out": call.module.out_channels, "bias": call.layer.bias is not None}
-    layer = msgspec.convert({"name": "layer", "from": [INPUT], **settings}, AnyLayer)
-    node: Node = layer.bind((TensorSpec.of(given),), {})
-    return node
+    layer = msgspec.convert({"name": "layer", "from": [INPUT], **settings}, LAYERS[settings["op"]])
+    return layer.bind((TensorSpec.of(given),), {})
 
 
 def _spconv_inverse(call: Call) -> tuple[Array, Geometry]:

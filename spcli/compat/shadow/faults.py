@@ -82,7 +82,9 @@ def with_sample_alone(finding: Finding, call: Call) -> Finding:
     worse = own if own.differs and not finding.differs else finding
     if not worse.differs or _NOT_REPEATABLE in own.causes:
         return worse
-    if own.differs != finding.differs or _differ(result.alone(sample), HostTensor.of(alone.result), call):
+    if own.differs != finding.differs or _differ(
+        result.alone(sample), HostTensor.of(alone.result), call
+    ):
         fix = "The layer gives a sample other rows in this batch than it does alone."
         _blame(worse, "batch_dependent", fix)
     return worse

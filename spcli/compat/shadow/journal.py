@@ -13,6 +13,7 @@ from spcli.diff.findings import Comparison, Finding
 @dataclass(frozen=True)
 class Entry:
     library: str  # With its version.
+    layer: str
     finding: Finding | None = None
     note: str | None = None
 
@@ -35,7 +36,7 @@ def is_worse(new: Finding, old: Finding | None) -> bool:
     """A layer's row shows its first mismatch, or else its worst call."""
     if old is None or old.verdict == "mismatch":
         return old is None
-    new_rank, old_rank = ((f.rank, f.ratio or 0, f.sites_b or 0) for f in (new, old))
+    new_rank, old_rank = ((f.rank, f.error_over_bound or 0, f.sites_b or 0) for f in (new, old))
     return new_rank > old_rank
 
 
@@ -47,4 +48,6 @@ def read_journal(folder: Path) -> tuple[Comparison, list[str]]:
         if entry.finding and is_worse(entry.finding, worst.get(entry.finding.name)):
             worst[entry.finding.name] = entry.finding
     notes = list(dict.fromkeys(entry.note for entry in entries if entry.note))
-    return Comparison(list(worst.values()), notes=notes), sorted({e.library for e in entries})
+    unjudged = list(dict.fromkeys(entry.layer for entry in entries if entry.layer not in worst))
+    comparison = Comparison(list(worst.values()), notes=notes, not_compared=unjudged)
+    return comparison, sorted({entry.library for entry in entries})

@@ -60,14 +60,14 @@ class Watcher:
             with torch.no_grad(), collecting_warnings():
                 finding = self._judge(name, call)
         except Exception as error:  # The script must go on as it would without us.
-            self._note(call, f"'{name}' was not judged: {_reason(error)}.")
+            self._note(call, name, f"was not judged: {_reason(error)}.")
             return
         if is_worse(finding, worst):
             if finding.differs and _own_forward(call.module):
                 kind = type(call.module).__name__
                 finding.remarks.append(f"{kind} has its own forward, which may be the cause.")
             self._worst[name] = finding
-            write_entry(self._folder, Entry(call.library, finding))
+            write_entry(self._folder, Entry(call.library, name, finding))
 
     def _judge(self, name: str, call: Call) -> Finding:
         finding = judge_call(name, call)
@@ -77,13 +77,13 @@ class Watcher:
                 finding = with_second_call(finding, call)
                 finding = with_sample_alone(finding, call)
             except Exception as error:
-                self._note(call, f"'{name}' could not be called again: {_reason(error)}.")
+                self._note(call, name, f"could not be called again: {_reason(error)}.")
         return finding
 
-    def _note(self, call: Call, note: str) -> None:
-        if note not in self._notes:
+    def _note(self, call: Call, name: str, problem: str) -> None:
+        if (note := f"'{name}' {problem}") not in self._notes:
             self._notes.add(note)
-            write_entry(self._folder, Entry(call.library, note=note))
+            write_entry(self._folder, Entry(call.library, name, note=note))
 
 
 def _reason(error: Exception) -> str:

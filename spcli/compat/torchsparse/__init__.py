@@ -3,9 +3,8 @@
 import importlib
 from types import ModuleType
 
-from spcli.compat.unsupported import unsupported_names
-
 from spcli.compat.torchsparse.names import modules_of
+from spcli.compat.unsupported import unsupported_names
 
 
 def has_module(name: str, version: str) -> bool:

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
-from spcli.compat.rows import Rows
-from spcli.nn.functional import convolve
 from torch import Tensor
 
+from spcli.compat.rows import Rows
 from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, warn
+from spcli.nn.functional import convolve
 
 ONES = (1, 1, 1)
 

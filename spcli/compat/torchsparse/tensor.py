@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
-from spcli.compat.rows import Rows, add_by_site
 from torch import Tensor
 
+from spcli.compat.rows import Rows, add_by_site
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, warn
 

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from spcli.compat.rows import Rows
-from spcli.nn.habits import eager
 from torch import Tensor
 
+from spcli.compat.rows import Rows
 from spcli.compat.torchsparse import backbones
 from spcli.compat.torchsparse.convolution import (
     ONES,
@@ -21,6 +20,7 @@ from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError
+from spcli.nn.habits import eager
 
 
 class SparseTensor(BaseTensor):

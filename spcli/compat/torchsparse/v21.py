@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from spcli.compat.rows import Rows, warn_once
-from spcli.nn.habits import eager
 from torch import Tensor
 
+from spcli.compat.rows import Rows, warn_once
 from spcli.compat.torchsparse import backbones, tensor
 from spcli.compat.torchsparse.convolution import (
     ONES,
@@ -27,6 +26,7 @@ from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, warn
+from spcli.nn.habits import eager
 
 
 class SparseTensor(BaseTensor):
