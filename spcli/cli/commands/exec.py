@@ -63,9 +63,9 @@ def exec(
     if not is_module and script[0] != "-" and not Path(script[0]).exists():
         raise SpcliError(f"{script[0]}: there is no such script")
     arguments = ["-m" if is_module else "--", *script]
-    if shadow:
-        return _shadow(arguments, report_file)
-    become_script(arguments, torchsparse or TORCHSPARSE_VERSIONS[0])
+    if not shadow:
+        become_script(arguments, torchsparse or TORCHSPARSE_VERSIONS[0])
+    return _shadow(arguments, report_file)
 
 
 def _shadow(arguments: list[str], report_file: Path | None) -> int:

@@ -89,7 +89,7 @@ class Call:
         return bool(own) or torch.backends.cuda.matmul.allow_tf32
 
     def again(self, sample: int | None = None) -> "Call":
-        """On copies, so that the script sees nothing of it. A `sample` is run without the others."""
+        """On copies, so that the script sees nothing of it. A `sample` is run alone."""
         module = copy.copy(self.module)
         buffers = vars(module)["_buffers"].items()
         vars(module)["_buffers"] = {k: v if v is None else v.clone() for k, v in buffers}
