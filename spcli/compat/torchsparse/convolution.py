@@ -98,14 +98,23 @@ def native_weight(kernel: Tensor, size: Shape) -> Tensor:
     return kernel.reshape(*size, *channels).permute(4, 3, 0, 1, 2)
 
 
+def _check_channels(given: BaseTensor, weight: Tensor) -> None:
+    if given.feats.shape[1:] != weight.shape[1:2]:
+        raise SpcliError(
+            f"Conv3d takes {weight.shape[1]} channels, and feats is {list(given.feats.shape)}"
+        )
+
+
 def multiply(given: BaseTensor, kernel: Tensor, bias: Tensor | None) -> BaseTensor:
     weight = native_weight(kernel, ONES).flatten(1)
+    _check_channels(given, weight)
     return given.derive(given.rows().linear(given.feats, weight, bias))
 
 
 def _convolve(
     given: BaseTensor, target: Rows, geometry: Geometry, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
+    _check_channels(given, weight)
     source = given.rows()
     features = source.sort(given.feats)
     return target.unsort(convolve(features, source.sites, target.sites, geometry, weight, bias))

@@ -5,8 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
+from spcli.backends.autograd import backend_on
+from spcli.backends.protocol import Epilogue
 from spcli.compat.torchsparse.tensor import BaseTensor, fapply
+from spcli.nn.functional import norm_of
+from spcli.nn.habits import children_of
 
 
 class _OnFeatures(nn.Module):
@@ -30,6 +35,29 @@ class SiLU(_OnFeatures, nn.SiLU):
 
 class BatchNorm(_OnFeatures, nn.BatchNorm1d):
     pass
+
+
+class SyncBatchNorm(nn.SyncBatchNorm):
+    """TorchSparse has none. Unlike torch's, it also trains across processes on a CPU."""
+
+    def forward(self, input: Any) -> Any:
+        feats = input.feats
+        if feats.is_cuda or not (self.training and self.affine and self.track_running_stats):
+            return fapply(input, super().forward)
+        normalized = backend_on(feats.device).apply(feats.float(), Epilogue(norm_of(self)))
+        return input.derive(normalized.to(feats.dtype))
+
+
+def _keep_sparse(parent: nn.Module, name: str, added: nn.Module | None) -> None:
+    """Torch's `convert_sync_batchnorm` replaces a BatchNorm with one for plain tensors."""
+    if (
+        isinstance(children_of(parent).get(name), BatchNorm | SyncBatchNorm)
+        and type(added) is nn.SyncBatchNorm
+    ):
+        added.__class__ = SyncBatchNorm
+
+
+register_module_module_registration_hook(_keep_sparse)
 
 
 class InstanceNorm(_OnFeatures, nn.InstanceNorm1d):

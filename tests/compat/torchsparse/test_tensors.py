@@ -1,11 +1,14 @@
 """Operators, the layers without a kernel, datasets' helpers, and torch's habits."""
 
 import copy
+import os
 import pickle
+import sys
 
 import numpy as np
 import pytest
 import torch
+from support.scripts import spcli_exec, write_script
 from torch.utils.checkpoint import checkpoint
 
 from spcli import SpcliError, SpcliWarning
@@ -94,7 +97,8 @@ def test_autocast_and_half_inputs(network):
     model, x = network
     exact = model(x).F
     with torch.autocast("cpu", torch.bfloat16):
-        low = model(x).F
+        mixing = torch.eye(3)  # Autocast makes its product bfloat16.
+        low = model(type(x)(x.F @ mixing, x.C)).F
     low.float().sum().backward()
     assert model[0].kernel.grad.dtype == torch.float32
     half = model.half()(x.half()).F
@@ -116,3 +120,36 @@ def test_sync_batch_norm_takes_the_place_of_batch_norm(network):
 def test_torch_compile_works_around_the_layers(network):
     model, x = network
     assert torch.equal(torch.compile(model, backend="eager")(x).F, model(x).F)
+
+
+@pytest.mark.slow
+def test_two_processes_train_as_one_does_on_both_samples():
+    write_script("""
+        import torch, torchsparse
+        import torch.distributed as distributed
+        import torchsparse.nn as spnn
+
+        def gradients(samples, wrap):
+            torch.manual_seed(0)
+            layers = spnn.Conv3d(2, 3), spnn.BatchNorm(3), spnn.ReLU(), spnn.GlobalAvgPool()
+            model, sites = wrap(torch.nn.Sequential(*layers)), torch.ones(2, 3, 3, 3).nonzero()
+            feats, own = torch.randn(54, 2), torch.isin(sites[:, 0], torch.tensor(samples))
+            sites[:, 0] -= samples[0]
+            model(torchsparse.SparseTensor(feats[own], sites[own].int())).square().mean().backward()
+            return [parameter.grad for parameter in model.parameters()]
+
+        def in_parallel(model):
+            model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
+            return torch.nn.parallel.DistributedDataParallel(model)
+
+        def work(rank):
+            store = distributed.FileStore("store", 2)
+            distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
+            torch.testing.assert_close(gradients([rank], in_parallel), gradients([0, 1], lambda m: m))
+            distributed.destroy_process_group()
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(work, nprocs=2)
+    """)
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    spcli_exec("script.py", env=os.environ | {"GLOO_SOCKET_IFNAME": loopback})
