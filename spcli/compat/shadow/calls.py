@@ -38,6 +38,12 @@ class HostTensor:
         return replace(self, coords=coords, features=self.features[own])
 
 
+def features_of(tensor: Any) -> Any:
+    """None for anything but a sparse tensor of either library."""
+    features = getattr(tensor, "features" if hasattr(tensor, "indice_dict") else "feats", None)
+    return features if isinstance(features, torch.Tensor) else None
+
+
 def to_host(values: torch.Tensor) -> Array:
     return np.array(values.detach().to("cpu", torch.float32).numpy())
 
@@ -70,7 +76,7 @@ class Call:
 
     @property
     def precision(self) -> Precision:
-        features = [t.features if self.is_spconv else t.feats for t in (self.given, self.result)]
+        features = features_of(self.given), features_of(self.result)
         device = features[0].device.type
         types = {values.dtype for values in features}
         if torch.is_autocast_enabled(device):
@@ -94,15 +100,15 @@ class Call:
         buffers = vars(module)["_buffers"].items()
         vars(module)["_buffers"] = {k: v if v is None else v.clone() for k, v in buffers}
         given = self._copy_of_input(sample)
-        coords = given.indices if self.is_spconv else given.coords
-        with torch.random.fork_rng([coords.device] if coords.is_cuda else []):
+        device = features_of(given).device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
             return replace(self, given=given, result=module.forward(given))
 
     def _copy_of_input(self, sample: int | None) -> Any:
         """Without the kernel maps, unless the layer needs them, so that they are built again."""
         given, batch = self.given, -1 if self.is_batch_last else 0
-        coords, features = (given.indices, given.features) if self.is_spconv else (given.C, given.F)
-        coords, features = coords.clone(), features.clone()
+        coords = (given.indices if self.is_spconv else given.C).clone()
+        features = features_of(given).clone()
         if sample is not None:
             own = coords[:, batch] == sample
             coords, features = coords[own], features[own]

@@ -49,7 +49,8 @@ def expected_of(call: Call, given: HostTensor) -> Expected:
     weights = {}
     if layer.weight is not None:
         assert node.geometry is not None
-        kernel = Kernel(node.output.channels, inputs[0].channels, node.geometry)
+        is_strided = max(node.geometry.stride) > 1
+        kernel = Kernel(node.output.channels, inputs[0].channels, node.geometry.kernel, is_strided)
         weight = layer.convention.to_native(to_host(layer.weight), kernel)
         if getattr(call.module, "generative", False):
             weight = np.flip(weight, (2, 3, 4))

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
-from spcli.compat.shadow.calls import Call
+from spcli.compat.shadow.calls import Call, features_of
 from spcli.compat.shadow.faults import judge_call, with_sample_alone, with_second_call
 from spcli.compat.shadow.journal import Entry, is_worse, write_entry
 from spcli.compat.shadow.paths import LayerPaths
 from spcli.diff.findings import Finding
 from spcli.errors import SpcliError, collecting_warnings
-from spcli.interop.capture.libraries import as_sparse, as_sparse_layer
+from spcli.interop.capture.libraries import as_sparse_layer
 from spcli.nn.habits import eager
 
 # Every call is judged. These first ones of each layer, and any that differs, are also made again.
@@ -39,7 +39,7 @@ class Watcher:
 
     def _see(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         given, *others = [a for a in (*args, *kwargs.values()) if a is not None] or [None]
-        if not hasattr(module, "kernel_size") or as_sparse(given) is None:
+        if not hasattr(module, "kernel_size") or features_of(given) is None:
             return
         with self._lock:
             if self._is_judging or (layer := as_sparse_layer(module, given)) is None:
@@ -104,9 +104,9 @@ def _check_supported(call: Call, has_other_inputs: bool) -> None:
     activation = getattr(getattr(module, "act_type", None), "name", "None_")
     if has_other_inputs or activation != "None_":
         raise SpcliError("it takes a second input, or has an activation built in")
-    if as_sparse(call.result) is None:
+    if features_of(call.result) is None:
         raise SpcliError("its result is not a sparse tensor")
     if getattr(module, "ndim", 3) not in (2, 3):
-        raise SpcliError("only 2-D and 3-D layers are")
+        raise SpcliError("it is neither 2-D nor 3-D")
     if getattr(call.given, "is_quantized", False):
         raise SpcliError("its input is quantized")

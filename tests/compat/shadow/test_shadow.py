@@ -145,7 +145,6 @@ def test_a_stale_kernel_map_in_torchsparse_is_found():
             self.F, self.C, self.s, self.kmaps = feats, coords, (stride,) * 3, {}
 
         feats = property(lambda self: self.F)
-        coords = property(lambda self: self.C)
 
     class Conv3d(torch.nn.Module):
         kernel_size = stride = (2, 2, 2)

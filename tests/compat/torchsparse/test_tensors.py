@@ -145,7 +145,8 @@ def test_two_processes_train_as_one_does_on_both_samples():
         def work(rank):
             store = distributed.FileStore("store", 2)
             distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
-            torch.testing.assert_close(gradients([rank], in_parallel), gradients([0, 1], lambda m: m))
+            expected = gradients([0, 1], lambda model: model)
+            torch.testing.assert_close(gradients([rank], in_parallel), expected)
             distributed.destroy_process_group()
 
         if __name__ == "__main__":
