@@ -31,12 +31,6 @@ class HostTensor:
     def is_consistent(self) -> bool:
         return len(self.coords) == len(self.features)
 
-    def alone(self, sample: int) -> "HostTensor":
-        own = self.coords[:, 0] == sample
-        coords = self.coords[own]
-        coords[:, 0] = 0
-        return replace(self, coords=coords, features=self.features[own])
-
 
 def features_of(tensor: Any) -> Any:
     """None for anything but a sparse tensor of either library."""

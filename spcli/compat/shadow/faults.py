@@ -7,7 +7,8 @@ from spcli.compat.shadow.expected import expected_of
 from spcli.diff.findings import Finding
 from spcli.diff.tensors import judge_layer, judge_tensors
 
-_NOT_REPEATABLE = "not_repeatable"
+# With one of these causes, a sample that is right when alone says nothing about batches.
+_EXPLAINED = {"not_repeatable", "row_count", "duplicate_sites", "outside_shape"}
 
 
 def judge_call(name: str, call: Call) -> Finding:
@@ -64,27 +65,21 @@ def with_second_call(finding: Finding, call: Call) -> Finding:
         fix = "A second call on the same input gave other rows, as a race or a stale cache would."
         if call.is_spconv and not call.given.features.is_cuda:
             fix += " On a CPU spconv races with several threads: try torch.set_num_threads(1)."
-        _blame(worse, _NOT_REPEATABLE, fix)
+        _blame(worse, "not_repeatable", fix)
     return worse
 
 
 def with_sample_alone(finding: Finding, call: Call) -> Finding:
     """The last sample, since an engine that ignores the batch index is often right on the first."""
-    given, result = HostTensor.of(call.given), HostTensor.of(call.result)
-    if _NOT_REPEATABLE in finding.causes or not (given.is_consistent and result.is_consistent):
+    samples = np.unique(HostTensor.of(call.result).coords[:, 0])
+    if len(samples) < 2 or call.is_inverse or not _EXPLAINED.isdisjoint(finding.causes):
         return finding
-    if call.is_inverse or len(np.unique(given.coords[:, 0])) < 2 or len(result.coords) == 0:
+    call_alone = call.again(int(samples[-1]))
+    alone = judge_call(finding.name, call_alone)
+    if alone.differs == finding.differs:
         return finding
-    sample = int(result.coords[:, 0].max())
-    alone = call.again(sample)
-    own = judge_call(finding.name, alone)
-    own = with_second_call(own, alone) if own.differs else own
-    worse = own if own.differs and not finding.differs else finding
-    if not worse.differs or _NOT_REPEATABLE in own.causes:
-        return worse
-    if own.differs != finding.differs or _differ(
-        result.alone(sample), HostTensor.of(alone.result), call
-    ):
+    worse = with_second_call(alone, call_alone) if alone.differs else finding
+    if _EXPLAINED.isdisjoint(worse.causes):
         fix = "The layer gives a sample other rows in this batch than it does alone."
         _blame(worse, "batch_dependent", fix)
     return worse

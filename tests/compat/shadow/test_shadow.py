@@ -111,6 +111,7 @@ def test_each_planted_fault_is_named_at_its_own_layer():
         "late": ["not_repeatable"],
         "second": ["not_repeatable"],
         "batch": ["batch_dependent"],
+        "shuffled": ["rows_misaligned"],
         "short": ["row_count"],
         "twice": ["duplicate_sites"],
         "outside": ["outside_shape"],
