@@ -44,10 +44,10 @@ class _Cluster:
         self._without_workers_since: float | None = None
         self._is_closed = False
 
-    def close(self) -> None:
-        """Take the job off a cluster that others go on using, however the job ends."""
+    def close(self, is_shared: bool) -> None:
+        """A cluster that others go on using must be rid of the job, however that ends."""
         self._is_closed = True
-        if self._client.status == "running":
+        if is_shared and self._client.status == "running":
             with suppress(OSError, ValueError):  # The latter, if it was never registered.
                 self._client.unregister_worker_plugin(self._plugin)
 
@@ -82,14 +82,13 @@ class _Cluster:
         return result
 
     def _wait_for(self, future: Any) -> Any:
-        while True:
-            try:
-                return future.result(timeout=_POLL_SECONDS)
-            except TimeoutError:
-                if future.status == "error":
-                    raise
-                self._require_scheduler()
-                self._require_workers()
+        # Not result(timeout=...), which can fail in Dask if the result arrives just as it expires.
+        done = threading.Event()
+        future.add_done_callback(lambda _: done.set())
+        while not done.wait(_POLL_SECONDS):
+            self._require_scheduler()
+            self._require_workers()
+        return future.result()
 
     def _require_scheduler(self) -> None:
         if self._is_closed or self._client.status != "running":
@@ -172,4 +171,4 @@ def connect(recipe: Recipe, placement: Placement) -> Iterator[_Cluster]:
         except ImportError as error:
             raise SpcliError(f"{name}: a worker lacks a package ({error})") from None
         finally:
-            cluster.close()
+            cluster.close(is_shared=placement.cluster != "local")

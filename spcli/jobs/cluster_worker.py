@@ -1,5 +1,6 @@
 """A job's part on each Dask worker: its recipe, its device and its share of the memory."""
 
+import asyncio
 import os
 import pickle
 import tempfile
@@ -24,6 +25,7 @@ from spcli.machine import available_memory
 T = TypeVar("T")
 
 _USABLE_SHARE = 0.7  # Dask pauses a worker at 80% of its limit.
+_CHECKS_FOR_STOPPED_TASKS = 20
 
 
 class JobPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
@@ -35,18 +37,32 @@ class JobPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
         self._name, self._placement, self._workers_on_host = name, placement, workers_on_host
         self._version, self._packed = __version__, pickle.dumps(recipe)
         self._recipe: Recipe | None = None
+        self._running: set[int] = set()  # The threads that run its tasks.
 
     def setup(self, worker: Any) -> None:
         self._worker, self._lock, self._cleanup = worker, threading.Lock(), ExitStack()
         self._cleanup.enter_context(spelling_options(self._placement.spell_option))
 
-    def teardown(self, worker: Any) -> None:
-        """If the job was stopped, its tasks that still run end too."""
-        if self._recipe is not None and isinstance(self._recipe.model.device, CompiledBackend):
-            self._recipe.model.device.cancel()
+    async def teardown(self, worker: Any) -> None:
+        """If the job was stopped, end its running tasks before it removes their partial files."""
+        for _ in range(_CHECKS_FOR_STOPPED_TASKS):
+            if not self._running:
+                break
+            if self._recipe is not None and isinstance(self._recipe.model.device, CompiledBackend):
+                self._recipe.model.device.cancel()
+            await asyncio.sleep(0.05)
         self._cleanup.close()
 
-    def recipe(self) -> Recipe:
+    def run(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        self._running.add(thread := threading.get_ident())
+        try:
+            return function(self._loaded_recipe(), *arguments)
+        except KeyboardInterrupt:  # From `teardown`. Dask would take it for the worker's own end.
+            raise FatalError("the job was stopped") from None
+        finally:
+            self._running.discard(thread)
+
+    def _loaded_recipe(self) -> Recipe:
         with self._lock:
             if self._recipe is None:
                 self._recipe = self._unpack()
@@ -101,8 +117,5 @@ class JobPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
 def run_on_worker(plugin: str, function: Callable[..., T], packed: bytes) -> tuple[T, list[str]]:
     """The function's result, and its warnings."""
     with collecting_warnings() as messages:
-        recipe = distributed.get_worker().plugins[plugin].recipe()
-        try:
-            return function(recipe, *pickle.loads(packed)), messages
-        except KeyboardInterrupt:  # From `teardown`. Dask would take it for the worker's own end.
-            raise FatalError("the job was stopped") from None
+        job: JobPlugin = distributed.get_worker().plugins[plugin]
+        return job.run(function, pickle.loads(packed)), messages

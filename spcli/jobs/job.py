@@ -34,12 +34,15 @@ def run_job(
         with located(recipe.model.config.source):
             check_tileable(recipe, next((s for s in sources.items if s.earlier), None))
     with ExitStack() as stack:
-        workers = stack.enter_context(_workers(recipe, placement))
+        connection = stack.enter_context(ExitStack())
+        workers = connection.enter_context(_workers(recipe, placement))
         folder = None
         if targets.folder is not None:
             folder = stack.enter_context(_prepared_folder(targets.folder, tasks))
             tasks = _resumable(tasks, folder, recipe.settings_hash(placement.device), force)
         log = JobLog(tasks, sources.is_batch, folder, progress)
+        stack.callback(connection.close)  # Workers must stop before the folder is cleaned up.
+        stack.callback(log.close)
         if placement.cluster:
             tasks = [task.anchored() for task in tasks]
 

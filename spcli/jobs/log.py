@@ -36,7 +36,12 @@ class JobLog:
         self._reports: dict[int, Report] = {}
         self._started: dict[int, float] = {}  # Moved back by the time of the file's earlier steps.
         self._seconds = [0.0] * len(tasks)
-        self._lock = threading.Lock()
+        self._lock, self._is_closed = threading.Lock(), False
+
+    def close(self) -> None:
+        """Once a job is stopped, the threads that still wait for a cluster must change nothing."""
+        with self._lock:
+            self._is_closed = True
 
     @property
     def reports(self) -> list[Report]:
@@ -61,6 +66,12 @@ class JobLog:
 
     def finish(self, task: FileTask, result: FileResult) -> None:
         """Call it within `working_on`."""
+        with self._lock:
+            if not self._is_closed:
+                self._reports[task.index] = report = self._record(task, result)
+                self.progress.file_done(report)
+
+    def _record(self, task: FileTask, result: FileResult) -> Report:
         given = self._tasks[task.index]  # With the paths as the user wrote them.
         source, target, failed = given.source, given.target, "error" in result.report
         report: Report = {"path": source.name}
@@ -76,9 +87,7 @@ class JobLog:
                 self._folder.publish(target, result.staged, _entry(task, report))
         if not failed:
             report["output"] = target and str(target)
-        with self._lock:
-            self._reports[task.index] = report
-            self.progress.file_done(report)
+        return report
 
 
 def _entry(task: FileTask, report: Report) -> Entry:

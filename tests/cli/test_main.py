@@ -106,7 +106,7 @@ def assert_stops(process, number):
         process.kill()
     assert process.returncode == 128 + number
     assert "Traceback" not in errors
-    assert not list(Path().rglob(".*"))
+    assert not [*Path().rglob(".*"), *Path().rglob("*.npz")]
 
 
 @pytest.mark.slow
@@ -120,7 +120,10 @@ def test_a_signal_ends_another_librarys_call(number):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "inputs"),
-    [(signal.SIGINT, ["in/drive0/000.bin"]), (signal.SIGTERM, ["in", "-o", "out"])],
+    [
+        (signal.SIGINT, ["in/drive0/000.bin", "-o", "out.npz"]),
+        (signal.SIGTERM, ["in", "-o", "out"]),
+    ],
 )
 def test_a_signal_ends_the_cores_calls_on_every_thread(number, inputs):
     write_sweeps(2, points=30_000)

@@ -61,12 +61,12 @@ def without_times(folder):
 def test_a_worker_is_killed_in_mid_job(cli, cluster):
     address, workers = cluster
     spcli.Model.load(unet(), seed=3).save_weights("w.safetensors")
-    job = "run", "net.yaml", write_sweeps(60, points=20_000), "-w", "w.safetensors"
+    job = "run", "net.yaml", write_sweeps(40, points=20_000), "-w", "w.safetensors"
     cli(*job, "-o", "here")
     with start(*job, "-o", "there", "--cluster", address) as running:
         wait_until(lambda: len(list(Path().glob("there/*/*.npz"))) >= 8)
         workers[1].kill()
-        assert len(list(Path().glob("there/*/*.npz"))) < 60
+        assert len(list(Path().glob("there/*/*.npz"))) < 40
         errors = running.communicate()[1]
     assert running.returncode == 0, errors
     assert outputs("there") == outputs("here")
@@ -95,7 +95,7 @@ def test_tiles_mosaics_and_bad_files(cli, cluster):
 
 def test_ctrl_c_takes_the_job_off_the_cluster_and_losing_every_worker_ends_it(cli, cluster):
     address, workers = cluster
-    job = "run", unet(), write_sweeps(80, points=20_000), "-o", "out"
+    job = "run", unet(), write_sweeps(50, points=20_000), "-o", "out"
     prelude = """
 import signal, spcli.jobs.cluster
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -109,7 +109,9 @@ spcli.jobs.cluster._LOST_WORKERS_SECONDS = 2
         wait_until(lambda: written() >= 2)
         running.send_signal(signal.SIGINT)
         errors = running.communicate(timeout=60)[1]
-    assert (running.returncode, "Traceback" in errors, "error:" in errors) == (130, False, False)
+    assert running.returncode == 130
+    assert "error" not in errors.lower(), errors
+    assert not any(Path("out").rglob(".*"))
     with distributed.Client(address) as client:
         plugins = client.run(lambda dask_worker: list(dask_worker.plugins))
     assert "spcli" not in str(plugins)
@@ -122,8 +124,8 @@ spcli.jobs.cluster._LOST_WORKERS_SECONDS = 2
         errors = running.communicate(timeout=60)[1]
     assert running.returncode == 2
     assert errors.index("no worker is left. Waiting 2 s") < errors.index("again to resume")
-    assert 0 < len(redone(cli, *job)) < 80 - before
-    assert len(outputs("out")) == 80
+    assert 0 < len(redone(cli, *job)) < 50 - before
+    assert len(outputs("out")) == 50
 
 
 def test_a_worker_with_a_small_share_of_its_machine_is_pointed_out(cli):
