@@ -85,3 +85,14 @@ def test_class_names_hold_only_for_their_own_count(cli):
 
     assert classes("--set", "params.width=1")["names"][8] == "road"
     assert classes("--set", "params.classes=16") is None
+
+
+@pytest.mark.slow
+def test_a_whole_detectors_checkpoint_names_its_preset(cli, outside):
+    script = outside / "reference/checkpoint.py"
+    subprocess.run([sys.executable, script, "second_detector", "model.pth"], check=True)
+    assert "The preset second_detector uses them all" in cli("weights", "model.pth", "second").err
+    assert cli("weights", "model.pth", "second_detector").err == ""
+    cli.refuses("weights", "model.pth", "voxelnext", says=["It fits the preset second_detector"])
+    fits = cli("weights", "model.pth", "--json").json["presets"]
+    assert [fit["name"] for fit in fits] == ["second_detector", "second"]
