@@ -29,10 +29,6 @@ class Limits(Settings, frozen=True, kw_only=True):
     max: tuple[Number, Number, Number]
     clamp: bool | None = None  # Unless this is stated, points beyond the box get a warning.
 
-    def __post_init__(self) -> None:
-        if any(low > high for low, high in zip(self.min, self.max, strict=True)):
-            raise ValueError("'min' is above 'max'")
-
 
 class VoxelSettings(Settings, frozen=True, kw_only=True):
     size: Length | tuple[Length, ...]
@@ -96,6 +92,8 @@ def make_grid(settings: VoxelSettings) -> Grid:
                 "Axes are x, y, z. Enlarge it, or drop it with "
                 f"{option('overrides', ['voxelize.shape=null'])}.",
             )
+    if settings.limits and np.greater(settings.limits.min, settings.limits.max).any():
+        raise SettingError.about("limits", "'limits' has a min above its max")
     features = tuple(Feature(field=f) if isinstance(f, str) else f for f in settings.features)
     try:
         expressions = tuple(Expression(feature.field) for feature in features)

@@ -46,5 +46,7 @@ def test_spunet_warns_of_points_that_pointcept_would_clamp():
         assert len(voxels("voxelize.limits.clamp=false")) == 3
         clamped = voxels("voxelize.limits.clamp=true")
     assert warnings == []
+    with pytest.raises(spcli.SpcliError, match="min above its max"):
+        voxels("voxelize.limits.min=0,40,0")
     np.testing.assert_allclose(clamped.features, [[1, 2, -1, 0.1], [35.2, -35.2, 2, 0.2]])
     assert clamped.coords[:, 1:].tolist() == [[0, 744, 0], [684, 0, 60]]

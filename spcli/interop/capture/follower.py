@@ -53,6 +53,11 @@ class Follower:
         else:
             self[copy] = origin
 
+    def follow_write(self, changed: Tensor, pending: Pending) -> None:
+        """Writing into a view also changes the tensor that it is a view of."""
+        if (base := getattr(changed, "_base", None)) is not None:
+            self[base] = Pending.joined([self[base], pending]) if base in self else pending
+
     def add(self, layers: list[DraftLayer], result: Tensor, coords: Array | None) -> Traced:
         """Append layers that give `result`, which is an image if it has no `coords`."""
         if coords is not None:

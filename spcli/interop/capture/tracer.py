@@ -104,7 +104,7 @@ class Tracer(TorchFunctionMode):
         if given and not self.recording.specs:
             self._follower.start(given[0][1])
         tensors = [*arguments, *(sparse.features for _, sparse in given)]
-        frame.inputs = [tensor for tensor in tensors if tensor in self._follower]
+        frame.inputs = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
         if given and (layer := libraries.as_sparse_layer(frame.module, given[0][0])):
             frame.sources = tuple(self._follower.settled(s, frame.name) for _, s in given)
             frame.layer = layer
@@ -149,15 +149,13 @@ class Tracer(TorchFunctionMode):
 
     def _follow_opaque_module(self, frame: _Frame, result: Any) -> None:
         """A module may compute in an extension of its own, where no call of torch is seen."""
-        origins = [self._follower[tensor] for tensor in frame.inputs]
-        for value in leaves(result) if origins else ():
-            made = sparse.features if (sparse := self._sparse(value)) else value
-            if isinstance(made, Tensor) and made.is_floating_point() and made not in self._follower:
-                kind, may_move = (
-                    type(frame.module).__name__,
-                    libraries.is_from_library(frame.module),
-                )
-                self._follower[made] = Pending.after(origins, kind, frame.name, may_move)
+        made = sparse.features if (sparse := self._sparse(result)) else result
+        if not isinstance(made, Tensor) or made in self._follower:
+            return
+        origins = [self._follower[given] for given in frame.inputs if given in self._follower]
+        if origins and made.is_floating_point() and not any(made is x for x in frame.inputs):
+            kind, may_move = type(frame.module).__name__, libraries.is_from_library(frame.module)
+            self._follower[made] = Pending.after(origins, kind, frame.name, may_move)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -226,3 +224,5 @@ class Tracer(TorchFunctionMode):
                 self._follower[made] = pending
             if (padding := zero_padding(call)) is not None:
                 self._padded[id(made)] = call.input, padding
+        if result is call.input and isinstance(result, Tensor) and call.name not in _COPIES:
+            self._follower.follow_write(result, pending)

@@ -73,7 +73,7 @@ def add_in_any_order(a, b):
 
 
 def through_a_view(_, __, features):
-    features[:, :2].mul_(2)
+    features.detach().mul_(2)
     return features
 
 
@@ -143,6 +143,7 @@ MARKED = {
     "gelu in": (lambda m, x, f: functional.gelu(f, approximate="tanh"), 6),
     "getitem in": (lambda m, x, f: f[:, ::2].contiguous(), 3),
     "sum in": (lambda m, x, f: f.view(len(f), -1, 2).sum(dim=1), 2),
+    "mul in": (lambda m, x, f: [f[:, :2].mul_(2), f][1], 6),
     "add in": (lambda m, x, f: f + m.shift, 6),  # It is zero only until it is trained.
     "through a view": (through_a_view, 6),
     "gt in": (pruned(0), 6),
@@ -173,6 +174,19 @@ def test_a_step_is_marked(cli, words):
 def test_a_result_that_is_only_spread_out_is_the_last_layers(step):
     assert_traced(Around(step, None))
     assert drafted_ops() == ["subm_conv"]
+
+
+def test_other_entries_of_a_batch_dict_are_no_outputs():
+    class Compression(nn.Module):
+        def forward(self, batch):
+            x = batch["sparse"]
+            grid = x.features.new_zeros(2, 6, *x.spatial_shape)
+            grid.movedim(1, -1)[tuple(x.indices.long().T)] = x.features
+            return batch | {"image": grid.flatten(1, 2), "centres": x.indices.float()}
+
+    model = Around(lambda m, x, f: m.compression({"sparse": x, "points": torch.ones(5, 3)}), None)
+    model.compression = Compression()
+    assert_traced(model, "bev", axes="zyx")
 
 
 def test_joining_rows_of_other_sites_gets_a_warning():
