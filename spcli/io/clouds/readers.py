@@ -14,29 +14,13 @@ from spcli.errors import SpcliError, listing, located, option, suggest, warn
 from spcli.io.clouds.contents import Contents, ReadOptions
 from spcli.io.clouds.formats import (
     BAG,
-    EXTENSIONS,
     LAS,
-    NPZ,
     RAW,
     detect_format,
-    is_bag_folder,
     prj_beside,
 )
 from spcli.io.files import PathLike, read_small_text
 from spcli.resources import bundled
-
-__all__ = [
-    "BAG",
-    "EXTENSIONS",
-    "LAS",
-    "NPZ",
-    "SAMPLE_PREFIX",
-    "detect_format",
-    "is_bag_folder",
-    "locate",
-    "read_cloud",
-    "read_las_in_parts",
-]
 
 SAMPLE_PREFIX = "sample:"
 _MAX_PRJ_BYTES = 1 << 20

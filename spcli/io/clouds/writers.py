@@ -10,8 +10,6 @@ from spcli.io.clouds.columns import Losses, lost_georeference
 from spcli.io.clouds.formats import FORMATS, LABELS, LAS, SUFFIXES, Format
 from spcli.io.files import atomic_write
 
-__all__ = ["STREAMED", "SUFFIXES", "format_to_write", "write_cloud", "write_cloud_parts"]
-
 STREAMED = LAS.written
 _NAMES_THAT_PDAL_TAKES = {
     **dict.fromkeys((".las", ".laz"), r"[A-Za-z].*"),

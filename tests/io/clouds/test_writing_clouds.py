@@ -92,7 +92,7 @@ def survey():
     header.vlrs.append(laspy.VLR("ours", 7, record_data=b"kept"))
     data = laspy.LasData(header)
     data.x, data.y, data.z = np.array([[9.01, 0, 0.01, 999], [0, 0, 0, 0], [10, 0, 0, 0]])
-    data.classification, data.gps_time = [9, 8, 7, 6], [0.5, 1.5, 2.5, 3.5]
+    data.classification, data.gps_time = [9, 8, 5, 6], [0.5, 1.5, 2.5, 3.5]
     data.write("in.las")
     np.savez("w.npz", **{"head.weight": [[0.0], [1]], "head.bias": [1.0, 0]})
 
@@ -109,7 +109,7 @@ def test_classes_go_onto_the_original_points(cli, survey):
     cli(*survey(asprs=[2, 6]), "-o", "out.laz")
     before, after = laspy.read("in.las"), laspy.read("out.laz")
     assert list(after.classification) == [6, 2, 2, 1]
-    assert (list(after.original_classification), list(after.label)) == ([9, 8, 7, 6], [1, 0, 0, -1])
+    assert (list(after.original_classification), list(after.label)) == ([9, 8, 5, 6], [1, 0, 0, -1])
     np.testing.assert_allclose(
         after.confidence, [*1 / (1 + np.exp([-2.048, -1, -1])), 0], rtol=1e-6
     )
@@ -120,7 +120,7 @@ def test_classes_go_onto_the_original_points(cli, survey):
 
     cli(*survey(asprs=[2, 64]), "-o", "out.laz", "--label-field", "predicted")
     after = laspy.read("out.laz")
-    assert (list(after.classification), list(after.predicted)) == ([9, 8, 7, 6], [64, 2, 2, 1])
+    assert (list(after.classification), list(after.predicted)) == ([9, 8, 5, 6], [64, 2, 2, 1])
     cli.refuses(*survey(asprs=[2, 64]), "-o", "new.laz", says=["0 to 31", "64", "--label-field"])
     cli.refuses(*survey(), "-o", "in.las", says=["overwrite an input"])
 
