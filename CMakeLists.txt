@@ -72,9 +72,16 @@ target_compile_definitions(_core PRIVATE
 # The CUDA core is a module of its own, built whenever nvcc is found. SPCLI_CUDA=OFF leaves it out,
 # and ON insists on it.
 if(NOT "$ENV{SPCLI_CUDA}" MATCHES "^(OFF|off|0)$")
+  set(requested "$ENV{CUDAARCHS}")
+  unset(ENV{CUDAARCHS})  # Else CMake would read "all" from a list of its own, which ages.
   include(CheckLanguage)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER)
+    include(csrc/cuda/architectures.cmake)
+    if(NOT CMAKE_CUDA_ARCHITECTURES)
+      choose_cuda_architectures("${requested}" CMAKE_CUDA_ARCHITECTURES)
+    endif()
+    message(STATUS "CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")
     enable_language(CUDA)
   endif()
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 11.8)

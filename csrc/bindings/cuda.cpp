@@ -13,23 +13,39 @@ namespace {
 
 using namespace cuda;
 
+template <class T>
+void share(const Buffer<T>& buffer, Device& device) {
+  if (buffer.block()) buffer.block()->share_with(device);
+}
+
+// Sites, maps and packed weights are cached, and so may have been made on another stream.
+void share(const Sites& sites, Device& device) { share(sites.keys, device); }
+void share(const KernelMap& map, Device& device) { share(map.storage, device); }
+void share(const PackedWeights& weights, Device& device) { share(weights.words, device); }
+template <class Other>
+void share(const Other&, Device&) {}
+
 template <class Work, class... Arguments>
-auto run_on(Device& device, const Work& work, const Arguments&...) {
+auto run_on(Device& device, const Work& work, const Arguments&... arguments) {
   const py::gil_scoped_release release;
   try {
-    const Device::Current current(device);
+    const CurrentGpu current(device.index());
+    (share(arguments, device), ...);
     return work();
   } catch (const DeviceError& error) {
     throw DeviceError("cuda:" + std::to_string(device.index()) + ": " + error.what());
   }
 }
 
+// The array is the pinned memory that the GPU wrote to.
 template <class T>
 Array<T> to_host(Device& device, const Buffer<T>& buffer, std::vector<py::ssize_t> shape) {
-  Array<T> array(std::move(shape));
-  T* values = array.mutable_data();
-  run_on(device, [&] { download(device, buffer, values); });
-  return array;
+  const auto copy = [&] {
+    const std::shared_ptr<void> memory = device.pinned().allocate(buffer.size() * sizeof(T));
+    download(device, buffer, static_cast<T*>(memory.get()));
+    return memory;
+  };
+  return to_array<T>(run_on(device, copy, buffer), std::move(shape));
 }
 
 int axes_of(const Sites& sites) { return sites.axes; }
@@ -46,13 +62,69 @@ Matrix upload_matrix(Device& device, const Array<float>& values) {
 }
 
 Array<float> download_matrix(Device& device, const Matrix& matrix) {
-  return to_host(device, matrix.values, {matrix.rows, matrix.channels});
+  return to_host(device, matrix.as_fp32(), {matrix.rows, matrix.channels});
 }
 
-// Another library's memory. The matrix keeps the object that owns it alive.
-Matrix borrow(Device&, py::object, uintptr_t address, int64_t rows, int64_t channels) {
+// A reference that any thread may drop.
+std::shared_ptr<py::object> hold(py::object object) {
+  return {new py::object(std::move(object)), [](py::object* held) {
+            const py::gil_scoped_acquire acquire;
+            delete held;
+          }};
+}
+
+// `allocate(bytes)` gives an object that owns the memory, and its address.
+std::shared_ptr<Device> make_guest_device(int index, uintptr_t stream, py::function allocate) {
+  const auto lend = [function = hold(std::move(allocate))](size_t bytes) {
+    const py::gil_scoped_acquire acquire;
+    auto [owner, address] = (*function)(bytes).cast<std::pair<py::object, uintptr_t>>();
+    return Loan{reinterpret_cast<void*>(address), hold(std::move(owner))};
+  };
+  return std::make_shared<Device>(index, Host{stream, lend});
+}
+
+Matrix borrow(Device&, py::object owner, uintptr_t address, int64_t rows, int64_t channels) {
   require(address % 16 == 0, "kernels read features sixteen bytes at a time");
-  return {Buffer<float>(reinterpret_cast<float*>(address), rows * channels), rows, channels};
+  float* data = reinterpret_cast<float*>(address);
+  return {Buffer<float>(data, rows * channels, hold(std::move(owner))), rows, channels};
+}
+
+py::object owner_of(const Matrix& matrix) {
+  const std::shared_ptr<Block>& block = matrix.values.block();
+  if (!block || !block->lender()) return py::none();
+  return *static_cast<py::object*>(block->lender().get());
+}
+
+// Finished values that another library reads in place, on streams that the core does not know.
+struct Exported {
+  Exported(std::shared_ptr<Block> given, Device& device)
+      : block(std::move(given)), gpu(device.index()) {
+    device.synchronize();
+  }
+  Exported(const Exported&) = delete;
+  ~Exported() {
+    const CurrentGpu current(gpu);
+    cudaDeviceSynchronize();
+  }
+
+  uintptr_t address() const { return block ? reinterpret_cast<uintptr_t>(block->data()) : 0; }
+
+  std::shared_ptr<Block> block;
+  int gpu;
+};
+
+std::unique_ptr<Exported> export_features(Device& device, const Matrix& matrix) {
+  return std::make_unique<Exported>(matrix.as_fp32().block(), device);
+}
+
+std::unique_ptr<Exported> export_coords(Device& device, const Sites& sites) {
+  return std::make_unique<Exported>(unpack_sites(device, sites).block(), device);
+}
+
+Event record_event(Device& device) { return Event(device); }
+
+double milliseconds_between(Device&, const Event& start, const Event& end) {
+  return end.milliseconds_since(start);
 }
 
 void bind_module(py::module_& module) {
@@ -68,17 +140,27 @@ void bind_module(py::module_& module) {
   py::class_<Matrix>(module, "Matrix", local)
       .def_property_readonly("shape",
                              [](const Matrix& m) { return std::make_pair(m.rows, m.channels); })
-      .def_property_readonly("address",
-                             [](const Matrix& m) { return reinterpret_cast<uintptr_t>(m.data()); });
+      .def("owner", &owner_of);
+  py::class_<Exported>(module, "Exported", local).def("address", &Exported::address);
+  py::class_<Event>(module, "Event", local);
   py::class_<Device, std::shared_ptr<Device>> device(module, "Device", local);
-  device.def(py::init<int, std::optional<uintptr_t>>(), py::call_guard<py::gil_scoped_release>())
-      .def("name", &Device::name)
-      .def("capability", &Device::capability)
+  device.def("name", &Device::name)
+      .def("has_bf16", &Device::has_bf16)
       .def("synchronize", [](Device& self) { run_on(self, [&] { self.synchronize(); }); })
+      .def("record_event", method(record_event))
+      .def("milliseconds_between", method(milliseconds_between))
       .def("upload", &upload_matrix)
       .def("download", &download_matrix)
-      .def("borrow", &borrow, py::keep_alive<0, 2>());
+      .def("borrow", &borrow)
+      .def("export_features", method(export_features))
+      .def("export_coords", method(export_coords))
+      .def("reverse_kernel_map", method(reverse_kernel_map))
+      .def("count_executed", method(count_executed));
   bind_operations(device);
+  module.def(
+      "open_device", [](int index) { return std::make_shared<Device>(index, std::nullopt); },
+      py::call_guard<py::gil_scoped_release>());
+  module.def("open_guest_device", &make_guest_device);
   module.def("device_count", &device_count);
   module.attr("toolkit") = version_text(CUDART_VERSION);
 }

@@ -8,7 +8,8 @@
 namespace spcli {
 
 // The first of `size` ascending keys that is not below `wanted`.
-SPCLI_ANYWHERE inline int64_t first_not_below(const Key* keys, int64_t size, Key wanted) {
+template <class T>
+SPCLI_ANYWHERE inline int64_t first_not_below(const T* keys, int64_t size, T wanted) {
   int64_t low = 0;
   while (size > 0) {
     const int64_t half = size / 2;

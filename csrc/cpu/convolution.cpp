@@ -13,6 +13,7 @@ constexpr int64_t kFewestSkippingInputs = 32;
 constexpr double kLeastZeroShare = 0.28;
 
 constexpr int64_t kMostTileParts = 8;
+constexpr int64_t kProductsBetweenCheckpoints = 1 << 26;
 
 bool has_many_zeros(const float* input, int64_t rows, int64_t channels) {
   constexpr int64_t kSampledRows = 64;
@@ -72,7 +73,7 @@ Buffer<float> in_panels(Device& device, int (*panel_vectors)(int64_t), int64_t o
 
 // The pairs of a tile that end in some of its rows.
 struct TilePart {
-  TilePart(const TilePairs& whole, int64_t taps, int64_t first, int64_t end) : pairs(whole) {
+  TilePart(const TilePairs& whole, int64_t taps, int64_t first, int64_t end) {
     for (const int64_t row : {first, end}) {
       for (int64_t tap = 0; tap < taps; ++tap) {
         const uint16_t* targets = whole.targets;
@@ -80,10 +81,8 @@ struct TilePart {
         bounds.push_back(std::lower_bound(targets + starts[0], targets + starts[1], row) - targets);
       }
     }
-    pairs.tap_starts = bounds.data();
   }
 
-  TilePairs pairs;
   std::vector<uint32_t> bounds;  // Each tap's start, and then each one's end.
 };
 
@@ -174,6 +173,7 @@ Stages convolve(Device& device, const Matrix& features, const KernelMap& map,
   int64_t parts = 1;
   const bool is_large = map.pairs * channels * width >= kFewestSharedProducts;
   while (is_large && parts < kMostTileParts && parts * tiles < 4 * (threads - 1)) parts *= 2;
+  const int64_t taps_at_once = 1 + kProductsBetweenCheckpoints / (kTileRows * channels * width);
   // Sums stay in the worker's cache until the epilogue writes each output row, once.
   std::vector<Buffer<float>> scratch(threads);
   device.threads.run(tiles * parts, [&](int64_t task, int worker) {
@@ -185,18 +185,22 @@ Stages convolve(Device& device, const Matrix& features, const KernelMap& map,
     std::fill_n(&sums[first * width], rows * width, 0.0f);
     const TilePairs& whole = map.tiles[tile];
     const TilePart part(whole, parts > 1 ? map.taps : 0, first, first + rows);
-    const TileProduct product{parts > 1 ? part.pairs : whole,
-                              parts > 1 ? &part.bounds[map.taps] : whole.tap_starts + 1,
-                              map.taps,
-                              input,
-                              channels,
-                              packed,
-                              width,
-                              sums.data()};
-    if (skip) {
-      kernels.skipping->accumulate(product, masks.data());
-    } else {
-      (bf16 ? bf16->accumulate : kernels.accumulate)(product);
+    for (int64_t tap = 0; tap < map.taps; tap += taps_at_once) {
+      if (tap > 0) ThreadPool::checkpoint();
+      const uint32_t* starts = parts > 1 ? part.bounds.data() : whole.tap_starts;
+      const TileProduct product{{starts + tap, whole.sources, whole.targets},
+                                starts + tap + (parts > 1 ? map.taps : 1),
+                                std::min(taps_at_once, map.taps - tap),
+                                input,
+                                channels,
+                                packed + tap * channels * width,
+                                width,
+                                sums.data()};
+      if (skip) {
+        kernels.skipping->accumulate(product, masks.data());
+      } else {
+        (bf16 ? bf16->accumulate : kernels.accumulate)(product);
+      }
     }
     kernels.finish(epilogue, &sums[first * width], width, tile * kTileRows + first, rows);
   });

@@ -48,7 +48,7 @@ Matrix softmax(Device& device, const Matrix& input) {
   });
 }
 
-Matrix concatenate(Device& device, const std::vector<Matrix>& parts, Precisions) {
+Matrix concatenate(Device& device, const std::vector<Matrix>& parts) {
   require(!parts.empty(), "nothing to concatenate");
   int64_t channels = 0;
   for (const Matrix& part : parts) {

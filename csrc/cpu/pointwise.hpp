@@ -16,7 +16,7 @@ using Stages = EpilogueRequest::Stages;
 Matrix apply_epilogue(Device& device, const Matrix& input, const EpilogueRequest& request);
 
 Matrix softmax(Device& device, const Matrix& input);
-Matrix concatenate(Device& device, const std::vector<Matrix>& parts, Precisions read_as);
+Matrix concatenate(Device& device, const std::vector<Matrix>& parts);
 
 // The nearest values of that precision, still stored as float32.
 Matrix round_values(Device& device, const Matrix& input, Precision precision);

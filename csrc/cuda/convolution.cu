@@ -1,57 +1,116 @@
 #include "cuda/convolution.hpp"
-#include "cuda/kernels/accumulate.cuh"
-#include "cuda/kernels/tensor_cores.cuh"
+#include "cuda/kernels/convolve.cuh"
+#include "cuda/kernels/fp32_sums.cuh"
+#include "cuda/kernels/tensor_core_sums.cuh"
 
 namespace spcli::cuda {
 namespace {
 
-constexpr int kLeastCapabilityForBf16 = 80;
+constexpr int kChunkWords = 4;
 
-// Reads the native weights, with zeros in the padding.
-struct NativeWeights {
-  const float* values;
-  int64_t out_channels;
-  int64_t in_channels;
-  int64_t taps;
+int channels_per_chunk(Precision precision) { return precision == Precision::kFp32 ? 4 : 8; }
 
-  __device__ float operator()(int64_t out, int64_t in, int64_t tap) const {
-    const bool inside = out < out_channels && in < in_channels;
-    return inside ? values[(out * in_channels + in) * taps + tap] : 0;
-  }
-};
-
-__device__ uint32_t pack_pair_as(Precision precision, float first, float second) {
-  return precision == Precision::kFp16 ? pack_pair<Precision::kFp16>(first, second)
-                                       : pack_pair<Precision::kBf16>(first, second);
+int count_chunks(int64_t channels, Precision precision) {
+  if (precision == Precision::kFp32) return divide_up(channels, 4);
+  return divide_up(channels, kTensorCoreChannels) * 2;
 }
 
-int64_t pairs_per_row(int64_t channels) {
-  return divide_up(channels, kStepChannels) * kStepChannels / 2;
+// Word `index` of a row, whose values are `step` apart, with zeros beyond its channels.
+__device__ uint32_t word_of(const float* row, int64_t step, int64_t channels, int64_t index,
+                            Precision precision) {
+  const auto value = [&](int64_t c) { return c < channels ? row[c * step] : 0.0f; };
+  if (precision == Precision::kFp32) return to_bits(value(index));
+  return pack_pair_as(precision, value(2 * index), value(2 * index + 1));
 }
 
-Buffer<uint32_t> rounded_copy(Device& device, const Matrix& input, Precision precision) {
-  if (input.rounded_to == precision) return input.rounded;
-  const int64_t channels = input.channels, pairs = pairs_per_row(channels);
-  const Buffer<uint32_t> rounded(device, input.rows * pairs);
-  const float* from = input.values.data();
-  uint32_t* to = rounded.data();
-  for_each(device, rounded.size(), [=] __device__(int64_t i) {
-    const int64_t c = i % pairs * 2, at = i / pairs * channels + c;
-    to[i] =
-        pack_pair_as(precision, c < channels ? from[at] : 0, c + 1 < channels ? from[at + 1] : 0);
+Buffer<uint32_t> in_chunks(Device& device, const Matrix& input, const PackedWeights& weights) {
+  const Precision precision = weights.precision;
+  const int64_t channels = input.channels, words = weights.chunks * kChunkWords;
+  const Buffer<uint32_t> copy(device, input.rows * words);
+  const float* from = input.data();
+  uint32_t* to = copy.data();
+  for_each(device, input.rows * words, [=] __device__(int64_t i) {
+    to[i] = word_of(from + i / words * channels, 1, channels, i % words, precision);
   });
-  return rounded;
+  return copy;
 }
 
-template <Precision Type>
-auto narrow_kernel(int columns) {
-  if (columns == 16) return convolve_narrow<Type, 16>;
-  return columns == 32 ? convolve_narrow<Type, 32> : convolve_narrow<Type, 64>;
+// The input in whole chunks of the weights' precision. `padded` holds it if it is float32 that
+// needed padding. A rounded copy stays with the input, for its next reader.
+const void* as_operand(Device& device, const Matrix& input, const PackedWeights& weights,
+                       Buffer<uint32_t>& padded) {
+  if (weights.precision == Precision::kFp32) {
+    if (input.channels % 4 == 0) return input.data();
+    return (padded = in_chunks(device, input, weights)).data();
+  }
+  if (input.rounded_to != weights.precision) {
+    input.rounded = in_chunks(device, input, weights);
+    input.rounded_to = weights.precision;
+  }
+  return input.rounded.data();
 }
 
-auto fp32_kernel(int columns) {
-  if (columns == 16) return convolve_fp32<16>;
-  return columns == 32 ? convolve_fp32<32> : convolve_fp32<64>;
+// Each block gathers its rows anew, which costs about as much as 16 more columns.
+int choose_columns(int64_t channels) {
+  const auto cost = [&](int columns) { return divide_up(channels, columns) * (columns + 16); };
+  return std::min({64, 48, 32, 16}, [&](int a, int b) { return cost(a) < cost(b); });
+}
+
+template <int Columns>
+auto kernel_of_width(Precision precision) {
+  switch (precision) {
+    case Precision::kFp32:
+      break;
+    case Precision::kFp16:
+      return convolve_tile<TensorCoreSums<Precision::kFp16, Columns>>;
+    case Precision::kBf16:
+      return convolve_tile<TensorCoreSums<Precision::kBf16, Columns>>;
+  }
+  return convolve_tile<Fp32Sums<Columns>>;
+}
+
+void launch_tiles(Device& device, const Product& product, const PackedWeights& weights,
+                  const FusedEpilogue& epilogue) {
+  const int64_t tiles = divide_up(product.map.rows, kTileRows);
+  // A coarse layer has too few wide blocks to fill the GPU.
+  const bool too_few = tiles * (weights.width / weights.columns) < device.multiprocessors();
+  const int columns = weights.columns == 64 && too_few ? 32 : weights.columns;
+  const auto kernel = columns == 16   ? kernel_of_width<16>(weights.precision)
+                      : columns == 32 ? kernel_of_width<32>(weights.precision)
+                      : columns == 48 ? kernel_of_width<48>(weights.precision)
+                                      : kernel_of_width<64>(weights.precision);
+  launch(device, kernel, dim3(tiles, weights.width / columns), kTileRows, product, epilogue);
+}
+
+bool can_fuse(const Epilogue& steps, const PackedWeights& weights, const Matrix& result) {
+  const ActivationKind kind = steps.activation.kind;
+  const bool keeps_stages = steps.after_bias || steps.after_norm || steps.after_residual;
+  // A low precision's kernel rounds its result only to that same precision.
+  const bool can_round = weights.precision == Precision::kFp32 ||
+                         result.rounded_to == Precision::kFp32 ||
+                         result.rounded_to == weights.precision;
+  return result.channels % 4 == 0 && !keeps_stages && can_round &&
+         (kind == ActivationKind::kIdentity || kind == ActivationKind::kRelu);
+}
+
+FusedEpilogue fuse(const Epilogue& steps, const PackedWeights& weights, const Matrix& result) {
+  if (result.rows * (result.channels / 4) > UINT32_MAX) {
+    throw InputError("the result has more than the limit of 2^34 values");
+  }
+  const uint32_t* ones = weights.words.data() + weights.words.size() - weights.width;
+  const uint32_t* zeros = ones - weights.width;
+  const auto in_fours = [](const void* given, const void* otherwise) {
+    return static_cast<const float4*>(given ? given : otherwise);
+  };
+  return {in_fours(steps.bias, zeros),
+          in_fours(steps.scale, ones),
+          in_fours(steps.shift, zeros),
+          steps.residual,
+          result.values.data(),
+          result.rounded.data(),
+          result.rounded_to,
+          steps.activation.kind == ActivationKind::kRelu ? 0 : -INFINITY,
+          static_cast<unsigned>(result.channels / 4)};
 }
 
 }  // namespace
@@ -60,69 +119,53 @@ PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t taps,
                            Precision precision) {
   require(weights.values.size() > 0 && taps > 0 && weights.channels % taps == 0,
           "weights are [out, in * taps]");
-  const int64_t out_channels = weights.rows, in_channels = weights.channels / taps;
-  if (precision == Precision::kBf16 && device.capability() < kLeastCapabilityForBf16) {
-    throw DeviceError("the " + device.name() + " has no bf16 tensor cores, which need sm_80");
+  const int64_t outs = weights.rows, ins = weights.channels / taps;
+  if (precision == Precision::kBf16 && !device.has_bf16()) {
+    throw DeviceError("there are no bf16 tensor cores on the " + device.name() +
+                      ": they need a GPU and a build for sm_80 or later");
   }
-  // A wider block gathers its rows less often, unless half of it would be padding.
-  const int64_t last = (out_channels - 1) % 64 + 1;
-  const int columns = out_channels <= 16 ? 16 : last <= 32 && out_channels < 128 ? 32 : 64;
-  const int width = divide_up(out_channels, columns) * columns;
-  const int64_t steps = divide_up(in_channels, kStepChannels), lines = steps * kStepChannels;
-  const bool narrow = precision != Precision::kFp32;
-  const Buffer<uint32_t> words(device, taps * lines * width / (narrow ? 2 : 1));
-  const NativeWeights native{weights.values.data(), out_channels, in_channels, taps};
-  uint32_t* word = words.data();
+  const int columns = choose_columns(outs), width = divide_up(outs, columns) * columns;
+  const int chunks = count_chunks(ins, precision);
+  const int64_t size = taps * chunks * width * kChunkWords;
+  const Buffer<uint32_t> words(device, size + 2 * width);
+  const float* from = weights.data();
+  uint32_t* to = words.data();
   for_each(device, words.size(), [=] __device__(int64_t i) {
-    if (!narrow) {
-      word[i] = to_bits(native(i % width, i / width % lines, i / width / lines));
+    if (i >= size) {
+      to[i] = to_bits(i < size + width ? 0.0f : 1.0f);
       return;
     }
-    // A lane's four words: channels 4t to 4t + 3 of output g, and then of output g + 8.
-    const int64_t part = i % 4, lane = i / 4 % kWarpLanes, block = i / (4 * kWarpLanes);
-    const int64_t step = block / (width / 16), tap = step / steps;
-    const int64_t out = block % (width / 16) * 16 + part / 2 * 8 + lane / 4;
-    const int64_t in = step % steps * kStepChannels + lane % 4 * 4 + part % 2 * 2;
-    word[i] = pack_pair_as(precision, native(out, in, tap), native(out, in + 1, tap));
+    const int64_t out = i / kChunkWords % width, line = i / kChunkWords / width;
+    const int64_t tap = line / chunks, index = line % chunks * kChunkWords + i % kChunkWords;
+    to[i] = out < outs ? word_of(from + out * ins * taps + tap, taps, ins, index, precision) : 0;
   });
-  return {precision, out_channels, in_channels, taps, columns, width, words};
+  return {precision, outs, ins, taps, columns, width, chunks, words};
 }
 
 Stages convolve(Device& device, const Matrix& input, const KernelMap& map,
                 const PackedWeights& weights, const EpilogueRequest& request) {
-  Stages stages;
-  const Epilogue epilogue =
-      request.prepare(Matrix(device, map.view.rows, weights.out_channels), device, stages);
-  Matrix& result = *stages.back();
   require(weights.taps == map.view.taps, "the weights and the map must have the same taps");
-  require(input.rows == map.input_rows && input.channels == weights.in_channels,
-          "the features do not fit the map and the weights");
-  static_assert(kTileRows == kNarrowTileRows);
-  const dim3 blocks(divide_up(map.view.rows, kTileRows), weights.width / weights.columns);
-  if (weights.precision == Precision::kFp32) {
-    const Product product{map.view, input.values.data(),
-                          reinterpret_cast<const float*>(weights.words.data()),
-                          static_cast<int>(input.channels), weights.width};
-    launch(device, fp32_kernel(weights.columns), blocks, kTileThreads, product, epilogue);
+  require_shape(input, map.input_rows, weights.in_channels);
+  const Matrix result(device, map.view.rows, weights.out_channels, request.read_as);
+  Stages stages;
+  const Epilogue steps = request.prepare(result, device, stages);
+  Buffer<uint32_t> padded;
+  const Product product{
+      map.view, static_cast<const uint4*>(as_operand(device, input, weights, padded)),
+      reinterpret_cast<const uint4*>(weights.words.data()), weights.chunks, weights.width};
+  if (can_fuse(steps, weights, result)) {
+    launch_tiles(device, product, weights, fuse(steps, weights, result));
   } else {
-    if (epilogue.activation.kind == ActivationKind::kIdentity) {
-      result.rounded = Buffer<uint32_t>(device, result.rows * pairs_per_row(result.channels));
-      result.rounded_to = weights.precision;
-    }
-    const Buffer<uint32_t> operand = rounded_copy(device, input, weights.precision);
-    const NarrowProduct product{map.view,
-                                reinterpret_cast<const uint2*>(operand.data()),
-                                reinterpret_cast<const uint4*>(weights.words.data()),
-                                result.rounded.data(),
-                                static_cast<int>(divide_up(input.channels, kStepChannels)),
-                                weights.width};
-    const auto kernel = weights.precision == Precision::kFp16
-                            ? narrow_kernel<Precision::kFp16>(weights.columns)
-                            : narrow_kernel<Precision::kBf16>(weights.columns);
-    launch(device, kernel, blocks, kNarrowThreads, product, epilogue);
+    const Matrix sums(device, result.rows, divide_up(result.channels, 4) * 4);
+    launch_tiles(device, product, weights, fuse({}, weights, sums));
+    run_epilogue(device, sums, steps, result);
   }
-  activate(device, epilogue, result.rows);
   return stages;
+}
+
+int64_t count_executed(Device& device, const KernelMap& map, const PackedWeights& weights) {
+  const int64_t channels = weights.chunks * channels_per_chunk(weights.precision);
+  return count_in_groups(device, map, kGroupRows) * channels * weights.width;
 }
 
 }  // namespace spcli::cuda

@@ -5,15 +5,16 @@
 
 namespace spcli::cuda {
 
-// Weights in the order in which one precision's kernel reads them.
+// Weights in the order in which the kernels read them.
 struct PackedWeights {
   Precision precision;
   int64_t out_channels;
   int64_t in_channels;
   int64_t taps;
-  int columns;  // The output channels of one block.
-  int width;    // All of them, padded to whole blocks.
-  Buffer<uint32_t> words;
+  int columns;             // The output channels of one block.
+  int width;               // All of them, padded to whole blocks.
+  int chunks;              // Of 16 bytes, in one row of input.
+  Buffer<uint32_t> words;  // [tap][chunk][output channel], and then `width` zeros and ones.
 };
 
 // `weights` is [out_channels][in_channels * taps].
@@ -22,5 +23,8 @@ PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t taps,
 
 Stages convolve(Device& device, const Matrix& input, const KernelMap& map,
                 const PackedWeights& weights, const EpilogueRequest& request);
+
+// The multiply-adds that convolve() executes, those on absent neighbours and padding included.
+int64_t count_executed(Device& device, const KernelMap& map, const PackedWeights& weights);
 
 }  // namespace spcli::cuda

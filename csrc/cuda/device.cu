@@ -1,9 +1,12 @@
+#include "cuda/contexts.hpp"
 #include "cuda/device.hpp"
+#include "cuda/pinned.hpp"
 
 namespace spcli::cuda {
 namespace {
 
 constexpr int kLeastCapability = 75;
+constexpr int kLeastCapabilityForBf16 = 80;
 
 __global__ void nothing() {}
 
@@ -30,7 +33,9 @@ void check(cudaError_t status, const char* call) {
     case cudaErrorMemoryAllocation:
       throw DeviceError("the GPU has no memory left");
     case cudaErrorNoKernelImageForDevice:
-      throw DeviceError("spcli was not built for this GPU's architecture");
+      throw DeviceError(
+          "spcli was not built for this GPU's architecture: install it again on this machine, or "
+          "with CUDAARCHS=all");
     default:
       const std::string text = call;
       throw DeviceError(text.substr(0, text.find('(')) + " failed: " + cudaGetErrorString(status));
@@ -43,10 +48,23 @@ int device_count() {
   return count;
 }
 
-Device::Device(int index, std::optional<uintptr_t> stream)
-    : index_(index),
-      stream_(reinterpret_cast<cudaStream_t>(stream.value_or(0))),
-      owns_stream_(!stream) {
+CurrentGpu::CurrentGpu(int index) : before_(current_context()) { cudaSetDevice(index); }
+
+CurrentGpu::~CurrentGpu() { set_current_context(before_); }
+
+cudaError_t wait_for_stream(cudaStream_t waiter, cudaStream_t awaited) {
+  if (waiter == awaited) return cudaSuccess;
+  cudaEvent_t event;
+  cudaError_t status = cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
+  if (status != cudaSuccess) return status;
+  status = cudaEventRecord(event, awaited);
+  if (status == cudaSuccess) status = cudaStreamWaitEvent(waiter, event, 0);
+  cudaEventDestroy(event);  // The driver keeps it until it has been waited for.
+  return status;
+}
+
+Device::Device(int index, std::optional<Host> host)
+    : index_(index), host_(std::move(host)), pinned_(std::make_shared<PinnedPool>(index)) {
   if (const int count = device_count(); index >= count) {
     throw DeviceError("the driver finds only " + std::to_string(count) +
                       (count == 1 ? " GPU" : " GPUs"));
@@ -54,72 +72,70 @@ Device::Device(int index, std::optional<uintptr_t> stream)
   cudaDeviceProp properties;
   SPCLI_CUDA(cudaGetDeviceProperties(&properties, index));
   name_ = properties.name;
-  capability_ = 10 * properties.major + properties.minor;
-  if (capability_ < kLeastCapability) {
-    throw DeviceError("the " + name_ + " has the architecture sm_" + std::to_string(capability_) +
+  const int capability = 10 * properties.major + properties.minor;
+  multiprocessors_ = properties.multiProcessorCount;
+  if (capability < kLeastCapability) {
+    throw DeviceError("the " + name_ + " has the architecture sm_" + std::to_string(capability) +
                       ", and spcli needs sm_75 or later");
   }
-  if (!properties.memoryPoolsSupported) {
+  if (!host_ && !properties.memoryPoolsSupported) {
     throw DeviceError("the " + name_ + " has no stream-ordered memory pools under this driver");
   }
-  const Current current(*this);
+  const CurrentGpu current(index);
   try {
-    cudaFuncAttributes attributes;  // Fails here, rather than in mid-run, if no code fits.
+    SPCLI_CUDA(cudaSetDevice(index));  // Again, since CurrentGpu does not report.
+    cudaFuncAttributes attributes;     // Fails here, rather than in mid-run, if no code fits.
     SPCLI_CUDA(cudaFuncGetAttributes(&attributes, nothing));
-    if (owns_stream_) SPCLI_CUDA(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
-    cudaMemPoolProps pool{};
-    pool.allocType = cudaMemAllocationTypePinned;
-    pool.location.type = cudaMemLocationTypeDevice;
-    pool.location.id = index;
-    SPCLI_CUDA(cudaMemPoolCreate(&pool_, &pool));
-    // By default every synchronization hands the free memory back to the driver.
-    uint64_t keep = UINT64_MAX;
-    SPCLI_CUDA(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &keep));
+    has_bf16_ = attributes.ptxVersion >= kLeastCapabilityForBf16;
+    if (host_) {
+      stream_ = reinterpret_cast<cudaStream_t>(host_->stream);
+    } else {
+      create_streams_and_pool();
+    }
   } catch (...) {
     release();
     throw;
   }
 }
 
+void Device::create_streams_and_pool() {
+  SPCLI_CUDA(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+  SPCLI_CUDA(cudaStreamCreateWithFlags(&upload_stream_, cudaStreamNonBlocking));
+  cudaMemPoolProps pool{};
+  pool.allocType = cudaMemAllocationTypePinned;
+  pool.location.type = cudaMemLocationTypeDevice;
+  pool.location.id = index_;
+  SPCLI_CUDA(cudaMemPoolCreate(&pool_, &pool));
+  // By default every synchronization hands the free memory back to the driver.
+  uint64_t keep = UINT64_MAX;
+  SPCLI_CUDA(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &keep));
+}
+
 Device::~Device() { release(); }
 
-// A destructor cannot report. A fault that matters is sticky, and the next call meets it.
 void Device::release() {
-  if (owns_stream_ && stream_) cudaStreamDestroy(stream_);
+  if (host_) return;
+  const CurrentGpu current(index_);
+  if (stream_) cudaStreamDestroy(stream_);
+  if (upload_stream_) cudaStreamDestroy(upload_stream_);
   if (pool_) cudaMemPoolDestroy(pool_);
 }
 
-std::shared_ptr<void> Device::allocate(size_t bytes) {
-  if (bytes == 0) return nullptr;
-  void* data = nullptr;
-  SPCLI_CUDA(cudaMallocFromPoolAsync(&data, bytes, pool_, stream_));
-  return {data, [device = shared_from_this()](void* block) {
-            // Python may drop a buffer on any thread, where another GPU may be current.
-            int before = device->index_;
-            cudaGetDevice(&before);
-            if (before != device->index_) cudaSetDevice(device->index_);
-            cudaFreeAsync(block, device->stream_);
-            if (before != device->index_) cudaSetDevice(before);
-          }};
+Event::Event(Device& device) {
+  cudaEvent_t event;
+  SPCLI_CUDA(cudaEventCreateWithFlags(&event, cudaEventDefault));
+  event_ = {event, [index = device.index()](cudaEvent_t made) {
+              const CurrentGpu current(index);
+              cudaEventDestroy(made);
+            }};
+  SPCLI_CUDA(cudaEventRecord(event, device.stream()));
 }
 
-void Device::copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
-  if (bytes == 0) return;
-  SPCLI_CUDA(cudaMemcpyAsync(to, from, bytes, kind, stream_));
-  // From pageable memory the call returns once the bytes are staged, so only reading back waits.
-  if (kind == cudaMemcpyDeviceToHost) synchronize();
-}
-
-void Device::synchronize() { SPCLI_CUDA(cudaStreamSynchronize(stream_)); }
-
-Device::Current::Current(const Device& device) {
-  SPCLI_CUDA(cudaGetDevice(&before_));
-  SPCLI_CUDA(cudaSetDevice(device.index_));
-  if (before_ == device.index_) before_ = -1;
-}
-
-Device::Current::~Current() {
-  if (before_ >= 0) cudaSetDevice(before_);
+double Event::milliseconds_since(const Event& earlier) const {
+  float milliseconds = 0;
+  SPCLI_CUDA(cudaEventSynchronize(event_.get()));
+  SPCLI_CUDA(cudaEventElapsedTime(&milliseconds, earlier.event_.get(), event_.get()));
+  return milliseconds;
 }
 
 }  // namespace spcli::cuda

@@ -3,6 +3,7 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -26,42 +27,81 @@ inline std::string version_text(int encoded) {
   return std::to_string(encoded / 1000) + "." + std::to_string(encoded % 1000 / 10);
 }
 
-// One GPU, with a memory pool of its own. All work is ordered on one stream: its own, or torch's.
+// Makes a GPU the thread's own for a while, and then gives back torch's or the caller's. It cannot
+// throw, since destructors use it. A fault that matters is sticky, and the next call meets it.
+class CurrentGpu {
+ public:
+  explicit CurrentGpu(int index);
+  ~CurrentGpu();
+  CurrentGpu(const CurrentGpu&) = delete;
+
+ private:
+  void* before_;
+};
+
+// Orders what comes later on `waiter` after all that is on `awaited` now. The host does not wait.
+cudaError_t wait_for_stream(cudaStream_t waiter, cudaStream_t awaited);
+
+// Memory from another library's allocator, which stays valid while `owner` lives.
+struct Loan {
+  void* data;
+  std::shared_ptr<void> owner;
+};
+
+// Another library, on whose stream a Device works, and from which it takes its memory.
+struct Host {
+  uintptr_t stream;
+  std::function<Loan(size_t bytes)> allocate;
+};
+
+class PinnedPool;
+
+// One GPU. All its kernels are ordered on one stream.
 class Device : public std::enable_shared_from_this<Device> {
  public:
-  Device(int index, std::optional<uintptr_t> stream);
+  Device(int index, std::optional<Host> host);
   ~Device();
   Device(const Device&) = delete;
 
   int index() const { return index_; }
   const std::string& name() const { return name_; }
-  int capability() const { return capability_; }  // 90 for sm_90.
+  bool has_bf16() const { return has_bf16_; }  // Both the GPU and the code built for it must.
+  int multiprocessors() const { return multiprocessors_; }
+
   cudaStream_t stream() const { return stream_; }
+  // Uploads have a stream of their own, so that one thread's overlap another's kernels.
+  cudaStream_t upload_stream() const { return host_ ? stream_ : upload_stream_; }
+  const std::optional<Host>& host() const { return host_; }
+  cudaMemPool_t pool() const { return pool_; }  // Null if there is a host.
+  PinnedPool& pinned() const { return *pinned_; }
 
-  // Uninitialized. Freeing is ordered on the stream too, so it need not wait for any kernel.
-  std::shared_ptr<void> allocate(size_t bytes);
-  void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind);
-  void synchronize();
-
-  // Makes this the thread's GPU for a while, and gives torch's or the caller's back.
-  class Current {
-   public:
-    explicit Current(const Device& device);
-    ~Current();
-
-   private:
-    int before_;
-  };
+  void synchronize() { SPCLI_CUDA(cudaStreamSynchronize(stream_)); }
 
  private:
+  void create_streams_and_pool();
   void release();
 
   int index_;
-  int capability_ = 0;
+  bool has_bf16_ = false;
+  int multiprocessors_ = 0;
   std::string name_;
-  cudaStream_t stream_;
-  bool owns_stream_;
+  std::optional<Host> host_;
+  cudaStream_t stream_ = nullptr;
+  cudaStream_t upload_stream_ = nullptr;
   cudaMemPool_t pool_ = nullptr;
+  std::shared_ptr<PinnedPool> pinned_;
+};
+
+// A moment on a device's stream, for timing it without making it wait.
+class Event {
+ public:
+  explicit Event(Device& device);
+
+  // Waits until the device has got this far.
+  double milliseconds_since(const Event& earlier) const;
+
+ private:
+  std::shared_ptr<std::remove_pointer_t<cudaEvent_t>> event_;
 };
 
 }  // namespace spcli::cuda

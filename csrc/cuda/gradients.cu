@@ -50,7 +50,7 @@ Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradie
   require(input.rows == map.input_rows && gradient.rows == view.rows, "rows must fit the map");
   const int64_t ins = input.channels, outs = gradient.channels, taps = view.taps;
   const int64_t down = divide_up(ins, kPatch), across = divide_up(outs, kPatch);
-  const float *values = input.values.data(), *slopes = gradient.values.data();
+  const float *values = input.data(), *slopes = gradient.data();
   BlockSums sums(device, view.rows, taps * ins * outs);
   for (; sums.next(); sums.add(device)) {
     const int64_t first_block = sums.first;
@@ -83,7 +83,7 @@ Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradie
   }
   const Matrix result(device, outs, ins * taps);
   const double* totals = sums.totals.data();
-  float* to = result.values.data();
+  float* to = result.data();
   for_each(device, result.values.size(), [=] __device__(int64_t i) {
     to[i] = canonical(totals[(i % taps * ins + i / taps % ins) * outs + i / taps / ins]);
   });
@@ -94,7 +94,7 @@ Matrix channel_sums(Device& device, const Matrix& a, const Matrix& b, const Matr
   require_shape(b, a.rows, a.channels);
   require_shape(centres, 2, a.channels);
   const int64_t rows = a.rows, channels = a.channels;
-  const float *left = a.values.data(), *right = b.values.data(), *centre = centres.values.data();
+  const float *left = a.data(), *right = b.data(), *centre = centres.data();
   BlockSums sums(device, rows, 2 * channels);
   for (; sums.next(); sums.add(device)) {
     const int64_t first_block = sums.first;
@@ -114,7 +114,7 @@ Matrix channel_sums(Device& device, const Matrix& a, const Matrix& b, const Matr
   }
   const Matrix result(device, 2, channels);
   const double* totals = sums.totals.data();
-  float* to = result.values.data();
+  float* to = result.data();
   for_each(device, 2 * channels, [=] __device__(int64_t i) { to[i] = canonical(totals[i]); });
   return result;
 }
@@ -123,8 +123,8 @@ Matrix activation_gradient(Device& device, const Matrix& values, const Matrix& g
                            Activation activation) {
   require_shape(gradient, values.rows, values.channels);
   const Matrix result(device, values.rows, values.channels);
-  const float *from = values.values.data(), *slopes = gradient.values.data();
-  float* to = result.values.data();
+  const float *from = values.data(), *slopes = gradient.data();
+  float* to = result.data();
   for_each(device, result.values.size(), [=] __device__(int64_t i) {
     with_functor(activation,
                  [&](auto functor) { to[i] = canonical(functor.backward(from[i], slopes[i])); });
@@ -138,10 +138,9 @@ Matrix norm_gradient(Device& device, const Matrix& input, const Matrix& gradient
   require_shape(gradient, input.rows, channels);
   require_shape(terms, 4, channels);
   const Matrix result(device, input.rows, channels);
-  const float *from = input.values.data(), *slopes = gradient.values.data(),
-              *t = terms.values.data();
+  const float *from = input.data(), *slopes = gradient.data(), *t = terms.data();
   const NormTerms rows_of{t, t + channels, t + 2 * channels, t + 3 * channels};
-  float* to = result.values.data();
+  float* to = result.data();
   for_each(device, result.values.size(), [=] __device__(int64_t i) {
     to[i] = through_norm(rows_of, i % channels, from[i], slopes[i]);
   });
@@ -158,9 +157,9 @@ Matrix pool_gradient(Device& device, const Matrix& input, const Matrix& gradient
           "rows must fit the maps");
   const Buffer<int32_t> notes(device, gradient.values.size());
   const Matrix result(device, input.rows, channels);
-  const float *from = input.values.data(), *slopes = gradient.values.data();
+  const float *from = input.data(), *slopes = gradient.data();
   int32_t* noted = notes.data();
-  float* to = result.values.data();
+  float* to = result.data();
   for_each(device, notes.size(), [=] __device__(int64_t i) {
     PoolNote note;
     for (int tap = 0; tap < forth.taps; ++tap) {
@@ -189,8 +188,8 @@ Matrix group_gradient(Device& device, const Matrix& input, const Matrix& gradien
   require_shape(gradient, groups.sites.size(), channels);
   const Matrix result(device, input.rows, channels);
   const uint32_t* starts = groups.starts.data();
-  const float *from = input.values.data(), *slopes = gradient.values.data();
-  float* to = result.values.data();
+  const float *from = input.data(), *slopes = gradient.data();
+  float* to = result.data();
   for_each(device, gradient.values.size(), [=] __device__(int64_t i) {
     const int64_t first = starts[i / channels], rows = starts[i / channels + 1] - first;
     const int64_t at = first * channels + i % channels;
@@ -211,8 +210,8 @@ Matrix stack_gradient(Device& device, const Matrix& input, const Matrix& gradien
   const Matrix result(device, input.rows, channels);
   const Key* keys = sites.keys.data();
   const uint32_t* starts = columns.starts.data();
-  const float* slopes = gradient.values.data();
-  float* to = result.values.data();
+  const float* slopes = gradient.data();
+  float* to = result.data();
   for_each(device, gradient.rows * channels, [=] __device__(int64_t i) {
     const int64_t column = i / channels, c = i % channels;
     for (int64_t row = starts[column]; row < starts[column + 1]; ++row) {

@@ -1,36 +1,89 @@
 // One binary search in the sorted keys serves all the taps that differ only on the last axis.
-#include "common/neighbours.hpp"
 #include "cuda/kernel_map.hpp"
+#include "cuda/kernels/axis_lookup.cuh"
 #include "cuda/kernels/launch.cuh"
-#include "cuda/sort.hpp"
+#include "cuda/row_order.hpp"
 
 namespace spcli::cuda {
 namespace {
 
-// One axis's share of the key that an output coordinate reads through a tap.
-struct AxisLookup {
-  AxisLookup(const Geometry& geometry, int axis)
-      : window(geometry.windows[axis]), divide(window.stride), transposed(geometry.transposed) {}
+// Whether a row reads another through one tap just if that one reads it through the opposite tap.
+bool is_symmetric(const Sites& input, const Sites& output, const Geometry& geometry) {
+  const auto is_centred = [](const Window& w) {
+    return w.stride == 1 && 2 * w.padding == (w.kernel - 1) * w.dilation;
+  };
+  return input.keys.data() == output.keys.data() &&
+         std::all_of(geometry.windows.begin(), geometry.windows.end(), is_centred);
+}
 
-  __device__ Key field(const KeyLayout& layout, int column, int64_t output, int tap) const {
-    if (!transposed) return layout.field_or_none(column, window.fine(output, tap));
-    const int64_t coarse = divide(output - window.fine(0, tap));
-    return window.fine(coarse, tap) == output ? layout.field_or_none(column, coarse) : kNoKey;
-  }
+// fill(neighbours) enters the pairs in a table of zeros. One allocation and one memset serve all.
+template <class Fill>
+KernelMap make_map(Device& device, int64_t input_rows, int64_t rows, const Geometry& geometry,
+                   const Fill& fill) {
+  const int taps = geometry.taps();
+  KernelMap map{input_rows, {nullptr, nullptr, nullptr, rows, taps, 0}, geometry, {}};
+  if (rows == 0) return map;
+  while ((taps - 1) >> map.view.taps_per_bit_log2 >= kMaskBits) ++map.view.taps_per_bit_log2;
+  map.storage = zeros<int32_t>(device, rows * (taps + 2) + kBuckets);
+  uint32_t* masks = reinterpret_cast<uint32_t*>(map.storage.data() + rows * taps);
+  uint32_t* order = masks + rows;
+  map.view.neighbours = map.storage.data();
+  map.view.masks = masks;
+  map.view.order = order;
+  fill(map.storage.data());
+  order_rows(device, map, masks, order, order + rows);
+  return map;
+}
 
-  Window window;
-  FloorDivider divide;
-  bool transposed;
-};
+void search(Device& device, const Sites& input, const Sites& output, const Geometry& geometry,
+            int32_t* table) {
+  const int64_t rows = output.size(), size = input.size();
+  const AxisLookup x(geometry, 0), y(geometry, 1), z(geometry, 2);
+  const KeyLayout from = output.layout, to = input.layout;
+  const Key *outputs = output.keys.data(), *inputs = input.keys.data();
+  const int taps = geometry.taps(), depth = z.window.kernel, across = y.window.kernel;
+  const bool symmetric = is_symmetric(input, output, geometry);
+  const int searched = symmetric ? (taps + 1) / 2 : taps;
+  for_each(device, rows * divide_up(searched, depth), [=] __device__(int64_t i) {
+    // Adjacent threads take adjacent rows, whose searches follow the same path.
+    const int64_t row = i % rows;
+    const int column = i / rows;
+    const Site site = from.unpack(outputs[row]);
+    const Key prefix = to.field_or_none(0, site[0]) | x.field(to, 1, site[1], column / across) |
+                       y.field(to, 2, site[2], column % across);
+    int64_t cursor = -1;
+    for (int step = 0; step < depth; ++step) {
+      const int height = z.transposed ? depth - 1 - step : step;  // So that keys ascend.
+      const int tap = column * depth + height;
+      const Key key = prefix | z.field(to, 3, site[3], height);
+      if (key == kNoKey || tap >= searched) continue;
+      if (cursor < 0) cursor = first_not_below(inputs, size, key);
+      while (cursor < size && inputs[cursor] < key) ++cursor;
+      if (cursor == size || inputs[cursor] != key) continue;
+      table[row * taps + tap] = cursor + 1;
+      if (symmetric) table[cursor * taps + taps - 1 - tap] = row + 1;
+    }
+  });
+}
 
-__global__ void count_present(const int32_t* neighbours, int64_t size, Word* total) {
+void invert(Device& device, const MapView map, int32_t* table) {
+  for_each(device, map.rows * map.taps, [=] __device__(int64_t i) {
+    const int row = i / map.taps, tap = i % map.taps;
+    const int64_t source = map.source(row, tap);
+    if (source >= 0) table[source * map.taps + tap] = row + 1;
+  });
+}
+
+__global__ void count_groups(MapView map, int group_rows, Word* total) {
+  const int64_t first = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * group_rows;
   Word count = 0;
-  const int64_t step = int64_t{gridDim.x} * blockDim.x;
-  for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < size; i += step) {
-    count += neighbours[i] >= 0;
+  for (int tap = 0; tap < map.taps; ++tap) {
+    bool present = false;
+    for (int i = 0; i < group_rows; ++i) present |= map.source(map.row(first + i), tap) >= 0;
+    count += present;
   }
   count = across_warp(count, Sum{});
-  if (threadIdx.x % kWarpLanes == 0) atomicAdd(total, count);
+  if (threadIdx.x % kWarpLanes == 0) atomicAdd(total, count * group_rows);
 }
 
 }  // namespace
@@ -38,58 +91,26 @@ __global__ void count_present(const int32_t* neighbours, int64_t size, Word* tot
 KernelMap build_kernel_map(Device& device, const Sites& input, const Sites& output,
                            const Geometry& geometry) {
   require(input.axes == output.axes, "a map joins sites with the same axes");
-  const int64_t rows = output.size(), size = input.size();
-  const int taps = geometry.taps();
-  MapView view{nullptr, nullptr, nullptr, rows, taps, 0};
-  if (rows == 0 || (input.keys.data() == output.keys.data() && geometry.is_pointwise())) {
-    return {size, view, {}, {}, {}};
+  if (input.keys.data() == output.keys.data() && geometry.is_pointwise()) {
+    return {input.size(), {nullptr, nullptr, nullptr, output.size(), 1, 0}, geometry, {}};
   }
-  while ((taps - 1) >> view.taps_per_bit_log2 >= kMaskBits) ++view.taps_per_bit_log2;
-
-  const Buffer<int32_t> neighbours(device, rows * taps);
-  const Buffer<Key> masks = zeros<Key>(device, rows);
-  const AxisLookup x(geometry, 0), y(geometry, 1), z(geometry, 2);
-  const KeyLayout from = output.layout, to = input.layout;
-  const Key *outputs = output.keys.data(), *inputs = input.keys.data();
-  const int depth = z.window.kernel, across = y.window.kernel, columns = taps / depth;
-  int32_t* table = neighbours.data();
-  Word* row_masks = reinterpret_cast<Word*>(masks.data());
-  for_each(device, rows * columns, [=] __device__(int64_t i) {
-    // Adjacent threads take adjacent rows, whose searches follow the same path.
-    const int64_t row = i % rows;
-    const int column = i / rows;
-    const Site site = from.unpack(outputs[row]);
-    const Key prefix = to.field_or_none(0, site[0]) | x.field(to, 1, site[1], column / across) |
-                       y.field(to, 2, site[2], column % across);
-    Word mask = 0;
-    int64_t cursor = -1;
-    for (int step = 0; step < depth; ++step) {
-      const int height = z.transposed ? depth - 1 - step : step;  // So that keys ascend.
-      const int tap = column * depth + height;
-      const Key key = prefix | z.field(to, 3, site[3], height);
-      if (key != kNoKey && cursor < 0) cursor = first_not_below(inputs, size, key);
-      while (key != kNoKey && cursor < size && inputs[cursor] < key) ++cursor;
-      const bool found = key != kNoKey && cursor < size && inputs[cursor] == key;
-      table[row * taps + tap] = found ? cursor : -1;
-      mask |= found ? view.bit(tap) : 0;
-    }
-    if (mask != 0) atomicOr(row_masks + row, mask);
-  });
-
-  const KeyedRows sorted = sort_by_key(device, masks, ((taps - 1) >> view.taps_per_bit_log2) + 1);
-  view.neighbours = table;
-  view.order = sorted.rows.data();
-  view.masks = sorted.keys.data();
-  return {size, view, neighbours, sorted.rows, sorted.keys};
+  return make_map(device, input.size(), output.size(), geometry,
+                  [&](int32_t* table) { search(device, input, output, geometry, table); });
 }
 
-int64_t count_pairs(Device& device, const KernelMap& map) {
-  const int64_t size = map.neighbours.size();
-  if (size == 0) return map.view.rows;
+KernelMap reverse_kernel_map(Device& device, const KernelMap& map) {
+  const bool is_identity = map.view.rows > 0 && !map.view.neighbours;
+  if (is_identity) return map;
+  const Geometry reversed{map.geometry.windows, !map.geometry.transposed};
+  return make_map(device, map.view.rows, map.input_rows, reversed,
+                  [&](int32_t* table) { invert(device, map.view, table); });
+}
+
+int64_t count_in_groups(Device& device, const KernelMap& map, int group_rows) {
   constexpr int kThreads = 256;
   const Buffer<Word> total = zeros<Word>(device, 1);
-  const dim3 blocks(std::min<int64_t>(divide_up(size, 16 * kThreads), 4096));
-  launch(device, count_present, blocks, kThreads, map.neighbours.data(), size, total.data());
+  const dim3 blocks(divide_up(map.view.rows, group_rows * kThreads));
+  launch(device, count_groups, blocks, kThreads, map.view, group_rows, total.data());
   return read_back(device, total.data());
 }
 

@@ -4,45 +4,54 @@
 
 namespace spcli::cuda {
 
-constexpr int kMaskBits = 64;
+// A bit for each tap. Kernels of over 32 taps share each bit among several.
+using TapMask = uint32_t;
+constexpr int kMaskBits = 32;
+
+// A convolution skips a tap for this many adjacent slots at a time, if none of them has it.
+constexpr int kGroupRows = 8;
 
 // A map as kernels read it. They walk slots, in which rows with like neighbours stand together.
 struct MapView {
-  const int32_t* neighbours;  // [output row][tap], or -1. Null where each row reads itself.
+  const int32_t* neighbours;  // [output row][tap]: the input row + 1. Null if each reads itself.
   const uint32_t* order;      // The row in each slot.
-  const Key* masks;           // For each slot, the taps that its row has.
+  const TapMask* masks;       // The taps that each row has.
   int64_t rows;
   int taps;
-  int taps_per_bit_log2;  // Kernels of over 64 taps share each bit among several.
+  int taps_per_bit_log2;
 
-  // The last tile has slots beyond the rows, for which these give nothing.
+  // The last tile has slots beyond the rows. They have the row -1, which has no taps.
   SPCLI_ANYWHERE int row(int64_t slot) const {
     if (slot >= rows) return -1;
     return order ? order[slot] : slot;
   }
-  SPCLI_ANYWHERE unsigned long long mask(int64_t slot) const {
-    return slot >= rows ? 0 : masks ? masks[slot] : 1;
+  SPCLI_ANYWHERE TapMask mask(int row) const { return row < 0 ? 0 : masks ? masks[row] : 1; }
+  SPCLI_ANYWHERE int entry(int row, int tap) const {
+    return !neighbours ? row + 1 : neighbours[int64_t{row} * taps + tap];
   }
-  SPCLI_ANYWHERE int source(int row, int tap) const {
-    return row < 0 || !neighbours ? row : neighbours[int64_t{row} * taps + tap];
-  }
-  SPCLI_ANYWHERE unsigned long long bit(int tap) const {
-    return 1ull << (tap >> taps_per_bit_log2);
-  }
+  // -1 where there is no neighbour.
+  SPCLI_ANYWHERE int source(int row, int tap) const { return row < 0 ? -1 : entry(row, tap) - 1; }
+  SPCLI_ANYWHERE TapMask bit(int tap) const { return TapMask{1} << (tap >> taps_per_bit_log2); }
 };
 
 struct KernelMap {
   int64_t input_rows;
   MapView view;
-  Buffer<int32_t> neighbours;
-  Buffer<uint32_t> order;
-  Buffer<Key> masks;
+  Geometry geometry;
+  Buffer<int32_t> storage;  // All that the view points to.
 };
 
 KernelMap build_kernel_map(Device& device, const Sites& input, const Sites& output,
                            const Geometry& geometry);
 
-// Only reports need it, and it waits for the GPU.
-int64_t count_pairs(Device& device, const KernelMap& map);
+// The map from the output's sites back to the input's, with no search.
+KernelMap reverse_kernel_map(Device& device, const KernelMap& map);
+
+// The pairs, if each group of slots had all the taps that any of its rows has. Only reports need
+// these two, and they wait for the GPU.
+int64_t count_in_groups(Device& device, const KernelMap& map, int group_rows);
+inline int64_t count_pairs(Device& device, const KernelMap& map) {
+  return count_in_groups(device, map, 1);
+}
 
 }  // namespace spcli::cuda

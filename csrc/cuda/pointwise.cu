@@ -1,8 +1,7 @@
 #include "common/gradients.hpp"
 #include "common/neighbours.hpp"
 #include "common/row_statistics.hpp"
-#include "cuda/kernels/launch.cuh"
-#include "cuda/kernels/pointwise.cuh"
+#include "cuda/kernels/epilogue.cuh"
 #include "cuda/pointwise.hpp"
 
 namespace spcli::cuda {
@@ -31,55 +30,69 @@ static SampleFinder sample_finder(const Sites& sites) {
 
 #include "common/row_layers.inl"
 
-Matrix apply_epilogue(Device& device, const Matrix& input, const EpilogueRequest& request) {
-  const float* values = input.data();
-  Stages stages;
-  const Epilogue steps =
-      request.prepare(Matrix(device, input.rows, input.channels), device, stages);
-  for_each(device, input.values.size(), [=] __device__(int64_t i) {
-    finish(steps, values[i], i / steps.channels, i % steps.channels);
+void run_epilogue(Device& device, const Matrix& sums, const Epilogue& epilogue,
+                  const Matrix& result) {
+  const Epilogue steps = epilogue;
+  uint16_t* rounded = reinterpret_cast<uint16_t*>(result.rounded.data());
+  const Precision low = result.rounded_to;
+  const float* from = sums.data();
+  const int64_t width = sums.channels;
+  for_each_value(device, result, [=] __device__(int64_t row, int64_t c) {
+    const int64_t at = row * steps.channels + c;
+    float value = from[row * width + c];
+    if (steps.bias) value += steps.bias[c];
+    if (steps.after_bias) steps.after_bias[at] = canonical(value);
+    if (steps.scale) value = fmaf(value, steps.scale[c], steps.shift[c]);
+    if (steps.after_norm) steps.after_norm[at] = canonical(value);
+    if (steps.residual) value += steps.residual[at];
+    if (steps.after_residual) steps.after_residual[at] = canonical(value);
+    with_functor(steps.activation, [&](auto functor) { value = functor.forward(value); });
+    value = canonical(value);
+    if (steps.output) steps.output[at] = value;
+    if (rounded) rounded[at] = pack_pair_as(low, value, 0);
   });
-  activate(device, steps, input.rows);
-  return *stages.back();
 }
 
-void activate(Device& device, const Epilogue& epilogue, int64_t rows) {
-  const Activation activation = epilogue.activation;
-  if (activation.kind == ActivationKind::kIdentity) return;
-  float* values = epilogue.output;
-  for_each(device, rows * epilogue.channels, [=] __device__(int64_t i) {
-    with_functor(activation,
-                 [&](auto functor) { values[i] = canonical(functor.forward(values[i])); });
-  });
+Matrix apply_epilogue(Device& device, const Matrix& input, const EpilogueRequest& request) {
+  const Matrix result(device, input.rows, input.channels, request.read_as);
+  Stages stages;
+  run_epilogue(device, input, request.prepare(result, device, stages), result);
+  return result;
 }
 
 Matrix softmax(Device& device, const Matrix& input) {
   const int64_t channels = input.channels;
   const Matrix output(device, input.rows, channels);
-  const float* from = input.values.data();
-  float* to = output.values.data();
+  const float* from = input.data();
+  float* to = output.data();
   for_each(device, input.rows, [=] __device__(int64_t row) {
     softmax_row(from + row * channels, to + row * channels, channels);
   });
   return output;
 }
 
-Matrix concatenate(Device& device, const std::vector<Matrix>& parts, Precisions) {
+Matrix concatenate(Device& device, const std::vector<Matrix>& parts) {
   require(!parts.empty(), "nothing to concatenate");
-  int64_t width = 0, first = 0;
-  for (const Matrix& part : parts) width += part.channels;
-  const Matrix output(device, parts[0].rows, width);
-  float* to = output.values.data();
+  int64_t width = 0;
   for (const Matrix& part : parts) {
-    require(part.rows == output.rows, "parts must have the same rows");
-    const float* from = part.values.data();
-    const int64_t channels = part.channels;
-    for_each(device, part.values.size(), [=] __device__(int64_t i) {
-      to[i / channels * width + first + i % channels] = canonical(from[i]);
-    });
-    first += channels;
+    require(part.rows == parts[0].rows, "parts must have the same rows");
+    width += part.channels;
   }
-  return output;
+  const Matrix result(device, parts[0].rows, width);
+  float* to = result.data();
+  int64_t first = 0;
+  for (size_t index = 0; index < parts.size(); index += 2) {  // There are nearly always two.
+    const bool is_pair = index + 1 < parts.size();
+    const float *left = parts[index].data(), *right = is_pair ? parts[index + 1].data() : nullptr;
+    const int64_t lefts = parts[index].channels, rights = is_pair ? parts[index + 1].channels : 0;
+    for_each(device, result.rows * (lefts + rights), [=] __device__(int64_t i) {
+      const int64_t row = i / (lefts + rights), c = i % (lefts + rights);
+      const float value = c < lefts ? left[row * lefts + c] : right[row * rights + c - lefts];
+      to[row * width + first + c] = canonical(value);
+    });
+    first += lefts + rights;
+  }
+  return result;
 }
 
 }  // namespace spcli::cuda

@@ -12,8 +12,8 @@ Pooled pool_groups(Device& device, const Groups& groups, const Matrix& input, Re
   const int64_t channels = input.channels;
   const Matrix output(device, groups.sites.size(), channels);
   const uint32_t* starts = groups.starts.data();
-  const float* from = input.values.data();
-  float* to = output.values.data();
+  const float* from = input.data();
+  float* to = output.data();
   for_each(device, output.values.size(), [=] __device__(int64_t i) {
     const int64_t first = starts[i / channels], end = starts[i / channels + 1], c = i % channels;
     double total = reducer.start();
@@ -49,8 +49,8 @@ Matrix pool(Device& device, const Matrix& input, const KernelMap& map, Reduction
   const MapView view = map.view;
   const int64_t channels = input.channels;
   const Matrix output(device, view.rows, channels);
-  const float* from = input.values.data();
-  float* to = output.values.data();
+  const float* from = input.data();
+  float* to = output.data();
   for_each(device, output.values.size(), [=] __device__(int64_t i) {
     const int64_t row = i / channels, c = i % channels;
     double total = reducer.start();
@@ -86,8 +86,8 @@ Pooled stack_columns(Device& device, const Sites& sites, const Matrix& input, in
   const Matrix output(zeros<float>(device, count * channels * depth), count, channels * depth);
   const Key* keys = sites.keys.data();
   const uint32_t* starts = columns.starts.data();
-  const float* from = input.values.data();
-  float* to = output.values.data();
+  const float* from = input.data();
+  float* to = output.data();
   for_each(device, count * channels, [=] __device__(int64_t i) {
     const int64_t column = i / channels, c = i % channels;
     for (int64_t row = starts[column]; row < starts[column + 1]; ++row) {

@@ -13,10 +13,8 @@ void repack(Device& device, const Sites& sites, KeyLayout to, Key* packed) {
            [=] __device__(int64_t row) { packed[row] = to.pack(from.unpack(keys[row])); });
 }
 
-}  // namespace
-
 Sites unique_sites(Device& device, const KeyLayout& layout, int axes, const Buffer<Key>& keys) {
-  const Buffer<Key> sorted = sort_by_key(device, keys, layout.bits() + 1).keys;
+  const Buffer<Key> sorted = sort_by_key(device, keys, layout.bits()).keys;
   const Runs runs = find_runs(device, sorted, 0, end_key(layout));
   const Sites sites{layout, axes, Buffer<Key>(device, runs.count)};
   const Key* all = sorted.data();
@@ -26,19 +24,18 @@ Sites unique_sites(Device& device, const KeyLayout& layout, int axes, const Buff
   return sites;
 }
 
+}  // namespace
+
 Sites pack_sites(Device& device, const int32_t* coords, int64_t rows, int axes) {
   require(axes == 2 || axes == 3, "sites have two or three axes");
   check_site_count(rows);
   Box box;  // Found here, where it needs no reading back.
   for (int64_t row = 0; row < rows; ++row) box.include(read_site(coords, row, axes));
   const KeyLayout layout(box, axes);
-  const Sites sites{layout, axes, Buffer<Key>(device, rows)};
-  const Buffer<int32_t> uploaded = upload(device, coords, rows * (1 + axes));
-  const int32_t* from = uploaded.data();
-  Key* keys = sites.keys.data();
-  for_each(device, rows,
-           [=] __device__(int64_t row) { keys[row] = layout.pack(read_site(from, row, axes)); });
-  return sites;
+  return {layout, axes, upload_written<Key>(device, rows, [&](Key* keys) {
+            for (int64_t row = 0; row < rows; ++row)
+              keys[row] = layout.pack(read_site(coords, row, axes));
+          })};
 }
 
 Buffer<int32_t> unpack_sites(Device& device, const Sites& sites) {

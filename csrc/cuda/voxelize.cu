@@ -9,7 +9,7 @@ namespace spcli::cuda {
 namespace {
 
 constexpr int kFates = 4;
-constexpr int kThreads = 256;
+constexpr int kLocateThreads = 256;
 
 // A cloud's columns on the GPU: its position, and then its features.
 class Uploaded {
@@ -40,10 +40,10 @@ class Uploaded {
  private:
   template <class T>
   Column send(Device& device, const Column& column, int64_t count) {
-    std::vector<T> values(count);
-    for (int64_t point = 0; point < count; ++point) values[point] = column.at<T>(point);
-    storage_.push_back(
-        upload(device, reinterpret_cast<const char*>(values.data()), count * sizeof(T)));
+    storage_.push_back(upload_written<char>(device, count * sizeof(T), [&](char* staging) {
+      T* values = reinterpret_cast<T*>(staging);
+      for (int64_t point = 0; point < count; ++point) values[point] = column.at<T>(point);
+    }));
     return {storage_.back().data(), sizeof(T), column.is_double};
   }
 
@@ -112,7 +112,7 @@ void reduce(Device& device, const KeyedRows& items, const Runs& runs, const Colu
   const uint32_t *points = items.rows.data(), *starts = runs.starts.data(), *rank = ranks.data();
   const Key* sorted = items.keys.data();
   Key* keys = voxels.sites.keys.data();
-  float* values = voxels.features.values.data();
+  float* values = voxels.features.data();
   int32_t* point_voxel = voxels.point_voxel.data();
   Word* dropped = tallies.data();
   for_each(device, voxels.point_voxel.size(), [=] __device__(int64_t i) { point_voxel[i] = -1; });
@@ -150,8 +150,9 @@ Voxels voxelize(Device& device, const Points& points, const VoxelGrid& grid) {
   const Buffer<Extent> located(device, count);
   Survey survey{{INT64_MAX, INT64_MAX, INT64_MAX}, {INT64_MIN, INT64_MIN, INT64_MIN}, {}};
   const Buffer<Survey> surveyed = upload(device, &survey, 1);
-  launch(device, locate, dim3(divide_up(count, kThreads)), kThreads, grid, cloud.columns.data(),
-         channels, cloud.selected.data(), count, located.data(), surveyed.data());
+  launch(device, locate, dim3(divide_up(count, kLocateThreads)), kLocateThreads, grid,
+         cloud.columns.data(), channels, cloud.selected.data(), count, located.data(),
+         surveyed.data());
   download(device, surveyed, &survey);
 
   const auto with_fate = [&](Fate fate) -> int64_t { return survey.fates[static_cast<int>(fate)]; };

@@ -6,13 +6,12 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from spcli.backends.compiled import CompiledBackend
 from spcli.backends.cpu import CpuBackend, instruction_sets
-from spcli.backends.cuda import CudaBackend
+from spcli.backends.cuda import CudaBackend, Host
 from spcli.backends.protocol import Features
 from spcli.errors import DeviceError
 
@@ -45,13 +44,21 @@ class Bridge:
 
 
 class CudaBridge(Bridge):
-    """For tensors on a GPU, whose memory the core shares. Its work goes on torch's stream."""
+    """For tensors on a GPU. The core works on torch's stream and allocates through torch.
+
+    So its results are ordinary tensors, on which `record_stream` works, and there is one cache of
+    free memory.
+    """
 
     core: CudaBackend
 
-    def __init__(self, index: int, stream: int) -> None:
-        super().__init__(CudaBackend(index, 1, stream))
-        self._index = index
+    def __init__(self, index: int, stream: int, new_floats: Callable[[int], Tensor]) -> None:
+        def allocate(size: int) -> tuple[Tensor, int]:
+            memory = new_floats(-(-size // 4))
+            return memory, memory.data_ptr()
+
+        super().__init__(CudaBackend(index, 1, Host(stream, allocate)))
+        self._new_floats = new_floats
 
     def enter(self, values: Tensor) -> Features:
         values = values.detach().contiguous()
@@ -60,23 +67,11 @@ class CudaBridge(Bridge):
         return self.core.borrow(values, values.data_ptr(), *values.shape)
 
     def leave(self, features: Features) -> Tensor:
-        device = torch.device("cuda", self._index)
-        if 0 in features.shape:
-            return torch.empty(features.shape, dtype=torch.float32, device=device)
-        return torch.as_tensor(_Lent(features), device=device)
-
-
-class _Lent:
-    """Torch keeps this, and so the core's memory, for as long as the tensor lives."""
-
-    def __init__(self, features: Features) -> None:
-        self._features = features
-        self.__cuda_array_interface__: dict[str, Any] = {
-            "shape": features.shape,
-            "typestr": np.dtype(np.float32).str,
-            "data": (features.address, False),
-            "version": 2,
-        }
+        result, memory = self._new_floats(0), features.owner()
+        if memory is None:
+            return result.resize_(features.shape)
+        # Not a view, which autograd would not let later layers change in place.
+        return result.set_(memory.untyped_storage(), memory.storage_offset(), features.shape)
 
 
 def bridge_to(device: torch.device) -> Bridge:
@@ -84,13 +79,13 @@ def bridge_to(device: torch.device) -> Bridge:
     if device.type == "cpu":
         return _on_cpu(torch.get_num_threads())
     if device.type == "cuda":
-        return _on_gpu(device.index, torch.cuda.current_stream(device).cuda_stream)
+        return _on_gpu(torch.cuda.current_stream(device))
     raise DeviceError(f"{device} is not available: spcli runs on cpu and cuda")
 
 
 @functools.lru_cache(maxsize=2)
 def _on_cpu(threads: int) -> Bridge:
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # noqa: SLF001
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     # OpenMP's threads do not exist in a forked child, which would wait for them for ever.
     forked = os.getpid() != _FIRST_PROCESS
     team = ctypes.cast(parallel, ctypes.c_void_p).value if parallel and not forked else None
@@ -98,4 +93,16 @@ def _on_cpu(threads: int) -> Bridge:
 
 
 os.register_at_fork(after_in_child=_on_cpu.cache_clear)
-_on_gpu = functools.lru_cache(maxsize=64)(CudaBridge)
+
+
+@functools.lru_cache(maxsize=64)
+def _on_gpu(stream: torch.cuda.Stream) -> Bridge:
+    device = stream.device
+
+    def new_floats(count: int) -> Tensor:
+        if torch.cuda.current_stream(device) == stream:
+            return torch.empty(count, dtype=torch.float32, device=device)
+        with torch.cuda.stream(stream):  # A cached map may be built while another is current.
+            return torch.empty(count, dtype=torch.float32, device=device)
+
+    return CudaBridge(device.index, stream.cuda_stream, new_floats)

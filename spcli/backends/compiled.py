@@ -1,28 +1,38 @@
 """What the two compiled cores have in common. Their devices have the same operations."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
 from spcli._core import SiteLimitError
 from spcli.backends.gradients import GradientKernels
-from spcli.backends.protocol import Activation, Epilogue, Features, Held, Stages, norm_terms
+from spcli.backends.protocol import Epilogue, Features, Held, Stages, norm_terms
 from spcli.backends.sites import KernelMap, Keys, Pairs, Sites
 from spcli.data.geometry import Geometry
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, Shape
+from spcli.errors import DeviceError
 from spcli.preprocess.grid import Grid
 from spcli.preprocess.voxelize import RawVoxels
 
 if TYPE_CHECKING:
     from spcli._operations import Operations, PackedWeights
 
-__all__ = ["CompiledBackend", "Kernel", "SiteLimitError"]
+__all__ = ["CompiledBackend", "Kernel", "SiteLimitError", "UnavailableDeviceError"]
 
 _ISOLATION_SAMPLES = 200
-_AS_FP32 = (Precision.FP32,)
+
+
+class UnavailableDeviceError(DeviceError):
+    cause = ""
+
+    @classmethod
+    def of(cls, name: str, cause: str, hint: str) -> Self:
+        error = cls(f"{name} is not available: {cause}", hint)
+        error.cause = cause
+        return error
 
 
 class Kernel(NamedTuple):
@@ -37,18 +47,6 @@ class CompiledBackend(GradientKernels):
     def __init__(self, name: str, threads: int, device: "Operations[Features]") -> None:
         self.name, self.threads, self._device = name, threads, device
         self.site_limit: int | None = None  # The default of `output_sites`.
-
-    def _call(self, function: str, *arguments: Any) -> Any:
-        if function == "activation_gradient":
-            *rest, kind, slope = arguments
-            arguments = *rest, Activation(kind, (slope,) if kind == "leaky_relu" else ())
-        return getattr(self._device, function)(*arguments)
-
-    def _choice(self, kind: str, name: str) -> Any:
-        return name
-
-    def _pack(self, weights: Features, taps: int, precision: Precision) -> Any:
-        return self.pack_weights(weights, taps, precision)
 
     def values(self, features: Features) -> Array:
         raise NotImplementedError
@@ -106,7 +104,7 @@ class CompiledBackend(GradientKernels):
         return Pairs(target.link(source, downwards, self._build_map), upwards=True)
 
     def _build_map(
-        self, source: Keys, target: Keys, geometry: Geometry, opposite: KernelMap | None = None
+        self, source: Keys, target: Keys, geometry: Geometry, opposite: KernelMap | None
     ) -> KernelMap:
         return self._device.kernel_map(source, target, geometry)
 
@@ -136,10 +134,8 @@ class CompiledBackend(GradientKernels):
     def multiply(self, a: Features, b: Features) -> Features:
         return self._device.multiply(a, b)
 
-    def concatenate(
-        self, parts: Sequence[Features], read_as: Collection[Precision] = _AS_FP32
-    ) -> Features:
-        return self._device.concatenate(parts, read_as)
+    def concatenate(self, parts: Sequence[Features]) -> Features:
+        return self._device.concatenate(parts)
 
     def slice_channels(self, features: Features, start: int, stop: int) -> Features:
         return self._device.shift_channels(features, start, stop - start)

@@ -51,18 +51,3 @@ class CpuBackend(CompiledBackend):
 
     def cancel(self) -> None:
         self._device.cancel()
-
-    def __init_subclass__(cls) -> None:
-        """Until diff.segments no longer overrides `_rounded`."""
-        if not hasattr(cls, "_rounded"):
-            return
-
-        def load_kernel(self, weight, bias, precision):
-            kernel = CpuBackend.load_kernel(self, precision.round(weight), bias, "fp32")
-            return kernel._replace(precision=precision)
-
-        def convolve(self, features, pairs, kernel, epilogue):
-            rounded = self.load_features(kernel.precision.round(features))
-            return CpuBackend.convolve(self, rounded, pairs, kernel, epilogue)
-
-        cls.load_kernel, cls.convolve = load_kernel, convolve

@@ -1,17 +1,40 @@
 """The CUDA core. Sites, features and maps stay on the GPU, and calls return before it is done."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from spcli.backends.compiled import CompiledBackend
+from spcli.backends.compiled import CompiledBackend, Kernel, UnavailableDeviceError
 from spcli.backends.protocol import Features
+from spcli.backends.sites import KernelMap, Keys, Pairs, Sites
+from spcli.data.geometry import Geometry
 from spcli.data.precision import DEVICE_PRECISIONS
 from spcli.data.tensor import Array
 from spcli.errors import DeviceError, SpcliError
 
 if TYPE_CHECKING:
-    from spcli._cuda import Device
+    from spcli._cuda import Device, Event, Exported
+
+
+class Host(NamedTuple):
+    """Another library, on whose stream the core works and from which it takes its memory."""
+
+    stream: int
+    allocate: Callable[[int], tuple[object, int]]  # From bytes to an owner and its address.
+
+
+class DeviceArray:
+    """Values on a GPU, which `torch.as_tensor` or `cupy.asarray` takes without a copy."""
+
+    def __init__(self, memory: "Exported", shape: tuple[int, int], dtype: type) -> None:
+        self._memory, self.shape = memory, shape
+        self.__cuda_array_interface__ = {
+            "shape": shape,
+            "typestr": np.dtype(dtype).str,
+            "data": (memory.address(), False),
+            "version": 2,
+        }
 
 
 def toolkit() -> str | None:
@@ -33,9 +56,9 @@ def gpu_count() -> int:
         return 0
 
 
-def _open(index: int, stream: int | None) -> "Device":
+def _open(index: int, host: Host | None) -> "Device":
     try:
-        from spcli._cuda import Device
+        from spcli._cuda import open_device, open_guest_device
     except ModuleNotFoundError:
         raise SpcliError(
             "spcli was installed without its CUDA core",
@@ -44,21 +67,20 @@ def _open(index: int, stream: int | None) -> "Device":
         ) from None
     except ImportError as error:
         raise SpcliError(f"the CUDA core does not load: {error}") from None
-    return Device(index, stream)
+    return open_device(index) if host is None else open_guest_device(index, *host)
 
 
 class CudaBackend(CompiledBackend):
     _device: "Device"
 
-    def __init__(self, index: int, threads: int, stream: int | None = None) -> None:
+    def __init__(self, index: int, threads: int, host: Host | None = None) -> None:
         try:
-            device = _open(index, stream)
+            device = _open(index, host)
         except SpcliError as error:
-            message = f"cuda:{index} is not available: {error.message}"
-            raise DeviceError(message, error.hint) from None
+            raise UnavailableDeviceError.of(f"cuda:{index}", error.message, error.hint) from None
         super().__init__(f"cuda:{index}", threads, device)
         self.model = device.name()
-        self.precisions = DEVICE_PRECISIONS[: 3 if device.capability() >= 80 else 2]
+        self.precisions = DEVICE_PRECISIONS[: 3 if device.has_bf16() else 2]
 
     def load_features(self, features: Array) -> Features:
         return self._device.upload(np.ascontiguousarray(features, np.float32))
@@ -72,3 +94,29 @@ class CudaBackend(CompiledBackend):
 
     def synchronize(self) -> None:
         self._device.synchronize()
+
+    def export(self, sites: Sites, features: Features) -> tuple[DeviceArray, DeviceArray]:
+        """A tensor's coordinates and features, left on the GPU. It waits until they are ready."""
+        shape = len(sites), 1 + len(sites.keys.extent())
+        return (
+            DeviceArray(self._device.export_coords(sites.keys), shape, np.int32),
+            DeviceArray(self._device.export_features(features), features.shape, np.float32),
+        )
+
+    def record_event(self) -> "Event":
+        """The moment at which the GPU will finish what has been started. This does not wait."""
+        return self._device.record_event()
+
+    def milliseconds_between(self, start: "Event", end: "Event") -> float:
+        return self._device.milliseconds_between(start, end)
+
+    def count_executed(self, pairs: Pairs, kernel: Kernel) -> int:
+        """A convolution's multiply-adds, with those on absent neighbours and on padding."""
+        return self._device.count_executed(pairs.map, kernel.weights)
+
+    def _build_map(
+        self, source: Keys, target: Keys, geometry: Geometry, opposite: KernelMap | None
+    ) -> KernelMap:
+        if opposite is None:
+            return self._device.kernel_map(source, target, geometry)
+        return self._device.reverse_kernel_map(opposite)

@@ -3,8 +3,9 @@
 import re
 
 from spcli.backends import cpu, cuda
+from spcli.backends.compiled import UnavailableDeviceError
 from spcli.backends.protocol import Device
-from spcli.errors import DeviceError, SpcliError, listing
+from spcli.errors import SpcliError, listing
 from spcli.machine import default_threads
 
 MAX_THREADS = 1024
@@ -34,4 +35,4 @@ def open_device(name: str = "cpu", threads: int | None = None) -> Device:
     known = kind == "cpu" and which in cpu.INSTRUCTION_SETS
     cause = "this processor lacks those instructions" if known else "there is no such device"
     choices = listing(["cpu", *cpu_devices(), "cuda", "cuda:N"])
-    raise DeviceError(f"{name} is not available: {cause}", f"The devices are: {choices}.")
+    raise UnavailableDeviceError.of(name, cause, f"The devices are: {choices}.")

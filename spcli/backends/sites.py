@@ -13,7 +13,8 @@ from spcli.data.tensor import Shape
 
 Keys = Any  # A core's own sorted sites.
 KernelMap = Any  # A core's own list of (input row, output row) pairs for each tap.
-BuildMap = Callable[[Keys, Keys, Geometry], KernelMap]
+# From a source, a target, their geometry and the map the other way, if that has been built.
+BuildMap = Callable[[Keys, Keys, Geometry, KernelMap | None], KernelMap]
 
 
 class Sites:
@@ -47,13 +48,14 @@ class Link:
     @property
     def down(self) -> KernelMap:
         if self._down is None:
-            self._down = self._build(self.fine, self.coarse, self.geometry)
+            self._down = self._build(self.fine, self.coarse, self.geometry, self._up)
         return self._down
 
     @property
     def up(self) -> KernelMap:
         if self._up is None:
-            self._up = self._build(self.coarse, self.fine, replace(self.geometry, transposed=True))
+            upwards = replace(self.geometry, transposed=True)
+            self._up = self._build(self.coarse, self.fine, upwards, self._down)
         return self._up
 
     @property

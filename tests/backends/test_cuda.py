@@ -1,6 +1,7 @@
 """Where there is a GPU. test_cuda_emulated.py runs these on the emulator too."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,8 +12,14 @@ from support.networks import assert_same_bits, load, random_network, scattered, 
 
 from spcli import nn
 from spcli.backends.bridge import CudaBridge
-from spcli.backends.devices import gpu_devices
+from spcli.backends.compiled import SiteLimitError
+from spcli.backends.devices import gpu_devices, open_device
+from spcli.backends.protocol import Activation, Epilogue
+from spcli.data.geometry import Geometry
+from spcli.data.precision import Precision
 from spcli.diff import sides
+
+EMULATED = "EMULATOR_ORDER" in os.environ
 
 pytestmark = [
     pytest.mark.skipif(not gpu_devices(), reason="there is no GPU"),
@@ -25,6 +32,114 @@ def test_a_random_network_has_the_cpus_bits(seed):
     layers, tensor = random_network(seed)
     on_gpu, on_cpu = (load(layers, device=name).run(tensor, ["all"]) for name in ("cuda", "cpu"))
     assert_same_bits(on_gpu, on_cpu)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_sites_and_maps_of_a_random_geometry(seed):
+    rng = np.random.default_rng(seed)
+    axes = 2 + seed % 2
+    drawn = (tuple(rng.integers(*span, axes).tolist()) for span in ((1, 5), (1, 4), (0, 3), (1, 4)))
+    geometry = Geometry(*drawn, transposed=seed % 3 == 0)
+    shape = (9, 14, 6)[:axes] if seed % 4 == 0 else None
+    tensor = scattered(seed, [1, 32, 150][seed // 3 % 3], (13, 17, 8)[:axes], 1, batch=2, low=-4)
+
+    def through(core):
+        sites, features = core.load_sites(tensor.coords), core.load_features(tensor.features)
+        reached = core.output_sites(sites, geometry, shape)
+        pairs = core.kernel_map(sites, reached, geometry)
+        there = core.pool(features, pairs, "sum")
+        back = core.pool(there, pairs.reversed, "sum")
+        return [each.tobytes() for each in (core.coords(reached), *map(core.values, (there, back)))]
+
+    assert through(open_device("cuda")) == through(open_device("cpu"))
+
+
+def test_too_many_sites_are_refused():
+    core = open_device("cuda")
+    spread = Geometry((3, 3), (3, 3), (0, 0), (1, 1), transposed=True)
+    sites = core.load_sites(np.int32([[0, 0, 0], [0, 5, 5]]))
+    with pytest.raises(SiteLimitError):
+        core.output_sites(sites, spread, None, limit=17)
+    assert len(core.output_sites(sites, spread, None, limit=18)) == 18
+
+
+CUBE = Geometry((3, 3, 3), (1, 1, 1), (1, 1, 1), (1, 1, 1))
+
+
+def two_convolutions(core, channels, precision, read_as):
+    """Of small integers, whose sums are exact in any order and any precision."""
+    rng = np.random.default_rng(channels)
+    sites = core.load_sites(scattered(channels, 150, (9, 8, 7), 1).coords)
+    pairs = core.kernel_map(sites, sites, CUBE)
+
+    def integers(*shape):
+        return np.float32(rng.integers(-1, 2, shape))
+
+    first = core.load_kernel(integers(channels, 7, 3, 3, 3), integers(channels), precision)
+    second = core.load_kernel(integers(5, channels, 3, 3, 3), None, precision)
+    norm = [core.load_row(integers(channels)) for _ in range(2)]
+    residual = core.load_features(integers(len(sites), channels))
+    epilogue = Epilogue(norm, residual, Activation("relu"), read_as=frozenset(read_as))
+    between = core.convolve(core.load_features(integers(len(sites), 7)), pairs, first, epilogue)[-1]
+    return between, core.values(core.convolve(between, pairs, second, Epilogue())[-1])
+
+
+@pytest.mark.parametrize("precision", [Precision.FP32, Precision.FP16, Precision.BF16])
+@pytest.mark.parametrize("channels", [16, 20, 32, 48, 64, 80, 96])
+def test_every_tile_width_with_its_fused_epilogue(channels, precision):
+    gpu, cpu = open_device("cuda"), open_device("cpu")
+    if precision not in gpu.precisions:
+        pytest.skip(f"this GPU has no {precision}")
+    arguments = channels, precision, {Precision.FP32, precision}
+    (between, found), expected = (two_convolutions(core, *arguments) for core in (gpu, cpu))
+    np.testing.assert_array_equal(gpu.values(between), expected[0])
+    np.testing.assert_array_equal(found, expected[1])
+
+
+def test_no_float32_copy_is_stored_that_nothing_reads():
+    gpu, arguments = open_device("cuda"), (32, Precision.FP16, {Precision.FP16})
+    between, found = two_convolutions(gpu, *arguments)
+    np.testing.assert_array_equal(found, two_convolutions(open_device("cpu"), *arguments)[1])
+    with pytest.raises(ValueError, match="not kept as float32"):
+        gpu.values(between)
+
+
+def test_rows_are_ordered_so_that_absent_taps_are_skipped():
+    core = open_device("cuda")
+    # Two thirds of the sites are pairs along y, and between them lie lone ones.
+    cells = [[0, 3 * x, y, 0] for x in range(1504) for y in (0, 1, 5)]
+    sites = core.load_sites(np.int32(cells))
+    pairs = core.kernel_map(sites, sites, CUBE)
+    kernel = core.load_kernel(np.ones((48, 16, 3, 3, 3), np.float32), None, Precision.FP16)
+    assert core.count_pairs(pairs) == 1504 * 5
+    # In their own order, every group of eight rows would have all three taps: 1.8 times the work.
+    assert 1 <= core.count_executed(pairs, kernel) / (1504 * 5 * 48 * 16) < 1.02
+
+
+def test_two_threads_share_one_device():
+    tensors = [scattered(seed, 200, (9, 8, 7), 90) for seed in range(6)]
+    layers = [{"op": "conv", "out": 4, "kernel": 2, "stride": 2}]
+    on_gpu, on_cpu = (load(layers, device=name) for name in ("cuda", "cpu"))
+    on_gpu.run(tensors[0])
+    with ThreadPoolExecutor(2) as pool:
+        for tensor, found in zip(tensors, pool.map(on_gpu.run, tensors), strict=True):
+            assert_same_bits(found, on_cpu.run(tensor))
+
+
+def test_results_that_stay_on_the_device():
+    if not EMULATED and not torch.cuda.is_available():
+        pytest.skip("this torch has no CUDA")
+    core, tensor = open_device("cuda"), scattered(0, 50, (9, 8), 3)
+    start = core.record_event()
+    exported = core.export(core.load_sites(tensor.coords), core.load_features(tensor.features))
+    assert core.milliseconds_between(start, core.record_event()) > 0
+    for array, expected in zip(exported, (tensor.coords, tensor.features), strict=True):
+        if EMULATED:
+            interface = array.__cuda_array_interface__ | {"version": 3}
+            found = np.asarray(SimpleNamespace(__array_interface__=interface))
+        else:
+            found = torch.as_tensor(array, device="cuda").cpu().numpy()
+        np.testing.assert_array_equal(found, expected, strict=True)
 
 
 def test_the_commands(cli, monkeypatch):
@@ -54,17 +169,10 @@ def trained_once(place):
 
 def test_torch_modules_have_the_cpus_bits(monkeypatch):
     expected = trained_once("cpu")
-    if "EMULATOR_ORDER" in os.environ:  # Its memory is the host's, so torch needs no GPU.
-        bridge = CudaBridge(0, 0)
-
-        def shared(lent, device):
-            interface = lent.__cuda_array_interface__ | {"version": 3}
-            return torch.from_numpy(
-                np.asarray(SimpleNamespace(__array_interface__=interface, o=lent))
-            )
-
+    if EMULATED:  # Its memory is the host's, so torch needs no GPU.
+        monkeypatch.setenv("EMULATOR_HOST_ALLOCATES", "1")
+        bridge = CudaBridge(0, 0, lambda count: torch.full([count], np.nan))
         monkeypatch.setattr("spcli.backends.autograd.bridge_to", lambda _: bridge)
-        monkeypatch.setattr(torch, "as_tensor", shared)
         assert trained_once("cpu") == expected
     elif torch.cuda.is_available():
         for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):

@@ -1,92 +1,25 @@
 """The CUDA core's kernels and launch code, compiled as C++ and run on the host under sanitizers.
 
 This shows that the indexing, the barriers and the arithmetic are right. It says nothing of speed,
-of CUB itself, or of the few lines of PTX in primitives.cuh.
+of CUB itself, or of the PTX in primitives.cuh, which test_ptx.py runs.
 """
 
 import json
-import os
 import shutil
-import subprocess
 import sys
-import sysconfig
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pybind11
 import pytest
+from cuda_emulator.emulator import Emulator
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which("g++"), reason="needs GCC on Linux"
-)
+pytestmark = [
+    pytest.mark.skipif(
+        sys.platform != "linux" or not shutil.which("g++"), reason="needs GCC on Linux"
+    ),
+    pytest.mark.slow,
+]
 
-TESTS = Path(__file__).parent.parent
-EMULATOR, SOURCES = TESTS / "cuda_emulator", TESTS.parent / "csrc"
-SANITIZED = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-UNINSTRUMENTED = ["-O2", "-fcf-protection=none", "-U_FORTIFY_SOURCE"]
-
-
-class Emulator:
-    def __init__(self, folder):
-        self.folder = folder
-        jobs = [
-            (path, ["-O0"])
-            for path in (SOURCES / "bindings" / name for name in ("cuda.cpp", "shared.cpp"))
-        ]
-        jobs += [(path, SANITIZED) for path in SOURCES.glob("cuda/*.cu")]
-        jobs += [(EMULATOR / name, UNINSTRUMENTED) for name in ("scheduler.cpp", "driver.cpp")]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            self.objects = list(pool.map(lambda job: self.compile(*job, SOURCES, folder), jobs))
-        self.module = self.link(self.objects, folder)
-
-    def compile(self, path, flags, sources, folder):
-        made = folder / f"{path.name}.o"
-        includes = [
-            EMULATOR / "include",
-            sources,
-            pybind11.get_include(),
-            sysconfig.get_path("include"),
-        ]
-        common = [
-            "-std=c++17",
-            "-fPIC",
-            "-fvisibility=hidden",
-            "-ffp-contract=off",
-            "-fno-strict-aliasing",
-        ]
-        command = ["g++", *common, *flags, *(f"-I{i}" for i in includes), "-xc++", "-c", path]
-        subprocess.run([*command, "-o", made], check=True)
-        return made
-
-    def link(self, objects, folder):
-        subprocess.run(
-            ["g++", "-shared", *SANITIZED, *objects, "-o", folder / "_cuda.so"], check=True
-        )
-        return folder / "_cuda.so"
-
-    def mutated(self, file, before, after):
-        """The module with one change to a kernel's source."""
-        sources = Path(shutil.copytree(SOURCES, Path.cwd() / "csrc"))
-        text = (sources / "cuda" / file).read_text()
-        assert text.count(before) == 1
-        (sources / "cuda" / file).write_text(text.replace(before, after))
-        changed = self.compile(sources / "cuda/convolution.cu", SANITIZED, sources, Path.cwd())
-        return self.link(
-            [changed, *(o for o in self.objects if o.name != changed.name)], Path.cwd()
-        )
-
-    def run(self, *arguments, module=None, **settings):
-        libraries = (
-            subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-            for name in ("libasan.so", "libstdc++.so")
-        )
-        environment = os.environ | {f"EMULATOR_{key.upper()}": v for key, v in settings.items()}
-        environment["LD_PRELOAD"] = " ".join(libraries)
-        environment["ASAN_OPTIONS"] = "detect_leaks=0:detect_stack_use_after_return=0"
-        command = [sys.executable, EMULATOR / "emulated.py", module or self.module, *arguments]
-        return subprocess.run(
-            list(map(str, command)), env=environment, capture_output=True, text=True
-        )
+HERE = Path(__file__).parent
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +40,8 @@ def test_the_whole_table(emulator, order):
 
 
 def test_what_a_real_gpu_is_tested_on(emulator):
-    files = [TESTS / "backends/test_numerics.py", TESTS / "backends/test_cuda.py"]
+    names = "numerics", "row_layers", "stubs", "cuda", "cuda_streams"
+    files = [HERE / f"test_{name}.py" for name in names]
     chosen = "cuda and not denormals and not full_size"  # Flushing them would reach the emulator.
     done = emulator.run("pytest", *files, "-k", chosen, "-p", "no:cacheprovider", order="shuffled")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -120,9 +54,9 @@ SMALL = ("random:shape=7x6x5,channels=21,density=0.7", "--against", "cuda")
 @pytest.mark.parametrize(
     ("file", "before", "after", "symptom"),
     [
-        ("kernels/accumulate.cuh", "__syncthreads();  // This step's", "//", "mismatch"),
-        ("kernels/accumulate.cuh", "__syncthreads();  // The last step's", "//", "mismatch"),
-        ("kernels/accumulate.cuh", "if (target < 0) continue;", "", "heap-buffer-overflow"),
+        ("kernels/convolve.cuh", "__syncthreads();  // The ready step", "//", "mismatch"),
+        ("kernels/convolve.cuh", "wait_for_copies<1>", "wait_for_copies<2>", "mismatch"),
+        ("kernels/epilogue.cuh", "return row >= first_row;", "return first_row == 0;", "ERROR"),
     ],
 )
 def test_a_broken_kernel_is_caught(emulator, file, before, after, symptom):
@@ -155,3 +89,11 @@ def test_a_fault_of_the_machine_is_named(emulator, fault, flags, says):
     assert "cuda:0" in done.stderr
     assert says in done.stderr
     assert not Path("out.npz").exists()
+
+
+def test_the_second_gpu_makes_no_context_on_the_first(emulator):
+    Path("net.yaml").write_text("layers: [{op: conv, out: 5, kernel: 3}]")
+    run = "spcli", "run", "net.yaml", SMALL[0], "--device"
+    done = emulator.run(*run, "cuda:1", fault="gpu 0 is full")
+    assert done.returncode == 0, done.stderr
+    assert "context was created" in emulator.run(*run, "cuda:0", fault="gpu 0 is full").stderr

@@ -167,7 +167,7 @@ void test_regrouping(int seed) {
   CHECK(same_bits(stacked.features.data(), heights));
   CHECK(same_bits(summed.features.data(), {sums.begin(), sums.end()}));
   CHECK(same_bits(samples.features.data(), maxima));
-  const auto joined = concatenate(device, {matrix, matrix}, {}).values;
+  const auto joined = concatenate(device, {matrix, matrix}).values;
   for (int64_t i = 0; i < 2 * sites.size(); ++i) CHECK(joined[i] == features[i / 2]);
 }
 

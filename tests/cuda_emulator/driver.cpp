@@ -1,15 +1,29 @@
-// Memory, and the machine's faults. EMULATOR_FAULT names one to act out.
+// Memory, streams, contexts and the machine's faults. EMULATOR_FAULT names a fault to act out.
+// Work is done at once, so the order among streams shows only in the log.
 #include <cuda_runtime.h>
 
+#include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
+#include <mutex>
 #include <string>
+
+#include "cuda/contexts.hpp"
+
+thread_local void* emulator::context = nullptr;
+
+struct Event {
+  cudaStream_t stream;
+  std::chrono::steady_clock::time_point time;
+};
 
 namespace {
 
 std::map<const char*, size_t, std::greater<>> allocations;
 size_t allocated = 0;
+std::mutex allocations_mutex;
 
 bool has_fault(const std::string& name) {
   const char* chosen = std::getenv("EMULATOR_FAULT");
@@ -17,6 +31,8 @@ bool has_fault(const std::string& name) {
 }
 
 bool is_on_device(const void* data, size_t bytes) {
+  if (std::getenv("EMULATOR_HOST_ALLOCATES")) return true;
+  const std::lock_guard lock(allocations_mutex);
   const char* start = static_cast<const char*>(data);
   const auto found = allocations.lower_bound(start);
   return found != allocations.end() && start + bytes <= found->first + found->second;
@@ -37,21 +53,23 @@ cudaError_t cudaDriverGetVersion(int* version) {
 
 cudaError_t cudaGetDeviceCount(int* count) {
   if (has_fault("no driver") || has_fault("old driver")) return cudaErrorInsufficientDriver;
-  *count = 1;
+  *count = has_fault("gpu 0 is full") ? 2 : 1;
   return has_fault("no gpu") ? cudaErrorNoDevice : cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   const int capability = has_fault("sm_61") ? 61 : has_fault("sm_75") ? 75 : 90;
-  *properties = {"emulator", capability / 10, capability % 10, 1};
+  *properties = {"emulator", capability / 10, capability % 10, 1, 2};
   return cudaSuccess;
 }
 
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, void (*)()) {
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)()) {
+  attributes->ptxVersion = has_fault("sm_75") ? 75 : 80;
   return has_fault("no code") ? cudaErrorNoKernelImageForDevice : cudaSuccess;
 }
 
 cudaError_t cudaMallocFromPoolAsync(void** data, size_t bytes, cudaMemPool_t, cudaStream_t) {
+  const std::lock_guard lock(allocations_mutex);
   if (has_fault("little memory") && allocated + bytes > 1 << 20) return cudaErrorMemoryAllocation;
   if (posix_memalign(data, 256, bytes) != 0) return cudaErrorMemoryAllocation;
   // NaN as a float. As an index it is far out of range, where all ones would pass for "absent".
@@ -62,24 +80,88 @@ cudaError_t cudaMallocFromPoolAsync(void** data, size_t bytes, cudaMemPool_t, cu
 }
 
 cudaError_t cudaFreeAsync(void* data, cudaStream_t) {
+  const std::lock_guard lock(allocations_mutex);
   allocated -= allocations.extract(static_cast<char*>(data)).mapped();
   std::free(data);
   return cudaSuccess;
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
-                            cudaStream_t) {
+                            cudaStream_t stream) {
+  emulator::log(kind == cudaMemcpyHostToDevice ? "upload" : "download", stream);
   emulator::require_on_device(kind == cudaMemcpyHostToDevice ? to : from, bytes);
   std::memcpy(to, from, bytes);
   return cudaSuccess;
 }
 
-cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t) {
+cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
+  emulator::log("memset", stream);
   emulator::require_on_device(to, bytes);
   std::memset(to, value, bytes);
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamSynchronize(cudaStream_t) {
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  emulator::log("synchronize", stream);
   return has_fault("kernel fails") ? cudaErrorLaunchFailure : cudaSuccess;
 }
+
+cudaError_t cudaDeviceSynchronize() { return cudaStreamSynchronize(nullptr); }
+
+void emulator::log(const char* call, cudaStream_t stream, cudaStream_t other) {
+  const char* path = std::getenv("EMULATOR_LOG");
+  if (!path) return;
+  std::FILE* file = std::fopen(path, "a");
+  std::fprintf(file, "%s %zu %zu\n", call, size_t(stream), size_t(other));
+  std::fclose(file);
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = emulator::context ? size_t(emulator::context) - 1 : 0;
+  return cudaSuccess;
+}
+
+// Since CUDA 12 this creates a context on the GPU.
+cudaError_t cudaSetDevice(int device) {
+  if (device == 0 && has_fault("gpu 0 is full")) {
+    std::fputs("emulator: a context was created on GPU 0\n", stderr);
+    std::abort();
+  }
+  emulator::context = reinterpret_cast<void*>(size_t(device) + 1);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int) {
+  static std::atomic<size_t> last{100};
+  *stream = reinterpret_cast<cudaStream_t>(++last);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, int) {
+  emulator::log("wait", stream, event->stream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int) {
+  return *event = new Event{}, cudaSuccess;
+}
+cudaError_t cudaEventQuery(cudaEvent_t) { return cudaSuccess; }
+cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  *event = {stream, std::chrono::steady_clock::now()};
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count();
+  return cudaSuccess;
+}
+
+cudaError_t cudaMallocHost(void** data, size_t bytes) {
+  emulator::log("pin", nullptr);
+  return (*data = std::malloc(bytes)) ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+
+cudaError_t cudaFreeHost(void* data) { return std::free(data), cudaSuccess; }

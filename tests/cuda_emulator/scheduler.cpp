@@ -7,8 +7,10 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <deque>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <numeric>
 #include <random>
 #include <string>
@@ -23,11 +25,19 @@ constexpr size_t kStackBytes = 256 << 10;
 
 enum class State { kReady, kAtBarrier, kAtExchange, kDone };
 
+struct Copy {
+  void* to;
+  uint4 value;
+  size_t group;
+};
+
 struct Fiber {
   void* jump[5];
   std::unique_ptr<char[]> stack;
   State state;
   unsigned exchanges;
+  std::deque<Copy> copies;
+  size_t groups;
 };
 
 Fiber fibers[kMostThreads];
@@ -93,7 +103,10 @@ void release(unsigned first, unsigned count) {
 
 void run_block(unsigned threads) {
   shared.clear();
-  for (unsigned thread = 0; thread < threads; ++thread) fibers[thread].exchanges = 0;
+  for (unsigned thread = 0; thread < threads; ++thread) {
+    fibers[thread].exchanges = 0;
+    fibers[thread].copies.clear();
+  }
   do {
     release(0, threads);
     const std::vector<unsigned> lanes = in_order(32);
@@ -114,6 +127,8 @@ void run_block(unsigned threads) {
 cudaError_t emulator::run_grid(dim3 blocks, dim3 threads, const std::function<void()>& thread) {
   const bool fits = blocks.x > 0 && blocks.y > 0 && blocks.y <= 65535 && threads.x <= kMostThreads;
   if (!fits || threads.x % 32 != 0 || threads.y != 1) return cudaErrorInvalidConfiguration;
+  static std::mutex one_at_a_time;
+  const std::lock_guard lock(one_at_a_time);
   gridDim = blocks;
   blockDim = threads;
   kernel = &thread;
@@ -135,6 +150,22 @@ const emulator::Offers& emulator::exchange(const void* offer, size_t bytes) {
   std::memcpy(set[threadIdx.x % 32], offer, bytes);
   wait(State::kAtExchange);
   return set;
+}
+
+void emulator::start_copy(void* to, const uint4& value) {
+  Fiber& self = fibers[threadIdx.x];
+  std::memset(to, 0xff, sizeof value);  // NaN, for whoever still reads it or reads it too soon.
+  self.copies.push_back({to, value, self.groups});
+}
+
+void emulator::close_copies() { ++fibers[threadIdx.x].groups; }
+
+void emulator::wait_for_copies(size_t pending) {
+  Fiber& self = fibers[threadIdx.x];
+  for (; !self.copies.empty() && self.copies[0].group + pending < self.groups;
+       self.copies.pop_front()) {
+    std::memcpy(self.copies[0].to, &self.copies[0].value, sizeof(uint4));
+  }
 }
 
 void __syncthreads() { wait(State::kAtBarrier); }

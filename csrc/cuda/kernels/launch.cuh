@@ -40,8 +40,14 @@ void for_each(Device& device, int64_t count, const Body& body) {
   launch(device, each_index<Body>, dim3(blocks), kThreads, count, body);
 }
 
+__device__ inline unsigned warp_index() { return threadIdx.x / kWarpLanes; }
+__device__ inline unsigned lane_index() { return threadIdx.x % kWarpLanes; }
+
+// The word must not be zero.
+__device__ inline int lowest_bit(uint32_t word) { return __popc(~word & (word - 1)); }
+
 struct Either {
-  __device__ Word operator()(Word a, Word b) const { return a | b; }
+  __device__ uint32_t operator()(uint32_t a, uint32_t b) const { return a | b; }
 };
 struct Sum {
   __device__ Word operator()(Word a, Word b) const { return a + b; }

@@ -1,8 +1,6 @@
-// What only a GPU can do. This is the one file of the core that the tests' emulator replaces.
+// What only a GPU can do. The tests' emulator replaces this file, and so the tests also run the
+// compiled PTX in an interpreter.
 #pragma once
-
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 
 #include "common/numerics.hpp"
 
@@ -15,18 +13,72 @@ __device__ T& shared() {
   return storage;
 }
 
-// Two values rounded to nearest, the first in the low half.
+// Two values rounded to nearest, the first in the low half. The host refuses bf16 before sm_80.
 template <Precision Type>
 __device__ uint32_t pack_pair(float first, float second) {
-  uint32_t bits;
+  uint32_t bits = 0;
+#if __CUDA_ARCH__ >= 800
   if constexpr (Type == Precision::kFp16) {
-    const __half2 pair = __floats2half2_rn(first, second);
-    memcpy(&bits, &pair, sizeof bits);
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
   } else {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
-    memcpy(&bits, &pair, sizeof bits);
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
   }
+#else
+  if constexpr (Type != Precision::kFp16) __trap();
+  uint16_t low, high;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(low) : "f"(first));
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(high) : "f"(second));
+  bits = uint32_t{high} << 16 | low;
+#endif
   return bits;
+}
+
+// The greater of the two, or NaN if the value is.
+__device__ inline float at_least(float value, float floor) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(floor));
+  return value;
+#else
+  return value < floor ? floor : value;
+#endif
+}
+
+// Starts to copy 16 bytes to shared memory, or to zero them, with no read, unless `present`.
+__device__ inline void start_copy(uint4* to, const uint4* from, bool present) {
+#if __CUDA_ARCH__ >= 800
+  const uint32_t address = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(address), "l"(__cvta_generic_to_global(from)), "r"(present ? 16 : 0)
+               : "memory");
+#else
+  *to = present ? *from : uint4{};
+#endif
+}
+
+// Closes the group of the copies that this thread has started since the last group.
+__device__ inline void close_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all but this thread's latest `Pending` groups.
+template <int Pending>
+__device__ void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+#endif
+}
+
+// Loads four 8x8 matrices of 16-bit values over a warp. Lane l names line l % 8 of matrix l / 8,
+// and gets pair l % 4 of line l / 4 of each.
+__device__ inline void load_fragments(uint32_t (&fragments)[4], const uint4* line) {
+  const uint32_t address = __cvta_generic_to_shared(line);
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+               : "r"(address)
+               : "memory");
 }
 
 // sums[16][8] += a[16][16] * b[16][8] over a warp, in float32. With g = lane / 4 and t = lane % 4,

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <functional>
 #include <tuple>
+#include <utility>
 
 #define CUDART_VERSION 13000
 #define __global__
@@ -23,15 +24,19 @@ enum cudaError_t {
   cudaErrorNoKernelImageForDevice,
   cudaErrorUnsupportedPtxVersion,
   cudaErrorLaunchFailure,
+  cudaErrorNotReady,
 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 enum {
+  cudaEventDefault,
+  cudaEventDisableTiming,
   cudaStreamNonBlocking,
   cudaMemAllocationTypePinned,
   cudaMemLocationTypeDevice,
   cudaMemPoolAttrReleaseThreshold
 };
 using cudaStream_t = struct Stream*;
+using cudaEvent_t = struct Event*;
 using cudaMemPool_t = struct Pool*;
 
 struct dim3 {
@@ -49,9 +54,11 @@ struct alignas(16) uint4 {
 };
 struct cudaDeviceProp {
   const char* name;
-  int major, minor, memoryPoolsSupported;
+  int major, minor, memoryPoolsSupported, multiProcessorCount;
 };
-struct cudaFuncAttributes {};
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
 struct cudaMemPoolProps {
   int allocType;
   struct {
@@ -76,11 +83,21 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                             cudaStream_t stream);
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaSetDevice(int device);
+cudaError_t cudaDeviceSynchronize();
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int flags);
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, int flags);
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int flags);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
+cudaError_t cudaEventQuery(cudaEvent_t event);
+cudaError_t cudaEventSynchronize(cudaEvent_t event);
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
+cudaError_t cudaMallocHost(void** data, size_t bytes);
+cudaError_t cudaFreeHost(void* data);
 inline const char* cudaGetErrorString(cudaError_t) { return "an emulated failure"; }
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
-inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, int) { return cudaSuccess; }
 inline cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
 inline cudaError_t cudaMemPoolCreate(cudaMemPool_t*, const cudaMemPoolProps*) {
   return cudaSuccess;
@@ -108,6 +125,14 @@ T offer_of(const Offers& offers, int lane) {
   return value;
 }
 
+// A copy to shared memory lands only once its thread has waited for its group.
+void start_copy(void* to, const uint4& value);
+void close_copies();
+void wait_for_copies(size_t pending);
+
+// Appends a line to the file that EMULATOR_LOG names, if any: the call, and the streams' numbers.
+void log(const char* call, cudaStream_t stream, cudaStream_t other = nullptr);
+
 // Ends the process unless the bytes lie inside one allocation of the device.
 void require_on_device(const void* data, size_t bytes);
 
@@ -117,6 +142,7 @@ template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
   static_assert((std::is_trivially_copyable_v<Parameters> && ...), "arguments are copied as bytes");
+  emulator::log("launch", config->stream);
   return emulator::run_grid(config->gridDim, config->blockDim, [&] { kernel(arguments...); });
 }
 
@@ -127,6 +153,13 @@ T __shfl_xor_sync(unsigned, T value, int distance) {
   return emulator::offer_of<T>(emulator::exchange(&value, sizeof value),
                                threadIdx.x % 32 ^ distance);
 }
+
+template <class T>
+T __shfl_sync(unsigned, T value, int lane) {
+  return emulator::offer_of<T>(emulator::exchange(&value, sizeof value), lane % 32);
+}
+
+inline void __syncwarp() { __shfl_sync(0, 0, 0); }
 
 inline unsigned __ballot_sync(unsigned, bool vote) {
   const emulator::Offers& votes = emulator::exchange(&vote, sizeof vote);
@@ -139,8 +172,8 @@ inline int __popc(unsigned value) { return __builtin_popcount(value); }
 
 // Fibers change only where a thread waits, so nothing comes between the read and the write.
 template <class T>
-void atomicAdd(T* at, T value) {
-  *at += value;
+T atomicAdd(T* at, T value) {
+  return std::exchange(*at, *at + value);
 }
 template <class T>
 void atomicOr(T* at, T value) {

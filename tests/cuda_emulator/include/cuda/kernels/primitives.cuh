@@ -28,6 +28,28 @@ uint32_t pack_pair(float first, float second) {
   return encode(first) | encode(second) << 16;
 }
 
+inline float at_least(float value, float floor) { return value < floor ? floor : value; }
+
+inline void start_copy(uint4* to, const uint4* from, bool present) {
+  emulator::start_copy(to, present ? *from : uint4{});
+}
+
+inline void close_copies() { emulator::close_copies(); }
+
+template <int Pending>
+void wait_for_copies() {
+  emulator::wait_for_copies(Pending);
+}
+
+inline void load_fragments(uint32_t (&fragments)[4], const uint4* line) {
+  const uint4 own = *line;
+  const emulator::Offers& lines = emulator::exchange(&own, sizeof own);
+  const int lane = threadIdx.x % 32;
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    std::memcpy(&fragments[matrix], lines[8 * matrix + lane / 4] + lane % 4 * 4, 4);
+  }
+}
+
 template <Precision Type>
 float decode(uint32_t pair, int which) {
   const uint32_t bits = pair >> 16 * which & 0xffff, size = bits & 0x7fff;

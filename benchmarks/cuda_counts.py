@@ -1,0 +1,115 @@
+"""What can be counted of the CUDA core without a GPU. It runs on the tests' emulator.
+
+python benchmarks/cuda_counts.py SCANS
+"""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from measure import Targets, print_markdown
+from scans import read_scan
+
+import spcli
+from spcli.backends.compiled import Kernel
+from spcli.backends.cuda import CudaBackend
+from spcli.backends.protocol import Epilogue, Features, Stages
+from spcli.backends.sites import Pairs
+from spcli.data.precision import Precision
+from spcli.data.tensor import Array
+from spcli.model.compiled import CompiledModel
+from spcli.model.network import Network
+
+ROOT = Path(__file__).resolve().parent.parent
+FEW_SITES = 20  # The calls do not depend on their number, and the emulator is slow.
+
+
+class CountingBackend(CudaBackend):
+    """Builds the real maps, and counts each convolution's work in place of doing it."""
+
+    def __init__(self) -> None:
+        super().__init__(0, 1)
+        self.useful = self.executed = 0
+        self._channels: dict[int, tuple[int, ...]] = {}
+
+    def load_kernel(self, weight: Array, bias: Array | None, precision: Precision) -> Kernel:
+        kernel = super().load_kernel(weight, bias, precision)
+        self._channels[id(kernel)] = weight.shape[:2]
+        return kernel
+
+    def convolve(self, _: Features, pairs: Pairs, kernel: Kernel, epilogue: Epilogue) -> Stages:
+        outs, ins = self._channels[id(kernel)]
+        self.useful += self.count_pairs(pairs) * ins * outs
+        self.executed += self.count_executed(pairs, kernel)
+        rows = len(pairs.link.fine if pairs.upwards else pairs.link.coarse)
+        return [self.load_features(np.zeros((rows, 1), np.float32))] * 4  # Nothing reads them.
+
+
+def driver_calls(model: spcli.Model, tensor: spcli.SparseTensor) -> Counter[str]:
+    rows = slice(None, None, 1 + len(tensor) // FEW_SITES)
+    few = spcli.SparseTensor(tensor.coords[rows], tensor.features[rows], tensor.shape)
+    model.run(few)  # It loads the weights.
+    with tempfile.NamedTemporaryFile("r") as log:
+        os.environ["EMULATOR_LOG"] = log.name
+        model.run(few)
+        del os.environ["EMULATOR_LOG"]
+        return Counter(line.split()[0] for line in log)
+
+
+def executed_share(preset: str, tensor: spcli.SparseTensor, precision: Precision) -> float:
+    backend = CountingBackend()
+    CompiledModel(Network.load(preset), backend, precision).run(tensor)
+    return backend.executed / backend.useful
+
+
+def count_instructions() -> tuple[int, int]:
+    """Of the 64-column fp16 kernel for sm_80: all, and those after its last barrier."""
+    flags = "-std=c++17 -O3 --fmad=false --extended-lambda --expt-relaxed-constexpr -arch=sm_80"
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as made:
+        source = ROOT / "csrc/cuda/convolution.cu"
+        command = ["nvcc", *flags.split(), f"-I{ROOT}/csrc", "-cubin", str(source), "-o", made.name]
+        subprocess.run(command, check=True)
+        listing = subprocess.check_output(["cuobjdump", "-sass", made.name], text=True)
+    (kernel,) = (text for text in listing.split("Function :") if "PrecisionE1ELi64E" in text)
+    lines = re.findall(r"/\*[0-9a-f]{4}\*/\s+(?!NOP|\s)(.*?);", kernel)
+    last_barrier = max(index for index, line in enumerate(lines) if "BAR.SYNC" in line)
+    return len(lines), len(lines) - 1 - last_barrier
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scans", type=Path)
+    scans = parser.parse_args().scans
+    if "EMULATOR_ORDER" not in os.environ:
+        return subprocess.call(
+            [sys.executable, ROOT / "tests/cuda_emulator/emulator.py", *sys.argv]
+        )
+    targets, rows = Targets(), []
+    if shutil.which("nvcc") and shutil.which("cuobjdump"):
+        total, epilogue = count_instructions()
+        print(f"The 64-column fp16 kernel has {total} instructions, {epilogue} in its epilogue.\n")
+        targets.require(4 * epilogue < total, "an epilogue of under a quarter of the kernel")
+    for preset in ("second", "centerpoint", "minkunet"):
+        tensor = spcli.Model.load(preset).voxelize(read_scan(scans, preset)).tensor
+        for precision in (Precision.FP32, Precision.FP16):
+            calls = driver_calls(
+                spcli.Model.load(preset, device="cuda", precision=precision), tensor
+            )
+            work = sum(calls[name] for name in ("launch", "memset", "upload", "download"))
+            share = executed_share(preset, tensor, precision)
+            rows.append([f"`{preset}`", precision, work, calls["synchronize"], f"{share:.2f}"])
+            targets.require(share < 1.4, f"{preset} executes under 1.4 times its useful work")
+    headers = "Preset", "Precision", "Launches, memsets, copies", "Waits", "Executed / useful"
+    print_markdown(headers, rows)
+    return targets.exit_code()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

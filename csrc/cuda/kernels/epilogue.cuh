@@ -1,0 +1,75 @@
+#pragma once
+
+#include "cuda/kernels/tiles.cuh"
+
+namespace spcli::cuda {
+
+__device__ inline uint32_t pack_pair_as(Precision precision, float first, float second) {
+  return precision == Precision::kFp16 ? pack_pair<Precision::kFp16>(first, second)
+                                       : pack_pair<Precision::kBf16>(first, second);
+}
+
+// An array that may be absent. One comparison tells that, and whether a row is -1. A test of the
+// pointer would make the compiler clone the loop.
+template <class T>
+struct OptionalRows {
+  OptionalRows(const void* given)
+      : data(static_cast<T*>(const_cast<void*>(given))), first_row(given ? 0 : INT32_MAX) {}
+
+  __device__ bool has(int row) const { return row >= first_row; }
+
+  T* data;
+  int first_row;
+};
+
+// The epilogue that a convolution runs itself, on four channels at a time. A kernel of its own does
+// any other, since each extra case here would lengthen every convolution.
+struct FusedEpilogue {
+  // Zeros and ones stand in for absent terms. They change at most the sign of a zero.
+  const float4* bias;
+  const float4* scale;
+  const float4* shift;
+  OptionalRows<const float4> residual;
+  OptionalRows<float4> values;
+  OptionalRows<uint2> rounded;
+  Precision rounded_to;
+  float floor;     // Zero for a ReLU, and else minus infinity.
+  unsigned quads;  // The output channels, in fours.
+};
+
+// Each lane keeps four channels, and the warp passes down its rows. `row` is the lane's own.
+template <class Sums>
+__device__ void finish_rows(const FusedEpilogue& steps, const typename Sums::Stored& sums,
+                            int row) {
+  constexpr unsigned kQuads = Sums::kColumns / 4, kRowsAtOnce = kWarpLanes / kQuads;
+  const unsigned lane = lane_index(), own = lane % kQuads, quad = blockIdx.y * kQuads + own;
+  const bool works = lane < kQuads * kRowsAtOnce && quad < steps.quads;
+  const unsigned read_quad = works ? quad : 0;
+  const float4 bias = steps.bias[read_quad];
+  const float4 scale = steps.scale[read_quad], shift = steps.shift[read_quad];
+  float4 residual{};
+  const auto finish = [&](float sum, float bias, float scale, float shift, float residual) {
+    const float value = fmaf(sum + bias, scale, shift) + residual;
+    return canonical(at_least(value, steps.floor));
+  };
+  const Precision low = Sums::kPrecision == Precision::kFp32 ? steps.rounded_to : Sums::kPrecision;
+#pragma unroll 1
+  for (unsigned first = 0; first < kWarpLanes; first += kRowsAtOnce) {
+    const unsigned slot = first + lane / kQuads % kRowsAtOnce;
+    const int target = __shfl_sync(kWholeWarp, row, slot) | (works ? 0 : -1);
+    const unsigned at = target * steps.quads + quad;
+    if (steps.residual.has(target)) residual = steps.residual.data[at];
+    const float4 sum = Sums::load(sums, slot, own);
+    const float4 value{finish(sum.x, bias.x, scale.x, shift.x, residual.x),
+                       finish(sum.y, bias.y, scale.y, shift.y, residual.y),
+                       finish(sum.z, bias.z, scale.z, shift.z, residual.z),
+                       finish(sum.w, bias.w, scale.w, shift.w, residual.w)};
+    if (steps.values.has(target)) steps.values.data[at] = value;
+    if (steps.rounded.has(target)) {
+      steps.rounded.data[at] = {pack_pair_as(low, value.x, value.y),
+                                pack_pair_as(low, value.z, value.w)};
+    }
+  }
+}
+
+}  // namespace spcli::cuda

@@ -1,0 +1,38 @@
+// The shapes that the convolution's kernels share.
+//
+// A block makes 128 rows of up to 64 output channels, and each of its warps 32 of those rows. A row
+// of input is read in chunks of 16 bytes: four float32 channels, or eight of low precision.
+#pragma once
+
+#include "cuda/kernel_map.hpp"
+#include "cuda/kernels/launch.cuh"
+#include "cuda/kernels/primitives.cuh"
+
+namespace spcli::cuda {
+
+constexpr int kTileWarps = 4;
+constexpr int kTileRows = kTileWarps * kWarpLanes;
+constexpr int kGroups = kWarpLanes / kGroupRows;  // In a warp.
+constexpr int kStepChunks = 4;
+
+// One step of the sums: up to four chunks of one tap.
+struct Step {
+  int chunks;        // Zero after the last step.
+  unsigned present;  // A bit for each of the warp's rows that has this tap.
+
+  __device__ bool has_group(int group) const { return present >> group * kGroupRows & 0xff; }
+};
+
+// A step's operands, in shared memory.
+template <int Columns>
+struct Operands {
+  // Chunks are swapped about within a row, so that one chunk of eight rows fills all the banks.
+  __device__ uint4& input(unsigned group, unsigned row, unsigned chunk) {
+    return inputs[warp_index()][group][row][chunk ^ row / 2];
+  }
+
+  uint4 inputs[kTileWarps][kGroups][kGroupRows][kStepChunks];
+  uint4 weights[kStepChunks][divide_up(Columns, kWarpLanes) * kWarpLanes];
+};
+
+}  // namespace spcli::cuda

@@ -1,0 +1,10 @@
+// These are compiled as one, since nvcc spends longer on each file's headers than on its kernels.
+#include "cuda/device.cu"
+#include "cuda/gradients.cu"
+#include "cuda/kernel_map.cu"
+#include "cuda/output_sites.cu"
+#include "cuda/pointwise.cu"
+#include "cuda/pooling.cu"
+#include "cuda/row_order.cu"
+#include "cuda/sites.cu"
+#include "cuda/voxelize.cu"
