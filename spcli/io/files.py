@@ -1,13 +1,14 @@
 """Opening files so that bad ones are refused plainly, and writing them whole or not at all."""
 
 import errno
+import functools
 import hashlib
 import io
 import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,6 +53,15 @@ def resolved(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
+def resolved_each(paths: Iterable[Path]) -> Iterator[Path]:
+    """As `resolved`, but each folder is looked up only once."""
+    resolved_folder = functools.cache(resolved)
+    for path in paths:
+        final = resolved_folder(path.parent) / path.name
+        needs_more = path.name == ".." or os.path.islink(final)  # noqa: PTH114 (It never raises.)
+        yield resolved(final) if needs_more else final
+
+
 def guard_writes(targets: Iterable[Path | None], reads: Iterable[Path | None] = ()) -> None:
     """Refuse to write a file that is read, a file twice, or a path that cannot be a file.
 
@@ -60,9 +70,10 @@ def guard_writes(targets: Iterable[Path | None], reads: Iterable[Path | None] = 
     """
     inputs = {_identity(file): file for file in files_among(reads) if os.access(file, os.F_OK)}
     planned: dict[Path, Path] = {}
-    for target in filter(None, targets):
+    written = list(filter(None, targets))
+    for target, final in zip(written, resolved_each(written), strict=True):
         with located(f"cannot write {target}"):
-            if (final := resolved(target)) in planned:
+            if final in planned:
                 raise SpcliError(f"it is the same file as the output {planned[final]}")
             planned[final] = target
             try:
@@ -137,9 +148,10 @@ _being_written: set[Path] = set()
 @contextmanager
 def atomic_write(target: Path) -> Iterator[BinaryIO]:
     """Write under a temporary name, and rename once the file is whole and on the disk."""
-    guard_writes([target])
     with writing(target):
         final = resolved(target)
+        with suppress(FileNotFoundError):
+            file_size(final)  # It refuses a folder, a pipe or a device.
         final.parent.mkdir(parents=True, exist_ok=True)
         partial = final.with_name(f".{final.name[:50]}.{os.urandom(4).hex()}.partial")
         raw = None

@@ -4,6 +4,7 @@ import glob
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from spcli.errors import SpcliError, listing, located, warn
@@ -58,7 +59,7 @@ class Source:
             self, name=name, path=path, partner=partner, as_given=self.name, earlier=earlier
         )
 
-    @property
+    @cached_property
     def files(self) -> list[Path]:
         """All that reading it may touch."""
         with located(self.name):

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from spcli.errors import SpcliError, warn
-from spcli.io.files import PARTIAL_NAME, StagedFile, file_hash, resolved, writing
+from spcli.io.files import PARTIAL_NAME, StagedFile, file_hash, resolved, resolved_each, writing
 from spcli.io.sources import MANIFEST_NAME
 from spcli.jobs.manifest import Entry, Manifest, kept_name
 
@@ -86,7 +86,7 @@ def output_folder(folder: Path, targets: Sequence[Path]) -> Iterator[OutputFolde
         if not has_lock:
             warn(f"{folder} cannot be locked, so start no second job there")
         manifest = Manifest(folder)
-        written = [resolved(path) for path in (*targets, folder / MANIFEST_NAME)]
+        written = list(resolved_each([*targets, folder / MANIFEST_NAME]))
         _remove_partial_files(written)
         try:
             yield OutputFolder(manifest)

@@ -6,11 +6,12 @@ import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from spcli.errors import SpcliError, located
-from spcli.io.files import atomic_write, file_hash, file_size, resolved, writing
+from spcli.io.files import atomic_write, file_hash, file_size, resolved, resolved_each, writing
 from spcli.io.sources import MANIFEST_NAME
 
 FORMAT_VERSION = 1
@@ -73,15 +74,19 @@ class JobOutputs:
     """The files that earlier jobs left in an output folder, which are not the next job's inputs."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._files: set[Path] = set()
-        if folder is not None and os.path.isdir(resolved(folder)):  # noqa: PTH112 (It never raises.)
+        self._paths: list[Path] = []
+        if folder is not None and os.path.isdir(resolved(folder)):  # noqa: PTH112 (Never raises.)
             names = [name for name, e in read_entries(folder).items() if "output_sha256" in e]
-            self._files = {resolved(folder / name) for name in (*names, MANIFEST_NAME)}
+            self._paths = [folder / name for name in (*names, MANIFEST_NAME)]
+        self._names = {path.name for path in self._paths}
+
+    @cached_property
+    def _resolved(self) -> set[Path]:
+        return set(resolved_each(self._paths))
 
     def includes(self, path: Path) -> bool:
-        return bool(self._files) and (
-            resolved(path.parent / _KEPT_MARK.sub("", path.name)) in self._files
-        )
+        name = _KEPT_MARK.sub("", path.name)
+        return name in self._names and resolved(path.parent / name) in self._resolved
 
 
 def kept_name(output: Path, number: int) -> Path:

@@ -49,9 +49,9 @@ def plan_targets(
     if targets.file is not None and targets.suffix in SUFFIXES:
         format_to_write(targets.file)
     written = [targets.file]
-    if targets.folder is not None:
+    if (folder := targets.folder) is not None:
         targets = _without_own_sidecars(targets)
-        written = [*_distinct_paths(targets), targets.folder / MANIFEST_NAME]
+        written = [*_distinct_paths(targets), folder / MANIFEST_NAME]
     read = {path for source in targets.sources.items for path in source.files}
     guard_writes(written, [*read, *also_read])
     return targets

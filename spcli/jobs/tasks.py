@@ -58,11 +58,11 @@ def write_output(
 
 def earlier_result(recipe: Recipe, task: FileTask) -> FileResult | None:
     """The file's earlier result, if its output is whole and has the same input and settings."""
-    earlier, target = task.earlier or {}, task.target and resolved(task.target)
+    earlier, target = task.earlier or {}, task.target
     is_done = (
         earlier.get("status") in ("ok", "empty")
         and target is not None
-        and target.is_file()
+        and (target.is_file() or (target := resolved(target)).is_file())
         and _keeps_enough(earlier, recipe.limits.min_kept)
         and earlier.get("settings_sha256") == task.settings_hash
         and earlier.get("frame") == task.source.frame

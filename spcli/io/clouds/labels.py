@@ -10,15 +10,15 @@ from spcli.data.tensor import Array
 from spcli.errors import SpcliError
 from spcli.io.clouds.columns import Losses, as_type
 from spcli.io.clouds.contents import Contents, ReadOptions
-from spcli.io.files import file_size
+from spcli.io.files import file_size, resolved
 
 
 def labels_beside(scan: Path) -> Path | None:
     """In the same folder, or in `labels` next to `velodyne`."""
     name = scan.with_suffix(".label").name
     places = [scan.with_name(name)]
-    if scan.resolve().parent.name == "velodyne":
-        places.append(scan.resolve().parent.parent / "labels" / name)
+    if (folder := resolved(scan).parent).name == "velodyne":
+        places.append(folder.parent / "labels" / name)
     return next((place for place in places if place.is_file()), None)
 
 
