@@ -5,60 +5,83 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
+from matplotlib.collections import LineCollection
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from spcli.data.tensor import Array
 from spcli.io.files import atomic_write
-from spcli.view.scene import SCALE, Scene
+from spcli.view.colors import COLOR_MAP
+from spcli.view.scene import Scene
 
 _PIXELS = 720
-_AZIMUTH, _ELEVATION = np.radians(35), np.radians(30)
-_STRAY_PERCENT = 0.5  # At each end. So few would otherwise shrink the rest to a speck.
+_MARGIN = 1.08
+_LARGEST_DOT = 24
+_OUTLIER_PERCENT = 0.5  # At each end. A few far points would otherwise shrink the rest to a speck.
+
+
+def _camera(azimuth_degrees: float, elevation_degrees: float) -> Array:
+    """Its rows point right, up, and towards the viewer."""
+    azimuth, elevation = np.radians([azimuth_degrees, elevation_degrees])
+    right = np.array([np.sin(azimuth), -np.cos(azimuth), 0])
+    ahead, z = np.array([np.cos(azimuth), np.sin(azimuth), 0]), np.array([0, 0, 1])
+    up = ahead * np.sin(elevation) + z * np.cos(elevation)
+    return np.stack([right, up, np.cross(right, up)])
 
 
 def draw(scene: Scene, path: Path) -> None:
     figure = Figure(figsize=(15, 7), dpi=110, layout="constrained")
+    figure.suptitle(f"{scene.name}, by {scene.coloring.title}", parse_math=False)
     top, oblique = figure.subplots(1, 2)
-    coloring, (x, y, z) = scene.coloring, scene.xyz.T
-    figure.suptitle(f"{scene.name}, by {coloring.title}", parse_math=False)
-    _paint(top, x, y, z, scene)
+    _draw_view(top, scene, np.eye(3))
     top.set(title="From above", xlabel="x", ylabel="y")
     top.ticklabel_format(style="plain", useOffset=False)
-    right, ahead = (x * np.sin(a) - y * np.cos(a) for a in (_AZIMUTH, _AZIMUTH + np.pi / 2))
-    up, nearness = (ahead * np.sin(e) + z * np.cos(e) for e in (_ELEVATION, _ELEVATION - np.pi / 2))
-    _paint(oblique, right, up, nearness, scene)
+    _draw_view(oblique, scene, _camera(35, 30))
     oblique.set(title="Oblique", xticks=[], yticks=[])
-    if coloring.classes:
-        keys = [Patch(color=color, label=name) for name, color in coloring.classes.items()]  # type: ignore[arg-type]
-        for text in figure.legend(handles=keys, loc="outside right center").get_texts():
-            text.set_parse_math(False)
-    elif coloring.span:
-        bar = figure.colorbar(
-            ScalarMappable(Normalize(*coloring.span), SCALE), ax=oblique, shrink=0.7
-        )
-        bar.set_label(coloring.title, parse_math=False)
+    _draw_legend(figure, oblique, scene)
     with atomic_write(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower())
 
 
-def _paint(axes: Axes, across: Array, up: Array, nearness: Array, scene: Scene) -> None:
-    """Far points first, so that near ones cover them."""
-    stray = _STRAY_PERCENT * (len(up) > 1000)
-    low, high = np.percentile([across, up], [stray, 100 - stray], axis=1)
-    cell = 1.08 * (float((high - low).max()) or 1) / _PIXELS
-    corner = (low + high - cell * _PIXELS) / 2
-    edge = scene.voxel_size[0] / cell if scene.voxel_size else 400 / np.sqrt(len(up))
-    dot, order = int(np.clip(np.ceil(edge), 1, 24)), np.argsort(nearness)
-    pixels = np.floor((np.stack([across, up], axis=1)[order] - corner) / cell - (dot - 1) / 2)
+def _draw_view(axes: Axes, scene: Scene, camera: Array) -> None:
+    points = scene.xyz @ camera.T
+    lines = [(outlines.lines @ camera.T)[..., :2] for outlines in scene.outlines]
+    outliers = _OUTLIER_PERCENT if len(points) > 1000 else 0
+    ends = np.percentile(points[:, :2], [outliers, 100 - outliers], axis=0)
+    ends = np.vstack([ends, *(each.reshape(-1, 2) for each in lines)])
+    low, high = ends.min(axis=0), ends.max(axis=0)
+    side = _MARGIN * (float((high - low).max()) or 1)
+    left, bottom = corner = (low + high - side) / 2
+    image = _rasterized(scene, points, corner, side / _PIXELS)
+    axes.imshow(image, origin="lower", extent=(left, left + side, bottom, bottom + side))
+    for outlines, projected in zip(scene.outlines, lines, strict=True):
+        collection = LineCollection(list(projected), colors=[outlines.color], linewidths=0.7)
+        axes.add_collection(collection, autolim=False)
+
+
+def _rasterized(scene: Scene, points: Array, corner: Array, pixel: float) -> Array:
+    """Each pixel takes the colour of the nearest point that covers it, or else white."""
+    width = scene.voxel_size[0] / pixel if scene.voxel_size else 400 / np.sqrt(len(points))
+    dot, far_to_near = int(np.clip(np.ceil(width), 1, _LARGEST_DOT)), np.argsort(points[:, 2])
+    pixels = np.floor((points[far_to_near, :2] - corner) / pixel - (dot - 1) / 2)
     inside = ((pixels >= 0) & (pixels <= _PIXELS - dot)).all(axis=1)
     columns, rows = pixels[inside].astype(np.intp).T
     nearest = np.full((_PIXELS, _PIXELS), -1)
     for down, right in np.ndindex(dot, dot):
         np.maximum.at(nearest, (rows + down, columns + right), np.arange(len(rows)))
-    colors = np.vstack([np.nan_to_num(scene.coloring.colors[order[inside]]), [[1, 1, 1]]])
-    (left, bottom), (right_end, top) = corner, corner + cell * _PIXELS
-    axes.imshow(
-        np.clip(colors, 0, 1)[nearest], origin="lower", extent=(left, right_end, bottom, top)
-    )
+    colors = np.vstack([np.nan_to_num(scene.coloring.colors[far_to_near[inside]]), [[1, 1, 1]]])
+    return np.asarray(np.clip(colors, 0, 1)[nearest])
+
+
+def _draw_legend(figure: Figure, beside: Axes, scene: Scene) -> None:
+    coloring = scene.coloring
+    keys = [Patch(color=color) for color in coloring.classes.values()]
+    keys += [Patch(edgecolor=each.color, fill=False, linewidth=2) for each in scene.outlines]
+    labels = [*coloring.classes, *(f"{each.name} ({each.count:,})" for each in scene.outlines)]
+    if keys:
+        for text in figure.legend(keys, labels, loc="outside right center").get_texts():
+            text.set_parse_math(False)
+    if coloring.span:
+        scale = ScalarMappable(Normalize(*coloring.span), COLOR_MAP)
+        figure.colorbar(scale, ax=beside, shrink=0.7).set_label(coloring.title, parse_math=False)

@@ -1,42 +1,34 @@
-"""Points with colours, and what the colours mean."""
+"""What is shown: coloured points from a cloud or a tensor, and the outlines of boxes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.colors import to_rgb
 
-from spcli.data.cloud import COLORS, PointCloud
-from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.data import affine
+from spcli.data.boxes import EDGES, Detections
+from spcli.data.cloud import COLORS, Adjustments, PointCloud
+from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor
 from spcli.errors import SpcliError, located, suggest
 from spcli.io.arrays import Archive
 from spcli.io.tensors.results import INPUT, read_meta, read_tensor, tensor_names
+from spcli.view import colors
+from spcli.view.colors import Color, Coloring
 
-SCALE = "viridis"
 _MOST_CLASSES = 40
-_ASPRS = {
-    0: ("never classified", "#b0b0b0"),
-    1: ("unclassified", "#808080"),
-    2: ("ground", "#a6761d"),
-    3: ("low vegetation", "#b2df8a"),
-    4: ("medium vegetation", "#66bd63"),
-    5: ("high vegetation", "#1a7837"),
-    6: ("building", "#d6604d"),
-    7: ("low noise", "#e7298a"),
-    9: ("water", "#2166ac"),
-    11: ("road surface", "#404040"),
-    64: ("user-defined: in street, vehicle", "#1f78d1"),
-}
+_TOP_LEFT_BACK, _TOP_RIGHT_BACK, _TOP_FRONT = 3, 1, [5, 7]  # Among a box's corners.
 
 
 @dataclass(frozen=True)
-class Coloring:
-    title: str
-    colors: Array  # [N, 3], from 0 to 1.
-    classes: dict[str, tuple[float, ...]] = field(default_factory=dict)
-    span: tuple[float, float] | None = None  # The values at the ends of the scale.
+class Outlines:
+    """The lines of one class's boxes."""
+
+    name: str
+    count: int
+    color: Color
+    lines: Array  # [N, 2, 3]
 
 
 @dataclass(frozen=True)
@@ -45,29 +37,45 @@ class Scene:
     xyz: Array
     coloring: Coloring
     voxel_size: tuple[float, ...] | None = None
+    input_to_scene: Array = field(default_factory=lambda: np.eye(4))
+    outlines: tuple[Outlines, ...] = ()
 
 
-def cloud_scene(cloud: PointCloud, color: str | None) -> Scene:
+def cloud_scene(cloud: PointCloud, color: str | None, behind_boxes: bool = False) -> Scene:
     shown = cloud.finite
     cloud = cloud.take(shown if cloud.details.selected is None else shown & cloud.details.selected)
+    if color is None and behind_boxes:
+        coloring = colors.in_grey("z", cloud["z"])
+    else:
+        coloring = _cloud_coloring(cloud, color or _default_field(cloud))
+    xyz, moves = cloud.xyz.astype(np.float64), cloud.details.adjustments
+    return Scene(cloud.source, xyz, coloring, input_to_scene=_matrix(moves))
+
+
+def _default_field(cloud: PointCloud) -> str:
     # Codes have names, so they win unless `label` tells more classes apart.
     kinds = {n: len(np.unique(cloud[n])) for n in ("classification", "label") if n in cloud.fields}
-    if color is None and max(kinds.values(), default=0) > 1:
-        color = max(kinds, key=kinds.__getitem__)
-    color = color or ("rgb" if cloud.color_scale else "z")
-    if color == "rgb" and cloud.color_scale:
-        coloring = Coloring(
-            "its own colours", np.stack([cloud[c] for c in COLORS], 1) / cloud.color_scale
-        )
-    else:
-        with located(cloud.source):
-            values = cloud[color]
-        is_class = any(word in color.lower() for word in ("label", "class", "scan"))
-        if is_class and values.dtype.kind != "f" and len(np.unique(values)) <= _MOST_CLASSES:
-            coloring = _by_class(color, values, {}, asprs=color.lower().endswith("classification"))
-        else:
-            coloring = _by_value(color, values)
-    return Scene(cloud.source, cloud.xyz.astype(np.float64), coloring)
+    if max(kinds.values(), default=0) > 1:
+        return max(kinds, key=kinds.__getitem__)
+    return "rgb" if cloud.color_scale else "z"
+
+
+def _cloud_coloring(cloud: PointCloud, name: str) -> Coloring:
+    if name == "rgb" and cloud.color_scale:
+        rgb = np.stack([cloud[channel] for channel in COLORS], axis=1)
+        return Coloring("its own colours", rgb / cloud.color_scale)
+    with located(cloud.source):
+        values = cloud[name]
+    is_class = any(word in name.lower() for word in ("label", "class", "scan"))
+    if is_class and values.dtype.kind != "f" and len(np.unique(values)) <= _MOST_CLASSES:
+        return colors.by_class(name, values, {}, asprs=name.lower().endswith("classification"))
+    return colors.by_value(name, values)
+
+
+def _matrix(moves: Adjustments) -> Array:
+    matrix = np.array(moves.transform or np.eye(4))
+    matrix[:3, 3] -= moves.recenter or 0
+    return matrix
 
 
 def tensor_scene(path: Path, name: str | None, color: str | None) -> Scene:
@@ -80,61 +88,55 @@ def tensor_scene(path: Path, name: str | None, color: str | None) -> Scene:
         tensor = read_tensor(archive, f"{name}/" if names else "")
     size = np.array(meta.get("voxel_size") or [1.0] * 3)[: tensor.axes]
     origin = np.array(meta.get("grid_origin") or [0.0] * 3)[: tensor.axes]
-    first = tensor.coords[:, 0] == tensor.coords[:1, 0].sum()  # Samples would cover each other.
+    first = np.isin(tensor.coords[:, 0], tensor.coords[:1, 0])  # Samples would cover each other.
     centres = origin + (tensor.coords[first, 1:] * tensor.stride + tensor.offset + 0.5) * size
-    xyz, values = np.pad(centres, ((0, 0), (0, 3 - tensor.axes))), tensor.features[first]
-    color = color or (
-        "class" if classes.get("from") == name else "z" if name == INPUT else "features"
-    )
+    xyz = np.pad(centres, ((0, 0), (0, 3 - tensor.axes)))
+    class_names = classes["names"] if classes.get("from") == name else []
+    color = color or ("class" if class_names else "z" if name == INPUT else "features")
+    with located(f"{path}: {name}"):
+        coloring = _tensor_coloring(tensor, first, xyz, color, class_names)
+    voxel_size = tuple((size * tensor.stride).tolist())
+    return Scene(f"{path}: {name}", xyz, coloring, voxel_size, _stored_matrix(meta))
+
+
+def _tensor_coloring(
+    tensor: SparseTensor, rows: Array, xyz: Array, color: str, class_names: list[str]
+) -> Coloring:
+    values = tensor.features[rows]
     if color == "class":
-        known = dict(enumerate(classes["names"])) if classes.get("from") == name else {}
-        coloring = _by_class("class", values.argmax(axis=1), known)
-    elif color == "features":
-        coloring = _by_components(values)
-    elif color in tuple(AXIS_NAMES):
-        coloring = _by_value(color, xyz[:, AXIS_NAMES.index(color)])
-    elif color.isdecimal() and int(color) < tensor.channels:
-        coloring = _by_value(f"channel {color}", values[:, int(color)])
-    else:
-        raise SpcliError(
-            f"{path}: '{name}' cannot be coloured by '{color}'",
-            f"Choose class, features, x, y, z, or a channel from 0 to {tensor.channels - 1}.",
-        )
-    return Scene(f"{path}: {name}", xyz, coloring, tuple((size * tensor.stride).tolist()))
-
-
-def _stretched(values: Array) -> tuple[Array, tuple[float, float]]:
-    finite = values[np.isfinite(values)].astype(np.float64)
-    low, high = np.percentile(finite, [1, 99]).tolist() if len(finite) else (0.0, 1.0)
-    high = high if high > low else low + 1
-    return np.clip((values.astype(np.float64) - low) / (high - low), 0, 1), (low, high)
-
-
-def _by_value(title: str, values: Array) -> Coloring:
-    shares, span = _stretched(values)
-    return Coloring(title, colormaps[SCALE](shares)[:, :3], span=span)
-
-
-def _by_class(title: str, values: Array, names: Mapping[int, str], asprs: bool = False) -> Coloring:
-    codes, index = np.unique(values, return_inverse=True)
-    palette = np.concatenate(
-        [
-            colormaps[name](range(count))
-            for name, count in (("tab10", 10), ("tab20b", 20), ("Set3", 12))
-        ]
+        return colors.by_class("class", values.argmax(axis=1), dict(enumerate(class_names)))
+    if color == "features":
+        return colors.by_principal_components(values)
+    if color in tuple(AXIS_NAMES):
+        return colors.by_value(color, xyz[:, AXIS_NAMES.index(color)])
+    if color.isdecimal() and int(color) < tensor.channels:
+        return colors.by_value(f"channel {color}", values[:, int(color)])
+    raise SpcliError(
+        f"it cannot be coloured by '{color}'",
+        f"Choose class, features, x, y, z, or a channel from 0 to {tensor.channels - 1}.",
     )
-    legend = {}
-    for position, code in enumerate(codes.tolist()):
-        name, color = _ASPRS.get(code, ("", None)) if asprs else (names.get(code, ""), None)
-        legend[f"{code} {name}".strip()] = to_rgb(color or palette[position % len(palette)])
-    return Coloring(title, np.array(list(legend.values())).reshape(-1, 3)[index], dict(legend))
 
 
-def _by_components(values: Array) -> Coloring:
-    if values.shape[1] < 3 or len(values) < 3:
-        return _by_value("channel 0", values[:, 0])
-    centred = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
-    centred -= centred.mean(axis=0)
-    directions = np.linalg.svd(centred[:: 1 + len(centred) // 5000], full_matrices=False)[2][:3]
-    colors = np.stack([_stretched(centred @ direction)[0] for direction in directions], axis=1)
-    return Coloring("the features' three main components, as red, green and blue", colors)
+def _stored_matrix(meta: dict[str, Any]) -> Array:
+    """Results are in metres, and in the frame that their cloud was moved to."""
+    moves, units = meta.get("adjustments") or {}, meta.get("units") or {}
+    moved = _matrix(Adjustments(transform=moves.get("transform"), recenter=moves.get("recenter")))
+    return affine.compose(np.diag([*(units.get("metres") or (1, 1, 1)), 1]), moved)
+
+
+def with_boxes(scene: Scene, found: Detections, min_score: float = 0.0) -> Scene:
+    """Each box gets its twelve edges, and on its top an arrowhead that points along its heading."""
+    boxes = found.boxes.take(found.boxes.scores >= min_score)
+    corners = affine.moved(scene.input_to_scene, boxes.corners().reshape(-1, 3)).reshape(-1, 8, 3)
+    tip = corners[:, _TOP_FRONT].mean(axis=1)
+    barbs = [np.stack([corners[:, back], tip], axis=1) for back in (_TOP_LEFT_BACK, _TOP_RIGHT_BACK)]
+    lines = np.concatenate([corners[:, EDGES], np.stack(barbs, axis=1)], axis=1)
+    # The detector's own order gives a class the same colour in every frame.
+    known = [name for cutoffs in found.cutoffs for name in cutoffs.classes]
+    counts = Counter(boxes.classes)
+    outlines = tuple(
+        Outlines(name, counts[name], colors.class_color(n), np.vstack(lines[boxes.classes == name]))
+        for n, name in enumerate(dict.fromkeys([*known, *sorted(counts)]))
+        if name in counts
+    )
+    return replace(scene, outlines=outlines)
