@@ -132,7 +132,7 @@ class Detections:
 
     boxes: Boxes
     cutoffs: tuple[Cutoffs, ...] = ()
-    runners_up: Boxes | None = None  # Those that lost to a kept box only by a near tie of scores.
+    runners_up: Boxes | None = None  # Those that lost to a kept box only by a near tie.
     precision: Precision = Precision.FP32
     stamp: int | None = None  # In nanoseconds.
     frame_id: str | None = None

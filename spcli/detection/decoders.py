@@ -7,11 +7,13 @@ from typing import Protocol
 
 import numpy as np
 
-from spcli.config.boxes import RESIDUALS, AnchorHead, CenterHead, Group, Head
+from spcli.config.boxes import AnchorHead, CenterHead, Group, Head
 from spcli.data.boxes import Boxes
 from spcli.data.elementary import atan2, exp, sigmoid
 from spcli.data.tensor import Array, SparseTensor
 from spcli.preprocess.grid import Grid
+
+_LOGIT_SPREAD = 4  # Rounding moves a raw value up to this many times as far as a sigmoid of it.
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class Decoder(Protocol):
 
     def decode(self, logits: SparseTensor, chosen: Candidates, values: Sequence[Array]) -> Boxes:
         """`values` holds each branch's float64 row for each candidate."""
+
+    def near_turns(self, chosen: Candidates, values: Sequence[Array], near_tie: float) -> Array:
+        """How far each box would turn if its direction fell the other way in a near tie, or 0."""
 
 
 def decoders_of(head: Head, grid: Grid) -> list[Decoder]:
@@ -60,6 +65,7 @@ class AnchorDecoder:
         self._headings = np.concatenate([anchor.headings for anchor in head.anchors])
         self._sizes = np.array([anchor.size for anchor in anchors])
         self._heights = np.array([anchor.bottom + anchor.size[2] / 2 for anchor in anchors])
+        self._period = math.tau / head.direction_bins
         self._centered = np.array([anchor.centered for anchor in anchors])
 
     def choose(self, logits: SparseTensor, near_tie: float) -> Candidates:
@@ -74,25 +80,46 @@ class AnchorDecoder:
         return Candidates(rows, channels, scores[rank, label], label == labels[rank])
 
     def decode(self, logits: SparseTensor, chosen: Candidates, values: Sequence[Array]) -> Boxes:
-        head, count = self._head, len(self._headings)
+        head = self._head
         anchor, label = np.divmod(chosen.channels, len(head.classes))
-        own = np.arange(len(anchor)), anchor
-        residuals = values[0].reshape(-1, count, RESIDUALS)[own]
+        residuals = self._own(chosen, values[0])
         length, width, height = self._sizes[anchor].T
         diagonal = np.sqrt(length * length + width * width)
         xy = self._positions(logits, chosen.rows, anchor) + residuals[:, :2] * diagonal[:, None]
         z = self._heights[anchor] + residuals[:, 2] * height
         headings = self._headings[anchor] + residuals[:, 6]
         if head.directions:
-            bins = values[1].reshape(-1, count, head.direction_bins)[own].argmax(axis=1)
-            period = math.tau / head.direction_bins
-            turns = np.floor(
-                (headings - head.direction_offset) / period + head.direction_limit_offset
-            )
-            headings = headings + (bins - turns) * period
+            bins = self._own(chosen, values[1]).argmax(axis=1)
+            headings = headings + (bins - np.floor(self._in_periods(headings))) * self._period
         sizes = self._sizes[anchor] * exp(residuals[:, 3:6])
         names = np.array(head.classes, object)[label]
         return Boxes(names, chosen.scores, np.column_stack([xy, z]), sizes, headings)
+
+    def near_turns(self, chosen: Candidates, values: Sequence[Array], near_tie: float) -> Array:
+        if len(values) < 2 or self._head.direction_bins < 2:
+            return np.zeros(len(chosen.rows))
+        anchor = chosen.channels // len(self.classes)
+        periods = self._in_periods(self._headings[anchor] + self._own(chosen, values[0])[:, 6])
+        past_wrap = (periods - np.rint(periods)) * self._period
+        turns = np.where(
+            np.abs(past_wrap) <= _LOGIT_SPREAD * near_tie, np.copysign(1, past_wrap), 0
+        )
+        logits = self._own(chosen, values[1])
+        ranked = np.argsort(-logits, axis=1, kind="stable")[:, :2]
+        best, second = np.take_along_axis(logits, ranked, axis=1).T
+        is_tied = best - second <= _LOGIT_SPREAD * near_tie
+        return np.where(is_tied, ranked[:, 1] - ranked[:, 0], turns) * self._period
+
+    def _own(self, chosen: Candidates, rows: Array) -> Array:
+        """Of each candidate's row, the channels of its anchor."""
+        count, anchor = len(self._headings), chosen.channels // len(self.classes)
+        return np.asarray(
+            rows.reshape(-1, count, rows.shape[1] // count)[np.arange(len(rows)), anchor]
+        )
+
+    def _in_periods(self, headings: Array) -> Array:
+        head = self._head
+        return (headings - head.direction_offset) / self._period + head.direction_limit_offset
 
     def _positions(self, logits: SparseTensor, rows: Array, anchor: Array) -> Array:
         (low, high), cells, shape = self._range, logits.coords[rows, 1:], np.array(logits.shape)
@@ -127,3 +154,6 @@ class CenterDecoder:
             atan2(rotations[:, 1], rotations[:, 0]),
             *velocities,
         )
+
+    def near_turns(self, chosen: Candidates, values: Sequence[Array], near_tie: float) -> Array:
+        return np.zeros(len(chosen.rows))

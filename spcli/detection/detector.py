@@ -1,7 +1,7 @@
 """Running a detector: its network, then decoding, then the selection of boxes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -85,11 +85,14 @@ def decode(
         values = [rows[name].astype(np.float64) for name in decoder.branches]
         with np.errstate(all="ignore"):
             boxes = decoder.decode(logits, chosen, values)
+            turns = decoder.near_turns(chosen, values, near_tie)
         usable = _usable(boxes, head)
         entered = np.flatnonzero(usable & chosen.competes)[: head.nms_candidates]
         winners = entered[suppress(boxes.take(entered), head.nms_iou, head.max_boxes)]
         kept.append(boxes.take(winners))
         runners_up.append(boxes.take(_near_losers(boxes, usable, winners, head.nms_iou, near_tie)))
+        turned = replace(boxes, headings=boxes.headings + turns)
+        runners_up.append(turned.take(winners[turns[winners] != 0]))
         lowest = _lowest_score(head, chosen, entered)
         cutoffs.append(Cutoffs(decoder.classes, lowest, head.nms_iou, head.max_boxes))
     return Detections(Boxes.joined(kept), tuple(cutoffs), Boxes.joined(runners_up), precision)

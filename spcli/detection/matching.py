@@ -13,8 +13,8 @@ from spcli.errors import SpcliError
 MAX_BOXES = 5000  # On each side. Every box is compared with every other.
 
 # What each value may move by, in multiples of the score's tolerance.
-_ALLOWED = {"score": 1, "center": 2, "size": 1, "heading": 10, "velocity": 5}
-_IOU_ALLOWED = 10
+_ALLOWED = {"score": 1, "center": 2, "size": 1, "heading": 30, "velocity": 5}
+_IOU_ALLOWED, _IOU_MOST = 10, 0.05
 _SAME_OBJECT = 0.1  # The least IoU of two boxes that are reported as one that changed.
 _RARE = 0.05  # Ties touch few boxes, and a fault in decoding touches most.
 
@@ -129,7 +129,7 @@ class _Side:
             lacking = self.boxes.take(rows)
             pairs, _ = _agreeing(lacking, runners_up, _iou_table(lacking, runners_up), tolerance)
             for row in rows[pairs[:, 0]].tolist():
-                self.explain(row, "its score ties with that of an overlapping box")
+                self.explain(row, "the other run has it as a runner-up")
         for row in sorted(self.open):
             if reason := self._at_a_cutoff(row, other, tolerance):
                 self.explain(row, reason)
@@ -144,7 +144,9 @@ class _Side:
         if len(rivals) >= cutoffs.max_boxes and score <= scores.min(initial=1) + near:
             return f"it is at the cap of {cutoffs.max_boxes} boxes"
         overlaps = self.iou[row, rivals[scores >= score - near]]
-        at_threshold = np.abs(overlaps - cutoffs.nms_iou) <= _IOU_ALLOWED * tolerance
+        at_threshold = np.abs(overlaps - cutoffs.nms_iou) <= min(
+            _IOU_ALLOWED * tolerance, _IOU_MOST
+        )
         if (at_threshold & (overlaps > 0)).any():
             return f"its overlap with a better box is at the NMS threshold of {cutoffs.nms_iou:g}"
         return None

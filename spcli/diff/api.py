@@ -21,7 +21,8 @@ def compare(
     Each side is a file or folder, a mapping from names to tensors, or one tensor. A tensor is a
     SparseTensor, a pair (coords, features) or a dense array. `taps` limits it to some names.
     `their_precision`, `their_axes`, `their_batch`, `their_scale`, `their_channels` and
-    `map={"theirs": "ours"}` describe `b`, as the flags of those names do.
+    `map={"theirs": "ours"}` describe `b`, as the flags of those names do. Both sides may instead
+    be boxes: their files, or what `Model.detect` returns.
     """
     return report_of(compare_sides(a, b, declare(**theirs), _names(taps)))
 

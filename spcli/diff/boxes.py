@@ -85,6 +85,7 @@ def _compare_frame(
     finding.error_over_bound, finding.bounded = found.worst_ratio, True
     if differences:
         finding.remarks = _shortened(differences)
+        finding.only_a, finding.only_b = map(len, found.unexplained)
         comparison.notes += [] if a.cutoffs or b.cutoffs else [_NO_CUTOFFS]
     else:
         finding.verdict = "rounding" if ties or found.worst_ratio else "identical"
@@ -120,8 +121,13 @@ def _ties(found: Matching, sides: tuple[Boxes, Boxes]) -> list[str]:
 def _differences(found: Matching, sides: tuple[Boxes, Boxes]) -> list[str]:
     lines = []
     for change in found.changed:
-        a, b = (x.take(np.array([row])).records()[0] for x, row in zip(sides, (change.a, change.b), strict=True))
-        values = (f"{key} {_value(a.get(key))} against {_value(b.get(key))}" for key in change.fields)
+        a, b = (
+            x.take(np.array([row])).records()[0]
+            for x, row in zip(sides, (change.a, change.b), strict=True)
+        )
+        values = (
+            f"{key} {_value(a.get(key))} against {_value(b.get(key))}" for key in change.fields
+        )
         lines.append(f"A's {_described(sides[0], change.a)} differs in B: {listing(values)}.")
     for letter, boxes, rows in zip("AB", sides, found.unexplained, strict=True):
         lines += [f"Only {letter} has {_described(boxes, row)}." for row in rows]

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from spcli.data.precision import coarsest
+from spcli.data.precision import Precision, coarsest
 from spcli.diff.align.layout import Layout, declared_rows
 from spcli.diff.align.rows import Rows
 from spcli.diff.align.sites import sorted_unique, with_zeros
+from spcli.diff.boxes import compare_boxes, holds_boxes
 from spcli.diff.declared import Declared
 from spcli.diff.findings import Comparison, Progress, missing_tensor, no_progress
 from spcli.diff.tensors import judge_rows
-from spcli.errors import SpcliError, listing, located
+from spcli.errors import SpcliError, listing, located, option
 from spcli.io.tensors.dumps import Dump, Entry
 from spcli.io.tensors.names import exact_targets, renamed, renaming_hint, with_name
 from spcli.io.tensors.results import INPUT
@@ -23,6 +24,12 @@ def compare_sides(
     taps: Sequence[str] = (),
     progress: Progress = no_progress,
 ) -> Comparison:
+    if holds_boxes(first) or holds_boxes(second):
+        if taps or declared != Declared(precision=declared.precision):
+            raise SpcliError(
+                f"of the options for tensors, boxes take only {option('their_precision')}"
+            )
+        return compare_boxes(first, second, declared.precision or Precision.FP32)
     (a, source_a), (b, source_b) = open_saved(first, "A"), open_saved(second, "B")
     named = [*taps, *exact_targets(b, declared.names)]
     b = renamed(b, declared.names)

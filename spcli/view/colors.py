@@ -13,6 +13,7 @@ Color = tuple[float, float, float]
 
 COLOR_MAP = "viridis"
 _PALETTES = {"tab10": 10, "tab20b": 20, "Set3": 12}
+_GREY = 7  # Its position among the palettes' colours.
 _SAMPLED_ROWS = 5000
 _ASPRS = {
     0: ("never classified", "#b0b0b0"),
@@ -38,8 +39,15 @@ class Coloring:
 
 
 def class_color(position: int) -> Color:
-    palette = [color for name, count in _PALETTES.items() for color in colormaps[name](range(count))]
+    palette = [
+        color for name, count in _PALETTES.items() for color in colormaps[name](range(count))
+    ]
     return to_rgb(palette[position % len(palette)])
+
+
+def box_color(position: int) -> Color:
+    """Never grey, as the points behind it are."""
+    return class_color(position if position < _GREY else position + 1)
 
 
 def _normalized(values: Array) -> tuple[Array, tuple[float, float]]:

@@ -17,6 +17,7 @@ from spcli.view.scene import Scene
 
 _PIXELS = 720
 _MARGIN = 1.08
+_LEAST_SHARE = 0.3  # A picture closes in on its boxes, but shows this much of the cloud's width.
 _LARGEST_DOT = 24
 _OUTLIER_PERCENT = 0.5  # At each end. A few far points would otherwise shrink the rest to a speck.
 
@@ -49,9 +50,11 @@ def _draw_view(axes: Axes, scene: Scene, camera: Array) -> None:
     lines = [(outlines.lines @ camera.T)[..., :2] for outlines in scene.outlines]
     outliers = _OUTLIER_PERCENT if len(points) > 1000 else 0
     ends = np.percentile(points[:, :2], [outliers, 100 - outliers], axis=0)
-    ends = np.vstack([ends, *(each.reshape(-1, 2) for each in lines)])
+    least = _LEAST_SHARE * float(np.ptp(ends, axis=0).max())
+    if lines:
+        ends = np.vstack(lines).reshape(-1, 2)
     low, high = ends.min(axis=0), ends.max(axis=0)
-    side = _MARGIN * (float((high - low).max()) or 1)
+    side = _MARGIN * (max(float((high - low).max()), least) or 1)
     left, bottom = corner = (low + high - side) / 2
     image = _rasterized(scene, points, corner, side / _PIXELS)
     axes.imshow(image, origin="lower", extent=(left, left + side, bottom, bottom + side))

@@ -129,13 +129,15 @@ def with_boxes(scene: Scene, found: Detections, min_score: float = 0.0) -> Scene
     boxes = found.boxes.take(found.boxes.scores >= min_score)
     corners = affine.moved(scene.input_to_scene, boxes.corners().reshape(-1, 3)).reshape(-1, 8, 3)
     tip = corners[:, _TOP_FRONT].mean(axis=1)
-    barbs = [np.stack([corners[:, back], tip], axis=1) for back in (_TOP_LEFT_BACK, _TOP_RIGHT_BACK)]
+    barbs = [
+        np.stack([corners[:, back], tip], axis=1) for back in (_TOP_LEFT_BACK, _TOP_RIGHT_BACK)
+    ]
     lines = np.concatenate([corners[:, EDGES], np.stack(barbs, axis=1)], axis=1)
     # The detector's own order gives a class the same colour in every frame.
     known = [name for cutoffs in found.cutoffs for name in cutoffs.classes]
     counts = Counter(boxes.classes)
     outlines = tuple(
-        Outlines(name, counts[name], colors.class_color(n), np.vstack(lines[boxes.classes == name]))
+        Outlines(name, counts[name], colors.box_color(n), np.vstack(lines[boxes.classes == name]))
         for n, name in enumerate(dict.fromkeys([*known, *sorted(counts)]))
         if name in counts
     )

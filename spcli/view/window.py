@@ -25,7 +25,9 @@ def show(scene: Scene) -> None:
     for outlines in scene.outlines:
         ends = library.utility.Vector3dVector(outlines.lines.reshape(-1, 3) - middle)
         pairs = library.utility.Vector2iVector(np.arange(len(ends), dtype=np.int32).reshape(-1, 2))
-        window.add_geometry(library.geometry.LineSet(ends, pairs).paint_uniform_color(outlines.color))
+        window.add_geometry(
+            library.geometry.LineSet(ends, pairs).paint_uniform_color(outlines.color)
+        )
     window.get_render_option().point_size = 2
     window.run()
     window.destroy_window()

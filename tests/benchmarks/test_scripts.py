@@ -18,6 +18,7 @@ SCANS = runpy.run_path(FOLDER / "scan_files.py")["SCANS"]
 SWEEP = f"scans/{SCANS['minkunet'][0]}"
 # Each script's arguments, the peer that it needs, and words that it prints only at its end.
 SCRIPTS = {
+    "detectors.py": ("scans --rounds 1 --half-width 9.6", "spconv", "`voxelnext_detector`"),
     "jobs.py": ("scans --sweeps 10 --points 8000 --rounds 1", "spconv", "For each million"),
     "networks.py": ("scans --rounds 1", "spconv", "`minkunet`"),
     "on_gpu.py": ("scans --device cpu --rounds 1 --only torch", None, '"minkunet"'),

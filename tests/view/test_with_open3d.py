@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -5,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.detectors import box
 
 import spcli
 
@@ -46,9 +48,10 @@ def test_normals_and_outliers_on_a_slope_far_from_the_origin(cli):
 
 
 @pytest.mark.skipif(not (shutil.which("xvfb-run") and shutil.which("xdotool")), reason="needs Xvfb")
-@pytest.mark.parametrize("file", ["sample:street", "voxels.npz"])
+@pytest.mark.parametrize("file", ["sample:street", "voxels.npz", "sample:street --boxes b.json"])
 def test_the_window_opens_draws_and_closes(cli, file):
     cli("voxelize", "sample:street", "--size", 0.5, "-o", "voxels.npz")
+    Path("b.json").write_text(json.dumps([box(center=(0, 0, 9), size=(30, 12, 4))]))
     # In Open3D's window, P saves the screen and Q closes it.
     script = f"""{sys.executable} -m spcli view {file} &
         window=$(xdotool search --sync --onlyvisible --name '^spcli: ')
@@ -59,3 +62,5 @@ def test_the_window_opens_draws_and_closes(cli, file):
     subprocess.run(["xvfb-run", "-a", "timeout", "90", "sh", "-c", script], check=True)
     picture = np.asarray(open3d.io.read_image(str(min(Path().glob("ScreenCapture*.png")))))
     assert (picture.min(axis=2) < 200).mean() > 0.002
+    if "--boxes" in file:  # The points are grey, and the first class is blue.
+        assert (picture[..., 2].astype(int) - picture[..., 0] > 100).sum() > 200

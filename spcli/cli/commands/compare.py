@@ -12,7 +12,7 @@ Sides = Annotated[
     list[str],
     Argument(
         metavar="A B",
-        help="Results, dumps, folders, dense arrays, or pairs of .npy or libspconv files written "
+        help="Results, dumps, folders, dense arrays, boxes, or pairs of .npy or libspconv files written "
         "as FEATURES:COORDS.",
     ),
 ]
@@ -41,7 +41,9 @@ def compare(
     ignored: Ignored = None,
     as_json: Json = False,
 ) -> int:
-    """Compare two saved results or dumps by coordinate. The --their options describe B.
+    """Compare two saved results or dumps by coordinate, or boxes by overlap.
+
+    The --their options describe B.
 
     \b
     Examples:
@@ -49,6 +51,7 @@ def compare(
       spcli compare ours.npz dump.npz --map x_conv2=conv2 --their-axes zyx
       spcli compare ours.npz features.tensor:indices.tensor --tap conv_out --their-precision fp16
       spcli compare ours.npz dump.npz --map 'backbone_3d.*=*'
+      spcli compare ours.json theirs.json
       spcli compare monday/ tuesday/
       spcli compare predicted.laz truth.laz --labels --ignore 0
     """
@@ -78,9 +81,33 @@ def compare(
         output.print_json(report)
     else:
         output.say(f"A: {first}\nB: {second}\n")
-        verdicts.print_tensors(report, "tensor", with_drift=False)
-        verdicts.print_conclusion(report, "tensor")
+        if "boxes" in report:
+            _print_boxes(report)
+        else:
+            verdicts.print_tensors(report, "tensor", with_drift=False)
+            verdicts.print_conclusion(report, "tensor")
     return verdicts.exit_code(report, allow)
+
+
+def _print_boxes(report: dict[str, Any]) -> None:
+    from spcli.cli.verdicts import STYLES
+
+    counts = {frame["name"]: list(frame.values())[1:] for frame in report["boxes"]}
+    headers = ["frame", "A>", "B>", "agreeing>", "near ties>", "changed>", "only A>", "only B>"]
+    rows = [
+        [f["name"], f["sites_a"], f["sites_b"], *counts.get(f["name"], [None] * 5), f["verdict"]]
+        for f in report["tensors"]
+    ]
+    output.print_table([*headers, "verdict"], rows, styles=STYLES)
+    first = next((frame["remarks"] for frame in report["tensors"] if frame["remarks"]), [])
+    if lines := [*report["notes"], *first]:
+        output.say("\n" + "\n".join(lines))
+    meanings = {
+        "identical": "the same boxes, with the same bits",
+        "rounding": "the boxes differ only by rounding and near ties",
+        "mismatch": f"a real difference, first in '{report['first_difference']}'",
+    }
+    output.say(f"\nVerdict: {report['verdict']}, {meanings[report['verdict']]}.")
 
 
 def _compare_labels(paths: list[str], fields: list[str], ignored: list[int], as_json: bool) -> int:

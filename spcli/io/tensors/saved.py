@@ -13,7 +13,7 @@ from spcli.io.files import PathLike
 from spcli.io.tensors.dumps import UNNAMED, Dump, Entry, grouped_by_tensor, open_dump
 from spcli.io.tensors.results import Results
 
-Saved = PathLike | Results | Mapping[str, Any] | SparseTensor | tuple[Any, Any] | Array
+Saved = PathLike | Results | Mapping[str, Any] | SparseTensor | tuple[Any, Any] | list[Any] | Array
 
 
 def is_path(saved: object) -> bool:

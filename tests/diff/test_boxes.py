@@ -1,0 +1,140 @@
+import json
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.detectors import box, small_detector
+from support.jobs import terrain
+
+import spcli
+
+CUTOFFS = [
+    {"classes": ["car", "bus"], "min_score": 0.3, "nms_iou": 0.2, "max_boxes": 9},
+    {"classes": ["cone"], "min_score": 0.3, "nms_iou": 0.2, "max_boxes": 2},
+]
+CAR, FAR = box(score=0.8), box("bus", 0.5, (20, 5, 0), heading=1)
+
+
+def stored(boxes, runners_up=()):
+    return {"boxes": boxes, "cutoffs": CUTOFFS, "runners_up": list(runners_up)}
+
+
+def counts(a, b, **options):
+    """The verdict, and the counts that are not zero. Swapping the sides changes no verdict."""
+    report = spcli.compare(a, b, **options)
+    assert spcli.compare(b, a, **options).verdict == report.verdict
+    (frame,) = report.details["boxes"]
+    return report.verdict, {key: count for key, count in frame.items() if key != "name" and count}
+
+
+def test_rows_and_whole_turns_do_not_matter():
+    assert counts([CAR, FAR], [FAR, CAR]) == ("identical", {"agreeing": 2})
+    moved = CAR | {"score": 0.80002, "center": [1e-4, 0, 0], "heading": math.tau + 1e-5}
+    assert counts([CAR, FAR], [FAR, moved]) == ("rounding", {"agreeing": 2})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"class": "bus"},
+        {"score": 0.801},
+        {"center": [0.01, 0, 0]},
+        {"center": [0, 0, 0.01]},
+        {"size": [4, 2, 1.51]},
+        {"heading": math.pi},
+        {"center": [0.3, 0, 0], "score": 0.800001},
+    ],
+)
+@pytest.mark.parametrize("wrap", [list, stored])
+def test_a_changed_value_is_a_real_difference(change, wrap):
+    a, b = wrap([CAR, FAR]), wrap([FAR, CAR | change])
+    assert counts(a, b) == ("mismatch", {"agreeing": 1, "changed": 1})
+    assert next(iter(change)) in spcli.compare(a, b)["boxes"].remarks[0]
+
+
+def test_a_missing_box_or_velocity_is_a_real_difference():
+    assert counts(stored([CAR, FAR]), stored([CAR])) == ("mismatch", {"agreeing": 1, "only_a": 1})
+    assert counts([CAR], [CAR | {"velocity": [0, 0]}]) == ("mismatch", {"changed": 1})
+    assert counts([CAR], []) == ("mismatch", {"only_a": 1})
+
+
+def shifted_for(iou):
+    return box(score=0.6, center=(4 * (1 - iou) / (1 + iou), 0, 0))
+
+
+def cones(*scores):
+    return [box("cone", score, (1000 * score % 1 * 1e3, 30, 0), (0.3, 0.3, 1)) for score in scores]
+
+
+@pytest.mark.parametrize(
+    ("tied", "not_tied", "other"),
+    [
+        ([CAR, FAR | {"score": 0.30003}], [CAR, FAR | {"score": 0.302}], [CAR]),
+        ([CAR, shifted_for(0.1999)], [CAR, shifted_for(0.19)], [CAR]),
+        (cones(0.9, 0.50002), cones(0.9, 0.5102), cones(0.9, 0.50001)),
+    ],
+)
+def test_a_box_at_a_cutoff_is_a_near_tie(tied, not_tied, other):
+    verdict, found = counts(stored(tied), stored(other))
+    assert verdict == "rounding" and found["near_ties"]
+    assert counts(stored(not_tied), stored(other))[0] == "mismatch"
+
+
+def test_a_runner_up_explains_a_swap_and_what_follows_from_it():
+    rival, behind = box("bus", 0.79999, (1, 0, 0)), box(score=0.4, center=(3.2, 0, 0))
+    a, b = stored([CAR, behind], runners_up=[rival]), [rival]
+    assert counts(a, b) == ("rounding", {"near_ties": 3})
+    assert counts(stored([CAR, behind]), b)[0] == "mismatch"
+
+
+def test_without_records_a_rare_swap_of_unlike_boxes_is_a_tie_and_a_common_one_is_not():
+    def row(count, **change):
+        first = [box(score=0.5 + n / 100, center=(9 * n, 0, 0)) for n in range(count)]
+        shift = {"size": [4.3, 2, 1.5]}
+        return first, [
+            b | shift | {"score": b["score"] + 1e-5, "center": [b["center"][0], 0.3, 0]}
+            for b in first
+        ]
+
+    assert counts(*row(1))[0] == "rounding"
+    assert counts(*row(3))[0] == "mismatch"
+
+
+def test_a_declared_precision_widens_the_tolerance():
+    coarse = [CAR | {"score": 0.802}]
+    assert counts([CAR], coarse, their_precision="fp16")[0] == "rounding"
+    assert counts([CAR], {"boxes": coarse, "precision": "bf16"})[0] == "rounding"
+
+
+@pytest.mark.parametrize(
+    ("head", "layer", "channels"),
+    [("centers", "b.hm.2", (0, 1)), ("anchors", "cls.2", (4, 5)), ("anchors", "dir.2", (4, 5))],
+)
+def test_real_runs_that_break_a_tie_differently_agree(cli, head, layer, channels):
+    """Two channels are made equal, and then each run favours one by a rounding's worth."""
+    config, _ = small_detector(head, max_candidates=2000), terrain(0, 600).tofile("scan.bin")
+    spcli.Model.load(config).save_weights("seeded.npz")
+    for name, nudge in (("a", 1e-5), ("b", -1e-5), ("c", -0.01), ("d", 0.01)):
+        weights = dict(np.load("seeded.npz"))
+        for key in ("weight", "bias"):
+            weights[f"{layer}.{key}"][channels[1]] = weights[f"{layer}.{key}"][channels[0]]
+        weights[f"{layer}.bias"][channels[1]] += nudge
+        np.savez("nudged.npz", **weights)
+        cli("run", config, "scan.bin", "-w", "nudged.npz", "-o", f"{name}.json")
+    assert "Near tie" in cli("compare", "a.json", "b.json").out
+    assert "real difference" in cli("compare", "c.json", "d.json", code=1).out
+
+
+def test_folders_are_compared_frame_by_frame(cli):
+    Path("a").mkdir()
+    for name in ("0", "1"):
+        Path(f"a/{name}.json").write_text(json.dumps(stored([CAR])))
+    shutil.copytree("a", "b")
+    assert cli("compare", "a", "b", "--json").json["verdict"] == "identical"
+    Path("b/1.json").unlink()
+    assert "B lacks this frame" in cli("compare", "a", "b", code=1).out
+    np.savez("other.npz", coords=[[0, 1, 1]], features=[[1.0]])
+    cli.refuses("compare", "a/0.json", "other.npz", says=["other.npz", "holds no boxes"])
+    cli.refuses("compare", "a", "b", "--their-axes", "zyx", says=["only --their-precision"])
