@@ -18,7 +18,9 @@ from spcli.detection.overlap import Footprints
 
 @pytest.fixture
 def cloud():
-    rows = terrain(0, 600)
+    rows = (
+        terrain(0, 600) + np.random.default_rng(0).random((600, 4), "f4") / 100
+    )  # Off any border.
     rows.tofile("scan.bin")
     return spcli.read_cloud("scan.bin")
 
@@ -94,7 +96,7 @@ def selected(candidates, min_score=0.1, max_candidates=60, center_range=None, **
     [
         {"max_candidates": 7},
         {"max_boxes": 4},
-        {"min_score": 0.53, "max_candidates": 300},
+        {"min_score": 0.6, "max_candidates": 2000},
         {"center_range": [-6, -3, -5, 9, 4, 5], "nms_candidates": 12},
     ],
 )

@@ -1,5 +1,6 @@
 """A bag's own poses: from /tf, or from a topic of odometry."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,10 @@ from spcli.data.tensor import Array
 from spcli.errors import SpcliError, listing, option, suggest
 from spcli.io.clouds.bags import Bag, Connection, open_bag
 from spcli.io.clouds.bags.frames import cloud_connections
+from spcli.io.clouds.bags.storage import TRANSFORM_TYPES
 from spcli.io.poses.files import SECOND, Poses
 from spcli.io.poses.tracks import FrameTree, Track, pose_along
 
-TRANSFORMS = "tf2_msgs/msg/TFMessage"
 _ODOMETRY = "nav_msgs/msg/Odometry"
 _POSES = (_ODOMETRY, "geometry_msgs/msg/PoseStamped", "geometry_msgs/msg/PoseWithCovarianceStamped")
 _VEHICLE = "base_link"
@@ -65,16 +66,19 @@ def _numbers(position: Any, rotation: Any) -> list[float]:
     return [position.x, position.y, position.z, rotation.x, rotation.y, rotation.z, rotation.w]
 
 
-def is_static(connection: Connection) -> bool:
-    return connection.topic.endswith("tf_static")
+def read_transforms(bag: Bag) -> Iterator[tuple[bool, list[Any]]]:
+    """Each message's transforms, and whether they are static."""
+    chosen = [each for each in bag.connections if each.msgtype in TRANSFORM_TYPES]
+    for connection, _, raw in bag.messages(chosen):
+        yield connection.topic.endswith("tf_static"), bag.decode(raw, connection.msgtype).transforms
 
 
 def _read_tree(bag: Bag) -> FrameTree:
     tree = FrameTree()
-    for connection, _, raw in bag.messages([c for c in bag.connections if c.msgtype == TRANSFORMS]):
-        for each in bag.decode(raw, TRANSFORMS).transforms:
+    for is_static, transforms in read_transforms(bag):
+        for each in transforms:
             stamp, parent = _header(each)
-            track = tree.track(each.child_frame_id.lstrip("/"), parent, is_static(connection))
+            track = tree.track(each.child_frame_id.lstrip("/"), parent, is_static)
             track.add(stamp, _numbers(each.transform.translation, each.transform.rotation))
     return tree
 
@@ -95,14 +99,14 @@ def _moving_path(
 def _pose_connections(bag: Bag, topic: str | None) -> list[Connection]:
     if topic is None:
         return [each for each in bag.connections if each.msgtype == _ODOMETRY]
-    known = [each for each in bag.connections if each.msgtype in (TRANSFORMS, *_POSES)]
+    known = [each for each in bag.connections if each.msgtype in (*TRANSFORM_TYPES, *_POSES)]
     named = [each for each in known if each.topic.lstrip("/") == topic.lstrip("/")]
     if not named:
         raise SpcliError(
             f"'{topic}' is neither a file nor a topic of poses",
             suggest(topic, dict.fromkeys(each.topic for each in known), "topics of poses"),
         )
-    return [each for each in named if each.msgtype != TRANSFORMS]
+    return [each for each in named if each.msgtype in _POSES]
 
 
 def _only_topic(chosen: list[Connection], frames: set[str], world: str | None) -> list[Connection]:

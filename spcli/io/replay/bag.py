@@ -12,7 +12,7 @@ from spcli.data.cloud import PointCloud
 from spcli.errors import SpcliError, warn
 from spcli.io.clouds.bags import open_bag
 from spcli.io.files import atomic_write
-from spcli.io.poses.bags import TRANSFORMS, is_static
+from spcli.io.poses.bags import read_transforms
 from spcli.io.poses.files import SECOND
 from spcli.io.replay import messages
 
@@ -71,10 +71,9 @@ class BagWriter:
 
 
 def _transforms(path: Path) -> Iterator[tuple[bool, list[Any]]]:
+    """As a generator, so that an error in writing is not taken for a damaged input."""
     with open_bag(path) as bag:
-        chosen = [connection for connection in bag.connections if connection.msgtype == TRANSFORMS]
-        for connection, _, raw in bag.messages(chosen):
-            yield is_static(connection), bag.decode(raw, TRANSFORMS).transforms
+        yield from read_transforms(bag)
 
 
 @contextmanager

@@ -34,6 +34,7 @@ _LIVOX_MESSAGE = "std_msgs/Header header\nuint64 timebase\nuint32 point_num\nuin
 _LIVOX_MESSAGE += "uint8[3] rsvd\nCustomPoint[] points"
 _LIVOX_PACKAGES = ("livox_ros_driver", "livox_ros_driver2", "livox_interfaces")
 LIVOX_TYPES = tuple(f"{package}/msg/CustomMsg" for package in _LIVOX_PACKAGES)
+TRANSFORM_TYPES = ("tf2_msgs/msg/TFMessage", "tf/msg/tfMessage")
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ class Bag:
 @cache
 def _types(version: Stores) -> Any:
     store = get_typestore(version)
+    for name in TRANSFORM_TYPES:  # ROS 1's store lacks them.
+        store.register(get_types_from_msg("geometry_msgs/TransformStamped[] transforms", name))
     for package in _LIVOX_PACKAGES:
         store.register(get_types_from_msg(_LIVOX_POINT, f"{package}/msg/CustomPoint"))
         store.register(get_types_from_msg(_LIVOX_MESSAGE, f"{package}/msg/CustomMsg"))
