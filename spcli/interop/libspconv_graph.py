@@ -76,7 +76,9 @@ class _Translation:
         attributes = {
             entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute
         }
-        given = {k: v.decode() if isinstance(v, bytes) else v for k, v in attributes.items()}
+        given: Document = {
+            k: v.decode() if isinstance(v, bytes) else v for k, v in attributes.items()
+        }
         name, source = _layer_name(node.output[0]), self._names[node.input[0]]
         if "int8" in (given.get("precision"), given.get("output_precision")):
             warn(f"{self._source}: int8 layers run in floating point here, without quantizing")

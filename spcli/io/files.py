@@ -84,10 +84,6 @@ def guard_writes(targets: Iterable[Path | None], reads: Iterable[Path | None] = 
                 raise SpcliError(f"that would overwrite an input, {read}", "Choose another name.")
 
 
-def check_target(*targets: Path, inputs: Iterable[Path] = ()) -> None:
-    guard_writes(targets, inputs)
-
-
 def files_among(paths: Iterable[Path | None]) -> Iterator[Path]:
     """The paths, with each folder replaced by the files in it."""
     for path in filter(None, paths):

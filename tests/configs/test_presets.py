@@ -69,6 +69,8 @@ def test_parameter_counts_are_the_published_ones(cli, preset, changes, parameter
     assert cli("describe", preset, *changes, "--json").json["parameters"] == parameters
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*single sweep")
 @pytest.mark.parametrize("preset", presets())
 @pytest.mark.filterwarnings("ignore:.*isolated")  # The sample is too sparse for 1 cm voxels.
 def test_seeded_weights_keep_activations_in_a_sane_range(preset):

@@ -107,6 +107,7 @@ class History(list):
     __slots__ = ("limit",)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", ["model_state", "state_dict", "model", "unheard_of"])
 @pytest.mark.parametrize(("zipped", "protocol"), [(True, 2), (False, 2), (True, 5), (False, 4)])
 def test_a_training_checkpoint_loads_and_runs_no_code(cli, weights, wrapper, zipped, protocol):
