@@ -1,6 +1,6 @@
 """A sparse tensor whose features are a torch tensor."""
 
-
+# ruff: noqa: SLF001 (it is the class itself that fills its new instances)
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace

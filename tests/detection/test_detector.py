@@ -20,7 +20,7 @@ from spcli.detection.overlap import Footprints
 def cloud():
     rows = (
         terrain(0, 600) + np.random.default_rng(0).random((600, 4), "f4") / 100
-    )  # Off any border.
+    )
     rows.tofile("scan.bin")
     return spcli.read_cloud("scan.bin")
 

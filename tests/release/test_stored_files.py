@@ -12,7 +12,9 @@ from support.networks import assert_same_bits
 import spcli
 
 
-@pytest.fixture(autouse=True, params=sorted((Path(__file__).parent.parent / "fixtures").glob("version*")))
+@pytest.fixture(
+    autouse=True, params=sorted((Path(__file__).parent.parent / "fixtures").glob("version*"))
+)
 def _stored(request, _in_an_empty_folder):
     shutil.copytree(request.param, ".", dirs_exist_ok=True)
 
