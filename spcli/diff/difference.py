@@ -116,8 +116,12 @@ def finite_part(values: Array) -> Array:
     return values if finite.all() else np.where(finite, values, 0)
 
 
+def dot(a: Array, b: Array) -> float:
+    return float(np.einsum("ij,ij->", a, b, dtype=np.float64))
+
+
 def norm(values: Array) -> float:
-    return float(np.sqrt(np.einsum("ij,ij->", values, values, dtype=np.float64)))
+    return float(np.sqrt(dot(values, values)))
 
 
 def _row_norms(values: Array) -> Array:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from spcli.data.precision import Precision
-from spcli.diff.causes import int8, layers, rounding, values, weights
+from spcli.diff.causes import batches, int8, layers, rounding, values, weights
 from spcli.diff.causes.evidence import Evidence, Hypothesis
 from spcli.diff.difference import FP32_NOISE, Difference
 from spcli.diff.findings import Causes
@@ -74,16 +74,17 @@ def _first_confirmed(suspects: list[Evidence], within_tolerance: bool) -> Causes
 def _all_faults(evidence: Evidence) -> Iterator[Hypothesis]:
     """The likeliest first, since on few values several may fit."""
     yield from layers.norm_faults(evidence)
-    yield from values.value_faults(evidence)
     yield from int8.rounded_results(evidence)
+    yield from values.value_faults(evidence)
     for causes, changed in weights.misread_weights(evidence):
         yield Hypothesis(causes, changed)
         for more, corrected in values.channel_faults(changed):
             yield Hypothesis(causes | more, corrected)
-    yield from layers.batch_leak(evidence)
+    yield from batches.batch_leak(evidence)
     yield from weights.missing_taps(evidence)
     yield from int8.rounded_operands(evidence)
-    yield from layers.scaled_or_clipped_layers(evidence)
+    yield from layers.scaled_layers(evidence)
+    yield from layers.clipped_layers(evidence)
 
 
 def _small_faults(evidence: Evidence) -> Iterator[Hypothesis]:

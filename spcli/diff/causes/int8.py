@@ -8,7 +8,7 @@ import numpy as np
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array
 from spcli.diff.causes.evidence import Evidence, Hypothesis
-from spcli.diff.causes.search import layer_groups, place_of
+from spcli.diff.causes.search import affordable_layers, layer_groups, place_of
 from spcli.diff.difference import finite_part
 from spcli.ops.layer import Node
 
@@ -81,7 +81,7 @@ def rounded_operands(evidence: Evidence) -> Iterator[Hypothesis]:
     replay = evidence.replay
     if replay is None or not replay.is_forward or evidence.difference.relative_l2 > 0.25:
         return
-    for group in layer_groups(replay.segment.weighted):
+    for group in layer_groups(replay.segment.weighted, affordable_layers(replay)):
         matrices = {f"{node.name}.weight": replay.weights[f"{node.name}.weight"] for node in group}
         variants = [replay]
         for per_channel in (True, False):

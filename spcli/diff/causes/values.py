@@ -8,7 +8,7 @@ import numpy as np
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array
 from spcli.diff.causes.evidence import Evidence, Hypothesis
-from spcli.diff.difference import finite_part, norm
+from spcli.diff.difference import dot, finite_part, norm
 from spcli.errors import listing
 
 _MOST_CHANNELS_MATCHED = 4096
@@ -65,7 +65,7 @@ def scale(evidence: Evidence) -> Iterator[Hypothesis]:
     if len(np.unique(a[a != 0][:4096])) < _FEWEST_VALUES:
         return
     with np.errstate(all="ignore"):
-        factor = float(np.vdot(a, b) / np.vdot(a, a))
+        factor = float(np.divide(dot(a, b), dot(a, a)))
         found = evidence.found / np.float64(factor)
     if factor != 0 and np.isfinite(factor):
         fix = (

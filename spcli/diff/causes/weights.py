@@ -8,7 +8,13 @@ import numpy as np
 
 from spcli.data.tensor import AXIS_NAMES, Array, Shape
 from spcli.diff.causes.evidence import Evidence, Hypothesis
-from spcli.diff.causes.search import change_under, layer_groups, likeness, place_of
+from spcli.diff.causes.search import (
+    affordable_layers,
+    change_under,
+    layer_groups,
+    likeness,
+    place_of,
+)
 from spcli.diff.findings import Causes
 from spcli.diff.replay import Replay
 from spcli.errors import listing
@@ -21,7 +27,7 @@ _Change = Callable[[Array], Array]
 def misread_weights(evidence: Evidence) -> Iterator[Hypothesis]:
     if (replay := evidence.replay) is None:
         return
-    for group in layer_groups(replay.segment.weighted):
+    for group in layer_groups(replay.segment.weighted, affordable_layers(replay)):
         keys, subject = [f"{node.name}.weight" for node in group], place_of(group, evidence.side)
         axes = max(replay.weights[key].ndim for key in keys) - 2
         tried = [{key: replay.weights[key] for key in keys}]
@@ -36,7 +42,8 @@ def misread_weights(evidence: Evidence) -> Iterator[Hypothesis]:
 
 def _lost_biases(evidence: Evidence, replay: Replay) -> Iterator[Hypothesis]:
     biased = [node for node in replay.segment.nodes if "bias" in node.parameters]
-    groups = [[node] for node in biased] if len(replay.segment.weighted) <= 4 else []
+    singly = len(replay.segment.weighted) <= affordable_layers(replay)
+    groups = [[node] for node in biased] if singly else []
     groups.append([node for node in biased if node.is_weighted])
     for keys in dict.fromkeys(tuple(f"{node.name}.bias" for node in g) for g in groups if g):
         fix = f"{evidence.side} leaves out {listing(keys, 3)}: check that biases are applied."
@@ -89,7 +96,7 @@ def missing_taps(evidence: Evidence) -> Iterator[Hypothesis]:
     kernels = {node.name: node.parameters["weight"][2:] for node in replay.segment.weighted}
     for kernel in dict.fromkeys(k for k in kernels.values() if math.prod(k) > 1):
         alike = [node for node in replay.segment.weighted if kernels[node.name] == kernel]
-        for group in layer_groups(alike):
+        for group in layer_groups(alike, affordable_layers(replay)):
             keys = [f"{node.name}.weight" for node in group]
             for tap in _likely_taps(evidence, replay, keys, kernel):
                 fix = (
