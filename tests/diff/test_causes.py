@@ -89,6 +89,7 @@ def test_a_fault_that_the_values_show(engine, cause, edit):
             assert [fix(report)[0] for report in reports[:3]] == ["B", "A", "B"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cause", "edit"), [EDITS[i] for i in (0, 6, 9, 14, 15)] + [("scale", lambda c, v: (c, v * 3))]
 )
@@ -181,6 +182,7 @@ LAYER_FAULTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cause", "layer", "says", "make"), LAYER_FAULTS)
 def test_a_fault_in_a_layer_whatever_the_dump_holds(engine, cause, layer, says, make):
     tensors = make(engine)
@@ -191,6 +193,7 @@ def test_a_fault_in_a_layer_whatever_the_dump_holds(engine, cause, layer, says, 
         assert [t.name for t in report.tensors if t.verdict == "mismatch"] == [named]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["batch_norm", "layer_norm"])
 @pytest.mark.parametrize(("ours", "theirs"), [(1e-5, 1e-3), (1e-3, 1e-5), (0, 1.05e-3), (1e-3, 0)])
 def test_another_eps_is_found_even_inside_a_long_sums_bound(op, ours, theirs):

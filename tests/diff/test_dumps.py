@@ -5,8 +5,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 from matplotlib.image import imread
-from support.diffing import DIFF, OtherEngine, first_of, save_dump, save_input, save_tensor_file
-from support.networks import scattered
+from support.diffing import (
+    DIFF,
+    LAYERS,
+    OtherEngine,
+    first_of,
+    save_dump,
+    save_input,
+    save_tensor_file,
+)
+from support.networks import scattered, write_config
 
 RUN = ("run", *DIFF[1:])
 
@@ -131,6 +139,7 @@ def test_tensors_that_one_side_lacks(cli, tensors, command):
     assert first_of(cli(*command, "cut.npz", "--json", code=1).json)[0] == "head"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [(*DIFF, "--against"), ("compare", "all.npz")])
 @pytest.mark.parametrize(
     ("arrays", "says"),
@@ -175,6 +184,7 @@ def test_bad_usage_is_refused(cli, tensors, flags, says):
     cli.refuses(*DIFF, *flags, says=says)
 
 
+@pytest.mark.slow
 def test_the_plot_marks_a_mismatch_and_takes_names_as_text(cli):
     coords = np.argwhere(np.ones((1, 4, 3)))
     save_dump("a.npz", {"[red]$x^$": (coords, coords)})
@@ -185,3 +195,79 @@ def test_the_plot_marks_a_mismatch_and_takes_names_as_text(cli):
         return (np.abs(imread("plot.png")[..., :3] * 255 - [0xD5, 0x5E, 0]).max(axis=2) < 2).sum()
 
     assert vermilion("b.npz", code=1) > 2 * vermilion("a.npz", code=0)
+
+
+def test_libspconvs_tensors_under_other_names(cli, tensors):
+    Path("dump").mkdir()
+    for name, layer in (("infer.xyz", "input"), ("dump/head", "head")):
+        save_tensor_file(f"{name}.coors", np.int32(tensors[layer][0]))
+        save_tensor_file(f"{name}.voxels", tensors[layer][1])
+    Path("dump/notes.txt").write_text("This is no tensor.")
+    pair = "dump/head.voxels", "dump/head.coors"
+    given = ("diff", "net.yaml", "infer.xyz.voxels", "infer.xyz.coors", "-w", "saved.npz")
+    assert verdict(cli, *given, "--against", "dense") == "rounding"
+    for theirs in (["dump"], [":".join(pair)], pair):
+        assert verdict(cli, "compare", "ours.npz", *theirs, "--tap", "head") == "rounding"
+
+
+def test_the_verdict_says_how_much_was_not_compared(cli, tensors):
+    with np.load("ours.npz") as ours:
+        np.savez("part.npz", **{key: ours[key] for key in ours if key.startswith("mid")})
+    for command, says in (
+        ((*DIFF, "--against"), "4 of 6 layers"),
+        (("compare", "ours.npz"), "1 of 2 tensors"),
+    ):
+        line = cli(*command, "part.npz").out.splitlines()[-1]
+        assert line.startswith("Verdict: identical")
+        assert line.endswith(f"Not compared: {says}, and B lacks head.")
+        assert "Not compared" not in cli(*command, "ours.npz").out
+
+
+@pytest.mark.parametrize("rule", ["net.3d.*=*", "net.3d.=", "net.3d=", "net.3d.*="])
+def test_one_map_for_a_prefix(cli, tensors, rule):
+    dump = save_dump("dump.npz", {f"net.3d.{name}": t for name, t in tensors.items()})
+    assert len(cli(*DIFF, "--against", dump, "--map", rule, "--json").json["tensors"]) == 7
+    assert verdict(cli, "compare", "ours.npz", dump, "--map", rule) == "rounding"
+
+
+def test_a_prefix_is_suggested_added_and_refused_where_it_fits_nothing(cli, tensors):
+    prefixed = {("input" if n == "input" else f"x_{n}"): t for n, t in tensors.items()}
+    dump, plain = save_dump("dump.npz", prefixed), save_dump("plain.npz", tensors)
+    cli.refuses(*DIFF, "--against", dump, says=["With --map 'x_*=*', 6 of them would match"])
+    cli.refuses(*DIFF, "--against", dump, "--map", "y_*=*", says=["matches no tensor"])
+    report = cli("compare", dump, plain, "--map", "*=x_*", "--json").json
+    assert (report["compared"], report["not_compared"]) == (7, [])
+    # A whole name wins over a pattern.
+    report = cli("compare", plain, dump, "--map", "x_*=*", "--map", "x_act=other", "--json", code=1)
+    assert report.json["not_compared"] == ["act", "other"]
+
+
+def test_no_picture_or_case_replaces_a_file_that_is_read(cli, tensors):
+    save_dump("theirs.npz", tensors)
+    Path("picture.png").symlink_to("theirs.npz")
+    says = ["would overwrite an input"]
+    cli.refuses(*DIFF, "--against", "theirs.npz", "--shrink", "new/..", says=says)
+    cli.refuses(*DIFF, "--against", "theirs.npz", "--plot", "picture.png", says=says)
+    cli.refuses("compare", "ours.npz", "theirs.npz", "--plot", "picture.png", says=says)
+
+
+@pytest.mark.slow
+def test_an_untraced_step_is_called_so_and_hides_no_later_fault(cli, tensors):
+    stand_in = {"name": "act", "op": "untraced", "step": "tanh", "out": 8}
+    write_config([stand_in if layer["name"] == "act" else layer for layer in LAYERS])
+    coords, values = tensors["head"]
+    dump = save_dump("dump.npz", tensors | {"head": (coords, 2 * values)})
+    report = cli(*DIFF, "--against", dump, "--json", code=1).json
+    causes = {t["name"]: t["causes"] for t in report["tensors"] if t["verdict"] == "mismatch"}
+    assert causes == {"act": ["untraced"], "head": ["scale"]}
+    shown = cli(*DIFF, "--against", dump, "--plot", "plot.png", code=1).out
+    assert "not traced (tanh)" in shown
+    assert "Apart from untraced steps, the first difference is at 'head'" in shown
+
+    report = cli(
+        *DIFF, "--against", save_dump("end.npz", {"head": tensors["head"]}), "--json", code=1
+    )
+    assert [t["causes"] for t in report.json["tensors"]] == [["untraced"]] * 2
+    report = cli(*DIFF, "--against", "dense", "--json", code=1).json
+    assert first_of(report) == ("act", "mismatch", {"untraced"})
+    assert report["not_compared"] == ["act", "down", "head"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support.diffing import DIFF, OtherEngine, first_of, save_input
-from support.networks import DEVICES, random_network, scattered, write_config
+from support.networks import DEVICES, random_network, scattered, seeds, write_config
 
 from spcli import nn
 from spcli.backends.compiled import CompiledBackend
@@ -37,7 +37,7 @@ def test_blocks_of_256_rows_are_float32_and_their_sum_float64():
     assert layer.weight.grad.item() == layer.bias.grad.item() == 2**24 + 2
 
 
-@pytest.mark.parametrize("seed", range(700, 730))
+@pytest.mark.parametrize("seed", seeds(2, 30, first=700))
 def test_a_random_network_against_dense(cli, seed):
     layers, tensor = random_network(seed)
     save_input(tensor)
@@ -61,6 +61,7 @@ def test_every_device_has_the_same_bits(cli, device):
     assert len(gradients_of(report)) == 9
 
 
+@pytest.mark.slow
 def test_a_full_grid_equals_dense_both_ways(cli):
     config = write_config([{"name": "c", "op": "subm_conv", "out": 128, "kernel": 3, "bias": True}])
     arguments = "diff", config, "random:shape=64x64,batch=10,channels=64,density=1", "--grad"
@@ -85,6 +86,7 @@ def plant(monkeypatch, function, change):
     monkeypatch.setattr(CompiledBackend, function, faulty)
 
 
+@pytest.mark.slow
 def test_one_lost_row_among_100000_is_seen(cli, monkeypatch):
     config = write_config([{"name": "c", "op": "subm_conv", "out": 16, "kernel": 3}])
     arguments = "diff", config, "random:shape=400x250,channels=16,density=1", "--grad", "--json"
@@ -97,6 +99,7 @@ def test_one_lost_row_among_100000_is_seen(cli, monkeypatch):
     assert first_of(cli(*arguments, code=1).json) == ("c.weight.grad", "mismatch", set())
 
 
+@pytest.mark.slow
 def test_a_wrong_gradient_of_one_layer_is_named(cli, monkeypatch):
     OtherEngine()
     plant(monkeypatch, "activation_gradient", lambda x, dy, *rest: (x + 1, dy, *rest))
@@ -107,6 +110,7 @@ def test_a_wrong_gradient_of_one_layer_is_named(cli, monkeypatch):
     assert "act.input.grad" in cli(*DIFF, "--grad", "--plot", "p.png", code=1).out
 
 
+@pytest.mark.slow
 def test_against_spconv(cli):
     pytest.importorskip("spconv.pytorch")
     OtherEngine()

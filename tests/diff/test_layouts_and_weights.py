@@ -59,6 +59,7 @@ def test_an_edited_tensor(engine, against, cause):
     assert report["tensors"][-1]["verdict"] == "rounding"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", list(EDITS)[:4])
 @pytest.mark.parametrize("fault", list(EDITS)[4:])
 def test_a_layout_does_not_hide_a_second_fault(engine, against, layout, fault):
@@ -72,6 +73,7 @@ def test_rows_in_another_order_are_harmless(engine, against):
     assert {tuple(tensor["causes"]) for tensor in report["tensors"]} == {("row_order",)}
 
 
+@pytest.mark.slow
 def test_a_whole_foreign_layout_detected_and_declared(cli, engine, against):
     def foreign(tensors):
         scales = {"down": 2, "head": 2}
@@ -121,6 +123,7 @@ WEIGHT_FAULTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cause", "key", "change"), WEIGHT_FAULTS)
 def test_misread_weights(cli, engine, cause, key, change):
     tensors, layer = engine.run({key: change(engine.weights[key])}), key.partition(".")[0]
@@ -144,6 +147,7 @@ def test_a_flip_behind_a_layout_and_a_relu(cli, engine):
     assert report["tensors"][1]["bounded"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("merge", [sum, lambda rows: rows[0], lambda rows: rows[-1]])
 def test_batch_leak(cli, engine, merge):
     def leak(tensor):
@@ -168,9 +172,10 @@ def rounded_operands(engine, precision, at, **more):
     return engine.run(weights, before=each_row(lambda row: narrow(row, precision)), at=at, **more)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["tf32", "fp16", "bf16"])
 @pytest.mark.parametrize("kept", [["stem", "mid", "act"], ["stem", "act"]])
-def test_a_narrow_type(cli, engine, precision, kept):
+def test_a_low_precision(cli, engine, precision, kept):
     if precision == "tf32":
         tensors = rounded_operands(engine, precision, ["mid"])
     else:
@@ -186,6 +191,7 @@ def test_a_narrow_type(cli, engine, precision, kept):
         assert first_of(diffed(cli, tensors, *flags))[:2] == (kept[1], "mismatch")
 
 
+@pytest.mark.slow
 def test_tf32_is_found_inside_the_bound(cli):
     layer = {"name": "wide", "op": "subm_conv", "from": ["input"], "out": 16, "kernel": 3}
     engine = OtherEngine([layer], scattered(0, 200, (5, 4, 3), 256))
@@ -195,7 +201,7 @@ def test_tf32_is_found_inside_the_bound(cli):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_values_saved_in_a_narrow_type(engine, against, precision):
+def test_values_saved_in_a_low_precision(engine, against, precision):
     tensors = {name: (c, narrow(v, precision)) for name, (c, v) in engine.run().items()}
     report = against(tensors)
     assert first_of(report) == ("input", "precision", {precision})

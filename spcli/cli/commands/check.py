@@ -13,10 +13,10 @@ def check(
     clouds: CloudOptions,
     as_json: Json = False,
 ) -> int:
-    """Test that this device's bits survive what must not change them.
+    """Test that a network's results on this device depend on the input alone.
 
-    That is a second call, other thread counts, shuffled rows and points, overlapping samples in
-    the batch, and taps.
+    They must keep their bits under a second call, other thread counts, shuffled rows and points,
+    overlapping samples in the batch, and taps.
 
     \b
     Examples:

@@ -12,8 +12,8 @@ Sides = Annotated[
     list[str],
     Argument(
         metavar="A B",
-        help="Results, dumps, folders, dense arrays, boxes, or pairs of .npy or libspconv files written "
-        "as FEATURES:COORDS.",
+        help="Results, dumps, folders, dense arrays, boxes, or pairs of .npy or libspconv files "
+        "written as FEATURES:COORDS.",
     ),
 ]
 Labels = Annotated[bool, Option("--labels", help="Compare two clouds' classes, point by point.")]

@@ -44,7 +44,7 @@ def diff(
     clouds: CloudOptions,
     as_json: Json = False,
 ) -> int:
-    """Run a network beside something else, and say where and why the two first differ.
+    """Judge a network against an oracle, a device or a dump, and say where and why it differs.
 
     Both sides get the same input for each layer, so the layer at fault is the one named. With
     several inputs, a folder after --against holds <stem>.npz for each.
@@ -153,8 +153,8 @@ def _print_shrunk(shrunk: dict[str, Any] | None) -> None:
         output.say("No layer's result differs, so there is nothing to shrink.")
         return
     layers, sites = (
-        f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-        for count, noun in ((shrunk["layers"], "layer"), (shrunk["sites"], "site"))
+        output.counted(shrunk["layers"], "layer"),
+        output.counted(shrunk["sites"], "site"),
     )
     shows = "There" if shrunk["reproduces"] else "It did not recur on its own. To try again there"
     output.say(

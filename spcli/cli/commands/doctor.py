@@ -43,7 +43,7 @@ def doctor(
     default = open_device("cpu", threads)
     needed = [full_name(name) for name in required or ()]
     names = [*(f"cpu:{name}" for name in cpu.INSTRUCTION_SETS), *(gpu_devices() or ["cuda:0"])]
-    devices = [_try(name, threads, full) for name in dict.fromkeys([*names, *needed])]
+    devices = [_test_device(name, threads, full) for name in dict.fromkeys([*names, *needed])]
     ran = [device for device in devices if device["status"] != "unavailable"]
     plain = next(device for device in ran if device["name"] == _REFERENCE)
     for device in ran:
@@ -69,7 +69,8 @@ def doctor(
     return 0 if report["ok"] else 1
 
 
-def _try(name: str, threads: int | None, full: bool) -> dict[str, Any]:
+def _test_device(name: str, threads: int | None, full: bool) -> dict[str, Any]:
+    from spcli.backends.compiled import UnavailableDeviceError
     from spcli.backends.devices import open_device
     from spcli.data.precision import DEVICE_PRECISIONS
     from spcli.diff.device_table import run_table
@@ -77,9 +78,8 @@ def _try(name: str, threads: int | None, full: bool) -> dict[str, Any]:
 
     try:
         device = open_device(name, threads)
-    except SpcliError as error:
-        detail = error.message.partition(": ")[2]
-        return {"name": name, "status": "unavailable", "detail": detail, "hint": error.hint}
+    except UnavailableDeviceError as error:
+        return {"name": name, "status": "unavailable", "detail": error.cause, "hint": error.hint}
     model = f"{device.model}: " if hasattr(device, "model") else ""
     try:
         result = probe(device)
@@ -132,7 +132,7 @@ def _print_cases(devices: list[dict[str, Any]]) -> None:
         cases = [case for case in device["cases"] if case["case"] == name]
         for verdict in ("wrong", "rounding"):
             if precisions := [case["precision"] for case in cases if case["verdict"] == verdict]:
-                rest = "fp32 identical; " * (verdict != "wrong")
+                rest = "" if verdict == "wrong" else "fp32 identical; "
                 return f"{rest}{verdict} in {', '.join(precisions)}"
         return "identical"
 

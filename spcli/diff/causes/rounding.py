@@ -91,5 +91,7 @@ def resembles_rounding(evidence: Evidence) -> bool:
         return False
     if evidence.replay is None:
         return True
+    if not evidence.replay.segment.weighted and evidence.stored_as == Precision.FP32:
+        return False  # Only a matrix product rounds its operands and yet gives float32.
     in_bf16 = evidence.at_sites(evidence.replay.run_rounded(Precision.BF16, stored=True))
     return difference.l2 <= 3 * Difference(evidence.expected, Precision.BF16.round(in_bf16)).l2

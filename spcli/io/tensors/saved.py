@@ -54,4 +54,4 @@ def _as_array(values: Any) -> Any:
     if not hasattr(values, "detach"):
         return values
     values = values.detach().cpu()
-    return np.asarray(values.float() if values.element_size() == 2 else values)
+    return np.asarray(values.float() if str(values.dtype) == "torch.bfloat16" else values)

@@ -6,7 +6,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.diffing import DIFF, LAYERS, OtherEngine, first_of, save_dump, save_input
-from support.networks import DEVICES, load, random_network, scattered, weights_of, write_config
+from support.networks import (
+    DEVICES,
+    load,
+    random_network,
+    scattered,
+    seeds,
+    weights_of,
+    write_config,
+)
 
 import spcli
 from spcli.backends.cpu import CpuBackend
@@ -18,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::spcli.SpcliWarning")
 AGREEING = ("identical", "rounding")
 
 
-@pytest.mark.parametrize("seed", range(200, 260))
+@pytest.mark.parametrize("seed", seeds(2, 60, first=200))
 def test_no_false_alarm_on_a_random_network(cli, seed):
     layers, tensor = random_network(seed)
     model = load(layers)
@@ -37,6 +45,7 @@ def test_no_false_alarm_on_a_random_network(cli, seed):
         cli("check", *DIFF[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["second", "centerpoint", "minkunet"])
 def test_no_false_alarm_on_a_preset(cli, preset):
     given = (preset, "sample:street", "--crop", "5,-6,-3,9,-2,1", "--set", "params.width=0.25")
@@ -54,6 +63,7 @@ def test_no_false_alarm_on_a_preset(cli, preset):
         assert undeclared.json["verdict"] == "precision"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [1, 0.1, 1 / 3, 1e-30, 1e-42, 1e30])
 def test_no_false_alarm_on_equal_values_on_a_full_grid(cli, value):
     coords = np.argwhere(np.ones((1, 5, 5, 4)))
@@ -63,6 +73,7 @@ def test_no_false_alarm_on_equal_values_on_a_full_grid(cli, value):
     assert cli(*DIFF, "--json").json["verdict"] in AGREEING
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -221,6 +232,7 @@ def test_check_shuffles_points_only_where_their_order_does_not_matter(cli, setti
     assert {c["name"]: c["verdict"] for c in checks}["shuffled-points"] == verdict
 
 
+@pytest.mark.slow
 def test_one_lost_update_in_100_000_rows(cli):
     tensor = scattered(0, 130_000, (80, 80, 40), 16)
     model = load([{"name": "conv", "op": "subm_conv", "out": 16, "kernel": 3}])
@@ -245,6 +257,7 @@ def reproduced(cli, monkeypatch, shrunk):
     return first_of(cli(*shlex.split(shrunk["command"])[1:], "--json", code=1).json)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_shrinking_a_faulty_backend(cli, planted, monkeypatch, precision):
     OtherEngine()
@@ -255,6 +268,7 @@ def test_shrinking_a_faulty_backend(cli, planted, monkeypatch, precision):
     assert reproduced(cli, monkeypatch, shrunk) == ("mid", "mismatch", {"kernel_flip"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["flip", "site"])
 def test_shrinking_a_dump(cli, monkeypatch, fault):
     engine = OtherEngine()
