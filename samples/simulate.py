@@ -1,27 +1,58 @@
-"""Make `street.npz`: one sweep of a simulated spinning lidar, with each point's true class.
+"""Simulate lidar, with each point's true class: sweeps of a street, or airborne surveys.
 
-python samples/simulate.py samples/street.npz [--seed N] [--beams N] [--steps N]
+python samples/simulate.py street samples/street.npz
+python samples/simulate.py survey surveys/ --count 200
 """
 
 import argparse
+import multiprocessing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from simulator import Sensor, random_scene, sweep
+from survey_simulator import Flight, survey
+
+FEWEST_POINTS = 3000  # A sensor that stands inside a hedge sees next to nothing.
+
+
+def write_random(kind: str, folder: Path, seed: int, index: int) -> None:
+    rng = np.random.default_rng([seed, 1 + index])
+    fields: dict[str, Any] = {"x": ()}
+    while len(fields["x"]) < FEWEST_POINTS:
+        if kind == "street":
+            fields = sweep(random_scene(rng), Sensor.random(rng), rng)
+        else:
+            fields = survey(Flight.random(rng), rng)
+    np.savez(folder / f"{index:05}.npz", **fields)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Simulate one lidar sweep of a street.")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=["street", "survey"])
     parser.add_argument("output", type=Path)
+    parser.add_argument("--count", type=int, help="fill a folder, with a random sensor for each")
     parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--beams", type=int, default=Sensor.beams)
     parser.add_argument("--steps", type=int, default=Sensor.steps, help="rays for each beam")
-    arguments = parser.parse_args()
-    rng, sensor = np.random.default_rng(arguments.seed), Sensor(arguments.beams, arguments.steps)
-    fields: dict[str, Any] = sweep(random_scene(rng), sensor, rng)
-    np.savez_compressed(arguments.output, **fields)
-    print(f"Wrote {len(fields['x']):,} points to {arguments.output}.")
+    given = parser.parse_args()
+    if given.count:
+        given.output.mkdir(parents=True, exist_ok=True)
+        with multiprocessing.Pool() as pool:
+            pool.map(
+                partial(write_random, given.kind, given.output, given.seed), range(given.count), 4
+            )
+        print(f"Wrote {given.count:,} clouds to {given.output}.")
+        return
+    rng = np.random.default_rng(given.seed)
+    fields: dict[str, Any] = (
+        sweep(random_scene(rng), Sensor(given.beams, given.steps), rng)
+        if given.kind == "street"
+        else survey(Flight(), rng)
+    )
+    np.savez_compressed(given.output, **fields)
+    print(f"Wrote {len(fields['x']):,} points to {given.output}.")
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ ALL = "all"
 
 _KEYS = ["version", "description", "extends", "weights", "params", "voxelize", "input"]
 _KEYS += ["blocks", "layers", "aliases", "outputs", "classes", "boxes", "sweeps", "checkpoint"]
+_KEYS += ["training"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Config:
     classes: schema.Classes | None
     checkpoint: schema.Checkpoint
     params: dict[str, Any]
+    training: schema.Training
     boxes: Head | None = None
     sweeps: int = 1  # How many joined sweeps the model was trained on.
     text: str = ""
@@ -88,6 +90,10 @@ class Config:
                     suggest(name, names, "names"),
                 )
         return [name for name in self.results if name in wanted]
+
+    def expectations(self) -> dict[str, Any]:
+        """What it says of its inputs. That gives warnings, and changes no result."""
+        return {"sweeps": self.sweeps} if self.sweeps > 1 else {}
 
     def resolved(self) -> dict[str, Any]:
         """The same network as a flat config, with every default stated."""
@@ -162,7 +168,7 @@ def _interpret(document: Section, source: str, path: Path | None) -> Config:
     if weights is not None and not isinstance(weights, str):
         raise SpcliError(f"{document.place('weights')}: 'weights' must be a file's path")
     grid, checkpoint = _grid(document, params), section_at(document, "checkpoint")
-    boxes = _boxes(document, params, grid, expansion)
+    boxes, training = _boxes(document, params, grid, expansion), section_at(document, "training")
     return Config(
         source=source,
         path=path,
@@ -177,6 +183,7 @@ def _interpret(document: Section, source: str, path: Path | None) -> Config:
         classes=_classes(document, results),
         checkpoint=convert(schema.Checkpoint, checkpoint, checkpoint, "checkpoint"),
         params=params,
+        training=convert(schema.Training, training, training, "training"),
         boxes=boxes,
         sweeps=_sweeps(document),
     )
@@ -212,7 +219,11 @@ def _classes(document: Section, results: dict[str, str]) -> schema.Classes | Non
     classes = convert(schema.Classes, values, section, "classes")
     with located(f"{section.place()}: classes"):
         _known(classes.source, results)
-        for key, codes in (("asprs", classes.asprs), ("ids", classes.ids)):
+        for key, codes in (
+            ("asprs", classes.asprs),
+            ("ids", classes.ids),
+            ("lists in truth", classes.truth or None),
+        ):
             if codes is not None and len(codes) != len(classes.names):
                 raise SpcliError(f"there are {len(classes.names)} names, but {len(codes)} {key}")
     return classes

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, field
+from msgspec import UNSET, Meta, UnsetType, field
 
-from spcli.data.settings import Channels, Count, Settings
+from spcli.data.settings import Channels, Count, Length, Settings
 
 FORMAT_VERSION = 1
 
@@ -45,3 +45,22 @@ class Classes(Settings, frozen=True, kw_only=True):
     asprs: tuple[Annotated[int, Meta(ge=0, le=255)], ...] | None = None  # For LAS files.
     ids: tuple[Annotated[int, Meta(ge=0, le=65_535)], ...] | None = None  # For `.label` files.
     asprs_fallback: Annotated[int, Meta(ge=0, le=31)] | None = None  # For old point formats.
+    # The codes of labelled files that count as each class. Unset, it leaves jobs' hashes alone.
+    truth: tuple[int | tuple[int, ...], ...] | UnsetType | None = UNSET
+
+
+_Share = Annotated[float, Meta(ge=0, le=1)]
+
+
+class Training(Settings, frozen=True, kw_only=True):
+    steps: Annotated[int, Meta(ge=1, le=10_000_000)] = 1000
+    batch: Annotated[int, Meta(ge=1, le=1024)] = 2  # Crops in a step.
+    voxels: Count = 25_000  # In a crop.
+    rate: Length = 6e-3
+    decay: _Share = 0.05
+    balance: _Share = 0.25  # A class's weight is its rarity to this power.
+    turn: bool = True
+    tilt: _Share = 0.012  # A deviation, in radians.
+    scale: Annotated[float, Meta(ge=0, le=0.9)] = 0.1
+    shift: Annotated[float, Meta(ge=0, le=65_536)] = 8  # In voxels.
+    thin: Annotated[float, Meta(ge=1e-4, le=1)] = 0.5  # The least share of a crop's points to keep.

@@ -87,7 +87,7 @@ def output_folder(folder: Path, targets: Sequence[Path]) -> Iterator[OutputFolde
             warn(f"{folder} cannot be locked, so start no second job there")
         manifest = Manifest(folder)
         written = list(resolved_each([*targets, folder / MANIFEST_NAME]))
-        _remove_partial_files(written)
+        remove_partial_files(written)
         try:
             yield OutputFolder(manifest)
             manifest.compact()
@@ -96,10 +96,10 @@ def output_folder(folder: Path, targets: Sequence[Path]) -> Iterator[OutputFolde
                 manifest.close_early()
             raise
         finally:
-            _remove_partial_files(written)
+            remove_partial_files(written)
 
 
-def _remove_partial_files(targets: Iterable[Path]) -> None:
+def remove_partial_files(targets: Iterable[Path]) -> None:
     """Remove what a stopped job, or a worker that died, left of these targets."""
     names: dict[Path, set[str]] = {}
     for target in targets:

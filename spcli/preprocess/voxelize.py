@@ -96,7 +96,7 @@ def voxelize(cloud: PointCloud, grid: Grid, device: Voxelizer) -> Voxels:
 
 def feature_columns(cloud: PointCloud, grid: Grid) -> list[Array]:
     with located(cloud.source):
-        cloud = clamped(_in_metres(cloud), grid)
+        cloud = clamped(in_metres(cloud), grid)
         return [
             _feature_column(cloud, grid, feature, expression)
             for feature, expression in zip(grid.features, grid.expressions, strict=True)
@@ -107,7 +107,7 @@ def voxels_of(
     cloud: PointCloud, grid: Grid, device: Voxelizer, features: Sequence[Array]
 ) -> tuple[Voxels, RawVoxels]:
     with located(cloud.source):
-        cloud = clamped(_in_metres(cloud), grid)
+        cloud = clamped(in_metres(cloud), grid)
         position = [_as_float(cloud[axis]) for axis in AXIS_NAMES[: grid.axes]]
         selected, held_back = _selection(cloud, [*position, *features])
         try:
@@ -145,7 +145,7 @@ def grid_origin(grid: Grid, shift: Sequence[int]) -> tuple[float, ...]:
     return tuple(low + (by - half) * size for low, by, size in per_axis)
 
 
-def _in_metres(cloud: PointCloud) -> PointCloud:
+def in_metres(cloud: PointCloud) -> PointCloud:
     if (units := cloud.units) is None or units.metres == (1, 1, 1):
         return cloud
     if units.metres is None:
@@ -237,7 +237,7 @@ def warn_of_isolated_voxels(source: str, voxels: int, share: float) -> None:
 
 def warn_of_unexpected_features(cloud: PointCloud, grid: Grid, voxels: Voxels) -> None:
     if grid.settings.limits:
-        warn_of_points_beyond_limits(_in_metres(cloud), grid, voxels.point_voxel >= 0)
+        warn_of_points_beyond_limits(in_metres(cloud), grid, voxels.point_voxel >= 0)
     sample = voxels.tensor.features[:: 1 + len(voxels.tensor) // _FEATURE_SAMPLES]
     for feature, values in zip(grid.features, sample.T if len(sample) else (), strict=False):
         if feature.expect is None:
@@ -264,7 +264,7 @@ def _dropped_points(cloud: PointCloud, grid: Grid, counts: PointCounts) -> str:
     )
     if len(cloud) == 0 or not (counts.out_of_range or counts.cropped):
         return text
-    xyz = _in_metres(cloud).xyz
+    xyz = in_metres(cloud).xyz
     xyz = xyz[np.isfinite(xyz).all(axis=1)]
     extent = ", ".join(f"{value:.6g}" for value in (*xyz.min(axis=0), *xyz.max(axis=0)))
     text += f" The cloud spans [{extent}]"

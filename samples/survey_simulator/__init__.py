@@ -1,0 +1,5 @@
+"""Airborne lidar over a random landscape, with each point's true ASPRS class."""
+
+from survey_simulator.flight import Flight, survey
+
+__all__ = ["Flight", "survey"]

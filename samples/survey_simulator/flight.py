@@ -1,0 +1,189 @@
+"""Sending a scanner's pulses down into a landscape, and recording their returns."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from survey_simulator.land import Array, Land, Noise, Random, log_uniform, turned
+from survey_simulator.plants import Stand, stands
+from survey_simulator.structures import OTHER, Prism, buildings, furniture
+
+GROUND, LOW, MEDIUM, HIGH = 2, 3, 4, 5
+_MOST_EXTENT = 520
+
+
+@dataclass(frozen=True)
+class Flight:
+    pulses: int = 60_000
+    density: float = 4.0  # Pulses on a square metre.
+    noise: float = 0.02
+    thickness: float = 0.0  # Of the ground: litter, and strips that do not quite agree.
+    returns: int = 3  # The most that a pulse gives.
+    steepness: float = 0.08
+    built: float = 0.35
+    wooded: float = 0.15
+
+    @classmethod
+    def random(cls, rng: Random) -> "Flight":
+        density = log_uniform(rng, 0.15, 1.5) if rng.random() < 0.4 else log_uniform(rng, 1.5, 25)
+        kind = rng.choice(["town", "village", "forest", "open"], p=[0.38, 0.27, 0.25, 0.1])
+        built = {"town": rng.uniform(0.4, 1), "village": rng.uniform(0.05, 0.4)}.get(kind, 0)
+        wooded = rng.uniform(0.4, 1.2) if kind == "forest" else rng.random() ** 2 * 0.5
+        steep = rng.random() < (0.25 if kind == "town" else 0.55)
+        thick = rng.random() < (0.4 if kind == "forest" else 0.15)
+        return cls(
+            pulses=int(np.clip(density * 150**2, 45_000, 140_000)),
+            density=density,
+            noise=log_uniform(rng, 0.01, 0.04 if density > 3 else 0.12),
+            thickness=thick * rng.uniform(0.1, 0.55),
+            returns=int(rng.choice([1, 2, 3, 4])),
+            steepness=rng.uniform(0.12, 0.6) if steep else log_uniform(rng, 0.005, 0.12),
+            built=built,
+            wooded=wooded,
+        )
+
+
+def survey(flight: Flight, rng: Random) -> dict[str, Array]:
+    extent = min(np.sqrt(flight.pulses / flight.density), _MOST_EXTENT)
+    land, (x, y) = Land(rng, flight.steepness), _pulses(flight, extent, rng)
+    ground = land.height(x, y)
+    z, code = ground.copy(), np.full(len(x), GROUND, np.uint8)
+    prisms = buildings(land, extent, flight.built, rng) + furniture(land, extent, flight.built, rng)
+    for prism in prisms:
+        _meet(prism, x, y, z, code)
+    parts = [_walls(prisms, land, flight, rng)]
+
+    # Pulses that are still on their way down, and those over paving, where little grows.
+    open_, bare = np.full(len(x), flight.returns), z > ground
+    for beside in land.from_roads(x, y):
+        bare |= beside < 0
+    for stand in stands(rng, flight.wooded):
+        parts += _through(stand, x, y, ground, z, bare, open_, rng)
+    soil = ~bare & (open_ > 0)
+    if flight.thickness:
+        z[soil] += rng.random(soil.sum()) ** rng.uniform(1, 1.6) * flight.thickness
+    else:
+        grass = np.clip(Noise(rng, log_uniform(rng, 3, 40))(x, y) + rng.normal(-0.7, 0.6), 0, 1)
+        blades = (
+            soil * grass * rng.uniform(0.2, 0.7) * rng.random(len(x)) * (rng.random(len(x)) < 0.6)
+        )
+        z, code = z + blades, np.where(blades > 0.12, _by_height(blades), code)
+    arrived = (open_ > 0) & (Noise(rng, 45)(x, y) < rng.uniform(1.1, 4))  # Water returns nothing.
+    parts += [(x[arrived], y[arrived], z[arrived], code[arrived]), _outliers(x, y, ground, rng)]
+    x, y, z, code = map(np.concatenate, zip(*parts, strict=True))
+    inside = np.maximum(np.abs(x), np.abs(y)) <= extent / 2
+    jitter = rng.normal(0, flight.noise, (3, inside.sum())) * [[2], [2], [1]]
+    x, y, z = np.round(np.stack([x, y, z])[:, inside] + jitter, 2)
+    return {"x": x, "y": y, "z": z, "classification": code[inside].astype(np.uint8)}
+
+
+def _pulses(flight: Flight, extent: float, rng: Random) -> tuple[Array, Array]:
+    """Sorted by x. They lie along scan lines or at random, and denser where strips overlap."""
+    step, stretch = flight.density**-0.5 / 1.15, log_uniform(rng, 1, 2)
+    sides = (np.arange(-0.72 * extent, 0.72 * extent, step * s) for s in (stretch, 1 / stretch))
+    u, v = (side.ravel() for side in np.meshgrid(*sides))
+    u, v = np.stack([u, v]) + rng.normal(0, step * log_uniform(rng, 0.05, 1), (2, len(u)))
+    overlap = np.sin(u / rng.uniform(15, 60) + rng.uniform(0, 6)) > 0
+    x, y = turned(u, v, rng.uniform(0, np.pi))
+    kept = (np.maximum(np.abs(x), np.abs(y)) < extent / 2) & (
+        overlap | (rng.random(len(u)) < rng.uniform(0.5, 1))
+    )
+    order = np.argsort(x[kept])
+    return x[kept][order], y[kept][order]
+
+
+def _meet(prism: Prism, x: Array, y: Array, z: Array, code: Array) -> None:
+    reach = np.hypot(prism.half_length, prism.half_width)
+    first, end = np.searchsorted(x, [prism.x - reach, prism.x + reach])
+    near = first + np.flatnonzero(np.abs(y[first:end] - prism.y) < reach)
+    along, across = turned(x[near] - prism.x, y[near] - prism.y, prism.angle)
+    top = prism.top(along, across)
+    hit = (
+        (np.abs(along) < prism.half_length) & (np.abs(across) < prism.half_width) & (top > z[near])
+    )
+    z[near[hit]], code[near[hit]] = top[hit], prism.code
+
+
+def _walls(prisms: list[Prism], land: Land, flight: Flight, rng: Random) -> tuple[Array, ...]:
+    """Slanting pulses meet the walls that face the aircraft."""
+    slant, bearing = rng.uniform(0, 0.22), rng.uniform(0, 2 * np.pi)
+    found = [np.zeros((5, 0))]
+    walled = [prism for prism in prisms if prism.has_walls]
+    floors = land.height(*(np.array([getattr(p, axis) for p in walled]) for axis in "xy"))
+    for prism, floor in zip(walled, floors, strict=True):
+        length, width = prism.half_length, prism.half_width
+        area = 4 * (length + width) * max(prism.eaves - floor, 0)
+        count = rng.poisson(area * flight.density * slant / 3)
+        side, place = rng.choice([-1, 1], count), rng.uniform(-1, 1, count)
+        long = rng.random(count) < length / (length + width)
+        along, across = np.where(
+            long, [place * length, side * width], [side * length, place * width]
+        )
+        east, north = turned(along, across, -prism.angle)
+        seen = turned(east, north, bearing)[0] > -0.3 * width
+        rows = (
+            prism.x + east,
+            prism.y + north,
+            rng.random(count),
+            [prism.eaves] * count,
+            [prism.code] * count,
+        )
+        found.append(np.array(rows)[:, seen])
+    x, y, share, eaves, code = np.concatenate(found, axis=1)
+    order = np.argsort(x)
+    x, y, share, eaves, code = (values[order] for values in (x, y, share, eaves, code))
+    ground = land.height(x, y)
+    z, roofs = ground + share * (eaves - ground), ground.copy()
+    for prism in prisms:
+        _meet(prism, x, y, roofs, np.zeros(len(x), np.uint8))
+    shown = (z > ground + 0.15) & ((z > roofs) | (np.abs(roofs - eaves) < 0.6))
+    return x[shown], y[shown], z[shown], code[shown]
+
+
+def _through(
+    stand: Stand,
+    x: Array,
+    y: Array,
+    ground: Array,
+    solid: Array,
+    bare: Array,
+    open_: Array,
+    rng: Random,
+) -> list[tuple[Array, ...]]:
+    """The returns from one layer of foliage. It uses up `open_`, each pulse's returns."""
+    top, bottom = stand.crowns(x, y)
+    bottom = np.maximum(bottom, solid - ground)
+    # Crowns hang over low roofs and over roads, but nothing grows on them.
+    inside = (top > bottom + 0.1) & (
+        ~bare
+        | ((top > bottom + 3) & (top > 6) & (solid - ground < 7) & (Noise(rng, 9)(x, y) > 0.6))
+    )
+    parts, softness = [], rng.uniform(0.04, 0.35)
+    for _ in range(3):
+        height = top - rng.exponential(softness, len(x)) * (top - bottom + 0.3)
+        hit = (
+            inside
+            & (open_ > 0)
+            & (rng.random(len(x)) < stand.opacity)
+            & (height > 0.5 * bottom + 0.15)
+        )
+        hit &= ground + height > solid + 0.15
+        aside = rng.normal(0, 0.02, (2, hit.sum())) * height[hit]
+        parts.append(
+            (x[hit] + aside[0], y[hit] + aside[1], (ground + height)[hit], _by_height(height[hit]))
+        )
+        open_[hit] = np.where(rng.random(hit.sum()) < 0.45 * stand.opacity, 0, open_[hit] - 1)
+        top, softness = np.where(hit, height - 1.2, top), 0.35  # A receiver needs time to recover.
+        inside &= hit & (top > bottom)
+    return parts
+
+
+def _by_height(height: Array) -> Array:
+    return np.array([LOW, MEDIUM, HIGH], np.uint8)[np.searchsorted([0.5, 1.5], height)]
+
+
+def _outliers(x: Array, y: Array, ground: Array, rng: Random) -> tuple[Array, ...]:
+    """Echoes that took a detour, and birds."""
+    chosen = rng.integers(len(x), size=rng.poisson(len(x) * 0.001 * rng.random() ** 3))
+    off = (1 + rng.exponential(8, len(chosen))) * rng.choice([-1, -1, -1, 6], len(chosen))
+    return x[chosen], y[chosen], ground[chosen] + off, np.full(len(chosen), OTHER, np.uint8)

@@ -1,0 +1,101 @@
+"""The bare ground: hills, cliffs, terraces, and the banks and cuttings of roads."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Random = np.random.Generator
+_CELLS = 64
+
+
+def log_uniform(rng: Random, low: float, high: float) -> float:
+    return float(np.exp(rng.uniform(np.log(low), np.log(high))))
+
+
+def turned(x: Any, y: Any, angle: Any) -> tuple[Any, Any]:
+    return x * np.cos(angle) + y * np.sin(angle), y * np.cos(angle) - x * np.sin(angle)
+
+
+class Noise:
+    """Smooth, with a deviation near 0.8 and features about `length` metres wide."""
+
+    def __init__(self, rng: Random, length: float) -> None:
+        self._values = rng.standard_normal((_CELLS, _CELLS))
+        self._length, self._angle = length, rng.uniform(0, np.pi)
+
+    def __call__(self, x: Array, y: Array) -> Array:
+        x, y = turned(x / self._length, y / self._length, self._angle)
+        i, j = np.floor(x).astype(np.intp), np.floor(y).astype(np.intp)
+        u, v = (t * t * (3 - 2 * t) for t in (x - i, y - j))
+        a, b, c, d = (
+            self._values[(i + p) % _CELLS, (j + q) % _CELLS] for p in (0, 1) for q in (0, 1)
+        )
+        return np.asarray((a + v * (b - a)) * (1 - u) + (c + v * (d - c)) * u)
+
+
+class Land:
+    def __init__(self, rng: Random, steepness: float) -> None:
+        """`steepness` is a typical slope, as rise over run."""
+        self._slope = rng.normal(0, 0.6 * steepness, 2)
+        lengths = (log_uniform(rng, 90, 250), log_uniform(rng, 25, 60), log_uniform(rng, 6, 15))
+        shares = (0.6, rng.uniform(0.1, 0.5), rng.uniform(0, 0.3))
+        self._hills = [
+            (Noise(rng, n), n * s * steepness) for n, s in zip(lengths, shares, strict=True)
+        ]
+        self._hills.append(
+            (Noise(rng, rng.uniform(1.2, 3)), rng.uniform(0, 0.04 + 0.15 * steepness))
+        )
+        # Each cliff follows a level line of a noise, and has its own height and width.
+        self._cliffs = [
+            (
+                Noise(rng, length),
+                length,
+                rng.normal(0, 0.6),
+                log_uniform(rng, 0.8, 4 + 45 * steepness),
+                log_uniform(rng, 0.08, 1.6),
+            )
+            for length in rng.uniform(50, 200, rng.poisson(0.6 + 6 * steepness))
+        ]
+        self._fading = Noise(rng, 90)
+        terraced = rng.random() < 0.35
+        self._terrace = terraced * log_uniform(rng, 1, 3 + 30 * steepness), rng.uniform(0.03, 0.45)
+        self._terraced = Noise(rng, 110)
+        self._roads = [
+            (
+                rng.uniform(0, np.pi),
+                rng.normal(0, 50),
+                rng.normal(0, 0.001),
+                rng.uniform(2, 14),
+                rng.normal(0, 3.5),
+            )
+            for _ in range(rng.poisson(1.2))
+        ]
+
+    def height(self, x: Array, y: Array) -> Array:
+        z = self._slope[0] * x + self._slope[1] * y
+        for noise, size in self._hills[:2]:
+            z = z + size * noise(x, y)
+        if step := self._terrace[0]:
+            level = np.floor(z / step)
+            stepped = (
+                level + np.clip((z / step - level - 0.5) / self._terrace[1] + 0.5, 0, 1)
+            ) * step
+            z = z + (stepped - z) * np.clip(0.5 + 4 * self._terraced(x, y), 0, 1)
+        for noise, length, level, rise, run in self._cliffs:
+            across = (noise(x, y) - level) * length / (rise * run)
+            z = z + rise * np.clip(across, -0.5, 0.5) * np.clip(0.8 + self._fading(x, y), 0, 1)
+        rough = sum(size * noise(x, y) for noise, size in self._hills[2:])
+        for (*_, lift), beside in zip(self._roads, self.from_roads(x, y), strict=True):
+            share = np.clip(1 - beside / (1.5 * abs(lift) + 0.3), 0, 1)
+            z, rough = z + lift * share, rough * (1 - share)
+        return np.asarray(z + rough)
+
+    def from_roads(self, x: Array, y: Array) -> list[Array]:
+        """The distance to each road's edge, which is negative on it."""
+        distances = []
+        for angle, offset, bend, half_width, _ in self._roads:
+            along, across = turned(x, y, angle)
+            distances.append(np.abs(across - offset - bend * along**2) - half_width)
+        return distances

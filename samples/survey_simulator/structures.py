@@ -1,0 +1,154 @@
+"""What people build: houses, blocks and halls, and bridges, walls and vehicles."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from survey_simulator.land import Array, Land, Noise, Random, log_uniform, turned
+
+OTHER, BUILDING, BRIDGE = 1, 6, 17
+
+
+@dataclass(frozen=True)
+class Prism:
+    """An upright box under a flat, sloping, gabled, hipped, vaulted or saw-tooth roof."""
+
+    x: float
+    y: float
+    angle: float
+    half_length: float
+    half_width: float
+    eaves: float  # Above sea level.
+    code: int
+    roof: str = "flat"
+    pitch: float = 0.0
+    has_walls: bool = True
+
+    def top(self, along: Array, across: Array) -> Array:
+        inwards = self.half_width - np.abs(across)
+        match self.roof:
+            case "gable":
+                rise = inwards
+            case "hip":
+                rise = np.minimum(inwards, self.half_length - np.abs(along))
+            case "vault":
+                rise = (self.half_width**2 - across**2) / (2 * self.half_width)
+            case "teeth":
+                rise = across % min(8, self.half_width)
+            case "ramp":
+                rise = along
+            case _:
+                rise = across + self.half_width
+        return np.asarray(self.eaves + self.pitch * rise)
+
+
+def _ground(land: Land, x: Array, y: Array) -> list[float]:
+    return [float(z) for z in land.height(np.asarray(x), np.asarray(y))]
+
+
+def buildings(land: Land, extent: float, cover: float, rng: Random) -> list[Prism]:
+    """Lots on a turned grid, of which `cover` are built on, and perhaps a few very large halls."""
+    lot, angle = log_uniform(rng, 13, 45), rng.uniform(0, np.pi)
+    steps = np.arange(-0.75 * extent, 0.75 * extent, lot)
+    u, v = (
+        side.ravel() + rng.normal(0, 0.1 * lot, side.size) for side in np.meshgrid(steps, steps)
+    )
+    x, y = turned(u, v, -angle)
+    built = rng.random(len(x)) < cover * np.clip(1 + 1.5 * Noise(rng, 120)(x, y), 0, 2)
+    built &= np.maximum(np.abs(x), np.abs(y)) < extent / 2 + lot
+    for beside in land.from_roads(x, y):
+        built &= beside > 0.3 * lot
+    fill, storeys, flat = rng.uniform(0.22, 0.5), log_uniform(rng, 3, 14), rng.random()
+    sites = [
+        (
+            at_x,
+            at_y,
+            lot * fill * rng.uniform(0.6, 1.4),
+            lot * fill * rng.uniform(0.45, 0.95),
+            storeys * log_uniform(rng, 0.6, 1.7),
+        )
+        for at_x, at_y in zip(x[built], y[built], strict=True)
+    ]
+    for _ in range(rng.poisson(0.5 + extent / 250) if cover and rng.random() < 0.6 else 0):
+        length = log_uniform(rng, 18, 85)
+        at_x, at_y = rng.uniform(-0.4, 0.4, 2) * extent
+        sites = [s for s in sites if np.hypot(s[0] - at_x, s[1] - at_y) > 1.1 * length]
+        sites.append((at_x, at_y, length, length * rng.uniform(0.3, 0.9), log_uniform(rng, 4, 22)))
+    if not sites:
+        return []
+    floors = _ground(land, *np.array(sites).T[:2])
+    return [
+        part
+        for site, floor in zip(sites, floors, strict=True)
+        for part in _building(
+            site, floor, angle + rng.normal(0, 0.3) * (rng.random() < 0.3), flat, rng
+        )
+    ]
+
+
+def _building(
+    site: tuple[float, ...], floor: float, angle: float, flat: float, rng: Random
+) -> list[Prism]:
+    x, y, length, width, height = site
+    large, height = width > 11, max(height, 2.4)
+    roof = str(
+        rng.choice(["gable", "vault", "teeth"] if large else ["gable", "gable", "hip", "shed"])
+    )
+    pitch = rng.uniform(0.03, 0.3) if large or roof == "shed" else rng.uniform(0.25, 1.1)
+    if rng.random() < (0.6 if large else flat):
+        roof, pitch = "flat", rng.uniform(0, 0.02)
+    parts = [Prism(x, y, angle, length, width, floor + height, BUILDING, roof, pitch)]
+
+    def add(along: float, across: float, size: Array, eaves: float, turn: float = 0) -> None:
+        east, north = turned(along, across, -angle)
+        shape = (roof, pitch) if size.min() > 2 and rng.random() < 0.6 else ("flat", 0.0)
+        parts.append(
+            Prism(x + east, y + north, angle + turn, size[0], size[1], eaves, BUILDING, *shape)
+        )
+
+    for _ in range(rng.poisson(1.2)):  # Wings, porches and garages.
+        size = np.maximum(width * rng.uniform([0.5, 0.3], [1.3, 0.7]), 1.3)
+        eaves = floor + max(2.3, height * rng.uniform(0.35, 1.25))
+        add(length * rng.uniform(-1, 1), width * rng.choice([-1, 1]), size, eaves, np.pi / 2)
+    for _ in range(min(rng.poisson(length * width * rng.uniform(0, 0.015)), 25)):  # On the roof.
+        along, across = rng.uniform(-0.85, 0.85, 2) * [length, width]
+        below = float(parts[0].top(np.array(along), np.array(across)))
+        add(along, across, rng.uniform(0.3, 1 + width / 7, 2), below + log_uniform(rng, 0.3, 3))
+    return parts
+
+
+def furniture(land: Land, extent: float, cover: float, rng: Random) -> list[Prism]:
+    """Parked vehicles, walls and bridges."""
+    parts = []
+    count = min(rng.poisson(extent**2 * (0.00003 + cover * rng.uniform(0, 0.0012))), 250)
+    x, y = rng.uniform(-0.5, 0.5, (2, count)) * extent
+    for at_x, at_y, floor in zip(x, y, _ground(land, x, y), strict=True):
+        angle, kind = rng.uniform(0, np.pi), rng.random()
+        if kind < 0.3:
+            parts.append(
+                Prism(
+                    at_x, at_y, angle, rng.uniform(2, 12), 0.15, floor + rng.uniform(0.8, 2), OTHER
+                )
+            )
+            continue
+        size = (
+            (rng.uniform(2.6, 7), 1.2, rng.uniform(2.2, 3.8)) if kind > 0.93 else (2.1, 0.9, 0.95)
+        )
+        for place in range(rng.geometric(0.4)):
+            east, north = np.add(turned(0, 2.9 * size[1] * place, -angle), (at_x, at_y))
+            parts.append(Prism(east, north, angle, size[0], size[1], floor + size[2], OTHER))
+            parts.append(Prism(east, north, angle, 1.1, 0.75, floor + 1.45, OTHER))
+    for _ in range(rng.poisson(extent / 500)):
+        (at_x, at_y), angle = rng.uniform(-0.4, 0.4, 2) * extent, rng.uniform(0, np.pi)
+        length = rng.uniform(12, 50)
+        east, north = turned(np.array([-length, 0, length]), 0, -angle)
+        first, middle, last = _ground(land, at_x + east, at_y + north)
+        if (deck := (first + last) / 2) > middle + 2 and abs(
+            pitch := (last - first) / (2 * length)
+        ) < 0.12:
+            parts.append(
+                Prism(
+                    at_x, at_y, angle, length, rng.uniform(2, 8), deck, BRIDGE, "ramp", pitch, False
+                )
+            )
+    return parts
