@@ -23,8 +23,7 @@ from scan_files import SCANS
 
 MOST_BYTES = 55 << 20
 # The dependencies of spcli that the report's commands import. The rest read other file formats.
-NEEDED = ("charset-normalizer", "filelock", "ml-dtypes", "msgspec", "psutil", "pyyaml", "rich")
-NEEDED += ("safetensors", "typer")
+NEEDED = "charset-normalizer filelock ml-dtypes msgspec psutil pyyaml rich safetensors typer"
 TOOLS = ("pybind11", "pytest")
 PEERS = {"cuda": "spconv-cu126==2.3.8", "cpu": "spconv==2.3.8"}
 BESIDE_TORCH = ("numpy", "sympy", "mpmath")  # Large, and present wherever torch is.
@@ -32,7 +31,7 @@ BESIDE_TORCH = ("numpy", "sympy", "mpmath")  # Large, and present wherever torch
 
 def requirements() -> list[str]:
     stated = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    return [*(line for line in stated if line.startswith(NEEDED)), *TOOLS]
+    return [*(line for line in stated if line.startswith(tuple(NEEDED.split()))), *TOOLS]
 
 
 def download(folder: Path, python: str, machine: str, device: str) -> list[Path]:

@@ -23,7 +23,8 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 KIT, ARCHIVE, CONTENTS = ROOT / ".gpu-kit", "kit.tar.xz", "contents.json"
-TESTS = ("backends/test_cuda.py", "backends/test_numerics.py", "graph/test_promises.py", "ops")
+TESTS = ["backends/test_cuda.py", "backends/test_numerics.py", "backends/test_row_layers.py"]
+TESTS += ["graph/test_promises.py", "ops"]
 KEPT_OUTPUT = 200_000  # Characters, from the end.
 
 

@@ -48,7 +48,7 @@ class Weighted(Windowed, frozen=True, kw_only=True):
         parameters = {"weight": (self.out, given.channels, *kernel), "bias": (self.out,)}
         if not self.bias:
             del parameters["bias"]
-        limit = _seeded_limit(given.channels, node.geometry or Geometry.pointwise(given.axes))
+        limit = _seeded_limit(given, node.geometry or Geometry.pointwise(given.axes))
         return replace(
             node,
             output=replace(node.output, channels=self.out),
@@ -73,12 +73,13 @@ class Weighted(Windowed, frozen=True, kw_only=True):
         return sites, backend.convolve(inputs[0][1], pairs, loaded, Epilogue())[-1]
 
 
-def _seeded_limit(channels: int, geometry: Geometry) -> float:
+def _seeded_limit(given: TensorSpec, geometry: Geometry) -> float:
     """He's scaling, for a window with a third of its neighbours present, as on a surface."""
     window = geometry.taps
     if geometry.transposed:
         window = max(1, window // math.prod(geometry.stride))
-    return math.sqrt(4 / (channels * (1 + (window - 1) / 3)))
+    present = window if given.dense else 1 + (window - 1) / 3
+    return math.sqrt(4 / (given.channels * present))
 
 
 class SubmConv(Weighted, frozen=True, kw_only=True, tag="subm_conv"):
