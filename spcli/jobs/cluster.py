@@ -4,6 +4,7 @@ import collections
 import logging
 import os
 import pickle
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -137,6 +138,11 @@ def _local_cluster(placement: Placement) -> tuple[Any, Placement]:
     return cluster, replace(placement, threads=placement.threads or max(1, cores // count))
 
 
+def _ignore_ctrl_c() -> None:
+    """A terminal sends it to local workers too, each of which would print a traceback."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
 def _wait_for_first_worker(client: Any, name: str) -> None:
     if client.nthreads():
         return
@@ -163,6 +169,8 @@ def connect(recipe: Recipe, placement: Placement) -> Iterator[_Cluster]:
                 f"{name}: {str(error)[:200]}",
                 "Give the address of a scheduler that has workers, or 'local'.",
             ) from None
+        if placement.cluster == "local":
+            client.run(_ignore_ctrl_c)
         hosts = collections.Counter(map(distributed.comm.get_address_host, client.nthreads()))
         cluster = _Cluster(client, plugin, name)
         try:

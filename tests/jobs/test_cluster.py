@@ -1,6 +1,7 @@
 """Jobs on a real Dask scheduler and workers, all bound to 127.0.0.1."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -146,6 +147,18 @@ def test_a_local_cluster_passes_warnings_on(cli):
     assert running.returncode == 0, errors
     assert outputs("there") == outputs("here")
     assert len(json.loads(out)["warnings"]) == len(here["warnings"]) == 3
+
+
+def test_ctrl_c_at_a_terminal_ends_a_local_cluster_quietly():
+    job = "run", unet(), write_sweeps(200), "-o", "out", "--cluster", "local"
+    prelude = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    with start(*job, prelude=prelude, start_new_session=True) as running:
+        wait_until(lambda: any(Path().glob("out/*/*.npz")))
+        os.killpg(running.pid, signal.SIGINT)
+        errors = running.communicate(timeout=60)[1]
+    assert running.returncode == 130
+    assert "Traceback" not in errors
+    assert not any(Path("out").rglob(".*"))
 
 
 def test_no_scheduler_there(cli, monkeypatch):
