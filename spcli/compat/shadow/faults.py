@@ -8,7 +8,7 @@ from spcli.diff.findings import Finding
 from spcli.diff.tensors import judge_layer, judge_tensors
 
 # With one of these causes, a sample that is right when alone says nothing about batches.
-_EXPLAINED = {"not_repeatable", "row_count", "duplicate_sites", "outside_shape"}
+_EXPLAINED = {"not_repeatable", "row_count", "duplicate_sites", "outside_shape", "not_contiguous"}
 
 
 def judge_call(name: str, call: Call) -> Finding:
@@ -25,7 +25,7 @@ def judge_call(name: str, call: Call) -> Finding:
     finding = judge_layer(name, ours.node, ours.weights, ours.inputs, theirs, call.precision)
     finding.causes.pop("row_order", None)  # Each library has its own.
     if finding.differs:
-        _blame_input(finding, given, len(given.coords) - len(ours.inputs[0]))
+        _blame_input(finding, call, given, len(given.coords) - len(ours.inputs[0]))
     return finding
 
 
@@ -34,7 +34,10 @@ def _blame(finding: Finding, cause: str, fix: str) -> None:
     finding.causes[cause] = fix
 
 
-def _blame_input(finding: Finding, given: HostTensor, duplicates: int) -> None:
+def _blame_input(finding: Finding, call: Call, given: HostTensor, duplicates: int) -> None:
+    if call.is_spconv and not call.given.indices.is_contiguous():
+        fix = "spconv misreads indices that are not contiguous: pass indices.contiguous()."
+        _blame(finding, "not_contiguous", fix)
     if duplicates:
         fix = f"{duplicates:,} rows of the input repeat another's site: merge them first."
         _blame(finding, "duplicate_sites", fix)

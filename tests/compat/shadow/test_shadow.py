@@ -98,9 +98,11 @@ def test_each_planted_fault_is_named_at_its_own_layer():
             net["sound"](layer(x)) if name == "batch" else layer(x)
     print("calls", [layer.calls for layer in net.values()])
 
-    inputs = torch.nn.ModuleDict({name: sp.SubMConv3d(3, 3, 3) for name in ("twice", "outside")})
+    names = "twice outside strided".split()
+    inputs = torch.nn.ModuleDict({name: sp.SubMConv3d(3, 3, 3) for name in names})
     inputs["twice"](sp.SparseConvTensor(x.features[:4], sites[[0, 1, 2, 0]], [9, 10, 11], 2))
     inputs["outside"](sp.SparseConvTensor(x.features, sites, [8, 9, 10], 2))
+    inputs["strided"](sp.SparseConvTensor(x.features, sites.T.contiguous().T, [9, 10, 11], 2))
     """
     printed, report, layers = shadow(PRELUDE + source, code=1)
     assert "calls [2, 8, 1, 1, 1, 1]" in printed
@@ -115,6 +117,7 @@ def test_each_planted_fault_is_named_at_its_own_layer():
         "short": ["row_count"],
         "twice": ["duplicate_sites"],
         "outside": ["outside_shape"],
+        "strided": ["not_contiguous"],
     }
 
 
