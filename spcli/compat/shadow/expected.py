@@ -32,7 +32,7 @@ class Expected:
 
 def expected_of(call: Call, given: HostTensor) -> Expected:
     """Of rows that share a site, the first counts."""
-    sites, site_of_row = unique_rows(given.coords.astype(np.int32))
+    sites, site_of_row = unique_rows(given.coords)
     features = given.features[np.unique(site_of_row, return_index=True)[1]]
     settings, layer = call.layer.settings, call.layer
     if settings["op"] == "max_pool":
@@ -52,7 +52,7 @@ def expected_of(call: Call, given: HostTensor) -> Expected:
         is_strided = max(node.geometry.stride) > 1
         kernel = Kernel(node.output.channels, inputs[0].channels, node.geometry.kernel, is_strided)
         weight = layer.convention.to_native(to_host(layer.weight), kernel)
-        if getattr(call.module, "generative", False):
+        if layer.is_generative:
             weight = np.flip(weight, (2, 3, 4))
         weights["weight"] = np.ascontiguousarray(weight)
     if layer.bias is not None:
@@ -84,7 +84,7 @@ def _torchsparse(call: Call, sites: Array) -> tuple[Array, Geometry]:
     rules = None if call.is_batch_last else _rules(module, window)
     if window.is_product:
         return sites, window.centred()
-    if rules is not None and module.generative:
+    if rules is not None and call.layer.is_generative:
         target = rules.generated_sites(source, call.given.spatial_range)
         return target.host_coords, rules.generating_geometry()
     if call.is_inverse:

@@ -83,6 +83,6 @@ def with_sample_alone(finding: Finding, call: Call) -> Finding:
         return finding
     worse = with_second_call(alone, call_alone) if alone.differs else finding
     if _EXPLAINED.isdisjoint(worse.causes):
-        fix = "The layer gives a sample other rows in this batch than it does alone."
-        _blame(worse, "batch_dependent", fix)
+        fix = "B gives a sample other rows in this batch than alone: run each by itself there."
+        _blame(worse, "batch_leak", fix)
     return worse

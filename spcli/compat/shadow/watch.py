@@ -101,12 +101,9 @@ def _check_supported(call: Call, has_other_inputs: bool) -> None:
     module, forward = call.module, _own_forward(call.module)
     if forward and not any("forward" in name for name in forward.__code__.co_names):
         raise SpcliError(f"{type(module).__name__} replaces the library's forward with its own")
-    activation = getattr(getattr(module, "act_type", None), "name", "None_")
-    if has_other_inputs or activation != "None_":
+    if has_other_inputs or call.layer.activation is not None:
         raise SpcliError("it takes a second input, or has an activation built in")
     if features_of(call.result) is None:
         raise SpcliError("its result is not a sparse tensor")
-    if getattr(module, "ndim", 3) not in (2, 3):
-        raise SpcliError("it is neither 2-D nor 3-D")
     if getattr(call.given, "is_quantized", False):
         raise SpcliError("its input is quantized")

@@ -27,5 +27,7 @@ def _import_the_one_that_this_hides() -> None:
 
 _folder = Path(__file__).parent
 sys.path[:] = [entry for entry in sys.path if entry != str(_folder)]
-_import_the_one_that_this_hides()
-_prepare(_folder)
+try:
+    _import_the_one_that_this_hides()
+finally:  # Python would go on after an error, and run the script on other libraries.
+    _prepare(_folder)

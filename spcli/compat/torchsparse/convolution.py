@@ -32,7 +32,7 @@ class Window:
         window = cls(make_ntuple(kernel_size, 3), make_ntuple(stride, 3))
         if min(*window.kernel, *window.stride) < 1:
             raise SpcliError(f"kernel_size={kernel_size} and stride={stride} must be positive")
-        if dilation != 1 and make_ntuple(dilation, 3) != ONES and window.kernel != ONES:
+        if make_ntuple(dilation, 3) != ONES and window.kernel != ONES:
             warn(
                 "TorchSparse's Conv3d ignores its dilation, and so does spcli, to give its results"
             )

@@ -97,6 +97,11 @@ def spdevoxelize(feats: Tensor, coords: Tensor, weights: Tensor) -> Tensor:
 @torch.no_grad()
 def calc_ti_weights_v21(coords: Tensor, idx_query: Tensor, scale: float = 1) -> Tensor:
     """[points, 8]: trilinear weights, scaled to sum to one over the corners that are present."""
+    if idx_query.shape != (len(coords), 8):
+        raise SpcliError(
+            "idx_query must be [8, points] in TorchSparse 1.4 and [points, 8] in 2.1",
+            "The script may have been written for the other version.",
+        )
     points = coords[:, :3]
     low = torch.floor(points / scale) * scale
     x, y, z = torch.stack([(low + scale).float() - points, points - low.float()], 2).unbind(1)

@@ -1,7 +1,9 @@
 """What the tensors of both TorchSparse versions share, and the operators on them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from numbers import Integral
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor
@@ -14,15 +16,15 @@ Steps = int | Sequence[int] | Tensor
 
 
 def make_ntuple(x: Steps, ndim: int) -> Shape:
-    numbers = tuple(torch.as_tensor(x).flatten().tolist()) if not isinstance(x, tuple) else x
-    if len(numbers) == 1 and not isinstance(x, list | tuple):
-        return numbers * ndim
+    if isinstance(x, Integral):
+        return (int(x),) * ndim
+    numbers = tuple(x.flatten().tolist() if isinstance(x, Tensor) else cast(Sequence[int], x))
     if len(numbers) != ndim:
-        raise SpcliError(f"{x} is neither one number nor {ndim}")
+        raise SpcliError(f"{x} is neither one number nor {ndim} numbers")
     return numbers
 
 
-class BaseTensor:
+class BaseTensor(ABC):
     """As in TorchSparse, a tensor can be changed, and shares two dicts with those made from it."""
 
     batch_column: ClassVar[int]
@@ -93,19 +95,19 @@ class BaseTensor:
             return self.derive(total.feats, total.coords)
         return self.derive(self.rows().unsort(total.feats))
 
+    @abstractmethod
     def derive(
         self, feats: Tensor, coords: Tensor | None = None, stride: Shape | None = None
     ) -> "BaseTensor":
         """A tensor of this version's own class, which shares `cmaps` and `kmaps` with this one."""
-        raise NotImplementedError
 
+    @abstractmethod
     def grid_coords(self) -> Tensor:
         """The batch first, and in units of the tensor's stride."""
-        raise NotImplementedError
 
+    @abstractmethod
     def from_grid_coords(self, coords: Tensor, stride: Shape) -> Tensor:
         """The reverse, into a new tensor."""
-        raise NotImplementedError
 
     def rows(self) -> Rows:
         """Sorted once for all the layers that meet these coordinates, whatever holds them."""

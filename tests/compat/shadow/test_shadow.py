@@ -1,6 +1,7 @@
 """`exec --shadow` on the real spconv. Its own race comes and goes, so faults are planted."""
 
 import json
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -112,7 +113,7 @@ def test_each_planted_fault_is_named_at_its_own_layer():
     assert {name: layer["causes"] for name, layer in layers.items() if layer["causes"]} == {
         "late": ["not_repeatable"],
         "second": ["not_repeatable"],
-        "batch": ["batch_dependent"],
+        "batch": ["batch_leak"],
         "shuffled": ["rows_misaligned"],
         "short": ["row_count"],
         "twice": ["duplicate_sites"],
@@ -183,3 +184,14 @@ def test_a_script_without_a_sparse_layer_does_not_pass(source, code):
     done = spcli_exec("--shadow", "--report", "r.json", write_script(source), code=code)
     assert "no sparse layer was judged" in done.stderr
     assert not Path("r.json").exists()
+
+
+@needs_spconv
+def test_the_example_of_the_docs():
+    page = (Path(__file__).parents[3] / "docs/shadow.md").read_text()
+    script, session = re.findall(r"^```\w+\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    command, shown = session.split("\n", 1)
+    write_script(script, "infer.py")
+    printed = spcli_exec(*command.removeprefix("$ spcli exec").split()).stdout
+    # The errors depend on the processor.
+    assert re.findall(r"[a-z]{2,}", printed) == re.findall(r"[a-z]{2,}", shown)
