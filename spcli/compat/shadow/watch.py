@@ -94,7 +94,7 @@ def _own_forward(module: Any) -> Any:
     """The `forward` of a script's subclass, or None."""
     home = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
     is_the_librarys = home.__module__.partition(".")[0] in ("spconv", "torchsparse")
-    return None if is_the_librarys else inspect.unwrap(home.forward)
+    return None if is_the_librarys else inspect.unwrap(vars(home)["forward"])
 
 
 def _check_supported(call: Call, has_other_inputs: bool) -> None:

@@ -69,7 +69,7 @@ def filter_sites(reached: Rows, source: Rows, keeps: SiteFilter) -> Rows:
     if len(reached.coords) == 0:
         return reached
     sites, given = reached.coords.long(), source.coords.long()
-    samples, sample_of_row = given[:, 0].unique(return_inverse=True)
+    samples, sample_of_row = torch.unique(given[:, 0], return_inverse=True)
     index = sample_of_row[:, None].expand(-1, 3)
     lowest, highest = (
         given.new_zeros(len(samples), 3).scatter_reduce(

@@ -78,7 +78,7 @@ def silu(input: BaseTensor, inplace: bool = True) -> BaseTensor:
 
 def _rows_by_sample(given: BaseTensor) -> Sequence[Tensor]:
     samples = given.coords[:, given.batch_column].long()
-    return samples.argsort(stable=True).split(samples.bincount().tolist())
+    return torch.split(samples.argsort(stable=True), samples.bincount().tolist())
 
 
 class GroupNorm(nn.GroupNorm):

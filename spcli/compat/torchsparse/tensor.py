@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
 
-from spcli.compat.rows import Rows, add_by_site
+from spcli.backends.autograd import backend_on
+from spcli.compat.rows import Rows, add_by_site, state_of
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, warn
 
@@ -110,7 +111,7 @@ class BaseTensor(ABC):
         """The reverse, into a new tensor."""
 
     def rows(self) -> Rows:
-        """Sorted once for all the layers that meet these coordinates, whatever holds them."""
+        """The coordinates are sorted once, for all the layers that meet them."""
         coords = self.coords
         if not isinstance(coords, Tensor) or not isinstance(self.feats, Tensor):
             raise SpcliError("feats and coords must be torch tensors", "Use sparse_collate.")
@@ -121,20 +122,31 @@ class BaseTensor(ABC):
             )
         if coords.device != self.feats.device:
             raise SpcliError(f"coords is on {coords.device}, and feats on {self.feats.device}")
-        seen, rows = self.kmaps.get(self._rows_key(), (None, None))
-        if rows is None or not torch.equal(seen, coords):
-            rows = Rows.of(self.grid_coords())
-            self.kmaps[self._rows_key()] = coords.clone(), rows
-        return rows
+        known: _KnownRows | None = self.kmaps.get(_rows_key(self))
+        if known is None or known.rows is None or known.state != state_of(coords):
+            return _remember(self, Rows.of(self.grid_coords()))
+        return known.rows
 
     def on_rows(self, feats: Tensor, rows: Rows, stride: Shape) -> "BaseTensor":
         """As `derive`, on sites that a layer has made."""
         made = self.derive(feats, self.from_grid_coords(rows.coords, stride), stride)
-        self.kmaps[made._rows_key()] = made.coords.clone(), rows
+        _remember(made, rows)
         return made
 
-    def _rows_key(self) -> tuple[object, ...]:
-        return "rows", tuple(self.stride), len(self.coords), self.coords.device
+
+class _KnownRows(NamedTuple):
+    rows: Rows | None  # None in a copy or a pickle.
+    state: object
+    coords: Tensor  # On a GPU the state holds its address, which nothing else may take.
+
+
+def _rows_key(tensor: BaseTensor) -> tuple[object, ...]:
+    return "rows", tuple(tensor.stride), len(tensor.coords), tensor.coords.device
+
+
+def _remember(tensor: BaseTensor, rows: Rows) -> Rows:
+    tensor.kmaps[_rows_key(tensor)] = _KnownRows(rows, state_of(tensor.coords), tensor.coords)
+    return rows
 
 
 def _have_same_rows(a: BaseTensor, b: BaseTensor) -> bool:
@@ -164,7 +176,7 @@ def _in_order_of(first: BaseTensor, other: BaseTensor) -> Tensor:
         return other.feats
     _check_strides(first, other)
     wanted, given = first.rows(), other.rows()
-    if not torch.equal(wanted.coords.unique(dim=0), given.coords.unique(dim=0)):
+    if not backend_on(first.coords.device).same_sites(wanted.sites, given.sites):
         raise SpcliError(
             f"cat needs tensors on the same sites, and these differ: "
             f"they have {len(first.feats):,} and {len(other.feats):,} rows"

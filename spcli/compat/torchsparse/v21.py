@@ -115,6 +115,12 @@ class Rules:
     downsample_mode: str
     allows_negatives: bool
 
+    @property
+    def is_bounded(self) -> bool:
+        """Whether TorchSparse keeps to a grid. If not, it only divides the coordinates."""
+        divides = self.window.is_tiling or self.window.stride == ONES
+        return self.kmap_mode != "hashmap" or not (divides or self.downsample_mode == "minkowski")
+
     def output_range(self, given: Shape | None) -> Shape | None:
         return given and (given[0], *self.window.geometry(self.padding).output_shape(given[1:]))
 
@@ -130,8 +136,7 @@ class Rules:
         window = self.window
         if window.stride == ONES:
             return source
-        divides = window.is_tiling or self.downsample_mode == "minkowski"
-        if self.kmap_mode == "hashmap" and divides:
+        if not self.is_bounded:
             return window.divided_sites(source)
         stride, kernel, padding = source.coords.new_tensor(
             [window.stride, window.kernel, self.padding]
@@ -143,7 +148,7 @@ class Rules:
             high = (highest + margin) // stride
             if output_range is not None:
                 high = sites.new_tensor(output_range[1:]) - 1
-            return (sites >= (low if self.allows_negatives else 0)) & (sites <= high)
+            return torch.logical_and(sites >= (low if self.allows_negatives else 0), sites <= high)
 
         return filter_sites(source.reached(window.geometry(self.padding), None), source, keeps)
 
@@ -162,7 +167,7 @@ class Rules:
                 "which shrinks the spatial_range as if the layer were not transposed"
             )
         sites[:, 1:] = sites[:, 1:].minimum(top).clamp(min=0)
-        return Rows.of(sites.unique(dim=0))
+        return Rows.of(torch.unique(sites, dim=0))
 
     def generating_geometry(self) -> Geometry:
         """For a kernel that is flipped along each axis."""
@@ -205,7 +210,7 @@ def conv3d(
         partner = itself if window.stride == ONES else Partner.find(input, window)
         made, output_range = partner.undo(input, window, weight, bias), partner.spatial_range
     else:
-        if rules.kmap_mode != "hashmap" and not rules.allows_negatives:
+        if rules.is_bounded and not rules.allows_negatives:
             _warn_of_sites_outside(input)
         target, geometry = rules.sites(input.rows(), given_range), rules.geometry()
         weight = native_weight(weight, window.kernel)
