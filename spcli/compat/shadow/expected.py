@@ -10,9 +10,10 @@ import torch
 
 from spcli.compat.rows import Rows
 from spcli.compat.shadow.calls import Call, HostTensor, caches_of, to_host
-from spcli.compat.torchsparse import v14, v21
+from spcli.compat.torchsparse import v14
 from spcli.compat.torchsparse.convolution import ONES, Window
 from spcli.compat.torchsparse.tensor import make_ntuple
+from spcli.compat.torchsparse.v21_rules import Rules
 from spcli.data.geometry import Geometry, TensorSpec
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor, unique_rows
 from spcli.interop.conventions import Kernel
@@ -107,7 +108,7 @@ def _recorded_sites(call: Call, window: Window) -> Array:
     return coords
 
 
-def _rules(module: Any, window: Window) -> v21.Rules:
+def _rules(module: Any, window: Window) -> Rules:
     """From the real library's own settings."""
     configs = sys.modules["torchsparse.nn.functional"].conv_config
     config = (
@@ -117,4 +118,4 @@ def _rules(module: Any, window: Window) -> v21.Rules:
     )
     negatives = sys.modules["torchsparse.tensor"].get_allow_negative_coordinates()
     padding = make_ntuple(module.padding, 3)
-    return v21.Rules(window, padding, config["kmap_mode"], config["downsample_mode"], negatives)
+    return Rules(window, padding, config["kmap_mode"], config["downsample_mode"], negatives)

@@ -1,14 +1,11 @@
 """TorchSparse 2.1: the batch is the first column, and a strided layer divides the coordinates."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from spcli.compat.rows import Rows, warn_once
+from spcli.compat.rows import warn_once
 from spcli.compat.torchsparse import backbones, tensor
 from spcli.compat.torchsparse.convolution import (
     ONES,
@@ -16,16 +13,14 @@ from spcli.compat.torchsparse.convolution import (
     Partner,
     Window,
     convolve_onto,
-    filter_sites,
     multiply,
     native_weight,
 )
-from spcli.compat.torchsparse.points import get_kernel_offsets
 from spcli.compat.torchsparse.settings import SETTINGS
 from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
-from spcli.data.geometry import Geometry
+from spcli.compat.torchsparse.v21_rules import Rules
 from spcli.data.tensor import Shape
-from spcli.errors import SpcliError, warn
+from spcli.errors import SpcliError
 from spcli.nn.habits import eager
 
 
@@ -105,76 +100,6 @@ def _with_range(made: Any, spatial_range: Shape | None) -> SparseTensor:
     return made  # type: ignore[no-any-return]
 
 
-@dataclass(frozen=True)
-class Rules:
-    """All that decides a layer's sites, and which input sites each of them reads."""
-
-    window: Window
-    padding: Shape
-    kmap_mode: str
-    downsample_mode: str
-    allows_negatives: bool
-
-    @property
-    def is_bounded(self) -> bool:
-        """Whether TorchSparse keeps to a grid. If not, it only divides the coordinates."""
-        divides = self.window.is_tiling or self.window.stride == ONES
-        return self.kmap_mode != "hashmap" or not (divides or self.downsample_mode == "minkowski")
-
-    def output_range(self, given: Shape | None) -> Shape | None:
-        return given and (given[0], *self.window.geometry(self.padding).output_shape(given[1:]))
-
-    def geometry(self) -> Geometry:
-        window = self.window
-        if self.kmap_mode == "hashmap":
-            return window.centred()
-        if window.stride != ONES:
-            return window.geometry(self.padding)
-        return window.centred() if math.prod(window.kernel) % 2 else window.geometry((0, 0, 0))
-
-    def sites(self, source: Rows, given_range: Shape | None) -> Rows:
-        window = self.window
-        if window.stride == ONES:
-            return source
-        if not self.is_bounded:
-            return window.divided_sites(source)
-        stride, kernel, padding = source.coords.new_tensor(
-            [window.stride, window.kernel, self.padding]
-        )
-        margin, output_range = 2 * padding - (kernel - 1), self.output_range(given_range)
-
-        def keeps(sites: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
-            low = torch.div(lowest - margin, stride, rounding_mode="trunc")
-            high = (highest + margin) // stride
-            if output_range is not None:
-                high = sites.new_tensor(output_range[1:]) - 1
-            return torch.logical_and(sites >= (low if self.allows_negatives else 0), sites <= high)
-
-        return filter_sites(source.reached(window.geometry(self.padding), None), source, keeps)
-
-    def generated_sites(self, source: Rows, given_range: Shape | None) -> Rows:
-        if self.kmap_mode != "hashmap" or given_range is None:
-            raise SpcliError("generative=True needs kmap_mode='hashmap' and a spatial_range")
-        coords = source.coords
-        offsets = torch.nn.functional.pad(get_kernel_offsets(self.window.kernel), (1, 0))
-        sites = coords * coords.new_tensor([1, *self.window.stride])
-        sites = (sites[:, None] + offsets.to(coords.device)).flatten(0, 1)
-        output_range = self.output_range(given_range)
-        top = coords.new_tensor(output_range)[1:] - 1
-        if (sites[:, 1:] > top).any():
-            warn(
-                f"generative=True clamps its sites into {output_range}, as TorchSparse does, "
-                "which shrinks the spatial_range as if the layer were not transposed"
-            )
-        sites[:, 1:] = sites[:, 1:].minimum(top).clamp(min=0)
-        return Rows.of(torch.unique(sites, dim=0))
-
-    def generating_geometry(self) -> Geometry:
-        """For a kernel that is flipped along each axis."""
-        padding = tuple(size // 2 for size in self.window.kernel)
-        return replace(self.window.geometry(padding), transposed=True)
-
-
 @eager
 def conv3d(
     input: SparseTensor,
@@ -191,17 +116,14 @@ def conv3d(
 ) -> SparseTensor:
     window, given_range = Window.checked(kernel_size, stride, dilation), input.spatial_range
     modes = SETTINGS.mode("kmap_mode", config), SETTINGS.mode("downsample_mode", config)
-    rules = Rules(
-        window, make_ntuple(padding, 3), *modes, SETTINGS.get_allow_negative_coordinates()
-    )
+    allows_negatives = SETTINGS.get_allow_negative_coordinates()
+    rules = Rules(window, make_ntuple(padding, 3), *modes, allows_negatives)
     output_range = rules.output_range(given_range)
     if window.is_product:
         made, output_range = multiply(input, weight, bias), given_range
     elif transposed and generative:
-        target, geometry = (
-            rules.generated_sites(input.rows(), given_range),
-            rules.generating_geometry(),
-        )
+        target = rules.generated_sites(input.rows(), given_range)
+        geometry = rules.generating_geometry()
         weight = native_weight(weight, window.kernel).flip(2, 3, 4)
         made = convolve_onto(input, target, window.finer(input.stride), geometry, weight, bias)
         input.cmaps.pop(made.stride, None)
