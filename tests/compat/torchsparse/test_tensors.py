@@ -139,8 +139,9 @@ def test_two_processes_train_as_one_does_on_both_samples():
             return [parameter.grad for parameter in model.parameters()]
 
         def in_parallel(model):
-            model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
-            return torch.nn.parallel.DistributedDataParallel(model)
+            # In this order, since DistributedDataParallel refuses a SyncBatchNorm on the CPU.
+            model = torch.nn.parallel.DistributedDataParallel(model)
+            return torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
 
         def work(rank):
             store = distributed.FileStore("store", 2)
