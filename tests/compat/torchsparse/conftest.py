@@ -3,7 +3,7 @@ import warnings
 
 import pytest
 
-from spcli.compat import install, rows
+from spcli.compat import install
 from spcli.compat.torchsparse.settings import SETTINGS
 
 
@@ -12,7 +12,6 @@ def import_torchsparse(monkeypatch):
     """Installs a version for one test. A warning that the test does not expect is an error."""
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     monkeypatch.setattr("os.environ", {})
-    monkeypatch.setattr(rows, "_warned", set())
     for name in ("spconv", "cumm"):  # Other tests import the real ones.
         monkeypatch.delitem(sys.modules, name, raising=False)
 
