@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -116,8 +117,8 @@ def test_sync_batch_norm_takes_the_place_of_batch_norm(network):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore")
 def test_torch_compile_works_around_the_layers(network):
+    warnings.filterwarnings("ignore", module="torch")  # The compiler warns of its own doings.
     model, x = network
     assert torch.equal(torch.compile(model, backend="eager")(x).F, model(x).F)
 
