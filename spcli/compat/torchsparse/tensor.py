@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from spcli.backends.autograd import backend_on
-from spcli.compat.rows import Rows, add_by_site, state_of
+from spcli.compat.rows import Rows, add_by_site
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, warn
 
@@ -123,7 +123,7 @@ class BaseTensor(ABC):
         if coords.device != self.feats.device:
             raise SpcliError(f"coords is on {coords.device}, and feats on {self.feats.device}")
         known: _KnownRows | None = self.kmaps.get(_rows_key(self))
-        if known is None or known.rows is None or known.state != state_of(coords):
+        if known is None or known.rows is None or not torch.equal(known.coords, coords):
             return _remember(self, Rows.of(self.grid_coords()))
         return known.rows
 
@@ -136,8 +136,7 @@ class BaseTensor(ABC):
 
 class _KnownRows(NamedTuple):
     rows: Rows | None  # None in a copy or a pickle.
-    state: object
-    coords: Tensor  # On a GPU the state holds its address, which nothing else may take.
+    coords: Tensor  # A copy, since a script may change them in place.
 
 
 def _rows_key(tensor: BaseTensor) -> tuple[object, ...]:
@@ -145,7 +144,7 @@ def _rows_key(tensor: BaseTensor) -> tuple[object, ...]:
 
 
 def _remember(tensor: BaseTensor, rows: Rows) -> Rows:
-    tensor.kmaps[_rows_key(tensor)] = _KnownRows(rows, state_of(tensor.coords), tensor.coords)
+    tensor.kmaps[_rows_key(tensor)] = _KnownRows(rows, tensor.coords.clone())
     return rows
 
 
