@@ -12,6 +12,7 @@ from spcli.backends.autograd import backend_on
 from spcli.compat.rows import Rows, add_by_site
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, warn
+from spcli.nn.habits import eager
 
 Steps = int | Sequence[int] | Tensor
 
@@ -110,6 +111,7 @@ class BaseTensor(ABC):
     def from_grid_coords(self, coords: Tensor, stride: Shape) -> Tensor:
         """The reverse, into a new tensor."""
 
+    @eager
     def rows(self) -> Rows:
         """The coordinates are sorted once, for all the layers that meet them."""
         coords = self.coords
@@ -157,6 +159,7 @@ def _check_strides(a: BaseTensor, b: BaseTensor) -> None:
         raise SpcliError(f"tensors of strides {a.stride} and {b.stride} cannot be combined")
 
 
+@eager
 def generative_add(a: BaseTensor, b: BaseTensor) -> BaseTensor:
     """The sum on the sorted union of the sites."""
     _check_strides(a, b)
@@ -170,6 +173,7 @@ def cat(inputs: Sequence[BaseTensor]) -> BaseTensor:
     return first.derive(torch.cat([_in_order_of(first, tensor) for tensor in inputs], dim=1))
 
 
+@eager
 def _in_order_of(first: BaseTensor, other: BaseTensor) -> Tensor:
     if _have_same_rows(first, other):
         return other.feats

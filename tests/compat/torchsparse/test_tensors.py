@@ -117,9 +117,10 @@ def test_sync_batch_norm_takes_the_place_of_batch_norm(network):
 
 
 @pytest.mark.slow
-def test_torch_compile_works_around_the_layers(network):
+def test_torch_compile_works_around_the_layers(ts, network):
     warnings.filterwarnings("ignore", module="torch")  # The compiler warns of its own doings.
     model, x = network
+    model[2] = ts.backbones.modules.SparseResBlock(4, 5, 2, stride=2)
     assert torch.equal(torch.compile(model, backend="eager")(x).F, model(x).F)
 
 
