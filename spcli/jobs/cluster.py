@@ -159,7 +159,10 @@ def connect(recipe: Recipe, placement: Placement) -> Iterator[_Cluster]:
     with ExitStack() as stack:
         address = placement.cluster
         if address == "local":
-            local, placement = _local_cluster(placement)
+            try:
+                local, placement = _local_cluster(placement)
+            except RuntimeError as error:
+                raise SpcliError(f"{name}: Dask could not start its workers ({error})") from None
             address = stack.enter_context(local).scheduler_address
         try:
             client = stack.enter_context(distributed.Client(address, timeout=_CONNECT_SECONDS))
