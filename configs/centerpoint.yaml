@@ -1,5 +1,6 @@
 version: 1
 description: CenterPoint's backbone for nuScenes (OpenPCDet's VoxelResBackBone8x). It ends in a bird's-eye view.
+sweeps: 10
 
 params: {width: 1, bias: true}
 

@@ -1,7 +1,6 @@
 version: 1
 description: CenterPoint for nuScenes, from points to boxes (OpenPCDet's cbgs_voxel0075_res3d_centerpoint.yaml).
 extends: centerpoint
-sweeps: 10
 
 blocks:
   neck_stage:  # On a full grid, subm_conv is torch's Conv2d with one ring of padding.

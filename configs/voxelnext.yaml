@@ -1,5 +1,6 @@
 version: 1
 description: VoxelNeXt's backbone for nuScenes (OpenPCDet). It ends in a bird's-eye view.
+sweeps: 10
 
 params: {width: 1}
 

@@ -1,7 +1,6 @@
 version: 1
 description: VoxelNeXt for nuScenes, from points to boxes (OpenPCDet's cbgs_voxel0075_voxelnext.yaml).
 extends: voxelnext
-sweeps: 10
 
 blocks:
   branch:

@@ -18,9 +18,8 @@ from spcli.detection.overlap import Footprints
 
 @pytest.fixture
 def cloud():
-    rows = (
-        terrain(0, 600) + np.random.default_rng(0).random((600, 4), "f4") / 100
-    )
+    jitter = np.random.default_rng(0).random((600, 4), "f4") / 100  # Off the voxels' borders.
+    rows = terrain(0, 600) + jitter
     rows.tofile("scan.bin")
     return spcli.read_cloud("scan.bin")
 

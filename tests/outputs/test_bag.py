@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from mcap.reader import make_reader
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
-from support.detectors import START, SWEEP_TIMES, record_drive, small_detector, sweep_at
+from support.detectors import START, SWEEP_TIMES, Recorder, record_drive, small_detector, sweep_at
 from support.jobs import manifest, terrain, unet
 
 import spcli
@@ -85,6 +85,16 @@ def test_markers_are_the_boxes_of_the_per_frame_files(cli):
                 "size"
             ]
             assert 2 * math.atan2(turn.z, turn.w) == pytest.approx(box["heading"])
+
+
+@pytest.mark.parametrize("suffix", ["pcd", "ply", "laz", "parquet", "feather"])
+def test_per_frame_clouds_keep_their_stamps_for_a_later_bag(cli, suffix):
+    with Recorder("drive") as bag:
+        bag.cloud(0.05, sweep_at(0), frame="roof/lidar ü\n")
+    cli("run", unet(size=2), "drive", "--format", suffix, "-o", "out")
+    cli("run", unet(size=2), "out", "-o", "again.mcap")
+    ((time, message),) = read_back("again.mcap")["/spcli/points"]
+    assert (time, message.header.frame_id) == (STAMPS[1], "roof/lidar ü\n")
 
 
 def test_files_become_frames_in_types_that_viewers_read(cli):

@@ -13,6 +13,7 @@ from spcli.data.cloud import CloudDetails, PointCloud
 from spcli.data.crs import Crs
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, listing, warn
+from spcli.io.clouds import stamps
 from spcli.io.clouds.columns import Losses
 from spcli.io.clouds.contents import Contents, ReadOptions
 from spcli.io.clouds.numpy_files import TABLE_NAMES, from_arrays
@@ -35,6 +36,8 @@ def write(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
     import pyarrow.parquet
 
     table = pa.table({name: _column(values) for name, values in cloud.fields.items()})
+    if stamp := stamps.stamp_line(cloud.details):
+        table = table.replace_schema_metadata({stamps.KEY: stamp})
     if path.suffix.lower() == ".parquet":
         pyarrow.parquet.write_table(table, file)
     else:
@@ -73,8 +76,11 @@ def _read(path: Path, kind: str, read_table: Callable[[Any], Any]) -> Contents:
     if not lower >= set(AXIS_NAMES) and lower & set(TABLE_NAMES):  # As in PDAL's column `xyz`.
         fields, crs = from_arrays(fields, None).fields, _crs(path, metadata)
     unread = [f"the column '{name}'" for name in skipped]
+    stamp = metadata.pop(stamps.KEY, b"")
     unread += [f"the table's {key.decode(errors='replace')!r} metadata" for key in metadata]
-    return Contents(fields, CloudDetails(crs=crs, unread=tuple(unread)))
+    details = CloudDetails(crs=crs, unread=tuple(unread))
+    stamps.restore_stamp(details, stamp)
+    return Contents(fields, details)
 
 
 def _crs(path: Path, metadata: dict[bytes, bytes]) -> Crs | None:

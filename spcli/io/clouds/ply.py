@@ -9,7 +9,7 @@ import numpy as np
 from spcli.data.cloud import CloudDetails, PointCloud
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError
-from spcli.io.clouds import records
+from spcli.io.clouds import records, stamps
 from spcli.io.clouds.columns import (
     Losses,
     as_records,
@@ -102,6 +102,8 @@ def write(file: BinaryIO, cloud: PointCloud, _: Path) -> Losses:
     columns = with_single_words(flattened(columns_of(cloud)), names, losses)
     use_byte_colors(columns, tuple(c if c in columns else _COLOR_NAMES[c] for c in "rgb"), cloud)
     lines = ["ply", "format binary_little_endian 1.0", f"element vertex {len(cloud)}"]
+    if stamp := stamps.stamp_line(cloud.details):
+        lines.insert(2, f"comment {stamp}")
     for name, values in columns.items():
         if values.dtype.str[1:] not in _WRITTEN_TYPES:  # PLY has no 64-bit integers.
             is_small = np.array_equal(values, values.astype("i4"))

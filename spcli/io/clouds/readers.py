@@ -11,6 +11,7 @@ from spcli.data.cloud import PointCloud
 from spcli.data.crs import Crs
 from spcli.data.units import Units, parse_units
 from spcli.errors import SpcliError, listing, located, option, suggest, warn
+from spcli.io.clouds import stamps
 from spcli.io.clouds.contents import Contents, ReadOptions
 from spcli.io.clouds.formats import (
     BAG,
@@ -19,7 +20,7 @@ from spcli.io.clouds.formats import (
     detect_format,
     prj_beside,
 )
-from spcli.io.files import PathLike, read_small_text
+from spcli.io.files import PathLike, read_head, read_small_text
 from spcli.resources import bundled
 
 SAMPLE_PREFIX = "sample:"
@@ -89,6 +90,8 @@ def _cloud(contents: Contents, name: str, stated: Units | None, file: Path | Non
     if details.crs is None and file and (prj := prj_beside(file)):
         with located(prj):
             details.crs = Crs(str(prj), read_small_text(prj, _MAX_PRJ_BYTES).strip())
+    if file and details.stamp is None:
+        stamps.restore_stamp(details, read_head(file, stamps.HEAD_BYTES))
     details.units = stated or details.units
     return cloud
 

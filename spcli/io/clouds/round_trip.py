@@ -70,7 +70,7 @@ def _changed_metadata(cloud: PointCloud, copy: PointCloud) -> Iterator[str]:
         lost.append("the width and height of the organized cloud")
     if ours.viewpoint and not theirs.viewpoint:
         lost.append("the viewpoint")
-    if ours.stamp is not None:
+    if ours.stamp not in (None, theirs.stamp):
         lost.append("the frame's stamp and frame_id")
     yield from (f"it does not hold {part}" for part in lost)
     metres = [each.units.metres if each.units else (1, 1, 1) for each in (cloud, copy)]

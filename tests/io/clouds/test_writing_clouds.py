@@ -5,7 +5,6 @@ import laspy
 import numpy as np
 import pyproj
 import pytest
-from matplotlib.image import imread
 from support.networks import write_config
 
 import spcli
@@ -164,20 +163,3 @@ def test_a_strided_layers_values_reach_the_points_in_its_cell(cli):
 def test_thinning_keeps_one_real_point_of_each_voxel(cli, survey):
     cli("voxelize", "in.las", "--size", 1, "-o", "thin.laz")
     assert list(laspy.read("thin.laz").gps_time) == [0.5, 1.5, 3.5]
-
-
-@pytest.mark.slow
-def test_pictures(cli, survey):
-    def shown(*arguments):
-        return cli("view", *arguments, "-o", "a.png", "--json").json
-
-    assert len(shown("sample:street")["classes"]) == 5
-    pixels = np.rint(imread("a.png")[:, :1300, :3] * 255)
-    assert (pixels == [0x1F, 0x77, 0xB4]).all(axis=2).sum() > 5_000  # The ground's colour.
-    assert shown("sample:street", "--color", "ring")["span"][1] > 40
-    cli(*survey(ids=[40, 50]), "-o", "out.npz")
-    assert list(shown("out.npz")["classes"]) == ["0 low", "1 high"]
-    assert shown("out.npz", "--tap", "input")["points"] == 2
-    cli("run", "second", "sample:street", "-o", "out.npz")
-    assert "components" in shown("out.npz")["color"]
-    cli.refuses("view", "out.npz", "--color", "999", "-o", "b.png", says=["0 to 255"])

@@ -15,6 +15,7 @@ import numpy as np
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError
+from spcli.io.clouds import stamps
 from spcli.io.clouds.columns import Losses, lost_georeference
 from spcli.io.clouds.las import header as places
 from spcli.io.clouds.las import laz
@@ -35,6 +36,9 @@ def write(file: BinaryIO, cloud: PointCloud, path: Path, rest: Iterable[PointClo
     losses = Losses()
     header, points = _as_las(cloud, losses)
     header = _with_crs(header, cloud, losses)
+    if stamp := stamps.stamp_line(cloud.details):
+        record = Record((stamps.KEY, 1), b"The frame's stamp", stamp.encode() + b"\0")
+        header = replace(header, records=(record, *header.without(stamps.KEY).records))
     fixed, compress = copy.deepcopy(header.fixed), path.suffix.lower() == ".laz"
     records = [record for record in header.records if not record.is_extended]
     fixed.extra_vlr_bytes = b"".join(map(Record.packed, records)) + header.padding

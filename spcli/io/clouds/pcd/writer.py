@@ -8,6 +8,7 @@ import numpy as np
 from spcli.data.cloud import COLORS, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import option, warn
+from spcli.io.clouds import stamps
 from spcli.io.clouds.columns import (
     Losses,
     as_records,
@@ -56,7 +57,8 @@ def write(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
         "DATA": ["ascii" if as_text else "binary"],
     }
     header = "".join(f"{key} {' '.join(map(str, words))}\n" for key, words in lines.items())
-    file.write(f"# .PCD v0.7\n{header}".encode())
+    comment = f"# .PCD v0.7 {stamps.stamp_line(cloud.details)}".rstrip()
+    file.write(f"{comment}\n{header}".encode())
     if as_text:
         from spcli.io.clouds.text.writer import write_rows
 
