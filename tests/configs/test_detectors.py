@@ -41,8 +41,8 @@ def test_boxes_and_maps_are_openpcdets(cli, outside, preset):
         np.testing.assert_allclose(sampled, arrays[f"{theirs}/features"], rtol=0, atol=tolerance)
         np.testing.assert_allclose(means, arrays[f"{theirs}/channel_means"], rtol=0, atol=tolerance)
 
-    backbone = preset.removesuffix("_detector")
-    assert preset in cli("describe", backbone, "-w", "model.pth").err
+    with pytest.warns(spcli.SpcliWarning, match=preset):
+        spcli.Model.load(preset.removesuffix("_detector"), "model.pth")
 
 
 @pytest.mark.parametrize("preset", SCANS)
