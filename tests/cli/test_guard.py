@@ -40,6 +40,11 @@ CASES = [
         [*MODEL, *SCAN, "r.npz"],
     ),
     ("compare r.npz q.npz --plot o.png", "o.png", ["r.npz", "q.npz"]),
+    (
+        f"train net.yaml a.bin --validate b.bin {MOVED} -o o",
+        "o/model.safetensors",
+        [*MODEL, *SCAN, "b.bin"],
+    ),
     ("exec --shadow --report o.json script.py", "o.json", ["script.py"]),
 ]
 WRITE_NOTHING = {"info", "describe", "check", "bench", "doctor"}
@@ -47,7 +52,7 @@ WRITE_NOTHING = {"info", "describe", "check", "bench", "doctor"}
 
 @pytest.fixture
 def files(cli):
-    write_config(UNET, "base.yaml", voxelize={"size": 0.5})
+    write_config(UNET, "base.yaml", voxelize={"size": 0.5}, classes={"names": list("abcd")})
     spcli.Model.load("base.yaml").save_weights("w.npz")
     Path("net.yaml").write_text("extends: base.yaml\nweights: w.npz")
     for name in ("a.bin", "b.bin"):
