@@ -52,20 +52,22 @@ def backbone(channels: int, residual: bool) -> Any:
 
 
 class MinkUNet(nn.Module):
+    """At half width, as the preset is."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.stem = spconv.SparseSequential(unit(subm(channels, 32, "0")), unit(subm(32, 32, "0")))
+        self.stem = spconv.SparseSequential(unit(subm(channels, 16, "0")), unit(subm(16, 16, "0")))
         self.down, self.up, self.merge = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
-        widths = 32, 32, 64, 128, 256
+        widths = 16, 16, 32, 64, 128
         for level in range(4):
             before, after = widths[level : level + 2]
             down = spconv.SparseConv3d(before, before, 2, 2, bias=False, indice_key=f"down{level}")
             self.down.append(nn.Sequential(unit(down), self._blocks(before, after, level + 1)))
-        for level, before, after in ((3, 256, 256), (2, 256, 128), (1, 128, 96), (0, 96, 96)):
+        for level, before, after in ((3, 128, 128), (2, 128, 64), (1, 64, 48), (0, 48, 48)):
             up = spconv.SparseInverseConv3d(before, after, 2, f"down{level}", bias=False)
             self.up.append(unit(up))
             self.merge.append(self._blocks(after + widths[level], after, level))
-        self.classifier = nn.Linear(96, 19)
+        self.classifier = nn.Linear(48, 19)
 
     def _blocks(self, before: int, after: int, level: int) -> nn.Module:
         return nn.Sequential(
