@@ -4,59 +4,49 @@ python benchmarks/compat.py SCANS
 """
 
 import argparse
-import runpy
 import sys
-import timeit
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
-import spconv.pytorch
 import torch
 from measure import Targets, alternate, print_markdown
 from scans import SCANS, check_same, read_scan
 
 import spcli
-from spcli.compat.spconv import load
+import spcli.compat
 from spcli.machine import processor_name
 
 INFERENCE_RATIO, TRAINING_RATIO, SMALL_LAYER_SECONDS = 2.5, 2.2, 50e-6
 
+_script: Any = None  # In each of the two processes.
 
-class Script:
-    """A network of spconv_models.py on one library. Each call sorts rows and builds maps anew."""
 
-    def __init__(self, library: Any, name: str, voxels: tuple[Any, Any, list[int]]) -> None:
-        package = mock.Mock(pytorch=library)
-        with mock.patch.dict(sys.modules, {"spconv": package, "spconv.pytorch": library}):
-            models = runpy.run_path(str(Path(__file__).with_name("spconv_models.py")))
-        self._library, (self._features, self._indices, self._shape) = library, voxels
-        self.network = models["network"](name, self._features.shape[1]).eval()
-        for module in self.network.modules():  # In eval() spconv's CPU build refuses a bias.
-            if isinstance(module, library.conv.SparseConvolution):
-                module.train()
+def _start(*arguments: Any) -> None:
+    from spconv_models import Script
 
-    def _forward(self) -> Any:
-        given = self._library.SparseConvTensor(
-            self._features, self._indices.clone(), self._shape, 1
-        )
-        return self.network(given)
+    global _script
+    _script = Script(*arguments)
 
-    @torch.no_grad()
-    def infer(self) -> Any:
-        return self._forward()
 
-    def train(self) -> torch.Tensor:
-        """One step, which changes every weight. It returns the first weight's gradient."""
-        optimizer = torch.optim.SGD(self.network.train().parameters(), 1e-4)
-        optimizer.zero_grad()
-        scores = self._forward().features
-        loss = torch.nn.functional.cross_entropy(scores, torch.arange(len(scores)) % 19)
-        torch.autograd.backward(loss)
-        optimizer.step()
-        gradient: torch.Tensor = next(self.network.parameters()).grad
-        return gradient
+def _call(threads: int, method: str, *arguments: object, reply: bool = True) -> Any:
+    torch.set_num_threads(threads)
+    result = getattr(_script, method)(*arguments)
+    return result if reply else None
+
+
+class Library:
+    """A process in which `import spconv` gives spcli's, or the real one."""
+
+    def __init__(self, ours: bool) -> None:
+        install = spcli.compat.install if ours else None
+        self._process = ProcessPoolExecutor(1, get_context("spawn"), install)
+
+    def __call__(self, function: Any, *arguments: object, **keywords: object) -> Any:
+        return self._process.submit(function, *arguments, **keywords).result()
 
 
 def voxels_of(scans: Path, name: str) -> tuple[Any, Any, list[int]]:
@@ -66,21 +56,7 @@ def voxels_of(scans: Path, name: str) -> tuple[Any, Any, list[int]]:
     order = np.argsort(np.unique(seen, return_index=True)[1])
     shape = tensor.shape or (tensor.coords[:, 1:].max(axis=0) // 32 + 1) * 32
     indices = np.ascontiguousarray(tensor.coords[order][:, [0, 3, 2, 1]])
-    return torch.tensor(tensor.features[order]), torch.tensor(indices), list(shape[::-1])
-
-
-def small_layer_seconds(library: Any, fresh: bool) -> float:
-    """With `fresh`, each call is on a new tensor, and so builds its kernel map too."""
-    layer, features = library.SubMConv3d(16, 16, 3, bias=False), torch.randn(3, 16)
-    indices = torch.tensor([[0, 1, 1, 1], [0, 1, 1, 2], [0, 5, 2, 1]], dtype=torch.int32)
-    kept = library.SparseConvTensor(features, indices, [8, 8, 8], 1)
-
-    def on_a_new_tensor() -> None:
-        layer(library.SparseConvTensor(features, indices, [8, 8, 8], 1))
-
-    with torch.no_grad():
-        call = on_a_new_tensor if fresh else lambda: layer(kept)
-        return min(timeit.repeat(call, number=100, repeat=10)) / 100
+    return tensor.features[order], indices, list(shape[::-1])
 
 
 def main() -> int:
@@ -89,37 +65,36 @@ def main() -> int:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9)
     given = parser.parse_args()
-    spconv.pytorch.ops.get_current_stream = lambda: 0  # Its CPU build asks for one even so.
-    libraries, targets, rows = (load("spconv.pytorch"), spconv.pytorch), Targets(), []
+    libraries, targets, rows = (Library(ours=True), Library(ours=False)), Targets(), []
 
-    def compare(what: str, calls: list[Any], target: float) -> None:
-        torch.set_num_threads(given.threads)
+    def results(*arguments: object) -> list[Any]:
+        """On one thread, since on more spconv returns a few wrong rows."""
+        return [library(_call, 1, *arguments) for library in libraries]
+
+    def compare(what: str, method: str, target: float) -> None:
+        calls = [partial(each, _call, given.threads, method, reply=False) for each in libraries]
         mine, other = alternate(calls, given.rounds)
-        rows.append(
-            (what, f"{mine * 1e3:,.0f} ms", f"{other * 1e3:,.0f} ms", f"{other / mine:.1f}x")
-        )
+        times = (f"{seconds * 1e3:,.0f} ms" for seconds in (mine, other))
+        rows.append((what, *times, f"{other / mine:.1f}x"))
         targets.require(other >= target * mine, f"{what}, {target}x as fast as on spconv")
-        torch.set_num_threads(1)
 
-    torch.set_num_threads(1)  # On more, spconv returns a few wrong rows.
     for name in SCANS:
-        ours, theirs = (
-            Script(library, name, voxels_of(given.scans, name)) for library in libraries
-        )
-        found, expected = ours.infer(), theirs.infer()
-        sorted_result = spcli.SparseTensor(found.indices, found.features)
-        check_same(sorted_result, expected.indices, expected.features)
-        compare(f"`{name}`", [ours.infer, theirs.infer], INFERENCE_RATIO)
-        if name == "minkunet":
-            found, expected = ours.train(), theirs.train()
-            # Values that round to the other side of a ReLU change the gradient a little.
-            if not (apart := float((found - expected).norm() / expected.norm())) < 0.02:
-                sys.exit(f"The gradients of the first weight differ by {apart:.2g}.")
-            compare(f"A training step of `{name}`", [ours.train, theirs.train], TRAINING_RATIO)
+        voxels = voxels_of(given.scans, name)
+        for library in libraries:
+            library(_start, name, *voxels)
+        found, expected = results("infer")
+        check_same(spcli.SparseTensor(*found), *expected)
+        compare(f"`{name}`", "infer", INFERENCE_RATIO)
+    found, expected = results("train")
+    # Values that round to the other side of a ReLU change the gradient a little.
+    if not (apart := np.linalg.norm(found - expected) / np.linalg.norm(expected)) < 0.02:
+        sys.exit(f"The gradients of the first weight differ by {apart:.2g}.")
+    compare(f"A training step of `{name}`", "train", TRAINING_RATIO)
 
-    torch.set_num_threads(given.threads)
     for what, fresh in (("A layer on three sites", False), ("The same on a new tensor", True)):
-        mine, other = (small_layer_seconds(library, fresh) for library in libraries)
+        mine, other = (
+            each(_call, given.threads, "small_layer_seconds", fresh) for each in libraries
+        )
         rows.append((what, f"{mine * 1e6:.0f} µs", f"{other * 1e6:.0f} µs", f"{other / mine:.1f}x"))
         targets.require(fresh or mine < SMALL_LAYER_SECONDS, f"{what} in under 50 µs")
     print(f"{processor_name()}, {given.threads} threads; medians of {given.rounds}.\n")

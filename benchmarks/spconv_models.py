@@ -1,5 +1,6 @@
-"""The three benchmark networks, as a spconv user writes them. This file does not import spcli."""
+"""The three benchmark networks as a spconv user writes them, for compat.py. It knows no spcli."""
 
+import timeit
 from typing import Any
 
 import spconv.pytorch as spconv
@@ -85,6 +86,46 @@ class MinkUNet(nn.Module):
         return x.replace_feature(self.classifier(x.features))
 
 
-def network(name: str, channels: int) -> Any:
-    torch.manual_seed(0)
-    return MinkUNet(channels) if name == "minkunet" else backbone(channels, name == "centerpoint")
+class Script:
+    """Each call starts from a new tensor, and so builds every kernel map."""
+
+    def __init__(self, name: str, features: Any, indices: Any, shape: list[int]) -> None:
+        torch.manual_seed(0)
+        spconv.ops.get_current_stream = lambda: 0  # spconv's CPU build asks for one even so.
+        self._given = torch.tensor(features), torch.tensor(indices), shape
+        channels = features.shape[1]
+        self._network = (
+            MinkUNet(channels) if name == "minkunet" else backbone(channels, name == "centerpoint")
+        ).eval()
+        for module in self._network.modules():  # In eval() its CPU build refuses a bias.
+            if isinstance(module, spconv.conv.SparseConvolution):
+                module.train()
+
+    def _forward(self) -> Any:
+        features, indices, shape = self._given
+        return self._network(spconv.SparseConvTensor(features, indices.clone(), shape, 1))
+
+    @torch.no_grad()
+    def infer(self) -> tuple[Any, Any]:
+        result = self._forward()
+        return result.indices.numpy(), result.features.numpy()
+
+    def train(self) -> Any:
+        """One step, which changes every weight. It returns the first weight's gradient."""
+        optimizer = torch.optim.SGD(self._network.train().parameters(), 1e-4)
+        optimizer.zero_grad()
+        scores = self._forward().features
+        torch.autograd.backward(nn.functional.cross_entropy(scores, torch.arange(len(scores)) % 19))
+        optimizer.step()
+        return next(self._network.parameters()).grad.numpy()
+
+    @torch.no_grad()
+    def small_layer_seconds(self, fresh: bool) -> float:
+        layer, features = subm(16, 16, "key"), torch.randn(3, 16)
+        indices = torch.tensor([[0, 1, 1, 1], [0, 1, 1, 2], [0, 5, 2, 1]], dtype=torch.int32)
+        kept = spconv.SparseConvTensor(features, indices, [8, 8, 8], 1)
+
+        def call() -> None:
+            layer(spconv.SparseConvTensor(features, indices, [8, 8, 8], 1) if fresh else kept)
+
+        return min(timeit.repeat(call, number=100, repeat=10)) / 100

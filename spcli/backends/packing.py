@@ -1,9 +1,5 @@
-"""Torch's weights in a core's own layout. On the CPU they are packed again only when they change.
+"""Torch's weights in a core's own layout. On the CPU they are packed again only if they change."""
 
-Torch's version counter misses a change made through `.data` or NumPy, so the bytes are compared.
-"""
-
-import ctypes
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,14 +7,12 @@ from torch import Tensor, UntypedStorage
 
 from spcli.backends.bridge import Bridge
 from spcli.backends.cpu import CpuBackend
+from spcli.backends.snapshot import Snapshot
 from spcli.data.precision import Precision
-
-_memcmp = ctypes.CDLL(None).memcmp
-_memcmp.argtypes = ctypes.c_char_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 class _Packed(NamedTuple):
-    source: bytes
+    source: Snapshot
     weights: Any
 
 
@@ -39,13 +33,8 @@ def pack_if_changed(bridge: Bridge, weight: Tensor) -> Any:
     if not weight.is_cpu:  # Comparing would make the host wait, and a GPU packs quickly.
         return pack(bridge, weight)
     views = _packed.setdefault(weight.untyped_storage(), {})
-    view = bridge.core.name, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
+    view = bridge.core.name, weight.storage_offset(), weight.stride()
     known = views.get(view)
-    if known is None or _memcmp(known.source, weight.data_ptr(), len(known.source)):
-        known = views[view] = _Packed(_bytes_of(weight), pack(bridge, weight))
+    if known is None or not known.source.matches(weight):
+        known = views[view] = _Packed(Snapshot(weight), pack(bridge, weight))
     return known.weights
-
-
-def _bytes_of(weight: Tensor) -> bytes:
-    last = sum((size - 1) * step for size, step in zip(weight.shape, weight.stride(), strict=True))
-    return ctypes.string_at(weight.data_ptr(), (last + 1) * weight.element_size())

@@ -3,7 +3,10 @@
 Nothing here imports torch or NumPy, since a script may first set their environment variables.
 """
 
+import ctypes
+import functools
 import importlib
+import os
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -21,6 +24,8 @@ _PROVIDERS = {
     "torchsparse": "spcli.compat.torchsparse",
 }
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+
 
 class _Importer:
     """A finder and a loader."""
@@ -37,6 +42,7 @@ class _Importer:
         return ModuleSpec(name, self, origin="spcli", is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
+        _keep_freed_memory()
         module = self._ask("load", spec.name)
         assert isinstance(module, ModuleType)
         return module
@@ -48,6 +54,19 @@ class _Importer:
         library = name.partition(".")[0]
         version = [self.torchsparse] if library == "torchsparse" else []
         return getattr(importlib.import_module(_PROVIDERS[library]), function)(name, *version)
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Have glibc reuse the memory of torch's tensors between layers, unless the user has tuned it.
+
+    By default it returns large blocks to the kernel, and faulting them in again takes as long as
+    the norms and activations that fill them.
+    """
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if not tuned and hasattr(library := ctypes.CDLL(None), "gnu_get_libc_version"):
+        library.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+        library.mallopt(_M_MMAP_THRESHOLD, 64 << 20)
 
 
 def install(torchsparse: str | None = None) -> None:

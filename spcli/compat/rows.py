@@ -13,6 +13,7 @@ from torch import Tensor
 
 from spcli.backends.autograd import backend_on
 from spcli.backends.sites import Sites
+from spcli.backends.snapshot import Snapshot
 from spcli.compat.moving import merge_rows, permute_rows
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Array, Shape, repeated_rows, site_order, unique_rows, whole_numbers
@@ -33,7 +34,8 @@ class Rows:
 
     def __init__(self, coords: Tensor, sites: Sites | None = None) -> None:
         """Give `sites` only for coordinates that came from them."""
-        self.coords, self._state = coords, _state_of(coords)
+        self.coords = coords
+        self._state = Snapshot(coords) if coords.is_cpu else _version_of(coords)
         self.duplicates = 0
         self.derived: dict[object, Any] = {}  # A library's own cache for these coordinates.
         self._first_rows: Tensor | None = None  # For each site.
@@ -55,7 +57,9 @@ class Rows:
 
     def is_current(self) -> bool:
         """Whether the coordinates have not been changed in place."""
-        return bool(self._state == _state_of(self.coords))
+        if isinstance(self._state, Snapshot):
+            return self.coords.is_cpu and self._state.matches(self.coords)
+        return self._state == _version_of(self.coords)
 
     def _load(self) -> Sites:
         coords = self.host_coords
@@ -145,25 +149,26 @@ class Rows:
 
     def linear(self, features: Tensor, weight: Tensor, bias: Tensor | None, **steps: Any) -> Tensor:
         """A kernel of one tap, in the caller's order. `steps` go to `functional.convolve`."""
-        sites = self._one_site_for_each_row
-        return functional.convolve(features, sites, sites, _ONE_TAP, weight, bias, **steps)
+        sites = self._one_site_for_each_row if self.duplicates else self.sites
+        axes = 2 if self.duplicates else max(2, self.coords.shape[1] - 1)
+        return functional.convolve(features, sites, sites, _ONE_TAP[axes], weight, bias, **steps)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _nothing, ()
 
 
-_ONE_TAP = Geometry.pointwise(2)
+_ONE_TAP = {axes: Geometry.pointwise(axes) for axes in (2, 3)}
 
 
 def _nothing() -> None:
     return None
 
 
-def _state_of(coords: Tensor) -> object:
-    """What changes when the tensor does. Reading a GPU's values would make the host wait."""
-    if coords.is_cpu or coords.is_inference():
+def _version_of(coords: Tensor) -> object:
+    """For a tensor on a GPU. The host waits to read its values, so only where it has no counter."""
+    if coords.is_inference():
         return coords.numpy(force=True).tobytes()
-    return coords.data_ptr(), coords.shape, coords._version
+    return coords.data_ptr(), coords.shape, coords._version  # noqa: SLF001
 
 
 def _is_ascending(coords: Array) -> bool:

@@ -28,7 +28,7 @@ class Tail(NamedTuple):
     def call(self, features: Tensor) -> Tensor:
         """Without fusing. As in spconv, they are not called on no rows."""
         for module in self:
-            if module is not None and len(features):
+            if module is not None and features.shape[0]:
                 features = module(features)
         return features
 

@@ -17,7 +17,7 @@ from spcli.backends.protocol import Activation, Backend, Epilogue
 from spcli.backends.sites import Sites
 from spcli.data.geometry import Geometry
 from spcli.errors import SpcliError, suggest
-from spcli.nn.habits import check_floats
+from spcli.nn.habits import check_floats, eager
 from spcli.nn.running import check_weights, load_weights, make_layer, run_layer
 from spcli.nn.tensor import SparseTensor
 from spcli.ops import LAYERS
@@ -26,6 +26,7 @@ from spcli.ops.layer import Layer, Node
 Steps = int | Sequence[int]
 
 
+@eager
 def apply(
     op: str,
     *inputs: SparseTensor,
@@ -200,7 +201,7 @@ def norm_of(module: torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm) -> Norm:
         count = module.num_batches_tracked.add_(1)
         momentum = 1 / int(count) if module.momentum is None else module.momentum
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if distributed and isinstance(module, torch.nn.SyncBatchNorm):
+        if distributed and hasattr(module, "process_group"):
             group = module.process_group or torch.distributed.group.WORLD
     mean, variance = module.running_mean, module.running_var
     assert mean is not None and variance is not None

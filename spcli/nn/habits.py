@@ -35,13 +35,15 @@ def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
 def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """As `torch.compiler.disable`, but without importing the compiler, which takes seconds."""
 
+    uncompiled: Callable[Arguments, Result] = torch._disable_dynamo(function)  # noqa: SLF001
+
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        chosen: Callable[Arguments, Result] = function
-        if torch.compiler.is_compiling():
-            chosen = torch.compiler.disable(function)
+        chosen = uncompiled if torch.compiler.is_compiling() else function
         return chosen(*arguments, **keywords)
 
+    # The compiler counts its attempts for each code object, and warns when there are many.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
     return call
 
 

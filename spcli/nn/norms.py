@@ -15,22 +15,23 @@ from spcli.ops import norms
 from spcli.ops.layer import Node
 
 
-class _OverSites(SingleInput):
-    def load_layer(self: Any, node: Node, backend: Backend, device: torch.device) -> Norm:
-        check_weights(node, {key: getattr(self, key) for key in node.parameters}, device)
-        return norm_of(self)
-
-
-class BatchNorm(_OverSites, torch.nn.BatchNorm1d):  # type: ignore[misc]
+class BatchNorm(SingleInput, torch.nn.BatchNorm1d):  # type: ignore[misc]
     """Torch's, over the sites that are present."""
 
     def __init__(self, channels: int, eps: float = 1e-5, momentum: float | None = 0.1) -> None:
         torch.nn.BatchNorm1d.__init__(self, channels, eps, momentum)
         self._describe(norms.BatchNorm, eps=eps)
 
+    def load_layer(self, node: Node, backend: Backend, device: torch.device) -> Norm:
+        check_weights(node, {key: getattr(self, key) for key in node.parameters}, device)
+        return norm_of(self)
 
-class SyncBatchNorm(_OverSites, torch.nn.SyncBatchNorm):  # type: ignore[misc]
-    """In training, it takes its statistics from the sites of all processes, on the CPU too."""
+
+class SyncBatchNorm(BatchNorm):
+    """In training, it takes its statistics from the sites of all processes.
+
+    It is no subclass of torch's, which DistributedDataParallel refuses on the CPU.
+    """
 
     def __init__(
         self,
@@ -40,8 +41,8 @@ class SyncBatchNorm(_OverSites, torch.nn.SyncBatchNorm):  # type: ignore[misc]
         *,
         process_group: Any = None,
     ) -> None:
-        torch.nn.SyncBatchNorm.__init__(self, channels, eps, momentum, process_group=process_group)
-        self._describe(norms.BatchNorm, eps=eps)
+        super().__init__(channels, eps, momentum)
+        self.process_group = process_group
 
 
 class LayerNorm(SingleInput, torch.nn.LayerNorm):  # type: ignore[misc]
@@ -55,7 +56,7 @@ class LayerNorm(SingleInput, torch.nn.LayerNorm):  # type: ignore[misc]
 def _keep_sparse(parent: torch.nn.Module, name: str, added: torch.nn.Module | None) -> None:
     """Torch's `convert_sync_batchnorm` replaces our norms with dense ones, which this mends."""
     replaced = children_of(parent).get(name)
-    if isinstance(replaced, _OverSites) and type(added) is torch.nn.SyncBatchNorm:
+    if isinstance(replaced, BatchNorm) and type(added) is torch.nn.SyncBatchNorm:
         added.__class__ = SyncBatchNorm
         vars(added)["layer"] = replaced.layer
 

@@ -1,23 +1,21 @@
 """`install` changes a whole process, so each case has its own."""
 
-import subprocess
-import sys
-
 import pytest
+from support.scripts import python
 
 from spcli import SpcliError, compat
 
 pytestmark = pytest.mark.slow
 
 
-def python(code):
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+def printed_by(code):
+    done = python("-c", code)
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()
 
 
 def test_every_form_of_import_gives_spclis_also_in_a_child():
-    printed = python("""
+    printed = printed_by("""
 import sys, subprocess, spcli.compat
 spcli.compat.install()
 spcli.compat.install()
@@ -43,7 +41,7 @@ subprocess.run([sys.executable, "-c", "import cumm; print(cumm.__spec__.origin)"
 
 def test_only_install_hides_the_real_library_and_never_half_of_it():
     pytest.importorskip("spconv")
-    printed = python("""
+    printed = printed_by("""
 import spcli.compat, cumm
 print(cumm.__spec__.origin)
 try:

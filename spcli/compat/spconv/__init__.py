@@ -84,6 +84,8 @@ _MODULES: dict[str, Names] = {
     "spconv.pytorch.tables": {**_TABLES, **_names(joins, "AddTableMisaligned")},
     "spconv.pytorch.utils": _names(voxelizers, "PointToVoxel gather_features_by_pc_voxel_id"),
     "cumm": {},
+    "cumm.core_cc": {},
+    "cumm.core_cc.tensorview_bind": _names(cumm, "Activation Tensor"),
     "cumm.tensorview": _names(cumm, "Tensor from_numpy"),
     "cumm.tensorview.gemm": _names(cumm, "Activation"),
 }

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from spcli.compat.spconv import cumm
 from spcli.compat.spconv.base import SparseModule as SparseModule
 from spcli.compat.spconv.convolution import SparseConvolution
 from spcli.compat.spconv.tensor import SparseConvTensor
 from spcli.compat.tail import Tail
 from spcli.data.tensor import unique_rows
 from spcli.errors import SpcliError
-from spcli.nn.habits import children_of, is_observed
+from spcli.nn.habits import children_of, eager, is_observed
 
 
 class SparseSequential(SparseModule):
@@ -46,8 +45,8 @@ class SparseSequential(SparseModule):
         waiting: list[Any] = list(self._modules.values())
         while waiting:
             module = waiting.pop(0)
-            if _can_fuse(module):
-                input = module.run(input, Tail.take(waiting))
+            if type(module).forward is _CONVOLUTION_FORWARD:
+                input = _convolve(module, input, waiting)
             elif is_spconv_module(module) or not isinstance(input, SparseConvTensor):
                 input = module(input)
             elif input.indices.shape[0]:
@@ -55,13 +54,11 @@ class SparseSequential(SparseModule):
         return input
 
 
-def _can_fuse(module: torch.nn.Module) -> bool:
-    return (
-        not torch.compiler.is_compiling()  # The compiler fuses torch's modules itself.
-        and type(module).forward is _CONVOLUTION_FORWARD
-        and module.act_type is cumm.Activation.None_  # type: ignore[comparison-overlap]
-        and not is_observed(module)
-    )
+@eager
+def _convolve(convolution: Any, given: Any, waiting: list[Any]) -> Any:
+    if convolution.act_type.value or is_observed(convolution):
+        return convolution(given)
+    return convolution.run(given, Tail.take(waiting))
 
 
 _CONVOLUTION_FORWARD = SparseConvolution.forward

@@ -89,6 +89,9 @@ class SparseConvolution(WindowedModule):
         if self.bias is not None:
             torch.nn.init.uniform_(self.bias, -1 / math.sqrt(fan_in), 1 / math.sqrt(fan_in))
 
+    def _load_weight_different_layout(self, *arguments: object) -> None:
+        """A model that spconv has pickled whole names this hook. Its layout is already ours."""
+
     def is_inverseable(self) -> bool:
         return self.indice_key is not None and not self.subm
 
@@ -96,7 +99,7 @@ class SparseConvolution(WindowedModule):
     def forward(
         self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
     ) -> SparseConvTensor:
-        tail = NO_TAIL if self.act_type is cumm.Activation.None_ else self._own_activation()
+        tail = self._own_activation() if self.act_type.value else NO_TAIL
         made = self.run(input, tail)
         if add_input is None:
             return made

@@ -1,6 +1,7 @@
 """What code around spconv uses of `cumm.tensorview`."""
 
-from enum import Enum
+from dataclasses import dataclass
+from typing import ClassVar
 
 from spcli.data.tensor import Array
 
@@ -36,8 +37,23 @@ def from_numpy(array: Array) -> Tensor:
     return Tensor(array)
 
 
-class Activation(Enum):
-    None_ = 0
-    ReLU = 1
-    Sigmoid = 2
-    LeakyReLU = 3
+@dataclass(unsafe_hash=True)
+class Activation:
+    """Not an Enum, so that models which spconv has pickled whole can be loaded."""
+
+    value: int
+    None_: ClassVar["Activation"]
+    ReLU: ClassVar["Activation"]
+    Sigmoid: ClassVar["Activation"]
+    LeakyReLU: ClassVar["Activation"]
+
+    def __getstate__(self) -> tuple[int]:
+        return (self.value,)
+
+    def __setstate__(self, state: int | tuple[int]) -> None:
+        self.value = state if isinstance(state, int) else state[0]
+
+
+Activation.None_, Activation.ReLU, Activation.Sigmoid, Activation.LeakyReLU = map(
+    Activation, range(4)
+)
