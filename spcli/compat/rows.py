@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 from weakref import WeakValueDictionary
@@ -15,9 +14,10 @@ from spcli.backends.autograd import backend_on
 from spcli.backends.sites import Sites
 from spcli.backends.snapshot import Snapshot
 from spcli.compat.moving import merge_rows, permute_rows
+from spcli.compat.warning import warn_once
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Array, Shape, repeated_rows, site_order, unique_rows, whole_numbers
-from spcli.errors import SpcliError, warn
+from spcli.errors import SpcliError
 from spcli.nn import functional
 
 _FEW_ROWS = 16  # Up to here Python's lists are quicker than calls of NumPy.
@@ -168,7 +168,7 @@ def _version_of(coords: Tensor) -> object:
     """For a tensor on a GPU. The host waits to read its values, so only where it has no counter."""
     if coords.is_inference():
         return coords.numpy(force=True).tobytes()
-    return coords.data_ptr(), coords.shape, coords._version  # noqa: SLF001
+    return coords.data_ptr(), coords.shape, coords._version
 
 
 def _is_ascending(coords: Array) -> bool:
@@ -180,19 +180,6 @@ def _is_ascending(coords: Array) -> bool:
     for column in coords.T[::-1]:
         ascending = (column[1:] > column[:-1]) | ((column[1:] == column[:-1]) & ascending)
     return bool(ascending.all())
-
-
-_warned: dict[str, object] = {}
-
-
-def warn_once(kind: str, message: str) -> None:
-    """A training loop would otherwise repeat it for each batch, with other counts.
-
-    As with Python's own warnings, a new `warnings.catch_warnings` block gets it again.
-    """
-    if _warned.get(kind) is not warnings.filters:
-        _warned[kind] = warnings.filters
-        warn(message)
 
 
 def _warn_of_duplicates(count: int, first: Array) -> None:

@@ -71,9 +71,8 @@ def test_compiling_around_the_layers(api):
     def forward(tensor):
         on_sites = tensor.replace_feature if api == "spconv" else tensor.with_features
         result = module(on_sites(tensor.features.tanh() * 2))
-        result = result + result
         on_sites = result.replace_feature if api == "spconv" else result.with_features
-        return on_sites(torch.cos(result.features) + result.dense().sum() * 0.01)
+        return on_sites(torch.cos(result.features) + result.dense().sum() * 0.01) + result
 
     def backend(graph, inputs):
         graphs.append(str(graph.graph))

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spcli.compat.rows import Rows, warn_once
+from spcli.compat.rows import Rows
 from spcli.compat.spconv import cumm
 from spcli.compat.spconv.irregular import irregular_subm_conv
 from spcli.compat.spconv.tensor import IndiceData, SparseConvTensor, expand_nd
 from spcli.compat.spconv.windows import ConvAlgo, Sizes, WindowedModule, deconv_output_size
 from spcli.compat.tail import NO_TAIL, Tail
 from spcli.compat.unsupported import UnsupportedError
+from spcli.compat.warning import warn_once
 from spcli.data.geometry import Geometry
 from spcli.errors import SpcliError, listing, sizes
 from spcli.nn.functional import convolve

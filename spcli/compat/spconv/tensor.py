@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spcli.compat.rows import Rows, add_by_site, warn_once
+from spcli.compat.rows import Rows, add_by_site
 from spcli.compat.unsupported import unsupported_names
+from spcli.compat.warning import warn_once
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Array, unique_rows
 from spcli.errors import SpcliError, sizes
@@ -173,13 +174,18 @@ class SparseConvTensor:
         (grid.movedim(1, -1) if channels_first else grid)[tuple(indices.long().T)] = features
         return grid
 
-    @eager
     def __add__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
         """By coordinate. Where the sites differ, the sum lies on their union."""
         if isinstance(other, Tensor):
             return self.replace_feature(self.features + other)
         if not isinstance(other, SparseConvTensor):
             return NotImplemented
+        if other.indices is self.indices:  # The usual case, which torch.compile can trace.
+            return self.replace_feature(self.features + other.features)
+        return self._add_by_coordinate(other)
+
+    @eager
+    def _add_by_coordinate(self, other: "SparseConvTensor") -> "SparseConvTensor":
         if (aligned := self.features_of(other)) is not None:
             return self.replace_feature(self.features + aligned)
         if len(self.indices) == len(other.indices):

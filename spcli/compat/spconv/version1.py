@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spcli.compat.rows import warn_once
 from spcli.compat.spconv.base import for_each_ndim
 from spcli.compat.spconv.convolution import SparseConvolution
 from spcli.compat.spconv.tensor import IndiceData
 from spcli.compat.spconv.windows import ConvAlgo
 from spcli.compat.unsupported import UnsupportedError
+from spcli.compat.warning import warn_once
 from spcli.data.geometry import Geometry
 from spcli.errors import sizes
 
