@@ -3,6 +3,7 @@
 import timeit
 from typing import Any
 
+import numpy as np
 import spconv.pytorch as spconv
 import torch
 from torch import nn
@@ -117,7 +118,7 @@ class Script:
         scores = self._forward().features
         torch.autograd.backward(nn.functional.cross_entropy(scores, torch.arange(len(scores)) % 19))
         optimizer.step()
-        return next(self._network.parameters()).grad.numpy()
+        return np.asarray(next(self._network.parameters()).grad)
 
     @torch.no_grad()
     def small_layer_seconds(self, fresh: bool) -> float:

@@ -168,7 +168,7 @@ def _version_of(coords: Tensor) -> object:
     """For a tensor on a GPU. The host waits to read its values, so only where it has no counter."""
     if coords.is_inference():
         return coords.numpy(force=True).tobytes()
-    return coords.data_ptr(), coords.shape, coords._version
+    return coords.data_ptr(), coords.shape, coords._version  # noqa: SLF001, RUF100
 
 
 def _is_ascending(coords: Array) -> bool:

@@ -6,6 +6,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.nn.modules import module as torch_modules
 
 from spcli.errors import SpcliError
@@ -35,16 +36,15 @@ def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
 def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """As `torch.compiler.disable`, but without importing the compiler, which takes seconds."""
 
-    uncompiled: Callable[Arguments, Result] = torch._disable_dynamo(function)  # noqa: SLF001
+    uncompiled: Callable[Arguments, Result] = _disable_dynamo(function)
 
-    @functools.wraps(function)
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         chosen = uncompiled if torch.compiler.is_compiling() else function
         return chosen(*arguments, **keywords)
 
     # The compiler counts its attempts for each code object, and warns when there are many.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return call
+    return functools.wraps(function)(call)
 
 
 def check_floats(name: str, values: Tensor, device: torch.device) -> None:

@@ -54,11 +54,11 @@ class LayerNorm(SingleInput, torch.nn.LayerNorm):  # type: ignore[misc]
 
 
 def _keep_sparse(parent: torch.nn.Module, name: str, added: torch.nn.Module | None) -> None:
-    """Torch's `convert_sync_batchnorm` replaces our norms with dense ones, which this mends."""
+    """Where torch's `convert_sync_batchnorm` replaces one of our norms, the new one is ours too."""
     replaced = children_of(parent).get(name)
     if isinstance(replaced, BatchNorm) and type(added) is torch.nn.SyncBatchNorm:
-        added.__class__ = SyncBatchNorm
-        vars(added)["layer"] = replaced.layer
+        sparse: Any = added
+        sparse.__class__, sparse.layer = SyncBatchNorm, replaced.layer
 
 
 register_module_module_registration_hook(_keep_sparse)

@@ -1,7 +1,5 @@
 """A sparse tensor whose features are a torch tensor."""
 
-# ruff: noqa: SLF001 (it is the class itself that fills its new instances)
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -51,9 +49,12 @@ class SparseTensor:
         cls, sites: Sites, features: Tensor, spec: TensorSpec, inputs: Iterable[Self] = ()
     ) -> Self:
         """A layer's result. It keeps the permutation of an input that has the same sites."""
-        made = cls.__new__(cls)
-        made._sites, made._features, made._spec = sites, features, spec
-        made._order = next((given._order for given in inputs if given.sites is sites), None)
+        made: Self = cls.__new__(cls)
+        made._sites, made._features, made._spec, made._order = sites, features, spec, None
+        given: Self
+        for given in inputs:
+            if given.sites is sites and made._order is None:
+                made._order = given._order
         return made
 
     @classmethod
@@ -118,7 +119,7 @@ class SparseTensor:
         sites, spec = self._sites, replace(self._spec, channels=features.shape[1])
         if features.device != self.features.device:
             sites = backend_on(features.device).load_sites(self._host_coords())
-        made = self.on_sites(sites, features, spec)
+        made: Self = self.on_sites(sites, features, spec)
         made._order = self._order
         return made
 

@@ -18,6 +18,7 @@ SCANS = runpy.run_path(FOLDER / "scan_files.py")["SCANS"]
 SWEEP = f"scans/{SCANS['minkunet'][0]}"
 # Each script's arguments, the peer that it needs, and words that it prints only at its end.
 SCRIPTS = {
+    "compat.py": ("scans --rounds 1", "spconv", "three sites"),
     "detectors.py": ("scans --rounds 1 --half-width 9.6", "spconv", "`voxelnext_detector`"),
     "cpu_layers.py": ("--rounds 1 --grid 4 4", None, "Dense"),
     "cuda_counts.py": ("scans", None, "Executed"),

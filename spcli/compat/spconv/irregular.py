@@ -32,7 +32,7 @@ def irregular_subm_conv(
         rows.derived[shape] = _findable_rows(rows, shape)
     places, found = rows.derived[shape]
     centre = geometry.taps // 2
-    tap = torch.arange(geometry.taps, device=weight.device).view(geometry.kernel)
+    tap = torch.arange(geometry.taps, device=weight.device).view(weight.shape[2:])
     before, after = weight * (tap < centre), weight * (tap > centre)
     values = features.float()
     to_found = convolve(rows.sort(values, "sum"), rows.sites, places.sites, geometry, before)

@@ -123,7 +123,7 @@ class _GlobalPool(SparseModule):
         """[batch, channels]. A sample without sites gives zeros."""
         features = input.features
         samples = input.indices[:, 0].to(features.device).long()
-        present = samples.unique()
+        present = torch.unique(samples)
         if len(present) and not 0 <= present[0] <= present[-1] < input.batch_size:
             raise SpcliError(
                 f"the batch indices run from {present[0]} to {present[-1]}, "

@@ -52,7 +52,7 @@ class _Version1(SparseConvolution):
             f"a kernel of {sizes(self.kernel_size)} shares the indice_key {self.indice_key!r} with "
             f"one of {sizes(shared.ksize)}. As in spconv 1, it reads the first one's neighbours",
         )
-        return first, weight.flatten(2)[:, :, : first.taps].unflatten(2, first.kernel)
+        return first, torch.unflatten(weight.flatten(2)[:, :, : first.taps], 2, shared.ksize)
 
 
 class _Regular(_Version1):

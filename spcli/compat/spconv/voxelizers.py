@@ -50,7 +50,7 @@ class _Voxelizer:
                 f"They must be [N, {self.num_point_features}] of float32 or float64.",
             )
         position = np.ascontiguousarray(points[:, self.ndim - 1 :: -1].T)
-        low, size = (np.float32(v[: self.ndim])[:, None] for v in (self.coors_range, self.vsize))
+        low, size = np.array([self.coors_range[: self.ndim], self.vsize], np.float32)[..., None]
         with np.errstate(over="ignore", invalid="ignore"):
             cells = np.floor((position - low) / size)
         inside = ((cells >= 0) & (cells < np.array(self.grid_size)[:, None])).all(axis=0)

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from spcli.compat.rows import warn_once
 from spcli.compat.torchsparse import backbones, tensor
 from spcli.compat.torchsparse.convolution import (
     ONES,
@@ -19,6 +18,7 @@ from spcli.compat.torchsparse.convolution import (
 from spcli.compat.torchsparse.settings import SETTINGS
 from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
 from spcli.compat.torchsparse.v21_rules import Rules
+from spcli.compat.warning import warn_once
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError
 from spcli.nn.habits import eager

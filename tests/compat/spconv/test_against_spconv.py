@@ -72,7 +72,9 @@ def test_a_seeded_layer_has_spconvs_values_and_gradients(real, name):
 
 
 @pytest.mark.parametrize("shape", [[40], [11, 8]])
-def test_fewer_axes(real, shape):
+@pytest.mark.parametrize("duplicates", [0, 2])
+@pytest.mark.filterwarnings("ignore::spcli.SpcliWarning")
+def test_fewer_axes(real, shape, duplicates):
     def make(library):
         subm, conv, pool, inverse = (
             getattr(library, f"{name}{len(shape)}d")
@@ -81,7 +83,12 @@ def test_fewer_axes(real, shape):
         down = conv(4, 5, 3, 2, indice_key="key")
         return library.SparseSequential(subm(3, 4, 3), down, inverse(5, 2, 3, "key"), pool(2))
 
-    assert_same_outcome(real, make, lambda library: shuffled(library, count=50, shape=shape))
+    def tensor_for(library):
+        tensor = shuffled(library, count=50, shape=shape)
+        tensor.indices[:duplicates] = tensor.indices[-1]
+        return tensor
+
+    assert_same_outcome(real, make, tensor_for)
 
 
 IRREGULAR = ["subm", "1x1", "conv", "max", "inverse", "fused"]
