@@ -25,5 +25,10 @@ def truth_codes(classes: Classes, field: str) -> list[tuple[int, ...]]:
     """For each class, its codes. Unless the config lists them, they are those that `run` writes."""
     if classes.truth:
         return [codes if isinstance(codes, tuple) else (codes,) for codes in classes.truth]
-    written = classes.asprs if field.lower() == "classification" else None
-    return [(code,) for code in written or classes.ids or range(len(classes.names))]
+    return [(code,) for code in written_codes(classes, field)]
+
+
+def written_codes(classes: Classes, field: str) -> tuple[int, ...]:
+    """The code that `run` writes to this field for each class."""
+    asprs = classes.asprs if field.lower() == "classification" else None
+    return asprs or classes.ids or tuple(range(len(classes.names)))

@@ -146,7 +146,7 @@ def _with_pairs_joined(arguments: Sequence[str]) -> Iterator[str]:
         yield f"{argument}:{partner}" if is_half(argument) else argument
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def walk(folder: Path) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise SpcliError(f"cannot list {error.filename}: {error.strerror}")
 
@@ -158,7 +158,7 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _in_folder(folder: Path, is_job_output: Callable[[Path], bool]) -> list[Source]:
-    found = sorted(path for path in _walk(folder) if path.name != MANIFEST_NAME)
+    found = sorted(path for path in walk(folder) if path.name != MANIFEST_NAME)
     files = [path for path in found if not is_job_output(path)] or found
     readable = [path for path in files if path.suffix.lower() in EXTENSIONS or path.is_dir()]
     readable = [p for p in readable if p.suffix.lower() not in INCIDENTAL_EXTENSIONS] or readable

@@ -47,7 +47,7 @@ CASES = [
     ),
     ("exec --shadow --report o.json script.py", "o.json", ["script.py"]),
 ]
-WRITE_NOTHING = {"info", "describe", "check", "bench", "doctor"}
+WRITE_NOTHING = {"evaluate", "info", "describe", "check", "bench", "doctor"}
 
 
 @pytest.fixture

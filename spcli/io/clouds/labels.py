@@ -22,6 +22,12 @@ def labels_beside(scan: Path) -> Path | None:
     return next((place for place in places if place.is_file()), None)
 
 
+def scan_beside(labels: Path) -> Path | None:
+    name = labels.with_suffix(".bin").name
+    places = (labels.with_name(name), resolved(labels).parent.parent / "velodyne" / name)
+    return next((place for place in places if place.is_file()), None)
+
+
 def read_labels(path: Path) -> dict[str, Array]:
     if (size := file_size(path)) % 4:
         raise SpcliError(f"its {size:,} bytes are not a whole number of 4-byte labels")
