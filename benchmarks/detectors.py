@@ -9,6 +9,7 @@ a whole `spcli run`. FOLDER holds checkpoints such as second_detector.pth; else 
 import argparse
 import sys
 import tempfile
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
@@ -54,7 +55,11 @@ def measure(preset: str, given: argparse.Namespace, targets: Targets) -> list[st
     for name, result in peer().items():
         check_same(maps[name], *as_rows(result))
     torch.set_num_threads(given.threads)
-    calls = [peer, lambda: detect(model, tensor), lambda: model.run(tensor)]
+    calls: list[Callable[[], object]] = [
+        peer,
+        lambda: detect(model, tensor),
+        lambda: model.run(tensor),
+    ]
     theirs, ours, every_map = alternate(calls, given.rounds)
 
     scan, layout = SCANS[SCAN_OF[preset]]

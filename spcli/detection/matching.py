@@ -121,7 +121,9 @@ class _Side:
     def group_of(self, name: str) -> tuple[Cutoffs, Array] | None:
         """The cutoffs for a class, and the rows that competed under them."""
         cutoffs = next((each for each in self.found.cutoffs if name in each.classes), None)
-        return cutoffs and (cutoffs, np.flatnonzero(np.isin(self.boxes.classes, cutoffs.classes)))
+        if cutoffs is None:
+            return None
+        return (cutoffs, np.flatnonzero(np.isin(self.boxes.classes, cutoffs.classes)))
 
     def find_ties(self, other: "_Side", tolerance: float) -> None:
         if runners_up := other.found.runners_up:

@@ -78,7 +78,8 @@ def _compare_frame(
     stated = a.cutoffs or b.cutoffs or _presets_cutoffs(a.boxes, b.boxes)
     tolerance = score_tolerance(coarsest(a.precision, b.precision, precision))
     with located(name):
-        found = match(*(replace(x, cutoffs=x.cutoffs or stated) for x in (a, b)), tolerance)
+        first, second = (replace(side, cutoffs=side.cutoffs or stated) for side in (a, b))
+        found = match(first, second, tolerance)
     sides = a.boxes, b.boxes
     ties, differences = _ties(found, sides), _differences(found, sides)
     finding = Finding(name, "mismatch", len(a.boxes), len(b.boxes))

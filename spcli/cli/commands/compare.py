@@ -99,7 +99,9 @@ def _print_boxes(report: dict[str, Any]) -> None:
         for f in report["tensors"]
     ]
     output.print_table([*headers, "verdict"], rows, styles=STYLES)
-    first = next((frame["remarks"] for frame in report["tensors"] if frame["remarks"]), [])
+    first: list[str] = next(
+        (frame["remarks"] for frame in report["tensors"] if frame["remarks"]), []
+    )
     if lines := [*report["notes"], *first]:
         output.say("\n" + "\n".join(lines))
     meanings = {

@@ -170,8 +170,8 @@ def _neck(model: Module) -> tuple[list[Entry], float]:
         layers.append({"name": name, "from": source, "layers": _stage(depth, step, width)})
         source = name
         if upsamples:
-            name = f"deblocks.{index}"
-            layers.append({"name": name, "layers": _upsample(*upsamples[index], plain)})
+            name, (factor, out) = f"deblocks.{index}", upsamples[index]
+            layers.append({"name": name, "layers": _upsample(factor, out, plain)})
         ends.append(name)
     if len(ends) > 1:
         layers.append({"name": "concat", "op": "concat", "from": ends})

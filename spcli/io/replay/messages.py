@@ -42,9 +42,10 @@ def cloud_message(cloud: PointCloud, stamped: Any) -> Any:
     columns = _columns(cloud)
     layout = np.dtype([(name, v.dtype, v.shape[1:]) for name, v in columns.items()], align=True)
     points, fields = np.zeros(len(cloud), layout), []
+    places: Any = layout.fields
     for name, values in columns.items():
         points[name] = values
-        offset, count = (layout.fields or {})[name][1], int(np.prod(values.shape[1:]))
+        offset, count = places[name][1], int(np.prod(values.shape[1:]))
         fields.append(
             _new("sensor_msgs/PointField", name, offset, _FIELD_TYPES[values.dtype], count)
         )
