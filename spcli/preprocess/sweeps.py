@@ -121,13 +121,16 @@ def check_sweeps(cloud: PointCloud, sweeps: int, grid: Grid) -> None:
     if sweeps == 1 or len(cloud) == 0:
         return
     trained = f"the model was trained on {sweeps} joined sweeps"
-    advice = f"Join them with {option('sweeps', sweeps)} and {option('poses')}"
+    advice = f"`spcli run` joins them with {option('sweeps', sweeps)} and {option('poses')}"
+    if cloud.details.own_sweep is not None:
+        advice = "No earlier sweep is joined to this one"
     if cloud.field_name(TIME) is None:
         if any(TIME in expression.names for expression in grid.expressions):
             raise SpcliError(
                 f"{cloud.source}: there is no field '{TIME}', so this is a single sweep, and "
                 f"{trained}",
-                f"{advice}, or run on this one alone with {option('fields', {TIME: '0'})}.",
+                f"{advice}. To run on this one alone, pass {option('fields', {TIME: '0'})}. "
+                f"Its fields are: {listing(cloud.fields)}.",
             )
         return
     ages = len(np.unique(cloud[TIME][:: 1 + len(cloud) // 10_000]))
