@@ -76,9 +76,7 @@ def concatenate(clouds: Sequence[PointCloud]) -> PointCloud:
     shapes = [{(name, values.shape[1:]) for name, values in c.fields.items()} for c in clouds]
     shared = {name for name, _ in set.intersection(*shapes)}
     if partial := {name for cloud in clouds for name in cloud.fields} - shared:
-        warn(
-            f"only some of the clouds have these fields, which are left out: {listing(sorted(partial))}"
-        )
+        warn(f"fields that only some clouds have are left out: {listing(sorted(partial))}")
     for other in clouds[1:]:
         _check_same_frame(first, other)
     scale = max(cloud.color_scale or 0 for cloud in clouds)

@@ -95,11 +95,14 @@ def selected(candidates, min_score=0.1, max_candidates=60, center_range=None, **
     [
         {"max_candidates": 7},
         {"max_boxes": 4},
-        {"min_score": 0.6, "max_candidates": 2000},
+        {"min_score": "among the best"},
         {"center_range": [-6, -3, -5, 9, 4, 5], "nms_candidates": 12},
     ],
 )
 def test_boxes_are_those_decoded_from_the_whole_maps(cloud, head, limits):
+    if "min_score" in limits:
+        scores = sorted(b["score"] for b in spcli.Model.load(small_detector(head)).detect(cloud))
+        limits = {"min_score": (scores[-4] + scores[-5]) / 2}
     model = spcli.Model.load(small_detector(head, **limits))
     maps = model.run(model.voxelize(cloud).tensor)
     assert {len(tensor) for tensor in maps.values()} == {24 * 16}
