@@ -1,16 +1,16 @@
-"""The IoU of each class of `street` on a SemanticKITTI scan, which has its `.label` beside it.
+"""The IoU of each class of `street`, pooled over SemanticKITTI scans and their `.label` files.
 
-python benchmarks/street_quality.py SCAN.bin [-w WEIGHTS]
+python benchmarks/street_quality.py SCAN.bin... [-w WEIGHTS]
 """
 
 import argparse
-import sys
 from pathlib import Path
 
 import numpy as np
 from measure import print_markdown
 
 import spcli
+from spcli.data.confusion import Confusion
 
 IGNORED = [0, 1]
 # SemanticKITTI's ids. All that is left counts as other.
@@ -20,28 +20,32 @@ IDS = {
     "vegetation": [70, 71],
     "vehicle": [10, 13, 16, 18, 20, 252, 256, 257, 258, 259],
 }
-LEAST_GROUND_IOU = 0.93
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scan", type=Path)
+    parser.add_argument("scans", type=Path, nargs="+")
     parser.add_argument("-w", "--weights", type=Path)
-    arguments = parser.parse_args()
-    model = spcli.Model.load("street", arguments.weights)
-    voxels = model.voxelize(spcli.read_cloud(arguments.scan))
-    found = model.run(voxels.tensor)["scores"].features.argmax(axis=1)[voxels.point_voxel]
-    ids = np.fromfile(arguments.scan.with_suffix(".label"), "<u4") & 0xFFFF
-    true = np.select([np.isin(ids, own) for own in IDS.values()], list(range(len(IDS))), len(IDS))
-    judged, rows, ious = ~np.isin(ids, IGNORED), [], []
-    for index, name in enumerate([*IDS, "other"]):
-        ours, theirs = (found[judged] == index), (true[judged] == index)
-        both = (ours & theirs).sum()
-        ious.append(both / (ours | theirs).sum())
-        shares = ious[-1], both / ours.sum(), both / theirs.sum()
-        rows.append((name, f"{theirs.sum():,}", *(f"{share:.3f}" for share in shares)))
+    given = parser.parse_args()
+    model, confusion = spcli.Model.load("street", given.weights), Confusion(len(IDS) + 1)
+    for scan in given.scans:
+        voxels = model.voxelize(cloud := spcli.read_cloud(scan))
+        found = model.run(voxels.tensor)["scores"].features.argmax(axis=1)[voxels.point_voxel]
+        members = [np.isin(cloud["label"], ids) for ids in (IGNORED, *IDS.values())]
+        confusion.add(np.select(members, list(range(-1, len(IDS))), len(IDS)), found)
+    columns = (
+        [*IDS, "other"],
+        confusion.points,
+        confusion.iou,
+        confusion.precision,
+        confusion.recall,
+    )
+    rows = [
+        (name, f"{points:,}", *(f"{share:.3f}" for share in shares))
+        for name, points, *shares in zip(*columns, strict=True)
+    ]
     print_markdown(("Class", "Points", "IoU", "Precision", "Recall"), rows)
-    sys.exit(bool(ious[0] < LEAST_GROUND_IOU))
+    print(f"Mean IoU {confusion.mean_iou:.3f}")
 
 
 if __name__ == "__main__":

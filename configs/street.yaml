@@ -54,3 +54,5 @@ classes:
   names: [ground, building, vegetation, vehicle, other]
   asprs: [2, 6, 5, 64, 1]  # ASPRS has no code for vehicles. 64 is the first that is left to users.
   asprs_fallback: 1
+
+training: {voxels: 40000, shift: 16}

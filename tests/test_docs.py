@@ -68,7 +68,7 @@ def test_the_readmes_first_command_and_the_one_that_ci_runs():
     (_, first), (_, tests) = blocks("README.md", "sh")[:2]
     assert shell(first[first.index("spcli run") :])[0] == 0
     assert Path("labelled.png").exists()
-    assert tests.strip() in (ROOT / ".ci/run").read_text()
+    assert set(tests.strip().split(" && ")) <= set((ROOT / ".ci/run").read_text().splitlines())
 
 
 @pytest.mark.parametrize(

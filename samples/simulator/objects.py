@@ -1,7 +1,11 @@
 """What stands in a street. Each thing is made at the origin, on level ground, heading along x."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from simulator.solids import (
     ARCH,
@@ -33,21 +37,41 @@ def _wheels(length: float, width: float, size: float) -> Parts:
             yield part(ARCH, (along, across, 0), (size, 0.22, size), VEHICLE, clear=0.1)
 
 
+def _slab(
+    back: tuple[float, float], front: tuple[float, float], width: float, **surface: Any
+) -> Solid:
+    """A vehicle's panel between two points of its side view, each as (x, z)."""
+    (x, z), (run, rise) = np.add(back, front) / 2, np.subtract(front, back)
+    half, roll = (width / 2, math.hypot(run, rise) / 2, 0.02), math.atan2(rise, run)
+    return Solid(BOX, (x, 0, z), half, VEHICLE, yaw=-math.pi / 2, roll=roll, **surface)
+
+
 def car(rng: Random) -> Parts:
-    length, width = rng.uniform(3.5, 4.9), rng.uniform(1.6, 1.95)
+    """A saloon, a hatchback, an estate or a people carrier."""
+    length, width = rng.uniform(3.4, 5), rng.uniform(1.55, 1.95)
     floor, waist = rng.uniform(0.15, 0.3), rng.uniform(0.8, 1.1)
-    roof, dark = waist + rng.uniform(0.45, 0.75), rng.uniform(0, 0.5) ** 2
-    body = (length - 0.7, width, waist - floor - 0.1)
-    yield part(BOX, (0, 0, floor), body, VEHICLE, clear=dark, free_path=0.02)
+    roof = waist + rng.uniform(0.45, 0.8)
+    paint = {"dark": rng.uniform(0, 0.85) ** 2, "lumps": rng.uniform(0, 0.035)}
+    yield part(BOX, (0, 0, floor), (length - 0.8, width, waist - floor - 0.05), VEHICLE, **paint)
     for end in (-1, 1):
-        nose = (1.3, width * 1.08, (waist - floor) * 1.1)
-        yield part(ELLIPSOID, (end * (length / 2 - 0.6), 0, floor - 0.02), nose, VEHICLE)
-    cabin, back = length * rng.uniform(0.65, 0.85), -length * rng.uniform(0.03, 0.1)
-    rise, glass = roof - waist + 0.15, rng.uniform(0.2, 0.8)
-    dome = (cabin, width * 0.85, 2 * rise)
-    yield part(ARCH, (back, 0, roof - 2 * rise), dome, VEHICLE, clear=glass)
-    yield part(ELLIPSOID, (back, 0, roof - 0.2), (cabin * 0.7, width * 0.9, 0.22), VEHICLE)
-    yield part(BOX, (back, 0, waist - 0.1), (1.2, width * 0.6, 0.4), VEHICLE, free_path=0.8)
+        nose = (rng.uniform(0.9, 1.5), width, (waist - floor) * rng.uniform(0.65, 0.95))
+        kind = CYLINDER if rng.random() < 0.6 else ELLIPSOID
+        yield part(kind, (end * (length - nose[0]) / 2, 0, floor), nose, VEHICLE, **paint)
+    tail = -length / 2 + (rng.uniform(0.6, 0.9) if rng.random() < 0.35 else 0.15)
+    cowl, glass = length / 2 - rng.uniform(0.7, 1.3), rng.uniform(0.45, 0.95)
+    rear, front = tail + rng.uniform(0.15, 0.65), cowl - rng.uniform(0.6, 0.9)
+    yield _slab((tail, waist), (rear, roof), width * 0.78, clear=glass)
+    yield _slab((front, roof), (cowl, waist), width * 0.78, clear=glass)
+    middle, span = (rear + front) / 2, max(front - rear, 0.8)
+    yield part(
+        BOX, (middle, 0, waist), (span, width * 0.82, roof - waist - 0.05), VEHICLE, clear=glass
+    )
+    yield part(
+        ELLIPSOID, (middle, 0, roof - 0.14), (span * 1.4, width * 0.92, 0.2), VEHICLE, **paint
+    )
+    for along, across in itertools.product((rear, middle, front), (-0.4 * width, 0.4 * width)):
+        yield part(BOX, (along, across, waist), (0.14, 0.06, roof - waist - 0.05), VEHICLE)
+    yield part(BOX, (middle, 0, waist - 0.1), (1.2, width * 0.6, 0.45), VEHICLE, free_path=1.0)
     yield from _wheels(length, width, 0.64)
 
 
@@ -65,17 +89,58 @@ def house(rng: Random, length: float, depth: float) -> Parts:
     height = rng.uniform(2.6, 7) if rng.random() < 0.6 else rng.uniform(7, 25)
     spacing = rng.uniform(2, 5)
     windows = spacing, spacing * rng.uniform(0, 0.6), rng.uniform(0.08, 0.35)
-    yield part(BOX, (0, 0, -2), (length, depth, height + 2), BUILDING, windows=windows)
+    yield part(
+        BOX,
+        (0, 0, -2),
+        (length, depth, height + 2),
+        BUILDING,
+        windows=windows,
+        lumps=rng.uniform(0, 0.18) ** 2,
+    )
     if rng.random() < 0.65:  # A pitched roof is a box on its edge.
         along_x = rng.random() < 0.6
         ridge, span = (length, depth) if along_x else (depth, length)
         half = (ridge / 2 - 0.02, span * 0.37, span * 0.37)
         yield Solid(BOX, (0, 0, height), half, BUILDING, yaw=0 if along_x else 1.571, roll=0.785)
+        if rng.random() < 0.6:
+            yield part(BOX, (0, 0, height - 0.2), (length + 1, depth + 1, 0.2), BUILDING)
+    for _ in range(rng.integers(0, 9)):  # Steps, pipes, shutters and sills.
+        x, y = rng.uniform(-0.5, 0.5) * length, rng.choice([-0.5, 0.5]) * depth
+        size = rng.uniform([0.1, 0.1, 0.3], [1.6, 0.7, 2.8]).tolist()
+        yield part(BOX, (x, y, rng.choice([-0.2, 0.9, 2.5])), (size[0], size[1], size[2]), BUILDING)
     for _ in range(rng.integers(0, 5)):  # Bays, porches, balconies and garages.
         x, y = rng.uniform(-0.5, 0.5) * length, rng.choice([-0.5, 0.5]) * depth
         foot = -1 if rng.random() < 0.5 else rng.uniform(2.2, max(2.3, height - 1))
         rise = rng.uniform(3.2, 4.5) if foot < 0 else rng.uniform(0.15, 1.2)
         yield part(BOX, (x, y, foot), (rng.uniform(1, 5), rng.uniform(0.4, 3), rise), BUILDING)
+
+
+def shed(rng: Random) -> Parts:
+    """Also a garage or a carport."""
+    length, depth, height = rng.uniform(2.8, 9), rng.uniform(3, 7), rng.uniform(2.2, 3.2)
+    inset = rng.uniform(0.05, 1.5) if rng.random() < 0.7 else depth / 2 - 0.1
+    yield part(BOX, (0, 0, -1), (length - 0.3, depth - 2 * inset, height + 1), BUILDING)
+    yield part(BOX, (0, 0, height - 0.3), (length + 0.2, depth, 0.3), BUILDING)
+    for end in (-1, 1):
+        yield part(BOX, (end * length / 2, 0, -1), (0.25, depth, height + 1), BUILDING)
+
+
+def conifer(rng: Random) -> Parts:
+    """Its branches reach down to the ground."""
+    height, density = rng.uniform(2, 14), rng.uniform(0.05, 0.6)
+    for tier in range(4):
+        wide = (0.6 + 0.3 * height) * (1 - tier / 4.5)
+        foot, size = (0, 0, height * (tier / 4.5 - 0.05)), (wide, wide, height / 2.5)
+        yield part(ELLIPSOID, foot, size, VEGETATION, free_path=density, lumps=0.03 * height)
+
+
+def thicket(rng: Random) -> Parts:
+    """The edge of a wood, or an overgrown bank."""
+    length, height = rng.uniform(5, 18), rng.uniform(1, 7)
+    for _ in range(rng.integers(3, 7)):
+        foot = (rng.uniform(-0.5, 0.5) * length, rng.normal(0, 0.7), -0.4 * height)
+        size = (rng.uniform(3, 8), rng.uniform(2.5, 5), height * rng.uniform(0.9, 1.6))
+        yield part(ELLIPSOID, foot, size, VEGETATION, free_path=rng.uniform(0.08, 0.6), lumps=0.3)
 
 
 def tree(rng: Random) -> Parts:
@@ -91,12 +156,19 @@ def tree(rng: Random) -> Parts:
 
 
 def bush(rng: Random) -> Parts:
-    size, density = 0.5 + rng.exponential(1.1), rng.uniform(0.06, 0.4)
+    size, density = 0.5 + rng.exponential(1.1), 0.02 + rng.uniform(0, 0.6) ** 2
     for _ in range(rng.integers(1, 5)):
         x, y = rng.normal(0, 0.25 * size, 2)
         length, width, height = rng.uniform(0.6, 1.4, 3) * size
         foot = (x, y, -height * rng.uniform(0.1, 0.45))
-        yield part(ELLIPSOID, foot, (length, width, height), VEGETATION, free_path=density)
+        yield part(
+            ELLIPSOID,
+            foot,
+            (length, width, height),
+            VEGETATION,
+            free_path=density,
+            lumps=size * rng.uniform(0.02, 0.1),
+        )
 
 
 def undergrowth(rng: Random) -> Parts:
@@ -107,8 +179,9 @@ def undergrowth(rng: Random) -> Parts:
 
 def hedge(rng: Random, length: float, height: float, density: float) -> Parts:
     width = rng.uniform(0.7, 1.2)
-    yield part(BOX, (0, 0, -0.5), (length, width, height + 0.5), VEGETATION, free_path=density)
-    for _ in range(rng.integers(0, 5)):
+    leaves = {"free_path": density, "lumps": 0.03 + density * rng.uniform(0.2, 1)}
+    yield part(BOX, (0, 0, -0.5), (length + 0.3, width, height + 0.5), VEGETATION, **leaves)
+    for _ in range(rng.integers(0, 2 + int(20 * density))):
         foot = (rng.uniform(-0.5, 0.5) * length, rng.normal(0, 0.15), rng.uniform(0, 0.5) * height)
         size = (rng.uniform(0.8, 2.5), width + rng.uniform(0.1, 0.8), height * rng.uniform(0.5, 1))
         yield part(ELLIPSOID, foot, size, VEGETATION, free_path=1.5 * density)
@@ -118,6 +191,8 @@ def fence(length: float, height: float, clear: float) -> Parts:
     """With nothing clear it is a garden wall."""
     size = (length, 0.05 if clear else 0.25, height + 0.5)
     yield part(BOX, (0, 0, -0.5), size, OTHER, clear=clear)
+    if clear > 0.45:  # On a low wall.
+        yield part(BOX, (0, 0, -0.5), (length, 0.25, 0.5 + 0.25 * height), OTHER)
     yield part(BOX, (length / 2, 0, -0.5), (0.12, 0.12, height + 0.6), OTHER)
 
 

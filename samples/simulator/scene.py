@@ -54,7 +54,7 @@ def _boundaries(scene: Scene, rng: Random, side: int, beside: float, rural: bool
     x, open_share = -REACH, rng.uniform(0.1, 0.9)
     while x < REACH:
         pieces, kind = int(rng.integers(2, 9)), rng.random()
-        height, density = rng.uniform(0.5, 2.4), rng.uniform(0.04, 0.25)
+        height, density = rng.uniform(0.6, 2.9), 0.02 + rng.uniform(0, 0.48) ** 2
         clear = 0 if rng.random() < 0.4 else rng.uniform(0.1, 0.8)
         for piece in range(pieces if rng.random() > open_share else 0):
             at = x + 3 * piece
@@ -63,12 +63,12 @@ def _boundaries(scene: Scene, rng: Random, side: int, beside: float, rural: bool
             if kind > 0.75 and rural:
                 scene.place(objects.guard_rail(3.05), at, side, 0.5)
             elif kind > 0.45:
-                scene.place(objects.fence(3.05, height * 0.75, clear), at, side, beside)
+                scene.place(objects.fence(3.05, min(height * 0.75, 1.9), clear), at, side, beside)
         if rng.random() > open_share:  # Between two plots.
             between = (
                 objects.hedge(rng, 7, height, density)
                 if kind < 0.6
-                else objects.fence(7, height, clear)
+                else objects.fence(7, min(height, 1.9), clear)
             )
             scene.place(between, x, side, beside + 3.6, math.pi / 2)
         x += 3 * pieces + rng.uniform(0, 5)
@@ -76,7 +76,7 @@ def _boundaries(scene: Scene, rng: Random, side: int, beside: float, rural: bool
 
 def _vehicles(scene: Scene, rng: Random, side: int, rural: bool) -> None:
     def vehicle() -> Iterator[Solid]:
-        return objects.car(rng) if rng.random() < 0.88 else objects.lorry(rng)
+        return objects.car(rng) if rng.random() < 0.92 else objects.lorry(rng)
 
     parked, across = rng.uniform(-0.3, 0.3 if rural else 0.9), rng.random() < 0.15
     beside = 2.5 if across else rng.uniform(-1.1, 0.6)
@@ -88,13 +88,13 @@ def _vehicles(scene: Scene, rng: Random, side: int, rural: bool) -> None:
     for x in _spots(rng, rng.uniform(25, 150)):
         lane = -rng.uniform(1.4, max(1.5, scene.terrain.half_width - 1.3))
         scene.place(vehicle(), x, side, lane, math.pi * (side > 0))
-    for x in _spots(rng, 70):
-        scene.place(vehicle(), x, side, rng.uniform(4, 20), rng.uniform(0, 2 * math.pi))
+    for x in _spots(rng, 90 if rural else 35):  # In drives and yards.
+        scene.place(vehicle(), x, side, 3.5 + rng.exponential(5), rng.normal(math.pi / 2, 0.5))
 
 
 def _roadside(scene: Scene, rng: Random, side: int, rural: bool) -> None:
     paved, terraced = scene.terrain.sides[side].paved, not rural and rng.random() < 0.35
-    front = paved + (rng.uniform(0.2, 1.5) if terraced else rng.uniform(2, 25 if rural else 10))
+    front = paved + (rng.uniform(0.2, 1.5) if terraced else rng.uniform(1.5, 25 if rural else 8))
     _houses(scene, rng, side, front, 60 if rural else 1.5 if terraced else rng.uniform(3, 14))
     _houses(scene, rng, side, front + rng.uniform(20, 35), 90 if rural else 12)
     if not terraced:
@@ -104,6 +104,9 @@ def _roadside(scene: Scene, rng: Random, side: int, rural: bool) -> None:
     # Each with its spacing along the street, and its nearest and usual distance from the road.
     scattered: list[tuple[Callable[[Random], Iterator[Solid]], float, float, float]] = [
         (objects.tree, 7 / green, 0.6, 12),
+        (objects.conifer, 40 / green, paved + 1.5, 8),
+        (objects.thicket, (12 if rural else 120) / green, paved + 3, 7),
+        (objects.shed, 200 if rural else 45, paved + 3.5, 6),
         (objects.bush, 5 / green, paved + 0.7, 7),
         (objects.undergrowth, 10 / green, paved + 0.8, 4),
         (objects.pole, 16, 0.3, 1.5),

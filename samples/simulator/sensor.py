@@ -28,18 +28,18 @@ class Sensor:
 
     @classmethod
     def random(cls, rng: Random) -> "Sensor":
-        beams = int(rng.choice([16, 32, 32, 40, 64, 64, 64, 128]))
+        beams = int(rng.choice([16, 32, 32, 40, 64, 64, 64, 64, 64, 128]))
         return cls(
             beams=beams,
-            steps=int(rng.uniform(900, 1300 if beams > 64 else 2200)),
+            steps=int(rng.uniform(900, 1300) if beams > 64 else rng.triangular(900, 2100, 2200)),
             lowest=rng.uniform(-31, -15),
-            highest=rng.uniform(2, 4) if rng.random() < 0.4 else rng.uniform(4, 22),
+            highest=rng.uniform(1.8, 4) if rng.random() < 0.6 else rng.uniform(4, 22),
             bunching=1 if rng.random() < 0.4 else rng.uniform(1, 1.8),
             height=rng.uniform(1.5, 2.3) if rng.random() < 0.75 else rng.uniform(0.5, 3.5),
             farthest=rng.uniform(50, 100),
             noise=rng.uniform(0.004, 0.028),
-            miscalibration=rng.uniform(0, 0.035),
-            dropout=rng.uniform(0, 0.45) ** 2,
+            miscalibration=rng.uniform(0, 0.04),
+            dropout=rng.uniform(0, 0.4) ** 2,
         )
 
     def elevations(self) -> Array:
@@ -95,6 +95,7 @@ def sweep(scene: Scene, sensor: Sensor, rng: Random) -> dict[str, Array]:
     with np.errstate(divide="ignore", invalid="ignore"):  # Rays that miss give NaN.
         nearest = _to_ground(scene.terrain, sensor, origin[2], azimuth, rng).ravel()
         label = np.full(len(nearest), GROUND, np.uint8)
+        dark = np.zeros(len(nearest))
         for solid in sorted(scene.solids, key=lambda solid: math.hypot(*solid.centre[:2])):
             chosen = _rays_towards(solid, origin, elevation, sensor.steps)
             hidden_within = math.hypot(*solid.centre[:2]) - math.hypot(*solid.half_size)
@@ -102,11 +103,12 @@ def sweep(scene: Scene, sensor: Sensor, rng: Random) -> dict[str, Array]:
                 distance = solid.cast(origin, rays[:, chosen], rng)
                 closer = distance < nearest[chosen]
                 nearest[chosen[closer]], label[chosen[closer]] = distance[closer], solid.label
+                dark[chosen[closer]] = solid.dark
 
     # The ground is met at a glancing angle, so it fades sooner than the rest.
     fading = np.where(label == GROUND, rng.uniform(0.45, 1.2), 1.3) * sensor.farthest
     returned = (nearest < sensor.farthest) & (nearest < fading * rng.uniform(0.7, 1.1, len(label)))
-    kept = np.flatnonzero(returned & (rng.random(len(label)) > sensor.dropout))
+    kept = np.flatnonzero(returned & (rng.random(len(label)) > np.maximum(sensor.dropout, dark)))
     ring, label = kept // sensor.steps, label[kept]
     errors = rng.normal(0, sensor.noise, len(kept))
     errors += rng.normal(0, sensor.miscalibration, sensor.beams)[ring]

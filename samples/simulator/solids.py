@@ -32,6 +32,8 @@ class Solid:
     roll: float = 0.0
     free_path: float = 0.0  # How far a ray gets into foliage, on average.
     clear: float = 0.0  # The share of rays that pass, as through glass or between slats.
+    dark: float = 0.0  # The share of rays that it swallows, as black paint does.
+    lumps: float = 0.0  # How deep its surface is dented, as a hedge's or a rough wall's is.
     windows: tuple[float, float, float] | None = None  # Their spacing, width and depth.
 
     def cast(self, origin: Array, rays: Array, rng: Random) -> Array:
@@ -52,6 +54,11 @@ class Solid:
         hit = entry > 0
         if self.free_path:
             entry = entry + rng.exponential(self.free_path, len(entry))
+        if self.lumps:
+            waves = rng.normal(0, rng.uniform(2, 6), (4, 3)) @ (entry * rays) + rng.uniform(
+                0, 7, (4, 1)
+            )
+            entry = entry + self.lumps * (1 + np.sin(waves).mean(axis=0) * 2).clip(0)
         if self.windows:
             entry = entry + _recess((start[:, None] + entry * heading + 1) * half, self, rng)
         if self.clear:
@@ -66,6 +73,10 @@ def _recess(place: Array, solid: Solid, rng: Random) -> Array:
     spacing, width, depth = solid.windows
     storey = place[2] % 2.9
     inside = ((place[0] + place[1]) % spacing < width) & ((storey < 0.9) | (storey > 2.4))
-    room = np.where(rng.random(len(storey)) < 0.25, rng.uniform(1, 4, len(storey)), 0)
+    room = np.where(
+        rng.random(len(storey)) < rng.uniform(0, 0.7),
+        rng.uniform(1, 4) * rng.choice([1, 0.6], len(storey)),
+        0,
+    )
     recess: Array = (inside & (place[2] > 2)) * (depth + room)
     return recess

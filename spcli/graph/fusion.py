@@ -76,7 +76,7 @@ class FusedConvolution:
         if background is None:
             stages, pairs = step.convolve(backend, kernel, given, sites, residual)
         else:
-            stages, pairs = step._convolve_distinct(backend, kernel, given, background, residual)
+            stages, pairs = step.convolve_distinct(backend, kernel, given, background, residual)
         return step.nodes, {name: (sites, stages[place]) for name, place in step.stored}, pairs
 
     def convolve(
@@ -87,7 +87,7 @@ class FusedConvolution:
         epilogue = self.epilogue if residual is None else self.epilogue._replace(residual=residual)
         return backend.convolve(given[1], pairs, kernel, epilogue), pairs
 
-    def _convolve_distinct(
+    def convolve_distinct(
         self,
         backend: Backend,
         kernel: Loaded,

@@ -13,6 +13,7 @@ from spcli.preprocess.voxelize import Voxels, feature_columns, voxels_of
 from spcli.training.store import TARGET, StoredCloud
 
 Random = np.random.Generator
+_FEWEST_POINTS_IN_A_CELL = 12  # A cloud that is sparse already is not thinned further.
 _NORMALS = ("nx", "ny", "nz")
 
 
@@ -55,6 +56,7 @@ class CropSampler:
         settings = self._settings
         # Half of the crops keep every point, and the others as few as the settings allow.
         share = settings.thin ** max(0.0, rng.uniform(-1, 1))
+        share = min(1, max(share, _FEWEST_POINTS_IN_A_CELL / stored.points.mean()))
         odds = stored.voxels * (stored.labelled > 0)
         centre = stored.cells[rng.choice(len(odds), p=odds / odds.sum())]
         nearest = np.argsort(np.abs(stored.cells - centre).max(axis=1), kind="stable")

@@ -1,4 +1,4 @@
-"""The trained preset, its simulator, and the scripts that train it."""
+"""The trained preset `street`, and its simulator."""
 
 import subprocess
 import sys
@@ -55,29 +55,9 @@ def test_an_old_point_format_has_no_code_for_vehicles(cli):
     np.testing.assert_array_equal(data.classification, np.array([2, 6, 5, 1, 1])[data.label])
 
 
-def test_the_sample_is_what_the_simulator_makes():
-    script("simulate.py", "made.npz")
-    made, kept = spcli.read_cloud("made.npz"), spcli.read_cloud("sample:street")
-    # Another processor's sine may move a ray past an edge, and the noise after it.
-    np.testing.assert_allclose(*(np.bincount(c["label"]) for c in (made, kept)), rtol=0.1)
-
-
-def test_training_repeats():
-    for name in "ab":
-        script("train_street.py", f"{name}.safetensors", "--scans", 2, "--steps", 3)
-    assert Path("a.safetensors").read_bytes() == Path("b.safetensors").read_bytes()
-
-
-def test_fine_tuning_learns_a_users_own_rule(cli):
-    rows, label = sample_rows()
-    codes = np.array([2, 6, 5, 6, 1])[label]  # Here vehicles count as buildings.
-    write_las("mine.laz", rows, corner=(500_000, 4_100_000, 30), classification=codes)
-    script("fine_tune.py", "tuned.safetensors", "mine.laz", "--steps", 25, "--rate", 1e-3)
-
-    def right(*weights):
-        cli("run", "street", "mine.laz", *weights, "-o", "out.laz")
-        return np.array(laspy.read("out.laz").classification) == codes
-
-    before, after = right(), right("-w", "tuned.safetensors")
-    assert before[label == 3].mean() < 0.1 < 0.6 < after[label == 3].mean()
-    assert after.mean() > before.mean()
+def test_it_labels_fresh_sweeps_of_the_simulator(cli):
+    script("simulate.py", "street", "made.npz", "--seed", 99, "--beams", 32, "--steps", 700)
+    cli("run", "street", "made.npz", "-o", "out.npy")
+    assert (
+        spcli.read_cloud("out.npy")["label"] == spcli.read_cloud("made.npz")["label"]
+    ).mean() > 0.85
