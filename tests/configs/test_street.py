@@ -57,7 +57,7 @@ def test_an_old_point_format_has_no_code_for_vehicles(cli):
 
 def test_it_labels_fresh_sweeps_of_the_simulator(cli):
     script("simulate.py", "street", "made.npz", "--seed", 99, "--beams", 32, "--steps", 700)
-    cli("run", "street", "made.npz", "-o", "out.npy")
+    cli("run", "street", "made.npz", "-o", "out.ply")
     assert (
-        spcli.read_cloud("out.npy")["label"] == spcli.read_cloud("made.npz")["label"]
+        spcli.read_cloud("out.ply")["label"] == spcli.read_cloud("made.npz")["label"]
     ).mean() > 0.85

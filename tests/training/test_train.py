@@ -97,8 +97,8 @@ def test_a_code_that_two_classes_list_teaches_neither_against_the_other(cli):
     layers = [*LAYERS[:-1], LAYERS[-1] | {"out": 3}]
     configure(layers, {"names": ["a", "b", "c"], "truth": [[2], [6], [6]]})
     assert "no point of b, c" in cli(*TRAIN).err
-    cli("run", "model/model.yaml", "held.laz", "-o", "out.npy")
-    found, true = spcli.read_cloud("out.npy")["label"], scene(1)[1]
+    cli("run", "model/model.yaml", "held.laz", "-o", "out.ply")
+    found, true = spcli.read_cloud("out.ply")["label"], scene(1)[1]
     assert ((found > 0) == (true == 6))[true != 9].mean() > 0.95
 
 

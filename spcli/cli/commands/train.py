@@ -68,11 +68,12 @@ def train(
     from spcli.training import folder, loop
 
     changes = [*(overrides or ()), *([f"training.steps={steps}"] if steps else [])]
-    network, reader = _network(config, start, seed, changes), clouds.reader()
+    starting, reader = _starting_files(start), clouds.reader()
+    network = _network(config, starting[0] if starting else None, seed, changes)
     groups = [reader.sources([argument]).items for argument in data]
     held_out = reader.sources(validate).items if validate else []
     inputs = [file for group in (*groups, held_out) for source in group for file in source.files]
-    read = [*inputs, *network.config.files, network.weights_path, *reader.files]
+    read = [*inputs, *network.config.files, network.weights_path, *starting, *reader.files]
     guard_writes([target / name for name in folder.FILES], read)
     given, backend = loop.Data(groups, held_out, reader, label_field), open_device(device, threads)
     with displaying() as display:
@@ -99,16 +100,21 @@ def train(
     (output.print_json if as_json else _print_summary)(report)
 
 
-def _network(config: str, start: str | None, seed: int, overrides: list[str]) -> "Network":
+def _starting_files(start: str | None) -> list[Path]:
+    """The weights to start from, and after them any config that names them."""
     from spcli.config.extends import presets
     from spcli.interop.configs import load_config
+
+    if start is None or not (start in presets() or start.endswith((".yaml", ".yml"))):
+        return [] if start is None else [Path(start)]
+    if (config := load_config(start)).weights is None:
+        raise SpcliError(f"-w {start}: that config has no trained weights")
+    return [config.weights, *config.files]
+
+
+def _network(config: str, weights: Path | None, seed: int, overrides: list[str]) -> "Network":
     from spcli.model.network import Network
 
-    weights: Path | str | None = start
-    if start is not None and (start in presets() or start.endswith((".yaml", ".yml"))):
-        weights = load_config(start).weights
-        if weights is None:
-            raise SpcliError(f"-w {start}: that config has no trained weights")
     network = Network.load(config, weights, seed, overrides)
     if network.config.classes is None:
         raise SpcliError(
