@@ -22,11 +22,11 @@ import spconv.pytorch
 import torch
 from matplotlib.figure import Figure
 from measure import Targets, alternate, markdown
-from scans import COMPARED, check_same, read_scan
+from scans import COMPARED, check_same, load_model, read_scan
 from spconv_network import SpconvNetwork
 
-import spcli
 from spcli.backends.cpu import CpuBackend, instruction_sets
+from spcli.data.precision import Precision
 from spcli.machine import processor_name
 
 FLAGS = {"avx512": ["-mavx512f", "-mfma"], "avx2": ["-mavx2", "-mfma"], "neon": []}
@@ -66,17 +66,17 @@ def peak_loop(instructions: str, threads: int) -> tuple[Callable[[], object], fl
 
 
 def measure(preset: str, instructions: str, scans: Path, threads: int, rounds: int) -> Row:
-    load = partial(spcli.Model.load, preset, device=f"cpu:{instructions}")
+    load = partial(load_model, preset, device=f"cpu:{instructions}")
     model = load(threads=threads)
     tensor, last = model.voxelize(read_scan(scans, preset)).tensor, COMPARED[preset]
     peer = SpconvNetwork(spconv.pytorch, model, tensor, last)
     torch.set_num_threads(1)  # On more, spconv returns a few wrong rows.
-    outcome = model._compiled.run(tensor, measured=True)
+    outcome = model.run(tensor, measured=True)
     check_same(outcome.tensors[last], *peer())
     torch.set_num_threads(threads)
     models = [model, load(threads=1)]
     if CpuBackend(instructions, 1).bf16_unit:
-        models.append(load(threads=threads, precision="bf16"))
+        models.append(load(threads=threads, precision=Precision.BF16))
     spin, spun = peak_loop(instructions, threads)
     calls: list[Callable[[], object]] = [
         peer,

@@ -47,7 +47,7 @@ def beside(name: str, model: CompiledModel, cloud: spcli.PointCloud, rounds: int
     tensor, (last,) = model.voxelize(cloud).tensor, model.config.outputs
     device = model.device.name if model.device.name.startswith("cuda") else "cpu"
     dtype = torch.float16 if model.precision is Precision.FP16 else torch.float32
-    case = spcli.Model(model), tensor, last, device, dtype
+    case = model, tensor, last, device, dtype
     module = PEERS[name]
     peer = SpconvNetwork(importlib.import_module(module), *case) if module else TorchNetwork(*case)
     threads = torch.get_num_threads()

@@ -8,6 +8,7 @@ import torch
 
 import spcli
 from spcli.graph.weights import layer_weights
+from spcli.model.compiled import CompiledModel
 from spcli.ops import activations, convolutions, joins, norms
 from spcli.ops.layer import Node
 
@@ -17,17 +18,15 @@ class PeerNetwork:
 
     def __init__(
         self,
-        model: spcli.Model,
+        model: CompiledModel,
         tensor: spcli.SparseTensor,
         last: str,
         device: str = "cpu",
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        program = model._compiled.prepare(tensor)[1]
+        program = model.prepare(tensor)[1]
         nodes = list(program.graph.nodes.values())
-        self._nodes = nodes[
-            : list(program.graph.nodes).index(model._compiled.config.results[last]) + 1
-        ]
+        self._nodes = nodes[: list(program.graph.nodes).index(model.config.results[last]) + 1]
         self._device, self._dtype, self._training = device, dtype, False
         self.parameters: dict[str, torch.Tensor] = {}
         self._layers = [self._layer(n, layer_weights(n, program.weights)) for n in self._nodes]

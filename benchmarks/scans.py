@@ -7,10 +7,23 @@ import numpy as np
 from scan_files import SCANS
 
 import spcli
+from spcli.backends.devices import open_device
+from spcli.data.precision import Precision
+from spcli.model.compiled import CompiledModel
+from spcli.model.network import Network
 
-__all__ = ["COMPARED", "SCANS", "check_same", "read_scan"]
+__all__ = ["COMPARED", "SCANS", "check_same", "load_model", "read_scan"]
 
 COMPARED = {"second": "conv_out", "centerpoint": "conv_out", "minkunet": "classifier"}
+
+
+def load_model(
+    config: str | Path,
+    device: str = "cpu",
+    threads: int | None = None,
+    precision: Precision = Precision.FP32,
+) -> CompiledModel:
+    return CompiledModel(Network.load(config), open_device(device, threads), precision)
 
 
 def read_scan(folder: Path, preset: str) -> spcli.PointCloud:

@@ -15,11 +15,12 @@ import numpy as np
 import open3d
 import torch
 from measure import SPCLI, Targets, alternate, command_costs, print_markdown
-from scans import SCANS, check_same, read_scan
+from scans import SCANS, check_same, load_model, read_scan
 from spconv.pytorch.utils import PointToVoxel
 
 import spcli
 from spcli.machine import processor_name
+from spcli.model.compiled import CompiledModel
 
 THREADS = 2
 OPEN3D_VOXEL = 0.05
@@ -35,11 +36,11 @@ def _spconv_means(generate: Any, points: torch.Tensor) -> tuple[Any, Any]:
     return zyx.numpy(), (voxels.sum(1) / counts[:, None]).numpy()
 
 
-def beside_spconv(scans: Path, preset: str) -> tuple[spcli.Model, spcli.PointCloud, Any]:
-    model, read = spcli.Model.load(preset, threads=THREADS), read_scan(scans, preset)
+def beside_spconv(scans: Path, preset: str) -> tuple[CompiledModel, spcli.PointCloud, Any]:
+    model, read = load_model(preset, threads=THREADS), read_scan(scans, preset)
     table = np.stack(list(read.fields.values()), axis=1).astype(np.float32)
     cloud = spcli.PointCloud(dict(zip(read.fields, table.T, strict=True)))
-    grid = model._compiled.config.grid_for(preset).settings
+    grid = model.config.grid_for(preset).settings
     generate = PointToVoxel(grid.size, grid.range, table.shape[1], grid.max_voxels, grid.max_points)
     peer = partial(_spconv_means, generate, torch.from_numpy(table))
     zyx, means = peer()
@@ -47,9 +48,9 @@ def beside_spconv(scans: Path, preset: str) -> tuple[spcli.Model, spcli.PointClo
     return model, cloud, peer
 
 
-def beside_open3d(scans: Path, scratch: Path) -> tuple[spcli.Model, spcli.PointCloud, Any]:
+def beside_open3d(scans: Path, scratch: Path) -> tuple[CompiledModel, spcli.PointCloud, Any]:
     (config := scratch / "thin.yaml").write_text(f"voxelize: {{size: {OPEN3D_VOXEL}}}")
-    model, cloud = spcli.Model.load(config, threads=THREADS), read_scan(scans, "second")
+    model, cloud = load_model(config, threads=THREADS), read_scan(scans, "second")
     theirs = open3d.geometry.PointCloud(open3d.utility.Vector3dVector(cloud.xyz.astype(float)))
     peer = partial(theirs.voxel_down_sample, OPEN3D_VOXEL)
     # Its grid starts at the cloud's corner, so the counts differ a little.

@@ -10,6 +10,7 @@ from pathlib import Path
 import spconv.pytorch
 import torch
 from measure import alternate, print_markdown
+from scans import load_model
 from spconv_network import SpconvNetwork
 
 import spcli
@@ -28,7 +29,7 @@ def main() -> None:
     arguments = parser.parse_args()
     spconv.pytorch.ops.get_current_stream = lambda: 0  # Its CPU build asks for one even so.
 
-    model, network = spcli.Model.load("minkunet"), nn.Network("minkunet")
+    model, network = load_model("minkunet"), nn.Network("minkunet")
     tensor = model.voxelize(spcli.read_cloud(arguments.scan)).tensor
     peer = SpconvNetwork(spconv.pytorch, model, tensor, LAST)
     peer.train()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from spcli.backends.devices import open_device
 from spcli.data.boxes import BoxRecord
@@ -67,6 +67,15 @@ class Model:
     def run(self, tensor: SparseTensor, taps: Iterable[str] = ()) -> dict[str, SparseTensor]:
         """Return the config's outputs, and the layers or blocks named in `taps` (or "all")."""
         return self._compiled.run(tensor, taps).tensors
+
+    def run_on_device(
+        self, tensor: SparseTensor, taps: Iterable[str] = ()
+    ) -> dict[str, tuple[Any, Any]]:
+        """As `run`, but each result is a pair of coordinates and features that is not downloaded.
+
+        On a GPU they have `__cuda_array_interface__`, for `torch.as_tensor` or `cupy.asarray`.
+        """
+        return self._compiled.run_on_device(tensor, taps)
 
     def detect(self, cloud: PointCloud) -> list[BoxRecord]:
         """Return a detector's boxes, each a dict as in the JSON that `spcli run` writes.

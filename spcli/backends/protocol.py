@@ -136,3 +136,6 @@ class Device(Backend, Voxelizer, Protocol):
 
     def limit_memory(self, size: int) -> None:
         """Keep no freed memory of the host for reuse, beyond this many bytes in all."""
+
+    def export(self, sites: Sites, features: Features) -> tuple[Any, Any]:
+        """A tensor's coordinates and features as arrays in the device's own memory."""

@@ -13,9 +13,10 @@ from spcli.data.tensor import SparseTensor
 from spcli.errors import located
 from spcli.graph.binding import stated_input
 from spcli.graph.deferred import DeferredTensors
-from spcli.graph.engine import Outcome, Program
+from spcli.graph.engine import Outcome, Program, upload
 from spcli.interop.checkpoint import Reading
 from spcli.model.network import BoundNetwork, Network, fit_input
+from spcli.ops.layer import INPUT
 from spcli.preprocess.sweeps import check_sweeps
 from spcli.preprocess.voxelize import Voxels, voxelize
 
@@ -51,6 +52,13 @@ class CompiledModel:
         tensors = {name: outcome.tensors[layer] for name, layer in layers.items()}
         return Outcome(tensors, outcome.steps)
 
+    def run_on_device(self, tensor: SparseTensor, taps: Iterable[str] = ()) -> dict[str, Any]:
+        """As `run`, but each result is its coordinates and features, where the device has them."""
+        layers = {name: self.config.results[name] for name in self.config.select(taps)}
+        tensor, program = self.prepare(tensor)
+        held = program.run_on_device({INPUT: upload(self.device, tensor)}, set(layers.values()))
+        return {name: self.device.export(*held[layer]) for name, layer in layers.items()}
+
     def run_deferring(
         self,
         tensor: SparseTensor,
@@ -85,7 +93,7 @@ class CompiledModel:
 
     def _program_for(self, spec: TensorSpec) -> Program:
         program = self._program
-        if program is not None and program.graph.specs["input"] == spec:
+        if program is not None and program.graph.specs[INPUT] == spec:
             return program
         return self._compile(self.network.bind(spec))
 

@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.jobs import write_las
 
 import spcli
 
@@ -19,6 +21,7 @@ SWEEP = f"scans/{SCANS['minkunet'][0]}"
 # Each script's arguments, the peer that it needs, and words that it prints only at its end.
 SCRIPTS = {
     "compat.py": ("scans --rounds 1", "spconv", "three sites"),
+    "airborne_quality.py": ("surveys", "pdal", "Kappa"),
     "detectors.py": ("scans --rounds 1 --half-width 9.6", "spconv", "`voxelnext_detector`"),
     "cpu_layers.py": ("--rounds 1 --grid 4 4", None, "Dense"),
     "cuda_counts.py": ("scans", None, "Executed"),
@@ -44,6 +47,10 @@ def _tiny_scans(_in_an_empty_folder):
     for name, layout in SCANS.values():
         columns = [fields[key] for key in layout.get("fields", "x,y,z,intensity").split(",")]
         np.stack(columns, axis=1).astype(layout.get("dtype", "float32")).tofile(f"scans/{name}")
+    Path("surveys").mkdir()
+    rows, codes = np.c_[cloud.xyz[near], fields["ring"]], np.array([2, 6, 5, 1, 1])[fields["label"]]
+    for name in ("town", "isprs_0"):
+        write_las(f"surveys/{name}.laz", rows, classification=codes)
     ids = np.array([40, 50, 70, 10, 80], "<u4")[fields["label"]]
     ids.tofile(Path(SWEEP).with_suffix(".label"))
 
@@ -62,7 +69,7 @@ def test_no_script_is_left_out():
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_runs_to_its_end(name):
     arguments, peer, last_words = SCRIPTS[name]
-    if peer and not find_spec(peer):
+    if peer and not (find_spec(peer) or shutil.which(peer)):
         pytest.skip(f"{peer} is not installed")
     done = script(name, arguments)
     assert done.returncode in ((0, 1) if last_words else (0,)), done.stderr  # 1 is a missed target.

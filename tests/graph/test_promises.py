@@ -160,3 +160,17 @@ def test_a_containers_cpu_limit_is_found(tmp_path, group, files, limits):
 def test_the_default_thread_count_keeps_to_the_limit(monkeypatch, cli):
     monkeypatch.setattr("spcli.machine.cgroup_cpu_limits", lambda: [1])
     assert cli("doctor", "--json").json["threads"] == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_results_can_stay_on_the_device(device):
+    import torch
+
+    model = load(
+        [{"name": "down", "op": "conv", "out": 5, "kernel": 2, "stride": 2}], device=device
+    )
+    tensor = scattered(0, 80, (6, 7, 5), 3)
+    coords, features = model.run_on_device(tensor)["down"]
+    assert hasattr(features, "__cuda_array_interface__") == device.startswith("cuda")
+    found = spcli.SparseTensor(*(torch.as_tensor(array).cpu() for array in (coords, features)))
+    assert_same_bits({"down": found}, model.run(tensor))
