@@ -51,14 +51,16 @@ def test_five_failures():
             assert code == (2 if "error:" in shown else "first difference is" in shown)
 
 
-@pytest.mark.parametrize("config", [text for _, text in blocks("docs/configs.md", "yaml")])
+@pytest.mark.parametrize(
+    "config", [c for page in ("configs", "training") for _, c in blocks(f"docs/{page}.md", "yaml")]
+)
 def test_the_example_configs_are_valid(cli, config):
     Path("net.yaml").write_text(config)
     assert cli("describe", "net.yaml", "--json").json["parameters"] > 0
 
 
 @pytest.mark.parametrize(
-    "code", [c for page in ("commands", "training") for _, c in blocks(f"docs/{page}.md", "python")]
+    "code", [c for page in ("commands", "nn") for _, c in blocks(f"docs/{page}.md", "python")]
 )
 def test_a_python_example(code):
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -89,7 +91,12 @@ def test_a_pages_commands(page, preset):
     for path in ("scan.bin", "sweeps/0.bin", "sweeps/1.bin"):
         rows.tofile(path)
     for name, east in (("a", 0), ("b", 3)):
-        write_las(f"survey/{name}.laz", rows, corner=(east, 0, 0))
+        write_las(
+            f"survey/{name}.laz",
+            rows,
+            corner=(east, 0, 0),
+            classification=np.where(rows[:, 2] < -1.5, 2, 6),
+        )
     if preset:
         torch.save(nn.Network(preset).state_dict(), "model.pth")
     commands = [text for _, text in blocks(page, "sh") if text.startswith("spcli")]
