@@ -6,6 +6,7 @@ python benchmarks/cpu_layers.py [--rounds N] [--grid 200 176] [--threads N]
 import argparse
 import sys
 import timeit
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -27,7 +28,7 @@ def window(axes: int) -> Geometry:
 
 
 def print_tiny_calls(core: CpuBackend, rounds: int) -> None:
-    coords, cube = np.int32([[0, 1, 2, 3], [0, 1, 2, 4], [0, 40, 900, 700]]), window(3)
+    coords, cube = np.array([[0, 1, 2, 3], [0, 1, 2, 4], [0, 40, 900, 700]], np.int32), window(3)
     features, weight = np.ones((3, 16), np.float32), np.ones((16, 16, 3, 3, 3), np.float32)
     sites, kernel = core.load_sites(coords), core.load_kernel(weight, None, Precision.FP32)
     pairs = core.kernel_map(sites, sites, cube)
@@ -36,7 +37,7 @@ def print_tiny_calls(core: CpuBackend, rounds: int) -> None:
         fresh = core.load_sites(coords)
         return core.kernel_map(fresh, fresh, cube).map
 
-    calls = {
+    calls: dict[str, Callable[[], object]] = {
         "Convolution": partial(core.convolve, features, pairs, kernel, RELU),
         "Activation": partial(core.apply, features, RELU),
         "Weights' gradient": partial(core.weight_gradient, features, features, pairs),

@@ -23,6 +23,9 @@ using PerAxis = std::vector<int64_t>;
 template <class T>
 struct FromPython;
 
+// An attribute's name, made once: making it for each call would cost more than the lookup.
+inline py::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
 template <class Enum, size_t Count>
 Enum from_name(py::handle given, const char* const (&names)[Count]) {
   const auto name = given.cast<std::string_view>();
@@ -65,8 +68,9 @@ struct FromPython<Activation> {
   static constexpr char kName[] = "Activation | None";
   static Activation read(py::handle given) {
     if (given.is_none()) return {};
-    const auto name = given.attr("kind").cast<std::string>();
-    const auto settings = given.attr("settings").cast<std::vector<float>>();
+    static const py::handle fields[] = {interned("kind"), interned("settings")};
+    const auto name = given.attr(fields[0]).cast<std::string>();
+    const auto settings = given.attr(fields[1]).cast<std::vector<float>>();
     for (const ActivationName& known : kActivationNames) {
       if (name != known.name) continue;
       require(settings.size() == known.settings, "the activation has other settings");
@@ -82,14 +86,15 @@ template <>
 struct FromPython<Geometry> {
   static constexpr char kName[] = "Geometry";
   static Geometry read(py::handle given) {
-    const auto field = [&](const char* name) { return given.attr(name).cast<PerAxis>(); };
-    const PerAxis kernel = field("kernel"), stride = field("stride");
-    const PerAxis padding = field("padding"), dilation = field("dilation");
+    static const py::handle fields[] = {interned("kernel"), interned("stride"), interned("padding"),
+                                        interned("dilation"), interned("transposed")};
+    const auto field = [&](int index) { return given.attr(fields[index]).cast<PerAxis>(); };
+    const PerAxis kernel = field(0), stride = field(1), padding = field(2), dilation = field(3);
     const size_t axes = kernel.size();
     require(
         axes <= kAxes && stride.size() == axes && padding.size() == axes && dilation.size() == axes,
         "a geometry has one value for each axis");
-    Geometry geometry{{}, given.attr("transposed").cast<bool>()};
+    Geometry geometry{{}, given.attr(fields[4]).cast<bool>()};
     for (size_t axis = 0; axis < axes; ++axis) {
       require(kernel[axis] > 0 && stride[axis] > 0 && dilation[axis] > 0, "sizes must be positive");
       geometry.windows[kAxes - axes + axis] = {kernel[axis], stride[axis], padding[axis],

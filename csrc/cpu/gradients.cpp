@@ -197,6 +197,7 @@ Matrix group_gradient(Device& device, const Matrix& input, const Matrix& gradien
     for (int64_t group = begin; group < end; ++group) {
       const int64_t first = groups.starts[group], rows = groups.starts[group + 1] - first;
       for (int64_t c = 0; c < channels; ++c) {
+        if (rows > kRowGrain) ThreadPool::checkpoint();
         spread_over_group(reduction, input.row(first) + c, &result[first * channels + c], rows,
                           channels, gradient.row(group)[c]);
       }

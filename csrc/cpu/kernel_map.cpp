@@ -28,9 +28,13 @@ using RowMask = std::array<uint64_t, kTileRows / kWord>;
 class alignas(64) TileMapper {
  public:
   TileMapper(Device& device, const Sites& input, const Sites& output, const Geometry& geometry)
-      : device_(device), input_(input), output_(output), geometry_(geometry) {
+      : device_(device),
+        input_(input),
+        output_(output),
+        geometry_(geometry),
+        tile_rows_(std::min(kTileRows, output.size())) {
     for (int axis = 0; axis < kAxes; ++axis) {
-      fields_[axis].resize(geometry.windows[axis].kernel * kTileRows);
+      fields_[axis].resize(geometry.windows[axis].kernel * tile_rows_);
       present_[axis].resize(geometry.windows[axis].kernel);
     }
   }
@@ -60,7 +64,7 @@ class alignas(64) TileMapper {
  private:
   static constexpr int kLongestRun = 3;
 
-  Key* fields(int axis, int64_t tap) { return fields_[axis].data() + tap * kTileRows; }
+  Key* fields(int axis, int64_t tap) { return fields_[axis].data() + tap * tile_rows_; }
 
   // For each axis, tap and row: that axis's share of the input key, or kNoKey.
   void compute_fields(int64_t first_row) {
@@ -127,7 +131,7 @@ class alignas(64) TileMapper {
   template <int Run>
   [[gnu::noinline]] void map_run(int64_t x, int64_t y, int64_t z) {
     const Key *xs = fields(0, x), *ys = fields(1, y), *zs = fields(2, z), *keys = input_.keys();
-    const int64_t words = (rows_ + kWord - 1) / kWord;
+    const int64_t words = (rows_ + kWord - 1) / kWord, step = tile_rows_;
     RowMask hits[Run];
     for (int64_t word = 0, cursor = 0; word < words; ++word) {
       uint64_t asking = 0, found[Run] = {};
@@ -137,7 +141,7 @@ class alignas(64) TileMapper {
         const int64_t row = word * kWord + __builtin_ctzll(asking);
         Key wanted[Run], lowest = kNoKey;
         for (int t = 0; t < Run; ++t) {
-          wanted[t] = xs[row] | ys[row] | zs[t * kTileRows + row];
+          wanted[t] = xs[row] | ys[row] | zs[t * step + row];
           lowest = std::min(lowest, wanted[t]);
         }
         int64_t source = cursor = seek(input_, keys, cursor, lowest);
@@ -161,7 +165,7 @@ class alignas(64) TileMapper {
 
   void close_tap(const uint32_t* candidates, const RowMask& hits, int64_t words) {
     int64_t count = tap_starts_.back();
-    make_room(count + kTileRows);
+    make_room(count + rows_);
     uint32_t* sources = sources_.data();
     uint16_t* targets = targets_.data();
     for (int64_t word = 0; word < words; ++word) {
@@ -193,6 +197,7 @@ class alignas(64) TileMapper {
   const Sites& input_;
   const Sites& output_;
   const Geometry& geometry_;
+  const int64_t tile_rows_;
   int64_t rows_ = 0;
   size_t used_ = 0;
   std::array<std::vector<Key>, kAxes> fields_;

@@ -23,6 +23,7 @@ Pooled pool_groups(Device& device, const Groups& groups, const Matrix& input, Re
       const int64_t first = groups.starts[group], stop = groups.starts[group + 1];
       totals.assign(channels, reducer.start());
       for (int64_t row = first; row < stop; ++row) {
+        if (row % kRowGrain == 0) ThreadPool::checkpoint();
         add_row(reducer, totals.data(), input.row(row), channels);
       }
       for (int64_t c = 0; c < channels; ++c) {

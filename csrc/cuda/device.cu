@@ -109,6 +109,9 @@ void Device::create_streams_and_pool() {
   // By default every synchronization hands the free memory back to the driver.
   uint64_t keep = UINT64_MAX;
   SPCLI_CUDA(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &keep));
+  // An upload that took memory which kernels still use would have to wait for them.
+  int allowed = 0;
+  SPCLI_CUDA(cudaMemPoolSetAttribute(pool_, cudaMemPoolReuseAllowInternalDependencies, &allowed));
 }
 
 Device::~Device() { release(); }

@@ -35,7 +35,11 @@ std::optional<PinnedPool::Block> PinnedPool::take(size_t bytes) {
   while (size < bytes) size *= 2;
   const std::lock_guard lock(mutex_);
   for (auto it = idle_.begin(); it != idle_.end(); ++it) {
-    if (it->bytes != size || cudaEventQuery(it->read) != cudaSuccess) continue;
+    if (it->bytes != size) continue;
+    if (cudaEventQuery(it->read) != cudaSuccess) {
+      cudaGetLastError();  // Else CUB would take "not ready" for a failure of its own.
+      continue;
+    }
     const Block block = *it;
     idle_.erase(it);
     return block;

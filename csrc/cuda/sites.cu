@@ -13,8 +13,10 @@ void repack(Device& device, const Sites& sites, KeyLayout to, Key* packed) {
            [=] __device__(int64_t row) { packed[row] = to.pack(from.unpack(keys[row])); });
 }
 
+}  // namespace
+
 Sites unique_sites(Device& device, const KeyLayout& layout, int axes, const Buffer<Key>& keys) {
-  const Buffer<Key> sorted = sort_by_key(device, keys, layout.bits()).keys;
+  const Buffer<Key> sorted = sort_by_key(device, keys, layout.bits() + 1).keys;
   const Runs runs = find_runs(device, sorted, 0, end_key(layout));
   const Sites sites{layout, axes, Buffer<Key>(device, runs.count)};
   const Key* all = sorted.data();
@@ -23,8 +25,6 @@ Sites unique_sites(Device& device, const KeyLayout& layout, int axes, const Buff
   for_each(device, runs.count, [=] __device__(int64_t row) { unique[row] = all[starts[row]]; });
   return sites;
 }
-
-}  // namespace
 
 Sites pack_sites(Device& device, const int32_t* coords, int64_t rows, int axes) {
   require(axes == 2 || axes == 3, "sites have two or three axes");

@@ -17,6 +17,9 @@ struct Sites {
 // The least key that sorts after every site's, which marks a place that holds none.
 inline Key end_key(const KeyLayout& layout) { return Key{1} << layout.bits(); }
 
+// From keys in any order, with repeats and with end keys.
+Sites unique_sites(Device& device, const KeyLayout& layout, int axes, const Buffer<Key>& keys);
+
 // The host's coordinates are [rows][1 + axes], sorted and unique.
 Sites pack_sites(Device& device, const int32_t* coords, int64_t rows, int axes);
 Buffer<int32_t> unpack_sites(Device& device, const Sites& sites);

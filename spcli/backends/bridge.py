@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch._C as torch_extension
 from torch import Tensor
 
 from spcli.backends.compiled import CompiledBackend
@@ -67,11 +68,13 @@ class CudaBridge(Bridge):
         return self.core.borrow(values, values.data_ptr(), *values.shape)
 
     def leave(self, features: Features) -> Tensor:
-        result, memory = self._new_floats(0), features.owner()
+        result = self._new_floats(0)
+        memory: Tensor | None = features.owner()
         if memory is None:
             return result.resize_(features.shape)
         # Not a view, which autograd would not let later layers change in place.
-        return result.set_(memory.untyped_storage(), memory.storage_offset(), features.shape)
+        strides = features.shape[1], 1
+        return result.set_(memory.untyped_storage(), 0, features.shape, strides)
 
 
 def bridge_to(device: torch.device) -> Bridge:
@@ -85,7 +88,7 @@ def bridge_to(device: torch.device) -> Bridge:
 
 @functools.lru_cache(maxsize=2)
 def _on_cpu(threads: int) -> Bridge:
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    parallel = getattr(ctypes.CDLL(torch_extension.__file__), "GOMP_parallel", None)
     # OpenMP's threads do not exist in a forked child, which would wait for them for ever.
     forked = os.getpid() != _FIRST_PROCESS
     team = ctypes.cast(parallel, ctypes.c_void_p).value if parallel and not forked else None

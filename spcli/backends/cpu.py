@@ -6,6 +6,7 @@ import numpy as np
 
 from spcli import _core
 from spcli.backends.compiled import CompiledBackend
+from spcli.backends.sites import Sites
 from spcli.data.tensor import Array
 
 if TYPE_CHECKING:
@@ -37,6 +38,9 @@ class CpuBackend(CompiledBackend):
 
     def values(self, features: Array) -> Array:
         return features
+
+    def export(self, sites: Sites, features: Array) -> tuple[Array, Array]:
+        return self.coords(sites), features
 
     def empty(self, rows: int, channels: int) -> Array:
         """Uninitialized features from the pool, whose pages need not be faulted in again."""

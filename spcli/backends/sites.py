@@ -20,19 +20,31 @@ BuildMap = Callable[[Keys, Keys, Geometry, KernelMap | None], KernelMap]
 class Sites:
     def __init__(self, keys: Keys) -> None:
         self.keys = keys
-        self.reached: WeakValueDictionary[tuple[Geometry, Shape | None], Sites]
-        self.reached = WeakValueDictionary()
-        self._links: WeakKeyDictionary[Sites, dict[Geometry, Link]] = WeakKeyDictionary()
+        # The weak tables are made on first use: each costs as much as a convolution on a few sites.
+        self._reached: WeakValueDictionary[tuple[Geometry, Shape | None], Sites] | None = None
+        self._links: WeakKeyDictionary[Sites, dict[Geometry, Link]] | None = None
+        self._own_links: dict[Geometry, Link] = {}
 
     def __len__(self) -> int:
         return len(self.keys)
 
+    @property
+    def reached(self) -> WeakValueDictionary[tuple[Geometry, Shape | None], "Sites"]:
+        if self._reached is None:
+            self._reached = WeakValueDictionary()
+        return self._reached
+
     def link(self, coarse: "Sites", geometry: Geometry, build: BuildMap) -> "Link":
         """Between these sites, as the fine side, and the coarse ones."""
-        links = self._links.setdefault(coarse, {})
-        if geometry not in links:
-            links[geometry] = Link(build, self.keys, coarse.keys, geometry)
-        return links[geometry]
+        if coarse is self:
+            links = self._own_links
+        else:
+            if self._links is None:
+                self._links = WeakKeyDictionary()
+            links = self._links.setdefault(coarse, {})
+        if (link := links.get(geometry)) is None:
+            link = links[geometry] = Link(build, self.keys, coarse.keys, geometry)
+        return link
 
 
 class Link:
@@ -66,7 +78,7 @@ class Link:
         return self.fine is self.coarse and centred and max(geometry.stride) == 1
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Pairs:
     """A link in the direction in which a layer takes it."""
 

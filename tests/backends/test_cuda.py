@@ -40,6 +40,8 @@ def test_sites_and_maps_of_a_random_geometry(seed):
     axes = 2 + seed % 2
     drawn = (tuple(rng.integers(*span, axes).tolist()) for span in ((1, 5), (1, 4), (0, 3), (1, 4)))
     geometry = Geometry(*drawn, transposed=seed % 3 == 0)
+    if seed % 10 == 1:  # So many taps that the sites are sorted instead.
+        geometry = Geometry((4, 5, 3), (4, 6, 3), (1, 0, 0), (1, 1, 1))
     shape = (9, 14, 6)[:axes] if seed % 4 == 0 else None
     tensor = scattered(seed, [1, 32, 150][seed // 3 % 3], (13, 17, 8)[:axes], 1, batch=2, low=-4)
 

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "cpu/convolution.hpp"
+#include "cpu/gradients.hpp"
 #include "cpu/output_sites.hpp"
 #include "cpu/pooling.hpp"
 #include "support.hpp"
@@ -225,6 +226,6 @@ int main() {
     const uint32_t hash = hash_of_pointwise_layers(*kernels);
     std::printf("%s: %08x\n", kernels->name, hash);
     CHECK(hash == 0x151d00b1);
-    printf("%08x\n", hash_of_smooth_layers(*kernels));
+    CHECK(hash_of_smooth_layers(*kernels) == 0x2e505576);
   }
 }

@@ -33,6 +33,7 @@ enum {
   cudaStreamNonBlocking,
   cudaMemAllocationTypePinned,
   cudaMemLocationTypeDevice,
+  cudaMemPoolReuseAllowInternalDependencies,
   cudaMemPoolAttrReleaseThreshold
 };
 using cudaStream_t = struct Stream*;
