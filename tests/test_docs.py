@@ -60,7 +60,8 @@ def test_the_example_configs_are_valid(cli, config):
 
 
 @pytest.mark.parametrize(
-    "code", [c for page in ("commands", "nn") for _, c in blocks(f"docs/{page}.md", "python")]
+    "code",
+    [c for page in ("commands", "nn", "compat") for _, c in blocks(f"docs/{page}.md", "python")],
 )
 def test_a_python_example(code):
     subprocess.run([sys.executable, "-c", code], check=True)

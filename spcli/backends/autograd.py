@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from spcli.backends.bridge import Bridge, bridge_to
 from spcli.backends.derivatives import (
@@ -17,7 +17,7 @@ from spcli.backends.derivatives import (
     run_convolution,
 )
 from spcli.backends.finish import Finish, Norm, Statistics
-from spcli.backends.packing import pack_if_changed
+from spcli.backends.packing import Arrange, as_stored, load_kernel
 from spcli.backends.protocol import Epilogue, Held, Stages
 from spcli.backends.sites import Pairs, Sites
 from spcli.data.geometry import Geometry
@@ -69,28 +69,38 @@ class AutogradBackend:
         self._core.synchronize()
 
     def convolve(self, features: Tensor, pairs: Pairs, kernel: Any, epilogue: Epilogue) -> Stages:
-        norm, residual, activation = epilogue.norm, epilogue.residual, epilogue.activation
-        keeps_stages = any(epilogue.keep)
-        if not keeps_stages and _is_inference(features, *kernel, residual, norm=norm):
-            return None, None, None, self._convolve_in_one_pass(features, pairs, kernel, epilogue)
+        if not any(epilogue.keep):
+            return None, None, None, self.convolve_and_finish(features, pairs, *kernel, epilogue)
         summed = _apply(Convolution, features, *kernel, self._bridge, pairs)
         if not any(epilogue.keep[1:]):
             return summed, None, None, self.apply(summed, epilogue)
-        normed = self.apply(summed, Epilogue(norm))
-        added = self.apply(normed, Epilogue(residual=residual))
-        return summed, normed, added, self.apply(added, Epilogue(activation=activation))
+        normed = self.apply(summed, Epilogue(epilogue.norm))
+        added = self.apply(normed, Epilogue(residual=epilogue.residual))
+        return summed, normed, added, self.apply(added, Epilogue(activation=epilogue.activation))
 
-    def _convolve_in_one_pass(
-        self, features: Tensor, pairs: Pairs, kernel: Any, epilogue: Epilogue
+    def convolve_and_finish(
+        self,
+        features: Tensor,
+        pairs: Pairs,
+        weight: Tensor,
+        bias: Tensor | None,
+        epilogue: Epilogue,
+        arrange: Arrange = as_stored,
     ) -> Tensor:
-        bridge, (weight, bias), norm, residual = self._bridge, kernel, *epilogue[:2]
+        """In one pass, unless a gradient or a batch's statistics need the sums to be stored."""
+        bridge, norm, residual = self._bridge, epilogue.norm, epilogue.residual
+        trains_norm = norm is not None and norm.momentum is not None
+        if trains_norm or (
+            is_grad_enabled() and _any_learns(norm, features, weight, bias, residual)
+        ):
+            summed = _apply(Convolution, features, arrange(weight), bias, bridge, pairs)
+            return self.apply(summed, epilogue)
         if epilogue is not NO_EPILOGUE:
-            with torch.no_grad():
-                terms = norm and Statistics.of(bridge, features, norm).for_epilogue(bridge)
+            terms = norm and Statistics.of(bridge, features, norm).for_epilogue(bridge)
             added = None if residual is None else bridge.enter(residual)
             epilogue = Epilogue(terms, added, epilogue.activation)
-        packed = pack_if_changed(bridge, weight)
-        return run_convolution(bridge, features, pairs, packed, bias, epilogue)
+        kernel = load_kernel(bridge, weight, bias, arrange)
+        return run_convolution(bridge, features, pairs, kernel, epilogue)
 
     def apply(self, features: Tensor, epilogue: Epilogue) -> Tensor:
         norm, residual, activation = epilogue.norm, epilogue.residual, epilogue.activation
@@ -193,14 +203,9 @@ def backend_on(device: torch.device) -> AutogradBackend:
 _backend_over = functools.lru_cache(maxsize=8)(AutogradBackend)
 
 
-def _is_inference(*tensors: Tensor | None, norm: Norm | None) -> bool:
-    """Whether neither a gradient nor a batch's statistics need the sums to be stored."""
-    if norm is not None and norm.momentum is not None:
-        return False
-    if not torch.is_grad_enabled():
-        return True
+def _any_learns(norm: Norm | None, *tensors: Tensor | None) -> bool:
     learnt = () if norm is None else (norm.weight, norm.bias)
-    return not any(each is not None and each.requires_grad for each in (*tensors, *learnt))
+    return any(each is not None and each.requires_grad for each in (*tensors, *learnt))
 
 
 def _apply(function: Any, *arguments: object) -> Tensor:

@@ -26,7 +26,8 @@ class Bridge:
         self.core = core
 
     def enter(self, values: Tensor) -> Features:
-        return self.core.load_features(values.detach().contiguous().numpy())
+        values = values.detach() if values.requires_grad else values
+        return self.core.load_features(values.contiguous().numpy())
 
     def leave(self, features: Features) -> Tensor:
         return torch.from_numpy(self.core.values(features))

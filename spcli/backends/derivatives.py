@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from spcli.backends.bridge import Bridge
 from spcli.backends.compiled import Kernel
-from spcli.backends.packing import pack, pack_if_changed
+from spcli.backends.packing import load_kernel, pack
 from spcli.backends.protocol import Epilogue
 from spcli.backends.sites import Pairs
 from spcli.data.precision import Precision
@@ -20,16 +20,9 @@ NO_EPILOGUE = Epilogue()
 
 
 def run_convolution(
-    bridge: Bridge,
-    features: Tensor,
-    pairs: Pairs,
-    packed: Any,
-    bias: Tensor | None = None,
-    epilogue: Epilogue = NO_EPILOGUE,
+    bridge: Bridge, features: Tensor, pairs: Pairs, kernel: Kernel, epilogue: Epilogue = NO_EPILOGUE
 ) -> Tensor:
     """It records no gradient. The epilogue holds the core's own features."""
-    row = None if bias is None else bridge.enter(bias.float().unsqueeze(0))
-    kernel = Kernel(packed, row, Precision.FP32)
     return bridge.leave(bridge.core.convolve(bridge.enter(features), pairs, kernel, epilogue)[-1])
 
 
@@ -51,7 +44,7 @@ class Convolution(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(features, weight)
         ctx.bridge, ctx.pairs = bridge, pairs
-        return run_convolution(bridge, features, pairs, pack_if_changed(bridge, weight), bias)
+        return run_convolution(bridge, features, pairs, load_kernel(bridge, weight, bias))
 
     @staticmethod
     @once_differentiable
@@ -62,7 +55,9 @@ class Convolution(torch.autograd.Function):
             mirrored = pairs.link.is_mirrored
             packed = pack(bridge, weight.transpose(0, 1), reverse_taps=mirrored)
             back = pairs if mirrored else pairs.reversed
-            by_features = run_convolution(bridge, gradient, back, packed)
+            by_features = run_convolution(
+                bridge, gradient, back, Kernel(packed, None, Precision.FP32)
+            )
         if ctx.needs_input_grad[1]:
             flat = bridge.call(bridge.core.weight_gradient, features, gradient, pairs)
             by_weight = flat.view(weight.shape)

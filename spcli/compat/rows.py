@@ -34,7 +34,7 @@ class Rows:
 
     def __init__(self, coords: Tensor, sites: Sites | None = None) -> None:
         """Give `sites` only for coordinates that came from them."""
-        self.coords = coords
+        self.coords, self._count = coords, coords.shape[0]
         self._state = Snapshot(coords) if coords.is_cpu else _version_of(coords)
         self.duplicates = 0
         self.derived: dict[object, Any] = {}  # A library's own cache for these coordinates.
@@ -58,7 +58,7 @@ class Rows:
     def is_current(self) -> bool:
         """Whether the coordinates have not been changed in place."""
         if isinstance(self._state, Snapshot):
-            return self.coords.is_cpu and self._state.matches(self.coords)
+            return self._state.matches(self.coords)
         return self._state == _version_of(self.coords)
 
     def _load(self) -> Sites:
@@ -116,7 +116,7 @@ class Rows:
 
     def sort(self, features: Tensor, merge: str = "first") -> Tensor:
         """One row for each site. `merge` is `first`, `sum`, `mean` or `max`, for duplicates."""
-        if features.shape[0] != self.coords.shape[0]:
+        if features.shape[0] != self._count:
             raise SpcliError(
                 f"{len(self.coords):,} coordinates have {len(features):,} rows of features"
             )

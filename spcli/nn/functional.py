@@ -5,7 +5,6 @@ They compute in float32, and give their result the type of their input.
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch import Tensor
 from spcli.backends.autograd import backend_on
 from spcli.backends.derivatives import NO_EPILOGUE
 from spcli.backends.finish import Norm
+from spcli.backends.packing import Arrange, as_stored
 from spcli.backends.protocol import Activation, Backend, Epilogue
 from spcli.backends.sites import Sites
 from spcli.data.geometry import Geometry
@@ -172,16 +172,19 @@ def convolve(
     *,
     norm: Norm | None = None,
     activation: Activation | None = None,
+    arrange: Arrange = as_stored,
 ) -> Tensor:
     """Between any two sets of sites, for libraries that have their own rules for choosing them."""
     device, given = features.device, features.dtype
-    check_floats("the input", features, device)
+    if given is not torch.float32:
+        check_floats("the input", features, device)
+        features = features.float()
     check_floats("the weight", weight, device)
     backend, epilogue = backend_on(device), NO_EPILOGUE
     if norm is not None or activation is not None:
         epilogue = Epilogue(norm, None, activation)
     pairs = backend.kernel_map(source, target, geometry)
-    result = cast(Tensor, backend.convolve(features.float(), pairs, (weight, bias), epilogue)[-1])
+    result = backend.convolve_and_finish(features, pairs, weight, bias, epilogue, arrange)
     return result if given is torch.float32 else result.to(given)
 
 

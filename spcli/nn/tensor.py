@@ -50,11 +50,9 @@ class SparseTensor:
     ) -> Self:
         """A layer's result. It keeps the permutation of an input that has the same sites."""
         made: Self = cls.__new__(cls)
-        made._sites, made._features, made._spec, made._order = sites, features, spec, None
-        given: Self
-        for given in inputs:
-            if given.sites is sites and made._order is None:
-                made._order = given._order
+        made._sites, made._features, made._spec = sites, features, spec
+        same: Self | None = next((given for given in inputs if given.sites is sites), None)
+        made._order = None if same is None else same._order
         return made
 
     @classmethod

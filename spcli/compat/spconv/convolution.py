@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spcli.backends.packing import Arrange
 from spcli.compat.rows import Rows
 from spcli.compat.spconv import cumm
 from spcli.compat.spconv.irregular import irregular_subm_conv
@@ -19,6 +20,15 @@ from spcli.data.geometry import Geometry
 from spcli.errors import SpcliError, listing, sizes
 from spcli.nn.functional import convolve
 from spcli.nn.habits import eager
+
+
+def _inputs_second(weight: Tensor) -> Tensor:
+    return weight.movedim(-1, 1)
+
+
+def _misread_matrix(weight: Tensor) -> Tensor:
+    """spconv reads a 1x1 kernel's memory as [in, out], whatever its shape says."""
+    return weight.reshape(weight.shape[-1], -1).T
 
 
 class SparseConvolution(WindowedModule):
@@ -75,11 +85,8 @@ class SparseConvolution(WindowedModule):
     def _weight_shape(self) -> list[int]:
         return [self.out_channels, *self.kernel_size, self.in_channels]
 
-    def _matrices(self) -> Tensor:
-        """The weight as [out, in, *kernel]."""
-        if self.conv1x1:  # spconv reads this memory as [in, out], whatever its shape says.
-            return self.weight.reshape(self.in_channels, self.out_channels).T
-        return self.weight.movedim(-1, 1)
+    def _layout(self) -> Arrange:
+        return _misread_matrix if self.conv1x1 else _inputs_second
 
     def reset_parameters(self) -> None:
         """One seed gives the parameters that it gives in spconv."""
@@ -119,16 +126,17 @@ class SparseConvolution(WindowedModule):
 
     def run(self, given: SparseConvTensor, tail: Tail) -> SparseConvTensor:
         """The layer, and then the modules of `tail`."""
-        rows, weight, bias = self._rows_of(given), self._matrices(), self.bias
+        weight: Tensor = self.weight
+        rows, bias, arrange = self._rows_of(given), self.bias, self._layout()
         features = given.features
-        if features.shape[1:] != (self.in_channels,):
+        if features.shape[-1] != self.in_channels:
             raise SpcliError(
                 f"{type(self).__name__} takes {self.in_channels} channels, and was given features "
                 f"of shape {list(features.shape)}"
             )
         if self.conv1x1:
             steps = tail.fused(features, len(features), self.out_channels)
-            result = rows.linear(features, weight, bias, **steps)
+            result = rows.linear(features, weight, bias, arrange=arrange, **steps)
             return given.replace_feature(result if steps else tail.call(result))
         if self.inverse:
             geometry, target, shape = self._undone(given)
@@ -139,14 +147,15 @@ class SparseConvolution(WindowedModule):
             geometry, (target, shape) = self._window(), self._new_rows(given, rows)
         steps = {}
         if self.subm and (given.count_outside(rows) or rows.duplicates):
-            result = irregular_subm_conv(features, rows, shape, geometry, weight, bias)
+            result = irregular_subm_conv(features, rows, shape, geometry, arrange(weight), bias)
         else:
-            if not target.duplicates:  # A norm must count each of the rows.
+            if tail is not NO_TAIL and not target.duplicates:  # A norm must count each of the rows.
                 steps = tail.fused(features, len(target.sites), self.out_channels)
-            sums = rows.sort(features, "sum")
-            sums = convolve(sums, rows.sites, target.sites, geometry, weight, bias, **steps)
-            result = target.unsort(sums)
-        made = given.on_rows(result if steps else tail.call(result), target, shape)
+            arguments = rows.sort(features, "sum"), rows.sites, target.sites, geometry, weight, bias
+            result = target.unsort(convolve(*arguments, arrange=arrange, **steps))
+        if tail is not NO_TAIL and not steps:
+            result = tail.call(result)
+        made = given.on_rows(result, target, shape)
         if not self.inverse:
             self._note(given, made, geometry)
         return made

@@ -135,10 +135,10 @@ class SparseConvTensor:
         indices, features = self.indices, self._features
         if indices.shape[0] != features.shape[0]:
             raise SpcliError(f"indices has {len(indices):,} rows, but features {len(features):,}")
-        if indices.device != features.device:
+        if indices.get_device() != features.get_device():
             indices = indices.to(features.device)
-        self.held_rows = Rows.of(indices)
-        return self.held_rows
+        self.held_rows = rows = Rows.of(indices)
+        return rows
 
     def count_outside(self, rows: Rows) -> int:
         """How many rows lie outside the declared batch and shape. If any do, this warns."""

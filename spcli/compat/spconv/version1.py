@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spcli.backends.packing import Arrange
 from spcli.compat.spconv.base import for_each_ndim
 from spcli.compat.spconv.convolution import SparseConvolution
 from spcli.compat.spconv.tensor import IndiceData
@@ -16,6 +17,10 @@ from spcli.data.geometry import Geometry
 from spcli.errors import sizes
 
 
+def _channels_first(weight: Tensor) -> Tensor:
+    return weight.movedim((-1, -2), (0, 1))
+
+
 class _Version1(SparseConvolution):
     def _is_pointwise(self) -> bool:
         """spconv 1 ignores the stride of a 1x1 kernel."""
@@ -24,8 +29,8 @@ class _Version1(SparseConvolution):
     def _weight_shape(self) -> list[int]:
         return [*self.kernel_size, self.in_channels, self.out_channels]
 
-    def _matrices(self) -> Tensor:
-        return self.weight.movedim((-1, -2), (0, 1))
+    def _layout(self) -> Arrange:
+        return _channels_first
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -52,7 +57,7 @@ class _Version1(SparseConvolution):
             f"a kernel of {sizes(self.kernel_size)} shares the indice_key {self.indice_key!r} with "
             f"one of {sizes(shared.ksize)}. As in spconv 1, it reads the first one's neighbours",
         )
-        return first, torch.unflatten(weight.flatten(2)[:, :, : first.taps], 2, shared.ksize)
+        return first, torch.unflatten(weight.flatten(0, -3)[: first.taps], 0, shared.ksize)
 
 
 class _Regular(_Version1):

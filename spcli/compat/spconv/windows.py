@@ -119,7 +119,7 @@ class WindowedModule(SparseModule):
         if not isinstance(given, SparseConvTensor):
             kinds = type(self).__name__, type(given).__name__
             raise SpcliError("{} takes a SparseConvTensor, and was given a {}".format(*kinds))
-        if (axes := given.indices.shape[1] - 1) != self.ndim:
+        if (axes := len(given.spatial_shape)) != self.ndim:
             raise SpcliError(f"{type(self).__name__} was given a tensor with {axes} axes")
         return given.rows()
 

@@ -187,9 +187,9 @@ def test_the_array_voxelizer(real):
     from cumm import tensorview
     from spconv import utils
 
-    found, expected = (
-        module.Point2VoxelCPU3d(*GRID, 4, 90, 2).point_to_voxel(arrays.from_numpy(points()))
-        for module, arrays in ((load("spconv.utils"), load("cumm.tensorview")), (utils, tensorview))
-    )
+    cloud = points()  # The real tensors own neither this nor their voxelizer's memory.
+    voxelizers = [each.Point2VoxelCPU3d(*GRID, 4, 90, 2) for each in (load("spconv.utils"), utils)]
+    found = voxelizers[0].point_to_voxel(load("cumm.tensorview").from_numpy(cloud))
+    expected = voxelizers[1].point_to_voxel(tensorview.from_numpy(cloud))
     for a, b in zip(found, expected, strict=True):
         np.testing.assert_array_equal(a.numpy(), b.numpy(), strict=True)

@@ -62,7 +62,11 @@ def test_weights_are_packed_again_only_when_they_change(monkeypatch):
     layer.weight.data.mul_(2)  # Torch's version counter misses both of these.
     assert torch.equal(layer(tensor).features, 2 * first)
     layer.weight.numpy()[-1, -1, -1, -1, -1] += 1
-    assert not torch.equal(layer(tensor).features, 2 * first)
+    assert not torch.equal(last := layer(tensor).features, 2 * first)
+    layer.bias = nn.Parameter(torch.zeros(4))
+    assert torch.equal(layer(tensor).features, last)
+    layer.bias.data += 1
+    assert torch.equal(layer(tensor).features, last + 1)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
