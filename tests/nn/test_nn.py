@@ -13,7 +13,9 @@ from torch.nn import functional as dense
 
 import spcli
 from spcli import nn
+from spcli.backends.autograd import backend_on
 from spcli.backends.bridge import bridge_to
+from spcli.data.geometry import Geometry
 
 SHAPE = (9, 7, 6)
 
@@ -237,7 +239,9 @@ def test_maps_go_with_their_tensor():
     try:
         tensor = given()
         nn.SubmConv(4, 2, 3)(nn.Conv(3, 4, 2, 2)(nn.SubmConv(3, 3, 3)(tensor)))
-        (link,) = map(weakref.ref, tensor.sites._links[tensor.sites].values())
+        window, backend = Geometry((3,) * 3, *[(1,) * 3] * 3), backend_on(tensor.features.device)
+        link = weakref.ref(backend.kernel_map(tensor.sites, tensor.sites, window).link)
+        assert link() is not None
         del tensor
         assert link() is None
     finally:
