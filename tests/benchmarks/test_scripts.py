@@ -28,6 +28,7 @@ SCRIPTS = {
     "jobs.py": ("scans --sweeps 10 --points 8000 --rounds 1", "spconv", "For each million"),
     "networks.py": ("scans --rounds 1", "spconv", "`minkunet`"),
     "on_gpu.py": ("scans --device cpu --rounds 1 --only torch", None, '"minkunet"'),
+    "python_time.py": ("", None, "`minkunet`"),
     "readers.py": ("--points 2000", "open3d", "binary.ply"),
     "spconv_script.py": (f"{SWEEP} out.npz 1", "spconv", ""),
     "start_to_finish.py": ("scans --rounds 1", "open3d", "--help"),
