@@ -1,6 +1,7 @@
 version: 1
 description: A small U-Net, trained on simulation, that labels a spinning lidar's street scan.
 weights: street.safetensors
+expects: sweep
 
 params: {classes: 5}
 

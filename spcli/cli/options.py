@@ -110,7 +110,7 @@ class CloudOptions:
     ] = False
     crop: Annotated[
         str | None,
-        Option(metavar="BOX", help="Then keep only xmin,ymin,zmin,xmax,ymax,zmax."),
+        Option(metavar="BOX", help="Then keep only xmin,ymin,xmax,ymax, or six numbers with z."),
     ] = None
     remove_outliers: Annotated[
         bool, Option("--remove-outliers", help="Then drop stray points, with Open3D.")
@@ -133,6 +133,14 @@ class CloudOptions:
             help="The coordinates' unit: m, cm, mm, km, in, ft or us-ft. Give two for xy,z.",
         ),
     ] = None
+    crs: Annotated[
+        str | None,
+        Option(
+            "--crs",
+            metavar="EPSG:N|WKT",
+            help="The CRS that the coordinates are in. It is stated, and nothing is reprojected.",
+        ),
+    ] = None
     decimal: Annotated[
         str | None, Option(metavar="MARK", help="A text's decimal mark, where it is ambiguous.")
     ] = None
@@ -142,10 +150,11 @@ class CloudOptions:
     )
 
     def reader(self) -> "CloudReader":
+        from spcli.data.crs import stated_crs
         from spcli.data.units import parse_units
         from spcli.io.matrix import parse_numbers, read_matrix
         from spcli.jobs.inputs import CloudReader
-        from spcli.preprocess.adjust import checked_crop, checked_transform
+        from spcli.preprocess.adjust import checked_box, checked_transform
         from spcli.preprocess.expression import Expression
 
         supplied = pairs("--field", self.field, "NAME=EXPR, such as time=0")
@@ -157,7 +166,7 @@ class CloudOptions:
                 None if self.transform is None else checked_transform(read_matrix(self.transform))
             )
         with located("--crop"):
-            box = None if self.crop is None else checked_crop(parse_numbers(self.crop))
+            box = None if self.crop is None else checked_box(parse_numbers(self.crop))
         if self.units is not None:
             parse_units(self.units)
         return CloudReader(
@@ -170,6 +179,7 @@ class CloudOptions:
             remove_outliers=self.remove_outliers,
             normals=self.normals,
             units=self.units,
+            crs=None if self.crs is None else stated_crs(self.crs).wkt,
             decimal=self.decimal,
             topic=self.topic,
             frame=self.frame,

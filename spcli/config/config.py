@@ -20,6 +20,7 @@ from spcli.config.schema import FORMAT_VERSION, InputSettings
 from spcli.errors import SettingError, SpcliError, located, suggest
 from spcli.io.weights.files import WeightsFile
 from spcli.ops.layer import INPUT, Layer
+from spcli.preprocess.footprint import ScanKind
 from spcli.preprocess.grid import Grid, VoxelSettings, make_grid
 
 __all__ = ["ALL", "FORMAT_VERSION", "Config", "config_from_text", "presets"]
@@ -28,7 +29,7 @@ ALL = "all"
 
 _KEYS = ["version", "description", "extends", "weights", "params", "voxelize", "input"]
 _KEYS += ["blocks", "layers", "aliases", "outputs", "classes", "boxes", "sweeps", "checkpoint"]
-_KEYS += ["training"]
+_KEYS += ["training", "expects"]
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Config:
     training: schema.Training
     boxes: Head | None = None
     sweeps: int = 1  # How many joined sweeps the model was trained on.
+    expects: ScanKind | None = None
     text: str = ""
     overrides: tuple[str, ...] = ()
     bases: tuple[Path, ...] = ()  # The files that it extends.
@@ -93,7 +95,8 @@ class Config:
 
     def expectations(self) -> dict[str, Any]:
         """What it says of its inputs. That gives warnings, and changes no result."""
-        return {"sweeps": self.sweeps} if self.sweeps > 1 else {}
+        stated = {"sweeps": self.sweeps if self.sweeps > 1 else None, "expects": self.expects}
+        return {key: value for key, value in stated.items() if value}
 
     def resolved(self) -> dict[str, Any]:
         """The same network as a flat config, with every default stated."""
@@ -186,6 +189,7 @@ def _interpret(document: Section, source: str, path: Path | None) -> Config:
         training=convert(schema.Training, training, training, "training"),
         boxes=boxes,
         sweeps=_sweeps(document),
+        expects=_expects(document),
     )
 
 
@@ -209,6 +213,13 @@ def _sweeps(document: Section) -> int:
     if type(count) is not int or count < 1:
         raise SpcliError(f"{document.place('sweeps')}: 'sweeps' must be a count of 1 or more")
     return count
+
+
+def _expects(document: Section) -> ScanKind | None:
+    kind: ScanKind | None = document.get("expects")
+    if kind not in (None, "sweep", "survey"):
+        raise SpcliError(f"{document.place('expects')}: 'expects' must be sweep or survey")
+    return kind
 
 
 def _classes(document: Section, results: dict[str, str]) -> schema.Classes | None:

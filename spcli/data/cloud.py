@@ -44,6 +44,15 @@ class LasSource:
     records: Array
 
 
+@dataclass(frozen=True)
+class LasLayout:
+    """What is demanded of a LAS file that is written. None leaves it to the cloud."""
+
+    version: str | None = None
+    scales: tuple[float, ...] | None = None
+    has_extra_bytes: bool = True
+
+
 @dataclass
 class CloudDetails:
     """What spcli knows of a cloud beside its fields. It is not part of the public interface."""
@@ -54,7 +63,9 @@ class CloudDetails:
     kept_classes: tuple[int, ...] | None = ()  # Held back, beside noise. None holds back nothing.
     units: Units | None = None
     crs: Crs | None = None
+    crs_is_stated: bool = False  # By the user, so that it holds for moved points too.
     las: LasSource | None = None
+    las_layout: LasLayout = LasLayout()
     organized: tuple[int, int] | None = None  # The width and height, if the points form an image.
     viewpoint: tuple[float, ...] | None = None  # PCD's sensor pose: x, y, z, then qw, qx, qy, qz.
     unread: tuple[str, ...] = ()  # What else the file holds, such as "the faces".

@@ -8,12 +8,12 @@ from functools import cached_property
 from typing import Any
 
 from spcli.data.units import LENGTHS, LONG_NAMES, Units
-from spcli.errors import option, warn
+from spcli.errors import SpcliError, option, warn
 
 # GeoTIFF's keys, and EPSG's codes for units.
 _MODEL_TYPE, _GEOGRAPHIC_CRS, _PROJECTED_CRS, _LINEAR_UNITS = 1024, 2048, 3072, 3076
 _VERTICAL_CRS, _VERTICAL_UNITS = 4096, 4099
-_GEOGRAPHIC_MODEL = 2
+_PROJECTED_MODEL, _GEOGRAPHIC_MODEL = 1, 2
 _UNIT_CODES = {9001: "m", 9002: "ft", 9003: "us-ft", 9036: "km"}
 _EPSG_CODES = range(1024, 32767)
 
@@ -37,6 +37,33 @@ class Crs:
     @cached_property
     def units(self) -> Units | None:
         return self.settled.stated_units
+
+    @property
+    def epsg(self) -> list[int | None]:
+        """The code of the horizontal system, and then that of any vertical one."""
+        settled = self.settled
+        codes = [] if settled.system is None else [p.to_epsg() for p in _parts(settled.system)]
+        if len(codes) == 1 and settled.keys.get(_VERTICAL_CRS, 0) in _EPSG_CODES:
+            codes.append(settled.keys[_VERTICAL_CRS])
+        return codes
+
+    def as_keys(self) -> dict[int, int] | None:
+        """GeoTIFF's keys, as LAS has them before 1.4. None unless EPSG's codes say it all."""
+        codes, units = [code for code in self.epsg if code in _EPSG_CODES], self.units
+        if not codes or codes != self.epsg or units is None:
+            return None
+        if units.metres is None:
+            keys = {_MODEL_TYPE: _GEOGRAPHIC_MODEL, _GEOGRAPHIC_CRS: codes[0]}
+        else:
+            keys = {_MODEL_TYPE: _PROJECTED_MODEL, _PROJECTED_CRS: codes[0]}
+            for key, length in (
+                (_LINEAR_UNITS, units.metres[0]),
+                (_VERTICAL_UNITS, units.metres[2]),
+            ):
+                for code, unit in _UNIT_CODES.items():
+                    if math.isclose(LENGTHS[unit], length, rel_tol=1e-7):
+                        keys[key] = code
+        return keys | ({_VERTICAL_CRS: codes[1]} if len(codes) > 1 else {})
 
     def same_as(self, other: "Crs") -> bool:
         """Whether both give a place the same coordinates, however they are named or written."""
@@ -120,6 +147,22 @@ class Crs:
             up = _axis_units(vertical)[0] if vertical.is_vertical else None
         up = up or flat
         return Units(flat[0], up[0], (flat[1], flat[1], up[1]), name)
+
+
+def stated_crs(text: str) -> Crs:
+    """From what a user wrote: an EPSG code, two such as EPSG:2154+5720, or WKT."""
+    import pyproj
+
+    try:
+        system = pyproj.CRS.from_user_input(text)
+    except pyproj.exceptions.CRSError:
+        system = None
+    if system is None or not (system.is_projected or system.is_geographic or system.is_engineering):
+        raise SpcliError(
+            f"{option('crs', text[:80])} is not a known CRS for x and y",
+            "Give an EPSG code such as EPSG:2154, one with heights such as EPSG:2154+5720, or WKT.",
+        )
+    return Crs(option("crs"), text)
 
 
 def _axis_units(system: Any) -> list[_Unit]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from spcli import __version__
 from spcli.data.cloud import PointCloud
+from spcli.data.crs import Crs
 from spcli.data.tensor import Array, SparseTensor
 from spcli.errors import SpcliError, located, option, warn
 from spcli.io.arrays import Archive
@@ -40,6 +41,7 @@ class CloudReader:
     remove_outliers: bool = False
     normals: bool = False
     units: str | None = None
+    crs: str | None = None  # It replaces the file's own.
     decimal: str | None = None
     topic: str | None = None
     frame: int | None = None
@@ -50,7 +52,8 @@ class CloudReader:
     @property
     def adjusts(self) -> bool:
         moved = self.transform is not None or self.crop is not None or self.recenter
-        return moved or self.remove_outliers or self.normals or bool(self.fields or self.units)
+        stated = bool(self.fields or self.units or self.crs)
+        return moved or self.remove_outliers or self.normals or stated
 
     def sources(self, arguments: Sequence[str], output: Path | None = None) -> Sources:
         """`output` is the job's folder, whose earlier results are not inputs."""
@@ -94,15 +97,27 @@ class CloudReader:
             topic=self.topic,
             frame=source.frame,
         )
-        cloud.details.kept_classes = self.kept_classes
+        self._state_details(cloud)
         if self.kept_classes and cloud.field_name("classification") is None:
             warn(f"{source.name} has no classification, so {option('keep_classes')} keeps nothing")
         return cloud
 
     def read_in_parts(self, source: Source, at_once: int) -> Iterator[PointCloud]:
         for part in readers.read_las_in_parts(source.name, at_once, self.units):
-            part.details.kept_classes = self.kept_classes
+            self._state_details(part)
             yield part
+
+    def _state_details(self, cloud: PointCloud) -> None:
+        details = cloud.details
+        details.kept_classes = self.kept_classes
+        if self.crs is not None:
+            own, stated = details.crs, Crs(cloud.source, self.crs)
+            if own is not None and own.name and not own.same_as(stated):
+                warn(
+                    f"{cloud.source}: {stated.name} replaces its own CRS, {own.name}. "
+                    "The coordinates are not reprojected"
+                )
+            details.crs, details.crs_is_stated = stated, True
 
     def adjust(self, cloud: PointCloud, centre: Sequence[float] | None = None) -> PointCloud:
         return adjust_cloud(

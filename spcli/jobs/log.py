@@ -93,6 +93,7 @@ class JobLog:
 def _entry(task: FileTask, report: Report) -> Entry:
     keys = ("path", "frame", "status", *RECORDED, *_ALSO_IN_MANIFEST)
     return {key: report[key] for key in keys if key in report} | {
+        **({"extent": task.extent} if task.extent else {}),
         "seconds": round(report["wall_seconds"], 3),
         "settings_sha256": task.settings_hash,
         "spcli_version": __version__,

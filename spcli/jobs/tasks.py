@@ -23,6 +23,7 @@ class FileTask:
     target: Path | None
     settings_hash: str | None = None  # Only a job with a manifest has one.
     earlier: Entry | None = None  # What the manifest says of the target.
+    extent: Entry | None = None  # Of a mosaic's file: where it lies, for the manifest.
 
     @property
     def is_recorded(self) -> bool:

@@ -40,7 +40,7 @@ class CompiledModel:
     def voxelize(self, cloud: PointCloud) -> Voxels:
         grid = self.config.grid_for(cloud.source)
         check_sweeps(cloud, self.config.sweeps, grid)
-        return voxelize(cloud, grid, self.device)
+        return voxelize(cloud, grid, self.device, self.config.expects)
 
     def run(
         self, tensor: SparseTensor, taps: Iterable[str] = (), measured: bool = False

@@ -9,7 +9,7 @@ from spcli.io.clouds import formats
 from spcli.outputs.bag import LabelledBag
 from spcli.outputs.boxes import BoxFile
 from spcli.outputs.kind import OutputKind
-from spcli.outputs.labels import LabelledCloud
+from spcli.outputs.labels import Delivery, LabelledCloud
 from spcli.outputs.tensors import Tensors
 from spcli.outputs.thinned import ThinnedCloud
 
@@ -25,7 +25,15 @@ def kind_for_run(
     taps: Sequence[str] = (),
     channels: Sequence[str] = (),
     label_field: str | None = None,
+    delivery: Delivery | None = None,
 ) -> OutputKind:
+    delivery, labels = delivery or Delivery(), bool(channels or label_field)
+    gives_boxes = suffix == ".json" or (config.boxes is not None and not labels)
+    if delivery != Delivery() and (suffix == ".npz" or gives_boxes):
+        raise SpcliError(
+            f"{option('extra_fields')} and {option('relabel_box')} need a labelled cloud to write, "
+            f"such as {option('output', 'out.laz')}"
+        )
     if suffix == ".npz":
         if channels or label_field:
             raise SpcliError(
@@ -38,8 +46,6 @@ def kind_for_run(
             f"{option('taps')} is for an .npz",
             f"{option('channels', 'NAME')} puts a layer on the points.",
         )
-    labels = bool(channels or label_field)
-    gives_boxes = suffix == ".json" or (config.boxes is not None and not labels)
     if gives_boxes and suffix in (*boxes.SUFFIXES, *SEQUENCE_SUFFIXES):
         if labels:
             raise SpcliError(f"{option('channels')} and {option('label_field')} are not for boxes")
@@ -50,7 +56,7 @@ def kind_for_run(
             f"Write .json, .csv or .mcap, or put a layer on the points with {option('channels')}.",
         )
     else:
-        kind = LabelledCloud(config, channels, label_field)
+        kind = LabelledCloud(config, channels, label_field, delivery)
     return LabelledBag(kind) if suffix in SEQUENCE_SUFFIXES else kind
 
 

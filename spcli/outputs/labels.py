@@ -2,24 +2,35 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from spcli.config.config import Config
-from spcli.data.cloud import PointCloud
+from spcli.data.cloud import LasLayout, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, unique_rows
 from spcli.errors import SpcliError, listing, option, warn
 from spcli.outputs.kind import PointOutput
+from spcli.preprocess.adjust import inside_box
 from spcli.preprocess.held_back import held_back_points
 from spcli.preprocess.sweeps import own_sweep
 from spcli.preprocess.voxelize import Voxels
 
 UNCLASSIFIED = 1  # In ASPRS's codes.
 _LAST_OLD_CODE = 31  # In point formats 0 to 5.
+_STANDARD_CLASS_FIELDS = ("classification", "user_data", "point_source_id")
 _NO_LABEL = 65_535  # In a `.label` file, where the config gives no ids and so 0 is a class.
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What the recipient of a labelled cloud demands of it."""
+
+    adds_fields: bool = True  # Else only the classes are written, and the old ones are not kept.
+    box: tuple[float, ...] | None = None  # Points outside it keep their values.
+    layout: LasLayout = field(default_factory=LasLayout)
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,7 @@ class LabelledCloud(PointOutput):
     config: Config
     channels: Sequence[str] = ()  # Each NAME, or NAME:0,3.
     label_field: str | None = None
+    delivery: Delivery = Delivery()
 
     def __post_init__(self) -> None:
         if self.channels and self.label_field:
@@ -37,7 +49,18 @@ class LabelledCloud(PointOutput):
             )
         if str(self.label_field).lower() in (*AXIS_NAMES, "confidence"):
             raise SpcliError(f"{option('label_field')} cannot be '{self.label_field}'")
+        is_standard = not self.channels and self._class_field.lower() in _STANDARD_CLASS_FIELDS
+        if not self.delivery.layout.has_extra_bytes and not is_standard:
+            raise SpcliError(
+                f"{option('extra_fields', 'none')} would leave out the results",
+                f"Write classes to a standard field: {option('label_field', 'classification')}.",
+            )
         self.config.select(self.tensors())
+
+    @property
+    def _class_field(self) -> str:
+        has_codes = self.config.classes and self.config.classes.asprs
+        return self.label_field or ("classification" if has_codes else "label")
 
     def tensors(self, has_points: bool = True) -> list[str]:
         classes = self.config.classes
@@ -45,7 +68,7 @@ class LabelledCloud(PointOutput):
         return chosen or [classes.source if classes else self.config.outputs[-1]]
 
     def settings(self) -> object:
-        return self.channels, self.label_field
+        return self.channels, self.label_field, astuple(self.delivery)
 
     def contents(self, report: Mapping[str, Any]) -> str:
         return listing(self.tensors(), 8)
@@ -74,9 +97,13 @@ class LabelledCloud(PointOutput):
                     f"{target}: LAS cannot hold this cloud's points without finite coordinates",
                     "Write .ply, .pcd or .parquet, or convert the cloud first, to leave them out.",
                 )
-            if cloud.details.las is not None and cloud.details.las.header.point_format.id < 6:
+            if self._has_old_codes(cloud):
                 added = self._within_old_codes(added, target)
+        if self.delivery.box is not None:
+            added = self._only_inside_box(cloud, added, suffix)
         added = _with_classes_kept(cloud, added)
+        if not (self.delivery.adds_fields or self.channels or suffix == ".label"):
+            added = {self._class_field: added[self._class_field]}
         fields = (
             {axis: cloud.fields[axis] for axis in AXIS_NAMES}
             if suffix == ".label"
@@ -86,10 +113,29 @@ class LabelledCloud(PointOutput):
             key = kept = cloud.field_name(name) or name
             while kept in fields:
                 kept = f"original_{kept}"
-            if key in fields:
+            if key in fields and self.delivery.adds_fields:
                 fields[kept] = fields[key]
             fields[key] = column
-        return cloud.with_fields(fields)
+        labelled = cloud.with_fields(fields)
+        labelled.details.las_layout = self.delivery.layout
+        return labelled
+
+    def _has_old_codes(self, cloud: PointCloud) -> bool:
+        if (version := self.delivery.layout.version) is not None:
+            return version != "1.4"
+        return cloud.details.las is not None and cloud.details.las.header.point_format.id < 6
+
+    def _only_inside_box(
+        self, cloud: PointCloud, added: dict[str, Array], suffix: str
+    ) -> dict[str, Array]:
+        """Outside it, a field that the cloud lacks is as for a point that was dropped."""
+        inside, none = inside_box(cloud.fields, np.array(self.delivery.box)), np.full(1, -1)
+        dropped = self._class_fields(none, np.zeros(1, np.float32), suffix)
+        before = {
+            name: cloud[name] if cloud.field_name(name) else dropped.get(name, np.float32(np.nan))
+            for name in added
+        }
+        return {name: np.where(inside, column, before[name]) for name, column in added.items()}
 
     def _within_old_codes(self, added: dict[str, Array], target: Path) -> dict[str, Array]:
         """Unless the config names a fallback, the writer refuses a code that does not fit."""
@@ -97,9 +143,10 @@ class LabelledCloud(PointOutput):
         codes = added.get("classification")
         if fallback is None or codes is None or not (high := codes > _LAST_OLD_CODE).any():
             return added
+        apart = ". The field 'label' tells them apart" if self.delivery.adds_fields else ""
         warn(
             f"{target}: its point format has no classes above {_LAST_OLD_CODE}, so such points "
-            f"get the config's asprs_fallback, {fallback}. The field 'label' tells them apart"
+            f"get the config's asprs_fallback, {fallback}{apart}"
         )
         return added | {"classification": np.where(high, np.uint8(fallback), codes)}
 
@@ -126,17 +173,22 @@ class LabelledCloud(PointOutput):
                 confidence = 1 / sum(np.exp(score - top.astype(np.float64)) for score in values.T)
         # The last entry serves the points that have no row.
         best = np.append(np.where(np.isnan(confidence), -1, values.argmax(axis=1)), -1)[rows]
+        confidence = np.nan_to_num(np.append(confidence, 0))[rows].astype(np.float32)
+        return self._class_fields(best, confidence, suffix)
+
+    def _class_fields(self, best: Array, confidence: Array, suffix: str) -> dict[str, Array]:
+        """`best` is each point's channel, or -1."""
+        classes = self.config.classes
         if classes is not None and classes.ids is not None:
             label = np.array([*classes.ids, 0], np.uint16)[best]
         else:
             label = (
                 np.where(best < 0, _NO_LABEL, best) if suffix == ".label" else best.astype(np.int32)
             )
-        added = {"confidence": np.nan_to_num(np.append(confidence, 0))[rows].astype(np.float32)}
         if classes is None or classes.asprs is None:
-            return {self.label_field or "label": label, **added}
+            return {self._class_field: label, "confidence": confidence}
         codes = np.array([*classes.asprs, UNCLASSIFIED], np.uint8)[best]
-        return {"label": label, self.label_field or "classification": codes, **added}
+        return {"label": label, self._class_field: codes, "confidence": confidence}
 
 
 def _with_classes_kept(cloud: PointCloud, added: dict[str, Array]) -> dict[str, Array]:

@@ -28,9 +28,9 @@ def adjust_cloud(
 
     `fields` maps names to expressions of the cloud's own fields. `transform` is a 4x4 matrix that
     multiplies column vectors. `recenter` moves the median point, or a given one, to the origin.
-    `crop` is (xmin, ymin, zmin, xmax, ymax, zmax): points outside it stay, and are not voxelized.
-    All are in the cloud's own units. `remove_outliers` drops stray points likewise, and `normals`
-    estimates `nx`, `ny` and `nz`; these two need Open3D.
+    `crop` is (xmin, ymin, zmin, xmax, ymax, zmax), or the same without z: points outside it stay,
+    and are not voxelized. All are in the cloud's own units. `remove_outliers` drops stray points
+    likewise, and `normals` estimates `nx`, `ny` and `nz`; these two need Open3D.
     """
     recentres = np.ndim(recenter) > 0 or bool(recenter)
     if not (fields or recentres or remove_outliers or normals) and transform is crop is None:
@@ -38,7 +38,7 @@ def adjust_cloud(
     if cloud.details.adjustments != Adjustments():
         raise SpcliError(f"{cloud.source}: the cloud is adjusted already; do it all in one call")
     matrix = None if transform is None else checked_transform(transform)
-    box = None if crop is None else checked_crop(crop)
+    box = None if crop is None else checked_box(crop)
     columns = dict(cloud.fields)
     supplied = {}
     for name, text in (fields or {}).items():
@@ -54,7 +54,7 @@ def adjust_cloud(
         for axis, middle in zip(AXIS_NAMES, centre, strict=True):
             columns[axis] = columns[axis].astype(np.float64) - middle
 
-    selected, outliers = None if box is None else _inside(columns, box), None
+    selected, outliers = None if box is None else inside_box(columns, box), None
     if remove_outliers or normals:
         xyz = np.stack([columns[axis] for axis in AXIS_NAMES], axis=1, dtype=np.float64)
         usable: Array = np.logical_and.reduce(np.isfinite(xyz).T) & (
@@ -157,12 +157,13 @@ def checked_transform(transform: ArrayLike) -> Array:
     return matrix
 
 
-def checked_crop(crop: ArrayLike) -> Array:
-    box = _floats(crop, "crop")
-    if box.shape != (6,) or not (box[:3] < box[3:]).all():
+def checked_box(numbers: ArrayLike, name: str = "crop") -> Array:
+    box = _floats(numbers, name)
+    if box.shape not in ((4,), (6,)) or not np.less(*box.reshape(2, -1)).all():
         raise SpcliError(
-            f"the crop {box.tolist()} is not a box",
-            "Give xmin,ymin,zmin,xmax,ymax,zmax, with each minimum below its maximum.",
+            f"the {name} {box.tolist()} is not a box",
+            "Give xmin,ymin,xmax,ymax or xmin,ymin,zmin,xmax,ymax,zmax, with each minimum below "
+            "its maximum.",
         )
     return box
 
@@ -204,9 +205,9 @@ def _median_point(columns: Mapping[str, Array]) -> list[float]:
     return [float(np.median(columns[axis][finite].astype(np.float64))) + 0.0 for axis in AXIS_NAMES]
 
 
-def _inside(columns: Mapping[str, Array], box: Array) -> Array:
+def inside_box(columns: Mapping[str, Array], box: Array) -> Array:
     inside = np.ones(len(columns["x"]), bool)
-    for i, axis in enumerate(AXIS_NAMES):
+    for axis, low, high in zip(AXIS_NAMES, *box.reshape(2, -1), strict=False):
         position = columns[axis].astype(np.float64)
-        inside &= (position >= box[i]) & (position < box[3 + i])
+        inside &= (position >= low) & (position < high)
     return inside

@@ -5,11 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from spcli.data.asprs import ASPRS_NAMES
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import Array
+from spcli.preprocess.footprint import density
 
 PERCENTILES = (1, 50, 99)
 _SPACING_SAMPLES = 301
+_CLASS_FIELDS = ("classification", "label", "class")
+_MOST_CLASSES = 256
 
 
 def describe_cloud(cloud: PointCloud) -> dict[str, Any]:
@@ -18,9 +22,18 @@ def describe_cloud(cloud: PointCloud) -> dict[str, Any]:
     spacing = point_spacing(xyz)
     units = cloud.units
     metres = 1 if units is None else units.metres and units.metres[0]
+    per_unit, las = density(xyz[:, :2]), cloud.details.las
+    horizontal, vertical, *_ = (*(cloud.details.crs.epsg if cloud.details.crs else ()), None, None)
     return {
         "units": units and str(units),
         "crs": units and units.crs,
+        "epsg": horizontal,
+        "vertical_epsg": vertical,
+        "las_version": las and str(las.header.fixed.version),
+        "point_format": las and las.header.point_format.id,
+        "las_scales": las and las.header.scales.tolist(),
+        "density": per_unit / metres**2 if per_unit and metres else None,
+        "classes": _class_counts(cloud),
         "points": len(cloud),
         "finite": len(xyz),
         "fields": list(cloud.fields),
@@ -34,6 +47,20 @@ def describe_cloud(cloud: PointCloud) -> dict[str, Any]:
         "color_scale_inferred": cloud.details.color_scale_inferred,
         "field_details": [describe_field(name, values) for name, values in cloud.fields.items()],
     }
+
+
+def _class_counts(cloud: PointCloud) -> list[dict[str, Any]]:
+    found = []
+    for field in filter(None, map(cloud.field_name, _CLASS_FIELDS)):
+        codes, counts = np.unique(cloud.fields[field], return_counts=True)
+        are_whole = np.isfinite(codes).all() and (codes == np.rint(codes)).all()
+        if cloud.fields[field].ndim == 1 and are_whole and len(codes) <= _MOST_CLASSES:
+            names = ASPRS_NAMES if field.lower() == "classification" else {}
+            found += [
+                {"field": field, "code": code, "name": names.get(code), "points": count}
+                for code, count in zip(map(int, codes), counts.tolist(), strict=True)
+            ]
+    return found
 
 
 def describe_labels(fields: dict[str, Array]) -> dict[str, Any]:

@@ -10,14 +10,13 @@ from spcli.data.cloud import COLORS, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, read_only, trusted_tensor
 from spcli.errors import DeviceError, SpcliError, located, option, warn
 from spcli.preprocess.expression import Expression
+from spcli.preprocess.footprint import Footprint, ScanKind, warn_of_misfit
 from spcli.preprocess.grid import Feature, Grid
 from spcli.preprocess.held_back import held_back_points
 from spcli.preprocess.limits import clamped, warn_of_points_beyond_limits
 
 # A range that looks only forwards drops half of a sweep by design.
 _FEW_KEPT = 0.4
-_NEARLY_ALL_ISOLATED = 0.9
-_FEWEST_VOXELS_TO_JUDGE = 50
 _FEATURE_SAMPLES = 2000
 
 
@@ -86,10 +85,13 @@ class Voxels:
     size: tuple[float, ...]
 
 
-def voxelize(cloud: PointCloud, grid: Grid, device: Voxelizer) -> Voxels:
+def voxelize(
+    cloud: PointCloud, grid: Grid, device: Voxelizer, expects: ScanKind | None = None
+) -> Voxels:
     voxels, raw = voxels_of(cloud, grid, device, feature_columns(cloud, grid))
     warn_of_dropped_points(cloud, grid, voxels.counts)
-    warn_of_isolated_voxels(cloud.source, len(voxels.tensor), raw.isolated_share)
+    footprint = Footprint().add(cloud) if expects else Footprint()
+    warn_of_misfit(cloud.source, expects, footprint, len(voxels.tensor), raw.isolated_share)
     warn_of_unexpected_features(cloud, grid, voxels)
     return voxels
 
@@ -224,15 +226,6 @@ def warn_of_dropped_points(cloud: PointCloud, grid: Grid, counts: PointCounts) -
         counts.total - counts.cropped - counts.held_back
     ):
         warn(f"{cloud.source}: {_dropped_points(cloud, grid, counts)}")
-
-
-def warn_of_isolated_voxels(source: str, voxels: int, share: float) -> None:
-    if voxels >= _FEWEST_VOXELS_TO_JUDGE and share >= _NEARLY_ALL_ISOLATED:
-        warn(
-            f"{source}: about {share:.0%} of the voxels are isolated, with no neighbour. Are "
-            f"the units wrong? State them with {option('units')}, or scale them with "
-            f"{option('transform')}. `spcli info` suggests a voxel size."
-        )
 
 
 def warn_of_unexpected_features(cloud: PointCloud, grid: Grid, voxels: Voxels) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_rgb
 
+from spcli.data.asprs import ASPRS_NAMES
 from spcli.data.tensor import Array
 
 Color = tuple[float, float, float]
@@ -15,18 +16,19 @@ COLOR_MAP = "viridis"
 _PALETTES = {"tab10": 10, "tab20b": 20, "Set3": 12}
 _GREY = 7  # Its position among the palettes' colours.
 _SAMPLED_ROWS = 5000
-_ASPRS = {
-    0: ("never classified", "#b0b0b0"),
-    1: ("unclassified", "#808080"),
-    2: ("ground", "#a6761d"),
-    3: ("low vegetation", "#b2df8a"),
-    4: ("medium vegetation", "#66bd63"),
-    5: ("high vegetation", "#1a7837"),
-    6: ("building", "#d6604d"),
-    7: ("low noise", "#e7298a"),
-    9: ("water", "#2166ac"),
-    11: ("road surface", "#404040"),
-    64: ("user-defined: in street, vehicle", "#1f78d1"),
+_ASPRS_NAMES = ASPRS_NAMES | {64: "user-defined: in street, vehicle"}
+_ASPRS_COLORS = {
+    0: "#b0b0b0",
+    1: "#808080",
+    2: "#a6761d",
+    3: "#b2df8a",
+    4: "#66bd63",
+    5: "#1a7837",
+    6: "#d6604d",
+    7: "#e7298a",
+    9: "#2166ac",
+    11: "#404040",
+    64: "#1f78d1",
 }
 
 
@@ -36,6 +38,7 @@ class Coloring:
     colors: Array  # [N, 3], from 0 to 1.
     classes: dict[str, Color] = field(default_factory=dict)
     span: tuple[float, float] | None = None  # The values at the ends of the colour map.
+    in_front: Array | None = None  # The points that no others may hide in a picture.
 
 
 def class_color(position: int) -> Color:
@@ -72,7 +75,8 @@ def by_class(title: str, values: Array, names: Mapping[int, str], asprs: bool = 
     codes, index = np.unique(values, return_inverse=True)
     legend = {}
     for position, code in enumerate(codes.tolist()):
-        name, color = _ASPRS.get(code, ("", None)) if asprs else (names.get(code, ""), None)
+        name = (_ASPRS_NAMES if asprs else names).get(code, "")
+        color = _ASPRS_COLORS.get(code) if asprs else None
         legend[f"{code} {name}".strip()] = to_rgb(color) if color else class_color(position)
     return Coloring(title, np.array(list(legend.values())).reshape(-1, 3)[index], legend)
 

@@ -1,4 +1,4 @@
-"""Top and oblique views with a legend. It needs neither a screen nor Open3D."""
+"""A top view beside an oblique one or a profile. It needs neither a screen nor Open3D."""
 
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from matplotlib.patches import Patch
 from spcli.data.tensor import Array
 from spcli.io.files import atomic_write
 from spcli.view.colors import COLOR_MAP
+from spcli.view.profile import Profile
 from spcli.view.scene import Scene
 
 _PIXELS = 720
@@ -31,18 +32,49 @@ def _camera(azimuth_degrees: float, elevation_degrees: float) -> Array:
     return np.stack([right, up, np.cross(right, up)])
 
 
-def draw(scene: Scene, path: Path) -> None:
+def draw(scene: Scene, path: Path, profile: Profile | None = None) -> None:
     figure = Figure(figsize=(15, 7), dpi=110, layout="constrained")
     figure.suptitle(f"{scene.name}, by {scene.coloring.title}", parse_math=False)
-    top, oblique = figure.subplots(1, 2)
+    top, side = figure.subplots(1, 2, width_ratios=[1, 2 if profile else 1])
     _draw_view(top, scene, np.eye(3))
     top.set(title="From above", xlabel="x", ylabel="y")
     top.ticklabel_format(style="plain", useOffset=False)
-    _draw_view(oblique, scene, _camera(35, 30))
-    oblique.set(title="Oblique", xticks=[], yticks=[])
-    _draw_legend(figure, oblique, scene)
+    if profile is None:
+        _draw_view(side, scene, _camera(35, 30))
+        side.set(title="Oblique", xticks=[], yticks=[])
+    else:
+        _draw_line(top, profile)
+        _draw_profile(side, scene.take(profile.holds(scene.xyz)), profile)
+    _draw_legend(figure, side, scene)
     with atomic_write(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower())
+
+
+def _draw_line(axes: Axes, profile: Profile) -> None:
+    axes.locator_params(axis="x", nbins=4)
+    axes.plot(*profile.ends.T, color="black", linewidth=1.2, scalex=False, scaley=False)
+    for name, end in zip("AB", profile.ends, strict=True):
+        axes.annotate(name, end, ha="center", va="center", bbox={"fc": "white", "pad": 2})
+
+
+def _draw_profile(axes: Axes, scene: Scene, profile: Profile) -> None:
+    """Heights have the scale of distances, unless that would squash them flat."""
+    (along, left), z = profile.place(scene.xyz), scene.xyz[:, 2]
+    order = _far_to_near(scene, -left)
+    colors = np.clip(np.nan_to_num(scene.coloring.colors[order]), 0, 1)
+    area = np.clip(40_000 / len(z), 1, 12)
+    axes.scatter(along[order], z[order], area, colors, linewidths=0, rasterized=True)
+    stretch = int(np.clip(profile.length / max(np.ptp(z), 1e-9) / 8, 1, 20))
+    axes.set_aspect(stretch, adjustable="datalim")
+    axes.ticklabel_format(style="plain", useOffset=False)
+    title = f"From A to B, {profile.width:.3g} wide"
+    title += f", with heights stretched {stretch} times" if stretch > 1 else ""
+    axes.set(title=title, xlabel="distance from A", ylabel="z")
+
+
+def _far_to_near(scene: Scene, nearness: Array) -> Array:
+    in_front = scene.coloring.in_front
+    return np.argsort(nearness) if in_front is None else np.lexsort((nearness, in_front))
 
 
 def _draw_view(axes: Axes, scene: Scene, camera: Array) -> None:
@@ -66,7 +98,8 @@ def _draw_view(axes: Axes, scene: Scene, camera: Array) -> None:
 def _rasterized(scene: Scene, points: Array, corner: Array, pixel: float) -> Array:
     """Each pixel takes the colour of the nearest point that covers it, or else white."""
     width = scene.voxel_size[0] / pixel if scene.voxel_size else 400 / np.sqrt(len(points))
-    dot, far_to_near = int(np.clip(np.ceil(width), 1, _LARGEST_DOT)), np.argsort(points[:, 2])
+    dot = int(np.clip(np.ceil(width), 1, _LARGEST_DOT))
+    far_to_near = _far_to_near(scene, points[:, 2])
     pixels = np.floor((points[far_to_near, :2] - corner) / pixel - (dot - 1) / 2)
     inside = ((pixels >= 0) & (pixels <= _PIXELS - dot)).all(axis=1)
     columns, rows = pixels[inside].astype(np.intp).T

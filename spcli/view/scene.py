@@ -40,6 +40,12 @@ class Scene:
     input_to_scene: Array = field(default_factory=lambda: np.eye(4))
     outlines: tuple[Outlines, ...] = ()
 
+    def take(self, points: Array) -> "Scene":
+        coloring = self.coloring
+        in_front = None if coloring.in_front is None else coloring.in_front[points]
+        coloring = replace(coloring, colors=coloring.colors[points], in_front=in_front)
+        return replace(self, xyz=self.xyz[points], coloring=coloring)
+
 
 def cloud_scene(cloud: PointCloud, color: str | None, behind_boxes: bool = False) -> Scene:
     shown = cloud.finite
@@ -48,6 +54,10 @@ def cloud_scene(cloud: PointCloud, color: str | None, behind_boxes: bool = False
         coloring = colors.in_grey("z", cloud["z"])
     else:
         coloring = _cloud_coloring(cloud, color or _default_field(cloud))
+    return colored_scene(cloud, coloring)
+
+
+def colored_scene(cloud: PointCloud, coloring: Coloring) -> Scene:
     xyz, moves = cloud.xyz.astype(np.float64), cloud.details.adjustments
     return Scene(cloud.source, xyz, coloring, input_to_scene=_matrix(moves))
 

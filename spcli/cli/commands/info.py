@@ -8,7 +8,7 @@ from spcli.errors import located, sizes
 
 
 def info(inputs: CloudArguments, *, clouds: CloudOptions, as_json: Json = False) -> int:
-    """Show a cloud's points, fields, ranges and spacing, or what a results or label file holds.
+    """Show a cloud's fields, ranges, classes and density, or what a results or label file holds.
 
     \b
     Examples:
@@ -58,8 +58,15 @@ def _print_cloud(file: dict[str, Any]) -> None:
 
     output.say(f"{label(file)}: {file['points']:,} points, {file['finite']:,} with finite x, y, z")
     print_adjustments(file["adjustments"])
+    if file["las_version"]:
+        scales = ", ".join(f"{scale:g}" for scale in file["las_scales"])
+        output.say(
+            f"LAS {file['las_version']}, point format {file['point_format']}, scales {scales}."
+        )
     if file["units"]:
-        crs = f" CRS: {file['crs']}." if file["crs"] else ""
+        codes = "+".join(str(file[key]) for key in ("epsg", "vertical_epsg") if file[key])
+        epsg = f" (EPSG:{codes})" if file["epsg"] else ""
+        crs = f" CRS: {file['crs']}{epsg}." if file["crs"] else ""
         output.say(f"Units: {file['units']}.{crs}")
     details = file["field_details"]
     rows = [
@@ -75,6 +82,23 @@ def _print_cloud(file: dict[str, Any]) -> None:
     output.say()
     output.print_table(("field", "type", "min>", *marks, "max>", "non-finite>"), rows)
     output.say()
+    if file["classes"]:
+        counts = [
+            (
+                c["field"],
+                str(c["code"]),
+                c["name"],
+                c["points"],
+                f"{c['points'] / file['points']:.1%}",
+            )
+            for c in file["classes"]
+        ]
+        output.print_table(("field", "code>", "class", "points>", "share>"), counts)
+        output.say()
+    if file["density"]:
+        output.say(
+            f"Density is {output.number(file['density'])} points per m², where there are points."
+        )
     if file["color_scale"]:
         told = ", judging by their values" if file["color_scale_inferred"] else ""
         output.say(f"Colours have the full scale {file['color_scale']}{told}.")

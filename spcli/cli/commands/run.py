@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from spcli.cli import output
+from spcli.cli.delivery_options import DeliveryOptions
 from spcli.cli.jobs import JobOptions, print_summary, print_tiles
 from spcli.cli.options import (
     CloudOptions,
@@ -16,6 +17,7 @@ from spcli.cli.options import (
     Output,
 )
 from spcli.cli.sweep_options import SweepOptions
+from spcli.errors import located
 
 Taps = Annotated[
     list[str] | None,
@@ -30,6 +32,14 @@ Channels = Annotated[
 LabelField = Annotated[
     str | None, Option(metavar="NAME", help="The field for classes.  [default: classification]")
 ]
+RelabelBox = Annotated[
+    str | None,
+    Option(
+        metavar="BOX",
+        help="Relabel only inside xmin,ymin,xmax,ymax, or six numbers with z. Other points keep "
+        "their classes, and give context.",
+    ),
+]
 
 
 def run(
@@ -41,6 +51,8 @@ def run(
     taps: Taps = None,
     channels: Channels = None,
     label_field: LabelField = None,
+    relabel_box: RelabelBox = None,
+    delivery: DeliveryOptions,
     job: JobOptions,
     network: ModelOptions,
     clouds: CloudOptions,
@@ -67,6 +79,7 @@ def run(
     from spcli.jobs.recipe import Recipe
     from spcli.jobs.targets import plan_targets
     from spcli.outputs.kinds import RUN_SUFFIXES, kind_for_run
+    from spcli.outputs.labels import Delivery
 
     started, limits = time.monotonic(), job.limits()
     model = replace(network, device=job.own_device(network.device)).load(config)
@@ -74,7 +87,10 @@ def run(
     sources = sweeps.sources(reader, inputs, target)
     also_read = [*model.config.files, model.network.weights_path, *reader.files]
     targets = plan_targets(sources, target, file_format, RUN_SUFFIXES, also_read)
-    kind = kind_for_run(model.config, targets.suffix, taps or (), channels or (), label_field)
+    demands = Delivery(delivery.adds_fields, _box(relabel_box), delivery.layout(targets.suffix))
+    kind = kind_for_run(
+        model.config, targets.suffix, taps or (), channels or (), label_field, demands
+    )
     recipe = Recipe(model, reader, kind, limits, reports_layers=as_json or not sources.is_batch)
     report = reports.model_report(model)
     files = job.run(recipe, targets, network.device, network.threads)
@@ -98,3 +114,11 @@ def run(
         unwritten = f"Nothing was written: pass -o FILE.{'json' if model.config.boxes else 'npz'}."
         output.say("\n" + (written if target else unwritten))
     return reports.exit_code(files)
+
+
+def _box(text: str | None) -> tuple[float, ...] | None:
+    from spcli.io.matrix import parse_numbers
+    from spcli.preprocess.adjust import checked_box
+
+    with located("--relabel-box"):
+        return None if text is None else tuple(checked_box(parse_numbers(text), "list").tolist())

@@ -45,9 +45,15 @@ def _changed_fields(cloud: PointCloud, copy: PointCloud) -> Iterator[str]:
             yield f"'{name}' is split into a field for each of its {values.shape[1]} values"
     ours, theirs = flattened(dict(cloud.fields)), flattened(dict(copy.fields))
     added = [name for name in theirs if name not in ours]
+    if (details := cloud.details).las and details.las_layout.version:
+        # The writer has moved these to the new point format, and warned of any loss.
+        standard = {*details.las.header.point_format.standard_dimension_names}
+        ours = {name: v for name, v in ours.items() if name in theirs or name not in standard}
     for name, values in ours.items():
         if name in theirs:
-            was_moved = name in tuple(AXIS_NAMES) and cloud.details.adjustments.moves_points
+            was_moved = name in tuple(AXIS_NAMES) and (
+                details.adjustments.moves_points or details.las_layout.scales
+            )
             if (error := _error(values, theirs[name])) > (_ROUNDING_OF_A_MOVE if was_moved else 0):
                 yield f"'{name}' changes by up to {error:.3g}"
         elif equal := [other for other in added if not _error(values, theirs[other])]:

@@ -22,12 +22,8 @@ from spcli.jobs.tiling.reading import points_at_once, read_parts
 from spcli.jobs.tiling.scratch import save_arrays
 from spcli.jobs.tiling.tile import POINT_VOXEL, TileResult, is_written_in_parts, needed_layers
 from spcli.outputs.kind import PointOutput, SiteOutput
-from spcli.preprocess.voxelize import (
-    Voxels,
-    grid_origin,
-    warn_of_dropped_points,
-    warn_of_isolated_voxels,
-)
+from spcli.preprocess.footprint import warn_of_misfit
+from spcli.preprocess.voxelize import Voxels, grid_origin, warn_of_dropped_points
 
 
 @dataclass(frozen=True)
@@ -88,7 +84,8 @@ def _report(recipe: Recipe, file: TiledFile, given: Input) -> Report:
     with_halos = sum(tile.voxels_with_halo for tile in tiles)
     isolated = sum(tile.isolated_share * tile.voxels_with_halo for tile in tiles)
     warn_of_dropped_points(file.stored.empty_cloud, grid, counts)
-    warn_of_isolated_voxels(source.name, voxels, isolated / max(with_halos, 1))
+    expects, share = recipe.model.config.expects, isolated / max(with_halos, 1)
+    warn_of_misfit(source.name, expects, file.stored.footprint, voxels, share)
     recipe.limits.check_kept(source, counts.kept, counts.total)
     report = input_report(given, grid)
     report |= {"voxels": voxels, "tiles": len(tiles), "tiled_voxels": with_halos}

@@ -6,7 +6,7 @@ from spcli.data.cloud import PointCloud
 from spcli.errors import SpcliError, listing, option, warn
 
 
-def check_common_frame(clouds: Sequence[PointCloud]) -> None:
+def check_common_frame(clouds: Sequence[PointCloud], what: str | None = None) -> None:
     """Refuse CRSs that differ in meaning. Units that the user states override every CRS."""
     stated, unstated = [], []
     for cloud in clouds:
@@ -21,7 +21,7 @@ def check_common_frame(clouds: Sequence[PointCloud]) -> None:
     for source, crs in others:
         if not crs.same_as(first_crs):
             raise SpcliError(
-                f"{option('mosaic')} needs one CRS, but {first} is in {first_crs.name} "
+                f"{what or option('mosaic')} needs one CRS, but {first} is in {first_crs.name} "
                 f"and {source} in {crs.name}",
                 "Reproject them, or run them apart.",
             )

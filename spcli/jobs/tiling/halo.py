@@ -48,6 +48,13 @@ class Halo:
             max(-low, high - u) for (low, high), u in zip(around, self.unit, strict=True)
         )
 
+    def rounded(self, box: Box, margin: int = 0) -> Box:
+        """Outwards, with the margin, so that it cuts no site of a result in two."""
+        return tuple(
+            ((low - margin) // unit * unit, -(-(high + margin) // unit) * unit)
+            for (low, high), unit in zip(box, self.result_unit, strict=True)
+        )
+
     def around(self, box: Box) -> Box:
         """The box with its halo: all that decides which of its sites exist, and their values."""
         specs = self._graph.specs

@@ -11,6 +11,7 @@ from spcli.jobs.recipe import Recipe
 from spcli.jobs.tasks import FileTask
 from spcli.jobs.tiling.reading import CloudStatistics, points_at_once, read_parts
 from spcli.jobs.tiling.store import Part, store_part
+from spcli.preprocess.footprint import Footprint
 from spcli.preprocess.voxelize import PointCounts, warn_of_unexpected_features
 
 
@@ -20,6 +21,7 @@ class StoredFile:
     counts: PointCounts  # Before any cap.
     empty_cloud: PointCloud  # It has the file's fields, units and adjustments, and no points.
     bytes_whole: int  # What writing it in one piece would take.
+    footprint: Footprint
 
 
 def store_file(
@@ -28,13 +30,15 @@ def store_file(
     grid, device = recipe.model.config.grid_for(task.source.name), recipe.model.device
     parts: list[Part] = []
     counts, first, size = np.zeros(len(fields(PointCounts)), np.int64), 0, 0
-    step = points_at_once(recipe)
+    step, footprint = points_at_once(recipe), Footprint()
     device.limit_memory(recipe.memory // 8)
     for read in read_parts(recipe, task.source):
         if read.details.color_scale_inferred and statistics.color_scale:
             read.color_scale = statistics.color_scale
         size += memory.cloud_bytes(read, is_written=recipe.output.needs_points)
         cloud = recipe.reader.adjust(read, statistics.centre)
+        if recipe.model.config.expects:
+            footprint.add(cloud)
         for begin in range(0, max(len(cloud), 1), step):
             piece = cloud.take(slice(begin, begin + step))
             part, voxels = store_part(piece, task.index, first, grid, device, scratch)
@@ -46,4 +50,4 @@ def store_file(
             first += len(piece)
     empty_cloud = cloud.take(np.zeros(0, np.intp))
     empty_cloud.details.las = None
-    return StoredFile(parts, PointCounts(*counts.tolist()), empty_cloud, size)
+    return StoredFile(parts, PointCounts(*counts.tolist()), empty_cloud, size, footprint)

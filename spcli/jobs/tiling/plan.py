@@ -29,10 +29,7 @@ class Planner:
             return []
         halo = self.halo
         margin = 0 if has_neighbours or self.points_only else halo.width + max(halo.unit)
-        root = tuple(
-            ((low - margin) // unit * unit, -(-(high + margin) // unit) * unit)
-            for (low, high), unit in zip(bounds, halo.result_unit, strict=True)
-        )
+        root = halo.rounded(bounds, margin)
         if self.edges is None:
             self._require_smallest_tile(root)
         found = []

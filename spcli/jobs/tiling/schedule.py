@@ -3,10 +3,10 @@
 A file is measured, stored on the disk, cut into tiles, computed tile by tile, and merged.
 """
 
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from spcli.errors import SpcliError, option, warn
 from spcli.jobs.hashes import InputSnapshot
@@ -16,11 +16,14 @@ from spcli.jobs.tasks import FileResult, FileTask, earlier_result
 from spcli.jobs.tiling.finish import TiledFile, finish_file
 from spcli.jobs.tiling.frames import check_common_frame
 from spcli.jobs.tiling.ingest import StoredFile, store_file
+from spcli.jobs.tiling.mosaic import Extent, Neighbourhoods, digest
 from spcli.jobs.tiling.reading import CloudStatistics, measure_file
 from spcli.jobs.tiling.scratch import scratch_folder
 from spcli.jobs.tiling.store import PointStore
 from spcli.jobs.tiling.tile import check_tileable, compute_tile, halo_of, plan_tiles
 from spcli.jobs.workers import Workers, call, for_each_file
+
+T = TypeVar("T")
 
 
 def run_in_tiles(
@@ -42,51 +45,95 @@ def run_in_tiles(
 
 
 def run_mosaic(recipe: Recipe, workers: Workers, log: JobLog, tasks: Sequence[FileTask]) -> None:
-    """All the files share one store, so that each takes its halo from its neighbours."""
-    count = len(tasks)
-    hashes = for_each_file(workers, log, tasks, lambda task: call(workers, _hash_input, task))
-    all_inputs = hashlib.sha256(" ".join(hashes.values()).encode()).hexdigest()
-    tasks = [_as_part_of_mosaic(task, all_inputs) for task in log.unfinished(tasks)]
-
-    def skip_if_done(task: FileTask) -> None:
-        if task.earlier and (earlier := call(workers, earlier_result, task)):
-            log.finish(task, earlier)
-
-    for_each_file(workers, log, tasks, skip_if_done)
-    if not log.unfinished(tasks):
-        return
     with scratch_folder(tasks[0].target and tasks[0].target.parent) as scratch:
-        measured = for_each_file(
-            workers, log, tasks, lambda task: call(workers, measure_file, task.source, scratch)
+        _Mosaic(recipe, workers, log, tasks, scratch).run()
+
+
+class _Mosaic:
+    """Its files share one store, so that each takes its halo from its neighbours.
+
+    Only the files that have to be redone are stored, with their neighbours.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        workers: Workers,
+        log: JobLog,
+        tasks: Sequence[FileTask],
+        scratch: Path,
+    ) -> None:
+        self._recipe, self._workers, self._log, self._scratch = recipe, workers, log, scratch
+        self._tasks, self._grid = tasks, recipe.model.config.grid_for(option("mosaic"))
+        self._hashes = self._for_each(tasks, lambda task: call(workers, _hash_input, task))
+        measured = self._for_each(
+            log.unfinished(tasks), lambda task: call(workers, measure_file, task.source, scratch)
         )
-        statistics = CloudStatistics.of(recipe, list(measured.values()))
-        tasks = [task for task in tasks if task.index in measured]
-        stored = for_each_file(
-            workers, log, tasks, lambda task: call(workers, store_file, task, statistics, scratch)
-        )
-        if len(stored) < count:
+        self._statistics = CloudStatistics.of(recipe, list(measured.values()))
+        self._settings = digest(tasks[0].settings_hash, self._statistics)
+        self._stored: dict[int, StoredFile] = {}
+        self._extents = {
+            task.index: extent
+            for task in log.unfinished(tasks)
+            if (extent := Extent.recorded(task, self._hashes[task.index], self._settings))
+        }
+
+    def run(self) -> None:
+        log, unchanged = self._log, list(self._extents)
+        if changed := {task.index for task in log.unfinished(self._tasks)} - {*unchanged}:
+            self._store(changed | {*unchanged[:1]})  # One old file vouches for the CRS of all.
+        around = self._neighbourhoods()
+        self._for_each(self._to_do(around), self._skip_if_done)
+        self._store({i for task in log.unfinished(self._tasks) for i in around.of(task.index)})
+        if len(self._extents) < len(self._tasks):
             warn("files of the mosaic failed, so their neighbours lack a halo on that side")
-        check_common_frame([file.empty_cloud for file in stored.values()])
-        parts = [part for file in stored.values() for part in file.parts]
-        store = PointStore.of(recipe.model.config.grid_for(option("mosaic")), parts)
+        files = [file for _, file in sorted(self._stored.items())]
+        check_common_frame([file.empty_cloud for file in files])
+        around = self._neighbourhoods()  # Without the files that have failed since.
+        store = PointStore(self._grid, [part for f in files for part in f.parts], around.shift)
+        self._for_each(self._to_do(around), lambda task: self._compute(task, store))
 
-        def run(task: FileTask) -> None:
-            own = hashes[task.index], stored[task.index]
-            log.finish(task, _compute_and_merge(recipe, workers, log, task, *own, store, scratch))
+    def _for_each(self, tasks: Sequence[FileTask], step: Callable[[FileTask], T]) -> dict[int, T]:
+        return for_each_file(self._workers, self._log, tasks, step)
 
-        for_each_file(workers, log, log.unfinished(tasks), run)
+    def _neighbourhoods(self) -> Neighbourhoods:
+        return Neighbourhoods(self._grid, halo_of(self._recipe), self._extents)
+
+    def _store(self, indices: set[int]) -> None:
+        tasks = [t for t in self._tasks if t.index in indices and t.index not in self._stored]
+        arguments = self._statistics, self._scratch
+        self._stored |= self._for_each(
+            tasks, lambda task: call(self._workers, store_file, task, *arguments)
+        )
+        for task in tasks:
+            if task.index in self._stored:
+                self._extents[task.index] = Extent.of(self._stored[task.index], self._settings)
+            else:
+                self._extents.pop(task.index, None)
+
+    def _to_do(self, around: Neighbourhoods) -> list[FileTask]:
+        """An output depends on its neighbours too, so their hashes count among its settings."""
+
+        def as_part(task: FileTask) -> FileTask:
+            inputs = [(self._hashes[i], self._tasks[i].source.frame) for i in around.of(task.index)]
+            settings_hash = digest(self._settings, around.shift, inputs)
+            extent = self._extents[task.index].as_json()
+            return replace(task, settings_hash=settings_hash, extent=extent)
+
+        return [as_part(t) if t.is_recorded else t for t in self._log.unfinished(self._tasks)]
+
+    def _skip_if_done(self, task: FileTask) -> None:
+        if task.earlier and (earlier := call(self._workers, earlier_result, task)):
+            self._log.finish(task, earlier)
+
+    def _compute(self, task: FileTask, store: PointStore) -> None:
+        job = self._recipe, self._workers, self._log
+        own = self._hashes[task.index], self._stored[task.index]
+        self._log.finish(task, _compute_and_merge(*job, task, *own, store, self._scratch))
 
 
 def _hash_input(recipe: Recipe, task: FileTask) -> str:
     return InputSnapshot(task.source).digest()
-
-
-def _as_part_of_mosaic(task: FileTask, all_inputs: str) -> FileTask:
-    """Its output depends on its neighbours too, so their hashes count among its settings."""
-    if not task.is_recorded:
-        return task
-    text = f"mosaic {task.settings_hash} {all_inputs}"
-    return replace(task, settings_hash=hashlib.sha256(text.encode()).hexdigest())
 
 
 def _compute_and_merge(

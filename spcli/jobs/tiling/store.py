@@ -62,6 +62,18 @@ def store_part(
     return Part(source, first, corner, box, stored[0], *placed), voxels
 
 
+def shift_of(grid: Grid, corners: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    """What is subtracted from every voxel of a cloud whose parts have these corners."""
+    if grid.settings.origin == "min" and corners:
+        return tuple(map(min, zip(*corners, strict=True)))
+    return (0,) * grid.axes
+
+
+def moved(box: Box, shift: Sequence[int], sign: int) -> Box:
+    per_axis = zip(box, shift, strict=False)
+    return tuple((low + sign * by, high + sign * by) for (low, high), by in per_axis)
+
+
 @dataclass(frozen=True)
 class TileInput:
     voxels: Voxels
@@ -81,19 +93,14 @@ class PointStore:
 
     @classmethod
     def of(cls, grid: Grid, parts: Sequence[Part]) -> "PointStore":
-        corners = [part.corner for part in parts if grid.settings.origin == "min"]
-        return cls(grid, parts, tuple(map(min, zip(*corners, strict=True))) or (0,) * grid.axes)
-
-    def _moved(self, box: Box, sign: int) -> Box:
-        per_axis = zip(box, self.shift, strict=False)
-        return tuple((low + sign * by, high + sign * by) for (low, high), by in per_axis)
+        return cls(grid, parts, shift_of(grid, [part.corner for part in parts]))
 
     def bounds(self, source: int) -> Box | None:
         boxes = [part.box for part in self.parts if part.source == source]
-        return self._moved(reduce(hull, boxes), -1) if boxes else None
+        return moved(reduce(hull, boxes), self.shift, -1) if boxes else None
 
     def _rows(self, box: Box, source: int | None = None) -> Iterator[tuple[Part, Array]]:
-        box = self._moved(box, 1)
+        box = moved(box, self.shift, 1)
         for part in self.parts:
             if source in (None, part.source) and overlap(part.box, box):
                 yield part, part.rows_in(box)
@@ -103,8 +110,8 @@ class PointStore:
 
     def near(self, box: Box) -> "PointStore":
         """All that a task for this box has to be sent."""
-        moved = self._moved(box, 1)
-        return PointStore(self.grid, [p for p in self.parts if overlap(p.box, moved)], self.shift)
+        box = moved(box, self.shift, 1)
+        return PointStore(self.grid, [p for p in self.parts if overlap(p.box, box)], self.shift)
 
     def gather(self, box: Box, source: int, device: Device) -> TileInput:
         """Each voxel's points come in the order of the files, as they do without tiles."""

@@ -1,6 +1,7 @@
 """Storing fields in LAS points: in a standard field where one fits, and else as extra bytes."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import laspy
@@ -15,7 +16,7 @@ from spcli.io.clouds.las.extra_bytes import LONGEST_NAME, MOST_FIELDS, UNDESCRIB
 from spcli.io.clouds.las.header import EXTRA_BYTES, Header, Record
 from spcli.io.clouds.las.reader import COLOR_NAMES
 
-_DEGREES_PER_SCAN_ANGLE = 0.006
+DEGREES_PER_SCAN_ANGLE = 0.006
 _SCAN_DEGREES = "scan_angle_rank"  # Point formats from 6 on have `scan_angle` in its place.
 # What CloudCompare and PDAL call standard fields, where that is more than another spelling.
 _OTHER_NAMES = {
@@ -57,7 +58,7 @@ def store_fields(
     record = laspy.PackedPointRecord(points, header.point_format)
     present = set(header.point_format.standard_dimension_names)
     extras: Columns = {}
-    stored = []
+    stored, has_extra_bytes = [], cloud.details.las_layout.has_extra_bytes
     if cloud.color_scale and "red" in present and set(names) & set(COLORS):
         header = _store_colors(header, record, cloud, extras)
         names, stored = [name for name in names if name not in COLORS], list(COLOR_NAMES)
@@ -68,13 +69,17 @@ def store_fields(
             meant = None
         if meant == _SCAN_DEGREES and meant not in present:
             if "scan_angle" not in meanings.values() and not cloud.details.las:
-                record["scan_angle"] = quantized(values, 1 / _DEGREES_PER_SCAN_ANGLE, "i2")
+                record["scan_angle"] = quantized(values, 1 / DEGREES_PER_SCAN_ANGLE, "i2")
             extras[meant] = values
         elif meant is None:
             extras |= flattened({name: values})
         else:
-            extras |= _store_standard(record, meant, values, losses)
+            extras |= _store_standard(record, meant, values, losses, has_extra_bytes)
             stored.append(meant)
+    if not has_extra_bytes:
+        header, points = _with_extras(header, points, {}, {f.name for f in header.extra_fields})
+        records = tuple(record for record in header.records if record.kind != EXTRA_BYTES)
+        return replace(header, records=records), points
     outdated = {*names, *(EXACT_PREFIX + name for name in stored)}
     return _with_extras(header, points, _with_short_names(extras, present, losses), outdated)
 
@@ -103,7 +108,9 @@ def _fits(record: Any, name: str, values: Array) -> bool:
     return np.array_equal(_nearest(record.point_format.dimension_by_name(name), values), values)
 
 
-def _store_standard(record: Any, name: str, values: Array, losses: Losses) -> Columns:
+def _store_standard(
+    record: Any, name: str, values: Array, losses: Losses, has_extra_bytes: bool
+) -> Columns:
     """Values that the standard field cannot hold are returned, for an extra one."""
     dimension, exact = record.point_format.dimension_by_name(name), {EXACT_PREFIX + name: values}
     if dimension.kind == laspy.DimensionKind.FloatingPoint:
@@ -119,17 +126,17 @@ def _store_standard(record: Any, name: str, values: Array, losses: Losses) -> Co
             f"point format {record.point_format.id} holds the classes 0 to {dimension.max}, "
             f"and not {values[nearest != values][0]}",
             f"Write them to another field with {option('label_field')}, "
-            "or convert the input to LAS 1.4.",
+            f"or write LAS 1.4 with {option('las_version', '1.4')}.",
         )
     # LAS asks for these on a scale of 16 bits, so a share of 1 is scaled and nothing is amiss.
     if name in ("intensity", "nir") and not ((values < 0) | (values > 1)).any():
         record[name] = quantized(values, 65535, "u2")
     else:
         record[name] = nearest
-        losses.append(
-            f"'{name}' is rounded into {dimension.min} to {dimension.max} for other programs, "
-            f"and its own values are in '{EXACT_PREFIX}{name}'"
-        )
+        loss = f"'{name}' is rounded into {dimension.min} to {dimension.max}"
+        if has_extra_bytes:
+            loss += f" for other programs, and its own values are in '{EXACT_PREFIX}{name}'"
+        losses.append(loss)
     return exact
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import INT32_MAX, Array
+from spcli.errors import SpcliError, listing, option
 from spcli.io.clouds.columns import Losses
 from spcli.io.clouds.las.header import Header
 
@@ -50,6 +51,30 @@ def store_coordinates(header: Header, points: Array, cloud: PointCloud, losses: 
         and np.array_equal(np.round(xyz, grid.decimals), xyz)
     )
     return header.with_notes(decimals=grid.decimals if needs_rounding else None)
+
+
+def store_at_scales(
+    header: Header, points: Array, cloud: PointCloud, have_moved: bool, losses: Losses
+) -> Header:
+    """At the demanded scales. The offsets come from the header, so all of a file's parts agree."""
+    xyz, fixed = cloud.xyz.astype(np.float64), header.fixed
+    scales, ends = np.array(cloud.details.las_layout.scales), np.array([fixed.mins, fixed.maxs])
+    if have_moved and len(xyz):
+        ends = np.array([xyz.min(axis=0), xyz.max(axis=0)])
+    grid = _Grid(scales, np.array(fixed.offsets))
+    if have_moved or np.abs(grid.steps(ends)).max() > _MOST_STEPS:
+        grid = _Grid(scales, np.round(np.round(ends.mean(axis=0)) / scales) * scales + 0.0)
+    if not np.abs(grid.steps(xyz)).max(initial=0) <= INT32_MAX:
+        raise SpcliError(
+            f"at a scale of {scales.min():g}, the coordinates do not fit LAS's 32 bits",
+            f"Choose a larger {option('scale')}.",
+        )
+    if not grid.holds(xyz):
+        steps = listing(dict.fromkeys(f"{scale:g}" for scale in scales))
+        losses.append(f"coordinates are rounded to multiples of {steps}")
+    fixed.scales, fixed.offsets = grid.scales, grid.offsets
+    points["X"], points["Y"], points["Z"] = grid.steps(xyz).T
+    return header
 
 
 def _shifted_grid(header: Header, points: Array, xyz: Array) -> _Grid | None:

@@ -106,6 +106,11 @@ class Header:
         return Crs(source, wkt, keys, bool(self.fixed.global_encoding.wkt)) if wkt or keys else None
 
 
+def geo_keys_record(keys: dict[int, int]) -> Record:
+    entries = [(1, 1, 0, len(keys)), *((key, 0, 1, value) for key, value in sorted(keys.items()))]
+    return Record(GEO_KEYS, b"GeoTIFF keys", np.array(entries, "<u2").tobytes())
+
+
 def _geo_keys(data: bytes) -> Iterable[tuple[int, ...]]:
     return struct.iter_unpack("<4H", data[8 : len(data) // 8 * 8])
 

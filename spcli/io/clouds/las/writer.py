@@ -14,15 +14,16 @@ import numpy as np
 
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
-from spcli.errors import SpcliError
+from spcli.errors import SpcliError, option
 from spcli.io.clouds import stamps
 from spcli.io.clouds.columns import Losses, lost_georeference
 from spcli.io.clouds.las import header as places
 from spcli.io.clouds.las import laz
 from spcli.io.clouds.las.fields import standard_names, store_fields
-from spcli.io.clouds.las.grid import store_coordinates
-from spcli.io.clouds.las.header import LASZIP, WAVEFORMS, WKT, Header, Record
+from spcli.io.clouds.las.grid import store_at_scales, store_coordinates
+from spcli.io.clouds.las.header import LASZIP, WAVEFORMS, WKT, Header, Record, geo_keys_record
 from spcli.io.clouds.las.reader import fields_of
+from spcli.io.clouds.las.versions import format_in, in_version
 
 # LAS demands a date. Today's would make a job's bytes depend on the day that it ran.
 _DATE_OF_NEW_FILES = datetime.date(2000, 1, 1)
@@ -79,13 +80,19 @@ def _as_las(cloud: PointCloud, losses: Losses) -> tuple[Header, Array]:
     if not (finite := cloud.finite).all():
         losses.append(f"{(~finite).sum():,} points without finite coordinates are left out")
         cloud = cloud.take(finite)
+    layout = cloud.details.las_layout
     if (source := cloud.details.las) is None:
         header, points = _new_file(cloud)
         changed = list(cloud.fields)
     else:
         header, points = _like_source(source.header, losses), source.records.copy()
         changed = _changed_fields(cloud, PointCloud(fields_of(header, points)))
-    if set(changed) & set(AXIS_NAMES):
+        if layout.version:
+            header, points = in_version(header, points, layout.version, changed, losses)
+    have_moved = bool(set(changed) & set(AXIS_NAMES))
+    if layout.scales:
+        header = store_at_scales(header, points, cloud, have_moved, losses)
+    elif have_moved:
         header = store_coordinates(header, points, cloud, losses)
     names = [name for name in changed if name not in tuple(AXIS_NAMES)]
     return store_fields(header, points, cloud, names, losses)
@@ -104,10 +111,11 @@ def _changed_fields(cloud: PointCloud, stored: PointCloud) -> list[str]:
 
 
 def _new_file(cloud: PointCloud) -> tuple[Header, Array]:
-    """LAS 1.4, with every point a single return."""
+    """LAS 1.4 unless another is demanded, with every point a single return."""
     names = standard_names(cloud, list(cloud.fields), laspy.PointFormat(8))
     point_format = 6 if not cloud.color_scale else 8 if "nir" in names.values() else 7
-    fixed = laspy.LasHeader(point_format=point_format, version="1.4")
+    version = cloud.details.las_layout.version or "1.4"
+    fixed = laspy.LasHeader(point_format=format_in(version, point_format), version=version)
     fixed.generating_software, fixed.creation_date = "spcli", _DATE_OF_NEW_FILES
     times = [cloud[name] for name, standard in names.items() if standard == "gps_time"]
     if times and ((times[0] < 0) | (times[0] > _SECONDS_IN_A_WEEK)).any():
@@ -136,18 +144,30 @@ def _like_source(source: Header, losses: Losses) -> Header:
 
 
 def _with_crs(header: Header, cloud: PointCloud, losses: Losses) -> Header:
-    """Point formats from 6 on must state a CRS as WKT, and set the bit that says so."""
-    crs, needs_wkt = cloud.details.crs, header.point_format.id >= 6
-    encoding, holds_crs = header.fixed.global_encoding, header.crs("") is not None
-    if cloud.details.adjustments.moves_points:  # They are no longer where the CRS says.
-        header, holds_crs = header.without(*_CRS_USERS), False
-    elif crs and header.fixed.version.minor >= 4:
-        lacks_wkt = not holds_crs or (needs_wkt and not encoding.wkt)
+    """Point formats from 6 on must state a CRS as WKT, and LAS before 1.4 as GeoTIFF's keys."""
+    details, needs_wkt = cloud.details, header.point_format.id >= 6
+    crs, encoding = details.crs, header.fixed.global_encoding
+    if details.crs_is_stated:
+        header = header.without(*_CRS_USERS)
+    elif details.adjustments.moves_points:  # They are no longer where the CRS says.
+        header, crs = header.without(*_CRS_USERS), None
+    own = header.crs("")
+    if crs and header.fixed.version.minor >= 4:
+        lacks_wkt = own is None or (needs_wkt and not encoding.wkt)
         if lacks_wkt and (wkt := crs.as_wkt()):
             record = Record(WKT, b"OGC coordinate system", wkt.encode() + b"\0")
-            header, holds_crs = header.without(*_CRS_USERS).with_record(record), True
-            encoding.wkt = True
-    if not holds_crs:
+            header, encoding.wkt = header.without(*_CRS_USERS).with_record(record), True
+    elif crs and (own is None or (details.las_layout.version and own.wkt)):
+        if keys := crs.as_keys():
+            header = header.without(*_CRS_USERS).with_record(geo_keys_record(keys))
+        elif details.crs_is_stated:
+            raise SpcliError(
+                f"LAS {header.fixed.version} holds only a CRS with an EPSG code",
+                f"Write LAS 1.4 with {option('las_version', '1.4')}.",
+            )
+        elif own is not None and not own.keys:
+            losses.append("its CRS has no EPSG code and stays WKT, which older programs ignore")
+    if header.crs("") is None:
         losses += lost_georeference(cloud)
         if needs_wkt:
             encoding.wkt = True
