@@ -49,7 +49,7 @@ class Crs:
 
     def as_keys(self) -> dict[int, int] | None:
         """GeoTIFF's keys, as LAS has them before 1.4. None unless EPSG's codes say it all."""
-        codes, units = [code for code in self.epsg if code in _EPSG_CODES], self.units
+        codes, units = [code for code in self.epsg if code and code in _EPSG_CODES], self.units
         if not codes or codes != self.epsg or units is None:
             return None
         if units.metres is None:

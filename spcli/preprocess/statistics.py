@@ -23,7 +23,8 @@ def describe_cloud(cloud: PointCloud) -> dict[str, Any]:
     units = cloud.units
     metres = 1 if units is None else units.metres and units.metres[0]
     per_unit, las = density(xyz[:, :2]), cloud.details.las
-    horizontal, vertical, *_ = (*(cloud.details.crs.epsg if cloud.details.crs else ()), None, None)
+    codes = cloud.details.crs.epsg if cloud.details.crs else []
+    horizontal, vertical, *_ = [*codes, None, None]
     return {
         "units": units and str(units),
         "crs": units and units.crs,

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from spcli.config.schema import Classes
 from spcli.config.truth import LABEL_FIELDS, truth_codes, written_codes
 from spcli.data.asprs import ASPRS_NAMES, VEGETATION
+from spcli.data.cloud import PointCloud
 from spcli.errors import SpcliError, option
 
 NO_CLASS = -(2**63)
 _LABEL_FIRST = ("label", "classification", "class")
+
+_Preferred = tuple[Sequence[str], Sequence[str]]
 
 # The benchmark's 19 classes. Ids from 252 on are moving objects.
 _SEMANTIC_KITTI = {
@@ -38,8 +41,9 @@ _KITTI_UNLABELLED = (0, 1, 52, 99)  # Unlabelled, outlier, other structure and o
 class ClassMap:
     """Each code is a class of its own. Subclasses merge, name and leave out codes."""
 
-    # The fields to look for in a prediction and in its truth. None prefers one that both have.
-    fields: tuple[Sequence[str], Sequence[str]] | None = None
+    def fields(self, predicted: PointCloud) -> _Preferred | None:
+        """Those to look for in a prediction and in its truth. None prefers one that both have."""
+        return None
 
     def classes_of(self, true: int, predicted: int, fields: Sequence[str]) -> tuple[int, int]:
         """`fields` are the prediction's and the truth's. A true NO_CLASS does not count."""
@@ -54,7 +58,8 @@ class ClassMap:
 
 
 class _Asprs(ClassMap):
-    fields = (LABEL_FIELDS, LABEL_FIELDS)
+    def fields(self, predicted: PointCloud) -> _Preferred:
+        return LABEL_FIELDS, LABEL_FIELDS
 
     def classes_of(self, true: int, predicted: int, fields: Sequence[str]) -> tuple[int, int]:
         merged = dict.fromkeys(VEGETATION, VEGETATION[0])
@@ -65,11 +70,12 @@ class _Asprs(ClassMap):
 
 
 class _SemanticKitti(ClassMap):
-    fields = (_LABEL_FIRST, _LABEL_FIRST)
-
     def __init__(self) -> None:
         lists = _SEMANTIC_KITTI.values()
         self._index = {code: index for index, codes in enumerate(lists) for code in codes}
+
+    def fields(self, predicted: PointCloud) -> _Preferred:
+        return _LABEL_FIRST, _LABEL_FIRST
 
     def classes_of(self, true: int, predicted: int, fields: Sequence[str]) -> tuple[int, int]:
         return self._index.get(true, NO_CLASS), self._index.get(predicted, NO_CLASS)
@@ -84,11 +90,14 @@ class _SemanticKitti(ClassMap):
 class _OfConfig(ClassMap):
     def __init__(self, classes: Classes) -> None:
         self._classes = classes
-        # `label` is exact, where classes share an ASPRS code or fall back to another.
-        codes = classes.asprs or ()
+
+    def fields(self, predicted: PointCloud) -> _Preferred:
+        """Where classes share an ASPRS code or fall back to one, `run`'s `label` is exact."""
+        classes, codes = self._classes, self._classes.asprs or ()
         is_exact = len(set(codes)) == len(classes.names) and classes.asprs_fallback is None
-        self.fields = (
-            LABEL_FIELDS if is_exact else _LABEL_FIRST,
+        has_own_label = predicted.field_name("confidence") is not None  # Else it is the input's.
+        return (
+            _LABEL_FIRST if not codes or (has_own_label and not is_exact) else LABEL_FIELDS,
             LABEL_FIELDS if codes or classes.truth else _LABEL_FIRST,
         )
 

@@ -127,7 +127,8 @@ def _nearest(a: Array, b: Array, radius: float) -> tuple[Array, Array]:
     rows, partners = rows[order], partners[order]
     partner, is_free = np.full(len(a), -1), np.ones(len(b), bool)
     while len(rows):
-        best = np.intersect1d(*(np.unique(side, return_index=True)[1] for side in (rows, partners)))
+        firsts = [np.unique(side, return_index=True)[1] for side in (rows, partners)]
+        best = np.intersect1d(firsts[0], firsts[1])
         partner[rows[best]], is_free[partners[best]] = partners[best], False
         is_open = (partner[rows] < 0) & is_free[partners]
         rows, partners = rows[is_open], partners[is_open]
@@ -156,4 +157,6 @@ def _hashed(cells: Array) -> Array:
 
 
 def _ranges(starts: Array, counts: Array) -> Array:
-    return np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
+    return np.asarray(
+        np.repeat(starts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
+    )

@@ -10,6 +10,7 @@ import numpy as np
 from spcli.config.truth import LABEL_FIELDS, label_field_of
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, whole_numbers
+from spcli.diff.labels.classes import ClassMap
 from spcli.diff.labels.matching import RECORD, UnmatchedError, match_in_slabs, same_places
 from spcli.errors import SpcliError, located
 from spcli.io.clouds.formats import LABELS, LAS, detect_format
@@ -100,7 +101,7 @@ class LabelledPair:
         predicted: str,
         truth: str,
         stated: Sequence[str] = (),
-        preferred: tuple[Sequence[str], Sequence[str]] | None = None,
+        classes: ClassMap | None = None,
         columns: str | None = None,
     ) -> None:
         a, b = _LabelledFile(predicted, columns, truth), _LabelledFile(truth, columns, predicted)
@@ -108,6 +109,7 @@ class LabelledPair:
             raise SpcliError(
                 f"{predicted} has {a.points:,} points, but {truth} has {b.points:,}", _SAME_POINTS
             )
+        preferred = classes.fields(a.first) if classes else None
         in_a = a.label_fields(preferred[0] if preferred else LABEL_FIELDS)
         in_b = b.label_fields(preferred[1] if preferred else LABEL_FIELDS)
         shared = [] if preferred else [name for name in in_a if name in in_b]

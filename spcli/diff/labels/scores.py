@@ -22,7 +22,7 @@ class Evaluation:
     _files: list[dict[str, Any]] = field(default_factory=list)
 
     def open(self, predicted: str, truth: str) -> LabelledPair:
-        return LabelledPair(predicted, truth, self.label_fields, self.classes.fields, self.columns)
+        return LabelledPair(predicted, truth, self.label_fields, self.classes, self.columns)
 
     def classes_of(self, true: int, predicted: int, fields: Sequence[str]) -> tuple[int, int]:
         if true in self.ignored:
