@@ -50,10 +50,15 @@ class SparseTensor:
     ) -> Self:
         """A layer's result. It keeps the permutation of an input that has the same sites."""
         made: Self = cls.__new__(cls)
-        made._sites, made._features, made._spec = sites, features, spec
-        same: Self | None = next((given for given in inputs if given.sites is sites), None)
-        made._order = None if same is None else same._order
+        made._sites, made._features, made._spec, made._order = sites, features, spec, None
+        for given in inputs:
+            if given.sites is sites:
+                made._keep_order_of(given)
+                break
         return made
+
+    def _keep_order_of(self, other: "SparseTensor") -> None:
+        self._order = other._order
 
     @classmethod
     @eager
@@ -118,7 +123,7 @@ class SparseTensor:
         if features.device != self.features.device:
             sites = backend_on(features.device).load_sites(self._host_coords())
         made: Self = self.on_sites(sites, features, spec)
-        made._order = self._order
+        made._keep_order_of(self)
         return made
 
     def to(self, device: torch.device | str) -> Self:
