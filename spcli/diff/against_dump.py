@@ -130,7 +130,8 @@ def _judge(
     if finding.differs and doubts_inputs:
         # Their saved input is wrong, but perhaps not the one that they computed from.
         direct = judge(name, ours.whole_run, theirs, precision)
-        finding = finding if direct.differs else direct
+        if not direct.differs or (finding.remarks and not direct.remarks):
+            finding = direct
     finding.drift = drift(ours.whole_run, theirs.rows)
     return finding
 

@@ -23,6 +23,7 @@ from spcli.io.tensors.names import exact_targets, renamed, renaming_hint, with_n
 from spcli.io.tensors.saved import Saved, is_path, open_saved
 from spcli.model.compiled import CompiledModel
 from spcli.ops.layer import INPUT
+from spcli.ops.untraced import untraced_steps
 
 
 @dataclass(frozen=True)
@@ -107,11 +108,14 @@ def _against_saved(
         precision = Precision.FP16
         notes.append("B is taken to be fp16, as libspconv is.")
 
+    # What follows an untraced step can only be computed from the dump's tensor, tapped or not.
+    stand_ins = [n for n in untraced_steps(config.layers) if n in dump and n not in matched]
+    walk = NetworkWalk(program, model.device.threads, progress(len(matched) + len(stand_ins)))
     entries: dict[str, dict[str, Entry]] = defaultdict(dict)
-    for name in matched:
+    for name in (*matched, *stand_ins):
         entries[config.results[name]][name] = dump[name]
-    walk = NetworkWalk(program, model.device.threads, progress(len(matched)))
     findings = against_dump(walk, tensor, entries, declared.layout, precision)
+    findings = [finding for finding in findings if finding.name not in stand_ins]
     if not taps:
         findings += [walk.untraced_finding(n, n) for n in walk.untraced if n not in entries]
     comparison = Comparison(findings, notes=notes)

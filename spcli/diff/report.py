@@ -30,7 +30,7 @@ class TensorReport:
 
 @dataclass(frozen=True)
 class DiffReport:
-    """The fields are the keys of `--json`. `report["conv1"]` gives one tensor's report."""
+    """The fields are the keys of the commands' JSON. `report["conv1"]` gives one tensor's report."""
 
     verdict: str
     first_difference: str | None
@@ -51,9 +51,8 @@ class DiffReport:
         return {tensor.name: tensor for tensor in self.tensors}[name]
 
     def as_dict(self) -> dict[str, Any]:
-        report = asdict(self)
-        details = report.pop("details")
-        return report | details
+        facts = {key: value for key, value in asdict(self).items() if key != "details"}
+        return facts | self.details
 
 
 def report_of(comparison: Comparison) -> DiffReport:

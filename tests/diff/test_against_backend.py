@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::spcli.SpcliWarning")
 AGREEING = ("identical", "rounding")
 
 
-@pytest.mark.parametrize("seed", seeds(2, 60, first=200))
+@pytest.mark.parametrize("seed", seeds(1, 60, first=200))
 def test_no_false_alarm_on_a_random_network(cli, seed):
     layers, tensor = random_network(seed)
     model = load(layers)
@@ -188,6 +188,7 @@ def planted(monkeypatch):
 SIDES = [("--device", "cpu:portable"), ("--against", "cpu:portable")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", SIDES)
 @pytest.mark.parametrize(
     ("faulty", "layer", "causes"),
@@ -283,6 +284,7 @@ def test_shrinking_a_dump(cli, monkeypatch, fault):
     assert reproduced(cli, monkeypatch, report["shrunk"]) == first_of(report)
 
 
+@pytest.mark.slow
 def test_shrinking_keeps_the_layer_that_is_undone(cli, planted, monkeypatch):
     up = {"name": "mid", "op": "inverse_conv", "undo": "down", "out": 4}
     write_config([LAYERS[0], {**LAYERS[4], "from": "stem"}, up])

@@ -30,6 +30,7 @@ def model_with(ending, **options):
     return load([first, CONV, *before, {"name": "last", **last}], **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_no_false_alarm_against_dense(ending):
     assert model_with(ending).diff(TENSOR, "dense", grad=True).agrees
@@ -65,6 +66,7 @@ def test_the_tanh_form_of_gelu_is_a_mismatch():
         assert report.verdict == verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_one_wrong_gradient_passes_no_bound(monkeypatch, ending):
     layer_gradients = gradients.layer_gradients

@@ -113,6 +113,24 @@ def test_allow_does_not_accept_int8(cli):
     assert "Verdict: mismatch" in shown
 
 
+def test_a_fault_made_in_saving_is_named_at_every_layer(engine):
+    saved = {name: (coords, shuffled(values)) for name, (coords, values) in engine.right.items()}
+    report = engine.model.diff(engine.tensor, saved)
+    assert [tensor.causes for tensor in report.tensors] == [["rows_misaligned"]] * 7
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stored", "declared"), [("fp16", None), ("bf16", "bf16")])
+def test_misaligned_rows_among_many_that_are_nearly_equal(stored, declared):
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((40, 16))[rng.integers(40, size=20_000)]
+    values += 0.01 * rng.standard_normal(values.shape)
+    coords = np.argwhere(np.ones((1, 200, 100)))
+    theirs = coords, narrow(shuffled(values), stored)
+    report = spcli.compare((coords, values), theirs, their_precision=declared)
+    assert first(report)[1] - {stored} == {"rows_misaligned"}
+
+
 def test_misaligned_rows_are_not_called_harmless(engine):
     coords, values = engine.right["mid"]
     report = spcli.compare((coords, values), (shuffled(coords), values * np.cos(values)))

@@ -85,6 +85,7 @@ def test_real_libspconv_tensors(cli, outside):
     assert cli("compare", pair, pair, "--json").json["tensors"][0]["sites_b"] == 79_745
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels", [1, -1])
 def test_a_dense_array(cli, tensors, channels):
     coords, values = tensors["mid"]
@@ -106,6 +107,7 @@ def test_a_dense_array_whose_channels_could_be_either_axis(cli, tensors):
     cli.refuses("compare", "ours.npz", "dense.npy", "--tap", "mid", says=["--their-channels"])
 
 
+@pytest.mark.slow
 def test_folders(cli, tensors):
     Path("scans").mkdir()
     for seed in range(2):
@@ -263,6 +265,7 @@ def test_an_untraced_step_is_called_so_and_hides_no_later_fault(cli, tensors):
     shown = cli(*DIFF, "--against", dump, "--plot", "plot.png", code=1).out
     assert "not traced (tanh)" in shown
     assert "Apart from untraced steps, the first difference is at 'head'" in shown
+    assert verdict(cli, *DIFF, "--against", dump, "--tap", "down") == "rounding"
 
     report = cli(
         *DIFF, "--against", save_dump("end.npz", {"head": tensors["head"]}), "--json", code=1

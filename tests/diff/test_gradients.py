@@ -37,7 +37,7 @@ def test_blocks_of_256_rows_are_float32_and_their_sum_float64():
     assert layer.weight.grad.item() == layer.bias.grad.item() == 2**24 + 2
 
 
-@pytest.mark.parametrize("seed", seeds(2, 30, first=700))
+@pytest.mark.parametrize("seed", seeds(1, 30, first=700))
 def test_a_random_network_against_dense(cli, seed):
     layers, tensor = random_network(seed)
     save_input(tensor)

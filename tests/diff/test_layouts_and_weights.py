@@ -49,6 +49,7 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", EDITS)
 def test_an_edited_tensor(engine, against, cause):
     tensors = engine.run()
@@ -200,6 +201,7 @@ def test_tf32_is_found_inside_the_bound(cli):
     assert first_of(report) == ("wide", "precision", {"tf32"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_values_saved_in_a_low_precision(engine, against, precision):
     tensors = {name: (c, narrow(v, precision)) for name, (c, v) in engine.run().items()}
@@ -209,6 +211,7 @@ def test_values_saved_in_a_low_precision(engine, against, precision):
     assert against(tensors, "--their-precision", precision, code=0)["verdict"] == "rounding"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

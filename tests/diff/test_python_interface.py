@@ -79,3 +79,9 @@ def test_options_are_keywords_in_calls_and_in_messages(engine, model):
         spcli.compare(ours, ours, their_batch="middle")
     with pytest.raises(spcli.SpcliError, match="B: 'head': coords has 1 rows"):
         spcli.compare(ours, {"head": ([[0, 0, 0, 0]], np.ones((2, 5)))})
+
+
+@pytest.mark.slow
+def test_the_manuals_example():
+    page = (Path(__file__).parents[2] / "docs/diffing.md").read_text()
+    exec(page.partition("## In Python")[2].split("```")[1].removeprefix("python"), {})

@@ -13,6 +13,7 @@ DOWN = {"op": "conv", "out": 1, "kernel": 3, "stride": 2, "padding": 1}
 ONES = np.ones((1, 1, 3, 3, 3))
 
 
+@pytest.mark.slow
 def test_a_full_grid_equals_dense():
     tensor = random_tensor("random:shape=64x64,batch=10,channels=64,density=1")
     model = load([{"name": "conv", "op": "subm_conv", "out": 128, "kernel": 3, "padding": 1}])

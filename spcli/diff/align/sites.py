@@ -57,7 +57,7 @@ def with_zeros(rows: Rows, coords: Array) -> Rows:
 
 def without_padding(rows: Rows, other: Rows, side: str) -> tuple[Rows, Causes]:
     """Drop the unused rows of a fixed-size buffer. They hold zeros, and no site of their own."""
-    is_zero = ~rows.values.any(axis=1)
+    is_zero = np.count_nonzero(rows.values, axis=1) == 0
     if not is_zero.any():
         return rows, {}
     at_end = np.logical_and.accumulate(is_zero[::-1])[::-1]

@@ -23,7 +23,7 @@ def value_faults(evidence: Evidence) -> Iterator[Hypothesis]:
 
 
 def zero_rows(evidence: Evidence) -> Iterator[Hypothesis]:
-    is_zero = ~evidence.found.any(axis=1)
+    is_zero = np.count_nonzero(evidence.found, axis=1) == 0
     lost = is_zero & evidence.expected.any(axis=1)
     if not lost.any() or is_zero.all():
         return
@@ -130,29 +130,37 @@ def misaligned_rows(evidence: Evidence) -> Iterator[Hypothesis]:
 
 
 def _row_order(evidence: Evidence) -> Array | None:
-    """For each expected row, the found row that equals it. Each is used once.
-
-    Both sides are sorted by a projection of their rows. Rounding swaps near neighbours there, so
-    a row that does not equal the one of its own rank looks ever farther to both sides.
-    """
+    """For each expected row a found row that equals it, if the two sides hold the same rows."""
     a, b = (finite_part(side).astype(np.float64) for side in (evidence.expected, evidence.found))
     direction = np.random.default_rng(0).standard_normal((a.shape[1], 1))
     keys_a, keys_b = a @ direction, b @ direction
     by_a, by_b = np.argsort(keys_a[:, 0]), np.argsort(keys_b[:, 0])
     if norm(keys_a[by_a] - keys_b[by_b]) > norm(keys_a - keys_b) / 10:
         return None
-    unit = max(evidence.precision.unit, evidence.stored_as.unit)
+    a, b, every = a[by_a], b[by_b], np.arange(len(a))
+    share = max(2e-5, 4 * evidence.precision.unit, 4 * evidence.stored_as.unit)
+    if _partners(a, b, every[:: 1 + len(a) // 64], share) is None:  # A sample fails quickly.
+        return None
+    partners = _partners(a, b, every, share)
+    if partners is None or _partners(b, a, np.setdiff1d(every, partners), share) is None:
+        return None
+    return np.asarray(by_b[partners][np.argsort(by_a)])
+
+
+def _partners(a: Array, b: Array, rows: Array, share: float) -> Array | None:
+    """For these rows of `a`, rows of `b` that differ by at most this share of their size.
+
+    Both are sorted by one projection. Rounding swaps near neighbours in that order, so a row that
+    does not equal the one of its own rank looks ever farther to both sides.
+    """
     sizes = np.linalg.norm(a, axis=1)
-    allowed = max(2e-5, 8 * unit) * (sizes + sizes.mean())
-    order, waiting, is_free = np.empty(len(a), np.intp), np.arange(len(a)), np.ones(len(b), bool)
-    for shift in sorted(range(-_FARTHEST_RANK, _FARTHEST_RANK + 1), key=abs):
-        ranks = waiting[(waiting + shift >= 0) & (waiting + shift < len(b))]
-        ranks = ranks[is_free[ranks + shift]]
-        rows_a, rows_b = by_a[ranks], by_b[ranks + shift]
-        equal = np.linalg.norm(a[rows_a] - b[rows_b], axis=1) <= allowed[rows_a]
-        order[rows_a[equal]], is_free[ranks[equal] + shift] = rows_b[equal], False
-        waiting = np.setdiff1d(waiting, ranks[equal], assume_unique=True)
-        if len(waiting) == 0 or (abs(shift) == 32 and len(waiting) == len(a)):
-            break
-    order[by_a[waiting]] = by_b[is_free]  # The verdict on the whole decides about these.
-    return order
+    allowed = share * (sizes + sizes.mean())
+    partners, waiting = np.empty(len(rows), np.intp), np.arange(len(rows))
+    farthest = min(len(b), _FARTHEST_RANK)
+    for shift in sorted(range(-farthest, farthest + 1), key=abs):
+        own = rows[waiting]
+        partners[waiting] = np.clip(own + shift, 0, len(b) - 1)
+        waiting = waiting[np.linalg.norm(a[own] - b[partners[waiting]], axis=1) > allowed[own]]
+        if len(waiting) == 0:
+            return partners
+    return None

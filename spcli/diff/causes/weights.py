@@ -122,7 +122,7 @@ def _likely_taps(evidence: Evidence, replay: Replay, keys: list[str], kernel: Sh
     scores = np.zeros(kernel)
     for axis, size in enumerate(kernel):
         for index in range(size):
-            plane = (*[slice(None)] * axis, index)
+            plane: tuple[int | slice, ...] = (*[slice(None)] * axis, index)
             change = change_under(evidence, _without(replay, keys, plane))
             scores[plane] += likeness(evidence, change)
     return sorted(taps, key=lambda tap: -scores[tap])[:_MOST_TAPS_TRIED]

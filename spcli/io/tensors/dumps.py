@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -160,7 +160,7 @@ def _key_of_file(path: Path) -> str:
 
 
 def grouped_by_tensor(
-    source: Path | str, readers: dict[str, _Reader], meta: dict[str, Any]
+    source: Path | str, readers: Mapping[str, _Reader], meta: dict[str, Any]
 ) -> Dump:
     parts: dict[str, dict[str, _Reader]] = defaultdict(dict)
     for key, read in readers.items():
