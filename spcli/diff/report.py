@@ -30,7 +30,7 @@ class TensorReport:
 
 @dataclass(frozen=True)
 class DiffReport:
-    """The fields are the keys of the commands' JSON. `report["conv1"]` gives one tensor's report."""
+    """The fields are the keys of the commands' JSON. `report["conv1"]` is one tensor's."""
 
     verdict: str
     first_difference: str | None
