@@ -15,7 +15,7 @@ _MOST_SAMPLES, _FEWEST_TO_JUDGE = 15_000, 1000
 _THINNING = 3  # A power of two would meet only a few of a spinning lidar's beams.
 _POINTS_IN_A_CELL = 25
 # Of the points, the share that lies in the fullest tenth of the occupied cells.
-_SWEEP_CROWDING, _SURVEY_CROWDING = 0.55, 0.42
+_SWEEP_CROWDING, _SURVEY_CROWDING = 0.47, 0.42
 # In metres, around the middle, for nine tenths of the points.
 _WIDEST_SWEEP, _NARROWEST_SURVEY = 150, 15
 _SPARSEST_SURVEY, _DENSEST_SURVEY = 0.01, 20_000  # Points in a square metre.

@@ -65,6 +65,7 @@ def _draw_profile(axes: Axes, scene: Scene, profile: Profile) -> None:
     area = np.clip(40_000 / len(z), 1, 12)
     axes.scatter(along[order], z[order], area, colors, linewidths=0, rasterized=True)
     stretch = int(np.clip(profile.length / max(np.ptp(z), 1e-9) / 8, 1, 20))
+    axes.set_box_aspect(0.5)
     axes.set_aspect(stretch, adjustable="datalim")
     axes.ticklabel_format(style="plain", useOffset=False)
     title = f"From A to B, {profile.width:.3g} wide"

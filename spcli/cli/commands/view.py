@@ -104,7 +104,7 @@ def view(
         elif name is not None:
             raise SpcliError(f"--tap is for results, and {listing(files, 3)} is a cloud")
         else:
-            cloud = _joined(reader, sources, listing(files, 3), color, profile)
+            cloud = _joined(reader, sources, listing(files, 1), color, profile)
             shown = scene.cloud_scene(cloud, color, behind_boxes=boxes is not None)
     if len(shown.xyz) == 0:
         raise SpcliError(f"{shown.name}: there are no points to show")

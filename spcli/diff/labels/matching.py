@@ -122,7 +122,9 @@ def _nearest(a: Array, b: Array, radius: float) -> tuple[Array, Array]:
     """Rows hold x, y, z and the code. Each round takes the pairs that both points like best."""
     rows, partners = _candidates(a[:, :3], b[:, :3], radius)
     distance = np.abs(a[rows, :3] - b[partners, :3]).max(axis=1, initial=0)
-    order = np.lexsort((a[rows, 3] != b[partners, 3], distance))
+    # With ties in their own order, each round would settle only one of many equal points.
+    ties = np.random.default_rng(0).random(len(rows), np.float32)
+    order = np.lexsort((ties, a[rows, 3] != b[partners, 3], distance))
     order = order[distance[order] <= radius]
     rows, partners = rows[order], partners[order]
     partner, is_free = np.full(len(a), -1), np.ones(len(b), bool)

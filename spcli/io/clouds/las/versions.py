@@ -59,7 +59,8 @@ def _move_field(name: str, values: Array, target: laspy.PackedPointRecord, losse
         name, values = "scan_angle_rank", np.rint(values * DEGREES_PER_SCAN_ANGLE)
     if name not in point_format.standard_dimension_names:
         if values.any():
-            losses.append(f"point format {point_format.id} has no '{name}', so it is left out")
+            what = "waveforms" if name in laspy.point.dims.WAVEFORM_FIELDS_NAMES else f"'{name}'"
+            losses.append(f"it loses {what}, which point format {point_format.id} lacks")
         return
     dimension = point_format.dimension_by_name(name)
     if dimension.kind != laspy.DimensionKind.FloatingPoint:

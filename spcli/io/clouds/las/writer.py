@@ -85,7 +85,7 @@ def _as_las(cloud: PointCloud, losses: Losses) -> tuple[Header, Array]:
         header, points = _new_file(cloud)
         changed = list(cloud.fields)
     else:
-        header, points = _like_source(source.header, losses), source.records.copy()
+        header, points = _like_source(source.header, layout.version, losses), source.records.copy()
         changed = _changed_fields(cloud, PointCloud(fields_of(header, points)))
         if layout.version:
             header, points = in_version(header, points, layout.version, changed, losses)
@@ -125,7 +125,7 @@ def _new_file(cloud: PointCloud) -> tuple[Header, Array]:
     return Header(fixed), points.array
 
 
-def _like_source(source: Header, losses: Losses) -> Header:
+def _like_source(source: Header, version: str | None, losses: Losses) -> Header:
     if any(record.kind[0] == b"copc" for record in source.records):
         losses.append("it is not COPC: the points are kept, and their index is not")
     # An index of where points lie in the old file would be wrong in the new one.
@@ -134,7 +134,7 @@ def _like_source(source: Header, losses: Losses) -> Header:
     fixed = copy.deepcopy(source.fixed)
     fixed.creation_date = fixed.creation_date or _DATE_OF_NEW_FILES
     fixed.start_of_waveform_data_packet_record = 0
-    if str(fixed.version) == "1.0":
+    if str(fixed.version) == "1.0" and version is None:
         fixed.version = laspy.header.Version(1, 1)
         losses.append("it is LAS 1.1, since 1.0 cannot be written")
     if fixed.global_encoding.waveform_data_packets_internal and fixed.version.minor < 4:
