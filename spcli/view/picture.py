@@ -98,7 +98,7 @@ def _draw_view(axes: Axes, scene: Scene, camera: Array) -> None:
 
 def _rasterized(scene: Scene, points: Array, corner: Array, pixel: float) -> Array:
     """Each pixel takes the colour of the nearest point that covers it, or else white."""
-    width = scene.voxel_size[0] / pixel if scene.voxel_size else 400 / np.sqrt(len(points))
+    width = scene.voxel_size[0] / pixel if scene.voxel_size else max(400 / len(points) ** 0.5, 2)
     dot = int(np.clip(np.ceil(width), 1, _LARGEST_DOT))
     far_to_near = _far_to_near(scene, points[:, 2])
     pixels = np.floor((points[far_to_near, :2] - corner) / pixel - (dot - 1) / 2)
