@@ -45,7 +45,7 @@ def against_dump(
     wanted = {*entries, *(name for segment in segments.values() for name in segment.inputs)}
     own_run = walk.program.stream(tensor, wanted - walk.after_untraced)
     held, likely = HeldTensors(segments), Layout()
-    differing: set[str] = set()
+    doubted: set[str] = set()  # Saved tensors that differ, and those computed from them.
     findings: list[tuple[int, Finding]] = []
     for layer in (name for name in (INPUT, *walk.run_order) if name in wanted):
         mine = None if layer in walk.after_untraced else next(own_run)[1]
@@ -53,6 +53,7 @@ def against_dump(
         inputs = {} if segment is None else held.inputs(segment)
         ours = _compute(walk, layer, segment, inputs, mine)
         carried = ours.expected if mine is None else mine
+        doubts_inputs = not doubted.isdisjoint(inputs)
         own_precisions = [walk.program.precisions[n] for n in (segment.names if segment else ())]
         for name, entry in entries.get(layer, {}).items():
             expected, theirs = _read(entry, Rows.of(ours.expected), declared, likely)
@@ -60,7 +61,6 @@ def against_dump(
                 finding = walk.untraced_finding(name, ours.stand_in, len(theirs.as_given))
             else:
                 lowest = coarsest(precision, *own_precisions)
-                doubts_inputs = bool(differing.intersection(inputs))
                 finding = _judge(name, expected, theirs, ours, lowest, doubts_inputs)
             if ours.replay is not None:
                 if not finding.bounded:
@@ -70,8 +70,8 @@ def against_dump(
             elif segment is not None and ours.stand_in is None:
                 walk.compared.update(segment.names)
             findings.append((walk.position[layer], finding))
-            if finding.differs:
-                differing.add(layer)
+            if finding.differs or doubts_inputs:
+                doubted.add(layer)
             if "judged" not in entry.parts:
                 likely, carried = theirs.layout, _as_input(theirs.rows, carried)
             walk.advance()
