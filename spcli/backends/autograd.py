@@ -69,9 +69,11 @@ class AutogradBackend:
         self._core.synchronize()
 
     def convolve(self, features: Tensor, pairs: Pairs, kernel: Any, epilogue: Epilogue) -> Stages:
+        weight, bias = kernel
         if not any(epilogue.keep):
-            return None, None, None, self.convolve_and_finish(features, pairs, *kernel, epilogue)
-        summed = _apply(Convolution, features, *kernel, self._bridge, pairs)
+            result = self.convolve_and_finish(features, pairs, weight, bias, epilogue)
+            return None, None, None, result
+        summed = _apply(Convolution, features, weight, bias, self._bridge, pairs)
         if not any(epilogue.keep[1:]):
             return summed, None, None, self.apply(summed, epilogue)
         normed = self.apply(summed, Epilogue(epilogue.norm))

@@ -5,6 +5,7 @@ Torch's version counter misses a change made through `.data` or NumPy, so the by
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -16,7 +17,7 @@ class Snapshot:
         self._layout = address, shape, strides, _ = _layout_of(values)
         last = sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         size = (last + 1) * values.element_size() if values.numel() else 0
-        self._memory = memoryview(_AnySize.from_address(address))[:size] if size else b""
+        self._memory: Any = memoryview(_AnySize.from_address(address))[:size] if size else b""
         self._copy = bytearray(self._memory)
 
     def matches(self, values: Tensor) -> bool:

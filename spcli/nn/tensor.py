@@ -50,15 +50,9 @@ class SparseTensor:
     ) -> Self:
         """A layer's result. It keeps the permutation of an input that has the same sites."""
         made: Self = cls.__new__(cls)
-        made._sites, made._features, made._spec, made._order = sites, features, spec, None
-        for given in inputs:
-            if given.sites is sites:
-                made._keep_order_of(given)
-                break
+        made._sites, made._features, made._spec = sites, features, spec
+        made._order = next((given.order for given in inputs if given.sites is sites), None)
         return made
-
-    def _keep_order_of(self, other: "SparseTensor") -> None:
-        self._order = other._order
 
     @classmethod
     @eager
@@ -110,6 +104,11 @@ class SparseTensor:
         return self._spec.offset
 
     @property
+    def order(self) -> Tensor | None:
+        """`permutation` on the host, or None where no row was moved."""
+        return self._order
+
+    @property
     def permutation(self) -> Tensor:
         """Row i is row `permutation[i]` of the rows given, also after layers that keep them."""
         order = torch.arange(len(self)) if self._order is None else self._order
@@ -123,7 +122,7 @@ class SparseTensor:
         if features.device != self.features.device:
             sites = backend_on(features.device).load_sites(self._host_coords())
         made: Self = self.on_sites(sites, features, spec)
-        made._keep_order_of(self)
+        made._order = self._order
         return made
 
     def to(self, device: torch.device | str) -> Self:
