@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from spcli.preprocess.adjust import adjust_cloud
     from spcli.preprocess.voxelize import Voxels
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DiffReport",
     "Model",
