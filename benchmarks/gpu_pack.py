@@ -51,7 +51,7 @@ def simulate_scans(folder: Path) -> None:
     """One simulated 64-beam sweep, in the layout of each real scan."""
     import numpy as np
 
-    simulate = [sys.executable, ROOT / "samples/simulate.py", "street", folder / "sweep.npz"]
+    simulate = [sys.executable, f"{ROOT}/samples/simulate.py", "street", f"{folder}/sweep.npz"]
     subprocess.run([*simulate, "--beams", "64", "--steps", "2048"], check=True)
     with np.load(folder / "sweep.npz") as sweep:
         fields = {"time": np.zeros(len(sweep["x"])), **sweep}

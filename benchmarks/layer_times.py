@@ -71,8 +71,8 @@ def layer_times(model: CompiledModel, tensor: SparseTensor, rounds: int) -> dict
         run = Run(cast(Backend, marking), program.loaded)
         dict(run.execute(marking.steps(plan), {"input": upload(backend, tensor)}))
         backend.synchronize()
-        for (part, start), (_, end) in pairwise(marking.marks):
-            taken[part][index] += between(start, end)
+        for (key, start), (_, end) in pairwise(marking.marks):
+            taken[key][index] += between(start, end)
     layers: dict[str, dict[str, float]] = defaultdict(dict)
     for (name, part), times in taken.items():
         layers[name][part] = median(times)

@@ -158,7 +158,8 @@ def _through(
         ~bare
         | ((top > bottom + 3) & (top > 6) & (solid - ground < 7) & (Noise(rng, 9)(x, y) > 0.6))
     )
-    parts, softness = [], rng.uniform(0.04, 0.35)
+    parts: list[tuple[Array, ...]] = []
+    softness = rng.uniform(0.04, 0.35)
     for _ in range(3):
         height = top - rng.exponential(softness, len(x)) * (top - bottom + 0.3)
         hit = (

@@ -103,7 +103,7 @@ def read_head(values: Mapping[str, Any], section: Section) -> Head:
             f"{section.place('head')}: boxes: 'head' must say how the boxes are decoded",
             suggest(kind, _HEADS, "heads"),
         )
-    head: Head = convert(_HEADS[kind], values, section, "boxes")  # type: ignore[assignment]
+    head: Head = convert(_HEADS[kind], values, section, "boxes")
     limits = head.center_range
     if limits and any(low > high for low, high in zip(limits[:3], limits[3:], strict=True)):
         raise SpcliError(

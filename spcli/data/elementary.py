@@ -39,7 +39,7 @@ def exp(x: Array) -> Array:
 
 
 def sigmoid(x: Array) -> Array:
-    return 1 / (1 + exp(-x))
+    return np.asarray(1 / (1 + exp(-x)))
 
 
 def sin_cos(angle: Array) -> tuple[Array, Array]:

@@ -61,7 +61,8 @@ def compute(recipe: Recipe, task: FileTask, loaded: LoadedFile, at_once: int = 1
         needed = held + network_bytes(program, tensor, layers, room)
         memory.require("running it", at_once * needed, recipe.memory)
         model.device.limit_memory(at_once * room)
-        outcome = output.run(model, tensor, names)
+        # Timing each layer makes a GPU wait after it, so that is done only where it is shown.
+        outcome = output.run(model, tensor, names, measured=recipe.reports_layers)
     if recipe.limits.max_memory:
         model.device.limit_memory(0)
     result = RunResult(
@@ -77,7 +78,8 @@ def compute(recipe: Recipe, task: FileTask, loaded: LoadedFile, at_once: int = 1
     if recipe.runs_network:
         if recipe.reports_layers:
             report["layers"] = layer_reports(outcome.steps)
-        report |= {"tensors": names, "seconds": sum(step.seconds for step in outcome.steps)}
+            report["seconds"] = sum(step.seconds for step in outcome.steps)
+        report["tensors"] = names
     return ComputedFile(result, report | output.report(result), snapshot)
 
 

@@ -35,8 +35,10 @@ class LabelledBag(SequenceOutput):
     def contents(self, report: Mapping[str, Any]) -> str:
         return self.inner.contents(report)
 
-    def run(self, model: CompiledModel, tensor: SparseTensor, names: Sequence[str]) -> Outcome:
-        return self.inner.run(model, tensor, names)
+    def run(
+        self, model: CompiledModel, tensor: SparseTensor, names: Sequence[str], measured: bool
+    ) -> Outcome:
+        return self.inner.run(model, tensor, names, measured)
 
     def report(self, result: RunResult) -> dict[str, Any]:
         return self.inner.report(result)

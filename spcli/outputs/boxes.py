@@ -36,9 +36,9 @@ class BoxFile(OutputKind):
         return "1 box" if report["boxes"] == 1 else f"{report['boxes']:,} boxes"
 
     def run(
-        self, model: CompiledModel, tensor: SparseTensor, names: Sequence[str]
+        self, model: CompiledModel, tensor: SparseTensor, names: Sequence[str], measured: bool
     ) -> DetectorOutcome:
-        return detect(model, tensor, measured=True)
+        return detect(model, tensor, measured)
 
     def report(self, result: RunResult) -> dict[str, Any]:
         assert isinstance(result.outcome, DetectorOutcome)

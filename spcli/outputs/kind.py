@@ -52,9 +52,11 @@ class OutputKind(ABC):
     @abstractmethod
     def write(self, target: Path, result: RunResult) -> None: ...
 
-    def run(self, model: CompiledModel, tensor: SparseTensor, names: Sequence[str]) -> Outcome:
+    def run(
+        self, model: CompiledModel, tensor: SparseTensor, names: Sequence[str], measured: bool
+    ) -> Outcome:
         """A kind that decodes as it runs returns a subclass of Outcome."""
-        return model.run(tensor, names, measured=True)
+        return model.run(tensor, names, measured)
 
     def report(self, result: RunResult) -> dict[str, Any]:
         """What it adds to the file's report."""

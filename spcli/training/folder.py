@@ -52,7 +52,7 @@ def read_state(folder: Path) -> tuple[History, dict[str, Array]] | None:
     with located(path):
         file_size(path)
         try:
-            with safetensors.safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call]
+            with safetensors.safe_open(path, "numpy") as file:
                 stored = json.loads((file.metadata() or {})["training"])
                 arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if (version := stored["format_version"]) == FORMAT_VERSION:

@@ -105,8 +105,8 @@ class Store:
             for part in chain([first], parts):
                 records, *own = self._in_cells(part, field)
                 with writing(path):
-                    file.write(records)
-                self.digest.update(records)
+                    file.write(records.data)
+                self.digest.update(records.data)
                 runs.append(own)
                 counts += np.bincount(records[TARGET] + 1, minlength=len(counts) + 1)[
                     1 : len(counts) + 1

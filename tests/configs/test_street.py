@@ -55,6 +55,7 @@ def test_an_old_point_format_has_no_code_for_vehicles(cli):
     np.testing.assert_array_equal(data.classification, np.array([2, 6, 5, 1, 1])[data.label])
 
 
+@pytest.mark.slow
 def test_it_labels_fresh_sweeps_of_the_simulator(cli):
     script("simulate.py", "street", "made.npz", "--seed", 99, "--beams", 32, "--steps", 700)
     cli("run", "street", "made.npz", "-o", "out.ply")

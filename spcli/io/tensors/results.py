@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
-from spcli.errors import SpcliError, listing, located
+from spcli.errors import SpcliError, listing, located, option
 from spcli.io.arrays import Archive, Streamed, write_npz
 from spcli.io.files import PathLike
 
@@ -81,7 +81,7 @@ def read_tensor_input(archive: Archive) -> tuple[SparseTensor, Array | None, dic
     if INPUT not in tensor_names(archive):
         raise SpcliError(
             f"there is no tensor '{INPUT}', only {listing(tensor_names(archive))}",
-            "Write one with `spcli voxelize`, or with `spcli run --tap input`.",
+            f"Write one with `spcli voxelize`, or run with {option('taps', ['input'])}.",
         )
     return read_tensor(archive, f"{INPUT}/"), archive.get("point_voxel"), meta
 
