@@ -163,5 +163,8 @@ def test_after_sigkill_it_ends_with_the_bits_of_an_undisturbed_run():
 
 def test_a_stored_state_of_version_1_opens_whole():
     history, arrays = read_state(Path(__file__).parents[1] / "fixtures/training1")
-    assert (len(history.losses), history.best["step"] in (2, 4)) == (4, True)
+    assert (len(history.losses), [each["step"] for each in history.validations]) == (
+        4,
+        [1, 2, 3, 4],
+    )
     assert arrays["moments/0/exp_avg"].shape == arrays["best/stem.weight"].shape == (8, 2, 3, 3, 3)
