@@ -1,5 +1,6 @@
 version: 1
 description: A small U-Net, trained on real and simulated surveys, that classifies airborne lidar.
+weights: airborne.safetensors
 expects: survey
 
 params: {classes: 6}

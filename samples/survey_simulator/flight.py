@@ -1,6 +1,7 @@
 """Sending a scanner's pulses down into a landscape, and recording their returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,8 @@ class Flight:
     steepness: float = 0.08
     built: float = 0.35
     wooded: float = 0.15
+    halls: int = 0  # Very large buildings, beside those that chance brings.
+    cliffs: int = 0  # Likewise.
 
     @classmethod
     def random(cls, rng: Random) -> "Flight":
@@ -42,13 +45,38 @@ class Flight:
             wooded=wooded,
         )
 
+    @classmethod
+    def difficult(cls, rng: Random) -> "Flight":
+        """One of the kinds that real training data lacks."""
+        usual = cls.random(rng)
+        match rng.choice(["large roofs", "thick ground", "quarry", "hillside town"]):
+            case "large roofs":
+                density, halls = log_uniform(rng, 0.6, 12), int(rng.integers(1, 4))
+                changes: dict[str, Any] = {"halls": halls, "built": 0.4, "steepness": 0.04}
+                changes |= {"wooded": rng.uniform(0, 0.3), "noise": 0.02, "thickness": 0}
+            case "thick ground":
+                density, wooded = log_uniform(rng, 1.5, 8), rng.uniform(0.1, 1)
+                changes = {"thickness": rng.uniform(0.25, 0.6), "wooded": wooded, "built": 0}
+            case "quarry":
+                density, cliffs = log_uniform(rng, 0.12, 1.2), int(rng.integers(2, 7))
+                changes = {"cliffs": cliffs, "steepness": rng.uniform(0.1, 0.5), "built": 0}
+                changes["wooded"] = rng.random() ** 3 * 0.4
+            case _:
+                density, built = log_uniform(rng, 0.4, 2), rng.uniform(0.3, 0.9)
+                changes = {"cliffs": 2, "steepness": rng.uniform(0.05, 0.4), "built": built}
+                changes["wooded"] = rng.uniform(0, 0.3)
+        pulses = int(np.clip(density * (220 if "halls" in changes else 120) ** 2, 45_000, 250_000))
+        return replace(usual, pulses=pulses, density=density, **changes)
+
 
 def survey(flight: Flight, rng: Random) -> dict[str, Array]:
     extent = min(np.sqrt(flight.pulses / flight.density), _MOST_EXTENT)
-    land, (x, y) = Land(rng, flight.steepness), _pulses(flight, extent, rng)
+    land, (x, y) = Land(rng, flight.steepness, flight.cliffs), _pulses(flight, extent, rng)
     ground = land.height(x, y)
     z, code = ground.copy(), np.full(len(x), GROUND, np.uint8)
-    prisms = buildings(land, extent, flight.built, rng) + furniture(land, extent, flight.built, rng)
+    prisms = buildings(land, extent, flight.built, flight.halls, rng) + furniture(
+        land, extent, flight.built, rng
+    )
     for prism in prisms:
         _meet(prism, x, y, z, code)
     parts = [_walls(prisms, land, flight, rng)]

@@ -36,7 +36,7 @@ class Noise:
 
 
 class Land:
-    def __init__(self, rng: Random, steepness: float) -> None:
+    def __init__(self, rng: Random, steepness: float, cliffs: int) -> None:
         """`steepness` is a typical slope, as rise over run."""
         self._slope = rng.normal(0, 0.6 * steepness, 2)
         lengths = (log_uniform(rng, 90, 250), log_uniform(rng, 25, 60), log_uniform(rng, 6, 15))
@@ -56,7 +56,7 @@ class Land:
                 log_uniform(rng, 0.8, 4 + 45 * steepness),
                 log_uniform(rng, 0.08, 1.6),
             )
-            for length in rng.uniform(50, 200, rng.poisson(0.6 + 6 * steepness))
+            for length in rng.uniform(50, 200, cliffs + rng.poisson(0.6 + 6 * steepness))
         ]
         self._fading = Noise(rng, 90)
         terraced = rng.random() < 0.35

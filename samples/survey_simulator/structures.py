@@ -46,7 +46,7 @@ def _ground(land: Land, x: Array, y: Array) -> list[float]:
     return [float(z) for z in land.height(np.asarray(x), np.asarray(y))]
 
 
-def buildings(land: Land, extent: float, cover: float, rng: Random) -> list[Prism]:
+def buildings(land: Land, extent: float, cover: float, halls: int, rng: Random) -> list[Prism]:
     """Lots on a turned grid, of which `cover` are built on, and perhaps a few very large halls."""
     lot, angle = log_uniform(rng, 13, 45), rng.uniform(0, np.pi)
     steps = np.arange(-0.75 * extent, 0.75 * extent, lot)
@@ -69,8 +69,9 @@ def buildings(land: Land, extent: float, cover: float, rng: Random) -> list[Pris
         )
         for at_x, at_y in zip(x[built], y[built], strict=True)
     ]
-    for _ in range(rng.poisson(0.5 + extent / 250) if cover and rng.random() < 0.6 else 0):
-        length = log_uniform(rng, 18, 85)
+    by_chance = rng.poisson(0.5 + extent / 250) if cover and rng.random() < 0.6 else 0
+    for _ in range(halls + by_chance):
+        length = log_uniform(rng, 30 if halls else 18, 85)
         at_x, at_y = rng.uniform(-0.4, 0.4, 2) * extent
         sites = [s for s in sites if np.hypot(s[0] - at_x, s[1] - at_y) > 1.1 * length]
         sites.append((at_x, at_y, length, length * rng.uniform(0.3, 0.9), log_uniform(rng, 4, 22)))
