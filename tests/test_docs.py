@@ -79,7 +79,10 @@ def test_the_readmes_first_command_and_the_one_that_ci_runs():
     [
         ("README.md", "minkunet"),
         ("docs/checkpoints.md", "second"),
-        *((f"docs/{name}.md", None) for name in ("jobs", "training", "evaluating", "diffing")),
+        *(
+            (f"docs/{name}.md", None)
+            for name in ("jobs", "models", "training", "evaluating", "diffing")
+        ),
     ],
 )
 def test_a_pages_commands(page, preset):

@@ -14,7 +14,7 @@ from spcli.config.blocks import Expansion, section_at, substitute
 from spcli.config.boxes import Head, check_channels, read_head
 from spcli.config.checking import convert, refuse_unknown_keys
 from spcli.config.document import Section
-from spcli.config.extends import presets, read_document
+from spcli.config.extends import read_document
 from spcli.config.overrides import apply_override
 from spcli.config.schema import FORMAT_VERSION, InputSettings
 from spcli.errors import SettingError, SpcliError, located, suggest
@@ -22,8 +22,6 @@ from spcli.io.weights.files import WeightsFile
 from spcli.ops.layer import INPUT, Layer
 from spcli.preprocess.footprint import ScanKind
 from spcli.preprocess.grid import Grid, VoxelSettings, make_grid
-
-__all__ = ["ALL", "FORMAT_VERSION", "Config", "config_from_text", "presets"]
 
 ALL = "all"
 

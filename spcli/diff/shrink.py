@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-from spcli.config.config import FORMAT_VERSION, config_from_text
+from spcli.config.config import config_from_text
+from spcli.config.schema import FORMAT_VERSION
 from spcli.data.geometry import TensorSpec
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor

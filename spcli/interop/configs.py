@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from spcli.config.config import Config, config_from_text, presets
+from spcli.config.config import Config, config_from_text
 from spcli.config.document import MAX_BYTES
+from spcli.config.extends import presets
 from spcli.errors import SpcliError, located, suggest
 from spcli.interop.capture.old_drafts import upgraded_draft
 from spcli.io.files import PathLike, read_small_text

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import spcli
-from spcli.config.config import presets
+from spcli.config.extends import presets
 
 NUSCENES = [
     "nuscenes_multisweep_ff9eff43.bin",

@@ -52,7 +52,7 @@ def describe(
 
 
 def _list_presets(as_json: bool) -> None:
-    from spcli.config.config import presets
+    from spcli.config.extends import presets
     from spcli.interop.configs import load_config
 
     described = {name: load_config(name).description for name in presets()}
