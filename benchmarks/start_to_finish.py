@@ -53,8 +53,12 @@ def beside_open3d(scans: Path, scratch: Path) -> tuple[CompiledModel, spcli.Poin
     model, cloud = load_model(config, threads=THREADS), read_scan(scans, "second")
     theirs = open3d.geometry.PointCloud(open3d.utility.Vector3dVector(cloud.xyz.astype(float)))
     peer = partial(theirs.voxel_down_sample, OPEN3D_VOXEL)
-    # Its grid starts at the cloud's corner, so the counts differ a little.
-    np.testing.assert_allclose(len(model.voxelize(cloud).tensor), len(peer().points), rtol=0.01)
+    # Its grid starts half a voxel before the cloud's corner.
+    xyz = cloud.xyz.astype(float)
+    moved = spcli.PointCloud(
+        dict(zip("xyz", (xyz - (xyz.min(axis=0) - OPEN3D_VOXEL / 2)).T, strict=True))
+    )
+    np.testing.assert_equal(len(model.voxelize(moved).tensor), len(peer().points))
     return model, cloud, peer
 
 

@@ -11,8 +11,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def scores(cli, *flags, truth="sample:survey"):
-    done = cli("run", "airborne", truth, *flags, "-o", "out.laz")
-    assert "warning" not in done.err and "seeded" not in done.err
+    assert cli("run", "airborne", truth, *flags, "-o", "out.laz").err == ""
     report = cli("evaluate", "out.laz", truth, "--classes", "asprs", "--json").json
     return {each["name"]: each["iou"] for each in report["classes"]}
 
@@ -29,7 +28,7 @@ def test_it_takes_a_sparse_survey_on_a_slope_in_feet(cli):
     (x, y, z), codes = cloud.xyz[::12].T, cloud["classification"][::12]
     feet = np.round(np.stack([x + 9000, y + 4000, z + 0.3 * x + 800]) / 0.3048, 2)
     np.savez("feet.npz", **dict(zip("xyz", feet, strict=True)), classification=codes)
-    assert scores(cli, "--units", "ft", truth="feet.npz")["ground"] > 0.8
+    assert scores(cli, "--units", "ft", "--crs", "EPSG:2994", truth="feet.npz")["ground"] > 0.8
 
 
 @pytest.mark.slow

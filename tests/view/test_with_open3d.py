@@ -20,7 +20,10 @@ def test_each_reads_what_the_other_writes(cli, suffix, dtype):
     xyz, normals = rng.standard_normal((2, 50, 3)).astype(dtype)
     colors = rng.integers(256, size=(50, 3), dtype="u1")
     np.savez("in.npz", points=xyz, colors=colors, normals=normals, label=np.arange(50))
-    cli("convert", "in.npz", f"ours.{suffix}")
+    stored = "f4" if suffix == "pcd" else dtype  # PCL's point types load nothing else.
+    warned = "will read float32" in cli("convert", "in.npz", f"ours.{suffix}").err
+    assert warned == (stored != dtype)
+    xyz, normals = xyz.astype(stored), normals.astype(stored)
     read = open3d.t.io.read_point_cloud(f"ours.{suffix}")
     for found, expected in (
         (read.point.positions, xyz),

@@ -90,7 +90,7 @@ def _use_float32_coordinates(columns: Columns, cloud: PointCloud, path: Path) ->
     if las and holds_precision:
         columns |= single
         return True
-    if np.all(steps > 0) and not holds_precision:
+    if not holds_precision:
         warn(
             f"{path}: other programs will read float32 coordinates, which are off by up to "
             f"{errors.max():.3g}. A .ply or .laz gives them every digit"
