@@ -39,6 +39,7 @@ def plain(text):
     return re.sub(r"([ ─])\1+", r"\1", text.strip())
 
 
+@pytest.mark.slow
 def test_five_failures():
     for language, block in blocks("docs/five-failures.md", "python", "console"):
         if language == "python":
@@ -63,10 +64,12 @@ def test_the_example_configs_are_valid(cli, config):
     "code",
     [c for page in ("commands", "nn", "compat") for _, c in blocks(f"docs/{page}.md", "python")],
 )
+@pytest.mark.slow
 def test_a_python_example(code):
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 def test_the_readmes_first_command_and_the_one_that_ci_runs():
     (_, first), (_, tests) = blocks("README.md", "sh")[:2]
     assert shell(first[first.index("spcli run") :])[0] == 0
@@ -85,6 +88,7 @@ def test_the_readmes_first_command_and_the_one_that_ci_runs():
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_pages_commands(page, preset):
     """On a piece of the sample. Blocks marked `bash` need more than one machine can give."""
     cloud = spcli.read_cloud("sample:street")
