@@ -15,30 +15,15 @@ from statistics import median
 import laspy
 import numpy as np
 from measure import SPCLI, Cost, Targets, command_cost, print_markdown
-from scans import SCANS
+from scans import SCANS, turned, write_sweeps
 
 from spcli.machine import processor_name
 
 
-def turned(points: np.ndarray, angle: float) -> np.ndarray:
-    moved, (x, y) = points.copy(), points.T[:2]
-    moved[:, 0] = np.cos(angle) * x - np.sin(angle) * y
-    moved[:, 1] = np.sin(angle) * x + np.cos(angle) * y
-    return moved
-
-
 def sweeps(scans: Path, scratch: Path, sweep_count: int, rounds: int, targets: Targets) -> None:
-    """Copies of one sweep, each turned by a hair, so that the work is that of `spcli bench`."""
-    scan = scans / SCANS["second"][0]
-    points, many, few = (
-        np.fromfile(scan, np.float32).reshape(-1, 4),
-        scratch / "many",
-        scratch / "few",
-    )
-    for folder, count in ((many, sweep_count), (few, sweep_count // 10)):
-        folder.mkdir()
-        for index in range(count):
-            turned(points, index * 1e-5).tofile(folder / f"{index:06}.bin")
+    scan, many, few = scans / SCANS["second"][0], scratch / "many", scratch / "few"
+    write_sweeps(many, scan, sweep_count)
+    write_sweeps(few, scan, sweep_count // 10)
 
     def network() -> float:
         command = [str(SPCLI), "bench", "second", str(scan), "--repeat", "40", "--json"]

@@ -12,7 +12,7 @@ from spcli.data.precision import Precision
 from spcli.model.compiled import CompiledModel
 from spcli.model.network import Network
 
-__all__ = ["COMPARED", "SCANS", "check_same", "load_model", "read_scan"]
+__all__ = ["COMPARED", "SCANS", "check_same", "load_model", "read_scan", "turned", "write_sweeps"]
 
 COMPARED = {"second": "conv_out", "centerpoint": "conv_out", "minkunet": "classifier"}
 
@@ -29,6 +29,21 @@ def load_model(
 def read_scan(folder: Path, preset: str) -> spcli.PointCloud:
     name, layout = SCANS[preset]
     return spcli.read_cloud(folder / name, **layout)
+
+
+def turned(points: np.ndarray, angle: float) -> np.ndarray:
+    moved, (x, y) = points.copy(), points.T[:2]
+    moved[:, 0] = np.cos(angle) * x - np.sin(angle) * y
+    moved[:, 1] = np.sin(angle) * x + np.cos(angle) * y
+    return moved
+
+
+def write_sweeps(folder: Path, scan: Path, count: int) -> None:
+    """Copies of a KITTI sweep, each turned by a hair, so that all take the same work."""
+    points = np.fromfile(scan, np.float32).reshape(-1, 4)
+    folder.mkdir()
+    for index in range(count):
+        turned(points, index * 1e-5).tofile(folder / f"{index:06}.bin")
 
 
 def check_same(ours: spcli.SparseTensor, coords: Any, features: Any) -> None:
