@@ -44,10 +44,13 @@ class _Cluster:
         self._lock, self._checked = threading.Lock(), time.monotonic()
         self._without_workers_since: float | None = None
         self._is_closed = False
+        self._calls, self._call_ended = 0, threading.Condition()
 
     def close(self, is_shared: bool) -> None:
         """A cluster that others go on using must be rid of the job, however that ends."""
-        self._is_closed = True
+        with self._call_ended:
+            self._is_closed = True
+            self._call_ended.wait_for(lambda: self._calls == 0, _CONNECT_SECONDS)
         if is_shared and self._client.status == "running":
             with suppress(OSError, ValueError):  # The latter, if it was never registered.
                 self._client.unregister_worker_plugin(self._plugin)
@@ -62,10 +65,10 @@ class _Cluster:
             yield self._result(pending.popleft())
 
     def _submit(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        self._require_scheduler()
         # As bytes, so that Dask does not look for its own collections within.
         packed = pickle.dumps(arguments)
-        return self._client.submit(run_on_worker, self._plugin, function, packed, pure=False)
+        with self._calling():
+            return self._client.submit(run_on_worker, self._plugin, function, packed, pure=False)
 
     def _result(self, future: Any) -> Any:
         try:
@@ -85,11 +88,26 @@ class _Cluster:
     def _wait_for(self, future: Any) -> Any:
         # Not result(timeout=...), which can fail in Dask if the result arrives just as it expires.
         done = threading.Event()
-        future.add_done_callback(lambda _: done.set())
+        with self._calling():
+            future.add_done_callback(lambda _: done.set())
         while not done.wait(_POLL_SECONDS):
             self._require_scheduler()
             self._require_workers()
-        return future.result()
+        with self._calling():
+            return future.result()
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        """A call that is under way when the client closes never returns, so closing waits."""
+        with self._call_ended:
+            self._require_scheduler()
+            self._calls += 1
+        try:
+            yield
+        finally:
+            with self._call_ended:
+                self._calls -= 1
+                self._call_ended.notify_all()
 
     def _require_scheduler(self) -> None:
         if self._is_closed or self._client.status != "running":
@@ -102,7 +120,8 @@ class _Cluster:
                 return
             self._checked = now
             try:
-                has_workers = bool(self._client.nthreads())
+                with self._calling():
+                    has_workers = bool(self._client.nthreads())
             except OSError:
                 raise self._ended("the scheduler is gone") from None
             if has_workers:

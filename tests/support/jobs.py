@@ -66,12 +66,17 @@ def manifest(folder):
     return {entry["output"]: entry for entry in map(json.loads, lines)}
 
 
+class _Process(subprocess.Popen):
+    def __exit__(self, kind, *details):
+        if kind:  # A test that has failed must not wait for a process that hangs.
+            self.kill()
+        return super().__exit__(kind, *details)
+
+
 def start(*arguments, prelude="", **options):
     script = f"{prelude}\nfrom spcli.cli.main import main\nmain()"
     command = [sys.executable, "-c", script, *map(str, arguments)]
-    return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
-    )
+    return _Process(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 
 def run_with_peak(*arguments):
