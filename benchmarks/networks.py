@@ -25,12 +25,18 @@ from measure import Targets, alternate, markdown
 from scans import COMPARED, check_same, load_model, read_scan
 from spconv_network import SpconvNetwork
 
+from spcli.backends.compiled import Kernel
 from spcli.backends.cpu import CpuBackend, instruction_sets
+from spcli.backends.protocol import Epilogue, Stages
+from spcli.backends.sites import Pairs
 from spcli.data.precision import Precision
+from spcli.data.tensor import Array
 from spcli.machine import processor_name
+from spcli.model.compiled import CompiledModel
 
 FLAGS = {"avx512": ["-mavx512f", "-mfma"], "avx2": ["-mavx2", "-mfma"], "neon": []}
 ROUNDS_OF_A_SPIN = 5_000_000
+SHARE_OF_THE_PEAK = 0.8
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Row:
     preset: str
     instructions: str
     giga: float
+    skipped: float  # The GFLOP among those that are left out, because their input is zero.
     peak: float
     ours: float
     one_thread: float
@@ -47,6 +54,18 @@ class Row:
     @property
     def share(self) -> float:
         return self.giga / self.ours / self.peak
+
+    @property
+    def executed_share(self) -> float:
+        return (self.giga - self.skipped) / self.ours / self.peak
+
+
+class SkipCounter(CpuBackend):
+    skipped_flops = 0
+
+    def convolve(self, features: Array, pairs: Pairs, kernel: Kernel, epilogue: Epilogue) -> Stages:
+        self.skipped_flops += 2 * self.count_skipped_products(features, pairs, kernel)
+        return super().convolve(features, pairs, kernel, epilogue)
 
 
 def peak_loop(instructions: str, threads: int) -> tuple[Callable[[], object], float]:
@@ -85,14 +104,15 @@ def measure(preset: str, instructions: str, scans: Path, threads: int, rounds: i
     ]
     theirs, spinning, ours, alone, *narrow = alternate(calls, rounds)
     giga = sum(step.flops for step in outcome.steps) / 1e9
-    return Row(
-        preset, instructions, giga, spun / spinning, ours, alone, theirs, next(iter(narrow), None)
-    )
+    counter = SkipCounter(instructions, threads)
+    CompiledModel(model.network, counter).run(tensor)
+    skipped, bf16 = counter.skipped_flops / 1e9, next(iter(narrow), None)
+    return Row(preset, instructions, giga, skipped, spun / spinning, ours, alone, theirs, bf16)
 
 
 def table(rows: list[Row]) -> str:
     headers = ["Network", "Kernels", "GFLOP", "spcli", "spconv", "Ratio", "GFLOP/s", "Peak"]
-    headers += ["Of the peak", "Over one thread", "bf16 over fp32"]
+    headers += ["Of the peak", "Without skipped zeros", "Over one thread", "bf16 over fp32"]
     return markdown(
         headers,
         [
@@ -104,6 +124,7 @@ def table(rows: list[Row]) -> str:
                 f"{row.spconv / row.ours:.1f}x",
                 *(f"{rate:.0f}" for rate in (row.giga / row.ours, row.peak)),
                 f"{row.share:.0%}",
+                f"{row.executed_share:.0%}",
                 f"{row.one_thread / row.ours:.2f}x",
                 f"{row.ours / row.bf16:.1f}x" if row.bf16 else "no such unit",
             )
@@ -153,7 +174,9 @@ def main() -> int:
     targets = Targets()
     for row in rows:
         name = f"{row.preset} with {row.instructions}"
-        targets.require(row.share >= 0.7, f"{name} at 70% of the peak")
+        targets.require(
+            row.share >= SHARE_OF_THE_PEAK, f"{name} at {SHARE_OF_THE_PEAK:.0%} of the peak"
+        )
         targets.require(row.spconv >= 3 * row.ours, f"{name} three times as fast as spconv")
         targets.require(row.one_thread >= 0.9 * given.threads * row.ours, f"{name} over one thread")
         targets.require(not row.bf16 or row.ours >= 1.5 * row.bf16, f"{name} 1.5x in bf16")

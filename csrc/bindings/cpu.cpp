@@ -134,6 +134,7 @@ void bind_module(py::module_& module) {
   device.def(py::init(&make_device))
       .def("bf16_unit", &bf16_unit)
       .def("pack_strided_weights", &pack_strided_weights)
+      .def("count_skipped_products", method(count_skipped_products))
       .def("empty", &empty)
       .def("limit_memory", [](Device& self, size_t bytes) { self.memory->limit(bytes); })
       .def("cancel", [](Device& self) { self.threads.cancel(); });

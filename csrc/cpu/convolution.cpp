@@ -22,6 +22,10 @@ bool has_many_zeros(const float* input, int64_t rows, int64_t channels) {
   return zeros > kLeastZeroShare * values;
 }
 
+bool skips_zeros(const PackedWeights& weights, const Matrix& input) {
+  return weights.for_skipping.data() && has_many_zeros(input.data(), input.rows, input.channels);
+}
+
 Buffer<Mask> find_nonzero(Device& device, const float* input, int64_t rows, int64_t channels) {
   const int64_t groups = (channels + kMaskChannels - 1) / kMaskChannels;
   const auto masks = device.buffer<Mask>(rows * groups);
@@ -124,7 +128,7 @@ Stages convolve(Device& device, const Matrix& features, const KernelMap& map,
   Stages stages;
   const Epilogue epilogue =
       request.prepare(Matrix(device, map.output_rows, weights.out_channels), device, stages);
-  const bool skip = weights.for_skipping.data() && has_many_zeros(input, map.input_rows, channels);
+  const bool skip = skips_zeros(weights, operand);
   const auto masks = skip ? find_nonzero(device, input, map.input_rows, channels) : Buffer<Mask>();
   const float* packed = (skip ? weights.for_skipping : weights.values).data();
   const auto accumulate = [&](const TileProduct& product) {
@@ -136,6 +140,21 @@ Stages convolve(Device& device, const Matrix& features, const KernelMap& map,
   };
   sum_tiles(device, operand, map, packed, weights.width, accumulate, finish);
   return stages;
+}
+
+int64_t count_skipped_products(Device& device, const Matrix& features, const KernelMap& map,
+                               const PackedWeights& weights) {
+  require_shape(features, map.input_rows, weights.in_channels);
+  const Matrix input = round_values(device, features, weights.precision);
+  if (!skips_zeros(weights, input)) return 0;
+  int64_t zeros = 0;
+  for (const TilePairs& tile : map.tiles) {
+    for (uint32_t pair = 0; pair < tile.tap_starts[map.taps]; ++pair) {
+      const float* row = input.row(tile.sources[pair]);
+      zeros += std::count(row, row + input.channels, 0.0f);
+    }
+  }
+  return zeros * weights.out_channels;
 }
 
 }  // namespace spcli::cpu

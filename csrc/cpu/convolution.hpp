@@ -38,4 +38,8 @@ PackedWeights pack_bf16_weights(Device& device, const Bf16Kernels& unit, const M
 Stages convolve(Device& device, const Matrix& input, const KernelMap& map,
                 const PackedWeights& weights, const EpilogueRequest& request);
 
+// The multiply-adds that convolve() leaves out, because their input is zero.
+int64_t count_skipped_products(Device& device, const Matrix& input, const KernelMap& map,
+                               const PackedWeights& weights);
+
 }  // namespace spcli::cpu

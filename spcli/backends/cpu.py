@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from spcli import _core
-from spcli.backends.compiled import CompiledBackend
-from spcli.backends.sites import Sites
+from spcli.backends.compiled import CompiledBackend, Kernel
+from spcli.backends.sites import Pairs, Sites
 from spcli.data.tensor import Array
 
 if TYPE_CHECKING:
@@ -49,6 +49,10 @@ class CpuBackend(CompiledBackend):
     def pack_strided_weights(self, weights: Array) -> "PackedWeights":
         """From a float32 view [out, in, taps] with any strides."""
         return self._device.pack_strided_weights(weights)
+
+    def count_skipped_products(self, features: Array, pairs: Pairs, kernel: Kernel) -> int:
+        """The multiply-adds that `convolve` leaves out, because their input is zero."""
+        return self._device.count_skipped_products(features, pairs.map, kernel.weights)
 
     def limit_memory(self, size: int) -> None:
         self._device.limit_memory(max(size, 0))
