@@ -8,8 +8,8 @@ from spcli.errors import SpcliError
 from spcli.graph.engine import StepReport
 from spcli.jobs.inputs import Input, frame_facts
 from spcli.model.compiled import CompiledModel
+from spcli.preprocess.features import rescaled_colors
 from spcli.preprocess.grid import Grid
-from spcli.preprocess.voxelize import rescaled_colors
 
 Report = dict[str, Any]
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from spcli.errors import SpcliError
-from spcli.preprocess.functions import FUNCTIONS
+from spcli.preprocess.functions import FUNCTIONS, remainder
 
 MAX_TOKENS = 200
 
@@ -25,7 +25,7 @@ _OPERATORS = {
     "-": operator.sub,
     "*": operator.mul,
     "/": operator.truediv,
-    "%": operator.mod,
+    "%": remainder,
 }
 _COMPARISONS = {
     "<": operator.lt,

@@ -42,7 +42,9 @@ class Footprint:
         return self
 
     def _finite(self) -> Array:
-        return np.asarray(self._xy[np.isfinite(self._xy).all(axis=1)])
+        x, y = self._xy.T
+        finite = np.isfinite(x) & np.isfinite(y)
+        return np.stack([x[finite], y[finite]]).T  # NumPy is slow along rows of two.
 
     @property
     def density(self) -> float | None:
@@ -54,8 +56,8 @@ class Footprint:
         """A sweep crowds around its sensor, and a survey covers its ground evenly."""
         if len(xy := self._finite()) < _FEWEST_TO_JUDGE:
             return None
-        xy = xy - np.median(xy, axis=0)
-        if (reach := np.percentile(np.hypot(*xy.T), 90)) == 0:
+        xy = xy - np.sort(xy, axis=0)[len(xy) // 2]
+        if (reach := np.sort(np.hypot(*xy.T))[len(xy) * 9 // 10]) == 0:
             return None
         counts = np.sort(_cell_counts(xy / (reach / 6)))
         crowding = counts[len(counts) * 9 // 10 :].sum() / len(xy)

@@ -5,6 +5,7 @@ Each is built from operations that IEEE 754 rounds exactly, so every machine giv
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -19,6 +20,17 @@ class Function:
     compute: Callable[..., Any]
     arguments: int
     takes_more: bool = False
+
+
+def remainder(value: Any, divisor: Any) -> Any:
+    """Python's `%`. By a power of two, plain arithmetic gives the same bits much faster."""
+    if np.ndim(value) and isinstance(divisor, int | float) and math.frexp(divisor)[0] == 0.5:
+        with suppress(FloatingPointError), np.errstate(over="raise", under="raise"):
+            multiple = value / divisor
+            np.floor(multiple, out=multiple)
+            multiple *= divisor
+            return np.subtract(value, multiple, out=multiple)
+    return value % divisor
 
 
 def _truncate(value: Any) -> Any:

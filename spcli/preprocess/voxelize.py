@@ -6,12 +6,13 @@ from typing import Protocol
 
 import numpy as np
 
-from spcli.data.cloud import COLORS, PointCloud
+from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, read_only, trusted_tensor
 from spcli.errors import DeviceError, SpcliError, located, option, warn
 from spcli.preprocess.expression import Expression
+from spcli.preprocess.features import as_float, feature_columns, in_metres
 from spcli.preprocess.footprint import Footprint, ScanKind, warn_of_misfit
-from spcli.preprocess.grid import Feature, Grid
+from spcli.preprocess.grid import Grid
 from spcli.preprocess.held_back import held_back_points
 from spcli.preprocess.limits import clamped, warn_of_points_beyond_limits
 
@@ -96,21 +97,12 @@ def voxelize(
     return voxels
 
 
-def feature_columns(cloud: PointCloud, grid: Grid) -> list[Array]:
-    with located(cloud.source):
-        cloud = clamped(in_metres(cloud), grid)
-        return [
-            _feature_column(cloud, grid, feature, expression)
-            for feature, expression in zip(grid.features, grid.expressions, strict=True)
-        ]
-
-
 def voxels_of(
     cloud: PointCloud, grid: Grid, device: Voxelizer, features: Sequence[Array]
 ) -> tuple[Voxels, RawVoxels]:
     with located(cloud.source):
         cloud = clamped(in_metres(cloud), grid)
-        position = [_as_float(cloud[axis]) for axis in AXIS_NAMES[: grid.axes]]
+        position = [as_float(cloud[axis]) for axis in AXIS_NAMES[: grid.axes]]
         selected, held_back = _selection(cloud, [*position, *features])
         try:
             raw = device.voxelize(position, features, selected, grid)
@@ -145,52 +137,6 @@ def grid_origin(grid: Grid, shift: Sequence[int]) -> tuple[float, ...]:
     half = 0.5 if grid.settings.rounding == "nearest" else 0.0
     per_axis = zip(grid.low, shift, grid.size, strict=True)
     return tuple(low + (by - half) * size for low, by, size in per_axis)
-
-
-def in_metres(cloud: PointCloud) -> PointCloud:
-    if (units := cloud.units) is None or units.metres == (1, 1, 1):
-        return cloud
-    if units.metres is None:
-        raise SpcliError(
-            f"its coordinates are in degrees ({units.crs or 'by its CRS'}), not lengths",
-            "Reproject it first, for example to its UTM zone: pdal translate in.laz out.laz "
-            "reprojection --filters.reprojection.out_srs=EPSG:326NN\n"
-            f"If the CRS is wrong, pass {option('units')}.",
-        )
-    per_axis = zip(AXIS_NAMES, units.metres, strict=True)
-    return cloud.with_fields({**cloud.fields, **{a: cloud[a] * np.float64(m) for a, m in per_axis}})
-
-
-def _as_float(column: Array) -> Array:
-    if column.dtype in (np.float32, np.float64):
-        return column
-    return column.astype(np.float32 if column.itemsize <= 2 else np.float64)
-
-
-def rescaled_colors(cloud: PointCloud, grid: Grid) -> set[str]:
-    """The fields in use that are the file's own colours, and so come in the config's scale."""
-    used = {cloud.field_name(name) for expression in grid.expressions for name in expression.names}
-    own = set(COLORS) - set(cloud.details.adjustments.fields) if cloud.color_scale else set()
-    return {name for name in own if name in used}
-
-
-def _feature_column(
-    cloud: PointCloud, grid: Grid, feature: Feature, expression: Expression
-) -> Array:
-    colors = rescaled_colors(cloud, grid) if cloud.color_scale != grid.settings.color_scale else ()
-
-    def lookup(name: str) -> Array:
-        values: Array = cloud[name].astype(np.float64)
-        if cloud.color_scale and cloud.field_name(name) in colors:
-            return values * grid.settings.color_scale / cloud.color_scale
-        return values
-
-    untouched = expression.is_name and (feature.scale, feature.shift) == (1, 0)
-    if untouched and cloud.field_name(expression.names[0]) not in colors:
-        return _as_float(cloud[expression.names[0]])
-    with np.errstate(all="ignore"):
-        values = np.asarray(expression.evaluate(lookup), np.float64) * feature.scale + feature.shift
-    return np.broadcast_to(values, len(cloud))
 
 
 def _check_resolution(

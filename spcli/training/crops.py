@@ -8,8 +8,9 @@ import numpy as np
 from spcli.backends.protocol import Device
 from spcli.config.schema import Training
 from spcli.data.tensor import Array, trusted_tensor
+from spcli.preprocess.features import feature_columns
 from spcli.preprocess.grid import Grid
-from spcli.preprocess.voxelize import Voxels, feature_columns, voxels_of
+from spcli.preprocess.voxelize import Voxels, voxels_of
 from spcli.training.store import TARGET, StoredCloud
 
 Random = np.random.Generator

@@ -18,7 +18,8 @@ from spcli.io.files import writing
 from spcli.io.sources import Source
 from spcli.jobs.inputs import CloudReader
 from spcli.jobs.memory import is_las
-from spcli.preprocess.voxelize import feature_columns, in_metres, voxels_of
+from spcli.preprocess.features import feature_columns, in_metres
+from spcli.preprocess.voxelize import voxels_of
 
 CELL_VOXELS = 16  # Along a cell's edge.
 TARGET = "target class"  # No field of a cloud can be named so in an expression.

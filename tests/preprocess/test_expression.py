@@ -49,6 +49,15 @@ def test_atan2_on_the_axes_and_at_infinity():
     assert (np.signbit(found) == np.signbit(expected))[~np.isnan(expected)].all()
 
 
+@pytest.mark.parametrize("divisor", [0.125, 1, 4, 2.0**-1070, 2.0**1000, 0.3, -0.5])
+def test_a_remainder_has_pythons_bits(divisor):
+    rng = np.random.default_rng(0)
+    usual = [*rng.uniform(-80, 80, 500), 0.0, -0.0, 8.0, -8.0, -1e-30, 2.0**60]
+    for numbers in (usual, [5e-324, -5e-324, 1.0], [1.7e308, -1.7e308, 1.0]):
+        expected = np.array([float(number) % divisor for number in numbers])
+        assert value("a % b", a=np.array(numbers), b=divisor).tobytes() == expected.tobytes()
+
+
 def test_a_missing_value_stays_missing():
     a = np.array([np.nan, -1, 4])
     np.testing.assert_array_equal(value("min(1, a)", a=a), [np.nan, -1, 1])

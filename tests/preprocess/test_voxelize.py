@@ -78,6 +78,15 @@ def test_against_one_point_at_a_time(seed):
     assert +Counter(asdict(found.counts)) == fates
 
 
+def test_stored_computed_and_constant_features_keep_their_order():
+    x = np.arange(40_001) + 0.25  # More points than are computed at once.
+    cloud = cloud_of(np.stack([x, 0 * x, 0 * x], axis=1), value=-x)
+    features = ["x % 2", "value", 7, {"field": "value", "scale": 2, "shift": 1}, "x * value"]
+    found = voxelize(cloud, size=1, features=features).tensor.features
+    expected = np.stack([x % 2, -x, 7 + 0 * x, 1 - 2 * x, -x * x], axis=1)
+    np.testing.assert_array_equal(found, expected.astype(np.float32))
+
+
 def test_the_only_voxel_is_kept():
     points = [[68.9309, 31.5947, 0.86], [69.0586, 31.459, 0.8594]]
     found = voxelize(cloud_of(points), size=[0.32, 0.32, 6], range=[0, -39.68, -3, 69.12, 39.68, 3])

@@ -14,7 +14,7 @@ from spcli.jobs import memory, whole
 from spcli.jobs.inputs import holds_points
 from spcli.jobs.recipe import Recipe
 from spcli.jobs.tiling.scratch import DiskArray, median, save_arrays
-from spcli.preprocess.voxelize import rescaled_colors
+from spcli.preprocess.features import rescaled_colors
 
 _MOST_POINTS_AT_ONCE = 1_000_000
 _BYTES_OF_A_POINT_IN_HAND = 1500
