@@ -21,6 +21,7 @@ add_library(spcli_cpu STATIC
   csrc/cpu/convolution.cpp
   csrc/cpu/device.cpp
   csrc/cpu/gradients.cpp
+  csrc/cpu/int8.cpp
   csrc/cpu/kernel_map.cpp
   csrc/cpu/memory.cpp
   csrc/cpu/output_sites.cpp
@@ -30,6 +31,7 @@ add_library(spcli_cpu STATIC
   csrc/cpu/sort.cpp
   csrc/cpu/thread_pool.cpp
   csrc/cpu/voxelize.cpp
+  csrc/cpu/kernels/int8_portable.cpp
   csrc/cpu/kernels/portable.cpp)
 target_include_directories(spcli_cpu PUBLIC csrc)
 target_link_libraries(spcli_cpu PUBLIC Threads::Threads)
@@ -41,7 +43,8 @@ target_compile_options(spcli_cpu PUBLIC
 # Only these files get wider instructions, and device.cpp picks among them at run time.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   target_sources(spcli_cpu PRIVATE csrc/cpu/kernels/avx2.cpp csrc/cpu/kernels/avx512.cpp
-    csrc/cpu/kernels/bf16_amx.cpp csrc/cpu/kernels/bf16_dots.cpp)
+    csrc/cpu/kernels/bf16_amx.cpp csrc/cpu/kernels/bf16_dots.cpp
+    csrc/cpu/kernels/int8_avx2.cpp csrc/cpu/kernels/int8_vnni.cpp)
   set_source_files_properties(csrc/cpu/kernels/avx2.cpp
     PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mbmi")
   set_source_files_properties(csrc/cpu/kernels/avx512.cpp
@@ -50,8 +53,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     PROPERTIES COMPILE_OPTIONS "-mavx512f;-mamx-tile;-mamx-bf16")
   set_source_files_properties(csrc/cpu/kernels/bf16_dots.cpp
     PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bf16")
+  set_source_files_properties(csrc/cpu/kernels/int8_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2")
+  set_source_files_properties(csrc/cpu/kernels/int8_vnni.cpp
+    PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  target_sources(spcli_cpu PRIVATE csrc/cpu/kernels/neon.cpp)
+  target_sources(spcli_cpu PRIVATE csrc/cpu/kernels/neon.cpp csrc/cpu/kernels/int8_neon.cpp)
+  set_source_files_properties(csrc/cpu/kernels/int8_neon.cpp
+    PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
 endif()
 
 if(SPCLI_CORE_TESTS)

@@ -5,6 +5,7 @@
 #include "common/lzf.hpp"
 #include "cpu/convolution.hpp"
 #include "cpu/gradients.hpp"
+#include "cpu/int8.hpp"
 #include "cpu/output_sites.hpp"
 #include "cpu/pooling.hpp"
 #include "cpu/voxelize.hpp"
@@ -133,6 +134,11 @@ void bind_module(py::module_& module) {
   py::class_<Device> device(module, "Device", py::module_local());
   device.def(py::init(&make_device))
       .def("bf16_unit", &bf16_unit)
+      .def("int8_unit", [](Device& self) { return available_int8_products(self.kernels)[0]->name; })
+      .def("quantize", method(quantize))
+      .def("dequantize", method(dequantize))
+      .def("concatenate_codes", method(concatenate_codes))
+      .def("convolve_int8", method(convolve_int8))
       .def("pack_strided_weights", &pack_strided_weights)
       .def("count_skipped_products", method(count_skipped_products))
       .def("empty", &empty)

@@ -47,7 +47,7 @@ template <>
 struct FromPython<Precision> {
   static constexpr char kName[] = "Precision";
   static Precision read(py::handle given) {
-    return from_name<Precision>(given, {"fp32", "fp16", "bf16"});
+    return from_name<Precision>(given, {"fp32", "fp16", "bf16", "int8"});
   }
 };
 

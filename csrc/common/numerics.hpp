@@ -12,7 +12,7 @@
 namespace spcli {
 
 enum class Reduction { kMean, kSum, kMax, kFirst };
-enum class Precision { kFp32, kFp16, kBf16 };
+enum class Precision { kFp32, kFp16, kBf16, kInt8 };
 
 constexpr uint32_t kCanonicalNan = 0x7fc00000;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/int8.hpp"
 #include "cpu/tile_loop.hpp"
 
 namespace spcli::cpu {
@@ -79,6 +80,9 @@ PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t taps,
                            Precision precision) {
   require(weights.values.size() > 0 && taps > 0 && weights.channels % taps == 0,
           "weights are [out, in * taps]");
+  if (precision == Precision::kInt8) {
+    return pack_int8_weights(device, *available_int8_products(device.kernels)[0], weights, taps);
+  }
   const Matrix rounded = round_values(device, weights, precision);
   if (precision == Precision::kBf16) {
     for (const Bf16Kernels* unit : available_bf16_kernels(device.kernels)) {
@@ -117,7 +121,8 @@ PackedWeights pack_bf16_weights(Device& device, const Bf16Kernels& unit, const M
 Stages convolve(Device& device, const Matrix& features, const KernelMap& map,
                 const PackedWeights& weights, const EpilogueRequest& request) {
   const Kernels& kernels = device.kernels;
-  require(weights.kernels == &kernels, "the weights were packed for other kernels");
+  require(weights.kernels == &kernels && !weights.int8,
+          "the weights were packed for other kernels");
   require(weights.taps == map.taps, "the weights and the map must have the same taps");
   require_shape(features, map.input_rows, weights.in_channels);
   const Bf16Kernels* bf16 = weights.bf16;

@@ -16,6 +16,7 @@ struct PackedWeights {
   Buffer<float> for_skipping;  // Empty unless skipping zeros can pay.
   const Bf16Kernels* bf16 = nullptr;
   Precision precision = Precision::kFp32;
+  const Int8Products* int8 = nullptr;
 };
 
 // Weights that lie anywhere. The steps count floats, and may be negative.
@@ -29,6 +30,7 @@ PackedWeights pack_fp32_weights(Device& device, const StridedWeights& weights);
 
 // `weights` is [out_channels][in_channels * taps]. bf16 uses the processor's own products, if it
 // has any. Otherwise a low precision rounds the operands and multiplies them as float32.
+// For int8 the weights are already codes.
 PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t taps,
                            Precision precision);
 

@@ -4,6 +4,8 @@
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace spcli::cpu {
@@ -39,6 +41,25 @@ std::vector<const Bf16Kernels*> available_bf16_kernels([[maybe_unused]] const Ke
     found.push_back(&bf16_dots::kKernels);
   }
 #endif
+  return found;
+}
+
+std::vector<const Int8Products*> available_int8_products([[maybe_unused]] const Kernels& beside) {
+  std::vector<const Int8Products*> found;
+#if defined(__x86_64__)
+  const bool is_wide = &beside == &avx512::kKernels;
+  if (is_wide && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) {
+    found.push_back(&int8_vnni::kProducts);
+  }
+  if (is_wide || &beside == &avx2::kKernels) found.push_back(&int8_avx2::kProducts);
+#elif defined(__aarch64__) && defined(__linux__)
+  if (&beside == &neon::kKernels && getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+    found.push_back(&int8_neon::kProducts);
+  }
+#elif defined(__aarch64__) && defined(__APPLE__)  // All of their processors have dot products.
+  if (&beside == &neon::kKernels) found.push_back(&int8_neon::kProducts);
+#endif
+  found.push_back(&int8_portable::kProducts);
   return found;
 }
 

@@ -15,6 +15,9 @@ std::vector<const Kernels*> available_kernels();
 // Those that can go with these kernels, fastest first.
 std::vector<const Bf16Kernels*> available_bf16_kernels(const Kernels& beside);
 
+// Those that can go with these kernels, fastest first.
+std::vector<const Int8Products*> available_int8_products(const Kernels& beside);
+
 // What every operation runs on. It carries no results from one call to the next.
 struct Device {
   Device(const Kernels& chosen, int thread_count, ThreadPool::Team team = nullptr,

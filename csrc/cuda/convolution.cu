@@ -60,6 +60,7 @@ template <int Columns>
 auto kernel_of_width(Precision precision) {
   switch (precision) {
     case Precision::kFp32:
+    case Precision::kInt8:
       break;
     case Precision::kFp16:
       return convolve_tile<TensorCoreSums<Precision::kFp16, Columns>>;

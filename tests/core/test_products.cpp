@@ -1,9 +1,10 @@
-// Weight gradients and the bf16 kernels, against plain loops over a map's pairs.
+// Weight gradients, and the bf16 and int8 kernels, against plain loops over a map's pairs.
 #include <cmath>
 #include <map>
 
 #include "cpu/convolution.hpp"
 #include "cpu/gradients.hpp"
+#include "cpu/int8.hpp"
 #include "support.hpp"
 
 using namespace spcli;
@@ -15,6 +16,9 @@ extern const Bf16Kernels kKernels;
 }
 namespace plain_amx {
 extern const Bf16Kernels kKernels;
+}
+namespace wide_int8 {
+extern const Int8Products kProducts;
 }
 }  // namespace spcli::cpu
 
@@ -98,6 +102,58 @@ void test_bf16(int seed, const Bf16Kernels& unit) {
   }
 }
 
+float nearest_code(float value) { return std::clamp(std::nearbyint(value), -127.0f, 127.0f); }
+
+void test_int8(int seed, const Kernels& kernels, const Int8Products& products) {
+  Random random(seed);
+  Device device(kernels, 1 + seed % 3);
+  const int64_t rows = seed == 5 ? 600 : random.between(0, 70), ins = random.between(1, 70);
+  const int64_t outs = random.between(1, seed == 5 ? 9 : 110);
+  const Line line(device, random, rows);
+  // Most codes are the largest in some cases, where an instruction that saturates would.
+  const auto codes = [&](int64_t count, bool is_signed) {
+    auto values = random.values(count);
+    for (float& value : values) value = nearest_code(value * (seed % 3 ? 64 : 640));
+    for (float& value : values) value = is_signed ? value : std::fabs(value);
+    return values;
+  };
+  const auto input = codes(rows * ins, seed & 1), weights = codes(outs * ins * 3, true);
+  const auto residual = codes(rows * outs, true);
+  auto terms = random.values(4 * outs);
+  for (int64_t c = 0; c < outs; ++c) terms[c] /= 9000;
+  std::vector<int64_t> sums(rows * outs);
+  line.for_each_pair([&](int64_t source, int64_t target, int tap) {
+    for (int64_t i = 0; i < outs * ins; ++i) {
+      sums[target * outs + i / ins] +=
+          std::lround(input[source * ins + i % ins]) * std::lround(weights[i * 3 + tap]);
+    }
+  });
+
+  const bool relu = random.coin(), has_residual = seed & 8;
+  const float step = seed & 2 ? 0.3f : 0, factor = seed & 4 ? 2.7f : 0;
+  std::optional<Matrix> added;
+  if (has_residual) added.emplace(residual.data(), rows, outs);
+  if (added && step != 0) added = quantize(device, *added, 1);
+  const auto packed = pack_int8_weights(device, products, {weights.data(), outs, ins * 3}, 3);
+  Matrix found = convolve_int8(device, quantize(device, {input.data(), rows, ins}, 1), line.map,
+                               packed, {terms.data(), 4, outs}, added, step, relu, factor);
+  const int64_t copies = factor == 0 ? 1 : 2;
+  if (factor != 0) {
+    found = concatenate_codes(device, {found, found}, {outs, outs});
+    found = dequantize(device, found, 2 * outs, 1);
+  }
+  for (int64_t i = 0; i < rows * outs; ++i) {
+    const float* own = &terms[i % outs];
+    float value = std::fma(sums[i] * own[0] + own[outs], own[2 * outs], own[3 * outs]);
+    if (has_residual) value += step == 0 ? residual[i] : residual[i] * step;
+    if (relu) value = std::max(value, 0.0f);
+    if (factor != 0) value = nearest_code(value * factor);
+    for (int64_t copy = 0; copy < copies; ++copy) {
+      CHECK(to_bits(found.row(i / outs)[copy * outs + i % outs]) == to_bits(value + 0.0f));
+    }
+  }
+}
+
 }  // namespace
 
 int main() {
@@ -105,6 +161,13 @@ int main() {
   kernel_sets.push_back(&wide::kKernels);
   for (const Kernels* kernels : kernel_sets) {
     for (int seed = 0; seed < 14; ++seed) test_weight_gradient(seed, *kernels);
+  }
+  for (const Kernels* kernels : kernel_sets) {
+    auto all_products = available_int8_products(*kernels);
+    if (kernels == &wide::kKernels) all_products.push_back(&wide_int8::kProducts);
+    for (const Int8Products* products : all_products) {
+      for (int seed = 0; seed < 16; ++seed) test_int8(seed, *kernels, *products);
+    }
   }
   std::vector<const Bf16Kernels*> units = available_bf16_kernels(*kernel_sets[0]);
   units.insert(units.end(), {&plain_dots::kKernels, &plain_amx::kKernels});

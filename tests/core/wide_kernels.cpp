@@ -22,3 +22,22 @@ static Vector fused_multiply_add(Vector a, Vector b, Vector c) {
 #include "cpu/kernels/kernels.inl"
 
 }  // namespace spcli::cpu::wide
+
+namespace spcli::cpu::wide_int8 {
+
+using wide::kBlockRows, wide::kName, wide::panel_vectors, wide::splat, wide::Vector;
+
+// As VNNI does, it reads inputs as unsigned unless it is told otherwise.
+template <bool Signed>
+static Vector add_dots(Vector inputs, Vector weights, Vector sums) {
+  using Codes = int8_t __attribute__((vector_size(64)));
+  using Integers = int32_t __attribute__((vector_size(64)));
+  const Codes a = (Codes)inputs, b = (Codes)weights;
+  Integers totals = (Integers)sums;
+  for (int i = 0; i < 64; ++i) totals[i / 4] += (Signed ? a[i] : static_cast<uint8_t>(a[i])) * b[i];
+  return (Vector)totals;
+}
+
+#include "cpu/kernels/int8_products.inl"
+
+}  // namespace spcli::cpu::wide_int8

@@ -7,6 +7,7 @@
 
 #include "common/epilogue.hpp"
 #include "common/gradients.hpp"
+#include "common/int8.hpp"
 
 namespace spcli::cpu {
 
@@ -66,6 +67,13 @@ struct GradientKernels {
                int64_t rows, int64_t channels);
 };
 
+struct Int8RowKernels {
+  void (*quantize)(const float* values, Int8Rows output, int64_t rows, int64_t channels);
+  // As Kernels::finish, from sums that are 32-bit integers.
+  void (*finish)(const Int8Epilogue& epilogue, const float* sums, int64_t width, int64_t first_row,
+                 int64_t rows);
+};
+
 struct Kernels {
   const char* name;
   int lanes;
@@ -79,6 +87,7 @@ struct Kernels {
   void (*softmax)(const float* input, float* output, int64_t rows, int64_t channels);
   void (*round)(const float* input, float* output, int64_t count, Precision precision);
   GradientKernels gradients;
+  Int8RowKernels int8;
 };
 
 // For sixteen lanes. Inputs and weights are words of two bf16 channels, held as floats.
@@ -92,6 +101,27 @@ struct Bf16Kernels {
   void (*accumulate)(const TileProduct& product);
 };
 
+// Inputs and weights are words of four codes, and sums are 32-bit integers, all held as floats.
+struct Int8Products {
+  const char* name;
+  int lanes;
+  int (*panel_vectors)(int64_t remaining);
+  void (*accumulate)(const TileProduct& product);  // For inputs of which none is negative.
+  void (*accumulate_signed)(const TileProduct& product);
+};
+
+namespace int8_vnni {
+extern const Int8Products kProducts;
+}
+namespace int8_avx2 {
+extern const Int8Products kProducts;
+}
+namespace int8_neon {
+extern const Int8Products kProducts;
+}
+namespace int8_portable {
+extern const Int8Products kProducts;
+}
 namespace bf16_amx {
 extern const Bf16Kernels kKernels;
 }

@@ -9,10 +9,12 @@ namespace {
 // These use it.
 #include "cpu/kernels/accumulate.inl"
 #include "cpu/kernels/gradients.inl"
+#include "cpu/kernels/int8_rows.inl"
 #include "cpu/kernels/outer_products.inl"
 #include "cpu/kernels/pointwise.inl"
 constexpr GradientKernels kGradients{add_outer_products, sum_block, activation_gradient,
                                      norm_gradient};
+constexpr Int8RowKernels kInt8Rows{quantize_rows, finish_int8};
 #ifdef SPCLI_SKIP_ZEROS
 #include "cpu/kernels/skip_zeros.inl"
 constexpr const ZeroSkipping* kSkipping = &kZeroSkipping;
@@ -23,4 +25,4 @@ constexpr const ZeroSkipping* kSkipping = nullptr;
 }  // namespace
 
 extern const Kernels kKernels{kName,  kLanes,  panel_vectors, accumulate, kSkipping,
-                              finish, softmax, round_all,     kGradients};
+                              finish, softmax, round_all,     kGradients, kInt8Rows};

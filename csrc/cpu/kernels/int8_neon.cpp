@@ -1,0 +1,22 @@
+#include <arm_neon.h>
+
+#include "cpu/kernels/kernels.hpp"
+
+namespace spcli::cpu::int8_neon {
+
+constexpr char kName[] = "neon";
+using Vector = float32x4_t;
+
+#include "cpu/kernels/wide_blocks.inl"
+
+static Vector splat(float word) { return vdupq_n_f32(word); }
+
+template <bool>
+static Vector add_dots(Vector inputs, Vector weights, Vector sums) {
+  return vreinterpretq_f32_s32(vdotq_s32(vreinterpretq_s32_f32(sums), vreinterpretq_s8_f32(inputs),
+                                         vreinterpretq_s8_f32(weights)));
+}
+
+#include "cpu/kernels/int8_products.inl"
+
+}  // namespace spcli::cpu::int8_neon
