@@ -4,6 +4,7 @@
 #include "bindings/values.hpp"
 #include "cuda/convolution.hpp"
 #include "cuda/gradients.hpp"
+#include "cuda/int8.hpp"
 #include "cuda/output_sites.hpp"
 #include "cuda/pooling.hpp"
 #include "cuda/voxelize.hpp"

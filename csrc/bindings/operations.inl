@@ -134,6 +134,11 @@ void bind_operations(DeviceClass& device) {
       .def("pool_columns", method(pool_columns))
       .def("stack_columns", method(stack_columns));
 
+  device.def("quantize", method(quantize))
+      .def("dequantize", method(dequantize))
+      .def("concatenate_codes", method(concatenate_codes))
+      .def("convolve_int8", method(convolve_int8));
+
   device.def("weight_gradient", method(weight_gradient))
       .def("channel_sums", method(channel_sums))
       .def("gradient_reads_output", &gradient_reads_output)

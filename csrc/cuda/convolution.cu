@@ -8,11 +8,16 @@ namespace {
 
 constexpr int kChunkWords = 4;
 
-int channels_per_chunk(Precision precision) { return precision == Precision::kFp32 ? 4 : 8; }
-
 int count_chunks(int64_t channels, Precision precision) {
   if (precision == Precision::kFp32) return divide_up(channels, 4);
+  if (precision == Precision::kInt8) return words_for(channels) / kChunkWords;
   return divide_up(channels, kTensorCoreChannels) * 2;
+}
+
+// The input channels that one instruction, or for float32 one load, takes.
+int channels_at_once(Precision precision) {
+  if (precision == Precision::kFp32) return 4;
+  return precision == Precision::kInt8 ? 2 * kTensorCoreChannels : kTensorCoreChannels;
 }
 
 // Word `index` of a row, whose values are `step` apart, with zeros beyond its channels.
@@ -20,6 +25,10 @@ __device__ uint32_t word_of(const float* row, int64_t step, int64_t channels, in
                             Precision precision) {
   const auto value = [&](int64_t c) { return c < channels ? row[c * step] : 0.0f; };
   if (precision == Precision::kFp32) return to_bits(value(index));
+  if (precision == Precision::kInt8) {
+    const int64_t c = index * kCodesInWord;
+    return to_codes({value(c), value(c + 1), value(c + 2), value(c + 3)}, 1);
+  }
   return pack_pair_as(precision, value(2 * index), value(2 * index + 1));
 }
 
@@ -57,29 +66,37 @@ int choose_columns(int64_t channels) {
 }
 
 template <int Columns>
-auto kernel_of_width(Precision precision) {
-  switch (precision) {
-    case Precision::kFp32:
-    case Precision::kInt8:
-      break;
-    case Precision::kFp16:
-      return convolve_tile<TensorCoreSums<Precision::kFp16, Columns>>;
-    case Precision::kBf16:
-      return convolve_tile<TensorCoreSums<Precision::kBf16, Columns>>;
+auto kernel_of_width(Precision precision, const FusedEpilogue&) {
+  if (precision == Precision::kFp16) {
+    return convolve_tile<TensorCoreSums<Precision::kFp16, Columns>, FusedEpilogue>;
   }
-  return convolve_tile<Fp32Sums<Columns>>;
+  if (precision == Precision::kBf16) {
+    return convolve_tile<TensorCoreSums<Precision::kBf16, Columns>, FusedEpilogue>;
+  }
+  return convolve_tile<Fp32Sums<Columns>, FusedEpilogue>;
 }
 
+template <int Columns>
+auto kernel_of_width(Precision, const Int8Epilogue&) {
+  return convolve_tile<TensorCoreSums<Precision::kInt8, Columns>, Int8Epilogue>;
+}
+
+Product product_of(const void* input, const KernelMap& map, const PackedWeights& weights) {
+  return {map.view, static_cast<const uint4*>(input),
+          reinterpret_cast<const uint4*>(weights.words.data()), weights.chunks, weights.width};
+}
+
+template <class Steps>
 void launch_tiles(Device& device, const Product& product, const PackedWeights& weights,
-                  const FusedEpilogue& epilogue) {
+                  const Steps& epilogue) {
   const int64_t tiles = divide_up(product.map.rows, kTileRows);
   // A coarse layer has too few wide blocks to fill the GPU.
   const bool too_few = tiles * (weights.width / weights.columns) < device.multiprocessors();
   const int columns = weights.columns == 64 && too_few ? 32 : weights.columns;
-  const auto kernel = columns == 16   ? kernel_of_width<16>(weights.precision)
-                      : columns == 32 ? kernel_of_width<32>(weights.precision)
-                      : columns == 48 ? kernel_of_width<48>(weights.precision)
-                                      : kernel_of_width<64>(weights.precision);
+  const auto kernel = columns == 16   ? kernel_of_width<16>(weights.precision, epilogue)
+                      : columns == 32 ? kernel_of_width<32>(weights.precision, epilogue)
+                      : columns == 48 ? kernel_of_width<48>(weights.precision, epilogue)
+                                      : kernel_of_width<64>(weights.precision, epilogue);
   launch(device, kernel, dim3(tiles, weights.width / columns), kTileRows, product, epilogue);
 }
 
@@ -125,6 +142,8 @@ PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t taps,
     throw DeviceError("there are no bf16 tensor cores on the " + device.name() +
                       ": they need a GPU and a build for sm_80 or later");
   }
+  require(precision != Precision::kInt8 || weights.channels <= kMostInt8Terms,
+          "an int8 sum of so many terms could overflow");
   const int columns = choose_columns(outs), width = divide_up(outs, columns) * columns;
   const int chunks = count_chunks(ins, precision);
   const int64_t size = taps * chunks * width * kChunkWords;
@@ -145,15 +164,14 @@ PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t taps,
 
 Stages convolve(Device& device, const Matrix& input, const KernelMap& map,
                 const PackedWeights& weights, const EpilogueRequest& request) {
+  require(weights.precision != Precision::kInt8, "the weights were packed for other kernels");
   require(weights.taps == map.view.taps, "the weights and the map must have the same taps");
   require_shape(input, map.input_rows, weights.in_channels);
   const Matrix result(device, map.view.rows, weights.out_channels, request.read_as);
   Stages stages;
   const Epilogue steps = request.prepare(result, device, stages);
   Buffer<uint32_t> padded;
-  const Product product{
-      map.view, static_cast<const uint4*>(as_operand(device, input, weights, padded)),
-      reinterpret_cast<const uint4*>(weights.words.data()), weights.chunks, weights.width};
+  const Product product = product_of(as_operand(device, input, weights, padded), map, weights);
   if (can_fuse(steps, weights, result)) {
     launch_tiles(device, product, weights, fuse(steps, weights, result));
   } else {
@@ -164,8 +182,33 @@ Stages convolve(Device& device, const Matrix& input, const KernelMap& map,
   return stages;
 }
 
+Matrix convolve_int8(Device& device, const Matrix& words, const KernelMap& map,
+                     const PackedWeights& weights, const Matrix& terms,
+                     const std::optional<Matrix>& residual, float residual_step, bool relu,
+                     float output_factor) {
+  require(weights.precision == Precision::kInt8, "the weights were packed for other kernels");
+  require(weights.taps == map.view.taps, "the weights and the map must have the same taps");
+  const int64_t channels = weights.out_channels;
+  const auto stride_for = [&](float scale) { return scale == 0 ? channels : words_for(channels); };
+  require_shape(words, map.input_rows, words_for(weights.in_channels));
+  require_shape(terms, 4, channels);
+  const Matrix result(device, map.view.rows, stride_for(output_factor));
+  Int8Epilogue epilogue{terms.data(),
+                        {},
+                        relu ? 0 : -INFINITY,
+                        {result.data(), result.channels, output_factor},
+                        channels};
+  if (residual) {
+    require_shape(*residual, result.rows, stride_for(residual_step));
+    epilogue.residual = {residual->data(), residual->channels, residual_step};
+  }
+  launch_tiles(device, product_of(words.data(), map, weights), weights, epilogue);
+  return result;
+}
+
 int64_t count_executed(Device& device, const KernelMap& map, const PackedWeights& weights) {
-  const int64_t channels = weights.chunks * channels_per_chunk(weights.precision);
+  const int at_once = channels_at_once(weights.precision);
+  const int64_t channels = divide_up(weights.in_channels, at_once) * at_once;
   return count_in_groups(device, map, kGroupRows) * channels * weights.width;
 }
 

@@ -24,7 +24,13 @@ PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t taps,
 Stages convolve(Device& device, const Matrix& input, const KernelMap& map,
                 const PackedWeights& weights, const EpilogueRequest& request);
 
-// The multiply-adds that convolve() executes, those on absent neighbours and padding included.
+// As on the CPU, but for rows of codes that are padded as int8.hpp says.
+Matrix convolve_int8(Device& device, const Matrix& words, const KernelMap& map,
+                     const PackedWeights& weights, const Matrix& terms,
+                     const std::optional<Matrix>& residual, float residual_step, bool relu,
+                     float output_factor);
+
+// The multiply-adds that a convolution executes, those on absent neighbours and padding included.
 int64_t count_executed(Device& device, const KernelMap& map, const PackedWeights& weights);
 
 }  // namespace spcli::cuda

@@ -1,6 +1,7 @@
 // These are compiled as one, since nvcc spends longer on each file's headers than on its kernels.
 #include "cuda/device.cu"
 #include "cuda/gradients.cu"
+#include "cuda/int8.cu"
 #include "cuda/kernel_map.cu"
 #include "cuda/output_sites.cu"
 #include "cuda/pointwise.cu"

@@ -40,7 +40,7 @@ def test_the_whole_table(emulator, order):
 
 
 def test_what_a_real_gpu_is_tested_on(emulator):
-    names = "numerics", "row_layers", "stubs", "cuda", "cuda_streams"
+    names = "numerics", "row_layers", "stubs", "cuda", "cuda_int8", "cuda_streams"
     files = [HERE / f"test_{name}.py" for name in names]
     files.append(HERE.parent / "compat/spconv/test_on_cuda.py")
     chosen = "cuda and not denormals and not full_size"  # Flushing them would reach the emulator.

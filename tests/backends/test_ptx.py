@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 from ptx.interpreter import Block, Kernel, Memory, read_kernels
 from ptx.warps import LOW_TYPES
+from support.int8_chain import finish, random_codes, random_residual, random_terms
 
 pytestmark = [pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc"), pytest.mark.slow]
 
 SOURCES = Path(__file__).parents[2] / "csrc"
-PRECISIONS = {"f32": 0, "f16": 1, "bf16": 2}
+PRECISIONS = {"f32": 0, "f16": 1, "bf16": 2, "s8": 3}
 ROWS, INPUT_ROWS, TAPS = 150, 40, 4
 
 
@@ -38,6 +39,33 @@ def fma(a, b, c):
     return np.float32(np.float64(a) * b + c)
 
 
+class Launch:
+    """Two by two blocks on a random map. `weights` is [tap, in, out]."""
+
+    def __init__(self, rng, features, weights):
+        # The taps are common, absent, rare and everywhere, so blocks, warps and groups skip some.
+        present = rng.random((ROWS, TAPS)) < [0.5, 0, 0.04, 1]
+        self.entries = np.int32(rng.integers(1, INPUT_ROWS + 1, (ROWS, TAPS)) * present)
+        masks, order = np.uint32(present @ (1 << np.arange(TAPS))), np.uint32(rng.permutation(ROWS))
+        chunks, width = features[0].nbytes // 16, weights.shape[2]
+        packed = weights.reshape(TAPS, chunks, -1, width).transpose(0, 1, 3, 2)
+        self._memory = Memory()
+        # Product, of csrc/cuda/kernels.
+        view = struct.pack("QQQqii", *self.place(self.entries, order, masks), ROWS, TAPS, 0)
+        self._product = view + struct.pack("QQii", *self.place(features, packed), chunks, width)
+
+    def place(self, *arrays):
+        return [self._memory.add(each.tobytes()) for each in arrays]
+
+    def run(self, text, epilogue):
+        kernel = Kernel(text)
+        for index in np.ndindex(2, 2):
+            Block(kernel, self._memory, [self._product, epilogue], 128, index).run()
+
+    def rows(self, address, dtype, channels):
+        return np.frombuffer(self._memory.bytes, dtype, ROWS * channels, address).reshape(ROWS, -1)
+
+
 def convolve(text, precision, columns):
     """What the kernel stores as float32 and rounded, and what the chain gives."""
     rng = np.random.default_rng(columns)
@@ -52,40 +80,24 @@ def convolve(text, precision, columns):
     features, weights = draw(INPUT_ROWS, ins).astype(dtype), draw(TAPS, ins, width).astype(dtype)
     bias, scale, shift, residual = draw(outs), draw(outs), draw(outs), draw(ROWS, outs)
     residual[3, 5] = -np.nan
-    # The taps are common, absent, rare and everywhere, so that blocks, warps and groups skip some.
-    present = rng.random((ROWS, TAPS)) < [0.5, 0, 0.04, 1]
-    entries = np.int32(rng.integers(1, INPUT_ROWS + 1, (ROWS, TAPS)) * present)
-    masks, order = np.uint32(present @ (1 << np.arange(TAPS))), np.uint32(rng.permutation(ROWS))
-    packed = weights.reshape(TAPS, chunks, per_chunk, width).transpose(0, 1, 3, 2)
+    launch = Launch(rng, features, weights)
 
-    memory = Memory()
-
-    def place(*arrays):
-        return [memory.add(each.tobytes()) for each in arrays]
-
-    # Product and FusedEpilogue, of csrc/cuda/kernels.
-    view = struct.pack("QQQqii", *place(entries, order, masks), ROWS, TAPS, 0)
-    product = view + struct.pack("QQii", *place(features, packed), chunks, width)
+    # FusedEpilogue, of csrc/cuda/kernels.
     low = "f16" if precision == "f32" else precision
-    rows = place(residual, np.ones((ROWS, outs), np.float32), np.ones((ROWS, outs), np.uint16))
-    epilogue = struct.pack("QQQ", *place(bias, scale, shift))
+    rows = launch.place(residual, np.ones_like(residual), np.ones((ROWS, outs), np.uint16))
+    epilogue = struct.pack("QQQ", *launch.place(bias, scale, shift))
     epilogue += b"".join(struct.pack("Qi4x", address, 0) for address in rows)
     epilogue += struct.pack("ifI4x", PRECISIONS[low], 0, outs // 4)
-    kernel = Kernel(text)
-    for index in np.ndindex(2, 2):
-        Block(kernel, memory, [product, epilogue], 128, index).run()
+    launch.run(text, epilogue)
 
     sums = np.zeros((ROWS, outs), np.float32)
     padded = np.float32([np.zeros(ins), *features])
     for tap, channel in np.ndindex(TAPS, ins):
-        values = padded[entries[:, tap], channel, None]
+        values = padded[launch.entries[:, tap], channel, None]
         sums = fma(values, np.float32(weights[tap, channel, :outs]), sums)
     expected = np.maximum(fma(sums + bias, scale, shift) + residual, 0)
-    found, rounded = (
-        np.frombuffer(memory.bytes, kind, ROWS * outs, address).reshape(ROWS, outs)
-        for kind, address in ((np.float32, rows[1]), (LOW_TYPES[low], rows[2]))
-    )
-    return found, rounded, expected
+    found = launch.rows(rows[1], np.float32, outs)
+    return found, launch.rows(rows[2], LOW_TYPES[low], outs), expected
 
 
 def check(text, precision, columns):
@@ -107,8 +119,45 @@ def test_a_kernel_computes_the_convolution(architecture, precision, columns):
     check(kernel_text(architecture, precision, columns), precision, columns)
 
 
+def check_int8(text, columns, step, relu, factor):
+    rng = np.random.default_rng(columns)
+    ins, outs = 7 * 16, 2 * columns - 5  # The last step has three chunks.
+    features, weights = random_codes(rng, INPUT_ROWS, ins), random_codes(rng, TAPS, ins, outs + 5)
+    launch = Launch(rng, features, weights)
+    gathered = np.int64([np.zeros(ins), *features])[launch.entries]
+    sums = np.tensordot(gathered, weights[..., :outs], 2)
+    terms, residual = random_terms(rng, sums), random_residual(rng, sums.shape, step)
+
+    def padded(rows):
+        return np.pad(rows, [(0, 0), (0, 5 if rows.dtype == np.int8 else 0)])
+
+    def int8_rows(rows, scale):
+        return (0, 0, 0) if rows is None else (*launch.place(rows), rows[0].nbytes // 4, scale)
+
+    expected = padded(finish(sums, terms, residual, step, relu, factor))
+    read = int8_rows(None if residual is None else padded(residual), step)
+    written = int8_rows(np.ones_like(expected), factor)
+    # Int8Epilogue, of csrc/common/int8.hpp.
+    steps = *launch.place(terms), *read, 0 if relu else -np.inf, *written, outs
+    launch.run(text, struct.pack("Q Qqf4x f4x Qqf4x q", *steps))
+    found = launch.rows(written[0], expected.dtype, expected.shape[1])
+    np.testing.assert_array_equal(found.view(np.uint8), expected.view(np.uint8))
+
+
+@pytest.mark.parametrize("architecture", [75, 80])
+@pytest.mark.parametrize(
+    ("columns", "step", "relu", "factor"),
+    [(16, 0, False, 41.3), (32, 0.0137, False, 0), (48, None, True, 41.3), (64, 0, True, 0)],
+)
+def test_an_int8_kernel_has_the_chains_bits(architecture, columns, step, relu, factor):
+    text = kernel_text(architecture, "s8", columns)
+    check_int8(text, columns, step, relu, factor)
+    # The assembler may fuse a product and a sum unless they name their rounding.
+    assert not re.search(r"\b(mul|add)\.f32", text)
+
+
 def test_those_are_all_the_kernels():
-    assert sum("convolve_tile" in name for name in compiled(80)) == 3 * 4
+    assert sum("convolve_tile" in name for name in compiled(80)) == 4 * 4
 
 
 @pytest.mark.parametrize(
@@ -127,6 +176,20 @@ def test_two_swapped_registers_are_caught(registers):
     assert swapped != text
     with pytest.raises(AssertionError, match="Mismatched elements"):
         check(swapped, "f16", 16)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "registers"),
+    [
+        (80, r"(mma\.sync.*?\}, \{%r\d+, )(%r\d+), (%r\d+)"),
+        (75, r"(mma\.sync.*?\{)(%r\d+), (%r\d+)"),
+    ],
+    ids=["weights", "sums"],
+)
+def test_two_swapped_int8_registers_are_caught(architecture, registers):
+    swapped = re.sub(registers, r"\1\3, \2", kernel_text(architecture, "s8", 16), count=1)
+    with pytest.raises(AssertionError, match="Mismatched elements"):
+        check_int8(swapped, 16, None, False, 0)
 
 
 def test_reading_a_copy_too_soon_is_caught():

@@ -28,14 +28,19 @@ ARITHMETIC = {
     "or": operator.or_,
     "xor": operator.xor,
     "not": operator.invert,
-    "min": np.minimum,
-    "max": np.maximum,  # It keeps NaN, as max.NaN does.
+    "min": np.fmin,
+    "max": np.fmax,
+    "max.NaN": np.maximum,
     "shl": operator.lshift,
     "shr": operator.rshift,
     "popc": lambda a: np.array([int(each).bit_count() for each in a]),
     "selp": lambda a, b, chosen: np.where(chosen, a, b),
     "bfe": lambda a, start, length: a >> start & (1 << length) - 1,
     "bfi": lambda a, b, start, length: b ^ (b ^ a << start) & (1 << length) - 1 << start,
+    "prmt": lambda a, b, chosen: sum(
+        ((b.astype(np.uint64) << 32 | a) >> 8 * (chosen >> 4 * i & 7) & 0xFF) << 8 * i
+        for i in range(4)
+    ),
     # The product is exact. The sum is rounded twice, which shows about once in 2^29.
     "fma": lambda a, b, c: a.astype(np.float64) * b + c,
 }
@@ -191,7 +196,9 @@ class Block:
                 return self._write(target, kind, product >> int(kind[1:]))
             added = sum(self._read(each, wide) for each in operands[2:])
             return self._write(target, wide, product + added)
-        return self._write(target, kind, ARITHMETIC[name](*values))
+        assert name != "prmt" or (len(modifiers) == 1 and not (values[2] & 0x8888).any())
+        operation = ARITHMETIC[f"{name}.NaN" if "NaN" in modifiers else name]
+        return self._write(target, kind, operation(*values))
 
     def _setp(self, modifiers, target, a, b):
         comparison, kind = modifiers
@@ -250,6 +257,9 @@ class Block:
         self._write_all(targets, "b32", warps.load_matrices(lines))
 
     def _mma(self, modifiers, targets, a, b, c):
-        assert modifiers[3:6] == ["row", "col", "f32"]
-        sums = warps.multiply(modifiers[6], *map(self._words, (a, b, c)))
-        self._write_all(targets, "f32", sums)
+        a, b, c = map(self._words, (a, b, c))
+        if modifiers[3:] == ["row", "col", "s32", "s8", "s8", "s32"]:
+            self._write_all(targets, "s32", warps.multiply_codes(a, b, c))
+        else:
+            assert modifiers[3:6] == ["row", "col", "f32"]
+            self._write_all(targets, "f32", warps.multiply(modifiers[6], a, b, c))

@@ -42,3 +42,16 @@ def multiply(kind, a, b, c):
     i = np.arange(4)
     products = (left @ right)[:, GROUP + 8 * (i >= 2), MEMBER * 2 + (i & 1)]
     return c.view(np.float32) + products.reshape(-1, 4)
+
+
+def multiply_codes(a, b, c):
+    """mma.m16n8k32 or m8n8k16 of .s8, as in the ISA's "Matrix Fragments" for each."""
+    a, b = (each.view(np.int8).reshape(-1, 32, 4 * each.shape[1]) for each in (a, b))
+    left, right = np.zeros((len(a), 16, 32), int), np.zeros((len(a), 32, 8), int)
+    i = np.arange(a.shape[2])
+    left[:, GROUP + 8 * (i % 8 >= 4), MEMBER * 4 + (i & 3) + 16 * (i >= 8)] = a
+    i = np.arange(b.shape[2])
+    right[:, MEMBER * 4 + (i & 3) + 16 * (i >= 4), GROUP] = b
+    i = np.arange(c.shape[1])
+    products = (left @ right)[:, GROUP + 8 * (i >= 2), MEMBER * 2 + (i & 1)]
+    return c.view(np.int32) + products.reshape(c.shape)

@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/fetcher.cuh"
+#include "cuda/kernels/int8_epilogue.cuh"
 
 namespace spcli::cuda {
 
@@ -15,9 +16,8 @@ union TileMemory {
   typename Sums::Stored sums[kTileWarps];
 };
 
-template <class Sums>
-__global__ void __launch_bounds__(kTileRows)
-    convolve_tile(Product product, FusedEpilogue epilogue) {
+template <class Sums, class Steps>
+__global__ void __launch_bounds__(kTileRows) convolve_tile(Product product, Steps epilogue) {
   auto& memory = shared<Sums, TileMemory<Sums>>();
   auto& masks = shared<struct Masks, TapMask[kTileWarps]>();
   const int row = product.map.row(int64_t{blockIdx.x} * kTileRows + threadIdx.x);

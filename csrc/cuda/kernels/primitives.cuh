@@ -114,4 +114,28 @@ __device__ void multiply_fragments(float (&sums)[4], const uint32_t (&a)[4], uin
 #endif
 }
 
+// sums[16][8] += a[16][32] * b[32][8] over a warp, exactly. Each register holds four codes, from:
+//   a: (g, 4t), (g + 8, 4t), (g, 4t + 16), (g + 8, 4t + 16)    b: (4t, g), (4t + 16, g)
+// Those are the same bytes as above, and the sums lie as above.
+template <Precision Type>
+__device__ void multiply_fragments(int32_t (&sums)[4], const uint32_t (&a)[4], uint32_t b0,
+                                   uint32_t b1) {
+  static_assert(Type == Precision::kInt8);
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+  // sm_75 takes one register of `a` at a time: eight lines of sixteen channels.
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                 : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
+                 : "r"(a[i]), "r"(i < 2 ? b0 : b1));
+  }
+#endif
+}
+
 }  // namespace spcli::cuda

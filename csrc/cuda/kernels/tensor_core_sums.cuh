@@ -1,6 +1,8 @@
-// The fp16 and bf16 sums. The weights are the matrix instruction's 16-line operand and the rows its
-// 8-line one, so that absent taps are skipped for each group of 8 rows.
+// The fp16, bf16 and int8 sums. The weights are the matrix instruction's 16-line operand and the
+// rows its 8-line one, so that absent taps are skipped for each group of 8 rows.
 #pragma once
+
+#include <type_traits>
 
 #include "cuda/kernels/tiles.cuh"
 
@@ -11,16 +13,18 @@ class TensorCoreSums {
  public:
   static constexpr int kColumns = Columns;
   static constexpr Precision kPrecision = Type;
+  using Value = std::conditional_t<Type == Precision::kInt8, int32_t, float>;
+  using Quad = std::conditional_t<Type == Precision::kInt8, int4, float4>;
 
   // A warp's finished sums in shared memory, as whole fragments: two rows of channels c and c + 8.
   // The order and the padding spread both the stores and the loads over the banks.
   struct RowPair {
-    float4 fragments[4][Columns / 8 + 1];  // [c % 4][c / 16 * 2 + c / 4 % 2]
-    float4 padding[2];
+    Quad fragments[4][Columns / 8 + 1];  // [c % 4][c / 16 * 2 + c / 4 % 2]
+    Quad padding[2];
   };
   using Stored = RowPair[kWarpLanes / 2];
 
-  // A step has two or four chunks, and one instruction takes two.
+  // One instruction takes two chunks. If a step has one or three, the fetcher has zeroed the next.
   __device__ void add(Operands<Columns>& operands, Step step) {
     const unsigned lane = lane_index();
     uint32_t inputs[kGroups][kStepChunks];
@@ -54,17 +58,17 @@ class TensorCoreSums {
     for (int group = 0; group < kGroups; ++group) {
 #pragma unroll
       for (int c = 0; c < kAcross; ++c) {
-        const float (&sums)[4] = sums_[group][c];
+        const Value(&sums)[4] = sums_[group][c];
         to[4 * group + pair].fragments[channel % 4][2 * c + channel / 4] = {sums[0], sums[1],
                                                                             sums[2], sums[3]};
       }
     }
   }
 
-  __device__ static float4 load(const Stored& from, unsigned row, unsigned quad) {
+  __device__ static Quad load(const Stored& from, unsigned row, unsigned quad) {
     const auto value = [&](int i) {
-      const float4& fragment = from[row / 2].fragments[i][quad / 4 * 2 + quad % 2];
-      return reinterpret_cast<const float*>(&fragment)[(quad & 2) + row % 2];
+      const Quad& fragment = from[row / 2].fragments[i][quad / 4 * 2 + quad % 2];
+      return reinterpret_cast<const Value*>(&fragment)[(quad & 2) + row % 2];
     };
     return {value(0), value(1), value(2), value(3)};
   }
@@ -72,7 +76,7 @@ class TensorCoreSums {
  private:
   static constexpr int kAcross = Columns / 16;
 
-  float sums_[kGroups][kAcross][4] = {};
+  Value sums_[kGroups][kAcross][4] = {};
 };
 
 }  // namespace spcli::cuda

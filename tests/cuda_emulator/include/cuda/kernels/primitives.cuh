@@ -1,5 +1,5 @@
 // Stands in for the core's file of this name. The fragments follow "Matrix Fragments for
-// mma.m16n8k16 with floating point type" in the PTX manual.
+// mma.m16n8k16 with floating point type" and "for mma.m16n8k32" in the PTX manual.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -60,11 +60,12 @@ float decode(uint32_t pair, int which) {
   return bits >> 15 ? -value : value;
 }
 
+struct Fragments {
+  uint32_t a[4], b[2];
+};
+
 template <Precision Type>
 void multiply_fragments(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  struct Fragments {
-    uint32_t a[4], b[2];
-  };
   const Fragments own{{a[0], a[1], a[2], a[3]}, {b0, b1}};
   const emulator::Offers& offers = emulator::exchange(&own, sizeof own);
   const int group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
@@ -82,6 +83,25 @@ void multiply_fragments(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, u
     }
   }
   for (int i = 0; i < 4; ++i) sums[i] += totals[i];
+}
+
+template <Precision Type>
+void multiply_fragments(int32_t (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  const Fragments own{{a[0], a[1], a[2], a[3]}, {b0, b1}};
+  const emulator::Offers& offers = emulator::exchange(&own, sizeof own);
+  const int group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+  const auto code = [](uint32_t word, int which) { return int8_t(word >> 8 * which); };
+  for (int holder = 0; holder < 4; ++holder) {
+    const auto rows = emulator::offer_of<Fragments>(offers, 4 * group + holder);
+    for (int side = 0; side < 2; ++side) {
+      const auto column = emulator::offer_of<Fragments>(offers, 4 * (2 * member + side) + holder);
+      for (int k = 0; k < 8; ++k) {
+        const int weight = code(column.b[k / 4], k % 4);
+        sums[side] += code(rows.a[k / 4 * 2], k % 4) * weight;
+        sums[2 + side] += code(rows.a[k / 4 * 2 + 1], k % 4) * weight;
+      }
+    }
+  }
 }
 
 }  // namespace spcli::cuda

@@ -1,0 +1,75 @@
+// int8's epilogue. A quad is four channels: one word of codes, or four floats.
+#pragma once
+
+#include "common/int8.hpp"
+#include "cuda/int8.hpp"
+#include "cuda/kernels/tiles.cuh"
+
+namespace spcli::cuda {
+
+__device__ inline uint32_t to_codes(float4 values, float factor) {
+  const auto byte = [&](float value) -> uint32_t { return uint8_t(to_code(value, factor)); };
+  return byte(values.x) | byte(values.y) << 8 | byte(values.z) << 16 | byte(values.w) << 24;
+}
+
+__device__ inline float4 from_codes(uint32_t word, float step) {
+  const auto value = [&](int i) { return from_code(int8_t(word >> 8 * i), step); };
+  return {value(0), value(1), value(2), value(3)};
+}
+
+// Rows of floats have no padding, so a quad of them may be misaligned, or cut short by their end.
+__device__ inline float4 load_quad(const float* row, int quad, int channels) {
+  const auto value = [&](int i) { return 4 * quad + i < channels ? row[4 * quad + i] : 0.0f; };
+  return {value(0), value(1), value(2), value(3)};
+}
+
+__device__ inline void store_quad(float* row, int quad, int channels, float4 values) {
+  const auto store = [&](int i, float value) {
+    if (4 * quad + i < channels) row[4 * quad + i] = canonical(value);
+  };
+  store(0, values.x), store(1, values.y), store(2, values.z), store(3, values.w);
+}
+
+__device__ inline float4 load_residual(const Int8Epilogue& steps, int row, int quad) {
+  const Int8Rows& residual = steps.residual;
+  if (!residual.data) return {};  // It changes at most the sign of a zero, which is not stored.
+  const float* from = residual.data + row * residual.stride;
+  if (residual.scale == 0) return load_quad(from, quad, steps.channels);
+  return from_codes(reinterpret_cast<const uint32_t*>(from)[quad], residual.scale);
+}
+
+__device__ inline void store_result(const Int8Epilogue& steps, int row, int quad, float4 values) {
+  const Int8Rows& output = steps.output;
+  float* to = output.data + row * output.stride;
+  if (output.scale == 0) return store_quad(to, quad, steps.channels, values);
+  reinterpret_cast<uint32_t*>(to)[quad] = to_codes(values, output.scale);
+}
+
+// Each lane keeps one quad, and the warp passes down its rows. `row` is the lane's own. The terms
+// of the padding are zeros, and so are its codes.
+template <class Sums>
+__device__ void finish_rows(const Int8Epilogue& steps, const typename Sums::Stored& sums, int row) {
+  constexpr unsigned kQuads = Sums::kColumns / 4, kRowsAtOnce = kWarpLanes / kQuads;
+  const unsigned lane = lane_index(), own = lane % kQuads, quad = blockIdx.y * kQuads + own;
+  const bool works = lane < kQuads * kRowsAtOnce && quad < words_for(steps.channels);
+  const auto term = [&](int index) {
+    return load_quad(steps.terms + index * steps.channels, quad, steps.channels);
+  };
+  const float4 multiplier = term(0), bias = term(1), scale = term(2), shift = term(3);
+#pragma unroll 1
+  for (unsigned first = 0; first < kWarpLanes; first += kRowsAtOnce) {
+    const unsigned slot = first + lane / kQuads % kRowsAtOnce;
+    const int target = __shfl_sync(kWholeWarp, row, slot);
+    if (!works || target < 0) continue;
+    const float4 residual = load_residual(steps, target, quad);
+    const int4 sum = Sums::load(sums, slot, own);
+    const float4 values{
+        rescaled(sum.x, multiplier.x, bias.x, scale.x, shift.x, residual.x, steps.floor),
+        rescaled(sum.y, multiplier.y, bias.y, scale.y, shift.y, residual.y, steps.floor),
+        rescaled(sum.z, multiplier.z, bias.z, scale.z, shift.z, residual.z, steps.floor),
+        rescaled(sum.w, multiplier.w, bias.w, scale.w, shift.w, residual.w, steps.floor)};
+    store_result(steps, target, quad, values);
+  }
+}
+
+}  // namespace spcli::cuda
