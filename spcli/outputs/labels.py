@@ -167,17 +167,16 @@ class LabelledCloud(PointOutput):
             )
         rows, values = rows_of_points(scores, voxels), scores.features
         last = next((la for la in self.config.layers if la.name == self.config.results[name]), None)
-        with np.errstate(all="ignore"):
-            confidence = top = values.max(axis=1)
-            if last is None or not last.gives_probabilities:
-                confidence = 1 / sum(np.exp(score - top.astype(np.float64)) for score in values.T)
+        are_probabilities = last is not None and last.gives_probabilities
+        best, confidence = _best_channels(values, are_probabilities)
         # The last entry serves the points that have no row.
-        best = np.append(np.where(np.isnan(confidence), -1, values.argmax(axis=1)), -1)[rows]
-        confidence = np.nan_to_num(np.append(confidence, 0))[rows].astype(np.float32)
-        return self._class_fields(best, confidence, suffix)
+        fields = self._class_fields(
+            np.append(best, -1), np.append(confidence, np.float32(0)), suffix
+        )
+        return {name: column.take(rows) for name, column in fields.items()}
 
     def _class_fields(self, best: Array, confidence: Array, suffix: str) -> dict[str, Array]:
-        """`best` is each point's channel, or -1."""
+        """`best` is each row's channel, or -1."""
         classes = self.config.classes
         if classes is not None and classes.ids is not None:
             label = np.array([*classes.ids, 0], np.uint16)[best]
@@ -189,6 +188,18 @@ class LabelledCloud(PointOutput):
             return {self._class_field: label, "confidence": confidence}
         codes = np.array([*classes.asprs, UNCLASSIFIED], np.uint8)[best]
         return {"label": label, self._class_field: codes, "confidence": confidence}
+
+
+def _best_channels(scores: Array, are_probabilities: bool) -> tuple[Array, Array]:
+    """Each row's highest channel and its probability, or -1 and 0 where that is not a number."""
+    channels = np.ascontiguousarray(scores.T)  # NumPy is slow along short rows.
+    with np.errstate(all="ignore"):
+        confidence = top = channels.max(axis=0)
+        if not are_probabilities:
+            top = top.astype(np.float64)
+            confidence = 1 / sum(np.exp(channel - top) for channel in channels)
+    best = np.where(np.isnan(confidence), -1, scores.argmax(axis=1))
+    return best, np.nan_to_num(confidence).astype(np.float32)
 
 
 def _with_classes_kept(cloud: PointCloud, added: dict[str, Array]) -> dict[str, Array]:

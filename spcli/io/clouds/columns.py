@@ -93,9 +93,15 @@ def as_records(columns: Columns) -> memoryview:
 def quantized(values: Array, factor: float, kind: Any) -> Array:
     """The nearest integers of that type to `values * factor`."""
     with np.errstate(all="ignore"):
-        scaled = np.rint(np.nan_to_num(values.astype(np.float64) * factor))
-    whole: Array = np.clip(scaled, np.iinfo(kind).min, np.iinfo(kind).max).astype(kind)
-    return whole
+        scaled = np.multiply(values, factor, dtype=np.float64)
+    return nearest_integers(scaled, np.iinfo(kind).min, np.iinfo(kind).max).astype(kind)
+
+
+def nearest_integers(values: Array, low: float, high: float) -> Array:
+    """As float64, within the limits. NaN gives 0."""
+    whole: Array = np.rint(values, dtype=np.float64)
+    whole[np.isnan(whole)] = 0
+    return whole.clip(low, high, out=whole)
 
 
 def keep_exact(columns: Columns, name: str, stand_in: Array) -> None:

@@ -44,7 +44,7 @@ def read(path: Path, _: ReadOptions) -> Contents:
 
 def write(file: BinaryIO, cloud: PointCloud, _: Path) -> Losses:
     rounded = Losses()
-    instances = cloud.fields.get("instance", np.zeros(len(cloud)))
+    instances = cloud.fields.get("instance", np.zeros(len(cloud), "<u2"))
     halves = (
         as_type("label", cloud["label"], "<u2", rounded),
         as_type("instance", instances, "<u2", rounded),

@@ -84,9 +84,10 @@ def _doubt(values: Array, names: Sequence[str]) -> str | None:
         return None
     width = len(names)
     position = [index for index, name in enumerate(names) if name.lower() in tuple(AXIS_NAMES)]
-    if position and (share := _absurd_share(values.reshape(-1, width)[:, position])) > 0.05:
+    table = values.reshape(-1, width)
+    if position and (share := _absurd_share(table, position)) > 0.05:
         return f"read as {values.dtype.name}, {share:.0%} of its coordinates make no sense"
-    if position and _suits_another_type(values, values.reshape(-1, width)[:, position]):
+    if position and _suits_another_type(values, table[:_SAMPLE_VALUES, position]):
         return f"read as {values.dtype.name}, its coordinates span too many orders of magnitude"
     rhythm = _Rhythm(values)
     better = [other for other in _WIDTHS if other % width and rhythm.prefers(other, width)]
@@ -95,10 +96,10 @@ def _doubt(values: Array, names: Sequence[str]) -> str | None:
     return None
 
 
-def _absurd_share(table: Array) -> float:
+def _absurd_share(table: Array, columns: Sequence[int]) -> float:
     """The share of values that no survey has: the mark of bytes read in the wrong type."""
     with np.errstate(all="ignore"):
-        size = np.abs(table[:: 1 + len(table) // _SAMPLE_VALUES].astype(np.float64))
+        size = np.abs(table[:: 1 + len(table) // _SAMPLE_VALUES, columns].astype(np.float64))
     return float((((size > 1e8) & (size < np.inf)) | ((size > 0) & (size < 1e-25))).mean())
 
 
@@ -199,5 +200,5 @@ def _advice(data: Array, assumed: np.dtype[Any], refused_width: int = 0) -> str:
 
 def _has_sensible_coordinates(values: Array, width: int) -> bool:
     """Other columns, such as time stamps, may hold any value."""
-    position = values[: len(values) // width * width].reshape(-1, width)[:, :3]
-    return position.size > 0 and _absurd_share(position) <= 0.05
+    table = values[: len(values) // width * width].reshape(-1, width)
+    return table.size > 0 and _absurd_share(table, [0, 1, 2]) <= 0.05

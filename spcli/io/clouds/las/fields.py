@@ -10,7 +10,14 @@ import numpy as np
 from spcli.data.cloud import COLORS, EXACT_PREFIX, PointCloud
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError, option
-from spcli.io.clouds.columns import Losses, flattened, quantized, rounding_error, widened
+from spcli.io.clouds.columns import (
+    Losses,
+    flattened,
+    nearest_integers,
+    quantized,
+    rounding_error,
+    widened,
+)
 from spcli.io.clouds.contents import Columns
 from spcli.io.clouds.las.extra_bytes import LONGEST_NAME, MOST_FIELDS, UNDESCRIBED, new_entry
 from spcli.io.clouds.las.header import EXTRA_BYTES, Header, Record
@@ -99,9 +106,7 @@ def _store_colors(header: Header, record: Any, cloud: PointCloud, extras: Column
 
 
 def _nearest(dimension: Any, values: Array) -> Array:
-    whole = np.rint(np.nan_to_num(values.astype(np.float64)))
-    nearest: Array = np.clip(whole, dimension.min, dimension.max).astype(dimension.dtype or "u1")
-    return nearest
+    return nearest_integers(values, dimension.min, dimension.max).astype(dimension.dtype or "u1")
 
 
 def _fits(record: Any, name: str, values: Array) -> bool:
@@ -174,7 +179,7 @@ def _with_extras(
         raise SpcliError(f"LAS holds {MOST_FIELDS} extra fields, and this needs {len(entries):,}")
     as_bytes = points.view(np.uint8).reshape(len(points), points.itemsize)
     standard = as_bytes[:, : header.point_format.num_standard_bytes]
-    table = np.concatenate([standard, *(column.view(np.uint8) for column in columns)], axis=1)
+    table = _side_by_side([standard, *(column.view(np.uint8) for column in columns)])
     point_format = laspy.PointFormat(header.point_format.id)
     if size := table.shape[1] - standard.shape[1]:
         kind = laspy.DimensionKind.UnsignedInteger
@@ -184,3 +189,10 @@ def _with_extras(
     header.point_format.dimensions = point_format.dimensions
     described = header.with_record(Record(EXTRA_BYTES, b"Extra Bytes Record", b"".join(entries)))
     return described, table.view(point_format.dtype())[:, 0]
+
+
+def _side_by_side(blocks: list[Array]) -> Array:
+    """Concatenate tables of bytes. Copying each row as one value is several times faster."""
+    rows = [block.view(f"V{block.shape[1]}")[:, 0] for block in blocks]
+    joined = np.rec.fromarrays(rows)
+    return np.frombuffer(joined, np.uint8).reshape(len(joined), joined.itemsize)

@@ -85,7 +85,8 @@ def _as_las(cloud: PointCloud, losses: Losses) -> tuple[Header, Array]:
         header, points = _new_file(cloud)
         changed = list(cloud.fields)
     else:
-        header, points = _like_source(source.header, layout.version, losses), source.records.copy()
+        header, kind = _like_source(source.header, layout.version, losses), source.records.dtype
+        points = source.records.view(f"V{kind.itemsize}").copy().view(kind)  # Not field by field.
         changed = _changed_fields(cloud, PointCloud(fields_of(header, points)))
         if layout.version:
             header, points = in_version(header, points, layout.version, changed, losses)
@@ -105,9 +106,13 @@ def _changed_fields(cloud: PointCloud, stored: PointCloud) -> list[str]:
     return [
         name
         for name, values in cloud.fields.items()
-        if name in added | replaced
-        or not np.array_equal(stored.fields[name], values, equal_nan=values.dtype.kind == "f")
+        if name in added | replaced or not _are_equal(stored.fields[name], values)
     ]
+
+
+def _are_equal(a: Array, b: Array) -> bool:
+    """Looking for NaN is slow, and seldom needed."""
+    return np.array_equal(a, b) or np.array_equal(a, b, equal_nan=b.dtype.kind == "f")
 
 
 def _new_file(cloud: PointCloud) -> tuple[Header, Array]:
@@ -120,9 +125,9 @@ def _new_file(cloud: PointCloud) -> tuple[Header, Array]:
     times = [cloud[name] for name, standard in names.items() if standard == "gps_time"]
     if times and ((times[0] < 0) | (times[0] > _SECONDS_IN_A_WEEK)).any():
         fixed.global_encoding.gps_time_type = laspy.header.GpsTimeType.STANDARD
-    points = laspy.PackedPointRecord.zeros(len(cloud), fixed.point_format)
-    points["return_number"] = points["number_of_returns"] = np.ones(len(cloud), np.uint8)
-    return Header(fixed), points.array
+    point = laspy.PackedPointRecord.zeros(1, fixed.point_format)
+    point["return_number"] = point["number_of_returns"] = np.ones(1, np.uint8)
+    return Header(fixed), point.array.repeat(len(cloud))
 
 
 def _like_source(source: Header, version: str | None, losses: Losses) -> Header:
