@@ -5,6 +5,7 @@ import os
 import resource
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 
 def default_threads() -> int:
@@ -39,26 +40,32 @@ def cgroup_cpu_limits(root: Path = Path("/")) -> Iterator[int]:
 
 def available_memory(root: Path = Path("/")) -> int:
     """The bytes that this process can still take, within its container's and its own limits."""
-    import psutil  # Commands that run no job start faster without it.
-
-    rooms = [int(psutil.virtual_memory().available)]
+    rooms = [_figure(root / "proc/meminfo", "MemAvailable:") * 1024 or _free_memory()]
     for folder, unified in _cgroup_folders("memory", root):
         limit = _text(folder / ("memory.max" if unified else "memory.limit_in_bytes")).strip()
         if limit.isdigit():  # The page cache is given up on demand, so it is not counted.
             held = ("anon", "shmem") if unified else ("total_rss", "total_shmem")
             rooms.append(int(limit) - sum(_figure(folder / "memory.stat", key) for key in held))
-    used = psutil.Process().memory_info()
-    data = getattr(used, "data", 0)  # Only Linux tells it.
-    for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, data)):
+    for kind, taken in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
         if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            rooms.append(most - taken)
+            rooms.append(most - getattr(_own_memory(), taken, 0))  # Only Linux tells `data`.
     return max(0, min(rooms))
 
 
 def resident_memory() -> int:
+    return int(_own_memory().rss)
+
+
+def _own_memory() -> Any:
+    import psutil  # It is slow to load, and a job on Linux without limits never needs it.
+
+    return psutil.Process().memory_info()
+
+
+def _free_memory() -> int:
     import psutil
 
-    return int(psutil.Process().memory_info().rss)
+    return int(psutil.virtual_memory().available)
 
 
 def _figure(path: Path, key: str) -> int:

@@ -33,3 +33,8 @@ def test_a_containers_memory_limit_counts():
         "sys/fs/cgroup/jobs/memory.stat": "anon 1000000\nfile 3000000\nshmem 500000",
     }
     assert available_memory(lay_out(files)) == 3_500_000
+
+
+def test_without_a_container_the_available_memory_counts():
+    files = {"proc/meminfo": "MemTotal: 9000 kB\nMemFree: 100 kB\nMemAvailable:    3000 kB"}
+    assert available_memory(lay_out(files)) == 3_072_000

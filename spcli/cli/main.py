@@ -1,5 +1,6 @@
 """The `spcli` command. To start quickly, it imports only the command that was asked for."""
 
+import atexit
 import gc
 import importlib
 import itertools
@@ -90,6 +91,7 @@ def main() -> None:
     # NumPy's idle threads would spin for a tenth of a second, beside the core's.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     gc.set_threshold(50_000)  # Imports make many objects, and next to no garbage.
+    atexit.register(gc.freeze)  # Else Python searches them all for cycles, several times over.
     try:
         with stopping_on_signals(), spelling_options(output.as_flag):
             code = _run_and_report(sys.argv[1:])

@@ -73,9 +73,6 @@ class SweepOptions:
         self, reader: "CloudReader", inputs: Sequence[str], output: Path | None
     ) -> "Sources":
         """With --sweeps, each source comes with those before it."""
-        from spcli.io.sources import Sources
-        from spcli.jobs.sweeps import with_earlier
-
         if self.sweeps is None:
             if self != SweepOptions():
                 raise SpcliError("poses and times are for joining sweeps", "Add --sweeps N.")
@@ -83,6 +80,9 @@ class SweepOptions:
         if self == SweepOptions(sweeps=1):  # There is nothing to move.
             found = reader.sources(inputs, output)
             return replace(found, items=[replace(item, earlier=()) for item in found.items])
+        from spcli.io.sources import Sources
+        from spcli.jobs.sweeps import with_earlier
+
         every = replace(reader, frame=None).sources(inputs, output)
         sequences = self.sequences(reader, every)
         items = [item for sequence in sequences for item in with_earlier(sequence, self.sweeps)]

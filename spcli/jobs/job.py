@@ -1,4 +1,7 @@
-"""Running a recipe on many files: whole or in tiles, here or on a cluster, and resumably."""
+"""Running a recipe on many files: whole or in tiles, here or on a cluster, and resumably.
+
+Each way of running is imported where it is chosen, so that a job on one small file starts quickly.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,13 +14,9 @@ from spcli.jobs.facts import Report
 from spcli.jobs.folders import OutputFolder, output_folder
 from spcli.jobs.log import JobLog, Progress
 from spcli.jobs.memory import TooLargeError
-from spcli.jobs.pipeline import Pipeline
 from spcli.jobs.recipe import Recipe
 from spcli.jobs.targets import Targets
 from spcli.jobs.tasks import FileResult, FileTask, earlier_result
-from spcli.jobs.tiling.schedule import run_in_tiles, run_mosaic
-from spcli.jobs.tiling.scratch import remove_abandoned_scratch
-from spcli.jobs.tiling.tile import check_tileable
 from spcli.jobs.workers import Placement, ThisProcess, Workers, call, for_each_file
 from spcli.outputs.kind import SequenceOutput
 
@@ -31,6 +30,8 @@ def run_job(
         FileTask(i, source, targets.path_for(source)) for i, source in enumerate(sources.items)
     ]
     if limits.tile or limits.mosaic:
+        from spcli.jobs.tiling.tile import check_tileable
+
         with located(recipe.model.config.source):
             check_tileable(recipe, next((s for s in sources.items if s.earlier), None))
     with ExitStack() as stack:
@@ -47,11 +48,15 @@ def run_job(
             tasks = [task.anchored() for task in tasks]
 
         if limits.mosaic:
+            from spcli.jobs.tiling.schedule import run_mosaic
+
             run_mosaic(recipe, workers, log, tasks)
         elif isinstance(recipe.output, SequenceOutput) and targets.file is not None:
             _run_sequence(recipe.output, targets.file, workers, log, tasks)
         else:
             if len(tasks) > 1 and not (placement.cluster or limits.tile or limits.max_memory):
+                from spcli.jobs.pipeline import Pipeline
+
                 Pipeline(recipe, log, tasks).run()
             left = log.unfinished(tasks)
             for_each_file(workers, log, left, lambda task: _run_file(recipe, workers, log, task))
@@ -66,7 +71,11 @@ def _run_file(recipe: Recipe, workers: Workers, log: JobLog, task: FileTask) -> 
             result = call(workers, whole.run_file, task)
         except TooLargeError as error:
             too_large = error.message  # Not the error itself, whose traceback holds the cloud.
-    log.finish(task, result or run_in_tiles(recipe, workers, log, task, too_large))
+    if result is None:
+        from spcli.jobs.tiling.schedule import run_in_tiles
+
+        result = run_in_tiles(recipe, workers, log, task, too_large)
+    log.finish(task, result)
 
 
 def _run_sequence(
@@ -99,6 +108,8 @@ def _workers(recipe: Recipe, placement: Placement) -> Iterator[Workers]:
 
 @contextmanager
 def _prepared_folder(path: Path, tasks: Sequence[FileTask]) -> Iterator[OutputFolder]:
+    from spcli.jobs.tiling.scratch import remove_abandoned_scratch
+
     outputs = [task.target for task in tasks if task.target]
     with output_folder(path, outputs) as folder:
         for parent in {output.parent for output in outputs}:

@@ -1,7 +1,6 @@
 """Where a job's work runs. Each piece is a function whose first argument is the recipe."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -59,6 +58,8 @@ def for_each_file(
         for task in tasks:
             attempt(task)
     else:
+        from concurrent.futures import ThreadPoolExecutor, as_completed
+
         threads = ThreadPoolExecutor(workers.files_at_once)
         try:
             for future in as_completed([threads.submit(attempt, task) for task in tasks]):

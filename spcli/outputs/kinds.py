@@ -1,17 +1,18 @@
 """Which kind of output an extension stands for."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from spcli.config.config import Config
 from spcli.errors import SpcliError, option
-from spcli.io import boxes
 from spcli.io.clouds import formats
-from spcli.outputs.bag import LabelledBag
-from spcli.outputs.boxes import BoxFile
 from spcli.outputs.kind import OutputKind
 from spcli.outputs.labels import Delivery, LabelledCloud
 from spcli.outputs.tensors import Tensors
 from spcli.outputs.thinned import ThinnedCloud
+
+if TYPE_CHECKING:
+    from spcli.outputs.boxes import BoxFile
 
 DEFAULT_SUFFIX = ".npz"
 SEQUENCE_SUFFIXES = (".mcap",)  # One such file takes all the inputs of a job.
@@ -46,18 +47,30 @@ def kind_for_run(
             f"{option('taps')} is for an .npz",
             f"{option('channels', 'NAME')} puts a layer on the points.",
         )
-    if gives_boxes and suffix in (*boxes.SUFFIXES, *SEQUENCE_SUFFIXES):
+    boxes = _box_file(config, suffix, labels) if gives_boxes else None
+    kind = boxes or LabelledCloud(config, channels, label_field, delivery)
+    if suffix not in SEQUENCE_SUFFIXES:
+        return kind
+    from spcli.outputs.bag import LabelledBag
+
+    return LabelledBag(kind)
+
+
+def _box_file(config: Config, suffix: str, labels: bool) -> "BoxFile | None":
+    """None if the file cannot hold boxes, and the config has classes to write in their place."""
+    from spcli.io.boxes import SUFFIXES  # Other runs start faster without the detectors.
+    from spcli.outputs.boxes import BoxFile
+
+    if suffix in (*SUFFIXES, *SEQUENCE_SUFFIXES):
         if labels:
             raise SpcliError(f"{option('channels')} and {option('label_field')} are not for boxes")
-        kind: BoxFile | LabelledCloud = BoxFile(config)
-    elif gives_boxes and config.classes is None:
+        return BoxFile(config)
+    if config.classes is None:
         raise SpcliError(
             f"{config.source} gives boxes, which a {suffix} file cannot hold",
             f"Write .json, .csv or .mcap, or put a layer on the points with {option('channels')}.",
         )
-    else:
-        kind = LabelledCloud(config, channels, label_field, delivery)
-    return LabelledBag(kind) if suffix in SEQUENCE_SUFFIXES else kind
+    return None
 
 
 def kind_for_voxelize(config: Config, suffix: str) -> OutputKind:
