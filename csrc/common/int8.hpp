@@ -10,12 +10,20 @@ constexpr float kLargestCode = 127;
 constexpr int64_t kCodesInWord = 4;
 constexpr int64_t kMostInt8Terms = INT32_MAX / (127 * 127);  // So that no sum overflows.
 
-// `factor` is the codes for each unit. Ties round to even, and NaN gives the largest code.
-SPCLI_ANYWHERE static inline int8_t to_code(float value, float factor) {
+// `factor` is the codes for each unit. NaN gives the largest code.
+SPCLI_ANYWHERE static inline float in_steps(float value, float factor) {
   value *= factor;
   value = value < kLargestCode ? value : kLargestCode;
-  value = value > -kLargestCode ? value : -kLargestCode;
-  return static_cast<int8_t>(to_bits(value + 0x1.8p23f));  // The sum's last bit counts ones.
+  return value > -kLargestCode ? value : -kLargestCode;
+}
+
+// Ties round to even.
+SPCLI_ANYWHERE static inline int8_t nearest_code(float steps) {
+  return static_cast<int8_t>(to_bits(steps + 0x1.8p23f));  // The sum's last bit counts ones.
+}
+
+SPCLI_ANYWHERE static inline int8_t to_code(float value, float factor) {
+  return nearest_code(in_steps(value, factor));
 }
 
 SPCLI_ANYWHERE static inline float from_code(int8_t code, float step) { return code * step; }

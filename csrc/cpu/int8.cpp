@@ -126,14 +126,27 @@ Matrix convolve_int8(Device& device, const Matrix& words, const KernelMap& map,
     require_shape(*residual, result.rows, stride_for(residual_step));
     epilogue.residual = {residual->data(), residual->channels, residual_step};
   }
-  const auto finish = [&](const float* sums, int64_t first, int64_t rows) {
+  const auto finish = [&](float* sums, int64_t first, int64_t rows) {
     device.kernels.int8.finish(epilogue, sums, weights.width, first, rows);
     if (output_factor != 0) clear_padding(result, channels, first, rows);
   };
   const Int8Products& products = *weights.int8;
-  sum_tiles(device, words, map, weights.values.data(), weights.width,
-            has_negative_codes(device, words) ? products.accumulate_signed : products.accumulate,
-            finish);
+  const auto sum = [&](const auto& accumulate) {
+    sum_tiles(device, words, map, weights.values.data(), weights.width, accumulate, finish);
+  };
+  const ShortSums* short_sums = products.short_sums;
+  if (has_negative_codes(device, words)) {
+    sum(products.accumulate_signed);
+  } else if (!short_sums || words.channels % short_sums->words ||
+             weights.width % short_sums->width) {
+    sum(products.accumulate);
+  } else {
+    const auto is_small = device.buffer<bool>(words.rows);
+    for_row_ranges(device, words, [&](int64_t first, int64_t rows) {
+      short_sums->find_small_rows(words.row(first), rows, words.channels, &is_small[first]);
+    });
+    sum([&](const TileProduct& product) { short_sums->accumulate(product, is_small.data()); });
+  }
   return result;
 }
 

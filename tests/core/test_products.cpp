@@ -107,8 +107,11 @@ float nearest_code(float value) { return std::clamp(std::nearbyint(value), -127.
 void test_int8(int seed, const Kernels& kernels, const Int8Products& products) {
   Random random(seed);
   Device device(kernels, 1 + seed % 3);
-  const int64_t rows = seed == 5 ? 600 : random.between(0, 70), ins = random.between(1, 70);
-  const int64_t outs = random.between(1, seed == 5 ? 9 : 110);
+  const bool fills_short_sums = seed >= 16;
+  const int64_t rows = seed % 11 == 5 ? 600 : random.between(0, 70);
+  const int64_t ins = fills_short_sums ? 16 * random.between(1, 3) : random.between(1, 70);
+  const int64_t outs =
+      fills_short_sums ? 16 * random.between(1, 3) : random.between(1, seed == 5 ? 9 : 110);
   const Line line(device, random, rows);
   // Most codes are the largest in some cases, where an instruction that saturates would.
   const auto codes = [&](int64_t count, bool is_signed) {
@@ -117,7 +120,11 @@ void test_int8(int seed, const Kernels& kernels, const Int8Products& products) {
     for (float& value : values) value = is_signed ? value : std::fabs(value);
     return values;
   };
-  const auto input = codes(rows * ins, seed & 1), weights = codes(outs * ins * 3, true);
+  auto input = codes(rows * ins, seed & 1), weights = codes(outs * ins * 3, true);
+  if (fills_short_sums) {  // Eight products come just short of 16 bits in some rows, and pass them.
+    for (float& code : input) code = random.between(30, 34);
+    for (float& code : weights) code = (seed & 1 ? -1 : 1) * (127 - (random.between(0, 30) == 0));
+  }
   const auto residual = codes(rows * outs, true);
   auto terms = random.values(4 * outs);
   for (int64_t c = 0; c < outs; ++c) terms[c] /= 9000;
@@ -166,7 +173,7 @@ int main() {
     auto all_products = available_int8_products(*kernels);
     if (kernels == &wide::kKernels) all_products.push_back(&wide_int8::kProducts);
     for (const Int8Products* products : all_products) {
-      for (int seed = 0; seed < 16; ++seed) test_int8(seed, *kernels, *products);
+      for (int seed = 0; seed < 22; ++seed) test_int8(seed, *kernels, *products);
     }
   }
   std::vector<const Bf16Kernels*> units = available_bf16_kernels(*kernel_sets[0]);

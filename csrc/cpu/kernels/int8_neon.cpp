@@ -5,16 +5,15 @@
 namespace spcli::cpu::int8_neon {
 
 constexpr char kName[] = "neon";
-using Vector = float32x4_t;
+using Vector = int32x4_t;
 
 #include "cpu/kernels/wide_blocks.inl"
 
-static Vector splat(float word) { return vdupq_n_f32(word); }
+static Vector splat(float word) { return vreinterpretq_s32_f32(vdupq_n_f32(word)); }
 
 template <bool>
 static Vector add_dots(Vector inputs, Vector weights, Vector sums) {
-  return vreinterpretq_f32_s32(vdotq_s32(vreinterpretq_s32_f32(sums), vreinterpretq_s8_f32(inputs),
-                                         vreinterpretq_s8_f32(weights)));
+  return vdotq_s32(sums, vreinterpretq_s8_s32(inputs), vreinterpretq_s8_s32(weights));
 }
 
 #include "cpu/kernels/int8_products.inl"

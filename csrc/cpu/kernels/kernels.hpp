@@ -69,8 +69,8 @@ struct GradientKernels {
 
 struct Int8RowKernels {
   void (*quantize)(const float* values, Int8Rows output, int64_t rows, int64_t channels);
-  // As Kernels::finish, from sums that are 32-bit integers.
-  void (*finish)(const Int8Epilogue& epilogue, const float* sums, int64_t width, int64_t first_row,
+  // As Kernels::finish, from sums that are 32-bit integers. It overwrites them.
+  void (*finish)(const Int8Epilogue& epilogue, float* sums, int64_t width, int64_t first_row,
                  int64_t rows);
 };
 
@@ -101,6 +101,13 @@ struct Bf16Kernels {
   void (*accumulate)(const TileProduct& product);
 };
 
+// A quicker way for rows of small codes, none of which is negative.
+struct ShortSums {
+  int words, width;  // Inputs and sums must be multiples of these.
+  void (*find_small_rows)(const float* words, int64_t rows, int64_t stride, bool* is_small);
+  void (*accumulate)(const TileProduct& product, const bool* is_small);
+};
+
 // Inputs and weights are words of four codes, and sums are 32-bit integers, all held as floats.
 struct Int8Products {
   const char* name;
@@ -108,6 +115,7 @@ struct Int8Products {
   int (*panel_vectors)(int64_t remaining);
   void (*accumulate)(const TileProduct& product);  // For inputs of which none is negative.
   void (*accumulate_signed)(const TileProduct& product);
+  const ShortSums* short_sums;  // May be null.
 };
 
 namespace int8_vnni {
