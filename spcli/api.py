@@ -23,6 +23,13 @@ if TYPE_CHECKING:
     from spcli.io.tensors.saved import Saved
 
 
+class _Unstated(str):
+    """A default, which the config may overrule."""
+
+
+_OWN_PRECISION = _Unstated("fp32")
+
+
 class Model:
     """Make one with `Model.load`. Several threads may use it, and on a CPU it survives a fork."""
 
@@ -35,7 +42,7 @@ class Model:
         config: PathLike,
         weights: PathLike | None = None,
         device: str = "cpu",
-        precision: str = "fp32",
+        precision: str = _OWN_PRECISION,
         threads: int | None = None,
         *,
         seed: int = 0,
@@ -44,12 +51,12 @@ class Model:
         """Load a YAML config, a preset by name, or an ONNX graph in libspconv's dialect.
 
         Weights come from `weights` (native, or a torch checkpoint), else from the config's
-        `weights:`, else from `seed`. Each of `overrides` is "key.path=value".
+        `weights:`, else from `seed`. Each of `overrides` is "key.path=value". "int8" needs
+        weights from `spcli quantize`, and is the default for an int8 graph of libspconv.
         """
         network = Network.load(config, weights, seed, overrides)
-        return cls(
-            CompiledModel(network, open_device(device, threads), device_precision(precision))
-        )
+        stated = None if precision is _OWN_PRECISION else device_precision(precision)
+        return cls(CompiledModel(network, open_device(device, threads), stated))
 
     @property
     def device(self) -> str:

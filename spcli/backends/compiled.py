@@ -8,7 +8,8 @@ import numpy as np
 
 from spcli._core import SiteLimitError
 from spcli.backends.gradients import GradientKernels
-from spcli.backends.protocol import Epilogue, Features, Held, Stages, norm_terms
+from spcli.backends.int8 import Codes, Int8Kernel, Int8Operations
+from spcli.backends.protocol import Epilogue, Features, Held, Loaded, Stages, norm_terms
 from spcli.backends.sites import KernelMap, Keys, Pairs, Sites
 from spcli.data.geometry import Geometry
 from spcli.data.precision import Precision
@@ -41,7 +42,7 @@ class Kernel(NamedTuple):
     precision: Precision
 
 
-class CompiledBackend(GradientKernels):
+class CompiledBackend(GradientKernels, Int8Operations):
     """A subclass moves features to and from its device."""
 
     def __init__(self, name: str, threads: int, device: "Operations[Features]") -> None:
@@ -112,11 +113,18 @@ class CompiledBackend(GradientKernels):
         return self._device.count_pairs(pairs.map)
 
     def convolve(
-        self, features: Features, pairs: Pairs, kernel: Kernel, epilogue: Epilogue
+        self, features: Features, pairs: Pairs, kernel: Loaded, epilogue: Epilogue
     ) -> Stages:
+        if isinstance(kernel, Int8Kernel):
+            return self.convolve_int8(features, pairs, kernel, epilogue)
         scale, shift = epilogue.norm or (None, None)
-        steps = kernel.bias, scale, shift, epilogue.residual, epilogue.activation, epilogue.keep
-        return self._device.convolve(features, pairs.map, kernel.weights, *steps, epilogue.read_as)
+        residual = self.rounded(epilogue.residual, epilogue.residual_range)
+        steps = kernel.bias, scale, shift, residual, epilogue.activation, epilogue.keep
+        stages = self._device.convolve(
+            features, pairs.map, kernel.weights, *steps, epilogue.read_as
+        )
+        stages[-1] = self.to_codes(stages[-1], epilogue.result_range)
+        return stages
 
     def apply(self, features: Features, epilogue: Epilogue) -> Features:
         scale, shift = epilogue.norm or (None, None)
@@ -135,6 +143,8 @@ class CompiledBackend(GradientKernels):
         return self._device.multiply(a, b)
 
     def concatenate(self, parts: Sequence[Features]) -> Features:
+        if isinstance(parts[0], Codes):
+            return self.concatenate_codes(parts)
         return self._device.concatenate(parts)
 
     def slice_channels(self, features: Features, start: int, stop: int) -> Features:

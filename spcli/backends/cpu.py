@@ -33,6 +33,10 @@ class CpuBackend(CompiledBackend):
         """What the processor multiplies bf16 with, if not with float32's own instructions."""
         return self._device.bf16_unit()
 
+    @property
+    def int8_unit(self) -> str:
+        return self._device.int8_unit()
+
     def load_features(self, features: Array) -> Array:
         return np.ascontiguousarray(features, np.float32)
 

@@ -37,6 +37,9 @@ class Epilogue(NamedTuple):
     keep: tuple[bool, bool, bool] = (False, False, False)
     # The precisions in which later layers read the result. A GPU stores no other copy.
     read_as: frozenset[Precision] = frozenset({Precision.FP32})
+    # The int8 ranges to which the residual is rounded, and the result if it is held as codes.
+    residual_range: float = 0.0
+    result_range: float = 0.0
 
 
 # The three values that `keep` may ask for, or None, and then the result.

@@ -35,6 +35,7 @@ COMMANDS = {
     "merge": "Write several clouds or sweeps as one.",
     "view": "Show a cloud or results, or draw a picture of them.",
     "weights": "List or convert a checkpoint.",
+    "quantize": "Calibrate a network for int8, and show each layer's error.",
     "bench": "Time voxelizing and each layer.",
     "doctor": "Show what is built and present, and test each device.",
 }

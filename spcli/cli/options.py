@@ -52,6 +52,11 @@ Overrides = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY.PATH=VALUE", help="Change a value of the config. Repeatable."),
 ]
+WeightsOption = Annotated[
+    Path | None,
+    Option("--weights", "-w", metavar="FILE", help="A torch checkpoint, or native weights."),
+]
+Seed = Annotated[int, Option(metavar="N", help="Seeds random weights, if there is no file.")]
 DeviceName = Annotated[
     str, Option("--device", metavar="DEVICE", help="cpu, cpu:ISA such as cpu:avx2, cuda or cuda:N.")
 ]
@@ -62,13 +67,16 @@ Threads = Annotated[
 
 @dataclass(frozen=True)
 class ModelOptions:
-    weights: Annotated[
-        Path | None,
-        Option("--weights", "-w", metavar="FILE", help="A torch checkpoint, or native weights."),
-    ] = None
-    seed: Annotated[int, Option(metavar="N", help="Seeds random weights, if there is no file.")] = 0
+    weights: WeightsOption = None
+    seed: Seed = 0
     device: DeviceName = "cpu"
-    precision: Annotated[str, Option(metavar="TYPE", help="fp32, fp16 or bf16.")] = "fp32"
+    precision: Annotated[
+        str | None,
+        Option(
+            metavar="TYPE",
+            help="fp32, fp16, bf16, or int8 after `spcli quantize`.  [default: fp32]",
+        ),
+    ] = None
     threads: Threads = None
     overrides: Overrides = None
 
@@ -82,7 +90,8 @@ class ModelOptions:
             config, self.weights, self.seed, self.overrides or (), allow_untraced
         )
         device = open_device(self.device, self.threads)
-        return CompiledModel(network, device, device_precision(self.precision))
+        stated = None if self.precision is None else device_precision(self.precision)
+        return CompiledModel(network, device, stated)
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def exit_code(files: Sequence[Report]) -> int:
     return 3 if any(file["status"] == "failed" for file in files) else 0
 
 
-def model_report(model: CompiledModel) -> Report:
+def model_report(model: CompiledModel, notes_ranges: bool = True) -> Report:
     if model.network.seeded:
         output.print_labelled(
             "note",
@@ -48,7 +48,12 @@ def model_report(model: CompiledModel) -> Report:
             "-w FILE loads real ones.",
         )
     precision, device = model.precision, model.device
-    on_cpu = precision != "fp32" and isinstance(device, CpuBackend)
+    if notes_ranges and model.network.has_ranges and precision != "int8":
+        output.print_labelled(
+            "note",
+            f"this runs in {precision}. --precision int8 would use the weights' int8 ranges.",
+        )
+    on_cpu = precision in ("fp16", "bf16") and isinstance(device, CpuBackend)
     if on_cpu and not (precision == "bf16" and getattr(device, "bf16_unit", None)):
         output.print_labelled(
             "note",

@@ -31,7 +31,8 @@ class TheirOptions:
         ),
     ] = None
     their_precision: Annotated[
-        str | None, Option(metavar="TYPE", help="What they compute in: fp32, tf32, fp16 or bf16.")
+        str | None,
+        Option(metavar="TYPE", help="What they compute in: fp32, tf32, fp16, bf16 or int8."),
     ] = None
     their_axes: Annotated[
         str, Option(metavar="ORDER", help="The order of their coordinates, such as zyx.")

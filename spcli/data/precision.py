@@ -1,4 +1,4 @@
-"""The floating-point types that a layer may multiply in, as roundings of float32."""
+"""The types that a layer may multiply in. The floating-point ones are roundings of float32."""
 
 from enum import StrEnum
 
@@ -17,11 +17,18 @@ class Precision(StrEnum):
     TF32_CUT = "tf32-cut"
     FP16 = "fp16"
     BF16 = "bf16"
+    INT8 = "int8"
 
     @property
     def unit(self) -> float:
-        """The largest relative error of rounding to nearest."""
-        return {Precision.FP32: 2.0**-24, Precision.BF16: 2.0**-8}.get(self, 2.0**-11)
+        """The largest relative error of rounding to nearest. For int8, it is of the range."""
+        units = {Precision.FP32: 2.0**-24, Precision.BF16: 2.0**-8, Precision.INT8: 0.5 / 127}
+        return units.get(self, 2.0**-11)
+
+    @property
+    def is_reproducible(self) -> bool:
+        """Whether every device gives the same bits."""
+        return self in (Precision.FP32, Precision.INT8)
 
     @property
     def smallest_normal(self) -> float:
@@ -29,6 +36,8 @@ class Precision(StrEnum):
 
     def round(self, values: Array) -> Array:
         """As float32 again."""
+        if self is Precision.INT8:
+            raise ValueError("rounding to int8 needs a range")
         with np.errstate(over="ignore", invalid="ignore"):
             single = np.ascontiguousarray(values, np.float32)
             if self is Precision.FP32:
@@ -60,8 +69,8 @@ class Precision(StrEnum):
         return spacing
 
 
-DEVICE_PRECISIONS = (Precision.FP32, Precision.FP16, Precision.BF16)
-NAMED_PRECISIONS = (Precision.FP32, Precision.TF32, Precision.FP16, Precision.BF16)
+DEVICE_PRECISIONS = (Precision.FP32, Precision.FP16, Precision.BF16, Precision.INT8)
+NAMED_PRECISIONS = (Precision.FP32, Precision.TF32, Precision.FP16, Precision.BF16, Precision.INT8)
 
 
 def device_precision(name: str) -> Precision:

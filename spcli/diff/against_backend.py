@@ -36,7 +36,7 @@ def against_backend(
         from_their_run = next(their_run, None)
         if name in names and name != INPUT:
             replay = walk.replay(segments[name], held.inputs(segments[name]))
-            precision = coarsest(ours.precisions[name], side.precisions[name])
+            precision = _tolerated(ours.precisions[name], side.precisions[name])
             findings.append(
                 _judge_layer(walk, side, replay, mine, from_their_run, their_held, precision)
             )
@@ -50,6 +50,11 @@ def against_backend(
             their_held.add(name, from_their_run)
     findings.sort(key=lambda finding: walk.position[finding.name])
     return findings + [f for name in reversed(graph.nodes) for f in gradients.get(name, ())]
+
+
+def _tolerated(ours: Precision, theirs: Precision) -> Precision:
+    """Two int8 sides share their ranges, and so their codes and sums."""
+    return Precision.FP32 if ours is theirs is Precision.INT8 else coarsest(ours, theirs)
 
 
 def _judge_layer(

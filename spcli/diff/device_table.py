@@ -13,10 +13,12 @@ from spcli.data.geometry import TensorSpec
 from spcli.data.precision import Precision
 from spcli.diff.against_backend import against_backend
 from spcli.diff.device_cases import GRIDS, Network, all_networks
+from spcli.diff.replay import with_values
 from spcli.diff.sides import RunnableSide
 from spcli.diff.walk import NetworkWalk
 from spcli.errors import SpcliWarning
 from spcli.graph.binding import build_graph
+from spcli.graph.calibration import Calibration, reasons_for_fp32
 from spcli.graph.engine import Program
 from spcli.graph.weights import seeded_weights
 from spcli.preprocess.voxelize import voxelize
@@ -52,12 +54,17 @@ def _run(
     tensor = network.input()
     graph = build_graph(network.config(name), TensorSpec.of(tensor))
     weights = seeded_weights(graph, 0)
+    if precision is Precision.INT8:  # Plain values calibrate it, so that extreme ones are clipped.
+        calibration = Calibration(graph, reasons_for_fp32(graph, ()))
+        plain = with_values(tensor, np.nan_to_num(tensor.features).clip(-1, 1))
+        calibration.observe(Program(graph, weights, devices[1]), plain)
+        weights |= calibration.ranges(weights)
     tested, trusted = (Program(graph, weights, device, precision) for device in devices)
     walk = NetworkWalk(tested, 1)
     findings = against_backend(walk, tensor, RunnableSide.of(trusted), graph.nodes, grad)
     case = f"{name}, gradients" if grad else name
     for finding in findings:
-        is_low = tested.precisions.get(finding.name, Precision.FP32) != Precision.FP32
+        is_low = not tested.precisions.get(finding.name, Precision.FP32).is_reproducible
         close = not finding.differs and (finding.relative_l2 or 0) <= _MOST_LOW_PRECISION_ERROR
         if finding.verdict != "identical" and not (is_low and close):
             return Outcome(case, precision, "wrong", finding.name)

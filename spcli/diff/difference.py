@@ -14,7 +14,11 @@ END_TO_END = {
     Precision.TF32: 1e-2,
     Precision.FP16: 1e-2,
     Precision.BF16: 8e-2,
+    Precision.INT8: 0.5,
 }
+
+# Clipping lets a few of int8's values be far off, so its relative L2 error has a limit too.
+INT8_LAYER, INT8_NETWORK = 0.1, 0.25
 
 FP32_NOISE = 1e-6  # Below this relative error, no low precision is at work.
 

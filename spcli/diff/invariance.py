@@ -92,7 +92,7 @@ def _variations(
 
     def on_threads(threads: int) -> _Results:
         device = open_device(model.device.name, threads)
-        return run(on=Program(graph, program.weights, device, program.precisions))
+        return run(on=Program(graph, program.weights, device, program.precision))
 
     for threads in [n for n in (1, 3, 2) if n != model.device.threads][:2]:
         change = "1 thread" if threads == 1 else f"{threads} threads"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from spcli.config.config import ALL, Config
-from spcli.data.precision import DEVICE_PRECISIONS, Precision
+from spcli.data.precision import DEVICE_PRECISIONS, Precision, coarsest
 from spcli.data.tensor import SparseTensor
 from spcli.diff.against_backend import against_backend
 from spcli.diff.against_dump import against_dump
@@ -79,6 +79,8 @@ def _against_runnable(
         raise SpcliError(f"{config.source} has no layers to compare")
     with open_side(against, model, program, tensor, declared.precision) as side:
         computed_in = {model.precision, *(() if side.is_oracle else side.precisions.values())}
+        if Precision.INT8 in side.precisions.values():
+            computed_in.add(Precision.INT8)
         if grad and computed_in & set(DEVICE_PRECISIONS) != {Precision.FP32}:
             raise SpcliError("gradients are computed in fp32 only", "Leave out the precision.")
         walk = NetworkWalk(program, model.device.threads, progress(len(layers)))
@@ -105,8 +107,8 @@ def _against_saved(
     notes = _check_weights(model, program, last, source, may_be_ours=not is_path(against))
     precision = declared.precision_of(last)
     if config.own_weights and not (declared.precision or last.meta):
-        precision = Precision.FP16
-        notes.append("B is taken to be fp16, as libspconv is.")
+        precision = coarsest(model.network.own_precision, Precision.FP16)
+        notes.append(f"B is taken to be {precision}, as libspconv is.")
 
     # What follows an untraced step can only be computed from the dump's tensor, tapped or not.
     stand_ins = [n for n in untraced_steps(config.layers) if n in dump and n not in matched]

@@ -25,6 +25,7 @@ from spcli.diff.sides import is_runnable, open_side
 from spcli.diff.walk import FirstDifference, NetworkWalk
 from spcli.graph.binding import Graph, build_graph
 from spcli.graph.engine import Program
+from spcli.graph.ranges import is_range
 from spcli.io.arrays import write_npz
 from spcli.io.files import atomic_write
 from spcli.io.tensors.dumps import Entry
@@ -41,6 +42,7 @@ _MOST_TRIES = 400
 class Case:
     config: dict[str, Any]
     weights: dict[str, Array]
+    precision: Precision
     tensor: SparseTensor
     theirs: dict[str, Array] | None  # The other side's values, where it cannot be run.
     reproduces: bool
@@ -76,7 +78,9 @@ def shrink(
     config, weights = _network(model, whole, segment, given, declared.precision or against)
     parsed = config_from_text(json.dumps(config), CONFIG)
     graph = build_graph(parsed, TensorSpec.of_input(given.channels, given.axes, given.shape))
-    program = Program(graph, weights, model.device, model.precision)
+    # Without a range, none of these layers is int8.
+    is_float = model.precision is Precision.INT8 and not any(map(is_range, weights))
+    program = Program(graph, weights, model.device, Precision.FP32 if is_float else model.precision)
     worst = first.finding.worst
     site = np.array([worst[0].site] if worst else first.theirs.coords[:1], np.int32)
     nearest = _by_distance(given, site, graph.specs[name])
@@ -89,14 +93,14 @@ def shrink(
                 return _is_like(found, first.finding)
 
             smallest = _fewest_sites(given, nearest, shows)
-            return Case(config, weights, smallest, None, shows(smallest))
+            return Case(config, weights, program.precision, smallest, None, shows(smallest))
 
     known = first.theirs.take(Rows(site, site).find(first.theirs.coords) >= 0)
     theirs = {"coords": known.coords, "features": known.values, "judged": site}
     shows_in_dump = _dump_test(program, name, given, theirs, declared.precision or Precision.FP32)
     smallest = _fewest_sites(given, nearest, shows_in_dump)
     saved = {f"{name}/{role}": array for role, array in theirs.items()}
-    return Case(config, weights, smallest, saved, shows_in_dump(smallest))
+    return Case(config, weights, program.precision, smallest, saved, shows_in_dump(smallest))
 
 
 def _dump_test(
@@ -150,9 +154,7 @@ def _network(
     names, first = {node.name for node in segment.nodes}, INPUT
     layers: list[dict[str, Any]] = []
     weights = {
-        f"{node.name}.{key}": whole.weights[f"{node.name}.{key}"]
-        for node in segment.nodes
-        for key in node.parameters
+        key: values for key, values in whole.weights.items() if key.rpartition(".")[0] in names
     }
     is_low = not {model.precision, their_precision}.isdisjoint({Precision.FP16, Precision.BF16})
     rounds = whole.graph.precisions(Precision.FP16)

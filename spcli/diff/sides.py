@@ -11,13 +11,14 @@ from spcli.data.precision import DEVICE_PRECISIONS, NAMED_PRECISIONS, Precision,
 from spcli.data.tensor import SparseTensor
 from spcli.errors import SpcliError, option, suggest
 from spcli.graph.engine import Program
+from spcli.graph.ranges import int8_precisions, require_ranges, without_ranges
 from spcli.model.compiled import CompiledModel
 
 if TYPE_CHECKING:
     from spcli.reference.interpreter import Interpreter
 
 USUAL_SIDES = ("dense", "dense:tf32", "spconv", "cpu", "cuda", *DEVICE_PRECISIONS)
-_RUNNABLE = re.compile(r"(dense|spconv)(:.*)?|(cpu|cuda)(:[^.]*)?|fp32|fp16|bf16")
+_RUNNABLE = re.compile(r"(dense|spconv)(:.*)?|(cpu|cuda)(:[^.]*)?|fp32|fp16|bf16|int8")
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,12 @@ def open_side(
     tensor: SparseTensor,
     precision: Precision | None,
 ) -> Iterator[RunnableSide]:
+    names_a_type = against in DEVICE_PRECISIONS or against.startswith(("dense:", "spconv"))
+    if precision is None and ours.precision is Precision.INT8 and not names_a_type:
+        precision = Precision.INT8  # Its bits are the same everywhere, so that is the check.
+    if Precision.INT8 in (precision, against.removeprefix("dense:")):
+        require_ranges(ours.weights)
+        precision = precision or Precision.INT8
     if not against.startswith(("dense", "spconv")):
         yield _on_device(against, model, ours, precision)
         return
@@ -108,5 +115,8 @@ def _on_torch(
         name: precision if precision and node.is_weighted else Precision.FP32
         for name, node in nodes.items()
     }
-    runner = Interpreter(oracle, ours.weights, tensor)
+    weights = without_ranges(ours.weights)
+    if oracle.name == "dense:int8":
+        weights, precisions = dict(ours.weights), int8_precisions(ours.graph, ours.weights)
+    runner = Interpreter(oracle, weights, tensor)
     return RunnableSide(runner, oracle.name, precisions, is_oracle=kind == "dense")

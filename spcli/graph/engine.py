@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from spcli.backends.int8 import Int8Operations
 from spcli.backends.protocol import Backend, Held, Loaded
 from spcli.backends.sites import Pairs, Sites
 from spcli.data.precision import Precision
@@ -16,6 +17,7 @@ from spcli.graph.binding import Graph
 from spcli.graph.deferred import DeferredTensors, find_branches
 from spcli.graph.fusion import Step, plan_steps
 from spcli.graph.plan import PlannedStep, plan_run
+from spcli.graph.ranges import NO_RANGES, WEIGHT_RANGE, input_ranges, int8_precisions
 from spcli.graph.weights import layer_weights
 from spcli.ops.background import Background
 from spcli.ops.layer import INPUT, Node
@@ -46,20 +48,25 @@ class Program:
         graph: Graph,
         weights: Mapping[str, Array],
         backend: Backend,
-        precision: Precision | Mapping[str, Precision] = Precision.FP32,
+        precision: Precision = Precision.FP32,
     ) -> None:
         self.graph, self.weights, self.backend = graph, weights, backend
-        self.steps = plan_steps(graph)
-        self.precisions = (
-            graph.precisions(precision) if isinstance(precision, Precision) else precision
-        )
-        self.loaded = {
-            name: node.layer.load(
-                node, backend, layer_weights(node, weights), self.precisions[name]
-            )
-            for name, node in graph.nodes.items()
-        }
+        self.precision, self.precisions = precision, graph.precisions(precision)
+        self.ranges = NO_RANGES
+        if precision is Precision.INT8:  # The ranges say which layers use it.
+            self.ranges = input_ranges(graph, weights)
+            self.precisions = int8_precisions(graph, weights)
+        self.steps = plan_steps(graph, self.ranges)
+        self.loaded = {name: self._load(node) for name, node in graph.nodes.items()}
         self._plans: dict[frozenset[str], list[PlannedStep]] = {}
+
+    def _load(self, node: Node) -> Loaded:
+        own, precision = layer_weights(node, self.weights), self.precisions[node.name]
+        if precision is Precision.INT8 and node.is_weighted:
+            assert isinstance(self.backend, Int8Operations)
+            weight_range = self.weights[f"{node.name}.{WEIGHT_RANGE}"]
+            return self.backend.load_int8_kernel(own, self.ranges[node.name][0], weight_range)
+        return node.layer.load(node, self.backend, own, precision)
 
     def run(
         self,
@@ -102,7 +109,7 @@ class Program:
     def rerun(self, names: Sequence[str], inputs: Mapping[str, SparseTensor]) -> SparseTensor:
         """Run only these layers, from the tensors that they read, and return the last's result."""
         steps = [(self.graph.nodes[name],) for name in names]
-        plan = plan_run(steps, self.loaded, names[-1:], self.precisions)
+        plan = plan_run(steps, self.loaded, names[-1:], self.precisions, self.ranges)
         run = Run(self.backend, self.loaded, warns=False)
         return dict(self._on_host(run, plan, inputs, ()))[names[-1]]
 
@@ -114,7 +121,7 @@ class Program:
     def plan(self, names: Collection[str]) -> list[PlannedStep]:
         wanted = frozenset(names)
         if (plan := self._plans.get(wanted)) is None:
-            plan = plan_run(self.steps, self.loaded, wanted, self.precisions)
+            plan = plan_run(self.steps, self.loaded, wanted, self.precisions, self.ranges)
             if len(self._plans) < _MOST_PLANS:
                 self._plans[wanted] = plan
         return plan
@@ -207,6 +214,9 @@ class Run:
         if step.fused is not None and node is step.nodes[0]:
             background = self._backgrounds.get(step.nodes[-1].name)
             nodes, results, pairs = step.fused.run(backend, loaded, held, background)
+        elif step.input_ranges or step.result_range:
+            nodes, pairs = (node,), None
+            results = {node.name: _run_rounding(step, node, backend, loaded, inputs)}
         else:
             nodes, pairs = (node,), None
             results = {node.name: node.layer.run(node, backend, loaded, inputs)}
@@ -228,6 +238,20 @@ class Run:
             flops = 2 * self._backend.count_pairs(pairs) * into * out
         counts = tuple(len(own) for own, _ in inputs[: len(nodes[0].sources)])
         self.reports.append(StepReport(nodes, counts, sites, flops, seconds))
+
+
+def _run_rounding(
+    step: PlannedStep, node: Node, backend: Backend, loaded: Loaded, inputs: Sequence[Held]
+) -> Held:
+    """A layer on its own, whose inputs or result are int8."""
+    assert isinstance(backend, Int8Operations)
+    read = backend.to_codes if step.runs_on_codes(node) else backend.rounded
+    given = [
+        (sites, read(features, int8_range))
+        for (sites, features), int8_range in zip(inputs, step.ranges_read(node), strict=True)
+    ]
+    sites, result = node.layer.run(node, backend, loaded, given)
+    return sites, backend.to_codes(result, step.result_range if node is step.nodes[-1] else 0)
 
 
 def warn_of_sites(node: Node, inputs: Sequence[Held], sites: int) -> None:

@@ -10,6 +10,7 @@ from spcli.data.geometry import Geometry
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array
 from spcli.graph.binding import Graph
+from spcli.graph.ranges import NO_RANGES, InputRanges, range_of
 from spcli.ops.activations import ActivationLayer
 from spcli.ops.background import Background
 from spcli.ops.convolutions import Weighted
@@ -23,7 +24,7 @@ Step = tuple[Node, ...]
 _EPILOGUE = (BatchNorm, Add, ActivationLayer)
 
 
-def plan_steps(graph: Graph) -> list[Step]:
+def plan_steps(graph: Graph, ranges: InputRanges = NO_RANGES) -> list[Step]:
     readers: dict[str, list[Node]] = defaultdict(list)
     for node in graph.nodes.values():
         for name in node.reads:
@@ -38,7 +39,7 @@ def plan_steps(graph: Graph) -> list[Step]:
         for kind in _EPILOGUE if isinstance(node.layer, Weighted) else ():
             match readers[step[-1].name]:
                 case [only] if isinstance(only.layer, kind) and len(only.sources) <= 2:
-                    if only.name in fused:
+                    if only.name in fused or range_of(step[-1].name, only, ranges):
                         break
                     step.append(only)
                     fused.add(only.name)
@@ -97,7 +98,7 @@ class FusedConvolution:
     ) -> tuple[Stages, Pairs]:
         """Compute one cell of each set of equal ones, and copy it to the others."""
         coords, cells, rows = background.representatives()
-        added = None if residual is None else residual[cells]
+        added = None if residual is None else residual.take(cells, axis=0)
         stages, pairs = self.convolve(backend, kernel, given, backend.load_sites(coords), added)
         return [None if values is None else values.take(rows, axis=0) for values in stages], pairs
 
@@ -107,12 +108,14 @@ def fuse(
     loaded: Mapping[str, Loaded],
     wanted: Collection[str],
     read_as: frozenset[Precision] = frozenset({Precision.FP32}),
+    ranges: InputRanges = NO_RANGES,
+    result_range: float = 0.0,
 ) -> FusedConvolution | None:
     head = step[0].layer
     if not isinstance(head, Weighted):
         return None
     norm = residual = activation = before_add = None
-    places = {head.name: 0}
+    places, residual_range = {head.name: 0}, 0.0
     for index, node in enumerate(step[1:], 1):
         if isinstance(node.layer, ActivationLayer):
             activation, places[node.name] = node.layer.activation, 3
@@ -120,9 +123,10 @@ def fuse(
             norm, places[node.name] = loaded[node.name], 1
         else:
             (residual,) = set(node.sources) - {step[index - 1].name}
+            residual_range = range_of(residual, node, ranges)
             before_add, places[node.name] = fuse(step[:index], loaded, wanted), 2
     stored = {name: place for name, place in places.items() if name in wanted} | {step[-1].name: 3}
     keep = (0 in stored.values(), 1 in stored.values(), 2 in stored.values())
-    epilogue = Epilogue(norm, None, activation, keep, read_as)
+    epilogue = Epilogue(norm, None, activation, keep, read_as, residual_range, result_range)
     geometry = step[0].geometry or Geometry.pointwise(step[0].output.axes)
     return FusedConvolution(step, geometry, epilogue, residual, tuple(stored.items()), before_add)

@@ -9,6 +9,7 @@ from spcli.config.extends import presets
 from spcli.data.geometry import TensorSpec
 from spcli.errors import SpcliError, option, warn
 from spcli.graph.binding import Graph, build_graph, stated_input
+from spcli.graph.ranges import is_range, read_ranges
 from spcli.graph.weights import Weights, checked_weights
 from spcli.interop import checkpoint_checks as checks
 from spcli.interop.checkpoint import Reading, best_readings, native_weights
@@ -26,7 +27,9 @@ def import_weights(config: Config, graph: Graph, stored: WeightsFile) -> tuple[W
         raise checks.misfit_error(stored, readings[0], _known_fix(config, graph, stored))
     reading = checks.choose_reading(graph, stored, readings)
     weights = checked_weights(graph, dict(native_weights(graph, stored, reading)))
-    _warn_of_unused_keys(config, stored, reading)
+    if stored.is_ours:
+        weights |= read_ranges(graph, stored)
+    _warn_of_unused_keys(config, stored, reading, weights)
     checks.check_library_quirks(graph, stored.source, reading)
     if config.checkpoint.layout is None:
         checks.warn_of_second_reading(graph, stored, reading)
@@ -42,10 +45,13 @@ def _known_fix(config: Config, graph: Graph, stored: WeightsFile) -> str:
     return ""
 
 
-def _warn_of_unused_keys(config: Config, stored: WeightsFile, reading: Reading) -> None:
+def _warn_of_unused_keys(
+    config: Config, stored: WeightsFile, reading: Reading, used: Weights
+) -> None:
     # The release's drafts stored a weight for each step that was not traced.
-    stand_ins = {f"{name}.weight" for name in untraced_steps(config.layers)}
-    if not (unused := [key for key in reading.unused_keys(stored) if key not in stand_ins]):
+    known = {f"{name}.weight" for name in untraced_steps(config.layers)}
+    known.update(filter(is_range, used))
+    if not (unused := [key for key in reading.unused_keys(stored) if key not in known]):
         return
     message = f"the config does not use {len(unused):,} keys: "
     message += checks.summary_of_keys(unused, reading.prefix)

@@ -6,11 +6,13 @@ Layers are named after the graph's tensors. The axes stay in the order in which 
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError, listing, located, warn
+from spcli.graph.ranges import INPUT_RANGE, WEIGHT_RANGE
 from spcli.io.files import file_size
 from spcli.ops.layer import INPUT
 
@@ -56,6 +58,7 @@ class _Translation:
         self._rulebooks: dict[str, str] = {}
         self._input: Document = {}
         self._on_input_grid = {INPUT}
+        self._int8_results: set[str] = set()
         self.weights: dict[str, Array] = {}
 
     def document(self) -> Document:
@@ -80,8 +83,7 @@ class _Translation:
             k: v.decode() if isinstance(v, bytes) else v for k, v in attributes.items()
         }
         name, source = _layer_name(node.output[0]), self._names[node.input[0]]
-        if "int8" in (given.get("precision"), given.get("output_precision")):
-            warn(f"{self._source}: int8 layers run in floating point here, without quantizing")
+        is_int8 = given.get("precision") == "int8"
         if source in self._on_input_grid and given.get("input_spatial_shape"):
             self._input.setdefault("shape", given["input_spatial_shape"])
         layer: Document = {"name": name, "from": [source]}
@@ -90,6 +92,8 @@ class _Translation:
                 activation = _ACTIVATIONS[given.get("activation", "None").lower()]
                 first = f"{name}.conv" if activation else name
                 layer |= {"name": first, **self._convolution(node, given, first)}
+                if is_int8:
+                    self._add_ranges(first, given, ["input_dynamic_range"], "weight_dynamic_ranges")
                 if activation:
                     self._append(layer)
                     layer = {"name": name, "from": [first], "op": activation}
@@ -97,10 +101,14 @@ class _Translation:
                     warn(f"{self._source}: the graph gives LeakyReLU no slope, so it is 0.01")
             case "Add" | "QuantAdd":
                 layer |= {"op": "add", "from": [source, self._names[node.input[1]]]}
+                if is_int8:
+                    self._add_ranges(name, given, ["input0_dynamic_range", "input1_dynamic_range"])
             case "Relu":
                 layer["op"] = "relu"
             case "ScatterDense":
                 layer["op"] = "rearrange"
+                if source in self._int8_results:
+                    self._add_ranges(name, given, ["input_dynamic_range"])
                 if (layout := given.get("output_layout")) in ("NCHW32", "NHWzC"):
                     warn(f"{self._source}: '{name}' is given as NCHW, not in the layout {layout}")
             case "Transpose":
@@ -111,6 +119,21 @@ class _Translation:
                 layer |= {"op": "rearrange", "shape": given["dims"][1:]}
         self._append(layer)
         self._names[node.output[0]] = name
+        passes_int8 = node.op_type == "Relu" and source in self._int8_results
+        if passes_int8 or given.get("output_precision") == "int8":
+            self._int8_results.add(name)
+
+    def _add_ranges(
+        self, name: str, given: Document, of_inputs: list[str], of_weights: str | None = None
+    ) -> None:
+        if missing := [key for key in (*of_inputs, of_weights) if key and not given.get(key)]:
+            warn(f"{self._source}: '{name}' is int8 but has no {missing[0]}, so it runs in fp32")
+            return
+        self.weights[f"{name}.{INPUT_RANGE}"] = np.array([given[key] for key in of_inputs], float)
+        if of_weights:
+            channels = len(self.weights[f"{name}.weight"])
+            ranges = np.broadcast_to(np.array(given[of_weights], float), channels)
+            self.weights[f"{name}.{WEIGHT_RANGE}"] = ranges
 
     def _append(self, layer: Document) -> None:
         self._layers.append(layer)

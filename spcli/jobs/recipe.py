@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from spcli import __version__
-from spcli.data.precision import Precision
 from spcli.errors import SpcliError, option
 from spcli.graph.binding import stated_input
 from spcli.graph.engine import Program
@@ -70,9 +69,9 @@ class Recipe:
         return meta | {"config": config.resolved(), "layers": layers}
 
     def settings_hash(self, device: str) -> str:
-        """Of all that can change a result. Tiles and threads cannot, nor can devices in fp32."""
+        """Of all that can change a result. Tiles and threads cannot, nor mostly can devices."""
         model = self.model
-        device_matters = model.precision is not Precision.FP32
+        device_matters = not model.precision.is_reproducible
         settings = {
             "version": __version__,
             "config": model.config.resolved(),

@@ -14,6 +14,7 @@ from spcli.errors import located
 from spcli.graph.binding import stated_input
 from spcli.graph.deferred import DeferredTensors
 from spcli.graph.engine import Outcome, Program, upload
+from spcli.graph.ranges import require_ranges
 from spcli.interop.checkpoint import Reading
 from spcli.model.network import BoundNetwork, Network, fit_input
 from spcli.ops.layer import INPUT
@@ -25,9 +26,10 @@ class CompiledModel:
     """Keeps the program for the latest kind of input, so that weights are packed only once."""
 
     def __init__(
-        self, network: Network, device: Device, precision: Precision = Precision.FP32
+        self, network: Network, device: Device, precision: Precision | None = None
     ) -> None:
-        self.network, self.device, self.precision = network, device, precision
+        self.network, self.device = network, device
+        self.precision = precision or network.own_precision
         self.reading: Reading | None = None
         self._program: Program | None = None
         if (spec := stated_input(network.config)) is not None:
@@ -99,6 +101,8 @@ class CompiledModel:
 
     def _compile(self, bound: BoundNetwork) -> Program:
         with located(self.network.weights_path or self.config.source):
+            if self.precision is Precision.INT8:
+                require_ranges(bound.weights)
             program = Program(bound.graph, bound.weights, self.device, self.precision)
         self._program, self.reading = program, bound.reading
         return program

@@ -7,9 +7,11 @@ from typing import Self
 
 from spcli.config.config import Config
 from spcli.data.geometry import TensorSpec
+from spcli.data.precision import Precision
 from spcli.data.tensor import SparseTensor, checked_shape, trusted_tensor
 from spcli.errors import SpcliError, located, sizes, warn
 from spcli.graph.binding import Graph, build_graph, stated_input
+from spcli.graph.ranges import is_range
 from spcli.graph.weights import Weights, seeded_weights
 from spcli.interop.checkpoint import Reading
 from spcli.interop.configs import load_config
@@ -54,6 +56,16 @@ class Network:
     @property
     def seeded(self) -> bool:
         return self.stored is None
+
+    @property
+    def has_ranges(self) -> bool:
+        return self.stored is not None and any(map(is_range, self.stored.arrays))
+
+    @property
+    def own_precision(self) -> Precision:
+        """Only a libspconv graph states one."""
+        is_graph = self.stored is not None and self.stored.source == self.config.source
+        return Precision.INT8 if is_graph and self.has_ranges else Precision.FP32
 
     @property
     def weights_path(self) -> Path | None:

@@ -89,6 +89,7 @@ def spread_over(backend: Backend, tensor: Held, superset: Sites, axes: int) -> F
 
 class Concat(SiteWise, frozen=True, kw_only=True, tag="concat"):
     input_counts: ClassVar[tuple[int, float]] = 2, math.inf
+    only_moves_values: ClassVar[bool] = True
 
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
         channels = sum(spec.channels for spec in inputs)

@@ -86,6 +86,7 @@ class Layer(Settings, frozen=True, kw_only=True, tag_field="op", metaclass=_Abst
     input_counts: ClassVar[tuple[int, float]] = 1, 1  # The fewest and the most.
     layer_settings: ClassVar[tuple[str, ...]] = ()  # The settings that name another layer.
     gives_probabilities: ClassVar[bool] = False  # Else a class's confidence needs a softmax.
+    only_moves_values: ClassVar[bool] = False  # So it can run on int8 codes.
 
     @property
     def op(self) -> str:

@@ -13,6 +13,7 @@ from spcli.data.precision import Precision
 from spcli.data.tensor import Array, Shape
 from spcli.errors import SpcliError
 from spcli.ops.layer import Layer
+from spcli.reference import int8
 from spcli.reference.bricks import Bricks, DenseLayer
 from spcli.reference.values import Exact, ExactWeights, Window, distinct_rows
 
@@ -26,7 +27,7 @@ class Oracle:
     def __init__(self, layers: Sequence[Layer], operands: Precision | None = None) -> None:
         self.name = f"dense:{operands}" if operands else "dense"
         self.layers = {layer.name: layer for layer in layers}
-        self._operands = operands
+        self._operands = None if operands is Precision.INT8 else operands  # Ranges do that.
 
     def as_values(self, values: Array) -> Tensor:
         return self.torch.from_numpy(values.astype(self.dtype))
@@ -107,6 +108,8 @@ class Oracle:
     def _multiply(
         self, product: Callable[[Tensor, Tensor], Tensor], x: Exact, weights: ExactWeights
     ) -> Tensor:
+        if "weight_range" in weights:
+            return int8.multiply(product, x.values, weights)
         sums = product(self._operand(x.values), self._operand(weights["weight"]))
         if sums.requires_grad:  # Going backwards, the gradient is an operand.
             sums.register_hook(self._operand)  # type: ignore[no-untyped-call]

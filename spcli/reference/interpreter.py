@@ -13,12 +13,13 @@ from spcli.data.tensor import Array, SparseTensor, trusted_tensor
 from spcli.errors import located
 from spcli.ops.layer import INPUT, Layer
 from spcli.reference.dense import Oracle
+from spcli.reference.int8 import rounded
 from spcli.reference.values import Exact
 
 
 class Interpreter:
     def __init__(self, oracle: Oracle, weights: Mapping[str, Array], like: SparseTensor) -> None:
-        """`like` has the channels and the grid of the inputs to come."""
+        """`like` has the channels and grid of the inputs to come. Layers with ranges are int8."""
         self.oracle = oracle
         self._weights: dict[str, dict[str, Array]] = {name: {} for name in oracle.layers}
         for key, values in weights.items():
@@ -77,6 +78,9 @@ class Interpreter:
             weights = {key: self.oracle.as_values(v) for key, v in self._weights[name].items()}
         with located(f"layer '{name}'"):
             inputs = [held[source] for source in self._reads(name)]
+            if "weight_range" not in weights:  # A product rounds its own operands.
+                for index, limit in enumerate(weights.get("input_range", ())):
+                    inputs[index] = inputs[index].with_values(rounded(inputs[index].values, limit))
             return self.oracle.layers[name].reference(self.oracle, inputs, weights)
 
     def _exact(self, name: str, tensor: SparseTensor) -> Exact:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import msgspec
 
 from spcli.graph.binding import build_graph
+from spcli.graph.ranges import without_ranges
 from spcli.graph.weights import Weights
 from spcli.interop.checkpoint import best_readings
 from spcli.model.network import Network
@@ -34,4 +35,4 @@ def starting_weights(network: Network) -> Weights:
                 key for key, shape in graph.parameters.items() if weights[key].shape == shape
             )
             return {key: weights[key] for key in fitting}
-    return network.bind(spec).weights  # It says what does not fit.
+    return without_ranges(network.bind(spec).weights)  # It says what does not fit.

@@ -5,8 +5,11 @@ import onnx
 import pytest
 import torch
 from onnx.helper import make_graph, make_model, make_node, make_tensor_value_info
+from support import int8, oracle
 from support.diffing import first_of, save_tensor_file
-from support.networks import scattered
+from support.networks import assert_same_bits, scattered
+
+import spcli
 
 GRID = [5, 8, 6]
 TENSOR = scattered(0, 60, GRID, 3, bounded=True)
@@ -143,3 +146,59 @@ def test_a_cut_graph_or_half_a_pair_is_refused(cli):
     cli.refuses("run", "model.onnx", PAIR[0], says=[PAIR[0], "together"])
     Path("model.onnx").write_bytes(Path("model.onnx").read_bytes()[:-99])
     cli.refuses("describe", "model.onnx", says=["model.onnx", "as an ONNX file"])
+
+
+def int8_graph():
+    """As libspconv's exporter writes one: the first layer in fp16, and results in int8."""
+    floats, in_int8 = Graph(), {"precision": "int8", "output_precision": "int8"}
+    largest = {name: 0.9 * float(values.abs().max()) for name, (values, _) in floats.values.items()}
+    model = onnx.load("model.onnx")
+    weights = {c.name: onnx.numpy_helper.to_array(c) for c in model.graph.initializer}
+    for node in model.graph.node[1:]:
+        ranges = {"input_dynamic_range": largest[node.input[0]]}
+        if node.op_type == "SparseConvolution":
+            weight = np.float64(weights[node.input[1]])
+            ranges |= in_int8 | {"weight_dynamic_ranges": np.abs(weight).max((1, 2, 3, 4)).tolist()}
+        elif node.op_type == "Add":
+            ranges = in_int8 | {
+                f"input{i}_dynamic_range": largest[n] for i, n in enumerate(node.input)
+            }
+        elif node.op_type != "ScatterDense":
+            continue
+        node.attribute.extend(onnx.helper.make_attribute(*pair) for pair in ranges.items())
+    onnx.save(model, "model.onnx")
+    return floats, largest, weights
+
+
+def test_an_int8_graph_runs_in_int8_from_its_own_ranges(cli):
+    _, largest, weights = int8_graph()
+    done = cli("run", "model.onnx", *PAIR, "--tap", "all", "-o", "out.npz", "--json")
+    assert (done.json["precision"], done.err) == ("int8", "")
+    out = spcli.read_results("out.npz").tensors
+    weight = np.float32(weights["w2"]).transpose(0, 4, 1, 2, 3)
+    own = {
+        "2.weight": weight,
+        "2.bias": np.float32(weights["b2"]),
+        "2.input_range": [largest["1"]],
+        "2.weight_range": np.abs(weight).max((1, 2, 3, 4)),
+    }
+    layer = {"name": "2", "op": "subm_conv", "from": ["1"], "out": 4, "kernel": 3}
+    exact = int8.product(layer, {"1": oracle.Tensor.of(out["1"])}, own, {})
+    np.testing.assert_array_equal(out["2"].features, [exact.rows[s] for s in sorted(exact.rows)])
+    a, b, dense = (
+        np.float32(int8.codes(out[n].features, largest[n])) * int8.step(largest[n]) for n in "125"
+    )
+    np.testing.assert_array_equal(out["3"].features, a + b)
+    np.testing.assert_array_equal(out["7"].features, dense)
+    tensor = spcli.SparseTensor(TENSOR.coords, np.float16(TENSOR.features))
+    assert_same_bits(spcli.Model.load("model.onnx").run(tensor), {n: out[n] for n in "69"})
+    cli("diff", "model.onnx", *PAIR)
+
+
+def test_an_int8_graph_can_run_in_floats_and_meet_a_dump(cli):
+    floats, *_ = int8_graph()
+    floats.dump("dumps")
+    diff = "diff", "model.onnx", *PAIR, "--against", "dumps"
+    assert "taken to be int8" in cli(*diff).out
+    done = cli(*diff, "--precision", "fp32", "--their-precision", "fp16")
+    assert "--precision int8" in done.err

@@ -47,3 +47,12 @@ def test_a_job_keeps_the_manifests_entries(cli):
     cli("run", "net.yaml", "clouds", "-o", "results")
     assert manifest("results").keys() == {"points.npz", "other.npz"}
     assert manifest("results")["points.npz"] == earlier["points.npz"]
+
+
+def test_int8_weights_give_the_stored_bits(cli):
+    stored = Path(__file__).parent.parent / "fixtures/quantized1"
+    in_int8 = "-w", stored / "weights.safetensors", "--precision", "int8"
+    done = cli("run", "net.yaml", "clouds/points.csv", *in_int8, "-o", "again.npz")
+    assert "does not use" not in done.err
+    again, earlier = (spcli.read_results(path) for path in ("again.npz", stored / "results.npz"))
+    assert_same_bits(again.tensors, earlier.tensors)

@@ -131,7 +131,7 @@ def _shrink(
     case = shrink.shrink(model, tensor, first, against, declared)
     words = ["spcli", "diff", shrink.CONFIG, shrink.SITES, "--device", model.device.name]
     words += ["--against", against if case.theirs is None else shrink.THEIRS]
-    words += ["--precision", model.precision] if model.precision != "fp32" else []
+    words += ["--precision", case.precision] if case.precision != "fp32" else []
     words += ["--their-precision", declared.precision] if declared.precision else []
     finding = first.finding
     summary = (

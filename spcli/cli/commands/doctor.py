@@ -132,7 +132,7 @@ def _print_cases(devices: list[dict[str, Any]]) -> None:
         cases = [case for case in device["cases"] if case["case"] == name]
         for verdict in ("wrong", "rounding"):
             if precisions := [case["precision"] for case in cases if case["verdict"] == verdict]:
-                rest = "" if verdict == "wrong" else "fp32 identical; "
+                rest = "" if verdict == "wrong" else "fp32 and int8 identical; "
                 return f"{rest}{verdict} in {', '.join(precisions)}"
         return "identical"
 

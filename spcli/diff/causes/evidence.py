@@ -9,7 +9,7 @@ import numpy as np
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor
 from spcli.diff.align.rows import Rows
-from spcli.diff.difference import Difference, Tolerance
+from spcli.diff.difference import INT8_LAYER, INT8_NETWORK, Difference, Tolerance
 from spcli.diff.findings import Causes
 from spcli.diff.replay import Replay
 
@@ -34,6 +34,11 @@ class Evidence:
 
     @property
     def is_bounded(self) -> bool:
+        """int8 has no bound, since values beyond a range are clipped."""
+        return self.is_one_chain and self.precision is not Precision.INT8
+
+    @property
+    def is_one_chain(self) -> bool:
         return self.replay is not None and self.replay.segment.is_one_chain
 
     @cached_property
@@ -47,6 +52,10 @@ class Evidence:
     def agrees(self) -> bool:
         if not self.difference.within(self.tolerance):
             return False
+        if self.precision is Precision.INT8:
+            return self.difference.relative_l2 <= (
+                INT8_LAYER if self.is_one_chain else INT8_NETWORK
+            )
         # A low precision's bound is wide enough to hide a lost update.
         return self.precision == Precision.FP32 or not self.difference.has_outliers(self.precision)
 

@@ -56,7 +56,7 @@ def _explain_mismatch(suspects: list[Evidence]) -> Explanation:
     if confirmed := _first_confirmed(suspects, within_tolerance=False):
         return Explanation("mismatch", causes | confirmed)
     for suspect in suspects:
-        if int8.step_of(suspect) is not None:
+        if suspect.precision is not Precision.INT8 and int8.step_of(suspect) is not None:
             seen = f"{suspect.side}'s values have at most 256 evenly spaced levels, as int8 has."
             return Explanation("mismatch", causes, False, (seen,))
     verdict = "precision" if rounding.resembles_rounding(evidence) else "mismatch"
@@ -91,7 +91,7 @@ def _small_faults(evidence: Evidence) -> Iterator[Hypothesis]:
     """Those that can hide inside the tolerance of a long sum or of a low precision."""
     yield from int8.rounded_results(evidence)
     usual_error = max(_LEAST_HIDDEN_ERROR, 4 * evidence.precision.unit)
-    if evidence.is_bounded and evidence.difference.relative_l2 > usual_error:
+    if evidence.is_one_chain and evidence.difference.relative_l2 > usual_error:
         # Equal sums round alike, which would look like a constant factor.
         sample = evidence.expected[:: 1 + len(evidence.expected) // 1024]
         if len(np.unique(sample)) >= _FEWEST_DISTINCT_VALUES:

@@ -10,17 +10,23 @@ from spcli.data.tensor import Array
 from spcli.diff.causes.evidence import Evidence, Hypothesis
 from spcli.diff.causes.search import affordable_layers, layer_groups, place_of
 from spcli.diff.difference import finite_part
+from spcli.errors import option
 from spcli.ops.layer import Node
 
 _MOST_STEPS = 255
 _FEWEST_STEPS = 16  # With fewer, the values are those of a smaller type.
 _FEWEST_LEVELS = 12  # Fewer could be evenly spaced by chance.
-_ADVICE = "run it in a floating-point type to look for other faults."
+
+
+def _advice() -> str:
+    return (
+        f"run it in a floating-point type, or declare it with {option('their_precision', 'int8')}."
+    )
 
 
 def rounded_results(evidence: Evidence) -> Iterator[Hypothesis]:
     """The values lie on a grid, and the expected ones round to them."""
-    if (step := step_of(evidence)) is None:
+    if evidence.precision is Precision.INT8 or (step := step_of(evidence)) is None:
         return
     a, b = evidence.finite_values
     if np.abs(b).max() >= 126.5 * step.min():  # The end levels are in use, so it may saturate.
@@ -28,7 +34,7 @@ def rounded_results(evidence: Evidence) -> Iterator[Hypothesis]:
         full = np.abs(b).max(axis=axis) >= 126.5 * step
         a = np.where(full, np.clip(a, b.min(axis=axis), b.max(axis=axis)), a)
     size = f"{step.max():.3g}" if step.size == 1 else f"up to {step.max():.3g}"
-    causes = {"int8": f"{evidence.side} is rounded to int8, in steps of {size}: {_ADVICE}"}
+    causes = {"int8": f"{evidence.side} is rounded to int8, in steps of {size}: {_advice()}"}
     to_nearest = np.clip(b - a, -step / 2, step / 2)
     towards_zero = np.clip(b - a, -step * (a > 0), step * (a < 0))
     for move in (to_nearest, towards_zero):
@@ -81,6 +87,8 @@ def rounded_operands(evidence: Evidence) -> Iterator[Hypothesis]:
     replay = evidence.replay
     if replay is None or not replay.is_forward or evidence.difference.relative_l2 > 0.25:
         return
+    if evidence.precision is Precision.INT8:  # It was declared, and so is no fault.
+        return
     for group in layer_groups(replay.segment.weighted, affordable_layers(replay)):
         matrices = {f"{node.name}.weight": replay.weights[f"{node.name}.weight"] for node in group}
         variants = [replay]
@@ -91,7 +99,7 @@ def rounded_operands(evidence: Evidence) -> Iterator[Hypothesis]:
         def on_entry(node: Node, values: Array, group: list[Node] = group) -> Array:
             return _quantized(values) if node in group else values
 
-        causes = {"int8": f"{place_of(group, evidence.side)} multiplies in int8: {_ADVICE}"}
+        causes = {"int8": f"{place_of(group, evidence.side)} multiplies in int8: {_advice()}"}
         results = [variant.run() for variant in variants[1:]]
         for result in (*results, *(variant.run_changing(on_entry) for variant in variants)):
             corrected = replace(evidence, expected=evidence.at_sites(result), whole_run=None)

@@ -87,12 +87,16 @@ def _read_safetensors(path: Path) -> tuple[dict[str, LazyArray], str | None]:
     return arrays, (header.get("__metadata__") or {}).get(_VERSION_KEY)
 
 
+def check_weights_suffix(path: Path) -> None:
+    if path.suffix.lower() not in (".safetensors", ".npz"):
+        raise SpcliError(f"{path}: weights are written as .safetensors or .npz")
+
+
 def write_weights(path: Path, arrays: Mapping[str, Array]) -> None:
+    check_weights_suffix(path)
     if path.suffix.lower() == ".npz":
         write_npz(path, {**arrays, _VERSION_KEY: np.array(FORMAT_VERSION)})
-    elif path.suffix.lower() == ".safetensors":
+    else:
         contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         with atomic_write(path) as file:
             file.write(safetensors.numpy.save(contiguous, {_VERSION_KEY: str(FORMAT_VERSION)}))
-    else:
-        raise SpcliError(f"{path}: weights are written as .safetensors or .npz")
