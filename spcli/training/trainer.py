@@ -15,6 +15,7 @@ from spcli.errors import SpcliError, option
 from spcli.graph.weights import Weights
 from spcli.outputs.labels import rows_of_points
 from spcli.training.crops import Crop
+from spcli.training.optimizer import Optimizer
 from spcli.training.store import Targets
 
 _WARM_UP = 0.06  # Of the steps.
@@ -41,12 +42,11 @@ class Trainer:
         module.load_state_dict({key: torch.tensor(v) for key, v in start.items()}, strict=False)
         # Trained norms keep their statistics, which a few files would spoil.
         self._learns_statistics = not start
-        named = dict(module.named_parameters())
-        groups = [
-            {"params": [v for key, v in named.items() if (key in start) == trained], "share": share}
-            for trained, share in ((True, _TUNING_RATE), (False, 1))
+        shares = [
+            (weight, _TUNING_RATE if key in start else 1)
+            for key, weight in module.named_parameters()
         ]
-        self._optimizer = torch.optim.AdamW(groups, weight_decay=self._settings.decay, fused=True)
+        self._optimizer = Optimizer(shares, self._settings.decay)
         members = np.array([[c in own for c in range(targets.classes)] for own in targets.sets])
         self._members = torch.tensor(members, dtype=torch.float32, device=device)
         rarity = (points.max() / np.maximum(points, 1)) ** self._settings.balance
@@ -72,12 +72,9 @@ class Trainer:
         if not math.isfinite(value := loss.item()):
             lower = option("overrides", [f"training.rate={self._settings.rate / 4:g}"])
             raise SpcliError("the loss is no longer finite", f"Train again with {lower}.")
-        self._optimizer.zero_grad()
         torch.autograd.backward(loss)
         rate = self._settings.rate * min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate * group["share"]
-        self._optimizer.step()
+        self._optimizer.descend(rate)
         return value
 
     def _log_odds(self, scores: Tensor) -> Tensor:
@@ -113,19 +110,18 @@ class Trainer:
         return {key: v.cpu().numpy().copy() for key, v in state if v.is_floating_point()}
 
     def state(self) -> dict[str, Array]:
-        moments = self._optimizer.state_dict()["state"].items()
+        moments = enumerate(self._optimizer.moments)
         arrays = {f"{i}/{key}": v.cpu().numpy() for i, own in moments for key, v in own.items()}
         return {f"weights/{k}": v for k, v in self.weights().items()} | {
             f"moments/{key}": values for key, values in arrays.items()
         }
 
     def restore(self, arrays: Mapping[str, Array]) -> None:
-        weights, moments = {}, self._optimizer.state_dict()
+        weights, moments = {}, self._optimizer.moments
         for name, values in arrays.items():
             match name.split("/"):
                 case ["weights", key]:
                     weights[key] = torch.tensor(values)
                 case ["moments", index, key]:
-                    moments["state"].setdefault(int(index), {})[key] = torch.tensor(values)
+                    moments[int(index)][key] = torch.tensor(values, device=self._device)
         self._module.load_state_dict(weights, strict=False)
-        self._optimizer.load_state_dict(moments)
