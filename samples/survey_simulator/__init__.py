@@ -1,5 +1,6 @@
 """Airborne lidar over a random landscape, with each point's true ASPRS class."""
 
+from survey_simulator.draping import draped
 from survey_simulator.flight import Flight, survey
 
-__all__ = ["Flight", "survey"]
+__all__ = ["Flight", "draped", "survey"]

@@ -1,13 +1,13 @@
 """Sending a scanner's pulses down into a landscape, and recording their returns."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from survey_simulator.land import Array, Land, Noise, Random, log_uniform, turned
+from survey_simulator.land import Array, Land, Noise, Random, Relief, log_uniform, turned
 from survey_simulator.plants import Stand, stands
-from survey_simulator.structures import OTHER, Prism, buildings, furniture
+from survey_simulator.structures import BUILDING, OTHER, Prism, buildings, furniture
 
 GROUND, LOW, MEDIUM, HIGH = 2, 3, 4, 5
 _MOST_EXTENT = 520
@@ -20,11 +20,10 @@ class Flight:
     noise: float = 0.02
     thickness: float = 0.0  # Of the ground: litter, and strips that do not quite agree.
     returns: int = 3  # The most that a pulse gives.
-    steepness: float = 0.08
+    relief: Relief = field(default_factory=Relief)
     built: float = 0.35
     wooded: float = 0.15
     halls: int = 0  # Very large buildings, beside those that chance brings.
-    cliffs: int = 0  # Likewise.
 
     @classmethod
     def random(cls, rng: Random) -> "Flight":
@@ -34,13 +33,14 @@ class Flight:
         wooded = rng.uniform(0.4, 1.2) if kind == "forest" else rng.random() ** 2 * 0.5
         steep = rng.random() < (0.25 if kind == "town" else 0.55)
         thick = rng.random() < (0.4 if kind == "forest" else 0.15)
+        steepness = rng.uniform(0.12, 0.6) if steep else log_uniform(rng, 0.005, 0.12)
         return cls(
             pulses=int(np.clip(density * 150**2, 45_000, 140_000)),
             density=density,
             noise=log_uniform(rng, 0.01, 0.04 if density > 3 else 0.12),
             thickness=thick * rng.uniform(0.1, 0.55),
             returns=int(rng.choice([1, 2, 3, 4])),
-            steepness=rng.uniform(0.12, 0.6) if steep else log_uniform(rng, 0.005, 0.12),
+            relief=Relief(steepness, walls=rng.poisson(built)),
             built=built,
             wooded=wooded,
         )
@@ -49,29 +49,37 @@ class Flight:
     def difficult(cls, rng: Random) -> "Flight":
         """One of the kinds that real training data lacks."""
         usual = cls.random(rng)
-        match rng.choice(["large roofs", "thick ground", "quarry", "hillside town"]):
+        kinds = ["large roofs", "thick ground", "quarry", "hillside town", "terraced town"]
+        changes: dict[str, Any] = {"wooded": rng.uniform(0, 0.3)}
+        match rng.choice(kinds, p=[0.36, 0.08, 0.22, 0.16, 0.18]):
             case "large roofs":
-                density, halls = log_uniform(rng, 0.6, 12), int(rng.integers(1, 4))
-                changes: dict[str, Any] = {"halls": halls, "built": 0.4, "steepness": 0.04}
-                changes |= {"wooded": rng.uniform(0, 0.3), "noise": 0.02, "thickness": 0}
+                density, relief = log_uniform(rng, 0.5, 16), Relief(0.03, walls=rng.poisson(0.5))
+                changes |= {"halls": rng.integers(2, 6), "built": 0.4, "thickness": 0}
+                changes["noise"] = log_uniform(rng, 0.015, 0.05)
             case "thick ground":
-                density, wooded = log_uniform(rng, 1.5, 8), rng.uniform(0.1, 1)
-                changes = {"thickness": rng.uniform(0.25, 0.6), "wooded": wooded, "built": 0}
+                density, relief = log_uniform(rng, 1.5, 8), usual.relief
+                changes = {"thickness": rng.uniform(0.25, 0.6), "wooded": rng.uniform(0.1, 1)}
+                changes["built"] = 0
             case "quarry":
-                density, cliffs = log_uniform(rng, 0.12, 1.2), int(rng.integers(2, 7))
-                changes = {"cliffs": cliffs, "steepness": rng.uniform(0.1, 0.5), "built": 0}
-                changes["wooded"] = rng.random() ** 3 * 0.4
+                density = log_uniform(rng, 0.12, 0.5 if rng.random() < 0.6 else 5)
+                steepness = log_uniform(rng, 0.03, 0.4)
+                relief = Relief(steepness, int(rng.integers(4)), int(rng.integers(1, 3)))
+                changes = {"wooded": rng.random() ** 3 * 0.4, "built": max(rng.normal(0, 0.03), 0)}
+            case "hillside town":
+                density = log_uniform(rng, 0.4, 3)
+                relief = Relief(rng.uniform(0.1, 0.45), cliffs=2, walls=rng.poisson(1.5))
+                changes["built"] = rng.uniform(0.2, 0.8)
             case _:
-                density, built = log_uniform(rng, 0.4, 2), rng.uniform(0.3, 0.9)
-                changes = {"cliffs": 2, "steepness": rng.uniform(0.05, 0.4), "built": built}
-                changes["wooded"] = rng.uniform(0, 0.3)
+                density = log_uniform(rng, 0.4, 4)
+                relief = Relief(log_uniform(rng, 0.01, 0.1), walls=int(rng.integers(2, 6)))
+                changes["built"] = rng.uniform(0.3, 0.9)
         pulses = int(np.clip(density * (220 if "halls" in changes else 120) ** 2, 45_000, 250_000))
-        return replace(usual, pulses=pulses, density=density, **changes)
+        return replace(usual, pulses=pulses, density=density, relief=relief, **changes)
 
 
 def survey(flight: Flight, rng: Random) -> dict[str, Array]:
     extent = min(np.sqrt(flight.pulses / flight.density), _MOST_EXTENT)
-    land, (x, y) = Land(rng, flight.steepness, flight.cliffs), _pulses(flight, extent, rng)
+    land, (x, y) = Land(rng, flight.relief, extent), _pulses(flight, extent, rng)
     ground = land.height(x, y)
     z, code = ground.copy(), np.full(len(x), GROUND, np.uint8)
     prisms = buildings(land, extent, flight.built, flight.halls, rng) + furniture(
@@ -79,6 +87,8 @@ def survey(flight: Flight, rng: Random) -> dict[str, Array]:
     )
     for prism in prisms:
         _meet(prism, x, y, z, code)
+    roofs = code == BUILDING
+    z[roofs] += _roughness(x[roofs], y[roofs], rng)
     parts = [_walls(prisms, land, flight, rng)]
 
     # Pulses that are still on their way down, and those over paving, where little grows.
@@ -130,6 +140,13 @@ def _meet(prism: Prism, x: Array, y: Array, z: Array, code: Array) -> None:
         (np.abs(along) < prism.half_length) & (np.abs(across) < prism.half_width) & (top > z[near])
     )
     z[near[hit]], code[near[hit]] = top[hit], prism.code
+
+
+def _roughness(x: Array, y: Array, rng: Random) -> Array:
+    """Some roofs have gravel or turf, or sag, so smoothness does not tell them from ground."""
+    fine, coarse = Noise(rng, log_uniform(rng, 0.4, 3)), Noise(rng, log_uniform(rng, 6, 30))
+    bumps = fine(x, y) * log_uniform(rng, 0.01, 0.1) + coarse(x, y) * log_uniform(rng, 0.02, 0.4)
+    return np.asarray(bumps * np.clip(Noise(rng, 70)(x, y) + rng.normal(0.3, 0.5), 0, 1))
 
 
 def _walls(prisms: list[Prism], land: Land, flight: Flight, rng: Random) -> tuple[Array, ...]:

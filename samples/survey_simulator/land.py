@@ -1,5 +1,6 @@
-"""The bare ground: hills, cliffs, terraces, and the banks and cuttings of roads."""
+"""The bare ground: hills, cliffs, quarries, terraces, retaining walls, banks and cuttings."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,58 @@ class Noise:
         return np.asarray((a + v * (b - a)) * (1 - u) + (c + v * (d - c)) * u)
 
 
+class Cliff:
+    """It follows a level line of a noise. With several faces and benches it is a quarry's side."""
+
+    def __init__(self, rng: Random, rises: Array) -> None:
+        self._length = rng.uniform(50, 200) + 5 * rises.sum()
+        self._line, self._level = Noise(rng, self._length), rng.normal(0, 0.5)
+        self._bays, self._ragged = Noise(rng, log_uniform(rng, 5, 30)), rng.uniform(0, 1.7) ** 2
+        self._fading, self._steady = Noise(rng, 90), rng.uniform(0.6, 2)
+        self._faces, start = [], 0.0
+        for rise in rises:
+            run = rise * log_uniform(rng, 0.08, 1.5)
+            self._faces.append((start, run, rise, Noise(rng, 70)))
+            start += run + log_uniform(rng, 5, 45)
+
+    def __call__(self, x: Array, y: Array) -> Array:
+        across = (self._line(x, y) - self._level) * self._length + self._ragged * self._bays(x, y)
+        z = sum(
+            rise * np.clip((across + 7 * wander(x, y) - start) / run, 0, 1)
+            for start, run, rise, wander in self._faces
+        )
+        middle = sum(rise for _, _, rise, _ in self._faces) / 2
+        return np.asarray((z - middle) * np.clip(self._steady + self._fading(x, y), 0, 1))
+
+
+class RetainingWall:
+    """A step in a town's ground, with square corners. Somewhere a ramp may join both levels."""
+
+    def __init__(self, rng: Random, angle: float, extent: float) -> None:
+        self._angle = angle + rng.integers(4) * np.pi / 2
+        self._corners = rng.uniform(-0.45, 0.45, (rng.integers(1, 4), 2)) * extent
+        self._rise = log_uniform(rng, 1, 9) * rng.choice([-1, 1])
+        self._run, self._ramps = log_uniform(rng, 0.05, 4), Noise(rng, 40)
+
+    def __call__(self, x: Array, y: Array) -> Array:
+        u, v = turned(x, y, self._angle)
+        inside = np.max([np.minimum(u - a, v - b) for a, b in self._corners], axis=0)
+        run = self._run + 40 * np.clip(self._ramps(x, y) - 0.6, 0, 1)
+        return np.asarray(self._rise * np.clip(inside / run, 0, 1))
+
+
+@dataclass(frozen=True)
+class Relief:
+    steepness: float = 0.08  # A typical slope, as rise over run.
+    cliffs: int = 0  # Beside those that chance brings.
+    quarries: int = 0
+    walls: int = 0
+
+
 class Land:
-    def __init__(self, rng: Random, steepness: float, cliffs: int) -> None:
-        """`steepness` is a typical slope, as rise over run."""
+    def __init__(self, rng: Random, relief: Relief, extent: float) -> None:
+        steepness = relief.steepness
+        self.angle = rng.uniform(0, np.pi)  # Of the streets.
         self._slope = rng.normal(0, 0.6 * steepness, 2)
         lengths = (log_uniform(rng, 90, 250), log_uniform(rng, 25, 60), log_uniform(rng, 6, 15))
         shares = (0.6, rng.uniform(0.1, 0.5), rng.uniform(0, 0.3))
@@ -47,18 +97,13 @@ class Land:
         self._hills.append(
             (Noise(rng, rng.uniform(1.2, 3)), rng.uniform(0, 0.04 + 0.15 * steepness))
         )
-        # Each cliff follows a level line of a noise, and has its own height and width.
-        self._cliffs = [
-            (
-                Noise(rng, length),
-                length,
-                rng.normal(0, 0.6),
-                log_uniform(rng, 0.8, 4 + 45 * steepness),
-                log_uniform(rng, 0.08, 1.6),
-            )
-            for length in rng.uniform(50, 200, cliffs + rng.poisson(0.6 + 6 * steepness))
+        cliffs = relief.cliffs + rng.poisson(0.5 + 4 * steepness)
+        rises = [np.array([log_uniform(rng, 0.8, 4 + 45 * steepness)]) for _ in range(cliffs)]
+        rises += [rng.uniform(3, 24, rng.integers(1, 5)) for _ in range(relief.quarries)]
+        self._steps: list[Cliff | RetainingWall] = [
+            *(Cliff(rng, own) for own in rises),
+            *(RetainingWall(rng, self.angle, extent) for _ in range(relief.walls)),
         ]
-        self._fading = Noise(rng, 90)
         terraced = rng.random() < 0.35
         self._terrace = terraced * log_uniform(rng, 1, 3 + 30 * steepness), rng.uniform(0.03, 0.45)
         self._terraced = Noise(rng, 110)
@@ -83,9 +128,7 @@ class Land:
                 level + np.clip((z / step - level - 0.5) / self._terrace[1] + 0.5, 0, 1)
             ) * step
             z = z + (stepped - z) * np.clip(0.5 + 4 * self._terraced(x, y), 0, 1)
-        for noise, length, level, rise, run in self._cliffs:
-            across = (noise(x, y) - level) * length / (rise * run)
-            z = z + rise * np.clip(across, -0.5, 0.5) * np.clip(0.8 + self._fading(x, y), 0, 1)
+        z = z + sum(each(x, y) for each in self._steps)
         rough = sum(size * noise(x, y) for noise, size in self._hills[2:])
         for (*_, lift), beside in zip(self._roads, self.from_roads(x, y), strict=True):
             share = np.clip(1 - beside / (1.5 * abs(lift) + 0.3), 0, 1)

@@ -48,7 +48,7 @@ def _ground(land: Land, x: Array, y: Array) -> list[float]:
 
 def buildings(land: Land, extent: float, cover: float, halls: int, rng: Random) -> list[Prism]:
     """Lots on a turned grid, of which `cover` are built on, and perhaps a few very large halls."""
-    lot, angle = log_uniform(rng, 13, 45), rng.uniform(0, np.pi)
+    lot, angle = log_uniform(rng, 13, 55), land.angle
     steps = np.arange(-0.75 * extent, 0.75 * extent, lot)
     u, v = (
         side.ravel() + rng.normal(0, 0.1 * lot, side.size) for side in np.meshgrid(steps, steps)
@@ -77,14 +77,54 @@ def buildings(land: Land, extent: float, cover: float, halls: int, rng: Random) 
         sites.append((at_x, at_y, length, length * rng.uniform(0.3, 0.9), log_uniform(rng, 4, 22)))
     if not sites:
         return []
-    floors = _ground(land, *np.array(sites).T[:2])
-    return [
-        part
-        for site, floor in zip(sites, floors, strict=True)
-        for part in _building(
-            site, floor, angle + rng.normal(0, 0.3) * (rng.random() < 0.3), flat, rng
-        )
-    ]
+    parts = []
+    for site, (floor, *corners) in zip(sites, _under(land, np.array(sites), angle), strict=True):
+        if np.ptp(corners) > 14:  # Nobody builds across a cliff.
+            continue
+        turn = angle + rng.normal(0, 0.3) * (rng.random() < 0.3)
+        floor = max(floor, max(corners) + rng.uniform(0.5, 2.5) - site[4])
+        make = _complex if site[3] > 12 and rng.random() < 0.55 else _building
+        parts += make(site, floor, turn, flat, rng)
+    return parts
+
+
+def _under(land: Land, sites: Array, angle: float) -> Array:
+    """For each site, the ground's height at its centre and at its corners."""
+    x, y, length, width = sites.T[:4, :, None]
+    east, north = turned(length * [0, 1, 1, -1, -1], width * [0, 1, -1, 1, -1], -angle)
+    return land.height(x + east, y + north)
+
+
+def _complex(
+    site: tuple[float, ...], floor: float, angle: float, flat: float, rng: Random
+) -> list[Prism]:
+    """Wings around a yard or side by side, or towers. Often a lower roof lies between them."""
+    x, y, length, width, height = site
+    half, height = min(rng.uniform(4, 9), 0.3 * width), max(height, rng.uniform(6, 14))
+    match rng.choice(["yard", "comb", "towers"], p=[0.45, 0.35, 0.2]):
+        case "yard":
+            wings = [(0.0, side * (width - half), length, 0.0) for side in (-1, 1)]
+            wings += [(side * (length - half), 0, width, np.pi / 2) for side in (-1, 1)]
+            wings = wings[: rng.integers(3, 5)]
+        case "comb":
+            places = np.linspace(half - width, width - half, max(2, int(width / half / 1.6)))
+            wings = [(0, place, length, 0) for place in places]
+        case _:
+            spots = rng.uniform(-0.6, 0.6, (rng.integers(1, 4), 2)) * [length, width]
+            wings = [(u, v, half * rng.uniform(1, 2), 0) for u, v in spots]
+            height *= rng.uniform(1, 2.5)
+    parts, uneven = [], rng.uniform(0, 0.25)
+    for along, across, span, turn in wings:
+        east, north = turned(along, across, -angle)
+        wing = (x + east, y + north, span, half, height * np.exp(rng.normal(0, uneven)))
+        parts += _building(wing, floor, angle + turn, flat**0.5, rng)
+    if rng.random() < 0.5:
+        covered, low = length * rng.uniform(0.5, 1), rng.uniform(3.5, max(4, 0.7 * height))
+        east, north = turned((length - covered) * rng.uniform(-1, 1), 0, -angle)
+        size = (covered, width - half) if rng.random() < 0.5 else (width - half, covered)
+        turn = 0 if size[0] == covered else np.pi / 2
+        parts += _building((x + east, y + north, *size, low), floor, angle + turn, flat, rng)
+    return parts
 
 
 def _building(
@@ -93,10 +133,12 @@ def _building(
     x, y, length, width, height = site
     large, height = width > 11, max(height, 2.4)
     roof = str(
-        rng.choice(["gable", "vault", "teeth"] if large else ["gable", "gable", "hip", "shed"])
+        rng.choice(
+            ["gable", "vault", "vault", "teeth"] if large else ["gable", "gable", "hip", "shed"]
+        )
     )
-    pitch = rng.uniform(0.03, 0.3) if large or roof == "shed" else rng.uniform(0.25, 1.1)
-    if rng.random() < (0.6 if large else flat):
+    pitch = rng.uniform(0.03, 0.45) if large or roof == "shed" else rng.uniform(0.25, 1.1)
+    if rng.random() < (0.45 if large else flat):
         roof, pitch = "flat", rng.uniform(0, 0.02)
     parts = [Prism(x, y, angle, length, width, floor + height, BUILDING, roof, pitch)]
 
@@ -115,6 +157,16 @@ def _building(
         along, across = rng.uniform(-0.85, 0.85, 2) * [length, width]
         below = float(parts[0].top(np.array(along), np.array(across)))
         add(along, across, rng.uniform(0.3, 1 + width / 7, 2), below + log_uniform(rng, 0.3, 3))
+    if roof == "flat" and rng.random() < 0.5:  # A parapet.
+        top = floor + height + rng.uniform(0.3, 1.3)
+        for side in (-1, 1):
+            add(0, side * width, np.array([length, 0.2]), top)
+            add(side * length, 0, np.array([0.2, width]), top)
+    if large and rng.random() < 0.35:  # Rows of skylights or panels.
+        rise, half = rng.uniform(0.2, 1), rng.uniform(0.2, 1.2)
+        for across in np.arange(-0.8 * width, 0.8 * width, rng.uniform(3, 12)):
+            below = float(parts[0].top(np.array(0), np.array(across)))
+            add(0, across, np.array([0.8 * length, half]), below + rise)
     return parts
 
 
