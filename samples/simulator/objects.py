@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -95,7 +96,7 @@ def house(rng: Random, length: float, depth: float) -> Parts:
         (length, depth, height + 2),
         BUILDING,
         windows=windows,
-        lumps=rng.uniform(0, 0.18) ** 2,
+        lumps=rng.uniform(0, 0.22) ** 2,
     )
     if rng.random() < 0.65:  # A pitched roof is a box on its edge.
         along_x = rng.random() < 0.6
@@ -181,19 +182,43 @@ def hedge(rng: Random, length: float, height: float, density: float) -> Parts:
     width = rng.uniform(0.7, 1.2)
     leaves = {"free_path": density, "lumps": 0.03 + density * rng.uniform(0.2, 1)}
     yield part(BOX, (0, 0, -0.5), (length + 0.3, width, height + 0.5), VEGETATION, **leaves)
-    for _ in range(rng.integers(0, 2 + int(20 * density))):
+    for _ in range(rng.integers(0, 1 + int(24 * density))):  # A dense one is clipped.
         foot = (rng.uniform(-0.5, 0.5) * length, rng.normal(0, 0.15), rng.uniform(0, 0.5) * height)
         size = (rng.uniform(0.8, 2.5), width + rng.uniform(0.1, 0.8), height * rng.uniform(0.5, 1))
         yield part(ELLIPSOID, foot, size, VEGETATION, free_path=1.5 * density)
 
 
-def fence(length: float, height: float, clear: float) -> Parts:
-    """With nothing clear it is a garden wall."""
-    size = (length, 0.05 if clear else 0.25, height + 0.5)
-    yield part(BOX, (0, 0, -0.5), size, OTHER, clear=clear)
-    if clear > 0.45:  # On a low wall.
-        yield part(BOX, (0, 0, -0.5), (length, 0.25, 0.5 + 0.25 * height), OTHER)
-    yield part(BOX, (length / 2, 0, -0.5), (0.12, 0.12, height + 0.6), OTHER)
+@dataclass(frozen=True)
+class Fence:
+    """Boards, slats or mesh. With nothing clear, and thick, it is a garden wall."""
+
+    height: float
+    thickness: float
+    clear: float
+    plinth: float  # The height of the low wall that it stands on.
+    post: float  # Its width.
+    sag: float
+
+    @classmethod
+    def random(cls, rng: Random) -> "Fence":
+        clear = 0 if rng.random() < 0.35 else rng.uniform(0.05, 0.85)
+        return cls(
+            height=rng.uniform(0.5, 1.5) if rng.random() < 0.6 else rng.uniform(1.5, 2.5),
+            thickness=0.25 if not clear and rng.random() < 0.5 else rng.uniform(0.03, 0.1),
+            clear=clear,
+            plinth=rng.uniform(0.1, 0.6) * (rng.random() < 0.5),
+            post=rng.uniform(0.3, 0.5) if rng.random() < 0.25 else rng.uniform(0.05, 0.14),
+            sag=rng.uniform(0, 0.25) ** 2,
+        )
+
+    def panel(self, rng: Random, length: float) -> Parts:
+        lean = {"roll": rng.normal(0, self.sag), "yaw": rng.normal(0, self.sag), "lumps": self.sag}
+        size = (length, self.thickness, self.height + 0.5)
+        yield part(BOX, (0, 0, -0.5), size, OTHER, clear=self.clear, **lean)
+        yield part(BOX, (0, 0, -0.5), (length, 0.25, 0.5 + self.plinth), OTHER)
+        yield part(BOX, (length / 2, 0, -0.5), (self.post, self.post, self.height + 0.6), OTHER)
+        for share in (0.3, 0.88) if self.clear else ():  # Rails.
+            yield part(BOX, (0, 0.04, share * self.height), (length, 0.05, 0.06), OTHER)
 
 
 def guard_rail(length: float) -> Parts:

@@ -40,36 +40,36 @@ def _spots(rng: Random, spacing: float) -> Iterator[float]:
 
 
 def _houses(scene: Scene, rng: Random, side: int, front: float, gap: float) -> None:
-    x = -REACH
+    x, planted = -REACH, max(rng.uniform(-2, 3), 0)
     while x < REACH:
         length, depth = rng.uniform(6, 24), rng.uniform(7, 14)
         turn = rng.normal(0, 0.4) if gap > 4 and rng.random() < 0.3 else 0
         beside = front + depth / 2 + rng.exponential(0.3 + gap / 3) + abs(turn) * length / 2
         scene.place(objects.house(rng, length, depth), x + length / 2, side, beside, turn)
+        for _ in range(rng.poisson(planted)):  # Beds along the wall.
+            plant = objects.bush(rng) if rng.random() < 0.6 else objects.hedge(rng, 4, 1.1, 0.08)
+            before = beside - depth / 2 - rng.uniform(0.6, 2)
+            scene.place(plant, x + rng.uniform(0, length), side, max(before, 1))
         x += length + rng.exponential(gap)
 
 
 def _boundaries(scene: Scene, rng: Random, side: int, beside: float, rural: bool) -> None:
     """Plot by plot: a hedge, a fence, a wall, a rail or nothing."""
-    x, open_share = -REACH, rng.uniform(0.1, 0.9)
+    x, open_share = -REACH, rng.uniform(0, 0.8)
     while x < REACH:
         pieces, kind = int(rng.integers(2, 9)), rng.random()
         height, density = rng.uniform(0.6, 2.9), 0.02 + rng.uniform(0, 0.48) ** 2
-        clear = 0 if rng.random() < 0.4 else rng.uniform(0.1, 0.8)
+        fence = objects.Fence.random(rng)
         for piece in range(pieces if rng.random() > open_share else 0):
             at = x + 3 * piece
-            if kind < 0.6:
+            if kind < 0.55:
                 scene.place(objects.hedge(rng, 3.1, height, density), at, side, beside + 0.7)
-            if kind > 0.75 and rural:
+            if kind > 0.8 and rural:
                 scene.place(objects.guard_rail(3.05), at, side, 0.5)
             elif kind > 0.45:
-                scene.place(objects.fence(3.05, min(height * 0.75, 1.9), clear), at, side, beside)
+                scene.place(fence.panel(rng, 3.05), at, side, beside)
         if rng.random() > open_share:  # Between two plots.
-            between = (
-                objects.hedge(rng, 7, height, density)
-                if kind < 0.6
-                else objects.fence(7, min(height, 1.9), clear)
-            )
+            between = objects.hedge(rng, 7, height, density) if kind < 0.55 else fence.panel(rng, 7)
             scene.place(between, x, side, beside + 3.6, math.pi / 2)
         x += 3 * pieces + rng.uniform(0, 5)
 

@@ -24,6 +24,8 @@ class Sensor:
     farthest: float = 70.0
     noise: float = 0.01
     miscalibration: float = 0.0  # Each beam's own error of range.
+    misalignment: float = 0.0  # Each beam's own error of azimuth, in radians.
+    mixing: float = 0.0  # The share of rays at an edge whose range is between both surfaces'.
     dropout: float = 0.02
 
     @classmethod
@@ -37,8 +39,10 @@ class Sensor:
             bunching=1 if rng.random() < 0.4 else rng.uniform(1, 1.8),
             height=rng.uniform(1.5, 2.3) if rng.random() < 0.75 else rng.uniform(0.5, 3.5),
             farthest=rng.uniform(50, 100),
-            noise=rng.uniform(0.004, 0.028),
-            miscalibration=rng.uniform(0, 0.04),
+            noise=rng.uniform(0.004, 0.032),
+            miscalibration=rng.uniform(0, 0.045),
+            misalignment=rng.uniform(0, 0.06) ** 2,
+            mixing=rng.uniform(0, 0.7),
             dropout=rng.uniform(0, 0.4) ** 2,
         )
 
@@ -104,6 +108,9 @@ def sweep(scene: Scene, sensor: Sensor, rng: Random) -> dict[str, Array]:
                 closer = distance < nearest[chosen]
                 nearest[chosen[closer]], label[chosen[closer]] = distance[closer], solid.label
                 dark[chosen[closer]] = solid.dark
+        step = np.roll(nearest, 1) - nearest
+        mixed = (np.abs(step) < 1) & (rng.random(len(step)) < sensor.mixing)
+        nearest[mixed] += step[mixed] * rng.uniform(0, 0.5, mixed.sum())
 
     # The ground is met at a glancing angle, so it fades sooner than the rest.
     fading = np.where(label == GROUND, rng.uniform(0.45, 1.2), 1.3) * sensor.farthest
@@ -112,8 +119,10 @@ def sweep(scene: Scene, sensor: Sensor, rng: Random) -> dict[str, Array]:
     ring, label = kept // sensor.steps, label[kept]
     errors = rng.normal(0, sensor.noise, len(kept))
     errors += rng.normal(0, sensor.miscalibration, sensor.beams)[ring]
+    x, y, z = rays[:, kept] * (nearest[kept] + errors)
+    turn = rng.normal(0, sensor.misalignment, sensor.beams)[ring]
     # Rounded as a sensor's are, which also keeps files small.
-    x, y, z = (np.round(rays[:, kept] * (nearest[kept] + errors) * 512) / 512).astype(np.float32)
+    x, y, z = (np.round(np.stack([x - turn * y, y + turn * x, z]) * 512) / 512).astype(np.float32)
     reflectance = (_REFLECTANCE + rng.normal(0, 0.05, len(CLASSES)))[label]
     intensity = np.clip(reflectance + rng.normal(0, 0.04, len(kept)), 0, 1)
     return {
