@@ -35,9 +35,9 @@ class Precision(StrEnum):
         return 2.0**-14 if self is Precision.FP16 else 2.0**-126
 
     def round(self, values: Array) -> Array:
-        """As float32 again."""
+        """As float32 again. For int8 the range is the largest magnitude."""
         if self is Precision.INT8:
-            raise ValueError("rounding to int8 needs a range")
+            return round_to_int8(values)
         with np.errstate(over="ignore", invalid="ignore"):
             single = np.ascontiguousarray(values, np.float32)
             if self is Precision.FP32:
@@ -67,6 +67,14 @@ class Precision(StrEnum):
         exponents = np.frexp(np.maximum(np.abs(values), self.smallest_normal))[1]
         spacing: Array = np.ldexp(self.unit, exponents - 1)
         return spacing
+
+
+def round_to_int8(values: Array, per_channel: bool = False) -> Array:
+    """With the largest magnitude as 127: of all the values, or of each along the first axis."""
+    axes = tuple(range(1 if per_channel else 0, values.ndim))
+    largest = np.abs(values).max(axis=axes, keepdims=True, initial=0, where=np.isfinite(values))
+    step = np.where(largest > 0, largest / np.float32(127), np.float32(1))
+    return np.asarray(np.rint(values / step) * step, np.float32)
 
 
 DEVICE_PRECISIONS = (Precision.FP32, Precision.FP16, Precision.BF16, Precision.INT8)

@@ -17,12 +17,13 @@ END_TO_END = {
     Precision.INT8: 0.5,
 }
 
-# Clipping lets a few of int8's values be far off, so its relative L2 error has a limit too.
-INT8_LAYER, INT8_NETWORK = 0.1, 0.25
+# That leaves int8 so much room that its relative L2 error has a limit too.
+INT8_LAYER, INT8_NETWORK = 0.1, 0.3
 
 FP32_NOISE = 1e-6  # Below this relative error, no low precision is at work.
 
 _OUTLIER = 16  # Times the error of a row that is worse than nine in ten.
+_CLIPPED_ROW = 0.3  # What int8's clipping may cost a row. Losing one of the usual size costs 0.5.
 _FEWEST_VALUES_TO_JUDGE = 32
 _SAMPLED_ROWS = 4096
 
@@ -90,7 +91,8 @@ class Difference:
             return False
         errors = _row_norms(self.finite_error) / (sizes + np.sqrt(np.mean(sizes[live] ** 2)))
         usual = max(np.quantile(errors[live], 0.9, method="lower"), precision.unit)
-        return bool(errors.max() > _OUTLIER * usual)
+        clipped = _CLIPPED_ROW if precision is Precision.INT8 else 0
+        return bool(errors.max() > max(_OUTLIER * usual, clipped))
 
     def is_noise(self) -> bool:
         """Whether it is spread as rounding is: over all rows and channels, with no pattern."""

@@ -43,6 +43,7 @@ class QuantizationErrors:
         weighted = [step[0] for step in exact.steps if step[0].is_weighted]
         segments = {node.name: Segment(graph, (node,)) for node in weighted}
         names = {*segments, *self._outputs, *(name for node in weighted for name in node.reads)}
+        names.update(filter(None, [self._scores]))
         held = HeldTensors(segments)
         held.add(INPUT, tensor)
         # Calibration splits no step, so both runs give the tensors in one order.

@@ -1,6 +1,6 @@
 """Choosing int8 ranges from the values that a float32 network gives on sample inputs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class Calibration:
                 raise SpcliError(f"'{name}' has values that are not finite, so it has no range")
             self._counts[name] += counts
 
-    def ranges(self, weights: dict[str, Array]) -> dict[str, Array]:
+    def ranges(self, weights: Mapping[str, Array]) -> dict[str, Array]:
         """A layer whose input was never anything but zero gets none."""
         of_tensor: dict[str, float] = {}
         for joined, parts in _concatenated(self._graph, self._counts).items():

@@ -26,6 +26,7 @@ SCRIPTS = {
     "detectors.py": ("scans --rounds 1 --half-width 9.6", "spconv", "`voxelnext_detector`"),
     "cpu_layers.py": ("--rounds 1 --grid 4 4", None, "Dense"),
     "cuda_counts.py": ("scans", None, "Executed"),
+    "int8.py": ("scans --rounds 1", None, "`street`"),
     "jobs.py": ("scans --sweeps 10 --points 8000 --rounds 1", "spconv", "For each million"),
     "networks.py": ("scans --rounds 1", "spconv", "`minkunet`"),
     "on_gpu.py": ("scans --device cpu --rounds 1 --only torch", None, '"minkunet"'),

@@ -77,6 +77,13 @@ def test_a_fault_is_found_behind_int8(cli, engine, fault, cause):
     assert first_of(report) == ("mid", "mismatch", {cause})
 
 
+def test_a_lost_row_is_found_behind_int8(cli, engine):
+    tensors = in_int8(engine)
+    tensors["head"][1][np.abs(tensors["head"][1]).sum(axis=1).argmax()] = 0
+    against = "--against", save_dump("dump.npz", tensors), "--their-precision", "int8", "--json"
+    assert first_of(cli(*DIFF, *against, code=1).json)[:2] == ("head", "mismatch")
+
+
 def test_our_own_int8_results_state_their_precision(cli, engine):
     cli("run", *IN_INT8[1:], "--tap", "all", "-o", "int8.npz")
     assert cli(*IN_INT8, "--against", "int8.npz").json["verdict"] == "identical"

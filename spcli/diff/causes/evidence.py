@@ -52,12 +52,18 @@ class Evidence:
     def agrees(self) -> bool:
         if not self.difference.within(self.tolerance):
             return False
-        if self.precision is Precision.INT8:
-            return self.difference.relative_l2 <= (
-                INT8_LAYER if self.is_one_chain else INT8_NETWORK
-            )
+        if self.precision is Precision.INT8 and not self._has_size_of_int8():
+            return False
         # A low precision's bound is wide enough to hide a lost update.
         return self.precision == Precision.FP32 or not self.difference.has_outliers(self.precision)
+
+    def _has_size_of_int8(self) -> bool:
+        error = self.difference.relative_l2
+        if self.replay is None or not self.is_one_chain or not INT8_LAYER < error <= INT8_NETWORK:
+            return error <= INT8_NETWORK
+        # Where a few values dwarf the rest, int8 costs a layer more than it usually does.
+        runs = self.replay.run(), self.replay.run_rounded(Precision.INT8, stored=True)
+        return error <= 1.5 * Difference(*map(self.at_sites, runs)).relative_l2
 
     @cached_property
     def finite_values(self) -> tuple[Array, Array]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from spcli.data.precision import Precision
+from spcli.data.precision import Precision, round_to_int8
 from spcli.data.tensor import Array
 from spcli.diff.causes.evidence import Evidence, Hypothesis
 from spcli.diff.causes.search import affordable_layers, layer_groups, place_of
@@ -93,11 +93,11 @@ def rounded_operands(evidence: Evidence) -> Iterator[Hypothesis]:
         matrices = {f"{node.name}.weight": replay.weights[f"{node.name}.weight"] for node in group}
         variants = [replay]
         for per_channel in (True, False):
-            quantized = {key: _quantized(w, per_channel) for key, w in matrices.items()}
+            quantized = {key: round_to_int8(w, per_channel) for key, w in matrices.items()}
             variants.append(replay.with_weights(quantized))
 
         def on_entry(node: Node, values: Array, group: list[Node] = group) -> Array:
-            return _quantized(values) if node in group else values
+            return round_to_int8(values) if node in group else values
 
         causes = {"int8": f"{place_of(group, evidence.side)} multiplies in int8: {_advice()}"}
         results = [variant.run() for variant in variants[1:]]
@@ -105,10 +105,3 @@ def rounded_operands(evidence: Evidence) -> Iterator[Hypothesis]:
             corrected = replace(evidence, expected=evidence.at_sites(result), whole_run=None)
             yield Hypothesis(causes, corrected)
             yield from (Hypothesis(causes, both) for _, both in rounded_results(corrected))
-
-
-def _quantized(values: Array, per_channel: bool = False) -> Array:
-    axes = tuple(range(1 if per_channel else 0, values.ndim))
-    step = np.abs(finite_part(values)).max(axis=axes, keepdims=True, initial=0) / np.float32(127)
-    step[step == 0] = 1
-    return np.asarray(np.rint(values / step) * step, np.float32)
