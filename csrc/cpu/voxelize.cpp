@@ -1,5 +1,5 @@
-// A stable sort by cell puts each voxel's points together, in the order of the file. Caps and
-// reductions then need no hash table, and give the same result on any number of threads.
+// A stable sort by cell puts each voxel's points together, in the order of the file. Caps then
+// need no hash table. Reductions follow that order too, so any number of threads gives one result.
 #include "cpu/voxelize.hpp"
 
 #include <algorithm>
@@ -15,6 +15,7 @@ namespace spcli::cpu {
 namespace {
 
 constexpr int64_t kPointGrain = 4096;
+constexpr int64_t kChannelsAtOnce = 8;  // It bounds the memory for totals.
 
 // Where each voxel's points start in the sorted list, and then the list's end.
 struct Runs {
@@ -55,16 +56,41 @@ Buffer<uint32_t> earliest_runs(Device& device, const Buffer<uint32_t>& sorted_po
   return kept;
 }
 
-// A voxel's size is hard to predict, so one loop over its points serves several channels.
-template <int Channels>
-void reduce(const Reducer& reducer, const Column* columns, const uint32_t* members, int64_t count,
-            float* features) {
-  double totals[Channels];
-  std::fill_n(totals, Channels, reducer.start());
-  for (int64_t i = 0; i < count; ++i) {
-    for (int c = 0; c < Channels; ++c) totals[c] = reducer.add(totals[c], columns[c][members[i]]);
+template <class T>
+void add_up(const Reducer reducer, const Column column, const Buffer<int32_t>& point_voxel,
+            double* totals) {
+  const int32_t* voxels = point_voxel.data();
+  for (int64_t begin = 0, count = point_voxel.size(); begin < count; begin += kValueGrain) {
+    ThreadPool::checkpoint();
+    for (int64_t point = begin, end = std::min(begin + kValueGrain, count); point < end; ++point) {
+      const int32_t voxel = voxels[point];
+      if (voxel >= 0) totals[voxel] = reducer.add(totals[voxel], column.at<T>(point));
+    }
   }
-  for (int c = 0; c < Channels; ++c) features[c] = reducer.finish(totals[c], count);
+}
+
+// A task reads one column from start to end. That beats gathering each voxel's points, which lie
+// far apart and whose number is hard to predict.
+void reduce(Device& device, const Reducer reducer, const std::vector<Column>& columns,
+            const Buffer<int32_t>& point_voxel, const Buffer<uint32_t>& sizes, float* features) {
+  const int64_t voxels = sizes.size(), channels = columns.size();
+  const auto totals = device.buffer<double>(voxels * std::min(channels, kChannelsAtOnce));
+  for (int64_t first = 0; first < channels; first += kChannelsAtOnce) {
+    const int64_t count = std::min(channels - first, kChannelsAtOnce);
+    device.threads.run(count, [&](int64_t c, int) {
+      const Column& column = columns[first + c];
+      double* own = totals.data() + c * voxels;
+      std::fill_n(own, voxels, reducer.start());
+      (column.is_double ? add_up<double> : add_up<float>)(reducer, column, point_voxel, own);
+    });
+    device.threads.run_ranges(voxels, kPointGrain, [&](int64_t begin, int64_t end, int) {
+      for (int64_t c = 0; c < count; ++c) {
+        const double* own = totals.data() + c * voxels;
+        for (int64_t voxel = begin; voxel < end; ++voxel)
+          features[voxel * channels + first + c] = reducer.finish(own[voxel], sizes[voxel]);
+      }
+    });
+  }
 }
 
 }  // namespace
@@ -86,43 +112,30 @@ Voxels voxelize(Device& device, const Points& points, const VoxelGrid& grid) {
   device.threads.run_ranges(points.count, 16 * kPointGrain, [&](int64_t begin, int64_t end, int) {
     std::fill(point_voxel.data() + begin, point_voxel.data() + end, -1);
   });
+  const auto sizes = device.buffer<uint32_t>(voxel_count);
+  const Reducer reducer{grid.reduction};
+  const bool takes_first = grid.reduction == Reduction::kFirst;
   std::atomic<int64_t> kept{0}, in_voxels{0};
   device.threads.run_ranges(voxel_count, kPointGrain / 2, [&](int64_t begin, int64_t end, int) {
-    const Reducer reducer{grid.reduction};
-    const Column* columns = points.features.data();
-    const auto for_each_voxel = [&](const auto& visit) {
-      for (int64_t voxel = begin; voxel < end; ++voxel) {
-        const uint32_t* run = &runs.starts[chosen.data() ? chosen[voxel] : voxel];
-        visit(voxel, run[0], std::min<int64_t>(run[1] - run[0], grid.max_points), run[1] - run[0]);
-      }
-    };
     int64_t kept_here = 0, in_voxels_here = 0;
-    for_each_voxel([&](int64_t voxel, int64_t first, int64_t size, int64_t uncapped) {
+    for (int64_t voxel = begin; voxel < end; ++voxel) {
+      const uint32_t* run = &runs.starts[chosen.data() ? chosen[voxel] : voxel];
+      const int64_t first = run[0], uncapped = run[1] - first;
+      const int64_t size = std::min(uncapped, grid.max_points);
       sites.keys()[voxel] = items.keys[first];
-      for (int64_t i = first; i < first + size; ++i) {
-        point_voxel[items.rows[i]] = voxel;
-        if (channels) __builtin_prefetch(columns->data + items.rows[i] * columns->stride);
+      sizes[voxel] = size;
+      for (int64_t i = first; i < first + size; ++i) point_voxel[items.rows[i]] = voxel;
+      for (int64_t c = 0; takes_first && c < channels; ++c) {
+        const double value = points.features[c][items.rows[first]];
+        features[voxel * channels + c] = reducer.finish(reducer.add(reducer.start(), value), 1);
       }
       kept_here += size;
       in_voxels_here += uncapped;
-    });
+    }
     kept += kept_here;
     in_voxels += in_voxels_here;
-    for (int64_t c = 0; c < channels; c += 4) {
-      const auto reduce_all = [&](auto group) {
-        Column local[group];  // A copy cannot alias the stores.
-        std::copy_n(columns + c, +group, local);
-        for_each_voxel([&](int64_t voxel, int64_t first, int64_t size, int64_t) {
-          const int64_t used = grid.reduction == Reduction::kFirst ? 1 : size;
-          reduce<group>(reducer, local, &items.rows[first], used, &features[voxel * channels + c]);
-        });
-      };
-      if (channels - c >= 4) reduce_all(std::integral_constant<int, 4>());
-      if (channels - c == 3) reduce_all(std::integral_constant<int, 3>());
-      if (channels - c == 2) reduce_all(std::integral_constant<int, 2>());
-      if (channels - c == 1) reduce_all(std::integral_constant<int, 1>());
-    }
   });
+  if (!takes_first) reduce(device, reducer, points.features, point_voxel, sizes, features.data());
   PointCounts& counts = sorted.counts;
   counts.kept = kept;
   counts.over_point_cap = in_voxels - kept;

@@ -87,6 +87,18 @@ def test_stored_computed_and_constant_features_keep_their_order():
     np.testing.assert_array_equal(found, expected.astype(np.float32))
 
 
+@pytest.mark.parametrize("reduce", ["sum", "first"])
+def test_many_channels_of_both_types(reduce):
+    rng = np.random.default_rng(0)
+    x = rng.integers(5003, size=40_001)
+    fields = {f"f{c}": rng.standard_normal(len(x)).astype(f"f{4 << c % 2}") for c in range(11)}
+    cloud = cloud_of(np.stack([x, 0 * x, 0 * x], axis=1), **fields)
+    found = voxelize(cloud, size=1, features=list(fields), reduce=reduce).tensor.features
+    _, first, rows = np.unique(x, return_index=True, return_inverse=True)
+    expected = [np.bincount(rows, v) if reduce == "sum" else v[first] for v in fields.values()]
+    np.testing.assert_array_equal(found, np.float32(expected).T)
+
+
 def test_the_only_voxel_is_kept():
     points = [[68.9309, 31.5947, 0.86], [69.0586, 31.459, 0.8594]]
     found = voxelize(cloud_of(points), size=[0.32, 0.32, 6], range=[0, -39.68, -3, 69.12, 39.68, 3])
