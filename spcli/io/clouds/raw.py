@@ -141,9 +141,10 @@ class _Rhythm:
         return sum(float(np.abs(rank[width:] - rank[:-width]).mean()) for rank in self._ranks)
 
     def prefers(self, width: int, over: int) -> bool:
-        return self.explained(width) > 1.3 * self.explained(over) + 0.15 and self.roughness(
-            width
-        ) < 0.9 * self.roughness(over)
+        needed = 1.3 * self.explained(over) + 0.15
+        if needed >= 1 or self.explained(width) <= needed:
+            return False
+        return self.roughness(width) < 0.9 * self.roughness(over)
 
     def best(self, widths: Sequence[int]) -> int:
         """The narrowest of the widths that explain most, since its multiples do as well."""
@@ -154,7 +155,9 @@ class _Rhythm:
 def _ranks(values: Array) -> Array:
     """The share of the values below each."""
     order, ranks = np.argsort(values), np.empty(len(values))
-    ranks[order] = np.searchsorted(values[order], values[order]) / len(values)
+    ordered, below = values[order], np.arange(len(values))
+    below[1:][ordered[1:] == ordered[:-1]] = 0  # Equal values take the rank of the first of them.
+    ranks[order] = np.maximum.accumulate(below) / len(values)
     return ranks
 
 
