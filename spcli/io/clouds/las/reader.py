@@ -17,6 +17,7 @@ from spcli.io.clouds.records import count_mismatch
 
 COLOR_NAMES = ("red", "green", "blue")
 BYTE_TO_16_BITS = 257
+_POINTS_AT_ONCE = 16_000  # So that their records stay in the cache for all three axes.
 
 
 def read(path: Path, _: ReadOptions) -> Contents:
@@ -73,15 +74,20 @@ def _stated_color_scale(header: Header) -> int | None:
 
 
 def coordinates(header: Header, points: Array) -> Columns:
-    columns, decimals = {}, header.notes.get("decimals", -1)
-    for axis, scale, offset in zip(AXIS_NAMES, header.scales, header.fixed.offsets, strict=True):
-        values = points[axis.upper()] * scale
-        values += offset
-        # 137 * 0.01 is not quite the float that the text 1.37 gives.
-        if decimals in range(10) and scale == 10.0**-decimals and offset.is_integer():
-            values = np.round(values, int(decimals))
-        columns[axis] = values
-    return columns
+    columns, decimals = (
+        [np.empty(len(points)) for _ in AXIS_NAMES],
+        header.notes.get("decimals", -1),
+    )
+    per_axis = list(zip("XYZ", columns, header.scales, header.fixed.offsets, strict=True))
+    for first in range(0, len(points), _POINTS_AT_ONCE):
+        block = slice(first, first + _POINTS_AT_ONCE)
+        for axis, column, scale, offset in per_axis:
+            values = np.multiply(points[axis][block], scale, out=column[block])
+            values += offset
+            # 137 * 0.01 is not quite the float that the text 1.37 gives.
+            if decimals in range(10) and scale == 10.0**-decimals and offset.is_integer():
+                values.round(int(decimals), out=values)
+    return dict(zip(AXIS_NAMES, columns, strict=True))
 
 
 def _standard_fields(point_format: Any, points: Array) -> Columns:
