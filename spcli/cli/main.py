@@ -91,7 +91,7 @@ def _root(
 def main() -> None:
     # NumPy's idle threads would spin for a tenth of a second, beside the core's.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
-    gc.set_threshold(50_000)  # Imports make many objects, and next to no garbage.
+    gc.set_threshold(100_000)  # Imports make many objects, and next to no garbage.
     atexit.register(gc.freeze)  # Else Python searches them all for cycles, several times over.
     try:
         with stopping_on_signals(), spelling_options(output.as_flag):

@@ -1,7 +1,7 @@
 """A network on a device. The commands use this, and `spcli.Model` is its public face."""
 
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from spcli.backends.devices import open_device
 from spcli.backends.protocol import Device
@@ -15,11 +15,13 @@ from spcli.graph.binding import stated_input
 from spcli.graph.deferred import DeferredTensors
 from spcli.graph.engine import Outcome, Program, upload
 from spcli.graph.ranges import require_ranges
-from spcli.interop.checkpoint import Reading
 from spcli.model.network import BoundNetwork, Network, fit_input
 from spcli.ops.layer import INPUT
 from spcli.preprocess.sweeps import check_sweeps
 from spcli.preprocess.voxelize import Voxels, voxelize
+
+if TYPE_CHECKING:
+    from spcli.interop.checkpoint import Reading
 
 
 class CompiledModel:

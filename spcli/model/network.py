@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from spcli.config.config import Config
 from spcli.data.geometry import TensorSpec
@@ -13,12 +13,13 @@ from spcli.errors import SpcliError, located, sizes, warn
 from spcli.graph.binding import Graph, build_graph, stated_input
 from spcli.graph.ranges import is_range
 from spcli.graph.weights import Weights, seeded_weights
-from spcli.interop.checkpoint import Reading
 from spcli.interop.configs import load_config
-from spcli.interop.fitting import import_weights
 from spcli.io.files import PathLike
 from spcli.io.weights.files import WeightsFile, read_weights
 from spcli.ops.untraced import refuse_untraced
+
+if TYPE_CHECKING:
+    from spcli.interop.checkpoint import Reading
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class BoundNetwork:
 
     graph: Graph
     weights: Weights
-    reading: Reading | None  # How the weights were found in a checkpoint.
+    reading: "Reading | None"  # How the weights were found in a checkpoint.
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ class Network:
         graph = build_graph(self.config, spec)
         if self.stored is None:
             return BoundNetwork(graph, seeded_weights(graph, self.seed), None)
+        from spcli.interop.fitting import import_weights  # Seeded weights load faster without it.
+
         with located(self.weights_path):
             return BoundNetwork(graph, *import_weights(self.config, graph, self.stored))
 
