@@ -22,7 +22,7 @@ from spcli.backends.compiled import Kernel
 from spcli.backends.cuda import CudaBackend
 from spcli.backends.protocol import Epilogue, Features, Stages
 from spcli.backends.sites import Pairs
-from spcli.data.precision import Precision
+from spcli.data.precision import DEVICE_PRECISIONS, Precision
 from spcli.data.tensor import Array
 from spcli.model.compiled import CompiledModel
 from spcli.model.network import Network
@@ -69,15 +69,21 @@ def executed_share(preset: str, tensor: spcli.SparseTensor, precision: Precision
     return backend.executed / backend.useful
 
 
-def count_instructions() -> tuple[int, int]:
-    """Of the 64-column fp16 kernel for sm_80: all, and those after its last barrier."""
+def disassemble() -> list[str]:
+    """Each convolution kernel, for sm_80."""
     flags = "-std=c++17 -O3 --fmad=false --extended-lambda --expt-relaxed-constexpr -arch=sm_80"
     with tempfile.NamedTemporaryFile(suffix=".cubin") as made:
         source = ROOT / "csrc/cuda/convolution.cu"
         command = ["nvcc", *flags.split(), f"-I{ROOT}/csrc", "-cubin", str(source), "-o", made.name]
         subprocess.run(command, check=True)
         listing = subprocess.check_output(["cuobjdump", "-sass", made.name], text=True)
-    (kernel,) = (text for text in listing.split("Function :") if "PrecisionE1ELi64E" in text)
+    return listing.split("Function :")
+
+
+def count_instructions(kernels: list[str], precision: Precision) -> tuple[int, int]:
+    """Of the 64-column kernel: all, and those after its last barrier."""
+    name = f"PrecisionE{DEVICE_PRECISIONS.index(precision)}ELi64E"
+    (kernel,) = (text for text in kernels if name in text)
     lines = re.findall(r"/\*[0-9a-f]{4}\*/\s+(?!NOP|\s)(.*?);", kernel)
     last_barrier = max(index for index, line in enumerate(lines) if "BAR.SYNC" in line)
     return len(lines), len(lines) - 1 - last_barrier
@@ -93,8 +99,11 @@ def main() -> int:
         )
     targets, rows = Targets(), []
     if shutil.which("nvcc") and shutil.which("cuobjdump"):
-        total, epilogue = count_instructions()
-        print(f"The 64-column fp16 kernel has {total} instructions, {epilogue} in its epilogue.\n")
+        kernels = disassemble()
+        counts = {p: count_instructions(kernels, p) for p in (Precision.FP16, Precision.INT8)}
+        for name, (total, epilogue) in counts.items():
+            print(f"The {name} kernel has {total} instructions, {epilogue} in its epilogue.\n")
+        total, epilogue = counts[Precision.FP16]
         targets.require(4 * epilogue < total, "an epilogue of under a quarter of the kernel")
     for preset in ("second", "centerpoint", "minkunet"):
         tensor = spcli.Model.load(preset).voxelize(read_scan(scans, preset)).tensor

@@ -180,7 +180,7 @@ class Report:
 STAGES: dict[str, tuple[int, Callable[[Report], None]]] = {
     "build": (240, Report.build),
     "doctor": (60, Report.doctor),
-    "timings": (60, Report.timings),
+    "timings": (90, Report.timings),
     "tests": (90, Report.tests),
     "sanitizers": (120, Report.sanitizers),
     "peers": (150, Report.peers),

@@ -12,6 +12,7 @@ from typing import Any, cast
 
 from spcli import SparseTensor
 from spcli.backends.cuda import CudaBackend
+from spcli.backends.int8 import Int8Operations
 from spcli.backends.protocol import Backend
 from spcli.backends.sites import Pairs, Sites
 from spcli.graph.engine import Run, upload
@@ -19,7 +20,7 @@ from spcli.graph.plan import PlannedStep
 from spcli.model.compiled import CompiledModel
 
 
-class _Marking:
+class _Marking(Int8Operations):
     """A backend that marks where each step, and each search for sites or pairs, starts."""
 
     def __init__(self, backend: Backend, mark: Callable[[], Any]) -> None:

@@ -3,13 +3,15 @@
     python benchmarks/on_gpu.py SCANS [--only spcli|spconv|spconv-triton|torch] [--device cuda]
 
 On both sides a call starts and ends with float32 arrays on the host, builds every map, and computes
-the layers up to the same one. A peer's values are first compared with ours.
+the layers up to the same one. A peer's values are first compared with ours. int8 is timed
+only alone: it is calibrated on the same scan, and must have the CPU's bits.
 """
 
 import argparse
 import importlib
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,8 @@ from scans import COMPARED, read_scan
 import spcli
 from spcli.backends.devices import open_device
 from spcli.data.precision import Precision
+from spcli.graph.calibration import Calibration, reasons_for_fp32
+from spcli.io.weights.files import WeightsFile
 from spcli.model.compiled import CompiledModel
 from spcli.model.network import Network
 
@@ -30,11 +34,28 @@ PEERS = {"spconv": "spconv.pytorch", "spconv-triton": "spconv_triton.pytorch", "
 AGREEMENT = {Precision.FP32: 1e-4, Precision.FP16: 5e-2}
 
 
+def calibrated(model: CompiledModel, cloud: spcli.PointCloud) -> Network:
+    tensor, program = model.prepare(model.voxelize(cloud).tensor)
+    calibration = Calibration(program.graph, reasons_for_fp32(program.graph, ()))
+    calibration.observe(program, tensor)
+    weights = dict(program.weights)
+    stored = WeightsFile.of("calibrated", weights | calibration.ranges(weights), is_ours=True)
+    return replace(model.network, stored=stored)
+
+
+def has_the_cpus_bits(model: CompiledModel, tensor: spcli.SparseTensor) -> bool:
+    on_cpu = CompiledModel(model.network, open_device("cpu"), model.precision)
+    (found,), (expected,) = (side.run(tensor).tensors.values() for side in (model, on_cpu))
+    return found.features.tobytes() == expected.features.tobytes()
+
+
 def alone(model: CompiledModel, cloud: spcli.PointCloud, rounds: int) -> dict[str, Any]:
     tensor = model.voxelize(cloud).tensor
     calls: list[Callable[[], object]] = [partial(model.run, tensor), partial(model.voxelize, cloud)]
     whole, voxelizing = alternate(calls, rounds, pause=0)
     times = {"voxels": len(tensor), "ms": 1e3 * whole, "voxelize_ms": 1e3 * voxelizing}
+    if model.precision is Precision.INT8:
+        times["agrees"] = has_the_cpus_bits(model, tensor)
     return times | layer_times(model, tensor, rounds)
 
 
@@ -71,12 +92,15 @@ def main() -> int:
     given, agreed = parser.parse_args(), True
     device = open_device(given.device)
     # torch's fp16 on a CPU is too slow to wait for.
-    for precision in (
-        [Precision.FP16, Precision.FP32] if given.device.startswith("cuda") else [Precision.FP32]
-    ):
+    precisions = [Precision.FP16] if given.device.startswith("cuda") else []
+    precisions += [Precision.FP32] if given.only in PEERS else [Precision.FP32, Precision.INT8]
+    for precision in precisions:
         for preset, last in COMPARED.items():
             network = Network.load(preset, overrides=[f"outputs={last}"])
-            model, cloud = CompiledModel(network, device, precision), read_scan(given.scans, preset)
+            cloud = read_scan(given.scans, preset)
+            if precision is Precision.INT8:  # On the CPU, so that a profiler sees none of it.
+                network = calibrated(CompiledModel(network, open_device("cpu")), cloud)
+            model = CompiledModel(network, device, precision)
             if given.only == "once":  # For a profiler.
                 model.run(model.voxelize(cloud).tensor)
                 continue

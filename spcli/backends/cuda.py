@@ -9,7 +9,7 @@ from spcli.backends.compiled import CompiledBackend, Kernel, UnavailableDeviceEr
 from spcli.backends.protocol import Features
 from spcli.backends.sites import KernelMap, Keys, Pairs, Sites
 from spcli.data.geometry import Geometry
-from spcli.data.precision import DEVICE_PRECISIONS
+from spcli.data.precision import DEVICE_PRECISIONS, Precision
 from spcli.data.tensor import Array
 from spcli.errors import DeviceError, SpcliError
 
@@ -80,7 +80,9 @@ class CudaBackend(CompiledBackend):
             raise UnavailableDeviceError.of(f"cuda:{index}", error.message, error.hint) from None
         super().__init__(f"cuda:{index}", threads, device)
         self.model = device.name()
-        self.precisions = DEVICE_PRECISIONS[: 3 if device.has_bf16() else 2]
+        self.precisions = [
+            each for each in DEVICE_PRECISIONS if each is not Precision.BF16 or device.has_bf16()
+        ]
 
     def load_features(self, features: Array) -> Features:
         return self._device.upload(np.ascontiguousarray(features, np.float32))

@@ -33,9 +33,8 @@ def test_the_whole_table(emulator, order):
     assert done.returncode == 0, done.stdout + done.stderr
     gpu = json.loads(done.stdout)["devices"][-1]
     assert (gpu["name"], gpu["status"]) == ("cuda:0", "ok")
-    assert {case["verdict"] for case in gpu["cases"] if case["precision"] == "fp32"} == {
-        "identical"
-    }
+    for precision in ("fp32", "int8"):
+        assert {c["verdict"] for c in gpu["cases"] if c["precision"] == precision} == {"identical"}
     assert {c["precision"] for c in gpu["cases"] if c["verdict"] == "rounding"} == {"fp16", "bf16"}
 
 

@@ -2,13 +2,26 @@
 
 import numpy as np
 import pytest
+from support.diffing import save_input
+from support.int8 import with_ranges
 from support.int8_chain import finish, random_codes, random_residual, random_terms, to_codes
-from support.networks import scattered
+from support.networks import (
+    assert_same_bits,
+    load,
+    random_network,
+    scattered,
+    weights_of,
+    write_config,
+)
 
+import spcli
 from spcli.backends.devices import gpu_devices, open_device
 from spcli.data.geometry import Geometry
 
-pytestmark = pytest.mark.skipif(not gpu_devices(), reason="there is no GPU")
+pytestmark = [
+    pytest.mark.skipif(not gpu_devices(), reason="there is no GPU"),
+    pytest.mark.filterwarnings("ignore::spcli.SpcliWarning"),
+]
 
 CROSS = Geometry((3, 2), (1, 1), (1, 0), (1, 1))
 POINT = Geometry((1, 1), (1, 1), (0, 0), (1, 1))
@@ -137,3 +150,50 @@ def test_operands_of_the_wrong_kind_are_refused(cores):
             gpu.convolve(coords, POINT, features, weights, terms, residual, step, False, 0)
     with pytest.raises(ValueError, match="could overflow"):
         gpu.pack(np.ones((1, 5000, 27), np.int8))
+
+
+def assert_the_cpus_bits(tensor, *tap_lists):
+    """Without taps, tensors stay codes. Taps make floats of them, and split fused steps."""
+    on_gpu, on_cpu = (
+        spcli.Model.load("net.yaml", "q.npz", device=name, precision="int8")
+        for name in ("cuda", "cpu")
+    )
+    for taps in tap_lists:
+        assert_same_bits(on_gpu.run(tensor, taps), on_cpu.run(tensor, taps))
+
+
+@pytest.mark.parametrize("seed", range(400, 408))
+def test_a_random_network(seed):
+    layers, tensor = random_network(seed)
+    model, rng = load(layers), np.random.default_rng(seed)
+    tensors = model.run(tensor, ["all", "input"])
+    weights = with_ranges(layers, weights_of(model), tensors, rng)
+    np.savez("q.npz", **weights, spcli_format_version=1)
+    assert_the_cpus_bits(tensor, [], ["all"])
+
+
+def test_a_unet_that_is_calibrated_on_the_gpu(cli):
+    layers = [
+        {"name": "stem", "op": "subm_conv", "out": 16, "kernel": 3},
+        {"name": "inner", "op": "subm_conv", "out": 16, "kernel": 3, "bias": True},
+        {"name": "norm", "op": "batch_norm"},
+        {"op": "add", "from": ["norm", "stem"]},
+        {"name": "skip", "op": "relu"},
+        {"name": "down", "op": "conv", "out": 18, "kernel": 2, "stride": 2},
+        {"name": "up", "op": "inverse_conv", "out": 7, "kernel": 2, "undo": "down"},
+        {"name": "joined", "op": "concat", "from": ["up", "skip"]},
+        {"op": "linear", "out": 5},
+    ]
+    tensor = scattered(4, 150, (8, 6, 6), 3, batch=2)
+    save_input(tensor)
+    cli("quantize", write_config(layers), "in.npz", "--device", "cuda", "-o", "q.npz")
+    assert_the_cpus_bits(tensor, [], ["norm", "joined"])
+
+
+def test_a_preset_at_full_size(cli):
+    """A real GPU gives only large layers the widest tile."""
+    cli("quantize", "centerpoint", "sample:street", "--device", "cuda", "-o", "q.npz")
+    run = "run", "centerpoint", "sample:street", "-w", "q.npz", "--precision", "int8"
+    for name in ("cuda", "cpu"):
+        cli(*run, "--device", name, "-o", f"{name}.npz")
+    assert cli("compare", "cuda.npz", "cpu.npz", "--json").json["verdict"] == "identical"

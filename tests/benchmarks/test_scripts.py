@@ -94,6 +94,7 @@ def test_the_gpu_report_saves_the_chosen_stages_in_their_order():
     second = step["results"][0]
     assert list(second["layers"])[-1] == "conv_out.0"
     assert 0 < second["maps_ms"] == sum(layer["map_ms"] for layer in second["layers"].values())
+    assert [each["agrees"] for each in step["results"] if each["precision"] == "int8"] == [True] * 3
 
 
 def test_a_stage_that_hangs_is_stopped_and_keeps_what_it_printed():
