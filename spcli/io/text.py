@@ -40,9 +40,9 @@ def as_utf8(data: bytes) -> bytes:
 
 def is_text(head: bytes) -> bool:
     """Binary numbers soon show a control character, and do not spell out rows of numbers."""
-    text = head.decode(json.detect_encoding(head), errors="replace")
-    start = text[:_HEAD]
+    encoding = json.detect_encoding(head)
+    start = head[: 4 * _HEAD + 8].decode(encoding, "replace")[:_HEAD]  # A character has 4 at most.
     if _CONTROL.search(start):
         return False
     is_mostly_ascii = sum(map(str.isascii, start)) > 0.7 * len(start)
-    return is_mostly_ascii or _THREE_NUMBERS.search(text) is not None
+    return is_mostly_ascii or _THREE_NUMBERS.search(head.decode(encoding, "replace")) is not None

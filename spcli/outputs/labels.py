@@ -130,7 +130,7 @@ class LabelledCloud(PointOutput):
     ) -> dict[str, Array]:
         """Outside it, a field that the cloud lacks is as for a point that was dropped."""
         inside, none = inside_box(cloud.fields, np.array(self.delivery.box)), np.full(1, -1)
-        dropped = self._class_fields(none, np.zeros(1, np.float32), suffix)
+        dropped = self._class_fields(none, suffix) | {"confidence": np.zeros(1, np.float32)}
         before = {
             name: cloud[name] if cloud.field_name(name) else dropped.get(name, np.float32(np.nan))
             for name in added
@@ -166,16 +166,19 @@ class LabelledCloud(PointOutput):
                 f"'{name}' has {scores.channels} channels for {len(classes.names)} classes"
             )
         rows, values = rows_of_points(scores, voxels), scores.features
-        last = next((la for la in self.config.layers if la.name == self.config.results[name]), None)
-        are_probabilities = last is not None and last.gives_probabilities
-        best, confidence = _best_channels(values, are_probabilities)
+        best = values.argmax(axis=1)
+        top = np.take_along_axis(values, best[:, None], axis=1)[:, 0]
+        best[~np.isfinite(top)] = -1
         # The last entry serves the points that have no row.
-        fields = self._class_fields(
-            np.append(best, -1), np.append(confidence, np.float32(0)), suffix
-        )
+        fields = self._class_fields(np.append(best, -1), suffix)
+        if suffix == ".label":
+            return {"label": fields["label"].take(rows)}
+        last = next((la for la in self.config.layers if la.name == self.config.results[name]), None)
+        confidence = top if last and last.gives_probabilities else _softmax_of(top, values)
+        fields["confidence"] = np.append(np.where(best < 0, 0, confidence), 0).astype(np.float32)
         return {name: column.take(rows) for name, column in fields.items()}
 
-    def _class_fields(self, best: Array, confidence: Array, suffix: str) -> dict[str, Array]:
+    def _class_fields(self, best: Array, suffix: str) -> dict[str, Array]:
         """`best` is each row's channel, or -1."""
         classes = self.config.classes
         if classes is not None and classes.ids is not None:
@@ -185,21 +188,16 @@ class LabelledCloud(PointOutput):
                 np.where(best < 0, _NO_LABEL, best) if suffix == ".label" else best.astype(np.int32)
             )
         if classes is None or classes.asprs is None:
-            return {self._class_field: label, "confidence": confidence}
+            return {self._class_field: label}
         codes = np.array([*classes.asprs, UNCLASSIFIED], np.uint8)[best]
-        return {"label": label, self._class_field: codes, "confidence": confidence}
+        return {"label": label, self._class_field: codes}
 
 
-def _best_channels(scores: Array, are_probabilities: bool) -> tuple[Array, Array]:
-    """Each row's highest channel and its probability, or -1 and 0 where that is not a number."""
-    channels = np.ascontiguousarray(scores.T)  # NumPy is slow along short rows.
+def _softmax_of(top: Array, scores: Array) -> Array:
+    """The probability of each row's highest score."""
+    top = top.astype(np.float64)
     with np.errstate(all="ignore"):
-        confidence = top = channels.max(axis=0)
-        if not are_probabilities:
-            top = top.astype(np.float64)
-            confidence = 1 / sum(np.exp(channel - top) for channel in channels)
-    best = np.where(np.isnan(confidence), -1, scores.argmax(axis=1))
-    return best, np.nan_to_num(confidence).astype(np.float32)
+        return np.asarray(1 / sum(np.exp(channel - top) for channel in scores.T))
 
 
 def _with_classes_kept(cloud: PointCloud, added: dict[str, Array]) -> dict[str, Array]:

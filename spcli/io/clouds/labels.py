@@ -45,11 +45,11 @@ def read(path: Path, _: ReadOptions) -> Contents:
 def write(file: BinaryIO, cloud: PointCloud, _: Path) -> Losses:
     rounded = Losses()
     instances = cloud.fields.get("instance", np.zeros(len(cloud), "<u2"))
-    halves = (
+    label, instance = (
         as_type("label", cloud["label"], "<u2", rounded),
         as_type("instance", instances, "<u2", rounded),
     )
     if rounded:
         raise SpcliError("labels and instances must be whole numbers from 0 to 65535")
-    file.write(np.stack(halves, axis=1).tobytes())
+    file.write((instance.astype("<u4") << 16 | label).astype("<u4", copy=False).data)
     return []
