@@ -14,6 +14,8 @@ from spcli.jobs.recipe import Recipe
 from spcli.jobs.tasks import FileResult, FileTask, write_output
 from spcli.outputs.kind import RunResult, SequenceOutput
 
+_LARGE_CLOUD = 128 << 20  # In memory.
+
 
 @dataclass(frozen=True)
 class LoadedFile:
@@ -63,8 +65,8 @@ def compute(recipe: Recipe, task: FileTask, loaded: LoadedFile, at_once: int = 1
         model.device.limit_memory(at_once * room)
         # Timing each layer makes a GPU wait after it, so that is done only where it is shown.
         outcome = output.run(model, tensor, names, measured=recipe.reports_layers)
-    if recipe.limits.max_memory:
-        model.device.limit_memory(0)
+    if recipe.limits.max_memory or (at_once == 1 and held > _LARGE_CLOUD):
+        model.device.limit_memory(0)  # Writing can then use what the network has freed.
     result = RunResult(
         source,
         outcome,
