@@ -27,7 +27,7 @@ def import_weights(config: Config, graph: Graph, stored: WeightsFile) -> tuple[W
         raise checks.misfit_error(stored, readings[0], _known_fix(config, graph, stored))
     reading = checks.choose_reading(graph, stored, readings)
     weights = checked_weights(graph, dict(native_weights(graph, stored, reading)))
-    if stored.is_ours:
+    if not stored.is_torch:
         weights |= read_ranges(graph, stored)
     _warn_of_unused_keys(config, stored, reading, weights)
     checks.check_library_quirks(graph, stored.source, reading)

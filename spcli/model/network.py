@@ -60,7 +60,8 @@ class Network:
 
     @property
     def has_ranges(self) -> bool:
-        return self.stored is not None and any(map(is_range, self.stored.arrays))
+        stored = self.stored
+        return stored is not None and not stored.is_torch and any(map(is_range, stored.arrays))
 
     @property
     def own_precision(self) -> Precision:

@@ -128,5 +128,5 @@ def test_a_bad_range_is_refused(cli, engine, key, values, says):
     cli(*QUANTIZE, "-o", "q.safetensors")
     stored = {name: array for name, array in load_file("q.safetensors").items() if name != key}
     stored |= {} if values is None else {key: np.float32(values)}
-    save_file(stored, "q.safetensors", {"spcli_format_version": "1"})
+    save_file(stored, "q.safetensors")
     cli.refuses(*RUN, "--precision", "int8", says=["q.safetensors", key, says])

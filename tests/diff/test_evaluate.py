@@ -40,6 +40,14 @@ def test_points_are_pooled_over_files_and_vegetation_is_merged(cli, tmp_path):
     cli.refuses(*command, says=["c.las", "pairs with"])
 
 
+def test_a_class_that_is_never_predicted_is_named(cli, tmp_path):
+    files = tmp_path / "ours.las", tmp_path / "true.las"
+    save(files[0], [2, 2, 6])
+    save(files[1], [2, 9, 2])
+    assert "Never predicted: water." in cli("evaluate", *files, "--classes", "asprs").out
+    assert "Never" not in cli("evaluate", *files, "--classes", "asprs", "--ignore", 9).out
+
+
 def test_semantic_kitti_merges_moving_classes_and_ignores_unlabelled_points(cli, tmp_path):
     for sequence, (true, ours) in {
         "00": ([252 + (7 << 16), 60, 0, 99], [10, 40, 50, 70]),

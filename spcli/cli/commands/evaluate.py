@@ -80,6 +80,8 @@ def _print_scores(report: dict[str, Any]) -> None:
     output.say(f"\nAccuracy is {report['accuracy']:.2%}.")
     if absent := [each["name"] for each in report["classes"] if not each["points"]]:
         output.say(f"The mean leaves out what the truth lacks: {listing(absent)}.")
+    if missed := [c["name"] for c in report["classes"] if math.isnan(c["precision"])]:
+        output.say(f"Never predicted: {listing(missed)}. --ignore CODE keeps one out of the mean.")
     if left_out := report["left_out"]:
         points = output.counted(sum(each["points"] for each in left_out), "point")
         output.say(f"Not counted: {points} of true code {listing(e['code'] for e in left_out)}.")

@@ -82,8 +82,9 @@ def _shadow(arguments: list[str], report_file: Path | None) -> int:
         script_code = run_shadowed(arguments, Path(journal))
         comparison, libraries = read_journal(Path(journal))
     if not any(finding.sites_a or finding.sites_b for finding in comparison.findings):
-        hint = (
-            "\n".join(comparison.notes) or "Call a layer of spconv 2 or TorchSparse, as layer(x)."
+        hint = "\n".join(comparison.notes) or (
+            "--shadow needs spconv 2 or TorchSparse installed, and a call such as layer(x). "
+            "Without --shadow, spcli stands in for them."
         )
         output.print_error(SpcliError(f"{name}: no sparse layer was judged", hint))
         return script_code or 2

@@ -139,4 +139,6 @@ def _print_summary(report: dict[str, Any]) -> None:
             f"Kept the weights of step {report['best_step']:,}, "
             f"whose mean IoU is {report['mean_iou']:.3f}."
         )
+    if report["best_step"] == 0:
+        output.say("No step scored better than the starting weights. Try more steps or more data.")
     output.say(f"Wrote {report['model']} and its weights. The curves are in {report['curves']}.")
