@@ -25,6 +25,7 @@ add_library(spcli_cpu STATIC
   csrc/cpu/kernel_map.cpp
   csrc/cpu/memory.cpp
   csrc/cpu/output_sites.cpp
+  csrc/cpu/pair_search.cpp
   csrc/cpu/pointwise.cpp
   csrc/cpu/pooling.cpp
   csrc/cpu/sites.cpp

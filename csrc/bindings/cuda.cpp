@@ -155,7 +155,6 @@ void bind_module(py::module_& module) {
       .def("borrow", &borrow)
       .def("export_features", method(export_features))
       .def("export_coords", method(export_coords))
-      .def("reverse_kernel_map", method(reverse_kernel_map))
       .def("count_executed", method(count_executed));
   bind_operations(device);
   module.def(

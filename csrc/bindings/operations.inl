@@ -115,6 +115,7 @@ void bind_operations(DeviceClass& device) {
       .def("isolated_share", method(isolated_share))
       .def("output_sites", method(reach))
       .def("kernel_map", method(build_kernel_map))
+      .def("reverse_kernel_map", method(reverse_kernel_map))
       .def("count_pairs", method(count_pairs));
 
   device.def("pack_weights", method(pack_weights))

@@ -28,6 +28,9 @@ struct KernelMap {
 KernelMap build_kernel_map(Device& device, const Sites& input, const Sites& output,
                            const Geometry& geometry);
 
+// The same pairs, from the outputs to the inputs.
+KernelMap reverse_kernel_map(Device& device, const KernelMap& map);
+
 inline int64_t count_pairs(Device&, const KernelMap& map) { return map.pairs; }
 
 }  // namespace spcli::cpu

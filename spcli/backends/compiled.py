@@ -107,7 +107,9 @@ class CompiledBackend(GradientKernels, Int8Operations):
     def _build_map(
         self, source: Keys, target: Keys, geometry: Geometry, opposite: KernelMap | None
     ) -> KernelMap:
-        return self._device.kernel_map(source, target, geometry)
+        if opposite is None:
+            return self._device.kernel_map(source, target, geometry)
+        return self._device.reverse_kernel_map(opposite)
 
     def count_pairs(self, pairs: Pairs) -> int:
         return self._device.count_pairs(pairs.map)

@@ -7,8 +7,7 @@ import numpy as np
 
 from spcli.backends.compiled import CompiledBackend, Kernel, UnavailableDeviceError
 from spcli.backends.protocol import Features
-from spcli.backends.sites import KernelMap, Keys, Pairs, Sites
-from spcli.data.geometry import Geometry
+from spcli.backends.sites import Pairs, Sites
 from spcli.data.precision import DEVICE_PRECISIONS, Precision
 from spcli.data.tensor import Array
 from spcli.errors import DeviceError, SpcliError
@@ -115,10 +114,3 @@ class CudaBackend(CompiledBackend):
     def count_executed(self, pairs: Pairs, kernel: Kernel) -> int:
         """A convolution's multiply-adds, with those on absent neighbours and on padding."""
         return self._device.count_executed(pairs.map, kernel.weights)
-
-    def _build_map(
-        self, source: Keys, target: Keys, geometry: Geometry, opposite: KernelMap | None
-    ) -> KernelMap:
-        if opposite is None:
-            return self._device.kernel_map(source, target, geometry)
-        return self._device.reverse_kernel_map(opposite)

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "cpu/kernel_map.hpp"
+
+namespace spcli::cpu {
+
+// One worker's means of listing a tile's pairs, tap after tap.
+class alignas(64) MapWriter {
+ public:
+  struct Room {
+    uint32_t* sources;
+    uint16_t* targets;
+  };
+
+  MapWriter(Device& device, const KernelMap& map)
+      : device_(device), block_bytes_(std::min<size_t>(map.output_rows * map.taps * 2, 2 << 20)) {}
+
+  // Where the next tap's pairs go, of which there are at most `most`.
+  Room open_tap(size_t most) {
+    const size_t used = tap_starts_.back();
+    if (used + most > sources_.size()) {
+      sources_.resize(2 * (used + most));
+      targets_.resize(2 * (used + most));
+    }
+    return {sources_.data() + used, targets_.data() + used};
+  }
+
+  void close_tap(int64_t count) { tap_starts_.push_back(tap_starts_.back() + count); }
+
+  TilePairs close_tile() {
+    const size_t count = tap_starts_.back();
+    const TilePairs tile{keep(tap_starts_, tap_starts_.size()), keep(sources_, count),
+                         keep(targets_, count)};
+    pairs_ += count;
+    tap_starts_.resize(1);
+    return tile;
+  }
+
+  void hand_over(KernelMap& map) const {
+    map.pairs += pairs_;
+    map.storage.insert(map.storage.end(), storage_.begin(), storage_.end());
+  }
+
+ private:
+  // Copies a list to storage that the finished map will own.
+  template <class T>
+  const T* keep(const std::vector<T>& list, size_t count) {
+    const size_t bytes = (count * sizeof(T) + 7) / 8 * 8;
+    if (storage_.empty() || used_ + bytes > size_t(storage_.back().size())) {
+      storage_.push_back(device_.buffer<char>(std::max(bytes, block_bytes_)));
+      used_ = 0;
+    }
+    T* kept = reinterpret_cast<T*>(storage_.back().data() + used_);
+    std::copy_n(list.begin(), count, kept);
+    used_ += bytes;
+    return kept;
+  }
+
+  Device& device_;
+  size_t block_bytes_;
+  std::vector<Buffer<char>> storage_;
+  size_t used_ = 0;
+  int64_t pairs_ = 0;
+  std::vector<uint32_t> tap_starts_{0};
+  std::vector<uint32_t> sources_;
+  std::vector<uint16_t> targets_;
+};
+
+// Calls write(tile, its rows, writer, worker) for each tile. That must write every tap, in order.
+template <class Write>
+KernelMap write_map(Device& device, int64_t input_rows, int64_t output_rows, int64_t taps,
+                    const Write& write) {
+  KernelMap map;
+  map.input_rows = input_rows;
+  map.output_rows = output_rows;
+  map.taps = taps;
+  map.tiles.resize((output_rows + kTileRows - 1) / kTileRows);
+  std::vector<std::optional<MapWriter>> writers(device.threads.size());
+  device.threads.run(map.tiles.size(), [&](int64_t tile, int worker) {
+    auto& writer = writers[worker];
+    if (!writer) writer.emplace(device, map);
+    write(tile, map.tile_rows(tile), *writer, worker);
+    map.tiles[tile] = writer->close_tile();
+  });
+  for (const auto& writer : writers) {
+    if (writer) writer->hand_over(map);
+  }
+  return map;
+}
+
+}  // namespace spcli::cpu

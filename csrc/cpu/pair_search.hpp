@@ -1,0 +1,11 @@
+#pragma once
+
+#include "cpu/kernel_map.hpp"
+
+namespace spcli::cpu {
+
+// Finds the pairs of the taps from `first_tap` on, which the map numbers from zero.
+KernelMap search_pairs(Device& device, const Sites& input, const Sites& output,
+                       const Geometry& geometry, int64_t first_tap);
+
+}  // namespace spcli::cpu
