@@ -49,7 +49,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set_source_files_properties(csrc/cpu/kernels/avx2.cpp
     PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mbmi")
   set_source_files_properties(csrc/cpu/kernels/avx512.cpp
-    PROPERTIES COMPILE_OPTIONS "-mavx512f;-mfma")
+    PROPERTIES COMPILE_OPTIONS "-mavx512f;-mfma;-mbmi")
   set_source_files_properties(csrc/cpu/kernels/bf16_amx.cpp
     PROPERTIES COMPILE_OPTIONS "-mavx512f;-mamx-tile;-mamx-bf16")
   set_source_files_properties(csrc/cpu/kernels/bf16_dots.cpp

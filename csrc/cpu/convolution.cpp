@@ -8,31 +8,51 @@
 namespace spcli::cpu {
 namespace {
 
-// Skipping zeros pays with enough sums to hide the latency of each, and enough zeros to skip.
-// Either way the bits are the same.
-constexpr int64_t kFewestSkippingVectors = 6;
-constexpr int64_t kFewestSkippingInputs = 32;
-constexpr double kLeastZeroShare = 0.28;
+constexpr int64_t kFewestSkippingInputs = 16;
 
-bool has_many_zeros(const float* input, int64_t rows, int64_t channels) {
-  constexpr int64_t kSampledRows = 64;
-  int64_t zeros = 0, values = 0;
-  for (int64_t row = 0; row < rows; row += 1 + rows / kSampledRows, values += channels) {
-    zeros += std::count(input + row * channels, input + (row + 1) * channels, 0.0f);
+// How many pairs skip their common zeros together, in a layer's first panel.
+int skipping_rows(const PackedWeights& weights) {
+  const Kernels& kernels = *weights.kernels;
+  const int vectors = kernels.skipping->panel_vectors(weights.width / kernels.lanes);
+  return kernels.skipping->block_rows[vectors - 1];
+}
+
+// The channels in which all of some rows are zero. row_at(n) gives the nth of them.
+template <class RowAt>
+int64_t count_common_zeros(int64_t rows, int64_t channels, const RowAt& row_at) {
+  int64_t zeros = 0;
+  for (int64_t channel = 0; channel < channels; ++channel) {
+    bool all_zero = true;
+    for (int64_t row = 0; row < rows; ++row) all_zero &= row_at(row)[channel] == 0;
+    zeros += all_zero;
   }
-  return zeros > kLeastZeroShare * values;
+  return zeros;
 }
 
-bool skips_zeros(const PackedWeights& weights, const Matrix& input) {
-  return weights.for_skipping.data() && has_many_zeros(input.data(), input.rows, input.channels);
+// Judges by a sample whether there are enough zeros to pay for finding them. Either way the bits
+// are the same.
+bool skips_zeros(const PackedWeights& weights, const Matrix& input, const KernelMap& map) {
+  if (!weights.for_skipping.data() || map.pairs == 0) return false;
+  constexpr int64_t kSamples = 32;
+  const int64_t rows = skipping_rows(weights), step = std::max(rows, input.rows / kSamples);
+  int64_t zeros = 0, samples = 0;
+  for (int64_t first = step / 2; first + rows <= input.rows; first += step, ++samples) {
+    const auto row_at = [&](int64_t row) { return input.row(first + row); };
+    zeros += count_common_zeros(rows, input.channels, row_at);
+  }
+  // A row on its own loads a weight for each multiply-add, so it must skip many of them. Blocks
+  // lose little, but need enough work for each input row to pay for reading it once more.
+  const double uses = double(map.pairs) / input.rows * weights.width / weights.kernels->lanes;
+  const double least_share = rows == 1 ? 0.28 : 0.08 + 1.5 / input.channels + 0.8 / uses;
+  return zeros > least_share * input.channels * samples;
 }
 
-Buffer<Mask> find_nonzero(Device& device, const float* input, int64_t rows, int64_t channels) {
-  const int64_t groups = (channels + kMaskChannels - 1) / kMaskChannels;
-  const auto masks = device.buffer<Mask>(rows * groups);
-  device.threads.run_ranges(rows, kTileRows, [&](int64_t begin, int64_t end, int) {
-    device.kernels.skipping->find_nonzero(input + begin * channels, end - begin, channels,
-                                          masks.data() + begin * groups);
+Buffer<Mask> find_nonzero(Device& device, const Matrix& input) {
+  const int64_t groups = (input.channels + kMaskChannels - 1) / kMaskChannels;
+  const auto masks = device.buffer<Mask>(groups * input.rows);
+  for_row_ranges(device, input, [&](int64_t first, int64_t rows) {
+    device.kernels.skipping->find_nonzero(input.row(first), rows, input.channels,
+                                          {masks.data() + first, input.rows});
   });
   return masks;
 }
@@ -65,15 +85,14 @@ PackedWeights pack_fp32_weights(Device& device, const StridedWeights& weights) {
               .data[out * weights.out_step + in * weights.in_step + tap * weights.tap_step];
         });
   };
-  const bool may_skip = kernels.skipping && width >= kFewestSkippingVectors * kernels.lanes &&
-                        in_channels >= kFewestSkippingInputs;
-  return {&kernels,
-          out_channels,
-          in_channels,
-          taps,
-          width,
-          pack(kernels.panel_vectors),
-          may_skip ? pack(kernels.skipping->panel_vectors) : Buffer<float>()};
+  PackedWeights packed{
+      &kernels, out_channels, in_channels, taps, width, pack(kernels.panel_vectors), {}};
+  if (kernels.skipping && in_channels >= kFewestSkippingInputs) {
+    const int64_t vectors = width / kernels.lanes;
+    const bool is_one_panel = kernels.panel_vectors(vectors) == vectors;
+    packed.for_skipping = is_one_panel ? packed.values : pack(kernels.skipping->panel_vectors);
+  }
+  return packed;
 }
 
 PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t taps,
@@ -128,22 +147,21 @@ Stages convolve(Device& device, const Matrix& features, const KernelMap& map,
   const Bf16Kernels* bf16 = weights.bf16;
   const Matrix operand =
       bf16 ? to_words(device, *bf16, features) : round_values(device, features, weights.precision);
-  const float* input = operand.data();
-  const int64_t channels = operand.channels;
   Stages stages;
   const Epilogue epilogue =
       request.prepare(Matrix(device, map.output_rows, weights.out_channels), device, stages);
-  const bool skip = skips_zeros(weights, operand);
-  const auto masks = skip ? find_nonzero(device, input, map.input_rows, channels) : Buffer<Mask>();
+  const bool skip = skips_zeros(weights, operand, map);
   const float* packed = (skip ? weights.for_skipping : weights.values).data();
+  const auto masks = skip ? find_nonzero(device, operand) : Buffer<Mask>();
   const auto accumulate = [&](const TileProduct& product) {
-    if (skip) return kernels.skipping->accumulate(product, masks.data());
+    if (skip) return kernels.skipping->accumulate(product, {masks.data(), operand.rows});
     (bf16 ? bf16->accumulate : kernels.accumulate)(product);
   };
   const auto finish = [&](const float* sums, int64_t first, int64_t rows) {
     kernels.finish(epilogue, sums, weights.width, first, rows);
   };
-  sum_tiles(device, operand, map, packed, weights.width, accumulate, finish);
+  sum_tiles(device, operand, map, packed, weights.width, accumulate, finish,
+            {{{epilogue.output, epilogue.channels}, {epilogue.residual, epilogue.channels}}});
   return stages;
 }
 
@@ -151,12 +169,17 @@ int64_t count_skipped_products(Device& device, const Matrix& features, const Ker
                                const PackedWeights& weights) {
   require_shape(features, map.input_rows, weights.in_channels);
   const Matrix input = round_values(device, features, weights.precision);
-  if (!skips_zeros(weights, input)) return 0;
+  if (!skips_zeros(weights, input, map)) return 0;
+  const int64_t block_rows = skipping_rows(weights);
   int64_t zeros = 0;
   for (const TilePairs& tile : map.tiles) {
-    for (uint32_t pair = 0; pair < tile.tap_starts[map.taps]; ++pair) {
-      const float* row = input.row(tile.sources[pair]);
-      zeros += std::count(row, row + input.channels, 0.0f);
+    for (int64_t tap = 0; tap < map.taps; ++tap) {
+      const int64_t end = tile.tap_starts[tap + 1];
+      for (int64_t first = tile.tap_starts[tap]; first < end; first += block_rows) {
+        const int64_t rows = std::min(block_rows, end - first);
+        const auto row_at = [&](int64_t row) { return input.row(tile.sources[first + row]); };
+        zeros += rows * count_common_zeros(rows, input.channels, row_at);
+      }
     }
   }
   return zeros * weights.out_channels;

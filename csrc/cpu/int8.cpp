@@ -132,7 +132,9 @@ Matrix convolve_int8(Device& device, const Matrix& words, const KernelMap& map,
   };
   const Int8Products& products = *weights.int8;
   const auto sum = [&](const auto& accumulate) {
-    sum_tiles(device, words, map, weights.values.data(), weights.width, accumulate, finish);
+    sum_tiles(
+        device, words, map, weights.values.data(), weights.width, accumulate, finish,
+        {{{result.data(), result.channels}, {epilogue.residual.data, epilogue.residual.stride}}});
   };
   const ShortSums* short_sums = products.short_sums;
   if (has_negative_codes(device, words)) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu/kernel_map.hpp"
+#include "cpu/lookahead.hpp"
 #include "cpu/matrix.hpp"
 
 namespace spcli::cpu {
@@ -55,7 +56,8 @@ struct TilePart {
 // Calls accumulate(product) for each tile, and then finish(sums, first output row, rows).
 template <class Accumulate, class Finish>
 void sum_tiles(Device& device, const Matrix& input, const KernelMap& map, const float* packed,
-               int64_t width, const Accumulate& accumulate, const Finish& finish) {
+               int64_t width, const Accumulate& accumulate, const Finish& finish,
+               const FinishedRows& finished) {
   // A coarse layer has too few tiles to keep many threads busy, so they share them.
   const int64_t tiles = map.tiles.size(), threads = device.threads.size(),
                 channels = input.channels;
@@ -74,6 +76,7 @@ void sum_tiles(Device& device, const Matrix& input, const KernelMap& map, const 
     std::fill_n(&sums[first * width], rows * width, 0.0f);
     const TilePairs& whole = map.tiles[tile];
     const TilePart part(whole, parts > 1 ? map.taps : 0, first, first + rows);
+    Lookahead ahead = parts > 1 ? Lookahead{} : plan_lookahead(input, map, tile, width, finished);
     for (int64_t tap = 0; tap < map.taps; tap += taps_at_once) {
       if (tap > 0) ThreadPool::checkpoint();
       const uint32_t* starts = parts > 1 ? part.bounds.data() : whole.tap_starts;
@@ -84,7 +87,8 @@ void sum_tiles(Device& device, const Matrix& input, const KernelMap& map, const 
                              channels,
                              packed + tap * channels * width,
                              width,
-                             sums.data()});
+                             sums.data(),
+                             &ahead});
     }
     finish(&sums[first * width], tile * kTileRows + first, rows);
   });

@@ -70,6 +70,17 @@ void check_output_sites(const Sites& input, const Sites& output, const Geometry&
   for (const auto& [site, row] : rows_of(output)) CHECK(expected.count(site));
 }
 
+void check_same_pairs(const KernelMap& a, const KernelMap& b) {
+  CHECK(a.input_rows == b.input_rows && a.output_rows == b.output_rows && a.pairs == b.pairs);
+  for (size_t tile = 0; tile < a.tiles.size(); ++tile) {
+    const TilePairs &left = a.tiles[tile], &right = b.tiles[tile];
+    CHECK(std::equal(left.tap_starts, left.tap_starts + a.taps + 1, right.tap_starts));
+    const int64_t count = left.tap_starts[a.taps];
+    CHECK(std::equal(left.sources, left.sources + count, right.sources));
+    CHECK(std::equal(left.targets, left.targets + count, right.targets));
+  }
+}
+
 void test_windowed_layers(int seed, const std::vector<const Kernels*>& kernel_sets) {
   Random random(seed);
   Device plain(portable::kKernels, 1 + seed % 3);
@@ -81,6 +92,11 @@ void test_windowed_layers(int seed, const std::vector<const Kernels*>& kernel_se
   for (Window& w : geometry.windows) {
     w = {random.between(1, 4), submanifold ? 1 : random.between(1, 3), random.between(0, 2),
          random.between(1, 2)};
+  }
+  for (Window& w : geometry.windows) {
+    if (!submanifold || seed % 2) break;
+    w.kernel |= 1;  // Half of such a map is found by turning the other half round.
+    w.padding = w.kernel / 2 * w.dilation;
   }
   const auto shape = random.coin() ? std::optional<Extent>({7, 9, 5}) : std::nullopt;
   const Sites made = output_sites(plain, input, geometry, shape, INT64_MAX);
@@ -121,6 +137,10 @@ void test_windowed_layers(int seed, const std::vector<const Kernels*>& kernel_se
   }
 
   const KernelMap map = build_kernel_map(plain, input, output, geometry);
+  Geometry opposite = geometry;
+  opposite.transposed = !geometry.transposed;
+  check_same_pairs(reverse_kernel_map(plain, build_kernel_map(plain, output, input, opposite)),
+                   map);
   const Matrix matrix{features.data(), input.size(), in};
   CHECK(same_bits(pool(plain, matrix, map, Reduction::kMax).data(), maxima));
   for (const Kernels* kernels : kernel_sets) {

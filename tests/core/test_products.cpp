@@ -79,6 +79,32 @@ void test_weight_gradient(int seed, const Kernels& kernels) {
   }
 }
 
+// Few inputs are nonzero, so that every set of kernels which can skip zeros does.
+void test_skipping(int seed, const Kernels& kernels) {
+  Random random(seed);
+  Device device(kernels, 1 + seed % 2);
+  const int64_t rows = seed % 8 ? random.between(20, 60) : 600;
+  const int64_t ins = random.between(16, seed % 8 ? 140 : 24);
+  const int64_t outs = kernels.lanes * (1 + seed) - random.between(0, kernels.lanes - 1);
+  const Line line(device, random, rows);
+  auto input = random.values(rows * ins);
+  for (float& value : input) value = random.between(0, 19) ? 0 : value;
+  input[random.between(0, rows * ins - 1)] = NAN;
+  const auto weights = random.values(outs * ins * 3);
+  std::vector<float> sums(rows * outs);
+  line.for_each_pair([&](int64_t source, int64_t target, int tap) {
+    for (int64_t i = 0; i < outs * ins; ++i) {
+      float& sum = sums[target * outs + i / ins];
+      sum = std::fma(input[source * ins + i % ins], weights[i * 3 + tap], sum);
+    }
+  });
+  const Matrix features{input.data(), rows, ins};
+  const auto packed = pack_weights(device, {weights.data(), outs, ins * 3}, 3, Precision::kFp32);
+  CHECK(count_skipped_products(device, features, line.map, packed) > 0);
+  const auto found = convolve(device, features, line.map, packed, {})[3]->values;
+  for (size_t i = 0; i < sums.size(); ++i) CHECK(to_bits(found[i]) == to_bits(canonical(sums[i])));
+}
+
 void test_bf16(int seed, const Bf16Kernels& unit) {
   Random random(seed);
   Device device(wide::kKernels, 2);
@@ -168,6 +194,7 @@ int main() {
   kernel_sets.push_back(&wide::kKernels);
   for (const Kernels* kernels : kernel_sets) {
     for (int seed = 0; seed < 14; ++seed) test_weight_gradient(seed, *kernels);
+    for (int seed = 0; seed < 13 && kernels->skipping; ++seed) test_skipping(seed, *kernels);
   }
   for (const Kernels* kernels : kernel_sets) {
     auto all_products = available_int8_products(*kernels);

@@ -19,6 +19,13 @@ static Vector fused_multiply_add(Vector a, Vector b, Vector c) {
   return c;
 }
 
+#define SPCLI_SKIP_ZEROS
+static Mask nonzero_lanes(Vector value) {
+  Mask mask = 0;
+  for (int lane = 0; lane < 16; ++lane) mask |= Mask{value[lane] != 0} << lane;
+  return mask;
+}
+
 #include "cpu/kernels/kernels.inl"
 
 }  // namespace spcli::cpu::wide

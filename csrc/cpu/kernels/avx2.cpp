@@ -15,6 +15,7 @@ static Vector splat(float value) { return _mm256_set1_ps(value); }
 static Vector fused_multiply_add(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
 
 #define SPCLI_SKIP_ZEROS
+constexpr int kSkippingRows[] = {8, 4, 3, 2, 2, 1, 1, 1, 1, 1, 1, 1};
 static Mask nonzero_lanes(Vector value) {
   return _mm256_movemask_ps(_mm256_cmp_ps(value, Vector{}, _CMP_NEQ_UQ));
 }

@@ -12,6 +12,17 @@ using Vector = __m512;
 static Vector splat(float value) { return _mm512_set1_ps(value); }
 static Vector fused_multiply_add(Vector a, Vector b, Vector c) { return _mm512_fmadd_ps(a, b, c); }
 
+#define SPCLI_SKIP_ZEROS
+static Mask nonzero_lanes(Vector value) { return _mm512_cmp_ps_mask(value, Vector{}, _CMP_NEQ_UQ); }
+
+#define SPCLI_MASKED_LANES
+static Vector load_first(const float* from, int64_t count) {
+  return _mm512_maskz_loadu_ps((1 << count) - 1, from);
+}
+static void store_first(float* to, Vector value, int64_t count) {
+  _mm512_mask_storeu_ps(to, (1 << count) - 1, value);
+}
+
 #include "cpu/kernels/kernels.inl"
 
 }  // namespace spcli::cpu::avx512

@@ -76,9 +76,9 @@ void accumulate_by_size(const TileProduct& product, const bool* is_small) {
       }
       small -= small % kShortRows;
       for (int64_t column = 0; column < product.width; column += 2 * kLanes) {
-        const nonnegative::Panel panel{product.input, product.in_channels,
-                                       weights + column * product.in_channels,
-                                       product.sums + column, product.width};
+        const nonnegative::Panel panel{
+            product.input,         product.in_channels, weights + column * product.in_channels,
+            product.sums + column, product.width,       product.ahead};
         add_short_sums(panel, sources, targets, small);
         nonnegative::add_blocks<2>(panel, sources + small, targets + small, count - small);
       }

@@ -18,6 +18,19 @@ struct TilePairs {
   const uint16_t* targets;     // Output rows, counted from the tile's first.
 };
 
+// Memory that is needed soon. Kernels fetch it bit by bit, so that the wait overlaps their sums.
+struct Lookahead {
+  static constexpr int kStep = 512;  // In bytes.
+
+  struct Span {
+    uintptr_t next;
+    uintptr_t end;
+  } spans[3];
+  int left = 0;                  // The spans that are not done. The last comes first.
+  int64_t interval = INT64_MAX;  // The multiply-adds between two steps.
+  int64_t products = 0;          // Those since the last step.
+};
+
 struct TileProduct {
   TilePairs pairs;
   const uint32_t* tap_ends;
@@ -27,16 +40,23 @@ struct TileProduct {
   const float* weights;  // [tap][panel][input channel][the panel's output channels]
   int64_t width;         // Output channels, padded to whole vectors.
   float* sums;           // [tile row][width], added to.
+  Lookahead* ahead;
 };
 
-// A bit for each of a row's channels that is not zero. A wider row has several masks.
+// A bit for each of some channels that is not zero.
 using Mask = uint64_t;
 constexpr int64_t kMaskChannels = 64;
 
+struct NonzeroMasks {
+  Mask* data;  // [group of channels][row]
+  int64_t rows;
+};
+
 struct ZeroSkipping {
   int (*panel_vectors)(int64_t remaining);
-  void (*find_nonzero)(const float* input, int64_t rows, int64_t channels, Mask* masks);
-  void (*accumulate)(const TileProduct& product, const Mask* masks);
+  const int* block_rows;  // [n - 1]: the pairs that skip together in a panel of n vectors.
+  void (*find_nonzero)(const float* input, int64_t rows, int64_t channels, NonzeroMasks masks);
+  void (*accumulate)(const TileProduct& product, NonzeroMasks masks);
 };
 
 constexpr int64_t kSliceInputs = 72;  // The most input channels of one task.

@@ -1,7 +1,8 @@
 // One source for every instruction set. The file that includes it, inside its own namespace, gives:
 //   kName, Vector, splat(), fused_multiply_add(), panel_vectors()
 //   kBlockRows[n - 1]: the rows held in registers for a panel of n vectors
-//   optionally SPCLI_SKIP_ZEROS, with nonzero_lanes()
+//   optionally SPCLI_SKIP_ZEROS, with nonzero_lanes() and kSkippingRows, which is like kBlockRows
+//   optionally SPCLI_MASKED_LANES, with load_first() and store_first()
 
 namespace {
 

@@ -1,26 +1,31 @@
 // What is done to each row alone: the epilogue, softmax and rounding.
 
 // The last vector of a row may be short, and must not reach into the next row.
-template <bool Whole>
-inline Vector load_lanes(const float* from, int64_t count) {
-  if constexpr (Whole) return load(from);
+#ifndef SPCLI_MASKED_LANES
+inline Vector load_first(const float* from, int64_t count) {
   Vector value{};
   for (int64_t lane = 0; lane < count; ++lane) value[lane] = from[lane];
   return value;
 }
 
+inline void store_first(float* to, Vector value, int64_t count) {
+  for (int64_t lane = 0; lane < count; ++lane) to[lane] = value[lane];
+}
+#endif
+
 template <bool Whole>
 inline void store_canonical(float* to, Vector value, int64_t count) {
   value = value == value ? value + Vector{} : splat(from_bits(kCanonicalNan));
-  if constexpr (Whole) return store(to, value);
-  for (int64_t lane = 0; lane < count; ++lane) to[lane] = value[lane];
+  Whole ? store(to, value) : store_first(to, value, count);
 }
 
 template <bool Whole, class Functor>
 [[gnu::always_inline]] inline void finish_vector(const Epilogue& steps, Functor functor,
                                                  const float* from, int64_t channel, int64_t at,
                                                  int64_t count) {
-  const auto read = [count](const float* source) { return load_lanes<Whole>(source, count); };
+  const auto read = [count](const float* source) {
+    return Whole ? load(source) : load_first(source, count);
+  };
   Vector value = read(from);
   if (steps.bias) value += read(steps.bias + channel);
   if (steps.after_bias) store_canonical<Whole>(steps.after_bias + at, value, count);

@@ -7,3 +7,11 @@ inline Vector load(const float* from) {
 }
 
 inline void store(float* to, Vector value) { __builtin_memcpy(to, &value, sizeof value); }
+
+// Hides how a pointer was made. Else the compiler adds an index to each load, which slows some
+// processors, or keeps many addresses in vector registers, from which they come back late.
+template <class T>
+[[gnu::always_inline]] inline T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
