@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from spcli.cli.tables import table_text
 from spcli.errors import SpcliError, SpcliWarning
 
 _MOST_ALIKE = 3
@@ -97,12 +96,32 @@ def print_table(
     styles: Mapping[str, str] | None = None,
 ) -> None:
     """A header that ends in > aligns its column to the right. `styles` colours whole words."""
-    cells = [[_cell(value) for value in row] for row in rows]
-    print(table_text(headers, cells, [_cell(value) for value in total], styles or {}))
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
 
+    def cell(value: object) -> Text:
+        text = f"{value:,}" if type(value) is int else "-" if value is None else str(value)
+        return Text(printable(text), style=(styles or {}).get(text, ""))
 
-def _cell(value: object) -> str:
-    return printable(f"{value:,}" if type(value) is int else "-" if value is None else str(value))
+    table = Table(box=box.SIMPLE, show_edge=False, pad_edge=False, show_footer=bool(total))
+    table.padding = (0, 1, 0, 0)
+    for index, header in enumerate(headers):
+        table.add_column(
+            Text(header.removesuffix(">")),
+            cell(total[index] if total else ""),
+            justify="right" if header.endswith(">") else "left",
+            overflow="fold",
+            no_wrap=header.endswith(">"),
+        )
+    for row in rows:
+        table.add_row(*map(cell, row))
+    # A pipe has no width, and a name cut in two could not be searched for.
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def number(value: float | None) -> str | None:

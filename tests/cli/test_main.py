@@ -135,7 +135,7 @@ def test_a_signal_ends_the_cores_calls_on_every_thread(number, inputs):
 
 
 def test_a_short_run_loads_only_what_it_needs():
-    slow = {"torch", "laspy", "rich", "filelock", "spcli.detection", "spcli.jobs.tiling"}
+    slow = {"torch", "laspy", "pyarrow", "filelock", "spcli.detection", "spcli.jobs.tiling"}
     prelude = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))"
     with start("run", "street", "sample:street", "-o", "out.label", prelude=prelude) as process:
         loaded = set(process.communicate()[1].split())
