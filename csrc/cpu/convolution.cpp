@@ -43,7 +43,7 @@ bool skips_zeros(const PackedWeights& weights, const Matrix& input, const Kernel
   // A row on its own loads a weight for each multiply-add, so it must skip many of them. Blocks
   // lose little, but need enough work for each input row to pay for reading it once more.
   const double uses = double(map.pairs) / input.rows * weights.width / weights.kernels->lanes;
-  const double least_share = rows == 1 ? 0.28 : 0.08 + 1.5 / input.channels + 0.8 / uses;
+  const double least_share = rows == 1 ? 0.28 : 0.14 + 1.5 / input.channels + 0.8 / uses;
   return zeros > least_share * input.channels * samples;
 }
 

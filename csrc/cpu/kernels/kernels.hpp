@@ -59,7 +59,7 @@ struct ZeroSkipping {
   void (*accumulate)(const TileProduct& product, NonzeroMasks masks);
 };
 
-constexpr int64_t kSliceInputs = 72;  // The most input channels of one task.
+constexpr int64_t kSliceInputs = 80;  // The most input channels of one task: five cache lines.
 
 // Where the rows of one tap's pairs start, within one block of rows.
 struct BlockPairs {
