@@ -15,6 +15,7 @@ from simulator import Sensor, random_scene, sweep
 from survey_simulator import Flight, survey
 
 FEWEST_POINTS = 3000  # A sensor that stands inside a hedge sees next to nothing.
+FLIGHTS = {"survey": Flight.random, "difficult-survey": Flight.difficult, "mine": Flight.over_mine}
 
 
 def write_random(kind: str, folder: Path, seed: int, index: int) -> None:
@@ -24,13 +25,13 @@ def write_random(kind: str, folder: Path, seed: int, index: int) -> None:
         if kind == "street":
             fields = sweep(random_scene(rng), Sensor.random(rng), rng)
         else:
-            fields = survey(Flight.random(rng) if kind == "survey" else Flight.difficult(rng), rng)
+            fields = survey(FLIGHTS[kind](rng), rng)
     np.savez(folder / f"{index:05}.npz", **fields)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["street", "survey", "difficult-survey"])
+    parser.add_argument("kind", choices=["street", *FLIGHTS])
     parser.add_argument("output", type=Path)
     parser.add_argument("--count", type=int, help="fill a folder, with a random sensor for each")
     parser.add_argument("--seed", type=int, default=2)

@@ -76,6 +76,21 @@ class Flight:
         pulses = int(np.clip(density * (220 if "halls" in changes else 120) ** 2, 45_000, 250_000))
         return replace(usual, pulses=pulses, density=density, relief=relief, **changes)
 
+    @classmethod
+    def over_mine(cls, rng: Random) -> "Flight":
+        """Bare ground above sheer faces, which looks much like a roof."""
+        density = log_uniform(rng, 0.13, 0.5 if rng.random() < 0.65 else 3)
+        return replace(
+            cls.random(rng),
+            pulses=45_000,
+            density=density,
+            noise=log_uniform(rng, 0.02, 0.1),
+            thickness=0,
+            relief=Relief(log_uniform(rng, 0.02, 0.2), pits=int(rng.integers(1, 4))),
+            built=max(rng.normal(-0.02, 0.05), 0),
+            wooded=rng.random() ** 4 * 0.3,
+        )
+
 
 def survey(flight: Flight, rng: Random) -> dict[str, Array]:
     extent = min(np.sqrt(flight.pulses / flight.density), _MOST_EXTENT)

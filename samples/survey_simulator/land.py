@@ -1,4 +1,4 @@
-"""The bare ground: hills, cliffs, quarries, terraces, retaining walls, banks and cuttings."""
+"""The bare ground: hills, cliffs, mines, terraces, retaining walls, banks and cuttings."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -76,12 +76,43 @@ class RetainingWall:
         return np.asarray(self._rise * np.clip(inside / run, 0, 1))
 
 
+class Pit:
+    """An open mine: a level floor with heaps, and level benches between sheer faces."""
+
+    def __init__(self, rng: Random, centre: Array, surface: float, extent: float) -> None:
+        self._centre, sides = centre, rng.integers(3, 8)
+        self._bearings = (np.arange(sides) + rng.uniform(0, 0.7, sides)) * 2 * np.pi / sides
+        self._reaches = log_uniform(rng, 0.03, 0.3) * extent * rng.uniform(0.4, 1.6, sides)
+        self._bays = [(Noise(rng, length), length * rng.uniform(0, 0.3)) for length in (110, 30, 7)]
+        rises = np.array([log_uniform(rng, 5, 38) for _ in range(rng.integers(1, 4))])
+        self._floor = surface - rises.sum()
+        self._faces, start = [], 0.0
+        for rise in (*rises, 25, 25, 1000):  # The last ones cut into a hillside.
+            run = rise * log_uniform(rng, 0.02, 0.35 if rng.random() < 0.75 else 1.6)
+            self._faces.append((start, run, rise, Noise(rng, 90), rng.uniform(0, 22)))
+            start += run + log_uniform(rng, 6, 60)
+        self._heaps, self._heaped = Noise(rng, rng.uniform(12, 40)), rng.uniform(0, 3) ** 2
+
+    def __call__(self, x: Array, y: Array) -> Array:
+        """The height down to which the land is dug away."""
+        sides = zip(self._bearings, self._reaches, strict=True)
+        east, north = x - self._centre[0], y - self._centre[1]
+        out = np.max([turned(east, north, bearing)[0] - reach for bearing, reach in sides], axis=0)
+        out = out + sum(size * noise(x, y) for noise, size in self._bays)
+        z = sum(
+            rise * np.clip((out + size * wander(x, y) - start) / run, 0, 1)
+            for start, run, rise, wander, size in self._faces
+        )
+        return np.asarray(self._floor + z + self._heaped * np.maximum(self._heaps(x, y) - 0.5, 0))
+
+
 @dataclass(frozen=True)
 class Relief:
     steepness: float = 0.08  # A typical slope, as rise over run.
     cliffs: int = 0  # Beside those that chance brings.
     quarries: int = 0
     walls: int = 0
+    pits: int = 0
 
 
 class Land:
@@ -117,6 +148,10 @@ class Land:
             )
             for _ in range(rng.poisson(1.2))
         ]
+        self._pits: list[Pit] = []
+        for centre in rng.uniform(-0.4, 0.4, (relief.pits, 2)) * extent:
+            surface = float(self.height(centre[:1], centre[1:])[0])
+            self._pits.append(Pit(rng, centre, surface, extent))
 
     def height(self, x: Array, y: Array) -> Array:
         z = self._slope[0] * x + self._slope[1] * y
@@ -129,6 +164,8 @@ class Land:
             ) * step
             z = z + (stepped - z) * np.clip(0.5 + 4 * self._terraced(x, y), 0, 1)
         z = z + sum(each(x, y) for each in self._steps)
+        for pit in self._pits:
+            z = np.minimum(z, pit(x, y))
         rough = sum(size * noise(x, y) for noise, size in self._hills[2:])
         for (*_, lift), beside in zip(self._roads, self.from_roads(x, y), strict=True):
             share = np.clip(1 - beside / (1.5 * abs(lift) + 0.3), 0, 1)
