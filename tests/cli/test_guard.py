@@ -45,6 +45,8 @@ CASES = [
         "o/model.safetensors",
         [*MODEL, *SCAN, "b.bin"],
     ),
+    (f"quantize net.yaml a.bin {MOVED} -o o.npz", "o.npz", MODEL + SCAN),
+    (f"quantize net.yaml {POSED} --sweeps 2 -o o.npz", "o.npz", SWEEPS),
     ("exec --shadow --report o.json script.py", "o.json", ["script.py"]),
 ]
 WRITE_NOTHING = {"evaluate", "info", "describe", "check", "bench", "doctor"}
