@@ -1,6 +1,6 @@
 """Score the preset `airborne` on labelled surveys, beside PDAL's ground filter with its defaults.
 
-    python benchmarks/airborne_quality.py FOLDER [-w WEIGHTS]
+    python benchmarks/airborne_quality.py FOLDER [-w WEIGHTS] [--precision int8]
 
 Files named isprs_* mark only ground (2) against the rest, and are scored by Cohen's kappa. The
 others are pooled. Exits with 1 if a target is missed.
@@ -27,13 +27,13 @@ def classes(codes: np.ndarray) -> np.ndarray:
     return np.select([codes == 2, np.isin(codes, [3, 4, 5]), codes == 6], [0, 1, 2], len(NAMES))
 
 
-def predictions(path: Path, weights: Path | None, scratch: Path) -> tuple[np.ndarray, np.ndarray]:
+def predictions(path: Path, options: list[str], scratch: Path) -> tuple[np.ndarray, np.ndarray]:
     """Ours and PDAL's, from a copy without classes."""
     data, blank = laspy.read(path), scratch / "blank.las"
     data.classification[:] = 0
     data.write(blank)
     ours, theirs = scratch / "ours.las", scratch / "theirs.las"
-    run = [SPCLI, "run", "airborne", blank, "-o", ours, *(["-w", weights] if weights else [])]
+    run = [SPCLI, "run", "airborne", blank, "-o", ours, *options]
     for command in (run, ["pdal", "translate", blank, theirs, "smrf", "--writers.las.forward=all"]):
         subprocess.run(list(map(str, command)), check=True, capture_output=True)
     filtered = laspy.read(theirs)
@@ -59,11 +59,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("-w", "--weights", type=Path)
+    parser.add_argument("--precision", default="fp32")
     given, targets = parser.parse_args(), Targets()
+    options = ["--precision", given.precision, *(["-w", given.weights] if given.weights else [])]
     pooled, rows, kappas = [Confusion(len(NAMES) + 1) for _ in range(2)], [], {}
     for path in sorted(given.folder.glob("*.la[sz]")):
         with tempfile.TemporaryDirectory() as scratch:
-            found = predictions(path, given.weights, Path(scratch))
+            found = predictions(path, options, Path(scratch))
         true = np.array(laspy.read(path).classification)
         if path.name.startswith("isprs"):
             kappas[f"`{path.stem}`"] = [kappa(true == 2, codes == 2) for codes in found]

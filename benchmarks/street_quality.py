@@ -1,6 +1,6 @@
 """The IoU of each class of `street`, pooled over SemanticKITTI scans and their `.label` files.
 
-python benchmarks/street_quality.py SCAN.bin... [-w WEIGHTS]
+python benchmarks/street_quality.py SCAN.bin... [-w WEIGHTS] [--precision int8]
 """
 
 import argparse
@@ -26,8 +26,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scans", type=Path, nargs="+")
     parser.add_argument("-w", "--weights", type=Path)
-    given = parser.parse_args()
-    model, confusion = spcli.Model.load("street", given.weights), Confusion(len(IDS) + 1)
+    parser.add_argument("--precision", default="fp32")
+    given, confusion = parser.parse_args(), Confusion(len(IDS) + 1)
+    model = spcli.Model.load("street", given.weights, precision=given.precision)
     for scan in given.scans:
         voxels = model.voxelize(cloud := spcli.read_cloud(scan))
         found = model.run(voxels.tensor)["scores"].features.argmax(axis=1)[voxels.point_voxel]
