@@ -76,7 +76,7 @@ def quantize(
     model = ModelOptions(weights, seed, device, "fp32", threads, overrides).load(config)
     reader = sweeps.reader(clouds.reader())
     sources = sweeps.sources(reader, inputs, None).items
-    read = [path for source in sources for path in (source.path, source.partner)]
+    read = [path for source in sources for path in source.files]
     guard_writes([target], [*read, *model.config.files, model.network.weights_path, *reader.files])
     report = reports.model_report(model, notes_ranges=False)
 
