@@ -98,10 +98,16 @@ def _best_range(counts: Array) -> float:
         return 0.0
     values = _upper_edges(bins)
     candidates = _upper_edges(np.arange(bins[-1], max(bins[-1] - _CANDIDATES, 0), -1))[:, None]
-    rounding = np.minimum((candidates / 127) ** 4 / 80, values**4)
-    errors = np.where(values > candidates, (values - candidates) ** 4, rounding) * counts[bins]
-    best = candidates[errors.sum(axis=1).argmin(), 0]
+    rounding = np.minimum(_fourth_power(candidates / 127) / 80, _fourth_power(values))
+    errors = np.where(values > candidates, _fourth_power(values - candidates), rounding)
+    best = candidates[(errors * counts[bins]).sum(axis=1).argmin(), 0]
     return float(np.clip(best, ranges.LEAST_RANGE, ranges.MOST_RANGE))
+
+
+def _fourth_power(values: Array) -> Array:
+    """NumPy's `** 4` is slow for negative values, and rounds differently on each processor."""
+    squares: Array = values * values
+    return squares * squares
 
 
 def _upper_edges(bins: Array) -> Array:
