@@ -20,6 +20,17 @@ static Mask nonzero_lanes(Vector value) {
   return _mm256_movemask_ps(_mm256_cmp_ps(value, Vector{}, _CMP_NEQ_UQ));
 }
 
+#define SPCLI_CODE_LANES
+static Vector load_codes(const int8_t* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+}
+static void store_nearest_codes(int8_t* to, Vector steps) {
+  const __m256i codes = _mm256_cvtps_epi32(steps);
+  const __m128i halves =
+      _mm_packs_epi32(_mm256_castsi256_si128(codes), _mm256_extracti128_si256(codes, 1));
+  _mm_storeu_si64(to, _mm_packs_epi16(halves, halves));
+}
+
 #include "cpu/kernels/kernels.inl"
 
 }  // namespace spcli::cpu::avx2

@@ -23,6 +23,17 @@ static void store_first(float* to, Vector value, int64_t count) {
   _mm512_mask_storeu_ps(to, (1 << count) - 1, value);
 }
 
+#define SPCLI_CODE_LANES
+constexpr __mmask16 kAll = 0xffff;  // Without a mask, GCC 12 warns about its own header.
+static Vector load_codes(const int8_t* from) {
+  const __m128i codes = _mm_loadu_si128((const __m128i*)from);
+  return _mm512_maskz_cvtepi32_ps(kAll, _mm512_maskz_cvtepi8_epi32(kAll, codes));
+}
+static void store_nearest_codes(int8_t* to, Vector steps) {
+  const __m512i codes = _mm512_maskz_cvtps_epi32(kAll, steps);
+  _mm_storeu_si128((__m128i*)to, _mm512_maskz_cvtepi32_epi8(kAll, codes));
+}
+
 #include "cpu/kernels/kernels.inl"
 
 }  // namespace spcli::cpu::avx512

@@ -1,92 +1,88 @@
-// What int8 does to each row alone, in plain loops that the compiler vectorizes.
+// What int8 does to each row alone: the chains of common/int8.hpp, for a vector of channels.
 
-// Narrowing is a loop of its own. Joined to the arithmetic, both take several times as long.
-[[gnu::noinline]] void store_codes(const float* __restrict steps, int64_t width, float* words,
-                                   int64_t stride, int64_t rows, int64_t channels) {
-  if (width == channels && channels % kCodesInWord == 0) {  // All the rows are one loop.
-    channels *= rows;
-    rows = 1;
-  }
-  for (int64_t row = 0; row < rows; ++row, steps += width) {
-    int8_t* __restrict codes = reinterpret_cast<int8_t*>(words + row * stride);
-    for (int64_t c = 0; c < channels; ++c) codes[c] = nearest_code(steps[c]);
-  }
+using Integers = int32_t __attribute__((vector_size(sizeof(Vector))));
+
+#ifndef SPCLI_CODE_LANES
+inline Vector load_codes(const int8_t* from) {
+  Vector codes;
+  for (int lane = 0; lane < kLanes; ++lane) codes[lane] = from[lane];
+  return codes;
 }
 
-void quantize_rows(const float* __restrict values, Int8Rows output, int64_t rows,
-                   int64_t channels) {
-  constexpr int64_t kAtOnce = 1024;
-  float steps[kAtOnce];
-  if (channels % kCodesInWord == 0) {
+inline void store_nearest_codes(int8_t* to, Vector steps) {
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = nearest_code(steps[lane]);
+}
+#endif
+
+inline void store_codes(int8_t* to, Vector value, float factor) {
+  value *= factor;
+  value = value < kLargestCode ? value : splat(kLargestCode);
+  store_nearest_codes(to, value > -kLargestCode ? value : splat(-kLargestCode));
+}
+
+inline int8_t* codes_in(float* words) { return reinterpret_cast<int8_t*>(words); }
+
+void quantize_rows(const float* values, Int8Rows output, int64_t rows, int64_t channels) {
+  if (channels % kCodesInWord == 0) {  // All the rows are one loop.
     channels *= rows;
     rows = 1;
   }
   for (int64_t row = 0; row < rows; ++row, values += channels) {
-    for (int64_t first = 0; first < channels; first += kAtOnce) {
-      const int64_t count = channels - first < kAtOnce ? channels - first : kAtOnce;
-      for (int64_t c = 0; c < count; ++c) steps[c] = in_steps(values[first + c], output.scale);
-      store_codes(steps, count, output.data + row * output.stride + first / kCodesInWord, 0, 1,
-                  count);
+    int8_t* codes = codes_in(output.data + row * output.stride);
+    int64_t c = 0;
+    for (; c + kLanes <= channels; c += kLanes) {
+      store_codes(codes + c, load(values + c), output.scale);
     }
+    for (; c < channels; ++c) codes[c] = to_code(values[c], output.scale);
   }
 }
 
-struct NoResidual {};
-
-// Residual is float or int8_t. For codes, each sum is replaced by its value in steps.
-template <class Residual, bool ToCodes>
-[[gnu::always_inline]] inline void finish_int8_row(const Int8Epilogue& steps,
-                                                   const float* __restrict terms,
-                                                   float* __restrict sums,
-                                                   const Residual* __restrict residual,
-                                                   float* __restrict output) {
-  const int64_t channels = steps.channels;
-  for (int64_t c = 0; c < channels; ++c) {
-    float added = -0.0f;  // It changes no value, so the compiler leaves the addition out.
-    if constexpr (std::is_same_v<Residual, float>) added = residual[c];
-    if constexpr (std::is_same_v<Residual, int8_t>) {
-      added = from_code(residual[c], steps.residual.scale);
-    }
-    const float value =
-        rescaled(to_bits(sums[c]), terms[c], terms[channels + c], terms[2 * channels + c],
-                 terms[3 * channels + c], added, steps.floor);
-    if constexpr (ToCodes) {
-      sums[c] = in_steps(value, steps.output.scale);
-    } else {
-      output[c] = canonical(value);
-    }
-  }
-}
-
-template <class Residual, bool ToCodes>
-[[gnu::noinline]] void finish_int8_rows(const Int8Epilogue& epilogue, float* sums, int64_t width,
-                                        int64_t first_row, int64_t rows) {
-  const Int8Epilogue steps = epilogue;  // A copy cannot alias the stores.
+// For fewer channels than a vector has.
+void finish_narrow_rows(const Int8Epilogue& steps, const float* sums, int64_t width,
+                        int64_t first_row, int64_t rows) {
+  const auto& [terms, residual, floor, output, channels] = steps;
   for (int64_t row = first_row; row < first_row + rows; ++row, sums += width) {
-    finish_int8_row<Residual, ToCodes>(
-        steps, steps.terms, sums,
-        reinterpret_cast<Residual*>(steps.residual.data + row * steps.residual.stride),
-        steps.output.data + row * steps.output.stride);
+    float* from = residual.data + row * residual.stride;
+    float* to = output.data + row * output.stride;
+    for (int64_t c = 0; c < channels; ++c) {
+      float added = -0.0f;  // It changes no value.
+      if (residual.data) {
+        added = residual.scale == 0 ? from[c] : from_code(codes_in(from)[c], residual.scale);
+      }
+      const float value = rescaled(to_bits(sums[c]), terms[c], terms[channels + c],
+                                   terms[2 * channels + c], terms[3 * channels + c], added, floor);
+      if (output.scale == 0) {
+        to[c] = canonical(value);
+      } else {
+        codes_in(to)[c] = to_code(value, output.scale);
+      }
+    }
   }
 }
 
-template <bool ToCodes>
-auto choose_int8_loop(const Int8Rows& residual) {
-  if (!residual.data) return finish_int8_rows<NoResidual, ToCodes>;
-  return residual.scale == 0 ? finish_int8_rows<float, ToCodes> : finish_int8_rows<int8_t, ToCodes>;
-}
-
-void finish_int8(const Int8Epilogue& steps, float* sums, int64_t width, int64_t first_row,
+void finish_int8(const Int8Epilogue& steps, const float* sums, int64_t width, int64_t first_row,
                  int64_t rows) {
-  const Int8Rows& output = steps.output;
-  if (output.scale == 0) {
-    return choose_int8_loop<false>(steps.residual)(steps, sums, width, first_row, rows);
-  }
-  constexpr int64_t kRowsInCache = 32;
-  for (int64_t row = 0; row < rows; row += kRowsInCache, sums += kRowsInCache * width) {
-    const int64_t count = rows - row < kRowsInCache ? rows - row : kRowsInCache;
-    choose_int8_loop<true>(steps.residual)(steps, sums, width, first_row + row, count);
-    store_codes(sums, width, output.data + (first_row + row) * output.stride, output.stride, count,
-                steps.channels);
+  if (steps.channels < kLanes) return finish_narrow_rows(steps, sums, width, first_row, rows);
+  const auto [terms, residual, floor, output, channels] = steps;  // A copy cannot alias the stores.
+  for (int64_t row = first_row; row < first_row + rows; ++row, sums += width) {
+    float* from = residual.data + row * residual.stride;
+    float* to = output.data + row * output.stride;
+    for (int64_t next = 0; next < channels; next += kLanes) {
+      const int64_t c = next + kLanes <= channels ? next : channels - kLanes;  // May do some twice.
+      const Vector sum = __builtin_convertvector((Integers)load(sums + c), Vector);
+      Vector value =
+          fused_multiply_add(sum * load(terms + c) + load(terms + channels + c),
+                             load(terms + 2 * channels + c), load(terms + 3 * channels + c));
+      if (residual.data) {
+        value +=
+            residual.scale == 0 ? load(from + c) : load_codes(codes_in(from) + c) * residual.scale;
+      }
+      value = value < floor ? splat(floor) : value;
+      if (output.scale == 0) {
+        store_canonical<true>(to + c, value, kLanes);
+      } else {
+        store_codes(codes_in(to) + c, value, output.scale);
+      }
+    }
   }
 }

@@ -89,8 +89,8 @@ struct GradientKernels {
 
 struct Int8RowKernels {
   void (*quantize)(const float* values, Int8Rows output, int64_t rows, int64_t channels);
-  // As Kernels::finish, from sums that are 32-bit integers. It overwrites them.
-  void (*finish)(const Int8Epilogue& epilogue, float* sums, int64_t width, int64_t first_row,
+  // As Kernels::finish, from sums that are 32-bit integers.
+  void (*finish)(const Int8Epilogue& epilogue, const float* sums, int64_t width, int64_t first_row,
                  int64_t rows);
 };
 

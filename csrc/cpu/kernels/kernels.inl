@@ -3,6 +3,7 @@
 //   kBlockRows[n - 1]: the rows held in registers for a panel of n vectors
 //   optionally SPCLI_SKIP_ZEROS, with nonzero_lanes() and kSkippingRows, which is like kBlockRows
 //   optionally SPCLI_MASKED_LANES, with load_first() and store_first()
+//   optionally SPCLI_CODE_LANES, with load_codes() and store_nearest_codes()
 
 namespace {
 
@@ -10,9 +11,10 @@ namespace {
 // These use it.
 #include "cpu/kernels/accumulate.inl"
 #include "cpu/kernels/gradients.inl"
-#include "cpu/kernels/int8_rows.inl"
 #include "cpu/kernels/outer_products.inl"
 #include "cpu/kernels/pointwise.inl"
+// This uses the last.
+#include "cpu/kernels/int8_rows.inl"
 constexpr GradientKernels kGradients{add_outer_products, sum_block, activation_gradient,
                                      norm_gradient};
 constexpr Int8RowKernels kInt8Rows{quantize_rows, finish_int8};
