@@ -80,6 +80,8 @@ class Oracle:
 
     def convolve(self, x: Exact, target: Array, window: Window, weights: ExactWeights) -> Tensor:
         def product(values: Tensor, weight: Tensor) -> Tensor:
+            if not (values.isfinite().all() and weight.isfinite().all()):
+                return _by_pairs(x.with_values(values), target, window, weight)
             layer = _convolution(weight, window)
             return _at_targets(x.with_values(values), target, window, layer, len(weight))
 
@@ -160,6 +162,19 @@ def _by_planes(weight: Tensor, window: Window) -> DenseLayer:
         return total.reshape(len(grid), -1, *total.shape[1:]).movedim(2, 1)
 
     return convolve
+
+
+def _by_pairs(x: Exact, target: Array, window: Window, weight: Tensor) -> Tensor:
+    """Zero times NaN is NaN, so empty cells are left out. A dense layer still finds the pairs."""
+    numbers = torch.arange(1, len(x.coords) + 1, dtype=torch.float64)[:, None]
+    each_tap = torch.eye(window.taps, dtype=torch.float64).reshape(-1, 1, *window.kernel)
+    layer = _convolution(each_tap, window)
+    sources = _at_targets(x.with_values(numbers), target, window, layer, window.taps).long() - 1
+    sums = x.values.new_zeros(len(target), len(weight))
+    for source, matrix in zip(sources.T, weight.flatten(2).unbind(2), strict=True):
+        rows = (source >= 0).nonzero()[:, 0]
+        sums = sums.index_add(0, rows, x.values[source[rows]] @ matrix.T)
+    return sums
 
 
 def _window_sum(window: Window) -> DenseLayer:

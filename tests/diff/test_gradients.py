@@ -50,6 +50,22 @@ def test_a_random_network_against_dense(cli, seed):
     assert max(t["relative_l2"] for t in found.values()) < 2e-5
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_value_that_is_not_finite_is_no_false_alarm_against_dense(cli, value):
+    layers = [
+        {"name": "a", "op": "subm_conv", "out": 2, "kernel": [3, 1, 5]},
+        {"name": "down", "op": "conv", "out": 4, "kernel": [2, 3, 3], "stride": 2},
+        {"name": "up", "op": "inverse_conv", "out": 3, "undo": "down"},
+    ]
+    tensor = scattered(2, 120, (13, 11, 9), 3, batch=2)
+    features = tensor.features.copy()
+    features[17, 1] = value
+    np.savez("in.npz", coords=tensor.coords, features=features)
+    report = cli("diff", write_config(layers), "in.npz", "--grad", "--json").json
+    assert report["verdict"] == "rounding"
+    assert {"a.weight.grad", "down.weight.grad", "up.weight.grad"} <= set(gradients_of(report))
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_device_has_the_same_bits(cli, device):
     layers = [{"op": "subm_conv", "out": 53, "kernel": [3, 2, 1], "bias": True}, {"op": "relu"}]
