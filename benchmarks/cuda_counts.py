@@ -24,8 +24,7 @@ from spcli.backends.protocol import Epilogue, Features, Stages
 from spcli.backends.sites import Pairs
 from spcli.data.precision import DEVICE_PRECISIONS, Precision
 from spcli.data.tensor import Array
-from spcli.model.compiled import CompiledModel
-from spcli.model.network import Network
+from spcli.model import CompiledModel, Network
 
 ROOT = Path(__file__).resolve().parent.parent
 FEW_SITES = 20  # The calls do not depend on their number, and the emulator is slow.

@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 import spcli
-from spcli.graph.weights import layer_weights
-from spcli.model.compiled import CompiledModel
+from spcli.engine.weights import layer_weights
+from spcli.model import CompiledModel
 from spcli.ops.layer import Node
 
 Layer = Callable[..., Any]

@@ -22,8 +22,7 @@ from scans import SCANS, check_same, read_scan
 from spcli.backends.devices import open_device
 from spcli.detection.detector import detect
 from spcli.machine import processor_name
-from spcli.model.compiled import CompiledModel
-from spcli.model.network import Network
+from spcli.model import CompiledModel, Network
 
 SCAN_OF = {
     "second_detector": "second",

@@ -14,10 +14,10 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import tomllib
 import zipfile
 from pathlib import Path
 
+import tomllib
 from gpu_report import ARCHIVE, CONTENTS, KIT, ROOT
 from scan_files import SCANS
 

@@ -15,9 +15,9 @@ from scans import load_model, read_scan
 
 from spcli.backends.cpu import CpuBackend, instruction_sets
 from spcli.data.precision import Precision
-from spcli.graph.calibration import Calibration, reasons_for_fp32
-from spcli.graph.engine import Program
+from spcli.engine.executor import Program
 from spcli.machine import processor_name
+from spcli.quantize.calibration import Calibration, reasons_for_fp32
 
 SCAN_OF = {
     "second": "second",

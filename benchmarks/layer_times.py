@@ -15,9 +15,9 @@ from spcli.backends.cuda import CudaBackend
 from spcli.backends.int8 import Int8Operations
 from spcli.backends.protocol import Backend
 from spcli.backends.sites import Pairs, Sites
-from spcli.graph.engine import Run, upload
-from spcli.graph.plan import PlannedStep
-from spcli.model.compiled import CompiledModel
+from spcli.engine.executor import Run, upload
+from spcli.engine.plan import PlannedStep
+from spcli.model import CompiledModel
 
 
 class _Marking(Int8Operations):

@@ -32,7 +32,7 @@ from spcli.backends.sites import Pairs
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array
 from spcli.machine import processor_name
-from spcli.model.compiled import CompiledModel
+from spcli.model import CompiledModel
 
 FLAGS = {"avx512": ["-mavx512f", "-mfma"], "avx2": ["-mavx2", "-mfma"], "neon": []}
 ROUNDS_OF_A_SPIN = 5_000_000

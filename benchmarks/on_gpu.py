@@ -24,10 +24,9 @@ from scans import COMPARED, read_scan
 import spcli
 from spcli.backends.devices import open_device
 from spcli.data.precision import Precision
-from spcli.graph.calibration import Calibration, reasons_for_fp32
 from spcli.io.weights.files import WeightsFile
-from spcli.model.compiled import CompiledModel
-from spcli.model.network import Network
+from spcli.model import CompiledModel, Network
+from spcli.quantize.calibration import Calibration, reasons_for_fp32
 
 PEERS = {"spconv": "spconv.pytorch", "spconv-triton": "spconv_triton.pytorch", "torch": None}
 # A peer stores every tensor in fp16, where we keep float32 sums and residuals.

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 import spcli
-from spcli.graph.weights import layer_weights
-from spcli.model.compiled import CompiledModel
+from spcli.engine.weights import layer_weights
+from spcli.model import CompiledModel
 from spcli.ops import activations, convolutions, joins, norms
 from spcli.ops.layer import Node
 

@@ -9,8 +9,7 @@ from scan_files import SCANS
 import spcli
 from spcli.backends.devices import open_device
 from spcli.data.precision import Precision
-from spcli.model.compiled import CompiledModel
-from spcli.model.network import Network
+from spcli.model import CompiledModel, Network
 
 __all__ = ["COMPARED", "SCANS", "check_same", "load_model", "read_scan", "turned", "write_sweeps"]
 

@@ -20,7 +20,7 @@ from spconv.pytorch.utils import PointToVoxel
 
 import spcli
 from spcli.machine import processor_name
-from spcli.model.compiled import CompiledModel
+from spcli.model import CompiledModel
 
 THREADS = 2
 OPEN3D_VOXEL = 0.05

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from spcli.api import Model
+    from spcli.compat.capture.hooks import capture
     from spcli.data.cloud import PointCloud
     from spcli.data.tensor import SparseTensor
     from spcli.diff.api import compare
     from spcli.diff.report import DiffReport
     from spcli.errors import SpcliError, SpcliWarning
-    from spcli.interop.capture.hooks import capture
+    from spcli.inputs.adjust import adjust_cloud
+    from spcli.inputs.voxelize import Voxels
     from spcli.io.clouds.readers import read_cloud
     from spcli.io.tensors.results import read_results
-    from spcli.preprocess.adjust import adjust_cloud
-    from spcli.preprocess.voxelize import Voxels
 
 __version__ = "0.2.0"
 __all__ = [
@@ -47,9 +47,9 @@ _HOMES = {
     "SparseTensor": "data.tensor",
     "SpcliError": "errors",
     "SpcliWarning": "errors",
-    "Voxels": "preprocess.voxelize",
-    "adjust_cloud": "preprocess.adjust",
-    "capture": "interop.capture.hooks",
+    "Voxels": "inputs.voxelize",
+    "adjust_cloud": "inputs.adjust",
+    "capture": "compat.capture.hooks",
     "compare": "diff.api",
     "read_cloud": "io.clouds.readers",
     "read_results": "io.tensors.results",

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from spcli.backends.protocol import Activation
 from spcli.data.geometry import Geometry
 from spcli.data.precision import Precision
-from spcli.preprocess.grid import Grid
+from spcli.inputs.grid import Grid
 
 Matrix = TypeVar("Matrix")
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import Self, Unpack
 
 from spcli.backends.devices import open_device
 from spcli.data.boxes import BoxRecord
@@ -11,11 +13,10 @@ from spcli.data.precision import device_precision
 from spcli.data.tensor import SparseTensor
 from spcli.detection.detector import detect, head_of
 from spcli.detection.frames import in_cloud_frame
+from spcli.inputs.voxelize import Voxels
 from spcli.io.files import PathLike
 from spcli.io.weights.files import write_weights
-from spcli.model.compiled import CompiledModel
-from spcli.model.network import Network
-from spcli.preprocess.voxelize import Voxels
+from spcli.model import CompiledModel, Network
 
 if TYPE_CHECKING:
     from spcli.diff.declared import TheirKeywords

@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Self
+
+from typing_extensions import Self
 
 
 class SpcliError(ValueError):

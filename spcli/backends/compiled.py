@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from typing_extensions import Self
 
 from spcli._core import SiteLimitError
 from spcli.backends.gradients import GradientKernels
@@ -15,8 +16,8 @@ from spcli.data.geometry import Geometry
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, Shape
 from spcli.errors import DeviceError
-from spcli.preprocess.grid import Grid
-from spcli.preprocess.voxelize import RawVoxels
+from spcli.inputs.grid import Grid
+from spcli.inputs.voxelize import RawVoxels
 
 if TYPE_CHECKING:
     from spcli._operations import Operations, PackedWeights

@@ -5,9 +5,10 @@ A range is the magnitude that the code 127 stands for. A range of zero means no 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import numpy as np
+from typing_extensions import Self
 
 from spcli.backends.protocol import Epilogue, Features, Loaded, Stages
 from spcli.backends.sites import Pairs

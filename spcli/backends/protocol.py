@@ -13,7 +13,7 @@ from spcli.backends.sites import Pairs, Sites
 from spcli.data.geometry import Geometry
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, Shape
-from spcli.preprocess.voxelize import Voxelizer
+from spcli.inputs.voxelize import Voxelizer
 
 Features = Any
 Loaded = Any

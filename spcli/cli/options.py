@@ -14,8 +14,8 @@ from typer import Argument, Option
 from spcli.errors import SpcliError, located
 
 if TYPE_CHECKING:
-    from spcli.jobs.inputs import CloudReader
-    from spcli.model.compiled import CompiledModel
+    from spcli.inputs.reader import CloudReader
+    from spcli.model import CompiledModel
 
 ConfigArgument = Annotated[
     str,
@@ -83,8 +83,7 @@ class ModelOptions:
     def load(self, config: str, allow_untraced: bool = False) -> "CompiledModel":
         from spcli.backends.devices import open_device
         from spcli.data.precision import device_precision
-        from spcli.model.compiled import CompiledModel
-        from spcli.model.network import Network
+        from spcli.model import CompiledModel, Network
 
         network = Network.load(
             config, self.weights, self.seed, self.overrides or (), allow_untraced
@@ -161,10 +160,10 @@ class CloudOptions:
     def reader(self) -> "CloudReader":
         from spcli.data.crs import stated_crs
         from spcli.data.units import parse_units
+        from spcli.inputs.adjust import checked_box, checked_transform
+        from spcli.inputs.expression import Expression
+        from spcli.inputs.reader import CloudReader
         from spcli.io.matrix import parse_numbers, read_matrix
-        from spcli.jobs.inputs import CloudReader
-        from spcli.preprocess.adjust import checked_box, checked_transform
-        from spcli.preprocess.expression import Expression
 
         supplied = pairs("--field", self.field, "NAME=EXPR, such as time=0")
         for name, text in supplied.items():

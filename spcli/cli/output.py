@@ -58,7 +58,8 @@ def reporting_warnings() -> Iterator[None]:
 
     _warnings.clear()
     _reports.clear()
-    with warnings.catch_warnings(action="always", category=SpcliWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", SpcliWarning)
         warnings.showwarning = show
         try:
             yield

@@ -6,10 +6,10 @@ from typing import Any
 from spcli.backends.cpu import CpuBackend
 from spcli.cli import output
 from spcli.errors import FatalError, sizes
-from spcli.io.sources import Source, Sources
+from spcli.inputs.sources import Source, Sources
+from spcli.inputs.voxelize import FATES
 from spcli.jobs.facts import Report, failure_message, model_facts
-from spcli.model.compiled import CompiledModel
-from spcli.preprocess.voxelize import FATES
+from spcli.model import CompiledModel
 
 
 def report_files(

@@ -12,9 +12,9 @@ from typer import Option
 from spcli.errors import SpcliError, located
 
 if TYPE_CHECKING:
-    from spcli.io.sources import Sources
-    from spcli.jobs.inputs import CloudReader
-    from spcli.jobs.sweeps import PosedSource, PoseSettings
+    from spcli.inputs.poses import PosedSource, PoseSettings
+    from spcli.inputs.reader import CloudReader
+    from spcli.inputs.sources import Sources
 
 _LONGEST_PERIOD = 3600
 
@@ -58,7 +58,7 @@ class SweepOptions:
 
     def reader(self, reader: "CloudReader") -> "CloudReader":
         """The reader, knowing of the files that these options read."""
-        from spcli.preprocess.sweeps import MAX_SWEEPS
+        from spcli.inputs.sweeps import MAX_SWEEPS
 
         if self.sweeps is not None and not 1 <= self.sweeps <= MAX_SWEEPS:
             raise SpcliError(f"--sweeps {self.sweeps} is not a count from 1 to {MAX_SWEEPS}")
@@ -73,17 +73,20 @@ class SweepOptions:
         self, reader: "CloudReader", inputs: Sequence[str], output: Path | None
     ) -> "Sources":
         """With --sweeps, each source comes with those before it."""
+        from spcli.jobs.manifest import JobOutputs
+
+        is_output = JobOutputs(output).includes
         if self.sweeps is None:
             if self != SweepOptions():
                 raise SpcliError("poses and times are for joining sweeps", "Add --sweeps N.")
-            return reader.sources(inputs, output)
+            return reader.sources(inputs, is_output)
         if self == SweepOptions(sweeps=1):  # There is nothing to move.
-            found = reader.sources(inputs, output)
+            found = reader.sources(inputs, is_output)
             return replace(found, items=[replace(item, earlier=()) for item in found.items])
-        from spcli.io.sources import Sources
-        from spcli.jobs.sweeps import with_earlier
+        from spcli.inputs.poses import with_earlier
+        from spcli.inputs.sources import Sources
 
-        every = replace(reader, frame=None).sources(inputs, output)
+        every = replace(reader, frame=None).sources(inputs, is_output)
         sequences = self.sequences(reader, every)
         items = [item for sequence in sequences for item in with_earlier(sequence, self.sweeps)]
         if reader.frame is None:
@@ -93,17 +96,17 @@ class SweepOptions:
         return Sources(chosen, len(chosen) > 1)
 
     def sequences(self, reader: "CloudReader", sources: "Sources") -> list[list["PosedSource"]]:
+        from spcli.inputs.poses import posed_sequences
         from spcli.io.files import resolved
-        from spcli.jobs.sweeps import posed_sequences
 
         own = {resolved(path) for path in reader.files}  # A poses.csv may lie among the sweeps.
         items = [s for s in sources.items if not (s.path and resolved(s.path) in own)]
         return list(posed_sequences(items or sources.items, self._settings(), reader.topic))
 
     def _settings(self) -> "PoseSettings":
+        from spcli.inputs.poses import PoseSettings
         from spcli.io.matrix import read_matrix
-        from spcli.io.poses.files import rigid_pose
-        from spcli.jobs.sweeps import PoseSettings
+        from spcli.io.poses import rigid_pose
 
         if self.times is not None and self.sweep_period is not None:
             raise SpcliError("give either --times or --sweep-period")

@@ -8,7 +8,7 @@ from typer import Option
 from spcli.errors import SpcliError
 
 if TYPE_CHECKING:
-    from spcli.diff.labels.scores import Evaluation
+    from spcli.evaluate.scores import Evaluation
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class TruthOptions:
     ] = None
 
     def evaluation(self, columns: str | None) -> "Evaluation":
-        from spcli.diff.labels.classes import class_map
-        from spcli.diff.labels.scores import Evaluation
+        from spcli.evaluate.classes import class_map
+        from spcli.evaluate.scores import Evaluation
 
         if len(self.label_field or ()) > 2:
             raise SpcliError("--label-field can be given once or twice")

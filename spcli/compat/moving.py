@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spcli.backends.autograd import backend_on
-from spcli.backends.bridge import bridge_to
 from spcli.backends.cpu import CpuBackend
+from spcli.nn.autograd import backend_on
+from spcli.nn.bridge import bridge_to
 
 
 class _Permute(torch.autograd.Function):

@@ -3,22 +3,23 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
-from spcli.backends.autograd import backend_on
 from spcli.backends.sites import Sites
-from spcli.backends.snapshot import Snapshot
 from spcli.compat.moving import merge_rows, permute_rows
 from spcli.compat.warning import warn_once
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Array, Shape, repeated_rows, site_order, unique_rows, whole_numbers
 from spcli.errors import SpcliError
 from spcli.nn import functional
+from spcli.nn.autograd import backend_on
+from spcli.nn.snapshot import Snapshot
 
 _FEW_ROWS = 16  # Up to here Python's lists are quicker than calls of NumPy.
 

@@ -1,15 +1,16 @@
 """Torch's norm and activation after a convolution, computed in the convolution's own pass."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import batch_norm
+from typing_extensions import Self
 
-from spcli.backends.finish import Norm
 from spcli.backends.protocol import Activation
+from spcli.nn.epilogue import Norm
 from spcli.nn.functional import norm_of
-from spcli.nn.habits import is_observed
+from spcli.nn.torch_integration import is_observed
 
 # A subclass, or a class whose `forward` has been replaced, may compute something else.
 _NORMS = {kind: kind.forward for kind in (torch.nn.BatchNorm1d, torch.nn.SyncBatchNorm)}

@@ -8,9 +8,9 @@ from typing import Any
 from spcli.config.checking import convert, refuse_unknown_keys
 from spcli.config.document import Section
 from spcli.errors import SpcliError, located, suggest
+from spcli.inputs.expression import Expression
 from spcli.ops import LAYERS
 from spcli.ops.layer import INPUT, Layer
-from spcli.preprocess.expression import Expression
 
 MAX_ENTRIES = 20_000
 MAX_NESTING = 32

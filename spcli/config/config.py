@@ -18,10 +18,10 @@ from spcli.config.extends import read_document
 from spcli.config.overrides import apply_override
 from spcli.config.schema import FORMAT_VERSION, InputSettings
 from spcli.errors import SettingError, SpcliError, located, suggest
+from spcli.inputs.footprint import ScanKind
+from spcli.inputs.grid import Grid, VoxelSettings, make_grid
 from spcli.io.weights.files import WeightsFile
 from spcli.ops.layer import INPUT, Layer
-from spcli.preprocess.footprint import ScanKind
-from spcli.preprocess.grid import Grid, VoxelSettings, make_grid
 
 ALL = "all"
 

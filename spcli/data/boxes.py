@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NotRequired, Self, TypedDict
 
 import numpy as np
+from typing_extensions import NotRequired, Self, TypedDict
 
 from spcli.data import affine
 from spcli.data.elementary import atan2, sin_cos

@@ -192,7 +192,8 @@ def _same_system(a: Any, b: Any) -> bool:
     # Esri's files round the parameters, and list them in another order.
     import pyproj
 
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         parameters = a.to_dict()
     origin = parameters.get("x_0", 5e5), parameters.get("y_0", 0)
     unit = a.axis_info[0].unit_conversion_factor

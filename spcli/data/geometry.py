@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+
+from typing_extensions import Self
 
 from spcli.data.tensor import Shape, SparseTensor
 from spcli.errors import sizes

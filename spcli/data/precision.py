@@ -1,6 +1,6 @@
 """The types that a layer may multiply in. The floating-point ones are roundings of float32."""
 
-from enum import StrEnum
+from enum import Enum
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from spcli.data.tensor import Array
 from spcli.errors import SpcliError, suggest
 
 
-class Precision(StrEnum):
+class Precision(str, Enum):
     """From the finest to the coarsest. Ties round to even, unless the name says otherwise."""
 
     FP32 = "fp32"
@@ -18,6 +18,9 @@ class Precision(StrEnum):
     FP16 = "fp16"
     BF16 = "bf16"
     INT8 = "int8"
+
+    def __str__(self) -> str:
+        return self.value
 
     @property
     def unit(self) -> float:

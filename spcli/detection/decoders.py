@@ -11,7 +11,7 @@ from spcli.config.boxes import AnchorHead, CenterHead, Group, Head
 from spcli.data.boxes import Boxes
 from spcli.data.elementary import atan2, exp, sigmoid
 from spcli.data.tensor import Array, SparseTensor
-from spcli.preprocess.grid import Grid
+from spcli.inputs.grid import Grid
 
 _LOGIT_SPREAD = 4  # Rounding moves a raw value up to this many times as far as a sigmoid of it.
 

@@ -14,9 +14,9 @@ from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor
 from spcli.detection.decoders import Candidates, Decoder, decoders_of
 from spcli.detection.overlap import Footprints, suppress
+from spcli.engine.executor import Outcome
 from spcli.errors import SpcliError, listing, located, warn
-from spcli.graph.engine import Outcome
-from spcli.model.compiled import CompiledModel
+from spcli.model import CompiledModel
 
 _LARGEST = float(np.finfo(np.float32).max)
 _MOST_RUNNERS_UP = 4  # Of one box. Empty regions can tie by the thousand.

@@ -1,7 +1,8 @@
 """`spcli.compare`, and what `Model.diff` calls."""
 
 from collections.abc import Iterable
-from typing import Unpack
+
+from typing_extensions import Unpack
 
 from spcli.data.tensor import SparseTensor
 from spcli.diff.declared import TheirKeywords, declare
@@ -10,7 +11,7 @@ from spcli.diff.model import diff_model
 from spcli.diff.report import DiffReport, report_of
 from spcli.diff.sides import default_side
 from spcli.io.tensors.saved import Saved
-from spcli.model.compiled import CompiledModel
+from spcli.model import CompiledModel
 
 
 def compare(

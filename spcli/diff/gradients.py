@@ -9,8 +9,6 @@ from typing import ClassVar, Protocol
 import numpy as np
 import torch
 
-from spcli.backends.autograd import AutogradBackend
-from spcli.backends.bridge import Bridge
 from spcli.backends.compiled import CompiledBackend
 from spcli.backends.protocol import Backend
 from spcli.data.precision import Precision
@@ -20,9 +18,11 @@ from spcli.diff.align.sites import Aligned
 from spcli.diff.findings import Finding
 from spcli.diff.judge import judge
 from spcli.diff.replay import Replay, Tensors, magnitude, with_values
-from spcli.graph.binding import Graph
-from spcli.graph.engine import Program
-from spcli.graph.weights import layer_weights
+from spcli.engine.binding import Graph
+from spcli.engine.executor import Program
+from spcli.engine.weights import layer_weights
+from spcli.nn.autograd import AutogradBackend
+from spcli.nn.bridge import Bridge
 from spcli.ops.bounds import BLOCK_TERMS, Curved
 from spcli.ops.layer import Node
 

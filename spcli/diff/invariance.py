@@ -13,9 +13,9 @@ from spcli.diff.align.rows import Rows
 from spcli.diff.align.sites import Aligned
 from spcli.diff.findings import Comparison, Finding, Progress, no_progress
 from spcli.diff.judge import judge
-from spcli.graph.engine import Program
-from spcli.model.compiled import CompiledModel
-from spcli.preprocess.grid import Grid
+from spcli.engine.executor import Program
+from spcli.inputs.grid import Grid
+from spcli.model import CompiledModel
 
 _Results = Iterator[tuple[str, SparseTensor]]
 

@@ -15,13 +15,13 @@ from spcli.diff.declared import Declared
 from spcli.diff.findings import Comparison, Progress, missing_tensor, no_progress
 from spcli.diff.sides import USUAL_SIDES, is_runnable, open_side
 from spcli.diff.walk import FirstDifference, NetworkWalk
+from spcli.engine.executor import Program
+from spcli.engine.weights import weights_hash
 from spcli.errors import SpcliError, listing, option, suggest
-from spcli.graph.engine import Program
-from spcli.graph.weights import weights_hash
 from spcli.io.tensors.dumps import Dump, Entry, split_pair
 from spcli.io.tensors.names import exact_targets, renamed, renaming_hint, with_name
 from spcli.io.tensors.saved import Saved, is_path, open_saved
-from spcli.model.compiled import CompiledModel
+from spcli.model import CompiledModel
 from spcli.ops.layer import INPUT
 from spcli.ops.untraced import untraced_steps
 

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
+from typing_extensions import Self
 
 from spcli.backends.cpu import CpuBackend, instruction_sets
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
 from spcli.diff.segments import Segment, is_curved
-from spcli.graph.engine import Program
-from spcli.graph.weights import layer_weights
+from spcli.engine.executor import Program
+from spcli.engine.weights import layer_weights
 from spcli.ops.bounds import Curved, Point, Summed
 from spcli.ops.layer import Node
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from spcli.graph.binding import Graph
+from spcli.engine.binding import Graph
 from spcli.ops.bounds import Curved
 from spcli.ops.layer import Node
 

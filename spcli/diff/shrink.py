@@ -23,14 +23,14 @@ from spcli.diff.findings import Finding
 from spcli.diff.segments import Segment
 from spcli.diff.sides import is_runnable, open_side
 from spcli.diff.walk import FirstDifference, NetworkWalk
-from spcli.graph.binding import Graph, build_graph
-from spcli.graph.engine import Program
-from spcli.graph.ranges import is_range
+from spcli.engine.binding import Graph, build_graph
+from spcli.engine.executor import Program
+from spcli.engine.ranges import is_range
 from spcli.io.arrays import write_npz
 from spcli.io.files import atomic_write
 from spcli.io.tensors.dumps import Entry
 from spcli.io.weights.files import write_weights
-from spcli.model.compiled import CompiledModel
+from spcli.model import CompiledModel
 from spcli.ops.layer import INPUT
 
 CONFIG, WEIGHTS, SITES, THEIRS = "config.yaml", "weights.safetensors", "input.npz", "theirs.npz"

@@ -4,15 +4,17 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
+
+from typing_extensions import Self
 
 from spcli.backends.devices import gpu_devices, open_device
 from spcli.data.precision import DEVICE_PRECISIONS, NAMED_PRECISIONS, Precision, coarsest
 from spcli.data.tensor import SparseTensor
+from spcli.engine.executor import Program
+from spcli.engine.ranges import int8_precisions, require_ranges, without_ranges
 from spcli.errors import SpcliError, option, suggest
-from spcli.graph.engine import Program
-from spcli.graph.ranges import int8_precisions, require_ranges, without_ranges
-from spcli.model.compiled import CompiledModel
+from spcli.model import CompiledModel
 
 if TYPE_CHECKING:
     from spcli.reference.interpreter import Interpreter

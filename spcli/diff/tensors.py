@@ -12,7 +12,7 @@ from spcli.diff.findings import Finding
 from spcli.diff.judge import drift, judge
 from spcli.diff.replay import Replay, replay_backend
 from spcli.diff.segments import Segment
-from spcli.graph.binding import Graph
+from spcli.engine.binding import Graph
 from spcli.ops.layer import Node
 
 CoordsAndFeatures = tuple[Array, Array]  # The rows may come in any order, and repeat a site.

@@ -9,8 +9,8 @@ from spcli.diff.align.rows import Rows
 from spcli.diff.findings import Finding
 from spcli.diff.replay import Replay, Tensors, replay_backend
 from spcli.diff.segments import Segment
+from spcli.engine.executor import Program
 from spcli.errors import DeviceError, SpcliError
-from spcli.graph.engine import Program
 from spcli.ops.untraced import untraced_steps
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from spcli.config import schema
 from spcli.data.tensor import AXIS_NAMES, Array, Shape
-from spcli.graph.binding import Graph
+from spcli.engine.binding import Graph
 from spcli.interop import conventions
 from spcli.interop.conventions import Convention, Kernel
 from spcli.io.weights.files import WeightsFile

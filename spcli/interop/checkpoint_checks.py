@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import replace
 
+from spcli.engine.binding import Graph
 from spcli.errors import SpcliError, listing, option, suggest, warn
-from spcli.graph.binding import Graph
 from spcli.interop import conventions
 from spcli.interop.checkpoint import Reading, differing_keys, kernel_of, match_keys
 from spcli.io.weights.files import WeightsFile

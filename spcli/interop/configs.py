@@ -8,8 +8,8 @@ from pathlib import Path
 from spcli.config.config import Config, config_from_text
 from spcli.config.document import MAX_BYTES
 from spcli.config.extends import presets
+from spcli.config.migrations import upgraded_draft
 from spcli.errors import SpcliError, located, suggest
-from spcli.interop.capture.old_drafts import upgraded_draft
 from spcli.io.files import PathLike, read_small_text
 from spcli.io.weights.files import WeightsFile
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from spcli.config.config import Config
 from spcli.config.extends import presets
 from spcli.data.geometry import TensorSpec
+from spcli.engine.binding import Graph, build_graph, stated_input
+from spcli.engine.ranges import is_range, read_ranges
+from spcli.engine.weights import Weights, checked_weights
 from spcli.errors import SpcliError, option, warn
-from spcli.graph.binding import Graph, build_graph, stated_input
-from spcli.graph.ranges import is_range, read_ranges
-from spcli.graph.weights import Weights, checked_weights
 from spcli.interop import checkpoint_checks as checks
 from spcli.interop.checkpoint import Reading, best_readings, native_weights
 from spcli.interop.configs import load_config

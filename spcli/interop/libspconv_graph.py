@@ -11,8 +11,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from spcli.data.tensor import Array
+from spcli.engine.ranges import INPUT_RANGE, WEIGHT_RANGE
 from spcli.errors import SpcliError, listing, located, warn
-from spcli.graph.ranges import INPUT_RANGE, WEIGHT_RANGE
 from spcli.io.files import file_size
 from spcli.ops.layer import INPUT
 

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any, Self
+from typing import IO, Any
 
 import numpy as np
+from typing_extensions import Self
 
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError

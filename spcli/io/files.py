@@ -45,7 +45,10 @@ def read_small_text(path: Path, limit: int) -> str:
 
 def file_hash(path: Path) -> str:
     with located(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        digest = hashlib.sha256()
+        while block := file.read(1 << 20):
+            digest.update(block)
+        return digest.hexdigest()
 
 
 def resolved(path: Path) -> Path:

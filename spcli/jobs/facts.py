@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from spcli.engine.executor import StepReport
 from spcli.errors import SpcliError
-from spcli.graph.engine import StepReport
-from spcli.jobs.inputs import Input, frame_facts
-from spcli.model.compiled import CompiledModel
-from spcli.preprocess.features import rescaled_colors
-from spcli.preprocess.grid import Grid
+from spcli.inputs.features import rescaled_colors
+from spcli.inputs.grid import Grid
+from spcli.inputs.reader import Input, frame_facts
+from spcli.model import CompiledModel
 
 Report = dict[str, Any]
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from spcli.errors import SpcliError, warn
+from spcli.inputs.sources import MANIFEST_NAME
 from spcli.io.files import PARTIAL_NAME, StagedFile, file_hash, resolved, resolved_each, writing
-from spcli.io.sources import MANIFEST_NAME
 from spcli.jobs.manifest import Entry, Manifest, kept_name
 
 LOCK_NAME = ".spcli.lock"

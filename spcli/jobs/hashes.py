@@ -4,11 +4,12 @@ import hashlib
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from spcli.errors import SpcliError, located
+from spcli.inputs.sources import Source
 from spcli.io.files import file_hash, files_among
-from spcli.io.sources import Source
 
 FileVersion = tuple[int, ...]  # It changes whenever the file is written to or replaced.
 

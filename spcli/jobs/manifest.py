@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from spcli.errors import SpcliError, located
+from spcli.inputs.sources import MANIFEST_NAME
 from spcli.io.files import atomic_write, file_hash, file_size, resolved, resolved_each, writing
-from spcli.io.sources import MANIFEST_NAME
 
 FORMAT_VERSION = 1
 # It gets each entry before the output is renamed, so that a killed job still knows its own files.

@@ -4,10 +4,10 @@ import math
 import re
 
 from spcli.data.cloud import PointCloud
+from spcli.engine.memory import TOO_MUCH
 from spcli.errors import SpcliError, option
-from spcli.graph.memory import TOO_MUCH
+from spcli.inputs.sources import Source
 from spcli.io.clouds.formats import LAS, detect_format, files_read
-from spcli.io.sources import Source
 from spcli.machine import available_memory, resident_memory
 
 # For one point beside its fields: features, the voxelizer's lists, and the results put on it.

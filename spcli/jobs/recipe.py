@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from spcli import __version__
+from spcli.engine.binding import stated_input
+from spcli.engine.executor import Program
+from spcli.engine.weights import weights_hash
 from spcli.errors import SpcliError, option
-from spcli.graph.binding import stated_input
-from spcli.graph.engine import Program
-from spcli.graph.weights import weights_hash
+from spcli.inputs.reader import CloudReader, Input
+from spcli.inputs.sources import Source
 from spcli.io.files import file_hash
-from spcli.io.sources import Source
 from spcli.jobs.facts import model_facts
-from spcli.jobs.inputs import CloudReader, Input
 from spcli.jobs.memory import working_memory
-from spcli.model.compiled import CompiledModel
+from spcli.model import CompiledModel
 from spcli.outputs.kind import OutputKind
 
 

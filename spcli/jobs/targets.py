@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from spcli.errors import SpcliError, listing, located, option
+from spcli.inputs.sources import MANIFEST_NAME, Source, Sources
 from spcli.io.clouds.formats import EXTENSIONS, SUFFIXES
 from spcli.io.clouds.writers import format_to_write
 from spcli.io.files import guard_writes, resolved
-from spcli.io.sources import MANIFEST_NAME, Source, Sources
 from spcli.jobs.manifest import JobOutputs
 from spcli.outputs.kinds import DEFAULT_SUFFIX, RUN_SUFFIXES, SEQUENCE_SUFFIXES
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from spcli.inputs.sources import Source
 from spcli.io.files import StagedFile, file_hash, resolved, staging_writes
-from spcli.io.sources import Source
 from spcli.jobs.facts import Report
 from spcli.jobs.hashes import InputSnapshot
 from spcli.jobs.manifest import Entry

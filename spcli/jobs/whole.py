@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from spcli.data.cloud import PointCloud
+from spcli.engine.memory import network_bytes
 from spcli.errors import SpcliError, located
-from spcli.graph.memory import network_bytes
-from spcli.io.sources import Source
+from spcli.inputs.reader import Input, holds_points, read_input, voxelized
+from spcli.inputs.sources import Source
 from spcli.jobs import memory
 from spcli.jobs.facts import Report, input_report, layer_reports
 from spcli.jobs.hashes import InputSnapshot
-from spcli.jobs.inputs import Input, holds_points, read_input, voxelized
 from spcli.jobs.recipe import Recipe
 from spcli.jobs.tasks import FileResult, FileTask, write_output
 from spcli.outputs.kind import RunResult, SequenceOutput

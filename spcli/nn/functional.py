@@ -9,17 +9,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from spcli.backends.autograd import backend_on
-from spcli.backends.derivatives import NO_EPILOGUE
-from spcli.backends.finish import Norm
-from spcli.backends.packing import Arrange, as_stored
 from spcli.backends.protocol import Activation, Backend, Epilogue
 from spcli.backends.sites import Sites
 from spcli.data.geometry import Geometry
 from spcli.errors import SpcliError, suggest
-from spcli.nn.habits import check_floats, eager
+from spcli.nn.autograd import backend_on
+from spcli.nn.derivatives import NO_EPILOGUE
+from spcli.nn.epilogue import Norm
+from spcli.nn.packing import Arrange, as_stored
 from spcli.nn.running import check_weights, load_weights, make_layer, run_layer
 from spcli.nn.tensor import SparseTensor
+from spcli.nn.torch_integration import check_floats, eager
 from spcli.ops import LAYERS
 from spcli.ops.layer import Layer, Node
 

@@ -9,26 +9,26 @@ from typing import Any
 
 import torch
 
-from spcli.backends.autograd import backend_on
+from spcli import model
 from spcli.backends.devices import open_device
 from spcli.data.cloud import PointCloud
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, checked_shape
+from spcli.engine.binding import Graph, build_graph
+from spcli.engine.executor import Run
+from spcli.engine.fusion import plan_steps
+from spcli.engine.plan import needed_steps, plan_run
+from spcli.engine.weights import checked_weights, layer_weights
 from spcli.errors import located
-from spcli.graph.binding import Graph, build_graph
-from spcli.graph.engine import Run
-from spcli.graph.fusion import plan_steps
-from spcli.graph.plan import needed_steps, plan_run
-from spcli.graph.weights import checked_weights, layer_weights
+from spcli.inputs.voxelize import Voxels, voxelize
 from spcli.io.files import PathLike
 from spcli.io.weights.files import write_weights
-from spcli.model import network
-from spcli.nn.habits import children_of, eager, is_observed
+from spcli.nn.autograd import backend_on
 from spcli.nn.module import LayerModule
 from spcli.nn.norms import BatchNorm
 from spcli.nn.tensor import SparseTensor
+from spcli.nn.torch_integration import children_of, eager, is_observed
 from spcli.ops.layer import INPUT, Layer, Node
-from spcli.preprocess.voxelize import Voxels, voxelize
 
 Tensors = MutableMapping[str, SparseTensor]
 
@@ -49,7 +49,7 @@ class Network(torch.nn.Module):
         overrides: Sequence[str] = (),
     ) -> None:
         super().__init__()
-        loaded = network.Network.load(config, weights, seed, overrides)
+        loaded = model.Network.load(config, weights, seed, overrides)
         bound = loaded.bind(loaded.stated_input())
         self._config, self._graph = replace(loaded.config, own_weights=None), bound.graph
         for node in bound.graph.nodes.values():

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from spcli.backends.finish import Norm
 from spcli.backends.protocol import Backend
+from spcli.nn.epilogue import Norm
 from spcli.nn.functional import norm_of
-from spcli.nn.habits import children_of
 from spcli.nn.module import SingleInput
 from spcli.nn.running import check_weights
+from spcli.nn.torch_integration import children_of
 from spcli.ops import norms
 from spcli.ops.layer import Node
 

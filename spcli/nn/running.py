@@ -8,14 +8,14 @@ import msgspec
 import torch
 from torch import Tensor
 
-from spcli.backends.autograd import backend_on
 from spcli.backends.protocol import Backend, Loaded
 from spcli.data.geometry import TensorSpec
 from spcli.data.precision import Precision
+from spcli.engine.executor import warn_of_sites
 from spcli.errors import SpcliError, located
-from spcli.graph.engine import warn_of_sites
-from spcli.nn.habits import check_floats, eager
+from spcli.nn.autograd import backend_on
 from spcli.nn.tensor import SparseTensor
+from spcli.nn.torch_integration import check_floats, eager
 from spcli.ops.layer import Layer, Node
 
 Load = Callable[[Node, Backend, torch.device], Loaded]

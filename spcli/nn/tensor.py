@@ -3,19 +3,20 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from typing_extensions import Self
 
-from spcli.backends.autograd import backend_on
 from spcli.backends.sites import Sites
 from spcli.data import tensor as plain
 from spcli.data.geometry import TensorSpec
 from spcli.errors import SpcliError
-from spcli.nn.habits import FLOAT_TYPES, eager
+from spcli.nn.autograd import backend_on
+from spcli.nn.torch_integration import FLOAT_TYPES, eager
 
 
 # DistributedDataParallel looks for a module's results in dataclasses, and in no other objects.

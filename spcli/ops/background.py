@@ -6,9 +6,9 @@ and strides. That is told along each axis apart: cells of the same kind on every
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Array, Shape
@@ -24,7 +24,7 @@ class Background:
     def around(cls, coords: Array, shape: Shape) -> Self:
         samples, sample = np.unique(coords[:, 0], return_inverse=True)
         reached = np.zeros((len(samples), *shape), bool)
-        reached[sample, *coords[:, 1:].T] = True
+        reached[(sample, *coords[:, 1:].T)] = True
         return cls(samples, reached, tuple(np.zeros(size, np.intp) for size in shape))
 
     def through(self, geometry: Geometry, shape: Shape) -> "Background":

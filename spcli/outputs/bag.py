@@ -9,13 +9,13 @@ from typing import Any
 from spcli.data.boxes import Boxes
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import SparseTensor
-from spcli.graph.engine import Outcome
-from spcli.io.sources import Source
-from spcli.model.compiled import CompiledModel
+from spcli.engine.executor import Outcome
+from spcli.inputs.sources import Source
+from spcli.inputs.sweeps import own_sweep
+from spcli.model import CompiledModel
 from spcli.outputs.boxes import BoxFile, detections_of
 from spcli.outputs.kind import RunResult, SequenceOutput
 from spcli.outputs.labels import LabelledCloud
-from spcli.preprocess.sweeps import own_sweep
 
 Frame = tuple[PointCloud, Boxes | None]
 
@@ -53,7 +53,7 @@ class LabelledBag(SequenceOutput):
 
     @contextmanager
     def open(self, target: Path, sources: Sequence[Source]) -> Iterator[Callable[[Frame], None]]:
-        from spcli.io.replay.bag import writing_bag  # ROS's types take a while to import.
+        from spcli.io.ros.replay import writing_bag  # ROS's types take a while to import.
 
         head = self.inner.config.boxes
         with writing_bag(target, head.classes if head else ()) as bag:

@@ -13,7 +13,7 @@ from spcli.data.units import Units
 from spcli.detection.detector import DetectorOutcome, detect, head_of
 from spcli.detection.frames import in_cloud_frame, in_input_frame
 from spcli.io.boxes import write_boxes
-from spcli.model.compiled import CompiledModel
+from spcli.model import CompiledModel
 from spcli.outputs.kind import OutputKind, RunResult
 
 

@@ -9,14 +9,14 @@ from typing import Any, ClassVar
 
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import Array, SparseTensor
+from spcli.engine.executor import Outcome
 from spcli.errors import located
-from spcli.graph.engine import Outcome
+from spcli.inputs.sources import Source
+from spcli.inputs.voxelize import Voxels
 from spcli.io.arrays import Streamed
 from spcli.io.clouds.writers import STREAMED, write_cloud, write_cloud_parts
-from spcli.io.sources import Source
 from spcli.io.tensors.results import TensorArrays
-from spcli.model.compiled import CompiledModel
-from spcli.preprocess.voxelize import Voxels
+from spcli.model import CompiledModel
 
 
 @dataclass(frozen=True)

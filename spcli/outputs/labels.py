@@ -12,11 +12,11 @@ from spcli.config.config import Config
 from spcli.data.cloud import LasLayout, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, unique_rows
 from spcli.errors import SpcliError, listing, option, warn
+from spcli.inputs.adjust import inside_box
+from spcli.inputs.held_back import held_back_points
+from spcli.inputs.sweeps import own_sweep
+from spcli.inputs.voxelize import Voxels
 from spcli.outputs.kind import PointOutput
-from spcli.preprocess.adjust import inside_box
-from spcli.preprocess.held_back import held_back_points
-from spcli.preprocess.sweeps import own_sweep
-from spcli.preprocess.voxelize import Voxels
 
 UNCLASSIFIED = 1  # In ASPRS's codes.
 _LAST_OLD_CODE = 31  # In point formats 0 to 5.

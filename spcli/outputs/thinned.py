@@ -8,9 +8,9 @@ import numpy as np
 
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import Array, SparseTensor
+from spcli.inputs.voxelize import Voxels
 from spcli.io.tensors.results import INPUT
 from spcli.outputs.kind import PointOutput
-from spcli.preprocess.voxelize import Voxels
 
 
 class ThinnedCloud(PointOutput):

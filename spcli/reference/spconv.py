@@ -29,7 +29,8 @@ class SpconvOracle(Oracle):
         # Each spconv tensor makes torch log a remark on a function that spconv calls.
         logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
                 import spconv.pytorch
                 from spconv.cppconstants import CPU_ONLY_BUILD
         except ImportError as error:
@@ -109,7 +110,8 @@ class SpconvOracle(Oracle):
 
     def _call(self, module: Any, given: Any) -> Any:
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
                 return module(given)
         except (RuntimeError, ValueError, AssertionError, NotImplementedError) as error:
             raise SpcliError(f"spconv failed: {str(error).strip()[:300]}") from None

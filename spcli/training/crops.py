@@ -8,9 +8,9 @@ import numpy as np
 from spcli.backends.protocol import Device
 from spcli.config.schema import Training
 from spcli.data.tensor import Array, trusted_tensor
-from spcli.preprocess.features import feature_columns
-from spcli.preprocess.grid import Grid
-from spcli.preprocess.voxelize import Voxels, voxels_of
+from spcli.inputs.features import feature_columns
+from spcli.inputs.grid import Grid
+from spcli.inputs.voxelize import Voxels, voxels_of
 from spcli.training.store import TARGET, StoredCloud
 
 Random = np.random.Generator

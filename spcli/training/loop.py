@@ -17,12 +17,12 @@ from spcli.backends.protocol import Device
 from spcli.config.truth import truth_codes
 from spcli.data.confusion import Confusion
 from spcli.data.tensor import Array
+from spcli.engine.weights import Weights, weights_hash
 from spcli.errors import DeviceError, SpcliError, listing, warn
-from spcli.graph.weights import Weights, weights_hash
-from spcli.io.sources import Source
+from spcli.inputs.reader import CloudReader
+from spcli.inputs.sources import Source
 from spcli.jobs.folders import locked, remove_partial_files
-from spcli.jobs.inputs import CloudReader
-from spcli.model.network import Network
+from spcli.model import Network
 from spcli.training import folder as files
 from spcli.training.crops import CropSampler
 from spcli.training.curves import draw_curves

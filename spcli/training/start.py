@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import msgspec
 
-from spcli.graph.binding import build_graph
-from spcli.graph.ranges import without_ranges
-from spcli.graph.weights import Weights
+from spcli.engine.binding import build_graph
+from spcli.engine.ranges import without_ranges
+from spcli.engine.weights import Weights
 from spcli.interop.checkpoint import best_readings
-from spcli.model.network import Network
+from spcli.model import Network
 
 
 def starting_weights(network: Network) -> Weights:

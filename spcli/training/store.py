@@ -14,12 +14,12 @@ from spcli.config.truth import label_field_of, truth_codes
 from spcli.data.cloud import Adjustments, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, unique_rows, whole_numbers
 from spcli.errors import located
+from spcli.inputs.features import feature_columns, in_metres
+from spcli.inputs.reader import CloudReader
+from spcli.inputs.sources import Source
+from spcli.inputs.voxelize import voxels_of
 from spcli.io.files import writing
-from spcli.io.sources import Source
-from spcli.jobs.inputs import CloudReader
 from spcli.jobs.memory import is_las
-from spcli.preprocess.features import feature_columns, in_metres
-from spcli.preprocess.voxelize import voxels_of
 
 CELL_VOXELS = 16  # Along a cell's edge.
 TARGET = "target class"  # No field of a cloud can be named so in an expression.

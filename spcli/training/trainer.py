@@ -11,8 +11,8 @@ from spcli import nn
 from spcli.config.config import Config
 from spcli.data.confusion import Confusion
 from spcli.data.tensor import Array
+from spcli.engine.weights import Weights
 from spcli.errors import SpcliError, option
-from spcli.graph.weights import Weights
 from spcli.outputs.labels import rows_of_points
 from spcli.training.crops import Crop
 from spcli.training.optimizer import Optimizer

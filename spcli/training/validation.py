@@ -6,7 +6,7 @@ import numpy as np
 
 from spcli.backends.protocol import Device
 from spcli.data.tensor import Array
-from spcli.preprocess.grid import Grid
+from spcli.inputs.grid import Grid
 from spcli.training.crops import Crop, fields_of, voxelized
 from spcli.training.store import CELL_VOXELS, TARGET, StoredCloud
 

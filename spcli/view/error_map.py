@@ -7,9 +7,9 @@ from matplotlib.colors import to_rgb
 
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
-from spcli.diff.labels.classes import NO_CLASS, ClassMap
-from spcli.diff.labels.scores import Evaluation
 from spcli.errors import SpcliError
+from spcli.evaluate.classes import NO_CLASS, ClassMap
+from spcli.evaluate.scores import Evaluation
 from spcli.view.colors import Coloring, box_color
 
 JUDGED_FIELDS = ("true", "predicted")

@@ -1,9 +1,9 @@
 """A vertical cut through a scene, along a line."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError, option

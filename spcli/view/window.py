@@ -3,7 +3,7 @@
 import numpy as np
 
 from spcli.errors import SpcliError, option
-from spcli.preprocess.surfaces import open3d
+from spcli.inputs.surfaces import open3d
 from spcli.view.scene import Scene
 
 

@@ -11,13 +11,13 @@ from support.diffing import DIFF, LAYERS, OtherEngine
 from support.networks import assert_same_bits, load, random_network, scattered, write_config
 
 from spcli import nn
-from spcli.backends.bridge import CudaBridge
 from spcli.backends.compiled import SiteLimitError
 from spcli.backends.devices import gpu_devices, open_device
 from spcli.backends.protocol import Activation, Epilogue
 from spcli.data.geometry import Geometry
 from spcli.data.precision import Precision
 from spcli.diff import sides
+from spcli.nn.bridge import CudaBridge
 
 EMULATED = "EMULATOR_ORDER" in os.environ
 
@@ -174,7 +174,7 @@ def test_torch_modules_have_the_cpus_bits(monkeypatch):
     if EMULATED:  # Its memory is the host's, so torch needs no GPU.
         monkeypatch.setenv("EMULATOR_HOST_ALLOCATES", "1")
         bridge = CudaBridge(0, 0, lambda count: torch.full([count], np.nan))
-        monkeypatch.setattr("spcli.backends.autograd.bridge_to", lambda _: bridge)
+        monkeypatch.setattr("spcli.nn.autograd.bridge_to", lambda _: bridge)
         assert trained_once("cpu") == expected
     elif torch.cuda.is_available():
         for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from spcli.backends.bridge import CudaBridge
 from spcli.backends.devices import open_device
 from spcli.data.geometry import Geometry
+from spcli.nn.bridge import CudaBridge
 
 pytestmark = pytest.mark.skipif("EMULATOR_ORDER" not in os.environ, reason="needs the emulator")
 

@@ -87,7 +87,7 @@ os.fsync = stall
 # It says when the network starts.
 LONG_LAYER = """
 import pathlib
-from spcli.graph.engine import Program
+from spcli.engine.executor import Program
 run = Program.run
 def announced(*arguments, **options):
     pathlib.Path("started").touch()

@@ -169,7 +169,7 @@ def with_weight(engine, change):
 
 
 def without_tap(weight, tap):
-    weight[:, :, *tap] = 0
+    weight[(..., *tap)] = 0
     return weight
 
 

@@ -154,7 +154,7 @@ def test_batch_leak(cli, engine, merge):
     def leak(tensor):
         rows = {}
         for site in tensor.rows:
-            here = [tensor.rows[b, *site[1:]] for b in (0, 1) if (b, *site[1:]) in tensor.rows]
+            here = [tensor.rows[(b, *site[1:])] for b in (0, 1) if (b, *site[1:]) in tensor.rows]
             rows |= {(b, *site[1:]): merge(here) for b in (0, 1)}
         return oracle.Tensor(rows, None, 3)
 

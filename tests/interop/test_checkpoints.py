@@ -29,7 +29,7 @@ def taps(weight, x_fastest):
     """[taps, in, out]"""
     sizes = weight.shape[2:]
     order = itertools.product(*map(range, sizes[::-1] if x_fastest else sizes))
-    stacked = np.stack([weight[:, :, *(tap[::-1] if x_fastest else tap)].T for tap in order])
+    stacked = np.stack([weight[(..., *(tap[::-1] if x_fastest else tap))].T for tap in order])
     return stacked[0] if len(stacked) == 1 else stacked
 
 

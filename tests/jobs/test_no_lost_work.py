@@ -10,9 +10,9 @@ import pytest
 from support.jobs import manifest, outputs, redone, terrain, unet, write_las, write_sweeps
 
 import spcli
+from spcli.inputs.reader import CloudReader
 from spcli.io.files import StagedFile
 from spcli.jobs import whole
-from spcli.jobs.inputs import CloudReader
 from spcli.jobs.manifest import Manifest
 from spcli.jobs.tiling import schedule
 

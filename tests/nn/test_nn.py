@@ -13,9 +13,9 @@ from torch.nn import functional as dense
 
 import spcli
 from spcli import nn
-from spcli.backends.autograd import backend_on
-from spcli.backends.bridge import bridge_to
 from spcli.data.geometry import Geometry
+from spcli.nn.autograd import backend_on
+from spcli.nn.bridge import bridge_to
 
 SHAPE = (9, 7, 6)
 

@@ -127,7 +127,8 @@ def preset_hash(preset):
     cloud = spcli.read_cloud("sample:street")
     cloud = spcli.adjust_cloud(cloud, fields=colors, crop=[0, -6, -3, 7, 0, 3])
     model, digest = spcli.Model.load(preset, overrides=["weights=null"]), hashlib.sha256()
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         results = model.run(model.voxelize(cloud).tensor)
     for name, tensor in results.items():
         digest.update(f"{name} {tensor.shape} {tensor.stride} {tensor.offset}".encode())

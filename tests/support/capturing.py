@@ -52,7 +52,8 @@ def assert_draft_runs(model):
 
 def assert_traced(model, *ops, **options):
     """Returns the model's result."""
-    with warnings.catch_warnings(action="error", category=spcli.SpcliWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", spcli.SpcliWarning)
         result = captured(model, **options)
     assert set(ops) <= set(drafted_ops())
     assert_draft_runs(model)

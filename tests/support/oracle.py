@@ -113,9 +113,9 @@ def _rearrange(layer, given):
         own = {site[1:]: row for site, row in given.rows.items() if site[0] == batch}
         values, stored = np.zeros((2, len(next(iter(own.values()))), *given.shape))
         for site, row in own.items():
-            values[:, *site], stored[:, *site] = row, 1
+            values[(..., *site)], stored[(..., *site)] = row, 1
         cells, values = np.argwhere(moved(stored).any(axis=0)).tolist(), moved(values)
-        rows |= {(batch, *cell): values[:, *cell] for cell in cells}
+        rows |= {(batch, *cell): values[(..., *cell)] for cell in cells}
     shape = tuple(layer["shape"][1:])
     return Tensor(rows, shape, len(shape), dense=given.dense)
 
@@ -128,7 +128,7 @@ def _regroup(layer, given):
         return Tensor(rows, shape and tuple((np.array(shape) - 1) * factor + 1), axes)
     for site, row in given.rows.items():
         if layer["op"] == "global_pool":
-            groups[site[0], *[0] * axes].append(row)
+            groups[(site[0], *[0] * axes)].append(row)
         elif layer["reduce"] == "stack":
             groups[site[:3]].append(np.outer(row, np.arange(shape[2]) == site[3]).ravel())
         else:
@@ -177,7 +177,9 @@ def _windowed(layer, given, own, tensors, layers):
             rows[site] = (np.max if op == "max_pool" else np.mean)(present, axis=0)
         else:
             start = own.get("bias", np.zeros(layer["out"]))
-            rows[site] = sum((own["weight"][..., *tap] @ row for tap, row in found.items()), start)
+            rows[site] = sum(
+                (own["weight"][(..., *tap)] @ row for tap, row in found.items()), start
+            )
     return replace(result, rows=rows)
 
 

@@ -31,9 +31,9 @@ def bench(
       spcli bench minkunet scan.bin --threads 1 --device cpu:avx2 --repeat 9
     """
     from spcli.cli import reports
-    from spcli.io.sources import Source
+    from spcli.inputs.reader import read_input
+    from spcli.inputs.sources import Source
     from spcli.jobs.facts import input_report, layer_reports
-    from spcli.jobs.inputs import read_input
     from spcli.machine import processor_name
 
     model, reader = network.load(config), clouds.reader()

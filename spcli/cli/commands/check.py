@@ -26,8 +26,8 @@ def check(
     from spcli.cli import reports, verdicts
     from spcli.cli.progress import showing_progress
     from spcli.diff.invariance import check_model
-    from spcli.io.sources import Source
-    from spcli.jobs.inputs import read_input
+    from spcli.inputs.reader import read_input
+    from spcli.inputs.sources import Source
 
     model, reader = network.load(config), clouds.reader()
     sources = reader.sources(inputs)

@@ -113,7 +113,7 @@ def _print_boxes(report: dict[str, Any]) -> None:
 
 
 def _compare_labels(paths: list[str], fields: list[str], ignored: list[int], as_json: bool) -> int:
-    from spcli.diff.labels.codes import compare_labels
+    from spcli.evaluate.codes import compare_labels
 
     report: dict[str, Any] = {
         "a": paths[0],

@@ -11,7 +11,7 @@ from spcli.errors import SpcliError
 
 if TYPE_CHECKING:
     from spcli.data.cloud import LasLayout, PointCloud
-    from spcli.jobs.inputs import CloudReader
+    from spcli.inputs.reader import CloudReader
 
 Inputs = Annotated[list[str], Argument(metavar="SOURCE...", help="Clouds, folders or globs.")]
 Target = Annotated[
@@ -72,9 +72,9 @@ def _convert_to_folder(
     as_json: bool,
 ) -> int:
     from spcli.cli import reports
+    from spcli.inputs.sources import Source, Sources
     from spcli.io.clouds.formats import SUFFIXES
     from spcli.io.files import resolved
-    from spcli.io.sources import Source, Sources
     from spcli.jobs.targets import plan_targets
 
     if folder.suffix.lower() in SUFFIXES and not folder.is_dir():
@@ -99,9 +99,9 @@ def _convert_to_folder(
 
 
 def _write(whole: "PointCloud", target: Path, layout: "LasLayout", quietly: bool) -> dict[str, Any]:
+    from spcli.inputs.adjust import selected_points
     from spcli.io.clouds.round_trip import differences_on_reading
     from spcli.io.clouds.writers import write_cloud
-    from spcli.preprocess.adjust import selected_points
 
     cloud = selected_points(whole)
     cloud.details = replace(cloud.details, las_layout=layout)

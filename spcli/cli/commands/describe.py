@@ -25,7 +25,7 @@ def describe(
       spcli describe minkunet --set params.width=1
       spcli describe net.yaml --set input.channels=4 --set input.shape=64,64,16
     """
-    from spcli.graph.binding import build_graph, stated_input
+    from spcli.engine.binding import build_graph, stated_input
     from spcli.interop.configs import load_config
 
     if config is None:

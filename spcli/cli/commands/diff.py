@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from spcli.data.tensor import SparseTensor
     from spcli.diff.declared import Declared
     from spcli.diff.model import ModelDiff
-    from spcli.model.compiled import CompiledModel
+    from spcli.model import CompiledModel
 
 Against = Annotated[
     str | None,
@@ -62,10 +62,10 @@ def diff(
     from spcli.diff.model import diff_model
     from spcli.diff.shrink import FILES
     from spcli.diff.sides import default_side, is_runnable
+    from spcli.inputs.reader import read_input
+    from spcli.inputs.sources import Source
     from spcli.io.files import guard_writes
-    from spcli.io.sources import Source
     from spcli.io.tensors.dumps import dump_files
-    from spcli.jobs.inputs import read_input
 
     model, reader = network.load(config, allow_untraced=True), clouds.reader()
     sources = reader.sources(inputs)

@@ -73,8 +73,8 @@ def _test_device(name: str, threads: int | None, full: bool) -> dict[str, Any]:
     from spcli.backends.compiled import UnavailableDeviceError
     from spcli.backends.devices import open_device
     from spcli.data.precision import DEVICE_PRECISIONS
-    from spcli.diff.device_table import run_table
-    from spcli.diff.selftest import probe
+    from spcli.doctor.device_table import run_table
+    from spcli.doctor.selftest import probe
 
     try:
         device = open_device(name, threads)

@@ -43,7 +43,7 @@ def evaluate(
       spcli evaluate 'out/*.laz' 'held_out/*.laz' --classes tuned/model.yaml --min-iou 0.8
     """
     from spcli.cli.progress import showing_progress
-    from spcli.diff.labels.pairing import pair_files
+    from spcli.evaluate.pairing import pair_files
 
     if min_iou is not None and not 0 <= min_iou <= 1:
         raise SpcliError(f"--min-iou {min_iou:g} is not a share from 0 to 1")

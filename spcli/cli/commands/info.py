@@ -17,11 +17,11 @@ def info(inputs: CloudArguments, *, clouds: CloudOptions, as_json: Json = False)
       spcli info sweep.bin --dtype float16 --fields x,y,z,intensity,time
     """
     from spcli.cli import reports
+    from spcli.inputs.adjust import selected_points
+    from spcli.inputs.reader import is_tensor_file
+    from spcli.inputs.sources import Source
+    from spcli.inputs.statistics import describe_cloud, describe_labels
     from spcli.io.clouds.labels import read_labels
-    from spcli.io.sources import Source
-    from spcli.jobs.inputs import is_tensor_file
-    from spcli.preprocess.adjust import selected_points
-    from spcli.preprocess.statistics import describe_cloud, describe_labels
 
     reader = clouds.reader()
     sources = reader.sources(inputs)

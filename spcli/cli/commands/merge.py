@@ -9,9 +9,9 @@ from spcli.cli.sweep_options import SweepOptions
 from spcli.errors import SpcliError
 
 if TYPE_CHECKING:
-    from spcli.io.sources import Sources
-    from spcli.jobs.inputs import CloudReader
-    from spcli.jobs.sweeps import PosedSource
+    from spcli.inputs.poses import PosedSource
+    from spcli.inputs.reader import CloudReader
+    from spcli.inputs.sources import Sources
 
 Target = Annotated[
     Path, Option("--output", "-o", metavar="OUT", help="Its extension picks the format.")
@@ -38,10 +38,10 @@ def merge(
       spcli merge drive.mcap --poses /tf -o map.pcd
       spcli merge drive.mcap --sweeps 10 --frame 40 -o joined.pcd
     """
+    from spcli.inputs.adjust import selected_points
     from spcli.io.clouds.writers import format_to_write, write_cloud
     from spcli.io.files import guard_writes
-    from spcli.jobs.merging import merged
-    from spcli.preprocess.adjust import selected_points
+    from spcli.jobs.merge import merged
 
     format_to_write(target)
     reader = sweeps.reader(clouds.reader())
@@ -65,7 +65,7 @@ def merge(
 def _posed(sweeps: SweepOptions, reader: "CloudReader", sources: "Sources") -> list["PosedSource"]:
     import numpy as np
 
-    from spcli.jobs.sweeps import PosedSource
+    from spcli.inputs.poses import PosedSource
 
     if sweeps.poses is None:
         if sweeps != SweepOptions():

@@ -25,10 +25,10 @@ from spcli.errors import SpcliError, located, suggest
 
 if TYPE_CHECKING:
     from spcli.data.tensor import Array, SparseTensor
-    from spcli.diff.quantization import QuantizationErrors
-    from spcli.graph.binding import Graph
-    from spcli.graph.engine import Program
-    from spcli.model.compiled import CompiledModel
+    from spcli.engine.binding import Graph
+    from spcli.engine.executor import Program
+    from spcli.model import CompiledModel
+    from spcli.quantize.layer_errors import QuantizationErrors
 
 Prepared = tuple[str, "SparseTensor", "Program"]  # An input by name, and its fp32 program.
 Target = Annotated[
@@ -68,9 +68,9 @@ def quantize(
     """
     from spcli.cli import reports
     from spcli.cli.progress import showing_progress
+    from spcli.inputs.reader import read_input
     from spcli.io.files import guard_writes
     from spcli.io.weights.files import check_weights_suffix, write_weights
-    from spcli.jobs.inputs import read_input
 
     check_weights_suffix(target)
     model = ModelOptions(weights, seed, device, "fp32", threads, overrides).load(config)
@@ -111,8 +111,8 @@ def _calibrate(
     inputs: Iterator[Prepared], keep: Sequence[str]
 ) -> tuple["Graph", dict[str, "Array"], dict[str, str]]:
     """The graph, its weights with their ranges, and why some layers stay in fp32."""
-    from spcli.graph.calibration import Calibration, reasons_for_fp32
-    from spcli.graph.ranges import without_ranges
+    from spcli.engine.ranges import without_ranges
+    from spcli.quantize.calibration import Calibration, reasons_for_fp32
 
     calibration = None
     for name, tensor, program in inputs:
@@ -149,8 +149,8 @@ def _measure(
     model: "CompiledModel", inputs: Iterator[Prepared], weights: dict[str, "Array"]
 ) -> "QuantizationErrors":
     from spcli.data.precision import Precision
-    from spcli.diff.quantization import QuantizationErrors
-    from spcli.graph.engine import Program
+    from spcli.engine.executor import Program
+    from spcli.quantize.layer_errors import QuantizationErrors
 
     config, int8 = model.config, None
     scores = config.results[config.classes.source] if config.classes else None
@@ -169,7 +169,7 @@ def _layer_reports(
     reasons: dict[str, str],
     errors: "QuantizationErrors",
 ) -> list[dict[str, Any]]:
-    from spcli.graph.ranges import input_ranges
+    from spcli.engine.ranges import input_ranges
 
     ranges = input_ranges(graph, weights)
     return [

@@ -117,8 +117,8 @@ def run(
 
 
 def _box(text: str | None) -> tuple[float, ...] | None:
+    from spcli.inputs.adjust import checked_box
     from spcli.io.matrix import parse_numbers
-    from spcli.preprocess.adjust import checked_box
 
     with located("--relabel-box"):
         return None if text is None else tuple(checked_box(parse_numbers(text), "list").tolist())

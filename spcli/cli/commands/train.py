@@ -8,7 +8,7 @@ from spcli.cli.options import CloudOptions, ConfigArgument, DeviceName, Json, Ov
 from spcli.errors import SpcliError
 
 if TYPE_CHECKING:
-    from spcli.model.network import Network
+    from spcli.model import Network
 
 Labelled = Annotated[
     list[str],
@@ -113,7 +113,7 @@ def _starting_files(start: str | None) -> list[Path]:
 
 
 def _network(config: str, weights: Path | None, seed: int, overrides: list[str]) -> "Network":
-    from spcli.model.network import Network
+    from spcli.model import Network
 
     network = Network.load(config, weights, seed, overrides)
     if network.config.classes is None:

@@ -14,8 +14,8 @@ from spcli.errors import SpcliError, listing, located
 
 if TYPE_CHECKING:
     from spcli.data.cloud import PointCloud
-    from spcli.io.sources import Source
-    from spcli.jobs.inputs import CloudReader
+    from spcli.inputs.reader import CloudReader
+    from spcli.inputs.sources import Source
     from spcli.view.profile import Profile
     from spcli.view.scene import Scene
 
@@ -77,9 +77,9 @@ def view(
       spcli view classified/ --truth reference/ --classes asprs -o errors.png
       spcli view tile.laz --profile 770500,6277520,770550,6277530 -o profile.png
     """
+    from spcli.inputs.reader import is_tensor_file
     from spcli.io.boxes import read_boxes
     from spcli.io.files import guard_writes
-    from spcli.jobs.inputs import is_tensor_file
     from spcli.view import picture, scene, window
 
     check_picture(target)
@@ -177,7 +177,7 @@ def _error_map(
     target: Path | None,
     boxes: Path | None,
 ) -> "Scene":
-    from spcli.diff.labels.pairing import pair_files
+    from spcli.evaluate.pairing import pair_files
     from spcli.io.clouds.formats import files_read
     from spcli.io.files import guard_writes
     from spcli.view.error_map import JUDGED_FIELDS, by_error, judged_clouds

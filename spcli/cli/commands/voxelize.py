@@ -60,8 +60,7 @@ def voxelize(
     from spcli.io.matrix import parse_numbers
     from spcli.jobs.recipe import Recipe
     from spcli.jobs.targets import plan_targets
-    from spcli.model.compiled import CompiledModel
-    from spcli.model.network import Network
+    from spcli.model import CompiledModel, Network
     from spcli.outputs.kinds import VOXELIZE_SUFFIXES, kind_for_voxelize
 
     started, limits = time.monotonic(), job.limits()

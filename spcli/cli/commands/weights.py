@@ -58,7 +58,7 @@ def _convert(
 ) -> dict[str, Any]:
     from spcli.io.files import guard_writes
     from spcli.io.weights.files import write_weights
-    from spcli.model.network import Network
+    from spcli.model import Network
 
     network = Network.load(config, file, overrides=overrides, allow_untraced=True)
     guard_writes([target], reads=[file, *network.config.files])

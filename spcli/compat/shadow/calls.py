@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from spcli.compat.capture.libraries import SparseLayer, as_sparse
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, Shape
-from spcli.interop.capture.libraries import SparseLayer, as_sparse
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
+from spcli.compat.capture.libraries import as_sparse_layer
 from spcli.compat.shadow.calls import Call, features_of
 from spcli.compat.shadow.faults import judge_call, with_sample_alone, with_second_call
 from spcli.compat.shadow.journal import Entry, is_worse, write_entry
 from spcli.compat.shadow.paths import LayerPaths
 from spcli.diff.findings import Finding
 from spcli.errors import SpcliError, collecting_warnings
-from spcli.interop.capture.libraries import as_sparse_layer
-from spcli.nn.habits import eager
+from spcli.nn.torch_integration import eager
 
 # Every call is judged. These first ones of each layer, and any that differs, are also made again.
 _REPEATED_CALLS = 3

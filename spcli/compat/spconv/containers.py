@@ -12,7 +12,7 @@ from spcli.compat.spconv.tensor import SparseConvTensor
 from spcli.compat.tail import Tail
 from spcli.data.tensor import unique_rows
 from spcli.errors import SpcliError
-from spcli.nn.habits import children_of, eager, is_observed
+from spcli.nn.torch_integration import children_of, eager, is_observed
 
 
 class SparseSequential(SparseModule):

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spcli.backends.packing import Arrange
 from spcli.compat.rows import Rows
 from spcli.compat.spconv import cumm
 from spcli.compat.spconv.irregular import irregular_subm_conv
@@ -19,7 +18,8 @@ from spcli.compat.warning import warn_once
 from spcli.data.geometry import Geometry
 from spcli.errors import SpcliError, listing, sizes
 from spcli.nn.functional import convolve
-from spcli.nn.habits import eager
+from spcli.nn.packing import Arrange
+from spcli.nn.torch_integration import eager
 
 
 def _inputs_second(weight: Tensor) -> Tensor:

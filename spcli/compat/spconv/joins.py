@@ -3,14 +3,15 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from spcli.compat.spconv.base import SparseModule
 from spcli.compat.spconv.tensor import SparseConvTensor, add_on_union
 from spcli.errors import SpcliError
-from spcli.nn.habits import eager
+from spcli.nn.torch_integration import eager
 
 
 @eager

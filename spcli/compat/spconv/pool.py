@@ -16,7 +16,7 @@ from spcli.compat.unsupported import UnsupportedError
 from spcli.data.geometry import Geometry
 from spcli.errors import SpcliError
 from spcli.nn.functional import pool
-from spcli.nn.habits import eager
+from spcli.nn.torch_integration import eager
 
 
 class _Pool(WindowedModule):

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from spcli.compat.rows import Rows, add_by_site
 from spcli.compat.unsupported import unsupported_names
@@ -15,7 +16,7 @@ from spcli.compat.warning import warn_once
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Array, unique_rows
 from spcli.errors import SpcliError, sizes
-from spcli.nn.habits import eager
+from spcli.nn.torch_integration import eager
 
 
 def expand_nd(ndim: int, val: Any) -> list[int]:

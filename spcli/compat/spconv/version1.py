@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spcli.backends.packing import Arrange
 from spcli.compat.spconv.base import for_each_ndim
 from spcli.compat.spconv.convolution import SparseConvolution
 from spcli.compat.spconv.tensor import IndiceData
@@ -15,6 +14,7 @@ from spcli.compat.unsupported import UnsupportedError
 from spcli.compat.warning import warn_once
 from spcli.data.geometry import Geometry
 from spcli.errors import sizes
+from spcli.nn.packing import Arrange
 
 
 def _channels_first(weight: Tensor) -> Tensor:

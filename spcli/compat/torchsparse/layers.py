@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from spcli.backends.autograd import backend_on
 from spcli.backends.protocol import Epilogue
 from spcli.compat.torchsparse.tensor import BaseTensor, fapply
+from spcli.nn.autograd import backend_on
 from spcli.nn.functional import norm_of
-from spcli.nn.habits import children_of
+from spcli.nn.torch_integration import children_of
 
 
 class _OnFeatures(nn.Module):

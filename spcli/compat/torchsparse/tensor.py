@@ -3,16 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any, ClassVar, NamedTuple, Self, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
-from spcli.backends.autograd import backend_on
 from spcli.compat.rows import Rows, add_by_site
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, warn
-from spcli.nn.habits import eager
+from spcli.nn.autograd import backend_on
+from spcli.nn.torch_integration import eager
 
 Steps = int | Sequence[int] | Tensor
 

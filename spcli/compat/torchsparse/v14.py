@@ -20,7 +20,7 @@ from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError
-from spcli.nn.habits import eager
+from spcli.nn.torch_integration import eager
 
 
 class SparseTensor(BaseTensor):

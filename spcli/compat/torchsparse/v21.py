@@ -21,7 +21,7 @@ from spcli.compat.torchsparse.v21_rules import Rules
 from spcli.compat.warning import warn_once
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError
-from spcli.nn.habits import eager
+from spcli.nn.torch_integration import eager
 
 
 class SparseTensor(BaseTensor):

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from spcli.data.tensor import Array, SparseTensor
 

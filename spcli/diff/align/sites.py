@@ -1,9 +1,9 @@
 """Another program's rows brought into our layout: sorted, unique and without padding."""
 
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from spcli.data.tensor import INT32_MAX, Array, SparseTensor, repeated_rows
 from spcli.diff.align.layout import Layout, detect_layout, layout_causes

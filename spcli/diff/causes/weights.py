@@ -110,7 +110,7 @@ def missing_taps(evidence: Evidence) -> Iterator[Hypothesis]:
 def _without(replay: Replay, keys: list[str], taps: tuple[int | slice, ...]) -> Replay:
     weights = {key: replay.weights[key].copy() for key in keys}
     for values in weights.values():
-        values[:, :, *taps] = 0
+        values[(slice(None), slice(None), *taps)] = 0
     return replay.with_weights(weights)
 
 

@@ -14,10 +14,10 @@ from spcli.config.overrides import apply_override
 from spcli.config.schema import FORMAT_VERSION
 from spcli.data.settings import Channels, Count, Length, Number
 from spcli.errors import listing, located
+from spcli.inputs.grid import VoxelSettings, make_grid
 from spcli.interop.openpcdet import heads
 from spcli.interop.openpcdet.files import TOP_KEYS, Module, with_bases
 from spcli.interop.openpcdet.heads import Entry, convolution
-from spcli.preprocess.grid import VoxelSettings, make_grid
 
 _VOXELNEXT = "VoxelResBackBone8xVoxelNeXt"
 _PRESETS = {"VoxelBackBone8x": "second", "VoxelResBackBone8x": "centerpoint"}

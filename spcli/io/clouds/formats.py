@@ -27,37 +27,37 @@ class Format:
     reader: str = "read"
 
     def function(self, name: str) -> Any:
-        return getattr(importlib.import_module(f"spcli.io.clouds.{self.module}"), name)
+        return getattr(importlib.import_module(f"spcli.io.{self.module}"), name)
 
 
 _BOM = rb"(\xef\xbb\xbf)?"
-_REMARKS = rb"(?:#[^\n]*\n|\s)*+"
+_REMARKS = rb"(?:#[^\n]*\n|\s)*"
 _PCD_START = rb"(?i:# ?\.PCD|%b(VERSION[ \t]+[0.]|FIELDS[ \t].*\n(SIZE|TYPE|WIDTH)))" % _REMARKS
 _TORCH_START = rb"(?s:PK\x03\x04.{26}[^/]{1,255}/data\.pkl|\x80.{1,12}l\xfc\x9cF\xf9 j\xa8P\x19)"
 
-LAS = Format("las", (".las", ".laz"), rb"LASF", (".las", ".laz"))
-BAG = Format("bags", (".bag", ".mcap", ".db3"), rb"#ROSBAG|\x89MCAP|SQLite format 3")
-NPZ = Format("numpy_files", (".npz",), rb"PK(\x03\x04|\x05\x06)", (".npz",), "read_archive")
-SCENE = Format("pointcept", (".pth",), _TORCH_START)
+LAS = Format("clouds.las", (".las", ".laz"), rb"LASF", (".las", ".laz"))
+BAG = Format("ros.clouds", (".bag", ".mcap", ".db3"), rb"#ROSBAG|\x89MCAP|SQLite format 3")
+NPZ = Format("clouds.numpy_files", (".npz",), rb"PK(\x03\x04|\x05\x06)", (".npz",), "read_archive")
+SCENE = Format("clouds.pointcept", (".pth",), _TORCH_START)
 TEXT = Format(
-    "text", (".xyz", ".txt", ".csv", ".pts", ".tsv", ".asc"), None, (".csv", ".xyz", ".txt")
+    "clouds.text", (".xyz", ".txt", ".csv", ".pts", ".tsv", ".asc"), None, (".csv", ".xyz", ".txt")
 )
-RAW = Format("raw", (".bin",), None, (".bin",))
-LABELS = Format("labels", (), None, (".label",))
+RAW = Format("clouds.raw", (".bin",), None, (".bin",))
+LABELS = Format("clouds.labels", (), None, (".label",))
 FORMATS = (
     LAS,
-    Format("pcd", (".pcd",), _BOM + _PCD_START, (".pcd",)),
-    Format("ply", (".ply",), _BOM + rb"(?i:ply)[ \t]*\r?\n", (".ply",)),
-    Format("e57", (".e57",), rb"ASTM-E57"),
-    Format("ptx", (".ptx",)),
-    Format("arrow", (".parquet",), rb"PAR1", (".parquet",), "read_parquet"),
-    Format("arrow", (".feather", ".arrow"), rb"ARROW1|FEA1", (".feather",), "read_feather"),
-    Format("meshes", (".obj",), reader="read_obj"),
-    Format("meshes", (".off",), _BOM + _REMARKS + rb"C?N?OFF\s*[0-9#]", reader="read_off"),
-    Format("meshes", (".stl",), reader="read_stl"),
+    Format("clouds.pcd", (".pcd",), _BOM + _PCD_START, (".pcd",)),
+    Format("clouds.ply", (".ply",), _BOM + rb"(?i:ply)[ \t]*\r?\n", (".ply",)),
+    Format("clouds.e57", (".e57",), rb"ASTM-E57"),
+    Format("clouds.ptx", (".ptx",)),
+    Format("clouds.arrow", (".parquet",), rb"PAR1", (".parquet",), "read_parquet"),
+    Format("clouds.arrow", (".feather", ".arrow"), rb"ARROW1|FEA1", (".feather",), "read_feather"),
+    Format("clouds.meshes", (".obj",), reader="read_obj"),
+    Format("clouds.meshes", (".off",), _BOM + _REMARKS + rb"C?N?OFF\s*[0-9#]", reader="read_off"),
+    Format("clouds.meshes", (".stl",), reader="read_stl"),
     BAG,
     TEXT,
-    Format("numpy_files", (".npy",), rb"\x93NUMPY", (".npy",), "read_array"),
+    Format("clouds.numpy_files", (".npy",), rb"\x93NUMPY", (".npy",), "read_array"),
     SCENE,
     NPZ,
     RAW,

@@ -178,7 +178,8 @@ def text_records(lines: Sequence[bytes], fields: Sequence[Field]) -> dict[str, A
     if sum(map(len, lines)) < width * len(lines):
         raise _bad_line(lines, width, "the lines are too short")
     try:
-        with warnings.catch_warnings(action="ignore"):  # NumPy warns of a file with no rows.
+        with warnings.catch_warnings():  # NumPy warns of a file with no rows.
+            warnings.simplefilter("ignore")
             table = np.loadtxt(lines, layout, comments=None, ndmin=1)
     except ValueError as error:
         raise _bad_line(lines, width, str(error)) from None

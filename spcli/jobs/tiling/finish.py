@@ -9,11 +9,13 @@ import numpy as np
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import INT32_MAX, Array, SparseTensor
 from spcli.errors import SpcliError, located, warn
+from spcli.inputs.footprint import warn_of_misfit
+from spcli.inputs.reader import Input
+from spcli.inputs.voxelize import Voxels, grid_origin, warn_of_dropped_points
 from spcli.io.arrays import Streamed
 from spcli.io.tensors.results import INPUT
 from spcli.jobs.facts import Report, input_report
 from spcli.jobs.hashes import InputChangedError, InputSnapshot
-from spcli.jobs.inputs import Input
 from spcli.jobs.recipe import Recipe
 from spcli.jobs.tasks import FileResult, FileTask, write_output
 from spcli.jobs.tiling.ingest import StoredFile
@@ -22,8 +24,6 @@ from spcli.jobs.tiling.reading import points_at_once, read_parts
 from spcli.jobs.tiling.scratch import save_arrays
 from spcli.jobs.tiling.tile import POINT_VOXEL, TileResult, is_written_in_parts, needed_layers
 from spcli.outputs.kind import PointOutput, SiteOutput
-from spcli.preprocess.footprint import warn_of_misfit
-from spcli.preprocess.voxelize import Voxels, grid_origin, warn_of_dropped_points
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from collections.abc import Collection
 
 from spcli.data.geometry import Box, TensorSpec, hull
 from spcli.data.tensor import Array
+from spcli.engine.binding import Graph
 from spcli.errors import SpcliError
-from spcli.graph.binding import Graph
 from spcli.ops.layer import INPUT
 
 

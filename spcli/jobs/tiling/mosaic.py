@@ -3,17 +3,18 @@
 import hashlib
 from collections.abc import Mapping
 from functools import reduce
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 import numpy as np
+from typing_extensions import Self
 
 from spcli.data.geometry import Box, hull
+from spcli.inputs.grid import Grid
 from spcli.jobs.tasks import FileTask
 from spcli.jobs.tiling.halo import Halo
 from spcli.jobs.tiling.ingest import StoredFile
 from spcli.jobs.tiling.store import moved, shift_of
-from spcli.preprocess.grid import Grid
 
 
 class Extent(msgspec.Struct, frozen=True):

@@ -9,12 +9,12 @@ import numpy as np
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES
 from spcli.errors import SpcliError, located, option
-from spcli.io.sources import Source
+from spcli.inputs.features import rescaled_colors
+from spcli.inputs.reader import holds_points
+from spcli.inputs.sources import Source
 from spcli.jobs import memory, whole
-from spcli.jobs.inputs import holds_points
 from spcli.jobs.recipe import Recipe
 from spcli.jobs.tiling.scratch import DiskArray, median, save_arrays
-from spcli.preprocess.features import rescaled_colors
 
 _MOST_POINTS_AT_ONCE = 1_000_000
 _BYTES_OF_A_POINT_IN_HAND = 1500

@@ -13,11 +13,11 @@ from spcli.data.cloud import PointCloud
 from spcli.data.geometry import Box, hull
 from spcli.data.tensor import INT32_MAX, Array, trusted_tensor
 from spcli.errors import SpcliError, option
+from spcli.inputs.features import feature_columns
+from spcli.inputs.grid import Grid, VoxelSettings, make_grid
+from spcli.inputs.voxelize import PointCounts, Voxels, voxels_of
 from spcli.jobs.tiling.halo import overlap
 from spcli.jobs.tiling.scratch import DiskArray, save_arrays
-from spcli.preprocess.features import feature_columns
-from spcli.preprocess.grid import Grid, VoxelSettings, make_grid
-from spcli.preprocess.voxelize import PointCounts, Voxels, voxels_of
 
 
 @dataclass(frozen=True)

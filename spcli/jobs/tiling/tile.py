@@ -9,13 +9,13 @@ import numpy as np
 
 from spcli.data.geometry import Box, TensorSpec
 from spcli.data.tensor import Array, SparseTensor
+from spcli.engine.memory import network_bytes
 from spcli.errors import SpcliError, located, option
-from spcli.graph.memory import network_bytes
-from spcli.io.sources import Source
+from spcli.inputs.reader import holds_points
+from spcli.inputs.sources import Source
 from spcli.io.tensors.results import INPUT
 from spcli.jobs import memory
 from spcli.jobs.facts import Report, layer_reports
-from spcli.jobs.inputs import holds_points
 from spcli.jobs.recipe import Recipe
 from spcli.jobs.tasks import FileTask
 from spcli.jobs.tiling.halo import Halo, inside, owned

@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn import functional as dense
 
 from spcli import SpcliError, SpcliWarning
-from spcli.backends import packing
 from spcli.compat.spconv import load
+from spcli.nn import packing
 
 version1 = load("spconv")
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from support.spconv_pair import ours, shuffled
 
-from spcli.backends.bridge import CudaBridge
 from spcli.backends.devices import gpu_devices
+from spcli.nn.bridge import CudaBridge
 
 pytestmark = [
     pytest.mark.skipif(not gpu_devices(), reason="there is no GPU"),
@@ -39,7 +39,7 @@ def test_a_training_step_has_the_cpus_bits(monkeypatch):
     if "EMULATOR_ORDER" in os.environ:
         monkeypatch.setenv("EMULATOR_HOST_ALLOCATES", "1")
         bridge = CudaBridge(0, 0, lambda count: torch.full([count], np.nan))
-        monkeypatch.setattr("spcli.backends.autograd.bridge_to", lambda _: bridge)
+        monkeypatch.setattr("spcli.nn.autograd.bridge_to", lambda _: bridge)
         assert trained_once("cpu") == expected
     elif torch.cuda.is_available():
         assert trained_once("cuda") == expected

@@ -19,7 +19,8 @@ def import_torchsparse(monkeypatch):
         install(version)
         return __import__("torchsparse")
 
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         yield imported
     for name in [name for name in sys.modules if name.partition(".")[0] == "torchsparse"]:
         del sys.modules[name]

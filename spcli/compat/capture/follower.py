@@ -1,0 +1,162 @@
+"""Which layer of the draft each of the model's torch tensors holds."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spcli.compat.capture import moves
+from spcli.compat.capture.arrays import as_array, is_image
+from spcli.compat.capture.libraries import Sparse
+from spcli.compat.capture.origins import Origin, Pending, Traced
+from spcli.compat.capture.recording import DraftLayer, Proposal, Recording
+from spcli.data.settings import MAX_CHANNELS
+from spcli.data.tensor import Array, Shape
+from spcli.ops.layer import INPUT
+
+
+class Follower:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        # Each tensor is held, so that its id is not given to another.
+        self._origins: dict[int, tuple[Tensor, Origin]] = {}
+
+    def __contains__(self, value: object) -> bool:
+        return id(value) in self._origins
+
+    def __getitem__(self, tensor: Tensor) -> Origin:
+        return self._origins[id(tensor)][1]
+
+    def __setitem__(self, tensor: Tensor, origin: Origin) -> None:
+        self._origins[id(tensor)] = tensor, origin
+
+    def follow(self, tensor: Tensor, name: str, coords: Array | None) -> Traced:
+        self[tensor] = traced = Traced(name, coords, _checksum(tensor))
+        return traced
+
+    def start(self, given: Sparse) -> None:
+        self.recording.add_input(given.coords, as_array(given.features), given.shape)
+        self.follow(given.features, INPUT, given.coords)
+
+    def follow_unseen(self, tensor: Tensor, module: str) -> None:
+        """For values that came from outside torch's own functions, or from another input."""
+        latest = Traced(list(self.recording.tensors)[-1], None, 0)
+        self[tensor] = Pending.after([latest], "an unseen step", module, moves=False)
+
+    def follow_copy(self, original: Tensor, copy: Tensor) -> None:
+        origin = self[original]
+        if isinstance(origin, Traced) and origin.checksum == _checksum(original):
+            self.follow(copy, origin.name, origin.coords)  # Its type may be another.
+        else:
+            self[copy] = origin
+
+    def follow_write(self, changed: Tensor, pending: Pending) -> None:
+        """Writing into a view also changes the tensor that it is a view of."""
+        if (base := getattr(changed, "_base", None)) is not None:
+            self[base] = Pending.joined([self[base], pending]) if base in self else pending
+
+    def add(self, layers: list[DraftLayer], result: Tensor, coords: Array | None) -> Traced:
+        """Append layers that give `result`, which is an image if it has no `coords`."""
+        if coords is not None:
+            rows = coords, np.atleast_2d(as_array(result))
+        else:
+            cells = self.recording.axes.cells(as_array(result))
+            sites = np.indices(cells.shape[:-1], np.int32).reshape(cells.ndim - 1, -1).T
+            present = np.isin(sites[:, 0], self.recording.tensors[INPUT][0][:, 0])
+            rows = sites[present], cells.reshape(len(sites), -1)[present]
+        return self.follow(result, self.recording.append(layers, rows), coords)
+
+    def recognized(self, tensor: Tensor, module: str, sparse: Sparse | None = None) -> Origin:
+        """The tensor's origin, with its pending calls made into layers where they are some."""
+        origin = self[tensor]
+        if isinstance(origin, Traced):
+            if origin.checksum != _checksum(tensor):
+                origin = Pending.after([origin], "a change through a view", module, moves=False)
+            elif sparse is None or np.array_equal(sparse.coords, np.asarray(origin.coords)):
+                return origin
+            else:
+                origin = Pending.after([origin], "new coordinates", module, moves=True)
+        if origin.only_moves and _holds_features(tensor):
+            coords = None if sparse is None else sparse.coords
+            tolerance = max(1e-4, 4 * torch.finfo(tensor.dtype).eps)
+            observed = moves.Observed(np.atleast_2d(as_array(tensor)), coords, tolerance)
+            if (found := moves.recognize(self.recording, origin, observed)) is not None:
+                return self.follow(tensor, *found)
+        return origin
+
+    def settled(self, sparse: Sparse, module: str) -> Traced:
+        """The layer that gives this sparse tensor, which may have to be an untraced one."""
+        if sparse.features not in self:
+            self.follow_unseen(sparse.features, module)
+        origin = self.recognized(sparse.features, module, sparse)
+        if isinstance(origin, Traced):
+            return origin
+        return self._mark(sparse.features, origin, sparse.coords, sparse.shape)
+
+    def as_input(self, tensor: Tensor, module: str, may_wait: bool) -> Traced | None:
+        """The layer that gives this tensor. With `may_wait`, mere moves are not marked yet."""
+        origin = self.recognized(tensor, module)
+        if isinstance(origin, Traced):
+            source: Traced | None = origin
+        else:
+            source = None if may_wait and origin.only_moves else self.marked(tensor, origin)
+        if source is None or not is_image(tensor) or self.recording.specs[source.name].dense:
+            return source
+        layers = self.recording.bind([Proposal({"op": "densify"}, [source.name])], module)
+        return None if layers is None else self.add(layers, tensor, None)
+
+    def marked(self, tensor: Tensor, pending: Pending) -> Traced | None:
+        """Add an untraced layer for this tensor, if its sites can be told."""
+        if not _holds_features(tensor):
+            return None
+        if is_image(tensor):
+            return self._mark(tensor, pending, None, self.recording.axes.sizes(tensor.shape[2:]))
+        for source in pending.sources:
+            if tensor.ndim == 2 and source.coords is not None and len(source.coords) == len(tensor):
+                return self._mark(
+                    tensor, pending, source.coords, self.recording.specs[source.name].shape
+                )
+        return None
+
+    def mark_output(self, pending: Pending) -> str:
+        """Add an untraced layer for results that have no sites, such as boxes."""
+        return self.recording.append(self._untraced(pending, pending.sources, {"out": 1}), None)
+
+    def _mark(
+        self, tensor: Tensor, pending: Pending, coords: Array | None, shape: Shape | None
+    ) -> Traced:
+        sources = sorted(pending.sources, key=lambda source: source.coords is not coords)
+        given = self.recording.specs[sources[0].name]
+        settings: dict[str, Any] = {"out": tensor.shape[1]}
+        axes = len(shape or ()) if coords is None else coords.shape[1] - 1
+        is_spread = given.pooled and coords is not sources[0].coords
+        if axes != given.axes or shape not in (None, given.shape) or is_spread:
+            stride = np.resize(given.stride, axes)
+            if shape and given.shape:  # A grid with half the cells has twice the stride.
+                stride = stride * 2.0 ** np.round(np.log2(np.resize(given.shape, axes) / shape))
+            settings |= {"stride": stride.tolist(), **({"shape": list(shape)} if shape else {})}
+        return self.add(self._untraced(pending, sources, settings), tensor, coords)
+
+    def _untraced(
+        self, pending: Pending, sources: Sequence[Traced], settings: dict[str, Any]
+    ) -> list[DraftLayer]:
+        step = " ".join(str(pending).replace("$", "_").split())
+        names = [source.name for source in sources]
+        layers = self.recording.bind(
+            [Proposal({"op": "untraced", "step": step, **settings}, names)], ""
+        )
+        assert layers is not None
+        return layers
+
+
+def _holds_features(tensor: Tensor) -> bool:
+    if tensor.layout is not torch.strided or not tensor.is_floating_point():
+        return False
+    return tensor.ndim in (1, 2, 4, 5) and 0 < tensor.shape[min(1, tensor.ndim - 1)] <= MAX_CHANNELS
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(np.ascontiguousarray(as_array(tensor)).data)

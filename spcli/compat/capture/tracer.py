@@ -1,0 +1,228 @@
+"""Following features through a model. Hooks see its sparse layers, and a torch function mode sees
+every call that is applied to their features in between."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn import Parameter
+from torch.overrides import TorchFunctionMode
+
+from spcli.compat.capture import libraries, moves
+from spcli.compat.capture.arrays import as_array, leaves
+from spcli.compat.capture.follower import Follower
+from spcli.compat.capture.functions import Call, Step, as_step, zero_padding
+from spcli.compat.capture.libraries import Sparse, SparseLayer
+from spcli.compat.capture.origins import Origin, Pending, Traced
+from spcli.compat.capture.outputs import output_names
+from spcli.compat.capture.recording import DraftLayer, Recording
+from spcli.compat.capture.sparse_layers import chains_of
+from spcli.data.tensor import Array
+from spcli.errors import warn
+
+_COPIES = {
+    "contiguous", "clone", "detach", "to", "type", "type_as", "requires_grad",
+    "float", "double", "half", "bfloat16", "cpu", "cuda",
+}  # fmt: skip
+# These look at a tensor's sites, size or type, and not at its values.
+_IGNORED = {
+    "indices", "new_zeros", "new_ones", "new_empty", "new_full", "new_tensor",
+    "zeros_like", "ones_like", "empty_like", "full_like",
+}  # fmt: skip
+_LOOSE_TOLERANCE = 0.02  # It only has to tell a module's possible meanings apart, in any precision.
+
+
+@dataclass
+class _Frame:
+    """A module that is running."""
+
+    name: str
+    module: Any
+    inputs: list[Tensor]
+    layer: SparseLayer | None = None  # With `sources`, if it is one of a library's sparse layers.
+    sources: tuple[Traced, ...] = ()
+
+    @property
+    def is_leaf(self) -> bool:
+        return bool(self.name) and next(self.module.children(), None) is None
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self.recording, self.outputs, self.calls = recording, list[str](), 0
+        self.layout: str | None = None  # Of the model's sparse weights.
+        self._follower = Follower(recording)
+        self._stack: list[_Frame] = []
+        self._partners: dict[object, str] = {}  # The layers that an inverse_conv may undo.
+        self._padded: dict[int, tuple[Tensor, tuple[int, ...]]] = {}
+        self._is_paused = False
+
+    @property
+    def _is_watching(self) -> bool:
+        inside_layer = any(frame.layer for frame in self._stack)
+        return not self._is_paused and not inside_layer and self.calls <= 1
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        """The hooks call torch themselves."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def enter(self, name: str, module: Any, args: Any, kwargs: Any) -> None:
+        if not self._stack and not name:
+            self.calls += 1
+        frame = _Frame(name, module, [])
+        if self._is_watching:
+            with self._paused():
+                self._begin(frame, list(leaves((args, kwargs))))
+        self._stack.append(frame)
+
+    def leave(self, module: Any, args: Any, result: Any) -> None:
+        frame = self._stack.pop()
+        if not self._is_watching or not self.recording.specs:
+            return
+        with self._paused():
+            if frame.layer is not None and (sparse := self._sparse(result)) is not None:
+                self._add_sparse_layer(frame, frame.layer, sparse)
+            elif frame.is_leaf:
+                self._follow_opaque_module(frame, result)
+            if not self._stack:
+                self.outputs += output_names(self._follower, result)
+
+    def _sparse(self, value: Any) -> Sparse | None:
+        return libraries.as_sparse(value, self.recording.axes)
+
+    def _begin(self, frame: _Frame, arguments: list[Any]) -> None:
+        given = [(value, sparse) for value in arguments if (sparse := self._sparse(value))]
+        if given and not self.recording.specs:
+            self._follower.start(given[0][1])
+        tensors = [*arguments, *(sparse.features for _, sparse in given)]
+        frame.inputs = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
+        if given and (layer := libraries.as_sparse_layer(frame.module, given[0][0])):
+            frame.sources = tuple(self._follower.settled(s, frame.name) for _, s in given)
+            frame.layer = layer
+
+    def _add_sparse_layer(self, frame: _Frame, layer: SparseLayer, result: Sparse) -> None:
+        op, sources = layer.settings["op"], [source.name for source in frame.sources]
+        if op == "inverse_conv":
+            layer = replace(
+                layer, settings={**layer.settings, "undo": self._partners.get(layer.key)}
+            )
+        channels = self.recording.specs[sources[0]].channels, result.features.shape[1]
+        chains = [
+            self.recording.bind(
+                [p.in_xyz(self.recording.axes) for p in chain], frame.name or "layer"
+            )
+            for chain in chains_of(layer, sources, channels)
+        ]
+        if not (possible := [chain for chain in chains if chain is not None]):
+            kind = type(frame.module).__name__
+            self._follower[result.features] = Pending.after(frame.sources, kind, frame.name, False)
+            self._follower.settled(result, frame.name)
+            return
+        layers = possible[0] if len(chains) == 1 else self._choose(frame.name, possible, result)
+        self._follower.add(layers, result.features, result.coords)
+        if op == "subm_conv":
+            self._partners.setdefault(layer.key, layers[0].node.name)
+        elif op not in ("inverse_conv", "conv_transpose"):
+            self._partners[layer.key] = layers[0].node.name
+        if layer.weight is not None:
+            self.layout = layer.convention.name
+
+    def _choose(
+        self, name: str, chains: list[list[DraftLayer]], result: Sparse
+    ) -> list[DraftLayer]:
+        observed = moves.Observed(as_array(result.features), result.coords, _LOOSE_TOLERANCE)
+        for chain in chains:
+            ours = self.recording.compute(chain)
+            if ours is not None and observed.equals(result.coords, (ours.coords, ours.features)):
+                return chain
+        warn(f"the draft does not give the values of the module '{name}'. A diff shows where")
+        return chains[0]
+
+    def _follow_opaque_module(self, frame: _Frame, result: Any) -> None:
+        """A module may compute in an extension of its own, where no call of torch is seen."""
+        made = sparse.features if (sparse := self._sparse(result)) else result
+        if not isinstance(made, Tensor) or made in self._follower:
+            return
+        origins = [self._follower[given] for given in frame.inputs if given in self._follower]
+        if origins and made.is_floating_point() and not any(made is x for x in frame.inputs):
+            kind, may_move = type(frame.module).__name__, libraries.is_from_library(frame.module)
+            self._follower[made] = Pending.after(origins, kind, frame.name, may_move)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        call = Call(getattr(func, "__name__", "a function").strip("_"), args, kwargs)
+        if (
+            not (self._stack and self.recording.specs and self._is_watching)
+            or call.name in _IGNORED
+        ):
+            return func(*args, **kwargs)
+        if call.name in ("conv2d", "conv3d") and args and id(args[0]) in self._padded:
+            image, padding = self._padded[id(args[0])]
+            call = replace(call, args=(image, *args[1:]), padding=padding)
+        follower, frame, step = self._follower, self._stack[-1], as_step(call)
+        if step is not None and step.parameters and call.input not in follower:
+            follower.follow_unseen(call.input, frame.name)
+        arguments = call.args[:1] if call.name in _COPIES else (call.args, kwargs)
+        if not (read := [value for value in leaves(arguments) if value in follower]):
+            return func(*args, **kwargs)
+        # All of this comes before the call, which may overwrite its argument.
+        layers, coords = (step and self._bind_step(frame, step, read)) or (None, None)
+        origins = [follower[tensor] for tensor in read]
+        result = func(*args, **kwargs)
+        if layers is not None:
+            follower.add(layers, result, coords)
+        else:
+            self._follow_call(call, origins, args[0] if call.name == "setitem" else result)
+        return result
+
+    def _bind_step(
+        self, frame: _Frame, step: Step, read: list[Tensor]
+    ) -> tuple[list[DraftLayer], Array | None] | None:
+        """The step as a layer, with the sites of its result's rows."""
+        if set(map(id, read)) != set(map(id, step.inputs)):
+            return None  # It joins features with a constant, or its weights depend on them.
+        is_join = step.settings["op"] in ("add", "multiply")
+        sources = []
+        for tensor in step.inputs:
+            # The moves before a join may yet turn out to be a part of one layer with it.
+            if (source := self._follower.as_input(tensor, frame.name, is_join)) is None:
+                return None
+            sources.append(source)
+        proposal = step.proposal([source.name for source in sources], frame.is_leaf)
+        if not (layers := self.recording.bind([proposal.in_xyz(self.recording.axes)], frame.name)):
+            return None
+        unpooled = [s for s in sources if not self.recording.specs[s.name].pooled] or sources
+        first, *others = (source.coords for source in unpooled)
+        if first is not None and not all(np.array_equal(first, np.asarray(o)) for o in others):
+            warn(
+                f"at '{layers[0].node.name}' the model joins rows that are at different sites. "
+                "The draft joins by site, so its values differ from the model's"
+            )
+        return layers, first
+
+    def _follow_call(self, call: Call, origins: list[Origin], result: Any) -> None:
+        is_learnt = any(isinstance(value, Parameter) for value in leaves((call.args, call.kwargs)))
+        only_moves = call.name in moves.MOVES and not is_learnt
+        pending = Pending.after(origins, call.name, self._stack[-1].name, only_moves)
+        for made in leaves(result):
+            if not isinstance(made, Tensor):
+                continue
+            if call.name in _COPIES and made.is_floating_point():
+                self._follower.follow_copy(call.input, made)
+            else:
+                self._follower[made] = pending
+            if (padding := zero_padding(call)) is not None:
+                self._padded[id(made)] = call.input, padding
+        if result is call.input and isinstance(result, Tensor) and call.name not in _COPIES:
+            self._follower.follow_write(result, pending)

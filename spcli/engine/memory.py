@@ -1,0 +1,124 @@
+"""How much memory a run will hold at once, found without computing any value."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+from spcli.backends.compiled import CompiledBackend, SiteLimitError
+from spcli.backends.protocol import Backend
+from spcli.data.precision import Precision
+from spcli.data.tensor import SparseTensor
+from spcli.engine.executor import Program
+from spcli.engine.fusion import Step
+from spcli.engine.plan import needed_steps
+from spcli.ops.layer import INPUT, Node, SiteBound
+
+TOO_MUCH = 2**62  # In place of a size that was not counted to its end.
+
+_KEY_BYTES, _SEARCH_BYTES = 8, 32  # For a site that is stored, and for one while it is found.
+_SLACK = 1.25  # The core reuses a block for a tensor that is this much smaller.
+_RESULT_WORDS = 6  # Beside a result's values: its coordinates, and their keys.
+
+
+def network_bytes(program: Program, tensor: SparseTensor, kept: Collection[str], room: int) -> int:
+    """The most that a run holds at once, or an upper bound if that is within `room`.
+
+    The estimate itself stays within `room`, and gives TOO_MUCH where it could not.
+    """
+    steps = needed_steps(program.steps, kept)
+    nodes = [node for step in steps for node in step]
+    bound = _peak(program, steps, _most_sites(nodes, tensor), kept)
+    if bound <= room:
+        return bound
+    if _is_sure_to_outgrow(nodes, tensor, room):
+        return TOO_MUCH
+    try:
+        return _peak(program, steps, _count_sites(program.backend, nodes, tensor, room), kept)
+    except SiteLimitError:
+        return TOO_MUCH
+
+
+def _samples(tensor: SparseTensor) -> int:
+    return int(tensor.coords[-1, 0]) + 1 if len(tensor) else 0
+
+
+def _most_sites(nodes: Sequence[Node], tensor: SparseTensor) -> dict[str, int]:
+    bounds = {INPUT: SiteBound(len(tensor), _samples(tensor))}
+    for node in nodes:
+        bounds[node.name] = node.layer.most_sites(node, [bounds[name] for name in node.reads])
+    return {name: bound.count for name, bound in bounds.items()}
+
+
+def _is_sure_to_outgrow(nodes: Sequence[Node], tensor: SparseTensor, room: int) -> bool:
+    """Upsampling on an unbounded grid multiplies the sites, which is known without a search."""
+    fewest = {INPUT: SiteBound(len(tensor), _samples(tensor))}
+    for node in nodes:
+        inputs, rule = [fewest[name] for name in node.reads], node.site_rule
+        count = 0
+        if rule is not None and rule.transposed and node.output.shape is None:
+            # Taps that differ modulo the stride never reach the same site.
+            per_axis = zip(rule.kernel, rule.stride, rule.dilation, strict=True)
+            taps = math.prod(min(k, step // math.gcd(step, d)) for k, step, d in per_axis)
+            count = inputs[0].count * taps
+        elif (same := node.layer.most_sites(node, inputs)) in inputs:
+            count = same.count
+        if 4 * count * node.output.channels > room:
+            return True
+        fewest[node.name] = SiteBound(count, _samples(tensor))
+    return False
+
+
+def _count_sites(
+    backend: Backend, nodes: Sequence[Node], tensor: SparseTensor, room: int
+) -> dict[str, int]:
+    """Finding the sites alone takes a few hundredths of a run's time."""
+    assert isinstance(backend, CompiledBackend)
+    sites = {INPUT: backend.load_sites(tensor.coords)}
+    bounds = {sites[INPUT]: SiteBound(len(tensor), _samples(tensor))}
+    for node in nodes:
+        inputs = [sites[name] for name in node.reads]
+        free = room - _KEY_BYTES * sum(map(len, bounds))
+        if node.site_rule is not None:
+            # More sites could not be searched for, or could not be given their values.
+            limit = min(free // _SEARCH_BYTES, room // (4 * node.output.channels))
+            found = backend.output_sites(
+                inputs[0], node.site_rule, node.output.shape, max(limit, 0)
+            )
+        else:
+            most = node.layer.most_sites(node, [bounds[each] for each in inputs])
+            makes_sites = most not in [bounds[each] for each in inputs]
+            counts = [len(each) for each in inputs]
+            if makes_sites and node.layer.working_bytes(node, counts, most.count) > free:
+                raise SiteLimitError(f"the sites of '{node.name}' do not fit in memory")
+            found = node.layer.find_sites(node, backend, inputs)
+        sites[node.name] = found
+        bounds.setdefault(found, SiteBound(len(found), _samples(tensor)))
+    return {name: len(own) for name, own in sites.items()}
+
+
+def _peak(
+    program: Program, steps: Sequence[Step], counts: Mapping[str, int], kept: Collection[str]
+) -> int:
+    specs = program.graph.specs
+    last_read = {s: index for index, step in enumerate(steps) for n in step for s in n.sources}
+    sizes = {
+        name: 4 * count * (specs[name].channels + (_RESULT_WORDS if name in kept else 0))
+        for name, count in counts.items()
+    }
+    alive, maps, peak = {INPUT}, {}, sizes[INPUT]
+    for index, step in enumerate(steps):
+        head, passing = step[0], 0
+        for node in step:
+            inputs = [counts[name] for name in node.reads]
+            working = node.layer.working_bytes(node, inputs, counts[node.name])
+            if node.geometry is not None:  # A kernel map stays, for the layers that share it.
+                maps[node.geometry, counts[node.name]] = working
+            else:
+                passing += working
+        if counts[head.name] != counts[step[-1].name]:  # The add runs apart, on a union.
+            passing += sizes[head.name] + sizes[step[-1].name]
+        if program.precisions[head.name] is not Precision.FP32:  # It rounds a copy of its input.
+            passing += sizes[head.sources[0]]
+        alive |= {step[-1].name, *(node.name for node in step if node.name in kept)}
+        peak = max(peak, sum(sizes[name] for name in alive) + sum(maps.values()) + passing)
+        alive = {name for name in alive if name in kept or last_read.get(name, -1) > index}
+    return int(_SLACK * peak)

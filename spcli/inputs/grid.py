@@ -1,0 +1,118 @@
+"""A config's `voxelize` section, checked and with a value for every axis."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import UNSET, Meta, UnsetType
+
+from spcli.data.settings import Count, Length, Number, Settings
+from spcli.data.tensor import AXIS_NAMES, INT32_MAX, Shape
+from spcli.errors import SettingError, SpcliError, option, sizes
+from spcli.inputs.expression import Expression
+
+
+class Feature(Settings, frozen=True, kw_only=True):
+    """field * scale + shift, where the field may be an expression."""
+
+    field: str
+    scale: Number = 1.0
+    shift: Number = 0.0
+    expect: tuple[Number, Number] | None = None  # The range that the model was trained on.
+
+
+class Limits(Settings, frozen=True, kw_only=True):
+    """The box into which the network's training clamped its points."""
+
+    min: tuple[Number, Number, Number]
+    max: tuple[Number, Number, Number]
+    clamp: bool | None = None  # Unless this is stated, points beyond the box get a warning.
+
+
+class VoxelSettings(Settings, frozen=True, kw_only=True):
+    size: Length | tuple[Length, ...]
+    range: tuple[Number, ...] | None = None
+    shape: tuple[Count, ...] | None = None
+    features: Annotated[tuple[str | Feature, ...], Meta(min_length=1)] = ("x", "y", "z")
+    color_scale: Length = 255.0
+    reduce: Literal["mean", "first", "max", "sum"] = "mean"
+    arithmetic: Literal["float64", "float32"] = "float64"
+    rounding: Literal["floor", "nearest"] = "floor"
+    origin: Literal["zero", "min"] = "zero"
+    max_points: Count | None = None
+    max_voxels: Count | None = None
+    limits: Limits | UnsetType | None = UNSET  # Unset, it leaves the hashes of earlier jobs alone.
+
+
+@dataclass(frozen=True)
+class Grid:
+    settings: VoxelSettings
+    size: tuple[float, ...]
+    low: tuple[float, ...]
+    cells: Shape | None
+    shape: Shape | None
+    features: tuple[Feature, ...]
+    expressions: tuple[Expression, ...]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return make_grid, (self.settings,)  # Expressions hold closures.
+
+    @property
+    def axes(self) -> int:
+        return len(self.size)
+
+
+def make_grid(settings: VoxelSettings) -> Grid:
+    size, bounds = settings.size, settings.range
+    if not isinstance(size, tuple):
+        size = (size,) * (2 if bounds is not None and len(bounds) == 4 else 3)
+    axes = len(size)
+    if axes not in (2, 3):
+        raise SettingError.about(
+            "size", f"'size' has {axes} numbers", "Give one, or one for each of 2 or 3 axes."
+        )
+    if bounds is not None and len(bounds) != 2 * axes:
+        order = ", ".join(f"{axis}{end}" for end in ("min", "max") for axis in AXIS_NAMES[:axes])
+        raise SettingError.about(
+            "range", f"'range' has {len(bounds)} numbers, not {2 * axes}", f"Give {order}."
+        )
+    cells = None if bounds is None else _count_cells(bounds, size, settings.arithmetic)
+    shape = settings.shape
+    if shape is not None and cells is None:
+        raise SettingError.about(
+            "shape", "'shape' enlarges the grid of a 'range', and there is none", "Add range:."
+        )
+    if shape is not None and cells is not None:
+        fits = len(shape) == axes and all(s >= c for s, c in zip(shape, cells, strict=True))
+        if not fits:
+            raise SettingError.about(
+                "shape",
+                f"'shape' is {sizes(shape)}, which does not hold the range's {sizes(cells)} cells",
+                "Axes are x, y, z. Enlarge it, or drop it with "
+                f"{option('overrides', ['voxelize.shape=null'])}.",
+            )
+    if settings.limits and np.greater(settings.limits.min, settings.limits.max).any():
+        raise SettingError.about("limits", "'limits' has a min above its max")
+    features = tuple(Feature(field=f) if isinstance(f, str) else f for f in settings.features)
+    try:
+        expressions = tuple(Expression(feature.field) for feature in features)
+    except SpcliError as error:
+        raise SettingError.about("features", f"'features': {error.message}", error.hint) from None
+    low = (0.0,) * axes if bounds is None else bounds[:axes]
+    return Grid(settings, size, low, cells, shape or cells, features, expressions)
+
+
+def _count_cells(bounds: tuple[float, ...], size: tuple[float, ...], arithmetic: str) -> Shape:
+    low, high = np.array(bounds, arithmetic).reshape(2, -1)
+    with np.errstate(over="ignore"):
+        exact = ((high - low) / np.array(size, arithmetic)).tolist()
+    for axis, cells in enumerate(exact):
+        if not 0.5 <= cells < INT32_MAX:
+            raise SettingError.about(
+                "range",
+                f"'range' runs from {low[axis]:g} to {high[axis]:g} along {AXIS_NAMES[axis]}, "
+                f"which is {cells:.3g} cells of {size[axis]:g}",
+                "Give all the minima, then all the maxima, from 1 to 2^31 cells apart.",
+            )
+    return tuple(math.floor(cells + 0.5) for cells in exact)  # Halves go up, as in spconv.

@@ -1,0 +1,217 @@
+"""Reading one source as a network's input, and recording how it was made."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from spcli import __version__
+from spcli.data.cloud import PointCloud
+from spcli.data.crs import Crs
+from spcli.data.tensor import Array, SparseTensor
+from spcli.errors import SpcliError, located, option, warn
+from spcli.inputs.adjust import adjust_cloud
+from spcli.inputs.recent_sweeps import RecentSweeps
+from spcli.inputs.sources import Source, Sources, find_sources
+from spcli.inputs.voxelize import Voxels
+from spcli.io.arrays import Archive
+from spcli.io.clouds import readers
+from spcli.io.clouds.formats import NPZ, detect_format
+from spcli.io.clouds.numpy_files import holds_tensors
+from spcli.io.tensors.dumps import UNNAMED, open_dump
+from spcli.io.tensors.random_tensor import random_tensor
+from spcli.io.tensors.results import read_tensor_input
+
+# What a results file keeps of the voxelized file that it was run from.
+_INHERITED = ("grid_origin", "voxel_size", "points", "adjustments", "units")
+
+
+@dataclass(frozen=True)
+class CloudReader:
+    """How to read a cloud and bring it into the model's frame."""
+
+    names: str | None = None
+    dtype: str | None = None
+    fields: Mapping[str, str] = field(default_factory=dict)
+    transform: Array | None = None
+    recenter: bool = False
+    crop: Array | None = None
+    remove_outliers: bool = False
+    normals: bool = False
+    units: str | None = None
+    crs: str | None = None  # It replaces the file's own.
+    decimal: str | None = None
+    topic: str | None = None
+    frame: int | None = None
+    vehicle_reach: float = 1.0  # Earlier sweeps lose the points this near, as in nuScenes.
+    kept_classes: tuple[int, ...] | None = ()  # As in CloudDetails.
+    files: tuple[Path, ...] = ()  # That these options were read from.
+
+    @property
+    def adjusts(self) -> bool:
+        moved = self.transform is not None or self.crop is not None or self.recenter
+        stated = bool(self.fields or self.units or self.crs)
+        return moved or self.remove_outliers or self.normals or stated
+
+    def sources(
+        self, arguments: Sequence[str], is_output: Callable[[Path], bool] = lambda path: False
+    ) -> Sources:
+        """`is_output` recognizes the job's earlier results, which are not inputs."""
+        return find_sources(arguments, self.topic, self.frame, is_output)
+
+    def only_source(self, argument: str) -> Source:
+        first, *others = self.sources([argument]).items
+        if others:
+            kind = "files" if first.frame is None else "frames"
+            hint = (
+                "Name one."
+                if first.frame is None
+                else f"Choose one with {option('frame', 'N')}, from 0."
+            )
+            raise SpcliError(
+                f"{argument} holds {1 + len(others):,} {kind}, and this takes one", hint
+            )
+        return first
+
+    def read_as_it_is(self, source: Source) -> PointCloud:
+        """With its earlier sweeps, if it has any."""
+        return self._read(source) if source.earlier is None else self._recent.joined(source)
+
+    @cached_property
+    def _recent(self) -> RecentSweeps:
+        return RecentSweeps(self._read, self.vehicle_reach)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker keeps its own recent sweeps."""
+        return {name: value for name, value in vars(self).items() if name != "_recent"}
+
+    def _read(self, source: Source) -> PointCloud:
+        if source.path is None or source.partner is not None:
+            raise SpcliError(f"{source.name} is a sparse tensor, not a cloud of points")
+        cloud = readers.read_cloud(
+            source.name,
+            self.names,
+            self.dtype,
+            units=self.units,
+            decimal=self.decimal,
+            topic=self.topic,
+            frame=source.frame,
+        )
+        self._state_details(cloud)
+        if self.kept_classes and cloud.field_name("classification") is None:
+            warn(f"{source.name} has no classification, so {option('keep_classes')} keeps nothing")
+        return cloud
+
+    def read_in_parts(self, source: Source, at_once: int) -> Iterator[PointCloud]:
+        for part in readers.read_las_in_parts(source.name, at_once, self.units):
+            self._state_details(part)
+            yield part
+
+    def _state_details(self, cloud: PointCloud) -> None:
+        details = cloud.details
+        details.kept_classes = self.kept_classes
+        if self.crs is not None:
+            own, stated = details.crs, Crs(cloud.source, self.crs)
+            if own is not None and own.name and not own.same_as(stated):
+                warn(
+                    f"{cloud.source}: {stated.name} replaces its own CRS, {own.name}. "
+                    "The coordinates are not reprojected"
+                )
+            details.crs, details.crs_is_stated = stated, True
+
+    def adjust(self, cloud: PointCloud, centre: Sequence[float] | None = None) -> PointCloud:
+        return adjust_cloud(
+            cloud,
+            fields=self.fields,
+            transform=self.transform,
+            recenter=centre or self.recenter,
+            crop=self.crop,
+            remove_outliers=self.remove_outliers,
+            normals=self.normals,
+        )
+
+    def read(self, source: Source) -> PointCloud:
+        return self.adjust(self.read_as_it_is(source))
+
+
+@dataclass(frozen=True)
+class Input:
+    source: Source
+    tensor: SparseTensor
+    point_voxel: Array | None = None
+    cloud: PointCloud | None = None
+    voxels: Voxels | None = None
+    original: PointCloud | None = None  # Before it was adjusted.
+    inherited: Mapping[str, Any] = field(default_factory=dict)
+
+    def meta(self, digest: str | None) -> dict[str, Any]:
+        meta: dict[str, Any] = {
+            "spcli_version": __version__,
+            "input": {
+                "path": self.source.as_given or self.source.name,
+                "sha256": digest,
+                "frame": self.source.frame,
+            },
+        }
+        if self.cloud is None or self.voxels is None:
+            return meta | {key: self.inherited.get(key) for key in _INHERITED}
+        meta["input"] |= frame_facts(self.cloud)
+        return meta | {
+            "grid_origin": self.voxels.origin,
+            "voxel_size": self.voxels.size,
+            "points": self.voxels.counts.as_json(),
+            "adjustments": asdict(self.cloud.details.adjustments),
+            "units": self.cloud.units and asdict(self.cloud.units),
+        }
+
+
+def frame_facts(cloud: PointCloud) -> dict[str, Any]:
+    """A bag frame's stamp, in nanoseconds, and its frame_id. Other clouds have neither."""
+    facts = {"stamp": cloud.details.stamp, "frame_id": cloud.details.frame_id}
+    return {key: value for key, value in facts.items() if value is not None}
+
+
+def is_tensor_file(source: Source) -> bool:
+    if source.path is None or source.partner is not None:
+        return False
+    with located(source.name):
+        if detect_format(source.path, stated_raw=True) is not NPZ:
+            return False
+        with Archive(source.path) as archive:
+            return holds_tensors(archive)
+
+
+def holds_points(source: Source) -> bool:
+    return bool(source.path) and not source.partner and not is_tensor_file(source)
+
+
+def voxelized(
+    source: Source,
+    original: PointCloud,
+    reader: CloudReader,
+    voxelize: Callable[[PointCloud], Voxels],
+) -> Input:
+    voxels = voxelize(cloud := reader.adjust(original))
+    return Input(source, voxels.tensor, voxels.point_voxel, cloud, voxels, original)
+
+
+def read_input(
+    source: Source, reader: CloudReader, voxelize: Callable[[PointCloud], Voxels]
+) -> Input:
+    if holds_points(source):
+        return voxelized(source, reader.read_as_it_is(source), reader, voxelize)
+    if reader.adjusts or source.earlier is not None:
+        raise SpcliError(
+            f"{source.name} is voxelized already",
+            f"{option('transform')}, {option('crop')} and their like apply to clouds of points.",
+        )
+    if source.path is None:
+        return Input(source, random_tensor(source.name))
+    if source.partner is not None:
+        pair = open_dump(source.name)[UNNAMED].read()
+        with located(source.name):
+            return Input(source, SparseTensor(pair.coords, pair.values))  # type: ignore[arg-type]
+    with located(source.name), Archive(source.path) as archive:
+        tensor, point_voxel, meta = read_tensor_input(archive)
+    return Input(source, tensor, point_voxel, inherited=meta)

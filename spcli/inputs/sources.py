@@ -1,0 +1,189 @@
+"""From the INPUT arguments to a list of sources."""
+
+import glob
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from spcli.errors import SpcliError, listing, located, warn
+from spcli.io.clouds.formats import (
+    BAG,
+    EXTENSIONS,
+    INCIDENTAL_EXTENSIONS,
+    detect_format,
+    files_read,
+    is_cloud_folder,
+)
+from spcli.io.clouds.readers import SAMPLE_PREFIX, locate
+from spcli.io.files import resolved
+from spcli.io.tensors import libspconv, random_tensor
+from spcli.io.tensors.dumps import split_pair
+
+MANIFEST_NAME = "manifest.jsonl"  # A job's record, which is never one of its inputs.
+_SIDECARS = (".label", ".prj")  # They are read with the cloud that they lie beside.
+
+
+@dataclass(frozen=True)
+class EarlierSweep:
+    """A sweep that is joined to a later one."""
+
+    source: "Source"
+    matrix: tuple[float, ...]  # 4x4, row by row: from its own frame to the later sweep's.
+    lag: float  # In seconds.
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # As the user would write it.
+    path: Path | None
+    stem: str  # Of its output, with the subfolders to mirror.
+    partner: Path | None = None  # The second of a pair of arrays.
+    frame: int | None = None  # Of a bag.
+    as_given: str | None = None  # Its name, where that has been made absolute.
+    earlier: tuple[EarlierSweep, ...] | None = None  # The sweeps that are joined to it.
+    stamp: int | None = None  # In nanoseconds, where a file of poses or of times gives one.
+    own_output: Path | None = None  # A sidecar that the job itself writes, such as its `.label`.
+
+    def anchored(self) -> "Source":
+        """The same source, for a process that has another working folder."""
+        if self.path is None or self.name.startswith(SAMPLE_PREFIX):
+            return self
+        path, partner = self.path.absolute(), self.partner and self.partner.absolute()
+        name = f"{path}:{partner}" if partner else str(path)
+        earlier = self.earlier and tuple(
+            replace(sweep, source=sweep.source.anchored()) for sweep in self.earlier
+        )
+        return replace(
+            self, name=name, path=path, partner=partner, as_given=self.name, earlier=earlier
+        )
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """All that reading it may touch."""
+        with located(self.name):
+            own = [file for path in (self.path, self.partner) if path for file in files_read(path)]
+        if self.own_output is not None:
+            own = [path for path in own if resolved(path) != self.own_output]
+        return own + [path for sweep in self.earlier or () for path in sweep.source.files]
+
+
+@dataclass(frozen=True)
+class Sources:
+    items: list[Source]
+    is_batch: bool  # Then -o names a folder, and one bad file does not stop the rest.
+
+
+def find_sources(
+    arguments: Sequence[str],
+    topic: str | None,
+    frame: int | None,
+    is_job_output: Callable[[Path], bool] = lambda path: False,
+) -> Sources:
+    """What an earlier run of the job wrote is left out, unless there is nothing else."""
+    items: list[Source] = []
+    arguments = list(_with_pairs_joined(arguments))
+    is_batch = len(arguments) > 1
+    for argument in arguments:
+        with located(argument):
+            path = Path(argument)
+            if argument.startswith(random_tensor.PREFIX):
+                items.append(Source(argument, None, "random"))
+            elif pair := split_pair(argument):
+                items.append(Source(argument, pair[0], pair[0].stem, pair[1]))
+            elif path.is_dir() and not is_cloud_folder(path):
+                items += _in_folder(path, is_job_output)
+                is_batch = True
+            elif not path.exists() and any(mark in argument for mark in "*?["):
+                items += _matching(argument)
+                is_batch = True
+            else:
+                file = locate(argument) if argument.startswith(SAMPLE_PREFIX) else path
+                items.append(Source(argument, file, file.stem))
+    if is_batch:
+        items = [item for item in items if not (item.path and is_job_output(item.path))] or items
+    if not items:
+        raise SpcliError(f"{listing(arguments)}: there are only this job's own outputs")
+    if frame is None and any(map(_is_bag, items)):
+        return Sources([each for item in items for each in _frames(item, topic, is_batch)], True)
+    return Sources([replace(item, frame=frame) for item in items], is_batch)
+
+
+def _is_bag(source: Source) -> bool:
+    try:
+        return source.path is not None and detect_format(source.path, stated_raw=True) is BAG
+    except (SpcliError, OSError):
+        return False  # Reading it will say what is wrong.
+
+
+def _frames(source: Source, topic: str | None, among_others: bool) -> list[Source]:
+    if source.path is None or not _is_bag(source):
+        return [source]
+    from spcli.io.ros.clouds import count_frames
+
+    try:
+        with located(source.name):
+            if (count := count_frames(source.path, topic)) == 0:
+                raise SpcliError("the topic has no messages")
+    except SpcliError:
+        if among_others:
+            return [source]
+        raise
+    return [replace(source, stem=f"{source.stem}_{n:06d}", frame=n) for n in range(count)]
+
+
+def _with_pairs_joined(arguments: Sequence[str]) -> Iterator[str]:
+    def is_half(argument: str) -> bool:
+        return libspconv.is_tensor_file(Path(argument)) and not split_pair(argument)
+
+    remaining = iter(arguments)
+    for argument in remaining:
+        if is_half(argument) and not is_half(partner := next(remaining, "")):
+            raise SpcliError(
+                f"{argument} is half of a tensor", "Give its features and its indices together."
+            )
+        yield f"{argument}:{partner}" if is_half(argument) else argument
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise SpcliError(f"cannot list {error.filename}: {error.strerror}")
+
+    for root, folders, files in os.walk(folder, onerror=refuse):
+        folders[:] = [name for name in folders if name[0] != "."]
+        clouds = {name for name in folders if is_cloud_folder(Path(root, name))}
+        folders[:] = [name for name in folders if name not in clouds]
+        yield from (Path(root, name) for name in (*files, *clouds) if name[0] != ".")
+
+
+def _in_folder(folder: Path, is_job_output: Callable[[Path], bool]) -> list[Source]:
+    found = sorted(path for path in walk(folder) if path.name != MANIFEST_NAME)
+    files = [path for path in found if not is_job_output(path)] or found
+    readable = [path for path in files if path.suffix.lower() in EXTENSIONS or path.is_dir()]
+    readable = [p for p in readable if p.suffix.lower() not in INCIDENTAL_EXTENSIONS] or readable
+    if not readable and found and all(map(is_job_output, found)):
+        return []
+    if not readable:
+        raise SpcliError(
+            "the folder holds no clouds or tensors", f"spcli reads {listing(EXTENSIONS)}."
+        )
+    left_out = sorted({*files} - {*readable})
+    if others := [path.name for path in left_out if path.suffix.lower() not in _SIDECARS]:
+        warn(f"{folder}: left out {len(others):,} files of other kinds: {listing(others, 3)}")
+    return [Source(str(p), p, str(p.relative_to(folder).with_suffix(""))) for p in readable]
+
+
+def _matching(pattern: str) -> list[Source]:
+    names = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+    folders = {Path(name) for name in names if is_cloud_folder(Path(name))}
+    found = [
+        Source(name, path, path.stem)
+        for name, path in zip(names, map(Path, names), strict=True)
+        if path in folders
+        or (path.is_file() and path.name != MANIFEST_NAME and path.parent not in folders)
+    ]
+    found = [item for item in found if Path(item.name).suffix.lower() not in _SIDECARS] or found
+    if not found:
+        raise SpcliError("no file matches")
+    return found

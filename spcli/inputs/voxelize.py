@@ -1,0 +1,212 @@
+"""From a cloud to a sparse tensor, accounting for every point."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, dataclass
+from typing import Protocol
+
+import numpy as np
+
+from spcli.data.cloud import PointCloud
+from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, read_only, trusted_tensor
+from spcli.errors import DeviceError, SpcliError, located, option, warn
+from spcli.inputs.expression import Expression
+from spcli.inputs.features import as_float, feature_columns, in_metres
+from spcli.inputs.footprint import Footprint, ScanKind, warn_of_misfit
+from spcli.inputs.grid import Grid
+from spcli.inputs.held_back import held_back_points
+from spcli.inputs.limits import clamped, warn_of_points_beyond_limits
+
+# A range that looks only forwards drops half of a sweep by design.
+_FEW_KEPT = 0.4
+_FEATURE_SAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class RawVoxels:
+    coords: Array
+    features: Array
+    point_voxel: Array
+    counts: dict[str, int]
+    shift: Sequence[int]  # What `origin: min` subtracted from the coordinates.
+    extent: Sequence[tuple[int, int]]  # Along each axis, the first and last cell with a point.
+    isolated_share: float  # Of a sample of voxels, those with no neighbour.
+
+
+class Voxelizer(Protocol):
+    def voxelize(
+        self,
+        position: Sequence[Array],
+        features: Sequence[Array],
+        selected: Array | None,
+        grid: Grid,
+    ) -> RawVoxels:
+        """Each column is float32 or float64, with any stride."""
+
+
+@dataclass(frozen=True)
+class PointCounts:
+    """Where the points went. Each is counted once, under the first cause that applies."""
+
+    kept: int
+    non_finite: int
+    cropped: int
+    out_of_range: int
+    over_voxel_cap: int
+    over_point_cap: int
+    held_back: int = 0  # Noise, withheld points and further classes that are kept.
+
+    def as_json(self) -> dict[str, int]:
+        """`held_back` is there only if there are such points, which most formats cannot mark."""
+        return {fate: n for fate, n in asdict(self).items() if n or fate != "held_back"}
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+FATES = {
+    "kept": "kept",
+    "non_finite": "non-finite",
+    "cropped": "cropped or stray",
+    "held_back": "noise, withheld or of a kept class",
+    "out_of_range": "out of range",
+    "over_voxel_cap": "over the voxel cap",
+    "over_point_cap": "over the point cap",
+}
+
+
+@dataclass(frozen=True)
+class Voxels:
+    """Voxel (i, j, k) has its low corner at origin + (i, j, k) * size."""
+
+    tensor: SparseTensor
+    point_voxel: Array  # Each point's row in `tensor`, or -1 where it was dropped.
+    counts: PointCounts
+    origin: tuple[float, ...]
+    size: tuple[float, ...]
+
+
+def voxelize(
+    cloud: PointCloud, grid: Grid, device: Voxelizer, expects: ScanKind | None = None
+) -> Voxels:
+    voxels, raw = voxels_of(cloud, grid, device, feature_columns(cloud, grid))
+    warn_of_dropped_points(cloud, grid, voxels.counts)
+    footprint = Footprint().add(cloud) if expects else Footprint()
+    warn_of_misfit(cloud.source, expects, footprint, len(voxels.tensor), raw.isolated_share)
+    warn_of_unexpected_features(cloud, grid, voxels)
+    return voxels
+
+
+def voxels_of(
+    cloud: PointCloud, grid: Grid, device: Voxelizer, features: Sequence[Array]
+) -> tuple[Voxels, RawVoxels]:
+    with located(cloud.source):
+        cloud = clamped(in_metres(cloud), grid)
+        position = [as_float(cloud[axis]) for axis in AXIS_NAMES[: grid.axes]]
+        selected, held_back = _selection(cloud, [*position, *features])
+        try:
+            raw = device.voxelize(position, features, selected, grid)
+        except DeviceError:
+            raise
+        except SpcliError as error:
+            hint = (
+                f"Use {option('recenter', True)} for a distant cloud, {option('crop')} for stray "
+                "points, or larger voxels."
+            )
+            raise SpcliError(f"at this voxel size {error.message}", hint) from None
+        tensor = trusted_tensor(raw.coords, raw.features, grid.shape)
+        held_back = min(held_back, raw.counts["cropped"])  # The core counts them as cropped.
+        fates = raw.counts | {"cropped": raw.counts["cropped"] - held_back, "held_back": held_back}
+        counts, origin = PointCounts(**fates), grid_origin(grid, raw.shift)
+        voxels = Voxels(tensor, read_only(raw.point_voxel), counts, origin, grid.size)
+        _check_resolution(cloud, grid, voxels, raw.extent)
+    return voxels, raw
+
+
+def _selection(cloud: PointCloud, columns: Sequence[Array]) -> tuple[Array | None, int]:
+    """The points to voxelize, and how many are left out only because they are held back."""
+    selected, held = cloud.details.selected, held_back_points(cloud)
+    if held is None:
+        return selected, 0
+    rows = np.flatnonzero(held if selected is None else held & selected)
+    finite = np.logical_and.reduce([np.isfinite(column[rows]) for column in columns])
+    return ~held if selected is None else selected & ~held, int(finite.sum())
+
+
+def grid_origin(grid: Grid, shift: Sequence[int]) -> tuple[float, ...]:
+    half = 0.5 if grid.settings.rounding == "nearest" else 0.0
+    per_axis = zip(grid.low, shift, grid.size, strict=True)
+    return tuple(low + (by - half) * size for low, by, size in per_axis)
+
+
+def _check_resolution(
+    cloud: PointCloud, grid: Grid, voxels: Voxels, extent: Sequence[tuple[int, int]]
+) -> None:
+    """Far from the origin, floats may lie further apart than voxels do."""
+    for axis, name in enumerate(AXIS_NAMES[: grid.axes] if len(voxels.tensor) else ""):
+        size, stored, (first, last) = grid.size[axis], cloud[name].dtype, extent[axis]
+        farthest = max(abs(voxels.origin[axis] + end * size) for end in (first, last + 1))
+        if grid.settings.arithmetic == "float32" and (gap := _gap(farthest, 23)) > size:
+            raise SpcliError(
+                f"{name} reaches {farthest:,.0f}, where float32 values are {gap:g} apart: "
+                f"coarser than a voxel of {size:g}",
+                f"Pass {option('recenter', True)}, "
+                f"or {option('overrides', ['voxelize.arithmetic=float64'])}.",
+            )
+        if stored.kind == "f" and (gap := _gap(farthest, np.finfo(stored).nmant)) > size:
+            warn(
+                f"{cloud.source}: {name} is stored as {stored} and reaches {farthest:,.0f}, where "
+                f"its values are {gap:g} apart: coarser than a voxel of {size:g}"
+            )
+
+
+def _gap(magnitude: float, fraction_bits: int) -> float:
+    return float(2.0 ** (np.frexp(magnitude)[1] - 1 - fraction_bits))
+
+
+def warn_of_dropped_points(cloud: PointCloud, grid: Grid, counts: PointCounts) -> None:
+    if counts.total == 0:
+        warn(f"{cloud.source}: the cloud has no points, so every tensor is empty")
+    # What the user cropped away is no surprise, unless it is everything.
+    elif counts.kept == 0 or counts.kept < _FEW_KEPT * (
+        counts.total - counts.cropped - counts.held_back
+    ):
+        warn(f"{cloud.source}: {_dropped_points(cloud, grid, counts)}")
+
+
+def warn_of_unexpected_features(cloud: PointCloud, grid: Grid, voxels: Voxels) -> None:
+    if grid.settings.limits:
+        warn_of_points_beyond_limits(in_metres(cloud), grid, voxels.point_voxel >= 0)
+    sample = voxels.tensor.features[:: 1 + len(voxels.tensor) // _FEATURE_SAMPLES]
+    for feature, values in zip(grid.features, sample.T if len(sample) else (), strict=False):
+        if feature.expect is None:
+            continue
+        low, high = feature.expect
+        if ((values < 2 * low - high) | (values > 2 * high - low)).mean() > 0.01:
+            name = next(iter(Expression(feature.field).names), "NAME")
+            is_axis = name in tuple(AXIS_NAMES)
+            fix = option("recenter", True) if is_axis else option("fields", {name: f"{name}/255"})
+            warn(
+                f"{cloud.source}: the feature '{feature.field}' runs from about {values.min():.4g} "
+                f"to {values.max():.4g}, far outside the range {low:g} to {high:g} that the config "
+                f"expects. Bring it there, for example with {fix}"
+            )
+
+
+def _dropped_points(cloud: PointCloud, grid: Grid, counts: PointCounts) -> str:
+    dropped = {fate: count for fate, count in asdict(counts).items() if fate != "kept" and count}
+    causes = ", ".join(f"{count:,} {FATES[fate]}" for fate, count in dropped.items())
+    amount = "most" if counts.kept else "all"
+    text = (
+        f"{amount} points were dropped, {counts.total - counts.kept:,} of {counts.total:,}: "
+        f"{causes}."
+    )
+    if len(cloud) == 0 or not (counts.out_of_range or counts.cropped):
+        return text
+    xyz = in_metres(cloud).xyz
+    xyz = xyz[np.isfinite(xyz).all(axis=1)]
+    extent = ", ".join(f"{value:.6g}" for value in (*xyz.min(axis=0), *xyz.max(axis=0)))
+    text += f" The cloud spans [{extent}]"
+    if counts.out_of_range and grid.settings.range:
+        text += f" and the range is [{', '.join(f'{end:g}' for end in grid.settings.range)}]"
+    return f"{text}. {option('recenter', True)} or {option('transform')} moves it."

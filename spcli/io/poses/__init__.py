@@ -1,1 +1,0 @@
-"""Where a sensor was at each sweep: from a file of poses, or from a bag's own messages."""

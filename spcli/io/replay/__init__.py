@@ -1,1 +1,0 @@
-"""Writing a bag that Foxglove and RViz can replay."""

@@ -1,0 +1,1 @@
+"""ROS bags: their clouds and poses, and writing one to replay."""

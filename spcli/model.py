@@ -1,0 +1,234 @@
+"""A config with its weights (`Network`), and that network on a device (`CompiledModel`)."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import Self
+
+from spcli.backends.devices import open_device
+from spcli.backends.protocol import Device
+from spcli.config.config import ALL, Config
+from spcli.data.cloud import PointCloud
+from spcli.data.geometry import TensorSpec
+from spcli.data.precision import Precision
+from spcli.data.tensor import SparseTensor, checked_shape, trusted_tensor
+from spcli.engine.binding import Graph, build_graph, stated_input
+from spcli.engine.deferred import DeferredTensors
+from spcli.engine.executor import Outcome, Program, upload
+from spcli.engine.ranges import is_range, require_ranges
+from spcli.engine.weights import Weights, seeded_weights
+from spcli.errors import SpcliError, located, sizes, warn
+from spcli.inputs.sweeps import check_sweeps
+from spcli.inputs.voxelize import Voxels, voxelize
+from spcli.interop.configs import load_config
+from spcli.io.files import PathLike
+from spcli.io.weights.files import WeightsFile, read_weights
+from spcli.ops.layer import INPUT
+from spcli.ops.untraced import refuse_untraced
+
+if TYPE_CHECKING:
+    from spcli.interop.checkpoint import Reading
+
+
+@dataclass(frozen=True)
+class BoundNetwork:
+    """A network for one kind of input, which settles the shapes of its weights."""
+
+    graph: Graph
+    weights: Weights
+    reading: "Reading | None"  # How the weights were found in a checkpoint.
+
+
+@dataclass(frozen=True)
+class Network:
+    config: Config
+    stored: WeightsFile | None = None  # Without a file, weights are drawn from the seed.
+    seed: int = 0
+
+    @classmethod
+    def load(
+        cls,
+        config: PathLike,
+        weights: PathLike | None = None,
+        seed: int = 0,
+        overrides: Sequence[str] = (),
+        allow_untraced: bool = False,
+    ) -> Self:
+        """A captured draft with untraced steps is refused, unless its values will not be used."""
+        loaded = load_config(config, overrides)
+        if not allow_untraced:
+            with located(loaded.source):
+                refuse_untraced(loaded.layers)
+        path = loaded.weights if weights is None else Path(weights)
+        return cls(loaded, loaded.own_weights if path is None else read_weights(path), seed)
+
+    @property
+    def seeded(self) -> bool:
+        return self.stored is None
+
+    @property
+    def has_ranges(self) -> bool:
+        stored = self.stored
+        return stored is not None and not stored.is_torch and any(map(is_range, stored.arrays))
+
+    @property
+    def own_precision(self) -> Precision:
+        """Only a libspconv graph states one."""
+        is_graph = self.stored is not None and self.stored.source == self.config.source
+        return Precision.INT8 if is_graph and self.has_ranges else Precision.FP32
+
+    @property
+    def weights_path(self) -> Path | None:
+        return None if self.stored is None else Path(self.stored.source)
+
+    def in_memory(self) -> Self:
+        """A copy that no longer needs its weights file."""
+        return replace(self, stored=self.stored and self.stored.in_memory())
+
+    def stated_input(self) -> TensorSpec:
+        if (spec := stated_input(self.config)) is None:
+            raise SpcliError(
+                f"{self.config.source}: the weights' shapes depend on the input",
+                "State it in the config, such as input: {channels: 4, axes: 3}.",
+            )
+        return spec
+
+    def bind(self, spec: TensorSpec) -> BoundNetwork:
+        graph = build_graph(self.config, spec)
+        if self.stored is None:
+            return BoundNetwork(graph, seeded_weights(graph, self.seed), None)
+        from spcli.interop.fitting import import_weights  # Seeded weights load faster without it.
+
+        with located(self.weights_path):
+            return BoundNetwork(graph, *import_weights(self.config, graph, self.stored))
+
+
+def fit_spec(config: Config, given: TensorSpec) -> TensorSpec:
+    """Check an input against what the config states. One without a shape takes the config's."""
+    stated = stated_input(config) or config.input
+    for what, found in (("channels", given.channels), ("axes", given.axes)):
+        if (needed := getattr(stated, what)) not in (None, found):
+            raise SpcliError(
+                f"the input has {found} {what}, but {config.source} takes {needed}",
+                "The first column of coords is the batch." if what == "axes" else "",
+            )
+    if given.shape is None:
+        return replace(given, shape=stated.shape)
+    if stated.shape not in (None, given.shape):
+        warn(
+            f"the input's own shape {sizes(given.shape)} is used, "
+            f"not the {sizes(stated.shape or ())} of {config.source}"
+        )
+    return given
+
+
+def fit_input(config: Config, tensor: SparseTensor) -> SparseTensor:
+    shape = fit_spec(config, TensorSpec.of(tensor)).shape
+    if shape is None or shape == tensor.shape:
+        return tensor
+    shape = checked_shape(shape, tensor.coords)
+    return trusted_tensor(tensor.coords, tensor.features, shape, tensor.stride, tensor.offset)
+
+
+if TYPE_CHECKING:
+    from spcli.interop.checkpoint import Reading
+
+
+class CompiledModel:
+    """Keeps the program for the latest kind of input, so that weights are packed only once."""
+
+    def __init__(
+        self, network: Network, device: Device, precision: Precision | None = None
+    ) -> None:
+        self.network, self.device = network, device
+        self.precision = precision or network.own_precision
+        self.reading: Reading | None = None
+        self._program: Program | None = None
+        if (spec := stated_input(network.config)) is not None:
+            self._program_for(spec)
+
+    @property
+    def config(self) -> Config:
+        return self.network.config
+
+    def voxelize(self, cloud: PointCloud) -> Voxels:
+        grid = self.config.grid_for(cloud.source)
+        check_sweeps(cloud, self.config.sweeps, grid)
+        return voxelize(cloud, grid, self.device, self.config.expects)
+
+    def run(
+        self, tensor: SparseTensor, taps: Iterable[str] = (), measured: bool = False
+    ) -> Outcome:
+        """The config's outputs and the taps, under the names that the config gives them."""
+        layers = {name: self.config.results[name] for name in self.config.select(taps)}
+        tensor, program = self.prepare(tensor)
+        outcome = program.run(tensor, set(layers.values()), measured)
+        tensors = {name: outcome.tensors[layer] for name, layer in layers.items()}
+        return Outcome(tensors, outcome.steps)
+
+    def run_on_device(self, tensor: SparseTensor, taps: Iterable[str] = ()) -> dict[str, Any]:
+        """As `run`, but each result is its coordinates and features, where the device has them."""
+        layers = {name: self.config.results[name] for name in self.config.select(taps)}
+        tensor, program = self.prepare(tensor)
+        held = program.run_on_device({INPUT: upload(self.device, tensor)}, set(layers.values()))
+        return {name: self.device.export(*held[layer]) for name, layer in layers.items()}
+
+    def run_deferring(
+        self,
+        tensor: SparseTensor,
+        taps: Iterable[str],
+        deferred: Collection[str],
+        measured: bool = False,
+    ) -> tuple[Outcome, DeferredTensors]:
+        """As `run`, but the deferred outputs are left to be computed at chosen sites."""
+        results, tapped = self.config.results, list(taps)
+        names = [n for n in self.config.select(tapped) if n not in deferred or {n, ALL} & {*tapped}]
+        tensor, program = self.prepare(tensor)
+        outcome, later = program.run_deferring(
+            tensor, {results[n] for n in names}, {n: results[n] for n in deferred}, measured
+        )
+        return Outcome({n: outcome.tensors[results[n]] for n in names}, outcome.steps), later
+
+    def prepare(self, tensor: SparseTensor) -> tuple[SparseTensor, Program]:
+        """The tensor on the config's grid, and the program that takes it."""
+        tensor = fit_input(self.config, tensor)
+        return tensor, self._program_for(TensorSpec.of(tensor))
+
+    def stated_program(self) -> Program:
+        """For the input that the config states, or else for the latest one that was run."""
+        if self._program is not None and stated_input(self.config) is None:
+            return self._program
+        return self._program_for(self.network.stated_input())
+
+    def move_to(self, device: Device) -> None:
+        self.device = device
+        if (old := self._program) is not None:
+            self._compile(BoundNetwork(old.graph, dict(old.weights), self.reading))
+
+    def _program_for(self, spec: TensorSpec) -> Program:
+        program = self._program
+        if program is not None and program.graph.specs[INPUT] == spec:
+            return program
+        return self._compile(self.network.bind(spec))
+
+    def _compile(self, bound: BoundNetwork) -> Program:
+        with located(self.network.weights_path or self.config.source):
+            if self.precision is Precision.INT8:
+                require_ranges(bound.weights)
+            program = Program(bound.graph, bound.weights, self.device, self.precision)
+        self._program, self.reading = program, bound.reading
+        return program
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy holds the weights, and takes the best instructions of the CPU that loads it."""
+        device = "cpu" if self.device.name.startswith("cpu") else self.device.name
+        return vars(self) | {
+            "network": self.network.in_memory(),
+            "device": device,
+            "_program": None,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, device=open_device(state["device"]))

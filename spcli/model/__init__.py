@@ -1,1 +1,0 @@
-"""A config with its weights, and that network compiled for a device."""

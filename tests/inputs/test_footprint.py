@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from support.networks import write_config
+
+from spcli import read_cloud
+from spcli.inputs.footprint import Footprint, density
+
+
+def warnings_of(cli, expects, cloud, *options):
+    layers = [{"name": "scores", "op": "linear", "out": 2}]
+    config = write_config(
+        layers, voxelize={"size": [0.5, 0.5, 0.125], "features": [1]}, expects=expects
+    )
+    return " ".join(cli("run", config, cloud, *options, "--json").json["warnings"])
+
+
+def survey(scale=1.0, per_metre=0.2):
+    side = np.sqrt(4000 / per_metre)
+    xyz = np.random.default_rng(0).uniform(-0.5, 0.5, (4000, 3)) * [side, side, 20]
+    np.save("survey.npy", xyz * scale)
+    return "survey.npy"
+
+
+@pytest.mark.parametrize("tiles", [(), ("--tile", 1e5)])
+def test_each_kind_of_model_warns_of_the_other_kind_of_cloud(cli, tiles):
+    assert warnings_of(cli, "survey", survey(), *tiles) == ""
+    assert warnings_of(cli, "sweep", "sample:street", *tiles) == ""
+    assert "'street'" in warnings_of(cli, "survey", "sample:street", *tiles)
+    assert "'airborne'" in warnings_of(cli, "sweep", survey(), *tiles)
+    for scale in (1000, 0.001):
+        assert "units wrong" in warnings_of(cli, "survey", survey(scale), *tiles)
+
+
+def test_density_leaves_out_gaps_and_stray_points():
+    xy = np.random.default_rng(0).uniform(0, [100, 50], (20_000, 2))
+    assert density(np.vstack([xy, xy + 1000, [[-9e4, 0]]])) == pytest.approx(4, rel=0.1)
+
+
+@pytest.mark.slow
+def test_real_scans_are_told_apart(outside):
+    data = outside / "data"
+    for kind, pattern in (("sweep", "streets/*.bin"), ("survey", "airborne/*/*.laz")):
+        assert {Footprint().add(read_cloud(path)).kind for path in data.glob(pattern)} == {kind}
