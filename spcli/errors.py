@@ -17,7 +17,8 @@ class SpcliError(ValueError):
         self.hint = hint
 
     def __str__(self) -> str:
-        return f"{self.message}\n{self.hint}" if self.hint else self.message
+        message = self.message.replace("\n", "\\n")  # From a file's name, say.
+        return f"{message}\n{self.hint}" if self.hint else message
 
 
 class SettingError(SpcliError):

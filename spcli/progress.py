@@ -17,7 +17,9 @@ _displays: list[Display] = []
 
 def progress(label: str, total: int) -> AbstractContextManager[Advance]:
     """`with progress("tiles", 12) as advance:`, and then call `advance()` after each step."""
-    return _displays[-1](label, total) if _displays else nullcontext(lambda message="": None)
+    if not _displays or total <= 1:
+        return nullcontext(lambda message="": None)
+    return _displays[-1](label, total)
 
 
 @contextmanager

@@ -3,15 +3,13 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from spcli.cli import output
-from spcli.cli.progress import Display, displaying
 from spcli.errors import SpcliError
 
 if TYPE_CHECKING:
@@ -64,39 +62,8 @@ class JobOptions:
         from spcli.jobs.job import run_job
         from spcli.jobs.workers import Placement
 
-        sources, placement = (
-            targets.sources,
-            Placement(self.cluster, device, threads, output.as_flag),
-        )
-        with displaying() as display:
-            progress = _JobProgress(display, len(sources.items) if sources.is_batch else None)
-            return run_job(recipe, targets, placement, progress, self.force)
-
-
-class _JobProgress:
-    def __init__(self, display: Display, files: int | None) -> None:
-        self._display = display
-        self._files = None if files is None else display.add("files", files)
-
-    def file_done(self, report: Report) -> None:
-        if report["status"] == "failed":
-            output.print_labelled("error", report["error"])
-        if self._files is not None:
-            self._files.advance(f"{label(report)}: {_status(report)}", not report.get("skipped"))
-
-    @contextmanager
-    def tiles(self, name: str, count: int) -> Iterator[Callable[[], None]]:
-        counter = self._display.add(f"tiles of {name}", count)
-        yield counter.advance
-        counter.close()
-
-
-def label(file: Report) -> str:
-    return f"{file['path']}#{file['frame']}" if "frame" in file else str(file["path"])
-
-
-def _status(file: Report) -> str:
-    return "skipped" if file.get("skipped") else str(file["status"])
+        placement = Placement(self.cluster, device, threads, output.as_flag)
+        return run_job(recipe, targets, placement, output.file_printer(), self.force)
 
 
 def print_tiles(file: Report) -> None:
@@ -105,12 +72,14 @@ def print_tiles(file: Report) -> None:
         advice = " Larger ones would be faster." if times > _WASTEFUL_HALO else ""
         count = output.counted(file["tiles"], "tile")
         output.say(
-            f"\nIn {count}, which with their halos hold {times:.1f} times the voxels.{advice}"
+            "", f"In {count}, which with their halos hold {times:.1f} times the voxels.{advice}"
         )
 
 
-def print_summary(files: Sequence[Report], started: float) -> None:
+def print_summary(files: Sequence[Any], started: float) -> None:
     """A long job lists only the files that failed or were empty."""
+    from spcli.jobs.loop import label, status
+
     shown = files if len(files) <= _MOST_ROWS else [f for f in files if f["status"] != "ok"]
 
     def counts(file: Report) -> list[int | None]:
@@ -120,7 +89,7 @@ def print_summary(files: Sequence[Report], started: float) -> None:
             file.get("voxels"),
         ]
 
-    rows = [(label(file), _status(file), *counts(file), file.get("output")) for file in shown]
+    rows = [(label(file), status(file), *counts(file), file.get("output")) for file in shown]
     totals = [sum(filter(None, column)) for column in zip(*map(counts, files), strict=True)]
     headers = ("file", "status", "points>", "kept>", "voxels>", "output")
     total = (f"all {len(files):,}", "", *totals, "")
@@ -128,8 +97,8 @@ def print_summary(files: Sequence[Report], started: float) -> None:
         output.print_table(headers, rows, total, {"failed": "bold red", "empty": "yellow"})
     else:
         output.print_table(headers, [total])
-    tally = Counter(map(_status, files))
-    words = ", ".join(f"{count:,} {status}" for status, count in tally.items())
-    output.say(f"\n{words}, in {time.monotonic() - started:,.1f} s.")
+    tally = Counter(map(status, files))
+    words = ", ".join(f"{count:,} {word}" for word, count in tally.items())
+    output.say("", f"{words}, in {time.monotonic() - started:,.1f} s.")
     if tally["skipped"]:
         output.say("Skipped files were done before, in the same way. --force redoes them.")

@@ -13,8 +13,11 @@ import typer
 
 from spcli import __version__
 from spcli.cli import output
+from spcli.cli.progress import displaying_progress
 from spcli.cli.signals import stopping_on_signals
 from spcli.errors import SpcliError, spelling_options
+from spcli.io.files import guarding_inputs
+from spcli.io.pipes import piping
 
 _FAILED, _INTERRUPTED = 2, 130
 _UsageError: Any = typer.BadParameter.__base__  # Typer exports only this subclass of it.
@@ -94,7 +97,7 @@ def main() -> None:
     gc.set_threshold(100_000)  # Imports make many objects, and next to no garbage.
     atexit.register(gc.freeze)  # Else Python searches them all for cycles, several times over.
     try:
-        with stopping_on_signals(), spelling_options(output.as_flag):
+        with stopping_on_signals(), spelling_options(output.as_flag), piping():
             code = _run_and_report(sys.argv[1:])
     except KeyboardInterrupt:
         code = _INTERRUPTED
@@ -111,7 +114,7 @@ def main() -> None:
 def _run_and_report(arguments: list[str]) -> int:
     """The exit code. It is 1 only if the command returns that, for a difference."""
     code, failure = _FAILED, None
-    with output.reporting_warnings():
+    with output.reporting_warnings(), displaying_progress(), guarding_inputs():
         try:
             code = _application(arguments)(arguments, "spcli", standalone_mode=False) or 0
         except SystemExit as stop:

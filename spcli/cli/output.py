@@ -7,38 +7,53 @@ import shlex
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from spcli.errors import SpcliError, SpcliWarning
+from spcli.io.pipes import without_temporary_folder
 
 _MOST_ALIKE = 3
 _warnings: dict[str, None] = {}  # An ordered set.
 _reports: list[Mapping[str, Any]] = []
-_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _FLAGS = {"weights": "-w", "output": "-o", "overrides": "--set", "taps": "--tap"}
 
 
 def printable(text: str) -> str:
     """Spell out what a terminal would obey or the stream could not encode."""
+    text = without_temporary_folder(text)
     shown = _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
     encoding = sys.stdout.encoding or "utf-8"
     return shown.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def say(text: str = "") -> None:
-    print(printable(text))
+def say(*lines: str) -> None:
+    """Print each on a line. A line break within one came from a user's text, and is spelt out."""
+    print("\n".join(map(printable, lines)))
 
 
 def print_labelled(label: str, text: str) -> None:
     sys.stdout.flush()
-    indented = printable(text).replace("\n", "\n" + " " * (len(label) + 2))
+    indented = ("\n" + " " * (len(label) + 2)).join(map(printable, text.split("\n")))
     print(f"{label}: {indented}", file=sys.stderr)
 
 
 def print_error(error: SpcliError) -> None:
     print_labelled("error", str(error))
+
+
+def file_printer(show: Callable[[Any], None] | None = None) -> Callable[[Any], None]:
+    """What a job calls with each file's report. It prints a failure, and shows any other."""
+
+    def on_file(report: Any) -> None:
+        if report["status"] == "failed":
+            print_labelled("error", report["error"])
+        elif show is not None:
+            show(report)
+
+    return on_file
 
 
 @contextmanager
@@ -54,7 +69,7 @@ def reporting_warnings() -> Iterator[None]:
             _warnings[text] = None
             alike[cause := text.split(": ", 1)[-1]] += 1
             if alike[cause] <= _MOST_ALIKE:
-                print_labelled("warning", text)
+                print_labelled("warning", printable(text))
 
     _warnings.clear()
     _reports.clear()
@@ -67,7 +82,7 @@ def reporting_warnings() -> Iterator[None]:
             for cause, count in alike.items():
                 if count > _MOST_ALIKE:
                     more = f"{count - _MOST_ALIKE:,} more, which --json names"
-                    print_labelled("warning", f"and {more}: {cause}")
+                    print_labelled("warning", f"and {more}: {printable(cause)}")
 
 
 def print_json(report: Mapping[str, Any]) -> None:
@@ -110,7 +125,7 @@ def print_table(
     table.padding = (0, 1, 0, 0)
     for index, header in enumerate(headers):
         table.add_column(
-            Text(header.removesuffix(">")),
+            Text(printable(header.removesuffix(">"))),
             cell(total[index] if total else ""),
             justify="right" if header.endswith(">") else "left",
             overflow="fold",

@@ -1,82 +1,65 @@
-"""Progress on standard error: bars on a terminal, and elsewhere plain lines."""
+"""Progress on standard error: rich's bars on a terminal, and elsewhere plain lines for a log."""
 
+import itertools
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import TYPE_CHECKING
 
 from spcli.cli.output import printable
+from spcli.progress import Advance, showing_progress
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 10
 
-# Is told how many steps there are, and returns what to call after each.
-Progress = Callable[[int], Callable[[], None]]
 
-
-class Counter:
-    def __init__(self, label: str, total: int, bars: Any) -> None:
-        self._label, self._total, self._bars = printable(label), total, bars
-        self._done = self._worked = 0
-        self._started = self._shown = time.monotonic()
-        self._bar = bars and bars.add_task(self._label, total=total, pace="")
-
-    def advance(self, news: str = "", took_time: bool = True) -> None:
-        """A step with news always gets a line."""
-        now, pace = time.monotonic(), ""
-        self._done, self._worked = self._done + 1, self._worked + took_time
-        if self._worked:
-            rate = self._worked / max(now - self._started, 1e-9)
-            minutes, seconds = divmod(round((self._total - self._done) / rate), 60)
-            pace = f"{rate:.3g}/s, {minutes // 60}:{minutes % 60:02}:{seconds:02} left"
-        if self._bars is not None:
-            self._bars.update(self._bar, completed=self._done, pace=pace)
-        elif news or now - self._shown >= _SECONDS_BETWEEN_LINES:
-            self._shown, count = now, f"{self._label}: {self._done:,} of {self._total:,}"
-            print(", ".join(filter(None, [count, pace, printable(news)])), file=sys.stderr)
-
-    def close(self) -> None:
-        if self._bars is not None:
-            self._bars.remove_task(self._bar)
-
-
-class Display:
-    def __init__(self) -> None:
-        self.bars: Any = None
-
-    def add(self, label: str, total: int) -> Counter:
-        if self.bars is None and sys.stderr.isatty():
-            from rich import progress as rich
-            from rich.console import Console
-
-            columns = (
-                rich.TextColumn("{task.description}", markup=False),
-                rich.BarColumn(),
-                rich.MofNCompleteColumn(),
-                rich.TextColumn("{task.fields[pace]}"),
-            )
-            self.bars = rich.Progress(
-                *columns,
-                console=Console(stderr=True, markup=False, highlight=False, emoji=False),
-                transient=True,
-                redirect_stdout=False,
-                refresh_per_second=4,
-            )
-            self.bars.start()
-        return Counter(label, total, self.bars)
+@contextmanager
+def displaying_progress() -> Iterator[None]:
+    with showing_progress(_bar if sys.stderr.isatty() else _log_lines):
+        yield
 
 
 @contextmanager
-def displaying() -> Iterator[Display]:
-    display = Display()
-    try:
-        yield display
-    finally:
-        if display.bars is not None:
-            display.bars.stop()
+def _log_lines(label: str, total: int) -> Iterator[Advance]:
+    done, shown = itertools.count(1), time.monotonic()
+
+    def advance(message: str = "") -> None:
+        nonlocal shown
+        count = f"{label}: {next(done):,} of {total:,}"
+        if message or time.monotonic() - shown >= _SECONDS_BETWEEN_LINES:
+            shown = time.monotonic()
+            print(printable(f"{count}, {message}" if message else count), file=sys.stderr)
+
+    yield advance
 
 
 @contextmanager
-def showing_progress(label: str) -> Iterator[Progress]:
-    with displaying() as display:
-        yield lambda total: display.add(label, total).advance
+def _bar(label: str, total: int) -> Iterator[Advance]:
+    from rich.markup import escape
+
+    bars = _bars()
+    with ExitStack() as stack:
+        if not bars.tasks:
+            stack.enter_context(bars)
+        task = bars.add_task(escape(printable(label)), total=total)
+        stack.callback(bars.remove_task, task)
+        yield lambda message="": bars.advance(task)
+
+
+@cache
+def _bars() -> "Progress":
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    return Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True, emoji=False, highlight=False, soft_wrap=True),
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        refresh_per_second=4,
+    )

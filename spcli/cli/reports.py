@@ -1,39 +1,14 @@
 """Parts of a report that several commands share. Each is a JSON value first, then printed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from spcli.backends.cpu import CpuBackend
 from spcli.cli import output
-from spcli.errors import FatalError, sizes
-from spcli.inputs.sources import Source, Sources
+from spcli.errors import sizes
 from spcli.inputs.voxelize import FATES
-from spcli.jobs.facts import Report, failure_message, model_facts
+from spcli.jobs.facts import Report, model_facts
 from spcli.model import CompiledModel
-
-
-def report_files(
-    sources: Sources,
-    work: Callable[[Source], Report],
-    show: Callable[[Report], None] | None,
-) -> list[Report]:
-    """Do the work for each source. In a batch, a bad file is named and the rest go on."""
-    reports = []
-    for source in sources.items:
-        which: Report = {"path": source.name} | (
-            {} if source.frame is None else {"frame": source.frame}
-        )
-        try:
-            reports.append({**which, "status": "ok", **work(source)})
-        except Exception as error:
-            if not sources.is_batch or isinstance(error, FatalError | BrokenPipeError):
-                raise
-            output.print_labelled("error", message := failure_message(source.name, error))
-            reports.append({**which, "status": "failed", "error": message})
-        else:
-            if show:
-                show(reports[-1])
-    return reports
 
 
 def exit_code(files: Sequence[Report]) -> int:

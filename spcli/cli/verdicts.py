@@ -77,7 +77,7 @@ def print_tensors(report: Report, kind: str = "layer", with_drift: bool = True) 
     if rows := [cells(tensor) for tensor in report["tensors"]]:
         output.print_table(list(rows[0]), [list(row.values()) for row in rows], styles=STYLES)
     if any(map(_is_unbounded, report["tensors"])):
-        output.say("\n~ Judged end to end, against a share of the tensor's largest value.")
+        output.say("", "~ Judged end to end, against a share of the tensor's largest value.")
     for side in "ab":
         if names := report[f"tensors_only_{side}"]:
             output.say(f"Only in {side.upper()}: {listing(names, 12)}.")
@@ -99,7 +99,8 @@ def print_conclusion(report: Report, kind: str = "layer") -> None:
 
 
 def _print_verdict(verdict: str, reports: Sequence[Report], kind: str) -> None:
-    line = f"\nVerdict: {verdict}, {_MEANINGS[verdict]}."
+    output.say()
+    line = f"Verdict: {verdict}, {_MEANINGS[verdict]}."
     if skipped := [name for report in reports for name in report["not_compared"]]:
         total = len(skipped) + sum(report["compared"] for report in reports)
         lacking = [name for report in reports for name in report["tensors_only_a"]]
@@ -112,7 +113,7 @@ def _print_verdict(verdict: str, reports: Sequence[Report], kind: str) -> None:
 def _print_difference(subject: str, tensor: Report) -> None:
     starts = ", ".join(f"'{name}'" for name in tensor["judged_from"])
     place = f"between {starts} and" if starts else "at"
-    output.say(f"\n{subject} is {place} '{tensor['name']}'.")
+    output.say("", f"{subject} is {place} '{tensor['name']}'.")
     if tensor["only_a"] or tensor["only_b"]:
         output.say(f"Sites only in A: {tensor['only_a']:,}. Only in B: {tensor['only_b']:,}.")
     if tensor["worst_sites"]:

@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,8 @@ from spcli.io.clouds.formats import (
     is_cloud_folder,
 )
 from spcli.io.clouds.readers import SAMPLE_PREFIX, locate
-from spcli.io.files import resolved
+from spcli.io.files import note_inputs, resolved
+from spcli.io.pipes import is_pipe, standard_input
 from spcli.io.tensors import libspconv, random_tensor
 from spcli.io.tensors.dumps import split_pair
 
@@ -90,6 +92,8 @@ def find_sources(
             path = Path(argument)
             if argument.startswith(random_tensor.PREFIX):
                 items.append(Source(argument, None, "random"))
+            elif is_pipe(argument):
+                items.append(Source(argument, standard_input(), "stdin"))
             elif pair := split_pair(argument):
                 items.append(Source(argument, pair[0], pair[0].stem, pair[1]))
             elif path.is_dir() and not is_cloud_folder(path):
@@ -105,6 +109,9 @@ def find_sources(
         items = [item for item in items if not (item.path and is_job_output(item.path))] or items
     if not items:
         raise SpcliError(f"{listing(arguments)}: there are only this job's own outputs")
+    for item in items:
+        with suppress(SpcliError):  # Reading it will say what is wrong.
+            note_inputs(item.files)
     if frame is None and any(map(_is_bag, items)):
         return Sources([each for item in items for each in _frames(item, topic, is_batch)], True)
     return Sources([replace(item, frame=frame) for item in items], is_batch)

@@ -8,7 +8,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,16 @@ PARTIAL_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial", re.DOTALL)
 
 
 def file_size(path: Path) -> int:
-    """The size of an ordinary file. Pipes and devices are refused, since reading may never end."""
+    """The size of a file that is about to be read. Every reader starts here, and so the guard on
+    writes learns of each input.
+    """
+    size = ordinary_size(path)
+    note_inputs([path])
+    return size
+
+
+def ordinary_size(path: Path) -> int:
+    """Pipes and devices are refused, since reading may never end."""
     status = path.stat()
     if stat.S_ISDIR(status.st_mode):
         raise SpcliError("this is a folder, not a file")
@@ -65,13 +74,44 @@ def resolved_each(paths: Iterable[Path]) -> Iterator[Path]:
         yield resolved(final) if needs_more else final
 
 
-def guard_writes(targets: Iterable[Path | None], reads: Iterable[Path | None] = ()) -> None:
-    """Refuse to write a file that is read, a file twice, or a path that cannot be a file.
+@dataclass
+class _Guard:
+    inputs: dict[tuple[int, int], Path]  # By device and inode, so that links are seen through.
+    replaceable: set[Path]
 
-    A command passes all that it will write and all that it reads, before it does any work. Among
-    `reads`, a folder stands for the files in it.
+
+_guards: list[_Guard] = []
+
+
+@contextmanager
+def guarding_inputs() -> Iterator[None]:
+    """Within it, no thread can write over a file that was read, or that is about to be."""
+    _guards.append(_Guard({}, set()))
+    try:
+        yield
+    finally:
+        _guards.pop()
+
+
+def note_inputs(paths: Iterable[Path]) -> None:
+    """For files that are found now and read later."""
+    for guard in _guards[-1:]:
+        for path in paths:
+            if (identity := _identity(path)) is not None:
+                guard.inputs[identity] = path
+
+
+def allow_replacing(paths: Iterable[Path]) -> None:
+    """For a job's own earlier files, such as a training's state, which it reads and rewrites."""
+    for guard in _guards[-1:]:
+        guard.replaceable.update(resolved_each(paths))
+
+
+def guard_writes(targets: Iterable[Path | None]) -> None:
+    """Refuse to write an input, one file twice, or a path that cannot be a file.
+
+    `atomic_write` refuses too, but a command should call this before it does any work.
     """
-    inputs = {_identity(file): file for file in files_among(reads) if os.access(file, os.F_OK)}
     planned: dict[Path, Path] = {}
     written = list(filter(None, targets))
     for target, final in zip(written, resolved_each(written), strict=True):
@@ -79,12 +119,19 @@ def guard_writes(targets: Iterable[Path | None], reads: Iterable[Path | None] = 
             if final in planned:
                 raise SpcliError(f"it is the same file as the output {planned[final]}")
             planned[final] = target
-            try:
-                file_size(final)
-            except FileNotFoundError:
-                continue
-            if (read := inputs.get(_identity(final))) is not None:
-                raise SpcliError(f"that would overwrite an input, {read}", "Choose another name.")
+            _check_replaceable(final)
+
+
+def _check_replaceable(final: Path) -> None:
+    try:
+        ordinary_size(final)
+    except FileNotFoundError:
+        return
+    if not _guards or final in _guards[-1].replaceable or (identity := _identity(final)) is None:
+        return
+    # The inode of a file that has been removed since it was read may be another file's now.
+    if (read := _guards[-1].inputs.get(identity)) and _identity(read) == identity:
+        raise SpcliError(f"that would overwrite an input, {read}", "Choose another name.")
 
 
 def files_among(paths: Iterable[Path | None]) -> Iterator[Path]:
@@ -97,8 +144,11 @@ def files_among(paths: Iterable[Path | None]) -> Iterator[Path]:
             yield path
 
 
-def _identity(path: Path) -> tuple[int, int]:
-    status = path.stat()
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
     return status.st_dev, status.st_ino
 
 
@@ -149,8 +199,7 @@ def atomic_write(target: Path) -> Iterator[BinaryIO]:
     """Write under a temporary name, and rename once the file is whole and on the disk."""
     with writing(target):
         final = resolved(target)
-        with suppress(FileNotFoundError):
-            file_size(final)  # It refuses a folder, a pipe or a device.
+        _check_replaceable(final)
         final.parent.mkdir(parents=True, exist_ok=True)
         partial = final.with_name(f".{final.name[:50]}.{os.urandom(4).hex()}.partial")
         raw = None

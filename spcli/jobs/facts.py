@@ -5,22 +5,12 @@ from dataclasses import asdict
 from typing import Any
 
 from spcli.engine.executor import StepReport
-from spcli.errors import SpcliError
 from spcli.inputs.features import rescaled_colors
 from spcli.inputs.grid import Grid
 from spcli.inputs.reader import Input, frame_facts
 from spcli.model import CompiledModel
 
 Report = dict[str, Any]
-
-
-def failure_message(name: str, error: Exception) -> str:
-    """For a file of a batch, which even a bug must not end."""
-    if isinstance(error, SpcliError):
-        return str(error)
-    if isinstance(error, MemoryError):
-        return f"{name}: there is not enough memory"
-    return f"{name}: spcli failed unexpectedly with {error!r}\nRun it alone to see where."
 
 
 def model_facts(model: CompiledModel) -> dict[str, Any]:

@@ -53,12 +53,12 @@ class OutputFolder:
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
 
-    def earlier_entry(self, target: Path) -> Entry | None:
+    def entry_of(self, target: Path) -> Entry | None:
         return self.manifest.entries.get(self.manifest.name_of(target))
 
     def publish(self, target: Path, staged: StagedFile, entry: Entry) -> None:
         """Give a finished output its name, and record it."""
-        own = (entry["output_sha256"], (self.earlier_entry(target) or {}).get("output_sha256"))
+        own = (entry["output_sha256"], (self.entry_of(target) or {}).get("output_sha256"))
         entry = {**entry, "output": self.manifest.name_of(target)}
         with self.manifest.recording(entry), writing(target):
             if staged.final.is_file() and file_hash(staged.final) not in own:
@@ -67,7 +67,7 @@ class OutputFolder:
 
     def record_failure(self, target: Path, entry: Entry) -> None:
         """An earlier output stays in place, and is still known by its hash as the job's own."""
-        earlier = self.earlier_entry(target) or {}
+        earlier = self.entry_of(target) or {}
         still_there = {key: earlier[key] for key in earlier.keys() & {"output_sha256"}}
         self.manifest.record({**entry, "output": self.manifest.name_of(target), **still_there})
 

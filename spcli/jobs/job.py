@@ -3,32 +3,31 @@
 Each way of running is imported where it is chosen, so that a job on one small file starts quickly.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from spcli.errors import SpcliError, located
 from spcli.jobs import whole
-from spcli.jobs.facts import Report
-from spcli.jobs.folders import OutputFolder, output_folder
-from spcli.jobs.log import JobLog, Progress
+from spcli.jobs.loop import FileResult, FileTask, Job, open_job
 from spcli.jobs.memory import TooLargeError
 from spcli.jobs.recipe import Recipe
 from spcli.jobs.targets import Targets
-from spcli.jobs.tasks import FileResult, FileTask, earlier_result
-from spcli.jobs.workers import Placement, ThisProcess, Workers, call, for_each_file
+from spcli.jobs.workers import Placement, ThisProcess, Workers, call
 from spcli.outputs.kind import SequenceOutput
 
 
 def run_job(
-    recipe: Recipe, targets: Targets, placement: Placement, progress: Progress, force: bool
-) -> list[Report]:
+    recipe: Recipe,
+    targets: Targets,
+    placement: Placement,
+    on_file: Callable[[Any], None],
+    force: bool,
+) -> list[Any]:
     """Returns a report for each source. `force` redoes the files that are done already."""
     sources, limits = targets.sources, recipe.limits
-    tasks = [
-        FileTask(i, source, targets.path_for(source)) for i, source in enumerate(sources.items)
-    ]
     if limits.tile or limits.mosaic:
         from spcli.jobs.tiling.tile import check_tileable
 
@@ -37,13 +36,16 @@ def run_job(
     with ExitStack() as stack:
         connection = stack.enter_context(ExitStack())
         workers = connection.enter_context(_workers(recipe, placement))
-        folder = None
-        if targets.folder is not None:
-            folder = stack.enter_context(_prepared_folder(targets.folder, tasks))
-            tasks = _resumable(tasks, folder, recipe.settings_hash(placement.device), force)
-        log = JobLog(tasks, sources.is_batch, folder, progress)
+        settings = partial(recipe.settings, placement.device)
+        log = stack.enter_context(open_job(targets, on_file, settings, force))
         stack.callback(connection.close)  # Workers must stop before the folder is cleaned up.
         stack.callback(log.close)
+        tasks = log.tasks
+        if targets.folder is not None:
+            from spcli.jobs.tiling.scratch import remove_abandoned_scratch
+
+            for parent in {task.target.parent for task in tasks if task.target}:
+                remove_abandoned_scratch(parent)
         if placement.cluster:
             tasks = [task.anchored() for task in tasks]
 
@@ -59,13 +61,13 @@ def run_job(
 
                 Pipeline(recipe, log, tasks).run()
             left = log.unfinished(tasks)
-            for_each_file(workers, log, left, lambda task: _run_file(recipe, workers, log, task))
+            log.for_each(left, partial(_run_file, recipe, workers, log), workers.files_at_once)
     return log.reports
 
 
-def _run_file(recipe: Recipe, workers: Workers, log: JobLog, task: FileTask) -> None:
+def _run_file(recipe: Recipe, workers: Workers, log: Job, task: FileTask) -> None:
     """Skip the file if it is done, else run it whole if it fits, and else in tiles."""
-    result, too_large = call(workers, earlier_result, task) if task.earlier else None, None
+    result, too_large = call(workers, whole.earlier_result, task) if task.earlier else None, None
     if result is None and not recipe.limits.tile:
         try:
             result = call(workers, whole.run_file, task)
@@ -79,7 +81,7 @@ def _run_file(recipe: Recipe, workers: Workers, log: JobLog, task: FileTask) -> 
 
 
 def _run_sequence(
-    output: SequenceOutput, target: Path, workers: Workers, log: JobLog, tasks: Sequence[FileTask]
+    output: SequenceOutput, target: Path, workers: Workers, log: Job, tasks: Sequence[FileTask]
 ) -> None:
     with output.open(target, [task.source for task in tasks]) as append:
         appended = 0
@@ -104,27 +106,3 @@ def _workers(recipe: Recipe, placement: Placement) -> Iterator[Workers]:
 
         with connect(recipe, placement) as cluster:
             yield cluster
-
-
-@contextmanager
-def _prepared_folder(path: Path, tasks: Sequence[FileTask]) -> Iterator[OutputFolder]:
-    from spcli.jobs.tiling.scratch import remove_abandoned_scratch
-
-    outputs = [task.target for task in tasks if task.target]
-    with output_folder(path, outputs) as folder:
-        for parent in {output.parent for output in outputs}:
-            remove_abandoned_scratch(parent)
-        yield folder
-
-
-def _resumable(
-    tasks: Sequence[FileTask], folder: OutputFolder, settings_hash: str, force: bool
-) -> list[FileTask]:
-    return [
-        replace(
-            task,
-            settings_hash=settings_hash,
-            earlier=folder.earlier_entry(task.target) if task.target and not force else None,
-        )
-        for task in tasks
-    ]

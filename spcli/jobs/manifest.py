@@ -12,7 +12,7 @@ from typing import Any
 
 from spcli.errors import SpcliError, located
 from spcli.inputs.sources import MANIFEST_NAME
-from spcli.io.files import atomic_write, file_hash, file_size, resolved, resolved_each, writing
+from spcli.io.files import atomic_write, file_hash, ordinary_size, resolved, resolved_each, writing
 
 FORMAT_VERSION = 1
 # It gets each entry before the output is renamed, so that a killed job still knows its own files.
@@ -113,7 +113,7 @@ def _files_in(folder: Path) -> tuple[Path, Path]:
 def _read(path: Path) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     with located(path):
-        if not path.exists() or not file_size(path):
+        if not path.exists() or not ordinary_size(path):
             return entries
         with path.open("rb") as file:
             for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b"")):

@@ -10,9 +10,8 @@ from spcli.backends.compiled import CompiledBackend
 from spcli.backends.devices import open_device
 from spcli.errors import located
 from spcli.jobs import memory, whole
-from spcli.jobs.log import JobLog
+from spcli.jobs.loop import FileTask, Job
 from spcli.jobs.recipe import Recipe
-from spcli.jobs.tasks import FileTask, earlier_result
 
 _LARGEST_FILE = 128 << 20  # In memory.
 _MEMORY_OF_A_LANE = 512 << 20
@@ -23,7 +22,7 @@ _LANES_OF_A_GPU = 2  # One file is uploaded while another is computed.
 class Pipeline:
     """A lane computes one file. In a long job on a CPU each thread is a lane, and none waits."""
 
-    def __init__(self, recipe: Recipe, log: JobLog, tasks: Sequence[FileTask]) -> None:
+    def __init__(self, recipe: Recipe, log: Job, tasks: Sequence[FileTask]) -> None:
         self._recipe, self._log, self._tasks = recipe, log, tasks
         device = recipe.model.device
         self._on_cpu = device.name.startswith("cpu")
@@ -75,7 +74,7 @@ class Pipeline:
         with located(task.source.name):
             if memory.reading_bytes(task.source) > room:
                 return None
-        if (earlier := earlier_result(self._recipe, task)) is not None:
+        if (earlier := whole.earlier_result(self._recipe, task)) is not None:
             self._log.finish(task, earlier)
             return None
         return whole.load(self._recipe, task.source)

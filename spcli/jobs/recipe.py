@@ -1,16 +1,11 @@
 """All that a job does to each of its files. On a cluster it travels once to each worker."""
 
-import hashlib
-import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from spcli import __version__
 from spcli.engine.binding import stated_input
 from spcli.engine.executor import Program
 from spcli.engine.weights import weights_hash
@@ -68,12 +63,11 @@ class Recipe:
         layers = [layer.name for layer in config.layers]
         return meta | {"config": config.resolved(), "layers": layers}
 
-    def settings_hash(self, device: str) -> str:
-        """Of all that can change a result. Tiles and threads cannot, nor mostly can devices."""
+    def settings(self, device: str) -> object:
+        """All that can change a result. Tiles and threads cannot, nor mostly can devices."""
         model = self.model
         device_matters = not model.precision.is_reproducible
-        settings = {
-            "version": __version__,
+        return {
             "config": model.config.resolved(),
             "checkpoint": repr(model.config.checkpoint),
             "weights": self._weights_identity(),
@@ -83,8 +77,6 @@ class Recipe:
             ),  # Their values count, not their names.
             "output": (type(self.output).__name__, self.output.settings()),
         }
-        text = json.dumps(settings, default=lambda array: np.asarray(array).tolist())
-        return hashlib.sha256(text.encode()).hexdigest()
 
     def _weights_identity(self) -> int | str:
         """The values that were loaded count, since their file may have been replaced since."""

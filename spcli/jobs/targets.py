@@ -1,6 +1,6 @@
 """From the output argument to a path for each source."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,7 +8,8 @@ from spcli.errors import SpcliError, listing, located, option
 from spcli.inputs.sources import MANIFEST_NAME, Source, Sources
 from spcli.io.clouds.formats import EXTENSIONS, SUFFIXES
 from spcli.io.clouds.writers import format_to_write
-from spcli.io.files import guard_writes, resolved
+from spcli.io.files import allow_replacing, guard_writes, resolved
+from spcli.io.pipes import PIPE, is_pipe, standard_output
 from spcli.jobs.manifest import JobOutputs
 from spcli.outputs.kinds import DEFAULT_SUFFIX, RUN_SUFFIXES, SEQUENCE_SUFFIXES
 
@@ -21,6 +22,14 @@ class Targets:
     suffix: str = DEFAULT_SUFFIX
     file: Path | None = None
     folder: Path | None = None  # It gets a file for each source, and a manifest.
+    is_piped: bool = False  # The file stands in for standard output.
+
+    @property
+    def output(self) -> Path | None:
+        return self.folder or self.file
+
+    def name_of(self, target: Path) -> str:
+        return PIPE if self.is_piped else str(target)
 
     def path_for(self, source: Source) -> Path | None:
         if self.folder is None:
@@ -36,31 +45,45 @@ def plan_targets(
     output: Path | None,
     file_format: str | None,
     suffixes: Sequence[str],
-    also_read: Iterable[Path | None],
+    output_name: str | None = None,
 ) -> Targets:
-    """Refuse, before any work is done, outputs that clash with each other or with an input."""
+    """Refuse, before any work is done, outputs that clash with each other or with an input.
+
+    `output_name` is what messages call the output argument, where that is not an option.
+    """
     suffix = f".{file_format.lower().lstrip('.')}" if file_format else None
     if suffix is not None and suffix not in suffixes:
         raise SpcliError(f"{option('format', file_format)} is not one of {listing(suffixes)}")
     if output is None:
         return Targets(sources)
     with located(output):
-        targets = _file_or_folder(sources, output, suffix, suffixes)
+        if is_pipe(output):
+            return _piped(sources, suffix)
+        targets = _file_or_folder(
+            sources, output, suffix, suffixes, output_name or option("output")
+        )
     if targets.file is not None and targets.suffix in SUFFIXES:
         format_to_write(targets.file)
     written = [targets.file]
     if (folder := targets.folder) is not None:
         targets = _without_own_sidecars(targets)
         written = [*_distinct_paths(targets), folder / MANIFEST_NAME]
-    read = {path for source in targets.sources.items for path in source.files}
-    guard_writes(written, [*read, *also_read])
+    guard_writes(written)
     return targets
 
 
+def _piped(sources: Sources, suffix: str | None) -> Targets:
+    if suffix is None:
+        raise SpcliError(f"standard output has no extension, so give {option('format', 'EXT')}")
+    if sources.is_batch and suffix not in SEQUENCE_SUFFIXES:
+        raise SpcliError("standard output takes one input, not several, a folder, a glob or a bag")
+    return Targets(sources, suffix, file=standard_output(suffix), is_piped=True)
+
+
 def _file_or_folder(
-    sources: Sources, output: Path, suffix: str | None, suffixes: Sequence[str]
+    sources: Sources, output: Path, suffix: str | None, suffixes: Sequence[str], flag: str
 ) -> Targets:
-    own, is_folder, flag = output.suffix.lower(), resolved(output).is_dir(), option("output")
+    own, is_folder = output.suffix.lower(), resolved(output).is_dir()
     if sources.is_batch and (is_folder or own not in SEQUENCE_SUFFIXES or own not in suffixes):
         if not is_folder and (output.exists() or own in (*RUN_SUFFIXES, *EXTENSIONS)):
             sequences = [each for each in SEQUENCE_SUFFIXES if each in suffixes]
@@ -105,4 +128,5 @@ def _without_own_sidecars(targets: Targets) -> Targets:
         )
 
     items = [marked(source) for source in targets.sources.items]
+    allow_replacing(item.own_output for item in items if item.own_output)
     return replace(targets, sources=replace(targets.sources, items=items))

@@ -1,17 +1,19 @@
 """A file in one piece: read it, run the network, and write the output."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from spcli.data.cloud import PointCloud
 from spcli.engine.memory import network_bytes
 from spcli.errors import SpcliError, located
 from spcli.inputs.reader import Input, holds_points, read_input, voxelized
 from spcli.inputs.sources import Source
-from spcli.jobs import memory
+from spcli.jobs import loop, memory
 from spcli.jobs.facts import Report, input_report, layer_reports
 from spcli.jobs.hashes import InputSnapshot
+from spcli.jobs.loop import FileResult, FileTask, write_output
+from spcli.jobs.manifest import Entry
 from spcli.jobs.recipe import Recipe
-from spcli.jobs.tasks import FileResult, FileTask, write_output
 from spcli.outputs.kind import RunResult, SequenceOutput
 
 _LARGE_CLOUD = 128 << 20  # In memory.
@@ -77,6 +79,7 @@ def compute(recipe: Recipe, task: FileTask, loaded: LoadedFile, at_once: int = 1
         meta=lambda: recipe.meta(given, snapshot.own_digest(), program),
     )
     report = input_report(given, model.config.grid)
+    report["status"] = "ok" if report["voxels"] else "empty"
     if recipe.runs_network:
         if recipe.reports_layers:
             report["layers"] = layer_reports(outcome.steps)
@@ -107,10 +110,30 @@ def _network_input(
 
 def write(recipe: Recipe, task: FileTask, computed: ComputedFile) -> FileResult:
     output, target, result = recipe.output, task.target, computed.result
+    report: Any = computed.report
     if target is None:
-        return FileResult(computed.report)
+        return FileResult(report)
     if isinstance(output, SequenceOutput) and not task.is_recorded:
-        return FileResult(computed.report, sequence_part=output.encode(target, result))
-    return write_output(
-        task, computed.report, computed.snapshot.digest, lambda: output.write(target, result)
-    )
+        return FileResult(report, sequence_part=output.encode(target, result))
+
+    def write_file() -> Any:
+        output.write(target, result)
+        return report
+
+    return write_output(task, write_file, computed.snapshot.digest)
+
+
+def earlier_result(recipe: Recipe, task: FileTask) -> FileResult | None:
+    is_enough = _keeps_enough(task.earlier or {}, recipe.limits.min_kept)
+    return loop.earlier_result(task) if is_enough else None
+
+
+def _keeps_enough(entry: Entry, min_kept: float) -> bool:
+    """A manifest may have been edited, so the types are checked too."""
+    counts, points = entry.get("point_counts"), entry.get("points")
+    if type(entry.get("voxels")) is not int:
+        return False
+    if counts is None:
+        return True
+    kept = counts.get("kept") if isinstance(counts, dict) else None
+    return type(kept) is int and type(points) is int and kept >= min_kept * max(points, 1)

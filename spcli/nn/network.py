@@ -69,7 +69,7 @@ class Network(torch.nn.Module):
     @eager
     def forward(self, tensor: SparseTensor, taps: Iterable[str] = ()) -> dict[str, SparseTensor]:
         """The config's outputs, and the layers or blocks named in `taps`."""
-        spec = network.fit_spec(self._config, tensor.spec)
+        spec = model.fit_spec(self._config, tensor.spec)
         if spec.shape is not None and tensor.shape is None:
             checked_shape(spec.shape, tensor.coords.cpu().numpy())
         graph = self._graph if spec == self._graph.specs[INPUT] else build_graph(self._config, spec)

@@ -14,7 +14,7 @@ import yaml
 from spcli.config.config import Config
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError, located, option
-from spcli.io.files import atomic_write, file_size
+from spcli.io.files import atomic_write, ordinary_size
 from spcli.io.weights.files import write_weights
 
 FORMAT_VERSION = 1
@@ -50,7 +50,7 @@ def read_state(folder: Path) -> tuple[History, dict[str, Array]] | None:
     if not path.exists():
         return None
     with located(path):
-        file_size(path)
+        ordinary_size(path)
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 stored = json.loads((file.metadata() or {})["training"])

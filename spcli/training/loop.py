@@ -4,7 +4,7 @@ import hashlib
 import math
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +23,7 @@ from spcli.inputs.reader import CloudReader
 from spcli.inputs.sources import Source
 from spcli.jobs.folders import locked, remove_partial_files
 from spcli.model import Network
+from spcli.progress import progress
 from spcli.training import folder as files
 from spcli.training.crops import CropSampler
 from spcli.training.curves import draw_curves
@@ -37,7 +38,6 @@ _VALIDATIONS = 10
 _SECONDS_BETWEEN_SAVES = 10
 
 # Is told what starts and its count of steps, and returns what to call after each, with any news.
-Progress = Callable[[str, int], Callable[[str], None]]
 
 
 @dataclass(frozen=True)
@@ -55,15 +55,13 @@ class Trained:
     points: Array  # Of each class, in the training data.
 
 
-def train(
-    network: Network, data: Data, folder: Path, device: Device, progress: Progress, force: bool
-) -> Trained:
+def train(network: Network, data: Data, folder: Path, device: Device, force: bool) -> Trained:
     config, settings = network.config, network.config.training
     assert config.classes is not None and config.grid is not None
     start, torch_device = starting_weights(network), _torch_device(device)
     with _scratch_in(folder) as scratch:
         store = Store(scratch, config, data.reader, data.label_field)
-        groups, held_out, points = _stored(store, network, data, progress)
+        groups, held_out, points = _stored(store, network, data)
         chosen = network.seed, [len(group) for group in groups], config.resolved(), settings
         identity = hashlib.sha256(
             f"{chosen}{weights_hash(start)}{store.digest.hexdigest()}".encode()
@@ -87,16 +85,19 @@ def train(
             if start and held_out:  # Tuning must beat what it started from.
                 validate()
             run.save()
-        advance, saved_at = progress("steps", settings.steps - resumed_at), time.monotonic()
-        for step in range(resumed_at + 1, settings.steps + 1):
-            # Each step has a generator of its own, so that resuming needs none of its state.
-            batch = sampler.batch(np.random.default_rng([network.seed % 2**64, step]))
-            history.losses.append(trainer.step(batch, (step - 0.5) / settings.steps))
-            reports = step % math.ceil(settings.steps / _VALIDATIONS) == 0 or step == settings.steps
-            advance(run.recent_loss() + (validate() if held_out else "") if reports else "")
-            if reports or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
-                run.save(with_model=reports)
-                saved_at = time.monotonic()
+        saved_at = time.monotonic()
+        with progress("steps", settings.steps - resumed_at) as advance:
+            for step in range(resumed_at + 1, settings.steps + 1):
+                # Each step has a generator of its own, so that resuming needs none of its state.
+                batch = sampler.batch(np.random.default_rng([network.seed % 2**64, step]))
+                history.losses.append(trainer.step(batch, (step - 0.5) / settings.steps))
+                reports = (
+                    step % math.ceil(settings.steps / _VALIDATIONS) == 0 or step == settings.steps
+                )
+                advance(run.recent_loss() + (validate() if held_out else "") if reports else "")
+                if reports or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                    run.save(with_model=reports)
+                    saved_at = time.monotonic()
         run.save()
     return Trained(history, resumed_at, points)
 
@@ -168,24 +169,24 @@ def _scratch_in(folder: Path) -> Iterator[Path]:
 
 
 def _stored(
-    store: Store, network: Network, data: Data, progress: Progress
+    store: Store, network: Network, data: Data
 ) -> tuple[list[list[StoredCloud]], list[StoredCloud], Array]:
     """The groups and the validation clouds that have labels, and each class's training points."""
     classes = network.config.classes
     assert classes is not None
-    advance = progress("reading", sum(map(len, data.groups)) + len(data.validation))
     groups: list[list[StoredCloud]] = []
     points = []
-    for sources in (*data.groups, data.validation):
-        groups.append([])
-        for source in sources:
-            stored, counts = store.add(source)
-            advance("")
-            if not stored.labelled.any():
-                warn(f"{source.name}: no point in the voxels has a class's code, so it is left out")
-                continue
-            groups[-1].append(stored)
-            points.append(counts * (sources is not data.validation))
+    with progress("reading", sum(map(len, data.groups)) + len(data.validation)) as advance:
+        for sources in (*data.groups, data.validation):
+            groups.append([])
+            for source in sources:
+                stored, counts = store.add(source)
+                advance("")
+                if not stored.labelled.any():
+                    warn(f"{source.name}: no voxel's point has a class's code, so it is left out")
+                    continue
+                groups[-1].append(stored)
+                points.append(counts * (sources is not data.validation))
     *groups, held_out = groups
     for what, found in (("training", any(groups)), ("validation", held_out or not data.validation)):
         if not found:

@@ -32,15 +32,16 @@ def bench(
     """
     from spcli.cli import reports
     from spcli.inputs.reader import read_input
-    from spcli.inputs.sources import Source
     from spcli.jobs.facts import input_report, layer_reports
+    from spcli.jobs.loop import FileTask, run_files
     from spcli.machine import processor_name
 
     model, reader = network.load(config), clouds.reader()
     sources = reader.sources(inputs)
     report = reports.model_report(model) | {"processor": processor_name(), "repeat": repeat}
 
-    def work(source: Source) -> dict[str, Any]:
+    def work(task: FileTask) -> Any:
+        source = task.source
         given = read_input(source, reader, model.voxelize)
         runs, voxelizing, running = [], [], []
         for _round in range(1 + repeat):
@@ -67,13 +68,14 @@ def bench(
         }
 
     def show(file: dict[str, Any]) -> None:
-        output.say(f"\n{file['path']}: {file['voxels']:,} sites\n")
+        output.say("", f"{file['path']}: {file['voxels']:,} sites", "")
         reports.print_layers(file["layers"], with_rate=True)
         seconds, runs = file["seconds"], file["runs"]
         output.say(
-            f"\nNetwork: {output.milliseconds(seconds)} ms, the median of {repeat} runs from "
+            "",
+            f"Network: {output.milliseconds(seconds)} ms, the median of {repeat} runs from "
             f"{output.milliseconds(min(runs))} to {output.milliseconds(max(runs))}; "
-            f"{file['flops'] / 1e9:.3g} GFLOP at {file['flops'] / seconds / 1e9:.0f} GFLOP/s."
+            f"{file['flops'] / 1e9:.3g} GFLOP at {file['flops'] / seconds / 1e9:.0f} GFLOP/s.",
         )
         if file["voxelize_seconds"] is not None:
             output.say(f"Voxelizing: {output.milliseconds(file['voxelize_seconds'])} ms.")
@@ -81,7 +83,7 @@ def bench(
     if not as_json:
         output.say(reports.model_line(report))
         output.say(f"Processor: {report['processor']}")
-    files = reports.report_files(sources, work, None if as_json else show)
+    files = run_files(sources, work, output.file_printer(None if as_json else show))
     if as_json:
         output.print_json({**report, "files": files})
     return reports.exit_code(files)

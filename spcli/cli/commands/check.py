@@ -24,19 +24,19 @@ def check(
       spcli check net.yaml random:shape=64x64x16,channels=4 --device cpu:avx2
     """
     from spcli.cli import reports, verdicts
-    from spcli.cli.progress import showing_progress
     from spcli.diff.invariance import check_model
     from spcli.inputs.reader import read_input
-    from spcli.inputs.sources import Source
+    from spcli.jobs.loop import FileTask, run_files
 
     model, reader = network.load(config), clouds.reader()
     sources = reader.sources(inputs)
     report = reports.model_report(model)
 
-    def work(source: Source) -> dict[str, Any]:
+    def work(task: FileTask) -> Any:
+        source = task.source
         given = read_input(source, reader, model.voxelize)
-        with showing_progress(source.name) as progress, located(source.name):
-            overall, trials = check_model(model, given.tensor, given.cloud, progress)
+        with located(source.name):
+            overall, trials = check_model(model, given.tensor, given.cloud)
         checks = []
         for trial in trials:
             first = trial.comparison and trial.comparison.first_difference
@@ -51,11 +51,13 @@ def check(
             )
         return verdicts.comparison_report(overall) | {"checks": checks}
 
-    report |= verdicts.summary_report(reports.report_files(sources, work, None), sources.is_batch)
+    report |= verdicts.summary_report(
+        run_files(sources, work, output.file_printer()), sources.is_batch
+    )
     if as_json:
         output.print_json(report)
         return verdicts.exit_code(report)
-    output.say(reports.model_line(report) + "\n")
+    output.say(reports.model_line(report), "")
     if sources.is_batch:
         verdicts.print_files(report)
     else:

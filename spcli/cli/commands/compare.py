@@ -56,9 +56,8 @@ def compare(
       spcli compare predicted.laz truth.laz --labels --ignore 0
     """
     from spcli.cli import verdicts
-    from spcli.cli.progress import showing_progress
     from spcli.diff.files import compare_sides
-    from spcli.io.files import guard_writes
+    from spcli.io.files import guard_writes, note_inputs
     from spcli.io.tensors.dumps import dump_files
 
     first, second = _two_sides(sides)
@@ -69,9 +68,9 @@ def compare(
     if label_fields or ignored:
         raise SpcliError("--label-field and --ignore need --labels")
     check_picture(plot)
-    guard_writes([plot], [*dump_files(first), *dump_files(second)])
-    with showing_progress("comparing") as progress:
-        comparison = compare_sides(first, second, theirs.declared(), taps or (), progress)
+    note_inputs([*dump_files(first), *dump_files(second)])
+    guard_writes([plot])
+    comparison = compare_sides(first, second, theirs.declared(), taps or ())
     if plot is not None:
         from spcli.diff.plot import plot_comparison
 
@@ -80,7 +79,7 @@ def compare(
     if as_json:
         output.print_json(report)
     else:
-        output.say(f"A: {first}\nB: {second}\n")
+        output.say(f"A: {first}", f"B: {second}", "")
         if "boxes" in report:
             _print_boxes(report)
         else:
@@ -103,13 +102,13 @@ def _print_boxes(report: dict[str, Any]) -> None:
         (frame["remarks"] for frame in report["tensors"] if frame["remarks"]), []
     )
     if lines := [*report["notes"], *first]:
-        output.say("\n" + "\n".join(lines))
+        output.say("", *lines)
     meanings = {
         "identical": "the same boxes, with the same bits",
         "rounding": "the boxes differ only by rounding and near ties",
         "mismatch": f"a real difference, first in '{report['first_difference']}'",
     }
-    output.say(f"\nVerdict: {report['verdict']}, {meanings[report['verdict']]}.")
+    output.say("", f"Verdict: {report['verdict']}, {meanings[report['verdict']]}.")
 
 
 def _compare_labels(paths: list[str], fields: list[str], ignored: list[int], as_json: bool) -> int:
@@ -125,12 +124,14 @@ def _compare_labels(paths: list[str], fields: list[str], ignored: list[int], as_
     else:
         classes = report["classes"]
         output.say(
-            f"A: '{report['fields'][0]}' of {paths[0]}\nB: '{report['fields'][1]}' of {paths[1]}\n"
+            f"A: '{report['fields'][0]}' of {paths[0]}",
+            f"B: '{report['fields'][1]}' of {paths[1]}",
+            "",
         )
         rows = ([*list(entry.values())[:-1], f"{entry['iou']:.3f}"] for entry in classes)
         mean = ("mean", "", "", "", f"{report['mean_iou']:.3f}")
         output.print_table(("class", "in A>", "in B>", "in both>", "IoU>"), rows, total=mean)
-        output.say(f"\n{report['accuracy']:.2%} of {report['points']:,} points agree.\n")
+        output.say("", f"{report['accuracy']:.2%} of {report['points']:,} points agree.", "")
         rows = (
             [entry["class"], *row] for entry, row in zip(classes, report["confusion"], strict=True)
         )

@@ -56,7 +56,7 @@ def convert(
     source = reader.only_source(inputs[0])
     format_to_write(target)
     layout = delivery.layout(target.suffix)
-    guard_writes([target], [*source.files, *reader.files])
+    guard_writes([target])
     report = _write(reader.read(source), target, layout, quietly=as_json)
     if as_json:
         output.print_json({"path": inputs[0], **report})
@@ -72,9 +72,10 @@ def _convert_to_folder(
     as_json: bool,
 ) -> int:
     from spcli.cli import reports
-    from spcli.inputs.sources import Source, Sources
+    from spcli.inputs.sources import Sources
     from spcli.io.clouds.formats import SUFFIXES
     from spcli.io.files import resolved
+    from spcli.jobs.loop import FileTask, run_files
     from spcli.jobs.targets import plan_targets
 
     if folder.suffix.lower() in SUFFIXES and not folder.is_dir():
@@ -84,15 +85,16 @@ def _convert_to_folder(
     outside = [each for each in found if not (each.path and home in resolved(each.path).parents)]
     is_within = any(resolved(Path(argument)) in home.parents for argument in inputs)
     sources = Sources(outside if is_within and outside else found, is_batch=True)
-    targets = plan_targets(sources, folder, file_format, SUFFIXES, reader.files)
+    targets = plan_targets(sources, folder, file_format, SUFFIXES)
     layout = delivery.layout(targets.suffix)
 
-    def work(source: Source) -> dict[str, Any]:
+    def work(task: FileTask) -> Any:
+        source = task.source
         target = targets.path_for(source)
         assert target is not None
         return _write(reader.read(source), target, layout, quietly=as_json)
 
-    files = reports.report_files(sources, work, None)
+    files = run_files(targets, work, output.file_printer(), force=True)
     if as_json:
         output.print_json({"files": files})
     return reports.exit_code(files)

@@ -105,7 +105,8 @@ def _print_description(report: dict[str, Any]) -> None:
     else:
         output.print_table(("layer", "op", "from"), rows)
         output.say(
-            "\nShapes and channels are not checked, since they depend on the input. "
-            "State it as input: {channels, axes, shape}."
+            "",
+            "Shapes and channels are not checked, since they depend on the input. "
+            "State it as input: {channels, axes, shape}.",
         )
-    output.say(f"\nOutputs: {listing(report['outputs'])}.")
+    output.say("", f"Outputs: {listing(report['outputs'])}.")

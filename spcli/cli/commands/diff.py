@@ -58,14 +58,13 @@ def diff(
       spcli diff net.yaml scan.bin --against cpu:avx2 --shrink bug/
     """
     from spcli.cli import reports, verdicts
-    from spcli.cli.progress import showing_progress
     from spcli.diff.model import diff_model
     from spcli.diff.shrink import FILES
     from spcli.diff.sides import default_side, is_runnable
     from spcli.inputs.reader import read_input
-    from spcli.inputs.sources import Source
-    from spcli.io.files import guard_writes
+    from spcli.io.files import guard_writes, note_inputs
     from spcli.io.tensors.dumps import dump_files
+    from spcli.jobs.loop import FileTask, run_files
 
     model, reader = network.load(config, allow_untraced=True), clouds.reader()
     sources = reader.sources(inputs)
@@ -76,19 +75,19 @@ def diff(
         raise SpcliError(f"with several inputs, --against names a folder, and {other} is none")
     check_picture(plot)
     if shrink or plot:
-        reads = [*model.config.files, *reader.files, *sources.items[0].files]
-        reads += [] if is_runnable(other) else dump_files(other)
+        note_inputs([] if is_runnable(other) else dump_files(other))
         case = [shrink / name for name in FILES] if shrink else []
-        guard_writes([plot, *case], [*reads, model.network.weights_path])
+        guard_writes([plot, *case])
     report: dict[str, Any] = reports.model_report(model) | {"default_against": against is None}
     ours = f"{model.device.name}, {model.precision}"
 
-    def work(source: Source) -> dict[str, Any]:
+    def work(task: FileTask) -> Any:
+        source = task.source
         given = read_input(source, reader, model.voxelize)
         own_file = sources.is_batch and not is_runnable(other)
         side = str(Path(other, f"{source.stem}.npz")) if own_file else other
-        with showing_progress(source.name) as progress, located(source.name):
-            diffed = diff_model(model, given.tensor, side, declared, taps or (), progress, grad)
+        with located(source.name):
+            diffed = diff_model(model, given.tensor, side, declared, taps or (), grad=grad)
         file = {"against": diffed.other, **verdicts.comparison_report(diffed.comparison)}
         if plot is not None:
             from spcli.diff.plot import plot_comparison
@@ -98,12 +97,16 @@ def diff(
             file["shrunk"] = _shrink(model, given.tensor, diffed, other, declared, shrink)
         return file
 
-    report |= verdicts.summary_report(reports.report_files(sources, work, None), sources.is_batch)
+    report |= verdicts.summary_report(
+        run_files(sources, work, output.file_printer()), sources.is_batch
+    )
     if as_json:
         output.print_json(report)
         return verdicts.exit_code(report, allow)
     default = ", the default where there is no GPU" if not against and other == "dense" else ""
-    output.say(f"A: {reports.model_line(report)}\nB: {report.get('against', other)}{default}\n")
+    output.say(
+        f"A: {reports.model_line(report)}", f"B: {report.get('against', other)}{default}", ""
+    )
     if sources.is_batch:
         verdicts.print_files(report)
     else:

@@ -113,14 +113,14 @@ def _print(report: dict[str, Any]) -> None:
     )
     output.say(f"CUDA core: {report['cuda_toolkit'] or 'not built'}")
     output.say(f"Processor: {report['processor']}")
-    output.say(f"Default: {report['default_device']}, {report['threads']} threads\n")
+    output.say(f"Default: {report['default_device']}, {report['threads']} threads", "")
     rows = [(d["name"], d["status"], d.get("bits"), d["detail"]) for d in report["devices"]]
     styles = {"ok": "green", "wrong": "bold red"}
     output.print_table(("device", "status", "bits", "detail"), rows, styles=styles)
     for hint in (d["hint"] for d in report["devices"] if d["name"] == "cuda:0" and d.get("hint")):
-        output.say(f"\nFor CUDA: {hint}")
+        output.say("", f"For CUDA: {hint}")
     if tried := [device for device in report["devices"] if device.get("cases")]:
-        output.say(f"\nAgainst {_REFERENCE} on one thread:\n")
+        output.say("", f"Against {_REFERENCE} on one thread:", "")
         _print_cases(tried)
     output.say()
     packages = [(name, version or "not installed") for name, version in report["packages"].items()]

@@ -42,14 +42,13 @@ def evaluate(
       spcli evaluate predictions/sequences/08 dataset/sequences/08 --classes semantickitti
       spcli evaluate 'out/*.laz' 'held_out/*.laz' --classes tuned/model.yaml --min-iou 0.8
     """
-    from spcli.cli.progress import showing_progress
     from spcli.evaluate.pairing import pair_files
+    from spcli.progress import progress
 
     if min_iou is not None and not 0 <= min_iou <= 1:
         raise SpcliError(f"--min-iou {min_iou:g} is not a share from 0 to 1")
     evaluation, pairs = scoring.evaluation(columns), pair_files(predicted, truth)
-    with showing_progress("files") as progress:
-        advance = progress(len(pairs))
+    with progress("files", len(pairs)) as advance:
         for pair in pairs:
             evaluation.add(*pair)
             advance()
@@ -62,7 +61,9 @@ def evaluate(
         _print_confusion(report)
         _print_worst(report["files"])
         if is_missed:
-            output.say(f"\nThe mean IoU, {report['mean_iou']:.6g}, is below --min-iou {min_iou:g}.")
+            output.say(
+                "", f"The mean IoU, {report['mean_iou']:.6g}, is below --min-iou {min_iou:g}."
+            )
     return int(is_missed)
 
 
@@ -73,11 +74,11 @@ def _share(value: float) -> str | None:
 def _print_scores(report: dict[str, Any]) -> None:
     files, scores = report["files"], ("iou", "precision", "recall")
     own, true = (listing(dict.fromkeys(f"'{f['fields'][i]}'" for f in files)) for i in (0, 1))
-    output.say(f"Predicted {own} against true {true}, in {output.counted(len(files), 'file')}.\n")
+    output.say(f"Predicted {own} against true {true}, in {output.counted(len(files), 'file')}.", "")
     rows = [(c["name"], *(_share(c[s]) for s in scores), c["points"]) for c in report["classes"]]
     total = ("mean", _share(report["mean_iou"]), "", "", report["points"])
     output.print_table(("class", "IoU>", "precision>", "recall>", "points>"), rows, total)
-    output.say(f"\nAccuracy is {report['accuracy']:.2%}.")
+    output.say("", f"Accuracy is {report['accuracy']:.2%}.")
     if absent := [each["name"] for each in report["classes"] if not each["points"]]:
         output.say(f"The mean leaves out what the truth lacks: {listing(absent)}.")
     if missed := [c["name"] for c in report["classes"] if math.isnan(c["precision"])]:

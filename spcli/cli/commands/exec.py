@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -73,11 +72,12 @@ def _shadow(arguments: list[str], report_file: Path | None) -> int:
 
     from spcli.compat.launch import run_shadowed
     from spcli.compat.shadow.journal import read_journal
-    from spcli.io.files import guard_writes
+    from spcli.io.files import guard_writes, note_inputs
 
     name = arguments[1]
     named = [word.rpartition("=")[2] for word in arguments[1:]]
-    guard_writes([report_file], reads=map(Path, filter(os.path.isfile, [name, *named])))
+    note_inputs(map(Path, [name, *named]))
+    guard_writes([report_file])
     with tempfile.TemporaryDirectory(prefix="spcli-shadow-") as journal:
         script_code = run_shadowed(arguments, Path(journal))
         comparison, libraries = read_journal(Path(journal))
@@ -92,7 +92,9 @@ def _shadow(arguments: list[str], report_file: Path | None) -> int:
     from spcli.cli import verdicts
 
     report = _heading(name, libraries, script_code) | verdicts.comparison_report(comparison)
-    output.say(f"\nA: spcli on cpu, fp32, from each layer's own input\nB: {report['against']}\n")
+    output.say(
+        "", "A: spcli on cpu, fp32, from each layer's own input", f"B: {report['against']}", ""
+    )
     verdicts.print_tensors(report, with_drift=False)
     verdicts.print_conclusion(report)
     if report_file is not None:

@@ -19,14 +19,15 @@ def info(inputs: CloudArguments, *, clouds: CloudOptions, as_json: Json = False)
     from spcli.cli import reports
     from spcli.inputs.adjust import selected_points
     from spcli.inputs.reader import is_tensor_file
-    from spcli.inputs.sources import Source
     from spcli.inputs.statistics import describe_cloud, describe_labels
     from spcli.io.clouds.labels import read_labels
+    from spcli.jobs.loop import FileTask, run_files
 
     reader = clouds.reader()
     sources = reader.sources(inputs)
 
-    def work(source: Source) -> dict[str, Any]:
+    def work(task: FileTask) -> Any:
+        source = task.source
         if source.path and source.path.suffix.lower() == ".label":
             with located(source.name):
                 return describe_labels(read_labels(source.path))
@@ -46,15 +47,15 @@ def info(inputs: CloudArguments, *, clouds: CloudOptions, as_json: Json = False)
         if sources.is_batch:
             output.say()
 
-    files = reports.report_files(sources, work, None if as_json else show)
+    files = run_files(sources, work, output.file_printer(None if as_json else show))
     if as_json:
         output.print_json({"files": files})
     return reports.exit_code(files)
 
 
-def _print_cloud(file: dict[str, Any]) -> None:
-    from spcli.cli.jobs import label
+def _print_cloud(file: Any) -> None:
     from spcli.cli.reports import print_adjustments
+    from spcli.jobs.loop import label
 
     output.say(f"{label(file)}: {file['points']:,} points, {file['finite']:,} with finite x, y, z")
     print_adjustments(file["adjustments"])
@@ -111,7 +112,7 @@ def _print_cloud(file: dict[str, Any]) -> None:
 
 
 def _print_labels(file: dict[str, Any]) -> None:
-    output.say(f"{file['path']}: labels for {file['points']:,} points, without coordinates\n")
+    output.say(f"{file['path']}: labels for {file['points']:,} points, without coordinates", "")
     rows = [(each["label"], each["points"], each["instances"]) for each in file["labels"]]
     output.print_table(("label>", "points>", "instances>"), rows)
 
@@ -134,7 +135,7 @@ def _describe_tensors(path: Path) -> dict[str, Any]:
 def _print_tensors(file: dict[str, Any]) -> None:
     meta = file["meta"]
     made = f", made on {meta.get('device')} by spcli {meta.get('spcli_version')}" if meta else ""
-    output.say(f"{file['path']}: {len(file['tensors'])} tensors{made}\n")
+    output.say(f"{file['path']}: {len(file['tensors'])} tensors{made}", "")
     rows = [
         (
             tensor["name"],

@@ -47,7 +47,7 @@ def merge(
     reader = sweeps.reader(clouds.reader())
     joins_sweeps = sweeps.sweeps is not None
     sources = sweeps.sources(reader, inputs, None) if joins_sweeps else reader.sources(inputs)
-    guard_writes([target], [*reader.files, *(path for s in sources.items for path in s.files)])
+    guard_writes([target])
     if joins_sweeps:
         last = sources.items[-1]
         cloud, count = reader.read_as_it_is(last), 1 + len(last.earlier or ())

@@ -67,22 +67,20 @@ def quantize(
       spcli quantize minkunet sweeps/ -w model.pth --keep head -o model8.safetensors
     """
     from spcli.cli import reports
-    from spcli.cli.progress import showing_progress
     from spcli.inputs.reader import read_input
     from spcli.io.files import guard_writes
     from spcli.io.weights.files import check_weights_suffix, write_weights
+    from spcli.progress import progress
 
     check_weights_suffix(target)
     model = ModelOptions(weights, seed, device, "fp32", threads, overrides).load(config)
     reader = sweeps.reader(clouds.reader())
     sources = sweeps.sources(reader, inputs, None).items
-    read = [path for source in sources for path in source.files]
-    guard_writes([target], [*read, *model.config.files, model.network.weights_path, *reader.files])
+    guard_writes([target])
     report = reports.model_report(model, notes_ranges=False)
 
     def prepared(label: str) -> Iterator[Prepared]:
-        with showing_progress(label) as progress:
-            advance = progress(len(sources))
+        with progress(label, len(sources)) as advance:
             for source in sources:
                 tensor = read_input(source, reader, model.voxelize).tensor
                 with located(source.name):
@@ -193,7 +191,7 @@ def _print_report(report: dict[str, Any]) -> None:
         return None if share is None else f"{share:.2%}"
 
     output.say(
-        f"{reports.model_line(report)}, on {output.counted(len(report['inputs']), 'input')}\n"
+        f"{reports.model_line(report)}, on {output.counted(len(report['inputs']), 'input')}", ""
     )
     rows = [
         (
@@ -206,7 +204,7 @@ def _print_report(report: dict[str, Any]) -> None:
         for layer in report["layers"]
     ]
     output.print_table(("layer", "type", "input range>", "own error>", "accumulated>"), rows)
-    output.say("\nErrors are relative L2 against fp32. A layer's own is from exact inputs.")
+    output.say("", "Errors are relative L2 against fp32. A layer's own is from exact inputs.")
     for name, error in report["outputs"].items():
         output.say(f"The output '{name}' is off by {percent(error or 0)}.")
     if report["relabelled"] is not None:

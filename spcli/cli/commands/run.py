@@ -85,8 +85,7 @@ def run(
     model = replace(network, device=job.own_device(network.device)).load(config)
     reader = sweeps.reader(clouds.reader())
     sources = sweeps.sources(reader, inputs, target)
-    also_read = [*model.config.files, model.network.weights_path, *reader.files]
-    targets = plan_targets(sources, target, file_format, RUN_SUFFIXES, also_read)
+    targets = plan_targets(sources, target, file_format, RUN_SUFFIXES)
     demands = Delivery(delivery.adds_fields, _box(relabel_box), delivery.layout(targets.suffix))
     kind = kind_for_run(
         model.config, targets.suffix, taps or (), channels or (), label_field, demands
@@ -112,7 +111,7 @@ def run(
         reports.print_layers(file["layers"])
         written = f"Wrote {kind.contents(file)} to {target}."
         unwritten = f"Nothing was written: pass -o FILE.{'json' if model.config.boxes else 'npz'}."
-        output.say("\n" + (written if target else unwritten))
+        output.say("", written if target else unwritten)
     return reports.exit_code(files)
 
 

@@ -63,8 +63,7 @@ def train(
       spcli train my_classes.yaml tiles/ -w airborne -o mine/
     """
     from spcli.backends.devices import open_device
-    from spcli.cli.progress import displaying
-    from spcli.io.files import guard_writes
+    from spcli.io.files import guard_writes, note_inputs
     from spcli.training import folder, loop
 
     changes = [*(overrides or ()), *([f"training.steps={steps}"] if steps else [])]
@@ -72,14 +71,10 @@ def train(
     network = _network(config, starting[0] if starting else None, seed, changes)
     groups = [reader.sources([argument]).items for argument in data]
     held_out = reader.sources(validate).items if validate else []
-    inputs = [file for group in (*groups, held_out) for source in group for file in source.files]
-    read = [*inputs, *network.config.files, network.weights_path, *starting, *reader.files]
-    guard_writes([target / name for name in folder.FILES], read)
+    note_inputs(filter(None, starting))
+    guard_writes([target / name for name in folder.FILES])
     given, backend = loop.Data(groups, held_out, reader, label_field), open_device(device, threads)
-    with displaying() as display:
-        trained = loop.train(
-            network, given, target, backend, lambda *counted: display.add(*counted).advance, force
-        )
+    trained = loop.train(network, given, target, backend, force)
     assert network.config.classes is not None
     best, names = trained.history.best, network.config.classes.names
     ious = best["iou"] if best else [None] * len(names)

@@ -79,7 +79,7 @@ def view(
     """
     from spcli.inputs.reader import is_tensor_file
     from spcli.io.boxes import read_boxes
-    from spcli.io.files import guard_writes
+    from spcli.io.files import guard_writes, note_inputs
     from spcli.view import picture, scene, window
 
     check_picture(target)
@@ -98,7 +98,8 @@ def view(
         shown = _error_map(files[0], truth, scoring, reader, profile, target, boxes)
     else:
         sources = _sources(reader, files)
-        guard_writes([target], [*(path for s in sources for path in s.files), *reader.files, boxes])
+        note_inputs([boxes] if boxes else [])
+        guard_writes([target])
         if len(sources) == 1 and sources[0].path and is_tensor_file(sources[0]):
             shown = scene.tensor_scene(sources[0].path, name, color)
         elif name is not None:
@@ -179,7 +180,7 @@ def _error_map(
 ) -> "Scene":
     from spcli.evaluate.pairing import pair_files
     from spcli.io.clouds.formats import files_read
-    from spcli.io.files import guard_writes
+    from spcli.io.files import guard_writes, note_inputs
     from spcli.view.error_map import JUDGED_FIELDS, by_error, judged_clouds
     from spcli.view.gathering import gathered
     from spcli.view.scene import colored_scene
@@ -187,10 +188,8 @@ def _error_map(
     if reader.recenter:
         raise SpcliError("--recenter does not go with --truth", "Use --transform.")
     evaluation, pairs = scoring.evaluation(reader.names), pair_files(predicted, truth)
-    read = [path for pair in pairs for name in pair for path in files_read(Path(name))]
-    guard_writes(
-        [target], [*read, *reader.files, boxes, Path(scoring.classes) if scoring.classes else None]
-    )
+    note_inputs(path for pair in pairs for name in pair for path in files_read(Path(name)))
+    guard_writes([target])
     clouds = map(reader.adjust, judged_clouds(evaluation, pairs))
     cloud = gathered(clouds, predicted, JUDGED_FIELDS, profile)
     return colored_scene(cloud, by_error(cloud, evaluation.classes))

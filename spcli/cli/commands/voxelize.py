@@ -80,8 +80,7 @@ def voxelize(
     backend, reader = open_device(job.own_device(device), threads), sweeps.reader(clouds.reader())
     model = CompiledModel(Network(settings.without_layers()), backend)
     sources = sweeps.sources(reader, inputs, target)
-    also_read = [*settings.files, *reader.files]
-    targets = plan_targets(sources, target, file_format, VOXELIZE_SUFFIXES, also_read)
+    targets = plan_targets(sources, target, file_format, VOXELIZE_SUFFIXES)
     kind = kind_for_voxelize(model.config, targets.suffix)
     recipe = Recipe(model, reader, kind, limits, runs_network=False)
     files = job.run(recipe, targets, device, threads)
@@ -93,5 +92,5 @@ def voxelize(
         reports.print_input(files[0])
         print_tiles(files[0])
         if target:
-            output.say(f"\nWrote {kind.contents(files[0])} to {target}.")
+            output.say("", f"Wrote {kind.contents(files[0])} to {target}.")
     return reports.exit_code(files)

@@ -61,7 +61,7 @@ def _convert(
     from spcli.model import Network
 
     network = Network.load(config, file, overrides=overrides, allow_untraced=True)
-    guard_writes([target], reads=[file, *network.config.files])
+    guard_writes([target])
     bound = network.bind(network.stated_input())
     assert bound.reading is not None
     if target is not None:
@@ -124,7 +124,7 @@ def _print_contents(report: dict[str, Any]) -> None:
 
     output.print_table(("layer", "kind", "weight", "bias"), map(row, report["layers"]))
     if report["other_tensors"]:
-        output.say(f"\nOther tensors, such as an optimizer's: {report['other_tensors']:,}.")
-    output.say(f"\nLikely library: {'; or '.join(report['libraries']) or 'unknown'}.")
+        output.say("", f"Other tensors, such as an optimizer's: {report['other_tensors']:,}.")
+    output.say("", f"Likely library: {'; or '.join(report['libraries']) or 'unknown'}.")
     fits = [f"{fit['name']}, {fit['needs']}" for fit in report["presets"]]
     output.say(f"Presets that it fits: {'; '.join(fits) or 'none'}.")

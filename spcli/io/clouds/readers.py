@@ -21,6 +21,7 @@ from spcli.io.clouds.formats import (
     prj_beside,
 )
 from spcli.io.files import PathLike, read_head, read_small_text
+from spcli.io.pipes import is_pipe, standard_input
 from spcli.resources import bundled
 
 SAMPLE_PREFIX = "sample:"
@@ -28,7 +29,9 @@ _MAX_PRJ_BYTES = 1 << 20
 
 
 def locate(source: PathLike) -> Path:
-    """The file that a path or a `sample:NAME` stands for."""
+    """The file that a path, a `sample:NAME` or a command's `-` stands for."""
+    if is_pipe(source):
+        return standard_input()
     if not (isinstance(source, str) and source.startswith(SAMPLE_PREFIX)):
         return Path(source)
     samples, name = bundled("samples", ".npz"), source.removeprefix(SAMPLE_PREFIX)
@@ -80,8 +83,8 @@ def read_cloud(
 def read_las_in_parts(path: str, at_once: int, units: str | None) -> Iterator[PointCloud]:
     stated = None if units is None else parse_units(units)
     with located(path):
-        for contents in LAS.function("read_parts")(Path(path), at_once):
-            yield _cloud(contents, path, stated, Path(path))
+        for contents in LAS.function("read_parts")(file := locate(path), at_once):
+            yield _cloud(contents, path, stated, file)
 
 
 def _cloud(contents: Contents, name: str, stated: Units | None, file: Path | None) -> PointCloud:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +17,8 @@ from spcli.io.arrays import Streamed
 from spcli.io.tensors.results import INPUT
 from spcli.jobs.facts import Report, input_report
 from spcli.jobs.hashes import InputChangedError, InputSnapshot
+from spcli.jobs.loop import FileResult, FileTask, write_output
 from spcli.jobs.recipe import Recipe
-from spcli.jobs.tasks import FileResult, FileTask, write_output
 from spcli.jobs.tiling.ingest import StoredFile
 from spcli.jobs.tiling.merge import MergedTensor, merge_point_values
 from spcli.jobs.tiling.reading import points_at_once, read_parts
@@ -41,18 +42,19 @@ class TiledFile:
 def finish_file(recipe: Recipe, file: TiledFile) -> FileResult:
     task, output = file.task, recipe.output
     given = _input_without_points(recipe, file)
-    report = _report(recipe, file, given)
+    report: Any = _report(recipe, file, given)
     if (target := task.target) is None:
         return FileResult(report)
     recipe.model.device.limit_memory(0)
 
-    def write() -> None:
+    def write() -> Any:
         if isinstance(output, PointOutput):
             output.write_merged(target, _parts_with_values(recipe, output, file, given, target))
         elif isinstance(output, SiteOutput):
             _write_tensors(recipe, output, file, given, target)
+        return report
 
-    return write_output(task, report, lambda: file.input_hash, write)
+    return write_output(task, write, lambda: file.input_hash)
 
 
 def _unchanged_input(file: TiledFile) -> InputSnapshot:
@@ -89,6 +91,7 @@ def _report(recipe: Recipe, file: TiledFile, given: Input) -> Report:
     recipe.limits.check_kept(source, counts.kept, counts.total)
     report = input_report(given, grid)
     report |= {"voxels": voxels, "tiles": len(tiles), "tiled_voxels": with_halos}
+    report["status"] = "ok" if voxels else "empty"
     if recipe.runs_network:
         layers = _layer_totals(tiles)
         seconds = sum(layer["seconds"] for layer in layers)

@@ -9,8 +9,8 @@ from spcli.data.cloud import PointCloud
 from spcli.inputs.footprint import Footprint
 from spcli.inputs.voxelize import PointCounts, warn_of_unexpected_features
 from spcli.jobs import memory
+from spcli.jobs.loop import FileTask
 from spcli.jobs.recipe import Recipe
-from spcli.jobs.tasks import FileTask
 from spcli.jobs.tiling.reading import CloudStatistics, points_at_once, read_parts
 from spcli.jobs.tiling.store import Part, store_part
 

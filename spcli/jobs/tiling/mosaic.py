@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from spcli.data.geometry import Box, hull
 from spcli.inputs.grid import Grid
-from spcli.jobs.tasks import FileTask
+from spcli.jobs.loop import FileTask
 from spcli.jobs.tiling.halo import Halo
 from spcli.jobs.tiling.ingest import StoredFile
 from spcli.jobs.tiling.store import moved, shift_of

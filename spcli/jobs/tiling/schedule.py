@@ -10,9 +10,8 @@ from typing import TypeVar
 
 from spcli.errors import SpcliError, option, warn
 from spcli.jobs.hashes import InputSnapshot
-from spcli.jobs.log import JobLog
+from spcli.jobs.loop import FileResult, FileTask, Job
 from spcli.jobs.recipe import Recipe
-from spcli.jobs.tasks import FileResult, FileTask, earlier_result
 from spcli.jobs.tiling.finish import TiledFile, finish_file
 from spcli.jobs.tiling.frames import check_common_frame
 from spcli.jobs.tiling.ingest import StoredFile, store_file
@@ -21,13 +20,15 @@ from spcli.jobs.tiling.reading import CloudStatistics, measure_file
 from spcli.jobs.tiling.scratch import scratch_folder
 from spcli.jobs.tiling.store import PointStore
 from spcli.jobs.tiling.tile import check_tileable, compute_tile, halo_of, plan_tiles
-from spcli.jobs.workers import Workers, call, for_each_file
+from spcli.jobs.whole import earlier_result
+from spcli.jobs.workers import Workers, call
+from spcli.progress import progress
 
 T = TypeVar("T")
 
 
 def run_in_tiles(
-    recipe: Recipe, workers: Workers, log: JobLog, task: FileTask, too_large: str | None
+    recipe: Recipe, workers: Workers, log: Job, task: FileTask, too_large: str | None
 ) -> FileResult:
     """`too_large` says why the file cannot run in one piece, if that was tried."""
     source = task.source
@@ -44,7 +45,7 @@ def run_in_tiles(
         return _compute_and_merge(recipe, workers, log, task, input_hash, stored, store, scratch)
 
 
-def run_mosaic(recipe: Recipe, workers: Workers, log: JobLog, tasks: Sequence[FileTask]) -> None:
+def run_mosaic(recipe: Recipe, workers: Workers, log: Job, tasks: Sequence[FileTask]) -> None:
     with scratch_folder(tasks[0].target and tasks[0].target.parent) as scratch:
         _Mosaic(recipe, workers, log, tasks, scratch).run()
 
@@ -59,7 +60,7 @@ class _Mosaic:
         self,
         recipe: Recipe,
         workers: Workers,
-        log: JobLog,
+        log: Job,
         tasks: Sequence[FileTask],
         scratch: Path,
     ) -> None:
@@ -94,7 +95,7 @@ class _Mosaic:
         self._for_each(self._to_do(around), lambda task: self._compute(task, store))
 
     def _for_each(self, tasks: Sequence[FileTask], step: Callable[[FileTask], T]) -> dict[int, T]:
-        return for_each_file(self._workers, self._log, tasks, step)
+        return self._log.for_each(tasks, step, self._workers.files_at_once)
 
     def _neighbourhoods(self) -> Neighbourhoods:
         return Neighbourhoods(self._grid, halo_of(self._recipe), self._extents)
@@ -139,7 +140,7 @@ def _hash_input(recipe: Recipe, task: FileTask) -> str:
 def _compute_and_merge(
     recipe: Recipe,
     workers: Workers,
-    log: JobLog,
+    log: Job,
     task: FileTask,
     input_hash: str,
     stored: StoredFile,
@@ -152,7 +153,7 @@ def _compute_and_merge(
         boxes = call(workers, plan_tiles, task, store, stored)
         with_halos = ((box, halo.around(box)) for box in boxes)
         arguments = ((task, store.near(wide), box, wide, scratch) for box, wide in with_halos)
-        with log.progress.tiles(task.source.name, len(boxes)) as advance:
+        with progress(f"tiles of {task.source.name}", len(boxes)) as advance:
             for tile in workers.map(compute_tile, arguments):
                 tiles.append(tile)
                 advance()

@@ -16,8 +16,8 @@ from spcli.inputs.sources import Source
 from spcli.io.tensors.results import INPUT
 from spcli.jobs import memory
 from spcli.jobs.facts import Report, layer_reports
+from spcli.jobs.loop import FileTask
 from spcli.jobs.recipe import Recipe
-from spcli.jobs.tasks import FileTask
 from spcli.jobs.tiling.halo import Halo, inside, owned
 from spcli.jobs.tiling.ingest import StoredFile
 from spcli.jobs.tiling.merge import TilePoints
