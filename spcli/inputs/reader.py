@@ -1,30 +1,58 @@
 """Reading one source as a network's input, and recording how it was made."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from spcli import __version__
 from spcli.data.cloud import PointCloud
 from spcli.data.crs import Crs
-from spcli.data.tensor import Array, SparseTensor
+from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor
 from spcli.errors import SpcliError, located, option, warn
 from spcli.inputs.adjust import adjust_cloud
 from spcli.inputs.recent_sweeps import RecentSweeps
 from spcli.inputs.sources import Source, Sources, find_sources
+from spcli.inputs.store import DiskArray, median, save_arrays
 from spcli.inputs.voxelize import Voxels
 from spcli.io.arrays import Archive
 from spcli.io.clouds import readers
-from spcli.io.clouds.formats import NPZ, detect_format
+from spcli.io.clouds.formats import LAS, NPZ, detect_format
 from spcli.io.clouds.numpy_files import holds_tensors
 from spcli.io.tensors.dumps import UNNAMED, open_dump
 from spcli.io.tensors.random_tensor import random_tensor
 from spcli.io.tensors.results import read_tensor_input
 
+POINTS_AT_ONCE = 500_000
+_LARGEST_COLOR_SCALE = 65_535
 # What a results file keeps of the voxelized file that it was run from.
 _INHERITED = ("grid_origin", "voxel_size", "points", "adjustments", "units")
+
+
+@dataclass(frozen=True)
+class PartStatistics:
+    """One part's share of the `CloudStatistics`."""
+
+    sorted_axes: list[DiskArray]  # Only if the median point is wanted.
+    color_scale: int
+
+
+@dataclass(frozen=True)
+class CloudStatistics:
+    """What depends on all the points of a cloud, and so must be known before its first part."""
+
+    centre: Sequence[float] | None = None
+    color_scale: int | None = None  # Where it is inferred from the values.
+
+    @classmethod
+    def of(cls, parts: Sequence[PartStatistics]) -> "CloudStatistics":
+        per_axis = zip(*(part.sorted_axes for part in parts), strict=True)
+        scale = max((part.color_scale for part in parts), default=0)
+        return cls([median(axis) for axis in per_axis] or None, scale or None)
 
 
 @dataclass(frozen=True)
@@ -103,8 +131,80 @@ class CloudReader:
             warn(f"{source.name} has no classification, so {option('keep_classes')} keeps nothing")
         return cloud
 
-    def read_in_parts(self, source: Source, at_once: int) -> Iterator[PointCloud]:
-        for part in readers.read_las_in_parts(source.name, at_once, self.units):
+    def parts(
+        self, source: Source, at_once: int | None = None, uses_colors: bool = True
+    ) -> Iterator[PointCloud]:
+        """Consecutive parts of the adjusted cloud, which together equal `read(source)`.
+
+        There is at least one part. A source that cannot be split is one part of any size.
+
+        Args:
+            source: A cloud in any format.
+            at_once: The most points in a part. The default is POINTS_AT_ONCE.
+            uses_colors: Whether every part must have the whole cloud's `color_scale`. Inferring
+                it can take a first pass over the file, as `recenter` does.
+        """
+        return (adjusted for _, adjusted in self.part_pairs(source, at_once, uses_colors))
+
+    def part_pairs(
+        self,
+        source: Source,
+        at_once: int | None = None,
+        uses_colors: bool = True,
+        statistics: CloudStatistics | None = None,
+    ) -> Iterator[tuple[PointCloud, PointCloud]]:
+        """As `parts`, but each part comes as it was read and as it is adjusted.
+
+        `statistics` are those of a larger cloud, such as a mosaic, to which the source belongs.
+        """
+        at_once = at_once or POINTS_AT_ONCE
+        for part in self.read_in_parts(source, at_once):
+            if statistics is None:
+                statistics = self._statistics(source, part, at_once, uses_colors)
+            if part.details.color_scale_inferred and statistics.color_scale:
+                part.color_scale = statistics.color_scale
+            yield part, self.adjust(part, statistics.centre)
+
+    def _statistics(
+        self, source: Source, first: PointCloud, at_once: int, uses_colors: bool
+    ) -> CloudStatistics:
+        if not self.splits(source) or len(first) < at_once:  # It is the only part.
+            return CloudStatistics()
+        scale = _inferred_color_scale(first)
+        if not self.recenter and (not uses_colors or scale in (0, _LARGEST_COLOR_SCALE)):
+            return CloudStatistics(None, scale or None)
+        with tempfile.TemporaryDirectory(prefix="spcli-") as folder:
+            parts = self.read_in_parts(source, at_once)
+            return CloudStatistics.of(self.measure(parts, Path(folder)))
+
+    def measure(self, parts: Iterable[PointCloud], scratch: Path) -> list[PartStatistics]:
+        """The first pass over parts that are not yet adjusted. It writes files in `scratch`."""
+        placing = replace(self, recenter=False, crop=None, remove_outliers=False, normals=False)
+        measured = []
+        for part in parts:
+            axes = []
+            if self.recenter:
+                placed = placing.adjust(part)
+                columns = (placed[axis][placed.finite].astype(np.float64) for axis in AXIS_NAMES)
+                axes = save_arrays(scratch, *map(np.sort, columns))
+            measured.append(PartStatistics(axes, _inferred_color_scale(part)))
+        return measured
+
+    def splits(self, source: Source) -> bool:
+        """Whether the source is read in parts. Open3D's steps and joined sweeps need it whole."""
+        if self.remove_outliers or self.normals or source.earlier is not None:
+            return False
+        if source.path is None or source.partner is not None:
+            return False
+        with located(source.name):
+            return detect_format(source.path, stated_raw=True) is LAS
+
+    def read_in_parts(self, source: Source, at_once: int | None = None) -> Iterator[PointCloud]:
+        """As `parts`, but not adjusted, and each part infers its own `color_scale`."""
+        if not self.splits(source):
+            yield self.read_as_it_is(source)
+            return
+        for part in readers.read_las_in_parts(source.name, at_once or POINTS_AT_ONCE, self.units):
             self._state_details(part)
             yield part
 
@@ -133,6 +233,11 @@ class CloudReader:
 
     def read(self, source: Source) -> PointCloud:
         return self.adjust(self.read_as_it_is(source))
+
+
+def _inferred_color_scale(cloud: PointCloud) -> int:
+    """Zero if the cloud has no colours, or if its file states their scale."""
+    return (cloud.details.color_scale_inferred and cloud.color_scale) or 0
 
 
 @dataclass(frozen=True)

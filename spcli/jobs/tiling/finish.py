@@ -12,6 +12,7 @@ from spcli.data.tensor import INT32_MAX, Array, SparseTensor
 from spcli.errors import SpcliError, located, warn
 from spcli.inputs.footprint import warn_of_misfit
 from spcli.inputs.reader import Input
+from spcli.inputs.store import save_arrays
 from spcli.inputs.voxelize import Voxels, grid_origin, warn_of_dropped_points
 from spcli.io.arrays import Streamed
 from spcli.io.tensors.results import INPUT
@@ -22,7 +23,6 @@ from spcli.jobs.recipe import Recipe
 from spcli.jobs.tiling.ingest import StoredFile
 from spcli.jobs.tiling.merge import MergedTensor, merge_point_values
 from spcli.jobs.tiling.reading import points_at_once, read_parts
-from spcli.jobs.tiling.scratch import save_arrays
 from spcli.jobs.tiling.tile import POINT_VOXEL, TileResult, is_written_in_parts, needed_layers
 from spcli.outputs.kind import PointOutput, SiteOutput
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from spcli.data.tensor import Array, site_order
-from spcli.jobs.tiling.scratch import DiskArray, save_arrays
+from spcli.inputs.store import DiskArray, save_arrays
 
 _SAMPLE_STEP = 64
 

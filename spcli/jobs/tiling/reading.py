@@ -12,9 +12,9 @@ from spcli.errors import SpcliError, located, option
 from spcli.inputs.features import rescaled_colors
 from spcli.inputs.reader import holds_points
 from spcli.inputs.sources import Source
+from spcli.inputs.store import DiskArray, median, save_arrays
 from spcli.jobs import memory, whole
 from spcli.jobs.recipe import Recipe
-from spcli.jobs.tiling.scratch import DiskArray, median, save_arrays
 
 _MOST_POINTS_AT_ONCE = 1_000_000
 _BYTES_OF_A_POINT_IN_HAND = 1500

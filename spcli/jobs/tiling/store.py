@@ -15,9 +15,9 @@ from spcli.data.tensor import INT32_MAX, Array, trusted_tensor
 from spcli.errors import SpcliError, option
 from spcli.inputs.features import feature_columns
 from spcli.inputs.grid import Grid, VoxelSettings, make_grid
+from spcli.inputs.store import DiskArray, save_arrays
 from spcli.inputs.voxelize import PointCounts, Voxels, voxels_of
 from spcli.jobs.tiling.halo import overlap
-from spcli.jobs.tiling.scratch import DiskArray, save_arrays
 
 
 @dataclass(frozen=True)

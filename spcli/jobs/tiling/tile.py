@@ -13,6 +13,7 @@ from spcli.engine.memory import network_bytes
 from spcli.errors import SpcliError, located, option
 from spcli.inputs.reader import holds_points
 from spcli.inputs.sources import Source
+from spcli.inputs.store import DiskArray, save_arrays
 from spcli.io.tensors.results import INPUT
 from spcli.jobs import memory
 from spcli.jobs.facts import Report, layer_reports
@@ -23,7 +24,6 @@ from spcli.jobs.tiling.ingest import StoredFile
 from spcli.jobs.tiling.merge import TilePoints
 from spcli.jobs.tiling.plan import Planner
 from spcli.jobs.tiling.reading import is_read_in_parts
-from spcli.jobs.tiling.scratch import DiskArray, save_arrays
 from spcli.jobs.tiling.store import PointStore
 from spcli.outputs.kind import PointOutput, SiteOutput
 

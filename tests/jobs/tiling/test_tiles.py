@@ -10,7 +10,7 @@ from support.jobs import UNET, outputs, run_with_peak, terrain, unet, write_las
 from support.networks import random_network, seeds
 
 import spcli
-from spcli.jobs.tiling.scratch import median, save_arrays
+from spcli.inputs.store import median, save_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore::spcli.SpcliWarning")
 
