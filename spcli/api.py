@@ -24,13 +24,6 @@ if TYPE_CHECKING:
     from spcli.io.tensors.saved import Saved
 
 
-class _Unstated(str):
-    """A default, which the config may overrule."""
-
-
-_OWN_PRECISION = _Unstated("fp32")
-
-
 class Model:
     """Make one with `Model.load`. Several threads may use it, and on a CPU it survives a fork."""
 
@@ -43,11 +36,12 @@ class Model:
         config: PathLike,
         weights: PathLike | None = None,
         device: str = "cpu",
-        precision: str = _OWN_PRECISION,
+        precision: str | None = None,
         threads: int | None = None,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         overrides: Sequence[str] = (),
+        trust_input: bool = False,
     ) -> Self:
         """Load a YAML config, a preset by name, or an ONNX graph in libspconv's dialect.
 
@@ -56,8 +50,8 @@ class Model:
         weights from `spcli quantize`, and is the default for an int8 graph of libspconv.
         """
         network = Network.load(config, weights, seed, overrides)
-        stated = None if precision is _OWN_PRECISION else device_precision(precision)
-        return cls(CompiledModel(network, open_device(device, threads), stated))
+        stated = None if precision is None else device_precision(precision)
+        return cls(CompiledModel(network, open_device(device, threads), stated, trust_input))
 
     @property
     def device(self) -> str:
@@ -91,6 +85,7 @@ class Model:
         They are in the cloud's own units, and in the frame that it had before `adjust_cloud`.
         """
         head_of(self._compiled.config)
+        self._compiled.network.require_weights("boxes")
         found = detect(self._compiled, self.voxelize(cloud).tensor).detections
         return in_cloud_frame(found, cloud).boxes.records()
 

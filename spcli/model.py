@@ -19,9 +19,12 @@ from spcli.engine.deferred import DeferredTensors
 from spcli.engine.executor import Outcome, Program, upload
 from spcli.engine.ranges import is_range, require_ranges
 from spcli.engine.weights import Weights, seeded_weights
-from spcli.errors import SpcliError, located, sizes, warn
+from spcli.errors import SpcliError, located, option, sizes, warn
+from spcli.inputs.features import feature_columns
+from spcli.inputs.footprint import Footprint, warn_of_misfit
+from spcli.inputs.misfits import check_features
 from spcli.inputs.sweeps import check_sweeps
-from spcli.inputs.voxelize import Voxels, voxelize
+from spcli.inputs.voxelize import Voxels, voxels_of, warn_of_dropped_points
 from spcli.interop.configs import load_config
 from spcli.io.files import PathLike
 from spcli.io.weights.files import WeightsFile, read_weights
@@ -44,15 +47,15 @@ class BoundNetwork:
 @dataclass(frozen=True)
 class Network:
     config: Config
-    stored: WeightsFile | None = None  # Without a file, weights are drawn from the seed.
-    seed: int = 0
+    stored: WeightsFile | None = None  # Without a file, the weights are random.
+    stated_seed: int | None = None
 
     @classmethod
     def load(
         cls,
         config: PathLike,
         weights: PathLike | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         overrides: Sequence[str] = (),
         allow_untraced: bool = False,
     ) -> Self:
@@ -67,6 +70,28 @@ class Network:
     @property
     def seeded(self) -> bool:
         return self.stored is None
+
+    @property
+    def seed(self) -> int:
+        """The seed of random weights."""
+        return self.stated_seed or 0
+
+    @property
+    def is_meaningless(self) -> bool:
+        """Whether the weights are random, and the user has not asked for that with a seed."""
+        if not self.seeded or self.stated_seed is not None:
+            return False
+        spec = stated_input(self.config)
+        return spec is None or bool(build_graph(self.config, spec).parameters)
+
+    def require_weights(self, results: str) -> None:
+        """Refuse to make `results`, such as "classes", from random weights without a seed."""
+        if self.is_meaningless:
+            raise SpcliError(
+                f"{self.config.source} has no trained weights, so its {results} would be random",
+                f"Load a checkpoint with {option('weights', 'FILE')}, or ask for random weights "
+                f"with {option('seed', 0)}.",
+            )
 
     @property
     def has_ranges(self) -> bool:
@@ -132,17 +157,19 @@ def fit_input(config: Config, tensor: SparseTensor) -> SparseTensor:
     return trusted_tensor(tensor.coords, tensor.features, shape, tensor.stride, tensor.offset)
 
 
-if TYPE_CHECKING:
-    from spcli.interop.checkpoint import Reading
-
-
 class CompiledModel:
-    """Keeps the program for the latest kind of input, so that weights are packed only once."""
+    """A network on a device. The latest program is cached, so weights are packed only once."""
 
     def __init__(
-        self, network: Network, device: Device, precision: Precision | None = None
+        self,
+        network: Network,
+        device: Device,
+        precision: Precision | None = None,
+        trust_input: bool = True,
     ) -> None:
         self.network, self.device = network, device
+        # Whether an input that the weights were not trained for is an error, or only a warning.
+        self.strict = not (trust_input or network.seeded)
         self.precision = precision or network.own_precision
         self.reading: Reading | None = None
         self._program: Program | None = None
@@ -156,7 +183,13 @@ class CompiledModel:
     def voxelize(self, cloud: PointCloud) -> Voxels:
         grid = self.config.grid_for(cloud.source)
         check_sweeps(cloud, self.config.sweeps, grid)
-        return voxelize(cloud, grid, self.device, self.config.expects)
+        voxels, raw = voxels_of(cloud, grid, self.device, feature_columns(cloud, grid))
+        check_features(cloud.source, grid, voxels.tensor.features, self.strict)
+        warn_of_dropped_points(cloud, grid, voxels.counts)
+        expects = self.config.expects
+        footprint = Footprint().add(cloud) if expects else Footprint()
+        warn_of_misfit(cloud.source, expects, footprint, len(voxels.tensor), raw.isolated_share)
+        return voxels
 
     def run(
         self, tensor: SparseTensor, taps: Iterable[str] = (), measured: bool = False

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,8 +14,10 @@ from typer import Argument, Option
 from spcli.errors import SpcliError, located
 
 if TYPE_CHECKING:
+    from spcli.cli.delivery_options import DeliveryOptions
     from spcli.inputs.reader import CloudReader
     from spcli.model import CompiledModel
+    from spcli.outputs.kind import OutputKind
 
 ConfigArgument = Annotated[
     str,
@@ -56,7 +58,21 @@ WeightsOption = Annotated[
     Path | None,
     Option("--weights", "-w", metavar="FILE", help="A torch checkpoint, or native weights."),
 ]
-Seed = Annotated[int, Option(metavar="N", help="Seeds random weights, if there is no file.")]
+Seed = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        help="Without a weights file, draw random weights from this seed. Tensors default to 0; "
+        "classes and boxes need it stated.",
+    ),
+]
+TrustInput = Annotated[
+    bool,
+    Option(
+        "--trust-input",
+        help="Run on an input that the model was not trained for, such as features out of range.",
+    ),
+]
 DeviceName = Annotated[
     str, Option("--device", metavar="DEVICE", help="cpu, cpu:ISA such as cpu:avx2, cuda or cuda:N.")
 ]
@@ -68,7 +84,7 @@ Threads = Annotated[
 @dataclass(frozen=True)
 class ModelOptions:
     weights: WeightsOption = None
-    seed: Seed = 0
+    seed: Seed = None
     device: DeviceName = "cpu"
     precision: Annotated[
         str | None,
@@ -80,7 +96,10 @@ class ModelOptions:
     threads: Threads = None
     overrides: Overrides = None
 
-    def load(self, config: str, allow_untraced: bool = False) -> "CompiledModel":
+    def load(
+        self, config: str, allow_untraced: bool = False, trust_input: bool = True
+    ) -> "CompiledModel":
+        """Commands that judge the engine, and not the model, trust every input."""
         from spcli.backends.devices import open_device
         from spcli.data.precision import device_precision
         from spcli.model import CompiledModel, Network
@@ -90,7 +109,56 @@ class ModelOptions:
         )
         device = open_device(self.device, self.threads)
         stated = None if self.precision is None else device_precision(self.precision)
-        return CompiledModel(network, device, stated)
+        return CompiledModel(network, device, stated, trust_input)
+
+
+@dataclass(frozen=True)
+class LabelOptions:
+    channels: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME[:0,1]",
+            help="Put a layer's values on the points, not classes. Repeatable.",
+        ),
+    ] = None
+    label_field: Annotated[
+        str | None, Option(metavar="NAME", help="The field for classes.  [default: classification]")
+    ] = None
+    relabel_box: Annotated[
+        str | None,
+        Option(
+            metavar="BOX",
+            help="Relabel only inside xmin,ymin,xmax,ymax, or six numbers with z. Other points "
+            "keep their classes, and give context.",
+        ),
+    ] = None
+    relabel_all: Annotated[
+        bool,
+        Option(
+            "--relabel-all",
+            help="Also replace the classes that the model cannot give, such as water. For noise "
+            "and withheld points, see --keep-classes.",
+        ),
+    ] = False
+
+    def output_kind(
+        self, model: "CompiledModel", suffix: str, taps: Sequence[str], delivery: "DeliveryOptions"
+    ) -> "OutputKind":
+        from spcli.inputs.adjust import checked_box
+        from spcli.io.matrix import parse_numbers
+        from spcli.outputs.kinds import kind_for_run
+        from spcli.outputs.labels import Delivery
+
+        box = None
+        if self.relabel_box is not None:
+            with located("--relabel-box"):
+                box = tuple(checked_box(parse_numbers(self.relabel_box), "list").tolist())
+        demands = Delivery(delivery.adds_fields, box, delivery.layout(suffix))
+        channels = self.channels or ()
+        kind = kind_for_run(model.config, suffix, taps, channels, self.label_field, demands)
+        if suffix != ".npz" and not channels:
+            model.network.require_weights("boxes" if model.config.boxes else "classes")
+        return kind
 
 
 @dataclass(frozen=True)
