@@ -28,7 +28,8 @@ with laspy.open(sys.argv[1]) as reader:
 """
 _LASPY_COPY = """
 import sys, laspy
-with laspy.open(sys.argv[1]) as reader, laspy.open(sys.argv[2], "w", header=reader.header) as writer:
+_, source, target = sys.argv
+with laspy.open(source) as reader, laspy.open(target, "w", header=reader.header) as writer:
     for points in reader.chunk_iterator(1_000_000):
         writer.write_points(points)
 """

@@ -21,6 +21,7 @@ class ReadOptions:
     decimal: str | None = None
     topic: str | None = None
     frame: int | None = None
+    at_once: int | None = None  # The points in each part. None asks for the whole cloud.
 
 
 @dataclass(frozen=True)

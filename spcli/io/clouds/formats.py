@@ -6,11 +6,13 @@ A format's module has `read(path, options) -> Contents` and, if spcli writes it,
 
 import importlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from spcli.errors import SpcliError, listing, option
+from spcli.io.clouds.contents import Contents, ReadOptions
 from spcli.io.clouds.labels import labels_beside
 from spcli.io.files import read_head
 from spcli.io.text import is_text
@@ -28,6 +30,15 @@ class Format:
 
     def function(self, name: str) -> Any:
         return getattr(importlib.import_module(f"spcli.io.{self.module}"), name)
+
+    def read(self, path: Path, options: ReadOptions) -> Iterable[Contents]:
+        if self is LAS and options.at_once:
+            return self.function("read_parts")(path, options.at_once)  # type: ignore[no-any-return]
+        parts: Contents | Iterable[Contents] = self.function(self.reader)(path, options)
+        return [parts] if isinstance(parts, Contents) else parts
+
+    def splits(self, path: Path) -> bool:
+        return self is LAS
 
 
 _BOM = rb"(\xef\xbb\xbf)?"

@@ -13,13 +13,7 @@ from spcli.data.units import Units, parse_units
 from spcli.errors import SpcliError, listing, located, option, suggest, warn
 from spcli.io.clouds import stamps
 from spcli.io.clouds.contents import Contents, ReadOptions
-from spcli.io.clouds.formats import (
-    BAG,
-    LAS,
-    RAW,
-    detect_format,
-    prj_beside,
-)
+from spcli.io.clouds.formats import BAG, RAW, Format, detect_format, prj_beside
 from spcli.io.files import PathLike, read_head, read_small_text
 from spcli.io.pipes import is_pipe, standard_input
 from spcli.resources import bundled
@@ -52,11 +46,41 @@ def read_cloud(
 ) -> PointCloud:
     """Read a cloud with every field that it has, in the file's own values and types.
 
-    `fields` names the columns of a file without a header, with `_` for one to leave out, and
-    `dtype` is the type of a `.bin`'s values. `units`, such as "ft", overrides the file's own.
-    `decimal` is a text's decimal mark, where that is ambiguous. `topic` and `frame` are for bags.
+    Args:
+        path: A file in any format that spcli reads, or a bundled `sample:NAME`.
+        fields: The names of the columns of a file without a header, with `_` for one to leave out.
+        dtype: The type of a `.bin` file's values.
+        units: The units of the coordinates, such as "ft". They override the file's.
+        decimal: The decimal mark of a text file, where it is ambiguous.
+        topic: The topic to read from a bag.
+        frame: The number of the bag's frame to read, from 0.
     """
-    options = ReadOptions(_checked_names(fields), _checked_dtype(dtype), decimal, topic, frame)
+    (cloud,) = read_cloud_parts(
+        path, None, fields, dtype, units=units, decimal=decimal, topic=topic, frame=frame
+    )
+    return cloud
+
+
+def read_cloud_parts(
+    path: PathLike,
+    at_once: int | None,
+    fields: Sequence[str] | str | None = None,
+    dtype: DTypeLike | None = None,
+    *,
+    units: str | None = None,
+    decimal: str | None = None,
+    topic: str | None = None,
+    frame: int | None = None,
+) -> Iterator[PointCloud]:
+    """Yield a cloud in consecutive parts of `at_once` points, with `read_cloud`'s arguments.
+
+    There is at least one part, and only the last may be shorter. A file that cannot be split is
+    one part. All parts have the same fields and types, but a colour scale that the file does not
+    state is inferred from each part alone.
+    """
+    options = ReadOptions(
+        _checked_names(fields), _checked_dtype(dtype), decimal, topic, frame, at_once
+    )
     stated = None if units is None else parse_units(units)
     if decimal not in (None, ".", ","):
         raise SpcliError(f"{option('decimal', decimal)} is not a point or a comma")
@@ -70,21 +94,30 @@ def read_cloud(
             raise SpcliError(
                 f"{option('topic')} and {option('frame')} are for bags, and this is not one"
             )
-        contents = found.function(found.reader)(file, options)
-        cloud = _cloud(contents, name, stated, None if found is BAG or file.is_dir() else file)
-    if any(name != "_" and cloud.field_name(name) is None for name in options.names or ()):
-        own = listing(cloud.fields)
-        warn(f"{path} names its own fields ({own}), so {option('fields')} was not used")
-    if options.dtype is not None and found is not RAW and cloud["x"].dtype != options.dtype:
-        warn(f"{path} states its own types, so {option('dtype')} was not used")
-    return cloud
+        for index, contents in enumerate(found.read(file, options)):
+            cloud = _cloud(contents, name, stated, None if found is BAG or file.is_dir() else file)
+            if index == 0:
+                _check_options_used(cloud, options, found)
+            yield cloud
+
+
+def is_read_in_parts(path: PathLike, fields: Sequence[str] | str | None = None) -> bool:
+    """Whether `read_cloud_parts` can split this file, and so reads it in bounded memory."""
+    with located(path):
+        file = locate(path)
+        return detect_format(file, stated_raw=fields is not None).splits(file)
 
 
 def read_las_in_parts(path: str, at_once: int, units: str | None) -> Iterator[PointCloud]:
-    stated = None if units is None else parse_units(units)
-    with located(path):
-        for contents in LAS.function("read_parts")(file := locate(path), at_once):
-            yield _cloud(contents, path, stated, file)
+    return read_cloud_parts(path, at_once, units=units)
+
+
+def _check_options_used(cloud: PointCloud, options: ReadOptions, found: Format) -> None:
+    if any(name != "_" and cloud.field_name(name) is None for name in options.names or ()):
+        own = listing(cloud.fields)
+        warn(f"{cloud.source} names its own fields ({own}), so {option('fields')} was not used")
+    if options.dtype is not None and found is not RAW and cloud["x"].dtype != options.dtype:
+        warn(f"{cloud.source} states its own types, so {option('dtype')} was not used")
 
 
 def _cloud(contents: Contents, name: str, stated: Units | None, file: Path | None) -> PointCloud:
