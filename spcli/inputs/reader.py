@@ -21,7 +21,7 @@ from spcli.inputs.store import DiskArray, median, save_arrays
 from spcli.inputs.voxelize import Voxels
 from spcli.io.arrays import Archive
 from spcli.io.clouds import readers
-from spcli.io.clouds.formats import LAS, NPZ, detect_format
+from spcli.io.clouds.formats import NPZ, detect_format
 from spcli.io.clouds.numpy_files import holds_tensors
 from spcli.io.tensors.dumps import UNNAMED, open_dump
 from spcli.io.tensors.random_tensor import random_tensor
@@ -115,21 +115,27 @@ class CloudReader:
         return {name: value for name, value in vars(self).items() if name != "_recent"}
 
     def _read(self, source: Source) -> PointCloud:
+        (cloud,) = self._read_file(source, None)
+        return cloud
+
+    def _read_file(self, source: Source, at_once: int | None) -> Iterator[PointCloud]:
         if source.path is None or source.partner is not None:
             raise SpcliError(f"{source.name} is a sparse tensor, not a cloud of points")
-        cloud = readers.read_cloud(
+        for part in readers.read_cloud_parts(
             source.name,
+            at_once,
             self.names,
             self.dtype,
             units=self.units,
             decimal=self.decimal,
             topic=self.topic,
             frame=source.frame,
-        )
-        self._state_details(cloud)
-        if self.kept_classes and cloud.field_name("classification") is None:
-            warn(f"{source.name} has no classification, so {option('keep_classes')} keeps nothing")
-        return cloud
+        ):
+            self._state_details(part)
+            if self.kept_classes and part.field_name("classification") is None:
+                keep = option("keep_classes")
+                warn(f"{source.name} has no classification, so {keep} keeps nothing")
+            yield part
 
     def parts(
         self, source: Source, at_once: int | None = None, uses_colors: bool = True
@@ -196,17 +202,14 @@ class CloudReader:
             return False
         if source.path is None or source.partner is not None:
             return False
-        with located(source.name):
-            return detect_format(source.path, stated_raw=True) is LAS
+        return readers.is_read_in_parts(source.name, self.names)
 
     def read_in_parts(self, source: Source, at_once: int | None = None) -> Iterator[PointCloud]:
         """As `parts`, but not adjusted, and each part infers its own `color_scale`."""
-        if not self.splits(source):
+        if self.splits(source):
+            yield from self._read_file(source, at_once or POINTS_AT_ONCE)
+        else:
             yield self.read_as_it_is(source)
-            return
-        for part in readers.read_las_in_parts(source.name, at_once or POINTS_AT_ONCE, self.units):
-            self._state_details(part)
-            yield part
 
     def _state_details(self, cloud: PointCloud) -> None:
         details = cloud.details

@@ -13,32 +13,16 @@ from spcli.cli.options import (
     FileFormat,
     InputArguments,
     Json,
+    LabelOptions,
     ModelOptions,
     Output,
+    TrustInput,
 )
 from spcli.cli.sweep_options import SweepOptions
-from spcli.errors import located
 
 Taps = Annotated[
     list[str] | None,
     Option("--tap", metavar="NAME|all", help="Store this layer or block too. Repeatable."),
-]
-Channels = Annotated[
-    list[str] | None,
-    Option(
-        metavar="NAME[:0,1]", help="Put a layer's values on the points, not classes. Repeatable."
-    ),
-]
-LabelField = Annotated[
-    str | None, Option(metavar="NAME", help="The field for classes.  [default: classification]")
-]
-RelabelBox = Annotated[
-    str | None,
-    Option(
-        metavar="BOX",
-        help="Relabel only inside xmin,ymin,xmax,ymax, or six numbers with z. Other points keep "
-        "their classes, and give context.",
-    ),
 ]
 
 
@@ -49,9 +33,8 @@ def run(
     target: Output = None,
     file_format: FileFormat = None,
     taps: Taps = None,
-    channels: Channels = None,
-    label_field: LabelField = None,
-    relabel_box: RelabelBox = None,
+    trust_input: TrustInput = False,
+    labels: LabelOptions,
     delivery: DeliveryOptions,
     job: JobOptions,
     network: ModelOptions,
@@ -78,18 +61,15 @@ def run(
     from spcli.jobs.facts import model_facts
     from spcli.jobs.recipe import Recipe
     from spcli.jobs.targets import plan_targets
-    from spcli.outputs.kinds import RUN_SUFFIXES, kind_for_run
-    from spcli.outputs.labels import Delivery
+    from spcli.outputs.kinds import RUN_SUFFIXES
 
     started, limits = time.monotonic(), job.limits()
-    model = replace(network, device=job.own_device(network.device)).load(config)
+    here = replace(network, device=job.own_device(network.device))
+    model = here.load(config, trust_input=trust_input)
     reader = sweeps.reader(clouds.reader())
     sources = sweeps.sources(reader, inputs, target)
     targets = plan_targets(sources, target, file_format, RUN_SUFFIXES)
-    demands = Delivery(delivery.adds_fields, _box(relabel_box), delivery.layout(targets.suffix))
-    kind = kind_for_run(
-        model.config, targets.suffix, taps or (), channels or (), label_field, demands
-    )
+    kind = labels.output_kind(model, targets.suffix, taps or (), delivery)
     recipe = Recipe(model, reader, kind, limits, reports_layers=as_json or not sources.is_batch)
     report = reports.model_report(model)
     files = job.run(recipe, targets, network.device, network.threads)
@@ -113,11 +93,3 @@ def run(
         unwritten = f"Nothing was written: pass -o FILE.{'json' if model.config.boxes else 'npz'}."
         output.say("", written if target else unwritten)
     return reports.exit_code(files)
-
-
-def _box(text: str | None) -> tuple[float, ...] | None:
-    from spcli.inputs.adjust import checked_box
-    from spcli.io.matrix import parse_numbers
-
-    with located("--relabel-box"):
-        return None if text is None else tuple(checked_box(parse_numbers(text), "list").tolist())
