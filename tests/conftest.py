@@ -37,7 +37,7 @@ class CommandLine:
             main()
         signal.signal(signal.SIGTERM, handler)
         finished = Finished(stopped.value.code or 0, *self._capsys.readouterr())
-        assert finished.code == code, finished.out + finished.err
+        assert code in (None, finished.code), finished.out + finished.err
         return finished
 
     def refuses(self, *arguments, says):

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -25,6 +26,12 @@ from spcli.io.tensors.dumps import split_pair
 
 MANIFEST_NAME = "manifest.jsonl"  # A job's record, which is never one of its inputs.
 _SIDECARS = (".label", ".prj")  # They are read with the cloud that they lie beside.
+# What data sets and deliveries hold beside their clouds, and what is plainly no cloud itself.
+_COMPANIONS = re.compile(
+    r"(readme|licen[cs]e|notice|calib|pose|time).*\.txt|readme|licen[cs]e|.*\.(label|prj|lax|lasx"
+    r"|md|pdf|html?|xml|json|geojson|ya?ml|log|md5|sha256|png|jpe?g|tiff?|shp|shx|dbf|cpg|gpkg)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,7 @@ class Source:
     name: str  # As the user would write it.
     path: Path | None
     stem: str  # Of its output, with the subfolders to mirror.
-    partner: Path | None = None  # The second of a pair of arrays.
+    partner: Path | None = None  # The second file of a tensor that is stored as two arrays.
     frame: int | None = None  # Of a bag.
     as_given: str | None = None  # Its name, where that has been made absolute.
     earlier: tuple[EarlierSweep, ...] | None = None  # The sweeps that are joined to it.
@@ -63,7 +70,7 @@ class Source:
 
     @cached_property
     def files(self) -> list[Path]:
-        """All that reading it may touch."""
+        """Every file that reading the source may open, with its sidecars and earlier sweeps."""
         with located(self.name):
             own = [file for path in (self.path, self.partner) if path for file in files_read(path)]
         if self.own_output is not None:
@@ -83,10 +90,16 @@ def find_sources(
     frame: int | None,
     is_job_output: Callable[[Path], bool] = lambda path: False,
 ) -> Sources:
-    """What an earlier run of the job wrote is left out, unless there is nothing else."""
+    """One source for each file, or frame of a bag, that the arguments name.
+
+    The outputs of an earlier run of the job are left out, unless there is nothing else.
+    """
     items: list[Source] = []
-    arguments = list(_with_pairs_joined(arguments))
-    is_batch = len(arguments) > 1
+    # A shell's glob names the job's earlier outputs too, and they must not be opened as inputs.
+    others = [each for each in arguments if not is_job_output(Path(each))] or arguments
+    is_batch = len(others) < len(arguments)
+    arguments = list(_with_pairs_joined(others))
+    is_batch |= len(arguments) > 1
     for argument in arguments:
         with located(argument):
             path = Path(argument)
@@ -154,11 +167,26 @@ def _with_pairs_joined(arguments: Sequence[str]) -> Iterator[str]:
 
 
 def walk(folder: Path) -> Iterator[Path]:
+    """The files below a folder that are not hidden. A bag's or a scene's folder counts as a file.
+
+    Links to folders are followed, unless they lead to a folder that is walked already.
+    """
+    roots = {resolved(folder)}
+
+    def is_new(path: Path) -> bool:
+        final = resolved(path)
+        if not path.is_symlink():
+            return final not in roots
+        if {final, *final.parents} & roots or final in resolved(folder).parents:
+            return False
+        roots.add(final)
+        return True
+
     def refuse(error: OSError) -> None:
         raise SpcliError(f"cannot list {error.filename}: {error.strerror}")
 
-    for root, folders, files in os.walk(folder, onerror=refuse):
-        folders[:] = [name for name in folders if name[0] != "."]
+    for root, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        folders[:] = [n for n in sorted(folders) if n[0] != "." and is_new(Path(root, n))]
         clouds = {name for name in folders if is_cloud_folder(Path(root, name))}
         folders[:] = [name for name in folders if name not in clouds]
         yield from (Path(root, name) for name in (*files, *clouds) if name[0] != ".")
@@ -176,7 +204,7 @@ def _in_folder(folder: Path, is_job_output: Callable[[Path], bool]) -> list[Sour
             "the folder holds no clouds or tensors", f"spcli reads {listing(EXTENSIONS)}."
         )
     left_out = sorted({*files} - {*readable})
-    if others := [path.name for path in left_out if path.suffix.lower() not in _SIDECARS]:
+    if others := [path.name for path in left_out if not _COMPANIONS.fullmatch(path.name)]:
         warn(f"{folder}: left out {len(others):,} files of other kinds: {listing(others, 3)}")
     return [Source(str(p), p, str(p.relative_to(folder).with_suffix(""))) for p in readable]
 

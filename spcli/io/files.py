@@ -1,6 +1,7 @@
 """Opening files so that bad ones are refused plainly, and writing them whole or not at all."""
 
 import errno
+import fcntl
 import functools
 import hashlib
 import io
@@ -8,7 +9,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from spcli.errors import FatalError, SpcliError, located
 from spcli.io.text import decode_text
 
 PathLike = str | os.PathLike[str]
-PARTIAL_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial", re.DOTALL)
+_PARTIAL_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial", re.DOTALL)
 
 
 def file_size(path: Path) -> int:
@@ -36,7 +37,7 @@ def ordinary_size(path: Path) -> int:
     if stat.S_ISDIR(status.st_mode):
         raise SpcliError("this is a folder, not a file")
     if not stat.S_ISREG(status.st_mode):
-        raise SpcliError("this is not an ordinary file")
+        raise SpcliError("this is not an ordinary file", "On the command line, - names a pipe.")
     return status.st_size
 
 
@@ -85,7 +86,7 @@ _guards: list[_Guard] = []
 
 @contextmanager
 def guarding_inputs() -> Iterator[None]:
-    """Within it, no thread can write over a file that was read, or that is about to be."""
+    """In this context no thread can write over a file that was read, or that is about to be."""
     _guards.append(_Guard({}, set()))
     try:
         yield
@@ -164,7 +165,7 @@ def writing(target: Path) -> Iterator[None]:
 
 
 class _Output(io.FileIO):
-    """It remembers why a write failed, which lazrs and pyarrow hide in errors of their own."""
+    """A file that remembers why a write failed, since lazrs and pyarrow hide the cause."""
 
     failure: OSError | None = None
 
@@ -201,11 +202,16 @@ def atomic_write(target: Path) -> Iterator[BinaryIO]:
         final = resolved(target)
         _check_replaceable(final)
         final.parent.mkdir(parents=True, exist_ok=True)
+        if _staged.get() is None:  # A job clears its folder once, and not for each output.
+            remove_partial_files([final], unless_locked=True)
         partial = final.with_name(f".{final.name[:50]}.{os.urandom(4).hex()}.partial")
         raw = None
         try:
             _being_written.add(partial)
             with io.BufferedWriter(raw := _Output(partial, "x")) as file:
+                with suppress(OSError):  # Not every file system has locks and permissions.
+                    fcntl.flock(io.FileIO.fileno(raw), fcntl.LOCK_EX)
+                    partial.chmod(stat.S_IMODE(final.stat().st_mode))
                 yield file
                 file.flush()
                 os.fsync(io.FileIO.fileno(raw))
@@ -226,7 +232,7 @@ def atomic_write(target: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def staging_writes() -> Iterator[list[StagedFile]]:
-    """Within it, this thread's `atomic_write` leaves the rename to the caller."""
+    """In this context, this thread's `atomic_write` leaves the rename to the caller."""
     staged: list[StagedFile] = []
     token = _staged.set(staged)
     try:
@@ -237,6 +243,28 @@ def staging_writes() -> Iterator[list[StagedFile]]:
         raise
     finally:
         _staged.reset(token)
+
+
+def remove_partial_files(targets: Iterable[Path], unless_locked: bool = False) -> None:
+    """Remove what a killed process left of these targets. A living writer holds a lock."""
+    names: dict[Path, set[str]] = {}
+    for target in targets:
+        names.setdefault(target.parent, set()).add(target.name[:50])
+    for folder, wanted in names.items():
+        for path in folder.glob(".*.partial"):
+            if (found := _PARTIAL_NAME.fullmatch(path.name)) and found[1] in wanted:
+                with suppress(OSError):
+                    if not (unless_locked and _is_locked(path)):
+                        path.unlink()
+
+
+def _is_locked(path: Path) -> bool:
+    with path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return False
 
 
 def remove_unfinished_writes() -> None:

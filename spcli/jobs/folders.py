@@ -3,13 +3,20 @@
 import errno
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from spcli.errors import SpcliError, warn
-from spcli.inputs.sources import MANIFEST_NAME
-from spcli.io.files import PARTIAL_NAME, StagedFile, file_hash, resolved, resolved_each, writing
+from spcli.inputs.sources import MANIFEST_NAME, Source
+from spcli.io.files import (
+    StagedFile,
+    file_hash,
+    remove_partial_files,
+    resolved,
+    resolved_each,
+    writing,
+)
 from spcli.jobs.manifest import Entry, Manifest, kept_name
 
 LOCK_NAME = ".spcli.lock"
@@ -21,8 +28,8 @@ class FolderBusyError(SpcliError):
 
 @contextmanager
 def locked(folder: Path) -> Iterator[bool]:
-    """Gives whether the file system has locks. The system releases one when its process dies."""
-    import filelock  # It takes a while to import, and a run on one file needs no lock.
+    """Hold the folder's lock, which ends with the process. Yields whether locks work there."""
+    import filelock  # filelock is slow to import, and a run on one file needs no lock.
 
     path = resolved(folder) / LOCK_NAME
     lock = filelock.UnixFileLock(path)
@@ -56,23 +63,38 @@ class OutputFolder:
     def entry_of(self, target: Path) -> Entry | None:
         return self.manifest.entries.get(self.manifest.name_of(target))
 
-    def publish(self, target: Path, staged: StagedFile, entry: Entry) -> None:
-        """Give a finished output its name, and record it."""
-        own = (entry["output_sha256"], (self.entry_of(target) or {}).get("output_sha256"))
-        entry = {**entry, "output": self.manifest.name_of(target)}
+    def publish(self, target: Path, staged: StagedFile, source: Source, entry: Entry) -> None:
+        """Give a finished output its name, and record it.
+
+        A file of that name is replaced only if an earlier job wrote it from the same input.
+        """
+        entry = self._completed(target, source, entry)
+        replaceable = entry["output_sha256"], self._earlier_output_hash(target, entry)
         with self.manifest.recording(entry), writing(target):
-            if staged.final.is_file() and file_hash(staged.final) not in own:
-                _move_aside(target, staged.final)
+            if staged.final.is_file() and file_hash(staged.final) not in replaceable:
+                move_aside(target)
             staged.commit()
 
-    def record_failure(self, target: Path, entry: Entry) -> None:
+    def record_failure(self, target: Path, source: Source, entry: Entry) -> None:
         """An earlier output stays in place, and is still known by its hash as the job's own."""
+        entry = self._completed(target, source, entry)
+        digest = self._earlier_output_hash(target, entry)
+        self.manifest.record(entry | ({"output_sha256": digest} if digest else {}))
+
+    def _completed(self, target: Path, source: Source, entry: Entry) -> Entry:
+        manifest = self.manifest
+        return entry | {"output": manifest.name_of(target), "input": manifest.route_to(source)}
+
+    def _earlier_output_hash(self, target: Path, entry: Entry) -> str | None:
         earlier = self.entry_of(target) or {}
-        still_there = {key: earlier[key] for key in earlier.keys() & {"output_sha256"}}
-        self.manifest.record({**entry, "output": self.manifest.name_of(target), **still_there})
+        keys = "input" if "input" in earlier else "path", "input_sha256"
+        is_same_input = any(key in entry and earlier.get(key) == entry[key] for key in keys)
+        return earlier.get("output_sha256") if is_same_input else None
 
 
-def _move_aside(target: Path, final: Path) -> None:
+def move_aside(target: Path) -> None:
+    """Keep a file that is in an output's way, as NAME.kept-1.EXT."""
+    final = resolved(target)
     names = (kept_name(final, number) for number in itertools.count(1))
     kept = next(name for name in names if not os.path.lexists(name))
     final.rename(kept)
@@ -97,14 +119,3 @@ def output_folder(folder: Path, targets: Sequence[Path]) -> Iterator[OutputFolde
             raise
         finally:
             remove_partial_files(written)
-
-
-def remove_partial_files(targets: Iterable[Path]) -> None:
-    """Remove what a stopped job, or a worker that died, left of these targets."""
-    names: dict[Path, set[str]] = {}
-    for target in targets:
-        names.setdefault(target.parent, set()).add(target.name[:50])
-    for folder, own in names.items():
-        for path in folder.glob(".*.partial"):
-            if (found := PARTIAL_NAME.fullmatch(path.name)) and found[1] in own:
-                path.unlink(missing_ok=True)

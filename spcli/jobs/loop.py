@@ -168,9 +168,9 @@ class Job:
         failed = report["status"] == "failed"
         if self._folder is not None and target is not None:
             if failed:
-                self._folder.record_failure(target, _entry(task, report))
+                self._folder.record_failure(target, source, _entry(task, report))
             elif result.staged is not None:
-                self._folder.publish(target, result.staged, _entry(task, report))
+                self._folder.publish(target, result.staged, source, _entry(task, report))
         if not failed:
             report["output"] = None if target is None else self._targets.name_of(target)
         return report

@@ -4,23 +4,25 @@ import json
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from spcli.errors import SpcliError, located
-from spcli.inputs.sources import MANIFEST_NAME
+from spcli.inputs.sources import MANIFEST_NAME, Source
+from spcli.io.clouds.readers import SAMPLE_PREFIX
 from spcli.io.files import atomic_write, file_hash, ordinary_size, resolved, resolved_each, writing
 
 FORMAT_VERSION = 1
-# It gets each entry before the output is renamed, so that a killed job still knows its own files.
+# Each entry goes here before its output is renamed, so that a killed job knows its own files.
 PENDING_NAME = ".spcli.pending"
 
 _START = b'{"format_version"'
 _LONGEST_LINE = 1 << 20
 _KEPT_MARK = re.compile(r"\.kept-[0-9]+(?=\.\w+$)")
+_GLOB_TAIL = re.compile(r"[^/]*[*?[].*")
 
 Entry = dict[str, Any]
 
@@ -36,6 +38,12 @@ class Manifest:
 
     def name_of(self, output: Path) -> str:
         return str(output.relative_to(self._folder))
+
+    def route_to(self, source: Source) -> str:
+        """The input's path from the folder, which is the same from any working directory."""
+        if source.path is None or source.name.startswith(SAMPLE_PREFIX):
+            return source.name
+        return os.path.relpath(resolved(source.path), resolved(self._folder))
 
     def record(self, entry: Mapping[str, Any]) -> None:
         with self._lock:
@@ -71,12 +79,29 @@ class Manifest:
 
 
 class JobOutputs:
-    """The files that earlier jobs left in an output folder, which are not the next job's inputs."""
+    """The files that earlier runs of a job left in its folder, which are not its inputs.
 
-    def __init__(self, folder: Path | None) -> None:
+    With `arguments`, only those that were made from these inputs: another job's outputs in the
+    same folder may well be this job's inputs.
+    """
+
+    def __init__(self, folder: Path | None, arguments: Sequence[str] = ()) -> None:
         self._paths: list[Path] = []
         if folder is not None and os.path.isdir(resolved(folder)):  # noqa: PTH112 (Never raises.)
-            names = [name for name, e in read_entries(folder).items() if "output_sha256" in e]
+            typed = {Path(text) for each in arguments for text in (each, _GLOB_TAIL.sub("", each))}
+            home, roots = resolved(folder), typed | set(map(resolved, typed))
+
+            def is_from_these(entry: Entry) -> bool:
+                if not roots or "input" not in entry:
+                    return True
+                paths = (
+                    Path(os.path.normpath(home / str(entry["input"]))),
+                    Path(str(entry.get("path"))),
+                )
+                return any(roots & {path, *path.parents} for path in paths)
+
+            entries = read_entries(folder).items()
+            names = [name for name, e in entries if "output_sha256" in e and is_from_these(e)]
             self._paths = [folder / name for name in (*names, MANIFEST_NAME)]
         self._names = {path.name for path in self._paths}
 

@@ -28,11 +28,11 @@ SCRIPTS = {
     "cuda_counts.py": ("scans", None, "Executed"),
     "int8.py": ("scans --rounds 1", None, "`street`"),
     "jobs.py": ("scans --sweeps 10 --points 8000 --rounds 1", "spconv", "For each million"),
+    "large_clouds.py": ("--points 3000 --rounds 1", None, "--max-memory 1G"),
     "networks.py": ("scans --rounds 1", "spconv", "`minkunet`"),
     "on_gpu.py": ("scans --device cpu --rounds 1 --only torch", None, '"minkunet"'),
     "python_time.py": ("", None, "`minkunet`"),
     "readers.py": ("--points 2000", "open3d", "binary.ply"),
-    "release.py": ("scans release --sweeps 2 --rounds 1", None, "`smarttree`"),
     "spconv_script.py": (f"{SWEEP} out.npz 1", "spconv", ""),
     "start_to_finish.py": ("scans --rounds 1", "open3d", "--help"),
     "street_quality.py": (SWEEP, None, "vehicle"),
@@ -52,7 +52,6 @@ def _tiny_scans(_in_an_empty_folder):
         columns = [fields[key] for key in layout.get("fields", "x,y,z,intensity").split(",")]
         np.stack(columns, axis=1).astype(layout.get("dtype", "float32")).tofile(f"scans/{name}")
     write_cloud(Path("scans/pcl_office1_rgb.pcd"), spcli.PointCloud(fields))
-    Path("release").symlink_to(Path(spcli.__file__).parents[1])  # It stands in for an earlier one.
     Path("surveys").mkdir()
     rows, codes = np.c_[cloud.xyz[near], fields["ring"]], np.array([2, 6, 5, 1, 1])[fields["label"]]
     for name in ("town", "isprs_0"):

@@ -5,47 +5,31 @@ import random
 from pathlib import Path
 
 import pytest
+from support.trees import make_tree, wander
 
 from spcli.errors import SpcliError
-from spcli.io.files import atomic_write, guard_writes, staging_writes
-
-FOLDERS = ["a", "a/b", "a/b/c", "d"]
-
-
-def make_tree(rng):
-    files = [Path(folder, name) for folder in FOLDERS for name in ("x.ply", "y.ply")]
-    for index, file in enumerate(files):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(f"scan {index}")
-    for folder in FOLDERS:
-        for name, choices in (("way", FOLDERS), ("link.ply", files)):
-            goal = Path(rng.choice(choices)).absolute()
-            Path(folder, name).symlink_to(rng.choice([goal, os.path.relpath(goal, folder)]))
-    return files
-
-
-def wander(rng, with_missing_folders):
-    """A path through links and parents, which the system resolves step by step."""
-    top, spelt = Path.cwd(), rng.choice([".", str(Path.cwd())])
-    here = top
-    for _ in range(rng.randint(1, 6)):
-        steps = [path.name for path in sorted(here.iterdir()) if path.is_dir()]
-        step = rng.choice([*steps, ".", *([] if here == top else [".."])])
-        detours = ["", "new/../", "new/er/../../"] if with_missing_folders else [""]
-        spelt, here = f"{spelt}/{rng.choice(detours)}{step}", (here / step).resolve(strict=True)
-    return Path(spelt, rng.choice(["x.ply", "y.ply", "link.ply"]))
+from spcli.io.files import (
+    atomic_write,
+    guard_writes,
+    guarding_inputs,
+    note_inputs,
+    read_head,
+    staging_writes,
+)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_write_is_refused_exactly_if_it_would_change_an_input(seed):
     rng = random.Random(seed)
-    make_tree(rng)
+    make_tree(rng, lambda file, index: file.write_text(f"scan {index}"))
     verdicts = []
     while len(verdicts) < 40:
         reads = [path for _ in range(3) if (path := wander(rng, False)).exists()]
         target, before = wander(rng, True), [path.read_bytes() for path in reads]
         try:
-            guard_writes([target], reads)
+            with guarding_inputs():
+                note_inputs(reads)
+                guard_writes([target])
             verdicts.append("allowed")
         except SpcliError:
             verdicts.append("refused")
@@ -56,17 +40,35 @@ def test_a_write_is_refused_exactly_if_it_would_change_an_input(seed):
     assert set(verdicts) == {"allowed", "refused"}
 
 
-def test_hard_links_folders_of_inputs_and_outputs_that_are_one_file():
+@guarding_inputs()
+def test_a_file_that_was_opened_is_guarded_through_any_link():
     Path("bag").mkdir()
     Path("bag/0.db3").write_text("frames")
     os.link("bag/0.db3", "twin")
     Path("way").symlink_to("bag")
+    read_head(Path("bag/0.db3"))
     for target in ("twin", "way/0.db3"):
-        with pytest.raises(SpcliError, match="overwrite an input"):
-            guard_writes([Path(target)], [None, Path("bag")])
-    guard_writes([Path("bag/new.ply"), None], [Path("bag")])
+        with pytest.raises(SpcliError, match="overwrite an input"), atomic_write(Path(target)):
+            pass
+    guard_writes([Path("bag/new.ply"), None])
     with pytest.raises(SpcliError, match="same file"):
         guard_writes([Path("bag/new.ply"), Path("way/new.ply")])
+
+
+def test_a_killed_writers_file_is_removed_but_not_a_living_ones():
+    Path(".out.0123abcd.partial").write_text("killed")
+    with atomic_write(Path("out")) as slow:
+        slow.write(b"slow")
+        with atomic_write(Path("out")) as quick:
+            quick.write(b"quick")
+    assert [(path.name, path.read_bytes()) for path in Path().iterdir()] == [("out", b"slow")]
+
+
+def test_a_private_file_stays_private_when_it_is_replaced():
+    Path("out").touch(0o600)
+    with atomic_write(Path("out")) as file:
+        file.write(b"new")
+    assert Path("out").stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize("target", ["loop", "loop/x.ply", "file/x.ply", "folder", "x" * 300])

@@ -109,12 +109,10 @@ def test_an_input_that_changes_while_it_is_read_fails(cli, monkeypatch, owner, s
 
 
 def test_weights_that_are_replaced_after_loading(cli, monkeypatch):
-    def save(seed):
-        spcli.Model.load(unet(), seed=seed).save_weights("w.npz")
-
-    save(1)
+    for seed, name in enumerate(["w.npz", "other.npz"]):
+        spcli.Model.load(unet(), seed=seed).save_weights(name)
     job = "run", "net.yaml", "in", "-w", "w.npz", "-o", "out"
-    after(monkeypatch, CloudReader, "sources", lambda: save(2))
+    after(monkeypatch, CloudReader, "sources", lambda: Path("other.npz").replace("w.npz"))
     cli(*job)
     assert len(redone(cli, *job)) == 2
 
@@ -215,3 +213,43 @@ def test_a_file_system_without_locks(cli, monkeypatch):
     monkeypatch.setattr("fcntl.flock", refuse)
     assert "cannot be locked" in cli(*JOB).err
     assert len(outputs("out")) == 2
+
+
+@pytest.mark.parametrize("working_folder", [".", "2024"])
+def test_an_output_that_came_from_another_input_is_kept(cli, monkeypatch, working_folder):
+    out = Path("out").absolute()
+    cli("convert", "in", out, "--format", "ply")
+    first = outputs(out)
+    Path("2024/in/drive0").mkdir(parents=True)
+    terrain(5, 70).tofile("2024/in/drive0/000.bin")
+    other = Path("2024/in").relative_to(working_folder)
+    monkeypatch.chdir(working_folder)
+    cli("convert", other, out, "--format", "ply")
+    assert outputs(out)["drive0/000.kept-1.ply"] == first["drive0/000.ply"]
+    assert len(spcli.read_cloud(out / "drive0/000.ply")) == 70
+
+
+def test_another_jobs_outputs_are_inputs(cli):
+    cli("convert", "in", "work", "--format", "ply")
+    terrain(5, 70).tofile("work/extra.bin")
+    job = "voxelize", "work", "--size", 1, "-o", "work"
+    assert redone(cli, *job) == ["000", "001", "extra"]
+    assert redone(cli, *job) == []
+
+
+def test_linked_folders_are_walked_once(cli):
+    write_sweeps(1, "elsewhere", points=50)
+    for name, goal in {"a": "../elsewhere", "b": "../elsewhere", "up": "..", "c": "drive0"}.items():
+        Path("in", name).symlink_to(goal)
+    job = "voxelize", "in", "--size", 1, "-o", "in/out"
+    assert len(redone(cli, *job)) == 3
+    assert sorted(outputs("in/out")) == ["a/drive0/000.npz", "drive0/000.npz", "drive1/001.npz"]
+    assert redone(cli, *job) == []
+
+
+def test_only_a_file_that_may_be_a_cloud_is_warned_of_when_it_is_left_out(cli):
+    for name in ("README.md", "calib.txt", "poses.txt", "times.txt", "index.shp", "000.png"):
+        Path("in", name).write_text("1 2 3")
+    assert cli(*JOB, "--json").json["warnings"] == []
+    Path("in/scan.txt").write_text("1 2 3")
+    assert "scan.txt" in cli(*JOB).err

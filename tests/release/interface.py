@@ -1,6 +1,7 @@
-"""Records all that a program can depend on, for the spcli that is installed.
+"""Records the interface of the installed spcli: its names, flags, JSON keys and seeded bits.
 
-To pin a release, run this file in an empty folder and keep its output beside it as COMMIT.json.
+To pin a release, install it and run `python interface.py CHECKOUT` in an empty folder. Keep the
+output beside this file as COMMIT.json. Only what that checkout's user docs show is pinned.
 """
 
 import hashlib
@@ -38,7 +39,7 @@ REPORTS = [
     "describe net.yaml",
     "run net.yaml cloud.laz --tap all -o a.npz",
     "run net.yaml cloud.laz --tap all --seed 1 -o b.npz",
-    "run net.yaml cloud.laz -o labelled.laz",
+    "run net.yaml cloud.laz --seed 0 -o labelled.laz",
     "run net.yaml cloud.laz thin.ply --field intensity=0 -o folder",
     "info a.npz",
     "diff net.yaml cloud.laz --against dense",
@@ -49,6 +50,9 @@ REPORTS = [
     "view cloud.laz -o cloud.png",
     "weights own.safetensors",
     "bench net.yaml cloud.laz",
+    "evaluate labelled.laz labelled.laz",
+    "merge cloud.laz labelled.laz -o merged.laz",
+    "quantize net.yaml sample:street --seed 0 -o int8.safetensors",
     "doctor",
 ]
 
@@ -88,7 +92,7 @@ def _parameters(value):
     if not callable(value) or value is spcli.SpcliWarning:
         return None
     return [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+        [p.name, p.kind.name, p.default is not p.empty]
         for p in inspect.signature(value).parameters.values()
     ]
 
@@ -141,10 +145,32 @@ if __name__ == "__main__":
     presets = [
         preset["name"] for preset in json.loads(command_output("describe", "--json"))["presets"]
     ]
+    checkout = Path(sys.argv[1])
+    pages = [checkout / "README.md", *checkout.glob("docs/*.md")]
+    docs = "\n".join(page.read_text() for page in pages if page.name != "architecture.md")
+    code = " ".join(re.findall(r"```.*?```|`[^`\n]+`", docs, re.DOTALL))
+    shown = {*re.findall(r"\w+", code), *re.findall(r"(?<!\w)-[\w-]+", code)}
+    members = {*re.findall(r"(?:`|\bmodel)\.(\w+)", code)}
+
+    def is_shown(name):
+        *owners, last = name.removeprefix("spcli.").removeprefix("nn.").split(".")
+        return {*owners, last} <= shown and (not owners or last in members)
+
+    def as_shown(parameters):
+        """A parameter that the docs never name is pinned only by its place."""
+        return parameters and [
+            [name if name in shown else None, *rest]
+            for name, *rest in parameters
+            if name in shown or rest == ["POSITIONAL_OR_KEYWORD", False]
+        ]
+
     pinned = {
-        "python": python_names(),
-        "flags": flags(),
-        "reports": report_keys(),
+        "python": {name: as_shown(p) for name, p in python_names().items() if is_shown(name)},
+        "flags": {name: sorted(shown & {*found}) for name, found in flags().items()},
+        "reports": {
+            command: [key for key in keys if {*re.findall(r"\w+", key)} <= shown]
+            for command, keys in report_keys().items()
+        },
         "presets": {preset: preset_hash(preset) for preset in presets},
     }
     sections = (

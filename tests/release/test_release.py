@@ -12,17 +12,25 @@ def released(request):
     return json.loads(request.param.read_text())
 
 
+def required(parameters):
+    return [word for word, kind, default in parameters if not (default or kind.startswith("VAR"))]
+
+
 def test_python_names_take_the_released_arguments(released):
     current = interface.python_names()
     assert released["python"].keys() <= current.keys()
     for name, parameters in released["python"].items():
         if parameters is None:
             continue
-        positional = [p for p in parameters if p[1] != "KEYWORD_ONLY"]
-        assert current[name][: len(positional)] == positional, name
-        assert all(p in current[name] for p in parameters), name
-        added = [p for p in current[name] if p not in parameters]
-        assert all(default or kind.startswith("VAR") for _, kind, default in added), name
+        now = current[name]
+        for place, (word, kind, has_default) in enumerate(parameters):
+            if word is not None:
+                assert [word, kind, True] in now or [word, kind, has_default] in now, (name, word)
+            if kind == "POSITIONAL_OR_KEYWORD" and not has_default:
+                assert word in (None, now[place][0]), (name, word)
+        order = [word for word, kind, _ in parameters if word and kind == "POSITIONAL_OR_KEYWORD"]
+        assert [word for word, _, _ in now if word in order] == order, name
+        assert len(required(now)) <= len(required(parameters)), name
 
 
 def test_commands_take_the_released_flags(released):

@@ -56,3 +56,14 @@ def test_int8_weights_give_the_stored_bits(cli):
     assert "does not use" not in done.err
     again, earlier = (spcli.read_results(path) for path in ("again.npz", stored / "results.npz"))
     assert_same_bits(again.tensors, earlier.tensors)
+
+
+@pytest.mark.parametrize(
+    ("name", "cloud"), [("on_street", "sweep"), ("on_airborne", "survey"), ("on_second", "sweep")]
+)
+def test_a_config_that_extends_a_preset_gives_the_stored_bits(cli, name, cloud):
+    stored = Path(__file__).parent.parent / "fixtures/extends1"
+    cli("run", stored / f"{name}.yaml", stored / f"{cloud}.npz", "-o", "again.npz")
+    again, earlier = (spcli.read_results(path) for path in ("again.npz", stored / f"{name}.npz"))
+    assert again.tensors.keys() == earlier.tensors.keys()
+    assert_same_bits(again.tensors, earlier.tensors)
