@@ -11,7 +11,7 @@ from spcli.errors import SpcliError, located
 from spcli.inputs.sources import Source
 from spcli.io.files import file_hash, files_among
 
-FileVersion = tuple[int, ...]  # It changes whenever the file is written to or replaced.
+FileVersion = tuple[int, ...]  # Changes whenever the file is written to or replaced.
 
 
 class InputChangedError(SpcliError):
@@ -35,15 +35,20 @@ def _hash_of_version(path: Path, version: FileVersion) -> str:
 
 
 class InputSnapshot:
-    """Take one before reading a source, and call `digest` after. Only that call costs time."""
+    """The state of a source's files before they are read. Only `digest` takes time."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
         self._versions = {path: _version(path) for path in files_among(source.files)}
         self._hashes: dict[Path, str] | None = None
 
+    def require_unchanged(self) -> None:
+        for path, version in self._versions.items():
+            if _version(path) != version:
+                raise InputChangedError.of(path)
+
     def digest(self) -> str:
-        """Of all that the source's result depends on, for resuming."""
+        """The hash of all the files that the source's result depends on, for resuming."""
         source = self._source
         files = self._joined(self._versions) or source.name
         if source.earlier is None:
@@ -52,7 +57,7 @@ class InputSnapshot:
         return hashlib.sha256(f"{files} {placed} {source.stamp}".encode()).hexdigest()
 
     def own_digest(self) -> str | None:
-        """Of the source alone, without sidecars or earlier sweeps, for a results file."""
+        """The hash of the source without its sidecars or earlier sweeps, for a results file."""
         source = self._source
         own = (source.path, source.partner)
         return (
@@ -61,8 +66,6 @@ class InputSnapshot:
 
     def _joined(self, paths: Iterable[Path]) -> str:
         if self._hashes is None:
-            for path, version in self._versions.items():
-                if _version(path) != version:
-                    raise InputChangedError.of(path)
+            self.require_unchanged()
             self._hashes = {path: _hash_of_version(path, v) for path, v in self._versions.items()}
         return ":".join(self._hashes[path] for path in paths)
