@@ -1,6 +1,7 @@
 version: 1
 description: CenterPoint's backbone for nuScenes (OpenPCDet's VoxelResBackBone8x). It ends in a bird's-eye view.
 sweeps: 10
+sweep_period: 0.05
 
 params: {width: 1, bias: true}
 

@@ -12,7 +12,7 @@ voxelize:
     - {field: intensity, expect: [0, 1]}
   reduce: first
   origin: min
-  limits: {min: [-35.2, -35.2, -4], max: [35.2, 35.2, 2]}  # Pointcept clamps to these: add clamp: true.
+  limits: {min: [-35.2, -35.2, -4], max: [35.2, 35.2, 2]}  # Pointcept clamps points to these.
 
 blocks:
   unit:

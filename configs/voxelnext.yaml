@@ -1,6 +1,7 @@
 version: 1
 description: VoxelNeXt's backbone for nuScenes (OpenPCDet). It ends in a bird's-eye view.
 sweeps: 10
+sweep_period: 0.05
 
 params: {width: 1}
 

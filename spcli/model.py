@@ -20,11 +20,8 @@ from spcli.engine.executor import Outcome, Program, upload
 from spcli.engine.ranges import is_range, require_ranges
 from spcli.engine.weights import Weights, seeded_weights
 from spcli.errors import SpcliError, located, option, sizes, warn
-from spcli.inputs.features import feature_columns
-from spcli.inputs.footprint import Footprint, warn_of_misfit
-from spcli.inputs.misfits import check_features
-from spcli.inputs.sweeps import check_sweeps
-from spcli.inputs.voxelize import Voxels, voxels_of, warn_of_dropped_points
+from spcli.inputs.intake import Intake
+from spcli.inputs.voxelize import Voxels
 from spcli.interop.configs import load_config
 from spcli.io.files import PathLike
 from spcli.io.weights.files import WeightsFile, read_weights
@@ -180,16 +177,14 @@ class CompiledModel:
     def config(self) -> Config:
         return self.network.config
 
+    def intake(self, source: str) -> Intake:
+        """What voxelizes and checks one cloud for this model."""
+        config = self.config
+        grid = config.grid_for(source)
+        return Intake(grid, config.dataset, config.sweeps, config.expects, self.strict)
+
     def voxelize(self, cloud: PointCloud) -> Voxels:
-        grid = self.config.grid_for(cloud.source)
-        check_sweeps(cloud, self.config.sweeps, grid)
-        voxels, raw = voxels_of(cloud, grid, self.device, feature_columns(cloud, grid))
-        check_features(cloud.source, grid, voxels.tensor.features, self.strict)
-        warn_of_dropped_points(cloud, grid, voxels.counts)
-        expects = self.config.expects
-        footprint = Footprint().add(cloud) if expects else Footprint()
-        warn_of_misfit(cloud.source, expects, footprint, len(voxels.tensor), raw.isolated_share)
-        return voxels
+        return self.intake(cloud.source).voxelize(cloud, self.device)
 
     def run(
         self, tensor: SparseTensor, taps: Iterable[str] = (), measured: bool = False

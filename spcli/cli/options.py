@@ -260,7 +260,6 @@ class CloudOptions:
             topic=self.topic,
             frame=self.frame,
             kept_classes=_class_codes(self.keep_classes),
-            files=(Path(self.transform),) if self.transform else (),
         )
 
 

@@ -18,6 +18,7 @@ from spcli.config.extends import read_document
 from spcli.config.overrides import apply_override
 from spcli.config.schema import FORMAT_VERSION, InputSettings
 from spcli.errors import SettingError, SpcliError, located, suggest
+from spcli.inputs.dataset import Dataset
 from spcli.inputs.footprint import ScanKind
 from spcli.inputs.grid import Grid, VoxelSettings, make_grid
 from spcli.io.weights.files import WeightsFile
@@ -27,7 +28,7 @@ ALL = "all"
 
 _KEYS = ["version", "description", "extends", "weights", "params", "voxelize", "input"]
 _KEYS += ["blocks", "layers", "aliases", "outputs", "classes", "boxes", "sweeps", "checkpoint"]
-_KEYS += ["training", "expects"]
+_KEYS += ["training", "expects", "dataset", "sweep_period"]
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Config:
     boxes: Head | None = None
     sweeps: int = 1  # How many joined sweeps the model was trained on.
     expects: ScanKind | None = None
+    dataset: Dataset | None = None
+    sweep_period: float | None = None  # In seconds, for poses without times.
     text: str = ""
     overrides: tuple[str, ...] = ()
     bases: tuple[Path, ...] = ()  # The files that it extends.
@@ -93,7 +96,11 @@ class Config:
 
     def expectations(self) -> dict[str, Any]:
         """What it says of its inputs. That gives warnings, and changes no result."""
-        stated = {"sweeps": self.sweeps if self.sweeps > 1 else None, "expects": self.expects}
+        stated: dict[str, Any] = {
+            "sweeps": self.sweeps if self.sweeps > 1 else None,
+            "expects": self.expects,
+        }
+        stated["sweep_period"] = self.sweep_period
         return {key: value for key, value in stated.items() if value}
 
     def resolved(self) -> dict[str, Any]:
@@ -106,6 +113,7 @@ class Config:
             "outputs": self.outputs,
             "classes": self.classes,
             "boxes": self.boxes,
+            "dataset": self.dataset,
         }
         plain = msgspec.json.decode(msgspec.json.encode(stated))
         return {"version": FORMAT_VERSION} | {key: value for key, value in plain.items() if value}
@@ -170,6 +178,7 @@ def _interpret(document: Section, source: str, path: Path | None) -> Config:
         raise SpcliError(f"{document.place('weights')}: 'weights' must be a file's path")
     grid, checkpoint = _grid(document, params), section_at(document, "checkpoint")
     boxes, training = _boxes(document, params, grid, expansion), section_at(document, "training")
+    dataset = section_at(document, "dataset")
     return Config(
         source=source,
         path=path,
@@ -188,6 +197,8 @@ def _interpret(document: Section, source: str, path: Path | None) -> Config:
         boxes=boxes,
         sweeps=_sweeps(document),
         expects=_expects(document),
+        dataset=convert(Dataset, dataset, dataset, "dataset") if dataset else None,
+        sweep_period=_sweep_period(document),
     )
 
 
@@ -211,6 +222,15 @@ def _sweeps(document: Section) -> int:
     if type(count) is not int or count < 1:
         raise SpcliError(f"{document.place('sweeps')}: 'sweeps' must be a count of 1 or more")
     return count
+
+
+def _sweep_period(document: Section) -> float | None:
+    if (seconds := document.get("sweep_period")) is None:
+        return None
+    if type(seconds) not in (int, float) or not 0 < seconds < 1e9:
+        place = document.place("sweep_period")
+        raise SpcliError(f"{place}: 'sweep_period' must be a number of seconds above 0")
+    return float(seconds)
 
 
 def _expects(document: Section) -> ScanKind | None:

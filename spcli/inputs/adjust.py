@@ -11,7 +11,7 @@ from spcli.errors import SpcliError, located, warn
 from spcli.inputs import surfaces
 from spcli.inputs.expression import Expression
 
-_NORMALS = (("nx", "ny", "nz"), ("normal_x", "normal_y", "normal_z"))
+NORMALS = (("nx", "ny", "nz"), ("normal_x", "normal_y", "normal_z"))
 
 
 def adjust_cloud(
@@ -67,7 +67,7 @@ def adjust_cloud(
         if normals:
             found = np.zeros(xyz.shape, np.float32)
             found[usable] = surfaces.normals(xyz[usable])
-            columns |= dict(zip(_NORMALS[0], found.T, strict=True))
+            columns |= dict(zip(NORMALS[0], found.T, strict=True))
 
     adjusted = cloud.with_fields(columns)
     adjusted.details.selected = selected
@@ -189,7 +189,7 @@ def transformed_columns(columns: Mapping[str, Array], matrix: Array) -> dict[str
     # The cofactors keep normals square to their surface under any scaling.
     cofactors = np.cross(np.roll(linear, -1, axis=0), np.roll(linear, -2, axis=0))
     cofactors *= np.sign((linear[0] * cofactors[0]).sum())
-    for names in _NORMALS:
+    for names in NORMALS:
         if all(name in columns and columns[name].ndim == 1 for name in names):
             x, y, z = _multiply(cofactors, [columns[name] for name in names])
             length = np.sqrt(x * x + y * y + z * z)

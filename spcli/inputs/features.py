@@ -1,4 +1,4 @@
-"""The columns that the voxelizer reads: coordinates in metres, and the config's features."""
+"""What the voxelizer reads of a cloud: which points, where they lie, and the config's features."""
 
 from functools import cache
 
@@ -6,11 +6,12 @@ import numpy as np
 
 from spcli.data.cloud import COLORS, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
-from spcli.errors import SpcliError, located, option
+from spcli.errors import located
 from spcli.inputs.expression import Lookup
 from spcli.inputs.grid import Grid
-from spcli.inputs.limits import clamped
+from spcli.inputs.levelling import in_metres as in_metres
 
+NOISE_CLASSES = (7, 18)  # Low and high noise, in ASPRS's codes.
 _POINTS_AT_ONCE = 16_000  # So that the steps of an expression stay in the cache.
 
 
@@ -63,24 +64,45 @@ def _evaluate(grid: Grid, index: int, lookup: Lookup) -> Array:
 
 
 def rescaled_colors(cloud: PointCloud, grid: Grid) -> set[str]:
-    """The fields in use that are the file's own colours, and so come in the config's scale."""
+    """The colours in use that come from the file, and so are brought to the config's scale."""
     used = {cloud.field_name(name) for expression in grid.expressions for name in expression.names}
-    own = set(COLORS) - set(cloud.details.adjustments.fields) if cloud.color_scale else set()
-    return {name for name in own if name in used}
+    stored = set(COLORS) - set(cloud.details.adjustments.fields) if cloud.color_scale else set()
+    return {name for name in stored if name in used}
 
 
-def in_metres(cloud: PointCloud) -> PointCloud:
-    if (units := cloud.units) is None or units.metres == (1, 1, 1):
+def clamped(cloud: PointCloud, grid: Grid) -> PointCloud:
+    """Move each point of a cloud in metres that lies beyond the config's `limits` onto them."""
+    if not (limits := grid.settings.limits) or limits.clamp is False:
         return cloud
-    if units.metres is None:
-        raise SpcliError(
-            f"its coordinates are in degrees ({units.crs or 'by its CRS'}), not lengths",
-            "Reproject it first, for example to its UTM zone: pdal translate in.laz out.laz "
-            "reprojection --filters.reprojection.out_srs=EPSG:326NN\n"
-            f"If the CRS is wrong, pass {option('units')}.",
-        )
-    per_axis = zip(AXIS_NAMES, units.metres, strict=True)
-    return cloud.with_fields({**cloud.fields, **{a: cloud[a] * np.float64(m) for a, m in per_axis}})
+    moved = {}
+    for axis, low, high in zip(AXIS_NAMES, limits.min, limits.max, strict=True):
+        values = cloud[axis].astype(np.float64)
+        moved[axis] = np.where(np.isfinite(values), values.clip(low, high), values)
+    return cloud.with_fields(cloud.fields | moved)
+
+
+def held_back_points(cloud: PointCloud) -> Array | None:
+    """A mask of the noise, the withheld points and the kept classes, or None if there are none.
+
+    These points stay out of the voxels, and keep their class.
+    """
+    if (kept := cloud.details.kept_classes) is None:
+        return None
+    withheld, classes = (plain_column(cloud, name) for name in ("withheld", "classification"))
+    # Outside LAS and what was converted from it, the codes 7 and 18 may mean anything.
+    has_asprs_codes = cloud.details.las is not None or withheld is not None
+    codes = {*kept, *NOISE_CLASSES} if has_asprs_codes else set(kept)
+    masks = [] if classes is None else [classes == code for code in codes]
+    if withheld is not None:
+        masks.append(withheld != 0)
+    held: Array = np.logical_or.reduce(masks)
+    return held if held.any() else None
+
+
+def plain_column(cloud: PointCloud, name: str) -> Array | None:
+    """The field, if the cloud has it with one value for each point."""
+    key = cloud.field_name(name)
+    return cloud.fields[key] if key is not None and cloud.fields[key].ndim == 1 else None
 
 
 def as_float(column: Array) -> Array:

@@ -27,7 +27,7 @@ class Limits(Settings, frozen=True, kw_only=True):
 
     min: tuple[Number, Number, Number]
     max: tuple[Number, Number, Number]
-    clamp: bool | None = None  # Unless this is stated, points beyond the box get a warning.
+    clamp: bool | None = True  # Stored configs may have null, which clamps too.
 
 
 class VoxelSettings(Settings, frozen=True, kw_only=True):

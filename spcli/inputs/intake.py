@@ -1,0 +1,219 @@
+"""The way of a cloud into a model, and the checks that the model was trained for such a cloud.
+
+Where the result is sure to be wrong, trained weights refuse the cloud. A suspicion is a warning.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+
+import numpy as np
+
+from spcli.data.cloud import PointCloud
+from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.errors import SpcliError, located, option, warn
+from spcli.inputs.dataset import Dataset, prepared
+from spcli.inputs.features import feature_columns
+from spcli.inputs.footprint import Footprint, ScanKind
+from spcli.inputs.grid import Grid
+from spcli.inputs.levelling import Levelling, in_metres, levelling_of
+from spcli.inputs.sweeps import check_sweeps
+from spcli.inputs.voxelize import FATES, PointCounts, RawVoxels, Voxelizer, Voxels, voxels_of
+
+_MOST_SAMPLES = 4000
+_THINNING = 3  # A power of two would meet only a few of a spinning lidar's beams.
+_MOST_OUTLYING = 0.01  # The share of points whose feature may be far outside its range.
+_MOST_CLAMPED = 0.5
+_FEW_KEPT = 0.4  # A range that looks only forwards drops half of a sweep by design.
+_SPARSEST_SURVEY, _DENSEST_SURVEY = 0.01, 20_000  # Points in a square metre.
+_NEARLY_ALL_ISOLATED, _FEWEST_VOXELS_TO_JUDGE = 0.9, 50
+_KINDS = {"sweep": "a spinning lidar's sweep", "survey": "an airborne survey"}
+_PRESETS = {"sweep": "street", "survey": "airborne"}
+
+
+@dataclass
+class Intake:
+    """Voxelizes one cloud, whole or in consecutive parts, and then checks it.
+
+    The checks use an even sample of the points, which is the same however the cloud is split.
+    """
+
+    grid: Grid
+    dataset: Dataset | None = None
+    sweeps: int = 1
+    expects: ScanKind | None = None
+    strict: bool = False  # Whether the weights are trained, and the input is not trusted.
+    levelling: Levelling | None = None  # Else the first points decide. A mosaic shares one.
+
+    _source: str = ""
+    _points: int = 0
+    _step: int = 1
+    _sample: Array | None = None  # Rows of x, y, z in metres, whether it was kept, the features.
+    _footprint: Footprint = field(default_factory=Footprint)
+
+    def voxelize(self, cloud: PointCloud, device: Voxelizer) -> Voxels:
+        """All the steps for a whole cloud."""
+        voxels, raw, _ = self.add(cloud, device)
+        self.check_points(voxels.counts)
+        self.check_spacing(len(voxels.tensor), raw.isolated_share)
+        return voxels
+
+    def add(
+        self, part: PointCloud, device: Voxelizer, grid: Grid | None = None
+    ) -> tuple[Voxels, RawVoxels, list[Array]]:
+        """The voxels of the next adjusted part, and its points' features.
+
+        `grid` replaces the model's for this call, such as by one without caps.
+        """
+        part = prepared(part, self.dataset, trusted=not self.strict)
+        if self._sample is None:
+            self._source = part.source
+            _check_vertical_unit(part)
+            if self.strict:
+                check_sweeps(part, self.sweeps, self.grid)
+        with located(part.source):
+            self.levelling = self.levelling or levelling_of(part)
+            part = in_metres(part, self.levelling)
+        features = feature_columns(part, self.grid)
+        voxels, raw = voxels_of(part, grid or self.grid, device, features)
+        self._add_to_sample(part, features, voxels.point_voxel)
+        if self.expects:
+            self._footprint.add(part)
+        return voxels, raw, features
+
+    def _add_to_sample(self, part: PointCloud, features: list[Array], point_voxel: Array) -> None:
+        sample = np.empty((0, 4 + len(features))) if self._sample is None else self._sample
+        while (self._points + len(part)) / self._step > _MOST_SAMPLES:
+            sample, self._step = sample[::_THINNING], self._step * _THINNING
+        rows = slice(-self._points % self._step, None, self._step)
+        columns = [*(part[axis][rows] for axis in AXIS_NAMES), point_voxel[rows] >= 0]
+        added = np.stack([*columns, *(column[rows] for column in features)], axis=1, dtype=float)
+        self._sample, self._points = np.concatenate([sample, added]), self._points + len(part)
+
+    def check_points(self, counts: PointCounts) -> None:
+        """The checks that may refuse the cloud, once all its parts are added."""
+        assert self._sample is not None
+        kept = self._sample[self._sample[:, 3] == 1]
+        self._check_dropped_points(counts, self._sample[:, :3])
+        self._check_limits(kept[:, :3])
+        check_features(self._source, self.grid, kept[:, 4:], self.strict)
+
+    def _check_dropped_points(self, counts: PointCounts, xyz: Array) -> None:
+        if counts.total == 0:
+            warn(f"{self._source}: the cloud has no points, so every tensor is empty")
+            return
+        # What the user cropped away is no surprise, unless it is everything.
+        candidates = counts.total - counts.cropped - counts.held_back
+        if counts.kept and counts.kept >= _FEW_KEPT * candidates:
+            return
+        dropped = {fate: n for fate, n in asdict(counts).items() if fate != "kept" and n}
+        causes = ", ".join(f"{count:,} {FATES[fate]}" for fate, count in dropped.items())
+        problem = (
+            f"{self._source}: {'most' if counts.kept else 'all'} points were dropped, "
+            f"{counts.total - counts.kept:,} of {counts.total:,}: {causes}"
+        )
+        if not (counts.out_of_range or counts.cropped):
+            warn(problem)
+            return
+        if len(xyz := xyz[np.isfinite(xyz).all(axis=1)]):
+            about = "about " if self._step > 1 else ""
+            problem += f". The cloud spans {about}{_numbers([*xyz.min(axis=0), *xyz.max(axis=0)])}"
+            if counts.out_of_range and self.grid.settings.range:
+                problem += f" and the range is {_numbers(self.grid.settings.range)}"
+        misses_range = counts.kept == 0 and counts.out_of_range > 0
+        _refuse_or_warn(self.strict and misses_range, problem, _move_it())
+
+    def _check_limits(self, xyz: Array) -> None:
+        """Clamping a cloud that lies elsewhere would flatten it onto the sides of the box."""
+        if not (limits := self.grid.settings.limits) or limits.clamp is False or len(xyz) == 0:
+            return
+        beyond = ((xyz < limits.min) | (xyz > limits.max)).any(axis=1).mean()
+        if beyond > _MOST_CLAMPED:
+            _refuse_or_warn(
+                self.strict,
+                f"{self._source}: about {beyond:.0%} of the points lie beyond the config's limits, "
+                f"{_numbers(limits.min + limits.max)}, and are clamped onto them",
+                _move_it(),
+            )
+
+    def check_spacing(self, voxels: int, isolated: float) -> None:
+        """Warn of wrong units, or the wrong kind of scan. `isolated` is a share of the voxels."""
+        kind, expects = self._footprint.kind, self.expects
+        units = (
+            f"Are the units wrong? State them with {option('units')}, or scale them with "
+            f"{option('transform')}. `spcli info` suggests a voxel size."
+        )
+        are_isolated = voxels >= _FEWEST_VOXELS_TO_JUDGE and isolated >= _NEARLY_ALL_ISOLATED
+        # The voxels of a sparse survey are isolated in any units, so there its density decides.
+        density = (self._footprint.density or 0) if "survey" in (expects, kind) else 0
+        if are_isolated and density < _SPARSEST_SURVEY:
+            doubt = f"about {isolated:.0%} of the voxels are isolated, with no neighbour. {units}"
+        elif density > _DENSEST_SURVEY:
+            doubt = f"{density:,.0f} points in a square metre are no airborne survey. {units}"
+        elif expects and kind and kind != expects:
+            doubt = (
+                f"it looks like {_KINDS[kind]}, and the model expects {_KINDS[expects]}. "
+                f"The preset '{_PRESETS[kind]}' is made for such clouds"
+            )
+        else:
+            return
+        warn(f"{self._source}: {doubt}")
+
+
+def check_features(source: str, grid: Grid, features: Array, strict: bool) -> None:
+    """Check rows of features against `expect`. Far outside is by more than the range's width."""
+    if len(features) == 0:
+        return
+    sample = features[:: 1 + len(features) // _MOST_SAMPLES]
+    for feature, expression, values in zip(grid.features, grid.expressions, sample.T, strict=False):
+        if feature.expect is None:
+            continue
+        low, high = feature.expect
+        least, most = 2 * low - high, 2 * high - low
+        if grid.settings.reduce == "sum":  # A point is only a part of its voxel's sum.
+            least, most = min(least, 0), max(most, 0)
+        if ((values < least) | (values > most)).mean() > _MOST_OUTLYING:
+            fix = _feature_fix(next(iter(expression.names), "NAME"), float(values.max()), high)
+            _refuse_or_warn(
+                strict,
+                f"{source}: the feature '{feature.field}' runs from about {values.min():.4g} to "
+                f"{values.max():.4g}, far outside the range {low:g} to {high:g} that the config "
+                "expects",
+                f"Bring it there, for example with {fix}",
+            )
+
+
+def _feature_fix(name: str, largest: float, expected: float) -> str:
+    if name in tuple(AXIS_NAMES):
+        return f"{option('recenter', True)}, or {option('units')} if it is not in metres"
+    if name == "time":
+        return f"{option('fields', {name: '0'})} for a single sweep"
+    full_scale = next((top for top in (255, 65_535) if largest <= top), largest)
+    divisor = f"{full_scale / expected:.6g}" if 0 < expected < largest else "SCALE"
+    return option("fields", {name: f"{name}/{divisor}"})
+
+
+def _check_vertical_unit(cloud: PointCloud) -> None:
+    """Headers often claim metres for heights that are in feet, like x and y. Only a user knows."""
+    units = cloud.units
+    if cloud.details.units is not None or units is None or units.metres is None:
+        return
+    if 0.3 < units.metres[0] < 0.31 and units.metres[2] == 1:
+        foot = "ft" if abs(units.metres[0] - 0.3048) < 1e-8 else "us-ft"
+        warn(
+            f"{cloud.source}: its header has x and y in feet, but z in metres. If z is in feet "
+            f"too, pass {option('units', foot)}; {option('units', f'{foot},m')} confirms the header"
+        )
+
+
+def _refuse_or_warn(strict: bool, problem: str, fix: str) -> None:
+    if strict:
+        raise SpcliError(problem, f"{fix}. To run it as it is, pass {option('trust_input', True)}.")
+    warn(f"{problem}. {fix}")
+
+
+def _move_it() -> str:
+    return f"{option('recenter', True)} or {option('transform')} moves the cloud"
+
+
+def _numbers(values: Sequence[float]) -> str:
+    return f"[{', '.join(f'{value:.7g}' for value in values)}]"
