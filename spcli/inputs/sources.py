@@ -40,7 +40,8 @@ class EarlierSweep:
 
     source: "Source"
     matrix: tuple[float, ...]  # 4x4, row by row: from its own frame to the later sweep's.
-    lag: float  # In seconds.
+    lag: float | None  # In seconds, or None where the sweeps have no times.
+    is_registered: bool = False  # Its points are in the world frame, not around the vehicle.
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Source:
     earlier: tuple[EarlierSweep, ...] | None = None  # The sweeps that are joined to it.
     stamp: int | None = None  # In nanoseconds, where a file of poses or of times gives one.
     own_output: Path | None = None  # A sidecar that the job itself writes, such as its `.label`.
+    pose_error: SpcliError | None = None  # Why its earlier sweeps cannot be joined to it.
 
     def anchored(self) -> "Source":
         """The same source, for a process that has another working folder."""
