@@ -8,9 +8,8 @@ import numpy as np
 from typing_extensions import Self
 
 from spcli._core import SiteLimitError
-from spcli.backends.gradients import GradientKernels
 from spcli.backends.int8 import Codes, Int8Kernel, Int8Operations
-from spcli.backends.protocol import Epilogue, Features, Held, Loaded, Stages, norm_terms
+from spcli.backends.protocol import Activation, Epilogue, Features, Held, Loaded, Stages, norm_terms
 from spcli.backends.sites import KernelMap, Keys, Pairs, Sites
 from spcli.data.geometry import Geometry
 from spcli.data.precision import Precision
@@ -18,6 +17,94 @@ from spcli.data.tensor import Array, Shape
 from spcli.errors import DeviceError
 from spcli.inputs.grid import Grid
 from spcli.inputs.voxelize import RawVoxels
+
+if TYPE_CHECKING:
+    from spcli._operations import Operations
+
+
+class GradientKernels:
+    _device: "Operations[Features]"
+
+    def load_features(self, features: Array) -> Features:
+        raise NotImplementedError
+
+    def weight_gradient(self, features: Features, gradient: Features, pairs: Pairs) -> Features:
+        """As [out, in * taps]."""
+        return self._device.weight_gradient(features, gradient, pairs.map)
+
+    def channel_sums(self, a: Features, b: Features, centres: Features) -> Features:
+        """Two rows: the sums of (a - centres[0]), and of that times (b - centres[1])."""
+        return self._device.channel_sums(a, b, centres)
+
+    def gradient_reads_output(self, activation: Activation) -> bool:
+        """Whether `activation_gradient` takes the activation's result, and not its input."""
+        return self._device.gradient_reads_output(activation)
+
+    def activation_gradient(
+        self, values: Features, gradient: Features, activation: Activation
+    ) -> Features:
+        return self._device.activation_gradient(values, gradient, activation)
+
+    def norm_gradient(self, features: Features, gradient: Features, terms: Features) -> Features:
+        """gradient * terms[0] + (features - terms[1]) * terms[2] + terms[3]"""
+        return self._device.norm_gradient(features, gradient, terms)
+
+    def layer_norm_gradient(
+        self, features: Features, weight: Features, gradient: Features, eps: float
+    ) -> tuple[Features, Features, Features]:
+        """Those of the features, the weight and the bias."""
+        device, channels = self._device, features.shape[1]
+        by_features, normalized = device.layer_norm_gradient(features, weight, gradient, eps)
+        zeros = self.load_features(np.zeros((2, channels), np.float32))
+        sums = device.channel_sums(gradient, normalized, zeros)
+        return by_features, device.take_row(sums, 1), device.take_row(sums, 0)
+
+    def softmax_gradient(self, result: Features, gradient: Features) -> Features:
+        return self._device.softmax_gradient(result, gradient)
+
+    def multiply_gradient(
+        self, a: Features, b: Features, gradient: Features
+    ) -> tuple[Features, Features]:
+        def of(operand: Features, other: Features) -> Features:
+            product = self._device.multiply(gradient, other)
+            group = gradient.shape[1] // operand.shape[1]
+            return product if group == 1 else self._device.sum_channels(product, group)
+
+        return of(a, b), of(b, a)
+
+    def slice_channels_gradient(self, gradient: Features, start: int, channels: int) -> Features:
+        """`channels` are the input's."""
+        return self._device.shift_channels(gradient, -start, channels)
+
+    def sum_channels_gradient(self, gradient: Features, group: int) -> Features:
+        return self._device.repeat_channels(gradient, group)
+
+    def spread_samples_gradient(
+        self, pooled_sites: Sites, sites: Sites, gradient: Features
+    ) -> Features:
+        samples, sums = self._device.pool_samples(sites.keys, gradient, "sum")
+        return self._device.spread_samples(samples, sums, pooled_sites.keys)
+
+    def pool_gradient(
+        self, features: Features, gradient: Features, pairs: Pairs, reduce: str
+    ) -> Features:
+        return self._device.pool_gradient(features, gradient, pairs.map, pairs.reversed.map, reduce)
+
+    def pool_samples_gradient(
+        self, sites: Sites, features: Features, gradient: Features, reduce: str
+    ) -> Features:
+        return self._device.group_gradient(features, gradient, sites.keys, False, reduce)
+
+    def pool_columns_gradient(
+        self, sites: Sites, features: Features, gradient: Features, reduce: str
+    ) -> Features:
+        return self._device.group_gradient(features, gradient, sites.keys, True, reduce)
+
+    def stack_columns_gradient(
+        self, sites: Sites, features: Features, gradient: Features
+    ) -> Features:
+        return self._device.stack_gradient(features, gradient, sites.keys)
+
 
 if TYPE_CHECKING:
     from spcli._operations import Operations, PackedWeights

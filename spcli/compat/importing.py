@@ -1,5 +1,6 @@
-"""Making `import spconv` and `import torchsparse` give spcli's.
+"""Making `import spconv` and `import torchsparse` give spcli's, here and in child processes.
 
+Environment variables lead each child to `startup/sitecustomize.py`, which calls `prepare_process`.
 Nothing here imports torch or NumPy, since a script may first set their environment variables.
 """
 
@@ -9,11 +10,11 @@ import importlib
 import os
 import sys
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 
-from spcli.compat.launch import install_in_children
-from spcli.compat.unsupported import unsupported_module
-from spcli.errors import SpcliError
+from spcli.compat.messages import unsupported_module
+from spcli.errors import SpcliError, option
 
 TORCHSPARSE_VERSIONS = ("2.1", "1.4")
 
@@ -24,11 +25,16 @@ _PROVIDERS = {
     "torchsparse": "spcli.compat.torchsparse",
 }
 
+_STARTUP = str(Path(__file__).absolute().with_name("startup"))
+_PREFIX = "SPCLI_EXEC_PREFIX"
+_TORCHSPARSE = "SPCLI_EXEC_TORCHSPARSE"
+_JOURNAL = "SPCLI_EXEC_JOURNAL"
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 
 class _Importer:
-    """A finder and a loader."""
+    """The finder and loader of the stand-in libraries."""
 
     def __init__(self, torchsparse: str) -> None:
         self.torchsparse = torchsparse
@@ -70,17 +76,13 @@ def _keep_freed_memory() -> None:
 
 
 def install(torchsparse: str | None = None) -> None:
-    """From here on, both libraries are spcli's, also in the Python processes that this one starts.
+    """Make later imports of spconv and TorchSparse give spcli's, also in child processes.
 
-    `torchsparse` is the version to behave as: "2.1", which is the default, or "1.4".
+    Args:
+        torchsparse: The version to behave as: "2.1", the default, or "1.4", which also runs 2.0.
     """
     installed = next((each for each in sys.meta_path if isinstance(each, _Importer)), None)
-    version = torchsparse or (installed.torchsparse if installed else TORCHSPARSE_VERSIONS[0])
-    if version not in TORCHSPARSE_VERSIONS:
-        raise SpcliError(
-            f"spcli has no TorchSparse {version!r}",
-            "Give '2.1', or '1.4', which also stands for 2.0.",
-        )
+    version = _checked_version(torchsparse or (installed.torchsparse if installed else None))
     if installed is None:
         if imported := [name for name in _PROVIDERS if sys.modules.get(name) is not None]:
             raise SpcliError(
@@ -93,3 +95,51 @@ def install(torchsparse: str | None = None) -> None:
             raise SpcliError(f"torchsparse has been imported already, as {installed.torchsparse}")
         installed.torchsparse = version
     install_in_children(version)
+
+
+def _checked_version(version: str | None) -> str:
+    if version not in (None, *TORCHSPARSE_VERSIONS):
+        raise SpcliError(
+            f"{option('torchsparse', version)} is not supported",
+            "Pass 2.1, or 1.4, which also stands for 2.0.",
+        )
+    return version or TORCHSPARSE_VERSIONS[0]
+
+
+def _startup_variables() -> dict[str, str]:
+    inherited = os.environ.get("PYTHONPATH", "")
+    others = [entry for entry in inherited.split(os.pathsep) if inherited and entry != _STARTUP]
+    return {"PYTHONPATH": os.pathsep.join([_STARTUP, *others]), _PREFIX: sys.prefix}
+
+
+def install_in_children(torchsparse: str | None) -> None:
+    """Each Python that this process starts from now on calls `install` first."""
+    os.environ.update(_startup_variables() | {_TORCHSPARSE: _checked_version(torchsparse)})
+
+
+def shadow_environment(journal: str) -> dict[str, str]:
+    """The environment of a script that keeps its real libraries, and logs verdicts in `journal`."""
+    environment = os.environ | _startup_variables() | {_JOURNAL: journal}
+    environment.pop(_TORCHSPARSE, None)
+    return environment
+
+
+class _WatchOnImport:
+    """A finder that finds nothing. It starts the watcher when a library is about to need torch."""
+
+    def __init__(self, journal: Path) -> None:
+        self._journal: Path | None = journal
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if self._journal is not None and name in ("spconv.pytorch", "torchsparse.nn"):
+            journal, self._journal = self._journal, None
+            from spcli.compat.shadow.watch import Watcher
+
+            Watcher(journal).start()
+
+
+def prepare_process() -> None:
+    if _TORCHSPARSE in os.environ:
+        install(os.environ[_TORCHSPARSE])
+    else:
+        sys.meta_path.insert(0, _WatchOnImport(Path(os.environ[_JOURNAL])))

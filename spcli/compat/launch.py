@@ -1,53 +1,77 @@
-"""Starting a script for `spcli exec`, and passing spcli's libraries on to child processes.
+"""Running a script for `spcli exec`: on spcli's libraries, or with `--shadow` on the real ones.
 
-The script runs in a new Python, so that it meets exactly what `python` would give it. The
-environment leads that Python, and each one that it starts, to `startup/sitecustomize.py`.
+The script runs in a new Python, so that it meets exactly what `python` would give it.
 """
 
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-_STARTUP = str(Path(__file__).absolute().with_name("startup"))
-_PREFIX = "SPCLI_EXEC_PREFIX"
-_TORCHSPARSE = "SPCLI_EXEC_TORCHSPARSE"
-_JOURNAL = "SPCLI_EXEC_JOURNAL"
-_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+from spcli.compat.importing import install_in_children, shadow_environment
+from spcli.errors import SpcliError
 
+if TYPE_CHECKING:
+    from spcli.diff.findings import Comparison
 
-def _startup_variables() -> dict[str, str]:
-    inherited = os.environ.get("PYTHONPATH", "")
-    others = [entry for entry in inherited.split(os.pathsep) if inherited and entry != _STARTUP]
-    return {"PYTHONPATH": os.pathsep.join([_STARTUP, *others]), _PREFIX: sys.prefix}
+_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def install_in_children(torchsparse: str) -> None:
-    """Each Python that this process starts from now on calls `install` first."""
-    os.environ.update(_startup_variables() | {_TORCHSPARSE: torchsparse})
+@dataclass(frozen=True)
+class ShadowRun:
+    comparison: "Comparison"
+    libraries: list[str]  # With their versions.
+    exit_code: int  # The script's.
+
+    @property
+    def has_verdict(self) -> bool:
+        return any(finding.sites_a or finding.sites_b for finding in self.comparison.findings)
 
 
-def become_script(arguments: Sequence[str], torchsparse: str) -> NoReturn:
-    """Replace this process with `python ARGUMENTS`, in which both libraries are spcli's."""
+def become_script(words: Sequence[str], is_module: bool, torchsparse: str | None) -> NoReturn:
+    """Replace this process with the script, in which both libraries are spcli's."""
+    command = _python_command(words, is_module)
     install_in_children(torchsparse)
-    os.execv(sys.executable, [sys.executable, *arguments])
+    os.execv(sys.executable, command)
 
 
-def run_shadowed(arguments: Sequence[str], journal: Path) -> int:
-    """Run `python ARGUMENTS` on the real libraries. Its processes write findings to `journal`."""
+def shadow_script(words: Sequence[str], is_module: bool, report_file: Path | None) -> ShadowRun:
+    """Run the script on the real libraries, and collect a verdict on each sparse layer.
+
+    `report_file` is only checked here: it must not be the script, or a file among its arguments.
+    """
+    import tempfile
+
+    from spcli.compat.shadow.journal import read_journal
+    from spcli.io.files import guard_writes, note_inputs
+
+    command = _python_command(words, is_module)
+    note_inputs(map(Path, [words[0], *(word.rpartition("=")[2] for word in words)]))
+    guard_writes([report_file])
+    with tempfile.TemporaryDirectory(prefix="spcli-shadow-") as journal:
+        exit_code = _run_forwarding_signals(command, shadow_environment(journal))
+        return ShadowRun(*read_journal(Path(journal)), exit_code)
+
+
+def _python_command(words: Sequence[str], is_module: bool) -> list[str]:
+    if not is_module and words[0] != "-" and not Path(words[0]).exists():
+        raise SpcliError(f"{words[0]}: there is no such script")
+    return [sys.executable, "-m" if is_module else "--", *words]
+
+
+def _run_forwarding_signals(command: Sequence[str], environment: dict[str, str]) -> int:
     import subprocess
 
-    environment = os.environ | _startup_variables() | {_JOURNAL: str(journal)}
-    environment.pop(_TORCHSPARSE, None)
-    with subprocess.Popen([sys.executable, *arguments], env=environment, close_fds=False) as script:
+    with subprocess.Popen(command, env=environment, close_fds=False) as script:
 
-        def pass_on(number: int, _: object) -> None:
+        def forward(number: int, _: object) -> None:
             if number != signal.SIGINT or not _is_in_foreground():
                 script.send_signal(number)
 
-        handlers = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
+        handlers = {number: signal.signal(number, forward) for number in _FORWARDED}
         code = script.wait()
     for number, handler in handlers.items():
         signal.signal(number, handler)
@@ -55,33 +79,9 @@ def run_shadowed(arguments: Sequence[str], journal: Path) -> int:
 
 
 def _is_in_foreground() -> bool:
-    """A terminal then sends Ctrl-C to the script too."""
+    """Whether the terminal sends Ctrl-C to the script too."""
     try:
         with Path("/dev/tty").open("rb") as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     except OSError:
         return False
-
-
-class _WatchOnImport:
-    """A finder that finds nothing. It starts the watcher when a library is about to need torch."""
-
-    def __init__(self, journal: Path) -> None:
-        self._journal: Path | None = journal
-
-    def find_spec(self, name: str, *_: object) -> None:
-        if self._journal is not None and name in ("spconv.pytorch", "torchsparse.nn"):
-            journal, self._journal = self._journal, None
-            from spcli.compat.shadow.watch import Watcher
-
-            Watcher(journal).start()
-
-
-def prepare_process() -> None:
-    """This imports neither torch nor NumPy, since a script may set their variables first."""
-    if _TORCHSPARSE in os.environ:
-        from spcli.compat import install
-
-        install(torchsparse=os.environ[_TORCHSPARSE])
-    else:
-        sys.meta_path.insert(0, _WatchOnImport(Path(os.environ[_JOURNAL])))

@@ -1,4 +1,4 @@
-"""Between a caller's rows, which come in any order and may repeat, and the core's sorted sites."""
+"""Mapping a script's rows, which come in any order and may repeat, to the core's sorted sites."""
 
 import functools
 import operator
@@ -11,41 +11,42 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
+from spcli.backends.cpu import CpuBackend
+from spcli.backends.protocol import Epilogue
 from spcli.backends.sites import Sites
-from spcli.compat.moving import merge_rows, permute_rows
-from spcli.compat.warning import warn_once
+from spcli.compat.messages import warn_once
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Array, Shape, repeated_rows, site_order, unique_rows, whole_numbers
 from spcli.errors import SpcliError
-from spcli.nn import functional
-from spcli.nn.autograd import backend_on
-from spcli.nn.snapshot import Snapshot
+from spcli.nn.autograd import backend_on, convolve
+from spcli.nn.bridge import Arrange, Snapshot, as_stored, bridge_to
+from spcli.nn.derivatives import NO_EPILOGUE
 
 _FEW_ROWS = 16  # Up to here Python's lists are quicker than calls of NumPy.
 
-# By the id of their `coords`, which they keep alive.
-_known: WeakValueDictionary[int, "Rows"] = WeakValueDictionary()
+# Keyed by the id of `coords`, which each RowIndex keeps alive.
+_known: WeakValueDictionary[int, "RowIndex"] = WeakValueDictionary()
 
 
-class Rows:
-    """The sites of a tensor of coordinates, [N, 1 + axes] with the batch first.
+class RowIndex:
+    """The sorted sites of a coordinate tensor, [N, 1 + axes] with the batch first.
 
-    Whoever holds it keeps its kernel maps alive. A copy or a pickle of it is None.
+    Holding it keeps the kernel maps of its sites alive. It becomes None when copied or pickled.
     """
 
     def __init__(self, coords: Tensor, sites: Sites | None = None) -> None:
-        """Give `sites` only for coordinates that came from them."""
+        """Pass `sites` only if `coords` was read from them, and so is sorted."""
         self.coords, self._count = coords, coords.shape[0]
         self._state = Snapshot(coords) if coords.is_cpu else _version_of(coords)
         self.duplicates = 0
-        self.derived: dict[object, Any] = {}  # A library's own cache for these coordinates.
-        self._first_rows: Tensor | None = None  # For each site.
+        self.derived: dict[object, Any] = {}  # A cache for what a library derives from them.
+        self._first_rows: Tensor | None = None  # The first row at each site.
         self._site_of_row: Tensor | None = None
         self.sites = self._load() if sites is None else sites
         _known[id(coords)] = self
 
     @classmethod
-    def of(cls, coords: Tensor) -> "Rows":
+    def of(cls, coords: Tensor) -> "RowIndex":
         known = _known.get(id(coords))
         return known if known is not None and known.is_current() else cls(coords)
 
@@ -99,7 +100,7 @@ class Rows:
 
     @property
     def lowest(self) -> Shape:
-        """Of each column."""
+        """The minimum of each column."""
         return self._limits[0]
 
     @property
@@ -111,7 +112,7 @@ class Rows:
         lowest, highest = self._limits
         return min(lowest) >= 0 and all(map(operator.lt, highest, sizes))
 
-    def has_sites_of(self, other: "Rows") -> bool:
+    def has_sites_of(self, other: "RowIndex") -> bool:
         same_axes = self.coords.shape[1] == other.coords.shape[1]
         return same_axes and backend_on(self.coords.device).same_sites(self.sites, other.sites)
 
@@ -137,7 +138,7 @@ class Rows:
             return permute_rows(features, self._site_of_row, self._first_rows)
         return features.index_select(0, self._site_of_row)
 
-    def reached(self, geometry: Geometry, shape: Shape | None) -> "Rows":
+    def reached(self, geometry: Geometry, shape: Shape | None) -> "RowIndex":
         """The sorted sites inside `shape` that a window joins to these."""
         sites = backend_on(self.coords.device).output_sites(self.sites, geometry, shape)
         return self.of_sites(sites, self.coords.device, self.coords.shape[1] - 1)
@@ -148,17 +149,24 @@ class Rows:
         line[:, 2] = np.arange(len(line))
         return backend_on(self.coords.device).load_sites(line)
 
-    def linear(self, features: Tensor, weight: Tensor, bias: Tensor | None, **steps: Any) -> Tensor:
-        """A kernel of one tap, in the caller's order. `steps` go to `functional.convolve`."""
+    def linear(
+        self,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        epilogue: Epilogue = NO_EPILOGUE,
+        arrange: Arrange = as_stored,
+    ) -> Tensor:
+        """A 1x1 convolution, which keeps the caller's order of rows."""
         sites = self._one_site_for_each_row if self.duplicates else self.sites
-        axes = 2 if self.duplicates else max(2, self.coords.shape[1] - 1)
-        return functional.convolve(features, sites, sites, _ONE_TAP[axes], weight, bias, **steps)
+        geometry = _POINTWISE[2 if self.duplicates else max(2, self.coords.shape[1] - 1)]
+        return convolve(features, sites, sites, geometry, weight, bias, epilogue, arrange)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _nothing, ()
 
 
-_ONE_TAP = {axes: Geometry.pointwise(axes) for axes in (2, 3)}
+_POINTWISE = {axes: Geometry.pointwise(axes) for axes in (2, 3)}
 
 
 def _nothing() -> None:
@@ -166,7 +174,7 @@ def _nothing() -> None:
 
 
 def _version_of(coords: Tensor) -> object:
-    """For a tensor on a GPU. The host waits to read its values, so only where it has no counter."""
+    """Detects changes to a GPU tensor. Reading its values waits, so that is the last resort."""
     if coords.is_inference():
         return coords.numpy(force=True).tobytes()
     return coords.data_ptr(), coords.shape, coords._version  # noqa: SLF001, RUF100
@@ -191,9 +199,48 @@ def _warn_of_duplicates(count: int, first: Array) -> None:
     )
 
 
-def add_by_site(tensors: Sequence[tuple[Rows, Tensor]]) -> tuple[Rows, Tensor]:
+def add_by_site(tensors: Sequence[tuple[RowIndex, Tensor]]) -> tuple[RowIndex, Tensor]:
     """The sum on the union of the sites, which is sorted."""
     features = torch.cat([values for _, values in tensors])
     union, groups = unique_rows(np.concatenate([rows.host_coords for rows, _ in tensors]))
     summed = merge_rows(features, torch.from_numpy(groups).to(features.device), "sum")
-    return Rows(torch.from_numpy(union).to(features.device)), summed
+    return RowIndex(torch.from_numpy(union).to(features.device)), summed
+
+
+class _Permute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.inverse = inverse
+        return _gather(features, order)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _gather(gradient, ctx.inverse), None, None
+
+
+def permute_rows(features: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    if not (features.requires_grad and torch.is_grad_enabled()):
+        return _gather(features, order)
+    permuted: Tensor = _Permute.apply(features, order, inverse)  # type: ignore[no-untyped-call]
+    return permuted
+
+
+def _gather(features: Tensor, rows: Tensor) -> Tensor:
+    core = bridge_to(features.device).core
+    if not isinstance(core, CpuBackend) or features.dtype != torch.float32:
+        return features.index_select(0, rows)
+    pooled = torch.from_numpy(core.empty(len(rows), features.shape[1]))
+    return torch.index_select(features.detach(), 0, rows, out=pooled)
+
+
+def merge_rows(features: Tensor, groups: Tensor, reduce: str) -> Tensor:
+    """Reduce each group's rows in their order, which torch's atomic sums on a GPU do not keep."""
+    order = torch.argsort(groups, stable=True)
+    columns = np.zeros((len(order), 4), np.int32)
+    columns[:, 2], columns[:, 3] = groups[order].numpy(force=True), np.arange(len(order))
+    backend = backend_on(features.device)
+    merged: Tensor = backend.pool_columns(
+        backend.load_sites(columns), features[order].float(), reduce
+    )[1]
+    return merged.to(features.dtype)

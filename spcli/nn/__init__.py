@@ -1,14 +1,18 @@
-"""Torch modules with autograd, on spcli's own core. The names in `__all__` are public."""
+"""Sparse layers as torch modules with autograd. Only the names in `__all__` are public."""
+
+import sys
 
 from spcli.nn import functional
 from spcli.nn.layers import (
     GELU,
     Add,
+    BatchNorm,
     Bev,
     Clamp,
     Concat,
     Densify,
     GlobalPool,
+    LayerNorm,
     LeakyReLU,
     Multiply,
     Rearrange,
@@ -19,9 +23,9 @@ from spcli.nn.layers import (
     SliceChannels,
     Softmax,
     SumChannels,
+    SyncBatchNorm,
 )
 from spcli.nn.network import Network
-from spcli.nn.norms import BatchNorm, LayerNorm, SyncBatchNorm
 from spcli.nn.tensor import SparseTensor
 from spcli.nn.windows import AvgPool, Conv, ConvTranspose, InverseConv, Linear, MaxPool, SubmConv
 
@@ -57,3 +61,14 @@ __all__ = [
     "SyncBatchNorm",
     "functional",
 ]
+
+# A model that was pickled whole, as by `torch.save(model)`, names the modules that held its classes
+# at the time. Its own class comes first in the pickle, so this runs before the others are needed.
+_MOVED_MODULES = {
+    "spcli.graph.binding": "spcli.engine.binding",
+    "spcli.nn.norms": "spcli.nn.layers",
+    "spcli.ops.densify": "spcli.ops.rearrange",
+    "spcli.ops.rescale": "spcli.ops.rearrange",
+    "spcli.preprocess.grid": "spcli.inputs.grid",
+}
+sys.modules.update({old: sys.modules[new] for old, new in _MOVED_MODULES.items()})

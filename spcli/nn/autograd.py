@@ -1,4 +1,4 @@
-"""A compiled core whose features are float32 torch tensors, with gradients."""
+"""The differentiable backend: a compiled core whose features are float32 torch tensors."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -13,16 +13,18 @@ from spcli.backends.sites import Pairs, Sites
 from spcli.data.geometry import Geometry
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, Shape
-from spcli.nn.bridge import Bridge, bridge_to
+from spcli.nn.bridge import Arrange, Bridge, as_stored, bridge_to, load_kernel
 from spcli.nn.derivatives import (
     NO_EPILOGUE,
+    ApplyEpilogue,
     Computed,
     Convolution,
+    Norm,
     Softmax,
+    Statistics,
     run_convolution,
 )
-from spcli.nn.epilogue import Finish, Norm, Statistics
-from spcli.nn.packing import Arrange, as_stored, load_kernel
+from spcli.nn.torch_integration import check_floats
 
 
 class AutogradBackend:
@@ -71,7 +73,7 @@ class AutogradBackend:
     def convolve(self, features: Tensor, pairs: Pairs, kernel: Any, epilogue: Epilogue) -> Stages:
         weight, bias = kernel
         if not any(epilogue.keep):
-            result = self.convolve_and_finish(features, pairs, weight, bias, epilogue)
+            result = self.convolve_fused(features, pairs, weight, bias, epilogue)
             return None, None, None, result
         summed = _apply(Convolution, features, weight, bias, self._bridge, pairs)
         if not any(epilogue.keep[1:]):
@@ -80,7 +82,7 @@ class AutogradBackend:
         added = self.apply(normed, Epilogue(residual=epilogue.residual))
         return summed, normed, added, self.apply(added, Epilogue(activation=epilogue.activation))
 
-    def convolve_and_finish(
+    def convolve_fused(
         self,
         features: Tensor,
         pairs: Pairs,
@@ -89,11 +91,11 @@ class AutogradBackend:
         epilogue: Epilogue,
         arrange: Arrange = as_stored,
     ) -> Tensor:
-        """In one pass, unless a gradient or a batch's statistics need the sums to be stored."""
+        """Apply the epilogue in the same pass, unless gradients or statistics need the sums."""
         bridge, norm, residual = self._bridge, epilogue.norm, epilogue.residual
         trains_norm = norm is not None and norm.momentum is not None
         if trains_norm or (
-            is_grad_enabled() and _any_learns(norm, features, weight, bias, residual)
+            is_grad_enabled() and _needs_gradient(norm, features, weight, bias, residual)
         ):
             summed = _apply(Convolution, features, arrange(weight), bias, bridge, pairs)
             return self.apply(summed, epilogue)
@@ -109,7 +111,7 @@ class AutogradBackend:
         if norm is None and residual is None and activation is None:
             return features
         learnt = (None, None) if norm is None else (norm.weight, norm.bias)
-        return _apply(Finish, features, residual, *learnt, self._bridge, norm, activation)
+        return _apply(ApplyEpilogue, features, residual, *learnt, self._bridge, norm, activation)
 
     def softmax(self, features: Tensor) -> Tensor:
         return _apply(Softmax, features, self._bridge)
@@ -198,14 +200,44 @@ class AutogradBackend:
 
 
 def backend_on(device: torch.device) -> AutogradBackend:
-    """It uses torch's thread count, or on a GPU its current stream."""
+    """The backend for torch's current thread count, or on a GPU for its current stream."""
     return _backend_over(bridge_to(device))
 
 
 _backend_over = functools.lru_cache(maxsize=8)(AutogradBackend)
 
 
-def _any_learns(norm: Norm | None, *tensors: Tensor | None) -> bool:
+def convolve(
+    features: Tensor,
+    source: Sites,
+    target: Sites,
+    geometry: Geometry,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
+    arrange: Arrange = as_stored,
+) -> Tensor:
+    """Convolve between any two sets of sites, for libraries with their own rules for sites."""
+    device, dtype = features.device, features.dtype
+    if dtype is not torch.float32:
+        check_floats("the input", features, device)
+        features = features.float()
+    check_floats("the weight", weight, device)
+    backend = backend_on(device)
+    pairs = backend.kernel_map(source, target, geometry)
+    result = backend.convolve_fused(features, pairs, weight, bias, epilogue, arrange)
+    return result if dtype is torch.float32 else result.to(dtype)
+
+
+def pool(features: Tensor, source: Sites, target: Sites, geometry: Geometry, reduce: str) -> Tensor:
+    """As `convolve`, with the `max`, `mean` or `sum` of the inputs that are present."""
+    check_floats("the input", features, features.device)
+    backend = backend_on(features.device)
+    pairs = backend.kernel_map(source, target, geometry)
+    return backend.pool(features.float(), pairs, reduce).to(features.dtype)
+
+
+def _needs_gradient(norm: Norm | None, *tensors: Tensor | None) -> bool:
     learnt = () if norm is None else (norm.weight, norm.bias)
     return any(each is not None and each.requires_grad for each in (*tensors, *learnt))
 

@@ -1,35 +1,39 @@
-"""Calling a compiled core with torch's tensors."""
+"""Calling a compiled core with torch tensors, and packing torch's weights into its layout."""
 
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch._C as torch_extension
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from spcli.backends.compiled import CompiledBackend
+from spcli.backends.compiled import CompiledBackend, Kernel
 from spcli.backends.cpu import CpuBackend, instruction_sets
 from spcli.backends.cuda import CudaBackend, Host
 from spcli.backends.protocol import Features
+from spcli.data.precision import Precision
 from spcli.errors import DeviceError
 
 _FIRST_PROCESS = os.getpid()
 
 
 class Bridge:
-    """For tensors on the host. The CPU core shares their memory, and the CUDA core copies it."""
+    """For CPU tensors. The CPU core shares their memory, and the CUDA core copies it."""
 
     def __init__(self, core: CompiledBackend) -> None:
         self.core = core
 
     def enter(self, values: Tensor) -> Features:
+        """A torch tensor as the core's features."""
         values = values.detach() if values.requires_grad else values
         return self.core.load_features(values.contiguous().numpy())
 
     def leave(self, features: Features) -> Tensor:
+        """The core's features as a torch tensor."""
         return torch.from_numpy(self.core.values(features))
 
     def call(self, method: Callable[..., Features], *arguments: object) -> Tensor:
@@ -46,10 +50,10 @@ class Bridge:
 
 
 class CudaBridge(Bridge):
-    """For tensors on a GPU. The core works on torch's stream and allocates through torch.
+    """For GPU tensors. The core works on torch's stream and allocates through torch.
 
-    So its results are ordinary tensors, on which `record_stream` works, and there is one cache of
-    free memory.
+    Its results are therefore ordinary tensors, on which `record_stream` works, and the process has
+    one cache of free memory.
     """
 
     core: CudaBackend
@@ -79,7 +83,7 @@ class CudaBridge(Bridge):
 
 
 def bridge_to(device: torch.device) -> Bridge:
-    """With torch's thread count, or on its current stream."""
+    """The bridge for torch's current thread count, or on a GPU for its current stream."""
     if device.type == "cpu":
         return _on_cpu(torch.get_num_threads())
     if device.type == "cuda":
@@ -110,3 +114,79 @@ def _on_gpu(stream: torch.cuda.Stream) -> Bridge:
             return torch.empty(count, dtype=torch.float32, device=device)
 
     return CudaBridge(device.index, stream.cuda_stream, new_floats)
+
+
+_AnySize = ctypes.c_char * 2**46  # One ctypes type for all sizes: making a type is slow.
+
+
+class Snapshot:
+    """A copy of a CPU tensor's bytes, to detect changes in place.
+
+    Torch's version counter misses a change that is made through `.data` or NumPy.
+    """
+
+    def __init__(self, values: Tensor) -> None:
+        self._layout = address, shape, strides, _ = _layout_of(values)
+        last = sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        size = (last + 1) * values.element_size() if values.numel() else 0
+        self._memory: Any = memoryview(_AnySize.from_address(address))[:size] if size else b""
+        self._copy = bytearray(self._memory)
+
+    def matches(self, values: Tensor) -> bool:
+        # The memory is read only once it is known to be that of a living tensor.
+        return _layout_of(values) == self._layout and self._copy == self._memory
+
+
+def _layout_of(values: Tensor) -> tuple[int, Sequence[int], Sequence[int], object]:
+    return values.data_ptr(), values.shape, values.stride(), values.dtype
+
+
+# Views a stored weight as [out, in, *kernel]. Called only when that view is needed.
+Arrange = Callable[[Tensor], Tensor]
+
+
+def as_stored(weight: Tensor) -> Tensor:
+    return weight
+
+
+class _Packed(NamedTuple):
+    weight: Snapshot
+    bias: Snapshot | None
+    kernel: Kernel
+
+
+# The packed weights of each view of a storage. They are packed again when the bytes change.
+_packed: WeakKeyDictionary[UntypedStorage, dict[object, _Packed]] = WeakKeyDictionary()
+
+
+def pack(bridge: Bridge, weight: Tensor, mirrored: bool = False) -> Any:
+    """`weight` is [out, in, *kernel], with any strides. `mirrored` reverses the kernel offsets."""
+    core, by_offset = bridge.core, weight.detach().float().reshape(*weight.shape[:2], -1)
+    if isinstance(core, CpuBackend):
+        return core.pack_strided_weights(by_offset.numpy()[..., :: -1 if mirrored else 1])
+    flat = (by_offset.flip(2) if mirrored else by_offset).flatten(1)
+    return core.pack_weights(bridge.enter(flat), by_offset.shape[2], Precision.FP32)
+
+
+def load_kernel(
+    bridge: Bridge, weight: Tensor, bias: Tensor | None, arrange: Arrange = as_stored
+) -> Kernel:
+    if not weight.is_cpu:  # Comparing would make the host wait, and a GPU packs quickly.
+        return _load_anew(bridge, arrange(weight), bias)
+    views = _packed.setdefault(weight.untyped_storage(), {})
+    view = bridge.core.name, weight.storage_offset(), arrange, bias is None
+    known = views.get(view)
+    if (
+        known is None
+        or not known.weight.matches(weight)
+        or (known.bias is not None and bias is not None and not known.bias.matches(bias))
+    ):
+        kernel = _load_anew(bridge, arrange(weight), bias)
+        known = _Packed(Snapshot(weight), None if bias is None else Snapshot(bias), kernel)
+        views[view] = known
+    return known.kernel
+
+
+def _load_anew(bridge: Bridge, weight: Tensor, bias: Tensor | None) -> Kernel:
+    row = None if bias is None else bridge.enter(bias.detach()[None].to(torch.float32, copy=True))
+    return Kernel(pack(bridge, weight), row, Precision.FP32)

@@ -1,18 +1,20 @@
-"""The core's layers as functions that torch can differentiate."""
+"""The core's kernels as autograd functions."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from spcli.backends.compiled import Kernel
-from spcli.backends.protocol import Epilogue
+from spcli.backends.protocol import Activation, Epilogue, Features
 from spcli.backends.sites import Pairs
 from spcli.data.precision import Precision
-from spcli.nn.bridge import Bridge
-from spcli.nn.packing import load_kernel, pack
+from spcli.errors import SpcliError
+from spcli.nn.bridge import Bridge, load_kernel, pack
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -22,7 +24,7 @@ NO_EPILOGUE = Epilogue()
 def run_convolution(
     bridge: Bridge, features: Tensor, pairs: Pairs, kernel: Kernel, epilogue: Epilogue = NO_EPILOGUE
 ) -> Tensor:
-    """It records no gradient. The epilogue holds the core's own features."""
+    """Convolve without recording a gradient. `epilogue` holds the core's features, not tensors."""
     return bridge.leave(bridge.core.convolve(bridge.enter(features), pairs, kernel, epilogue)[-1])
 
 
@@ -53,7 +55,7 @@ class Convolution(torch.autograd.Function):
         gradient, by_features, by_weight, by_bias = gradient.contiguous(), None, None, None
         if ctx.needs_input_grad[0]:
             mirrored = pairs.link.is_mirrored
-            packed = pack(bridge, weight.transpose(0, 1), reverse_taps=mirrored)
+            packed = pack(bridge, weight.transpose(0, 1), mirrored=mirrored)
             back = pairs if mirrored else pairs.reversed
             by_features = run_convolution(
                 bridge, gradient, back, Kernel(packed, None, Precision.FP32)
@@ -67,9 +69,9 @@ class Convolution(torch.autograd.Function):
 
 
 class Computed(torch.autograd.Function):
-    """Ties a result to its inputs. `derive` takes the result's gradient and then the inputs.
+    """Connects a result that `make` computes to its inputs.
 
-    It returns the gradient of the one input, or a tuple with that of each.
+    `derive(gradient, *inputs)` returns the gradient of the one input, or a tuple with that of each.
     """
 
     @staticmethod
@@ -99,3 +101,173 @@ class Softmax(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
         (result,), bridge = ctx.saved_tensors, ctx.bridge
         return bridge.call(bridge.core.softmax_gradient, result, gradient), None
+
+
+@dataclass(frozen=True)
+class Norm:
+    """A batch norm's parameters and mode for one call."""
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+    eps: float
+    momentum: float | None = (
+        None  # None = None | If set, the batch's statistics are used and recorded.
+    )
+    group: Any = None  # The process group whose rows together make the batch.
+
+
+def norm_of(module: torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm) -> Norm:
+    """A module's state for one call. In training, this counts the batch as the module would."""
+    weight, mean, variance = module.weight, module.running_mean, module.running_var
+    momentum = group = None
+    if mean is None or variance is None:  # Torch then uses the batch's statistics in any mode.
+        mean, variance, momentum = torch.zeros_like(weight), torch.ones_like(weight), 0.0
+    elif module.training and not module.track_running_stats:
+        momentum = 0.0
+    elif module.training:
+        assert module.num_batches_tracked is not None
+        count = module.num_batches_tracked.add_(1)
+        momentum = 1 / int(count) if module.momentum is None else module.momentum
+    is_shared = module.training and hasattr(module, "process_group")
+    if is_shared and torch.distributed.is_available() and torch.distributed.is_initialized():
+        group = module.process_group or torch.distributed.group.WORLD
+    return Norm(weight, module.bias, mean, variance, module.eps, momentum, group)
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A norm's terms for one batch, in float64."""
+
+    mean: Tensor
+    deviation: Tensor
+    scale: Tensor
+    shift: Tensor
+    rows: int  # The rows in the batch, or zero if the running statistics are used.
+
+    @classmethod
+    def of(cls, bridge: Bridge, features: Tensor, norm: Norm) -> "Statistics":
+        mean, variance, rows = norm.running_mean.double(), norm.running_var.double(), 0
+        if norm.momentum is not None and (rows := _count_rows(features, norm)):
+            mean, variance = _moments(bridge, features, rows, norm)
+            _record(norm.running_mean, mean, norm.momentum)
+            _record(norm.running_var, variance * (rows / (rows - 1)), norm.momentum)
+        deviation = _root(variance + norm.eps)
+        scale = norm.weight.double() / deviation
+        return cls(mean, deviation, scale, norm.bias.double() - mean * scale, rows)
+
+    def for_epilogue(self, bridge: Bridge) -> list[Features]:
+        return _as_rows(bridge, self.scale, self.shift)
+
+
+def _as_rows(bridge: Bridge, *terms: Tensor) -> list[Features]:
+    return [bridge.enter(term.float()[None]) for term in terms]
+
+
+def _summed_over(group: Any, values: Tensor) -> Tensor:
+    if group is not None:
+        values = values.clone()
+        torch.distributed.all_reduce(values, group=group)
+    return values
+
+
+def _count_rows(features: Tensor, norm: Norm) -> int:
+    rows = len(features)
+    if norm.group is not None:
+        rows = int(_summed_over(norm.group, torch.tensor(rows, device=features.device)))
+    if rows == 1:
+        raise SpcliError("a batch_norm cannot be trained on one site", "Use larger batches.")
+    return rows
+
+
+def _moments(bridge: Bridge, features: Tensor, rows: int, norm: Norm) -> tuple[Tensor, Tensor]:
+    """A first pass finds a rough mean, so that the second loses no digits far from zero."""
+    share = 1 / rows  # Torch on a GPU divides through the reciprocal, so every device is made to.
+    rough = _summed_over(norm.group, channel_sums(bridge, features, features)[0]) * share
+    centred = channel_sums(bridge, features, features, rough.expand(2, -1)).double()
+    rest, squares = _summed_over(norm.group, centred) * share
+    return rough + rest, (squares - rest * rest).clamp(min=0)
+
+
+def _record(running: Tensor, value: Tensor, momentum: float) -> None:
+    if momentum:
+        running.copy_(running.double() * (1 - momentum) + value * momentum)
+
+
+def _root(values: Tensor) -> Tensor:
+    """The correctly rounded square root, which `torch.sqrt` is not on every CPU."""
+    return values.sqrt() if values.is_cuda else torch.from_numpy(np.sqrt(values.numpy()))
+
+
+class ApplyEpilogue(torch.autograd.Function):
+    """An `Epilogue` with gradients: a batch norm, a residual and an activation, each optional.
+
+    The norm's weight and bias are also passed separately, so that autograd sees them.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        bridge: Bridge,
+        norm: Norm | None,
+        activation: Activation | None,
+    ) -> Tensor:
+        core, terms = bridge.core, None
+        if norm is not None:
+            ctx.statistics, ctx.group = Statistics.of(bridge, features, norm), norm.group
+            terms = ctx.statistics.for_epilogue(bridge)
+        added = None if residual is None else bridge.enter(residual)
+        activated = None  # What the activation's gradient is computed from.
+        if activation is None or core.gradient_reads_output(activation):
+            result = bridge.call(core.apply, features, Epilogue(terms, added, activation))
+            activated = None if activation is None else result
+        else:
+            activated = features
+            if terms is not None or added is not None:
+                activated = bridge.call(core.apply, features, Epilogue(terms, added))
+            result = bridge.call(core.apply, activated, Epilogue(activation=activation))
+        ctx.save_for_backward(None if norm is None else features, activated)
+        ctx.bridge, ctx.activation = bridge, activation
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        (features, activated), bridge = ctx.saved_tensors, ctx.bridge
+        gradient = gradient.contiguous()
+        if ctx.activation is not None:
+            derive = bridge.core.activation_gradient
+            gradient = bridge.call(derive, activated, gradient, ctx.activation)
+        by_residual = gradient if ctx.needs_input_grad[1] else None
+        if features is None:
+            return gradient, by_residual, None, None, None, None, None
+        by_features, *learnt = _norm_gradients(
+            bridge, features, gradient, ctx.statistics, ctx.group
+        )
+        return by_features, by_residual, *learnt, None, None, None
+
+
+def _norm_gradients(
+    bridge: Bridge, features: Tensor, gradient: Tensor, statistics: Statistics, group: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the features, weight and bias. The last two are this process's share."""
+    scale, mean, deviation = statistics.scale, statistics.mean, statistics.deviation
+    zero, centre = torch.zeros_like(mean), mean.float()
+    centres = torch.stack([zero.float(), centre])
+    by_bias, moment = channel_sums(bridge, gradient, features, centres).double()
+    by_weight = (moment - by_bias * (mean - centre)) / deviation
+    if statistics.rows:
+        all_by_weight, all_by_bias = _summed_over(group, torch.stack([by_weight, by_bias]))
+        share = scale * (-1 / statistics.rows)
+        slope = share * all_by_weight / deviation
+        terms = torch.stack([scale, mean, slope, share * all_by_bias - slope * (mean - centre)])
+        by_features = bridge.call(bridge.core.norm_gradient, features, gradient, terms.float())
+    else:
+        scaling = Epilogue(_as_rows(bridge, scale, zero))
+        by_features = bridge.call(bridge.core.apply, gradient, scaling)
+    return by_features, by_weight.float(), by_bias.float()

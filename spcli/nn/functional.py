@@ -1,27 +1,29 @@
-"""The layers as functions, with gradients. A weight is [out, in, *kernel], with any strides.
+"""The layers as functions, with gradients. They compute in float32 and return their input's type.
 
-They compute in float32, and give their result the type of their input.
+A weight is [out, in, *kernel], with any strides, and a bias is [out]. `stride`, `padding`,
+`dilation` and `sites` are those of the module of the same name, such as `spcli.nn.Conv`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from spcli.backends.protocol import Activation, Backend, Epilogue
-from spcli.backends.sites import Sites
-from spcli.data.geometry import Geometry
-from spcli.errors import SpcliError, suggest
-from spcli.nn.autograd import backend_on
-from spcli.nn.derivatives import NO_EPILOGUE
-from spcli.nn.epilogue import Norm
-from spcli.nn.packing import Arrange, as_stored
-from spcli.nn.running import check_weights, load_weights, make_layer, run_layer
-from spcli.nn.tensor import SparseTensor
-from spcli.nn.torch_integration import check_floats, eager
+from spcli.backends.protocol import Backend, Loaded
+from spcli.errors import SpcliError, listing, suggest
+from spcli.nn.derivatives import Norm
+from spcli.nn.tensor import SparseTensor, check_weights, load_weights, make_layer, run_layer
+from spcli.nn.torch_integration import eager
 from spcli.ops import LAYERS
 from spcli.ops.layer import Layer, Node
+
+__all__ = [
+    "add", "apply", "avg_pool", "batch_norm", "bev", "clamp", "concat", "conv", "conv_transpose",
+    "densify", "gelu", "global_pool", "inverse_conv", "layer_norm", "leaky_relu", "linear",
+    "max_pool", "multiply", "rearrange", "relu", "rescale", "sigmoid", "silu", "slice_channels",
+    "softmax", "subm_conv", "sum_channels",
+]  # fmt: skip
 
 Steps = int | Sequence[int]
 
@@ -33,8 +35,27 @@ def apply(
     weights: Mapping[str, Tensor | None] | None = None,
     **settings: object,
 ) -> SparseTensor:
-    """Any layer, by its `op` and its settings in a config."""
-    return run_layer(_layer(op, **settings), inputs, partial(load_weights, weights or {}))
+    """Run any layer of a config.
+
+    Args:
+        op: The layer's type, such as "max_pool".
+        inputs: Its input tensors.
+        weights: Its parameters by name, such as "weight" and "bias".
+        settings: Its settings, as in a config.
+    """
+    return run_layer(_layer(op, **settings), inputs, partial(_load, weights or {}))
+
+
+def _load(
+    weights: Mapping[str, Tensor | None], node: Node, backend: Backend, device: torch.device
+) -> Loaded:
+    present = {key: values for key, values in weights.items() if values is not None}
+    if present.keys() != node.parameters.keys():
+        raise SpcliError(
+            f"with these settings {node.name} has the weights {listing(node.parameters)}, "
+            f"but it was passed {listing(present)}"
+        )
+    return load_weights(present, node, backend, device)
 
 
 def _layer(op: str, **settings: object) -> Layer:
@@ -60,6 +81,7 @@ def subm_conv(
     padding: Steps | None = None,
     dilation: Steps = 1,
 ) -> SparseTensor:
+    """Convolve `tensor` with `weight` and add `bias`, at the tensor's own sites."""
     return _weighted("subm_conv", tensor, weight, bias, padding=padding, dilation=dilation)
 
 
@@ -73,6 +95,7 @@ def conv(
     dilation: Steps = 1,
     sites: str = "touched",
 ) -> SparseTensor:
+    """Convolve `tensor` with `weight` and add `bias`, at the new sites that `sites` chooses."""
     window = {"stride": stride, "padding": padding, "dilation": dilation}
     return _weighted("conv", tensor, weight, bias, sites=sites, **window)
 
@@ -87,6 +110,7 @@ def conv_transpose(
     dilation: Steps = 1,
     output_padding: Steps = 0,
 ) -> SparseTensor:
+    """The transposed convolution of `tensor` with `weight`, plus `bias`, at every site reached."""
     window = {"stride": stride, "padding": padding, "dilation": dilation}
     return _weighted(
         "conv_transpose", tensor, weight, bias, output_padding=output_padding, **window
@@ -103,15 +127,16 @@ def inverse_conv(
     *,
     dilation: Steps = 1,
 ) -> SparseTensor:
-    """Goes back to the sites of `fine`, through the window that led from them to `tensor`."""
+    """Convolve back onto the sites of `fine`, through the window that led from it to `tensor`."""
     window = {"stride": stride, "padding": padding, "dilation": dilation}
     undone = _layer("conv", out=1, kernel=tuple(weight.shape[2:]), **window)
     layer = _layer("inverse_conv", out=len(weight), bias=bias is not None, undo=undone.name)
-    load = partial(load_weights, {"weight": weight, "bias": bias})
+    load = partial(_load, {"weight": weight, "bias": bias})
     return run_layer(layer, (tensor, fine), load, undone)
 
 
 def linear(tensor: SparseTensor, weight: Tensor, bias: Tensor | None = None) -> SparseTensor:
+    """Multiply each row of `tensor` by `weight`, [out, in], and add `bias`."""
     return _weighted("linear", tensor, weight, bias)
 
 
@@ -125,6 +150,7 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> SparseTensor:
+    """As `torch.nn.functional.batch_norm`, with the same arguments, over the tensor's sites."""
     norm = Norm(weight, bias, running_mean, running_var, eps, momentum if training else None)
 
     def load(node: Node, backend: Backend, device: torch.device) -> Norm:
@@ -137,75 +163,32 @@ def batch_norm(
 def layer_norm(
     tensor: SparseTensor, weight: Tensor, bias: Tensor, eps: float = 1e-5
 ) -> SparseTensor:
+    """Normalize each row over its channels, with `eps`, then scale by `weight` and add `bias`."""
     return apply("layer_norm", tensor, weights={"weight": weight, "bias": bias}, eps=eps)
 
 
-# The layers without parameters take their settings by keyword: max_pool(x, kernel=2, stride=2).
-add = partial(apply, "add")
-avg_pool = partial(apply, "avg_pool")
-bev = partial(apply, "bev")
-clamp = partial(apply, "clamp")
-concat = partial(apply, "concat")
-densify = partial(apply, "densify")
-gelu = partial(apply, "gelu")
-global_pool = partial(apply, "global_pool")
-leaky_relu = partial(apply, "leaky_relu")
-max_pool = partial(apply, "max_pool")
-multiply = partial(apply, "multiply")
-rearrange = partial(apply, "rearrange")
-relu = partial(apply, "relu")
-rescale = partial(apply, "rescale")
-sigmoid = partial(apply, "sigmoid")
-silu = partial(apply, "silu")
-slice_channels = partial(apply, "slice_channels")
-softmax = partial(apply, "softmax")
-sum_channels = partial(apply, "sum_channels")
+def _without_parameters(op: str) -> Callable[..., SparseTensor]:
+    function = partial(apply, op)
+    function.__doc__ = f"The `{op}` layer. Pass its input tensors, and its settings by keyword."
+    return function
 
 
-def convolve(
-    features: Tensor,
-    source: Sites,
-    target: Sites,
-    geometry: Geometry,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    norm: Norm | None = None,
-    activation: Activation | None = None,
-    arrange: Arrange = as_stored,
-) -> Tensor:
-    """Between any two sets of sites, for libraries that have their own rules for choosing them."""
-    device, given = features.device, features.dtype
-    if given is not torch.float32:
-        check_floats("the input", features, device)
-        features = features.float()
-    check_floats("the weight", weight, device)
-    backend, epilogue = backend_on(device), NO_EPILOGUE
-    if norm is not None or activation is not None:
-        epilogue = Epilogue(norm, None, activation)
-    pairs = backend.kernel_map(source, target, geometry)
-    result = backend.convolve_and_finish(features, pairs, weight, bias, epilogue, arrange)
-    return result if given is torch.float32 else result.to(given)
-
-
-def pool(features: Tensor, source: Sites, target: Sites, geometry: Geometry, reduce: str) -> Tensor:
-    """As `convolve`, with the `max`, `mean` or `sum` of the inputs that are present."""
-    check_floats("the input", features, features.device)
-    backend = backend_on(features.device)
-    pairs = backend.kernel_map(source, target, geometry)
-    return backend.pool(features.float(), pairs, reduce).to(features.dtype)
-
-
-def norm_of(module: torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm) -> Norm:
-    """A module's state for one call. In training, this counts the batch as the module would."""
-    momentum = group = None
-    if module.training:
-        assert module.num_batches_tracked is not None
-        count = module.num_batches_tracked.add_(1)
-        momentum = 1 / int(count) if module.momentum is None else module.momentum
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if distributed and hasattr(module, "process_group"):
-            group = module.process_group or torch.distributed.group.WORLD
-    mean, variance = module.running_mean, module.running_var
-    assert mean is not None and variance is not None
-    return Norm(module.weight, module.bias, mean, variance, module.eps, momentum, group)
+add = _without_parameters("add")
+avg_pool = _without_parameters("avg_pool")
+bev = _without_parameters("bev")
+clamp = _without_parameters("clamp")
+concat = _without_parameters("concat")
+densify = _without_parameters("densify")
+gelu = _without_parameters("gelu")
+global_pool = _without_parameters("global_pool")
+leaky_relu = _without_parameters("leaky_relu")
+max_pool = _without_parameters("max_pool")
+multiply = _without_parameters("multiply")
+rearrange = _without_parameters("rearrange")
+relu = _without_parameters("relu")
+rescale = _without_parameters("rescale")
+sigmoid = _without_parameters("sigmoid")
+silu = _without_parameters("silu")
+slice_channels = _without_parameters("slice_channels")
+softmax = _without_parameters("softmax")
+sum_channels = _without_parameters("sum_channels")

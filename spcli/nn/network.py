@@ -1,4 +1,5 @@
 """A config as one trainable module."""
+# ruff: noqa: SLF001 (A network wires its own layer modules.)
 
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
@@ -24,20 +25,26 @@ from spcli.inputs.voxelize import Voxels, voxelize
 from spcli.io.files import PathLike
 from spcli.io.weights.files import write_weights
 from spcli.nn.autograd import backend_on
-from spcli.nn.module import LayerModule
-from spcli.nn.norms import BatchNorm
-from spcli.nn.tensor import SparseTensor
-from spcli.nn.torch_integration import children_of, eager, is_observed
+from spcli.nn.layers import BatchNorm, LayerModule, SingleInput
+from spcli.nn.tensor import SparseTensor, on_sites, sites_of, spec_of
+from spcli.nn.torch_integration import children_of, eager, only_runs
+from spcli.ops.convolutions import Weighted
 from spcli.ops.layer import INPUT, Layer, Node
 
 Tensors = MutableMapping[str, SparseTensor]
 
 
 class Network(torch.nn.Module):
-    """Takes the arguments of `spcli.Model.load`. Its parameters have their native names.
+    """A config as a trainable module, whose parameters have their native names.
 
-    Each layer and each block is a child module. They run fused unless one of them has a hook,
-    and give the same bits either way.
+    Each layer and each block is a child module. The layers run fused unless one of them is hooked,
+    overridden or replaced, and give the same bits either way.
+
+    Args:
+        config: A preset's name, or the path of a YAML or ONNX file.
+        weights: A weights file or checkpoint. By default the config's own, or else seeded weights.
+        seed: The seed of those random weights.
+        overrides: Changes to the config, as `--set` takes them.
     """
 
     def __init__(
@@ -63,28 +70,28 @@ class Network(torch.nn.Module):
             siblings[name] = module
 
     def voxelize(self, cloud: PointCloud) -> Voxels:
-        """On one thread of the CPU, so that it can be used in a data loader's workers."""
+        """Voxelize `cloud` as the config says. It uses one CPU thread, for a loader's workers."""
         return voxelize(cloud, self._config.grid_for(cloud.source), open_device("cpu", 1))
 
     @eager
     def forward(self, tensor: SparseTensor, taps: Iterable[str] = ()) -> dict[str, SparseTensor]:
-        """The config's outputs, and the layers or blocks named in `taps`."""
-        spec = model.fit_spec(self._config, tensor.spec)
+        """Run on `tensor`. Returns by name the config's outputs, and layers or blocks in `taps`."""
+        spec = model.fit_spec(self._config, spec_of(tensor))
         if spec.shape is not None and tensor.shape is None:
             checked_shape(spec.shape, tensor.coords.cpu().numpy())
         graph = self._graph if spec == self._graph.specs[INPUT] else build_graph(self._config, spec)
         layers = {name: self._config.results[name] for name in self._config.select(taps)}
-        given = SparseTensor.on_sites(tensor.sites, tensor.features.float(), spec, [tensor])
-        wanted, tensors = set(layers.values()), {INPUT: given}
-        if any(is_observed(module) for module in self.modules() if module is not self):
+        source = on_sites(sites_of(tensor), tensor.features.float(), spec, [tensor])
+        wanted, tensors = set(layers.values()), {INPUT: source}
+        if _can_fuse(self, "", graph):
+            tensors |= self._run_fused(graph, source, wanted)
+        else:
             steps = needed_steps([(node,) for node in graph.nodes.values()], wanted)
             self._call_children([node for (node,) in steps], 1, tensors)
-        else:
-            tensors |= self._run_fused(graph, given, wanted)
         return {name: _as_type(tensors[layer], tensor) for name, layer in layers.items()}
 
     def save_weights(self, path: PathLike) -> None:
-        """As native `.safetensors` or `.npz`, for `spcli run -w`."""
+        """Write the weights to `path`, as native `.safetensors` or `.npz`, for `spcli run -w`."""
         state = {key: value.float().cpu().numpy() for key, value in self.state_dict().items()}
         with located(path):
             weights = checked_weights(self._graph, state)
@@ -96,16 +103,14 @@ class Network(torch.nn.Module):
             module = children_of(module)[name]
         return module
 
-    def _run_fused(self, graph: Graph, given: SparseTensor, wanted: set[str]) -> Tensors:
-        device = given.features.device
+    def _run_fused(self, graph: Graph, source: SparseTensor, wanted: set[str]) -> Tensors:
+        device = source.features.device
         backend, steps = backend_on(device), needed_steps(plan_steps(graph), wanted)
         nodes = (node for step in steps for node in step)
-        loaded = {n.name: self._child(n.name).load_layer(n, backend, device) for n in nodes}
+        loaded = {n.name: self._child(n.name)._load(n, backend, device) for n in nodes}
         plan = plan_run(steps, loaded, wanted, graph.precisions(Precision.FP32))
-        results = Run(backend, loaded).execute(plan, {INPUT: (given.sites, given.features)})
-        return {
-            name: SparseTensor.on_sites(*held, graph.specs[name], [given]) for name, held in results
-        }
+        results = Run(backend, loaded).execute(plan, {INPUT: (sites_of(source), source.features)})
+        return {name: on_sites(*held, graph.specs[name], [source]) for name, held in results}
 
     def _call_children(self, nodes: Sequence[Node], depth: int, tensors: Tensors) -> None:
         """Call the modules at this depth that hold these layers, and add the results."""
@@ -120,22 +125,24 @@ class Network(torch.nn.Module):
 
     def _call_block(self, path: str, nodes: Sequence[Node], depth: int, tensors: Tensors) -> None:
         """A block's inputs are the tensors that its layers read from outside it."""
-        own = [node.name for node in nodes]
-        reads = list(dict.fromkeys(name for n in nodes for name in n.reads if name not in own))
-        result = self._config.results[path] if self._config.results.get(path) in own else own[-1]
+        members = [node.name for node in nodes]
+        reads = list(dict.fromkeys(name for n in nodes for name in n.reads if name not in members))
+        result = (
+            self._config.results[path] if self._config.results.get(path) in members else members[-1]
+        )
 
         def run(*inputs: SparseTensor) -> SparseTensor:
-            given = dict(zip(reads, inputs, strict=True))
-            self._call_children(nodes, depth + 1, ChainMap(made, given))
-            return made[result]
+            outside = dict(zip(reads, inputs, strict=True))
+            self._call_children(nodes, depth + 1, ChainMap(results, outside))
+            return results[result]
 
-        made: Tensors = {}
-        made[result] = self._child(path)(*(tensors[name] for name in reads), run=run)
-        tensors.update(made)
+        results: Tensors = {}
+        results[result] = self._child(path)(*(tensors[name] for name in reads), run=run)
+        tensors.update(results)
 
 
 class Block(torch.nn.Module):
-    """Holds the layers whose names have one prefix. Its network wires them, and passes `run`."""
+    """Holds the layers whose names share a prefix. The network wires them, and passes `run`."""
 
     def forward(self, *inputs: SparseTensor, run: Callable[..., SparseTensor]) -> SparseTensor:
         return run(*inputs)
@@ -148,29 +155,52 @@ class ConfiguredLayer(LayerModule):
         self, layer: Layer, undone: Layer | None, weights: Mapping[str, torch.Tensor]
     ) -> None:
         super().__init__()
-        self.layer, self._undone = layer, undone
+        self._layer, self._undone = layer, undone
         for key, values in weights.items():
             self.register_parameter(key, torch.nn.Parameter(values))
+        if isinstance(layer, Weighted) and not layer.bias:
+            self.register_parameter("bias", None)
 
     def forward(self, *inputs: SparseTensor) -> SparseTensor:
         return self._run(*inputs)
 
     def extra_repr(self) -> str:
-        return f"{self.layer.op} {super().extra_repr()}".strip()
+        return f"{self._layer.op} {super().extra_repr()}".strip()
+
+
+_BLOCK_FORWARD, _LAYER_FORWARD = Block.forward, ConfiguredLayer.forward
+_NORM_FORWARD = SingleInput.forward
+
+
+def _can_fuse(parent: torch.nn.Module, prefix: str, graph: Graph) -> bool:
+    """Whether each module below `parent` would compute exactly the config's layer of its name."""
+    for name, module in children_of(parent).items():
+        if (node := graph.nodes.get(prefix + name)) is None:
+            is_unchanged = isinstance(module, torch.nn.Module) and only_runs(module, _BLOCK_FORWARD)
+        else:
+            forward = _NORM_FORWARD if isinstance(module, BatchNorm) else _LAYER_FORWARD
+            is_unchanged = (
+                isinstance(module, LayerModule)
+                and only_runs(module, forward)
+                and module._current_layer() == node.layer
+            )
+        if not is_unchanged or not _can_fuse(module, f"{prefix}{name}.", graph):
+            return False
+    return True
 
 
 def _module_for(node: Node, graph: Graph, arrays: Mapping[str, Array]) -> LayerModule:
     layer: Any = node.layer
     weights = {key: torch.tensor(array) for key, array in arrays.items()}
-    if "running_mean" in weights:  # Torch's tools know a module with statistics by its class.
+    if "running_mean" in weights:  # Torch's tools recognize a batch norm by its class.
         norm = BatchNorm(node.output.channels, layer.eps)
-        norm.layer = layer
+        norm._layer = layer
         norm.load_state_dict(weights, strict=False)
         return norm
     undone = (graph.nodes[getattr(layer, key)].layer for key in layer.layer_settings)
     return ConfiguredLayer(layer, next(undone, None), weights)
 
 
-def _as_type(result: SparseTensor, given: SparseTensor) -> SparseTensor:
-    wanted = given.features.dtype
+def _as_type(result: SparseTensor, source: SparseTensor) -> SparseTensor:
+    wanted = source.features.dtype
     return result if wanted is torch.float32 else result.with_features(result.features.to(wanted))

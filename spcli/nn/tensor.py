@@ -1,30 +1,42 @@
-"""A sparse tensor whose features are a torch tensor."""
+"""The sparse tensor with torch features, and running one layer of `spcli.ops` on such tensors."""
+# ruff: noqa: SLF001 (The functions here are the package's access to a tensor's private parts.)
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from typing_extensions import Self
 
+from spcli.backends.protocol import Backend, Loaded
 from spcli.backends.sites import Sites
 from spcli.data import tensor as plain
 from spcli.data.geometry import TensorSpec
-from spcli.errors import SpcliError
+from spcli.data.precision import Precision
+from spcli.engine.executor import warn_of_sites
+from spcli.errors import SpcliError, located
 from spcli.nn.autograd import backend_on
-from spcli.nn.torch_integration import FLOAT_TYPES, eager
+from spcli.nn.torch_integration import FLOAT_TYPES, check_floats, eager
+from spcli.ops.joins import Add
+from spcli.ops.layer import Layer, Node
 
 
 # DistributedDataParallel looks for a module's results in dataclasses, and in no other objects.
 @dataclass(init=False, repr=False, eq=False)
 class SparseTensor:
-    """As `spcli.SparseTensor`, with torch's features on the CPU or a GPU.
+    """An immutable sparse tensor whose features are a torch tensor, on the CPU or a GPU.
 
-    Rows are sorted by site. Where they already are, `features` is the tensor that was given.
+    Rows are sorted by site. If they arrive sorted, `features` is the tensor that was passed.
+
+    Args:
+        coords: Integers [N, 1 + axes], the batch index first. No site may repeat.
+        features: [N, channels] of float32, float16 or bfloat16.
+        shape: The grid's size along each axis, or None for an unbounded grid.
     """
 
     _features: Tensor
@@ -46,21 +58,16 @@ class SparseTensor:
         self._features, self._sites = features, backend_on(features.device).load_sites(sites)
 
     @classmethod
-    def on_sites(
-        cls, sites: Sites, features: Tensor, spec: TensorSpec, inputs: Iterable[Self] = ()
-    ) -> Self:
-        """A layer's result. It keeps the permutation of an input that has the same sites."""
-        made: Self = cls.__new__(cls)
-        made._sites, made._features, made._spec = sites, features, spec
-        made._order = next((given.order for given in inputs if given.sites is sites), None)
-        return made
-
-    @classmethod
     @eager
     def batch(
         cls, tensors: Sequence[plain.SparseTensor], device: torch.device | str = "cpu"
-    ) -> Self:
-        """Each of spcli's own tensors becomes the next sample. Rows keep their order."""
+    ) -> "SparseTensor":
+        """Join NumPy-backed tensors into one batch, in order.
+
+        Args:
+            tensors: `spcli.SparseTensor`s with the same channels and grid.
+            device: The torch device for the features.
+        """
         if len({TensorSpec.of(tensor) for tensor in tensors}) != 1:
             raise SpcliError("a batch needs one or more tensors with the same channels and grid")
         parts, first = [], 0
@@ -69,10 +76,11 @@ class SparseTensor:
             first += int(tensor.coords[:, 0].max(initial=0)) + 1
         features = torch.from_numpy(np.concatenate([t.features for t in tensors])).to(device)
         sites = backend_on(features.device).load_sites(np.concatenate(parts))
-        return cls.on_sites(sites, features, TensorSpec.of(tensors[0]))
+        return on_sites(sites, features, TensorSpec.of(tensors[0]))
 
     @cached_property
     def coords(self) -> Tensor:
+        """int32 [N, 1 + axes], the batch index first, on the device of the features."""
         return torch.from_numpy(self._host_coords()).to(self.features.device)
 
     @eager
@@ -81,56 +89,55 @@ class SparseTensor:
 
     @property
     def features(self) -> Tensor:
+        """[N, channels], in the order of `coords`."""
         return self._features
 
     @property
     def sites(self) -> Sites:
-        """The sites as the core holds them, with their cached kernel maps."""
         return self._sites
 
     @property
-    def spec(self) -> TensorSpec:
-        return self._spec
-
-    @property
     def shape(self) -> plain.Shape | None:
+        """The grid's size along each axis, or None if it is unbounded."""
         return self._spec.shape
 
     @property
     def stride(self) -> tuple[float, ...]:
+        """The size of one cell along each axis, in input voxels."""
         return self._spec.stride
 
     @property
     def offset(self) -> tuple[float, ...]:
+        """The centre of site 0 along each axis, in input voxels."""
         return self._spec.offset
 
     @property
-    def order(self) -> Tensor | None:
-        """`permutation` on the host, or None where no row was moved."""
-        return self._order
-
-    @property
     def permutation(self) -> Tensor:
-        """Row i is row `permutation[i]` of the rows given, also after layers that keep them."""
+        """Row i is row `permutation[i]` of the input, also after layers that keep the sites."""
         order = torch.arange(len(self)) if self._order is None else self._order
         return order.to(self.features.device)
 
     @eager
-    def with_features(self, features: Tensor) -> Self:
-        """The same sites with other values, perhaps on another device."""
+    def with_features(self, features: Tensor) -> "SparseTensor":
+        """A tensor on the same sites with `features`, [N, any channels], on their device."""
         _check(features, len(self))
         sites, spec = self._sites, replace(self._spec, channels=features.shape[1])
         if features.device != self.features.device:
             sites = backend_on(features.device).load_sites(self._host_coords())
-        made: Self = self.on_sites(sites, features, spec)
+        made = on_sites(sites, features, spec)
         made._order = self._order
         return made
 
-    def to(self, device: torch.device | str) -> Self:
+    def to(self, device: torch.device | str) -> "SparseTensor":
+        """This tensor on `device`. Gradients flow through the move."""
         return self.with_features(self.features.to(device))
 
     def dense(self, batch_size: int | None = None) -> Tensor:
-        """[batch, channels, *shape], with zeros where there is no site."""
+        """[batch, channels, *shape], with zeros where there is no site.
+
+        Args:
+            batch_size: The number of samples. By default, the largest batch index plus one.
+        """
         if self.shape is None:
             raise SpcliError("dense() needs a bounded grid", "Give the tensor a shape.")
         samples = int(self.coords[-1, 0]) + 1 if len(self) else 0
@@ -141,16 +148,16 @@ class SparseTensor:
         return grid
 
     def numpy(self) -> plain.SparseTensor:
-        """A float32 copy on the host, without gradients."""
+        """A float32 `spcli.SparseTensor` on the host, without gradients."""
         values = self.features.detach().to("cpu", torch.float32, copy=True).contiguous().numpy()
         coords = self._host_coords()
         return plain.trusted_tensor(coords, values, self.shape, self.stride, self.offset)
 
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
-        """By coordinate, on the union of the sites."""
-        from spcli.nn import functional  # It imports this module.
-
-        return functional.add(self, other) if isinstance(other, SparseTensor) else NotImplemented
+        """The sum by coordinate, on the union of the sites."""
+        if not isinstance(other, SparseTensor):
+            return NotImplemented
+        return run_layer(_ADD, (self, other), lambda *_: None)
 
     def __len__(self) -> int:
         return len(self._sites)
@@ -167,6 +174,25 @@ class SparseTensor:
         return f"nn.SparseTensor({len(self)} sites, {channels} channels, on {device})"
 
 
+def sites_of(tensor: SparseTensor) -> Sites:
+    """The sites as the core holds them, with their cached kernel maps."""
+    return tensor._sites
+
+
+def spec_of(tensor: SparseTensor) -> TensorSpec:
+    return tensor._spec
+
+
+def on_sites(
+    sites: Sites, features: Tensor, spec: TensorSpec, inputs: Iterable[SparseTensor] = ()
+) -> SparseTensor:
+    """A layer's result. It keeps the permutation of an input that has the same sites."""
+    result = SparseTensor.__new__(SparseTensor)
+    result._sites, result._features, result._spec = sites, features, spec
+    result._order = next((tensor._order for tensor in inputs if tensor._sites is sites), None)
+    return result
+
+
 def _check(features: Any, rows: int) -> None:
     if not isinstance(features, Tensor) or features.dtype not in FLOAT_TYPES:
         found = features.dtype if isinstance(features, Tensor) else type(features).__name__
@@ -175,3 +201,74 @@ def _check(features: Any, rows: int) -> None:
         )
     if features.ndim != 2 or len(features) != rows or features.shape[1] == 0:
         raise SpcliError(f"features has shape {list(features.shape)}, not [{rows}, channels]")
+
+
+Load = Callable[[Node, Backend, torch.device], Loaded]
+
+
+def make_layer(kind: type[Layer], name: str, **settings: object) -> Layer:
+    """A layer of this type, whose settings are checked as those of a config are."""
+    try:
+        return msgspec.convert({"name": name, "from": [], **settings}, kind)
+    except msgspec.ValidationError as error:
+        raise SpcliError(f"{name}: {str(error).replace('$.', '')}") from None
+
+
+_ADD = make_layer(Add, "add")
+
+
+@functools.lru_cache(maxsize=4096)
+def _bind(layer: Layer, specs: tuple[TensorSpec, ...], undone: Layer | None) -> Node:
+    earlier = {}
+    with located(layer.name):
+        if undone is not None:
+            earlier[undone.name] = _bind(undone, specs[-1:], None)
+            specs = specs[:-1]
+        if len(layer.sources) != len(specs):
+            sources = tuple(f"input {index}" for index in range(len(specs)))
+            layer = msgspec.structs.replace(layer, sources=sources)
+        return layer.bind(specs, earlier)
+
+
+def check_weights(node: Node, weights: Mapping[str, Tensor], device: torch.device) -> None:
+    for key, shape in node.parameters.items():
+        name, found = f"'{node.name}.{key}'", weights[key]
+        if found.shape != shape:
+            raise SpcliError(f"{name} is {list(found.shape)}, and this input needs {list(shape)}")
+        check_floats(name, found, device)
+
+
+def load_weights(
+    weights: Mapping[str, Any], node: Node, backend: Backend, device: torch.device
+) -> Loaded:
+    check_weights(node, weights, device)
+    return node.layer.load(node, backend, weights, Precision.FP32)
+
+
+@eager
+def run_layer(
+    layer: Layer, inputs: Sequence[SparseTensor], load: Load, undone: Layer | None = None
+) -> SparseTensor:
+    """Run a layer with gradients. `load` supplies its parameters.
+
+    For an inverse convolution, `undone` is the earlier layer, and the last input is that layer's.
+    """
+    if not all(isinstance(tensor, SparseTensor) for tensor in inputs):
+        found = ", ".join(type(tensor).__qualname__ for tensor in inputs)
+        raise SpcliError(f"{layer.name} takes spcli.nn.SparseTensor, and was given {found}")
+    first = inputs[0].features
+    for tensor in inputs[1:]:
+        if (other := tensor.features.device) != first.device:
+            raise SpcliError(f"one input is on {first.device}, and another on {other}")
+    node, backend = _bind(layer, tuple(t._spec for t in inputs), undone), backend_on(first.device)
+    loaded = load(node, backend, first.device)
+    held = [(tensor._sites, tensor.features.float()) for tensor in inputs]
+    try:
+        sites, features = node.layer.run(node, backend, loaded, held)
+    except (SpcliError, MemoryError):
+        with located(f"layer '{node.name}'"):
+            raise
+    warn_of_sites(node, held, len(sites))
+    types = (tensor.features.dtype for tensor in inputs[: len(node.sources)])
+    features = features.to(functools.reduce(torch.promote_types, types))
+    return on_sites(sites, features, node.output, inputs)

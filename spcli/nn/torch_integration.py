@@ -1,12 +1,16 @@
-"""What it takes to fit in with torch's hooks, its compiler and its half-precision types."""
+"""Working with torch's hooks, compiler, tracers and half-precision types."""
 
 import functools
+import operator
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing as _is_jit_tracing
 from torch._compile import _disable_dynamo
+from torch.compiler import is_compiling
+from torch.fx import _symbolic_trace as fx_tracer
 from torch.nn.modules import module as torch_modules
 
 from spcli.errors import SpcliError
@@ -16,35 +20,95 @@ FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Torch has no public way to ask for a module's hooks.
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [getattr(torch_modules, f"_global{name}") for name in _HOOKS]
+_hooks_in = operator.itemgetter(*_HOOKS)
+_INSTANCE_OVERRIDES = ("forward", "_conv_forward", "_call_impl", "_compiled_call_impl")
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def is_observed(module: torch.nn.Module) -> bool:
-    """Whether anything could notice if this module's work were done without calling it."""
-    state = vars(module)
-    return "forward" in state or any(_GLOBAL_HOOKS) or any(state[name] for name in _HOOKS)
+def unpatched(owner: object, name: str) -> Any:
+    """One of torch's Python functions, or None if a script has already replaced it."""
+    function = getattr(owner, name)
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return function if home.startswith("torch.nn.") else None
+
+
+_MODULE_CALL = unpatched(torch.nn.Module, "__call__")
+_MODULE_CALL_IMPL = unpatched(torch.nn.Module, "_call_impl")
+
+
+def only_runs(module: torch.nn.Module, forward: object) -> bool:
+    """Whether calling the module would run the function `forward` and nothing else.
+
+    Every fused path must ask this before it does a module's work without calling the module.
+    """
+    kind, state = type(module), vars(module)
+    return (
+        kind.forward is forward
+        and kind.__call__ is _MODULE_CALL
+        and kind._call_impl is _MODULE_CALL_IMPL  # noqa: SLF001
+        and state.keys().isdisjoint(_INSTANCE_OVERRIDES)
+        and not any(_GLOBAL_HOOKS)
+        and not any(_hooks_in(state))
+    )
 
 
 def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """Torch's own table, which also takes names that are attributes, such as `train`."""
+    """Torch's table of children. Unlike `add_module`, it takes names such as `train`."""
     children: dict[str, torch.nn.Module] = vars(module)["_modules"]
     return children
 
 
-def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """As `torch.compiler.disable`, but without importing the compiler, which takes seconds."""
+def keep_sparse_when_synchronized(norm: type, synchronized: type) -> None:
+    """Make `convert_sync_batchnorm` replace a sparse `norm` by `synchronized`, not a dense one."""
 
+    def on_registration(parent: torch.nn.Module, name: str, added: Any) -> None:
+        replaced = children_of(parent).get(name)
+        if isinstance(replaced, norm | synchronized) and type(added) is torch.nn.SyncBatchNorm:
+            if "_layer" in vars(replaced):
+                vars(added)["_layer"] = vars(replaced)["_layer"]
+            added.__class__ = synchronized
+
+    torch_modules.register_module_module_registration_hook(on_registration)
+
+
+def eager(
+    function: Callable[Arguments, Result], allow_tracing: bool = False
+) -> Callable[Arguments, Result]:
+    """Mark a function that computes outside torch: `torch.compile` breaks its graph around it.
+
+    This is `torch.compiler.disable` without the import of the compiler, which takes seconds.
+    Tracing and exporting are refused, since they would record the function's results as constants.
+    """
     uncompiled: Callable[Arguments, Result] = _disable_dynamo(function)
 
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        chosen = uncompiled if torch.compiler.is_compiling() else function
-        return chosen(*arguments, **keywords)
+        if is_compiling():
+            if _is_exporting() and not allow_tracing:
+                _refuse_tracing("torch.export or torch.onnx.export")
+            return uncompiled(*arguments, **keywords)
+        if _is_jit_tracing() and not allow_tracing:
+            _refuse_tracing("torch.jit.trace or torch.onnx.export")
+        if getattr(fx_tracer, "_is_fx_tracing_flag", False) and not allow_tracing:
+            _refuse_tracing("torch.fx")
+        return function(*arguments, **keywords)
 
     # The compiler counts its attempts for each code object, and warns when there are many.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
     return functools.wraps(function)(call)
+
+
+# Before torch 2.7 an export cannot be told from a compilation. It then fails at the graph break.
+_is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", bool)
+
+
+def _refuse_tracing(tool: str) -> NoReturn:
+    raise SpcliError(
+        f"{tool} is not supported by spcli's sparse layers: they compute outside torch, so the "
+        "graph would hold this input's results as constants",
+        "Trace only the dense part of the model. spcli.capture writes the sparse part as a config.",
+    )
 
 
 def check_floats(name: str, values: Tensor, device: torch.device) -> None:

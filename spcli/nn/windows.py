@@ -1,4 +1,4 @@
-"""The convolutions and pools. A module's arguments are its layer's settings in a config."""
+"""The modules that slide a window over the grid: convolutions and pools."""
 
 import math
 from typing import Any
@@ -7,18 +7,15 @@ import torch
 
 from spcli.errors import SpcliError
 from spcli.nn.functional import Steps
-from spcli.nn.module import LayerModule, SingleInput
+from spcli.nn.layers import LayerModule, SingleInput
 from spcli.nn.tensor import SparseTensor
-from spcli.ops import (
-    convolutions,
-    pooling,
-)
+from spcli.ops import convolutions, pooling
 
 
 class _Weighted(LayerModule):
     def _allocate(self, in_channels: int, kernel: Steps, axes: int) -> None:
-        """The parameters start as those of torch's dense layers do."""
-        layer: Any = self.layer
+        """Initialize the parameters as torch's dense layers do."""
+        layer: Any = self._layer
         sizes = (kernel,) * axes if isinstance(kernel, int) else kernel
         weight = torch.empty(layer.out, in_channels, *sizes)
         bound = 1 / math.sqrt(weight[0].numel())
@@ -28,7 +25,11 @@ class _Weighted(LayerModule):
 
 
 class SubmConv(_Weighted, SingleInput):
-    """Keeps its input's sites. `axes` counts only where `kernel` is one number."""
+    """A submanifold convolution: its output has exactly the sites of its input.
+
+    The arguments are those of `Conv`, but `padding` can only move an even kernel. An odd kernel is
+    always centred.
+    """
 
     def __init__(
         self,
@@ -48,6 +49,21 @@ class SubmConv(_Weighted, SingleInput):
 
 
 class Conv(_Weighted, SingleInput):
+    """A sparse convolution that makes new sites. Its weight is [out, in, *kernel].
+
+    Args:
+        in_channels: The input's channels.
+        out_channels: The output's channels.
+        kernel: The window's size. This and the next three take one number, or one for each axis.
+        stride: The step between windows.
+        padding: The empty cells added on both sides of each axis.
+        dilation: The spacing of the kernel's offsets.
+        sites: "touched" makes a site wherever the window covers an input, as spconv does. "floor"
+            divides the input's coordinates by the stride, as MinkowskiEngine does.
+        bias: Whether to add a learnt bias.
+        axes: 2 or 3, if `kernel` is one number.
+    """
+
     def __init__(
         self,
         in_channels: int,
@@ -68,6 +84,12 @@ class Conv(_Weighted, SingleInput):
 
 
 class ConvTranspose(_Weighted, SingleInput):
+    """A transposed convolution, with a site wherever an input's window reaches.
+
+    The arguments are those of `Conv`. `output_padding` adds cells at the end of each axis of the
+    output's grid. The weight is [out, in, *kernel], unlike torch's.
+    """
+
     def __init__(
         self,
         in_channels: int,
@@ -89,7 +111,11 @@ class ConvTranspose(_Weighted, SingleInput):
 
 
 class InverseConv(_Weighted):
-    """Goes back through the geometry of `undo`, a conv or a pool, to the sites of its input."""
+    """A transposed convolution that returns to the sites of an earlier layer's input.
+
+    `undo` is that layer: a convolution or a pool, whose window this one uses. The other arguments
+    are those of `Conv`.
+    """
 
     def __init__(
         self,
@@ -103,18 +129,20 @@ class InverseConv(_Weighted):
         super().__init__()
         if not isinstance(undo, Conv | SubmConv | _Pool):
             raise SpcliError(f"InverseConv undoes a conv or a pool, not {type(undo).__name__}")
-        undone: Any = undo.layer
+        undone: Any = undo._layer  # noqa: SLF001
         self._undone = undone
         self._describe(convolutions.InverseConv, out=out_channels, bias=bias, undo=undone.name)
         kernel = undone.kernel if isinstance(undo, _Pool) else undo.weight.shape[2:]
         self._allocate(in_channels, kernel, axes)
 
     def forward(self, tensor: SparseTensor, fine: SparseTensor) -> SparseTensor:
-        """`fine` is the tensor that `undo` was given."""
+        """Convolve `tensor` onto the sites of `fine`, which was the input of `undo`."""
         return self._run(tensor, fine)
 
 
 class Linear(_Weighted, SingleInput):
+    """Map each site's `in_channels` to `out_channels` by one matrix, with a `bias` if asked."""
+
     def __init__(self, in_channels: int, out_channels: int, *, bias: bool = False) -> None:
         super().__init__()
         self._describe(convolutions.Linear, out=out_channels, bias=bias)
@@ -139,8 +167,12 @@ class _Pool(SingleInput):
 
 
 class MaxPool(_Pool):
+    """The maximum of the sites present in each window. The arguments are those of `Conv`."""
+
     _kind = pooling.MaxPool
 
 
 class AvgPool(_Pool):
+    """The mean of the sites present in each window. The arguments are those of `Conv`."""
+
     _kind = pooling.AvgPool

@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 from msgspec import Meta
 
-from spcli.backends.protocol import Backend, Held, Loaded
+from spcli.backends.protocol import Backend, Epilogue, Held, Loaded
 from spcli.backends.sites import Sites
-from spcli.data.geometry import Box, TensorSpec
+from spcli.data.geometry import Box, Geometry, TensorSpec
+from spcli.data.settings import Steps
 from spcli.data.tensor import INT32_MAX, Array, Shape, unique_rows
 from spcli.errors import SpcliError, sizes
 from spcli.ops.bounds import Summed
+from spcli.ops.joins import spread_over
 from spcli.ops.layer import Layer, Node, SiteBound
+from spcli.ops.windows import MAX_CELLS, Windowed, grid_sites, per_axis, resampled
 
 if TYPE_CHECKING:
     from spcli.reference.dense import Oracle
@@ -112,3 +115,79 @@ def placement(coords: Array, before: Shape, order: Shape, after: Shape) -> tuple
     batch = np.repeat(coords[:, 0], before[0])
     sites, rows = unique_rows(np.stack([batch, *np.unravel_index(cell, after[1:])], axis=1))
     return sites.astype(np.int32), rows * after[0] + channel
+
+
+if TYPE_CHECKING:
+    from spcli.reference.dense import Oracle
+    from spcli.reference.values import Exact, ExactWeights
+
+_BYTES_OF_A_SITE = 48  # Its coordinates on the host, its key and its place in a map.
+
+
+class Densify(Layer, frozen=True, kw_only=True, tag="densify"):
+    """A sample without any site stays absent, as it does in every other layer."""
+
+    def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
+        (given,) = inputs
+        if given.shape is None:
+            raise SpcliError("densify needs a bounded grid", "Give the input a range or a shape.")
+        if math.prod(given.shape) > MAX_CELLS:
+            raise SpcliError(
+                f"a grid of {sizes(given.shape)} is over densify's limit of {MAX_CELLS:,} cells",
+                "Downsample it first, or drop z with bev.",
+            )
+        return Node(self, inputs, replace(given, dense=True), fills_grid=True)
+
+    def find_sites(self, node: Node, backend: Backend, inputs: Sequence[Sites]) -> Sites:
+        return grid_sites(backend, inputs[0], node.output)
+
+    def most_sites(self, node: Node, inputs: Sequence[SiteBound]) -> SiteBound:
+        samples = inputs[0].samples
+        return SiteBound(samples * math.prod(node.output.shape or ()), samples)
+
+    def working_bytes(self, node: Node, inputs: Sequence[int], sites: int) -> int:
+        return _BYTES_OF_A_SITE * sites
+
+    def reach(self, node: Node, box: Box) -> None:
+        """One point anywhere gives the whole grid its sites."""
+        return
+
+    def error_bound(self, node: Node) -> Summed:
+        return Summed(0)
+
+    def run(self, node: Node, backend: Backend, loaded: Loaded, inputs: Sequence[Held]) -> Held:
+        grid = self.find_sites(node, backend, [inputs[0][0]])
+        return grid, spread_over(backend, inputs[0], grid, node.output.axes)
+
+    def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
+        (x,) = inputs
+        cells = x.cells(x.shape or ())
+        return replace(x, coords=cells, values=x.at(cells), dense=True)
+
+
+if TYPE_CHECKING:
+    from spcli.reference.dense import Oracle
+    from spcli.reference.values import Exact, ExactWeights
+
+
+class Rescale(Windowed, frozen=True, kw_only=True, tag="rescale"):
+    factor: Steps
+
+    def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
+        (given,) = inputs
+        factor = per_axis(self, "factor", given.axes)
+        rule = replace(Geometry.pointwise(given.axes), stride=factor, transposed=True)
+        return Node(self, inputs, resampled(replace(given, dense=False), rule), site_rule=rule)
+
+    def error_bound(self, node: Node) -> Summed:
+        return Summed(0)
+
+    def run(self, node: Node, backend: Backend, loaded: Loaded, inputs: Sequence[Held]) -> Held:
+        ((sites, features),) = inputs
+        return self.find_sites(node, backend, [sites]), backend.apply(features, Epilogue())
+
+    def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
+        (x,) = inputs
+        factor = np.broadcast_to(self.factor, x.axes)
+        shape = x.shape and tuple(((np.array(x.shape) - 1) * factor + 1).tolist())
+        return replace(x, coords=x.coords * [1, *factor], shape=shape, pooled=False, dense=False)

@@ -1,14 +1,17 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from spcli.cli import output
 from spcli.errors import SpcliError
 
+if TYPE_CHECKING:
+    from spcli.compat.launch import ShadowRun
+
 Script = Annotated[
     list[str],
-    Argument(metavar="SCRIPT.py [ARGS...]", help="All that follows the script is the script's."),
+    Argument(metavar="SCRIPT.py [ARGS...]", help="The script, and then its own arguments."),
 ]
 IsModule = Annotated[bool, Option("-m", help="Run a module instead, as `python -m MODULE` does.")]
 TorchSparse = Annotated[
@@ -19,7 +22,7 @@ TorchSparse = Annotated[
     ),
 ]
 Shadow = Annotated[
-    bool, Option("--shadow", help="Run it on the real library, and judge each sparse layer.")
+    bool, Option("--shadow", help="Run on the installed library, and judge each sparse layer.")
 ]
 ReportFile = Annotated[
     Path | None,
@@ -47,51 +50,31 @@ def exec(
       spcli exec --torchsparse 1.4 -m tools.test
       spcli exec --shadow --report layers.json infer.py scan.bin
     """
-    from spcli.compat.importing import TORCHSPARSE_VERSIONS
-    from spcli.compat.launch import become_script
+    from spcli.compat.launch import become_script, shadow_script
 
-    if torchsparse not in (None, *TORCHSPARSE_VERSIONS):
-        raise SpcliError(
-            f"--torchsparse {torchsparse} is not supported",
-            "Pass 2.1, or 1.4, which also stands for 2.0.",
-        )
     if shadow and torchsparse:
         raise SpcliError("--shadow uses the installed TorchSparse", "Leave out --torchsparse.")
     if report_file and not shadow:
         raise SpcliError("--report holds the verdicts of --shadow", "Add --shadow.")
-    if not is_module and script[0] != "-" and not Path(script[0]).exists():
-        raise SpcliError(f"{script[0]}: there is no such script")
-    arguments = ["-m" if is_module else "--", *script]
     if not shadow:
-        become_script(arguments, torchsparse or TORCHSPARSE_VERSIONS[0])
-    return _shadow(arguments, report_file)
+        become_script(script, is_module, torchsparse)
+    return _report(script[0], shadow_script(script, is_module, report_file), report_file)
 
 
-def _shadow(arguments: list[str], report_file: Path | None) -> int:
-    import tempfile
-
-    from spcli.compat.launch import run_shadowed
-    from spcli.compat.shadow.journal import read_journal
-    from spcli.io.files import guard_writes, note_inputs
-
-    name = arguments[1]
-    named = [word.rpartition("=")[2] for word in arguments[1:]]
-    note_inputs(map(Path, [name, *named]))
-    guard_writes([report_file])
-    with tempfile.TemporaryDirectory(prefix="spcli-shadow-") as journal:
-        script_code = run_shadowed(arguments, Path(journal))
-        comparison, libraries = read_journal(Path(journal))
-    if not any(finding.sites_a or finding.sites_b for finding in comparison.findings):
-        hint = "\n".join(comparison.notes) or (
+def _report(script: str, run: "ShadowRun", report_file: Path | None) -> int:
+    if not run.has_verdict:
+        hint = "\n".join(run.comparison.notes) or (
             "--shadow needs spconv 2 or TorchSparse installed, and a call such as layer(x). "
             "Without --shadow, spcli stands in for them."
         )
-        output.print_error(SpcliError(f"{name}: no sparse layer was judged", hint))
-        return script_code or 2
+        output.print_error(SpcliError(f"{script}: no sparse layer was judged", hint))
+        return run.exit_code or 2
 
     from spcli.cli import verdicts
 
-    report = _heading(name, libraries, script_code) | verdicts.comparison_report(comparison)
+    report = _heading(script, run.libraries, run.exit_code) | verdicts.comparison_report(
+        run.comparison
+    )
     output.say(
         "", "A: spcli on cpu, fp32, from each layer's own input", f"B: {report['against']}", ""
     )
@@ -99,7 +82,7 @@ def _shadow(arguments: list[str], report_file: Path | None) -> int:
     verdicts.print_conclusion(report)
     if report_file is not None:
         _write_report(report, report_file)
-    return verdicts.exit_code(report) or script_code
+    return verdicts.exit_code(report) or run.exit_code
 
 
 def _heading(script: str, libraries: list[str], script_code: int) -> dict[str, Any]:

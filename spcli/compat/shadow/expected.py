@@ -8,12 +8,12 @@ import msgspec
 import numpy as np
 import torch
 
-from spcli.compat.rows import Rows
+from spcli.compat.rows import RowIndex
 from spcli.compat.shadow.calls import Call, HostTensor, caches_of, to_host
 from spcli.compat.torchsparse import v14
 from spcli.compat.torchsparse.convolution import ONES, Window
 from spcli.compat.torchsparse.tensor import make_ntuple
-from spcli.compat.torchsparse.v21_rules import Rules
+from spcli.compat.torchsparse.v21 import Rules
 from spcli.data.geometry import Geometry, TensorSpec
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor, unique_rows
 from spcli.interop.conventions import Kernel
@@ -80,7 +80,7 @@ def _spconv_inverse(call: Call) -> tuple[Array, Geometry]:
 
 
 def _torchsparse(call: Call, sites: Array) -> tuple[Array, Geometry]:
-    module, source = call.module, Rows.of(torch.from_numpy(sites))
+    module, source = call.module, RowIndex.of(torch.from_numpy(sites))
     window = Window.checked(module.kernel_size, module.stride)
     rules = None if call.is_batch_last else _rules(module, window)
     if window.is_product:

@@ -31,11 +31,12 @@ class Watcher:
         self._lock, self._is_judging = threading.RLock(), False
 
     def start(self) -> None:
+        see = eager(self._see, allow_tracing=True)
         # Before torch 2.6, a hook on all modules is not shown keyword arguments.
         if "with_kwargs" in inspect.signature(register_module_forward_hook).parameters:
-            register_module_forward_hook(eager(self._see), with_kwargs=True)
+            register_module_forward_hook(see, with_kwargs=True)
         else:
-            register_module_forward_hook(eager(lambda m, args, out: self._see(m, args, {}, out)))
+            register_module_forward_hook(lambda module, args, out: see(module, args, {}, out))
 
     def _see(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         given, *others = [a for a in (*args, *kwargs.values()) if a is not None] or [None]

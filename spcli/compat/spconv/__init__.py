@@ -1,16 +1,17 @@
 """spconv 2.x, the little of cumm that it needs, and spconv 1's top-level names.
 
-This file says which names each of their modules has. `spcli.compat.install` imports from it.
+This file lists the names in each of their modules, for `spcli.compat.install`.
 """
 
 import functools
 import os
+import sys
 from types import ModuleType
 
-from spcli.compat.spconv import containers, conv, cumm, joins, pool, tensor, version1, voxelizers
-from spcli.compat.spconv.convolution import SparseConvolution
+from spcli.compat.messages import UnsupportedError, unsupported_names
+from spcli.compat.spconv import containers, conv, cumm, pool, tensor, version1, voxelizers, windows
+from spcli.compat.spconv.conv import SparseConvolution
 from spcli.compat.spconv.windows import ConvAlgo, conv_output_size, deconv_output_size
-from spcli.compat.unsupported import UnsupportedError, unsupported_names
 
 VERSION = "2.3.8"
 
@@ -27,7 +28,7 @@ _CONTAINERS = _names(
     "assign_name_for_sparse_modules",
 )
 _GLOBAL_POOLS = _names(pool, "SparseGlobalAvgPool SparseGlobalMaxPool")
-_TABLES = _names(joins, "AddTable ConcatTable JoinTable")
+_TABLES = _names(containers, "AddTable ConcatTable JoinTable")
 _SHARED_BY_BOTH_VERSIONS = {
     "ConvAlgo": ConvAlgo,
     **_names(tensor, "SparseConvTensor"),
@@ -66,8 +67,8 @@ _MODULES: dict[str, Names] = {
         **_names(tensor, "IndiceData SparseConvTensor expand_nd"),
     },
     "spconv.pytorch.functional": {
-        "sparse_add": joins.sparse_add,
-        "sparse_add_hash_based": joins.sparse_add,
+        "sparse_add": containers.sparse_add,
+        "sparse_add_hash_based": containers.sparse_add,
     },
     "spconv.pytorch.identity": _names(containers, "Identity"),
     "spconv.pytorch.modules": {
@@ -81,7 +82,7 @@ _MODULES: dict[str, Names] = {
         **pool.CLASSES,
     },
     "spconv.pytorch.spatial": _names(containers, "RemoveDuplicate"),
-    "spconv.pytorch.tables": {**_TABLES, **_names(joins, "AddTableMisaligned")},
+    "spconv.pytorch.tables": {**_TABLES, **_names(containers, "AddTableMisaligned")},
     "spconv.pytorch.utils": _names(voxelizers, "PointToVoxel gather_features_by_pc_voxel_id"),
     "cumm": {},
     "cumm.core_cc": {},
@@ -91,13 +92,19 @@ _MODULES: dict[str, Names] = {
 }
 
 
+# Models that were pickled whole name the modules that held their classes at the time.
+sys.modules[f"{__name__}.base"] = windows
+sys.modules[f"{__name__}.convolution"] = conv
+sys.modules[f"{__name__}.joins"] = containers
+
+
 def has_module(name: str) -> bool:
     return name in _MODULES
 
 
 @functools.cache
 def load(name: str) -> ModuleType:
-    """One of their modules, with its submodules as attributes. This installs nothing."""
+    """Build one of their modules, with its submodules as attributes. This installs nothing."""
     for variable in ("SPCONV_FILTER_HWIO", "SPCONV_SAVED_WEIGHT_LAYOUT"):
         if os.environ.get(variable, "") not in ("", "KRSC"):
             raise UnsupportedError(

@@ -1,22 +1,25 @@
-"""`SparseSequential`, and spconv's small modules around torch's own."""
+"""`SparseSequential`, the joins, which go by coordinate, and spconv's other small modules."""
 
+import functools
+import operator
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
-from spcli.compat.spconv.base import SparseModule as SparseModule
-from spcli.compat.spconv.convolution import SparseConvolution
-from spcli.compat.spconv.tensor import SparseConvTensor
-from spcli.compat.tail import Tail
+from spcli.compat.spconv.conv import FORWARD, SparseConvolution, call_with_epilogue
+from spcli.compat.spconv.tensor import SparseConvTensor, add_on_union
+from spcli.compat.spconv.windows import SparseModule
 from spcli.data.tensor import unique_rows
 from spcli.errors import SpcliError
-from spcli.nn.torch_integration import children_of, eager, is_observed
+from spcli.nn.torch_integration import children_of, eager
 
 
 class SparseSequential(SparseModule):
-    """Torch's own modules are given the features. A convolution fuses with those after it."""
+    """Passes torch's modules the features. A convolution fuses with a norm and ReLU after it."""
 
     def __init__(self, *args: Any, **kwargs: torch.nn.Module) -> None:
         super().__init__()
@@ -45,23 +48,13 @@ class SparseSequential(SparseModule):
         waiting: list[Any] = list(self._modules.values())
         while waiting:
             module = waiting.pop(0)
-            if type(module).forward is _CONVOLUTION_FORWARD:
-                input = _convolve(module, input, waiting)
+            if type(module).forward is FORWARD:
+                input = call_with_epilogue(module, input, waiting)
             elif is_spconv_module(module) or not isinstance(input, SparseConvTensor):
                 input = module(input)
             elif input.indices.shape[0]:
                 input = input.replace_feature(module(input.features))
         return input
-
-
-@eager
-def _convolve(convolution: Any, given: Any, waiting: list[Any]) -> Any:
-    if convolution.act_type.value or is_observed(convolution):
-        return convolution(given)
-    return convolution.run(given, Tail.take(waiting))
-
-
-_CONVOLUTION_FORWARD = SparseConvolution.forward
 
 
 def is_spconv_module(module: object) -> bool:
@@ -118,6 +111,47 @@ class RemoveGrid(SparseModule):
 class RemoveDuplicate(SparseModule):
     """Keeps the first row of each site."""
 
+    @eager
     def forward(self, x: SparseConvTensor) -> SparseConvTensor:
         first = np.unique(unique_rows(x.indices.numpy(force=True))[1], return_index=True)[1]
         return x.select_by_index(torch.from_numpy(np.sort(first)))
+
+
+@eager
+def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
+    return add_on_union(*tens)
+
+
+class AddTable(SparseModule):
+    def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
+        return functools.reduce(operator.add, input)
+
+
+class AddTableMisaligned(SparseModule):
+    def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
+        return sparse_add(*input)
+
+
+class JoinTable(SparseModule):
+    @eager
+    def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
+        parts = []
+        for tensor in input:
+            if (part := input[0].features_of(tensor)) is None:
+                raise SpcliError(
+                    f"JoinTable needs equal sites, but one tensor has {len(input[0].indices):,} "
+                    f"and another has {len(tensor.indices):,} that are not the same"
+                )
+            parts.append(part)
+        return input[0].replace_feature(torch.cat(parts, dim=1))
+
+
+class ConcatTable(SparseModule):
+    """Passes one input to each of its modules, and lists their results."""
+
+    def add(self, module: torch.nn.Module) -> Self:
+        self.add_module(str(len(self._modules)), module)
+        return self
+
+    def forward(self, input: Any) -> list[Any]:
+        return [module(input) for module in self._modules.values() if module is not None]

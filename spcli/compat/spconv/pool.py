@@ -7,15 +7,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from spcli.compat.moving import merge_rows
-from spcli.compat.rows import Rows
-from spcli.compat.spconv.base import SparseModule, for_each_ndim
+from spcli.compat.messages import UnsupportedError
+from spcli.compat.rows import RowIndex, merge_rows
 from spcli.compat.spconv.tensor import SparseConvTensor
-from spcli.compat.spconv.windows import ConvAlgo, WindowedModule
-from spcli.compat.unsupported import UnsupportedError
+from spcli.compat.spconv.windows import ConvAlgo, SparseModule, WindowedModule, for_each_ndim
 from spcli.data.geometry import Geometry
 from spcli.errors import SpcliError
-from spcli.nn.functional import pool
+from spcli.nn.autograd import pool
 from spcli.nn.torch_integration import eager
 
 
@@ -38,34 +36,42 @@ class _Pool(WindowedModule):
         window = kernel_size, kernel_size if stride is None else stride, padding, dilation
         super().__init__(ndim, window, indice_key, algo, record_voxel_count, name)
 
-    def _reduce(self, features: Tensor, rows: Rows, target: Rows, geometry: Geometry) -> Tensor:
+    def _reduce(
+        self, features: Tensor, rows: RowIndex, target: RowIndex, geometry: Geometry
+    ) -> Tensor:
         raise NotImplementedError
 
     @eager
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         rows, geometry = self._rows_of(input), self._window()
         target, shape = self._new_rows(input, rows)
-        made = input.on_rows(self._reduce(input.features, rows, target, geometry), target, shape)
-        self._note(input, made, geometry)
-        return made
+        output = input.on_rows(self._reduce(input.features, rows, target, geometry), target, shape)
+        self._record_key(input, output, geometry)
+        return output
 
 
 class SparseAvgPool(_Pool):
-    def _reduce(self, features: Tensor, rows: Rows, target: Rows, geometry: Geometry) -> Tensor:
+    def _reduce(
+        self, features: Tensor, rows: RowIndex, target: RowIndex, geometry: Geometry
+    ) -> Tensor:
         return pool(rows.sort(features, "mean"), rows.sites, target.sites, geometry, "mean")
 
 
 class SparseMaxPool(_Pool):
-    def _reduce(self, features: Tensor, rows: Rows, target: Rows, geometry: Geometry) -> Tensor:
+    def _reduce(
+        self, features: Tensor, rows: RowIndex, target: RowIndex, geometry: Geometry
+    ) -> Tensor:
         pooled: Tensor = _Maximum.apply(features, rows, target, geometry)  # type: ignore[no-untyped-call]
         return pooled
 
 
 class _Maximum(torch.autograd.Function):
-    """As in spconv, it starts from zero, and each input that equals it gets the whole gradient."""
+    """As in spconv, the maximum starts from zero, and tied inputs each get the whole gradient."""
 
     @staticmethod
-    def forward(ctx: Any, features: Tensor, rows: Rows, target: Rows, geometry: Geometry) -> Tensor:
+    def forward(
+        ctx: Any, features: Tensor, rows: RowIndex, target: RowIndex, geometry: Geometry
+    ) -> Tensor:
         largest = pool(rows.sort(features, "max"), rows.sites, target.sites, geometry, "max")
         result = largest.clamp(min=0)
         ctx.save_for_backward(features, result)
@@ -78,8 +84,8 @@ class _Maximum(torch.autograd.Function):
         (features, result), (rows, target, geometry) = ctx.saved_tensors, ctx.window
         both, total = torch.cat([result, gradient], dim=1), torch.zeros_like(features)
         ones = (1,) * len(geometry.kernel)
-        for tap in itertools.product(*map(range, geometry.kernel)):
-            per_axis = zip(geometry.padding, tap, geometry.dilation, strict=True)
+        for offset in itertools.product(*map(range, geometry.kernel)):
+            per_axis = zip(geometry.padding, offset, geometry.dilation, strict=True)
             padding = tuple(margin - index * step for margin, index, step in per_axis)
             back = Geometry(ones, geometry.stride, padding, ones, transposed=True)
             spread = rows.unsort(pool(both, target.sites, rows.sites, back, "sum"))

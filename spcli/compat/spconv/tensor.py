@@ -1,4 +1,4 @@
-"""spconv's tensor, and what its layers note in it for later ones."""
+"""spconv's tensor, and what its layers record in it under their `indice_key`."""
 
 import math
 from collections.abc import Iterable
@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from spcli.compat.rows import Rows, add_by_site
-from spcli.compat.unsupported import unsupported_names
-from spcli.compat.warning import warn_once
+from spcli.compat.messages import unsupported_names, warn_once
+from spcli.compat.rows import RowIndex, add_by_site
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Array, unique_rows
 from spcli.errors import SpcliError, sizes
@@ -28,7 +27,7 @@ def expand_nd(ndim: int, val: Any) -> list[int]:
 
 @dataclass(eq=False)
 class IndiceData:
-    """What a layer leaves under its `indice_key`. Its kernel map stays with the rows."""
+    """What a layer records under its `indice_key`. `rows` keeps its kernel map alive."""
 
     indices: Tensor
     out_indices: Tensor
@@ -36,7 +35,7 @@ class IndiceData:
     out_spatial_shape: list[int]
     is_subm: bool
     geometry: Geometry
-    rows: tuple[Rows | None, Rows | None]
+    rows: tuple[RowIndex | None, RowIndex | None]
 
     @property
     def ksize(self) -> list[int]:
@@ -81,7 +80,7 @@ class SparseConvTensor:
         self.grid, self.voxel_num = _NO_GRID if grid is None else grid, voxel_num
         self.benchmark, self.force_algo = benchmark, force_algo
         self.benchmark_record: dict[str, Any] = {}
-        self.held_rows: Rows | None = None  # Keeps the kernel maps of these sites alive.
+        self.held_rows: RowIndex | None = None  # Keeps the kernel maps of these sites alive.
 
     @classmethod
     def from_dense(cls, x: Tensor) -> Self:
@@ -109,21 +108,21 @@ class SparseConvTensor:
         return self.replace_feature(self._features)
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
-        made = SparseConvTensor.__new__(SparseConvTensor)
-        made.__dict__.update(self.__dict__)
-        made.features, made.spatial_shape = feature, list(self.spatial_shape)
-        return made
+        result = SparseConvTensor.__new__(SparseConvTensor)
+        result.__dict__.update(self.__dict__)
+        result.features, result.spatial_shape = feature, list(self.spatial_shape)
+        return result
 
-    def on_rows(self, features: Tensor, rows: Rows, shape: Iterable[int]) -> "SparseConvTensor":
+    def on_rows(self, features: Tensor, rows: RowIndex, shape: Iterable[int]) -> "SparseConvTensor":
         """A tensor of the same batch on other sites."""
-        made = self.replace_feature(features)
-        made.indices, made.held_rows, made.spatial_shape = rows.coords, rows, list(shape)
-        return made
+        result = self.replace_feature(features)
+        result.indices, result.held_rows, result.spatial_shape = rows.coords, rows, list(shape)
+        return result
 
     def select_by_index(self, valid_indices: Tensor) -> "SparseConvTensor":
-        made = self.replace_feature(self.features[valid_indices])
-        made.indices, made.indice_dict = self.indices[valid_indices], {}
-        return made
+        result = self.replace_feature(self.features[valid_indices])
+        result.indices, result.indice_dict = self.indices[valid_indices], {}
+        return result
 
     def minus(self) -> "SparseConvTensor":
         return self.replace_feature(-self.features)
@@ -131,17 +130,17 @@ class SparseConvTensor:
     def find_indice_pair(self, key: object) -> IndiceData | None:
         return self.indice_dict.get(key)
 
-    def rows(self) -> Rows:
-        """Those of `indices` as it is now, on the device of the features."""
+    def rows(self) -> RowIndex:
+        """The index of `indices` as they are now, on the device of the features."""
         indices, features = self.indices, self._features
         if indices.shape[0] != features.shape[0]:
             raise SpcliError(f"indices has {len(indices):,} rows, but features {len(features):,}")
         if indices.get_device() != features.get_device():
             indices = indices.to(features.device)
-        self.held_rows = rows = Rows.of(indices)
+        self.held_rows = rows = RowIndex.of(indices)
         return rows
 
-    def count_outside(self, rows: Rows) -> int:
+    def count_outside(self, rows: RowIndex) -> int:
         """How many rows lie outside the declared batch and shape. If any do, this warns."""
         limits = self.batch_size, *self.spatial_shape
         if rows.is_within(limits):
@@ -199,11 +198,11 @@ class SparseConvTensor:
         """The other's features in the order of these rows, or None if its sites differ."""
         if other.indices is self.indices or torch.equal(self.indices.long(), other.indices.long()):
             return other.features
-        own, others = self.rows(), other.rows()
-        if own.duplicates or others.duplicates or not own.has_sites_of(others):
+        mine, theirs = self.rows(), other.rows()
+        if mine.duplicates or theirs.duplicates or not mine.has_sites_of(theirs):
             return None
         warn_once("by row", _BY_COORDINATE)
-        return own.unsort(others.sort(other.features))
+        return mine.unsort(theirs.sort(other.features))
 
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self.features.shape}]"
@@ -216,7 +215,7 @@ _BY_COORDINATE = (
 
 
 def add_on_union(*tensors: SparseConvTensor) -> SparseConvTensor:
-    """The result is sorted. Inverse convolutions work on it, since they go by coordinate."""
+    """The sum on the sorted union of the sites. Inverse convolutions still work on the result."""
     shapes = [list(tensor.spatial_shape) for tensor in tensors]
     widths = {tensor.features.shape[1] for tensor in tensors}
     if len(widths) > 1 or len({len(shape) for shape in shapes}) > 1:
@@ -225,7 +224,7 @@ def add_on_union(*tensors: SparseConvTensor) -> SparseConvTensor:
     if any(shape != shapes[0] for shape in shapes):
         warn_once("shapes", f"tensors of different shapes were added by coordinate: {shapes}")
     rows, features = add_by_site([(tensor.rows(), tensor.features) for tensor in tensors])
-    made = tensors[0].on_rows(features, rows, map(max, zip(*shapes, strict=True)))
-    made.batch_size = max(tensor.batch_size for tensor in tensors)
-    made.indice_dict = {key: data for t in tensors[::-1] for key, data in t.indice_dict.items()}
-    return made
+    result = tensors[0].on_rows(features, rows, map(max, zip(*shapes, strict=True)))
+    result.batch_size = max(tensor.batch_size for tensor in tensors)
+    result.indice_dict = {key: data for t in tensors[::-1] for key, data in t.indice_dict.items()}
+    return result

@@ -1,4 +1,4 @@
-"""The convolutions of `import spconv`, which are spconv 1's. A weight is [*kernel, in, out]."""
+"""The layers of plain `import spconv`, which are spconv 1's. A weight is [*kernel, in, out]."""
 
 import math
 from typing import Any
@@ -6,15 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spcli.compat.spconv.base import for_each_ndim
-from spcli.compat.spconv.convolution import SparseConvolution
+from spcli.compat.messages import UnsupportedError, warn_once
+from spcli.compat.spconv.conv import SparseConvolution
+from spcli.compat.spconv.pool import SparseMaxPool
 from spcli.compat.spconv.tensor import IndiceData
-from spcli.compat.spconv.windows import ConvAlgo
-from spcli.compat.unsupported import UnsupportedError
-from spcli.compat.warning import warn_once
+from spcli.compat.spconv.windows import ConvAlgo, for_each_ndim
 from spcli.data.geometry import Geometry
 from spcli.errors import sizes
-from spcli.nn.packing import Arrange
+from spcli.nn.bridge import Arrange
 
 
 def _channels_first(weight: Tensor) -> Tensor:
@@ -37,17 +36,17 @@ class _Version1(SparseConvolution):
         torch.nn.init.kaiming_uniform_(self.weight, a=math.sqrt(5))
 
     def _subm_window(self, shared: IndiceData | None, weight: Tensor) -> tuple[Geometry, Tensor]:
-        """spconv 1 reuses a key's kernel map for any kernel, with as many taps as that map has."""
-        own = self._window()
-        if max(own.dilation) > 1:
+        """spconv 1 reuses a key's kernel map for any kernel, and reads only that map's offsets."""
+        window = self._window()
+        if max(window.dilation) > 1:
             raise UnsupportedError(
                 "spconv 1's dilated submanifold layers, which are off centre, are not supported",
                 "Those of spconv.pytorch are centred.",
             )
-        if shared is None or shared.geometry == own:
-            return own, weight
+        if shared is None or shared.geometry == window:
+            return window, weight
         first = shared.geometry
-        if not shared.is_subm or first.taps > own.taps:
+        if not shared.is_subm or first.taps > window.taps:
             raise UnsupportedError(
                 f"a kernel of {sizes(self.kernel_size)} cannot use the map of {self.indice_key!r}",
                 "Give this layer an indice_key of its own.",
@@ -108,10 +107,19 @@ class _Inverse(_Version1):
         super().__init__(*layer, bias=bias, inverse=True, indice_key=indice_key, algo=algo)
 
 
+class _MaxPool(SparseMaxPool):
+    def __init__(
+        self, kernel_size: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, **more: Any
+    ) -> None:
+        """The default stride is 1, where spconv 2 takes the kernel's size."""
+        super().__init__(self.ndim, kernel_size, stride, padding, dilation, **more)
+
+
 CLASSES = for_each_ndim(
     globals(),
     SparseConv=_Regular,
     SparseConvTranspose=_Transposed,
     SparseInverseConv=_Inverse,
+    SparseMaxPool=_MaxPool,
     SubMConv=_Submanifold,
 )

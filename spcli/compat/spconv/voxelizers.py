@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from spcli.compat.spconv import cumm
-from spcli.compat.spconv.base import for_each_ndim
+from spcli.compat.spconv.windows import for_each_ndim
 from spcli.data.tensor import INT32_MAX, Array, repeated_rows, site_order
 from spcli.errors import SpcliError
+from spcli.nn.torch_integration import eager
 
 
 class _Voxelizer:
-    """Its per-axis attributes, and its coordinates, run z, y, x."""
+    """As in spconv, the per-axis attributes and the coordinates are in the order z, y, x."""
 
     def __init__(
         self,
@@ -57,7 +58,7 @@ class _Voxelizer:
         return np.flatnonzero(inside), cells.compress(inside, axis=1).astype(np.int32).T
 
     def _voxelize(self, points: Array, empty_mean: bool) -> tuple[Array, Array, Array, Array]:
-        """Voxels come in the order of their first points, and hold their first points."""
+        """Voxels are ordered by their first point. A full voxel drops its later points."""
         inside, cells = self._cells(points)
         order = site_order(cells)
         is_first = ~repeated_rows(cells[order])
@@ -81,7 +82,7 @@ class _Voxelizer:
 
 
 class PointToVoxel(_Voxelizer):
-    """For torch's tensors. No call leaves data behind, so `clear_voxels` has nothing to keep."""
+    """The voxelizer for torch tensors. Each call starts empty, whatever `clear_voxels` says."""
 
     def __init__(
         self,
@@ -102,10 +103,11 @@ class PointToVoxel(_Voxelizer):
         """The voxels' points, their coordinates and their counts of points."""
         return self.generate_voxel_with_id(pc, clear_voxels, empty_mean)[:3]
 
+    @eager
     def generate_voxel_with_id(
         self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
     ) -> tuple[Tensor, ...]:
-        """Also each point's voxel, or -1."""
+        """As calling the voxelizer, plus each point's voxel, or -1."""
         arrays = self._voxelize(pc.numpy(force=True), empty_mean)
         return tuple(torch.from_numpy(array).to(self.device) for array in arrays)
 

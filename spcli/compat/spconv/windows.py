@@ -1,4 +1,4 @@
-"""What spconv's convolutions and pools share: their settings, their sites and their keys."""
+"""The base classes of spconv's modules, and what its convolutions and pools share."""
 
 import functools
 from collections.abc import Sequence
@@ -8,14 +8,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spcli.compat.rows import Rows
-from spcli.compat.spconv.base import SparseModule
+from spcli.compat.messages import UnsupportedError
+from spcli.compat.rows import RowIndex
 from spcli.compat.spconv.tensor import IndiceData, SparseConvTensor, expand_nd
-from spcli.compat.unsupported import UnsupportedError
 from spcli.data.geometry import Geometry
 from spcli.data.settings import MAX_STEP
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, sizes
+
+
+class SparseModule(torch.nn.Module):
+    """In a `SparseSequential`, a subclass is given the sparse tensor, and not its features."""
+
+    _sparse_unique_name = ""  # Subclasses pass it to `_conv_forward`.
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__()
+        self.name = name
+
+
+def for_each_ndim(namespace: dict[str, Any], **bases: type) -> dict[str, type]:
+    """Add `NAME1d` to `NAME4d` to a module's namespace, where pickle looks for them."""
+    classes = {
+        f"{name}{ndim}d": type(
+            f"{name}{ndim}d", (base,), {"ndim": ndim, "__module__": namespace["__name__"]}
+        )
+        for name, base in bases.items()
+        for ndim in (1, 2, 3, 4)
+    }
+    namespace.update(classes)
+    return classes
+
 
 _VOXEL_COUNT = "max_num_voxels_during_training"
 
@@ -23,7 +46,7 @@ Sizes = Sequence[int]
 
 
 class ConvAlgo(Enum):
-    """All three give one result here."""
+    """spconv's choice of kernel. All three give the same result here."""
 
     Native = 0
     MaskImplicitGemm = 1
@@ -34,7 +57,9 @@ def conv_output_size(
     input_size: Sizes, kernel_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
 ) -> list[int]:
     per_axis = zip(input_size, kernel_size, stride, padding, dilation, strict=True)
-    return [(int(n) + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in per_axis]
+    return [
+        1 if k == -1 else (int(n) + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in per_axis
+    ]
 
 
 def deconv_output_size(
@@ -65,7 +90,7 @@ def _geometry(
 
 
 class WindowedModule(SparseModule):
-    """Its settings are plain attributes, which are read again at each call."""
+    """A convolution or a pool. Its settings are plain attributes, read again at each call."""
 
     ndim: int
     subm = transposed = False
@@ -115,39 +140,41 @@ class WindowedModule(SparseModule):
             self.transposed,
         )
 
-    def _rows_of(self, given: SparseConvTensor) -> Rows:
-        if not isinstance(given, SparseConvTensor):
-            kinds = type(self).__name__, type(given).__name__
+    def _rows_of(self, input: SparseConvTensor) -> RowIndex:
+        if not isinstance(input, SparseConvTensor):
+            kinds = type(self).__name__, type(input).__name__
             raise SpcliError("{} takes a SparseConvTensor, and was given a {}".format(*kinds))
-        if (axes := len(given.spatial_shape)) != self.ndim:
+        if (axes := len(input.spatial_shape)) != self.ndim:
             raise SpcliError(f"{type(self).__name__} was given a tensor with {axes} axes")
-        return given.rows()
+        return input.rows()
 
     def _output_shape(self, shape: Sizes) -> list[int]:
         return conv_output_size(shape, self.kernel_size, self.stride, self.padding, self.dilation)
 
-    def _new_rows(self, given: SparseConvTensor, rows: Rows) -> tuple[Rows, list[int]]:
+    def _new_rows(self, input: SparseConvTensor, rows: RowIndex) -> tuple[RowIndex, list[int]]:
         """Every site of the output's shape that the window joins to an input, in sorted order."""
-        shape = self._output_shape(given.spatial_shape)
+        shape = self._output_shape(input.spatial_shape)
         if min(shape) < 1:
             raise SpcliError(
-                f"the spatial_shape {sizes(given.spatial_shape)} shrinks to nothing under "
+                f"the spatial_shape {sizes(input.spatial_shape)} shrinks to nothing under "
                 f"{WindowedModule.extra_repr(self)}"
             )
-        given.count_outside(rows)
+        input.count_outside(rows)
         reached = rows.reached(self._window(), (*shape, 1) if self.ndim == 1 else tuple(shape))
         if self.record_voxel_count:
             getattr(self, _VOXEL_COUNT).clamp_(min=len(reached.coords))
         return reached, shape
 
-    def _note(self, given: SparseConvTensor, made: SparseConvTensor, geometry: Geometry) -> None:
-        """Leave the window under this layer's key, for an inverse convolution."""
-        key, known = self.indice_key, given.indice_dict
+    def _record_key(
+        self, input: SparseConvTensor, output: SparseConvTensor, geometry: Geometry
+    ) -> None:
+        """Record the window under this layer's `indice_key`, for a later inverse convolution."""
+        key, known = self.indice_key, input.indice_dict
         if key is None or (self.subm and key in known):
             return
-        ends = given.indices, made.indices, given.spatial_shape, made.spatial_shape
-        noted = IndiceData(*ends, self.subm, geometry, (given.held_rows, made.held_rows))
-        made.indice_dict = known | {key: noted}
+        ends = input.indices, output.indices, input.spatial_shape, output.spatial_shape
+        entry = IndiceData(*ends, self.subm, geometry, (input.held_rows, output.held_rows))
+        output.indice_dict = known | {key: entry}
 
     def extra_repr(self) -> str:
         names = "kernel_size", "stride", "padding", "dilation"

@@ -1,4 +1,4 @@
-"""Python imports this as it starts, in each process under `spcli exec`. See compat/launch.py."""
+"""Python imports this at start-up in each process under `spcli exec`. See compat/importing.py."""
 
 import importlib
 import importlib.util
@@ -13,12 +13,12 @@ def _prepare(folder: Path) -> None:
         return  # The script has started another installation of Python, which may lack spcli.
     if importlib.util.find_spec("spcli") is None:
         sys.path.append(str(folder.parents[2]))
-    from spcli.compat.launch import prepare_process
+    from spcli.compat.importing import prepare_process
 
     prepare_process()
 
 
-def _import_the_one_that_this_hides() -> None:
+def _import_hidden_sitecustomize() -> None:
     this = sys.modules.pop(__name__)
     with suppress(ModuleNotFoundError):
         importlib.import_module(__name__)
@@ -28,6 +28,6 @@ def _import_the_one_that_this_hides() -> None:
 _folder = Path(__file__).parent
 sys.path[:] = [entry for entry in sys.path if entry != str(_folder)]
 try:
-    _import_the_one_that_this_hides()
+    _import_hidden_sitecustomize()
 finally:  # Python would go on after an error, and run the script on other libraries.
     _prepare(_folder)

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from spcli.compat.rows import Rows
+from spcli.compat.rows import RowIndex
 from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, warn
-from spcli.nn.functional import convolve
+from spcli.nn.autograd import convolve
 
 ONES = (1, 1, 1)
 
-# Which sites to keep, from their x, y, z and the lowest and highest of the layer's input.
+# Says which sites to keep, from their x, y, z and the input's lowest and highest coordinates.
 SiteFilter = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -40,6 +40,7 @@ class Window:
 
     @property
     def is_product(self) -> bool:
+        """Whether the layer is a plain matrix product."""
         return self.kernel == self.stride == ONES
 
     @property
@@ -54,7 +55,7 @@ class Window:
         """An even kernel reaches one site further up than down."""
         return self.geometry(tuple((size - 1) // 2 for size in self.kernel))
 
-    def divided_sites(self, source: Rows) -> Rows:
+    def divided_sites(self, source: RowIndex) -> RowIndex:
         return source.reached(Geometry(self.stride, self.stride, (0, 0, 0), ONES), None)
 
     def coarser(self, stride: Shape) -> Shape:
@@ -64,92 +65,92 @@ class Window:
         return tuple(coarse // step for coarse, step in zip(stride, self.stride, strict=True))
 
 
-def filter_sites(reached: Rows, source: Rows, keeps: SiteFilter) -> Rows:
+def filter_sites(reached: RowIndex, source: RowIndex, keeps: SiteFilter) -> RowIndex:
     """TorchSparse takes its bounds from the whole batch, so a sample may gain or lose by it."""
     if len(reached.coords) == 0:
         return reached
-    sites, given = reached.coords.long(), source.coords.long()
-    samples, sample_of_row = torch.unique(given[:, 0], return_inverse=True)
+    sites, coords = reached.coords.long(), source.coords.long()
+    samples, sample_of_row = torch.unique(coords[:, 0], return_inverse=True)
     index = sample_of_row[:, None].expand(-1, 3)
     lowest, highest = (
-        given.new_zeros(len(samples), 3).scatter_reduce(
-            0, index, given[:, 1:], reduce, include_self=False
+        coords.new_zeros(len(samples), 3).scatter_reduce(
+            0, index, coords[:, 1:], reduce, include_self=False
         )
         for reduce in ("amin", "amax")
     )
     kept = keeps(sites[:, 1:], lowest.amin(0), highest.amax(0)).all(dim=1)
     if len(samples) > 1:
-        own = torch.searchsorted(samples, sites[:, 0].contiguous())
-        if not torch.equal(kept, keeps(sites[:, 1:], lowest[own], highest[own]).all(dim=1)):
+        sample = torch.searchsorted(samples, sites[:, 0].contiguous())
+        if not torch.equal(kept, keeps(sites[:, 1:], lowest[sample], highest[sample]).all(dim=1)):
             warn(
                 "a strided Conv3d gave a sample other sites at its edge than it would get alone, "
                 "because TorchSparse takes the grid's bounds from the whole batch"
             )
-    return reached if kept.all() else Rows.of(reached.coords[kept])
+    return reached if kept.all() else RowIndex.of(reached.coords[kept])
 
 
 def native_weight(kernel: Tensor, size: Shape) -> Tensor:
-    """A view as [out, in, x, y, z]. An odd number of taps runs fastest along x, an even along z."""
-    taps, channels = math.prod(size), kernel.shape[-2:]
-    if kernel.numel() != taps * channels.numel():
-        raise SpcliError(f"a weight of shape {list(kernel.shape)} does not have {taps} taps")
-    if taps % 2:
+    """A view as [out, in, x, y, z]. Offsets run fastest along x in an odd kernel, else along z."""
+    volume, channels = math.prod(size), kernel.shape[-2:]
+    if kernel.numel() != volume * channels.numel():
+        raise SpcliError(f"a weight of shape {list(kernel.shape)} needs {volume} kernel offsets")
+    if volume % 2:
         return kernel.reshape(*size[::-1], *channels).permute(4, 3, 2, 1, 0)
     return kernel.reshape(*size, *channels).permute(4, 3, 0, 1, 2)
 
 
-def _check_channels(given: BaseTensor, weight: Tensor) -> None:
-    if given.feats.shape[1:] != weight.shape[1:2]:
+def _check_channels(input: BaseTensor, weight: Tensor) -> None:
+    if input.feats.shape[1:] != weight.shape[1:2]:
         raise SpcliError(
-            f"Conv3d takes {weight.shape[1]} channels, and feats is {list(given.feats.shape)}"
+            f"Conv3d takes {weight.shape[1]} channels, and feats is {list(input.feats.shape)}"
         )
 
 
-def multiply(given: BaseTensor, kernel: Tensor, bias: Tensor | None) -> BaseTensor:
+def multiply(input: BaseTensor, kernel: Tensor, bias: Tensor | None) -> BaseTensor:
     weight = native_weight(kernel, ONES).flatten(1)
-    _check_channels(given, weight)
-    return given.derive(given.rows().linear(given.feats, weight, bias))
+    _check_channels(input, weight)
+    return input.derive(input.rows().linear(input.feats, weight, bias))
 
 
 def _convolve(
-    given: BaseTensor, target: Rows, geometry: Geometry, weight: Tensor, bias: Tensor | None
+    input: BaseTensor, target: RowIndex, geometry: Geometry, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
-    _check_channels(given, weight)
-    source = given.rows()
-    features = source.sort(given.feats)
+    _check_channels(input, weight)
+    source = input.rows()
+    features = source.sort(input.feats)
     return target.unsort(convolve(features, source.sites, target.sites, geometry, weight, bias))
 
 
 def convolve_onto(
-    given: BaseTensor,
-    target: Rows,
+    input: BaseTensor,
+    target: RowIndex,
     stride: Shape,
     geometry: Geometry,
     weight: Tensor,
     bias: Tensor | None,
 ) -> BaseTensor:
     """`stride` is that of the result. On the input's own sites, the rows keep their order."""
-    features = _convolve(given, target, geometry, weight, bias)
-    if target is given.rows() and stride == tuple(given.stride):
-        return given.derive(features)
-    return given.on_rows(features, target, stride)
+    features = _convolve(input, target, geometry, weight, bias)
+    if target is input.rows() and stride == tuple(input.stride):
+        return input.derive(features)
+    return input.on_rows(features, target, stride)
 
 
 @dataclass(frozen=True)
 class Partner:
-    """What a layer leaves in `kmaps`, for the transposed layer that undoes it."""
+    """What a layer records in `kmaps`, for the transposed layer that undoes it."""
 
     coords: Tensor
     geometry: Geometry
     spatial_range: Shape | None = None
 
-    def leave(self, given: BaseTensor, window: Window) -> None:
-        given.kmaps["partner", tuple(given.stride), window] = self
+    def record(self, input: BaseTensor, window: Window) -> None:
+        input.kmaps["partner", tuple(input.stride), window] = self
 
     @staticmethod
-    def find(given: BaseTensor, window: Window) -> "Partner":
-        stride = window.finer(given.stride)
-        partner: Partner | None = given.kmaps.get(("partner", stride, window))
+    def find(input: BaseTensor, window: Window) -> "Partner":
+        stride = window.finer(input.stride)
+        partner: Partner | None = input.kmaps.get(("partner", stride, window))
         if partner is None:
             raise SpcliError(
                 "a transposed Conv3d returns to the input of an earlier Conv3d, and none with "
@@ -160,16 +161,16 @@ class Partner:
         return partner
 
     def undo(
-        self, given: BaseTensor, window: Window, kernel: Tensor, bias: Tensor | None
+        self, input: BaseTensor, window: Window, kernel: Tensor, bias: Tensor | None
     ) -> BaseTensor:
-        coords = self.coords.to(given.coords.device)
-        result = given.derive(given.feats.new_empty(len(coords), 0), coords)
-        result.stride = window.finer(given.stride)
+        coords = self.coords.to(input.coords.device)
+        result = input.derive(input.feats.new_empty(len(coords), 0), coords)
+        result.stride = window.finer(input.stride)
         geometry, weight = (
             replace(self.geometry, transposed=True),
             native_weight(kernel, window.kernel),
         )
-        result.feats = _convolve(given, result.rows(), geometry, weight, bias)
+        result.feats = _convolve(input, result.rows(), geometry, weight, bias)
         return result
 
 
@@ -192,8 +193,8 @@ class BaseConv3d(torch.nn.Module):
         self.kernel_size, self.stride = window.kernel, window.stride
         self.dilation, self.transposed = dilation, transposed
         self.kernel_volume = math.prod(window.kernel)
-        taps = () if is_matrix else (self.kernel_volume,)
-        self.kernel = torch.nn.Parameter(torch.empty(*taps, in_channels, out_channels))
+        volume = () if is_matrix else (self.kernel_volume,)
+        self.kernel = torch.nn.Parameter(torch.empty(*volume, in_channels, out_channels))
         self.register_parameter(
             "bias", torch.nn.Parameter(torch.empty(out_channels)) if bias else None
         )
@@ -209,6 +210,6 @@ class BaseConv3d(torch.nn.Module):
 
     def extra_repr(self) -> str:
         usual = {"stride": ONES, "dilation": 1, "bias": True, "transposed": False}
-        own = vars(self) | {"bias": self.bias is not None}
-        unusual = "".join(f", {key}={own[key]}" for key in usual if own[key] != usual[key])
+        actual = vars(self) | {"bias": self.bias is not None}
+        unusual = "".join(f", {key}={actual[key]}" for key in usual if actual[key] != usual[key])
         return f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}{unusual}"

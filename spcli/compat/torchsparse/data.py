@@ -55,20 +55,20 @@ def sparse_quantize_v14(
 
 def sparse_collate(inputs: Sequence[BaseTensor]) -> BaseTensor:
     first, coords = inputs[0], []
-    for sample, given in enumerate(inputs):
-        if given.stride != first.stride:
+    for sample, tensor in enumerate(inputs):
+        if tensor.stride != first.stride:
             raise SpcliError(
-                f"samples of strides {first.stride} and {given.stride} cannot be batched"
+                f"samples of strides {first.stride} and {tensor.stride} cannot be batched"
             )
-        given.coords, given.feats = _as_tensor(given.coords), _as_tensor(given.feats)
+        tensor.coords, tensor.feats = _as_tensor(tensor.coords), _as_tensor(tensor.feats)
         batch = torch.full(
-            (len(given.coords), 1), sample, dtype=torch.int32, device=given.coords.device
+            (len(tensor.coords), 1), sample, dtype=torch.int32, device=tensor.coords.device
         )
         coords.append(
-            torch.cat([given.coords, batch] if first.batch_column else [batch, given.coords], 1)
+            torch.cat([tensor.coords, batch] if first.batch_column else [batch, tensor.coords], 1)
         )
     kind = v14.SparseTensor if first.batch_column else v21.SparseTensor
-    return kind(torch.cat([given.feats for given in inputs]), torch.cat(coords), first.stride)
+    return kind(torch.cat([tensor.feats for tensor in inputs]), torch.cat(coords), first.stride)
 
 
 def _as_tensor(values: Tensor | Array) -> Tensor:

@@ -1,21 +1,20 @@
-"""TorchSparse's layers other than convolutions, which are the same in both versions."""
+"""The layers and blocks that are the same in both TorchSparse versions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from spcli.backends.protocol import Epilogue
-from spcli.compat.torchsparse.tensor import BaseTensor, fapply
+from spcli.compat.torchsparse.tensor import BaseTensor, Steps, fapply, make_ntuple
 from spcli.nn.autograd import backend_on
-from spcli.nn.functional import norm_of
-from spcli.nn.torch_integration import children_of
+from spcli.nn.derivatives import norm_of
+from spcli.nn.torch_integration import eager, keep_sparse_when_synchronized
 
 
 class _OnFeatures(nn.Module):
-    """Comes before one of torch's layers among a class's bases, and gives it the features."""
+    """A first base class that passes the features to the torch layer after it."""
 
     def forward(self, input: Any) -> Any:
         return fapply(input, super().forward)
@@ -48,16 +47,7 @@ class SyncBatchNorm(nn.SyncBatchNorm):
         return input.derive(normalized.to(feats.dtype))
 
 
-def _keep_sparse(parent: nn.Module, name: str, added: nn.Module | None) -> None:
-    """Torch's `convert_sync_batchnorm` replaces a BatchNorm with one for plain tensors."""
-    if (
-        isinstance(children_of(parent).get(name), BatchNorm | SyncBatchNorm)
-        and type(added) is nn.SyncBatchNorm
-    ):
-        added.__class__ = SyncBatchNorm
-
-
-register_module_module_registration_hook(_keep_sparse)
+keep_sparse_when_synchronized(BatchNorm, SyncBatchNorm)
 
 
 class InstanceNorm(_OnFeatures, nn.InstanceNorm1d):
@@ -76,13 +66,14 @@ def silu(input: BaseTensor, inplace: bool = True) -> BaseTensor:
     return fapply(input, nn.functional.silu, inplace)
 
 
-def _rows_by_sample(given: BaseTensor) -> Sequence[Tensor]:
-    samples = given.coords[:, given.batch_column].long()
+@eager
+def _rows_by_sample(tensor: BaseTensor) -> Sequence[Tensor]:
+    samples = tensor.coords[:, tensor.batch_column].long()
     return torch.split(samples.argsort(stable=True), samples.bincount().tolist())
 
 
 class GroupNorm(nn.GroupNorm):
-    """Each sample by itself."""
+    """Normalizes each sample separately."""
 
     def forward(self, input: Any) -> Any:
         result = torch.empty_like(input.feats)
@@ -91,11 +82,11 @@ class GroupNorm(nn.GroupNorm):
         return input.derive(result)
 
 
-def _pool_samples(given: BaseTensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+def _pool_samples(tensor: BaseTensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
     """A sample without sites gets zeros."""
-    feats = given.feats
+    feats = tensor.feats
     zeros = feats.new_zeros(feats.shape[1])
-    pooled = [reduce(feats[rows]) if len(rows) else zeros for rows in _rows_by_sample(given)]
+    pooled = [reduce(feats[rows]) if len(rows) else zeros for rows in _rows_by_sample(tensor)]
     return torch.stack(pooled).to(feats.dtype) if pooled else feats
 
 
@@ -116,3 +107,48 @@ class GlobalAvgPool(nn.Module):
 class GlobalMaxPool(nn.Module):
     def forward(self, input: BaseTensor) -> Tensor:
         return global_max_pool(input)
+
+
+class ConvBlock(nn.Sequential):
+    """A block of `torchsparse.backbones.modules`. Each version's subclass sets `conv`."""
+
+    conv: ClassVar[Callable[..., nn.Module]]
+    transposed: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Steps,
+        stride: Steps = 1,
+        dilation: int = 1,
+    ) -> None:
+        settings = {"stride": stride, "dilation": dilation, "transposed": self.transposed}
+        conv = type(self).conv(in_channels, out_channels, kernel_size, **settings)
+        super().__init__(conv, BatchNorm(out_channels), ReLU(inplace=True))
+
+
+class ResBlock(nn.Module):
+    conv: ClassVar[Callable[..., nn.Module]]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Steps,
+        stride: Steps = 1,
+        dilation: int = 1,
+    ) -> None:
+        super().__init__()
+        conv, out = type(self).conv, out_channels
+        first = conv(in_channels, out, kernel_size, stride=stride, dilation=dilation)
+        second = conv(out, out, kernel_size, dilation=dilation)
+        self.main = nn.Sequential(first, BatchNorm(out), ReLU(inplace=True), second, BatchNorm(out))
+        self.shortcut: nn.Module = nn.Identity()
+        if in_channels != out or max(make_ntuple(stride, 3)) > 1:
+            self.shortcut = nn.Sequential(conv(in_channels, out, 1, stride=stride), BatchNorm(out))
+        self.relu = ReLU(inplace=True)
+
+    def forward(self, x: BaseTensor) -> BaseTensor:
+        result: BaseTensor = self.relu(self.main(x) + self.shortcut(x))
+        return result

@@ -19,7 +19,7 @@ def get_kernel_offsets(
 ) -> Tensor:
     sizes = make_ntuple(size, 3)
     per_axis = zip(sizes, make_ntuple(stride, 3), make_ntuple(dilation, 3), strict=True)
-    x, y, z = ([(tap - (k - 1) // 2) * s * d for tap in range(k)] for k, s, d in per_axis)
+    x, y, z = ([(index - (k - 1) // 2) * s * d for index in range(k)] for k, s, d in per_axis)
     if math.prod(sizes) % 2:
         offsets = [offset[::-1] for offset in itertools.product(z, y, x)]
     else:
@@ -28,7 +28,7 @@ def get_kernel_offsets(
 
 
 def _fnv(coords: Tensor, offsets: Tensor | None, batch_column: int) -> Tensor:
-    """[sites], or [offsets, sites]. Scripts sort voxels by it, so it must be TorchSparse's own."""
+    """Hashes as [sites] or [offsets, sites]. Scripts sort by them, so they equal TorchSparse's."""
     if coords.ndim != 2 or coords.shape[1] != 4 or coords.is_floating_point():
         raise SpcliError(
             f"coords must be integers of shape [sites, 4], and is {coords.dtype} of shape "
@@ -111,14 +111,14 @@ def calc_ti_weights_v21(coords: Tensor, idx_query: Tensor, scale: float = 1) -> 
 
 
 def calc_ti_weights_v14(coords: Tensor, idx_query: Tensor, scale: float = 1) -> Tensor:
-    """[8, points]"""
+    """As in 2.1, but transposed: [8, points]."""
     return calc_ti_weights_v21(coords, idx_query.T, scale).T.contiguous()
 
 
 class GPUHashTable:
-    """Of 2.1's backend, on any device. It answers with a row's number plus one, or with zero.
+    """TorchSparse 2.1's hash table, on any device. A look-up gives the row plus one, or zero.
 
-    Its two tensors hold the hashes and those answers, in the order in which they were inserted.
+    Its two tensors hold the hashes and those values, in the order of insertion.
     """
 
     def __init__(self, keys: Tensor | int, vals: Tensor | None = None) -> None:

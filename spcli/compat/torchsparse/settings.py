@@ -59,7 +59,7 @@ class Settings:
         self._cache: TensorCache | None = None
 
     def mode(self, key: str, config: dict[str, Any] | None) -> str:
-        """From a layer's own config, or else from the global one."""
+        """The value of a mode in the layer's `config`, or else in the global config."""
         config = config or self._config or self._default_config
         return _checked_mode(key, config.get(key, self._default_config[key]))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from spcli.compat.rows import Rows, add_by_site
+from spcli.compat.rows import RowIndex, add_by_site
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, warn
 from spcli.nn.autograd import backend_on
@@ -28,7 +28,7 @@ def make_ntuple(x: Steps, ndim: int) -> Shape:
 
 
 class BaseTensor(ABC):
-    """As in TorchSparse, a tensor can be changed, and shares two dicts with those made from it."""
+    """As in TorchSparse, a tensor is mutable, and shares two dicts with those derived from it."""
 
     batch_column: ClassVar[int]
 
@@ -36,7 +36,7 @@ class BaseTensor(ABC):
     coords: Tensor
     stride: Shape
     cmaps: dict[Shape, Any]  # For scripts to read: the coordinates at each stride.
-    kmaps: dict[Any, Any]  # Ours: sorted sites, and what a transposed layer returns to.
+    kmaps: dict[Any, Any]  # spcli's entries: each RowIndex, and each transposed layer's Partner.
 
     @property
     def F(self) -> Tensor:
@@ -106,15 +106,15 @@ class BaseTensor(ABC):
 
     @abstractmethod
     def grid_coords(self) -> Tensor:
-        """The batch first, and in units of the tensor's stride."""
+        """The coordinates with the batch first, in units of the tensor's stride."""
 
     @abstractmethod
     def from_grid_coords(self, coords: Tensor, stride: Shape) -> Tensor:
-        """The reverse, into a new tensor."""
+        """The inverse of `grid_coords`, as a new tensor."""
 
     @eager
-    def rows(self) -> Rows:
-        """The coordinates are sorted once, for all the layers that meet them."""
+    def rows(self) -> RowIndex:
+        """The index of `coords`. It is cached, so that all layers share one sort."""
         coords = self.coords
         if not isinstance(coords, Tensor) or not isinstance(self.feats, Tensor):
             raise SpcliError("feats and coords must be torch tensors", "Use sparse_collate.")
@@ -127,18 +127,18 @@ class BaseTensor(ABC):
             raise SpcliError(f"coords is on {coords.device}, and feats on {self.feats.device}")
         known: _KnownRows | None = self.kmaps.get(_rows_key(self))
         if known is None or known.rows is None or not torch.equal(known.coords, coords):
-            return _remember(self, Rows.of(self.grid_coords()))
+            return _remember(self, RowIndex.of(self.grid_coords()))
         return known.rows
 
-    def on_rows(self, feats: Tensor, rows: Rows, stride: Shape) -> "BaseTensor":
+    def on_rows(self, feats: Tensor, rows: RowIndex, stride: Shape) -> "BaseTensor":
         """As `derive`, on sites that a layer has made."""
-        made = self.derive(feats, self.from_grid_coords(rows.coords, stride), stride)
-        _remember(made, rows)
-        return made
+        result = self.derive(feats, self.from_grid_coords(rows.coords, stride), stride)
+        _remember(result, rows)
+        return result
 
 
 class _KnownRows(NamedTuple):
-    rows: Rows | None  # None in a copy or a pickle.
+    rows: RowIndex | None  # None in a copy or a pickle.
     coords: Tensor  # A copy, since a script may change them in place.
 
 
@@ -146,7 +146,7 @@ def _rows_key(tensor: BaseTensor) -> tuple[object, ...]:
     return "rows", tuple(tensor.stride), len(tensor.coords), tensor.coords.device
 
 
-def _remember(tensor: BaseTensor, rows: Rows) -> Rows:
+def _remember(tensor: BaseTensor, rows: RowIndex) -> RowIndex:
     tensor.kmaps[_rows_key(tensor)] = _KnownRows(rows, tensor.coords.clone())
     return rows
 
@@ -179,13 +179,13 @@ def _in_order_of(first: BaseTensor, other: BaseTensor) -> Tensor:
     if _have_same_rows(first, other):
         return other.feats
     _check_strides(first, other)
-    wanted, given = first.rows(), other.rows()
-    if not backend_on(first.coords.device).same_sites(wanted.sites, given.sites):
+    wanted, present = first.rows(), other.rows()
+    if not backend_on(first.coords.device).same_sites(wanted.sites, present.sites):
         raise SpcliError(
             f"cat needs tensors on the same sites, and these differ: "
             f"they have {len(first.feats):,} and {len(other.feats):,} rows"
         )
-    return wanted.unsort(given.sort(other.feats))
+    return wanted.unsort(present.sort(other.feats))
 
 
 def fapply(input: BaseTensor, fn: Callable[..., Tensor], *args: Any, **kwargs: Any) -> BaseTensor:

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from spcli.compat.rows import Rows
-from spcli.compat.torchsparse import backbones
+from spcli.compat.rows import RowIndex
+from spcli.compat.torchsparse import layers
 from spcli.compat.torchsparse.convolution import (
     ONES,
     BaseConv3d,
@@ -51,7 +51,7 @@ class SparseTensor(BaseTensor):
         return (coords * coords.new_tensor([1, *stride])).roll(-1, dims=1)
 
 
-def plan(source: Rows, window: Window) -> tuple[Rows, Geometry]:
+def plan(source: RowIndex, window: Window) -> tuple[RowIndex, Geometry]:
     """The output's sites, and which input sites each of them reads."""
     if window.stride == ONES:
         return source, window.centred()
@@ -85,7 +85,7 @@ def conv3d(
         target, geometry = plan(input.rows(), window)
         weight = native_weight(weight, window.kernel)
         result = convolve_onto(input, target, window.coarser(input.stride), geometry, weight, bias)
-        Partner(input.coords, geometry).leave(input, window)
+        Partner(input.coords, geometry).record(input, window)
     result.cmaps.setdefault(result.stride, result.coords)
     return result
 
@@ -94,10 +94,10 @@ def spdownsample(
     coords: Tensor, stride: Steps = 2, kernel_size: Steps = 2, tensor_stride: Steps = 1
 ) -> Tensor:
     window = Window.checked(kernel_size, stride)
-    given = SparseTensor(coords, coords, tensor_stride)
-    source = given.rows()
+    tensor = SparseTensor(coords, coords, tensor_stride)
+    source = tensor.rows()
     target = window.divided_sites(source) if window.is_tiling else plan(source, window)[0]
-    return given.from_grid_coords(target.coords, window.coarser(given.stride))
+    return tensor.from_grid_coords(target.coords, window.coarser(tensor.stride))
 
 
 class Conv3d(BaseConv3d):
@@ -122,7 +122,7 @@ class Conv3d(BaseConv3d):
         return conv3d(input, self.kernel, self.kernel_size, self.bias, *settings)
 
 
-class SparseConvBlock(backbones.ConvBlock):
+class SparseConvBlock(layers.ConvBlock):
     conv = Conv3d
 
 
@@ -130,5 +130,5 @@ class SparseConvTransposeBlock(SparseConvBlock):
     transposed = True
 
 
-class SparseResBlock(backbones.ResBlock):
+class SparseResBlock(layers.ResBlock):
     conv = Conv3d

@@ -1,27 +1,105 @@
 """TorchSparse 2.1: the batch is the first column, and a strided layer divides the coordinates."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from spcli.compat.torchsparse import backbones, tensor
+from spcli.compat.messages import warn_once
+from spcli.compat.rows import RowIndex
+from spcli.compat.torchsparse import layers, tensor
 from spcli.compat.torchsparse.convolution import (
     ONES,
     BaseConv3d,
     Partner,
     Window,
     convolve_onto,
+    filter_sites,
     multiply,
     native_weight,
 )
+from spcli.compat.torchsparse.points import get_kernel_offsets
 from spcli.compat.torchsparse.settings import SETTINGS
 from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
-from spcli.compat.torchsparse.v21_rules import Rules
-from spcli.compat.warning import warn_once
+from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
-from spcli.errors import SpcliError
+from spcli.errors import SpcliError, warn
 from spcli.nn.torch_integration import eager
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The settings that decide a layer's output sites, and which input sites each one reads."""
+
+    window: Window
+    padding: Shape
+    kmap_mode: str
+    downsample_mode: str
+    allows_negatives: bool
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether TorchSparse keeps to a grid. If not, it only divides the coordinates."""
+        divides = self.window.is_tiling or self.window.stride == ONES
+        return self.kmap_mode != "hashmap" or not (divides or self.downsample_mode == "minkowski")
+
+    def output_range(self, input_range: Shape | None) -> Shape | None:
+        return input_range and (
+            input_range[0],
+            *self.window.geometry(self.padding).output_shape(input_range[1:]),
+        )
+
+    def geometry(self) -> Geometry:
+        window = self.window
+        if self.kmap_mode == "hashmap":
+            return window.centred()
+        if window.stride != ONES:
+            return window.geometry(self.padding)
+        return window.centred() if math.prod(window.kernel) % 2 else window.geometry((0, 0, 0))
+
+    def sites(self, source: RowIndex, input_range: Shape | None) -> RowIndex:
+        window = self.window
+        if window.stride == ONES:
+            return source
+        if not self.is_bounded:
+            return window.divided_sites(source)
+        settings = window.stride, window.kernel, self.padding
+        stride, kernel, padding = source.coords.new_tensor(settings)
+        margin, output_range = 2 * padding - (kernel - 1), self.output_range(input_range)
+
+        def keeps(sites: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
+            low = torch.div(lowest - margin, stride, rounding_mode="trunc")
+            high = (highest + margin) // stride
+            if output_range is not None:
+                high = sites.new_tensor(output_range[1:]) - 1
+            return torch.logical_and(sites >= (low if self.allows_negatives else 0), sites <= high)
+
+        return filter_sites(source.reached(window.geometry(self.padding), None), source, keeps)
+
+    def generated_sites(self, source: RowIndex, input_range: Shape | None) -> RowIndex:
+        if self.kmap_mode != "hashmap" or input_range is None:
+            raise SpcliError("generative=True needs kmap_mode='hashmap' and a spatial_range")
+        coords = source.coords
+        offsets = torch.nn.functional.pad(get_kernel_offsets(self.window.kernel), (1, 0))
+        sites = coords * coords.new_tensor([1, *self.window.stride])
+        sites = (sites[:, None] + offsets.to(coords.device)).flatten(0, 1)
+        output_range = self.output_range(input_range)
+        top = coords.new_tensor(output_range)[1:] - 1
+        if (sites[:, 1:] > top).any():
+            warn(
+                f"generative=True clamps its sites into {output_range}, as TorchSparse does, "
+                "which shrinks the spatial_range as if the layer were not transposed"
+            )
+        sites[:, 1:] = sites[:, 1:].minimum(top).clamp(min=0)
+        return RowIndex.of(torch.unique(sites, dim=0))
+
+    def generating_geometry(self) -> Geometry:
+        """For a kernel that is flipped along each axis."""
+        padding = tuple(size // 2 for size in self.window.kernel)
+        return replace(self.window.geometry(padding), transposed=True)
 
 
 class SparseTensor(BaseTensor):
@@ -55,9 +133,9 @@ class SparseTensor(BaseTensor):
         self, feats: Tensor, coords: Tensor | None = None, stride: Shape | None = None
     ) -> "SparseTensor":
         coords = self.coords if coords is None else coords
-        made = SparseTensor(feats, coords, stride or self.stride, self.spatial_range)
-        made._caches = self._caches
-        return made
+        output = SparseTensor(feats, coords, stride or self.stride, self.spatial_range)
+        output._caches = self._caches
+        return output
 
     def grid_coords(self) -> Tensor:
         return self.coords.clone()
@@ -66,7 +144,7 @@ class SparseTensor(BaseTensor):
         return coords.clone()
 
     def dense(self) -> Tensor:
-        # `cat` forgets the range, and the layers before it have noted theirs.
+        # `cat` forgets the range, but the layers before it have recorded theirs.
         spatial_range = self.spatial_range or self.cmaps.get(self.stride, (None, None))[1]
         if spatial_range is None:
             raise SpcliError("dense() needs a spatial_range, and this tensor has none")
@@ -95,9 +173,9 @@ def cat(inputs: Sequence[SparseTensor]) -> BaseTensor:
     return _with_range(tensor.cat(inputs), None)
 
 
-def _with_range(made: Any, spatial_range: Shape | None) -> SparseTensor:
-    made.spatial_range = spatial_range
-    return made  # type: ignore[no-any-return]
+def _with_range(output: Any, spatial_range: Shape | None) -> SparseTensor:
+    output.spatial_range = spatial_range
+    return output  # type: ignore[no-any-return]
 
 
 @eager
@@ -114,40 +192,40 @@ def conv3d(
     generative: bool = False,
     training: bool = False,
 ) -> SparseTensor:
-    window, given_range = Window.checked(kernel_size, stride, dilation), input.spatial_range
+    window, input_range = Window.checked(kernel_size, stride, dilation), input.spatial_range
     modes = SETTINGS.mode("kmap_mode", config), SETTINGS.mode("downsample_mode", config)
     allows_negatives = SETTINGS.get_allow_negative_coordinates()
     rules = Rules(window, make_ntuple(padding, 3), *modes, allows_negatives)
-    output_range = rules.output_range(given_range)
+    output_range = rules.output_range(input_range)
     if window.is_product:
-        made, output_range = multiply(input, weight, bias), given_range
+        output, output_range = multiply(input, weight, bias), input_range
     elif transposed and generative:
-        target = rules.generated_sites(input.rows(), given_range)
+        target = rules.generated_sites(input.rows(), input_range)
         geometry = rules.generating_geometry()
         weight = native_weight(weight, window.kernel).flip(2, 3, 4)
-        made = convolve_onto(input, target, window.finer(input.stride), geometry, weight, bias)
-        input.cmaps.pop(made.stride, None)
+        output = convolve_onto(input, target, window.finer(input.stride), geometry, weight, bias)
+        input.cmaps.pop(output.stride, None)
     elif transposed:
-        itself = Partner(input.coords, rules.geometry(), given_range)
+        itself = Partner(input.coords, rules.geometry(), input_range)
         partner = itself if window.stride == ONES else Partner.find(input, window)
-        made, output_range = partner.undo(input, window, weight, bias), partner.spatial_range
+        output, output_range = partner.undo(input, window, weight, bias), partner.spatial_range
     else:
         if rules.is_bounded and not rules.allows_negatives:
             _warn_of_sites_outside(input)
-        target, geometry = rules.sites(input.rows(), given_range), rules.geometry()
+        target, geometry = rules.sites(input.rows(), input_range), rules.geometry()
         weight = native_weight(weight, window.kernel)
-        made = convolve_onto(input, target, window.coarser(input.stride), geometry, weight, bias)
-        Partner(input.coords, geometry, given_range).leave(input, window)
-    made.cmaps.setdefault(made.stride, (made.coords, output_range))
-    return _with_range(made, output_range)
+        output = convolve_onto(input, target, window.coarser(input.stride), geometry, weight, bias)
+        Partner(input.coords, geometry, input_range).record(input, window)
+    output.cmaps.setdefault(output.stride, (output.coords, output_range))
+    return _with_range(output, output_range)
 
 
-def _warn_of_sites_outside(given: SparseTensor) -> None:
-    rows, bounds = given.rows(), given.spatial_range
+def _warn_of_sites_outside(input: SparseTensor) -> None:
+    rows, bounds = input.rows(), input.spatial_range
     beyond = bounds and any(high >= size for high, size in zip(rows.highest, bounds, strict=True))
-    if (beyond or min(rows.lowest) < 0) and (count := _count_outside(given.coords, bounds)):
+    if (beyond or min(rows.lowest) < 0) and (count := _count_outside(input.coords, bounds)):
         where = f"lie outside spatial_range={bounds}" if bounds else "have a negative coordinate"
-        message = f"{count:,} of {len(given.coords):,} sites {where}"
+        message = f"{count:,} of {len(input.coords):,} sites {where}"
         warn_once("outside", f"{message}. A strided Conv3d makes no sites there")
 
 
@@ -182,7 +260,7 @@ class Conv3d(BaseConv3d):
         return conv3d(input, self.kernel, self.kernel_size, self.bias, *window, *kind)
 
 
-class SparseConvBlock(backbones.ConvBlock):
+class SparseConvBlock(layers.ConvBlock):
     conv = Conv3d
 
 
@@ -190,5 +268,5 @@ class SparseConvTransposeBlock(SparseConvBlock):
     transposed = True
 
 
-class SparseResBlock(backbones.ResBlock):
+class SparseResBlock(layers.ResBlock):
     conv = Conv3d

@@ -14,7 +14,7 @@ from torch.nn import functional as dense
 
 from spcli import SpcliError, SpcliWarning
 from spcli.compat.spconv import load
-from spcli.nn import packing
+from spcli.nn import bridge
 
 version1 = load("spconv")
 
@@ -53,9 +53,9 @@ def test_weights_are_packed_again_only_when_they_change(monkeypatch):
         ours.SubMConv3d(3, 4, 3, bias=False),
         shuffled(ours),
         [],
-        packing.pack,
+        bridge.pack,
     )
-    monkeypatch.setattr(packing, "pack", lambda *given: packs.append(1) or pack(*given))
+    monkeypatch.setattr(bridge, "pack", lambda *given: packs.append(1) or pack(*given))
     first = layer(tensor).features
     assert torch.equal(layer(tensor).features, first)
     assert len(packs) == 1
