@@ -65,7 +65,7 @@ const Box& box_of(const Sites& sites) { return sites.layout().box(); }
 
 unsigned long main_thread = 0;
 
-// Runs Python's signal handlers, which may raise. Only its main thread has any.
+// Runs Python's signal handlers, which may raise. Only Python's main thread runs them.
 void check_signals() {
   if (PyThread_get_thread_ident() != main_thread) return;
   const py::gil_scoped_acquire acquire;

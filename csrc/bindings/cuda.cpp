@@ -38,7 +38,7 @@ auto run_on(Device& device, const Work& work, const Arguments&... arguments) {
   }
 }
 
-// The array is the pinned memory that the GPU wrote to.
+// The returned array is a view of the pinned memory that the GPU wrote to.
 template <class T>
 Array<T> to_host(Device& device, const Buffer<T>& buffer, std::vector<py::ssize_t> shape) {
   const auto copy = [&] {

@@ -84,7 +84,7 @@ std::vector<std::pair<int64_t, int64_t>> extent(const Sites& sites) {
   return spans;
 }
 
-// Both modules raise the classes of the CPU's, which is always there.
+// Both modules raise the exception classes of `_core`, which is always built.
 void raise_as(const char* name, const std::exception& error) {
   py::set_error(py::module_::import("spcli._core").attr(name), error.what());
 }

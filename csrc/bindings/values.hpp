@@ -1,4 +1,4 @@
-// How the package's own values become the cores'. spcli/_operations.pyi has the names given here.
+// Conversions from Python values to the cores' types. spcli/_operations.pyi uses the same names.
 #pragma once
 
 #include <pybind11/numpy.h>

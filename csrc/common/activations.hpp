@@ -26,7 +26,7 @@ constexpr ActivationName kActivationNames[] = {
     {"clamp", ActivationKind::kClamp, 2}, {"sigmoid", ActivationKind::kSigmoid, 0},
     {"silu", ActivationKind::kSilu, 0},   {"gelu", ActivationKind::kGelu, 0}};
 
-namespace {  // For the reason that everything in numerics.hpp is static.
+namespace {  // Internal linkage, for the reason given in numerics.hpp.
 
 struct Identity {
   static constexpr bool kTakesVectors = true;
@@ -54,7 +54,7 @@ struct LeakyRelu {
   float slope;
 
   static constexpr bool kTakesVectors = true;
-  bool reads_output() const { return slope >= 0; }  // Only then has it the input's sign.
+  bool reads_output() const { return slope >= 0; }  // Else the output loses the sign.
 
   template <class T>
   SPCLI_ANYWHERE T forward(T x) const {

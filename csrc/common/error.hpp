@@ -5,7 +5,7 @@
 
 namespace spcli {
 
-// A fault in the caller's data, as opposed to one of ours. The message is shown to users.
+// A fault in the caller's data, and not in spcli. The message is shown to users.
 struct InputError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -15,7 +15,7 @@ struct SiteLimitError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// For the bindings' contracts, which the Python side is meant to keep.
+// Checks a precondition that the Python side must meet.
 inline void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
 }

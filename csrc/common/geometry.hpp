@@ -8,11 +8,12 @@
 namespace spcli {
 
 // The core always has three axes. A 2-D tensor leaves the first at zero, which keeps the order of
-// sites and taps, and keeps a real axis in the place where neighbours are adjacent.
+// sites and kernel offsets, and keeps a real axis last, where neighbours are adjacent. The code's
+// short name for a kernel offset is `tap`.
 constexpr int kAxes = 3;
 using Extent = std::array<int64_t, kAxes>;
 
-// Through tap j on one axis: fine = coarse * stride - padding + j * dilation.
+// Through kernel offset j on one axis: fine = coarse * stride - padding + j * dilation.
 struct Window {
   int64_t kernel = 1;
   int64_t stride = 1;

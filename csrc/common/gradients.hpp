@@ -1,4 +1,4 @@
-// The arithmetic of gradients that every device must do alike. Static, as in numerics.hpp.
+// Gradient arithmetic that must round alike on every device. Static, as in numerics.hpp.
 #pragma once
 
 #include "common/numerics.hpp"
@@ -9,7 +9,7 @@ namespace spcli {
 // float64, in order, so the error does not grow with the rows.
 constexpr int64_t kSumBlockRows = 256;
 
-// Through a norm whose statistics are the batch's own. Each term is a row of `channels` values.
+// The gradient through a batch norm in training. Each term is a row of `channels` values.
 struct NormTerms {
   const float* scale;
   const float* mean;
@@ -32,8 +32,8 @@ SPCLI_ANYWHERE static inline void through_softmax(const float* output, const flo
   }
 }
 
-// What one value of a pool remembers of its window: for a maximum the first row that holds it, and
-// else the divisor.
+// What a pool's gradient needs of each window: for a maximum the first row that holds it, and
+// otherwise the divisor.
 struct PoolNote {
   float best = 0;
   int32_t note = -1;

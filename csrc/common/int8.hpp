@@ -10,7 +10,7 @@ constexpr float kLargestCode = 127;
 constexpr int64_t kCodesInWord = 4;
 constexpr int64_t kMostInt8Terms = INT32_MAX / (127 * 127);  // So that no sum overflows.
 
-// `factor` is the codes for each unit. NaN gives the largest code.
+// `factor` is the number of code steps in 1.0. NaN gives the largest code.
 SPCLI_ANYWHERE static inline float in_steps(float value, float factor) {
   value *= factor;
   value = value < kLargestCode ? value : kLargestCode;
@@ -19,7 +19,7 @@ SPCLI_ANYWHERE static inline float in_steps(float value, float factor) {
 
 // Ties round to even.
 SPCLI_ANYWHERE static inline int8_t nearest_code(float steps) {
-  return static_cast<int8_t>(to_bits(steps + 0x1.8p23f));  // The sum's last bit counts ones.
+  return static_cast<int8_t>(to_bits(steps + 0x1.8p23f));  // The sum's lowest bit is worth 1.
 }
 
 SPCLI_ANYWHERE static inline int8_t to_code(float value, float factor) {
@@ -28,7 +28,7 @@ SPCLI_ANYWHERE static inline int8_t to_code(float value, float factor) {
 
 SPCLI_ANYWHERE static inline float from_code(int8_t code, float step) { return code * step; }
 
-// The one chain from an exact sum to a layer's value. `floor` is zero for a ReLU.
+// Converts an exact integer sum to the layer's float value. `floor` is zero for a ReLU.
 SPCLI_ANYWHERE static inline float rescaled(int32_t sum, float multiplier, float bias, float scale,
                                             float shift, float residual, float floor) {
   const float value = fmaf(static_cast<float>(sum) * multiplier + bias, scale, shift) + residual;

@@ -18,7 +18,7 @@ using Key = uint64_t;
 // The top bit is kept free, so that no site has either of the two keys below.
 constexpr int kKeyBits = 63;
 constexpr Key kEndKey = Key{1} << kKeyBits;  // Follows the last site, to stop a scan.
-constexpr Key kNoKey = ~Key{0};              // Survives being or-ed with other fields.
+constexpr Key kNoKey = ~Key{0};              // Stays kNoKey when or-ed with other fields.
 
 // Inclusive bounds on each column.
 struct Box {
@@ -67,12 +67,12 @@ class KeyLayout {
   SPCLI_ANYWHERE int bits() const { return bits_; }
   SPCLI_ANYWHERE int shift(int column) const { return shift_[column]; }
 
-  // One column's share of a key. The value must lie in the box.
+  // One column's bit field in a key. The value must lie in the box.
   SPCLI_ANYWHERE Key field(int column, int64_t value) const {
     return static_cast<Key>(value - box_.low[column]) << shift_[column];
   }
 
-  // Checking each column apart is what keeps a neighbour's offset from carrying into the next.
+  // Checking each column separately keeps an overflow from carrying into the next column.
   SPCLI_ANYWHERE Key field_or_none(int column, int64_t value) const {
     const bool inside = int{value >= box_.low[column]} & (value <= box_.high[column]);
     return inside ? field(column, value) : kNoKey;

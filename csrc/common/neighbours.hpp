@@ -20,7 +20,7 @@ SPCLI_ANYWHERE inline int64_t first_not_below(const T* keys, int64_t size, T wan
   return low;
 }
 
-// Goes from a row of sorted keys to its sample, and back.
+// Maps a row of sorted keys to its sample, and a sample to its first row.
 struct SampleFinder {
   KeyLayout layout;
   const Key* keys;

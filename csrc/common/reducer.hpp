@@ -19,7 +19,7 @@ struct Reducer {
     return reduction == Reduction::kMax ? max_keeping_nan(total, value) : total + value;
   }
 
-  // Nothing at all gives zero.
+  // An empty group gives zero.
   SPCLI_ANYWHERE float finish(double total, int64_t count) const {
     if (count == 0) return 0;
     return canonical(static_cast<float>(reduction == Reduction::kMean ? total / count : total));

@@ -14,7 +14,7 @@
 
 namespace spcli {
 
-// One field of a cloud, read where it lies: perhaps interleaved with others, and unaligned.
+// One field of a cloud, read in place. It may be interleaved with others, and unaligned.
 struct Column {
   const char* data;
   int64_t stride;
@@ -32,12 +32,12 @@ struct Column {
   }
 };
 
-// Per-axis settings hold the real axes first.
+// Per-axis settings are in the user's order of axes, with any unused axis last.
 struct VoxelGrid {
   int axes = kAxes;
   std::array<double, kAxes> size{};
   std::array<double, kAxes> low{};
-  std::optional<Extent> cells;  // Unbounded without them.
+  std::optional<Extent> cells;  // Absent for an unbounded grid.
   bool float32 = false;
   bool nearest = false;
   bool shift_to_minimum = false;
@@ -46,7 +46,8 @@ struct VoxelGrid {
   Reduction reduction = Reduction::kMean;
 };
 
-// A position in cells, before rounding. It truly divides: a reciprocal moves points between voxels.
+// A position in cells, before rounding. Multiplying by a reciprocal instead of dividing would move
+// points between voxels.
 SPCLI_ANYWHERE static inline double in_cells(double position, double low, double size,
                                              bool float32) {
   if (!float32) return (position - low) / size;

@@ -29,7 +29,7 @@ void read_block(const Column column, int64_t first, int64_t count, double* value
   }
 }
 
-// What place_point does, a column at a time, so that it is vectorized. Each flag is 0 or 1.
+// `place_point` for a block of points, an axis at a time so that it vectorizes. Flags are 0 or 1.
 struct Block {
   double cells[kAxes][kBlockPoints] = {};
   double non_finite[kBlockPoints], outside[kBlockPoints];

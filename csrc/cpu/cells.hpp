@@ -9,7 +9,7 @@ namespace spcli::cpu {
 struct SortedPoints {
   KeyLayout layout;
   KeyedRows items;
-  PointCounts counts;  // Of the others.
+  PointCounts counts;  // Of the points that were dropped.
   Extent shift;
 };
 

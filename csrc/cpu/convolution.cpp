@@ -17,7 +17,7 @@ int skipping_rows(const PackedWeights& weights) {
   return kernels.skipping->block_rows[vectors - 1];
 }
 
-// The channels in which all of some rows are zero. row_at(n) gives the nth of them.
+// Counts the channels that are zero in all of the rows. row_at(n) gives the nth row.
 template <class RowAt>
 int64_t count_common_zeros(int64_t rows, int64_t channels, const RowAt& row_at) {
   int64_t zeros = 0;
@@ -29,8 +29,7 @@ int64_t count_common_zeros(int64_t rows, int64_t channels, const RowAt& row_at) 
   return zeros;
 }
 
-// Judges by a sample whether there are enough zeros to pay for finding them. Either way the bits
-// are the same.
+// Estimates from a sample whether skipping zero inputs is faster. The bits are the same either way.
 bool skips_zeros(const PackedWeights& weights, const Matrix& input, const KernelMap& map) {
   if (!weights.for_skipping.data() || map.pairs == 0) return false;
   constexpr int64_t kSamples = 32;

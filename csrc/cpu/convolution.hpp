@@ -19,7 +19,7 @@ struct PackedWeights {
   const Int8Products* int8 = nullptr;
 };
 
-// Weights that lie anywhere. The steps count floats, and may be negative.
+// A strided view of weights. The steps count floats, and may be negative.
 struct StridedWeights {
   const float* data;
   int64_t out_channels, in_channels, taps;

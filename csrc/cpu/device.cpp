@@ -56,7 +56,7 @@ std::vector<const Int8Products*> available_int8_products([[maybe_unused]] const 
   if (&beside == &neon::kKernels && getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
     found.push_back(&int8_neon::kProducts);
   }
-#elif defined(__aarch64__) && defined(__APPLE__)  // All of their processors have dot products.
+#elif defined(__aarch64__) && defined(__APPLE__)  // Every Apple processor has dot products.
   if (&beside == &neon::kKernels) found.push_back(&int8_neon::kProducts);
 #endif
   found.push_back(&int8_portable::kProducts);

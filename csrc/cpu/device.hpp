@@ -12,10 +12,10 @@ namespace spcli::cpu {
 // The kernel sets that were built and that this processor can run, fastest first.
 std::vector<const Kernels*> available_kernels();
 
-// Those that can go with these kernels, fastest first.
+// The bf16 kernels that work with this kernel set, fastest first.
 std::vector<const Bf16Kernels*> available_bf16_kernels(const Kernels& beside);
 
-// Those that can go with these kernels, fastest first.
+// The int8 kernels that work with this kernel set, fastest first.
 std::vector<const Int8Products*> available_int8_products(const Kernels& beside);
 
 // What every operation runs on. It carries no results from one call to the next.
@@ -38,7 +38,7 @@ struct Device {
 constexpr int64_t kRowGrain = 8192;
 // Values for one task, in loops that only move or scale them.
 constexpr int64_t kValueGrain = 32768;
-// Fewer multiply-adds than this are done before another thread would wake.
+// Below this many multiply-adds, one thread finishes before another would wake.
 constexpr int64_t kFewestSharedProducts = 1 << 19;
 
 }  // namespace spcli::cpu

@@ -24,7 +24,7 @@ class ForkSafeLock {
   ForkSafeLock(const ForkSafeLock&) = delete;
   ForkSafeLock& operator=(const ForkSafeLock&) = delete;
 
-  // Differs between a process and its ancestors.
+  // Counts the forks that led to this process, so that a child can detect one.
   uint64_t forks() const { return forks_; }
 
  private:

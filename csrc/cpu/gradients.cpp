@@ -10,10 +10,11 @@ namespace {
 
 static_assert(kTileRows % kSumBlockRows == 0);
 
-// All taps pass over this many values of input and gradient before any moves on, to share a cache.
+// All kernel offsets are summed over this many values of input and gradient at a time, so that
+// those stay in the cache.
 constexpr int64_t kValuesAtOnce = 1 << 19;
 
-// Kernels read whole vectors.
+// Pads the rows, since kernels read whole vectors.
 Buffer<float> padded(Device& device, const Matrix& matrix, int64_t width) {
   const auto wide = device.buffer<float>(matrix.rows * width);
   for_row_ranges(device, matrix, [&](int64_t first, int64_t rows) {
@@ -25,7 +26,7 @@ Buffer<float> padded(Device& device, const Matrix& matrix, int64_t width) {
   return wide;
 }
 
-// One tap's pairs in some tiles, a block at a time.
+// One kernel offset's pairs in some tiles, a block at a time.
 struct BlockWalk {
   const TilePairs* tile;
   const TilePairs* end;
@@ -36,7 +37,7 @@ struct BlockWalk {
   int64_t width;
   uint32_t taken = 0;
 
-  // Leaves no pairs after the last block.
+  // After the last block, `block` is left empty.
   void next(BlockPairs& block) {
     for (block.count = 0; tile < end; ++tile, taken = 0, gradient += kTileRows * width) {
       const uint32_t first = tile->tap_starts[tap] + taken, stop = tile->tap_starts[tap + 1];
@@ -77,8 +78,8 @@ Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradie
   const bool is_large = map.pairs * ins * width >= kFewestSharedProducts;
   for (int64_t first = 0; first < tiles; first += tiles_at_once) {
     device.threads.run_if(is_large, taps * slices, [&](int64_t task, int) {
-      // From the middle, whose tap has the most pairs, so that no thread is left with it at the
-      // end.
+      // Start at the centre kernel offset, which has the most pairs, so that no thread is left with
+      // it at the end.
       const int64_t tap = (task / slices + taps / 2) % taps, in = task % slices * slice;
       const TilePairs* all = map.tiles.data();
       BlockWalk walk{
@@ -98,7 +99,8 @@ Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradie
   const int64_t grain = std::max<int64_t>(4, kValueGrain / (taps * width));
   device.threads.run_ranges(ins, grain, [&](int64_t begin, int64_t end, int) {
     for (int64_t in = begin; in < end; ++in) {
-      for (int64_t first = 0; first < outs; first += 8) {  // A cache line of each tap's totals.
+      // A cache line of each kernel offset's totals.
+      for (int64_t first = 0; first < outs; first += 8) {
         for (int64_t tap = 0; tap < taps; ++tap) {
           const double* row = &totals[(tap * ins + in) * width];
           for (int64_t out = first; out < std::min(outs, first + 8); ++out) {

@@ -1,5 +1,5 @@
-// `gradient` is always that of a layer's output. A convolution's input gets its own from
-// convolve(), with the map reversed and the weights transposed.
+// `gradient` is always the gradient of a layer's output. The gradient of a convolution's input
+// comes from convolve(), with the map reversed and the weights transposed.
 #pragma once
 
 #include "cpu/kernel_map.hpp"
@@ -24,7 +24,7 @@ Matrix norm_gradient(Device& device, const Matrix& input, const Matrix& gradient
 Matrix pool_gradient(Device& device, const Matrix& input, const Matrix& gradient,
                      const KernelMap& map, const KernelMap& reversed, Reduction reduction);
 
-// For pool_columns, or else pool_samples.
+// The gradient of pool_columns if `by_column`, and otherwise of pool_samples.
 Matrix group_gradient(Device& device, const Matrix& input, const Matrix& gradient,
                       const Sites& sites, bool by_column, Reduction reduction);
 

@@ -1,4 +1,4 @@
-// Codes travel in a Matrix of words: each float's room holds four channels.
+// int8 codes are stored in a Matrix of 32-bit words, with four channels in each.
 #pragma once
 
 #include "cpu/convolution.hpp"

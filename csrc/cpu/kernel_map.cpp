@@ -1,5 +1,5 @@
-// A tap's pairs ascend in both their rows. So turning them round needs no search and no sort, and
-// that gives the map the other way, and half of a submanifold map.
+// Each kernel offset's pairs ascend in both input and output row, so reversing them needs no search
+// and no sort. That gives the transposed map, and half of a submanifold map.
 #include "cpu/kernel_map.hpp"
 
 #include <numeric>
@@ -26,7 +26,7 @@ class Reverser {
     }
   }
 
-  // Writes a tap's pairs that start in these rows, turned round.
+  // Writes the reversed pairs of one kernel offset whose input is among these rows.
   void write_tap(int64_t tap, uint32_t first, uint32_t rows, MapWriter& writer) const {
     const uint32_t* ends = ends_.data() + tap * tiles_;
     const auto [sources, targets] = writer.open_tap(rows);
@@ -49,10 +49,10 @@ class Reverser {
  private:
   const KernelMap& map_;
   int64_t tiles_;
-  std::vector<uint32_t> ends_;  // [tap][tile]: one past the last input row that is read by then.
+  std::vector<uint32_t> ends_;  // [tap][tile]: one past the last input row read up to that tile.
 };
 
-// Whether the taps in reverse order join the same sites the other way.
+// Whether reversing the order of the kernel offsets gives the transposed map.
 bool is_centred(const Geometry& geometry) {
   return std::all_of(geometry.windows.begin(), geometry.windows.end(), [](const Window& window) {
     const bool has_centre = window.kernel % 2 == 1 && window.stride == 1;

@@ -11,7 +11,8 @@ namespace spcli::cpu {
 // One thread takes a whole tile of output rows, so each row has one writer.
 constexpr int64_t kTileRows = 512;
 
-// Which input row reaches which output row through which tap. Absent neighbours take no room.
+// Which input row reaches which output row through which kernel offset. Absent neighbours take no
+// room.
 struct KernelMap {
   int64_t input_rows = 0;
   int64_t output_rows = 0;

@@ -12,7 +12,7 @@ namespace spcli::cpu {
 // bitmap, with a summary bit for each word so that emptying it does not cost its whole size.
 class alignas(64) KeySet {
  public:
-  // A few keys are sorted sooner than a large bitmap is cleared.
+  // For a few keys, sorting a list is faster than clearing a large bitmap.
   KeySet(int bits, int64_t most_insertions)
       : use_bitmap_(bits <= kWidestBitmap && (int64_t{1} << bits) / 1024 <= most_insertions) {
     if (!use_bitmap_) return;
@@ -52,7 +52,7 @@ class alignas(64) KeySet {
   static constexpr int kWidestBitmap = 22;  // Half a megabyte.
   static constexpr int64_t kLongList = 1 << 20;
 
-  // In pieces, between which the call can be interrupted.
+  // Sorts in pieces, between which the call can be interrupted.
   static void sort(Key* begin, Key* end) {
     if (end - begin <= kLongList) return std::sort(begin, end);
     Key* middle = begin + (end - begin) / 2;
@@ -73,7 +73,7 @@ class alignas(64) KeySet {
   std::vector<uint64_t> words_;
   std::vector<uint64_t> summary_;
   std::vector<Key> listed_;
-  size_t sorted_ = 0;  // The start of the list that is sorted and unique.
+  size_t sorted_ = 0;  // The length of the list's prefix that is sorted and unique.
 };
 
 }  // namespace spcli::cpu

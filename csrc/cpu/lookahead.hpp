@@ -1,4 +1,4 @@
-// Narrow layers spend more time waiting for memory than multiplying, unless it is fetched early.
+// Prefetching. Without it, narrow layers spend more time waiting for memory than multiplying.
 #pragma once
 
 #include <algorithm>

@@ -8,7 +8,7 @@
 
 namespace spcli::cpu {
 
-// One worker's means of listing a tile's pairs, tap after tap.
+// One worker's buffers for listing a tile's pairs, one kernel offset after another.
 class alignas(64) MapWriter {
  public:
   struct Room {
@@ -19,7 +19,7 @@ class alignas(64) MapWriter {
   MapWriter(Device& device, const KernelMap& map)
       : device_(device), block_bytes_(std::min<size_t>(map.output_rows * map.taps * 2, 2 << 20)) {}
 
-  // Where the next tap's pairs go, of which there are at most `most`.
+  // Where the next kernel offset's pairs go, of which there are at most `most`.
   Room open_tap(size_t most) {
     const size_t used = tap_starts_.back();
     if (used + most > sources_.size()) {
@@ -70,7 +70,8 @@ class alignas(64) MapWriter {
   std::vector<uint16_t> targets_;
 };
 
-// Calls write(tile, its rows, writer, worker) for each tile. That must write every tap, in order.
+// Calls write(tile, its rows, writer, worker) for each tile. That must write every kernel offset,
+// in order.
 template <class Write>
 KernelMap write_map(Device& device, int64_t input_rows, int64_t output_rows, int64_t taps,
                     const Write& write) {

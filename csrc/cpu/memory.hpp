@@ -16,7 +16,7 @@ class MemoryPool : public std::enable_shared_from_this<MemoryPool> {
   // Uninitialized and 64-byte aligned. The block may outlive the pool.
   std::shared_ptr<void> allocate(size_t bytes);
 
-  // From now on, idle blocks are let go where they would bring the total past this.
+  // From now on, frees idle blocks that would bring the total above `bytes`.
   void limit(size_t bytes);
 
  private:

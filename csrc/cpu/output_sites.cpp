@@ -1,5 +1,5 @@
-// Sites with the same batch and x form a slab. An output slab draws on a few input slabs only, so
-// each is found apart from the rest, in order, and nothing is sorted as a whole.
+// Sites with the same batch and x form a slab. An output slab depends on only a few input slabs, so
+// the slabs are found independently and in order, with no global sort.
 #include "cpu/output_sites.hpp"
 
 #include <algorithm>

@@ -1,6 +1,6 @@
-// Through any one tap, ascending output sites ask for ascending input keys. So pairs are found by
-// merging two sorted lists, with no hash table. What the data decides goes into masks, not into
-// branches or the addresses of stores, on which many virtual machines make every later load wait.
+// For any one kernel offset, ascending output sites read ascending input keys. So pairs are found
+// by merging two sorted lists, with no hash table. Data-dependent choices go into masks, not into
+// branches or store addresses, for which many virtual machines stall every later load.
 #include "cpu/pair_search.hpp"
 
 #include <memory>
@@ -37,13 +37,13 @@ RowMask mask_rows(int64_t rows, const Passes& passes) {
   return mask;
 }
 
-// One tap along one axis.
+// One kernel offset along one axis.
 struct AxisTap {
-  Key offset;       // What it adds to the key that a row's first tap reads, modulo 2^64.
-  RowMask present;  // The rows for which it reads a cell of the input's box.
+  Key offset;       // The difference from the key of a row's first neighbour, modulo 2^64.
+  RowMask present;  // The rows whose neighbour lies inside the input's box.
 };
 
-// One worker's means of searching for a tile's pairs.
+// One worker's state for finding a tile's pairs.
 class alignas(64) TileSearch {
  public:
   TileSearch(const Sites& input, const Sites& output, const Geometry& geometry)
@@ -74,7 +74,7 @@ class alignas(64) TileSearch {
  private:
   static constexpr int kLongestRun = 3;
 
-  // Adds a column's share to each row's first key. Returns the least and the greatest cell.
+  // Adds one column's bit field to each row's first key. Returns the least and greatest cell.
   std::pair<int64_t, int64_t> add_cells(int column) {
     const int shift = input_.layout().shift(column);
     int64_t least = INT64_MAX, greatest = INT64_MIN;
@@ -112,7 +112,8 @@ class alignas(64) TileSearch {
     const Window window = geometry_.windows[axis];
     const FloorDivider divide(window.stride);
     const int64_t rows = rows_, low = input_.layout().box().low[column];
-    int64_t remainders[kTileRows];  // A transposed tap reads only where it has the same one.
+    // A transposed kernel offset applies only to rows with its remainder.
+    int64_t remainders[kTileRows];
     if (geometry_.transposed) {
       for (int64_t row = 0; row < rows; ++row) {
         const int64_t fine = from.unpack(keys[row], column) + window.padding;
@@ -138,8 +139,8 @@ class alignas(64) TileSearch {
     }
   }
 
-  // Taps whose keys are consecutive share one cursor. Where one of them leaves the box, it may hit
-  // a site of another column, which `present` then masks.
+  // Kernel offsets whose keys are consecutive share one cursor. Where one of them leaves the box,
+  // it may hit a site of another column, which `present` then masks.
   template <int Run>
   [[gnu::noinline]] void write_run(const AxisTap& x, const AxisTap& y, const AxisTap* z,
                                    MapWriter& writer) {
@@ -186,8 +187,9 @@ class alignas(64) TileSearch {
   RowMask all_rows_;
   RowMask in_batch_;
   std::array<std::vector<AxisTap>, kAxes> taps_;
-  int64_t cells_[kTileRows];   // What the first tap reads in one column, from the box's corner.
-  Key first_keys_[kTileRows];  // That for all columns. It is a true key only inside the box.
+  int64_t cells_[kTileRows];  // Each row's first neighbour in one column, from the box's corner.
+  // The packed key of each row's first neighbour. Valid only inside the box.
+  Key first_keys_[kTileRows];
   uint32_t candidates_[kLongestRun][kTileRows];
 };
 

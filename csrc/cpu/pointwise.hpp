@@ -12,7 +12,7 @@ namespace spcli::cpu {
 using EpilogueRequest = BasicEpilogueRequest<Matrix>;
 using Stages = EpilogueRequest::Stages;
 
-// Norms, adds and activations on their own run the convolution's epilogue, and so give its bits.
+// A separate norm, add or activation runs the convolution's epilogue, so fusing changes no bit.
 Matrix apply_epilogue(Device& device, const Matrix& input, const EpilogueRequest& request);
 
 Matrix softmax(Device& device, const Matrix& input);

@@ -14,7 +14,7 @@ struct Groups {
   Sites sites;
 };
 
-// By column, or else by sample.
+// Groups the rows by column if `by_column`, and otherwise by sample.
 Groups group_rows(Device& device, const Sites& sites, bool by_column);
 
 inline int64_t groups_per_task(const Matrix& input, int64_t groups) {

@@ -7,7 +7,7 @@
 
 namespace spcli::cpu {
 
-// Unique sites, as ascending keys. Whoever makes them fills keys(); after that they never change.
+// Unique sites, as ascending keys. The creator fills keys(), and they never change afterwards.
 class Sites {
  public:
   // How far a scan may read past the last key, where it finds kEndKey.

@@ -18,7 +18,7 @@
 namespace spcli::cpu {
 namespace {
 
-// Long enough to span the Python between two layers, since waking a sleeper costs about as much.
+// Long enough to span the Python code between two layers. Waking a thread costs about as much.
 constexpr std::chrono::microseconds kSpinTime{300};
 
 // A poll may wait some milliseconds for Python's lock, so it is kept rare.
@@ -34,8 +34,8 @@ struct Job;
 thread_local Job* current_job = nullptr;
 thread_local std::chrono::steady_clock::time_point next_poll;
 
-// Each worker starts on its own stretch of the tasks and then helps the others. So from layer to
-// layer it meets much the same rows, in its own cache.
+// Each worker starts on its own range of tasks and then steals from the others. From layer to layer
+// it therefore gets mostly the same rows, which are still in its cache.
 struct Job {
   struct alignas(64) Stretch {
     std::atomic<int64_t> next;
@@ -178,7 +178,7 @@ ThreadPool::ThreadPool(int threads, Team team, Poll poll)
 }
 
 ThreadPool::~ThreadPool() {
-  // A parent's threads do not exist in its child, so their crew can only be abandoned.
+  // A forked child lacks its parent's threads, so their Crew is leaked rather than joined.
   if (ForkSafeLock().forks() != crew_forks_) static_cast<void>(crew_.release());
 }
 
@@ -195,7 +195,7 @@ void ThreadPool::checkpoint() {
 }
 
 void ThreadPool::run_if(bool share, int64_t count, const Task& task) {
-  // A signal's handler may call in while its own thread has the crew.
+  // A signal handler may re-enter while its thread is running a job.
   const bool alone = !share || count <= 1 || current_job != nullptr;
   Job job(count, alone ? 1 : threads_, task, poll_, cancelled_);
   if (job.stretches.size() == 1) {

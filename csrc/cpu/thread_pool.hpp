@@ -21,7 +21,7 @@ class ThreadPool {
   // with ours, so training borrows them instead.
   using Team = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
 
-  // The calling thread calls this five times a second. If it throws, so does the call.
+  // A callback that the calling thread runs five times a second. If it throws, the job does too.
   using Poll = void (*)();
 
   explicit ThreadPool(int threads, Team team = nullptr, Poll poll = nullptr);
@@ -35,7 +35,7 @@ class ThreadPool {
   // As run(), but the caller works alone unless the work is worth sharing.
   void run_if(bool share, int64_t count, const Task& task);
 
-  // A task that may take long calls this now and then. It throws if the call is to end early.
+  // Long tasks call this periodically. It throws if the job has failed or been cancelled.
   static void checkpoint();
 
   // Ends the running calls, and every later one. Any thread may call it.

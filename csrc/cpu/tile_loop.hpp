@@ -38,7 +38,7 @@ Buffer<float> in_panels(Device& device, int lanes, int (*panel_vectors)(int64_t)
   return packed;
 }
 
-// The pairs of a tile that end in some of its rows.
+// The pairs of a tile whose outputs lie in a range of its rows.
 struct TilePart {
   TilePart(const TilePairs& whole, int64_t taps, int64_t first, int64_t end) {
     for (const int64_t row : {first, end}) {
@@ -50,7 +50,7 @@ struct TilePart {
     }
   }
 
-  std::vector<uint32_t> bounds;  // Each tap's start, and then each one's end.
+  std::vector<uint32_t> bounds;  // Each kernel offset's start, and then each one's end.
 };
 
 // Calls accumulate(product) for each tile, and then finish(sums, first output row, rows).

@@ -15,7 +15,7 @@ namespace spcli::cpu {
 namespace {
 
 constexpr int64_t kPointGrain = 4096;
-constexpr int64_t kChannelsAtOnce = 8;  // It bounds the memory for totals.
+constexpr int64_t kChannelsAtOnce = 8;  // Bounds the memory for totals.
 
 // Where each voxel's points start in the sorted list, and then the list's end.
 struct Runs {
@@ -33,7 +33,7 @@ Runs find_runs(Device& device, const Buffer<Key>& sorted) {
   return {starts, count};
 }
 
-// The runs of the `limit` voxels that open first in the file.
+// The runs of the `limit` voxels whose first points come earliest in the file.
 Buffer<uint32_t> earliest_runs(Device& device, const Buffer<uint32_t>& sorted_points,
                                int64_t point_count, const Runs& runs, int64_t limit) {
   const auto opener = [points = sorted_points.data(), starts = runs.starts.data()](int64_t run) {

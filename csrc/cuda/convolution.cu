@@ -14,7 +14,7 @@ int count_chunks(int64_t channels, Precision precision) {
   return divide_up(channels, kTensorCoreChannels) * 2;
 }
 
-// The input channels that one instruction, or for float32 one load, takes.
+// The number of input channels in one tensor-core instruction, or for float32 in one load.
 int channels_at_once(Precision precision) {
   if (precision == Precision::kFp32) return 4;
   return precision == Precision::kInt8 ? 2 * kTensorCoreChannels : kTensorCoreChannels;

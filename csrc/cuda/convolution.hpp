@@ -12,8 +12,8 @@ struct PackedWeights {
   int64_t in_channels;
   int64_t taps;
   int columns;             // The output channels of one block.
-  int width;               // All of them, padded to whole blocks.
-  int chunks;              // Of 16 bytes, in one row of input.
+  int width;               // The output channels, padded to whole blocks.
+  int chunks;              // The number of 16-byte chunks in one row of input.
   Buffer<uint32_t> words;  // [tap][chunk][output channel], and then `width` zeros and ones.
 };
 

@@ -11,7 +11,7 @@ constexpr int kLeastCapabilityForBf16 = 80;
 __global__ void nothing() {}
 
 std::string describe_driver() {
-  int driver = 0;  // It stays zero without one.
+  int driver = 0;  // Stays zero if no driver is installed.
   if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
     return "no NVIDIA driver is installed";
   }
@@ -23,7 +23,7 @@ std::string describe_driver() {
 
 void check(cudaError_t status, const char* call) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Else the next library to ask would take it for its own.
+  cudaGetLastError();  // Clears the error, which another library would take for its own.
   switch (status) {
     case cudaErrorInsufficientDriver:
     case cudaErrorUnsupportedPtxVersion:

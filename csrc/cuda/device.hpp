@@ -17,7 +17,7 @@ struct DeviceError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Throws a DeviceError that says what went wrong, in a user's words where there are any.
+// Throws a DeviceError unless `status` is success. Common failures get a plain explanation.
 void check(cudaError_t status, const char* call);
 #define SPCLI_CUDA(call) ::spcli::cuda::check(call, #call)
 
@@ -27,8 +27,8 @@ inline std::string version_text(int encoded) {
   return std::to_string(encoded / 1000) + "." + std::to_string(encoded % 1000 / 10);
 }
 
-// Makes a GPU the thread's own for a while, and then gives back torch's or the caller's. It cannot
-// throw, since destructors use it. A fault that matters is sticky, and the next call meets it.
+// Makes a GPU current for this scope, and then restores the previous context. It cannot throw,
+// since destructors use it. A serious CUDA error is sticky, so the next call reports it.
 class CurrentGpu {
  public:
   explicit CurrentGpu(int index);
@@ -39,7 +39,7 @@ class CurrentGpu {
   void* before_;
 };
 
-// Orders what comes later on `waiter` after all that is on `awaited` now. The host does not wait.
+// Makes later work on `waiter` wait for all work now on `awaited`. The host does not wait.
 cudaError_t wait_for_stream(cudaStream_t waiter, cudaStream_t awaited);
 
 // Memory from another library's allocator, which stays valid while `owner` lives.
@@ -65,11 +65,11 @@ class Device : public std::enable_shared_from_this<Device> {
 
   int index() const { return index_; }
   const std::string& name() const { return name_; }
-  bool has_bf16() const { return has_bf16_; }  // Both the GPU and the code built for it must.
+  bool has_bf16() const { return has_bf16_; }  // Needs support in the GPU and in the build.
   int multiprocessors() const { return multiprocessors_; }
 
   cudaStream_t stream() const { return stream_; }
-  // Uploads have a stream of their own, so that one thread's overlap another's kernels.
+  // Uploads have a separate stream, so that they overlap the kernels of other threads.
   cudaStream_t upload_stream() const { return host_ ? stream_ : upload_stream_; }
   const std::optional<Host>& host() const { return host_; }
   cudaMemPool_t pool() const { return pool_; }  // Null if there is a host.

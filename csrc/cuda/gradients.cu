@@ -56,7 +56,7 @@ Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradie
     const int64_t first_block = sums.first;
     float* partial = sums.partials.data();
     for_each(device, sums.blocks * taps * down * across, [=] __device__(int64_t i) {
-      // A thread's outputs are `across` apart, so that a warp reads a row's in one piece.
+      // A thread's outputs are `across` apart, so that a warp's reads are coalesced.
       const int64_t out = i % across, in = i / across % down * kPatch, slab = i / across / down;
       const int64_t first = (first_block + slab / taps) * kSumBlockRows;
       const int tap = slab % taps;

@@ -1,4 +1,4 @@
-// Codes travel in a Matrix of words, as on the CPU, whose int8.hpp describes these operations. Here
+// int8 codes are stored in a Matrix of words, and cpu/int8.hpp describes these operations. Here
 // each row is padded with zeros to whole chunks of 16 bytes, which the convolution copies.
 #pragma once
 

@@ -1,4 +1,5 @@
-// One binary search in the sorted keys serves all the taps that differ only on the last axis.
+// One binary search in the sorted keys serves all the kernel offsets that differ only on the last
+// axis.
 #include "cuda/kernel_map.hpp"
 #include "cuda/kernels/axis_lookup.cuh"
 #include "cuda/kernels/launch.cuh"
@@ -7,7 +8,8 @@
 namespace spcli::cuda {
 namespace {
 
-// Whether a row reads another through one tap just if that one reads it through the opposite tap.
+// Whether row a reads row b through a kernel offset exactly when b reads a through the opposite
+// offset.
 bool is_symmetric(const Sites& input, const Sites& output, const Geometry& geometry) {
   const auto is_centred = [](const Window& w) {
     return w.stride == 1 && 2 * w.padding == (w.kernel - 1) * w.dilation;

@@ -4,23 +4,25 @@
 
 namespace spcli::cuda {
 
-// A bit for each tap. Kernels of over 32 taps share each bit among several.
+// A bit for each kernel offset. Kernels of over 32 offsets share each bit among several.
 using TapMask = uint32_t;
 constexpr int kMaskBits = 32;
 
-// A convolution skips a tap for this many adjacent slots at a time, if none of them has it.
+// A convolution skips a kernel offset for this many adjacent slots at a time, if none of them has
+// it.
 constexpr int kGroupRows = 8;
 
-// A map as kernels read it. They walk slots, in which rows with like neighbours stand together.
+// A kernel map as the GPU reads it. Rows are ordered into slots, so that rows with similar sets of
+// neighbours are adjacent.
 struct MapView {
   const int32_t* neighbours;  // [output row][tap]: the input row + 1. Null if each reads itself.
   const uint32_t* order;      // The row in each slot.
-  const TapMask* masks;       // The taps that each row has.
+  const TapMask* masks;       // The kernel offsets that each row has.
   int64_t rows;
   int taps;
   int taps_per_bit_log2;
 
-  // The last tile has slots beyond the rows. They have the row -1, which has no taps.
+  // The last tile has slots beyond the rows. They have the row -1, which has no kernel offsets.
   SPCLI_ANYWHERE int row(int64_t slot) const {
     if (slot >= rows) return -1;
     return order ? order[slot] : slot;
@@ -47,8 +49,8 @@ KernelMap build_kernel_map(Device& device, const Sites& input, const Sites& outp
 // The map from the output's sites back to the input's, with no search.
 KernelMap reverse_kernel_map(Device& device, const KernelMap& map);
 
-// The pairs, if each group of slots had all the taps that any of its rows has. Only reports need
-// these two, and they wait for the GPU.
+// Counts the pairs as if each group of slots had every kernel offset that any of its rows has. Only
+// reports need these counts, and they wait for the GPU.
 int64_t count_in_groups(Device& device, const KernelMap& map, int group_rows);
 inline int64_t count_pairs(Device& device, const KernelMap& map) {
   return count_in_groups(device, map, 1);

@@ -14,7 +14,7 @@ class Block {
  public:
   // Uninitialized, and ready for use on `first_stream`.
   Block(Device& device, size_t bytes, cudaStream_t first_stream);
-  // Another library's, which orders its use itself.
+  // Wraps another library's memory. That library orders its use.
   explicit Block(Loan loan) : loan_(std::move(loan)) {}
   ~Block();
   Block(const Block&) = delete;
@@ -42,7 +42,7 @@ class Buffer {
   Buffer(Device& device, size_t size, cudaStream_t first_stream) : size_(size) {
     if (size > 0) block_ = std::make_shared<Block>(device, size * sizeof(T), first_stream);
   }
-  // Someone else's, which `owner` or else the caller keeps alive.
+  // A view of memory that `owner`, or else the caller, keeps alive.
   Buffer(T* data, size_t size, std::shared_ptr<void> owner = nullptr)
       : block_(std::make_shared<Block>(Loan{data, std::move(owner)})), size_(size) {}
 
@@ -81,7 +81,7 @@ Buffer<T> upload(Device& device, const T* values, size_t size) {
   return upload_written<T>(device, size, [&](T* to) { std::memcpy(to, values, size * sizeof(T)); });
 }
 
-// These wait for the stream, which stalls the GPU until the host has launched more.
+// These functions wait for the stream, which idles the GPU until the host launches more work.
 void copy_to_host(Device& device, void* to, const void* from, size_t bytes);
 
 template <class T>

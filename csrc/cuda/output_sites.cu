@@ -1,6 +1,7 @@
-// Output sites come out in order without a sort. Through any one tap, ascending inputs reach
-// ascending outputs. Each output is claimed by the first tap that reaches it, in a bitmap of
-// [tap][input row]. Its row is then the number of claims, over all taps, to outputs before it.
+// Output sites come out in order without a sort. Through any one kernel offset, ascending inputs
+// reach ascending outputs. Each output is claimed by the first offset that reaches it, in a bitmap
+// of [tap][input row]. Its row is then the number of claims, over all offsets, to outputs before
+// it.
 #include "cuda/kernels/launch.cuh"
 #include "cuda/kernels/reach.cuh"
 #include "cuda/output_sites.hpp"
@@ -32,9 +33,9 @@ Sites sort_candidates(Device& device, const Reach reach, int axes) {
   return unique_sites(device, reach.to, axes, candidates);
 }
 
-constexpr int kTeamLanes = 8;  // They share the taps of one output.
+constexpr int kTeamLanes = 8;  // The lanes that share the kernel offsets of one output.
 
-// `before` counts the claims in the words before each.
+// `before` is the prefix sum of the claims in each word.
 __global__ void place_outputs(Reach reach, int taps, const uint32_t* claims, const uint32_t* before,
                               int64_t count, Key* outputs) {
   const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
@@ -65,7 +66,7 @@ Sites output_sites(Device& device, const Sites& input, const Geometry& geometry,
                    const std::optional<Extent>& shape, int64_t limit) {
   const Box box = reached_box(input.layout.box(), geometry, shape);
   if (input.size() == 0 || box.empty()) return {KeyLayout(Box{}, input.axes), input.axes, {}};
-  // Each tap's last word has room for the row after the last.
+  // Each kernel offset's last word has room for the row after the last.
   const Reach reach{{AxisReach(geometry, 0), AxisReach(geometry, 1), AxisReach(geometry, 2)},
                     input.layout,
                     KeyLayout(box, input.axes),

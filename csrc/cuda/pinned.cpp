@@ -20,7 +20,7 @@ PinnedPool::~PinnedPool() {
 }
 
 std::shared_ptr<void> PinnedPool::allocate(size_t bytes, std::optional<cudaStream_t> reader) {
-  // The driver stages a small copy as quickly itself.
+  // For a small copy, the driver's own staging is as fast.
   const std::optional<Block> block = bytes < kSmallestBlock ? std::nullopt : take(bytes);
   if (!block) return std::shared_ptr<char[]>(new char[bytes]);
   return {block->data, [pool = shared_from_this(), block = *block, reader](void*) {
@@ -47,7 +47,7 @@ std::optional<PinnedPool::Block> PinnedPool::take(size_t bytes) {
   if (total_bytes_ + size > kMostPinnedBytes) return std::nullopt;
   Block block{nullptr, size, nullptr};
   if (cudaMallocHost(&block.data, size) != cudaSuccess) {
-    cudaGetLastError();  // The system allows no more pinning, which is no fault.
+    cudaGetLastError();  // The system allows no more pinning, so ordinary memory is used.
     return std::nullopt;
   }
   total_bytes_ += size;

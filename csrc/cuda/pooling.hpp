@@ -11,7 +11,7 @@ struct Groups {
   Sites sites;
 };
 
-// By column, or else by sample.
+// Groups the rows by column if `by_column`, and otherwise by sample.
 Groups group_rows(Device& device, const Sites& sites, bool by_column);
 
 struct Pooled {

@@ -1,7 +1,7 @@
-// Puts rows with like neighbours side by side, so that a convolution skips most absent taps. No
-// result depends on the order, so it need be neither exact nor the same twice. Rows go into buckets
-// by the top bits of a key, and then each stretch of them is sorted: three launches, where a radix
-// sort takes a dozen.
+// Puts rows with like neighbours side by side, so that a convolution skips most absent kernel
+// offsets. No result depends on the order, so it need be neither exact nor the same twice. Rows go
+// into buckets by the top bits of a key, and then each stretch of them is sorted: three launches,
+// where a radix sort takes a dozen.
 #include <numeric>
 #include <vector>
 
@@ -15,8 +15,8 @@ namespace {
 constexpr int kOrderThreads = 1024;
 constexpr int kStretchRows = 2 * kOrderThreads;
 
-// A mask's place in the Gray code, in which successive masks differ by one tap. The taps far from
-// the centre, which are the rarest, count most. Keys fill their word from the top.
+// A mask's place in the Gray code, in which successive masks differ by one kernel offset. The
+// offsets far from the centre, which are the rarest, count most. Keys fill their word from the top.
 struct SortKey {
   SortKey(const Geometry& geometry, const MapView& map)
       : bits(((map.taps - 1) >> map.taps_per_bit_log2) + 1) {

@@ -29,7 +29,7 @@ Sites unique_sites(Device& device, const KeyLayout& layout, int axes, const Buff
 Sites pack_sites(Device& device, const int32_t* coords, int64_t rows, int axes) {
   require(axes == 2 || axes == 3, "sites have two or three axes");
   check_site_count(rows);
-  Box box;  // Found here, where it needs no reading back.
+  Box box;  // Computed on the host, to avoid a read-back.
   for (int64_t row = 0; row < rows; ++row) box.include(read_site(coords, row, axes));
   const KeyLayout layout(box, axes);
   return {layout, axes, upload_written<Key>(device, rows, [&](Key* keys) {

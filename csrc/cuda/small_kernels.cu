@@ -1,4 +1,4 @@
-// These are compiled as one, since nvcc spends longer on each file's headers than on its kernels.
+// A unity build, since nvcc spends longer on each file's headers than on its kernels.
 #include "cuda/device.cu"
 #include "cuda/gradients.cu"
 #include "cuda/int8.cu"

@@ -1,4 +1,4 @@
-// Sorts and scans, by CUB. They stand in one file because each takes long to compile.
+// Sorts and scans, by CUB. They share one file because each takes long to compile.
 #pragma once
 
 #include "common/key_layout.hpp"
@@ -11,7 +11,7 @@ struct KeyedRows {
   Buffer<uint32_t> rows;  // Where each key stood before.
 };
 
-// Stable, and by the low `bits` alone.
+// A stable sort by the low `bits` of the keys.
 KeyedRows sort_by_key(Device& device, const Buffer<Key>& keys, int bits);
 
 // Replaces each count by the sum of those before it.

@@ -56,7 +56,7 @@ struct Survey {
   Word fates[kFates];
 };
 
-// A point that is not on the grid has this for its cell.
+// The cell of a point that is outside the grid.
 constexpr int64_t kNowhere = INT64_MAX;
 
 __global__ void locate(VoxelGrid grid, const Column* columns, int64_t channels,
@@ -83,8 +83,8 @@ __global__ void locate(VoxelGrid grid, const Column* columns, int64_t channels,
   }
 }
 
-// Each run's row, for the `limit` runs that open first in the file. A dropped run has its
-// successor's.
+// The output row of each of the `limit` runs that start earliest in the file. A dropped run gets
+// the row of the next one.
 Buffer<uint32_t> rank_runs(Device& device, const KeyedRows& items, const Runs& runs,
                            int64_t limit) {
   const Buffer<uint32_t> openings = zeros<uint32_t>(device, items.rows.size());

@@ -11,7 +11,7 @@ struct Voxels {
   Matrix features;
   Buffer<int32_t> point_voxel;  // Each point's row, or -1 where it was dropped.
   PointCounts counts;
-  Extent shift;  // What was subtracted from the cells' coordinates, real axes first.
+  Extent shift;  // What was subtracted from the cells' coordinates, in the user's order of axes.
 };
 
 // `points` are on the host.

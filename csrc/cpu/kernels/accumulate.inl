@@ -1,5 +1,5 @@
 // The convolution's sums. Lanes are output channels, so each value is one chain of fused
-// multiply-adds in the order of taps and input channels, whatever the vector width.
+// multiply-adds in the order of kernel offsets and input channels, whatever the vector width.
 
 constexpr int kWidestPanel = sizeof kBlockRows / sizeof kBlockRows[0];
 
@@ -7,7 +7,7 @@ constexpr int kWidestPanel = sizeof kBlockRows / sizeof kBlockRows[0];
 // Every block height divides it.
 constexpr int64_t kChunkPairs = 24;
 
-// Fetches what is due after so many multiply-adds.
+// Issues the prefetches that are due after this many more multiply-adds.
 [[gnu::always_inline]] inline void fetch_ahead(Lookahead& ahead, int64_t products) {
   for (ahead.products += products; ahead.products >= ahead.interval;) {
     ahead.products -= ahead.interval;

@@ -1,6 +1,6 @@
-// A tap's input rows are gathered 32 at a time and multiplied by 32 output channels, as two by two
-// tiles. Each product is then added to its output row. Tiles 0 to 3 are products, 4 and 5 are
-// inputs, and 6 and 7 are weights.
+// A kernel offset's input rows are gathered 32 at a time and multiplied by 32 output channels, as
+// two by two tiles. Each product is then added to its output row. Tiles 0 to 3 are products, 4 and
+// 5 are inputs, and 6 and 7 are weights.
 namespace {
 
 #include "cpu/kernels/bf16_words.inl"

@@ -1,6 +1,6 @@
 namespace {
 #include "cpu/kernels/vectors.inl"
-// These use it.
+// The files below use the one above.
 #include "cpu/kernels/accumulate.inl"
 #include "cpu/kernels/bf16_words.inl"
 }  // namespace

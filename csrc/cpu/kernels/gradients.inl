@@ -1,4 +1,4 @@
-// Sums over rows for the gradients of norms and biases, and what is done to each row alone.
+// Sums over rows for the gradients of norms and biases, and the row-wise gradients.
 
 void sum_block(const float* a, const float* b, const float* centres, int64_t rows, int64_t channels,
                float* __restrict sums) {

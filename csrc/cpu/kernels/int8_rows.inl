@@ -1,4 +1,4 @@
-// What int8 does to each row alone: the chains of common/int8.hpp, for a vector of channels.
+// int8's row-wise kernels: the arithmetic of common/int8.hpp, for a vector of channels.
 
 using Integers = int32_t __attribute__((vector_size(sizeof(Vector))));
 
@@ -45,7 +45,7 @@ void finish_narrow_rows(const Int8Epilogue& steps, const float* sums, int64_t wi
     float* from = residual.data + row * residual.stride;
     float* to = output.data + row * output.stride;
     for (int64_t c = 0; c < channels; ++c) {
-      float added = -0.0f;  // It changes no value.
+      float added = -0.0f;  // Adding -0 changes no value.
       if (residual.data) {
         added = residual.scale == 0 ? from[c] : from_code(codes_in(from)[c], residual.scale);
       }
@@ -68,7 +68,8 @@ void finish_int8(const Int8Epilogue& steps, const float* sums, int64_t width, in
     float* from = residual.data + row * residual.stride;
     float* to = output.data + row * output.stride;
     for (int64_t next = 0; next < channels; next += kLanes) {
-      const int64_t c = next + kLanes <= channels ? next : channels - kLanes;  // May do some twice.
+      // May overlap the last.
+      const int64_t c = next + kLanes <= channels ? next : channels - kLanes;
       const Vector sum = __builtin_convertvector((Integers)load(sums + c), Vector);
       Vector value =
           fused_multiply_add(sum * load(terms + c) + load(terms + channels + c),

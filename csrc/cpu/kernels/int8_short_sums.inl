@@ -56,7 +56,8 @@ void find_small_rows(const float* words, int64_t rows, int64_t stride, bool* is_
   }
 }
 
-// Integer sums are the same in any order, so each tap's small rows go first, and then the others.
+// Integer sums are the same in any order, so each kernel offset's small rows go first, and then the
+// others.
 void accumulate_by_size(const TileProduct& product, const bool* is_small) {
   constexpr uint32_t kAtOnce = 96;
   uint32_t sources[kAtOnce];

@@ -11,14 +11,14 @@
 
 namespace spcli::cpu {
 
-// The pairs that end in one tile of output rows, grouped by tap.
+// The pairs that end in one tile of output rows, grouped by kernel offset.
 struct TilePairs {
-  const uint32_t* tap_starts;  // One more than there are taps.
+  const uint32_t* tap_starts;  // One more than there are kernel offsets.
   const uint32_t* sources;     // Input rows.
   const uint16_t* targets;     // Output rows, counted from the tile's first.
 };
 
-// Memory that is needed soon. Kernels fetch it bit by bit, so that the wait overlaps their sums.
+// Memory to prefetch. Kernels fetch it in steps, so that the wait overlaps their sums.
 struct Lookahead {
   static constexpr int kStep = 512;  // In bytes.
 
@@ -28,7 +28,7 @@ struct Lookahead {
   } spans[3];
   int left = 0;                  // The spans that are not done. The last comes first.
   int64_t interval = INT64_MAX;  // The multiply-adds between two steps.
-  int64_t products = 0;          // Those since the last step.
+  int64_t products = 0;          // The multiply-adds since the last step.
 };
 
 struct TileProduct {
@@ -43,7 +43,7 @@ struct TileProduct {
   Lookahead* ahead;
 };
 
-// A bit for each of some channels that is not zero.
+// One bit for each channel of a group, set if the channel is not zero.
 using Mask = uint64_t;
 constexpr int64_t kMaskChannels = 64;
 
@@ -61,17 +61,17 @@ struct ZeroSkipping {
 
 constexpr int64_t kSliceInputs = 80;  // The most input channels of one task: five cache lines.
 
-// Where the rows of one tap's pairs start, within one block of rows.
+// Where the rows of one kernel offset's pairs start, within one block of rows.
 struct BlockPairs {
   int64_t count = 0;
   const float* inputs[kSumBlockRows];
   const float* gradients[kSumBlockRows];
 };
 
-// For at most one slice of input channels.
+// The operands of a weight gradient, for at most one slice of input channels.
 struct OuterProducts {
   const BlockPairs& pairs;
-  const BlockPairs& next;  // To be fetched meanwhile.
+  const BlockPairs& next;  // The block to prefetch.
   int64_t in_channels;
   int64_t width;
   double* totals;  // [input channel][width], added to.
@@ -100,7 +100,7 @@ struct Kernels {
   // How many vectors of output channels the next panel takes, of those that remain.
   int (*panel_vectors)(int64_t remaining);
   void (*accumulate)(const TileProduct& product);
-  const ZeroSkipping* skipping;  // Null where it is not known to gain.
+  const ZeroSkipping* skipping;  // Null where skipping has not been measured to be faster.
   // `values` starts at the output's row `first_row`, and its rows are `width` apart.
   void (*finish)(const Epilogue& epilogue, const float* values, int64_t width, int64_t first_row,
                  int64_t rows);
@@ -110,7 +110,8 @@ struct Kernels {
   Int8RowKernels int8;
 };
 
-// For sixteen lanes. Inputs and weights are words of two bf16 channels, held as floats.
+// The bf16 kernels, for sixteen lanes. Inputs and weights are words of two channels, held as
+// floats.
 struct Bf16Kernels {
   const char* name;
   int64_t word_step;  // A row's words are padded to a multiple of this.
@@ -121,7 +122,7 @@ struct Bf16Kernels {
   void (*accumulate)(const TileProduct& product);
 };
 
-// A quicker way for rows of small codes, none of which is negative.
+// Sums in 16 bits: a faster path for rows of small, non-negative codes.
 struct ShortSums {
   int words, width;  // Inputs and sums must be multiples of these.
   void (*find_small_rows)(const float* words, int64_t rows, int64_t stride, bool* is_small);

@@ -8,12 +8,12 @@
 namespace {
 
 #include "cpu/kernels/vectors.inl"
-// These use it.
+// The files below use the one above.
 #include "cpu/kernels/accumulate.inl"
 #include "cpu/kernels/gradients.inl"
 #include "cpu/kernels/outer_products.inl"
 #include "cpu/kernels/pointwise.inl"
-// This uses the last.
+// This file uses pointwise.inl.
 #include "cpu/kernels/int8_rows.inl"
 constexpr GradientKernels kGradients{add_outer_products, sum_block, activation_gradient,
                                      norm_gradient};

@@ -28,7 +28,7 @@ inline void add_widened(const float* sums, double* totals) {
   }
 }
 
-// Returns whether they are all finite.
+// Gathers the block's gradients, and returns whether they are all finite.
 template <int Vectors>
 inline bool gather_gradients(const BlockPairs& pairs, int64_t out, Vector* slopes) {
   Vector zeros[Vectors] = {};
@@ -102,7 +102,7 @@ constexpr int kWidestSkip = 8;
 struct NonzeroPairs {
   alignas(64) uint32_t halves[kSumBlockRows / 32 + 1][kSliceInputs];
 
-  // Returns whether enough are zero for skipping them to pay.
+  // Returns whether enough inputs are zero to make skipping them faster.
   bool find(const float* values, int64_t pairs, int64_t channels) {
     using Bits = int32_t __attribute__((vector_size(sizeof(Vector))));
     if (pairs < 24 || channels % kLanes != 0) return false;

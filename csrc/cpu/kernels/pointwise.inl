@@ -1,4 +1,4 @@
-// What is done to each row alone: the epilogue, softmax and rounding.
+// The row-wise kernels: the epilogue, softmax and rounding.
 
 // The last vector of a row may be short, and must not reach into the next row.
 #ifndef SPCLI_MASKED_LANES
@@ -38,7 +38,7 @@ template <bool Whole, class Functor>
   store_canonical<Whole>(steps.output + at, functor.forward(value), count);
 }
 
-// What is known beforehand leaves no branch in the loop.
+// The template arguments remove the branches from the loop.
 template <class Functor, bool Known = false, bool Norm = false, bool Residual = false>
 [[gnu::noinline]] void finish_rows(const Epilogue& epilogue, Functor functor, const float* values,
                                    int64_t width, int64_t first_row, int64_t rows) {

@@ -26,7 +26,7 @@ template <int Rows, int Vectors>
     for (int r = 0; r < Rows; ++r) any |= strip.masks[rows[r]];
     return any;
   };
-  // Each block is looked at a step ahead, so that the wait for its rows overlaps the sums.
+  // Each block's mask is read one step early, so that the wait for its rows overlaps the sums.
   for (Mask next_mask = mask_of(sources); blocks > 0; --blocks, sources += Rows, targets += Rows) {
     Mask mask = next_mask;
     if (blocks > 1) {
@@ -68,8 +68,8 @@ inline void add_strip(int vectors, const Strip& strip, const uint32_t* sources,
   add_nonzero_blocks<kRows, Vectors>(strip, last_sources, last_targets, 1);
 }
 
-// One strip's weights for one group of channels stay in the first-level cache while a tap's pairs
-// pass.
+// One strip's weights for one group of channels stay in the first-level cache while a kernel
+// offset's pairs pass.
 void accumulate_nonzero(const TileProduct& product, NonzeroMasks masks) {
   const TilePairs& pairs = product.pairs;
   const int64_t ins = product.in_channels;

@@ -4,7 +4,7 @@
 
 namespace spcli::cuda {
 
-// Along one axis, the input coordinate that an output coordinate reads through a tap.
+// Along one axis, the input coordinate that an output coordinate reads through a kernel offset.
 struct AxisLookup {
   AxisLookup(const Geometry& geometry, int axis)
       : window(geometry.windows[axis]), divide(window.stride), transposed(geometry.transposed) {}
@@ -21,7 +21,7 @@ struct AxisLookup {
     return {coarse, window.fine(coarse, tap) == output};
   }
 
-  // That input's share of a key.
+  // The bit field of that input coordinate in a key.
   __device__ Key field(const KeyLayout& layout, int column, int64_t output, int tap) const {
     const Found found = find(output, tap);
     return found.exact ? layout.field_or_none(column, found.input) : kNoKey;

@@ -9,8 +9,8 @@ __device__ inline uint32_t pack_pair_as(Precision precision, float first, float 
                                        : pack_pair<Precision::kBf16>(first, second);
 }
 
-// An array that may be absent. One comparison tells that, and whether a row is -1. A test of the
-// pointer would make the compiler clone the loop.
+// An optional array. One comparison detects both its absence and the row -1. Testing the pointer
+// instead would make the compiler clone the loop.
 template <class T>
 struct OptionalRows {
   OptionalRows(const void* given)
@@ -22,8 +22,8 @@ struct OptionalRows {
   int first_row;
 };
 
-// The epilogue that a convolution runs itself, on four channels at a time. A kernel of its own does
-// any other, since each extra case here would lengthen every convolution.
+// The epilogues that a convolution runs itself, on four channels at a time. The others run in a
+// separate kernel, since each extra case here would lengthen every convolution.
 struct FusedEpilogue {
   // Zeros and ones stand in for absent terms. They change at most the sign of a zero.
   const float4* bias;

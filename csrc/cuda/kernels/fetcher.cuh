@@ -12,7 +12,8 @@ struct Product {
   int width;  // The output channels, padded to whole blocks.
 };
 
-// The first tap from `tap` on whose bit is in the mask. With none, it is not below the map's taps.
+// The first kernel offset from `tap` on whose bit is in the mask, or at least `map.taps` if there
+// is none.
 __device__ inline int first_tap_in(const MapView& map, TapMask mask, int tap) {
   const int first_bit = tap >> map.taps_per_bit_log2;
   const TapMask rest = first_bit < kMaskBits ? mask >> first_bit : 0;
@@ -20,8 +21,8 @@ __device__ inline int first_tap_in(const MapView& map, TapMask mask, int tap) {
   return rest & 1 ? tap : (first_bit + lowest_bit(rest)) << map.taps_per_bit_log2;
 }
 
-// Walks the taps that any row of the block has, and starts the copies of each step's operands. The
-// warps share the weights, and each gathers its own rows.
+// Walks the kernel offsets that any row of the block has, and starts the copies of each step's
+// operands. The warps share the weights, and each gathers its own rows.
 template <int Columns>
 class Fetcher {
  public:
@@ -57,8 +58,8 @@ class Fetcher {
   }
 
  private:
-  // The map is read one tap early, so that no copy waits for its address. No branch here may
-  // differ among lanes, or the compiler would guard each of the warp's instructions.
+  // The map is read one kernel offset early, so that no copy waits for its address. No branch here
+  // may differ among lanes, or the compiler would guard each of the warp's instructions.
   __device__ void look_ahead(int first_tap) {
     next_tap_ = first_tap_in(product_.map, block_mask_, first_tap);
     if (next_tap_ < product_.map.taps)
@@ -82,7 +83,7 @@ class Fetcher {
   const Product& product_;
   const int row_;
   const TapMask block_mask_;
-  int chunks_left_ = 0;  // Of the present tap.
+  int chunks_left_ = 0;  // Of the present kernel offset.
   unsigned present_ = 0;
   const uint4* weights_ = nullptr;  // What this lane copies next.
   const uint4* inputs_[kGroups] = {};

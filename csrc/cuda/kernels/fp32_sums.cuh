@@ -1,6 +1,6 @@
-// The float32 sums. Each is one thread's chain of fused multiply-adds, over taps and then channels,
-// as on the CPU. An absent neighbour is a row of zeros, which changes no sum since weights are
-// finite.
+// The float32 sums. Each is one thread's chain of fused multiply-adds, over kernel offsets and then
+// channels, as on the CPU. An absent neighbour is a row of zeros, which changes no sum since
+// weights are finite.
 #pragma once
 
 #include "cuda/kernels/tiles.cuh"

@@ -32,7 +32,7 @@ __device__ inline void store_quad(float* row, int quad, int channels, float4 val
 
 __device__ inline float4 load_residual(const Int8Epilogue& steps, int row, int quad) {
   const Int8Rows& residual = steps.residual;
-  if (!residual.data) return {};  // It changes at most the sign of a zero, which is not stored.
+  if (!residual.data) return {};  // Adding 0 changes at most a zero's sign, which is not stored.
   const float* from = residual.data + row * residual.stride;
   if (residual.scale == 0) return load_quad(from, quad, steps.channels);
   return from_codes(reinterpret_cast<const uint32_t*>(from)[quad], residual.scale);

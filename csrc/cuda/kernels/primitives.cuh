@@ -1,12 +1,12 @@
-// What only a GPU can do. The tests' emulator replaces this file, and so the tests also run the
-// compiled PTX in an interpreter.
+// The GPU's intrinsics. The tests' emulator replaces this file, so the tests also run the compiled
+// PTX in an interpreter.
 #pragma once
 
 #include "common/numerics.hpp"
 
 namespace spcli::cuda {
 
-// The block's shared memory for one array. Arrays of one type are told apart by `Name`.
+// The block's shared memory for one array. `Name` distinguishes arrays of the same type.
 template <class Name, class T>
 __device__ T& shared() {
   __shared__ __align__(16) T storage;

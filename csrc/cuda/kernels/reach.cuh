@@ -1,11 +1,12 @@
-// Which outputs the input sites reach, and through which taps.
+// Which outputs the input sites reach, and through which kernel offsets.
 #pragma once
 
 #include "cuda/kernels/axis_lookup.cuh"
 
 namespace spcli::cuda {
 
-// The taps through which one input coordinate may reach an output. Strides make them fewer.
+// The kernel offsets through which one input coordinate may reach an output. Strides make them
+// fewer.
 struct AxisReach : AxisLookup {
   AxisReach(const Geometry& geometry, int axis) : AxisLookup(geometry, axis) {
     const int64_t outputs = (window.kernel - 1) * window.dilation / window.stride + 1;
@@ -38,7 +39,7 @@ struct Reach {
   KeyLayout to;
   const Key* keys;
   int64_t size;
-  int64_t words;  // Of one tap's claims.
+  int64_t words;  // Of one kernel offset's claims.
 
   __device__ Tap split(int tap) const {
     const int depth = axes[2].window.kernel, across = axes[1].window.kernel;
@@ -102,7 +103,8 @@ struct Reach {
     return false;
   }
 
-  // A row such that, through this tap, the inputs before it reach earlier outputs and no others do.
+  // A row such that, through this kernel offset, the inputs before it reach earlier outputs and no
+  // others do.
   __device__ int64_t inputs_before(const Site& output, const Tap& tap) const {
     Key bound = from.field(0, output[0]);
 #pragma unroll

@@ -1,5 +1,5 @@
 // The fp16, bf16 and int8 sums. The weights are the matrix instruction's 16-line operand and the
-// rows its 8-line one, so that absent taps are skipped for each group of 8 rows.
+// rows its 8-line one, so that absent kernel offsets are skipped for each group of 8 rows.
 #pragma once
 
 #include <type_traits>

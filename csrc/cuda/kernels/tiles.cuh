@@ -15,10 +15,10 @@ constexpr int kTileRows = kTileWarps * kWarpLanes;
 constexpr int kGroups = kWarpLanes / kGroupRows;  // In a warp.
 constexpr int kStepChunks = 4;
 
-// One step of the sums: up to four chunks of one tap.
+// One step of the sums: up to four chunks of one kernel offset.
 struct Step {
   int chunks;        // Zero after the last step.
-  unsigned present;  // A bit for each of the warp's rows that has this tap.
+  unsigned present;  // A bit for each of the warp's rows that has this kernel offset.
 
   __device__ bool has_group(int group) const { return present >> group * kGroupRows & 0xff; }
 };
@@ -26,7 +26,7 @@ struct Step {
 // A step's operands, in shared memory.
 template <int Columns>
 struct Operands {
-  // Chunks are swapped about within a row, so that one chunk of eight rows fills all the banks.
+  // Chunks are swizzled within a row, so that one chunk of eight rows fills all the banks.
   __device__ uint4& input(unsigned group, unsigned row, unsigned chunk) {
     return inputs[warp_index()][group][row][chunk ^ row / 2];
   }
