@@ -1,4 +1,4 @@
-"""What the two compiled cores have in common. Their devices have the same operations."""
+"""The operations that the two compiled cores share, with their gradient kernels."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -23,13 +23,18 @@ if TYPE_CHECKING:
 
 
 class GradientKernels:
+    """`gradient` is always the gradient of the layer's result.
+
+    The gradient of a convolution's input comes from `convolve`, on the reversed pairs.
+    """
+
     _device: "Operations[Features]"
 
     def load_features(self, features: Array) -> Features:
         raise NotImplementedError
 
     def weight_gradient(self, features: Features, gradient: Features, pairs: Pairs) -> Features:
-        """As [out, in * taps]."""
+        """The weight's gradient, as [out, in * kernel volume]."""
         return self._device.weight_gradient(features, gradient, pairs.map)
 
     def channel_sums(self, a: Features, b: Features, centres: Features) -> Features:
@@ -52,7 +57,7 @@ class GradientKernels:
     def layer_norm_gradient(
         self, features: Features, weight: Features, gradient: Features, eps: float
     ) -> tuple[Features, Features, Features]:
-        """Those of the features, the weight and the bias."""
+        """The gradients of the features, the weight and the bias."""
         device, channels = self._device, features.shape[1]
         by_features, normalized = device.layer_norm_gradient(features, weight, gradient, eps)
         zeros = self.load_features(np.zeros((2, channels), np.float32))
@@ -73,7 +78,7 @@ class GradientKernels:
         return of(a, b), of(b, a)
 
     def slice_channels_gradient(self, gradient: Features, start: int, channels: int) -> Features:
-        """`channels` are the input's."""
+        """`channels` is the number of channels in the input."""
         return self._device.shift_channels(gradient, -start, channels)
 
     def sum_channels_gradient(self, gradient: Features, group: int) -> Features:
@@ -131,7 +136,7 @@ class Kernel(NamedTuple):
 
 
 class CompiledBackend(GradientKernels, Int8Operations):
-    """A subclass moves features to and from its device."""
+    """A backend on a compiled core. Each subclass moves features to and from its device."""
 
     def __init__(self, name: str, threads: int, device: "Operations[Features]") -> None:
         self.name, self.threads, self._device = name, threads, device
@@ -155,9 +160,9 @@ class CompiledBackend(GradientKernels, Int8Operations):
     def load_row(self, values: Array) -> Features:
         return self.load_features(values[None])
 
-    def pack_weights(self, weights: Features, taps: int, precision: Precision) -> "PackedWeights":
-        """From [out, in * taps]."""
-        return self._device.pack_weights(weights, taps, precision)
+    def pack_weights(self, weights: Features, volume: int, precision: Precision) -> "PackedWeights":
+        """Pack weights of shape [out, in * volume], where `volume` counts the kernel offsets."""
+        return self._device.pack_weights(weights, volume, precision)
 
     def load_kernel(self, weight: Array, bias: Array | None, precision: Precision) -> Kernel:
         flat = self.load_features(weight.reshape(len(weight), -1))
@@ -173,7 +178,7 @@ class CompiledBackend(GradientKernels, Int8Operations):
     def output_sites(
         self, sites: Sites, geometry: Geometry, shape: Shape | None, limit: int | None = None
     ) -> Sites:
-        """Past `limit` sites it raises SiteLimitError, having used about 24 bytes for each."""
+        """Raises SiteLimitError past `limit` sites, having used about 24 bytes for each."""
         if (reached := sites.reached.get((geometry, shape))) is None:
             limit = self.site_limit if limit is None else limit
             keys = self._device.output_sites(sites.keys, geometry, shape, limit)
@@ -244,7 +249,7 @@ class CompiledBackend(GradientKernels, Int8Operations):
         return self._device.sum_channels(features, group)
 
     def scatter(self, features: Features, places: Array, shape: Shape) -> Features:
-        """It only moves values, at the end of a network, so the host does it."""
+        """Runs on the host, since this only moves values at the end of a network."""
         moved = np.zeros(shape, np.float32)
         moved.ravel()[places] = self.values(features).ravel()
         return self.load_features(moved)

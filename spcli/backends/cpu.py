@@ -16,7 +16,7 @@ INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor can run, fastest first."""
+    """The instruction sets that this processor can run, fastest first."""
     return _core.instruction_sets()
 
 
@@ -30,7 +30,7 @@ class CpuBackend(CompiledBackend):
 
     @property
     def bf16_unit(self) -> str | None:
-        """What the processor multiplies bf16 with, if not with float32's own instructions."""
+        """The processor's unit for bf16 products, or None if it uses float32 instructions."""
         return self._device.bf16_unit()
 
     @property
@@ -51,7 +51,7 @@ class CpuBackend(CompiledBackend):
         return self._device.empty(rows, channels)
 
     def pack_strided_weights(self, weights: Array) -> "PackedWeights":
-        """From a float32 view [out, in, taps] with any strides."""
+        """Pack a float32 view [out, in, kernel volume] with any strides."""
         return self._device.pack_strided_weights(weights)
 
     def count_skipped_products(self, features: Array, pairs: Pairs, kernel: Kernel) -> int:

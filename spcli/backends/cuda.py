@@ -1,4 +1,4 @@
-"""The CUDA core. Sites, features and maps stay on the GPU, and calls return before it is done."""
+"""The CUDA core. Sites, features and maps stay on the GPU, and calls are asynchronous."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
@@ -37,7 +37,7 @@ class DeviceArray:
 
 
 def toolkit() -> str | None:
-    """The version of CUDA that the core was built with, if it was. This needs no driver."""
+    """The CUDA version that the core was built with, or None. This needs no driver."""
     try:
         from spcli._cuda import toolkit
     except ImportError:
@@ -46,7 +46,7 @@ def toolkit() -> str | None:
 
 
 def gpu_count() -> int:
-    """Zero where CUDA is not usable. Opening a device says why."""
+    """The number of usable GPUs. If it is zero, opening a device gives the reason."""
     try:
         from spcli._cuda import device_count
 
@@ -97,7 +97,7 @@ class CudaBackend(CompiledBackend):
         self._device.synchronize()
 
     def export(self, sites: Sites, features: Features) -> tuple[DeviceArray, DeviceArray]:
-        """A tensor's coordinates and features, left on the GPU. It waits until they are ready."""
+        """A tensor's coordinates and features, left on the GPU. Waits until they are ready."""
         shape = len(sites), 1 + len(sites.keys.extent())
         return (
             DeviceArray(self._device.export_coords(sites.keys), shape, np.int32),
@@ -105,7 +105,7 @@ class CudaBackend(CompiledBackend):
         )
 
     def record_event(self) -> "Event":
-        """The moment at which the GPU will finish what has been started. This does not wait."""
+        """An event that marks the end of the work started so far. This does not wait."""
         return self._device.record_event()
 
     def milliseconds_between(self, start: "Event", end: "Event") -> float:

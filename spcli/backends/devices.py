@@ -1,4 +1,4 @@
-"""From a name such as `cpu:avx2` to a device. Nothing here ever falls back to another."""
+"""Opening a device by a name such as `cpu:avx2`. There is never a fallback to another device."""
 
 import re
 
@@ -16,7 +16,7 @@ def cpu_devices() -> list[str]:
 
 
 def gpu_devices() -> list[str]:
-    """Asking starts the driver."""
+    """The names of the GPUs. Calling this starts the CUDA driver."""
     return [f"cuda:{index}" for index in range(cuda.gpu_count())]
 
 

@@ -23,7 +23,7 @@ LARGEST_CODE = np.float32(127)
 
 @dataclass(frozen=True)
 class Codes:
-    words: Features  # The core packs four codes in each float's room.
+    words: Features  # Four codes are packed in each 32-bit word.
     channels: int
     range: float
 
@@ -58,7 +58,7 @@ class Int8Operations:
         def apply(self, features: Features, epilogue: Epilogue) -> Features: ...
 
     def to_codes(self, features: Features, int8_range: float) -> Features:
-        """A tensor is held as codes only if all its readers ask for the range that it has."""
+        """Quantize the features. Codes pass through, since all their readers share one range."""
         if isinstance(features, Codes) or not int8_range:
             return features
         words = self._device.quantize(features, _factor(int8_range))
@@ -116,7 +116,7 @@ class Int8Operations:
     def _convolve_in_stages(
         self, features: Features, pairs: Pairs, kernel: Int8Kernel, epilogue: Epilogue
     ) -> Stages:
-        """The same chain, one operation at a time."""
+        """The arithmetic of `convolve_int8`, one operation at a time, keeping each stage."""
         summed = normed = self.convolve_int8(features, pairs, kernel, Epilogue())[-1]
         if epilogue.norm is not None:
             normed = self.apply(summed, Epilogue(epilogue.norm))

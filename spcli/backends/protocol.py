@@ -1,7 +1,7 @@
-"""What the layers ask of a device.
+"""The interface between the layers and a device.
 
-Features and loaded parameters are the backend's own objects. Layers only hand them back, so on a
-GPU they never leave it. No method changes its arguments.
+Features and loaded parameters are opaque objects of the backend. Layers only pass them back to it,
+so they never leave a GPU. No method changes its arguments.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,18 +17,18 @@ from spcli.inputs.voxelize import Voxelizer
 
 Features = Any
 Loaded = Any
-Held = tuple[Sites, Features]  # A tensor as its backend has it.
+Held = tuple[Sites, Features]  # A tensor in its backend's own form.
 
 
 class Activation(NamedTuple):
-    """One of the core's functors, by name."""
+    """An activation function of the core, by name, with its settings."""
 
     kind: str
     settings: tuple[float, ...] = ()
 
 
 class Epilogue(NamedTuple):
-    """What follows a sum and its bias, in this order. Any part may be left out."""
+    """The steps fused after a convolution's sum and bias, in this order. Each is optional."""
 
     norm: Loaded | None = None
     residual: Features | None = None
@@ -60,7 +60,7 @@ class Backend(Protocol):
     def name(self) -> str: ...
 
     def load_sites(self, coords: Array) -> Sites:
-        """From sorted, unique int32 rows."""
+        """Load sorted, unique int32 coordinates."""
 
     def load_features(self, features: Array) -> Features: ...
 
@@ -77,7 +77,7 @@ class Backend(Protocol):
     def values(self, features: Features) -> Array: ...
 
     def output_sites(self, sites: Sites, geometry: Geometry, shape: Shape | None) -> Sites:
-        """Every site inside `shape` that some tap joins to one of `sites`."""
+        """Every site inside `shape` that some kernel offset joins to one of `sites`."""
 
     def same_sites(self, a: Sites, b: Sites) -> bool: ...
 
@@ -86,7 +86,7 @@ class Backend(Protocol):
     def kernel_map(self, source: Sites, target: Sites, geometry: Geometry) -> Pairs: ...
 
     def count_pairs(self, pairs: Pairs) -> int:
-        """How many (input row, output row) pairs exist. Only reports ask."""
+        """The number of (input row, output row) pairs, for reports."""
 
     def synchronize(self) -> None:
         """Wait for the work that has been started."""
@@ -104,7 +104,7 @@ class Backend(Protocol):
     ) -> Features: ...
 
     def multiply(self, a: Features, b: Features) -> Features:
-        """Row by row. Either may have one channel."""
+        """The product row by row. Either factor may have one channel."""
 
     def concatenate(self, parts: Sequence[Features]) -> Features: ...
 
@@ -113,10 +113,10 @@ class Backend(Protocol):
     def sum_channels(self, features: Features, group: int) -> Features: ...
 
     def scatter(self, features: Features, places: Array, shape: Shape) -> Features:
-        """Zeros of this shape, with each value at its place among the flattened ones."""
+        """Zeros of this shape, with each value written at its flat index in `places`."""
 
     def pool(self, features: Features, pairs: Pairs, reduce: str) -> Features:
-        """Over the inputs that are present. A window with none gives zero."""
+        """Reduce the inputs that are present in each window. An empty window gives zero."""
 
     def pool_samples(self, sites: Sites, features: Features, reduce: str) -> Held:
         """One site at the origin for each sample."""

@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
 
-Keys = Any  # A core's own sorted sites.
-KernelMap = Any  # A core's own list of (input row, output row) pairs for each tap.
-# From a source, a target, their geometry and the map the other way, if that has been built.
+Keys = Any  # Sorted sites in a core's own form.
+KernelMap = Any  # A core's (input row, output row) pairs for each kernel offset.
+# build(source, target, geometry, the opposite map if it exists)
 BuildMap = Callable[[Keys, Keys, Geometry, KernelMap | None], KernelMap]
 
 
@@ -23,7 +23,7 @@ class Sites:
         # The weak tables are made on first use: each costs as much as a convolution on a few sites.
         self._reached: WeakValueDictionary[tuple[Geometry, Shape | None], Sites] | None = None
         self._links: WeakKeyDictionary[Sites, dict[Geometry, Link]] | None = None
-        self._own_links: dict[Geometry, Link] = {}
+        self._self_links: dict[Geometry, Link] = {}
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -35,9 +35,9 @@ class Sites:
         return self._reached
 
     def link(self, coarse: "Sites", geometry: Geometry, build: BuildMap) -> "Link":
-        """Between these sites, as the fine side, and the coarse ones."""
+        """The link from these sites, as the fine side, to the coarse ones."""
         if coarse is self:
-            links = self._own_links
+            links = self._self_links
         else:
             if self._links is None:
                 self._links = WeakKeyDictionary()
@@ -72,7 +72,7 @@ class Link:
 
     @property
     def is_mirrored(self) -> bool:
-        """Whether `up` is `down` with its taps in reverse, and so need not be built."""
+        """Whether `up` is `down` with its kernel offsets reversed, and so need not be built."""
         geometry = self.geometry
         centred = geometry.reach == tuple(2 * padding for padding in geometry.padding)
         return self.fine is self.coarse and centred and max(geometry.stride) == 1
@@ -91,5 +91,5 @@ class Pairs:
 
     @property
     def reversed(self) -> "Pairs":
-        """The way that the layer's gradient takes."""
+        """The opposite direction, which the layer's gradient takes."""
         return Pairs(self.link, not self.upwards)

@@ -15,7 +15,7 @@ def _descendants(base: type[Layer]) -> Iterator[type[Layer]]:
 
 
 def layer_types(base: type[Layer]) -> dict[str, type[Layer]]:
-    """By `op`. A class that states no tag of its own is only a base of others."""
+    """The layer types by `op`. Classes without a tag of their own are only bases."""
     found = {}
     for kind in _descendants(base):
         if (op := str(kind.__struct_config__.tag)) == kind.__qualname__:

@@ -1,4 +1,4 @@
-"""Functions of one value, and softmax, which is a function of one row."""
+"""Elementwise activations, and softmax over each row."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _UNDERFLOW = 2.0**-110
 
 
 class ActivationLayer(SiteWise, frozen=True, kw_only=True):
-    """The core has a functor named as the `op`, which a convolution's epilogue can also apply."""
+    """An activation that the core implements under the `op`'s name, and can fuse as an epilogue."""
 
     @property
     @abstractmethod
@@ -120,9 +120,9 @@ class Silu(ActivationLayer, frozen=True, kw_only=True, tag="silu"):
 
 
 def _gated_error(at: Point, error: Array, unit: float) -> Array:
-    """For x times a gate between 0 and 1, whose slope stays below 1.13."""
-    own = _EXP_TERMS * Precision.FP32.unit * np.abs(at.given) + unit * np.abs(at.result)
-    return np.asarray(1.13 * error + own + _UNDERFLOW)
+    """The error of x times a gate between 0 and 1. The slope of such a function is below 1.13."""
+    rounding = _EXP_TERMS * Precision.FP32.unit * np.abs(at.given) + unit * np.abs(at.result)
+    return np.asarray(1.13 * error + rounding + _UNDERFLOW)
 
 
 def _as_upstream(at: Point, upstream: Array, key: str) -> Array:
@@ -176,7 +176,7 @@ class Softmax(SiteWise, frozen=True, kw_only=True, tag="softmax"):
 
 
 def _through_exp(at: Point, error: Array) -> Array:
-    """An error in the exponent scales the result, unless that has vanished and may come back."""
+    """The effect of an error in the exponent. A large one can revive a result that underflowed."""
     return np.asarray(at.result * np.expm1(np.minimum(error, 100)) + (error > 10))
 
 

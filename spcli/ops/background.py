@@ -1,7 +1,8 @@
-"""Which cells of a dense grid must hold equal values, so that only one of them is computed.
+"""Finding the cells of a dense grid that must be equal, so that only one of them is computed.
 
-A cell that no input site has reached yet depends only on where it lies among the grid's borders
-and strides. That is told along each axis apart: cells of the same kind on every axis are equal.
+A cell that no input site has reached depends only on its position relative to the grid's borders
+and strides. Positions are classified along each axis separately, and cells of the same kind on
+every axis are equal.
 """
 
 from collections.abc import Sequence
@@ -28,18 +29,18 @@ class Background:
         return cls(samples, reached, tuple(np.zeros(size, np.intp) for size in shape))
 
     def through(self, geometry: Geometry, shape: Shape) -> "Background":
-        """On the other side of a window."""
+        """The background of the output of a convolution or a pool."""
         reached, kinds = self.reached, []
         for axis, size in enumerate(shape):
             read = _positions_read(geometry, axis, size, len(self.kinds[axis]))
             absent = np.zeros_like(reached.take([0], axis=1 + axis))  # What position -1 reads.
             padded = np.concatenate([reached, absent], axis=1 + axis)
-            reached = np.logical_or.reduce([padded.take(tap, axis=1 + axis) for tap in read])
+            reached = np.logical_or.reduce([padded.take(row, axis=1 + axis) for row in read])
             kinds.append(_numbered(np.append(self.kinds[axis], -1)[read]))
         return Background(self.samples, reached, tuple(kinds))
 
     def representatives(self) -> tuple[Array, Array, Array]:
-        """The sites to compute, their rows in the grid, and for each cell the one it equals."""
+        """The sites to compute, their flat cell indices, and for each cell the site it equals."""
         counts = [int(kinds.max()) + 1 for kinds in self.kinds]
         kind = np.ravel_multi_index(np.ix_(*self.kinds), counts)
         far = np.flatnonzero(~self.reached)
@@ -56,7 +57,7 @@ class Background:
 
 
 def joined(parts: Sequence[Background | None]) -> Background | None:
-    """For a layer that reads the same cell of each input."""
+    """The background of a layer that reads the same cell of each input."""
     first, known = parts[0], [part for part in parts if part is not None]
     if first is None or len(parts) == 1:
         return first
@@ -72,7 +73,7 @@ def joined(parts: Sequence[Background | None]) -> Background | None:
 
 
 def _positions_read(geometry: Geometry, axis: int, size: int, input_size: int) -> Array:
-    """[taps, size]: the input position that each tap of each output reads, or -1."""
+    """[kernel size, size]: the input position that each kernel offset reads, or -1."""
     stride, output = geometry.stride[axis], np.arange(size)
     shift = np.arange(geometry.kernel[axis])[:, None] * geometry.dilation[axis]
     shift -= geometry.padding[axis]

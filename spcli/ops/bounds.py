@@ -1,4 +1,4 @@
-"""The two ways in which a layer says how far float32 arithmetic may move its results."""
+"""The two forms of a layer's bound on its float32 rounding error."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,17 +11,20 @@ BLOCK_TERMS = 256
 
 @dataclass(frozen=True)
 class Summed:
-    """The same layer on absolute values gives S, and n roundings stay within n * 2^-24 * S."""
+    """The bound of a sum: n roundings err by at most n * 2^-24 * S.
+
+    S is the result of the same layer on absolute values.
+    """
 
     terms: int
     gradient_terms: int = 0  # In the gradient of its input.
-    gain: float = 1  # It multiplies its input's relative error by at most this.
-    selects: bool = False  # Its input's values choose where the gradient goes, as in a maximum.
+    gain: float = 1  # The most by which the layer multiplies its input's relative error.
+    selects: bool = False  # Whether the input's values route the gradient, as in a maximum.
 
 
 @dataclass(frozen=True)
 class Point:
-    """Where a layer is evaluated, in float64."""
+    """A layer's input, result and weights at which a bound is evaluated, in float64."""
 
     given: Array
     result: Array
@@ -30,7 +33,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Curved:
-    """A site-wise layer that absolute values say nothing about, such as a sigmoid."""
+    """The bound of a nonlinear site-wise layer, such as a sigmoid, for which S says nothing."""
 
     # From the input's error and the unit of rounding of stored values, to the result's error.
     result_error: Callable[[Point, Array, float], Array]

@@ -25,15 +25,15 @@ class SliceChannels(SiteWise, frozen=True, kw_only=True, tag="slice_channels"):
     stop: int | None = None
 
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
-        (given,) = inputs
-        kept = range(given.channels)[self.start : self.stop]
-        if not kept or max(abs(self.start), abs(self.stop or 0)) > given.channels:
-            stop = given.channels if self.stop is None else self.stop
+        (source,) = inputs
+        kept = range(source.channels)[self.start : self.stop]
+        if not kept or max(abs(self.start), abs(self.stop or 0)) > source.channels:
+            stop = source.channels if self.stop is None else self.stop
             raise SpcliError(
-                f"channels {self.start} to {stop} are not a range of the input's {given.channels}",
+                f"channels {self.start} to {stop} are not a range of the input's {source.channels}",
                 "'start' is the first channel to keep, and 'stop' is the one after the last.",
             )
-        return Node(self, inputs, replace(given, channels=len(kept)))
+        return Node(self, inputs, replace(source, channels=len(kept)))
 
     def error_bound(self, node: Node) -> Summed:
         return Summed(0)
@@ -53,12 +53,12 @@ class SumChannels(SiteWise, frozen=True, kw_only=True, tag="sum_channels"):
     group: Channels
 
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
-        (given,) = inputs
-        if given.channels % self.group:
+        (source,) = inputs
+        if source.channels % self.group:
             raise SpcliError(
-                f"the input's {given.channels} channels do not divide into groups of {self.group}"
+                f"the input's {source.channels} channels do not divide into groups of {self.group}"
             )
-        return Node(self, inputs, replace(given, channels=given.channels // self.group))
+        return Node(self, inputs, replace(source, channels=source.channels // self.group))
 
     def error_bound(self, node: Node) -> Summed:
         return Summed(self.group)

@@ -38,17 +38,17 @@ class Weighted(Windowed, frozen=True, kw_only=True):
         return self.out
 
     @abstractmethod
-    def bind_window(self, given: TensorSpec, earlier: Mapping[str, Node]) -> Node:
-        """The node, but for its channels and parameters."""
+    def bind_window(self, source: TensorSpec, earlier: Mapping[str, Node]) -> Node:
+        """The node with its geometry and sites. `bind` adds the channels and parameters."""
 
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
-        (given,) = inputs
-        node = self.bind_window(given, earlier)
+        (source,) = inputs
+        node = self.bind_window(source, earlier)
         kernel = node.geometry.kernel if node.geometry else ()
-        parameters = {"weight": (self.out, given.channels, *kernel), "bias": (self.out,)}
+        parameters = {"weight": (self.out, source.channels, *kernel), "bias": (self.out,)}
         if not self.bias:
             del parameters["bias"]
-        limit = _seeded_limit(given, node.geometry or Geometry.pointwise(given.axes))
+        limit = _seeded_limit(source, node.geometry or Geometry.pointwise(source.axes))
         return replace(
             node,
             output=replace(node.output, channels=self.out),
@@ -58,8 +58,8 @@ class Weighted(Windowed, frozen=True, kw_only=True):
 
     def error_bound(self, node: Node) -> Summed:
         _, channels, *kernel = node.parameters["weight"]
-        taps = math.prod(kernel)
-        return Summed(channels * taps + self.bias, gradient_terms=self.out * taps)
+        volume = math.prod(kernel)
+        return Summed(channels * volume + self.bias, gradient_terms=self.out * volume)
 
     def load(
         self, node: Node, backend: Backend, weights: Mapping[str, Any], precision: Precision
@@ -73,13 +73,13 @@ class Weighted(Windowed, frozen=True, kw_only=True):
         return sites, backend.convolve(inputs[0][1], pairs, loaded, Epilogue())[-1]
 
 
-def _seeded_limit(given: TensorSpec, geometry: Geometry) -> float:
+def _seeded_limit(source: TensorSpec, geometry: Geometry) -> float:
     """He's scaling, for a window with a third of its neighbours present, as on a surface."""
     window = geometry.taps
     if geometry.transposed:
         window = max(1, window // math.prod(geometry.stride))
-    present = window if given.dense else 1 + (window - 1) / 3
-    return math.sqrt(4 / (given.channels * present))
+    present = window if source.dense else 1 + (window - 1) / 3
+    return math.sqrt(4 / (source.channels * present))
 
 
 class SubmConv(Weighted, frozen=True, kw_only=True, tag="subm_conv"):
@@ -88,10 +88,10 @@ class SubmConv(Weighted, frozen=True, kw_only=True, tag="subm_conv"):
     padding: Margins | None = None
     dilation: Steps = 1
 
-    def bind_window(self, given: TensorSpec, earlier: Mapping[str, Node]) -> Node:
-        kernel, dilation = (per_axis(self, key, given.axes) for key in ("kernel", "dilation"))
+    def bind_window(self, source: TensorSpec, earlier: Mapping[str, Node]) -> Node:
+        kernel, dilation = (per_axis(self, key, source.axes) for key in ("kernel", "dilation"))
         centred = tuple((k - 1) // 2 * d for k, d in zip(kernel, dilation, strict=True))
-        geometry = stated_geometry(self, given.axes, centred if self.padding is None else None)
+        geometry = stated_geometry(self, source.axes, centred if self.padding is None else None)
         if max(geometry.stride) > 1:
             raise SpcliError(
                 "subm_conv keeps its sites, so its stride is 1", "To stride, use op: conv."
@@ -101,7 +101,7 @@ class SubmConv(Weighted, frozen=True, kw_only=True, tag="subm_conv"):
                 f"subm_conv centres an odd kernel, so its padding is {list(centred)}",
                 "Remove 'padding'.",
             )
-        return Node(self, (given,), given, geometry=geometry)
+        return Node(self, (source,), source, geometry=geometry)
 
     def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
         (x,) = inputs
@@ -114,10 +114,10 @@ class Conv(Weighted, frozen=True, kw_only=True, tag="conv"):
     padding: Margins = 0
     dilation: Steps = 1
     sites: SiteRule = "touched"
-    output_bound: Count | None = None  # Where another engine would truncate.
+    output_bound: Count | None = None  # The count of sites at which libspconv would truncate.
 
-    def bind_window(self, given: TensorSpec, earlier: Mapping[str, Node]) -> Node:
-        return replace(bind_strided(self, given, self.sites), site_limit=self.output_bound)
+    def bind_window(self, source: TensorSpec, earlier: Mapping[str, Node]) -> Node:
+        return replace(bind_strided(self, source, self.sites), site_limit=self.output_bound)
 
     def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
         (x,) = inputs
@@ -133,10 +133,10 @@ class ConvTranspose(Weighted, frozen=True, kw_only=True, tag="conv_transpose"):
     dilation: Steps = 1
     output_padding: Margins = 0
 
-    def bind_window(self, given: TensorSpec, earlier: Mapping[str, Node]) -> Node:
-        geometry = replace(stated_geometry(self, given.axes), transposed=True)
-        output = resampled(given, geometry, per_axis(self, "output_padding", given.axes))
-        return Node(self, (given,), output, geometry=geometry, site_rule=geometry)
+    def bind_window(self, source: TensorSpec, earlier: Mapping[str, Node]) -> Node:
+        geometry = replace(stated_geometry(self, source.axes), transposed=True)
+        output = resampled(source, geometry, per_axis(self, "output_padding", source.axes))
+        return Node(self, (source,), output, geometry=geometry, site_rule=geometry)
 
     def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
         (x,) = inputs
@@ -151,7 +151,7 @@ class InverseConv(Weighted, frozen=True, kw_only=True, tag="inverse_conv"):
 
     layer_settings: ClassVar[tuple[str, ...]] = ("undo",)
 
-    def bind_window(self, given: TensorSpec, earlier: Mapping[str, Node]) -> Node:
+    def bind_window(self, source: TensorSpec, earlier: Mapping[str, Node]) -> Node:
         undone = earlier.get(self.undo)
         if undone is None or undone.geometry is None or undone.geometry.transposed:
             windows = (n for n in earlier.values() if n.geometry and not n.geometry.transposed)
@@ -159,19 +159,21 @@ class InverseConv(Weighted, frozen=True, kw_only=True, tag="inverse_conv"):
                 f"'undo' names '{self.undo}', which is not a conv or a pool",
                 f"These can be undone: {listing(n.name for n in windows if n.site_rule)}.",
             )
-        if given.stride != undone.output.stride:
+        if source.stride != undone.output.stride:
             raise SpcliError(
-                f"its input has stride {given.stride_text}, but '{self.undo}' gives "
+                f"its input has stride {source.stride_text}, but '{self.undo}' gives "
                 f"{undone.output.stride_text}",
                 "Undo strided layers in the reverse of their order.",
             )
         kernel = undone.geometry.kernel
-        if self.kernel is not None and per_axis(self, "kernel", given.axes) != kernel:
+        if self.kernel is not None and per_axis(self, "kernel", source.axes) != kernel:
             raise SpcliError(
                 f"its kernel is that of '{self.undo}', {sizes(kernel)}", "Remove 'kernel'."
             )
         geometry = replace(undone.geometry, transposed=True)
-        return Node(self, (given,), undone.inputs[0], geometry=geometry, sites_of=undone.sources[0])
+        return Node(
+            self, (source,), undone.inputs[0], geometry=geometry, sites_of=undone.sources[0]
+        )
 
     def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
         x, fine = inputs
@@ -180,8 +182,8 @@ class InverseConv(Weighted, frozen=True, kw_only=True, tag="inverse_conv"):
 
 
 class Linear(Weighted, frozen=True, kw_only=True, tag="linear"):
-    def bind_window(self, given: TensorSpec, earlier: Mapping[str, Node]) -> Node:
-        return Node(self, (given,), given)
+    def bind_window(self, source: TensorSpec, earlier: Mapping[str, Node]) -> Node:
+        return Node(self, (source,), source)
 
     def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
         (x,) = inputs

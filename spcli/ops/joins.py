@@ -50,7 +50,7 @@ class Add(Layer, frozen=True, kw_only=True, tag="add"):
         return SiteBound(sum(bound.count for bound in distinct), inputs[0].samples)
 
     def working_bytes(self, node: Node, inputs: Sequence[int], sites: int) -> int:
-        """On a union: an input that was spread out, and the sum so far."""
+        """On a union of sites, this holds one spread-out input and the running sum."""
         if set(inputs) == {sites}:
             return 4 * sites * node.output.channels if len(inputs) > 2 else 0
         return sites * (2 * 4 * node.output.channels + KEY_BYTES + PAIR_BYTES)
@@ -109,7 +109,7 @@ class Concat(SiteWise, frozen=True, kw_only=True, tag="concat"):
 
 
 class Multiply(SiteWise, frozen=True, kw_only=True, tag="multiply"):
-    """Either input may have one channel, or one row for each sample, and is then broadcast."""
+    """The elementwise product. An input with one channel, or one row a sample, is broadcast."""
 
     input_counts: ClassVar[tuple[int, float]] = 2, 2
 
@@ -140,7 +140,7 @@ class Multiply(SiteWise, frozen=True, kw_only=True, tag="multiply"):
         return Summed(1, gradient_terms=node.output.channels + BLOCK_TERMS, gain=2)
 
     def run(self, node: Node, backend: Backend, loaded: Loaded, inputs: Sequence[Held]) -> Held:
-        sites = self.find_sites(node, backend, [own for own, _ in inputs])
+        sites = self.find_sites(node, backend, [held_sites for held_sites, _ in inputs])
         if node.inputs[0].pooled == node.inputs[1].pooled:
             _require_equal_sites(self, backend, inputs)
             return sites, backend.multiply(inputs[0][1], inputs[1][1])

@@ -35,9 +35,9 @@ class Node:
     parameters: Mapping[str, Shape] = field(default_factory=dict)
     seeded_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     geometry: Geometry | None = None  # Which input sites reach which output sites.
-    site_rule: Geometry | None = None  # Makes the output sites, where they are new.
+    site_rule: Geometry | None = None  # The window that makes new output sites, if any.
     sites_of: str | None = None  # A tensor that is read for its sites alone.
-    fills_grid: bool = False  # It gives the cells without a site equal values.
+    fills_grid: bool = False  # Whether the layer fills the empty cells with equal values.
     site_limit: int | None = None  # More output sites than this get a warning.
 
     @property
@@ -50,17 +50,17 @@ class Node:
 
     @property
     def reads(self) -> tuple[str, ...]:
-        """The tensors that the layer's methods are given, in this order."""
+        """The names of the tensors that the layer's methods receive, in order."""
         return self.sources if self.sites_of is None else (*self.sources, self.sites_of)
 
     @property
     def is_weighted(self) -> bool:
-        """Whether it multiplies by matrices, which is the work that a precision applies to."""
+        """Whether the layer multiplies by matrices, which is the work that a precision affects."""
         return len(self.parameters.get("weight", ())) > 1
 
     @property
     def parameter_count(self) -> int:
-        """As torch counts them: without a norm's running statistics."""
+        """The number of parameters as torch counts them, without a norm's running statistics."""
         learnt = (shape for key, shape in self.parameters.items() if key in ("weight", "bias"))
         return sum(math.prod(shape) for shape in learnt)
 
@@ -85,8 +85,8 @@ class Layer(Settings, frozen=True, kw_only=True, tag_field="op", metaclass=_Abst
 
     input_counts: ClassVar[tuple[int, float]] = 1, 1  # The fewest and the most.
     layer_settings: ClassVar[tuple[str, ...]] = ()  # The settings that name another layer.
-    gives_probabilities: ClassVar[bool] = False  # Else a class's confidence needs a softmax.
-    only_moves_values: ClassVar[bool] = False  # So it can run on int8 codes.
+    gives_probabilities: ClassVar[bool] = False  # If not, a class's confidence needs a softmax.
+    only_moves_values: ClassVar[bool] = False  # If so, the layer can run on int8 codes.
 
     @property
     def op(self) -> str:
@@ -111,43 +111,43 @@ class Layer(Settings, frozen=True, kw_only=True, tag_field="op", metaclass=_Abst
 
     @abstractmethod
     def working_bytes(self, node: Node, inputs: Sequence[int], sites: int) -> int:
-        """The memory that it takes beside its inputs and its output, from their counts of sites."""
+        """The memory needed beside the inputs and the output, from their counts of sites."""
 
     @abstractmethod
     def reach(self, node: Node, box: Box) -> Sequence[Box] | None:
-        """What it reads of each input to fill this box, or None if that is the whole cloud."""
+        """The box of each input that this output box depends on, or None for the whole cloud."""
 
     @abstractmethod
     def error_bound(self, node: Node) -> ErrorBound: ...
 
     @abstractmethod
     def run(self, node: Node, backend: Backend, loaded: Loaded, inputs: Sequence[Held]) -> Held:
-        """On a differentiable backend, this also gives the layer its gradients."""
+        """Compute the layer. On a differentiable backend, this also records its gradients."""
 
     @abstractmethod
     def reference(
         self, oracle: "Oracle", inputs: Sequence["Exact"], weights: "ExactWeights"
     ) -> "Exact":
-        """The layer in plain torch. It may use the settings, but nothing that `bind` derives."""
+        """The layer in plain torch, for the oracle. It must use nothing that `bind` derives."""
 
     def load(
         self, node: Node, backend: Backend, weights: Mapping[str, Any], precision: Precision
     ) -> Loaded:
-        """Ready the parameters for `run`, once for all runs. Here each becomes one row."""
+        """Prepare the parameters for `run`, once for all runs. By default each is one row."""
         return {key: backend.load_row(values) for key, values in weights.items()}
 
     def background(self, node: Node, inputs: Sequence[Background | None]) -> Background | None:
-        """Which cells of a dense output are equal. Without an answer, all are computed."""
+        """Which cells of a dense output are equal. With None, every cell is computed."""
         return None
 
     def check_weights(self, weights: Mapping[str, Array]) -> None:
-        """Refuse stored values that are finite, and yet cannot be used."""
+        """Refuse stored values that are finite but unusable, such as a negative variance."""
 
     def norm_eps(self) -> float | None:
-        """A norm's `eps`, for which the differ tries other values."""
+        """A norm's `eps`, for which `diff` tries other values."""
         return None
 
-    def batch_statistics(self, given: Array) -> dict[str, Array]:
+    def batch_statistics(self, features: Array) -> dict[str, Array]:
         """The parameters that training mode takes from the input, in place of the stored ones."""
         return {}
 

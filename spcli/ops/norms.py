@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from spcli.reference.dense import Oracle
     from spcli.reference.values import Exact, ExactWeights
 
-# A norm rounds its scale and its shift, and other libraries spend more steps on it than one.
+# The roundings allowed for a norm. Other libraries use more steps than one scale and shift.
 _TERMS = 8
 _LEARNT = {"weight": (0.7, 1.1), "bias": (-0.2, 0.2)}
 _STATISTICS = {"running_mean": (-0.2, 0.2), "running_var": (0.8, 1.2)}
@@ -45,8 +45,8 @@ class BatchNorm(Norm, frozen=True, kw_only=True, tag="batch_norm"):
         if not np.isfinite(terms).all():
             raise SpcliError(f"'{self.name}.running_var' plus eps is not safely above zero")
 
-    def batch_statistics(self, given: Array) -> dict[str, Array]:
-        wide = given.astype(np.float64)
+    def batch_statistics(self, features: Array) -> dict[str, Array]:
+        wide = features.astype(np.float64)
         return {"running_mean": wide.mean(axis=0), "running_var": wide.var(axis=0)}
 
     def error_bound(self, node: Node) -> Summed:

@@ -40,10 +40,10 @@ class Pool(Windowed, frozen=True, kw_only=True):
 
     def error_bound(self, node: Node) -> Summed:
         assert node.geometry is not None
-        taps = node.geometry.taps
+        volume = node.geometry.taps
         if self.reduce == "max":
-            return Summed(0, gradient_terms=taps, selects=True)
-        return Summed(taps + 1, gradient_terms=taps)
+            return Summed(0, gradient_terms=volume, selects=True)
+        return Summed(volume + 1, gradient_terms=volume)
 
     def run(self, node: Node, backend: Backend, loaded: Loaded, inputs: Sequence[Held]) -> Held:
         sites, pairs = self.find_pairs(node, backend, inputs)
@@ -70,9 +70,9 @@ class GlobalPool(Layer, frozen=True, kw_only=True, tag="global_pool"):
     reduce: Literal["mean", "max"] = "mean"
 
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
-        (given,) = inputs
-        shape = given.shape and (1,) * given.axes
-        return Node(self, inputs, replace(given, shape=shape, pooled=True, dense=False))
+        (source,) = inputs
+        shape = source.shape and (1,) * source.axes
+        return Node(self, inputs, replace(source, shape=shape, pooled=True, dense=False))
 
     def find_sites(self, node: Node, backend: Backend, inputs: Sequence[Sites]) -> Sites:
         samples = np.unique(backend.coords(inputs[0])[:, :1])
@@ -106,19 +106,21 @@ class Bev(Layer, frozen=True, kw_only=True, tag="bev"):
     reduce: Literal["stack", "sum", "mean", "max"] = "stack"
 
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
-        (given,) = inputs
-        if given.axes != 3:
+        (source,) = inputs
+        if source.axes != 3:
             raise SpcliError("bev drops z, and its input has only two axes")
-        channels = given.channels
+        channels = source.channels
         if self.reduce == "stack":
-            if given.shape is None:
+            if source.shape is None:
                 raise SpcliError(
                     "stacking heights needs a bounded grid",
                     "Give the input a range or a shape, or use reduce: sum, mean or max.",
                 )
-            channels *= given.shape[2]
-        shape = given.shape and given.shape[:2]
-        output = TensorSpec(channels, shape, given.stride[:2], given.offset[:2], dense=given.dense)
+            channels *= source.shape[2]
+        shape = source.shape and source.shape[:2]
+        output = TensorSpec(
+            channels, shape, source.stride[:2], source.offset[:2], dense=source.dense
+        )
         return Node(self, inputs, output)
 
     def find_sites(self, node: Node, backend: Backend, inputs: Sequence[Sites]) -> Sites:

@@ -1,4 +1,4 @@
-"""`rearrange` transposes and then reshapes each sample, as a dense [channels, x, y[, z]] array."""
+"""The layers that move values to other sites without computing: rearrange, densify, rescale."""
 
 from __future__ import annotations
 
@@ -25,21 +25,25 @@ if TYPE_CHECKING:
     from spcli.reference.dense import Oracle
     from spcli.reference.values import Exact, ExactWeights
 
-_BYTES_OF_A_VALUE = 160  # The indices that `placement` makes and sorts for it.
+_BYTES_OF_A_VALUE = 160  # The indices that `placement` makes and sorts for each value.
 
 
 class Rearrange(Layer, frozen=True, kw_only=True, tag="rearrange"):
+    """Transposes and then reshapes each sample, as a dense [channels, x, y[, z]] array."""
+
     order: tuple[Annotated[int, Meta(ge=0, le=3)], ...] | None = None
     shape: tuple[Annotated[int, Meta(ge=-1, le=INT32_MAX)], ...] | None = None
 
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
-        (given,) = inputs
-        if given.shape is None:
+        (source,) = inputs
+        if source.shape is None:
             raise SpcliError("rearrange needs a bounded grid", "Give the input a range or a shape.")
-        before = (given.channels, *given.shape)
+        before = (source.channels, *source.shape)
         order = self.order or tuple(range(len(before)))
         if sorted(order) != list(range(len(before))):
-            raise SpcliError(f"'order' must hold each of 0 to {given.axes} once; 0 is the channels")
+            raise SpcliError(
+                f"'order' must hold each of 0 to {source.axes} once; 0 is the channels"
+            )
         turned, count = [before[dimension] for dimension in order], math.prod(before)
         known = math.prod(size for size in self.shape or turned if size != -1) or 1
         after = [count // known if size == -1 else size for size in self.shape or turned]
@@ -52,10 +56,10 @@ class Rearrange(Layer, frozen=True, kw_only=True, tag="rearrange"):
         stride, offset, kept = [], [], True
         for size, was, dimension in zip(after[:0:-1], turned[::-1], order[::-1], strict=False):
             kept = kept and size == was and dimension > 0
-            stride.append(given.stride[dimension - 1] if kept else 1.0)
-            offset.append(given.offset[dimension - 1] if kept else 0.0)
+            stride.append(source.stride[dimension - 1] if kept else 1.0)
+            offset.append(source.offset[dimension - 1] if kept else 0.0)
         output = TensorSpec(after[0], tuple(after[1:]), tuple(stride[::-1]), tuple(offset[::-1]))
-        return Node(self, inputs, replace(output, dense=given.dense))
+        return Node(self, inputs, replace(output, dense=source.dense))
 
     def _move(self, node: Node) -> tuple[Shape, Shape, Shape] | None:
         """The arguments of `placement`, or None where nothing moves."""
@@ -69,9 +73,9 @@ class Rearrange(Layer, frozen=True, kw_only=True, tag="rearrange"):
         return backend.load_sites(placement(backend.coords(inputs[0]), *move)[0])
 
     def most_sites(self, node: Node, inputs: Sequence[SiteBound]) -> SiteBound:
-        (given,) = inputs
-        cells = given.samples * math.prod(node.output.shape or ())
-        return SiteBound(min(given.count * node.inputs[0].channels, cells), given.samples)
+        (source,) = inputs
+        cells = source.samples * math.prod(node.output.shape or ())
+        return SiteBound(min(source.count * node.inputs[0].channels, cells), source.samples)
 
     def working_bytes(self, node: Node, inputs: Sequence[int], sites: int) -> int:
         return _BYTES_OF_A_VALUE * inputs[0] * node.inputs[0].channels if self._move(node) else 0
@@ -121,22 +125,25 @@ if TYPE_CHECKING:
     from spcli.reference.dense import Oracle
     from spcli.reference.values import Exact, ExactWeights
 
-_BYTES_OF_A_SITE = 48  # Its coordinates on the host, its key and its place in a map.
+_BYTES_OF_A_SITE = 48  # A site's coordinates on the host, its key and its kernel map entry.
 
 
 class Densify(Layer, frozen=True, kw_only=True, tag="densify"):
-    """A sample without any site stays absent, as it does in every other layer."""
+    """Gives every cell of a bounded grid a site, with zeros where there was none.
+
+    A sample without any site stays absent, as it does in every other layer.
+    """
 
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
-        (given,) = inputs
-        if given.shape is None:
+        (source,) = inputs
+        if source.shape is None:
             raise SpcliError("densify needs a bounded grid", "Give the input a range or a shape.")
-        if math.prod(given.shape) > MAX_CELLS:
+        if math.prod(source.shape) > MAX_CELLS:
             raise SpcliError(
-                f"a grid of {sizes(given.shape)} is over densify's limit of {MAX_CELLS:,} cells",
+                f"a grid of {sizes(source.shape)} is over densify's limit of {MAX_CELLS:,} cells",
                 "Downsample it first, or drop z with bev.",
             )
-        return Node(self, inputs, replace(given, dense=True), fills_grid=True)
+        return Node(self, inputs, replace(source, dense=True), fills_grid=True)
 
     def find_sites(self, node: Node, backend: Backend, inputs: Sequence[Sites]) -> Sites:
         return grid_sites(backend, inputs[0], node.output)
@@ -171,13 +178,15 @@ if TYPE_CHECKING:
 
 
 class Rescale(Windowed, frozen=True, kw_only=True, tag="rescale"):
+    """Multiplies the coordinates, which puts the same rows on a finer grid."""
+
     factor: Steps
 
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
-        (given,) = inputs
-        factor = per_axis(self, "factor", given.axes)
-        rule = replace(Geometry.pointwise(given.axes), stride=factor, transposed=True)
-        return Node(self, inputs, resampled(replace(given, dense=False), rule), site_rule=rule)
+        (source,) = inputs
+        factor = per_axis(self, "factor", source.axes)
+        rule = replace(Geometry.pointwise(source.axes), stride=factor, transposed=True)
+        return Node(self, inputs, resampled(replace(source, dense=False), rule), site_rule=rule)
 
     def error_bound(self, node: Node) -> Summed:
         return Summed(0)

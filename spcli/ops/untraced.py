@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 
 
 class Untraced(Layer, frozen=True, kw_only=True, tag="untraced"):
-    """It gives zeros, so that a diff can go on to the layers after it. Nothing else runs it."""
+    """Gives zeros, so that `diff` can go on to the later layers. Other commands refuse it."""
 
     step: str = ""  # What the model did here.
     out: Channels
-    # Stated where the step leads to another grid than its first input's. It has no sites then.
+    # Set if the step leads to another grid than its first input's. The output then has no sites.
     stride: Annotated[tuple[Length, ...], Meta(min_length=2, max_length=3)] | None = None
     shape: tuple[Count, ...] | None = None
 

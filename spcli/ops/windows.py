@@ -23,12 +23,12 @@ SiteRule = Literal["touched", "floor"]
 
 
 class Windowed(Layer, frozen=True, kw_only=True):
-    """Its node's `site_rule` or `sites_of` gives its sites. With neither it keeps its input's."""
+    """A layer whose sites come from its node's `site_rule` or `sites_of`, or else its input."""
 
     def find_sites(self, node: Node, backend: Backend, inputs: Sequence[Sites]) -> Sites:
         if node.site_rule is None:
             return inputs[-1]
-        if node.output.dense:  # Also the cells that no tap reaches, as torch's dense layers do.
+        if node.output.dense:  # Including cells that no input reaches, as in torch.
             return grid_sites(backend, inputs[0], node.output)
         return backend.output_sites(inputs[0], node.site_rule, node.output.shape)
 
@@ -41,26 +41,24 @@ class Windowed(Layer, frozen=True, kw_only=True):
         return sites, backend.kernel_map(inputs[0][0], sites, geometry)
 
     def most_sites(self, node: Node, inputs: Sequence[SiteBound]) -> SiteBound:
-        given, rule = inputs[-1], node.site_rule
+        source, rule = inputs[-1], node.site_rule
         if rule is None:
-            return given
+            return source
         per_axis = zip(rule.kernel, rule.reach, rule.stride, strict=True)
         windows = math.prod(min(kernel, reach // step + 1) for kernel, reach, step in per_axis)
-        count = given.count * (rule.taps if rule.transposed else windows)
+        count = source.count * (rule.taps if rule.transposed else windows)
         if node.output.shape is not None:
-            cells = given.samples * math.prod(node.output.shape)
+            cells = source.samples * math.prod(node.output.shape)
             count = cells if node.output.dense else min(count, cells)
-        return SiteBound(count, given.samples)
+        return SiteBound(count, source.samples)
 
     def working_bytes(self, node: Node, inputs: Sequence[int], sites: int) -> int:
-        taps = node.geometry.taps if node.geometry else 1
-        return KEY_BYTES * sites + PAIR_BYTES * taps * min(sites, inputs[0])
+        volume = node.geometry.taps if node.geometry else 1
+        return KEY_BYTES * sites + PAIR_BYTES * volume * min(sites, inputs[0])
 
     def reach(self, node: Node, box: Box) -> Sequence[Box] | None:
-        first, *others = [g.read_through(box) for g in (node.geometry, node.site_rule) if g] or [
-            box
-        ]
-        read = hull(first, *others)
+        windows = [window for window in (node.geometry, node.site_rule) if window]
+        read = hull(*(window.read_through(box) for window in windows)) if windows else box
         return [read] if node.sites_of is None else [read, box]
 
     def background(self, node: Node, inputs: Sequence[Background | None]) -> Background | None:
@@ -100,36 +98,38 @@ def stated_geometry(layer: Layer, axes: int, padding: Shape | None = None) -> Ge
         per_axis(layer, "dilation", axes),
     )
     if geometry.taps > MAX_TAPS:
-        raise SpcliError(f"the kernel has {geometry.taps:,} taps, over the limit of {MAX_TAPS:,}")
+        raise SpcliError(
+            f"the kernel has {geometry.taps:,} offsets, over the limit of {MAX_TAPS:,}"
+        )
     return geometry
 
 
-def bind_strided(layer: Layer, given: TensorSpec, sites: SiteRule) -> Node:
-    rule = geometry = stated_geometry(layer, given.axes)
+def bind_strided(layer: Layer, source: TensorSpec, sites: SiteRule) -> Node:
+    rule = geometry = stated_geometry(layer, source.axes)
     if sites == "floor":
-        pointwise = Geometry.pointwise(given.axes)
+        pointwise = Geometry.pointwise(source.axes)
         rule = replace(pointwise, kernel=geometry.stride, stride=geometry.stride)
-    return Node(layer, (given,), resampled(given, geometry), geometry=geometry, site_rule=rule)
+    return Node(layer, (source,), resampled(source, geometry), geometry=geometry, site_rule=rule)
 
 
-def resampled(given: TensorSpec, geometry: Geometry, extra: Shape | None = None) -> TensorSpec:
-    """The grid on the other side of a window. `extra` cells are added to its shape."""
+def resampled(source: TensorSpec, geometry: Geometry, extra: Shape | None = None) -> TensorSpec:
+    """The output grid of a convolution or a pool. `extra` cells are added to its shape."""
     stride, offset = [], []
-    for axis in range(given.axes):
-        before, step = given.stride[axis], geometry.stride[axis]
+    for axis in range(source.axes):
+        before, step = source.stride[axis], geometry.stride[axis]
         centre = geometry.reach[axis] / 2 - geometry.padding[axis]  # Of the window, in fine sites.
         stride.append(before / step if geometry.transposed else before * step)
         offset.append(
-            given.offset[axis] + centre * (-stride[-1] if geometry.transposed else before)
+            source.offset[axis] + centre * (-stride[-1] if geometry.transposed else before)
         )
     shape = None
-    if given.shape is not None:
-        dense = geometry.output_shape(given.shape)
-        shape = tuple(n + more for n, more in zip(dense, extra or (0,) * given.axes, strict=True))
+    if source.shape is not None:
+        dense = geometry.output_shape(source.shape)
+        shape = tuple(n + more for n, more in zip(dense, extra or (0,) * source.axes, strict=True))
         for axis, size in enumerate(shape):
-            _check_extent(axis, given.shape[axis], size, geometry)
-    pooled = given.pooled and geometry == Geometry.pointwise(given.axes)
-    return TensorSpec(given.channels, shape, tuple(stride), tuple(offset), pooled, given.dense)
+            _check_extent(axis, source.shape[axis], size, geometry)
+    pooled = source.pooled and geometry == Geometry.pointwise(source.axes)
+    return TensorSpec(source.channels, shape, tuple(stride), tuple(offset), pooled, source.dense)
 
 
 def _check_extent(axis: int, before: int, after: int, geometry: Geometry) -> None:
