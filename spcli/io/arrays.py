@@ -21,18 +21,33 @@ GREATEST_DEFLATE_RATIO = 1032
 ARCHIVE_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
 
 
+@dataclass(frozen=True)
+class ArrayHeader:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    is_fortran_order: bool
+    start: int  # The offset of the values in the file.
+
+
 def read_npy(path: Path) -> Array:
     size = file_size(path)
     with path.open("rb") as file:
         return _read_array(file, size)
 
 
-def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype[Any]]:
+def read_npy_header(path: Path) -> ArrayHeader:
+    """The header of an `.npy` file, checked against the file's size."""
+    size = file_size(path)
+    with path.open("rb") as file:
+        return _checked_header(file, size)
+
+
+def _read_header(file: IO[bytes]) -> ArrayHeader:
     try:
         if np.lib.format.read_magic(file) == (1, 0):
-            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+            shape, is_fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
         else:
-            shape, _, dtype = np.lib.format.read_array_header_2_0(file)
+            shape, is_fortran_order, dtype = np.lib.format.read_array_header_2_0(file)
     except (ValueError, SyntaxError, TypeError, TokenError) as error:
         raise SpcliError(f"this is not a whole NumPy array: {str(error)[:200]}") from None
     if dtype.hasobject:
@@ -42,14 +57,19 @@ def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype[Any]]:
         )
     if min(shape, default=0) < 0:
         raise SpcliError(f"the array's header gives the shape {list(shape)}")
-    return shape, dtype
+    return ArrayHeader(shape, dtype, is_fortran_order, file.tell())
+
+
+def _checked_header(file: IO[bytes], size: int) -> ArrayHeader:
+    header = _read_header(file)
+    needed, present = math.prod(header.shape) * header.dtype.itemsize, size - header.start
+    if needed != present:
+        raise count_mismatch(needed, present, f"bytes for an array of {list(header.shape)}")
+    return header
 
 
 def _read_array(file: IO[bytes], size: int) -> Array:
-    shape, dtype = _read_header(file)
-    needed, present = math.prod(shape) * dtype.itemsize, size - file.tell()
-    if needed != present:
-        raise count_mismatch(needed, present, f"bytes for an array of {list(shape)}")
+    _checked_header(file, size)
     file.seek(0)
     try:
         return np.lib.format.read_array(file, allow_pickle=False)
@@ -96,7 +116,7 @@ class Archive(Mapping[str, Array]):
         return array
 
     def shape(self, name: str) -> tuple[int, ...]:
-        shape: tuple[int, ...] = self._read(name, _read_header)[0]
+        shape: tuple[int, ...] = self._read(name, _read_header).shape
         return shape
 
     def _read(self, name: str, reader: Any) -> Any:

@@ -12,7 +12,7 @@ from spcli.io.files import read_head, read_small_text
 
 
 def parse_numbers(text: str) -> list[float]:
-    """Numbers apart by commas, semicolons or spaces, perhaps in brackets and with # comments."""
+    """Numbers separated by commas, semicolons or spaces, perhaps in brackets or with # comments."""
     words = re.findall(r"[^\s,;\[\]()\"']+", re.sub(r"#.*", "", text))
     numbers = []
     for word in words:
@@ -24,7 +24,7 @@ def parse_numbers(text: str) -> list[float]:
 
 
 def read_matrix(source: str) -> Array:
-    """From the numbers themselves, or from a text, JSON or `.npy` file that holds them."""
+    """The numbers in `source` itself, or in the text, JSON or `.npy` file that it names."""
     if re.fullmatch(r"[-+.0-9eE\s,;\[\]()]+", source):
         return np.array(parse_numbers(source))
     path = Path(source)

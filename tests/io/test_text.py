@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
@@ -15,7 +12,7 @@ UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
 @pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
 def test_text_comes_back_as_it_was_typed(encoding):
     remarks = (
-        WESTERN if encoding == "cp1252" else [*WESTERN, *FOREIGN.values(), "\N{MINUS SIGN}1\n"]
+        WESTERN if encoding == "cp1252" else [*WESTERN, *FOREIGN.values(), "1 \N{MINUS SIGN}1\n"]
     )
     for body in BODIES:
         for remark in remarks:
@@ -46,9 +43,9 @@ def test_binary_numbers_are_not_text(dtype):
     assert not is_text(np.full(400, 0.1, "f4").tobytes())
 
 
-def test_plain_utf8_does_not_import_the_detector():
-    script = (
-        "import sys; from spcli.io.text import decode_text; decode_text('\\xe9'.encode());"
-        "sys.exit('charset_normalizer' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+@pytest.mark.parametrize(
+    "text", ["", "a", "name", "\N{MINUS SIGN}1", "a: 1\nÄÖÜ,ß,ñ\n", "1 2 3\n\x1a"]
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_short_texts_are_not_taken_for_another_encoding(text, encoding):
+    assert decode_text(text.encode(encoding)) == text

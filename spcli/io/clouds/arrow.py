@@ -1,8 +1,9 @@
 """Feather and Parquet."""
 
 import json
-from collections.abc import Callable
-from contextlib import suppress
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,23 +13,45 @@ import pyarrow as pa
 from spcli.data.cloud import CloudDetails, PointCloud
 from spcli.data.crs import Crs
 from spcli.data.tensor import AXIS_NAMES, Array
-from spcli.errors import SpcliError, listing, warn
+from spcli.errors import SpcliError, listing
 from spcli.io.clouds import stamps
 from spcli.io.clouds.columns import Losses
-from spcli.io.clouds.contents import Contents, ReadOptions
+from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.numpy_files import TABLE_NAMES, from_arrays
+from spcli.io.clouds.records import mapped, regrouped
 
 
-def read_parquet(path: Path, _: ReadOptions) -> Contents:
+def needs_whole(path: Path) -> bool:
+    """Whether a Parquet file has lists, which are a field only if all have the same length."""
     import pyarrow.parquet
 
-    return _read(path, "Parquet", lambda file: pyarrow.parquet.ParquetFile(file).read())
+    with _opened(path, "Parquet") as file:
+        types = pyarrow.parquet.read_schema(file).types
+    return any(pa.types.is_list(kind) or pa.types.is_large_list(kind) for kind in types)
 
 
-def read_feather(path: Path, _: ReadOptions) -> Contents:
+def read_parquet(path: Path, options: ReadOptions) -> Iterator[Contents]:
+    import pyarrow.parquet
+
+    with _opened(path, "Parquet") as file:
+        parquet = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
+
+        def tables() -> Iterator[Any]:
+            if options.at_once is None or parquet.metadata.num_rows <= options.at_once:
+                yield parquet.read()
+            else:
+                batches = parquet.iter_batches(options.at_once)
+                yield from (pa.Table.from_batches([batch]) for batch in batches)
+
+        yield from _parts(path, parquet.schema_arrow, tables, options.at_once)
+
+
+def read_feather(path: Path, _: ReadOptions) -> Iterator[Contents]:
     import pyarrow.feather
 
-    return _read(path, "Feather", lambda file: pyarrow.feather.read_table(file, memory_map=False))
+    with _opened(path, "Feather") as file:
+        table = pyarrow.feather.read_table(file, memory_map=False)
+        yield from _parts(path, table.schema, lambda: iter([table]), None)
 
 
 def write(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
@@ -50,41 +73,46 @@ def _column(values: Array) -> Any:
     return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
 
 
-def _read(path: Path, kind: str, read_table: Callable[[Any], Any]) -> Contents:
-    data = path.read_bytes()  # pyarrow cannot open a name that is not UTF-8.
-    try:
-        table = read_table(pa.BufferReader(data))
-        table.validate(full=True)
-        names = table.column_names
-        columns = [_numbers(column.combine_chunks()) for column in table.columns]
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        for mark in (b"PAR1", b"ARROW1", b"FEA1"):  # A whole file ends as it starts.
-            if data.startswith(mark) and not data.endswith(mark):
-                raise SpcliError(
-                    f"the {kind} file is cut short: its {len(data):,} bytes end without a footer"
-                ) from None
-        raise SpcliError(f"pyarrow cannot read it as {kind}: {str(error)[:200]}") from None
-    if len(set(names)) < len(names):
-        raise SpcliError(f"two columns have one name: {listing(names)}")
-    named = dict(zip(names, columns, strict=True))
-    fields = {name: values for name, values in named.items() if values is not None}
-    skipped = [name for name in names if name not in fields]
-    if skipped:
-        warn(f"{path}: left out the columns that are not numbers: {listing(skipped)}")
-    lower = {name.lower() for name in fields}
-    metadata, crs = table.schema.metadata or {}, None
-    if not lower >= set(AXIS_NAMES) and lower & set(TABLE_NAMES):  # As in PDAL's column `xyz`.
-        fields, crs = from_arrays(fields, None).fields, _crs(path, metadata)
-    unread = [f"the column '{name}'" for name in skipped]
+@contextmanager
+def _opened(path: Path, kind: str) -> Iterator[Any]:
+    with pa.OSFile(os.fsencode(path)) as file:  # As bytes, the name need not be UTF-8.
+        try:
+            yield file
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            data = mapped(path)
+            for mark in (b"PAR1", b"ARROW1", b"FEA1"):  # A whole file ends as it starts.
+                if data[: len(mark)] == mark != data[-len(mark) :]:
+                    raise SpcliError(
+                        f"the {kind} file is cut short: its {len(data):,} bytes have no footer"
+                    ) from None
+            raise SpcliError(f"pyarrow cannot read it as {kind}: {str(error)[:200]}") from None
+
+
+def _parts(
+    path: Path, schema: Any, tables: Callable[[], Iterator[Any]], at_once: int | None
+) -> Iterator[Contents]:
+    if len(set(schema.names)) < len(schema.names):
+        raise SpcliError(f"two columns have one name: {listing(schema.names)}")
+    metadata = schema.metadata or {}
     stamp = metadata.pop(stamps.KEY, b"")
-    unread += [f"the table's {key.decode(errors='replace')!r} metadata" for key in metadata]
-    details = CloudDetails(crs=crs, unread=tuple(unread))
-    stamps.restore_stamp(details, stamp)
-    return Contents(fields, details)
+    for fields in regrouped(lambda: map(_numeric_columns, tables()), at_once):
+        unread = [f"the column '{name}'" for name in schema.names if name not in fields]
+        unread += [f"the table's {key.decode(errors='replace')!r} metadata" for key in metadata]
+        details, lower = CloudDetails(unread=tuple(unread)), {name.lower() for name in fields}
+        stamps.restore_stamp(details, stamp)
+        if not lower >= set(AXIS_NAMES) and lower & set(TABLE_NAMES):  # As in PDAL's column `xyz`.
+            fields, details.crs = from_arrays(fields, None).fields, _crs(path, metadata)
+        yield Contents(fields, details)
+
+
+def _numeric_columns(table: Any) -> Columns:
+    table.validate(full=True)
+    columns = {name: _numbers(table[name].combine_chunks()) for name in table.column_names}
+    return {name: values for name, values in columns.items() if values is not None}
 
 
 def _crs(path: Path, metadata: dict[bytes, bytes]) -> Crs | None:
-    """GeoParquet's. Writers put WGS 84 for a cloud without one, so degrees count as none."""
+    """GeoParquet's CRS. Writers state WGS 84 for a cloud without one, so degrees count as none."""
     with suppress(KeyError, TypeError, ValueError):
         geo = json.loads(metadata[b"geo"])
         system = geo["columns"][geo["primary_column"]]["crs"]
@@ -94,7 +122,7 @@ def _crs(path: Path, metadata: dict[bytes, bytes]) -> Crs | None:
 
 
 def _numbers(column: Any) -> Array | None:
-    """A null becomes NaN. Lists of one length become a field with several values."""
+    """A column's numbers, or None. A null is NaN, and lists of one length become a table."""
     kinds = pa.types
     if kinds.is_dictionary(column.type):
         return _numbers(column.dictionary_decode())

@@ -1,4 +1,4 @@
-"""What every reader is given, and what it returns."""
+"""The arguments and the result of every format's reader."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ Columns = dict[str, Array]
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What the user says of a file that does not settle it."""
+    """How to read a file. The first five are `read_cloud`'s arguments."""
 
     names: Sequence[str] | None = None
     dtype: np.dtype[Any] | None = None
@@ -26,9 +26,11 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class Contents:
+    """The points of a file, or of one part of it, before the names of its fields are checked."""
+
     fields: Columns
     details: CloudDetails = field(default_factory=CloudDetails)
-    color_scale: int | None = None  # Where the file states it.
+    color_scale: int | None = None  # Set only if the file states it.
 
     def cloud(self, source: str) -> PointCloud:
         cloud = PointCloud(self.fields, source)

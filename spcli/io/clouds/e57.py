@@ -1,22 +1,32 @@
-"""E57. Every scan is brought into the file's frame by its pose, and the field `scan` says which."""
+"""E57. Each scan is placed by its pose, and the field `scan` numbers the scans."""
 
 import os
+import re
 import struct
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pye57
-from pye57 import libe57
 
 from spcli.data.cloud import CloudDetails
+from spcli.data.crs import Crs
 from spcli.data.tensor import AXIS_NAMES, Array
-from spcli.errors import SpcliError, listing
+from spcli.errors import SpcliError, listing, option, warn
 from spcli.io.clouds.columns import quantized
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.records import count_mismatch
-from spcli.io.clouds.scans import joined, product, turned
+from spcli.io.clouds.scans import joined, placed, product
 from spcli.io.files import read_head
+
+try:
+    import pye57
+    from pye57 import libe57
+except ImportError as error:
+    raise SpcliError(
+        f"reading E57 needs pye57, which does not load here: {error}",
+        "Run `pip install pye57`, which needs a compiler and Xerces-C where it has no wheel, "
+        "or convert the file: pdal translate in.e57 out.laz",
+    ) from None
 
 _HEADER_BYTES = 48
 _CHUNK_POINTS = 1 << 20
@@ -41,13 +51,29 @@ def read(path: Path, _: ReadOptions) -> Contents:
             scans = [_read_scan(file, header, size) for header in headers]
             color_scale = _unify_colors(scans, headers)
             _unify_intensity(scans, headers)
+            crs = _crs(path, file.root)
     except SpcliError:
         raise
     except (libe57.E57Exception, ValueError, KeyError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise SpcliError(f"libE57 cannot read it: {cause}") from None
-    details = CloudDetails(unread=("the scans' poses and the file's other metadata",))
+    details = CloudDetails(crs=crs, unread=("the scans' poses and the file's other metadata",))
     return Contents(joined(scans), details, color_scale)
+
+
+def _crs(path: Path, root: Any) -> Crs | None:
+    """The CRS in `coordinateMetadata`, unless it contradicts the metres that E57 prescribes."""
+    text = root["coordinateMetadata"].value() if root.isDefined("coordinateMetadata") else ""
+    if not re.match(r"\s*(EPSG:[0-9]|[A-Z_]+ ?[(\[])", text, re.IGNORECASE):
+        return None  # Writers also put their own name, or the like, there.
+    crs = Crs(str(path), text.strip())
+    if crs.units is not None and crs.units.metres != (1, 1, 1):
+        warn(
+            f"{path}: E57's coordinates are in metres, but its CRS, {crs.name}, is in {crs.units}. "
+            f"They are read as metres, with no CRS. If they are not, pass {option('units')}"
+        )
+        return None
+    return crs
 
 
 def _read_scan(file: Any, header: Any, size: int) -> Columns:
@@ -69,7 +95,7 @@ def _read_scan(file: Any, header: Any, size: int) -> Columns:
     if not header.has_pose():
         return scan
     rotation = _rotation(*_members(header["pose"], "rotation", "wxyz", (1, 0, 0, 0)))
-    return turned(scan, rotation, _members(header["pose"], "translation", "xyz", (0, 0, 0)))
+    return placed(scan, rotation, _members(header["pose"], "translation", "xyz", (0, 0, 0)))
 
 
 def _limits(header: Any, group: str, name: str) -> Limits | None:
@@ -91,11 +117,11 @@ def _limits(header: Any, group: str, name: str) -> Limits | None:
     return (low, high) if 0 < high - low < 2**32 else None
 
 
-def _rescaled(values: Array, own: Limits, common: Limits) -> Array:
-    if own == common:
+def _rescaled(values: Array, stated: Limits, common: Limits) -> Array:
+    if stated == common:
         return values
-    stretched = (values.astype(np.float64) - own[0]) * (common[1] - common[0])
-    scaled: Array = stretched / (own[1] - own[0]) + common[0]
+    stretched = (values.astype(np.float64) - stated[0]) * (common[1] - common[0])
+    scaled: Array = stretched / (stated[1] - stated[0]) + common[0]
     return scaled
 
 

@@ -1,13 +1,14 @@
-"""The table of cloud formats, and telling which one a file has: by its first bytes, or its name.
+"""The table of cloud formats, and detecting a file's format from its first bytes or its name.
 
-A format's module has `read(path, options) -> Contents` and, if spcli writes it,
-`write(file, cloud, path) -> Losses`. It is imported on first use, since most need a slow library.
+A format's module has `read(path, options)`, which returns the file's `Contents` or yields them in
+parts, and `write(file, parts, path)` if spcli writes that format. The module is imported on first
+use, since most need a library that is slow to load.
 """
 
 import importlib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,19 +27,24 @@ class Format:
     extensions: tuple[str, ...]
     signature: bytes | None = None  # A pattern for the first bytes.
     written: tuple[str, ...] = ()  # The extensions that spcli writes.
-    reader: str = "read"
+    reader: str = "read"  # The name of the module's function.
+    streams: bool = False  # Its reader yields parts, unless its module's `needs_whole` objects.
 
-    def function(self, name: str) -> Any:
-        return getattr(importlib.import_module(f"spcli.io.{self.module}"), name)
+    def function(self, name: str, default: Any = None) -> Any:
+        return getattr(importlib.import_module(f"spcli.io.{self.module}"), name, default)
 
     def read(self, path: Path, options: ReadOptions) -> Iterable[Contents]:
+        """The file's parts. There is one if it cannot be split, or if `options.at_once` is None."""
+        if options.at_once and not self.splits(path):
+            options = replace(options, at_once=None)
         if self is LAS and options.at_once:
             return self.function("read_parts")(path, options.at_once)  # type: ignore[no-any-return]
         parts: Contents | Iterable[Contents] = self.function(self.reader)(path, options)
         return [parts] if isinstance(parts, Contents) else parts
 
     def splits(self, path: Path) -> bool:
-        return self is LAS
+        """Whether this file can be read in parts."""
+        return self.streams and not self.function("needs_whole", lambda _: False)(path)
 
 
 _BOM = rb"(\xef\xbb\xbf)?"
@@ -46,29 +52,37 @@ _REMARKS = rb"(?:#[^\n]*\n|\s)*"
 _PCD_START = rb"(?i:# ?\.PCD|%b(VERSION[ \t]+[0.]|FIELDS[ \t].*\n(SIZE|TYPE|WIDTH)))" % _REMARKS
 _TORCH_START = rb"(?s:PK\x03\x04.{26}[^/]{1,255}/data\.pkl|\x80.{1,12}l\xfc\x9cF\xf9 j\xa8P\x19)"
 
-LAS = Format("clouds.las", (".las", ".laz"), rb"LASF", (".las", ".laz"))
+LAS = Format("clouds.las", (".las", ".laz"), rb"LASF", (".las", ".laz"), streams=True)
 BAG = Format("ros.clouds", (".bag", ".mcap", ".db3"), rb"#ROSBAG|\x89MCAP|SQLite format 3")
 NPZ = Format("clouds.numpy_files", (".npz",), rb"PK(\x03\x04|\x05\x06)", (".npz",), "read_archive")
-SCENE = Format("clouds.pointcept", (".pth",), _TORCH_START)
+SCENE = Format("clouds.numpy_files", (".pth",), _TORCH_START, reader="read_scene")
+_WRITTEN_TEXT = (".csv", ".xyz", ".txt")
 TEXT = Format(
-    "clouds.text", (".xyz", ".txt", ".csv", ".pts", ".tsv", ".asc"), None, (".csv", ".xyz", ".txt")
+    "clouds.text",
+    (".xyz", ".txt", ".csv", ".pts", ".tsv", ".asc"),
+    None,
+    _WRITTEN_TEXT,
+    streams=True,
 )
-RAW = Format("clouds.raw", (".bin",), None, (".bin",))
+PTX = Format("clouds.scans", (".ptx",), reader="read_ptx")
+OBJ = Format("clouds.meshes", (".obj",), reader="read_obj")
+STL = Format("clouds.meshes", (".stl",), reader="read_stl")
+RAW = Format("clouds.raw", (".bin",), None, (".bin",), streams=True)
 LABELS = Format("clouds.labels", (), None, (".label",))
 FORMATS = (
     LAS,
-    Format("clouds.pcd", (".pcd",), _BOM + _PCD_START, (".pcd",)),
-    Format("clouds.ply", (".ply",), _BOM + rb"(?i:ply)[ \t]*\r?\n", (".ply",)),
+    Format("clouds.pcd", (".pcd",), _BOM + _PCD_START, (".pcd",), streams=True),
+    Format("clouds.ply", (".ply",), _BOM + rb"(?i:ply)[ \t]*\r?\n", (".ply",), streams=True),
     Format("clouds.e57", (".e57",), rb"ASTM-E57"),
-    Format("clouds.ptx", (".ptx",)),
-    Format("clouds.arrow", (".parquet",), rb"PAR1", (".parquet",), "read_parquet"),
+    PTX,
+    Format("clouds.arrow", (".parquet",), rb"PAR1", (".parquet",), "read_parquet", streams=True),
     Format("clouds.arrow", (".feather", ".arrow"), rb"ARROW1|FEA1", (".feather",), "read_feather"),
-    Format("clouds.meshes", (".obj",), reader="read_obj"),
+    OBJ,
     Format("clouds.meshes", (".off",), _BOM + _REMARKS + rb"C?N?OFF\s*[0-9#]", reader="read_off"),
-    Format("clouds.meshes", (".stl",), reader="read_stl"),
+    STL,
     BAG,
     TEXT,
-    Format("clouds.numpy_files", (".npy",), rb"\x93NUMPY", (".npy",), "read_array"),
+    Format("clouds.numpy_files", (".npy",), rb"\x93NUMPY", (".npy",), "read_array", streams=True),
     SCENE,
     NPZ,
     RAW,
@@ -79,6 +93,12 @@ SUFFIXES = tuple(extension for known in FORMATS for extension in known.written)
 # Beside other scans, such files are a data set's notes, poses and checkpoints.
 INCIDENTAL_EXTENSIONS = (".txt", ".pth")
 
+# Formats without a signature. Their looks decide where the name cannot, as for a pipe.
+_TYPICAL_TEXT = (
+    (OBJ, rb"(?m)^[ \t]*v[nt]?[ \t]+[-+.0-9]"),
+    (STL, rb"\A\s*solid\b[^\n]*\s+facet\s"),
+    (PTX, rb"\A%b\s*([0-9]+\s*\n\s*){2}(([-+.0-9eE]+[ \t]+){2}[-+.0-9eE]+\s*\n\s*){4}" % _BOM),
+)
 # Recognized so that they are never taken for raw points.
 _UNREADABLE = {
     b"\x89HDF\r\n": "an HDF5 file",
@@ -100,7 +120,7 @@ def is_scene_folder(path: Path) -> bool:
 
 
 def is_cloud_folder(path: Path) -> bool:
-    """A folder that is one input, and not a batch of them."""
+    """Whether a folder is one input, such as a ROS 2 bag, and not a batch of inputs."""
     return is_bag_folder(path) or is_scene_folder(path)
 
 
@@ -112,7 +132,7 @@ def prj_beside(path: Path) -> Path | None:
 
 
 def files_read(path: Path) -> list[Path]:
-    """All that reading a cloud may open."""
+    """Every file that reading this cloud may open."""
     if is_bag_folder(path):
         patterns = ("metadata.yaml", "*.db3", "*.mcap", "*.zstd")
         return sorted(file for pattern in patterns for file in path.glob(pattern))
@@ -123,6 +143,7 @@ def files_read(path: Path) -> list[Path]:
 
 
 def detect_format(path: Path, stated_raw: bool = False) -> Format:
+    """A file's format. `stated_raw` says that a file of no known format holds bare numbers."""
     if is_bag_folder(path) or path.name.lower().endswith((".db3.zstd", ".mcap.zstd")):
         return BAG
     if is_scene_folder(path):
@@ -138,6 +159,8 @@ def detect_format(path: Path, stated_raw: bool = False) -> Format:
         if head.startswith(signature):
             raise SpcliError(f"this is {description}", hint)
     named = next((known for known in FORMATS if suffix in known.extensions), None)
+    if named in (None, RAW) and (recognized := _recognized_without_name(path, head)):
+        return recognized
     if len(head) >= 16 and is_text(head):
         # Some formats have no signature, and a cut PCD or PLY header deserves its own message.
         has_header = re.search(rb"(?im)^\s*(v|solid|fields|element)\s", head[:512])
@@ -151,3 +174,10 @@ def detect_format(path: Path, stated_raw: bool = False) -> Format:
     if named is None and not stated_raw:
         raise SpcliError("the format is not known", f"{hint} {as_raw}")
     return named or RAW
+
+
+def _recognized_without_name(path: Path, head: bytes) -> Format | None:
+    if is_text(head):
+        return next((known for known, looks in _TYPICAL_TEXT if re.search(looks, head)), None)
+    triangles = int.from_bytes(head[80:84], "little")
+    return STL if triangles and path.stat().st_size == 84 + 50 * triangles else None

@@ -14,7 +14,7 @@ from spcli.io.files import file_size, resolved
 
 
 def labels_beside(scan: Path) -> Path | None:
-    """In the same folder, or in `labels` next to `velodyne`."""
+    """A scan's `.label` file: in the same folder, or in `labels` next to `velodyne`."""
     name = scan.with_suffix(".label").name
     places = [scan.with_name(name)]
     if (folder := resolved(scan).parent).name == "velodyne":
@@ -28,11 +28,20 @@ def scan_beside(labels: Path) -> Path | None:
     return next((place for place in places if place.is_file()), None)
 
 
-def read_labels(path: Path) -> dict[str, Array]:
+def count_labels(path: Path) -> int:
     if (size := file_size(path)) % 4:
         raise SpcliError(f"its {size:,} bytes are not a whole number of 4-byte labels")
-    halves = np.fromfile(path, "<u2").reshape(-1, 2)
+    return size // 4
+
+
+def label_fields(data: Array) -> dict[str, Array]:
+    """The fields `label` and `instance`, from the bytes of a `.label` file."""
+    halves = data.view("<u2").reshape(-1, 2)
     return {"label": halves[:, 0], "instance": halves[:, 1]}
+
+
+def read_labels(path: Path) -> dict[str, Array]:
+    return label_fields(np.fromfile(path, np.uint8, 4 * count_labels(path)))
 
 
 def read(path: Path, _: ReadOptions) -> Contents:

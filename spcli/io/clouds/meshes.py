@@ -56,7 +56,7 @@ def read_off(path: Path, _: ReadOptions) -> Contents:
 
 
 def read_stl(path: Path, _: ReadOptions) -> Contents:
-    """Triangles repeat the corners that they share, and each is given once."""
+    """The distinct corners of the triangles, in the order in which they first occur."""
     data = path.read_bytes()
     count = struct.unpack_from("<I", data, 80)[0] if len(data) >= 84 else 0
     if len(data) == 84 + count * _TRIANGLE.itemsize:

@@ -1,7 +1,11 @@
-"""Clouds saved with NumPy: a table of columns, a structured array, or an array for each field."""
+"""Clouds saved with NumPy: a table of columns, a structured array, or an array for each field.
 
+Pointcept's scenes are such arrays too: a folder of `.npy` files, or a `.pth` with a dict of them.
+"""
+
+import math
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -9,10 +13,12 @@ import numpy as np
 
 from spcli.data.cloud import CloudDetails, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
-from spcli.errors import SpcliError, listing, option
-from spcli.io.arrays import Archive, read_npy, write_archive
+from spcli.errors import SpcliError, listing, located, option
+from spcli.io.arrays import Archive, read_npy, read_npy_header, write_archive
 from spcli.io.clouds.columns import Losses, as_type, columns_of, flattened
-from spcli.io.clouds.contents import Contents, ReadOptions
+from spcli.io.clouds.contents import Columns, Contents, ReadOptions
+from spcli.io.clouds.formats import files_read
+from spcli.io.clouds.records import read_rows
 
 TABLE_NAMES = ("points", "xyz", "coord", "pos", "positions")
 _TRIPLES = {
@@ -21,8 +27,22 @@ _TRIPLES = {
 }
 
 
-def read_array(path: Path, options: ReadOptions) -> Contents:
-    return Contents(_columns(read_npy(path), options.names))
+def needs_whole(path: Path) -> bool:
+    """Whether an `.npy` cannot be split, since its rows do not lie one after another."""
+    header = read_npy_header(path)
+    return header.is_fortran_order or not header.shape or header.dtype.itemsize == 0
+
+
+def read_array(path: Path, options: ReadOptions) -> Iterator[Contents]:
+    if options.at_once is None:
+        yield Contents(_columns(read_npy(path), options.names))
+        return
+    header = read_npy_header(path)
+    names = [] if header.dtype.names else _column_names(header.shape, options.names)
+    width = len(names) or 1
+    rows, row_bytes = math.prod(header.shape) // width, width * header.dtype.itemsize
+    for data in read_rows(path, header.start, row_bytes, rows, options.at_once):
+        yield Contents(_columns(data.view(header.dtype).reshape(-1, width), names))
 
 
 def read_archive(path: Path, options: ReadOptions) -> Contents:
@@ -30,6 +50,23 @@ def read_archive(path: Path, options: ReadOptions) -> Contents:
         if holds_tensors(archive):
             raise SpcliError("this file holds sparse tensors, not a cloud of points")
         return from_arrays(dict(archive), options.names)
+
+
+def read_scene(path: Path, options: ReadOptions) -> Contents:
+    arrays = {}
+    if path.is_dir():
+        for file in files_read(path):
+            with located(file.name):
+                arrays[file.stem] = read_npy(file)
+        return from_arrays(arrays, options.names)
+    from spcli.io.weights.torch_files import read_torch_file
+
+    stored = read_torch_file(path)
+    if not {name.lower() for name in stored} & {"x", *TABLE_NAMES}:
+        raise SpcliError(
+            f"this torch file has no array 'coord' of points. It has: {listing(stored, 5)}"
+        )
+    return from_arrays({name: lazy.read().copy() for name, lazy in stored.items()}, options.names)
 
 
 def write(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
@@ -46,7 +83,7 @@ def write(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
 
 
 def from_arrays(arrays: dict[str, Array], names: Sequence[str] | None) -> Contents:
-    """From an array for each field, or from a table of points with further arrays beside it."""
+    """The cloud in an array for each field, or in a table of points with more arrays beside it."""
     unread = []
     by_lower = {name.lower(): name for name in arrays}
     if all(axis in by_lower for axis in AXIS_NAMES):
@@ -55,8 +92,8 @@ def from_arrays(arrays: dict[str, Array], names: Sequence[str] | None) -> Conten
         tables = [by_lower[name] for name in TABLE_NAMES if name in by_lower] or list(arrays)
         if len(tables) != 1:
             raise SpcliError(
-                f"cannot tell which array holds the points: {listing(arrays)}",
-                "Name one of them 'points', or save x, y and z as arrays of their own.",
+                f"any of these arrays could hold the points: {listing(arrays)}",
+                "Name one of them 'points', or save x, y and z as separate arrays.",
             )
         columns = _columns(arrays.pop(tables[0]), names)
         points = len(next(iter(columns.values())))
@@ -80,22 +117,24 @@ def holds_tensors(archive: Archive) -> bool:
     )
 
 
-def _columns(array: Array, names: Sequence[str] | None) -> dict[str, Array]:
+def _columns(array: Array, names: Sequence[str] | None) -> Columns:
     if array.dtype.names:
         return {name: array.reshape(-1)[name] for name in array.dtype.names}
-    if array.ndim not in (2, 3) or array.shape[-1] < 3:
-        raise SpcliError(f"the array has shape {list(array.shape)}, not [points, 3 or more]")
-    table = array.reshape(-1, array.shape[-1])  # An organized cloud is [rows, columns, fields].
-    width = table.shape[1]
-    if names is None and width > 64 and 0 < len(table) < width:
+    names = _column_names(array.shape, names)
+    table = array.reshape(-1, len(names))  # An organized cloud is [rows, columns, fields].
+    return {name: table[:, index] for index, name in enumerate(names) if name != "_"}
+
+
+def _column_names(shape: tuple[int, ...], names: Sequence[str] | None) -> Sequence[str]:
+    if len(shape) not in (2, 3) or (width := shape[-1]) < 3:
+        raise SpcliError(f"the array has shape {list(shape)}, not [points, 3 or more]")
+    if names is None and width > 64 and 0 < math.prod(shape[:-1]) < width:
         raise SpcliError(
-            f"the array has shape {list(array.shape)}, which looks transposed",
+            f"the array has shape {list(shape)}, which looks transposed",
             "Save it with one row for each point.",
         )
-    if names is None:
-        names = [*AXIS_NAMES, *(f"column{index}" for index in range(3, width))]
-    if len(names) != width:
+    if names is not None and len(names) != width:
         raise SpcliError(
             f"the array has {width} columns, but {option('fields')} names {len(names)}"
         )
-    return {name: table[:, index] for index, name in enumerate(names) if name != "_"}
+    return names or [*AXIS_NAMES, *(f"column{index}" for index in range(3, width))]

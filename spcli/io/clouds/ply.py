@@ -1,13 +1,13 @@
 """Stanford PLY, as text or in either byte order. The vertices are the points."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from spcli.data.cloud import CloudDetails, PointCloud
-from spcli.data.tensor import Array
 from spcli.errors import SpcliError
 from spcli.io.clouds import records, stamps
 from spcli.io.clouds.columns import (
@@ -20,8 +20,8 @@ from spcli.io.clouds.columns import (
     with_exact_restored,
     with_single_words,
 )
-from spcli.io.clouds.contents import Contents, ReadOptions
-from spcli.io.clouds.records import Field
+from spcli.io.clouds.contents import Columns, Contents, ReadOptions
+from spcli.io.clouds.records import Field, FileBytes
 
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _TYPES = {
@@ -74,27 +74,25 @@ class _Element:
         return records.count_mismatch(self.count, found, what)
 
 
-def read(path: Path, _: ReadOptions) -> Contents:
-    data = path.read_bytes()
+def needs_whole(path: Path) -> bool:
+    """Whether the vertices cannot be split, since their records differ in size."""
+    order, elements, _ = _read_header(records.mapped(path))
+    return order == "=" or _vertex_element(elements).has_lists
+
+
+def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
+    data = records.mapped(path)
     order, elements, start = _read_header(data)
-    vertices = [element for element in elements if element.name == "vertex"]
-    if len(vertices) != 1:
-        raise SpcliError(f"the header has {len(vertices)} 'vertex' elements, not one")
-    records.check_fields(vertices[0].scalars)
-    elements = [element for element in elements if element.properties]
-    vertex, columns = vertices[0], None
-    others = [element for element in elements if element.count and element is not vertex]
-    if order != "=":
-        columns = _read_binary(data, start, elements, vertex, "big" if order == ">" else "little")
-    elif not others and not vertex.has_lists:
-        columns = records.plain_text_records(memoryview(data)[start:], vertex.scalars, vertex.count)
-    if columns is None:
-        columns = _read_text(records.text_lines(data, start), elements, vertex)
-    if order == "=" and not others:
-        records.warn_of_cut_number(path, data, vertex.properties[-1].value.dtype.kind == "f")
-    unread = [f"the '{element.name}' elements" for element in others]
+    vertex = _vertex_element(elements)
+    elements = [each for each in elements if each is vertex or (each.properties and each.count)]
+    if order == "=":
+        parts: Iterable[Columns] = [with_exact_restored(_read_text(path, data, start, elements))]
+    else:
+        parts = _read_binary(path, data, start, elements, order, options.at_once)
+    unread = [f"the '{element.name}' elements" for element in elements if element is not vertex]
     unread += [f"the list '{p.value.name}'" for p in vertex.properties if p.length is not None]
-    return Contents(with_exact_restored(columns), CloudDetails(unread=tuple(unread)))
+    for part in parts:
+        yield Contents(part, CloudDetails(unread=tuple(unread)))
 
 
 def write(file: BinaryIO, cloud: PointCloud, _: Path) -> Losses:
@@ -114,7 +112,7 @@ def write(file: BinaryIO, cloud: PointCloud, _: Path) -> Losses:
     return losses
 
 
-def _read_header(data: bytes) -> tuple[str, list[_Element], int]:
+def _read_header(data: FileBytes) -> tuple[str, list[_Element], int]:
     order = None
     elements: list[_Element] = []
     for number, (words, end) in enumerate(records.header_lines(data)):
@@ -142,6 +140,14 @@ def _read_header(data: bytes) -> tuple[str, list[_Element], int]:
     raise SpcliError("the PLY header ends before 'end_header'")
 
 
+def _vertex_element(elements: list[_Element]) -> _Element:
+    vertices = [element for element in elements if element.name == "vertex"]
+    if len(vertices) != 1:
+        raise SpcliError(f"the header has {len(vertices)} 'vertex' elements, not one")
+    records.check_fields(vertices[0].scalars)
+    return vertices[0]
+
+
 def _dtype(name: str, order: str, kinds: str = "iuf") -> np.dtype[Any]:
     code = _TYPES.get(name.lower())
     if code is None or code[0] not in kinds:
@@ -149,20 +155,32 @@ def _dtype(name: str, order: str, kinds: str = "iuf") -> np.dtype[Any]:
     return np.dtype(order + code)
 
 
-def _read_text(lines: list[bytes], elements: list[_Element], vertex: _Element) -> dict[str, Array]:
-    start, rows = 0, []
+def _read_text(path: Path, data: FileBytes, start: int, elements: list[_Element]) -> Columns:
+    vertex, columns = _vertex_element(elements), None
+    if len(elements) == 1 and not vertex.has_lists:
+        columns = records.plain_text_records(memoryview(data)[start:], vertex.scalars, vertex.count)
+    if columns is None:
+        rows = _vertex_lines(records.text_lines(data, start), elements)
+        columns = records.text_records(rows, vertex.scalars)
+    if len(elements) == 1:
+        records.warn_of_cut_number(path, data, vertex.properties[-1].value.dtype.kind == "f")
+    return columns
+
+
+def _vertex_lines(lines: list[bytes], elements: list[_Element]) -> list[bytes]:
+    start, vertices = 0, []
     for element in elements:
-        own = lines[start : start + element.count]
-        if len(own) < element.count:
-            raise element.too_few(len(own))
-        if element is vertex:
-            rows = [_without_lists(line, element) for line in own] if element.has_lists else own
-        elif own:
-            _without_lists(own[-1], element)  # A cut would show in the last line.
+        rows = lines[start : start + element.count]
+        if len(rows) < element.count:
+            raise element.too_few(len(rows))
+        if element.name == "vertex":
+            vertices = [_without_lists(row, element) for row in rows] if element.has_lists else rows
+        else:
+            _without_lists(rows[-1], element)  # A cut would show in the last line.
         start += element.count
     if start < len(lines):
         raise records.count_mismatch(start, len(lines), "lines of data")
-    return records.text_records(rows, vertex.scalars)
+    return vertices
 
 
 def _without_lists(line: bytes, element: _Element) -> bytes:
@@ -180,26 +198,26 @@ def _without_lists(line: bytes, element: _Element) -> bytes:
 
 
 def _read_binary(
-    data: bytes,
+    path: Path,
+    data: FileBytes,
     start: int,
     elements: list[_Element],
-    vertex: _Element,
-    order: Literal["big", "little"],
-) -> dict[str, Array]:
-    columns: dict[str, Array] = {}
+    order: str,
+    at_once: int | None,
+) -> Iterable[Columns]:
+    """The vertices in parts, once the other elements have been checked against the file's size."""
+    vertex, starts = _vertex_element(elements), {}
     for element in elements:
-        if element is not vertex:
-            start = _skip(data, start, element, order)
-        elif element.has_lists:
-            scalars, start = _walk(data, start, element, element.count, order)
-            columns, _ = records.binary_records(scalars, 0, element.scalars, element.count)
-        else:
-            columns, start = records.binary_records(data, start, element.scalars, element.count)
+        starts[element.name] = start
+        start = _end_of(element, data, start, order)
     records.refuse_surplus(data, start)
-    return columns
+    if vertex.has_lists:
+        scalars, _ = _walk(data, starts["vertex"], vertex, vertex.count, order)
+        return [with_exact_restored(records.binary_records(scalars, vertex.scalars))]
+    return records.read_records(path, starts["vertex"], vertex.scalars, vertex.count, at_once)
 
 
-def _skip(data: bytes, start: int, element: _Element, order: Literal["big", "little"]) -> int:
+def _end_of(element: _Element, data: FileBytes, start: int, order: str) -> int:
     """Where an element ends. Meshes are nearly always all triangles, which needs no walk."""
     if element.count == 0:
         return start
@@ -223,7 +241,7 @@ def _skip(data: bytes, start: int, element: _Element, order: Literal["big", "lit
 
 
 def _walk(
-    data: bytes, position: int, element: _Element, count: int, order: Literal["big", "little"]
+    data: FileBytes, position: int, element: _Element, count: int, order: str
 ) -> tuple[bytes, int]:
     """Step through records of varying size. Returns their scalars' bytes, and where they end."""
     scalars = bytearray()
@@ -233,7 +251,8 @@ def _walk(
                 scalars += data[position : position + item.value.size]
                 position += item.value.size
             else:
-                length = int.from_bytes(data[position : position + item.length.itemsize], order)
+                stored = data[position : position + item.length.itemsize]
+                length = int.from_bytes(stored, "big" if order == ">" else "little")
                 position += item.length.itemsize + length * item.value.size
         if position > len(data):
             raise element.too_few(found)

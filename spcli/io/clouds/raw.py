@@ -4,7 +4,7 @@ Nothing in such a file states its type or width, and a wrong guess still divides
 then. So the values themselves must make sense in the layout that is assumed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,26 +14,33 @@ from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, listing, located, option, warn
 from spcli.io.clouds.columns import Losses, as_type
-from spcli.io.clouds.contents import Columns, Contents, ReadOptions
-from spcli.io.clouds.labels import labels_beside, read_labels
+from spcli.io.clouds.contents import Contents, ReadOptions
+from spcli.io.clouds.labels import count_labels, label_fields, labels_beside
+from spcli.io.clouds.records import read_rows
 
 _KITTI = ("x", "y", "z", "intensity")
 _NUSCENES = (*_KITTI, "ring")
 _WIDTHS = range(3, 13)
+_JUDGED_BYTES = 1 << 20
 _SAMPLE_VALUES = 12_000
 _FEWEST_TO_JUDGE = 240
 _SCATTERED_EXPONENTS = 24  # A sweep covers about 7 powers of two.
 
 
-def read(path: Path, options: ReadOptions) -> Contents:
-    columns = _read_table(path, options.names, options.dtype)
-    if "label" not in columns and (beside := labels_beside(path)):
+def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
+    names = options.names or _usual_names(path)
+    dtype = np.dtype("<f4") if options.dtype is None else options.dtype
+    points = _checked_count(path, names, dtype, bool(options.names) and options.dtype is not None)
+    labels = None
+    if "label" not in names and (beside := labels_beside(path)):
         with located(beside):
-            labels, points = read_labels(beside), len(next(iter(columns.values())))
-            if len(labels["label"]) != points:
-                raise SpcliError(f"it has {len(labels['label']):,} labels for {points:,} points")
-        columns |= labels
-    return Contents(columns)
+            if (count := count_labels(beside)) != points:
+                raise SpcliError(f"it has {count:,} labels for {points:,} points")
+        labels = map(label_fields, read_rows(beside, 0, 4, points, options.at_once))
+    for data in read_rows(path, 0, dtype.itemsize * len(names), points, options.at_once):
+        table = data.view(dtype).reshape(-1, len(names))
+        columns = {name: table[:, index] for index, name in enumerate(names) if name != "_"}
+        yield Contents(columns | (next(labels) if labels else {}))
 
 
 def write(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
@@ -54,21 +61,23 @@ def _usual_names(path: Path) -> tuple[str, ...]:
     return _NUSCENES if path.name.lower().endswith(".pcd.bin") else _KITTI
 
 
-def _read_table(path: Path, names: Sequence[str] | None, dtype: np.dtype[Any] | None) -> Columns:
-    insisted = names is not None and dtype is not None
-    names = names or _usual_names(path)
-    dtype = np.dtype("<f4") if dtype is None else dtype
-    data = np.fromfile(path, np.uint8)
-    if len(data) % (dtype.itemsize * len(names)):
-        raise SpcliError(_uneven(len(data), dtype, len(names)), _advice(data, dtype))
-    values = data.view(dtype)
-    if doubt := _doubt(values, names):
+def _checked_count(path: Path, names: Sequence[str], dtype: np.dtype[Any], insisted: bool) -> int:
+    """The number of points, once the start of the file has been found to fit the layout."""
+    if path.name.lower().endswith("_lidarseg.bin") and not insisted:
+        raise SpcliError(
+            "this file holds nuScenes' labels, and no points",
+            "Name the sweep. `spcli evaluate` takes these labels as its truth.",
+        )
+    size, head = path.stat().st_size, np.fromfile(path, np.uint8, _JUDGED_BYTES)
+    if size % (record := dtype.itemsize * len(names)):
+        raise SpcliError(_uneven(size, dtype, len(names)), _advice(head, size, dtype))
+    if doubt := _doubt(head[: len(head) // record * record].view(dtype), names):
+        advice = _advice(head, size, dtype, len(names))
         if not insisted:
             insist = f"To read it as it is, pass both {option('fields')} and {option('dtype')}."
-            raise SpcliError(doubt, f"{_advice(data, dtype, len(names))}\n{insist}")
-        warn(f"{path}: {doubt}. {_advice(data, dtype, len(names))}")
-    table = values.reshape(-1, len(names))
-    return {name: table[:, index] for index, name in enumerate(names) if name != "_"}
+            raise SpcliError(doubt, f"{advice}\n{insist}")
+        warn(f"{path}: {doubt}. {advice}")
+    return size // record
 
 
 def _uneven(size: int, dtype: np.dtype[Any], width: int) -> str:
@@ -89,10 +98,10 @@ def _doubt(values: Array, names: Sequence[str]) -> str | None:
         return f"read as {values.dtype.name}, {share:.0%} of its coordinates make no sense"
     if position and _suits_another_type(values, table[:_SAMPLE_VALUES, position]):
         return f"read as {values.dtype.name}, its coordinates span too many orders of magnitude"
-    rhythm = _Rhythm(values)
-    better = [other for other in _WIDTHS if other % width and rhythm.prefers(other, width)]
+    periodicity = _Periodicity(values)
+    better = [other for other in _WIDTHS if other % width and periodicity.prefers(other, width)]
     if better:
-        return f"its values repeat in groups of {rhythm.best(better)}, not of {width}"
+        return f"its values repeat in groups of {periodicity.best(better)}, not of {width}"
     return None
 
 
@@ -104,7 +113,7 @@ def _absurd_share(table: Array, columns: Sequence[int]) -> float:
 
 
 def _suits_another_type(values: Array, position: Array) -> bool:
-    """Floats of the wrong width can be finite and moderate, but their exponents are scattered."""
+    """Whether the bytes look like floats of another width, which scatters the exponents."""
     if (spread := _exponent_spread(position[: _SAMPLE_VALUES // 4])) < _SCATTERED_EXPONENTS:
         return False
     head = values[: min(len(values), _SAMPLE_VALUES) // 8 * 8]
@@ -121,7 +130,7 @@ def _exponent_spread(values: Array) -> float:
     return float(exponents[-1 - edge] - exponents[edge]) if len(exponents) else 0.0
 
 
-class _Rhythm:
+class _Periodicity:
     """How well each width explains a flat list of values, whatever their scales."""
 
     def __init__(self, values: Array) -> None:
@@ -166,27 +175,26 @@ def _between_columns(values: Array, width: int) -> float:
     return float((np.einsum("ij->j", table) / len(table)).var() / (table.var() + 1e-12))
 
 
-def _advice(data: Array, assumed: np.dtype[Any], refused_width: int = 0) -> str:
-    """The options that would fit the file."""
+def _advice(head: Array, size: int, assumed: np.dtype[Any], refused_width: int = 0) -> str:
+    """The options that would fit a file of `size` bytes that starts with `head`."""
     for dtype in dict.fromkeys([assumed, *map(np.dtype, ("<f4", "<f8", "<f2", ">f4"))]):
-        values = data[: len(data) // dtype.itemsize * dtype.itemsize].view(dtype)
+        values = head[: len(head) // dtype.itemsize * dtype.itemsize].view(dtype)
         if dtype != assumed and not np.isfinite(values[:_SAMPLE_VALUES]).all():
             continue
         widths = [width for width in _WIDTHS if _has_sensible_coordinates(values, width)]
         if not widths or _suits_another_type(values, values):
             continue
         if len(values) >= _FEWEST_TO_JUDGE:
-            rhythm = _Rhythm(values)
-            likely = rhythm.best(_WIDTHS)
-            if rhythm.explained(likely) > 0.15:
+            periodicity = _Periodicity(values)
+            likely = periodicity.best(_WIDTHS)
+            if periodicity.explained(likely) > 0.15:
                 widths = [likely] if likely in widths else []
-                if widths and dtype == assumed and len(data) % (likely * dtype.itemsize):
+                if widths and dtype == assumed and size % (likely * dtype.itemsize):
                     return f"Its values repeat in groups of {likely}, and the last is cut short."
         widths = [
             width
             for width in widths
-            if len(data) % (width * dtype.itemsize) == 0
-            and (dtype, width) != (assumed, refused_width)
+            if size % (width * dtype.itemsize) == 0 and (dtype, width) != (assumed, refused_width)
         ]
         if widths:
             names = [*_KITTI, *(f"column{index}" for index in range(4, widths[0]))][: widths[0]]
@@ -198,10 +206,10 @@ def _advice(data: Array, assumed: np.dtype[Any], refused_width: int = 0) -> str:
             return f"{' or '.join(map(str, widths[:4]))} fields would fit: pass {options}"
         if dtype == assumed:
             break
-    return f"No usual layout fits. State its own with {option('fields')} and {option('dtype')}."
+    return f"No usual layout fits. State the layout with {option('fields')} and {option('dtype')}."
 
 
 def _has_sensible_coordinates(values: Array, width: int) -> bool:
-    """Other columns, such as time stamps, may hold any value."""
+    """Only the first three columns are judged: others, such as times, may hold any value."""
     table = values[: len(values) // width * width].reshape(-1, width)
     return table.size > 0 and _absurd_share(table, [0, 1, 2]) <= 0.05

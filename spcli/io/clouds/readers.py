@@ -1,4 +1,4 @@
-"""Reading a cloud from a file of any format."""
+"""Reading a cloud from a file of any format, whole or in parts."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from spcli.data.cloud import PointCloud
+from spcli.data.cloud import PointCloud, canonical_name
 from spcli.data.crs import Crs
+from spcli.data.tensor import AXIS_NAMES
 from spcli.data.units import Units, parse_units
 from spcli.errors import SpcliError, listing, located, option, suggest, warn
 from spcli.io.clouds import stamps
 from spcli.io.clouds.contents import Contents, ReadOptions
-from spcli.io.clouds.formats import BAG, RAW, Format, detect_format, prj_beside
+from spcli.io.clouds.formats import BAG, detect_format, prj_beside
 from spcli.io.files import PathLike, read_head, read_small_text
 from spcli.io.pipes import is_pipe, standard_input
 from spcli.resources import bundled
@@ -97,7 +98,7 @@ def read_cloud_parts(
         for index, contents in enumerate(found.read(file, options)):
             cloud = _cloud(contents, name, stated, None if found is BAG or file.is_dir() else file)
             if index == 0:
-                _check_options_used(cloud, options, found)
+                _check_unused_names(cloud, options.names or ())
             yield cloud
 
 
@@ -112,12 +113,22 @@ def read_las_in_parts(path: str, at_once: int, units: str | None) -> Iterator[Po
     return read_cloud_parts(path, at_once, units=units)
 
 
-def _check_options_used(cloud: PointCloud, options: ReadOptions, found: Format) -> None:
-    if any(name != "_" and cloud.field_name(name) is None for name in options.names or ()):
-        own = listing(cloud.fields)
-        warn(f"{cloud.source} names its own fields ({own}), so {option('fields')} was not used")
-    if options.dtype is not None and found is not RAW and cloud["x"].dtype != options.dtype:
-        warn(f"{cloud.source} states its own types, so {option('dtype')} was not used")
+def _check_unused_names(cloud: PointCloud, names: Sequence[str]) -> None:
+    """A file's header overrules `fields`, which may be meant for other files of the same batch."""
+    fields = [name.lower() for name in cloud.fields]
+    stated = [canonical_name(name) for name in names]
+    axes = [[name for name in order if name in tuple(AXIS_NAMES)] for order in (fields, stated)]
+    if len(stated) == len(fields) and len(axes[1]) == 3 and axes[0] != axes[1]:
+        raise SpcliError(
+            f"{option('fields', ','.join(names))} contradicts its header: {listing(cloud.fields)}",
+            f"{option('fields')} is for files without a header. Leave it out, and swap axes with "
+            f"{option('transform')} if the header is wrong.",
+        )
+    if any(name != "_" and cloud.field_name(name) is None for name in names):
+        warn(
+            f"{cloud.source}: {option('fields')} names fields that the file's header does not. "
+            f"It is read by its header: {listing(cloud.fields)}"
+        )
 
 
 def _cloud(contents: Contents, name: str, stated: Units | None, file: Path | None) -> PointCloud:

@@ -1,25 +1,33 @@
-"""What readers share, above all a text header followed by one record for each point."""
+"""What readers share: text headers, binary and text records, and splitting a file into parts."""
 
+import mmap
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from spcli.data.cloud import EXACT_PREFIX
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, warn
+from spcli.io.clouds.columns import with_exact_restored
+from spcli.io.clouds.contents import Columns
 
 MAX_HEADER_BYTES = 1 << 20
 MAX_VALUES_PER_POINT = 1 << 16
 _TAIL_BYTES, _TAIL_ROWS = 1 << 14, 50
 _BYTES_WORTH_PYARROW = 1 << 20  # Importing it takes as long as parsing less.
 
+FileBytes = bytes | mmap.mmap
+
 
 @dataclass(frozen=True)
 class Field:
+    """One field of a record, with `count` values for each point."""
+
     name: str | None  # Padding has none.
     dtype: np.dtype[Any]
     count: int = 1
@@ -29,9 +37,15 @@ class Field:
         return self.dtype.itemsize * self.count
 
 
-def header_lines(data: bytes) -> Iterator[tuple[list[str], int]]:
+def mapped(path: Path) -> FileBytes:
+    """A file's bytes, of which only those that are used are read."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.read(1) else b""
+
+
+def header_lines(data: FileBytes) -> Iterator[tuple[list[str], int]]:
     """The words of each line that has any, and where the next line starts."""
-    start = 3 if data.startswith(b"\xef\xbb\xbf") else 0
+    start = 3 if data[:3] == b"\xef\xbb\xbf" else 0
     while start < min(len(data), MAX_HEADER_BYTES):
         end = data.find(b"\n", start, MAX_HEADER_BYTES) + 1 or min(len(data), MAX_HEADER_BYTES)
         if words := data[start:end].decode(errors="replace").split():
@@ -65,9 +79,9 @@ def count_mismatch(declared: int, found: int, what: str = "points") -> SpcliErro
     )
 
 
-def refuse_surplus(data: bytes, end: int) -> None:
+def refuse_surplus(data: FileBytes, end: int) -> None:
     """Writers pad with zeros or a line end. Anything else means that the header is wrong."""
-    if data[end:].strip(b"\0\r\n\t "):
+    if re.compile(rb"[^\0\r\n\t ]").search(data, end):
         raise SpcliError(
             f"{len(data) - end:,} bytes follow the data that the header describes",
             "The header's count or fields do not match the file.",
@@ -83,27 +97,97 @@ def field_view(data: Any, field: Field, points: int, start: int, stride: int) ->
     return view[:, 0] if field.count == 1 else view
 
 
-def binary_records(
-    data: bytes, start: int, fields: Sequence[Field], points: int
-) -> tuple[dict[str, Array], int]:
-    """Views of interleaved records, and where the records end."""
-    stride = sum(field.size for field in fields)
-    if (present := (len(data) - start) // stride) < points:
-        raise count_mismatch(points, present)
-    columns, offset = {}, start
+def record_size(fields: Sequence[Field]) -> int:
+    return sum(field.size for field in fields)
+
+
+def binary_records(data: bytes | Array, fields: Sequence[Field]) -> Columns:
+    """A view of each field of interleaved records."""
+    columns, offset, stride = {}, 0, record_size(fields)
     for field in fields:
         if field.name and field.count:
-            columns[field.name] = field_view(data, field, points, offset, stride)
+            columns[field.name] = field_view(data, field, len(data) // stride, offset, stride)
         offset += field.size
-    return columns, start + points * stride
+    return columns
 
 
-def text_lines(data: bytes, start: int) -> list[bytes]:
+def read_rows(
+    path: Path, start: int, row_bytes: int, rows: int, at_once: int | None
+) -> Iterator[Array]:
+    """The bytes of `rows` rows from the offset `start`, in at least one part of `at_once` rows."""
+    step = at_once or max(rows, 1)
+    with path.open("rb") as file:
+        file.seek(start)
+        for first in range(0, max(rows, 1), step):
+            size = min(step, rows - first) * row_bytes
+            if len(data := np.fromfile(file, np.uint8, size)) < size:
+                raise SpcliError("the file became shorter while it was read")
+            yield data
+
+
+def read_records(
+    path: Path,
+    start: int,
+    fields: Sequence[Field],
+    points: int,
+    at_once: int | None,
+    unpack: Callable[[Columns], Columns] = dict,
+) -> Iterator[Columns]:
+    """Binary records in parts. An `exact_NAME` replaces NAME if it matches it in every part."""
+
+    def parts() -> Iterator[Columns]:
+        rows = read_rows(path, start, record_size(fields), points, at_once)
+        return (unpack(binary_records(data, fields)) for data in rows)
+
+    exact = {field.name for field in fields if field.name and field.name.startswith(EXACT_PREFIX)}
+    for columns in parts() if exact else ():
+        exact -= with_exact_restored(columns).keys()
+    for columns in parts():
+        for name in exact & columns.keys():
+            columns[name.removeprefix(EXACT_PREFIX)] = columns.pop(name)
+        yield columns
+
+
+def regrouped(blocks: Callable[[], Iterator[Columns]], at_once: int | None) -> Iterator[Columns]:
+    """Join and cut blocks of any length into parts of `at_once` points, or into one part.
+
+    A column of integers may need floats in a later block, for a fraction or an empty cell. So
+    where the first part has such a column, a first pass finds the types that hold every value.
+    """
+    waiting: list[Columns] = []
+    count, types = 0, None
+    for block in blocks():
+        waiting.append(block)
+        count += _length(block)
+        while at_once and count > at_once:
+            if types is None:
+                types = {name: values.dtype for name, values in block.items()}
+                for other in blocks() if any(t.kind != "f" for t in types.values()) else ():
+                    types = {name: np.result_type(t, other[name]) for name, t in types.items()}
+            joined = _joined(waiting, types)
+            yield {name: values[:at_once] for name, values in joined.items()}
+            waiting, count = [{n: v[at_once:] for n, v in joined.items()}], count - at_once
+    yield _joined(waiting, types or {})
+
+
+def _length(columns: Columns) -> int:
+    return len(next(iter(columns.values()), ()))
+
+
+def _joined(blocks: Sequence[Columns], types: dict[str, np.dtype[Any]]) -> Columns:
+    joined = {}
+    for name, values in blocks[0].items():
+        values = np.concatenate([block[name] for block in blocks]) if blocks[1:] else values
+        joined[name] = values.astype(types.get(name, values.dtype), copy=False)
+    return joined
+
+
+def text_lines(data: FileBytes, start: int) -> list[bytes]:
     return [line for line in data[start:].rstrip(b"\0\x1a").splitlines() if line.strip()]
 
 
-def warn_of_cut_number(path: Path, data: bytes, is_float: bool = False) -> None:
-    """Text that was cut inside its last number still parses, so look for the signs.
+def warn_of_cut_number(path: Path, data: FileBytes, is_float: bool = False) -> None:
+    """Warn if the text may have been cut inside its last number, since it then still parses.
 
     `is_float` says that a header declares the last column to hold floats.
     """
@@ -123,7 +207,7 @@ def warn_of_cut_number(path: Path, data: bytes, is_float: bool = False) -> None:
 
 
 def _last_number(line: bytes) -> bytes:
-    """With a decimal comma as a point."""
+    """The last number of a line, without its sign, and with a point for a decimal comma."""
     has_decimal_commas = b"." not in line and re.search(rb"[0-9][ \t;|]+[-+0-9]", line)
     line = line.replace(b",", b".") if has_decimal_commas else line
     return re.split(rb"[^-+.0-9eE]", line.rstrip())[-1].lstrip(b"+-")
@@ -135,10 +219,8 @@ def _digits(number: bytes) -> tuple[bool, int]:
     return bool(point), len(decimals if point else whole)
 
 
-def plain_text_records(
-    body: memoryview, fields: Sequence[Field], points: int
-) -> dict[str, Array] | None:
-    """As `text_records`, but quicker, for a long text with single spaces. Else None."""
+def plain_text_records(body: memoryview, fields: Sequence[Field], points: int) -> Columns | None:
+    """Parse a long text with single spaces quickly. None if it needs `text_records`."""
     if len(body) < _BYTES_WORTH_PYARROW or any(field.count != 1 for field in fields):
         return None
     import pyarrow as pa
@@ -164,7 +246,7 @@ def plain_text_records(
     return {f.name: _as_declared(column.to_numpy(), f) for f, column in named if f.name}
 
 
-def text_records(lines: Sequence[bytes], fields: Sequence[Field]) -> dict[str, Array]:
+def text_records(lines: Sequence[bytes], fields: Sequence[Field]) -> Columns:
     """Parse one record from each line."""
     fields = [field for field in fields if field.count]
     # Everything is read as float64, which holds all but the widest integers exactly.

@@ -1,32 +1,48 @@
-"""Joining the scans of a terrestrial scanner, each taken from its own pose, into one cloud."""
+"""A terrestrial scanner's scans, each placed by its pose and joined into one cloud.
+
+This also reads Leica's PTX, in which each scan is a grid of points behind its size and its pose.
+"""
+
+from pathlib import Path
 
 import numpy as np
 
+from spcli.data.cloud import CloudDetails
 from spcli.data.tensor import AXIS_NAMES, Array
-from spcli.io.clouds.contents import Columns
+from spcli.errors import SpcliError, located
+from spcli.io.clouds import records
+from spcli.io.clouds.contents import Columns, Contents, ReadOptions
+from spcli.io.text import as_utf8
 
+_PTX_HEADER_LINES = 10
+_PTX_FIELDS = {
+    3: (),
+    4: ("intensity",),
+    7: ("intensity", "r", "g", "b"),
+    10: ("intensity", "r", "g", "b", "nx", "ny", "nz"),
+}
 _NORMALS = ("nx", "ny", "nz")
 
 
 def product(matrix: Array, vectors: Array) -> Array:
-    # Not matmul: BLAS picks its own order of operations on each machine.
+    # Not matmul: BLAS orders its operations differently on each machine.
     return np.stack(
         [row[0] * vectors[0] + row[1] * vectors[1] + row[2] * vectors[2] for row in matrix]
     )
 
 
-def turned(scan: Columns, rotation: Array, translation: Array) -> Columns:
-    """The scan in the file's frame."""
+def placed(scan: Columns, rotation: Array, translation: Array) -> Columns:
+    """The scan's points and normals, moved from the scanner's frame into the file's."""
     xyz = product(rotation, np.stack([scan[axis] for axis in AXIS_NAMES])) + translation[:, None]
-    placed = scan | dict(zip(AXIS_NAMES, xyz, strict=True))
+    moved = scan | dict(zip(AXIS_NAMES, xyz, strict=True))
     if set(_NORMALS) <= scan.keys():
         normals = product(rotation, np.stack([scan[name] for name in _NORMALS]))
-        placed |= dict(zip(_NORMALS, normals, strict=True))
-    return placed
+        moved |= dict(zip(_NORMALS, normals, strict=True))
+    return moved
 
 
 def joined(scans: list[Columns]) -> Columns:
-    """The field `scan` numbers them. A field that a scan lacks is NaN there."""
+    """One cloud, whose field `scan` numbers the scans. A field that a scan lacks is NaN there."""
     if not scans:
         return {axis: np.zeros(0) for axis in AXIS_NAMES}
     scans = [s | {"scan": np.full(len(s["x"]), i, np.int32)} for i, s in enumerate(scans)]
@@ -35,3 +51,50 @@ def joined(scans: list[Columns]) -> Columns:
         name: np.concatenate([scan.get(name, np.full(len(scan["x"]), np.nan)) for scan in scans])
         for name in names
     }
+
+
+def read_ptx(path: Path, _: ReadOptions) -> Contents:
+    data = as_utf8(path.read_bytes())
+    lines, start = records.text_lines(data, 0), 0
+    scans: list[Columns] = []
+    while start < len(lines) or not scans:
+        with located(f"scan {len(scans)}"):
+            count, pose = _ptx_header(lines[start : start + _PTX_HEADER_LINES])
+            rows = lines[start + _PTX_HEADER_LINES : start + _PTX_HEADER_LINES + count]
+            if len(rows) < count:
+                raise records.count_mismatch(count, len(rows))
+            scans.append(_ptx_scan(rows, pose))
+        start += _PTX_HEADER_LINES + count
+    records.warn_of_cut_number(path, data)
+    return Contents(joined(scans), CloudDetails(unread=("the scans' poses and grids",)), 255)
+
+
+def _ptx_header(lines: list[bytes]) -> tuple[int, Array]:
+    if [len(line.split()) for line in lines] != [1, 1, 3, 3, 3, 3, 4, 4, 4, 4]:
+        raise SpcliError("it does not start with PTX's ten lines: columns, rows, axes and a matrix")
+    columns, rows = (
+        records.header_count(line.strip().decode(), "the size of the grid") for line in lines[:2]
+    )
+    # Lines 3 to 6, the scanner's position and axes, do not move the points.
+    matrix = records.text_records(lines[6:], [records.Field("rows", np.dtype("f8"), 4)])["rows"]
+    if not np.allclose(matrix[:, 3], [0, 0, 0, 1], atol=1e-6):
+        raise SpcliError(
+            "the last column of its matrix is not 0 0 0 1",
+            "PTX has the translation in the last row. Is the matrix transposed?",
+        )
+    return columns * rows, matrix.T  # PTX multiplies row vectors.
+
+
+def _ptx_scan(rows: list[bytes], pose: Array) -> Columns:
+    width = len(rows[0].split()) if rows else 3
+    if width not in _PTX_FIELDS:
+        raise SpcliError(f"its points have {width} values, and PTX has 3, 4, 7 or 10")
+    layout = [
+        records.Field(name, np.dtype("u1" if name in ("r", "g", "b") else "f8"))
+        for name in (*AXIS_NAMES, *_PTX_FIELDS[width])
+    ]
+    fields = records.text_records(rows, layout)
+    xyz = np.stack([fields[axis] for axis in AXIS_NAMES])
+    xyz[:, ~xyz.any(axis=0)] = np.nan  # A ray without a return is written as 0 0 0.
+    fields |= dict(zip(AXIS_NAMES, xyz, strict=True))
+    return placed(fields, pose[:3, :3], pose[:3, 3])

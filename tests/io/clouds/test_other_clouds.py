@@ -5,7 +5,6 @@ from pathlib import Path
 
 import laspy
 import numpy as np
-import pye57
 import pyproj
 import pytest
 from rosbags import rosbag1, rosbag2
@@ -15,6 +14,7 @@ import spcli
 
 
 def test_e57_scans_are_placed_by_their_poses(cli):
+    pye57 = pytest.importorskip("pye57")
     points = {"cartesianX": np.array([1.0, 2]), "cartesianY": np.zeros(2), "cartesianZ": np.ones(2)}
     with pye57.E57("a.e57", mode="w") as file:
         file.write_scan_raw(points | {"intensity": np.float32([0.25, 0.5])})
@@ -28,6 +28,23 @@ def test_e57_scans_are_placed_by_their_poses(cli):
     assert cloud["scan"].tolist() == [0, 0, 1, 1]
     Path("a.e57").write_bytes(Path("a.e57").read_bytes()[:-1024])
     cli.refuses("info", "a.e57", says=["a.e57", "bytes, but the file holds"])
+
+
+def test_an_e57_states_its_crs(cli):
+    pye57 = pytest.importorskip("pye57")
+
+    class WithCrs(pye57.E57):
+        def write_default_header(self):
+            image = self.image_file
+            self.root.set("coordinateMetadata", pye57.libe57.StringNode(image, stated))
+            self.root.set("data3D", pye57.libe57.VectorNode(image, True))
+
+    utm, feet = (pyproj.CRS(code).to_wkt("WKT1_GDAL") for code in (32632, 2992))
+    for stated, epsg in ((utm, 32632), ("EPSG:2154", 2154), ("Scanner", None), (feet, None)):
+        with WithCrs("a.e57", mode="w") as file:
+            file.write_scan_raw({f"cartesian{axis}": np.arange(2.0) for axis in "XYZ"})
+        report = cli("info", "a.e57", "--json").json
+        assert (report["files"][0]["epsg"], bool(report["warnings"])) == (epsg, stated == feet)
 
 
 def write_bag(kind, topics=("/points",)):

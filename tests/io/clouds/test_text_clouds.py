@@ -74,8 +74,8 @@ def test_without_a_header(separator, above):
 
 
 def test_types_gaps_and_columns_of_text():
-    with pytest.warns(spcli.SpcliWarning, match="not numbers: kind"):
-        cloud = read('kind,x,y,z,time,gap\n"a, b",1,2,3,1700000000000000001,\ntree,4,nan,6,2,0.5\n')
+    cloud = read('kind,x,y,z,time,gap\n"a, b",1,2,3,1700000000000000001,\ntree,4,nan,6,2,0.5\n')
+    assert cloud.details.unread == ("the column 'kind'",)
     assert (cloud["x"].dtype, cloud["time"][0]) == (np.float64, 1700000000000000001)
     np.testing.assert_array_equal([cloud["y"], cloud["gap"]], [[2, np.nan], [np.nan, 0.5]])
 
@@ -128,3 +128,11 @@ def test_random_tables_in_random_dialects(seed):
     )
     rows = [separator.join(f"{value:.4f}".replace(".", mark) for value in row) for row in table]
     np.testing.assert_array_equal(read("\n".join(rows)).xyz, table)
+
+
+def test_stated_names_that_contradict_the_header_are_refused():
+    with pytest.raises(spcli.SpcliError, match="contradicts its header: x, y, z, intensity"):
+        read(text(), fields="y,x,z,intensity")
+    assert read(text(), fields="x,y,z,intensity", dtype="f2")["x"][0] == ROWS[0][0]
+    with pytest.warns(spcli.SpcliWarning, match="read by its header"):
+        read(text(), fields="x,y,z,intensity,ring")

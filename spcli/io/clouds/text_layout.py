@@ -1,4 +1,4 @@
-"""Working out, from its first lines, how a text file of points was saved."""
+"""Inferring a text file's separator, header and decimal mark from its first lines."""
 
 import csv
 import re
@@ -32,8 +32,8 @@ _UNIT_SUFFIX = re.compile(r"(.+?)\s*(?:[(\[]\s*([\w-]+)\s*[)\]]|_(m|cm|mm|ft))")
 @dataclass(frozen=True)
 class TextLayout:
     separator: str
-    numeric: tuple[bool, ...]  # For each column.
-    first_row: int  # The line, counted from 0.
+    numeric: tuple[bool, ...]  # Whether each column holds numbers.
+    first_row: int  # The line of the first point, counted from 0.
     header: list[str] | None
     units: str | None
     decimal: str
@@ -136,7 +136,7 @@ def _header_cells(line: str, separator: str) -> list[str]:
 
 
 def _names(cells: Sequence[str]) -> tuple[list[str], str | None]:
-    """x, y and z under their own names, and the units that the header gives them."""
+    """A header's names, with aliases such as "easting" as x, y and z, and their units."""
     names, units = list(cells), {}
     parts = [
         (found[1], found[2] or found[3]) if (found := _UNIT_SUFFIX.fullmatch(c)) else (c, "")
@@ -223,12 +223,12 @@ def _decimal_mark(sample: Sequence[Sequence[str]]) -> str:
     return ","
 
 
-def column_names(layout: TextLayout, given: Sequence[str] | None, is_pts: bool) -> list[str]:
-    """An empty name, or `_`, leaves a column out."""
+def column_names(layout: TextLayout, stated: Sequence[str] | None, is_pts: bool) -> list[str]:
+    """The name of each column: from the header, `stated` or its position. "" or _ skips one."""
     header, width = layout.header, len(layout.numeric)
     has_axes = header is not None and set(AXIS_NAMES) <= set(header)
-    if given is not None and not (has_axes and len(header or ()) >= width - 1):
-        return list(given)
+    if stated is not None and not (has_axes and len(header or ()) >= width - 1):
+        return list(stated)
     if header is None:
         colors = ["r", "g", "b"]
         leica = (

@@ -1,0 +1,269 @@
+"""Points as rows of text.
+
+pyarrow parses each block of lines as it is if it can, and otherwise after the rows are tidied.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from spcli.data.cloud import CloudDetails, PointCloud
+from spcli.data.tensor import AXIS_NAMES
+from spcli.data.units import parse_units
+from spcli.errors import SpcliError, listing, option
+from spcli.io.clouds.columns import Losses, columns_of, flattened, widened
+from spcli.io.clouds.contents import Columns, Contents, ReadOptions
+from spcli.io.clouds.formats import TEXT
+from spcli.io.clouds.records import MAX_HEADER_BYTES, count_mismatch, regrouped, warn_of_cut_number
+from spcli.io.clouds.text_layout import (
+    COMMENT,
+    COUNT,
+    TextLayout,
+    column_names,
+    find_layout,
+    is_blank,
+    is_missing,
+    split_cells,
+)
+from spcli.io.files import read_head
+from spcli.io.text import as_utf8
+
+_SAMPLED_ROWS, _JUDGED_ROWS = 100, 100_000
+_BLOCK_BYTES = 16 << 20
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n|$)")
+
+
+def needs_whole(path: Path) -> bool:
+    """Whether the text is UTF-16, in which a byte 10 need not be the end of a line."""
+    head = read_head(path)
+    return b"\0" in head or head.startswith((b"\xff\xfe", b"\xfe\xff"))
+
+
+def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
+    text = _TextFile(path, options)
+    units = parse_units(text.layout.units) if text.layout.units else None
+    named = zip(text.names, text.layout.numeric, strict=False)
+    unread = tuple(f"the column '{n}'" for n, numeric in named if n.strip("_") and not numeric)
+    for columns in regrouped(text.columns, options.at_once):
+        yield Contents(columns, CloudDetails(units=units, unread=unread))
+    if text.layout.numeric[-1]:
+        warn_of_cut_number(path, text.last_block)
+
+
+class _TextFile:
+    """A text file of points, whose layout is inferred from its first lines."""
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self._path, self._block_bytes = path, _BLOCK_BYTES if options.at_once else -1
+        self._first_block, self._second_block_offset = self._block_at(0)
+        self.last_block = self._first_block
+        head = _head(self._first_block)
+        lines = [line.decode().rstrip("\r\n") for line in head]
+        self.layout = layout = find_layout(lines, options.decimal)
+        self._header_bytes = sum(map(len, head[: layout.first_row]))
+        counts = filter(None, map(COUNT.fullmatch, lines[: layout.first_row]))
+        self._counts = [int(count[1]) for count in counts]
+        # A pipe has no extension, and there a line with the count marks Leica's PTS.
+        suffix = path.suffix.lower()
+        is_pts = suffix == ".pts" or (suffix not in TEXT.extensions and bool(self._counts))
+        self.names = column_names(layout, options.names, is_pts)
+        self._has_names = layout.header is not None or options.names is not None
+
+    def _block_at(self, offset: int) -> tuple[bytes, int | None]:
+        """Whole lines as UTF-8, and the offset of the next block if there is one."""
+        with self._path.open("rb") as file:
+            file.seek(offset)
+            block, rest = file.read(self._block_bytes), file.read(MAX_HEADER_BYTES)
+            size = file.seek(0, os.SEEK_END)
+        block += next(_LINE.finditer(rest))[0]
+        return as_utf8(block), None if (end := offset + len(block)) >= size else end
+
+    def columns(self) -> Iterator[Columns]:
+        """The numeric columns of each block."""
+        block, offset, counts = self._first_block, self._second_block_offset, list(self._counts)
+        table = _table(block, self._header_bytes, self.layout.first_row, self.layout, counts)
+        if not self._has_names:
+            _refuse_numbered_rows(table.slice(0, _JUDGED_ROWS))
+        names, points, lines = self._used_names(table), len(table), 0
+        yield _fields(table, names, self.layout)
+        while offset is not None:
+            lines += block.count(b"\n") or block.count(b"\r")
+            block, offset = self._block_at(offset)
+            if len(table := _table(block, 0, lines, self.layout, counts)):
+                self.last_block, points = block, points + len(table)
+                yield _fields(table, names, self.layout)
+        if counts and sum(counts) != points:
+            raise count_mismatch(sum(counts), points)
+
+    def _used_names(self, table: Any) -> list[str]:
+        """Without the names made up for the empty column that a trailing separator leaves."""
+        return self.names if self._has_names else self.names[: _filled_width(table, 3)]
+
+
+def _table(block: bytes, start: int, line: int, layout: TextLayout, counts: list[int]) -> Any:
+    """Parse a block from the offset `start`, where the file's line `line` (from 0) begins."""
+    with suppress(pa.ArrowInvalid):
+        table = _parse(pa.py_buffer(block)[start:], layout, layout.separator, layout.decimal)
+        if _is_clean(table, layout):
+            return table
+    tidy = "\n".join(_tidy_rows(block[start:].decode(), line, layout, counts)).encode()
+    return _parse(pa.py_buffer(tidy), layout, "\t", ".")
+
+
+def _head(data: bytes) -> list[bytes]:
+    lines, rows = [], 0
+    for match in _LINE.finditer(data, 0, MAX_HEADER_BYTES):
+        if rows == _SAMPLED_ROWS or not match[0] or (match.end() == MAX_HEADER_BYTES < len(data)):
+            break
+        lines.append(match[0])
+        rows += bool(re.match(rb"[\s\"]*[-+.0-9]", match[0]))
+    return lines
+
+
+def _parse(body: Any, layout: TextLayout, separator: str, decimal: str) -> Any:
+    keys = [str(index) for index in range(len(layout.numeric))]
+    if body.size == 0:
+        return pa.table({key: pa.array([], pa.float64()) for key in keys})
+    texts = {
+        key: pa.binary() for key, numeric in zip(keys, layout.numeric, strict=True) if not numeric
+    }
+    return pyarrow.csv.read_csv(
+        pa.BufferReader(body),
+        pyarrow.csv.ReadOptions(column_names=keys),
+        pyarrow.csv.ParseOptions(delimiter=separator),
+        pyarrow.csv.ConvertOptions(column_types=texts, decimal_point=decimal, null_values=[""]),
+    )
+
+
+def _is_clean(table: Any, layout: TextLayout) -> bool:
+    """Whether the rows need no tidying. Empty cells or leading text may be blanks or remarks."""
+    columns = (
+        column for column, numeric in zip(table.columns, layout.numeric, strict=True) if numeric
+    )
+    return layout.numeric[0] and all(
+        column.type in (pa.float64(), pa.int64()) and not column.null_count for column in columns
+    )
+
+
+def _refuse_numbered_rows(table: Any) -> None:
+    """Surveyors put each point's number first, and often its northing before its easting."""
+    kinds = [column.type for column in table.columns]
+    if kinds[:3] != [pa.int64(), pa.float64(), pa.float64()] or kinds[3:4] in ([], [pa.binary()]):
+        return
+    numbers, first, second, third = (column.to_numpy() for column in table.columns[:4])
+    if np.isnan(third).all() or len(np.unique(numbers)) < 0.9 * len(numbers):
+        return
+    is_survey = kinds[-1] == pa.binary() or min(np.abs(first).min(), np.abs(second).min()) > 1000
+    if is_survey or (len(table) > 4 and kinds[3] == pa.float64()):
+        rest = ",_" * (len(kinds) - 4)
+        raise SpcliError(
+            "the first column could be x, or the points' numbers",
+            f"Pass {option('fields', '_,y,x,z' + rest)} for number, northing, easting, z; "
+            f"{option('fields', '_,x,y,z' + rest)} for number, easting, northing, z; "
+            f"or {option('fields', 'x,y,z,_' + rest)} if it is x.",
+        )
+
+
+def _wrong_width(number: int, found: int, width: int) -> SpcliError:
+    counts = f"line {number:,} has {found} values, but the other rows have {width}"
+    if found < width:
+        return SpcliError(counts, "Complete the row, or remove it.")
+    extra = "an extra value" if found == width + 1 else f"{found - width} extra values"
+    return SpcliError(counts, f"So line {number:,} has {extra}. A remark must start with #.")
+
+
+def _tidy_rows(text: str, first: int, layout: TextLayout, counts: list[int]) -> Iterator[str]:
+    """Each row as plain numbers between tabs. The counts of further scans join `counts`."""
+    width, header = len(layout.numeric), [name.lower() for name in layout.header or ()]
+    grouping = "," if layout.decimal == "." else "."
+    marks = dict.fromkeys(f"{grouping}'\N{NBSP}\N{NNBSP}+", "")
+    plain = str.maketrans(marks | {layout.decimal: ".", "\N{MINUS SIGN}": "-"})
+    grouped = re.compile(rf"\D?[0-9]{{1,3}}(\{grouping}[0-9]{{3}})+(\{layout.decimal}[0-9]*)?")
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), first + 1):
+        if is_blank(line) or COMMENT.match(line):
+            continue
+        if counts and (count := COUNT.fullmatch(line)):  # A PTS file counts each of its scans.
+            counts.append(int(count[1]))
+            continue
+        cells = split_cells(re.sub(r"\s+(#(?!N/A)|//).*", "", line), layout.separator)
+        if header and [cell.lower() for cell in cells] == header:
+            continue  # Files that were joined repeat their header.
+        while len(cells) > width and not cells[-1]:
+            cells.pop()
+        if len(cells) != width:
+            raise _wrong_width(number, len(cells), width)
+        for index, (cell, numeric) in enumerate(zip(cells, layout.numeric, strict=True)):
+            if not numeric or is_missing(cell):
+                cells[index] = "nan"
+                continue
+            cells[index] = cell.translate(plain)
+            try:
+                float(cells[index].replace("_", "?").encode("ascii", "replace"))
+                sound = grouping not in cell or bool(grouped.fullmatch(cell))
+            except ValueError:
+                sound = False
+            if not sound:
+                raise SpcliError(f"line {number:,} has '{cell[:40]}', which is not a number")
+        yield "\t".join(cells)
+
+
+def _filled_width(table: Any, least: int) -> int:
+    """The number of columns, without the empty ones at the end, but at least `least`."""
+    width: int = table.num_columns
+    while width > least and len(table) and (last := table[width - 1]).type == pa.float64():
+        if not np.isnan(last.to_numpy()).all():
+            break
+        width -= 1
+    return width
+
+
+def _fields(table: Any, names: list[str], layout: TextLayout) -> Columns:
+    if (width := _filled_width(table, len(names))) != len(names):
+        hint = f"Name each with {option('fields')}, or correct the header."
+        if layout.separator == "," and width > len(names):
+            hint += " Are its commas decimal commas too?"
+        raise SpcliError(
+            f"the rows have {width} values, but {len(names)} are named: {listing(names)}", hint
+        )
+    fields: Columns = {}
+    for name, column, numeric in zip(names, table.columns, layout.numeric, strict=False):
+        if name in fields:
+            raise SpcliError(f"two columns are named '{name}'")
+        if numeric and name not in ("", "_"):
+            kind = np.float64 if name in tuple(AXIS_NAMES) else None
+            fields[name] = np.asarray(column.to_numpy(), kind)
+    return fields
+
+
+def write(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
+    columns = flattened(columns_of(cloud))
+    suffix, names = path.suffix.lower(), [_inert(name) for name in columns]
+    if not all(re.fullmatch(r"\w+", name) for name in names):  # PDAL wants all in quotes, or none.
+        names = ['"' + name.replace('"', '""') + '"' for name in names]
+    separator = "," if suffix == ".csv" else " "
+    # Readers of .xyz expect only numbers and comments. PDAL reads .txt, and knows no comments.
+    mark = "# " if suffix == ".xyz" else ""
+    file.write(f"{mark}{separator.join(names)}\n".encode())
+    write_rows(file, columns, separator)
+    return []
+
+
+def _inert(name: str) -> str:
+    """A spreadsheet would run a name that starts like a formula."""
+    return re.sub(r"^(?=\s*[-=+@])", "'", re.sub(r"[\r\n\t]", " ", name))
+
+
+def write_rows(file: BinaryIO, columns: Columns, separator: str) -> None:
+    # A float32's shortest digits would read back as another float64.
+    table = pa.table(
+        {n: v.astype("f8") if v.dtype.kind == "f" else widened(v) for n, v in columns.items()}
+    )
+    options = pyarrow.csv.WriteOptions(include_header=False, delimiter=separator)
+    pyarrow.csv.write_csv(table, file, options)

@@ -1,0 +1,117 @@
+"""A file that is read in parts, or through a pipe, gives the cloud that its name gives whole."""
+
+import io
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+from support.clouds import CASES
+
+import spcli
+from spcli.io.clouds import text
+from spcli.io.clouds.readers import is_read_in_parts, read_cloud_parts
+from spcli.io.clouds.writers import write_cloud
+
+COUNT = 50
+TABLE = (np.random.default_rng(0).uniform(-9, 9, (COUNT, 4)) // 0.25 / 4).astype("f4")
+XYZ = dict(zip("xyz", TABLE.T, strict=False))
+
+
+@pytest.fixture(autouse=True)
+def _short_blocks(monkeypatch):
+    monkeypatch.setattr(text, "_BLOCK_BYTES", 100)
+
+
+def assert_parts_hold(name, expected, at_once=7):
+    assert is_read_in_parts(name)
+    parts = list(read_cloud_parts(name, at_once))
+    assert [len(part) for part in parts] == [
+        min(at_once, COUNT - n) for n in range(0, COUNT, at_once)
+    ]
+    whole = spcli.read_cloud(name)
+    for part in parts:
+        assert [(n, v.dtype) for n, v in part.fields.items()] == [
+            (n, v.dtype) for n, v in whole.fields.items()
+        ]
+    for field, values in expected.items():
+        np.testing.assert_array_equal(np.concatenate([p.fields[field] for p in parts]), values)
+
+
+@pytest.mark.parametrize("suffix", ["bin", "npy", "ply", "pcd", "parquet", "csv", "xyz", "laz"])
+@pytest.mark.parametrize("at_once", [7, 25, 50, 51])
+def test_parts_hold_the_points_in_order(suffix, at_once):
+    write_cloud(Path(f"a.{suffix}"), spcli.PointCloud(XYZ | {"intensity": np.arange(COUNT)}))
+    assert_parts_hold(f"a.{suffix}", XYZ, at_once)
+
+
+def test_labels_and_structured_arrays_are_split_too():
+    TABLE.tofile("a.bin")
+    np.arange(COUNT, dtype="u4").tofile("a.label")
+    assert_parts_hold("a.bin", XYZ | {"label": np.arange(COUNT)})
+    np.save("a.npy", TABLE.view([(name, "f4") for name in "xyzt"]).reshape(5, 10))
+    assert_parts_hold("a.npy", XYZ | {"t": TABLE[:, 3]})
+
+
+def test_a_file_that_cannot_be_split_is_one_part():
+    np.save("a.npy", np.asfortranarray(TABLE))
+    np.savetxt("a.txt", TABLE, encoding="utf-16")
+    for name in ("a.npy", "a.txt"):
+        (part,) = read_cloud_parts(name, 7)
+        assert not is_read_in_parts(name) and np.array_equal(part.xyz, TABLE[:, :3])
+
+
+def test_a_late_fraction_or_gap_makes_a_column_float_in_every_part():
+    counts = [*range(COUNT - 1), None]
+    pyarrow.parquet.write_table(pa.table(XYZ | {"n": counts}), "a.parquet", row_group_size=9)
+    assert_parts_hold("a.parquet", {"n": [*counts[:-1], np.nan]})
+    rows = [f"{x};{y};{z};{n}\r\n# é\r\n" for n, (x, y, z, _) in enumerate(TABLE.tolist())]
+    Path("a.csv").write_bytes(f"x;y;z;n\r\n{''.join(rows[:-1])}1;2;3;0.5\r\n".encode("cp1252"))
+    assert_parts_hold("a.csv", {"n": [*counts[:-1], 0.5]})
+
+
+def test_exact_values_replace_a_field_in_all_parts_or_in_none():
+    colors = dict.fromkeys("rgb", np.arange(COUNT, dtype="u2") * 1000)
+    write_cloud(Path("a.ply"), spcli.PointCloud(XYZ | colors))
+    assert_parts_hold("a.ply", colors)
+    Path("a.ply").write_bytes(Path("a.ply").read_bytes()[:-2] + b"\0\0")
+    assert_parts_hold("a.ply", {"r": colors["r"], "b": np.rint(colors["b"] / 257)})
+
+
+@pytest.mark.parametrize(
+    ("content", "says"),
+    [("1 2 3\n" * 40 + "1 2 x3\n", "line 41 has 'x3'"), ("41\n" + "1 2 3\n" * 40, "holds 40")],
+)
+def test_a_fault_in_a_late_part_is_refused(content, says):
+    Path("a.txt").write_text(content)
+    with pytest.raises(spcli.SpcliError, match=says):
+        list(read_cloud_parts("a.txt", 7))
+
+
+PIPED = {
+    "a.obj": b"# A mesh\nv 0 0 0\nv 1 0 0.5\nv 0 2 0\nvn 0 0 1\nf 1 2 3\n",
+    "a.stl": b"solid a\nfacet normal 0 0 1\nvertex 0 0 0\nvertex 1 0 0\nvertex 0 2 0\nendsolid\n",
+    "b.stl": bytes(80) + struct.pack("<I", 6) + struct.pack("<12fH", *range(12), 0) * 6,
+    "a.ptx": (CASES / "scan.ptx").read_bytes(),
+    "a.pts": b"2\n1.5 2 3 -40 9 8 7\n4.5 5 6 -50 6 5 4\n",
+    "a.bin": TABLE.tobytes(),
+}
+
+
+@pytest.mark.parametrize("name", PIPED)
+def test_a_pipe_has_no_extension_and_gives_the_same_cloud(cli, monkeypatch, name):
+    Path(name).write_bytes(PIPED[name])
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(PIPED[name])))
+    piped, named = (cli("info", each, "--json").json["files"][0] for each in ("-", name))
+    assert piped["field_details"] == named["field_details"]
+
+
+def test_piped_labels_and_five_field_sweeps_are_not_taken_for_kitti(cli, monkeypatch):
+    street = spcli.read_cloud("sample:street")
+    sweep = np.stack([street[name] for name in ("x", "y", "z", "intensity", "ring")], 1)
+    for values in (sweep[:4000].astype("f4"), street["label"][:4000].astype("u4") + 40):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(values.tobytes())))
+        cli.refuses("info", "-")
