@@ -19,7 +19,7 @@ from spcli.cli.options import Json
     ("arguments", "says"),
     [
         (["info", "missing.ply"], "missing.ply"),
-        (["run"], "CONFIG"),
+        (["run", "street"], "INPUT"),
         (["run", "street", "sample:street", "--seed", "one"], "--seed"),
         (["describe", "--nonsense"], "--nonsense"),
         (["nonsense"], "nonsense"),

@@ -19,7 +19,9 @@ def step(limit):
 
 
 def each_value(tensor, change):
-    return replace(tensor, rows={site: np.float64(change(r)) for site, r in tensor.rows.items()})
+    return replace(
+        tensor, rows={site: np.asarray(change(r), np.float64) for site, r in tensor.rows.items()}
+    )
 
 
 def product(layer, tensors, weights, layers):
