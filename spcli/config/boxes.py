@@ -7,8 +7,10 @@ from msgspec import Meta, field
 
 from spcli.config.checking import convert
 from spcli.config.document import Section
+from spcli.data.geometry import TensorSpec
 from spcli.data.settings import Length, Number, Settings
-from spcli.errors import SpcliError, suggest
+from spcli.errors import SpcliError, sizes, suggest
+from spcli.ops.layer import Node
 
 MAX_CANDIDATES = 100_000
 
@@ -32,14 +34,16 @@ class Selection(Settings, frozen=True, kw_only=True):
 
 
 class Anchor(Settings, frozen=True, kw_only=True):
+    """A box of a typical size, which stands at every cell in each of its headings."""
+
     size: tuple[Length, Length, Length]
     bottom: Number
     headings: Annotated[tuple[Number, ...], Meta(min_length=1)] = (0.0, 1.57)
-    centered: bool = False  # It stands in each cell's middle. Else anchors span the whole range.
+    centered: bool = False  # In each cell's middle. Else anchors span the range, end to end.
 
 
 class AnchorHead(Selection, frozen=True, kw_only=True):
-    """SECOND's: each cell scores and corrects a fixed set of boxes."""
+    """SECOND's head: each cell scores and corrects a fixed set of boxes."""
 
     head: Literal["anchors"]
     classes: ClassNames
@@ -53,13 +57,15 @@ class AnchorHead(Selection, frozen=True, kw_only=True):
 
     @property
     def tensors(self) -> dict[str, int]:
-        """Those that it reads, with the channels that each must have."""
+        """The tensors that the head reads, with the channels that each must have."""
         count = sum(len(anchor.headings) for anchor in self.anchors)
         needed = {self.scores: count * len(self.classes), self.residuals: count * RESIDUALS}
         return needed | ({self.directions: count * self.direction_bins} if self.directions else {})
 
 
 class Group(Settings, frozen=True, kw_only=True):
+    """Classes that share a heatmap, and compete in NMS."""
+
     source: str = field(name="from")  # Its branches are named SOURCE.hm, SOURCE.center and so on.
     classes: ClassNames
 
@@ -69,7 +75,7 @@ class Group(Settings, frozen=True, kw_only=True):
 
 
 class CenterHead(Selection, frozen=True, kw_only=True):
-    """CenterPoint's and VoxelNeXt's: each cell scores being the centre of a box."""
+    """CenterPoint's and VoxelNeXt's head: each cell scores being the centre of a box."""
 
     head: Literal["centers"]
     groups: Annotated[tuple[Group, ...], Meta(min_length=1)]
@@ -85,7 +91,7 @@ class CenterHead(Selection, frozen=True, kw_only=True):
 
     @property
     def tensors(self) -> dict[str, int]:
-        """Those that it reads, with the channels that each must have."""
+        """The tensors that the head reads, with the channels that each must have."""
         needed = {}
         for group in self.groups:
             needed[group.heatmap] = len(group.classes)
@@ -98,6 +104,7 @@ _HEADS: dict[str, type[Head]] = {"anchors": AnchorHead, "centers": CenterHead}
 
 
 def read_head(values: Mapping[str, Any], section: Section) -> Head:
+    """The head that `values` state. `section` gives the lines for messages."""
     if (kind := str(values.get("head"))) not in _HEADS:
         raise SpcliError(
             f"{section.place('head')}: boxes: 'head' must say how the boxes are decoded",
@@ -114,10 +121,31 @@ def read_head(values: Mapping[str, Any], section: Section) -> Head:
 
 
 def check_channels(head: Head, channels: Mapping[str, int | None]) -> None:
-    """`channels` holds None for a tensor whose width is not known yet."""
+    """Check the head's tensors. `channels` holds None for a width that is not known yet."""
     for name, needed in head.tensors.items():
         if channels[name] not in (None, needed):
             raise SpcliError(
                 f"boxes: '{name}' has {channels[name]} channels, but this head needs {needed}",
                 "Change the layer's 'out' together with the classes and anchors.",
             )
+
+
+def check_graph(head: Head, nodes: Mapping[str, Node], specs: Mapping[str, TensorSpec]) -> None:
+    """Check that a detector can run on its grid. `specs` are those of the head's tensors."""
+    for node in nodes.values():
+        shapes = {spec.shape or (): spec.stride for spec in node.inputs if spec.dense}
+        if node.layer.op == "concat" and len(shapes) > 1:
+            strides = (each.output.stride[0] for each in nodes.values() if each.output.dense)
+            raise SpcliError(
+                f"the layer '{node.name}' joins maps of {' and '.join(map(sizes, shapes))} cells, "
+                "since the range is no multiple of the network's strides",
+                "Make voxelize.range (OpenPCDet's POINT_CLOUD_RANGE) a multiple of "
+                f"{max(strides):g} voxels along x and y.",
+            )
+    check_channels(head, {name: spec.channels for name, spec in specs.items()})
+    first = next(iter(specs.values()))
+    for name, spec in specs.items():
+        if spec.axes != 2 or spec.shape is None:
+            raise SpcliError(f"boxes: '{name}' is not a map seen from above", "Drop z with bev.")
+        if isinstance(head, AnchorHead) and spec.shape != first.shape:
+            raise SpcliError(f"boxes: '{name}' is not on the grid of the scores")

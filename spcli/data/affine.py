@@ -52,3 +52,14 @@ def from_quaternion(position: Array, quaternion: Array) -> Array:
     ]
     matrix[:3, 3] = position
     return matrix
+
+
+def to_quaternion(matrix: Array) -> Array:
+    """The x, y, z, w of a rigid transform's rotation."""
+    m = matrix[:3, :3]
+    trace = m[0, 0] + m[1, 1] + m[2, 2]
+    twist = np.array([m[2, 1] - m[1, 2], m[0, 2] - m[2, 0], m[1, 0] - m[0, 1]])
+    # Each row is a multiple of the quaternion. That with the largest diagonal is the most exact.
+    rows = np.block([[m + m.T + (1 - trace) * np.eye(3), twist[:, None]], [twist, 1 + trace]])
+    row = rows[rows.diagonal().argmax()]
+    return np.asarray(row / lengths(row))

@@ -18,7 +18,7 @@ _LOGIT_SPREAD = 4  # Rounding moves a raw value up to this many times as far as 
 
 @dataclass(frozen=True)
 class Candidates:
-    """Best first. Equal logits go by the cell's x, then its y, then the channel."""
+    """The best scores, in order. Equal ones go by the cell's x, then its y, then the channel."""
 
     rows: Array  # In the tensor of scores.
     channels: Array
@@ -27,11 +27,11 @@ class Candidates:
 
 
 class Decoder(Protocol):
-    """It gives the boxes that NMS compares with each other."""
+    """Decodes one group of classes, whose boxes NMS compares with each other."""
 
     classes: tuple[str, ...]
     scores: str  # The name of the tensor that is needed at every cell.
-    branches: list[str]  # Those that are needed only at the candidates' cells.
+    branches: list[str]  # The tensors that are needed only at the candidates' cells.
 
     def choose(self, logits: SparseTensor, near_tie: float) -> Candidates: ...
 
@@ -43,6 +43,7 @@ class Decoder(Protocol):
 
 
 def decoders_of(head: Head, grid: Grid) -> list[Decoder]:
+    """One decoder for an anchor head, or one for each group of a centre head."""
     if isinstance(head, AnchorHead):
         return [AnchorDecoder(head, grid)]
     return [CenterDecoder(head, group, grid) for group in head.groups]
@@ -57,6 +58,8 @@ def _best(logits: Array, count: int) -> Array:
 
 
 class AnchorDecoder:
+    """SECOND's coding: residuals to the anchors of each cell."""
+
     def __init__(self, head: AnchorHead, grid: Grid) -> None:
         self._head, self._range = head, np.reshape(grid.settings.range or (), (2, -1))[:, :2]
         self.classes, self.scores = head.classes, head.scores
@@ -82,14 +85,14 @@ class AnchorDecoder:
     def decode(self, logits: SparseTensor, chosen: Candidates, values: Sequence[Array]) -> Boxes:
         head = self._head
         anchor, label = np.divmod(chosen.channels, len(head.classes))
-        residuals = self._own(chosen, values[0])
+        residuals = self._of_anchor(chosen, values[0])
         length, width, height = self._sizes[anchor].T
         diagonal = np.sqrt(length * length + width * width)
         xy = self._positions(logits, chosen.rows, anchor) + residuals[:, :2] * diagonal[:, None]
         z = self._heights[anchor] + residuals[:, 2] * height
         headings = self._headings[anchor] + residuals[:, 6]
         if head.directions:
-            bins = self._own(chosen, values[1]).argmax(axis=1)
+            bins = self._of_anchor(chosen, values[1]).argmax(axis=1)
             headings = headings + (bins - np.floor(self._in_periods(headings))) * self._period
         sizes = self._sizes[anchor] * exp(residuals[:, 3:6])
         names = np.array(head.classes, object)[label]
@@ -99,18 +102,20 @@ class AnchorDecoder:
         if len(values) < 2 or self._head.direction_bins < 2:
             return np.zeros(len(chosen.rows))
         anchor = chosen.channels // len(self.classes)
-        periods = self._in_periods(self._headings[anchor] + self._own(chosen, values[0])[:, 6])
+        periods = self._in_periods(
+            self._headings[anchor] + self._of_anchor(chosen, values[0])[:, 6]
+        )
         past_wrap = (periods - np.rint(periods)) * self._period
         turns = np.where(
             np.abs(past_wrap) <= _LOGIT_SPREAD * near_tie, np.copysign(1, past_wrap), 0
         )
-        logits = self._own(chosen, values[1])
+        logits = self._of_anchor(chosen, values[1])
         ranked = np.argsort(-logits, axis=1, kind="stable")[:, :2]
         best, second = np.take_along_axis(logits, ranked, axis=1).T
         is_tied = best - second <= _LOGIT_SPREAD * near_tie
         return np.where(is_tied, ranked[:, 1] - ranked[:, 0], turns) * self._period
 
-    def _own(self, chosen: Candidates, rows: Array) -> Array:
+    def _of_anchor(self, chosen: Candidates, rows: Array) -> Array:
         """Of each candidate's row, the channels of its anchor."""
         count, anchor = len(self._headings), chosen.channels // len(self.classes)
         return np.asarray(
@@ -129,6 +134,8 @@ class AnchorDecoder:
 
 
 class CenterDecoder:
+    """CenterPoint's coding: an offset from the cell, log sizes, and a cosine and a sine."""
+
     def __init__(self, head: CenterHead, group: Group, grid: Grid) -> None:
         self._head, self._grid = head, grid
         self.classes, self.scores = group.classes, group.heatmap

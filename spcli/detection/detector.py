@@ -1,36 +1,43 @@
-"""Running a detector: its network, then decoding, then the selection of boxes."""
+"""Running a detector: its network, decoding, selecting boxes, and moving them back."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from spcli.config.boxes import AnchorHead, Head, Selection, check_channels
+from spcli.config.boxes import Head, Selection
 from spcli.config.config import Config
 from spcli.config.extends import presets
+from spcli.data import affine
 from spcli.data.boxes import Boxes, Cutoffs, Detections, score_tolerance
-from spcli.data.geometry import TensorSpec
+from spcli.data.cloud import Adjustments, PointCloud
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor
 from spcli.detection.decoders import Candidates, Decoder, decoders_of
 from spcli.detection.overlap import Footprints, suppress
 from spcli.engine.executor import Outcome
-from spcli.errors import SpcliError, listing, located, warn
+from spcli.errors import SpcliError, listing, option
+from spcli.inputs.levelling import metres_per_unit
 from spcli.model import CompiledModel
 
 _LARGEST = float(np.finfo(np.float32).max)
 _MOST_RUNNERS_UP = 4  # Of one box. Empty regions can tie by the thousand.
 _WINNERS_AT_ONCE = 64
+_MOST_TILT = 0.985  # The cosine of about ten degrees.
+_OVERFLOW_HINT = "Check the weights and the scale of the features, and run in fp32."
 
 RowsAt = Callable[[Sequence[str], Array], Mapping[str, Array]]
 
 
 @dataclass(frozen=True)
 class DetectorOutcome(Outcome):
-    detections: Detections  # In the model's frame.
+    """A run of a detector's network, with its boxes."""
+
+    detections: Detections  # In metres, in the frame of the adjusted cloud.
 
 
 def head_of(config: Config) -> Head:
+    """The config's `boxes` section. A config without one is refused."""
     if config.boxes is None:
         detectors = [name for name in presets() if name.endswith("_detector")]
         raise SpcliError(
@@ -41,29 +48,23 @@ def head_of(config: Config) -> Head:
 
 
 def detect(model: CompiledModel, tensor: SparseTensor, measured: bool = False) -> DetectorOutcome:
-    """Only the scores are computed at every cell."""
+    """Run a detector on one sample. With `measured`, each layer is timed.
+
+    Only the scores are computed at every cell, and the other branches at the candidates' cells.
+    """
     config, head = model.config, head_of(model.config)
     if len(tensor) and tensor.coords[0, 0] != tensor.coords[-1, 0]:
         raise SpcliError("the tensor holds several samples, and boxes are for one")
-    specs = model.prepare(tensor)[1].graph.specs
-    with located(config.source):
-        _check_maps(head, {name: specs[config.results[name]] for name in head.tensors})
     decoders = decoders_of(head, config.grid_for("the input"))
     scores = [decoder.scores for decoder in decoders]
     branches = [name for decoder in decoders for name in decoder.branches]
     outcome, later = model.run_deferring(tensor, scores, branches, measured)
     found = decode(head, decoders, outcome.tensors, later.rows_at, model.precision)
+    if config.dataset is not None and config.dataset.shift is not None:
+        back = np.eye(4)
+        back[:3, 3] = np.negative(config.dataset.shift)
+        found = _moved(found, back)
     return DetectorOutcome(outcome.tensors, outcome.steps, found)
-
-
-def _check_maps(head: Head, specs: Mapping[str, TensorSpec]) -> None:
-    check_channels(head, {name: spec.channels for name, spec in specs.items()})
-    first = next(iter(specs.values()))
-    for name, spec in specs.items():
-        if spec.axes != 2 or spec.shape is None:
-            raise SpcliError(f"boxes: '{name}' is not a map seen from above", "Drop z with bev.")
-        if isinstance(head, AnchorHead) and spec.shape != first.shape:
-            raise SpcliError(f"boxes: '{name}' is not on the grid of the scores")
 
 
 def decode(
@@ -73,13 +74,13 @@ def decode(
     rows_at: RowsAt,
     precision: Precision = Precision.FP32,
 ) -> Detections:
-    """The boxes come group by group, and best first."""
+    """The boxes, group by group and best first. `rows_at` gives branches' values at some cells."""
     near_tie = 2 * score_tolerance(precision)
     kept, runners_up, cutoffs = [], [], []
     for decoder in decoders:
         logits = scores[decoder.scores]
         if np.isnan(logits.features).any():
-            warn(f"some scores of '{decoder.scores}' are not numbers, and give no boxes")
+            raise SpcliError(f"some scores of '{decoder.scores}' are not numbers", _OVERFLOW_HINT)
         chosen = decoder.choose(logits, near_tie)
         rows = rows_at(decoder.branches, logits.coords[chosen.rows])
         values = [rows[name].astype(np.float64) for name in decoder.branches]
@@ -103,7 +104,7 @@ def _usable(boxes: Boxes, selection: Selection) -> Array:
     columns += [] if boxes.velocities is None else [boxes.velocities]
     usable = np.asarray((np.abs(np.column_stack(columns)) <= _LARGEST).all(axis=1))
     if not usable.all():
-        warn("some boxes are left out, because their values overflow float32 or are not numbers")
+        raise SpcliError("some boxes overflow float32 or are not numbers", _OVERFLOW_HINT)
     if (limits := selection.center_range) is not None:
         usable &= ((boxes.centers >= limits[:3]) & (boxes.centers <= limits[3:])).all(axis=1)
     return usable
@@ -131,3 +132,41 @@ def _lowest_score(selection: Selection, chosen: Candidates, entered: Array) -> f
     if chosen.competes.sum() == selection.max_candidates:
         return float(chosen.scores[chosen.competes][-1])
     return selection.min_score
+
+
+def in_cloud_frame(found: Detections, cloud: PointCloud) -> Detections:
+    """The boxes in the frame that the cloud had before it was adjusted, and with its stamp."""
+    stamped = replace(found, stamp=cloud.details.stamp, frame_id=cloud.details.frame_id)
+    return in_input_frame(stamped, cloud.details.adjustments, metres_per_unit(cloud))
+
+
+def in_input_frame(found: Detections, adjustments: Adjustments, to_metres: Array) -> Detections:
+    """Undo the 3x3 matrix `to_metres`, then the recentring, then the transform."""
+    back = np.eye(4)
+    if (to_metres == np.diag(to_metres.diagonal())).all():
+        back[:3, :3] /= to_metres.diagonal()
+    else:
+        back[:3, :3] = to_metres
+        back = affine.invert(back)
+    if adjustments.recenter is not None:
+        back[:3, 3] = adjustments.recenter
+    if adjustments.transform is not None:
+        transform = np.array(adjustments.transform)
+        if affine.determinant(transform) == 0:
+            raise SpcliError(
+                f"{option('transform')} flattens the cloud, so boxes cannot return to its frame"
+            )
+        back = affine.compose(affine.invert(transform), back)
+    if abs(back[2, 2]) < _MOST_TILT * affine.lengths(back[:3, 2]):
+        raise SpcliError(
+            "the input's z axis is over ten degrees from the model's, and boxes have no roll or "
+            "pitch, so they cannot return to its frame",
+            f"Write an upright cloud first, with `spcli convert` and {option('transform')}, and "
+            "detect on that.",
+        )
+    return _moved(found, back)
+
+
+def _moved(found: Detections, matrix: Array) -> Detections:
+    runners_up = found.runners_up and found.runners_up.transformed(matrix)
+    return replace(found, boxes=found.boxes.transformed(matrix), runners_up=runners_up)

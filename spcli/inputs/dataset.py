@@ -10,7 +10,8 @@ from spcli.data.elementary import sigmoid
 from spcli.data.settings import Number, Settings
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, located, option
-from spcli.inputs.features import as_float, in_metres
+from spcli.inputs.features import as_float
+from spcli.inputs.levelling import in_metres
 from spcli.io.kitti import camera_of
 
 _SATURATED = 3  # Beyond it, tanh is within 0.005 of 1.
@@ -42,7 +43,7 @@ def prepared(cloud: PointCloud, dataset: Dataset | None, trusted: bool = False) 
             for axis, shift, unit in zip(AXIS_NAMES, dataset.shift, metres, strict=True):
                 values = as_float(cloud[axis])  # float32 stays float32, as in OpenPCDet.
                 changed[axis] = values + values.dtype.type(shift / unit)
-    return cloud.with_fields({**cloud.fields, **changed})
+    return cloud.with_fields(cloud.fields | changed)
 
 
 def _with_column_names(cloud: PointCloud, names: tuple[str, ...]) -> PointCloud:
@@ -52,7 +53,7 @@ def _with_column_names(cloud: PointCloud, names: tuple[str, ...]) -> PointCloud:
         for index, name in enumerate(names)
         if f"column{index}" in cloud.fields and cloud.field_name(name) is None
     }
-    return cloud.with_fields({**cloud.fields, **named})
+    return cloud.with_fields(cloud.fields | named)
 
 
 def _in_camera_view(cloud: PointCloud) -> Array:

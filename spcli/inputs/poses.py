@@ -1,70 +1,172 @@
-"""Giving each source of a sequence its pose and its time, and the sweeps that are joined to it."""
+"""Pairing sweeps with their poses and times, and each sweep with the earlier ones to join."""
 
 import itertools
+import math
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from spcli.data import affine
 from spcli.data.tensor import Array
-from spcli.errors import SpcliError, located, option, warn
-from spcli.inputs.sources import EarlierSweep, Source
-from spcli.io.poses import SECOND, Poses, read_poses, read_times
+from spcli.errors import SpcliError, located, option
+from spcli.inputs.sources import EarlierSweep, Source, Sources
+from spcli.inputs.sweeps import MAX_SWEEPS, TIME, reads_time
+from spcli.io.files import resolved
+from spcli.io.kitti import lidar_to_camera
+from spcli.io.matrix import read_matrix
+from spcli.io.poses import (
+    SECOND,
+    MissingPoseError,
+    PoseFile,
+    Trajectory,
+    parse_stamp,
+    read_poses,
+    read_times,
+    rigid_pose,
+    unit_of_stamp,
+)
 
-_KITTI_PERIOD = 0.1
+if TYPE_CHECKING:
+    from spcli.config.config import Config
+    from spcli.inputs.reader import CloudReader
+
+_LONGEST_PERIOD = 3600
+_MAX_POSE_GAP = 1.5  # In seconds. Poses at 1 Hz pass, with their jitter.
+_SAME_STAMP = SECOND // 200  # Files round their times.
+_NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?)")
+
+_Row = TypeVar("_Row")
+_PoseOf = Callable[[], Array]  # It may raise MissingPoseError.
 
 
 @dataclass(frozen=True)
-class PoseSettings:
-    poses: str | None = None  # A file, or a bag's topic. Without either, a bag's own are used.
-    sensor_pose: Array | None = None  # From the sensor's frame to the vehicle's.
+class SweepSettings:
+    """The options of docs/sweeps.md, under the same names. Times are in seconds."""
+
+    sweeps: int | None = None
+    poses: str | None = None
+    sensor_pose: str | None = None
     world_frame: str | None = None
     times: Path | None = None
-    period: float | None = None  # Between sweeps, in seconds.
+    sweep_period: float | None = None
+    max_pose_gap: float | None = None
+    vehicle_reach: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.sweeps is not None and not 1 <= self.sweeps <= MAX_SWEEPS:
+            raise SpcliError(
+                f"{option('sweeps', self.sweeps)} is not a count from 1 to {MAX_SWEEPS}"
+            )
+        reach, period = self.vehicle_reach, self.sweep_period
+        if reach is not None and (self.sweeps is None or not 0 <= reach < math.inf):
+            raise SpcliError(
+                f"{option('vehicle_reach')} is a length of 0 or more, and needs {option('sweeps')}"
+            )
+        if self.times is not None and period is not None:
+            raise SpcliError(f"give either {option('times')} or {option('sweep_period')}")
+        if period is not None and not 1e-6 <= period <= _LONGEST_PERIOD:
+            raise SpcliError(f"{option('sweep_period', period)} is not a time between sweeps")
+        if self.max_pose_gap is not None and not self.max_pose_gap > 0:
+            raise SpcliError(f"{option('max_pose_gap', self.max_pose_gap)} is not a time above 0")
 
 
 @dataclass(frozen=True)
 class PosedSource:
+    """A sweep in the world. If its pose is unknown, `source.pose_error` says why."""
+
     source: Source
     pose: Array  # From the sensor's frame to the world's.
     stamp: int | None  # In nanoseconds.
+    is_registered: bool = False  # Its points were in a world frame already.
 
 
-def posed_sequences(
-    sources: Sequence[Source], settings: PoseSettings, topic: str | None
+def sweep_sources(
+    reader: "CloudReader",
+    find: Callable[["CloudReader"], Sources],
+    settings: SweepSettings,
+    config: "Config | None" = None,
+) -> Sources:
+    """The sources that `find` gives for a reader, each with the earlier sweeps to join to it.
+
+    `config` is that of the model that will run, which may need the sweeps' times.
+    """
+    if settings.sweeps is None:
+        if settings != SweepSettings():
+            raise SpcliError(
+                "poses and times are for joining sweeps", f"Add {option('sweeps', 'N')}."
+            )
+        return find(reader)
+    if settings == SweepSettings(sweeps=1):  # There is nothing to move.
+        found = find(reader)
+        return replace(found, items=[replace(item, earlier=()) for item in found.items])
+    every, items = find(replace(reader, frame=None)), []
+    for sequence in _sequences(every.items, settings, reader.topic):
+        stamps = _sweep_stamps(sequence, settings.sweeps, config, TIME in reader.fields)
+        items += _with_earlier(sequence, stamps, settings.sweeps)
+    if reader.frame is not None:
+        items = [item for item in items if item.frame == reader.frame]
+        if not items:
+            raise SpcliError(
+                f"there is no frame {reader.frame}: {option('frame')} counts a bag's from 0"
+            )
+    if all(item.pose_error for item in items):
+        _refuse_unposed(items)
+    return Sources(items, every.is_batch if reader.frame is None else len(items) > 1)
+
+
+def posed_sources(
+    sources: Sequence[Source], settings: SweepSettings, topic: str | None, frame: int | None
+) -> list[PosedSource]:
+    """Every source with its pose in the world. Without `settings.poses`, nothing is moved."""
+    if settings == SweepSettings():
+        return [PosedSource(source, np.eye(4), None) for source in sources]
+    if settings.poses is None and settings.world_frame is None:
+        raise SpcliError("times and frames are for clouds with poses", f"Add {option('poses')}.")
+    if frame is not None:
+        raise SpcliError(f"{option('frame')} with {option('poses')} needs {option('sweeps', 'N')}")
+    posed = [each for sequence in _sequences(sources, settings, topic) for each in sequence]
+    _refuse_unposed([each.source for each in posed])
+    return posed
+
+
+def _refuse_unposed(sources: Sequence[Source]) -> None:
+    for source in sources:
+        if error := source.pose_error:
+            raise SpcliError(f"{source.name}: {error.message}", error.hint)
+
+
+def _sequences(
+    sources: Sequence[Source], settings: SweepSettings, topic: str | None
 ) -> Iterator[list[PosedSource]]:
     """A file of poses makes one sequence of all the sources. Otherwise each bag is one."""
-    sources = in_time_order(sources)
-    in_bags = all(source.frame is not None for source in sources)
-    if settings.poses is not None and (not in_bags or Path(settings.poses).is_file()):
-        if settings.world_frame is not None:
-            raise SpcliError(f"{option('world_frame')} is for a bag's own poses, not for a file")
-        yield _posed(sources, _from_file(sources, settings, topic, in_bags), settings)
-        return
-    if not in_bags:
+    named = (settings.poses, settings.sensor_pose, settings.times)
+    option_files = {resolved(Path(name)) for name in named if name}  # They may lie among sweeps.
+    sweeps = [each for each in sources if not (each.path and resolved(each.path) in option_files)]
+    sweeps = _in_time_order(sweeps or sources)
+    in_bags = all(source.frame is not None for source in sweeps)
+    if settings.poses is not None and (not in_bags or os.path.isfile(settings.poses)):  # noqa: PTH113
+        yield _from_file(sweeps, Path(settings.poses), settings, topic, in_bags)
+    elif in_bags:
+        for path, frames in itertools.groupby(sweeps, lambda source: source.path):
+            yield _from_bag(list(frames), Path(str(path)), settings, topic)
+    else:
         raise SpcliError(
             "only a bag carries its own poses", f"Give a file of them with {option('poses')}."
         )
-    from spcli.io.ros.poses import read_bag_poses  # ROS's types take a while to import.
-
-    of_vehicle = settings.sensor_pose is not None
-    for path, group in itertools.groupby(sources, lambda source: source.path):
-        assert path is not None
-        with located(path):
-            poses = read_bag_poses(path, topic, settings.poses, settings.world_frame, of_vehicle)
-            _check_count(len(poses.matrices), "clouds", frames := list(group))
-        yield _posed(frames, poses, settings)
 
 
-def in_time_order(sources: Sequence[Source]) -> list[Source]:
+def _in_time_order(sources: Sequence[Source]) -> list[Source]:
     """Where names were sorted as text, as folders and globs are, 9.bin goes before 10.bin."""
 
     def by_number(source: Source) -> list[str | Decimal]:
-        parts = re.split(r"([0-9]+(?:\.[0-9]+)?)", source.name)
+        parts = _NUMBER.split(source.name)
         return [Decimal(part) if index % 2 else part for index, part in enumerate(parts)]
 
     names = [source.name for source in sources]
@@ -72,78 +174,256 @@ def in_time_order(sources: Sequence[Source]) -> list[Source]:
     return sorted(sources, key=by_number) if is_sorted else list(sources)
 
 
-def _from_file(
-    sources: Sequence[Source], settings: PoseSettings, topic: str | None, in_bags: bool
-) -> Poses:
-    poses = read_poses(path := Path(str(settings.poses)))
+def _from_bag(
+    frames: Sequence[Source], path: Path, settings: SweepSettings, topic: str | None
+) -> list[PosedSource]:
+    from spcli.io.ros.poses import read_headers, read_placements  # They take a while to import.
+
+    mounting = _stated_mounting(settings)
     with located(path):
-        _check_count(len(poses.matrices), "poses", sources)
-    if poses.stamps is not None or not in_bags:
-        return poses
-    from spcli.io.ros.poses import read_headers
+        headers = _paired_by_row(read_headers(path, topic), "clouds", frames, None)
+        topics, max_gap = (topic, settings.poses), settings.max_pose_gap or _MAX_POSE_GAP
+        placements = read_placements(
+            path, headers, topics, settings.world_frame, mounting is not None, max_gap
+        )
+    stamps = _stated_stamps(frames, settings, None) or [header.stamp for header in headers]
+    posed = []
+    for source, header, stamp in zip(frames, headers, stamps, strict=True):
+        placement = placements[header.frame]
+        with located(path):
+            pose_of = partial(placement.pose_at, header.stamp)
+            sweep = _posed(source, pose_of, None if placement.is_registered else mounting, stamp)
+        posed.append(replace(sweep, is_registered=placement.is_registered))
+    return posed
+
+
+def _from_file(
+    sweeps: Sequence[Source], path: Path, settings: SweepSettings, topic: str | None, in_bags: bool
+) -> list[PosedSource]:
+    if settings.world_frame is not None:
+        raise SpcliError(f"{option('world_frame')} is for a bag's own poses, not for a file")
+    file, numbers = read_poses(path), _frame_numbers(sweeps)
+    if file.frames and file.stamps:  # The first column counts frames if it fits the files' names.
+        counts_frames = not in_bags and not set(numbers or ()).isdisjoint(file.frames)
+        file = replace(file, stamps=None) if counts_frames else replace(file, frames=None)
+    is_one_each = len(file.poses) == len(sweeps)
+    stamps = _stated_stamps(sweeps, settings, None if is_one_each else numbers)
+    if stamps is not None and is_one_each:
+        file = replace(file, stamps=None)
+    if in_bags:
+        stamps = stamps or _bag_stamps(sweeps, settings, topic)
+    stamps = stamps or _stamps_in_names(sweeps)
+    if stamps is None and not (file.stamps and is_one_each):
+        stamps = _stamps_beside(sweeps, path)
+    with located(path):
+        if file.stamps and stamps and not (is_one_each and _are_in_step(file.stamps, stamps)):
+            rows = np.array([[*pose[:3, 3], *affine.to_quaternion(pose)] for pose in file.poses])
+            trajectory = Trajectory(file.stamps, rows, settings.max_pose_gap or _MAX_POSE_GAP)
+            poses: list[_PoseOf] = [partial(trajectory.at, stamp) for stamp in stamps]
+        elif file.frames and numbers and not (is_one_each and {*numbers} != {*file.frames}):
+            by_frame = dict(zip(file.frames, file.poses, strict=True))
+            poses = [partial(_pose_of_frame, by_frame, number) for number in numbers]
+        else:
+            row_numbers = None if file.stamps or file.frames or in_bags else numbers
+            poses = [pose.copy for pose in _paired_by_row(file.poses, "poses", sweeps, row_numbers)]
+            stamps = file.stamps or stamps
+    mounting, to_upright = _file_mounting(sweeps, path, file, settings)
+    posed = [
+        _posed(source, pose_of, mounting, stamps and stamps[index])
+        for index, (source, pose_of) in enumerate(zip(sweeps, poses, strict=True))
+    ]
+    if to_upright is None:
+        return posed
+    return [replace(each, pose=affine.compose(to_upright, each.pose)) for each in posed]
+
+
+def _posed(
+    source: Source, pose_of: _PoseOf, mounting: Array | None, stamp: int | None
+) -> PosedSource:
+    try:
+        pose = pose_of()
+    except MissingPoseError as error:
+        return PosedSource(replace(source, pose_error=error.with_traceback(None)), np.eye(4), stamp)
+    return PosedSource(source, pose if mounting is None else affine.compose(pose, mounting), stamp)
+
+
+def _pose_of_frame(poses: dict[int, Array], number: int) -> Array:
+    if number not in poses:
+        raise MissingPoseError(f"the file of poses has no line for frame {number}")
+    return poses[number]
+
+
+def _paired_by_row(
+    rows: list[_Row], what: str, sweeps: Sequence[Source], numbers: Sequence[int] | None
+) -> list[_Row]:
+    """One row for each sweep: in order, or in another count by the sweeps' frame numbers."""
+    if len(rows) == len(sweeps):
+        return rows
+    if numbers and max(numbers) < len(rows):
+        return [rows[number] for number in numbers]
+    raise SpcliError(
+        f"the count of {what} is {len(rows):,}, but the count of sweeps is {len(sweeps):,}",
+        "Each sweep needs one, in order, or a stamp or a frame number to find it by. "
+        f"The first sweep is {sweeps[0].name}.",
+    )
+
+
+def _are_in_step(poses: Sequence[int], sweeps: Sequence[int]) -> bool:
+    """Whether equally many stamps pair off in order: they are the same, or of different clocks."""
+    if max(poses) < min(sweeps) or max(sweeps) < min(poses):
+        return True
+    return all(abs(a - b) <= _SAME_STAMP for a, b in zip(poses, sweeps, strict=True))
+
+
+def _last_numbers(sweeps: Sequence[Source]) -> list[str]:
+    """The last number in each file's name, if they all have one and no two are the same."""
+    numbers = [_NUMBER.findall(Path(source.name).stem)[-1:] for source in sweeps]
+    distinct = list(dict.fromkeys(itertools.chain(*numbers)))
+    return distinct if len(distinct) == len(sweeps) else []
+
+
+def _frame_numbers(sweeps: Sequence[Source]) -> list[int] | None:
+    if all(source.frame is not None for source in sweeps):
+        frames = [source.frame or 0 for source in sweeps]
+        return frames if len(set(frames)) == len(frames) else None
+    words = _last_numbers(sweeps)
+    are_frames = all(word.isdecimal() and int(word) < 10**8 for word in words)
+    return [int(word) for word in words] if words and are_frames else None
+
+
+def _stamps_in_names(sweeps: Sequence[Source]) -> list[int] | None:
+    """From names such as 1532402927647951.pcd.bin, or 12.345678.pcd in seconds."""
+    stamps = []
+    for word in _last_numbers(sweeps):
+        unit = unit_of_stamp(word) or (SECOND if re.fullmatch(r"\d{1,9}\.\d{3,}", word) else None)
+        if unit is None:
+            return None
+        stamps.append(parse_stamp(word, unit))
+    return stamps or None
+
+
+def _bag_stamps(sweeps: Sequence[Source], settings: SweepSettings, topic: str | None) -> list[int]:
+    from spcli.io.ros.poses import is_world, read_headers, unknown_world
 
     stamps = []
-    for bag in dict.fromkeys(source.path for source in sources if source.path):
+    for bag in dict.fromkeys(source.path for source in sweeps if source.path):
         with located(bag):
-            stamps += [stamp for stamp, _ in read_headers(bag, topic)]
-    return replace(poses, stamps=stamps)
+            for header in read_headers(bag, topic):
+                if is_world(header.frame) and settings.sensor_pose is None:
+                    raise unknown_world(header.frame, str(settings.poses))
+                stamps.append(header.stamp)
+    return stamps
 
 
-def _check_count(count: int, what: str, sources: Sequence[Source]) -> None:
-    if count != len(sources):
+def _stated_stamps(
+    sweeps: Sequence[Source], settings: SweepSettings, numbers: Sequence[int] | None
+) -> list[int] | None:
+    if settings.sweep_period is not None:
+        return [round(n * settings.sweep_period * SECOND) for n in numbers or range(len(sweeps))]
+    return None if settings.times is None else _stamps_from(settings.times, sweeps)
+
+
+def _stamps_from(path: Path, sweeps: Sequence[Source]) -> list[int]:
+    times = read_times(path)
+    with located(path):
+        return _paired_by_row(times, "times", sweeps, _frame_numbers(sweeps))
+
+
+def _stamps_beside(sweeps: Sequence[Source], poses: Path) -> list[int] | None:
+    path = _beside(sweeps, poses, "times.txt", "timestamps.txt")
+    return None if path is None else _stamps_from(path, sweeps)
+
+
+def _beside(sweeps: Sequence[Source], poses: Path, *names: str) -> Path | None:
+    """A file in the sweeps' folder, in the one above as in KITTI, or beside the poses."""
+    folder = Path(os.path.abspath(sweeps[0].name)).parent  # noqa: PTH100 (Links stay unresolved.)
+    places = (each / name for each in (folder, folder.parent, poses.parent) for name in names)
+    return next(filter(Path.is_file, places), None)
+
+
+def _stated_mounting(settings: SweepSettings) -> Array | None:
+    if (stated := settings.sensor_pose) is None:
+        return None
+    with located(option("sensor_pose")):
+        matrix = _calibration(stated)
+        return rigid_pose(read_matrix(stated) if matrix is None else matrix)
+
+
+def _calibration(name: str) -> Array | None:
+    is_text = os.path.isfile(name) and not name.lower().endswith(".npy")  # noqa: PTH113
+    return lidar_to_camera(Path(name)) if is_text else None
+
+
+def _file_mounting(
+    sweeps: Sequence[Source], path: Path, file: PoseFile, settings: SweepSettings
+) -> tuple[Array | None, Array | None]:
+    """The sensor's pose on the vehicle, and what turns a KITTI camera's world so that z is up."""
+    mounting = _stated_mounting(settings)
+    if settings.sensor_pose is not None and _calibration(settings.sensor_pose) is None:
+        return mounting, None
+    if mounting is None and (calib := _beside(sweeps, path, "calib.txt")):
+        matrix = lidar_to_camera(calib)
+        if matrix is not None and not _are_lidar_poses(file.poses, matrix):
+            with located(calib):
+                mounting = rigid_pose(matrix)
+    is_camera = mounting is not None and abs(mounting[2, 2]) < 0.5
+    return mounting, affine.invert(mounting) if mounting is not None and is_camera else None
+
+
+def _are_lidar_poses(poses: Sequence[Array], to_camera: Array) -> bool:
+    """Lidar odometry may lie beside calib.txt too. It drives along x, where a camera's takes z."""
+    steps = [affine.turned(a.T, (b - a)[None, :3, 3])[0] for a, b in itertools.pairwise(poses)]
+    travel = np.reshape(steps, (-1, 3))
+    ahead = (travel * to_camera[:3, 0]).sum(axis=1)
+    return bool(np.abs(ahead).sum() < 0.2 * np.abs(travel[:, 0]).sum())
+
+
+def _sweep_stamps(
+    sequence: Sequence[PosedSource], count: int, config: "Config | None", states_time: bool
+) -> list[int] | None:
+    """The stamps that give each sweep's age. None if there are none, and the model needs none."""
+    stamps = [each.stamp for each in sequence if each.stamp is not None]
+    if stamps:
+        for index in range(1, len(stamps) if count > 1 else 0):
+            if stamps[index] <= stamps[index - 1]:
+                raise SpcliError(
+                    f"{sequence[index].source.name}: sweep {index}, counted from 0, has the stamp "
+                    f"{stamps[index] / SECOND:.6f} s, which is not after the "
+                    f"{stamps[index - 1] / SECOND:.6f} s of the one before",
+                    f"Put the sweeps in order, or space them evenly with {option('sweep_period')}.",
+                )
+        return stamps
+    if config is None or min(count, len(sequence)) == 1:
+        return None
+    if config.sweep_period is not None:
+        return [round(index * config.sweep_period * SECOND) for index in range(len(sequence))]
+    if config.grid is not None and reads_time(config.grid) and not states_time:
         raise SpcliError(
-            f"the count of {what} is {count:,}, but the count of sweeps is {len(sources):,}",
-            f"Each sweep needs one, in order. The first sweep is {sources[0].name}.",
+            f"the poses have no times, and {config.source} needs each sweep's age",
+            f"Give them with {option('times')} or {option('sweep_period')}, or put KITTI's "
+            "times.txt beside the sweeps.",
         )
+    return None
 
 
-def _posed(sources: Sequence[Source], poses: Poses, settings: PoseSettings) -> list[PosedSource]:
-    stamps: Sequence[int | None] = poses.stamps or [None] * len(sources)
-    if settings.times is not None:
-        stamps = read_times(settings.times)
-        with located(settings.times):
-            _check_count(len(stamps), "times", sources)
-    elif settings.period is not None:
-        stamps = [round(index * settings.period * SECOND) for index in range(len(sources))]
-    mounting = np.eye(4) if settings.sensor_pose is None else settings.sensor_pose
-    return [
-        PosedSource(source, affine.compose(pose, mounting), stamp)
-        for source, pose, stamp in zip(sources, poses.matrices, stamps, strict=True)
-    ]
-
-
-def with_earlier(sequence: Sequence[PosedSource], count: int) -> list[Source]:
+def _with_earlier(
+    sequence: Sequence[PosedSource], stamps: Sequence[int] | None, count: int
+) -> Iterator[Source]:
     """Each sweep with up to `count` - 1 before it, the newest first."""
-    stamps, joined = _increasing_stamps(sequence, count), []
-    for index, own in enumerate(sequence):
-        from_world = affine.invert(own.pose)
+    for index, newest in enumerate(sequence):
+        rows = range(index - 1, max(index - count, -1), -1)
+        errors = (sequence[row].source.pose_error for row in (index, *rows))
+        if error := next(filter(None, errors), None):
+            yield replace(newest.source, earlier=(), stamp=newest.stamp, pose_error=error)
+            continue
+        from_world = affine.invert(newest.pose)
         earlier = tuple(
             EarlierSweep(
-                sequence[before].source,
-                tuple(affine.compose(from_world, sequence[before].pose).ravel().tolist()),
-                (stamps[index] - stamps[before]) / SECOND,
+                sequence[row].source,
+                tuple(affine.compose(from_world, sequence[row].pose).ravel().tolist()),
+                None if stamps is None else (stamps[index] - stamps[row]) / SECOND,
+                sequence[row].is_registered,
             )
-            for before in reversed(range(max(index - count + 1, 0), index))
+            for row in rows
         )
-        joined.append(replace(own.source, earlier=earlier, stamp=own.stamp))
-    return joined
-
-
-def _increasing_stamps(sequence: Sequence[PosedSource], count: int) -> list[int]:
-    stamps = [each.stamp for each in sequence if each.stamp is not None]
-    if not stamps:
-        if min(count, len(sequence)) > 1:
-            warn(
-                f"the poses have no times, so sweeps are taken to be {_KITTI_PERIOD} s apart, as "
-                f"in KITTI. Say otherwise with {option('times')} or {option('sweep_period')}"
-            )
-        return [round(index * _KITTI_PERIOD * SECOND) for index in range(len(sequence))]
-    for index in range(1, len(stamps) if count > 1 else 0):
-        if stamps[index] <= stamps[index - 1]:
-            raise SpcliError(
-                f"{sequence[index].source.name}: sweep {index}, counted from 0, has the time "
-                f"{stamps[index] / SECOND:.6f} s, which is not after the "
-                f"{stamps[index - 1] / SECOND:.6f} s of the one before",
-                f"Put the sweeps in order, or space them evenly with {option('sweep_period')}.",
-            )
-    return stamps
+        yield replace(newest.source, earlier=earlier, stamp=newest.stamp)

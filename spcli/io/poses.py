@@ -1,75 +1,203 @@
-"""Poses in KITTI's form and in TUM's, and KITTI's files of times."""
+"""Files of poses and of times, and interpolating between poses."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 
 from spcli.data import affine
+from spcli.data.elementary import atan2, sin_cos
 from spcli.data.tensor import Array
-from spcli.errors import SpcliError, located
+from spcli.errors import SpcliError, listing, located, option
 from spcli.io.files import read_small_text
 from spcli.io.matrix import parse_numbers
 
 MAX_BYTES = 1 << 28
-SECOND = 10**9
+SECOND = 10**9  # Stamps are in nanoseconds.
 
-_TUM_NUMBERS = 8
 _SLACK = 0.01  # Files round their rotations, some to three digits.
-_LATEST = 1e11  # In seconds, the year 5138. Milliseconds since 1970 are past it.
+_LATEST = 10**11 * SECOND  # The year 5138. Milliseconds since 1970, read as seconds, are past it.
+_MOST_EXTRAPOLATED = SECOND // 4  # A recording starts and ends its topics at different times.
+
+_POSE = ("x", "y", "z", "qx", "qy", "qz", "qw")
+_TIME_UNITS = {"s": SECOND, "sec": SECOND, "ms": 10**6, "us": 10**3, "ns": 1}
+_LENGTH_UNITS = {"m": 1, "cm": 0.01, "mm": 0.001}
+_UNIT = re.compile(r"(.+?)(?:\[(.*)\]|\((.*)\)|_(s|sec|[mun]s|[cm]?m))?")
+# How headers name the columns. The first pattern that fits a lowercase name counts.
+_COLUMN_NAMES = {
+    "nanoseconds": r"(.*\.)?(nsecs?|nanosec)",
+    "time": r"t|secs?|seconds|(.*[._])?(time|(time_?)?stamp)(\.secs?)?",
+    "frame": r"frame(_?(id|index|idx|number))?|index|idx|id|scan(_?id)?",
+    **{f"q{a}": rf"(.*\.)?(q|quat|quaternion|orientation|ori)([._](\w+_)?)?{a}" for a in "xyzw"},
+    **{a: rf"(.*\.)?((t|p|pos|position|trans|translation)([._](\w+_)?)?)?{a}" for a in "xyz"},
+}
+_ROTATION_WORDS = re.compile(r"\b(w|q_?w|q_?0|q?wxyz|yaw)\b(?![./])|(quat|ori)\w*[._]?w\b|_w *\[")
+
+
+class MissingPoseError(SpcliError):
+    """The poses do not cover one sweep's time or number. Other sweeps may be sound."""
 
 
 @dataclass(frozen=True)
-class Poses:
-    matrices: list[Array]  # From the vehicle's frame to the world's.
-    stamps: list[int] | None  # In nanoseconds.
+class PoseFile:
+    """The rows of a file of poses."""
+
+    poses: list[Array]  # 4x4, from the vehicle's frame to the world's.
+    stamps: list[int] | None
+    frames: list[int] | None  # With `stamps` too, a bare column of integers, which may be either.
 
 
-def read_poses(path: Path) -> Poses:
-    matrices, stamps, first = [], [], None
+@dataclass(frozen=True)
+class _Column:
+    index: int
+    unit: str | None = None
+
+
+def read_poses(path: Path) -> PoseFile:
+    """Read KITTI's form, TUM's, or a table whose header names its columns."""
+    poses, stamps, frames = [], [], []
     with located(path):
-        for number, values in _rows(path):
+        text = read_small_text(path, MAX_BYTES)
+        header, rows = _split_header(text)
+        if not rows:
+            raise SpcliError("the file holds no poses")
+        width = len(rows[0][1])
+        named = _named_columns(header, width)
+        for number, words in rows:
             with located(f"line {number}"):
-                first = first or len(values)
-                if len(values) not in (_TUM_NUMBERS, 12, 16) or len(values) != first:
-                    raise SpcliError(
-                        f"it has {len(values)} numbers"
-                        + ("" if len(values) == first else f", and the first pose has {first}"),
-                        "A pose is 12 numbers, row by row (KITTI's form), or "
-                        "time x y z qx qy qz qw (TUM's).",
-                    )
-                if first == _TUM_NUMBERS:
-                    stamps.append(_nanoseconds(values.pop(0)))
-                matrices.append(rigid_pose(np.array(values)))
-    return Poses(matrices, stamps or None)
+                if len(words) != width:
+                    raise SpcliError(f"it has {len(words)} numbers, and the first pose has {width}")
+                pose, stamp, frame = _named_row(words, named) if named else _bare_row(words)
+            poses.append(pose)
+            stamps += [] if stamp is None else [stamp]
+            frames += [] if frame is None else [frame]
+    return PoseFile(poses, stamps or None, frames if len(frames) == len(poses) else None)
+
+
+def _split_header(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """The lines before the first number, and the words of each later line with its number."""
+    header, rows = [], list[tuple[int, list[str]]]()
+    for number, line in enumerate(text.splitlines(), 1):
+        words = re.findall(r"[^\s,;\[\]()\"']+", line.partition("#")[0])
+        if words and (rows or any(re.match(r"[-+]?\.?[0-9]", word) for word in words[:2])):
+            rows.append((number, words))
+        elif not rows and line.strip():
+            header.append(line.strip().lower())
+    return header, rows
+
+
+def _named_columns(header: Sequence[str], width: int) -> dict[str, _Column] | None:
+    """None if the header says nothing of the columns. Further columns cannot change a pose."""
+    for line in reversed(header):
+        text = re.sub(r"\s+(?=[\[(][^ ,]*( s\^-\d)?[\])])", "", line.rpartition(": ")[2])
+        names = text.split(",") if text.count(",") == width - 1 else re.findall(r"[^\s,;#]+", text)
+        found = [_column_name(name.strip("#% \t\"'")) for name in names]
+        if len(found) != width:  # A sentence around the names.
+            found = [each for each in found if each[0]]
+        columns = {name: _Column(i, unit) for i, (name, unit) in enumerate(found) if name}
+        is_keyed = not columns.keys().isdisjoint(("time", "frame")) or width == len(_POSE)
+        if len(found) == width and columns.keys() >= set(_POSE) and is_keyed:
+            return columns
+        if _ROTATION_WORDS.search(line) and width not in (12, 16):
+            raise SpcliError(
+                f"its header '{line[:100]}' does not name {width} columns that spcli knows",
+                "Name them time, x, y, z, qx, qy, qz and qw, in any order. "
+                "A rotation must be a quaternion or a matrix.",
+            )
+    if titles := [line for line in header if line[0] not in "#%"]:
+        raise SpcliError(
+            f"'{titles[0][:100]}' is neither a pose nor a header with {listing(_POSE)}",
+            "Start a comment with #.",
+        )
+    return None
+
+
+def _column_name(word: str) -> tuple[str | None, str | None]:
+    """What a header's word stands for, and its unit."""
+    if (parts := _UNIT.fullmatch(word[:100])) is None:
+        return None, None
+    fitting = (name for name, form in _COLUMN_NAMES.items() if re.fullmatch(form, parts[1]))
+    return next(fitting, None), parts[2] or parts[3] or parts[4]
+
+
+def _named_row(
+    words: list[str], columns: dict[str, _Column]
+) -> tuple[Array, int | None, int | None]:
+    numbers = np.array(parse_numbers(" ".join(words[columns[name].index] for name in _POSE)))
+    numbers[:3] *= [_unit(columns[axis].unit or "m", _LENGTH_UNITS) for axis in _POSE[:3]]
+    stamp = None
+    if time := columns.get("time"):
+        word = words[time.index]
+        unit = int(_unit(time.unit, _TIME_UNITS)) if time.unit else unit_of_stamp(word)
+        stamp = parse_stamp(word, unit or SECOND)
+        if rest := columns.get("nanoseconds"):
+            stamp += parse_stamp(words[rest.index], 1)
+        return rigid_pose(numbers), stamp, None
+    key = columns.get("frame")
+    if key and not words[key.index].isdecimal():
+        raise SpcliError(f"'{words[key.index][:40]}' is not a frame's number")
+    return rigid_pose(numbers), None, int(words[key.index][:18]) if key else None
+
+
+def _unit(name: str, known: dict[str, int] | dict[str, float]) -> float:
+    if name not in known:
+        raise SpcliError(f"the header's unit '{name}' is not one of {listing(known)}")
+    return known[name]
+
+
+def _bare_row(words: list[str]) -> tuple[Array, int | None, int | None]:
+    numbers = np.array(parse_numbers(" ".join(words)))
+    if len(numbers) in (12, 16):
+        return rigid_pose(numbers), None, None
+    if len(numbers) not in (8, 13, 17):
+        raise SpcliError(
+            f"it has {len(numbers)} numbers",
+            "A pose is 12 numbers, row by row (KITTI's form), or time x y z qx qy qz qw (TUM's).",
+        )
+    stamp = parse_stamp(words[0], unit_of_stamp(words[0]) or SECOND)
+    frame, fraction = divmod(stamp, SECOND)
+    return rigid_pose(numbers[1:]), stamp, None if fraction or frame >= 10**8 else frame
 
 
 def read_times(path: Path) -> list[int]:
-    """One time in seconds on each line."""
-    stamps = []
+    """A stamp for each line, from seconds or from a date as in KITTI's `timestamps.txt`."""
     with located(path):
-        for number, values in _rows(path):
-            with located(f"line {number}"):
-                if len(values) != 1:
-                    raise SpcliError(f"it has {len(values)} numbers, not one time in seconds")
-                stamps.append(_nanoseconds(values[0]))
-    return stamps
+        return list(_times(read_small_text(path, MAX_BYTES)))
 
 
-def _rows(path: Path) -> Iterator[tuple[int, list[float]]]:
-    for number, line in enumerate(read_small_text(path, MAX_BYTES).splitlines(), 1):
+def _times(text: str) -> Iterator[int]:
+    for number, line in enumerate(text.splitlines(), 1):
+        words = re.findall(r"[^\s,;\[\]\"']+", line.partition("#")[0])
         with located(f"line {number}"):
-            values = parse_numbers(line)
-        if values:
-            yield number, values
+            if date := re.fullmatch(r"(\d{4}-\d\d-\d\d \d\d:\d\d):([\d.]+)", " ".join(words)):
+                try:
+                    minute = datetime.fromisoformat(date[1]).replace(tzinfo=timezone.utc)
+                except ValueError:
+                    raise SpcliError(f"'{date[1]}' is not a date") from None
+                yield int(minute.timestamp()) * SECOND + parse_stamp(date[2], SECOND)
+            elif len(words) > 1:
+                raise SpcliError(f"it has {len(words)} numbers, not one time in seconds")
+            elif words:
+                yield parse_stamp(words[0], unit_of_stamp(words[0]) or SECOND)
 
 
-def _nanoseconds(seconds: float) -> int:
-    if not abs(seconds) < _LATEST:
-        raise SpcliError(f"{seconds:g} is not a time in seconds", "Convert the times to seconds.")
-    return round(Decimal(repr(seconds)) * SECOND)  # The digits as written, without binary noise.
+def unit_of_stamp(word: str) -> int | None:
+    """For a time since 1970, its unit in nanoseconds, which the count of digits gives away."""
+    return {10: SECOND, 13: 10**6, 16: 10**3, 18: 1, 19: 1}.get(
+        len(digits[1]) if (digits := re.fullmatch(r"([1-9][0-9]*)(\.[0-9]*)?", word)) else 0
+    )
+
+
+def parse_stamp(word: str, unit: int) -> int:
+    """In nanoseconds, from the digits as written. `unit` is that of the word, in nanoseconds."""
+    (value,) = parse_numbers(word)
+    if not abs(value) * unit < _LATEST:
+        raise SpcliError(f"{value:g} is not a time in seconds", "Convert the times to seconds.")
+    return round(Decimal(repr(value) if unit == SECOND else word) * unit)
 
 
 def rigid_pose(numbers: Array) -> Array:
@@ -94,3 +222,50 @@ def rigid_pose(numbers: Array) -> Array:
                 "Give it row by row, with the translation in the last column.",
             )
     return matrix
+
+
+class Trajectory:
+    """Poses over time. Of several with one stamp the first counts, as in ROS's tf.
+
+    `poses` has a row of x y z qx qy qz qw for each stamp. Nothing is interpolated across more
+    than `max_gap` seconds.
+    """
+
+    def __init__(self, stamps: Sequence[int], poses: Array, max_gap: float) -> None:
+        self._stamps, rows = np.unique(stamps, return_index=True)
+        self._poses, self._max_gap = poses[rows], max_gap
+
+    def at(self, stamp: int) -> Array:
+        """The 4x4 pose. Raises MissingPoseError where it is not known."""
+        stamps, poses = self._stamps, self._poses
+        first, last = int(stamps[0]), int(stamps[-1])
+        if not first - _MOST_EXTRAPOLATED <= stamp <= last + _MOST_EXTRAPOLATED:
+            raise MissingPoseError(
+                f"the poses are known from {first / SECOND:.3f} s to {last / SECOND:.3f} s, "
+                f"but a sweep is stamped {stamp / SECOND:.3f} s",
+                "Use only the sweeps that have poses, or check that both have the same clock.",
+            )
+        after = min(int(np.searchsorted(stamps, stamp)), len(stamps) - 1)
+        if stamps[after] == stamp:
+            return rigid_pose(poses[after])
+        if first == last:
+            raise MissingPoseError(f"the only pose is stamped {first / SECOND:.3f} s")
+        after = max(after, 1)
+        start, gap = int(stamps[after - 1]), int(stamps[after] - stamps[after - 1])
+        if gap > self._max_gap * SECOND and (poses[after - 1] != poses[after]).any():
+            raise MissingPoseError(
+                f"the poses have a gap of {gap / SECOND:.3g} s at a sweep's stamp, "
+                f"{stamp / SECOND:.3f} s, and the limit is {self._max_gap:g} s",
+                f"If the vehicle moved steadily, raise it with {option('max_pose_gap')}.",
+            )
+        return rigid_pose(_between(poses[after - 1], poses[after], (stamp - start) / gap))
+
+
+def _between(start: Array, end: Array, share: float) -> Array:
+    """Along a line, and turning at a constant rate, as tf interpolates."""
+    a, b = start[3:], end[3:]
+    b = -b if affine.lengths(a - b) > affine.lengths(a + b) else b  # Both are the same rotation.
+    angle = 2 * atan2(affine.lengths(a - b), affine.lengths(a + b))
+    sines = sin_cos(np.array([1 - share, share, 1]) * angle)[0]
+    quaternion = (a * sines[0] + b * sines[1]) / sines[2] if angle else a
+    return np.concatenate([start[:3] + (end[:3] - start[:3]) * share, quaternion])

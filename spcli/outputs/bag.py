@@ -1,5 +1,6 @@
 """One bag for a whole job: each frame's labelled points, or its points and its boxes."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,9 +23,15 @@ Frame = tuple[PointCloud, Boxes | None]
 
 @dataclass(frozen=True)
 class LabelledBag(SequenceOutput):
+    """A bag to replay. `inner` is what each frame would be as a file of its own."""
+
     inner: LabelledCloud | BoxFile
 
     needs_points = True
+
+    @property
+    def needs_boxes(self) -> bool:
+        return isinstance(self.inner, BoxFile)
 
     def tensors(self, has_points: bool = True) -> list[str]:
         return self.inner.tensors(has_points)
@@ -56,7 +63,15 @@ class LabelledBag(SequenceOutput):
         from spcli.io.ros.replay import writing_bag  # ROS's types take a while to import.
 
         head = self.inner.config.boxes
+        remaining, stamps = deque(sources), []
+
+        def append(frame: Frame) -> None:
+            source = remaining.popleft()
+            stamps.append(bag.add_frame(*frame))
+            if not remaining or remaining[0].path != source.path:
+                if source.path is not None and source.frame is not None:
+                    bag.copy_transforms(source.path, stamps)
+                stamps.clear()
+
         with writing_bag(target, head.classes if head else ()) as bag:
-            for path in dict.fromkeys(s.path for s in sources if s.path and s.frame is not None):
-                bag.copy_transforms(path)
-            yield lambda frame: bag.add_frame(*frame)
+            yield append

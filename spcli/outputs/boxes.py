@@ -5,13 +5,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from spcli.config.config import Config
 from spcli.data.boxes import Detections
 from spcli.data.cloud import Adjustments
 from spcli.data.tensor import SparseTensor
 from spcli.data.units import Units
-from spcli.detection.detector import DetectorOutcome, detect, head_of
-from spcli.detection.frames import in_cloud_frame, in_input_frame
+from spcli.detection.detector import (
+    DetectorOutcome,
+    detect,
+    head_of,
+    in_cloud_frame,
+    in_input_frame,
+)
 from spcli.io.boxes import write_boxes
 from spcli.model import CompiledModel
 from spcli.outputs.kind import OutputKind, RunResult
@@ -19,9 +26,12 @@ from spcli.outputs.kind import OutputKind, RunResult
 
 @dataclass(frozen=True)
 class BoxFile(OutputKind):
+    """One frame's boxes as JSON or CSV."""
+
     config: Config
 
     needs_points = False
+    needs_boxes = True
 
     def __post_init__(self) -> None:
         head_of(self.config)
@@ -49,6 +59,7 @@ class BoxFile(OutputKind):
 
 
 def detections_of(result: RunResult) -> Detections:
+    """A run's boxes, in the frame and the units of its input."""
     assert isinstance(result.outcome, DetectorOutcome)
     found = result.outcome.detections
     if result.cloud is not None:
@@ -56,4 +67,5 @@ def detections_of(result: RunResult) -> Detections:
     meta = result.meta()  # A file of voxels says how its cloud was moved.
     moves, units = meta["adjustments"] or {}, meta["units"]
     adjustments = Adjustments(transform=moves.get("transform"), recenter=moves.get("recenter"))
-    return in_input_frame(found, adjustments, Units(**units) if units else None)
+    metres = (units and Units(**units).metres) or (1.0, 1.0, 1.0)
+    return in_input_frame(found, adjustments, np.diag(metres))

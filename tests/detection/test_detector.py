@@ -101,9 +101,11 @@ def selected(candidates, min_score=0.1, max_candidates=60, center_range=None, **
 )
 def test_boxes_are_those_decoded_from_the_whole_maps(cloud, head, limits):
     if "min_score" in limits:
-        scores = sorted(b["score"] for b in spcli.Model.load(small_detector(head)).detect(cloud))
+        scores = sorted(
+            b["score"] for b in spcli.Model.load(small_detector(head), seed=0).detect(cloud)
+        )
         limits = {"min_score": (scores[-4] + scores[-5]) / 2}
-    model = spcli.Model.load(small_detector(head, **limits))
+    model = spcli.Model.load(small_detector(head, **limits), seed=0)
     maps = model.run(model.voxelize(cloud).tensor)
     assert {len(tensor) for tensor in maps.values()} == {24 * 16}
     groups = [anchor_candidates(maps)]
@@ -121,7 +123,7 @@ def test_boxes_are_those_decoded_from_the_whole_maps(cloud, head, limits):
 
 
 def with_weights(config, change):
-    spcli.Model.load(config).save_weights("weights.npz")
+    spcli.Model.load(config, seed=0).save_weights("weights.npz")
     with np.load("weights.npz") as stored:
         weights = dict(stored)
     change(weights)
@@ -149,10 +151,17 @@ def test_only_anchors_take_a_score_that_equals_the_threshold(cloud, head, gives_
     assert bool(model.detect(cloud)) == gives_boxes
 
 
-def test_boxes_that_overflow_are_left_out_with_a_warning(cloud):
-    model = with_weights(small_detector(), lambda weights: weights["a.dim.2.bias"].fill(1e4))
-    with pytest.warns(spcli.SpcliWarning, match="overflow"):
-        assert {box["class"] for box in model.detect(cloud)} <= {"bus", "van"}
+@pytest.mark.parametrize(("branch", "says"), [("dim", "overflow"), ("hm", "scores of 'a.hm'")])
+def test_values_that_are_not_numbers_are_refused(cloud, branch, says):
+    def spoil(weights):
+        weights[f"a.{branch}.2.bias"].fill(1e4)
+        if branch == "hm":  # Infinite features, times weights of zero.
+            weights["neck.bias"].fill(1e30)
+            weights["a.hm.0.weight"].fill(1e30)
+            weights["a.hm.2.weight"].fill(0)
+
+    with pytest.raises(spcli.SpcliError, match=says):
+        with_weights(small_detector(), spoil).detect(cloud)
 
 
 @pytest.mark.parametrize("head", ["centers", "anchors"])
@@ -163,7 +172,14 @@ def test_no_points_in_range_give_no_boxes(cli, head, rows):
         assert (
             "0 boxes"
             in cli(
-                "run", small_detector(head), "scan.npy", "--fields", "x,y,z,intensity", "-o", name
+                "run",
+                small_detector(head),
+                "--seed=0",
+                "scan.npy",
+                "--fields",
+                "x,y,z,intensity",
+                "-o",
+                name,
             ).out
         )
     assert written() == []
@@ -172,13 +188,13 @@ def test_no_points_in_range_give_no_boxes(cli, head, rows):
 
 def test_python_json_csv_and_stored_voxels_give_the_same_bits(cli, cloud):
     config = small_detector()
-    report = cli("run", config, "scan.bin", "-o", "boxes.json", "--json").json
+    report = cli("run", config, "--seed=0", "scan.bin", "-o", "boxes.json", "--json").json
     assert report["files"][0]["boxes"] == len(written()) > 5
     for name in instruction_sets():
         for threads in (1, 3):
-            model = spcli.Model.load(config, device=f"cpu:{name}", threads=threads)
+            model = spcli.Model.load(config, device=f"cpu:{name}", threads=threads, seed=0)
             assert model.detect(cloud) == written()
-    cli("run", config, "scan.bin", "-o", "boxes.csv")
+    cli("run", config, "--seed=0", "scan.bin", "-o", "boxes.csv")
     header, *rows = csv.reader(Path("boxes.csv").read_text().splitlines())
     assert ",".join(header) == "class,score,x,y,z,dx,dy,dz,heading,vx,vy"
     assert [[row[0], *map(float, row[1:])] for row in rows] == [
@@ -192,13 +208,13 @@ def test_boxes_return_to_the_inputs_frame_and_units(cli, cloud):
     fields = dict(zip("xyz", (cloud.xyz - centre).T, strict=True)) | {
         "intensity": cloud["intensity"]
     }
-    plain = spcli.Model.load(config).detect(spcli.PointCloud(fields))
+    plain = spcli.Model.load(config, seed=0).detect(spcli.PointCloud(fields))
     placing = pose(2.0, (7e5, -3e6, 40))[0]  # In millimetres.
     xyz = 1000 * cloud.xyz.astype("f8") @ placing[:3, :3].T + placing[:3, 3]
     np.savez("far.npz", points=xyz, intensity=cloud["intensity"])
     np.savetxt("back.txt", np.linalg.inv(placing))
     flags = "--transform", "back.txt", "--recenter", "--units", "mm"
-    cli("run", config, "far.npz", *flags, "-o", "boxes.json")
+    cli("run", config, "--seed=0", "far.npz", *flags, "-o", "boxes.json")
     expected = [
         box
         | {
@@ -211,14 +227,23 @@ def test_boxes_return_to_the_inputs_frame_and_units(cli, cloud):
     ]
     assert_same(written(), expected, tolerance=1e-2)
     cli("voxelize", "far.npz", "-c", config, *flags, "-o", "voxels.npz")
-    cli("run", config, "voxels.npz", "-o", "again.json")
+    cli("run", config, "--seed=0", "voxels.npz", "-o", "again.json")
     assert written("again.json") == written()
 
 
-def test_a_tilting_transform_warns_and_a_flattening_one_is_refused(cli, cloud):
-    run = "run", small_detector(), "scan.bin", "-o", "boxes.json", "--transform"
+def test_a_transform_that_tilts_or_flattens_is_refused(cli, cloud):
+    run = "run", small_detector(), "--seed=0", "scan.bin", "-o", "boxes.json", "--transform"
     cli.refuses(*run, "1,0,0,0,0,1,0,0,0,0,0,0", says=["flattens"])
-    assert "tilts the z axis" in cli(*run, "1,0,0,0,0,0.8,-0.6,0,0,0.6,0.8,0").err
+    cli.refuses(*run, "1,0,0,0,0,0.8,-0.6,0,0,0.6,0.8,0", says=["ten degrees", "spcli convert"])
+    cli(*run, "1,0,0,0,0,0.9988,-0.05,0,0,0.05,0.9988,0")
+
+
+def test_a_shift_is_added_to_the_points_and_taken_off_the_boxes(cloud):
+    shift, config = np.float32([0.25, -0.5, 0.75]), small_detector()
+    moved = dict(zip("xyz", (cloud.xyz + shift).T, strict=True), intensity=cloud["intensity"])
+    plain = spcli.Model.load(config, seed=0).detect(spcli.PointCloud(moved))
+    model = spcli.Model.load(config, seed=0, overrides=["dataset.shift=0.25,-0.5,0.75"])
+    assert_same(model.detect(cloud), [box | {"center": box["center"] - shift} for box in plain])
 
 
 @pytest.mark.parametrize(
@@ -237,12 +262,12 @@ def test_a_tilting_transform_warns_and_a_flattening_one_is_refused(cli, cloud):
     ],
 )
 def test_refusals(cli, cloud, flags, says):
-    cli.refuses("run", small_detector(), "scan.bin", *flags.split(), says=says)
+    cli.refuses("run", small_detector(), "--seed=0", "scan.bin", *flags.split(), says=says)
 
 
 @pytest.mark.slow
 def test_a_detector_does_not_import_torch(cloud):
     script = "import sys; sys.modules['torch'] = None; from spcli.cli.main import main; main()"
-    command = ["run", small_detector(), "scan.bin", "-o", "boxes.json"]
+    command = ["run", small_detector(), "--seed=0", "scan.bin", "-o", "boxes.json"]
     subprocess.run([sys.executable, "-c", script, *command], check=True)
     assert written()

@@ -45,13 +45,12 @@ def assert_joined(path, ages=(0.04, 0.1), frame=3):
         ("--poses tum.txt", (0.04, 0.1)),
         ("--poses kitti.txt --times times.txt", (0.04, 0.1)),
         ("--poses kitti.txt --sweep-period 0.05", (0.05, 0.1)),
-        ("--poses kitti.txt", (0.1, 0.2)),
+        ("--poses kitti.txt", (0.04, 0.1)),
     ],
 )
 def test_earlier_sweeps_land_on_the_newest(cli, drive, flags, ages):
-    done = cli("merge", "sweeps", "--sweeps", 3, *flags.split(), SENSOR, "-o", "joined.ply")
+    cli("merge", "sweeps", "--sweeps", 3, *flags.split(), SENSOR, "-o", "joined.ply")
     assert_joined("joined.ply", ages)
-    assert ("0.1 s apart" in done.err) == (flags == "--poses kitti.txt")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -136,11 +135,12 @@ def test_refusals_for_a_bag(cli, recorded, flags, says):
         (lambda lines: [*lines[:-1], "1 2 3"], ["line 5", "3 numbers"]),
         (lambda lines: [*lines[:-1], "51 0 0 0 0 0 0 0"], ["line 5", "quaternion"]),
         (lambda lines: [*lines[:-1], "51 nan 0 0 0 0 0 1"], ["line 5", "finite"]),
-        (lambda lines: ["1.7e15 0 0 0 0 0 0 1"] * 4, ["line 1", "not a time in seconds"]),
+        (lambda lines: ["1.7e14 0 0 0 0 0 0 1"] * 4, ["line 1", "not a time in seconds"]),
         (lambda lines: ["1 0 0 0 1 0 0 0 1 5 6 7"] * 4, ["line 1", "not a rotation"]),
     ],
 )
 def test_refusals_for_a_file_of_poses(cli, drive, edit, says):
+    Path("times.txt").unlink()
     Path("tum.txt").write_text("\n".join(edit(Path("tum.txt").read_text().splitlines())))
     cli.refuses("run", unet(), "sweeps", "--sweeps=2", "--poses=tum.txt", "-o", "out", says=says)
 
@@ -162,9 +162,9 @@ def test_refusals_of_options(cli, drive, flags, says):
 
 def test_run_sees_the_joined_cloud_and_labels_only_the_sweeps_own_points(cli, drive):
     config, flags = unet(size=2, features=["z", "time"]), ["--sweeps=3", "--poses=tum.txt", SENSOR]
-    cli("run", config, "sweeps", *flags, "--format", "ply", "-o", "out")
+    cli("run", config, "--seed=0", "sweeps", *flags, "--format", "ply", "-o", "out")
     cli("merge", "sweeps", *flags, "-o", "joined.ply")
-    cli("run", config, "joined.ply", "-o", "whole.ply")
+    cli("run", config, "--seed=0", "joined.ply", "-o", "whole.ply")
     own, whole = spcli.read_cloud("out/11.ply"), spcli.read_cloud("whole.ply")
     assert "time" not in own.fields
     np.testing.assert_array_equal(own["confidence"], whole["confidence"][:5])
@@ -188,22 +188,49 @@ def test_resuming_redoes_what_a_changed_sweep_or_pose_reaches(cli, drive):
 
 
 def test_a_job_reads_each_frame_of_a_bag_once(cli, monkeypatch):
-    frames, read_cloud = [], readers.read_cloud
-    monkeypatch.setattr(
-        readers, "read_cloud", lambda *a, **k: frames.append(k["frame"]) or read_cloud(*a, **k)
-    )
+    frames, read_cloud = [], readers.read_cloud_parts
+
+    def noted(*arguments, **options):
+        frames.append(options["frame"])
+        return read_cloud(*arguments, **options)
+
+    monkeypatch.setattr(readers, "read_cloud_parts", noted)
     cli("run", unet(), record_drive("drive"), "--sweeps", 3, "-o", "out")
     assert frames == [0, 1, 2, 3]
     assert manifest("out")["drive_000002.npz"]["stamp"] == START + 110_000_000
 
 
-def test_a_model_of_several_sweeps_says_when_it_gets_one(cli, drive):
-    config = unet(size=2, features=["z", "time"])
-    run = "run", config, "sweeps/8.bin", "--set", "sweeps=10"
-    cli.refuses(*run, says=["single sweep", "--sweeps 10", "--field time=0"])
-    for flags in (["--field", "time=0"], ["--sweeps", 1]):
-        assert "single sweep, and the model was trained on 10" in cli(*run, *flags).err
-    cli("merge", "sweeps", "--sweeps=3", "--poses=tum.txt", "-o", "joined.ply")
-    assert "sweep" not in cli("run", config, "joined.ply", "--set", "sweeps=10").err
-    np.savez("spin.npz", points=np.ones((400, 3)), time=np.linspace(0, 0.1, 400))
-    assert "from point to point" in cli("run", config, "spin.npz", "--set", "sweeps=10").err
+@pytest.mark.parametrize(
+    ("time", "says"),
+    [
+        (None, ["no field 'time'", "--sweeps 10", "--field time=0"]),
+        (np.linspace(0, 0.1, 400), ["from point to point", "--field time=0", "--trust-input"]),
+        (np.linspace(0, 0.1, 400).round(3), ["from point to point"]),
+        (np.full(400, 0.3), ["never nearer to 0 than 0.3"]),
+        (np.repeat([0, -0.05], 200), ["negative"]),
+    ],
+)
+def test_a_time_that_is_no_sweeps_age_is_refused(cli, time, says):
+    config = unet(size=2, features=["z", {"field": "time", "expect": [0, 0.5]}])
+    spcli.Model.load(config).save_weights("w.npz")
+    np.savez("spin.npz", points=np.ones((400, 3)), **({} if time is None else {"time": time}))
+    run = "run", config, "spin.npz", "-w", "w.npz", "--set", "sweeps=10"
+    cli.refuses(*run, says=says)
+    assert "this is a single sweep" in cli(*run, "--field", "time=0").err
+    assert cli(*run, "--sweeps=1").err == ""
+    if time is not None:
+        cli(*run, "--trust-input")
+
+
+def test_poses_without_times_take_the_configs_period_or_are_refused(cli, drive):
+    Path("times.txt").unlink()
+    config, inputs = (
+        unet(size=0.01, features=["time"]),
+        ["sweeps", "--sweeps=3", "--poses=kitti.txt"],
+    )
+    cli.refuses("run", config, *inputs, "-o", "out", says=["no times", "--sweep-period"])
+    cli("voxelize", "-c", config, *inputs, "--set=sweep_period=0.05", "-o", "out")
+    ages = np.unique(spcli.load_tensor("out/11.npz").features)
+    np.testing.assert_array_equal(ages, np.float32([0, 0.05, 0.1]))
+    cli("merge", *inputs, "-o", "joined.ply")
+    assert "time" not in spcli.read_cloud("joined.ply").fields

@@ -1,11 +1,13 @@
 """The YAML here is written for these tests, in OpenPCDet's dialect."""
 
 import json
+import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import spcli
 from spcli.interop.configs import load_config
 
 DATA = """
@@ -113,7 +115,7 @@ def test_a_users_own_range_neck_classes_and_anchors(cli):
     ]
     limits = {"min_score": 0.25, "nms_iou": 0.05, "max_candidates": 70, "max_boxes": 30}
     assert limits.items() <= resolved["boxes"].items()
-    cli("run", CONFIG, "sample:street", "--field", "time=0", "-o", "boxes.json")
+    cli("run", CONFIG, "sample:street", "--seed=0", "--field", "time=0", "-o", "boxes.json")
     boxes = json.loads(Path("boxes.json").read_text())["boxes"]
     assert boxes and {box["class"] for box in boxes} <= {"forklift", "pallet"}
     turns = (np.array([box["heading"] for box in boxes]) - 0.5) / (np.pi / 2)
@@ -166,6 +168,15 @@ def test_the_base_is_found_from_a_training_runs_copy_or_beside_the_config(cli):
         ("[8, 12]", "[8]", ["NUM_FILTERS must have as many"]),
         ("NMS_THRESH: 0.05", "NMS_THRESH: high", ["NMS_THRESH is high"]),
         ("CLASS_NAMES: [forklift, pallet]", "", ["CLASS_NAMES is missing"]),
+        ("DATASET:", "SCALE_COOR: 2\nDATASET:", ["DATA_CONFIG.SCALE_COOR is a", "COOR=null"]),
+        ("OPTIMIZATION:", "DATA_CONFIG_TAR:", ["DATA_CONFIG_TAR is a setting"]),
+        ("SHUFFLE_ENABLED", "DROP", ["DATA_PROCESSOR[0].DROP is a setting"]),
+        ("{used_", "{normalize: True, used_", ["ENCODING.normalize is a setting"]),
+        ("{used_", "{src_feature_list: [x, y, z], used_", ["src_feature_list must"]),
+        ("DATASET:", "POINT_PAINTING: True\nDATASET:", ["POINT_PAINTING is True"]),
+        ("DATASET:", "POINTS_TANH_DIM: [2]\nDATASET:", ["POINTS_TANH_DIM must"]),
+        ("8, 1.6, 5]", "8, 1.6, 8.2]", ["RANGE is 56 voxels high", "384", "from 40 to 55"]),
+        ("8, 1.6, 5]", "8, 1.6, 4.8]", ["RANGE is 39 voxels high", "128 channels"]),
         ("shuffle_points", "sample_points", ["of yard.yaml", "sample_points"]),
     ],
 )
@@ -173,3 +184,52 @@ def test_what_we_lack_is_refused_by_name(cli, old, new, says):
     for path in map(Path, (CONFIG, BASE)):
         path.write_text(path.read_text().replace(old, new))
     cli.refuses("describe", CONFIG, says=["net.yaml", *says])
+
+
+def test_a_range_that_is_no_multiple_of_the_strides_is_named(cli):
+    neck = "MODEL.BACKBONE_2D.UPSAMPLE_STRIDES=1,2", "DATA_CONFIG.POINT_CLOUD_RANGE.3=8.8"
+    Path(CONFIG).write_text(ANCHORS.replace("stride: 16", "stride: 8"))
+    says = ["5x6 and 6x6", "POINT_CLOUD_RANGE", "multiple of 16 voxels"]
+    cli.refuses("describe", CONFIG, *(f"--set={each}" for each in neck), says=says)
+    cli.refuses("describe", "second_detector", "--set=voxelize.shape=1416,1600,41", says=says[1:])
+
+
+def voxel_features(cloud, *settings):
+    overrides = [f"DATA_CONFIG.{each}" for each in settings]
+    model = spcli.Model.load(CONFIG, overrides=overrides)
+    return model.voxelize(spcli.read_cloud(cloud)).tensor.features
+
+
+def test_a_tables_columns_are_those_of_src_feature_list():
+    np.save("scan.npy", np.float32([[5, 0, 0, 0.5, 9, 0.25]]))
+    columns = "POINT_FEATURE_ENCODING.src_feature_list=x,y,z,intensity,ring,timestamp"
+    assert voxel_features("scan.npy", columns).tolist() == [[5, 0, 0, 0.25, 0.5]]
+    shifted = voxel_features("scan.npy", columns, "SHIFT_COOR=0,0,1.5")
+    assert shifted.tolist() == [[5, 0, 1.5, 0.25, 0.5]]
+    waymo = columns, "DATASET=WaymoDataset"
+    for dimensions, expected in (
+        ("null", [0.25, np.tanh(0.5)]),
+        ("[]", [0.25, 0.5]),
+        ("[3, 5]", np.tanh([0.25, 0.5])),
+    ):
+        features = voxel_features("scan.npy", *waymo, f"POINTS_TANH_DIM={dimensions}")
+        np.testing.assert_allclose(features[0, 3:], expected, rtol=1e-7)
+
+
+@pytest.mark.parametrize("calib", ["calib/7.txt", "calib.txt"])
+def test_fov_points_only_crops_to_the_cameras_image(calib):
+    """The camera looks along x. At 5 m, a metre to the right is 100 pixels from the middle."""
+    for folder in ("velodyne", "calib", "image_2"):
+        Path("kitti", folder).mkdir(parents=True)
+    sideways = [-2.6, -2.4, -0.9, 0.9, 1.1]
+    np.save(scan := "kitti/velodyne/7.npy", np.float32([[5, y, 0, 0, 0] for y in sideways]))
+    kitti = "DATASET=KittiDataset", "FOV_POINTS_ONLY=true"
+    with pytest.raises(spcli.SpcliError, match=r"(?s)FOV_POINTS_ONLY.*camera_view=false"):
+        voxel_features(scan, *kitti)
+    assert len(voxel_features(scan, kitti[1], "DATASET=CustomDataset")) == 5
+    lidar = "Tr: 0 -1 0 0 0 0 -1 0 1 0 0 0"
+    if "7" in calib:
+        lidar = "R0_rect: -1 0 0 0 -1 0 0 0 1\nTr_velo_to_cam: 0 1 0 0 0 0 1 0 1 0 0 0"
+    Path("kitti", calib).write_text(f"P2: 500 0 100 0 0 500 50 0 0 0 1 0\n{lidar}\n")
+    Path("kitti/image_2/7.png").write_bytes(b"\x89PNG" + bytes(12) + struct.pack(">II", 350, 99))
+    np.testing.assert_allclose(voxel_features(scan, *kitti)[:, 1], sideways[1:4], rtol=1e-6)

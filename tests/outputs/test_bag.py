@@ -7,7 +7,15 @@ import numpy as np
 import pytest
 from mcap.reader import make_reader
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
-from support.detectors import START, SWEEP_TIMES, Recorder, record_drive, small_detector, sweep_at
+from support.detectors import (
+    START,
+    SWEEP_TIMES,
+    Recorder,
+    record_drive,
+    small_detector,
+    sweep_at,
+    vehicle_at,
+)
 from support.jobs import manifest, terrain, unet
 
 import spcli
@@ -37,14 +45,14 @@ def stamp_of(message):
 
 def column(message, name):
     (field,) = (field for field in message.fields if field.name == name)
-    dtype = {2: "u1", 5: "i4", 7: "f4", 8: "f8"}[field.datatype]
+    dtype = {2: "u1", 5: "i4", 6: "u4", 7: "f4", 8: "f8"}[field.datatype]
     count = message.width * message.height
     return np.ndarray(count, dtype, message.data.tobytes(), field.offset, message.point_step)
 
 
 @pytest.mark.parametrize("bag", ["drive", "drive.bag"])
 def test_labelled_clouds_keep_their_stamps_frames_and_transforms(cli, bag):
-    run = "run", unet(size=2), record_drive(bag), "--sweeps", 2
+    run = "run", unet(size=2), "--seed=0", record_drive(bag), "--sweeps", 2
     cli(*run, "-o", "labelled.mcap")
     cli(*run, "--format", "ply", "-o", "out")
     topics = read_back("labelled.mcap")
@@ -64,7 +72,7 @@ def test_labelled_clouds_keep_their_stamps_frames_and_transforms(cli, bag):
 
 
 def test_markers_are_the_boxes_of_the_per_frame_files(cli):
-    run = "run", small_detector(), record_drive("drive")
+    run = "run", small_detector(), "--seed=0", record_drive("drive")
     cli(*run, "-o", "boxes.mcap")
     cli(*run, "--format", "json", "-o", "out")
     topics = read_back("boxes.mcap")
@@ -91,8 +99,8 @@ def test_markers_are_the_boxes_of_the_per_frame_files(cli):
 def test_per_frame_clouds_keep_their_stamps_for_a_later_bag(cli, suffix):
     with Recorder("drive") as bag:
         bag.cloud(0.05, sweep_at(0), frame="roof/lidar ü\n")
-    cli("run", unet(size=2), "drive", "--format", suffix, "-o", "out")
-    cli("run", unet(size=2), "out", "-o", "again.mcap")
+    cli("run", unet(size=2), "--seed=0", "drive", "--format", suffix, "-o", "out")
+    cli("run", unet(size=2), "--seed=0", "out", "-o", "again.mcap")
     ((time, message),) = read_back("again.mcap")["/spcli/points"]
     assert (time, message.header.frame_id) == (STAMPS[1], "roof/lidar ü\n")
 
@@ -103,15 +111,57 @@ def test_files_become_frames_in_types_that_viewers_read(cli):
     for name, count in (("a", 50), ("b", 0)):
         fields = {"colors": colors, "intensity": np.arange(50), "points": rows[:, :3].astype("f8")}
         np.savez(name, **{key: values[:count] for key, values in fields.items()})
-    cli("run", unet(size=2), "a.npz", "b.npz", "-o", "out.mcap")
+    cli("run", unet(size=2), "--seed=0", "a.npz", "b.npz", "-o", "out.mcap")
     (first, message), (second, empty) = read_back("out.mcap")["/spcli/points"]
     assert (first, second, message.header.frame_id, empty.width) == (10**8, 2 * 10**8, "lidar", 0)
     assert column(message, "x").dtype == np.float32
     assert column(message, "intensity").tolist() == list(range(50))
     assert set(column(message, "rgb").view("u4")) == {0x010203}
-    cli.refuses("run", unet(), "out.mcap", "-o", "out.mcap", says=["overwrite an input"])
+    cli.refuses(
+        "run", unet(), "--seed=0", "out.mcap", "-o", "out.mcap", says=["overwrite an input"]
+    )
 
 
 def test_a_bag_of_format_version_1_opens():
     cloud = spcli.read_cloud(Path(__file__).parents[1] / "fixtures/boxes1/boxes.mcap", frame=3)
     np.testing.assert_allclose(cloud.xyz, sweep_at(SWEEP_TIMES[3])[:, :3], atol=1e-6)
+
+
+def replay(cli, *inputs):
+    cli("run", unet(size=2), "--seed=0", *inputs, "-o", "out.mcap")
+    return read_back("out.mcap")
+
+
+@pytest.mark.parametrize("wrong", [-START / 1e9, -1e9])
+def test_a_transform_with_another_clock_does_not_stretch_the_bag(cli, wrong):
+    with Recorder("drive") as bag:
+        bag.transform(wrong, "odom", "base_link", vehicle_at(0)[1], recorded=0.5)
+        bag.transform(-500, "odom", "base_link", vehicle_at(0)[1])
+        bag.cloud(0, sweep_at(0))
+    ((time, message),) = replay(cli, "drive")["/tf"]
+    assert time == stamp_of(message.transforms[0]) == START + 500_000_000
+
+
+def test_each_robot_keeps_its_topic_of_transforms(cli):
+    with Recorder("drive") as bag:
+        for robot in ("a", "b"):
+            bag.transform(0, "odom", robot, vehicle_at(0)[1], f"/{robot}/tf")
+            bag.transform(0, robot, "lidar", vehicle_at(0)[1], f"/{robot}/tf_static")
+        bag.cloud(0, sweep_at(0))
+    topics = replay(cli, "drive")
+    assert [m.transforms[0].child_frame_id for _, m in topics["/b/tf"]] == ["b", "lidar"]
+
+
+def test_frames_of_different_clocks_are_refused(cli):
+    sweep_at(0).tofile("scan.bin")
+    run = "run", unet(size=2), "--seed=0", "scan.bin", record_drive("drive"), "-o", "out.mcap"
+    cli.refuses(*run, says=["over a day"])
+    assert not list(Path().glob("*out.mcap*"))
+
+
+def test_64_bit_times_keep_every_bit(cli):
+    times = np.uint64([START + 1, START + 2])
+    np.savez("a.npz", points=np.ones((2, 3)), intensity=[0, 1], t=times)
+    ((_, message),) = replay(cli, "a.npz")["/spcli/points"]
+    high, low = (column(message, f"t_{half}").astype("u8") for half in ("high", "low"))
+    np.testing.assert_array_equal(high << 32 | low, times)

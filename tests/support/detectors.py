@@ -102,7 +102,8 @@ def sweep_at(seconds, mounting=MOUNTING[0]):
 class Recorder:
     """Writes a bag of either ROS version. Times are in seconds after START."""
 
-    def __init__(self, path):
+    def __init__(self, path, delay=1.02):
+        self._delay = delay  # From a message's stamp to its recording.
         self._is_old = str(path).endswith(".bag")
         self._store = get_typestore(Stores.ROS1_NOETIC if self._is_old else Stores.ROS2_HUMBLE)
         transforms = "geometry_msgs/TransformStamped[] transforms"
@@ -124,22 +125,22 @@ class Recorder:
         time = self._new("builtin_interfaces/Time", *divmod(START + round(seconds * 1e9), 10**9))
         return self._new("std_msgs/Header", *([0] if self._is_old else []), time, frame)
 
-    def _write(self, topic, seconds, message):
+    def _write(self, topic, seconds, message, recorded=None):
         kind, store = message.__msgtype__, self._store
         if topic not in self._connections:
             self._connections[topic] = self._writer.add_connection(topic, kind, typestore=store)
         raw = (store.serialize_ros1 if self._is_old else store.serialize_cdr)(message, kind)
-        logged = START + round((seconds + 1.02) * 1e9)  # Later than the stamp, as recorders do.
+        logged = START + round((seconds + self._delay if recorded is None else recorded) * 1e9)
         self._writer.write(self._connections[topic], logged, raw)
 
-    def cloud(self, seconds, rows, frame="lidar"):
+    def cloud(self, seconds, rows, frame="lidar", topic="/points"):
         names = enumerate(["x", "y", "z", "intensity"])
         fields = [self._new("sensor_msgs/PointField", name, 4 * i, 7, 1) for i, name in names]
         layout = 1, len(rows), fields, False, 16, rows.nbytes, rows.view("u1").ravel(), True
         header = self._header(seconds, frame)
-        self._write("/points", seconds, self._new("sensor_msgs/PointCloud2", header, *layout))
+        self._write(topic, seconds, self._new("sensor_msgs/PointCloud2", header, *layout))
 
-    def transform(self, seconds, parent, child, numbers, topic="/tf"):
+    def transform(self, seconds, parent, child, numbers, topic="/tf", recorded=None):
         move = self._new("geometry_msgs/Vector3", *numbers[:3])
         turn = self._new("geometry_msgs/Quaternion", *numbers[3:])
         parts = (
@@ -148,9 +149,9 @@ class Recorder:
             self._new("geometry_msgs/Transform", move, turn),
         )
         stamped = self._new("geometry_msgs/TransformStamped", *parts)
-        self._write(topic, seconds, self._new("tf2_msgs/TFMessage", [stamped]))
+        self._write(topic, seconds, self._new("tf2_msgs/TFMessage", [stamped]), recorded)
 
-    def odometry(self, seconds, numbers, topic="/odom"):
+    def odometry(self, seconds, numbers, topic="/odom", world="odom"):
         place = self._new("geometry_msgs/Point", *numbers[:3])
         stated = self._new(
             "geometry_msgs/Pose", place, self._new("geometry_msgs/Quaternion", *numbers[3:])
@@ -161,7 +162,7 @@ class Recorder:
             self._new("geometry_msgs/PoseWithCovariance", stated, np.zeros(36)),
             self._new("geometry_msgs/TwistWithCovariance", twist, np.zeros(36)),
         )
-        header = self._header(seconds, "odom")
+        header = self._header(seconds, world)
         self._write(topic, seconds, self._new("nav_msgs/Odometry", header, "base_link", *parts))
 
 

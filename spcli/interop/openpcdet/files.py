@@ -7,7 +7,7 @@ import msgspec
 
 from spcli.config.document import MAX_BYTES, Section, parse_document
 from spcli.config.extends import MAX_BASES
-from spcli.errors import SpcliError, listing, located
+from spcli.errors import SpcliError, listing, located, option
 from spcli.io.files import read_small_text
 
 BASE = "_BASE_CONFIG_"
@@ -46,7 +46,7 @@ def _merge(merged: Section, stated: Section, path: Path, bases: list[Path]) -> N
 
 
 def _find_base(stated: Path, config: Path) -> Path:
-    """OpenPCDet opens it from the working folder, which is its `tools`."""
+    """OpenPCDet opens a base from the working folder, which is its `tools`."""
     above = config.absolute().parents
     places = [stated, *(folder / inner / stated for folder in above for inner in ("", "tools"))]
     for place in (*places, config.with_name(stated.name or "_")):
@@ -73,6 +73,7 @@ class Module:
         return SpcliError(f"{self._section.place(key)}: {self._path}{key} {problem}", hint)
 
     def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        """The value of a key, as the type `kind`. Without a default, the key is required."""
         self._seen.add(key)
         if (value := self._section.get(key)) is None:
             if default is _REQUIRED:
@@ -94,9 +95,11 @@ class Module:
             self.choice(key, [default], default)
 
     def ignore(self, *keys: str) -> None:
+        """Accept keys that cannot change the boxes."""
         self._seen.update(keys)
 
     def child(self, key: str) -> "Module":
+        """The section under a key, which `refuse_others` then covers too."""
         return self._adopt(key, self.get(key, Any), f"{key}.")
 
     def peek(self, key: str) -> "Module":
@@ -115,11 +118,14 @@ class Module:
         return self._children[-1]
 
     def refuse_others(self) -> None:
-        """A fork's own setting may change the boxes, so none is skipped in silence."""
-        for key in self._section:
-            if key not in self._seen:
+        """A setting from a fork may change the boxes, so none is skipped in silence."""
+        for key, value in self._section.items():
+            if key not in self._seen and value is not None:
+                unset = option("overrides", [f"{self._path}{key}=null"])
                 raise self.error(
-                    key, "is a setting that spcli lacks", "Remove it if only training reads it."
+                    key,
+                    "is a setting that spcli lacks",
+                    f"If it cannot change the boxes, remove it or pass {unset}.",
                 )
         for child in self._children:
             child.refuse_others()

@@ -15,19 +15,19 @@ _FOR_EVALUATION = ("RECALL_THRESH_LIST", "EVAL_METRIC")
 
 
 def convolution(out: int, kernel: int, eps: float, **settings: Any) -> list[Entry]:
-    """With its norm and ReLU."""
+    """A convolution with its batch norm and ReLU."""
     first = {"op": "subm_conv", "out": out, "kernel": kernel, **settings}
     return [first, {"op": "batch_norm", "eps": eps}, {"op": "relu"}]
 
 
 def translate(model: Module, classes: list[str], stride: float) -> tuple[list[Entry], Entry]:
-    """`stride` is how many voxels a cell of the head's input spans."""
+    """The head's layers and the `boxes` section. A cell of its input spans `stride` voxels."""
     head = model.child("DENSE_HEAD")
     head.ignore(*_FOR_TRAINING)
     head.require(CLASS_AGNOSTIC=False)
     if head.get("NAME", str) == "AnchorHeadSingle":
         return _anchor_head(head, model.child("POST_PROCESSING"), classes, stride)
-    model.ignore("POST_PROCESSING")  # A centre head has its own.
+    model.ignore("POST_PROCESSING")  # A centre head has one inside.
     return _center_head(head, classes, stride)
 
 
@@ -126,8 +126,8 @@ def _center_head(head: Module, classes: list[str], stride: float) -> tuple[list[
     shapes, velocity = _branches(head.child("SEPARATE_HEAD_CFG"))
     groups = []
     for index, names in enumerate(_groups(head, classes)):
-        own = {"hm": (len(names), head.get("NUM_HM_CONV", _Depth)), **shapes}
-        branches = [branch(name, *shape) for name, shape in own.items()]
+        outputs = {"hm": (len(names), head.get("NUM_HM_CONV", _Depth)), **shapes}
+        branches = [branch(name, *shape) for name, shape in outputs.items()]
         layers.append({"name": f"heads_list.{index}", "from": source, "layers": branches})
         groups.append({"from": f"dense_head.heads_list.{index}", "classes": names})
     boxes = {"head": "centers", "groups": groups, "velocity": velocity}

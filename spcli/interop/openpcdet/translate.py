@@ -1,4 +1,4 @@
-"""A detector's data set, backbone and neck. Its head is in `heads`."""
+"""Translating an OpenPCDet config: its data set, backbone and neck. The head is in `heads`."""
 
 import json
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _VOXELNEXT = "VoxelResBackBone8xVoxelNeXt"
 _PRESETS = {"VoxelBackBone8x": "second", "VoxelResBackBone8x": "centerpoint"}
 _PRESETS[_VOXELNEXT] = "voxelnext"
 _STAGES = ["conv_input", *(f"conv{n}" for n in range(1, 7)), "conv_out", "shared_conv"]
-_BACKBONE_STRIDE = 8
+_BACKBONE_STRIDE, _BACKBONE_CHANNELS = 8, 128
 _MODULES = {
     "VFE": ["MeanVFE"],
     "BACKBONE_3D": list(_PRESETS),
@@ -32,13 +32,39 @@ _MODULES = {
     "DENSE_HEAD": ["AnchorHeadSingle", "CenterHead", "VoxelNeXtHead"],
 }
 _VOXELIZER = "transform_points_to_voxels"
-_PROCESSORS = ("mask_points_and_boxes_outside_range", "shuffle_points", _VOXELIZER)
-_INTENSITY = {"KittiDataset": [0, 1], "WaymoDataset": [0, 1], "NuScenesDataset": [0, 255]}
+_KITTI, _WAYMO = "KittiDataset", "WaymoDataset"
+# These loaders never read FOV_POINTS_ONLY.
+_UNCROPPED = [f"{name}Dataset" for name in ("Argo2", "Custom", "Lyft", "NuScenes", "ONCE")]
+_UNCROPPED += ["PandasetDataset", _WAYMO]
+_FIELD_NAMES = {"timestamp": "time"}
+
+# Keys that cannot change a scan's boxes. They choose files, or are for training or scoring.
+_HARMLESS_AT_TOP = "OPTIMIZATION HOOK SELF_TRAIN ROOT_DIR LOCAL_RANK TAG EXP_GROUP_PATH"
+_HARMLESS_IN_DATA = """
+    BALANCED_RESAMPLING CAMERA_CONFIG CLOUD_DATA_PATH DATA_AUGMENTOR DATA_PATH DATA_SPLIT
+    EVALUATE_RANGE EVAL_LYFT_IOU_LIST FILTER_EMPTY_BOXES_FOR_TRAIN FILTER_MIN_POINTS_IN_GT
+    GET_ITEM_LIST INFO_PATH INFO_WITH_FAKELIDAR LIDAR_DEVICE MAP_CLASS_TO_KITTI PRED_VELOCITY
+    PROCESSED_DATA_TAG ROI_BOXES_PATH SAMPLED_INTERVAL SEQUENCES SET_NAN_VELOCITY_TO_ZEROS
+    SHARED_MEMORY_FILE_LIMIT TRAINING_CATEGORIES TRAIN_WITH_SPEED USE_SHARED_MEMORY VERSION
+"""
+_HARMLESS_IN_STEPS = {
+    "mask_points_and_boxes_outside_range": "REMOVE_OUTSIDE_BOXES USE_CENTER_TO_FILTER "
+    "min_num_corners",
+    "shuffle_points": "SHUFFLE_ENABLED",  # The file's order is one of those that it may draw.
+    _VOXELIZER: "",
+}
+
+_SWEEP_PERIODS = {"NuScenesDataset": 0.05, "LyftDataset": 0.2, _WAYMO: 0.1}  # In seconds.
+_INTENSITY = {_KITTI: [0, 1], _WAYMO: [0, 1], "NuScenesDataset": [0, 255]}
 _Depth = Annotated[int, Meta(ge=0, le=1000)]
 
 
 def read_config(text: str, source: str, overrides: Sequence[str], path: Path) -> Config | None:
-    """None if the text is not in OpenPCDet's dialect. Overrides may name its keys, or ours."""
+    """The config in `text`, or None if that is not in OpenPCDet's dialect.
+
+    `source` names it in messages, and bases are looked for around `path`. Overrides may name
+    OpenPCDet's keys or spcli's.
+    """
     theirs = [each for each in overrides if each.lstrip().startswith(TOP_KEYS)]
     with located(source):
         document = parse_document(text)
@@ -59,22 +85,30 @@ def _config(root: Module) -> dict[str, Any]:
     backbone = _check_modules(model)
     classes = [str(name) for name in root.get("CLASS_NAMES", list[str | int])]
     data = root.child("DATA_CONFIG")
+    loader, encoding = data.get("DATASET", str, ""), data.child("POINT_FEATURE_ENCODING")
+    voxelize = _voxelize(data) | {"features": _features(encoding, loader)}
     layers, stride = ([], _BACKBONE_STRIDE) if backbone == _VOXELNEXT else _neck(model)
+    if backbone != _VOXELNEXT:
+        _check_height(model.peek("MAP_TO_BEV"), data, voxelize["shape"][2])
     head, boxes = heads.translate(model, classes, stride)
     config = {
         "version": FORMAT_VERSION,
         "description": f"OpenPCDet's {model.get('NAME', str)}, for {', '.join(classes)}.",
         "extends": _PRESETS[backbone],
         "params": _backbone_params(model.child("BACKBONE_3D"), backbone),
-        "voxelize": _voxelize(data),
+        "voxelize": voxelize,
+        "dataset": _dataset(data, encoding, loader),
         "sweeps": _sweeps(data),
+        "sweep_period": _SWEEP_PERIODS.get(loader),
         "layers": [*layers, {"name": "dense_head", "layers": head}],
         "boxes": boxes,
         "checkpoint": {
             "names": {"openpcdet": {"rename": {name: f"backbone_3d.{name}" for name in _STAGES}}}
         },
     }
-    model.refuse_others()
+    root.ignore(*_HARMLESS_AT_TOP.split())
+    data.ignore(*_HARMLESS_IN_DATA.split())
+    root.refuse_others()
     return config
 
 
@@ -113,7 +147,10 @@ def _backbone_params(backbone: Module, name: str) -> dict[str, Any]:
 
 
 def _voxelize(data: Module) -> dict[str, Any]:
-    steps = {step.choice("NAME", _PROCESSORS): step for step in data.children("DATA_PROCESSOR")}
+    steps = {}
+    for step in data.children("DATA_PROCESSOR"):
+        steps[name := step.choice("NAME", _HARMLESS_IN_STEPS)] = step
+        step.ignore(*_HARMLESS_IN_STEPS[name].split())
     if _VOXELIZER not in steps:
         raise data.error("DATA_PROCESSOR", f"has no step {_VOXELIZER}")
     step = steps[_VOXELIZER]
@@ -126,37 +163,77 @@ def _voxelize(data: Module) -> dict[str, Any]:
     step.require(DOUBLE_FLIP=False)
     caps = step.child("MAX_NUMBER_OF_VOXELS")
     caps.ignore("train")
-    section = {"size": size, "range": bounds, "shape": [x, y, z + 1], "features": _features(data)}
+    section = {"size": size, "range": bounds, "shape": [x, y, z + 1]}
     section["max_points"] = step.get("MAX_POINTS_PER_VOXEL", Count)
     section["max_voxels"] = caps.get("test", Count)
-    step.refuse_others()
     return section
 
 
-def _features(data: Module) -> list[Any]:
-    encoding = data.child("POINT_FEATURE_ENCODING")
+def _features(encoding: Module, loader: str) -> list[Any]:
     encoding.require(encoding_type="absolute_coordinates_encoding", filter_sweeps=False)
-    intensity = _INTENSITY.get(data.get("DATASET", str, ""))
+    encoding.ignore("max_sweeps")  # Only filter_sweeps reads it.
     special = {
-        "intensity": {"field": "intensity", "expect": intensity},
+        "intensity": {"field": "intensity", "expect": _INTENSITY.get(loader)},
         "timestamp": {"field": "time", "expect": [0, 0.5]},
     }
     others = [n for n in encoding.get("used_feature_list", list[str]) if n not in ("x", "y", "z")]
     return ["x", "y", "z", *(special.get(name, name) for name in others)]
 
 
+def _dataset(data: Module, encoding: Module, loader: str) -> Entry:
+    """What the data set's loader does to the points."""
+    data.require(POINT_PAINTING=False, USE_PREDBOX=False, DISABLE_NLZ_FLAG_ON_POINTS=True)
+    used = encoding.get("used_feature_list", list[str])
+    columns = encoding.get("src_feature_list", list[str], used)
+    if columns[:3] != ["x", "y", "z"] or not set(used) <= set(columns):
+        raise encoding.error(
+            "src_feature_list", "must start with x, y and z, and hold all of used_feature_list"
+        )
+    squashed = data.get("POINTS_TANH_DIM", list[int], [3][: len(columns) - 3] * (loader == _WAYMO))
+    if not all(3 <= index < len(columns) for index in squashed):
+        raise data.error("POINTS_TANH_DIM", "must name columns of src_feature_list after z")
+    fields = [_FIELD_NAMES.get(name, name) for name in columns]
+    return {
+        "columns": fields,
+        "camera_view": data.get("FOV_POINTS_ONLY", bool, False) and loader not in _UNCROPPED,
+        "tanh": [fields[index] for index in squashed if columns[index] in used],
+        "shift": data.get("SHIFT_COOR", tuple[Number, Number, Number], None),
+    }
+
+
 def _sweeps(data: Module) -> int:
-    sequence = data.get("SEQUENCE_CONFIG", dict[str, Any], {})
-    if not sequence.get("ENABLED"):
-        return int(data.get("MAX_SWEEPS", Count, 1))
-    first, last = data.child("SEQUENCE_CONFIG").get("SAMPLE_OFFSET", tuple[int, int])
-    return max(int(last - first) + 1, 1)
+    count = int(data.get("MAX_SWEEPS", Count, 1))
+    if not data.get("SEQUENCE_CONFIG", dict[str, Any], {}).get("ENABLED"):
+        return count
+    sequence = data.child("SEQUENCE_CONFIG")
+    sequence.require(ENABLED=True, ONEHOT_TIMESTAMP=False)
+    first, last = sequence.get("SAMPLE_OFFSET", tuple[int, int])
+    if first > 0 or last != 0:
+        raise sequence.error("SAMPLE_OFFSET", "must run from an earlier sweep to 0, the newest")
+    return int(1 - first)
+
+
+def _check_height(image: Module, data: Module, cells: int) -> None:
+    """The backbone's last heights become the channels of the neck, so training fixed them."""
+    heights = cells
+    for padding in (1, 1, 0, 0):  # Those of its four convolutions with kernel 3 and stride 2.
+        heights = max((heights + 2 * padding - 3) // 2 + 1, 0)
+    channels = heights * _BACKBONE_CHANNELS
+    if (stated := image.get("NUM_BEV_FEATURES", Channels, channels)) != channels:
+        usual = max(stated // _BACKBONE_CHANNELS, 1) * 16 + 8
+        raise data.error(
+            "POINT_CLOUD_RANGE",
+            f"is {cells - 1} voxels high, which gives the neck {channels} channels, but "
+            f"NUM_BEV_FEATURES is {stated}",
+            f"That takes from {usual} to {usual + 15} voxels along z. Use the height and the "
+            "VOXEL_SIZE that the model was trained with.",
+        )
 
 
 def _neck(model: Module) -> tuple[list[Entry], float]:
     """The dense image and BaseBEVBackbone, and how many voxels a cell of the result spans."""
     image, neck = model.child("MAP_TO_BEV"), model.child("BACKBONE_2D")
-    image.ignore("NAME", "NUM_BEV_FEATURES")  # The grid's height settles the channels.
+    image.ignore("NAME", "NUM_BEV_FEATURES")  # See _check_height.
     neck.ignore("NAME")
     stages = _columns(neck, LAYER_NUMS=_Depth, LAYER_STRIDES=Count, NUM_FILTERS=Channels)
     upsamples = _columns(neck, UPSAMPLE_STRIDES=Length, NUM_UPSAMPLE_FILTERS=Channels)

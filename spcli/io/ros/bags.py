@@ -45,7 +45,7 @@ class Connection:
     msgcount: int
 
 
-Message = tuple[Connection, int, bytes]  # With the time at which it was logged, in nanoseconds.
+Message = tuple[Connection, int, bytes]  # With the time of its recording, in nanoseconds.
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ class _Storage:
 
 
 class Bag:
+    """An open bag. Messages come in the order of their recording."""
+
     def __init__(self, storages: Sequence[_Storage]) -> None:
         self._storages = storages
         counts: Counter[Connection] = Counter()
@@ -69,6 +71,10 @@ class Bag:
                 if connection := wanted.get((topic, msgtype)):
                     yield connection, time, raw
 
+    def decoded(self, connections: Sequence[Connection]) -> Iterator[tuple[Connection, int, Any]]:
+        for connection, recorded, raw in self.messages(connections):
+            yield connection, recorded, self.decode(raw, connection.msgtype)
+
     def decode(self, raw: bytes, msgtype: str) -> Any:
         encoding = next(each.encoding for each in self.connections if each.msgtype == msgtype)
         if encoding == "ros1":
@@ -78,6 +84,12 @@ class Bag:
         if raw[:4] == _ZSTD_MAGIC:  # The recorder compressed each message.
             raw = zstandard.ZstdDecompressor().decompressobj().decompress(raw)
         return _types(Stores.LATEST).deserialize_cdr(raw, msgtype)
+
+
+def stamp_of(message: Any) -> int:
+    """The stamp in a message's header, in nanoseconds."""
+    stamp = message.header.stamp
+    return int(stamp.sec * 10**9 + stamp.nanosec)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The clouds in a bag: PointCloud2 messages, or Livox's own."""
+"""The clouds in a bag: PointCloud2 messages, or Livox's CustomMsg."""
 
 import os
 import threading
@@ -13,7 +13,7 @@ from spcli.data.cloud import CloudDetails
 from spcli.errors import SpcliError, listing, option, suggest
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.pcd import unpack_colors
-from spcli.io.ros.bags import LIVOX_TYPES, Bag, Connection, open_bag
+from spcli.io.ros.bags import LIVOX_TYPES, Bag, Connection, open_bag, stamp_of
 
 _CLOUD = "sensor_msgs/msg/PointCloud2"
 _TYPES = dict(enumerate(("i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8", "i8", "u8", "?"), 1))
@@ -22,7 +22,7 @@ _LIVOX_FIELDS["offset_time"] = "u4"
 
 
 def cloud_connections(bag: Bag, topic: str | None) -> list[Connection]:
-    """Those of the named topic, or of the only one that holds clouds."""
+    """The connections of the named topic, or of the only topic that holds clouds."""
     clouds = [each for each in bag.connections if each.msgtype == _CLOUD]
     if topic is not None or not clouds:
         clouds += [each for each in bag.connections if each.msgtype in LIVOX_TYPES]
@@ -41,6 +41,7 @@ def cloud_connections(bag: Bag, topic: str | None) -> list[Connection]:
 
 
 def count_frames(path: Path, topic: str | None) -> int:
+    """How many clouds a bag has on the topic."""
     with open_bag(path) as bag:
         connections = cloud_connections(bag, topic)
         stated = sum(connection.msgcount for connection in connections)
@@ -48,7 +49,7 @@ def count_frames(path: Path, topic: str | None) -> int:
 
 
 def _messages(path: Path, topic: str | None) -> Generator[Any, bool, None]:
-    """Send whether the next frame is wanted, and get it or None."""
+    """A coroutine: `send(True)` decodes the next frame, and `send(False)` skips it."""
     with open_bag(path) as bag:
         connections = cloud_connections(bag, topic)
         wanted = yield None
@@ -84,15 +85,13 @@ def _message(path: Path, topic: str | None, frame: int) -> Any:
 
 
 def read(path: Path, options: ReadOptions) -> Contents:
+    """One frame of a bag, with its stamp and frame_id."""
     if options.frame is None and (count := count_frames(path, options.topic)) > 1:
         raise SpcliError(
             f"the bag holds {count:,} frames", f"Choose one with {option('frame')}, from 0."
         )
     message = _message(path, options.topic, options.frame or 0)
-    stamp = message.header.stamp
-    details = CloudDetails(
-        stamp=stamp.sec * 10**9 + stamp.nanosec, frame_id=message.header.frame_id
-    )
+    details = CloudDetails(stamp=stamp_of(message), frame_id=message.header.frame_id)
     if message.__msgtype__ in LIVOX_TYPES:
         values = list(map(attrgetter(*_LIVOX_FIELDS), message.points))
         table = np.array(values, list(_LIVOX_FIELDS.items()))
