@@ -4,15 +4,17 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from numpy.typing import ArrayLike
 from typing_extensions import Self, Unpack
 
 from spcli.backends.devices import open_device
 from spcli.data.boxes import BoxRecord
 from spcli.data.cloud import PointCloud
 from spcli.data.precision import device_precision
-from spcli.data.tensor import SparseTensor
+from spcli.data.tensor import AXIS_NAMES, SparseTensor, real_numbers
 from spcli.detection.detector import detect, head_of
 from spcli.detection.frames import in_cloud_frame
+from spcli.errors import SpcliError, listing
 from spcli.inputs.voxelize import Voxels
 from spcli.io.files import PathLike
 from spcli.io.weights.files import write_weights
@@ -25,7 +27,10 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """Make one with `Model.load`. Several threads may use it, and on a CPU it survives a fork."""
+    """A network with its weights, ready to run on a device. Make one with `Model.load`.
+
+    Several threads may use one model, and on a CPU it survives a fork.
+    """
 
     def __init__(self, compiled: CompiledModel) -> None:
         self._compiled = compiled
@@ -43,11 +48,20 @@ class Model:
         overrides: Sequence[str] = (),
         trust_input: bool = False,
     ) -> Self:
-        """Load a YAML config, a preset by name, or an ONNX graph in libspconv's dialect.
+        """Load a model.
 
-        Weights come from `weights` (native, or a torch checkpoint), else from the config's
-        `weights:`, else from `seed`. Each of `overrides` is "key.path=value". "int8" needs
-        weights from `spcli quantize`, and is the default for an int8 graph of libspconv.
+        Args:
+            config: A YAML file, a preset's name, or an ONNX graph in libspconv's dialect.
+            weights: Native weights or a torch checkpoint. The default is the config's `weights:`,
+                and without that the weights are random.
+            device: "cpu", "cpu:ISA" such as "cpu:avx2", "cuda" or "cuda:N".
+            precision: "fp32", "fp16", "bf16", or "int8" with weights from `spcli quantize`. The
+                default is fp32, or int8 for an int8 graph of libspconv.
+            threads: CPU threads. The default is all the available processors.
+            seed: The seed of random weights. Without it they come from 0, and `detect` refuses.
+            overrides: Changes to the config, each "key.path=value".
+            trust_input: Accept clouds that the weights were not trained for, such as features
+                far outside their range.
         """
         network = Network.load(config, weights, seed, overrides)
         stated = None if precision is None else device_precision(precision)
@@ -63,12 +77,23 @@ class Model:
         """Whether the weights are random, rather than from a file."""
         return self._compiled.network.seeded
 
-    def voxelize(self, cloud: PointCloud) -> Voxels:
-        return self._compiled.voxelize(cloud)
+    def voxelize(self, cloud: PointCloud | ArrayLike) -> Voxels:
+        """Turn points into the network's input, as the config's `voxelize` section says.
+
+        Args:
+            cloud: A PointCloud, or an array with a row for each point. Its columns are x, y, z,
+                and then the other fields that the config's features use, in their order.
+        """
+        return self._compiled.voxelize(self._as_cloud(cloud))
 
     def run(self, tensor: SparseTensor, taps: Iterable[str] = ()) -> dict[str, SparseTensor]:
-        """Return the config's outputs, and the layers or blocks named in `taps` (or "all")."""
-        return self._compiled.run(tensor, taps).tensors
+        """Run the network, and return the config's outputs and the taps by name.
+
+        Args:
+            tensor: The input, such as `model.voxelize(cloud).tensor`.
+            taps: Further layers or blocks to return, or "all".
+        """
+        return self._compiled.run(_checked_tensor(tensor), taps).tensors
 
     def run_on_device(
         self, tensor: SparseTensor, taps: Iterable[str] = ()
@@ -76,16 +101,24 @@ class Model:
         """As `run`, but each result is a pair of coordinates and features that is not downloaded.
 
         On a GPU they have `__cuda_array_interface__`, for `torch.as_tensor` or `cupy.asarray`.
-        """
-        return self._compiled.run_on_device(tensor, taps)
 
-    def detect(self, cloud: PointCloud) -> list[BoxRecord]:
+        Args:
+            tensor: The input.
+            taps: Further layers or blocks to return, or "all".
+        """
+        return self._compiled.run_on_device(_checked_tensor(tensor), taps)
+
+    def detect(self, cloud: PointCloud | ArrayLike) -> list[BoxRecord]:
         """Return a detector's boxes, each a dict as in the JSON that `spcli run` writes.
 
-        They are in the cloud's own units, and in the frame that it had before `adjust_cloud`.
+        Boxes are in the cloud's units, and in the frame that it had before `adjust_cloud`.
+
+        Args:
+            cloud: A PointCloud, or an array as `voxelize` takes it.
         """
         head_of(self._compiled.config)
         self._compiled.network.require_weights("boxes")
+        cloud = self._as_cloud(cloud)
         found = detect(self._compiled, self.voxelize(cloud).tensor).detections
         return in_cloud_frame(found, cloud).boxes.records()
 
@@ -100,13 +133,51 @@ class Model:
     ) -> "DiffReport":
         """Judge each layer against another side, as `spcli diff` does.
 
-        `against` is "dense", "spconv", a device, a precision, or saved tensors in any form that
-        `spcli.compare` takes. The keywords in `theirs` are also those of `spcli.compare`.
+        Args:
+            tensor: The input of both sides.
+            against: "dense", "spconv", a device, a precision, or saved tensors in any form that
+                `spcli.compare` takes. The default is that of `spcli diff`.
+            taps: Judge only these layers.
+            grad: Judge gradients too.
+            theirs: The keywords of `spcli.compare` that describe the other side.
         """
         from spcli.diff.api import diff
 
-        return diff(self._compiled, tensor, against, taps, grad, theirs)
+        return diff(self._compiled, _checked_tensor(tensor), against, taps, grad, theirs)
 
     def save_weights(self, path: PathLike) -> None:
-        """Write the weights in use as native `.safetensors` or `.npz`."""
+        """Write the weights in use, in the native layout.
+
+        Args:
+            path: A `.safetensors` or `.npz` file.
+        """
         write_weights(Path(path), self._compiled.stated_program().weights)
+
+    def _as_cloud(self, points: PointCloud | ArrayLike) -> PointCloud:
+        if isinstance(points, PointCloud):
+            return points
+        if getattr(getattr(points, "dtype", None), "names", None):  # A structured array.
+            return PointCloud(points)
+        table, config = real_numbers(points, "the cloud"), self._compiled.config
+        used = (name for each in config.grid_for("the array").expressions for name in each.names)
+        stated = config.dataset.columns if config.dataset else ()
+        names = list(stated or dict.fromkeys([*AXIS_NAMES, *used]))
+        # Further columns are harmless only where none but x, y and z is read.
+        if table.ndim == 2 and names == list(AXIS_NAMES):
+            table = table[:, :3]
+        if table.ndim != 2 or table.shape[1] != len(names):
+            raise SpcliError(
+                f"the array has shape {list(table.shape)}, but {config.source} takes "
+                f"{len(names)} columns: {listing(names)}",
+                "Or name the columns yourself: spcli.PointCloud({'x': ..., 'y': ..., 'z': ...}).",
+            )
+        return PointCloud(dict(zip(names, table.T, strict=True)))
+
+
+def _checked_tensor(tensor: object) -> SparseTensor:
+    if not isinstance(tensor, SparseTensor):
+        raise SpcliError(
+            f"the input is a {type(tensor).__name__}, not a SparseTensor",
+            "For points, pass model.voxelize(cloud).tensor.",
+        )
+    return tensor

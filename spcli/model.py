@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from typing_extensions import Self
 
@@ -23,8 +23,8 @@ from spcli.errors import SpcliError, located, option, sizes, warn
 from spcli.inputs.intake import Intake
 from spcli.inputs.voxelize import Voxels
 from spcli.interop.configs import load_config
-from spcli.io.files import PathLike
-from spcli.io.weights.files import WeightsFile, read_weights
+from spcli.io.files import PathLike, guard_writes
+from spcli.io.weights.files import WeightsFile, read_weights, write_weights
 from spcli.ops.layer import INPUT
 from spcli.ops.untraced import refuse_untraced
 
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class BoundNetwork:
-    """A network for one kind of input, which settles the shapes of its weights."""
+    """A network bound to an input's channels and axes, which fix the shapes of its weights."""
 
     graph: Graph
     weights: Weights
@@ -43,6 +43,8 @@ class BoundNetwork:
 
 @dataclass(frozen=True)
 class Network:
+    """A config, and the source of its weights."""
+
     config: Config
     stored: WeightsFile | None = None  # Without a file, the weights are random.
     stated_seed: int | None = None
@@ -97,7 +99,7 @@ class Network:
 
     @property
     def own_precision(self) -> Precision:
-        """Only a libspconv graph states one."""
+        """The default precision: int8 for a libspconv graph with ranges, and else fp32."""
         is_graph = self.stored is not None and self.stored.source == self.config.source
         return Precision.INT8 if is_graph and self.has_ranges else Precision.FP32
 
@@ -127,8 +129,41 @@ class Network:
             return BoundNetwork(graph, *import_weights(self.config, graph, self.stored))
 
 
+class Conversion(TypedDict):
+    config: str
+    keys: int
+    path: str
+    seed: None
+    layout: str
+    axes: str
+    prefix: str
+    output: str | None
+
+
+def convert_weights(
+    file: Path, config: str, overrides: Sequence[str], target: Path | None
+) -> Conversion:
+    """Load a checkpoint for a config, and write it as native weights if there is a target."""
+    network = Network.load(config, file, overrides=overrides, allow_untraced=True)
+    guard_writes([target])
+    bound = network.bind(network.stated_input())
+    assert bound.reading is not None
+    if target is not None:
+        write_weights(target, bound.weights)
+    return Conversion(
+        config=config,
+        keys=len(bound.weights),
+        path=str(file),
+        seed=None,
+        layout=bound.reading.convention.name,
+        axes=bound.reading.axes,
+        prefix=bound.reading.prefix,
+        output=target and str(target),
+    )
+
+
 def fit_spec(config: Config, given: TensorSpec) -> TensorSpec:
-    """Check an input against what the config states. One without a shape takes the config's."""
+    """Check an input against the config. An input without a shape gets the config's."""
     stated = stated_input(config) or config.input
     for what, found in (("channels", given.channels), ("axes", given.axes)):
         if (needed := getattr(stated, what)) not in (None, found):
@@ -140,7 +175,7 @@ def fit_spec(config: Config, given: TensorSpec) -> TensorSpec:
         return replace(given, shape=stated.shape)
     if stated.shape not in (None, given.shape):
         warn(
-            f"the input's own shape {sizes(given.shape)} is used, "
+            f"the input's shape {sizes(given.shape)} is used, "
             f"not the {sizes(stated.shape or ())} of {config.source}"
         )
     return given
@@ -197,7 +232,7 @@ class CompiledModel:
         return Outcome(tensors, outcome.steps)
 
     def run_on_device(self, tensor: SparseTensor, taps: Iterable[str] = ()) -> dict[str, Any]:
-        """As `run`, but each result is its coordinates and features, where the device has them."""
+        """As `run`, but each result is a pair of coordinates and features, left on the device."""
         layers = {name: self.config.results[name] for name in self.config.select(taps)}
         tensor, program = self.prepare(tensor)
         held = program.run_on_device({INPUT: upload(self.device, tensor)}, set(layers.values()))
@@ -225,7 +260,7 @@ class CompiledModel:
         return tensor, self._program_for(TensorSpec.of(tensor))
 
     def stated_program(self) -> Program:
-        """For the input that the config states, or else for the latest one that was run."""
+        """The program for the input that the config states, or else the latest one that ran."""
         if self._program is not None and stated_input(self.config) is None:
             return self._program
         return self._program_for(self.network.stated_input())
@@ -250,7 +285,7 @@ class CompiledModel:
         return program
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy holds the weights, and takes the best instructions of the CPU that loads it."""
+        """A pickle holds the weights, and picks the instruction set anew when it is loaded."""
         device = "cpu" if self.device.name.startswith("cpu") else self.device.name
         return vars(self) | {
             "network": self.network.in_memory(),

@@ -153,7 +153,7 @@ class LabelOptions:
         if self.relabel_box is not None:
             with located("--relabel-box"):
                 box = tuple(checked_box(parse_numbers(self.relabel_box), "list").tolist())
-        demands = Delivery(delivery.adds_fields, box, delivery.layout(suffix))
+        demands = Delivery(delivery.adds_fields, box, delivery.layout(suffix), self.relabel_all)
         channels = self.channels or ()
         kind = kind_for_run(model.config, suffix, taps, channels, self.label_field, demands)
         if suffix != ".npz" and not channels:

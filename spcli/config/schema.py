@@ -35,6 +35,12 @@ class Checkpoint(Settings, frozen=True, kw_only=True):
     axes: Literal["xyz", "xzy", "yxz", "yzx", "zxy", "zyx"] = "xyz"
     prefix: str | None = None
     names: dict[str, Naming] = field(default_factory=dict)
+    keep_geometry: bool = False  # Apply a dilation or stride that the checkpoint's library ignored.
+
+    def __repr__(self) -> str:
+        """Jobs' manifests hash this text, so `keep_geometry`, which changes no value, stays out."""
+        shown = (f"{key}={getattr(self, key)!r}" for key in ("layout", "axes", "prefix", "names"))
+        return f"Checkpoint({', '.join(shown)})"
 
 
 class Classes(Settings, frozen=True, kw_only=True):
@@ -45,7 +51,7 @@ class Classes(Settings, frozen=True, kw_only=True):
     asprs: tuple[Annotated[int, Meta(ge=0, le=255)], ...] | None = None  # For LAS files.
     ids: tuple[Annotated[int, Meta(ge=0, le=65_535)], ...] | None = None  # For `.label` files.
     asprs_fallback: Annotated[int, Meta(ge=0, le=31)] | None = None  # For old point formats.
-    # The codes of labelled files that count as each class. Unset, it leaves jobs' hashes alone.
+    # The codes of labelled files that count as each class. UNSET keeps it out of jobs' hashes.
     truth: tuple[int | tuple[int, ...], ...] | UnsetType | None = UNSET
 
 

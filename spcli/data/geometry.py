@@ -20,7 +20,7 @@ def hull(*boxes: Box) -> Box:
 
 @dataclass(frozen=True)
 class Geometry:
-    """Through tap j on each axis: fine = coarse * stride - padding + j * dilation."""
+    """Through kernel offset j on each axis: fine = coarse * stride - padding + j * dilation."""
 
     kernel: Shape
     stride: Shape
@@ -38,11 +38,11 @@ class Geometry:
 
     @property
     def reach(self) -> Shape:
-        """From the first tap to the last."""
+        """The distance from the first kernel offset to the last."""
         return tuple((k - 1) * d for k, d in zip(self.kernel, self.dilation, strict=True))
 
     def output_shape(self, shape: Shape) -> Shape:
-        """As torch's dense layer gives it."""
+        """The output's shape, as torch's dense layer gives it."""
         per_axis = zip(shape, self.stride, self.padding, self.reach, strict=True)
         if self.transposed:
             return tuple((n - 1) * s - 2 * p + reach + 1 for n, s, p, reach in per_axis)

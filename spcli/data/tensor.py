@@ -1,4 +1,4 @@
-"""The value that flows through a network."""
+"""The sparse tensor, and checks of the arrays that it is made from."""
 
 import math
 from collections.abc import Sequence
@@ -18,9 +18,12 @@ INT32_MAX = 2**31 - 1
 class SparseTensor:
     """Features at unique integer sites, sorted by (batch, x, y, z). Immutable.
 
-    `coords` is [N, 1 + axes] with the batch first, and `features` is [N, channels]. Rows may come
-    in any order. With a `shape` (without the batch), sites lie inside it; else it is unbounded.
     A site's centre, in input voxels, is coordinate * stride + offset.
+
+    Args:
+        coords: [N, 1 + axes] integers with the batch index first, in any order of rows.
+        features: [N, channels], stored as float32.
+        shape: The grid's size along each axis, without the batch. None leaves it unbounded.
     """
 
     __slots__ = ("_coords", "_features", "_offset", "_shape", "_stride")
@@ -52,30 +55,37 @@ class SparseTensor:
 
     @property
     def coords(self) -> Array:
+        """[N, 1 + axes] int32, with the batch index first."""
         return self._coords
 
     @property
     def features(self) -> Array:
+        """[N, channels] float32."""
         return self._features
 
     @property
     def shape(self) -> Shape | None:
+        """The grid's size along each axis, or None if it is unbounded."""
         return self._shape
 
     @property
     def stride(self) -> tuple[float, ...]:
+        """The distance between neighbouring sites, in input voxels."""
         return self._stride
 
     @property
     def offset(self) -> tuple[float, ...]:
+        """The centre of site 0, in input voxels."""
         return self._offset
 
     @property
     def axes(self) -> int:
+        """The count of spatial axes: 2 or 3."""
         return int(self._coords.shape[1]) - 1
 
     @property
     def channels(self) -> int:
+        """The count of features at each site."""
         return int(self._features.shape[1])
 
     def __len__(self) -> int:

@@ -1,6 +1,6 @@
 """Bringing a cloud into a model's frame, and giving it the fields that the model needs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,13 +24,17 @@ def adjust_cloud(
     remove_outliers: bool = False,
     normals: bool = False,
 ) -> PointCloud:
-    """Return the cloud with these steps applied in this order, in float64.
+    """Return the cloud with these steps applied in this order, in float64 and in its units.
 
-    `fields` maps names to expressions of the cloud's own fields. `transform` is a 4x4 matrix that
-    multiplies column vectors. `recenter` moves the median point, or a given one, to the origin.
-    `crop` is (xmin, ymin, zmin, xmax, ymax, zmax), or the same without z: points outside it stay,
-    and are not voxelized. All are in the cloud's own units. `remove_outliers` drops stray points
-    likewise, and `normals` estimates `nx`, `ny` and `nz`; these two need Open3D.
+    Args:
+        cloud: A cloud that is not adjusted yet.
+        fields: Fields to supply or replace, each an expression of the cloud's fields.
+        transform: A 4x4 matrix that multiplies column vectors.
+        recenter: True moves the median point to the origin. Three numbers move that point there.
+        crop: (xmin, ymin, zmin, xmax, ymax, zmax), or the same without z. Points outside it stay
+            in the cloud, and are not voxelized.
+        remove_outliers: Leave stray points out likewise. It needs Open3D.
+        normals: Estimate `nx`, `ny` and `nz`. It needs Open3D.
     """
     recentres = np.ndim(recenter) > 0 or bool(recenter)
     if not (fields or recentres or remove_outliers or normals) and transform is crop is None:
@@ -39,7 +43,7 @@ def adjust_cloud(
         raise SpcliError(f"{cloud.source}: the cloud is adjusted already; do it all in one call")
     matrix = None if transform is None else checked_transform(transform)
     box = None if crop is None else checked_box(crop)
-    columns = dict(cloud.fields)
+    columns = cloud.fields | {}
     supplied = {}
     for name, text in (fields or {}).items():
         key = cloud.field_name(name) or canonical_name(name)
@@ -84,24 +88,36 @@ def adjust_cloud(
     return adjusted
 
 
+def selected_parts(parts: Iterable[PointCloud]) -> Iterator[PointCloud]:
+    """Adjusted parts without the points that were dropped, as they are to be shown or written."""
+    kept, corners = 0, []
+    for part in parts:
+        details = part.details
+        selected = part if details.selected is None else part.take(details.selected)
+        kept += len(selected)
+        if details.adjustments.crop and not kept and (finite := part.finite).any():
+            xyz = part.xyz[finite]
+            corners += [xyz.min(axis=0), xyz.max(axis=0)]
+        if details.adjustments.fields.keys() & set(COLORS):
+            selected = selected.with_fields(selected.fields)
+            selected.color_scale, inferred = infer_color_scale(selected.fields)
+            selected.details.color_scale_inferred = inferred
+        yield selected
+    if corners and not kept:
+        bounds = ",".join(f"{end:.10g}" for end in (*np.min(corners, 0), *np.max(corners, 0)))
+        warn(f"{part.source}: the crop holds none of its points. The cloud spans {bounds}")
+
+
 def selected_points(cloud: PointCloud) -> PointCloud:
-    """An adjusted cloud as it is to be shown or written: without the points that were dropped."""
-    details = cloud.details
-    selected = cloud.take(slice(None) if details.selected is None else details.selected)
-    if details.adjustments.crop and len(selected) == 0 and (finite := cloud.finite).any():
-        xyz = cloud.xyz[finite]
-        bounds = ",".join(f"{value:.10g}" for value in (*xyz.min(axis=0), *xyz.max(axis=0)))
-        warn(f"{cloud.source}: the crop holds none of its points. The cloud spans {bounds}")
-    if details.adjustments.fields.keys() & set(COLORS):
-        selected.color_scale, inferred = infer_color_scale(selected.fields)
-        selected.details.color_scale_inferred = inferred
+    """As `selected_parts`, for a whole cloud."""
+    (selected,) = selected_parts([cloud])
     return selected
 
 
 def _moved_pose(
     pose: tuple[float, ...], matrix: Array | None, centre: list[float] | None
 ) -> tuple[float, ...]:
-    """A position, and then a quaternion with w first."""
+    """Move a sensor's pose: a position, and then a quaternion with w first."""
     position, (w, x, y, z) = np.array(pose[:3]), pose[3:]
     if matrix is not None:
         position = matrix[:3, :3] @ position + matrix[:3, 3]
@@ -176,7 +192,7 @@ def _supply(cloud: PointCloud, expression: Expression) -> Array:
 
 
 def _multiply(rows: Array, vector: list[Array]) -> list[Array]:
-    # Not matmul: BLAS picks its own order of operations on each machine.
+    # Not matmul: BLAS picks another order of operations on each machine.
     x, y, z = (column.astype(np.float64) for column in vector)
     with np.errstate(all="ignore"):
         return [row[0] * x + row[1] * y + row[2] * z for row in rows]
@@ -186,7 +202,7 @@ def transformed_columns(columns: Mapping[str, Array], matrix: Array) -> dict[str
     linear = matrix[:3, :3]
     turned = _multiply(linear, [columns[axis] for axis in AXIS_NAMES])
     moved = {axis: turned[i] + matrix[i, 3] for i, axis in enumerate(AXIS_NAMES)}
-    # The cofactors keep normals square to their surface under any scaling.
+    # The cofactors keep normals perpendicular to their surface under any scaling.
     cofactors = np.cross(np.roll(linear, -1, axis=0), np.roll(linear, -2, axis=0))
     cofactors *= np.sign((linear[0] * cofactors[0]).sum())
     for names in NORMALS:

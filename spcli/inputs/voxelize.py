@@ -10,11 +10,10 @@ from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, read_only, trusted_tensor
 from spcli.errors import DeviceError, SpcliError, located, option, warn
 from spcli.inputs.expression import Expression
-from spcli.inputs.features import as_float, feature_columns, in_metres
+from spcli.inputs.features import as_float, clamped, feature_columns, held_back_points
 from spcli.inputs.footprint import Footprint, ScanKind, warn_of_misfit
 from spcli.inputs.grid import Grid
-from spcli.inputs.held_back import held_back_points
-from spcli.inputs.limits import clamped, warn_of_points_beyond_limits
+from spcli.inputs.levelling import in_metres
 
 # A range that looks only forwards drops half of a sweep by design.
 _FEW_KEPT = 0.4
@@ -77,10 +76,18 @@ FATES = {
 
 @dataclass(frozen=True)
 class Voxels:
-    """Voxel (i, j, k) has its low corner at origin + (i, j, k) * size."""
+    """A voxelized cloud. Voxel (i, j, k) has its low corner at origin + (i, j, k) * size.
+
+    Attributes:
+        tensor: The network's input.
+        point_voxel: Each point's row in `tensor`, or -1 where it was dropped.
+        counts: How many points were kept, and how many were dropped for each cause.
+        origin: In metres.
+        size: A voxel's edges, in metres.
+    """
 
     tensor: SparseTensor
-    point_voxel: Array  # Each point's row in `tensor`, or -1 where it was dropped.
+    point_voxel: Array
     counts: PointCounts
     origin: tuple[float, ...]
     size: tuple[float, ...]
@@ -175,8 +182,6 @@ def warn_of_dropped_points(cloud: PointCloud, grid: Grid, counts: PointCounts) -
 
 
 def warn_of_unexpected_features(cloud: PointCloud, grid: Grid, voxels: Voxels) -> None:
-    if grid.settings.limits:
-        warn_of_points_beyond_limits(in_metres(cloud), grid, voxels.point_voxel >= 0)
     sample = voxels.tensor.features[:: 1 + len(voxels.tensor) // _FEATURE_SAMPLES]
     for feature, values in zip(grid.features, sample.T if len(sample) else (), strict=False):
         if feature.expect is None:

@@ -1,10 +1,11 @@
-"""What a user is told of a checkpoint: why it does not fit, or where it may be misread."""
+"""Refusing a checkpoint that does not fit its config, or that could be misread."""
 
 from collections import Counter
 from dataclasses import replace
 
+from spcli.config.config import Config
 from spcli.engine.binding import Graph
-from spcli.errors import SpcliError, listing, option, suggest, warn
+from spcli.errors import SpcliError, listing, option, suggest
 from spcli.interop import conventions
 from spcli.interop.checkpoint import Reading, differing_keys, kernel_of, match_keys
 from spcli.io.weights.files import WeightsFile
@@ -14,8 +15,10 @@ def _setting(key: str, value: str) -> str:
     return option("overrides", [f"checkpoint.{key}={value}"])
 
 
-def misfit_error(stored: WeightsFile, reading: Reading, fix: str) -> SpcliError:
-    """`fix` replaces the general advice, where a config is known to fit."""
+def mismatch_error(
+    config: Config, graph: Graph, stored: WeightsFile, reading: Reading
+) -> SpcliError:
+    """Why the closest reading does not fit, and the setting that is most likely at fault."""
     if reading.missing:
         advice = f"{_setting('prefix', 'PREFIX')} says what stands before the layers' names."
         if unused := reading.unused_keys(stored):
@@ -23,19 +26,53 @@ def misfit_error(stored: WeightsFile, reading: Reading, fix: str) -> SpcliError:
         return SpcliError(
             f"{len(reading.missing)} of the config's {len(reading.keys)} weights are missing: "
             f"{listing(reading.missing, 4)}",
-            fix or advice,
+            advice,
         )
     (key, needed, found), *others = reading.misshapen
     message = f"'{key}' has shape {list(found)}, but the config needs {list(needed)}."
     if others:
         message += f" {len(others)} more keys do not fit."
+    if _layout_is_evident(reading):
+        name = next(ours for ours, theirs in reading.keys.items() if theirs == key)
+        return SpcliError(message, _setting_at_fault(config, graph, name.rpartition(".")[0]))
     if reading.convention is conventions.NATIVE:
         closest = "Native weights are [out, in, kx, ky, kz]."
     else:
         closest = f"The file comes closest to {reading.convention.library}."
     layouts = listing(conventions.CONVENTIONS)
     advice = f"{closest} {_setting('layout', 'NAME')} states another layout, from: {layouts}."
-    return SpcliError(message, fix or advice)
+    return SpcliError(message, advice)
+
+
+def _layout_is_evident(reading: Reading) -> bool:
+    """Whether most kernels fit, and the rest are no mere permutation of the needed shape."""
+    misshapen = {key for key, _, _ in reading.misshapen}
+    fitting = sum(reading.keys[name] not in misshapen for name in reading.layouts)
+    is_permuted = any(sorted(needed) == sorted(found) for _, needed, found in reading.misshapen)
+    return 2 * fitting > len(reading.layouts) and not is_permuted
+
+
+def _setting_at_fault(config: Config, graph: Graph, name: str) -> str:
+    """For the first layer whose weights have another shape."""
+    if config.boxes and name in {config.results[tensor] for tensor in config.boxes.tensors}:
+        return (
+            "This layer feeds the boxes, so the checkpoint was trained with another count of "
+            "classes or anchors. List the same ones as in training: `boxes`, or CLASS_NAMES."
+        )
+    source = graph.nodes.get(graph.nodes[name].sources[0])
+    while source is not None and not source.parameters:
+        if getattr(source.layer, "reduce", None) == "stack":
+            return (
+                f"'{source.name}' stacks the heights into {source.output.channels} channels, so "
+                "the grid's height along z must be as in training. Check voxelize.range, size and "
+                "shape, or POINT_CLOUD_RANGE and VOXEL_SIZE."
+            )
+        source = graph.nodes.get(source.sources[0])
+    features = ", and the input's features" if source is None else ""
+    return (
+        f"Most kernels fit. Check the channels and the kernel size of the "
+        f"layer '{name}' ({config.places[name]}){features}."
+    )
 
 
 def choose_reading(graph: Graph, stored: WeightsFile, fitting: list[Reading]) -> Reading:
@@ -62,7 +99,7 @@ def choose_reading(graph: Graph, stored: WeightsFile, fitting: list[Reading]) ->
     return first
 
 
-def warn_of_second_reading(graph: Graph, stored: WeightsFile, guessed: Reading) -> None:
+def refuse_second_reading(graph: Graph, stored: WeightsFile, guessed: Reading) -> None:
     """A rarer layout may have the same keys and shapes as the one that was guessed."""
     nodes = graph.nodes.values()
     if guessed.convention is conventions.SPCONV1 and any(
@@ -70,47 +107,74 @@ def warn_of_second_reading(graph: Graph, stored: WeightsFile, guessed: Reading) 
         for node in nodes
     ):
         rival, subject = conventions.SPCONV2_PERMUTED, "1x1 weights"
-        case = "If the model ran on spconv 2, as mmdetection3d and OpenPCDet run such files"
+        case = "on spconv 2, as mmdetection3d and OpenPCDet run such files"
     elif guessed.convention is conventions.TORCHSPARSE and all(
         node.layer.op != "batch_norm" for node in nodes
     ):
-        rival, subject = conventions.MINKOWSKI, "weights"
-        case = "If the model ran on MinkowskiEngine"
+        rival, subject, case = conventions.MINKOWSKI, "weights", "on MinkowskiEngine"
     else:
         return
     other = match_keys(graph, stored, replace(guessed, convention=rival))
     if not other.faults and (keys := list(differing_keys(graph, stored, guessed, other))):
-        warn(
-            f"{stored.source}: shapes cannot tell which of two readings these {subject} have: "
-            f"{listing((guessed.keys[key] for key in keys), 3)}. They are read as in "
-            f"{guessed.convention.library}. {case}, pass {_setting('layout', rival.name)}. "
-            f"{_setting('layout', guessed.convention.name)} confirms the present reading."
+        raise SpcliError(
+            f"shapes cannot tell which of two readings these {subject} have: "
+            f"{listing((guessed.keys[key] for key in keys), 3)}",
+            f"If the model ran on {guessed.convention.library}, pass "
+            f"{_setting('layout', guessed.convention.name)}. If it ran {case}, pass "
+            f"{_setting('layout', rival.name)}.",
         )
 
 
-def check_library_quirks(graph: Graph, source: str, reading: Reading) -> None:
-    """Say where the checkpoint's library would not have run a layer as the config does."""
+def refuse_library_quirks(config: Config, graph: Graph, reading: Reading) -> None:
+    """Refuse a layer that the checkpoint's library would not have run as the config describes."""
     for node in graph.nodes.values():
         layout = reading.layouts.get(f"{node.name}.weight")
         if layout is None or (geometry := node.geometry) is None:
             continue
-        key, dilated = reading.keys[f"{node.name}.weight"], max(geometry.dilation) > 1
-        if layout is conventions.TORCHSPARSE and dilated:
-            warn(f"{source}: TorchSparse ignores the dilation of '{key}'. To match it, remove it")
-        if layout is not conventions.SPCONV1:
-            continue
-        if node.layer.op == "subm_conv" and (dilated or geometry.taps % 2 == 0):
+        key, is_spconv1 = reading.keys[f"{node.name}.weight"], layout is conventions.SPCONV1
+        dilated = any(
+            k > 1 and d > 1 for k, d in zip(geometry.kernel, geometry.dilation, strict=True)
+        )
+        if is_spconv1 and node.layer.op == "subm_conv" and (dilated or geometry.taps % 2 == 0):
             raise SpcliError(
                 f"'{key}' is a dilated or even submanifold kernel, for which spconv 1.x and "
                 "mmcv compute no convolution that spcli can match",
                 f"If it comes from another library, say so with {_setting('layout', 'NAME')}.",
             )
-        if geometry.taps == 1 and max(geometry.stride) > 1:
-            warn(f"{source}: spconv 1.x ignores the stride of '{key}'. To match it, remove it")
+        if layout is conventions.TORCHSPARSE and dilated:
+            library, ignored = "TorchSparse", "dilation"
+        elif is_spconv1 and geometry.taps == 1 and max(geometry.stride) > 1:
+            library, ignored = "spconv 1.x", "stride"
+        else:
+            continue
+        if not config.checkpoint.keep_geometry:
+            raise SpcliError(
+                f"{library} ignores the {ignored} of '{key}', so the weights were trained "
+                "without it",
+                f"To match {library}, remove it from the layer '{node.name}' "
+                f"({config.places[node.name]}). To apply it all the same, pass "
+                f"{_setting('keep_geometry', 'true')}.",
+            )
+
+
+def refuse_unused_biases(
+    config: Config, graph: Graph, stored: WeightsFile, reading: Reading
+) -> None:
+    """A layer that lacks the bias it was trained with gives wrong values."""
+    used = set(reading.keys.values())
+    for name, node in graph.nodes.items():
+        if "weight" not in node.parameters or "bias" in node.parameters:
+            continue
+        key = reading.keys[f"{name}.weight"].rpartition(".")[0] + ".bias"
+        if key in stored.arrays and key not in used and stored.read(key).any():
+            raise SpcliError(
+                f"the file has '{key}', but the config's layer '{name}' has no bias",
+                f"Add bias: true to it ({config.places[name]}).",
+            )
 
 
 def summary_of_keys(keys: list[str], prefix: str) -> str:
-    """Many keys are counted by the module at which they branch off from the prefix."""
+    """A few keys by name, or many as counts for each module where they leave the prefix."""
     if len(keys) <= 6:
         return listing(keys)
     ours = prefix.split(".")

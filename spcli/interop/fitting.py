@@ -22,17 +22,20 @@ _MOST_VALUES_TRIED = 8
 
 
 def import_weights(config: Config, graph: Graph, stored: WeightsFile) -> tuple[Weights, Reading]:
+    """The graph's weights in the native layout, and how they were found in the file."""
     readings = best_readings(graph, stored, config.checkpoint)
     if readings[0].faults:
-        raise checks.misfit_error(stored, readings[0], _known_fix(config, graph, stored))
+        error = checks.mismatch_error(config, graph, stored, readings[0])
+        raise SpcliError(error.message, _known_fix(config, graph, stored) or error.hint)
     reading = checks.choose_reading(graph, stored, readings)
+    checks.refuse_library_quirks(config, graph, reading)
+    checks.refuse_unused_biases(config, graph, stored, reading)
+    if config.checkpoint.layout is None:
+        checks.refuse_second_reading(graph, stored, reading)
     weights = checked_weights(graph, dict(native_weights(graph, stored, reading)))
     if not stored.is_torch:
         weights |= read_ranges(graph, stored)
     _warn_of_unused_keys(config, stored, reading, weights)
-    checks.check_library_quirks(graph, stored.source, reading)
-    if config.checkpoint.layout is None:
-        checks.warn_of_second_reading(graph, stored, reading)
     return weights, reading
 
 
@@ -48,7 +51,7 @@ def _known_fix(config: Config, graph: Graph, stored: WeightsFile) -> str:
 def _warn_of_unused_keys(
     config: Config, stored: WeightsFile, reading: Reading, used: Weights
 ) -> None:
-    # The release's drafts stored a weight for each step that was not traced.
+    # The drafts of spcli 0.1.0 stored a weight for each step that was not traced.
     known = {f"{name}.weight" for name in untraced_steps(config.layers)}
     known.update(filter(is_range, used))
     if not (unused := [key for key in reading.unused_keys(stored) if key not in known]):
@@ -90,7 +93,7 @@ class Fit:
 
 
 def fitting_presets(stored: WeightsFile, names: Iterable[str]) -> dict[str, Fit]:
-    """Those of the presets that the file fits. The one that uses most of it comes first."""
+    """The named presets that the file fits, starting with the one that uses most of its keys."""
     fits = {}
     for name in names:
         config = load_config(name)

@@ -1,4 +1,4 @@
-"""Which kind of output an extension stands for."""
+"""Choosing the kind of output from the target's extension."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -32,8 +32,8 @@ def kind_for_run(
     gives_boxes = suffix == ".json" or (config.boxes is not None and not labels)
     if delivery != Delivery() and (suffix == ".npz" or gives_boxes):
         raise SpcliError(
-            f"{option('extra_fields')} and {option('relabel_box')} need a labelled cloud to write, "
-            f"such as {option('output', 'out.laz')}"
+            f"{option('extra_fields')}, {option('relabel_box')} and {option('relabel_all')} need a "
+            f"labelled cloud to write, such as {option('output', 'out.laz')}"
         )
     if suffix == ".npz":
         if channels or label_field:

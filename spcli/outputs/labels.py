@@ -13,24 +13,25 @@ from spcli.data.cloud import LasLayout, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, unique_rows
 from spcli.errors import SpcliError, listing, option, warn
 from spcli.inputs.adjust import inside_box
-from spcli.inputs.held_back import held_back_points
+from spcli.inputs.features import held_back_points, plain_column
 from spcli.inputs.sweeps import own_sweep
 from spcli.inputs.voxelize import Voxels
 from spcli.outputs.kind import PointOutput
 
 UNCLASSIFIED = 1  # In ASPRS's codes.
-_LAST_OLD_CODE = 31  # In point formats 0 to 5.
+_LAST_LEGACY_CODE = 31  # In LAS point formats 0 to 5.
 _STANDARD_CLASS_FIELDS = ("classification", "user_data", "point_source_id")
 _NO_LABEL = 65_535  # In a `.label` file, where the config gives no ids and so 0 is a class.
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """What the recipient of a labelled cloud demands of it."""
+    """Which points and fields of a labelled cloud may change, and its LAS layout."""
 
     adds_fields: bool = True  # Else only the classes are written, and the old ones are not kept.
     box: tuple[float, ...] | None = None  # Points outside it keep their values.
     layout: LasLayout = field(default_factory=LasLayout)
+    relabels_all: bool = False  # Else a class that the model cannot give, such as water, stays.
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,6 @@ class LabelledCloud(PointOutput):
         return channels if self.channels else 3
 
     def apply(self, cloud: PointCloud, values: dict[str, Array], target: Path) -> PointCloud:
-        """A field that the cloud has already is kept, as `original_NAME`."""
         suffix, cloud = target.suffix.lower(), own_sweep(cloud)
         added = {name: column[: len(cloud)] for name, column in values.items()}
         if suffix in (".las", ".laz"):
@@ -97,38 +97,71 @@ class LabelledCloud(PointOutput):
                     f"{target}: LAS cannot hold this cloud's points without finite coordinates",
                     "Write .ply, .pcd or .parquet, or convert the cloud first, to leave them out.",
                 )
-            if self._has_old_codes(cloud):
-                added = self._within_old_codes(added, target)
+            if self._has_legacy_format(cloud):
+                added = self._with_legacy_codes(added, target)
         if self.delivery.box is not None:
             added = self._only_inside_box(cloud, added, suffix)
-        added = _with_classes_kept(cloud, added)
-        if not (self.delivery.adds_fields or self.channels or suffix == ".label"):
-            added = {self._class_field: added[self._class_field]}
-        fields = (
-            {axis: cloud.fields[axis] for axis in AXIS_NAMES}
-            if suffix == ".label"
-            else dict(cloud.fields)
-        )
-        for name, column in added.items():
-            key = kept = cloud.field_name(name) or name
-            while kept in fields:
-                kept = f"original_{kept}"
-            if key in fields and self.delivery.adds_fields:
-                fields[kept] = fields[key]
-            fields[key] = column
-        labelled = cloud.with_fields(fields)
+        if suffix == ".label":
+            return cloud.with_fields({axis: cloud[axis] for axis in AXIS_NAMES} | added)
+        if not self.channels:
+            added |= self._kept_classes(cloud, added)
+            if not self.delivery.adds_fields:
+                added = {self._class_field: added[self._class_field]}
+        labelled = cloud.with_fields(cloud.fields | self._with_originals(cloud, added))
         labelled.details.las_layout = self.delivery.layout
         return labelled
 
-    def _has_old_codes(self, cloud: PointCloud) -> bool:
+    def _kept_classes(self, cloud: PointCloud, added: dict[str, Array]) -> dict[str, Array]:
+        """The results with the file's class put back wherever it stays, at a confidence of 0."""
+        name, before = self._class_field, plain_column(cloud, "classification")
+        if before is None or cloud.field_name(name) != cloud.field_name("classification"):
+            return {}
+        kept = held_back_points(cloud)
+        if not self.delivery.relabels_all and cloud.details.kept_classes is not None:
+            foreign = (before > UNCLASSIFIED) & ~np.isin(before, self._codes())
+            kept = foreign if kept is None else kept | foreign
+        if kept is None:
+            return {}
+        return {
+            name: np.where(kept, before, added[name]),
+            "confidence": np.where(kept, np.float32(0), added["confidence"]),
+        }
+
+    def _codes(self) -> Sequence[int]:
+        """All the codes that the model can write to its field of classes."""
+        if (classes := self.config.classes) is None:
+            source = self.config.results[self.tensors()[0]]
+            stated = (la.stated_channels for la in self.config.layers if la.name == source)
+            return range(next(stated, None) or 256)
+        if classes.asprs is None:
+            return classes.ids or range(len(classes.names))
+        return [*classes.asprs, classes.asprs_fallback or UNCLASSIFIED]
+
+    def _with_originals(self, cloud: PointCloud, added: dict[str, Array]) -> dict[str, Array]:
+        """The results under the cloud's spellings, and each field they replace as `original_NAME`.
+
+        On an earlier output, the first run's originals stay, and its results are just replaced.
+        """
+        earlier, fields = _earlier_results(cloud, self._class_field), {}
+        for name, column in added.items():
+            key = cloud.field_name(name) or name
+            if key in cloud.fields and self.delivery.adds_fields and name not in earlier:
+                original = f"original_{key}"
+                while original in cloud.fields:
+                    original = f"original_{original}"
+                fields[original] = cloud.fields[key]
+            fields[key] = column
+        return fields
+
+    def _has_legacy_format(self, cloud: PointCloud) -> bool:
         if (version := self.delivery.layout.version) is not None:
-            return version != "1.4"
+            return version < "1.4"
         return cloud.details.las is not None and cloud.details.las.header.point_format.id < 6
 
     def _only_inside_box(
         self, cloud: PointCloud, added: dict[str, Array], suffix: str
     ) -> dict[str, Array]:
-        """Outside it, a field that the cloud lacks is as for a point that was dropped."""
+        """Outside the box each field keeps its value, or else gets that of a dropped point."""
         inside, none = inside_box(cloud.fields, np.array(self.delivery.box)), np.full(1, -1)
         dropped = self._class_fields(none, suffix) | {"confidence": np.zeros(1, np.float32)}
         before = {
@@ -137,17 +170,17 @@ class LabelledCloud(PointOutput):
         }
         return {name: np.where(inside, column, before[name]) for name, column in added.items()}
 
-    def _within_old_codes(self, added: dict[str, Array], target: Path) -> dict[str, Array]:
+    def _with_legacy_codes(self, added: dict[str, Array], target: Path) -> dict[str, Array]:
         """Unless the config names a fallback, the writer refuses a code that does not fit."""
         fallback = self.config.classes.asprs_fallback if self.config.classes else None
         codes = added.get("classification")
-        if fallback is None or codes is None or not (high := codes > _LAST_OLD_CODE).any():
+        if fallback is None or codes is None or not (high := codes > _LAST_LEGACY_CODE).any():
             return added
-        apart = ". The field 'label' tells them apart" if self.delivery.adds_fields else ""
-        warn(
-            f"{target}: its point format has no classes above {_LAST_OLD_CODE}, so such points "
-            f"get the config's asprs_fallback, {fallback}{apart}"
-        )
+        if not self.delivery.adds_fields:  # Else the field `label` tells these points apart.
+            warn(
+                f"{target}: its point format has no classes above {_LAST_LEGACY_CODE}, so such "
+                f"points get the config's asprs_fallback, {fallback}"
+            )
         return added | {"classification": np.where(high, np.uint8(fallback), codes)}
 
     def _classes(self, scores: SparseTensor, voxels: Voxels, suffix: str) -> dict[str, Array]:
@@ -179,7 +212,7 @@ class LabelledCloud(PointOutput):
         return {name: column.take(rows) for name, column in fields.items()}
 
     def _class_fields(self, best: Array, suffix: str) -> dict[str, Array]:
-        """`best` is each row's channel, or -1."""
+        """The fields for `best`: each row's highest channel, or -1 for no class."""
         classes = self.config.classes
         if classes is not None and classes.ids is not None:
             label = np.array([*classes.ids, 0], np.uint16)[best]
@@ -200,15 +233,12 @@ def _softmax_of(top: Array, scores: Array) -> Array:
         return np.asarray(1 / sum(np.exp(channel - top) for channel in scores.T))
 
 
-def _with_classes_kept(cloud: PointCloud, added: dict[str, Array]) -> dict[str, Array]:
-    """Points that were held back from the voxels keep the class that the file gave them."""
-    field, held = cloud.field_name("classification"), held_back_points(cloud)
-    if field is None or held is None:
-        return added
-    return {
-        name: np.where(held, cloud[field], column) if cloud.field_name(name) == field else column
-        for name, column in added.items()
-    }
+def _earlier_results(cloud: PointCloud, class_field: str) -> set[str]:
+    """The fields that an earlier run wrote, or whose originals it saved."""
+    saved = {n.removeprefix("original_").lower() for n in cloud.fields if n.startswith("original_")}
+    if "confidence" in cloud.fields and class_field.lower() in saved:
+        return {"label", "confidence", class_field, *saved}
+    return set()
 
 
 def _parse(choice: str) -> tuple[str, list[int] | None]:
@@ -230,10 +260,11 @@ def _channels(
 
 def rows_of_points(tensor: SparseTensor, voxels: Voxels) -> Array:
     """For each point, the row of the site whose centre is nearest to its voxel's, or -1."""
-    own = voxels.tensor.coords[:, : 1 + tensor.axes]
-    if np.array_equal(own, tensor.coords) and set(tensor.stride) == {1} and not any(tensor.offset):
+    cells = voxels.tensor.coords[:, : 1 + tensor.axes]
+    is_on_input_grid = set(tensor.stride) == {1} and not any(tensor.offset)
+    if is_on_input_grid and np.array_equal(cells, tensor.coords):
         return voxels.point_voxel
-    nearest = np.ceil((own - [0, *tensor.offset]) / [1, *tensor.stride] - 0.5).astype(np.int64)
+    nearest = np.ceil((cells - [0, *tensor.offset]) / [1, *tensor.stride] - 0.5).astype(np.int64)
     sites, place = unique_rows(np.concatenate([tensor.coords, nearest]))
     row_at = np.full(len(sites), -1)
     row_at[place[: len(tensor)]] = np.arange(len(tensor))

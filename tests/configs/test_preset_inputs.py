@@ -1,5 +1,7 @@
 """Where a network's own pipeline prepares the cloud, its preset does the same or warns."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -31,22 +33,17 @@ def test_smarttree_warns_of_a_distant_cloud(cli, offset):
     assert "--recenter" in cli("voxelize", "trunk.npy", "-c", "smarttree", "-o", "out.npz").err
 
 
-def test_spunet_warns_of_points_that_pointcept_would_clamp():
+def test_spunet_clamps_as_pointcept_does():
     points = [[1, 2, -1, 0.1], [50, -36, 3, 0.2], [60, -40, 2.5, 0.3], [np.inf, 0, 0, 0.4]]
-    np.array(points, np.float32).tofile("scan.bin")
-    cloud = spcli.read_cloud("scan.bin", fields=["x", "y", "z", "intensity"])
+    points = np.array(points + 3 * points[:1], np.float32)
+    Path("mine.yaml").write_text("extends: spunet\nparams: {width: 0.04}")
 
     def voxels(*overrides):
-        model = spcli.Model.load("spunet", overrides=["params.width=0.04", *overrides])
-        return model.voxelize(cloud).tensor
+        return spcli.Model.load("mine.yaml", overrides=overrides).voxelize(points).tensor
 
-    with pytest.warns(spcli.SpcliWarning, match=r"beyond -35.2 to 35.2.*limits.clamp=true"):
-        assert len(voxels()) == 3
-    with spcli.errors.collecting_warnings() as warnings:
-        assert len(voxels("voxelize.limits.clamp=false")) == 3
-        clamped = voxels("voxelize.limits.clamp=true")
-    assert warnings == []
+    for clamped in (voxels(), voxels("voxelize.limits.clamp=null")):
+        np.testing.assert_allclose(clamped.features, [[1, 2, -1, 0.1], [35.2, -35.2, 2, 0.2]])
+        assert clamped.coords[:, 1:].tolist() == [[0, 744, 0], [684, 0, 60]]
+    assert len(voxels("voxelize.limits.clamp=false")) == 3
     with pytest.raises(spcli.SpcliError, match="min above its max"):
         voxels("voxelize.limits.min=0,40,0")
-    np.testing.assert_allclose(clamped.features, [[1, 2, -1, 0.1], [35.2, -35.2, 2, 0.2]])
-    assert clamped.coords[:, 1:].tolist() == [[0, 744, 0], [684, 0, 60]]

@@ -19,7 +19,8 @@ SCANS = {
     "centerpoint": NUSCENES,
     "voxelnext": NUSCENES,
     "minkunet": ["semantickitti_spvnas_000000.bin"],
-    "spunet": ["semantickitti_spvnas_000000.bin"],
+    # The reference values are the network's alone, without Pointcept's clamp.
+    "spunet": ["semantickitti_spvnas_000000.bin", "--set", "voxelize.limits.clamp=false"],
     "minkunet34c": ["pcl_office1_rgb.pcd"],
     "smarttree": ["pcl_office1_rgb.pcd"],
 }
@@ -93,8 +94,13 @@ def test_class_names_hold_only_for_their_own_count(cli):
 def test_a_whole_detectors_checkpoint_names_its_preset(cli, outside):
     script = outside / "reference/checkpoint.py"
     subprocess.run([sys.executable, script, "second_detector", "model.pth"], check=True)
-    assert "The preset second_detector uses them all" in cli("weights", "model.pth", "second").err
-    assert cli("weights", "model.pth", "second_detector").err == ""
-    cli.refuses("weights", "model.pth", "voxelnext", says=["It fits the preset second_detector"])
+    assert (
+        "The preset second_detector uses them all"
+        in cli("weights", "model.pth", "-c", "second").err
+    )
+    assert cli("weights", "model.pth", "-c", "second_detector").err == ""
+    cli.refuses(
+        "weights", "model.pth", "-c", "voxelnext", says=["It fits the preset second_detector"]
+    )
     fits = cli("weights", "model.pth", "--json").json["presets"]
     assert [fit["name"] for fit in fits] == ["second_detector", "second"]

@@ -49,7 +49,9 @@ def sample_rows():
 
 def test_an_old_point_format_has_no_code_for_vehicles(cli):
     write_las("in.las", sample_rows()[0], point_format=1)
-    assert "'label' tells them apart" in cli("run", "street", "in.las", "-o", "out.las").err
+    run = ("run", "street", "in.las")
+    assert "asprs_fallback" in cli(*run, "--extra-fields", "none", "-o", "bare.las").err
+    assert cli(*run, "-o", "out.las").err == ""
     data = laspy.read("out.las")
     assert (data.label == 3).any()
     np.testing.assert_array_equal(data.classification, np.array([2, 6, 5, 1, 1])[data.label])

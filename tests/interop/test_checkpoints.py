@@ -68,6 +68,11 @@ def weights():
     return weights_of(load(LAYERS, sections={"input": INPUT}))
 
 
+def stated(layout):
+    """1x1 weights in spconv 1's shapes have two readings."""
+    return ["--set", "checkpoint.layout=spconv1"] if layout == "spconv1" else []
+
+
 def assert_loads(cli, weights, *flags, config="net.yaml"):
     done = cli("weights", "model.pth", "-c", config, "-o", "native.npz", *flags)
     with np.load("native.npz") as found:
@@ -80,15 +85,14 @@ def assert_loads(cli, weights, *flags, config="net.yaml"):
 @pytest.mark.parametrize("zipped", [True, False])
 def test_each_layout_in_both_file_formats(cli, weights, layout, zipped):
     torch.save(state_of(weights, layout), "model.pth", _use_new_zipfile_serialization=zipped)
-    err = assert_loads(cli, weights).err
-    assert "two readings" in err if layout == "spconv1" else err == ""
+    assert assert_loads(cli, weights, *stated(layout)).err == ""
 
 
 @pytest.mark.parametrize("layout", list(AS_STORED)[1:5])
 def test_axes_in_reverse_as_stated_or_as_the_shapes_show(cli, weights, layout):
     torch.save(state_of(weights, layout, zyx=True), "model.pth")
-    assert_loads(cli, weights, "--set", "checkpoint.axes=zyx")
-    assert "axes zyx" in assert_loads(cli, weights).out
+    assert_loads(cli, weights, "--set", "checkpoint.axes=zyx", *stated(layout))
+    assert "axes zyx" in assert_loads(cli, weights, *stated(layout)).out
 
 
 def test_spconvs_pointwise_weights_are_read_as_spconv_reads_them():
@@ -151,7 +155,7 @@ def test_what_shapes_cannot_settle_is_refused(cli):
     ):
         torch.save(state_of({"a.weight": weight}, layout), "model.pth")
         says = ["model.pth", f"'a.{key}'", "--set checkpoint.layout", layout, other]
-        cli.refuses("weights", "model.pth", "net.yaml", says=says)
+        cli.refuses("weights", "model.pth", "-c", "net.yaml", says=says)
         assert_loads(cli, {"a.weight": weight}, "--set", f"checkpoint.layout={layout}")
 
 
@@ -159,7 +163,7 @@ def test_two_networks_in_one_file(cli, weights):
     doubled = {key: 2 * values for key, values in weights.items()}
     content = {"student": state_of(doubled, "spconv2"), "teacher": state_of(weights, "spconv2")}
     torch.save(content, "model.pth")
-    cli.refuses("weights", "model.pth", "net.yaml", says=["checkpoint.prefix", "teacher."])
+    cli.refuses("weights", "model.pth", "-c", "net.yaml", says=["checkpoint.prefix", "teacher."])
     assert_loads(cli, weights, "--set", "checkpoint.prefix=teacher")
     torch.save(
         {"ema_state_dict": content["student"], "state_dict": content["teacher"]}, "model.pth"
@@ -172,7 +176,9 @@ def test_two_networks_in_one_file(cli, weights):
     [
         ({"down.weight": None}, ["missing", "down.weight"]),
         ({"a.0.bias": None}, ["missing", "a.0.bias"]),
-        ({"down.weight": torch.ones(6, 3, 3, 3, 4)}, ["'down.weight'", "[6, 2, 3, 4, 4]", "--set"]),
+        ({"down.weight": torch.ones(6, 3, 3, 3, 4)}, ["[6, 2, 3, 4, 4]", "layer 'down' (line"]),
+        ({"down.weight": torch.ones(2, 3, 4, 4, 6)}, ["'down.weight'", "checkpoint.layout"]),
+        ({"large.bias": torch.ones(7)}, ["'large.bias'", "bias: true"]),
         ({"down.weight": torch.ones(1).expand(10**6, 10**6)}, ["'down.weight'"]),
         ({"head.bias": torch.full((3,), torch.nan)}, ["'head.bias'", "not finite"]),
     ],
@@ -181,14 +187,42 @@ def test_a_checkpoint_that_does_not_fit(cli, weights, change, says):
     state = state_of(weights, "spconv2") | change
     torch.save({key: value for key, value in state.items() if value is not None}, "model.pth")
     cli.refuses(
-        "weights", "model.pth", "net.yaml", "-o", "out.safetensors", says=["model.pth", *says]
+        "weights", "model.pth", "-c", "net.yaml", "-o", "out.safetensors", says=["model.pth", *says]
     )
 
 
 def test_spconv1s_off_centre_kernels_are_refused(cli):
     layer = {"name": "a", "op": "subm_conv", "out": 4, "kernel": 3, "dilation": 2}
     torch.save({"a.weight": torch.ones(3, 3, 3, 2, 4)}, "model.pth")
-    cli.refuses("weights", "model.pth", write_config([layer], input=INPUT), says=["dilated"])
+    cli.refuses("weights", "model.pth", "-c", write_config([layer], input=INPUT), says=["dilated"])
+
+
+@pytest.mark.parametrize(
+    ("layout", "geometry"),
+    [("torchsparse", {"kernel": 3, "dilation": 2}), ("spconv1", {"kernel": 1, "stride": 2})],
+)
+def test_a_setting_that_the_library_ignores_is_refused_until_stated(cli, layout, geometry):
+    size, ignored = geometry["kernel"], list(geometry)[1]
+    weights = {"a.weight": np.random.default_rng(0).random((4, 2, *[size] * 3), np.float32)}
+    torch.save(state_of(weights, layout), "model.pth")
+    layer = {"name": "a", "op": "conv", "out": 4, **geometry}
+    write_config([layer], input=INPUT, checkpoint={"layout": layout})
+    cli.refuses("weights", "model.pth", "-c", "net.yaml", says=[ignored, "keep_geometry=true"])
+    assert_loads(cli, weights, "--set", "checkpoint.keep_geometry=true")
+    assert_loads(cli, weights, "--set", f"layers.a.{ignored}=1")
+
+
+def test_a_taller_grid_is_named_and_not_the_layout(cli):
+    layers = [
+        {"name": "a", "op": "subm_conv", "out": 4, "kernel": 3},
+        {"name": "b", "op": "subm_conv", "out": 4, "kernel": 3},
+        {"name": "flat", "op": "bev", "reduce": "stack"},
+        {"name": "neck", "op": "subm_conv", "out": 5, "kernel": 3},
+    ]
+    weights = weights_of(load(layers, sections={"input": INPUT | {"shape": [8, 8, 2]}}))
+    torch.save(state_of(weights, "spconv2"), "model.pth")
+    taller = ("weights", "model.pth", "-c", "net.yaml", "--set", "input.shape=8,8,3")
+    assert "layout" not in cli.refuses(*taller, says=["'flat'", "12 channels", "along z"]).err
 
 
 @pytest.mark.slow
@@ -230,7 +264,9 @@ def test_nesting_without_end_is_refused(cli):
 def test_the_error_names_the_parameters_that_would_fit(cli, preset, layout, changes):
     weights = weights_of(spcli.Model.load(preset, overrides=changes))
     torch.save(state_of(weights, layout, zyx=layout == "spconv1"), "model.pth")
-    flags = cli.refuses("weights", "model.pth", preset, says=["It fits with"]).err.split("with")[-1]
+    flags = cli.refuses("weights", "model.pth", "-c", preset, says=["It fits with"]).err.split(
+        "with"
+    )[-1]
     assert_loads(cli, weights, *flags.strip().removesuffix(".").split(), config=preset)
     assert f"{preset}, with --set" in cli("weights", "model.pth").out
 

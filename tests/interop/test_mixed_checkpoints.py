@@ -21,10 +21,10 @@ def run_case(cli, name, *flags):
     return np.abs(found - wanted).max() / np.abs(wanted).max(), done.err
 
 
-def test_1x1_weights_with_two_readings_get_a_warning_and_a_layout(cli):
-    error, err = run_case(cli, "permuted_for_mmdet3d")
-    assert error > 0.1
-    assert "last.weight" in err and "--set checkpoint.layout=spconv2-permuted" in err
+def test_1x1_weights_with_two_readings_are_refused_until_the_layout_is_stated(cli):
+    case = CASES / "permuted_for_mmdet3d"
+    says = ["last.weight", "--set checkpoint.layout=spconv2-permuted", "checkpoint.layout=spconv1"]
+    cli.refuses("run", f"{case}.yaml", CASES / "tensor.npz", "-w", f"{case}.pth", says=says)
     error, err = run_case(
         cli, "permuted_for_mmdet3d", "--set", "checkpoint.layout=spconv2-permuted"
     )
@@ -37,7 +37,14 @@ def test_spconv1s_weights_in_spconv2s_shapes(cli):
     weight = torch.randn(1, 1, 1, 4, 3)
     torch.save({"a.weight": weight.permute(4, 0, 1, 2, 3)}, "model.pth")
     cli(
-        "weights", "model.pth", config, "--set", "checkpoint.layout=spconv1-permuted", "-o", "w.npz"
+        "weights",
+        "model.pth",
+        "-c",
+        config,
+        "--set",
+        "checkpoint.layout=spconv1-permuted",
+        "-o",
+        "w.npz",
     )
     np.testing.assert_array_equal(np.load("w.npz")["a.weight"][..., 0, 0, 0], weight[0, 0, 0].T)
 
@@ -61,19 +68,20 @@ def test_minkowski_engines_wrappers_are_optional_one_by_one(cli, norm, head):
     shapes |= {f"{norm}.weight": (3,), f"{norm}.bias": (3,)}
     state = {f"module.{key}": torch.randn(shape) for key, shape in shapes.items()}
     torch.save(state, "model.pth")
-    done = cli("weights", "model.pth", write_config(layers, input=INPUT), "-o", "w.npz", "--json")
+    done = cli(
+        "weights", "model.pth", "-c", write_config(layers, input=INPUT), "-o", "w.npz", "--json"
+    )
     assert (done.json["layout"], done.err) == ("minkowski", "")
     found = np.load("w.npz")
     np.testing.assert_array_equal(found["a.weight"][:, :, 1, 0, 0], state["module.a.kernel"][1].T)
     np.testing.assert_array_equal(found["norm.bias"], state[f"module.{norm}.bias"])
 
 
-def test_an_even_kernel_that_only_a_plain_linear_layer_assigns_gets_a_warning(cli):
+def test_an_even_kernel_that_only_a_plain_linear_layer_assigns_is_refused(cli):
     layers = [{"name": "a", "op": "conv", "out": 3, "kernel": 2}, {"op": "linear", "out": 2}]
     torch.save({"a.kernel": torch.randn(8, 4, 3), "1.weight": torch.randn(2, 3)}, "model.pth")
-    done = cli("weights", "model.pth", write_config(layers, input=INPUT), "--json")
-    assert done.json["layout"] == "torchsparse"
-    assert "checkpoint.layout=minkowski" in done.err
+    command = ("weights", "model.pth", "-c", write_config(layers, input=INPUT))
+    cli.refuses(*command, says=["checkpoint.layout=minkowski", "checkpoint.layout=torchsparse"])
 
 
 def test_torchs_dense_layers_after_spconvs(cli):
@@ -117,4 +125,4 @@ def test_conversion_never_writes_what_it_reads(cli):
     np.savez("w.npz", **{"a.weight": np.ones((2, 4))})
     Path("link.npz").symlink_to(config)
     for target in ("new/../w.npz", "link.npz"):
-        cli.refuses("weights", "w.npz", config, "-o", target, says=["overwrite an input"])
+        cli.refuses("weights", "w.npz", "-c", config, "-o", target, says=["overwrite an input"])

@@ -17,7 +17,7 @@ def config():
 
 def survey(path, point_format=3, **fields):
     rows = terrain(0, 900)
-    fields = {"classification": np.full(len(rows), 9), "gps_time": np.arange(900.0)} | fields
+    fields = {"classification": np.full(len(rows), 6), "gps_time": np.arange(900.0)} | fields
     return write_las(path, rows, point_format, CORNER, **fields)
 
 
@@ -28,10 +28,10 @@ def test_a_delivery_is_as_demanded_whole_and_in_parts(
     given = laspy.read(survey("in.laz", before))
     demands = ("--extra-fields", "none", "--las-version", version, "--scale", "0.001")
     demands += ("--crs", "EPSG:2154", "--relabel-box", "770000,6277000,770008,6277005")
-    cli("run", config, "in.laz", "--las-version", version, "-o", "all.laz")
-    cli("run", config, "in.laz", *demands, "-o", "whole.laz")
+    cli("run", config, "--seed=0", "in.laz", "--las-version", version, "-o", "all.laz")
+    cli("run", config, "--seed=0", "in.laz", *demands, "-o", "whole.laz")
     monkeypatch.setattr("spcli.jobs.tiling.reading._MOST_POINTS_AT_ONCE", 400)
-    cli("run", config, "in.laz", *demands, "--tile", 15, "-o", "tiled.laz")
+    cli("run", config, "--seed=0", "in.laz", *demands, "--tile", 15, "-o", "tiled.laz")
     assert Path("whole.laz").read_bytes() == Path("tiled.laz").read_bytes()
     las = laspy.read("whole.laz")
     assert (str(las.header.version), las.point_format.id) == (version, after)
@@ -41,15 +41,15 @@ def test_a_delivery_is_as_demanded_whole_and_in_parts(
     assert np.array_equal(las.X, given.X * 10) and np.array_equal(las.gps_time, given.gps_time)
     inside = (given.X >= 0) & (given.X < 800) & (given.Y >= 0) & (given.Y < 500)
     assert 0 < inside.sum() < len(inside)
-    expected = np.where(inside, laspy.read("all.laz").classification, 9)
+    expected = np.where(inside, laspy.read("all.laz").classification, 6)
     assert np.array_equal(las.classification, expected)
 
 
 def test_each_demand_counts_in_resuming(cli, config):
     survey("in/a.laz")
-    command = ("run", config, "in", "--format", "laz", "-o", "out")
+    command = ("run", config, "--seed=0", "in", "--format", "laz", "-o", "out")
     demands = ["--extra-fields=input", "--scale=0.1", "--crs=2154", "--las-version=1.4"]
-    for demand in (*demands, "--relabel-box=0,0,1,1"):
+    for demand in (*demands, "--relabel-box=0,0,1,1", "--relabel-all"):
         command += (demand,)
         assert redone(cli, *command) == ["a"]
     assert redone(cli, *command) == []
@@ -69,7 +69,7 @@ def test_convert_fills_a_folder_and_info_describes_it(cli):
     assert facts == ["1.4", 7, 2154, 5720]
     assert file["density"] == pytest.approx(900 / 24 / 17, rel=0.05)
     assert file["classes"] == [
-        {"field": "classification", "code": 9, "name": "water", "points": 900}
+        {"field": "classification", "code": 6, "name": "building", "points": 900}
     ]
     cli("convert", "in/out/a.laz", "back.las", "--las-version", "1.2", "--crop=0,0,770000,9e6")
     back = laspy.read("back.las")
@@ -83,5 +83,5 @@ def test_demands_that_cannot_be_met(cli, config):
     cli.refuses("convert", "in.laz", "o.laz", "--scale", "1e-9", says=["32 bits"])
     cli.refuses("convert", "in.laz", "o.ply", "--scale", "0.1", says=[".laz"])
     cli.refuses("convert", "in.laz", "o.laz", "--crs", "EPSG:1", says=["known CRS"])
-    run = ("run", config, "in.laz", "--extra-fields", "none", "-o", "o.laz")
+    run = ("run", config, "--seed=0", "in.laz", "--extra-fields", "none", "-o", "o.laz")
     cli.refuses(*run, "--label-field", "mine", says=["leave out the results"])

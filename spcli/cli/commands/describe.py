@@ -1,4 +1,6 @@
-from typing import TYPE_CHECKING, Annotated, Any
+"""`spcli describe`."""
+
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
@@ -7,7 +9,7 @@ from spcli.cli.options import Json, Overrides
 from spcli.errors import listing, sizes
 
 if TYPE_CHECKING:
-    from spcli.ops.layer import Node
+    from spcli.interop.inspection import Description
 
 OptionalConfig = Annotated[
     str | None, Argument(metavar="CONFIG", help="A YAML file or a preset's name.")
@@ -25,58 +27,19 @@ def describe(
       spcli describe minkunet --set params.width=1
       spcli describe net.yaml --set input.channels=4 --set input.shape=64,64,16
     """
-    from spcli.engine.binding import build_graph, stated_input
-    from spcli.interop.configs import load_config
+    from spcli.interop.inspection import describe_config, describe_presets
 
-    if config is None:
-        _list_presets(as_json)
-        return
-    loaded = load_config(config, overrides or ())
-    spec = stated_input(loaded)
-    layers: list[dict[str, Any]] = [
-        {"name": layer.name, "op": layer.op, "from": layer.sources} for layer in loaded.layers
-    ]
-    if spec is not None:
-        nodes = build_graph(loaded, spec).nodes
-        layers = [layer | _sizes_of(nodes[layer["name"]]) for layer in layers]
-    report = {
-        "config": loaded.source,
-        "description": loaded.description,
-        "input": spec and {"channels": spec.channels, "axes": spec.axes, "shape": spec.shape},
-        "layers": layers,
-        "outputs": loaded.outputs,
-        "parameters": spec and sum(layer["parameters"] for layer in layers),
-        "resolved": loaded.resolved(),
-    }
-    (output.print_json if as_json else _print_description)(report)
-
-
-def _list_presets(as_json: bool) -> None:
-    from spcli.config.extends import presets
-    from spcli.interop.configs import load_config
-
-    described = {name: load_config(name).description for name in presets()}
-    if as_json:
-        output.print_json(
-            {"presets": [{"name": n, "description": d} for n, d in described.items()]}
-        )
+    if config is not None:
+        report = describe_config(config, overrides or ())
+        (output.print_json if as_json else _print_description)(report)
+    elif as_json:
+        presets = [{"name": n, "description": text} for n, text in describe_presets().items()]
+        output.print_json({"presets": presets})
     else:
-        output.print_table(("preset", "what it is"), described.items())
+        output.print_table(("preset", "what it is"), describe_presets().items())
 
 
-def _sizes_of(node: "Node") -> dict[str, Any]:
-    return {
-        "kernel": node.geometry.kernel if node.geometry else None,
-        "channels": node.output.channels,
-        "shape": node.output.shape,
-        "stride": node.output.stride,
-        "offset": node.output.offset,
-        "parameters": node.parameter_count,
-        "weights": {f"{node.name}.{key}": shape for key, shape in node.parameters.items()},
-    }
-
-
-def _print_description(report: dict[str, Any]) -> None:
+def _print_description(report: "Description") -> None:
     output.say(f"{report['config']}: {report['description'] or 'the config is valid.'}")
     if voxelize := report["resolved"].get("voxelize"):
         stated = {key: value for key, value in voxelize.items() if value is not None}
@@ -85,7 +48,8 @@ def _print_description(report: dict[str, Any]) -> None:
         )
         del stated["color_scale"]
         output.say("Voxels: " + "; ".join(f"{key} {value}" for key, value in stated.items()) + ".")
-    rows, previous = [], "input"
+    rows: list[list[object]] = []
+    previous = "input"
     for layer in report["layers"]:
         sources = "" if layer["from"] == (previous,) else ", ".join(layer["from"])
         rows.append([layer["name"], layer["op"], sources])

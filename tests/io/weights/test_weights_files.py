@@ -20,6 +20,13 @@ SAVERS = {
 }
 
 
+def save(state, path):
+    try:
+        SAVERS[path](state, path)
+    except KeyError:
+        pytest.skip("this torch or safetensors cannot write the type")
+
+
 def load(path):
     layer = {"name": "a", "op": "linear", "out": 2}
     return spcli.Model.load(write_config([layer], input={"channels": 3, "axes": 2}), path)
@@ -32,21 +39,22 @@ def weight_of(model):
 @pytest.mark.parametrize("path", SAVERS)
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.uint64, torch.float8_e4m3fn])
 def test_an_unused_tensor_may_have_any_type(path, dtype):
-    SAVERS[path]({"a.weight": WEIGHT.bfloat16(), "other": torch.ones(5).to(dtype)}, path)
+    save({"a.weight": WEIGHT.bfloat16(), "other": torch.ones(5).to(dtype)}, path)
     with pytest.warns(spcli.SpcliWarning, match="does not use 1 keys: other"):
         np.testing.assert_array_equal(weight_of(pickle.loads(pickle.dumps(load(path)))), WEIGHT)
 
 
 @pytest.mark.parametrize("path", SAVERS)
 def test_a_used_tensor_of_an_unsupported_type_is_named(path):
-    SAVERS[path]({"a.weight": WEIGHT.to(torch.float8_e4m3fn)}, path)
+    save({"a.weight": WEIGHT.to(torch.float8_e4m3fn)}, path)
     with pytest.raises(spcli.SpcliError, match=r"(?i)'a.weight': .*type f.*8_e4m3"):
         load(path)
-    SAVERS[path]({"a": torch.tensor([1, 65_535]).to(torch.uint16)}, path)
+    save({"a": torch.tensor([1, 65_535]).to(torch.uint16)}, path)
     assert read_weights(Path(path)).read("a").tolist() == [1, 65_535]
 
 
-def test_checksums_may_be_off_and_are_checked_when_on():
+@pytest.mark.skipif(not hasattr(torch.serialization, "set_crc32_options"), reason="an older torch")
+def test_checksums_may_be_off():
     torch.serialization.set_crc32_options(False)
     try:
         torch.save({"a.weight": WEIGHT}, "off.pth")
@@ -54,6 +62,8 @@ def test_checksums_may_be_off_and_are_checked_when_on():
         torch.serialization.set_crc32_options(True)
     np.testing.assert_array_equal(weight_of(load("off.pth")), WEIGHT)
 
+
+def test_checksums_are_checked():
     torch.save({"a.weight": WEIGHT}, "on.pth")
     values = WEIGHT.numpy().tobytes()
     Path("on.pth").write_bytes(Path("on.pth").read_bytes().replace(values, values[::-1]))
