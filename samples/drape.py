@@ -19,15 +19,15 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--count", type=int, default=1, help="pieces of each survey")
     parser.add_argument("--seed", type=int, default=0)
-    given = parser.parse_args()
-    given.output.mkdir(parents=True, exist_ok=True)
-    rng = np.random.default_rng(given.seed)
-    for path in given.surveys:
+    args = parser.parse_args()
+    args.output.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(args.seed)
+    for path in args.surveys:
         cloud = spcli.read_cloud(path)
-        for index in range(given.count):
+        for index in range(args.count):
             fields: dict[str, Any] = draped(cloud.xyz, cloud["classification"], rng)
-            np.savez(given.output / f"{path.stem}_{index:03}.npz", **fields)
-    print(f"Wrote {given.count * len(given.surveys):,} clouds to {given.output}.")
+            np.savez(args.output / f"{path.stem}_{index:03}.npz", **fields)
+    print(f"Wrote {args.count * len(args.surveys):,} clouds to {args.output}.")
 
 
 if __name__ == "__main__":

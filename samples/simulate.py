@@ -37,23 +37,21 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--beams", type=int, default=Sensor.beams)
     parser.add_argument("--steps", type=int, default=Sensor.steps, help="rays for each beam")
-    given = parser.parse_args()
-    if given.count:
-        given.output.mkdir(parents=True, exist_ok=True)
+    args = parser.parse_args()
+    if args.count:
+        args.output.mkdir(parents=True, exist_ok=True)
         with multiprocessing.Pool() as pool:
-            pool.map(
-                partial(write_random, given.kind, given.output, given.seed), range(given.count), 4
-            )
-        print(f"Wrote {given.count:,} clouds to {given.output}.")
+            pool.map(partial(write_random, args.kind, args.output, args.seed), range(args.count), 4)
+        print(f"Wrote {args.count:,} clouds to {args.output}.")
         return
-    rng = np.random.default_rng(given.seed)
+    rng = np.random.default_rng(args.seed)
     fields: dict[str, Any] = (
-        sweep(random_scene(rng), Sensor(given.beams, given.steps), rng)
-        if given.kind == "street"
+        sweep(random_scene(rng), Sensor(args.beams, args.steps), rng)
+        if args.kind == "street"
         else survey(Flight(), rng)
     )
-    np.savez_compressed(given.output, **fields)
-    print(f"Wrote {len(fields['x']):,} points to {given.output}.")
+    np.savez_compressed(args.output, **fields)
+    print(f"Wrote {len(fields['x']):,} points to {args.output}.")
 
 
 if __name__ == "__main__":

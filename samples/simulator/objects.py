@@ -1,4 +1,4 @@
-"""What stands in a street. Each thing is made at the origin, on level ground, heading along x."""
+"""The objects in a street. Each is made at the origin, on level ground, heading along x."""
 
 import itertools
 import math
@@ -77,7 +77,7 @@ def car(rng: Random) -> Parts:
 
 
 def lorry(rng: Random) -> Parts:
-    """Also a van or a bus."""
+    """A lorry, a van or a bus."""
     length = rng.uniform(4.8, 6.5) if rng.random() < 0.65 else rng.uniform(7, 13)
     width, floor = min(2.55, 1.3 + length / 8), rng.uniform(0.25, 0.3 + length / 16)
     height = min(3.7, length * rng.uniform(0.36, 0.46))
@@ -117,7 +117,7 @@ def house(rng: Random, length: float, depth: float) -> Parts:
 
 
 def shed(rng: Random) -> Parts:
-    """Also a garage or a carport."""
+    """A shed, a garage or a carport."""
     length, depth, height = rng.uniform(2.8, 9), rng.uniform(3, 7), rng.uniform(2.2, 3.2)
     inset = rng.uniform(0.05, 1.5) if rng.random() < 0.7 else depth / 2 - 0.1
     yield part(BOX, (0, 0, -1), (length - 0.3, depth - 2 * inset, height + 1), BUILDING)
@@ -127,7 +127,7 @@ def shed(rng: Random) -> Parts:
 
 
 def conifer(rng: Random) -> Parts:
-    """Its branches reach down to the ground."""
+    """A tree whose branches reach down to the ground."""
     height, density = rng.uniform(2, 14), rng.uniform(0.05, 0.6)
     for tier in range(4):
         wide = (0.6 + 0.3 * height) * (1 - tier / 4.5)
@@ -190,13 +190,13 @@ def hedge(rng: Random, length: float, height: float, density: float) -> Parts:
 
 @dataclass(frozen=True)
 class Fence:
-    """Boards, slats or mesh. With nothing clear, and thick, it is a garden wall."""
+    """Boards, slats or mesh. A thick fence that no ray passes is a garden wall."""
 
     height: float
     thickness: float
     clear: float
     plinth: float  # The height of the low wall that it stands on.
-    post: float  # Its width.
+    post: float  # The width of a post.
     sag: float
 
     @classmethod

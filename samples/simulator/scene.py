@@ -20,7 +20,7 @@ class Scene:
     def place(
         self, parts: Iterable[Solid], x: float, side: int, beside: float, turn: float = 0.0
     ) -> None:
-        """At `beside` metres from the road's edge, unless a side street or the sensor is there."""
+        """Add an object `beside` metres from the road, but not on a side street or the sensor."""
         terrain = self.terrain
         y = terrain.middle(x) + side * (terrain.half_width + beside)
         if beside > 0 and terrain.from_road(x, y) < 0.7 * min(beside, 9):

@@ -23,8 +23,8 @@ class Sensor:
     height: float = 1.73
     farthest: float = 70.0
     noise: float = 0.01
-    miscalibration: float = 0.0  # Each beam's own error of range.
-    misalignment: float = 0.0  # Each beam's own error of azimuth, in radians.
+    miscalibration: float = 0.0  # The deviation of each beam's range offset.
+    misalignment: float = 0.0  # The deviation of each beam's azimuth offset, in radians.
     mixing: float = 0.0  # The share of rays at an edge whose range is between both surfaces'.
     dropout: float = 0.02
 
@@ -57,7 +57,7 @@ class Sensor:
 
 
 def _to_ground(terrain: Terrain, sensor: Sensor, eye: float, azimuth: Array, rng: Random) -> Array:
-    """[beams, steps]. Along each azimuth, a beam lands where the ground first rises above it."""
+    """The range to the ground, [beams, steps]: where it first rises above each ray."""
     elevation, radii = sensor.elevations(), np.geomspace(0.7, sensor.farthest, _TERRAIN_SAMPLES)
     x, y = (np.outer(side(azimuth), radii).astype(np.float32) for side in (np.cos, np.sin))
     height, grass = terrain.survey(x, y)
@@ -75,7 +75,7 @@ def _to_ground(terrain: Terrain, sensor: Sensor, eye: float, azimuth: Array, rng
 
 
 def _rays_towards(solid: Solid, origin: Array, elevation: Array, steps: int) -> Array:
-    """The indices of the rays that may meet it, by its bounding cylinder."""
+    """The indices of the rays that may hit the solid, by its bounding cylinder."""
     (x, y, z), (length, width, height) = solid.centre - origin, solid.half_size
     width, height = (width + abs(solid.roll) * height, height + abs(solid.roll) * width)
     radius, distance = math.hypot(length, width), math.hypot(x, y)

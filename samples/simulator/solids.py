@@ -32,8 +32,8 @@ class Solid:
     roll: float = 0.0
     free_path: float = 0.0  # How far a ray gets into foliage, on average.
     clear: float = 0.0  # The share of rays that pass, as through glass or between slats.
-    dark: float = 0.0  # The share of rays that it swallows, as black paint does.
-    lumps: float = 0.0  # How deep its surface is dented, as a hedge's or a rough wall's is.
+    dark: float = 0.0  # The share of rays that are absorbed, as by black paint.
+    lumps: float = 0.0  # The depth of the dents in a hedge or a rough wall.
     windows: tuple[float, float, float] | None = None  # Their spacing, width and depth.
 
     def cast(self, origin: Array, rays: Array, rng: Random) -> Array:

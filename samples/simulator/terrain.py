@@ -18,7 +18,7 @@ class Roadside:
     heights: Array
     paved: float  # The width of the pavement.
     roughness: float  # Of the soil beyond it.
-    grass: float  # How tall it stands there.
+    grass: float  # The height of the grass on that soil.
 
     @classmethod
     def random(cls, rng: Random, rural: bool) -> "Roadside":

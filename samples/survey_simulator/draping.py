@@ -6,12 +6,12 @@ from survey_simulator.land import Array, Land, Noise, Random, Relief, log_unifor
 from survey_simulator.structures import BUILDING
 
 _FEWEST_POINTS, _MOST_POINTS = 40_000, 90_000
-_CELL = 2.5  # Of the grid on which a building's points are joined.
+_CELL = 2.5  # In metres, of the grid on which a building's points are joined.
 _WIDEST_BUILDING = 30  # In cells.
 
 
 def draped(xyz: Array, codes: Array, rng: Random) -> dict[str, Array]:
-    """A square piece of it. Buildings keep their shape, and some grow taller."""
+    """A square piece of the survey, draped. Buildings keep their shape, and some grow taller."""
     centred = xyz - xyz[rng.integers(len(xyz))]
     away = np.abs(centred[:, :2]).max(axis=1)
     reach = max(np.sort(away)[:_FEWEST_POINTS][-1], rng.uniform(0, 130))

@@ -18,12 +18,14 @@ class Flight:
     pulses: int = 60_000
     density: float = 4.0  # Pulses on a square metre.
     noise: float = 0.02
-    thickness: float = 0.0  # Of the ground: litter, and strips that do not quite agree.
+    thickness: float = (
+        0.0  # Of the ground's layer of points: litter, and strips that do not quite agree.
+    )
     returns: int = 3  # The most that a pulse gives.
     relief: Relief = field(default_factory=Relief)
     built: float = 0.35
     wooded: float = 0.15
-    halls: int = 0  # Very large buildings, beside those that chance brings.
+    halls: int = 0  # Very large buildings, in addition to the random ones.
 
     @classmethod
     def random(cls, rng: Random) -> "Flight":
@@ -47,7 +49,7 @@ class Flight:
 
     @classmethod
     def difficult(cls, rng: Random) -> "Flight":
-        """One of the kinds that real training data lacks."""
+        """A survey of a kind that the real training data lacks."""
         usual = cls.random(rng)
         kinds = ["large roofs", "thick ground", "quarry", "hillside town", "terraced town"]
         changes: dict[str, Any] = {"wooded": rng.uniform(0, 0.3)}
@@ -131,7 +133,7 @@ def survey(flight: Flight, rng: Random) -> dict[str, Array]:
 
 
 def _pulses(flight: Flight, extent: float, rng: Random) -> tuple[Array, Array]:
-    """Sorted by x. They lie along scan lines or at random, and denser where strips overlap."""
+    """The pulses' x and y, sorted by x: on scan lines or random, denser where strips overlap."""
     step, stretch = flight.density**-0.5 / 1.15, log_uniform(rng, 1, 2)
     sides = (np.arange(-0.72 * extent, 0.72 * extent, step * s) for s in (stretch, 1 / stretch))
     u, v = (side.ravel() for side in np.meshgrid(*sides))
@@ -158,7 +160,7 @@ def _meet(prism: Prism, x: Array, y: Array, z: Array, code: Array) -> None:
 
 
 def _roughness(x: Array, y: Array, rng: Random) -> Array:
-    """Some roofs have gravel or turf, or sag, so smoothness does not tell them from ground."""
+    """Some roofs have gravel or turf, or sag, so that not every roof is smooth."""
     fine, coarse = Noise(rng, log_uniform(rng, 0.4, 3)), Noise(rng, log_uniform(rng, 6, 30))
     bumps = fine(x, y) * log_uniform(rng, 0.01, 0.1) + coarse(x, y) * log_uniform(rng, 0.02, 0.4)
     return np.asarray(bumps * np.clip(Noise(rng, 70)(x, y) + rng.normal(0.3, 0.5), 0, 1))
@@ -210,7 +212,7 @@ def _through(
     open_: Array,
     rng: Random,
 ) -> list[tuple[Array, ...]]:
-    """The returns from one layer of foliage. It uses up `open_`, each pulse's returns."""
+    """The returns from one layer of foliage. Each is taken off its pulse's count in `open_`."""
     top, bottom = stand.crowns(x, y)
     bottom = np.maximum(bottom, solid - ground)
     # Crowns hang over low roofs and over roads, but nothing grows on them.
@@ -244,7 +246,7 @@ def _by_height(height: Array) -> Array:
 
 
 def _outliers(x: Array, y: Array, ground: Array, rng: Random) -> tuple[Array, ...]:
-    """Echoes that took a detour, and birds."""
+    """Low noise from multipath echoes, and high noise such as birds."""
     chosen = rng.integers(len(x), size=rng.poisson(len(x) * 0.001 * rng.random() ** 3))
     off = (1 + rng.exponential(8, len(chosen))) * rng.choice([-1, -1, -1, 6], len(chosen))
     return x[chosen], y[chosen], ground[chosen] + off, np.full(len(chosen), OTHER, np.uint8)

@@ -20,7 +20,7 @@ def turned(x: Any, y: Any, angle: Any) -> tuple[Any, Any]:
 
 
 class Noise:
-    """Smooth, with a deviation near 0.8 and features about `length` metres wide."""
+    """Smooth 2-D noise, with a deviation near 0.8 and features about `length` metres wide."""
 
     def __init__(self, rng: Random, length: float) -> None:
         self._values = rng.standard_normal((_CELLS, _CELLS))
@@ -37,7 +37,7 @@ class Noise:
 
 
 class Cliff:
-    """It follows a level line of a noise. With several faces and benches it is a quarry's side."""
+    """A cliff along a contour of a noise field. With benches it is the side of a quarry."""
 
     def __init__(self, rng: Random, rises: Array) -> None:
         self._length = rng.uniform(50, 200) + 5 * rises.sum()
@@ -109,7 +109,7 @@ class Pit:
 @dataclass(frozen=True)
 class Relief:
     steepness: float = 0.08  # A typical slope, as rise over run.
-    cliffs: int = 0  # Beside those that chance brings.
+    cliffs: int = 0  # In addition to the random ones.
     quarries: int = 0
     walls: int = 0
     pits: int = 0
@@ -132,7 +132,7 @@ class Land:
         rises = [np.array([log_uniform(rng, 0.8, 4 + 45 * steepness)]) for _ in range(cliffs)]
         rises += [rng.uniform(3, 24, rng.integers(1, 5)) for _ in range(relief.quarries)]
         self._steps: list[Cliff | RetainingWall] = [
-            *(Cliff(rng, own) for own in rises),
+            *(Cliff(rng, faces) for faces in rises),
             *(RetainingWall(rng, self.angle, extent) for _ in range(relief.walls)),
         ]
         terraced = rng.random() < 0.35

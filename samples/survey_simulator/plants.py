@@ -38,14 +38,14 @@ class Stand:
                 self._conical[cell], out, 0.6 * (1 - np.sqrt(np.maximum(1 - out**2, 0)))
             )
             height = self._height[cell]
-            own = height * (1 - self._depth * fall) * under
-            bottom = np.where(own > top, height * (1 - self._depth), bottom)
-            top = np.maximum(top, own)
+            crown = height * (1 - self._depth * fall) * under
+            bottom = np.where(crown > top, height * (1 - self._depth), bottom)
+            top = np.maximum(top, crown)
         return top * (1 + self._lumpiness * self._lumps(x, y)), bottom
 
 
 def stands(rng: Random, wooded: float) -> list[Stand]:
-    """From the tallest to the lowest."""
+    """The layers of vegetation, from the tallest to the lowest."""
     return [
         Stand(rng, log_uniform(rng, 10, 38), wooded),
         Stand(rng, log_uniform(rng, 3.5, 10), wooded * rng.uniform(0, 0.6) + rng.uniform(0, 0.05)),

@@ -1,4 +1,4 @@
-"""What people build: houses, blocks and halls, and bridges, walls and vehicles."""
+"""Built structures: houses, blocks, halls, bridges, walls and vehicles."""
 
 from dataclasses import dataclass
 
