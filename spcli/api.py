@@ -12,8 +12,7 @@ from spcli.data.boxes import BoxRecord
 from spcli.data.cloud import PointCloud
 from spcli.data.precision import device_precision
 from spcli.data.tensor import AXIS_NAMES, SparseTensor, real_numbers
-from spcli.detection.detector import detect, head_of
-from spcli.detection.frames import in_cloud_frame
+from spcli.detection.detector import detect, head_of, in_cloud_frame
 from spcli.errors import SpcliError, listing
 from spcli.inputs.voxelize import Voxels
 from spcli.io.files import PathLike

@@ -1,1 +1,0 @@
-from spcli.detection.detector import in_cloud_frame as in_cloud_frame
