@@ -106,7 +106,7 @@ def sweep_sources(
     if settings == SweepSettings(sweeps=1):  # There is nothing to move.
         found = find(reader)
         return replace(found, items=[replace(item, earlier=()) for item in found.items])
-    every, items = find(replace(reader, frame=None)), []
+    every, items = find(replace(reader, frame=None)), list[Source]()
     for sequence in _sequences(every.items, settings, reader.topic):
         stamps = _sweep_stamps(sequence, settings.sweeps, config, TIME in reader.fields)
         items += _with_earlier(sequence, stamps, settings.sweeps)
@@ -203,10 +203,10 @@ def _from_file(
     if settings.world_frame is not None:
         raise SpcliError(f"{option('world_frame')} is for a bag's own poses, not for a file")
     file, numbers = read_poses(path), _frame_numbers(sweeps)
-    if file.frames and file.stamps:  # The first column counts frames if it fits the files' names.
-        counts_frames = not in_bags and not set(numbers or ()).isdisjoint(file.frames)
-        file = replace(file, stamps=None) if counts_frames else replace(file, frames=None)
     is_one_each = len(file.poses) == len(sweeps)
+    if file.frames and file.stamps:  # Whole seconds, unless only frame numbers can pair them.
+        fits = numbers and not (is_one_each or in_bags) and {*numbers} <= {*file.frames}
+        file = replace(file, stamps=None) if fits else replace(file, frames=None)
     stamps = _stated_stamps(sweeps, settings, None if is_one_each else numbers)
     if stamps is not None and is_one_each:
         file = replace(file, stamps=None)
@@ -229,7 +229,7 @@ def _from_file(
             stamps = file.stamps or stamps
     mounting, to_upright = _file_mounting(sweeps, path, file, settings)
     posed = [
-        _posed(source, pose_of, mounting, stamps and stamps[index])
+        _posed(source, pose_of, mounting, stamps[index] if stamps else None)
         for index, (source, pose_of) in enumerate(zip(sweeps, poses, strict=True))
     ]
     if to_upright is None:
@@ -396,7 +396,9 @@ def _sweep_stamps(
     if config is None or min(count, len(sequence)) == 1:
         return None
     if config.sweep_period is not None:
-        return [round(index * config.sweep_period * SECOND) for index in range(len(sequence))]
+        numbers = _frame_numbers([each.source for each in sequence])
+        steps = numbers if numbers and numbers == sorted(numbers) else range(len(sequence))
+        return [round(step * config.sweep_period * SECOND) for step in steps]
     if config.grid is not None and reads_time(config.grid) and not states_time:
         raise SpcliError(
             f"the poses have no times, and {config.source} needs each sweep's age",

@@ -30,12 +30,13 @@ _UNIT = re.compile(r"(.+?)(?:\[(.*)\]|\((.*)\)|_(s|sec|[mun]s|[cm]?m))?")
 # How headers name the columns. The first pattern that fits a lowercase name counts.
 _COLUMN_NAMES = {
     "nanoseconds": r"(.*\.)?(nsecs?|nanosec)",
-    "time": r"t|secs?|seconds|(.*[._])?(time|(time_?)?stamp)(\.secs?)?",
+    "time": r"ts?|secs?|seconds|(.*[._])?(time|(time_?)?stamp)(\.secs?)?",
     "frame": r"frame(_?(id|index|idx|number))?|index|idx|id|scan(_?id)?",
     **{f"q{a}": rf"(.*\.)?(q|quat|quaternion|orientation|ori)([._](\w+_)?)?{a}" for a in "xyzw"},
     **{a: rf"(.*\.)?((t|p|pos|position|trans|translation)([._](\w+_)?)?)?{a}" for a in "xyz"},
 }
 _ROTATION_WORDS = re.compile(r"\b(w|q_?w|q_?0|q?wxyz|yaw)\b(?![./])|(quat|ori)\w*[._]?w\b|_w *\[")
+_W_LAST = re.compile(r"x\W*q?y\W*q?z\W*q?w\W*$")
 
 
 class MissingPoseError(SpcliError):
@@ -48,7 +49,7 @@ class PoseFile:
 
     poses: list[Array]  # 4x4, from the vehicle's frame to the world's.
     stamps: list[int] | None
-    frames: list[int] | None  # With `stamps` too, a bare column of integers, which may be either.
+    frames: list[int] | None  # Beside `stamps`, from an unnamed column such as 1.0, 2.0, 3.0.
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,10 @@ def read_poses(path: Path) -> PoseFile:
             poses.append(pose)
             stamps += [] if stamp is None else [stamp]
             frames += [] if frame is None else [frame]
-    return PoseFile(poses, stamps or None, frames if len(frames) == len(poses) else None)
+    if len(frames) < len(poses):
+        return PoseFile(poses, stamps or None, None)
+    are_frames = not stamps or all(words[0].isdecimal() for _, words in rows)
+    return PoseFile(poses, None if are_frames else stamps, frames)
 
 
 def _split_header(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
@@ -97,12 +101,14 @@ def _named_columns(header: Sequence[str], width: int) -> dict[str, _Column] | No
         names = text.split(",") if text.count(",") == width - 1 else re.findall(r"[^\s,;#]+", text)
         found = [_column_name(name.strip("#% \t\"'")) for name in names]
         if len(found) != width:  # A sentence around the names.
-            found = [each for each in found if each[0]]
+            found = [each for each in map(_column_name, re.findall(r"\w+", line)) if each[0]]
+        elif width == 8 and found[0][0] is None:
+            found[0] = "time", found[0][1]
         columns = {name: _Column(i, unit) for i, (name, unit) in enumerate(found) if name}
         is_keyed = not columns.keys().isdisjoint(("time", "frame")) or width == len(_POSE)
         if len(found) == width and columns.keys() >= set(_POSE) and is_keyed:
             return columns
-        if _ROTATION_WORDS.search(line) and width not in (12, 16):
+        if _ROTATION_WORDS.search(line) and not _W_LAST.search(line) and width not in (12, 16):
             raise SpcliError(
                 f"its header '{line[:100]}' does not name {width} columns that spcli knows",
                 "Name them time, x, y, z, qx, qy, qz and qw, in any order. "
@@ -187,9 +193,8 @@ def _times(text: str) -> Iterator[int]:
 
 def unit_of_stamp(word: str) -> int | None:
     """For a time since 1970, its unit in nanoseconds, which the count of digits gives away."""
-    return {10: SECOND, 13: 10**6, 16: 10**3, 18: 1, 19: 1}.get(
-        len(digits[1]) if (digits := re.fullmatch(r"([1-9][0-9]*)(\.[0-9]*)?", word)) else 0
-    )
+    digits = re.fullmatch(r"([12][0-9]*)(\.[0-9]*)?", word)
+    return {10: SECOND, 13: 10**6, 16: 10**3, 19: 1}.get(len(digits[1])) if digits else None
 
 
 def parse_stamp(word: str, unit: int) -> int:

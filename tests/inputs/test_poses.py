@@ -70,6 +70,8 @@ ROSTOPIC = "%time,field.header.stamp,field.header.frame_id," + ",".join(
         ("timestamp_ns,qw,qx,qy,qz,tx_m,ty_m,tz_m", lambda t, p, q: [nanoseconds(t), *q, *p]),
         (f"{EUROC}q_RS_z [],v_RS_R_x [m s^-1]", lambda t, p, q: [nanoseconds(t), *p, *q, 9]),
         (ROSTOPIC, lambda t, p, q: [5, nanoseconds(t), "map", *p, *q[1:], q[0]]),
+        ("# gps_seconds x y z qw qx qy qz", lambda t, p, q: [t, *p, *q]),
+        ("# time, position, quaternion (x y z w)", lambda t, p, q: [t, *p, *q[1:], q[0]]),
         ("#sec,nsec,x,y,z,qw,qx,qy,qz", lambda t, p, q: [7, round(t * 1e9), *p, *q]),
         (
             "Time(ms),X(mm),Y(mm),Z(mm),QW,QX,QY,QZ",
@@ -120,7 +122,7 @@ def test_matrices_with_stamps_are_paired_by_a_file_of_dates(cli):
     assert_mapped(cli, "points/data", "--poses=poses.txt")
 
 
-@pytest.mark.parametrize("form", ["rows", "matrices", "quaternions"])
+@pytest.mark.parametrize("form", ["rows", "matrices", "quaternions", "floats"])
 def test_poses_are_paired_by_frame_number(cli, form):
     numbers = [2, 3, 5, 6]
     write_sweeps([f"{n:06}" for n in numbers], times=np.divide(numbers, 10))
@@ -128,6 +130,7 @@ def test_poses_are_paired_by_frame_number(cli, form):
         "rows": lambda n: vehicle_at(n / 10)[0][:3].ravel(),
         "matrices": lambda n: [n, *vehicle_at(n / 10)[0].ravel()],
         "quaternions": lambda n: [n, *vehicle_at(n / 10)[1]],
+        "floats": lambda n: [float(n), *vehicle_at(n / 10)[1]],
     }[form]
     write_rows(map(row, range(form != "rows", 9)))
     merge = "sweeps", "--poses=poses.txt"
@@ -135,6 +138,8 @@ def test_poses_are_paired_by_frame_number(cli, form):
     assert_mapped(cli, *merge, "--sweep-period=0.1", times=np.divide(numbers, 10))
     np.savetxt("times.txt", np.arange(9) / 10)
     assert_mapped(cli, *merge, times=np.divide(numbers, 10))
+    if form == "floats":
+        return
     write_rows(map(row, range(6)))
     cli.refuses(
         "merge", *merge, "-o", "a.ply", says=["poses is 6" if form == "rows" else "frame 6"]
@@ -242,6 +247,24 @@ def test_a_second_parent_matters_only_on_the_way_to_the_world(cli):
         assert_mapped(cli, "drive", f"--poses={poses}")
     flags = "--poses=/tf", "--world-frame=earth", "-o", "a.ply"
     cli.refuses("merge", "drive", *flags, says=["'base_link' hangs from"])
+
+
+@pytest.mark.parametrize("turns", [False, True])
+def test_odometry_is_preferred_to_transforms_that_miss_the_vehicles_motion(cli, turns):
+    def mounting(seconds):
+        return pose(2 * seconds * turns, (1, 0, 2))
+
+    with Recorder("drive") as bag:
+        for seconds in DENSE_TIMES:
+            bag.odometry(seconds, vehicle_at(seconds)[1])
+            bag.transform(seconds, "base_link", "lidar", mounting(seconds)[1])
+            if not turns:
+                bag.transform(seconds, "map", "base_link", pose()[1])
+        for seconds in SWEEP_TIMES:
+            bag.cloud(seconds, sweep_at(seconds, mounting(seconds)[0]))
+    cli("merge", "drive", "--sweeps=4", "-o", "a.npz")
+    xyz = spcli.read_cloud("a.npz").xyz
+    np.testing.assert_allclose(xyz[5:].reshape(3, 4, 3), [xyz[:4]] * 3, atol=1e-4)
 
 
 def test_a_bags_stamps_find_their_poses_in_a_longer_file(cli):

@@ -77,6 +77,7 @@ def read_placements(
         named = _named_connections(bag, pose_topic) if pose_topic else []
         near = [each.topic for each in (*named, *cloud_connections(bag, cloud_topic))]
         odometry_topics = [each for each in named if each.msgtype in _POSES]
+        others = [] if named else [each for each in bag.connections if each.msgtype == _ODOMETRY]
 
         @cache
         def tree() -> _FrameTree:
@@ -84,11 +85,12 @@ def read_placements(
 
         @cache
         def odometry() -> _Link | None:
-            others = [] if named else [c for c in bag.connections if c.msgtype == _ODOMETRY]
             return _read_odometry(bag, odometry_topics or others, clock, world)
 
         def placement(frame: str) -> Placement:
-            if not odometry_topics and (found := _from_tree(tree(), frame, world, of_vehicle)):
+            if not odometry_topics and (
+                found := _from_tree(tree(), frame, world, of_vehicle, bool(others))
+            ):
                 return found
             if (link := odometry()) is not None:
                 return _from_odometry(link, tree, frame, of_vehicle)
@@ -206,9 +208,9 @@ def _pose_along(route: _Route, stamp: int) -> Array:
 
 
 def _from_tree(
-    tree: _FrameTree, frame: str, world: str | None, of_vehicle: bool
+    tree: _FrameTree, frame: str, world: str | None, of_vehicle: bool, has_odometry: bool
 ) -> Placement | None:
-    """None if no transform moves the frame, unless it stands still in a world by name."""
+    """None if the transforms do not follow the vehicle, or odometry does so better."""
     is_registered = frame == world or is_world(frame)
     start = _VEHICLE if of_vehicle and not is_registered else frame
     target = world or (frame if is_registered else tree.default_world(start))
@@ -217,8 +219,11 @@ def _from_tree(
     links = [*route[0], *route[1]]
     if is_registered and world is None and not any(frame in each for each in tree.links.values()):
         return None  # Nothing shows that the name means what it should.
-    stands_still = is_world(target) and not all(link.is_static for link in links)
-    if world or is_registered or stands_still or not all(link.is_fixed for link in links):
+    if all(link.is_fixed for link in links):  # It stands still, or nobody published its motion.
+        is_placed = is_world(target) and not has_odometry and not all(k.is_static for k in links)
+    else:  # A sensor that only turns on the vehicle still needs the vehicle's motion.
+        is_placed = not (has_odometry and target.rpartition("/")[2].startswith("base_"))
+    if world or is_registered or is_placed:
         return Placement(lambda stamp: _pose_along(route, stamp), is_registered)
     return None
 
