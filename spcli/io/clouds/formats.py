@@ -72,7 +72,7 @@ LABELS = Format("clouds.labels", (), None, (".label",))
 FORMATS = (
     LAS,
     Format("clouds.pcd", (".pcd",), _BOM + _PCD_START, (".pcd",), streams=True),
-    Format("clouds.ply", (".ply",), _BOM + rb"(?i:ply)[ \t]*\r?\n", (".ply",), streams=True),
+    Format("clouds.ply", (".ply",), _BOM + rb"(?i:ply)[ \t]*[\r\n]", (".ply",), streams=True),
     Format("clouds.e57", (".e57",), rb"ASTM-E57"),
     PTX,
     Format("clouds.arrow", (".parquet",), rb"PAR1", (".parquet",), "read_parquet", streams=True),

@@ -19,7 +19,8 @@ _FACES = ("the faces",)
 
 
 def _text(path: Path) -> bytes:
-    return re.sub(rb"#[^\r\n]*", b"", as_utf8(path.read_bytes()))
+    """The text without its comments, and with line feeds for carriage returns."""
+    return re.sub(rb"#[^\n]*", b"", as_utf8(path.read_bytes()).replace(b"\r", b"\n"))
 
 
 def _rows(lines: Sequence[bytes], extras: dict[int, Sequence[str]]) -> dict[str, Array]:
@@ -30,7 +31,7 @@ def _rows(lines: Sequence[bytes], extras: dict[int, Sequence[str]]) -> dict[str,
 
 def read_obj(path: Path, _: ReadOptions) -> Contents:
     text = _text(path)
-    lines = re.findall(rb"^[ \t]*v[ \t]+([^\r\n]*)", text, re.MULTILINE)
+    lines = re.findall(rb"^[ \t]*v[ \t]+(.*)", text, re.MULTILINE)
     if not lines:
         raise SpcliError("the OBJ file has no vertices")
     if text.endswith(lines[-1]):

@@ -18,6 +18,7 @@ from spcli.io.clouds.contents import Columns
 
 MAX_HEADER_BYTES = 1 << 20
 MAX_VALUES_PER_POINT = 1 << 16
+_HEADER_LINE = re.compile(rb"[^\r\n]*(?:\r{0,2}\n|\r|$)")
 _TAIL_BYTES, _TAIL_ROWS = 1 << 14, 50
 _BYTES_WORTH_PYARROW = 1 << 20  # Importing it takes as long as parsing less.
 
@@ -46,11 +47,9 @@ def mapped(path: Path) -> FileBytes:
 def header_lines(data: FileBytes) -> Iterator[tuple[list[str], int]]:
     """The words of each line that has any, and where the next line starts."""
     start = 3 if data[:3] == b"\xef\xbb\xbf" else 0
-    while start < min(len(data), MAX_HEADER_BYTES):
-        end = data.find(b"\n", start, MAX_HEADER_BYTES) + 1 or min(len(data), MAX_HEADER_BYTES)
-        if words := data[start:end].decode(errors="replace").split():
-            yield words, end
-        start = end
+    for line in _HEADER_LINE.finditer(data, start, MAX_HEADER_BYTES):
+        if words := line[0].decode(errors="replace").split():
+            yield words, line.end()
 
 
 def header_count(word: str, what: str) -> int:

@@ -102,6 +102,7 @@ def test_every_field_is_read_whatever_the_file_is_called(name):
     "change",
     [
         lambda text: text.replace(b"\n", b"\r\n"),
+        lambda text: text.replace(b"\n", b"\r"),
         lambda text: text.replace(b" ", b"\t"),
         lambda text: text.replace(b"\n", b" \n"),
         lambda text: b"\xef\xbb\xbf" + text + b"\n\n",

@@ -118,8 +118,9 @@ MESHES = {
 
 @pytest.mark.parametrize("name", MESHES)
 def test_the_vertices_of_a_mesh(cli, name):
-    Path(name).write_bytes(MESHES[name])
-    assert spcli.read_cloud(name).xyz.tolist() == CORNERS
+    for line_end in (b"\n", b"\r\n", b"\r"):
+        Path(name).write_bytes(MESHES[name].replace(b"\n", line_end))
+        assert spcli.read_cloud(name).xyz.tolist() == CORNERS
     Path(name).write_bytes(MESHES[name][:-19])
     cli.refuses("info", name, says=[name])
 

@@ -114,4 +114,4 @@ def test_piped_labels_and_five_field_sweeps_are_not_taken_for_kitti(cli, monkeyp
     sweep = np.stack([street[name] for name in ("x", "y", "z", "intensity", "ring")], 1)
     for values in (sweep[:4000].astype("f4"), street["label"][:4000].astype("u4") + 40):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(values.tobytes())))
-        cli.refuses("info", "-")
+        cli.refuses("info", "-", says=[])
