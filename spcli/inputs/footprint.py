@@ -1,5 +1,10 @@
-"""How a cloud's points spread over the ground: their density, and the kind of scan."""
+"""How a cloud's points are spread: their density and spacing, and the kind of scan.
 
+Each is measured on a sample of bounded size, which is gathered part by part.
+"""
+
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,6 +19,8 @@ ScanKind = Literal["sweep", "survey"]
 _MOST_SAMPLES, _FEWEST_TO_JUDGE = 15_000, 1000
 _THINNING = 3  # A power of two would meet only a few of a spinning lidar's beams.
 _POINTS_IN_A_CELL = 25
+_SPACING_PROBES = 301
+_SPACINGS_IN_A_PATCH, _POINTS_TO_SIZE_PATCHES = 50, 20_000
 # Of the points, the share that lies in the fullest tenth of the occupied cells.
 _SWEEP_CROWDING, _SURVEY_CROWDING = 0.47, 0.42
 # In metres, around the middle, for nine tenths of the points.
@@ -22,6 +29,89 @@ _SPARSEST_SURVEY, _DENSEST_SURVEY = 0.01, 20_000  # Points in a square metre.
 _NEARLY_ALL_ISOLATED, _FEWEST_VOXELS_TO_JUDGE = 0.9, 50
 _KINDS = {"sweep": "a spinning lidar's sweep", "survey": "an airborne survey"}
 _PRESETS = {"sweep": "street", "survey": "airborne"}
+
+
+class PointSample:
+    """The points of a stream: all of them up to `most`, and beyond that a seeded random sample.
+
+    Args:
+        most: The number of points up to which all are kept.
+        least: The size of the sample of a longer stream, which has at most twice as many.
+    """
+
+    def __init__(self, most: int, least: int) -> None:
+        self._most, self._least = most, least
+        self._random, self._threshold = np.random.default_rng(0), np.inf
+        self._parts: list[tuple[dict[str, Array], Array]] = []
+        self._count = 0
+
+    def add(self, columns: Mapping[str, Array], ranks: Array | None = None) -> None:
+        """The points of the lowest `ranks` are kept. By default the ranks are random."""
+        if ranks is None:
+            ranks = self._random.random(len(columns["x"]), np.float32)
+        self._keep(columns, ranks)
+        if self._count > self._most:
+            ranks = np.concatenate([ranks for _, ranks in self._parts])
+            self._threshold = np.partition(ranks, self._least)[self._least]
+            parts, self._parts, self._count, self._most = self._parts, [], 0, 2 * self._least
+            for part in parts:
+                self._keep(*part)
+            self._parts = [(self.columns(), np.concatenate([ranks for _, ranks in self._parts]))]
+
+    def _keep(self, columns: Mapping[str, Array], ranks: Array) -> None:
+        rows = slice(None) if self._threshold == np.inf else np.flatnonzero(ranks < self._threshold)
+        self._parts.append(({name: values[rows] for name, values in columns.items()}, ranks[rows]))
+        self._count += len(self._parts[-1][1])
+
+    def columns(self) -> dict[str, Array]:
+        """The points that are kept, in their order, with the columns that every part has."""
+        parts = [columns for columns, _ in self._parts]
+        if len(parts) == 1:
+            return parts[0]
+        shared = [name for name in parts[0] if all(name in part for part in parts)]
+        return {name: np.concatenate([part[name] for part in parts]) for name in shared}
+
+
+class Spacing:
+    """The median distance from a point to its nearest neighbour, in a stream of points.
+
+    A random sample would lose the neighbours, so a large cloud is sampled in whole square patches.
+    The arguments are those of `PointSample`.
+    """
+
+    def __init__(self, most: int, least: int) -> None:
+        self._most, self._sample = most, PointSample(most, least)
+        self._waiting: list[tuple[Array, Array, Array]] = []  # Until there are too many to keep.
+        self._points = 0
+        self._patch_edge: float | None = None
+
+    def add(self, x: Array, y: Array, z: Array) -> None:
+        """Add finite points."""
+        self._waiting.append((x, y, z))
+        self._points += len(x)
+        if self._points <= self._most:
+            return
+        if self._patch_edge is None:
+            first = max(self._waiting, key=lambda axes: len(axes[0]))
+            xyz = np.stack([values[:_POINTS_TO_SIZE_PATCHES] for values in first], axis=1)
+            self._patch_edge = _SPACINGS_IN_A_PATCH * (point_spacing(xyz) or 1)
+        for x, y, z in self._waiting:
+            self._sample.add({"x": x, "y": y, "z": z}, _patch_ranks(x, y, self._patch_edge))
+        self._waiting.clear()
+
+    def median(self) -> float | None:
+        if self._waiting:
+            return point_spacing(np.concatenate([np.stack(axes, 1) for axes in self._waiting]))
+        return point_spacing(np.stack(list(self._sample.columns().values()), axis=1))
+
+
+def _patch_ranks(x: Array, y: Array, edge: float) -> Array:
+    """A hash of the square patch that each point lies in."""
+    with np.errstate(all="ignore"):
+        column, row = ((values * (1 / edge)).astype(np.int32) for values in (x, y))
+    # Fibonacci hashing in two dimensions, which spreads the lowest ranks evenly over the plane.
+    ranks: Array = column.view(np.uint32) * 0xC13FA9A9 + row.view(np.uint32) * 0x91E10DA5
+    return ranks
 
 
 @dataclass
@@ -92,7 +182,7 @@ def warn_of_misfit(
 
 
 def density(xy: Array) -> float | None:
-    """Points for each unit of the area that they cover, so gaps and stray points do not count."""
+    """Points per unit of the area that they cover, so gaps and stray points do not count."""
     if len(xy) < 2:
         return None
     xy = xy.astype(np.float64) - xy.min(axis=0)
@@ -111,3 +201,37 @@ def _cell_counts(xy: Array) -> Array:
     """The points in each occupied cell of size 1."""
     x, y = np.floor(xy).clip(-(2**30), 2**30).astype(np.int64).T
     return np.asarray(np.unique((x << 32) + y, return_counts=True)[1])
+
+
+def point_spacing(xyz: Array) -> float | None:
+    """The median distance from a point to the nearest other, over an even sample of points."""
+    if len(xyz) < 2:
+        return None
+    xyz = xyz.astype(np.result_type(np.float32, xyz), copy=False)
+    with np.errstate(all="ignore"):
+        sample = xyz[:: 1 + len(xyz) // 10_000].astype(np.float64)
+        axis = int(np.subtract(*np.percentile(sample, [90, 10], axis=0)).argmax())
+        ordered = xyz[np.argsort(xyz[:, axis])]
+        keys = ordered[:, axis].astype(np.float64)
+        rows = np.unique(np.linspace(0, len(xyz) - 1, _SPACING_PROBES).astype(np.int64))
+        distances = []
+        for row in rows:
+            # Any neighbour bounds the slab in which the nearest must lie.
+            bound = _nearest(ordered[max(0, row - 2000) : row + 2000], ordered[row])
+            if bound < math.inf:
+                start, stop = np.searchsorted(keys, [keys[row] - bound, keys[row] + bound])
+                distances.append(min(bound, _nearest(ordered[start:stop], ordered[row])))
+    return float(np.median(distances)) if distances else None
+
+
+def _nearest(points: Array, point: Array) -> float:
+    x, y, z = (np.subtract(points[:, n], point[n], dtype=np.float64) for n in range(3))
+    squares = x * x + y * y + z * z
+    return math.sqrt(squares.min(where=squares > 0, initial=np.inf))
+
+
+def suitable_voxel_size(spacing: float) -> float:
+    """A round size at which most voxels touch another, and few hold many points."""
+    exponent = math.floor(math.log10(1.4 * spacing))
+    sizes = (float(f"{digit}e{exponent}") for digit in (1, 2, 5, 10))
+    return next(size for size in sizes if size >= 1.399 * spacing)
