@@ -1,4 +1,4 @@
-"""The options that shape a LAS file as its recipient demands it."""
+"""The options for a LAS file's version, scale and extra fields."""
 
 import math
 from dataclasses import dataclass
@@ -10,6 +10,12 @@ from spcli.errors import SpcliError, located
 
 if TYPE_CHECKING:
     from spcli.data.cloud import LasLayout
+
+
+FileFormat = Annotated[
+    str | None,
+    Option("--format", metavar="EXT", help="The format for a folder, or for standard output."),
+]
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,10 @@
-"""Points as a file holds them."""
+"""A point cloud: named fields for each point, and what its file says about them."""
 
 import copy
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from types import MappingProxyType
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,11 +21,11 @@ _ALIASES = {"red": "r", "green": "g", "blue": "b"}
 
 @dataclass(frozen=True)
 class Adjustments:
-    """What was done to a cloud after reading it, in this order."""
+    """The steps that were applied to a cloud after reading it, in this order."""
 
     fields: dict[str, str] = field(default_factory=dict)
     transform: list[list[float]] | None = None
-    recenter: list[float] | None = None  # What was subtracted.
+    recenter: list[float] | None = None  # The point that was subtracted.
     crop: list[float] | None = None
     outliers: int | None = None  # How many were removed.
     normals: bool = False
@@ -36,26 +35,88 @@ class Adjustments:
         return self.transform is not None or self.recenter is not None
 
 
-@dataclass(frozen=True)
-class LasSource:
-    """What it takes to write a LAS file's points again as they were."""
+class LasSource(Protocol):
+    """The header and point records of the LAS file that a cloud was read from."""
 
     header: Any
     records: Array
+    decoded: dict[str, Array]  # The fields that have been asked for so far.
+
+    def field(self, name: str) -> Array: ...
+
+    def take(self, points: Array | slice) -> "LasSource": ...
+
+
+class Fields(Mapping[str, Array]):
+    """A cloud's read-only fields. Those of a LAS file stay in its records until they are used.
+
+    `fields | {"name": values}` adds or replaces fields, and decodes none of the others.
+    """
+
+    def __init__(self, columns: Mapping[str, Array | None], las: LasSource | None = None) -> None:
+        """A column of None is the field of that name in `las`."""
+        decoded = {} if las is None else las.decoded
+        self.las = las
+        self.columns = {
+            name: None if values is None or values is decoded.get(name) else read_only(values)
+            for name, values in columns.items()
+        }
+
+    @property
+    def replaced(self) -> list[str]:
+        """The fields whose values are not those of the LAS records."""
+        return [name for name, values in self.columns.items() if values is not None]
+
+    def __getitem__(self, name: str) -> Array:
+        if (values := self.columns[name]) is not None:
+            return values
+        assert self.las is not None
+        return self.las.field(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.columns
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.columns)
+
+    def __len__(self) -> int:
+        return len(self.columns)
+
+    def __or__(self, other: Mapping[str, Array]) -> "Fields":
+        return Fields({**self.columns, **other}, self.las)
+
+    def __ror__(self, other: Mapping[str, Array]) -> dict[str, Array]:
+        return {**other, **self}
+
+    def __setitem__(self, name: str, values: Array) -> None:
+        self.columns[name] = read_only(values)
+
+    def copy(self) -> dict[str, Array]:
+        return dict(self)
 
 
 @dataclass(frozen=True)
 class LasLayout:
-    """What is demanded of a LAS file that is written. None leaves it to the cloud."""
+    """The options for writing a LAS file. Where one is None, the cloud decides."""
 
     version: str | None = None
     scales: tuple[float, ...] | None = None
     has_extra_bytes: bool = True
 
 
+@dataclass(frozen=True)
+class Labelling:
+    """What `run` wrote into a cloud, so that a model is never scored on classes that it copied."""
+
+    field: str  # It holds the model's classes.
+    codes: tuple[int, ...] = ()  # The ASPRS code of each of the model's classes, if it has them.
+    kept: tuple[int, ...] = ()  # The codes of `--keep-classes`.
+    box: tuple[float, ...] | None = None  # Of `--relabel-box`.
+
+
 @dataclass
 class CloudDetails:
-    """What spcli knows of a cloud beside its fields. It is not part of the public interface."""
+    """A cloud's metadata. It is not part of the public interface."""
 
     color_scale_inferred: bool = False
     adjustments: Adjustments = field(default_factory=Adjustments)
@@ -72,28 +133,37 @@ class CloudDetails:
     own_sweep: "PointCloud | None" = None  # Of joined sweeps: the one whose points come first.
     stamp: int | None = None  # Of a bag's frame: its header's time, in nanoseconds.
     frame_id: str | None = None  # Of a bag's frame: the name of its coordinate frame.
+    labelling: Labelling | None = None
 
 
 class PointCloud:
-    """Named fields with one value, or one row of values, for each point. x, y and z are required.
+    """Named fields with one value, or one row of values, for each point.
 
-    Fields keep their own types. Colours are `r`, `g` and `b`, and run up to `color_scale`.
+    Fields keep their types. Colours are `r`, `g` and `b`, and run up to `color_scale`.
+
+    Args:
+        fields: An array for each name, with x, y and z among them. Or a structured array, or a
+            table of [points, 3 or more] whose columns become x, y, z, column3 and so on.
+        source: What error messages call the cloud.
     """
 
-    def __init__(self, fields: Mapping[str, ArrayLike], source: str = "the cloud") -> None:
-        self._fields = _checked(fields)
+    def __init__(
+        self, fields: Mapping[str, ArrayLike] | ArrayLike, source: str = "the cloud"
+    ) -> None:
+        self._fields = fields if isinstance(fields, Fields) else Fields(_checked(_named(fields)))
         self.source = source
         self.color_scale, inferred = infer_color_scale(self._fields)
-        self.details = CloudDetails(inferred)
+        self.details = CloudDetails(inferred, las=self._fields.las)
 
     @property
     def units(self) -> Units | None:
-        """What x, y and z count, if the file or the caller says. Voxelizing converts to metres."""
+        """The units of x, y and z, if they are stated. Voxelizing converts them to metres."""
         return self.details.units or (self.details.crs.units if self.details.crs else None)
 
     @property
-    def fields(self) -> Mapping[str, Array]:
-        return MappingProxyType(self._fields)
+    def fields(self) -> Fields:
+        """A read-only mapping from each field's name to its values."""
+        return self._fields
 
     @property
     def xyz(self) -> Array:
@@ -103,11 +173,13 @@ class PointCloud:
 
     @property
     def finite(self) -> Array:
+        """For each point, whether all its coordinates are finite."""
         x, y, z = (np.isfinite(self._fields[axis]) for axis in AXIS_NAMES)
         return x & y & z
 
     def __len__(self) -> int:
-        return len(self._fields["x"])
+        las = self._fields.las
+        return len(self._fields["x"] if las is None else las.records)
 
     def __getitem__(self, name: str) -> Array:
         """One value for each point. `name_2` is the third column of a field that has several."""
@@ -132,13 +204,13 @@ class PointCloud:
         )
 
     def take(self, points: Array | slice) -> "PointCloud":
-        taken = self.with_fields(self._fields)
-        taken._fields = {name: read_only(values[points]) for name, values in self._fields.items()}
+        """The points that a mask, indices or a slice selects."""
+        las, columns = self._fields.las, self._fields.columns
+        columns = {name: None if v is None else v[points] for name, v in columns.items()}
+        taken = self.with_fields(Fields(columns, None if las is None else las.take(points)))
         details = taken.details
         if details.selected is not None:
             details.selected = details.selected[points]
-        if details.las is not None:
-            details.las = replace(details.las, records=details.las.records[points])
         if details.organized and not np.array_equal(
             np.arange(len(self))[points], np.arange(len(self))
         ):
@@ -146,9 +218,11 @@ class PointCloud:
         return taken
 
     def with_fields(self, fields: Mapping[str, Array]) -> "PointCloud":
+        """A cloud with the same metadata, and these fields for the same points."""
         changed = copy.copy(self)
+        changed._fields = fields if isinstance(fields, Fields) else Fields(fields, self.fields.las)
         changed.details = copy.copy(self.details)
-        changed._fields = {name: read_only(values) for name, values in fields.items()}
+        changed.details.las = changed.fields.las
         return changed
 
     def field_name(self, name: str) -> str | None:
@@ -169,14 +243,36 @@ class PointCloud:
 
 
 def canonical_name(name: str) -> str:
+    """The name that a cloud gives a file's field: `r` for `Red`, and `x` for `X`."""
     lower = name.lower()
     return _ALIASES.get(lower, lower if lower in (*AXIS_NAMES, *COLORS, "intensity") else name)
+
+
+def _named(table: Mapping[str, ArrayLike] | ArrayLike) -> Mapping[str, ArrayLike]:
+    if hasattr(table, "keys"):  # A data frame and an opened .npz are no Mapping to `isinstance`.
+        return dict(table)  # type: ignore[arg-type]
+    array = _array("the cloud", table)
+    if array.dtype.names:
+        return {name: array.reshape(-1)[name] for name in array.dtype.names}
+    if array.ndim != 2 or array.shape[1] < 3:
+        raise SpcliError(f"the array has shape {list(array.shape)}, not [points, 3 or more]")
+    names = [*AXIS_NAMES, *(f"column{index}" for index in range(3, array.shape[1]))]
+    return dict(zip(names, array.T, strict=True))
+
+
+def _array(what: str, values: Any) -> Array:
+    try:
+        return np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:  # Ragged rows, or a tensor on a GPU.
+        raise SpcliError(f"{what} is not an array of numbers: {error}") from None
 
 
 def _checked(fields: Mapping[str, ArrayLike]) -> dict[str, Array]:
     checked: dict[str, Array] = {}
     for name, values in fields.items():
-        array = np.asarray(values)
+        if not isinstance(name, str):
+            raise SpcliError(f"the field name {name!r} is not text")
+        array = _array(f"the field '{name}'", values)
         if array.dtype.kind not in "biuf" or array.ndim not in (1, 2):
             raise SpcliError(f"the field '{name}' is not a column of real numbers")
         if not array.dtype.isnative:
@@ -185,7 +281,7 @@ def _checked(fields: Mapping[str, ArrayLike]) -> dict[str, Array]:
         key = name if canonical_name(name) in fields else canonical_name(name)
         if key in checked:
             raise SpcliError(f"two fields stand for '{key}': {listing(fields)}")
-        checked[key] = read_only(array)
+        checked[key] = array
     missing = [axis for axis in AXIS_NAMES if axis not in checked or checked[axis].ndim != 1]
     if missing:
         raise SpcliError(
@@ -198,12 +294,14 @@ def _checked(fields: Mapping[str, ArrayLike]) -> dict[str, Array]:
 
 
 def infer_color_scale(fields: Mapping[str, Array]) -> tuple[int | None, bool]:
-    """The colours' full scale, and whether it had to be told from their values."""
+    """The colours' full scale, and whether it was inferred from their values."""
     if not all(name in fields for name in COLORS):
         return None, False
     colors = [fields[name] for name in COLORS]
     # Wider types settle nothing: many LAS files keep 8-bit colours in their 16 bits.
     if all(color.dtype == np.uint8 for color in colors):
         return 255, False
-    top: Any = max(np.max(color, where=np.isfinite(color), initial=0) for color in colors)
+    top: Any = max(
+        np.max(c, where=c.dtype.kind != "f" or np.isfinite(c), initial=0) for c in colors
+    )
     return next((scale for scale in (1, 255) if float(top) <= scale), 65535), True

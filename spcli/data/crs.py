@@ -1,33 +1,56 @@
-"""Coordinate reference systems, as WKT or as GeoTIFF's keys."""
+"""Coordinate reference systems (CRSs), stated as WKT or as GeoTIFF keys."""
 
 import math
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from spcli.data.units import LENGTHS, LONG_NAMES, Units
-from spcli.errors import SpcliError, option, warn
+from spcli.errors import SpcliError, listing, option, warn
 
-# GeoTIFF's keys, and EPSG's codes for units.
-_MODEL_TYPE, _GEOGRAPHIC_CRS, _PROJECTED_CRS, _LINEAR_UNITS = 1024, 2048, 3072, 3076
-_VERTICAL_CRS, _VERTICAL_UNITS = 4096, 4099
-_PROJECTED_MODEL, _GEOGRAPHIC_MODEL = 1, 2
+GeoKeys = dict[int, int | tuple[float, ...]]
+
+# The GeoTIFF keys that are applied.
+_MODEL_TYPE, _GEODETIC_CRS, _ANGULAR_UNITS = 1024, 2048, 2054
+_PROJECTED_CRS, _PROJECTION, _PROJECTION_METHOD, _LINEAR_UNITS, _UNIT_SIZE = (
+    3072,
+    3074,
+    3075,
+    3076,
+    3077,
+)
+_VERTICAL_CRS, _VERTICAL_DATUM, _VERTICAL_UNITS = 4096, 4098, 4099
+# The raster type, the citations and a marker of GDAL's cannot change a coordinate.
+_HARMLESS_KEYS = {1025, 1026, 2049, 3059, 3073, 4097}
+# These spell out a datum and a projection. Beside an EPSG code they only repeat it.
+_PARAMETER_KEYS = {*range(2048, 2063), *range(3072, 3097)}
+
+_PROJECTED_MODEL, _GEOGRAPHIC_MODEL, _GEOCENTRIC_MODEL = 1, 2, 3
 _UNIT_CODES = {9001: "m", 9002: "ft", 9003: "us-ft", 9036: "km"}
+_DEGREES = (9102, 9122)
 _EPSG_CODES = range(1024, 32767)
+_ELLIPSOID_CODES = range(5001, 5034)  # GeoTIFF 1.0's vertical codes for heights above an ellipsoid.
+_OGC_WKT = re.compile(r'(?!.*(DATUM\["D_|VERTCS))(PROJCS|GEO[GC]CS|COMPD_CS|LOCAL_CS)\[', re.DOTALL)
 
 _Unit = tuple[str, float]  # Its name, and its length in metres.
 
 
 @dataclass(frozen=True)
 class Crs:
-    """As a file states it. It is interpreted only when asked, since pyproj is slow to load."""
+    """A CRS as a file states it. It is interpreted on first use, since pyproj is slow to load."""
 
     source: str
     wkt: str
-    keys: dict[int, int] = field(default_factory=dict)
+    keys: GeoKeys = field(default_factory=dict)
     wkt_decides: bool = True  # Where the WKT and the keys contradict each other.
+
+    @property
+    def is_empty(self) -> bool:
+        says_nothing = self.keys.keys() <= {_MODEL_TYPE, *_HARMLESS_KEYS}
+        return not self.wkt and says_nothing and self._model in (0, _PROJECTED_MODEL)
 
     @property
     def name(self) -> str | None:
@@ -41,50 +64,92 @@ class Crs:
     @property
     def epsg(self) -> list[int | None]:
         """The code of the horizontal system, and then that of any vertical one."""
-        settled = self.settled
-        codes = [] if settled.system is None else [p.to_epsg() for p in _parts(settled.system)]
-        if len(codes) == 1 and settled.keys.get(_VERTICAL_CRS, 0) in _EPSG_CODES:
-            codes.append(settled.keys[_VERTICAL_CRS])
-        return codes
+        system = self.settled.system
+        return [] if system is None else [part.to_epsg() for part in _parts(system)]
 
-    def as_keys(self) -> dict[int, int] | None:
-        """GeoTIFF's keys, as LAS has them before 1.4. None unless EPSG's codes say it all."""
-        codes, units = [code for code in self.epsg if code and code in _EPSG_CODES], self.units
-        if not codes or codes != self.epsg or units is None:
-            return None
-        if units.metres is None:
-            keys = {_MODEL_TYPE: _GEOGRAPHIC_MODEL, _GEOGRAPHIC_CRS: codes[0]}
-        else:
-            keys = {_MODEL_TYPE: _PROJECTED_MODEL, _PROJECTED_CRS: codes[0]}
-            for key, length in (
-                (_LINEAR_UNITS, units.metres[0]),
-                (_VERTICAL_UNITS, units.metres[2]),
-            ):
-                for code, unit in _UNIT_CODES.items():
-                    if math.isclose(LENGTHS[unit], length, rel_tol=1e-7):
-                        keys[key] = code
-        return keys | ({_VERTICAL_CRS: codes[1]} if len(codes) > 1 else {})
+    @property
+    def has_vertical_datum(self) -> bool:
+        system = self.settled.system
+        return system is not None and _vertical_datum(system) is not None
+
+    def states(self, other: "Crs") -> bool:
+        """Whether both have the same WKT and keys. It does not load pyproj."""
+        return (self.wkt, self.keys) == (other.wkt, other.keys)
 
     def same_as(self, other: "Crs") -> bool:
         """Whether both give a place the same coordinates, however they are named or written."""
+        if self.states(other):
+            return True
         ours, theirs = self.settled.system, other.settled.system
         if ours is None or theirs is None:
-            return (self.wkt, self.keys) == (other.wkt, other.keys)
-        # A system without a vertical part says nothing against one that has it.
-        pairs = zip(_parts(ours), _parts(theirs), strict=False)
-        return all(_same_system(a, b) for a, b in pairs) and _same_scale(self.units, other.units)
+            changed = {key for key, _ in self.keys.items() ^ other.keys.items()}
+            return self.wkt == other.wkt and changed <= _HARMLESS_KEYS
+        # A system without a vertical datum says nothing against one that has it.
+        a, b = _vertical_datum(ours), _vertical_datum(theirs)
+        return (
+            _same_system(_parts(ours)[0].to_2d(), _parts(theirs)[0].to_2d())
+            and (
+                a is None
+                or b is None
+                or a == b
+                or _same_system(_parts(ours)[-1], _parts(theirs)[-1])
+            )
+            and _same_scale(self.units, other.units)
+        )
 
-    def as_wkt(self) -> str | None:
-        """None where the keys say something that no system from EPSG's tables does."""
-        settled = self.settled
-        if settled.system is None:
+    def as_keys(self) -> GeoKeys | None:
+        """GeoTIFF keys, as LAS has them before 1.4. None unless EPSG codes describe the CRS."""
+        if not self.settled.wkt:
+            return self.keys
+        codes, units = self.epsg[: 1 + self.has_vertical_datum], self.units
+        if not codes or units is None or not all(code in _EPSG_CODES for code in codes):
             return None
-        wkt = settled.wkt
-        if not re.match(r"\w+\s*\[", wkt):  # The text may be an EPSG code, or PROJJSON.
-            is_plain = len(settled.system.axis_info) == 2 or settled.system.is_compound
-            wkt = settled.system.to_wkt("WKT1_GDAL" if is_plain else "WKT2_2019")
-        restated = Crs(self.source, wkt).units
-        return wkt if restated and self.units and restated.metres == self.units.metres else None
+        system = self.settled.system
+        model = _GEOCENTRIC_MODEL if system.is_geocentric else 1 + system.is_geographic
+        names = _PROJECTED_CRS if model == _PROJECTED_MODEL else _GEODETIC_CRS, _VERTICAL_CRS
+        keys: GeoKeys = {_MODEL_TYPE: model} | dict(zip(names, filter(None, codes), strict=False))
+        for key, length in zip(
+            (_LINEAR_UNITS, _VERTICAL_UNITS), (units.metres or ())[1:], strict=False
+        ):
+            for code, unit in _UNIT_CODES.items():
+                if math.isclose(LENGTHS[unit], length, rel_tol=1e-7):
+                    keys[key] = code
+        return keys
+
+    def as_wkt(self) -> str:
+        """OGC's WKT 1, as LAS 1.4 demands it. A CRS that it cannot express is refused."""
+        settled = self.settled
+        system, reason = settled.system, "it cannot be interpreted"
+        vertical = {_VERTICAL_CRS, _VERTICAL_DATUM, _VERTICAL_UNITS}
+        unknown = settled.keys.keys() - {_MODEL_TYPE, *vertical, *_PARAMETER_KEYS, *_HARMLESS_KEYS}
+        if _OGC_WKT.match(settled.wkt) and replace(settled, keys={}).system == system:
+            return settled.wkt
+        if unknown and not settled.wkt:
+            reason = f"spcli does not know the GeoTIFF keys {listing(sorted(unknown))}"
+        elif system is None and not settled.wkt:
+            if local := self._local_wkt():
+                return local
+            reason = "its GeoTIFF keys give a user-defined or unknown system"
+        elif system is not None:
+            restated = Crs(self.source, _wkt1(system))
+            if restated.wkt and restated.same_as(self):
+                return restated.wkt
+            reason = f"that form cannot express {system.name}"
+        raise SpcliError(
+            f"LAS 1.4 needs the CRS of {self.source} as OGC WKT 1, but {reason}",
+            f"State it with {option('crs')}, "
+            f"or write GeoTIFF keys with {option('las_version', '1.2')}.",
+        )
+
+    def _local_wkt(self) -> str | None:
+        """For keys that state units and no horizontal system."""
+        unit = self._unit(_LINEAR_UNITS)
+        if unit is None or any(
+            map(self._code, (_PROJECTED_CRS, _GEODETIC_CRS, _PROJECTION_METHOD))
+        ):
+            return None
+        flat, up = f'LOCAL_CS["unknown",UNIT["{unit[0]}",{unit[1]!r}]]', self._vertical(unit)
+        return flat if up is None else f'COMPD_CS["unknown",{flat},{_wkt1(up)}]'
 
     @cached_property
     def settled(self) -> "Crs":
@@ -102,62 +167,97 @@ class Crs:
             return self
         return by_wkt if self.wkt_decides else by_keys
 
-    @property
-    def _keys_are_geographic(self) -> bool:
-        return self.keys.get(_MODEL_TYPE) == _GEOGRAPHIC_MODEL
-
     @cached_property
     def system(self) -> Any:
-        """pyproj's, by the WKT if there is one."""
-        code = self.keys.get(_GEOGRAPHIC_CRS if self._keys_are_geographic else _PROJECTED_CRS)
-        return self._interpret(self.wkt or code)
-
-    def _interpret(self, description: str | int | None) -> Any:
-        import pyproj
-
-        if not description or (isinstance(description, int) and description not in _EPSG_CODES):
-            return None
-        try:
-            return pyproj.CRS.from_user_input(description)
-        except pyproj.exceptions.CRSError:
-            hint = f"If need be, pass {option('units')}"
-            warn(f"{self.source}: its CRS cannot be interpreted. {hint}")
-            return None
-
-    def _unit_by_key(self, key: int) -> _Unit | None:
-        unit = _UNIT_CODES.get(self.keys.get(key, 0))
-        return None if unit is None else (LONG_NAMES.get(unit, unit), LENGTHS[unit])
+        """The pyproj.CRS, or None. The WKT comes first, and the keys may add a vertical part."""
+        flat = self._interpret(self.wkt) if self.wkt else self._horizontal()
+        if flat is None or len(flat.axis_info) > 2:
+            return flat
+        up = self._vertical(("metre", 1) if flat.is_geographic else _axis_units(flat)[0])
+        if up is None:
+            return flat
+        parts = [flat.to_json_dict(), up.to_json_dict()]
+        return _parse(
+            {"type": "CompoundCRS", "name": f"{flat.name} + {up.name}", "components": parts}
+        )
 
     @property
     def stated_units(self) -> Units | None:
         """By the WKT and the keys together, as if they agreed."""
         system = self.system
         name = system.name if system else None
-        if system.is_geographic if system else self._keys_are_geographic:
+        if system.is_geographic if system else self._model == _GEOGRAPHIC_MODEL:
             return Units("degree", "degree", None, name)
-        axes = _axis_units(system) if system else []
-        flat = self._unit_by_key(_LINEAR_UNITS)
-        # The keys may put a system that EPSG defines in metres into feet.
-        if axes and (self.wkt or flat is None):
-            flat = axes[0]
-        if flat is None:
+        if system:
+            flat, up = _axis_units(system)[0], _axis_units(system)[-1]
+        elif unit := self._unit(_LINEAR_UNITS):
+            vertical = self._vertical(unit)
+            flat, up = unit, _axis_units(vertical)[0] if vertical else unit
+        else:
             return None
-        up = axes[2] if len(axes) > 2 else self._unit_by_key(_VERTICAL_UNITS)
-        if up is None and (vertical := self._interpret(self.keys.get(_VERTICAL_CRS))):
-            up = _axis_units(vertical)[0] if vertical.is_vertical else None
-        up = up or flat
         return Units(flat[0], up[0], (flat[1], flat[1], up[1]), name)
+
+    @property
+    def _model(self) -> int:
+        return self._code(_MODEL_TYPE)
+
+    def _code(self, key: int) -> int:
+        value = self.keys.get(key, 0)
+        return value if isinstance(value, int) else 0
+
+    def _horizontal(self) -> Any:
+        if self._model in (_GEOGRAPHIC_MODEL, _GEOCENTRIC_MODEL):
+            system = self._interpret(self._code(_GEODETIC_CRS))
+            if self._model == _GEOGRAPHIC_MODEL:
+                return system if self._code(_ANGULAR_UNITS) in (0, *_DEGREES) else None
+            if system is not None and system.is_geographic:  # GeoTIFF 1.0 names only the datum.
+                shape = system.ellipsoid
+                return _parse(
+                    f"+proj=geocent +a={shape.semi_major_metre} +b={shape.semi_minor_metre}"
+                )
+            return system
+        system = self._interpret(self._code(_PROJECTED_CRS))
+        if system is None and self._code(_PROJECTION) in _EPSG_CODES:
+            system = _projected(self._code(_PROJECTION), self._interpret(self._code(_GEODETIC_CRS)))
+        # The keys may put a system that EPSG defines in metres into feet.
+        is_projected = system is not None and system.is_projected and not system.is_compound
+        return _in_unit(system, self._unit(_LINEAR_UNITS)) if is_projected else system
+
+    def _vertical(self, flat: _Unit) -> Any:
+        """None if the keys say nothing of z but that it has the unit `flat`."""
+        code, unit = self._code(_VERTICAL_CRS), self._unit(_VERTICAL_UNITS)
+        system = _parse(code) if code in _EPSG_CODES else None
+        if system is None or not system.is_vertical:
+            # GeoTIFF 1.0 has the codes of datums in the key for the CRS.
+            datum = _datum_name(self._code(_VERTICAL_DATUM)) or _datum_name(code)
+            datum = "Ellipsoid" if code in _ELLIPSOID_CODES else datum
+            if datum is None and (unit is None or math.isclose(unit[1], flat[1], rel_tol=1e-7)):
+                return None
+            system, unit = _parse(_height_wkt(datum or "unknown", 2005)), unit or flat
+        return _in_unit(system, unit)
+
+    def _interpret(self, description: str | int) -> Any:
+        if isinstance(description, int) and description not in _EPSG_CODES:
+            return None
+        if (system := _parse(description)) is None:
+            warn(
+                f"{self.source}: its CRS cannot be interpreted. If need be, pass {option('units')}"
+            )
+        return system
+
+    def _unit(self, key: int) -> _Unit | None:
+        code, size = self._code(key), self.keys.get(_UNIT_SIZE)
+        if unit := _UNIT_CODES.get(code):
+            return LONG_NAMES.get(unit, unit), LENGTHS[unit]
+        if key == _LINEAR_UNITS and isinstance(size, tuple) and size and 0 < size[0] < math.inf:
+            return f"units of {size[0]:g} m", size[0]
+        return _epsg_units().get(code) if code in _EPSG_CODES else None
 
 
 def stated_crs(text: str) -> Crs:
-    """From what a user wrote: an EPSG code, two such as EPSG:2154+5720, or WKT."""
-    import pyproj
-
-    try:
-        system = pyproj.CRS.from_user_input(text)
-    except pyproj.exceptions.CRSError:
-        system = None
-    if system is None or not (system.is_projected or system.is_geographic or system.is_engineering):
+    """The CRS that a user wrote: an EPSG code, two such as EPSG:2154+5720, or WKT."""
+    system = _parse(text)
+    if system is None or (system.is_vertical and not system.is_compound):
         raise SpcliError(
             f"{option('crs', text[:80])} is not a known CRS for x and y",
             "Give an EPSG code such as EPSG:2154, one with heights such as EPSG:2154+5720, or WKT.",
@@ -165,12 +265,94 @@ def stated_crs(text: str) -> Crs:
     return Crs(option("crs"), text)
 
 
+def _parse(description: Any) -> Any:
+    import pyproj
+
+    try:
+        return pyproj.CRS.from_user_input(description)
+    except (pyproj.exceptions.CRSError, UnicodeError):
+        return None
+
+
+@cache
+def _epsg_units() -> dict[int, _Unit]:
+    import pyproj
+
+    units = pyproj.database.get_units_map("EPSG", "linear").values()
+    return {int(unit.code): (unit.name, unit.conv_factor) for unit in units}
+
+
+def _datum_name(code: int) -> str | None:
+    import pyproj
+
+    with suppress(pyproj.exceptions.CRSError):
+        datum = pyproj.crs.Datum.from_epsg(code) if code in _EPSG_CODES else None
+        if datum is not None and "Vertical" in datum.type_name:
+            return str(datum.name)
+    return None
+
+
+def _projected(projection: int, geodetic: Any) -> Any:
+    import pyproj
+
+    with suppress(pyproj.exceptions.CRSError):
+        conversion = pyproj.crs.CoordinateOperation.from_epsg(projection)
+        if geodetic is not None:
+            name = f"{geodetic.name} / {conversion.name}"
+            return _parse(
+                pyproj.crs.ProjectedCRS(conversion, name, geodetic_crs=geodetic).to_json()
+            )
+    return None
+
+
+def _height_wkt(datum: str, kind: int) -> str:
+    return f'VERT_CS["{datum} height",VERT_DATUM["{datum}",{kind}],UNIT["metre",1],AXIS["Up",UP]]'
+
+
+def _in_unit(system: Any, unit: _Unit | None) -> Any:
+    """The system with its axes in another unit, under EPSG's code for that if there is one."""
+    if unit is None or math.isclose(unit[1], _axis_units(system)[0][1], rel_tol=1e-7):
+        return system
+    described = system.to_json_dict()
+    described.pop("id", None)
+    described["name"] += f" ({unit[0]})"
+    for axis in described["coordinate_system"]["axis"]:
+        axis["unit"] = {"type": "LinearUnit", "name": unit[0], "conversion_factor": unit[1]}
+    changed = _parse(described)
+    listed = _parse(changed.to_epsg() or changed)
+    return listed if listed.equals(changed) else changed
+
+
+def _wkt1(system: Any) -> str:
+    """It is empty for a system that WKT 1 cannot express."""
+    import pyproj
+
+    if len(system.axis_info) == 3 and not (system.is_compound or system.is_geocentric):
+        flat = _wkt1(
+            system.to_2d()
+        )  # WKT 1 has ellipsoidal heights as a vertical datum of type 2002.
+        return flat and f'COMPD_CS["{system.name}",{flat},{_height_wkt("Ellipsoid", 2002)}]'
+    try:
+        return system.to_wkt("WKT1_GDAL") or ""
+    except pyproj.exceptions.CRSError:
+        return ""
+
+
+def _vertical_datum(system: Any) -> str | None:
+    """Its name and direction in a form to compare, or None if the system does not state one."""
+    part = _parts(system)[-1]
+    if not part.is_vertical:
+        return "ellipsoid up" if len(part.axis_info) == 3 else None
+    name = re.sub(r"[\W_]", "", part.datum.name.lower()) if part.datum else part.name
+    return None if name == "unknown" else f"{name} {part.axis_info[0].direction}"
+
+
 def _axis_units(system: Any) -> list[_Unit]:
     return [(axis.unit_name, axis.unit_conversion_factor) for axis in system.axis_info]
 
 
 def _same_scale(a: Units | None, b: Units | None) -> bool:
-    """Horizontally. Files give the length of a foot to more or fewer digits."""
+    """Whether the horizontal units are equal. Files give a foot to more or fewer digits."""
     lengths = [units.metres[0] if units and units.metres else 0 for units in (a, b)]
     return math.isclose(*lengths, rel_tol=1e-7)
 

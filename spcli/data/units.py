@@ -1,5 +1,6 @@
-"""What a cloud's coordinates count."""
+"""The units of a cloud's coordinates."""
 
+import math
 from dataclasses import dataclass
 
 from spcli.errors import SpcliError, option, suggest
@@ -28,9 +29,11 @@ LONG_NAMES = {"m": "metre", "ft": "foot", "us-ft": "US survey foot"}
 
 @dataclass(frozen=True)
 class Units:
+    """The names and lengths of the coordinates' units, and the name of the CRS that states them."""
+
     horizontal: str
     vertical: str
-    metres: tuple[float, float, float] | None  # In one unit of each axis. None for degrees.
+    metres: tuple[float, float, float] | None  # The length of each axis's unit. None for degrees.
     crs: str | None = None
 
     def __str__(self) -> str:
@@ -38,7 +41,15 @@ class Units:
         return self.horizontal if same else f"{self.horizontal}, with z in {self.vertical}"
 
 
+def same_lengths(a: Units | None, b: Units | None) -> bool:
+    """Whether both measure each axis alike. Units that are not stated count as metres."""
+    ours, theirs = ((1, 1, 1) if units is None else units.metres or (0, 0, 0) for units in (a, b))
+    # Files give a foot to more or fewer digits.
+    return all(math.isclose(p, q, rel_tol=1e-7) for p, q in zip(ours, theirs, strict=True))
+
+
 def short_name(word: str) -> str | None:
+    """The key of LENGTHS that a word such as "feet" stands for."""
     key = _WORDS.get(word.strip().lower(), word.strip().lower())
     return key if key in LENGTHS else None
 

@@ -28,10 +28,10 @@ def test_a_delivery_is_as_demanded_whole_and_in_parts(
     given = laspy.read(survey("in.laz", before))
     demands = ("--extra-fields", "none", "--las-version", version, "--scale", "0.001")
     demands += ("--crs", "EPSG:2154", "--relabel-box", "770000,6277000,770008,6277005")
-    cli("run", config, "--seed=0", "in.laz", "--las-version", version, "-o", "all.laz")
-    cli("run", config, "--seed=0", "in.laz", *demands, "-o", "whole.laz")
+    cli("run", config, "--seed=0", "--seed=0", "in.laz", "--las-version", version, "-o", "all.laz")
+    cli("run", config, "--seed=0", "--seed=0", "in.laz", *demands, "-o", "whole.laz")
     monkeypatch.setattr("spcli.jobs.tiling.reading._MOST_POINTS_AT_ONCE", 400)
-    cli("run", config, "--seed=0", "in.laz", *demands, "--tile", 15, "-o", "tiled.laz")
+    cli("run", config, "--seed=0", "--seed=0", "in.laz", *demands, "--tile", 15, "-o", "tiled.laz")
     assert Path("whole.laz").read_bytes() == Path("tiled.laz").read_bytes()
     las = laspy.read("whole.laz")
     assert (str(las.header.version), las.point_format.id) == (version, after)
@@ -47,7 +47,7 @@ def test_a_delivery_is_as_demanded_whole_and_in_parts(
 
 def test_each_demand_counts_in_resuming(cli, config):
     survey("in/a.laz")
-    command = ("run", config, "--seed=0", "in", "--format", "laz", "-o", "out")
+    command = ("run", config, "--seed=0", "--seed=0", "in", "--format", "laz", "-o", "out")
     demands = ["--extra-fields=input", "--scale=0.1", "--crs=2154", "--las-version=1.4"]
     for demand in (*demands, "--relabel-box=0,0,1,1", "--relabel-all"):
         command += (demand,)
@@ -83,5 +83,5 @@ def test_demands_that_cannot_be_met(cli, config):
     cli.refuses("convert", "in.laz", "o.laz", "--scale", "1e-9", says=["32 bits"])
     cli.refuses("convert", "in.laz", "o.ply", "--scale", "0.1", says=[".laz"])
     cli.refuses("convert", "in.laz", "o.laz", "--crs", "EPSG:1", says=["known CRS"])
-    run = ("run", config, "--seed=0", "in.laz", "--extra-fields", "none", "-o", "o.laz")
+    run = ("run", config, "--seed=0", "--seed=0", "in.laz", "--extra-fields", "none", "-o", "o.laz")
     cli.refuses(*run, "--label-field", "mine", says=["leave out the results"])

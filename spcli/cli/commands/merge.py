@@ -1,17 +1,13 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
 from spcli.cli import output
+from spcli.cli.commands.convert import print_written
+from spcli.cli.delivery_options import DeliveryOptions, FileFormat
 from spcli.cli.options import CloudArguments, CloudOptions, Json
 from spcli.cli.sweep_options import SweepOptions
-from spcli.errors import SpcliError
-
-if TYPE_CHECKING:
-    from spcli.inputs.poses import PosedSource
-    from spcli.inputs.reader import CloudReader
-    from spcli.inputs.sources import Sources
 
 Target = Annotated[
     Path, Option("--output", "-o", metavar="OUT", help="Its extension picks the format.")
@@ -22,6 +18,8 @@ def merge(
     inputs: CloudArguments,
     *,
     target: Target,
+    file_format: FileFormat = None,
+    delivery: DeliveryOptions,
     sweeps: SweepOptions,
     clouds: CloudOptions,
     as_json: Json = False,
@@ -38,39 +36,19 @@ def merge(
       spcli merge drive.mcap --poses /tf -o map.pcd
       spcli merge drive.mcap --sweeps 10 --frame 40 -o joined.pcd
     """
-    from spcli.inputs.adjust import selected_points
-    from spcli.io.clouds.writers import format_to_write, write_cloud
-    from spcli.io.files import guard_writes
-    from spcli.jobs.merge import merged
+    from spcli.inputs.poses import posed_sources
+    from spcli.jobs.convert import merge_files, merge_target, unmoved
 
-    format_to_write(target)
     reader = sweeps.reader(clouds.reader())
-    joins_sweeps = sweeps.sweeps is not None
-    sources = sweeps.sources(reader, inputs, None) if joins_sweeps else reader.sources(inputs)
-    guard_writes([target])
-    if joins_sweeps:
-        last = sources.items[-1]
-        cloud, count = reader.read_as_it_is(last), 1 + len(last.earlier or ())
+    if sweeps.sweeps is None:
+        items = reader.sources(inputs).items
+        posed = posed_sources(items, sweeps.settings(), reader.topic, reader.frame)
     else:
-        cloud, count = merged(reader, _posed(sweeps, reader, sources)), len(sources.items)
-    cloud = selected_points(reader.adjust(cloud))
-    losses = write_cloud(target, cloud)
+        posed = [unmoved(sweeps.sources(reader, inputs, None).items[-1])]
+    targets = merge_target(posed, target, file_format)
+    report = merge_files(reader, posed, targets, delivery.layout(targets.suffix))
     if as_json:
-        report = {"clouds": count, "points": len(cloud), "output": str(target), "losses": losses}
         output.print_json(report)
     else:
-        output.say(f"Merged {output.counted(count, 'cloud')} into {target}: {len(cloud):,} points.")
-
-
-def _posed(sweeps: SweepOptions, reader: "CloudReader", sources: "Sources") -> list["PosedSource"]:
-    import numpy as np
-
-    from spcli.inputs.poses import PosedSource
-
-    if sweeps.poses is None:
-        if sweeps != SweepOptions():
-            raise SpcliError("times and frames are for clouds with poses", "Add --poses.")
-        return [PosedSource(source, np.eye(4), None) for source in sources.items]
-    if reader.frame is not None:
-        raise SpcliError("--frame with --poses needs --sweeps N")
-    return [each for sequence in sweeps.sequences(reader, sources) for each in sequence]
+        what = f"Merged {output.counted(report['clouds'], 'cloud')} into {report['output']}"
+        print_written(f"{what}: {report['points']:,} points", report["losses"])

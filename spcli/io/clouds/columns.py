@@ -5,6 +5,7 @@ them that, and keeps the cloud's own values in `exact_NAME`, which readers put b
 """
 
 import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -104,6 +105,41 @@ def nearest_integers(values: Array, low: float, high: float) -> Array:
     return whole.clip(low, high, out=whole)
 
 
+def exact_names(
+    parts: Iterable[PointCloud], stand_ins: Callable[[PointCloud], Columns]
+) -> set[str]:
+    """The fields that need an `exact_NAME`, because their stand-in differs in some part.
+
+    `stand_ins(part)` gives the values that other programs get, under the cloud's names.
+    """
+    return {
+        name
+        for part in parts
+        for name, stand_in in stand_ins(part).items()
+        if differs(part.fields[name], stand_in)
+    }
+
+
+def differs(values: Array, stand_in: Array) -> bool:
+    has_lost_nan = stand_in.dtype.kind != "f" and np.isnan(values).any()
+    return bool(has_lost_nan or rounding_error(values, stand_in))
+
+
+def with_stand_ins(columns: Columns, stand_ins: Columns, exact: set[str]) -> Columns:
+    """The stand-ins take their fields' places, and the fields in `exact` go to `exact_NAME`."""
+    return columns | stand_ins | {EXACT_PREFIX + n: columns[n] for n in stand_ins if n in exact}
+
+
+def byte_colors(cloud: PointCloud) -> Columns:
+    """Stand-ins for r, g and b, since viewers take every colour to run to 255."""
+    colors = {name: cloud[name] for name in COLORS if cloud.color_scale}
+    factor = 255 / (cloud.color_scale or 255)
+    return {
+        name: values if (values.dtype, factor) == ("u1", 1) else quantized(values, factor, "u1")
+        for name, values in colors.items()
+    }
+
+
 def keep_exact(columns: Columns, name: str, stand_in: Array) -> None:
     """Put other values in a field's place, and keep its own if they differ."""
     own, columns[name] = columns[name], stand_in
@@ -127,12 +163,13 @@ def with_exact_restored(columns: Columns) -> Columns:
     restored = dict(columns)
     for name, stand_in in columns.items():
         own = columns.get(EXACT_PREFIX + name)
-        if own is not None and name in restored and _stands_for(stand_in, own):
+        if own is not None and name in restored and stands_for(stand_in, own):
             restored[name] = restored.pop(EXACT_PREFIX + name)
     return restored
 
 
-def _stands_for(stand_in: Array, own: Array) -> bool:
+def stands_for(stand_in: Array, own: Array) -> bool:
+    """Whether a writer would have stored `stand_in` for these exact values."""
     if stand_in.dtype.kind == "f":
         return np.array_equal(stand_in, converted(own, stand_in.dtype), equal_nan=True)
     return any(np.array_equal(stand_in, quantized(own, by, stand_in.dtype)) for by in _FACTORS)

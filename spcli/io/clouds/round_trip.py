@@ -1,84 +1,128 @@
-"""Reading a written cloud back, to say how it differs from the one that was written."""
+"""Comparing a written cloud, part by part, with what reading it back gives."""
 
 import difflib
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
-from spcli.data.cloud import PointCloud
+from spcli.data.cloud import COLORS, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.data.units import same_lengths
 from spcli.errors import SpcliError, collecting_warnings
 from spcli.io.clouds.columns import Losses, flattened, lost_georeference, rounding_error
-from spcli.io.clouds.formats import LABELS
-from spcli.io.clouds.readers import read_cloud
+from spcli.io.clouds.readers import read_cloud_parts
 
-# Moving a cloud rounds its coordinates already, by about this much at survey distances.
+# Moving a cloud or changing its LAS grid rounds float64, by about this much at survey distances.
 _ROUNDING_OF_A_MOVE = 2e-9
+_POINTS_AT_ONCE = 250_000
 
 
-def differences_on_reading(path: Path, cloud: PointCloud) -> Losses:
-    """Nothing, if the file gives the same points, fields, scales and metadata."""
-    if path.suffix.lower() in LABELS.written:
-        return ["it holds only labels and instances"]
-    with collecting_warnings():
+class Differences:
+    """How a copy differs from its cloud in points, fields, colour scale and metadata."""
+
+    def __init__(self) -> None:
+        self._first: tuple[PointCloud, PointCloud] | None = None
+        self._errors: dict[str, float] = {}
+        self._names = Losses()
+        self._color_scale = 0
+
+    def add(self, cloud: PointCloud, copy: PointCloud) -> None:
+        """Compare one part of each. They hold the same points."""
+        is_first, self._first = self._first is None, self._first or (cloud, copy)
+        self._color_scale = max(self._color_scale, copy.color_scale or 0)
+        ours, theirs = cloud.details.las, copy.details.las
+        if ours and theirs and ours.records is theirs.records:
+            return
+        before, after = flattened(dict(cloud.fields)), flattened(dict(copy.fields))
+        was_moved = cloud.details.adjustments.moves_points or cloud.details.las_layout.scales
+        was_moved = was_moved or (ours and theirs)
+        for name in (name for name in before if name in after):
+            harmless = _ROUNDING_OF_A_MOVE if was_moved and name in tuple(AXIS_NAMES) else 0
+            if (error := _error(before[name], after[name])) > harmless:
+                self._errors[name] = max(error, self._errors.get(name, 0))
+        if not is_first:
+            return
+        for name, values in cloud.fields.items():
+            if values.ndim == 2 and name not in copy.fields:
+                count = values.shape[1]
+                self._names.append(f"'{name}' is split into a field for each of its {count} values")
+        added = [name for name in after if name not in before]
+        for name in (name for name in before if name not in after):
+            equal = [other for other in added if not _error(before[name], after[other])]
+            closest = difflib.get_close_matches(name.lower(), equal, n=1, cutoff=0)
+            self._names.append(
+                f"'{name}' is named '{closest[0]}'" if closest else f"it has no field '{name}'"
+            )
+
+    def losses(self, known: Losses) -> Losses:
+        """The differences, but for changed values that the writer has reported as `known`."""
+        assert self._first is not None
+        cloud, copy = self._first
+        losses = self._names + [
+            f"'{name}' changes by up to {error:.3g}"
+            for name, error in self._errors.items()
+            if not any(loss.startswith(f"'{name}' is rounded") for loss in known)
+        ]
+        # The first part of a LAS file may be darker than the rest, whose records are copied.
+        is_copied = cloud.details.las and not set(COLORS) & set(cloud.fields.replaced)
+        if cloud.color_scale not in (None, self._color_scale) and not (
+            is_copied and copy.details.las
+        ):
+            losses.append(f"it does not say that colours run to {cloud.color_scale}")
+        return losses + _lost_metadata(cloud, copy)
+
+
+def differences_on_reading(written: Path, name: str, parts: Iterable[PointCloud]) -> Losses:
+    """Read back a file that still has its temporary name. `name` may tell its format."""
+    differences = Differences()
+    with tempfile.TemporaryDirectory(prefix="spcli-") as folder, collecting_warnings():
+        (link := Path(folder, name)).symlink_to(written.absolute())
         try:
-            copy = read_cloud(path)
+            copies = read_cloud_parts(link, _POINTS_AT_ONCE)
+            copy = next(copies)
+            for part in parts:
+                rest = part
+                while len(rest) > len(copy):
+                    differences.add(rest.take(slice(len(copy))), copy)
+                    rest, copy = rest.take(slice(len(copy), None)), next(copies)
+                differences.add(rest, copy.take(slice(len(rest))))
+                copy = copy.take(slice(len(rest), None))
+            if len(copy) or any(map(len, copies)):
+                return ["it reads back with more points"]
+        except StopIteration:
+            return ["it reads back with fewer points"]
         except SpcliError as error:
-            return [f"it cannot be read without options: {error.message}"]
-        if len(copy) != len(cloud):
-            return [f"it holds {len(copy):,} of the {len(cloud):,} points"]
-        return [*_changed_fields(cloud, copy), *_changed_metadata(cloud, copy)]
+            return [f"it cannot be read without options: {error.message.removeprefix(f'{link}: ')}"]
+    return differences.losses([])
 
 
 def _error(values: Array, copied: Array) -> float:
-    if np.array_equal(values, copied, equal_nan=True) and values.dtype == copied.dtype:
+    if values.dtype == copied.dtype and np.array_equal(values, copied):
         return 0
     if not np.array_equal(np.isnan(values), np.isnan(copied)):
         return np.inf
     return rounding_error(values, copied)
 
 
-def _changed_fields(cloud: PointCloud, copy: PointCloud) -> Iterator[str]:
-    for name, values in cloud.fields.items():
-        if values.ndim == 2 and name not in copy.fields:
-            yield f"'{name}' is split into a field for each of its {values.shape[1]} values"
-    ours, theirs = flattened(dict(cloud.fields)), flattened(dict(copy.fields))
-    added = [name for name in theirs if name not in ours]
-    if (details := cloud.details).las and details.las_layout.version:
-        # The writer has moved these to the new point format, and warned of any loss.
-        standard = {*details.las.header.point_format.standard_dimension_names}
-        ours = {name: v for name, v in ours.items() if name in theirs or name not in standard}
-    for name, values in ours.items():
-        if name in theirs:
-            was_moved = name in tuple(AXIS_NAMES) and (
-                details.adjustments.moves_points or details.las_layout.scales
-            )
-            if (error := _error(values, theirs[name])) > (_ROUNDING_OF_A_MOVE if was_moved else 0):
-                yield f"'{name}' changes by up to {error:.3g}"
-        elif equal := [other for other in added if not _error(values, theirs[other])]:
-            closest = difflib.get_close_matches(name.lower(), equal, n=1, cutoff=0)[0]
-            yield f"'{name}' is named '{closest}'"
-        else:
-            yield f"it has no field '{name}'"
-    if cloud.color_scale and cloud.color_scale != copy.color_scale:
-        yield f"it does not say that colours run to {cloud.color_scale}"
-
-
-def _changed_metadata(cloud: PointCloud, copy: PointCloud) -> Iterator[str]:
-    ours, theirs = cloud.details, copy.details
-    lost = list(ours.unread)
+def _lost_metadata(cloud: PointCloud, copy: PointCloud) -> Losses:
+    ours, theirs, lost = cloud.details, copy.details, []
     if ours.las and not theirs.las:
         lost.append("the LAS header, with its scales and VLRs")
-    elif ours.crs and not (theirs.crs and ours.crs.same_as(theirs.crs)):
-        lost.append("the CRS")
     if ours.organized and ours.organized != theirs.organized:
         lost.append("the width and height of the organized cloud")
     if ours.viewpoint and not theirs.viewpoint:
         lost.append("the viewpoint")
     if ours.stamp not in (None, theirs.stamp):
         lost.append("the frame's stamp and frame_id")
-    yield from (f"it does not hold {part}" for part in lost)
-    metres = [each.units.metres if each.units else (1, 1, 1) for each in (cloud, copy)]
-    if metres[0] != metres[1]:
-        yield from lost_georeference(cloud) or [f"its units read as {copy.units}"]
+    losses = [f"it does not hold {part}" for part in lost]
+    if ours.crs and theirs.crs and ours.crs.states(theirs.crs) and ours.units is None:
+        return losses
+    if theirs.crs is None and theirs.units is None:
+        return losses + lost_georeference(cloud)
+    if ours.crs and not (theirs.crs and ours.crs.same_as(theirs.crs)):
+        losses.append("it does not hold the CRS")
+    if not same_lengths(cloud.units, copy.units):
+        losses.append(f"its units read as {copy.units}")
+    return losses

@@ -1,25 +1,38 @@
-"""A frame's stamp and frame_id as one line of text, for a cloud file's comment or metadata."""
+"""What no format has a place for, as one line of text in a file's comment or metadata: a frame's
+stamp and frame_id, and what `run` labelled.
+"""
 
 import re
+from contextlib import suppress
 from urllib.parse import quote, unquote
 
-from spcli.data.cloud import CloudDetails
+import msgspec
+
+from spcli.data.cloud import CloudDetails, Labelling
 
 KEY = b"spcli"
-HEAD_BYTES = 2048  # The line is written at the start of a header.
+HEAD_BYTES = 4096  # The line is written at the start of a header.
 
-_LINE = re.compile(rb"spcli stamp=(-?[0-9]{1,20})(?: frame_id=([A-Za-z0-9_.~/%-]*))?")
+_LINE = re.compile(rb"spcli((?: (?:stamp|frame_id|labelling)=[A-Za-z0-9_.~/%,:-]*)+)")
 
 
 def stamp_line(details: CloudDetails) -> str:
-    """It is empty for a cloud without a stamp."""
-    if details.stamp is None:
-        return ""
-    frame = "" if details.frame_id is None else f" frame_id={quote(details.frame_id)}"
-    return f"spcli stamp={details.stamp}{frame}"
+    """The line for a cloud, or an empty one if there is nothing to record."""
+    values = {
+        "stamp": details.stamp,
+        "frame_id": None if details.stamp is None else details.frame_id,
+        "labelling": details.labelling and msgspec.json.encode(details.labelling).decode(),
+    }
+    words = [f"{key}={quote(str(v), safe='/,:')}" for key, v in values.items() if v is not None]
+    return " ".join(["spcli", *words]) if words else ""
 
 
 def restore_stamp(details: CloudDetails, header: bytes) -> None:
+    """Fill in `details` from the line, if `header` holds one."""
     if found := _LINE.search(header):
-        details.stamp = int(found[1])
-        details.frame_id = None if found[2] is None else unquote(found[2].decode())
+        values = dict(word.split("=") for word in found[1].decode().split())
+        if re.fullmatch("-?[0-9]{1,20}", values.get("stamp", "")):
+            details.stamp = int(values["stamp"])
+            details.frame_id = unquote(values["frame_id"]) if "frame_id" in values else None
+        with suppress(KeyError, msgspec.DecodeError):
+            details.labelling = msgspec.json.decode(unquote(values["labelling"]), type=Labelling)

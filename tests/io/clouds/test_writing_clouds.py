@@ -46,14 +46,14 @@ def test_a_round_trip_keeps_every_value(cli, suffix):
         ("a.npy", {}, ["--fields x,y,z,intensity,r,g,b"]),
         ("a.ply", {"time": np.arange(4) + 2**60}, ["'time' is rounded to float64"]),
         ("a.pcd", {"two words": np.arange(4)}, ["named 'two_words'"]),
-        ("a.laz", {"y": np.array([np.nan, 0, 1, np.pi])}, ["1 points", "multiples of 1e-07"]),
+        ("a.laz", {"y": np.array([np.nan, 0, 1, np.pi])}, ["1 points", "'y' changes by up to"]),
         ("a.laz", {"intensity": np.linspace(-1, 9, 4)}, ["into 0 to 65535", "exact_intensity"]),
     ],
 )
 def test_what_a_format_cannot_hold_is_said(cli, target, change, says):
     np.savez("in.npz", **FIELDS | change)
-    warnings = cli("convert", "in.npz", target).err
-    assert [words for words in says if words not in warnings] == []
+    finished = cli("convert", "in.npz", target)
+    assert [words for words in says if words not in finished.out] == []
     assert spcli.read_cloud(target).xyz[-1, 2] == 3.5
 
 

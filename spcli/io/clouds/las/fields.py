@@ -1,31 +1,33 @@
-"""Storing fields in LAS points: in a standard field where one fits, and else as extra bytes."""
+"""Storing fields in LAS points: in a standard field where one fits, else as extra bytes."""
 
 import re
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import Any
 
 import laspy
 import numpy as np
 
 from spcli.data.cloud import COLORS, EXACT_PREFIX, PointCloud
-from spcli.data.tensor import Array
-from spcli.errors import SpcliError, option
+from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.errors import SpcliError, listing, option
 from spcli.io.clouds.columns import (
     Losses,
+    converted,
+    differs,
     flattened,
     nearest_integers,
     quantized,
-    rounding_error,
     widened,
 )
 from spcli.io.clouds.contents import Columns
-from spcli.io.clouds.las.extra_bytes import LONGEST_NAME, MOST_FIELDS, UNDESCRIBED, new_entry
-from spcli.io.clouds.las.header import EXTRA_BYTES, Header, Record
-from spcli.io.clouds.las.reader import COLOR_NAMES
+from spcli.io.clouds.joining import is_beyond_a_week
+from spcli.io.clouds.las.extra_bytes import LONGEST_NAME, MOST_FIELDS, new_entry
+from spcli.io.clouds.las.header import EXTRA_BYTES, STANDARD_TIME, Header, Record
+from spcli.io.clouds.las.reader import COLOR_NAMES, LasPoints
 
 DEGREES_PER_SCAN_ANGLE = 0.006
 _SCAN_DEGREES = "scan_angle_rank"  # Point formats from 6 on have `scan_angle` in its place.
-# What CloudCompare and PDAL call standard fields, where that is more than another spelling.
+# CloudCompare's and PDAL's names for standard fields, where they are more than another spelling.
 _OTHER_NAMES = {
     "infrared": "nir",
     "nearinfrared": "nir",
@@ -43,156 +45,193 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s_]", "", name.lower().removeprefix("scalar_"))
 
 
-def standard_names(cloud: PointCloud, names: list[str], point_format: Any) -> dict[str, str]:
-    """The standard field that each name means, as `scalar_Gps_Time` means `gps_time`."""
+def standard_names(cloud: PointCloud, point_format: Any) -> dict[str, str]:
+    """The standard field that each replaced field means, as `scalar_Gps_Time` means `gps_time`."""
     standard = [n for n in point_format.standard_dimension_names if n not in (*"XYZ", *COLOR_NAMES)]
     spellings = {_plain(name): name for name in (*standard, _SCAN_DEGREES)}
     spellings |= {other: name for other, name in _OTHER_NAMES.items() if name in standard}
-    found: dict[str, str] = {}
+    names, found = cloud.fields.replaced, {}
+    if cloud.color_scale and "red" in point_format.dimension_names and set(names) & set(COLORS):
+        found = dict(zip(COLORS, COLOR_NAMES, strict=True))
     for name in (name for name in names if cloud.fields[name].ndim == 1):
         meant = spellings.get(_plain(name))
         if meant == "scan_angle" and name != meant and cloud[name].dtype.kind == "f":
             meant = _SCAN_DEGREES
-        if meant == name or (meant and meant not in (*cloud.fields, *found.values())):
+        if meant and (meant == name or meant not in (*cloud.fields, *found.values())):
             found[name] = meant
     return found
 
 
-def store_fields(
-    header: Header, points: Array, cloud: PointCloud, names: list[str], losses: Losses
-) -> tuple[Header, Array]:
-    """The standard fields of `points` are changed in place."""
-    record = laspy.PackedPointRecord(points, header.point_format)
-    present = set(header.point_format.standard_dimension_names)
-    extras: Columns = {}
-    stored, has_extra_bytes = [], cloud.details.las_layout.has_extra_bytes
-    if cloud.color_scale and "red" in present and set(names) & set(COLORS):
-        header = _store_colors(header, record, cloud, extras)
-        names, stored = [name for name in names if name not in COLORS], list(COLOR_NAMES)
-    meanings = standard_names(cloud, names, header.point_format)
-    for name in names:
-        values, meant = cloud.fields[name], meanings.get(name)
-        if meant == "classification" and name != meant and not _fits(record, meant, values):
-            meant = None
-        if meant == _SCAN_DEGREES and meant not in present:
-            if "scan_angle" not in meanings.values() and not cloud.details.las:
-                record["scan_angle"] = quantized(values, 1 / DEGREES_PER_SCAN_ANGLE, "i2")
-            extras[meant] = values
-        elif meant is None:
-            extras |= flattened({name: values})
+class FieldEncoder:
+    """The layout of the point records for a cloud, and the code that fills them part by part.
+
+    A field that is still as a LAS source had it is copied as bytes, and is never decoded.
+    """
+
+    def __init__(self, header: Header, parts: Iterable[PointCloud], losses: Losses) -> None:
+        """It takes one pass over the parts, to see which values the standard fields hold."""
+        first = next(iter(parts))
+        self.header, self._format = header, header.point_format
+        self._replaced = [name for name in first.fields.replaced if name not in tuple(AXIS_NAMES)]
+        self._standard = standard_names(first, self._format)
+        self._factors: dict[str, float] = {}  # For the fields that LAS has on a scale of 16 bits.
+        self._exact: list[str] = []  # The fields that also get an `exact_NAME`.
+        self._degrees = next((n for n, s in self._standard.items() if s == _SCAN_DEGREES), None)
+        if self._degrees and self._format.id >= 6:
+            del self._standard[self._degrees]
         else:
-            extras |= _store_standard(record, meant, values, losses, has_extra_bytes)
-            stored.append(meant)
-    if not has_extra_bytes:
-        header, points = _with_extras(header, points, {}, {f.name for f in header.extra_fields})
-        records = tuple(record for record in header.records if record.kind != EXTRA_BYTES)
-        return replace(header, records=records), points
-    outdated = {*names, *(EXACT_PREFIX + name for name in stored)}
-    return _with_extras(header, points, _with_short_names(extras, present, losses), outdated)
+            self._degrees = None
+        self._survey(first, parts, losses)
+        self._lay_out(first, losses)
+
+    def _survey(self, first: PointCloud, parts: Iterable[PointCloud], losses: Losses) -> None:
+        misfits, beyond_one, beyond_bytes = set[str](), set[str](), False
+        for part in parts if self._standard else ():
+            for name, standard in self._standard.items():
+                values = part.fields[name]
+                if differs(values, self._nearest(standard, values)):
+                    misfits.add(name)
+                if standard in ("intensity", "nir") and ((values < 0) | (values > 1)).any():
+                    beyond_one.add(name)
+                if standard in COLOR_NAMES and first.color_scale == 255:
+                    beyond_bytes |= differs(values, converted(values, "u1"))
+                if standard == "gps_time" and is_beyond_a_week(values):
+                    self.header = self.header.with_encoding(on=STANDARD_TIME)
+        for name, standard in list(self._standard.items()):
+            if standard in COLOR_NAMES:  # A note, or else the exact values, undoes the scaling.
+                self._factors[name] = 65535 / (first.color_scale or 65535)
+                are_bytes = first.color_scale == 255 and not beyond_bytes
+                self.header = self.header.with_notes(color_scale=255 if are_bytes else None)
+                is_changed = name in misfits or first.color_scale != 65535
+                self._exact += [name] if is_changed and not are_bytes else []
+            elif name in misfits and standard == "classification":
+                if name != standard:  # Another program's field of that name is then left as it is.
+                    del self._standard[name]
+            elif name in misfits:
+                self._exact.append(name)
+                if standard in ("intensity", "nir") and name not in beyond_one:
+                    self._factors[name] = 65535
+                elif standard != "gps_time":
+                    dimension = self._format.dimension_by_name(standard)
+                    loss = f"'{standard}' is rounded into {dimension.min} to {dimension.max}"
+                    if first.details.las_layout.has_extra_bytes:
+                        loss += f" for other programs, and kept in '{EXACT_PREFIX}{standard}'"
+                    losses.append(loss)
+
+    def _lay_out(self, first: PointCloud, losses: Losses) -> None:
+        """The source's extra fields that are unchanged come first, and then the new ones."""
+        source, has_extra_bytes = first.details.las, first.details.las_layout.has_extra_bytes
+        kept, still_exact = [], set[str]()
+        if isinstance(source, LasPoints):
+            stored = {
+                s for n, s in source.names.items() if n in first.fields.keys() - self._replaced
+            }
+            still_exact = (stored - set(self._standard.values())) & source.exact
+            stored |= {EXACT_PREFIX + name for name in still_exact}
+            kept = [field for field in source.header.extra_fields if field.name in stored]
+        extras = self._extras(first)
+        if not has_extra_bytes:
+            kept, extras, still_exact, self._exact = [], {}, set(), []
+        self.exact = frozenset(still_exact | {self._standard[name] for name in self._exact})
+        self._kept, self._types = kept, {name: widened(v).dtype for name, v in extras.items()}
+        self.keeps_layout = not extras and kept == self.header.extra_fields
+        if self.keeps_layout:
+            return
+        entries, taken = [], {*self._format.standard_dimension_names, *(f.name for f in kept)}
+        for field in kept:
+            # Fields can only follow described bytes, and laspy misreads an entry for plain ones.
+            stem = _cut(field.name, LONGEST_NAME - 6)
+            plain = (new_entry(f"{stem}_{index}", field.dtype) for index in range(field.count))
+            entries += [field.entry] if field.entry else plain
+        for name, kind in self._types.items():
+            if (short := _cut(name, LONGEST_NAME)) in taken:
+                raise SpcliError(f"two fields would be named '{short}'")
+            if short != name:
+                losses.append(f"'{name}' is named '{short}'")
+            taken.add(short)
+            entries.append(new_entry(short, kind))
+        if len(entries) > MOST_FIELDS:
+            raise SpcliError(
+                f"LAS holds {MOST_FIELDS} extra fields, and this needs {len(entries):,}"
+            )
+        size = sum(field.size for field in kept) + sum(t.itemsize for t in self._types.values())
+        header = self.header.with_format(str(self.header.fixed.version), self._format.id, size)
+        record = Record(EXTRA_BYTES, b"Extra Bytes Record", b"".join(entries))
+        self.header = header.with_record(record) if entries else header.without([EXTRA_BYTES])
+
+    def _extras(self, cloud: PointCloud) -> Columns:
+        extras: Columns = {}
+        for name in dict.fromkeys([*self._replaced, *self._exact]):
+            if name in self._exact:
+                extras[EXACT_PREFIX + self._standard[name]] = cloud.fields[name]
+            elif name not in self._standard:
+                extras[_SCAN_DEGREES if name == self._degrees else name] = cloud.fields[name]
+        return flattened(extras)
+
+    def _nearest(self, standard: str, values: Array) -> Array:
+        dimension = self._format.dimension_by_name(standard)
+        if dimension.kind == laspy.DimensionKind.FloatingPoint:
+            return converted(values, dimension.dtype)
+        kind = dimension.dtype or np.dtype("u1")
+        if values.dtype == kind:
+            return values if dimension.dtype else np.minimum(values, dimension.max)
+        return nearest_integers(values, dimension.min, dimension.max).astype(kind)
+
+    def encode(self, cloud: PointCloud) -> Array:
+        """The point records of one part. A new file's coordinates are still zero."""
+        if unplanned := set(cloud.fields.replaced) - {*self._replaced, *AXIS_NAMES}:
+            raise SpcliError(
+                f"only some parts of the cloud have new values for {listing(unplanned)}"
+            )
+        points = np.zeros(len(cloud), self.header.point_format.dtype())
+        record = laspy.PackedPointRecord(points, self.header.point_format)
+        start = self._format.num_standard_bytes
+        if (source := cloud.details.las) is None:
+            record["return_number"] = record["number_of_returns"] = np.ones(len(cloud), np.uint8)
+            if self._degrees and "scan_angle" not in self._standard.values():
+                degrees = cloud.fields[self._degrees]
+                record["scan_angle"] = quantized(degrees, 1 / DEGREES_PER_SCAN_ANGLE, "i2")
+        else:
+            copy_bytes(source.records, 0, points, 0, start)
+            for field in self._kept:
+                copy_bytes(source.records, field.start, points, start, field.size)
+                start += field.size
+        for name, standard in self._standard.items():
+            record[standard] = self._stored(standard, cloud.fields[name], self._factors.get(name))
+        for name, values in self._extras(cloud).items() if self._types else ():
+            stored = converted(values, kind := self._types[name].newbyteorder("<"))
+            if differs(values, stored):
+                raise SpcliError(
+                    f"'{name}' changes its type from one part of the cloud to the next"
+                )
+            points.view(f"V{points.itemsize}").getfield(kind, start)[:] = stored
+            start += kind.itemsize
+        return points
+
+    def _stored(self, standard: str, values: Array, factor: float | None) -> Array:
+        if standard == "gps_time" and self.header.time_shift:
+            return values - self.header.time_shift
+        stored = quantized(values, factor, "u2") if factor else self._nearest(standard, values)
+        if standard == "classification" and differs(values, stored):
+            raise class_error(self._format, values[stored != values][0], "label_field")
+        return stored
 
 
-def _store_colors(header: Header, record: Any, cloud: PointCloud, extras: Columns) -> Header:
-    """LAS demands 16 bits. A note, or else the exact values, lets spcli undo the scaling."""
-    assert cloud.color_scale is not None
-    colors = [cloud[name] for name in COLORS]
-    are_bytes = cloud.color_scale == 255 and all(
-        np.array_equal(quantized(values, 1, "u1"), values) for values in colors
+def class_error(point_format: Any, code: float, other_option: str | None = None) -> SpcliError:
+    most = point_format.dimension_by_name("classification").max
+    ways = [option("las_version", "1.4")] if point_format.id < 6 else []
+    ways += [f"another field, named with {option(other_option)}"] if other_option else []
+    return SpcliError(
+        f"point format {point_format.id} holds the classes 0 to {most}, and not {code}",
+        f"Such classes need {' or '.join(ways)}.",
     )
-    for name, values in zip(COLOR_NAMES, colors, strict=True):
-        record[name] = quantized(values, 65535 / cloud.color_scale, "u2")
-        if not are_bytes and not np.array_equal(record[name], values):
-            extras[EXACT_PREFIX + name] = values
-    return header.with_notes(color_scale=255 if are_bytes else None)
 
 
-def _nearest(dimension: Any, values: Array) -> Array:
-    return nearest_integers(values, dimension.min, dimension.max).astype(dimension.dtype or "u1")
+def copy_bytes(source: Array, start: int, target: Array, target_start: int, size: int) -> None:
+    """Copy `size` bytes of each record. As one value, they move several times faster."""
+    block = source.view(f"V{source.itemsize}").getfield(f"V{size}", start)
+    target.view(f"V{target.itemsize}").getfield(f"V{size}", target_start)[:] = block
 
 
-def _fits(record: Any, name: str, values: Array) -> bool:
-    return np.array_equal(_nearest(record.point_format.dimension_by_name(name), values), values)
-
-
-def _store_standard(
-    record: Any, name: str, values: Array, losses: Losses, has_extra_bytes: bool
-) -> Columns:
-    """Values that the standard field cannot hold are returned, for an extra one."""
-    dimension, exact = record.point_format.dimension_by_name(name), {EXACT_PREFIX + name: values}
-    if dimension.kind == laspy.DimensionKind.FloatingPoint:
-        record[name] = values
-        is_rounded = rounding_error(values, np.asarray(record[name])) > 0
-        return exact if is_rounded else {}
-    nearest = _nearest(dimension, values)
-    if np.array_equal(nearest, values):
-        record[name] = nearest
-        return {}
-    if name == "classification":
-        raise SpcliError(
-            f"point format {record.point_format.id} holds the classes 0 to {dimension.max}, "
-            f"and not {values[nearest != values][0]}",
-            f"Write them to another field with {option('label_field')}, "
-            f"or write LAS 1.4 with {option('las_version', '1.4')}.",
-        )
-    # LAS asks for these on a scale of 16 bits, so a share of 1 is scaled and nothing is amiss.
-    if name in ("intensity", "nir") and not ((values < 0) | (values > 1)).any():
-        record[name] = quantized(values, 65535, "u2")
-    else:
-        record[name] = nearest
-        loss = f"'{name}' is rounded into {dimension.min} to {dimension.max}"
-        if has_extra_bytes:
-            loss += f" for other programs, and its own values are in '{EXACT_PREFIX}{name}'"
-        losses.append(loss)
-    return exact
-
-
-def _with_short_names(extras: Columns, standard: set[str], losses: Losses) -> Columns:
-    named: Columns = {}
-    for name, values in extras.items():
-        short = name.encode()[:LONGEST_NAME].decode(errors="ignore")
-        if short in named or short in standard:
-            raise SpcliError(f"two fields would be named '{short}'")
-        if short != name:
-            losses.append(f"'{name}' is named '{short}'")
-        named[short] = widened(values)
-    return named
-
-
-def _with_extras(
-    header: Header, points: Array, extras: Columns, outdated: set[str]
-) -> tuple[Header, Array]:
-    """Points with the source's extra fields, less those that are outdated, and then the new."""
-    kept = [field for field in header.extra_fields if field.name not in {*extras, *outdated}]
-    if not extras and len(kept) == len(header.extra_fields):
-        return header, points
-    entries, columns = [], []
-    for field in kept:
-        columns.append(field.stored(points))
-        if field.entry:
-            entries.append(field.entry)
-        else:  # Fields can only follow described bytes, and laspy misreads an entry for plain ones.
-            stem = field.name.encode()[: LONGEST_NAME - 6].decode(errors="ignore")
-            entries += [new_entry(f"{stem}_{i}", field.dtype) for i in range(field.count)]
-    for name, values in extras.items():
-        columns.append(values.astype(values.dtype.newbyteorder("<"), order="C")[:, None])
-        entries.append(new_entry(name, values.dtype))
-    if len(entries) > MOST_FIELDS:
-        raise SpcliError(f"LAS holds {MOST_FIELDS} extra fields, and this needs {len(entries):,}")
-    as_bytes = points.view(np.uint8).reshape(len(points), points.itemsize)
-    standard = as_bytes[:, : header.point_format.num_standard_bytes]
-    table = _side_by_side([standard, *(column.view(np.uint8) for column in columns)])
-    point_format = laspy.PointFormat(header.point_format.id)
-    if size := table.shape[1] - standard.shape[1]:
-        kind = laspy.DimensionKind.UnsignedInteger
-        point_format.dimensions.append(
-            laspy.DimensionInfo(UNDESCRIBED, kind, 8 * size, size, False)
-        )
-    header.point_format.dimensions = point_format.dimensions
-    described = header.with_record(Record(EXTRA_BYTES, b"Extra Bytes Record", b"".join(entries)))
-    return described, table.view(point_format.dtype())[:, 0]
-
-
-def _side_by_side(blocks: list[Array]) -> Array:
-    """Concatenate tables of bytes. Copying each row as one value is several times faster."""
-    rows = [block.view(f"V{block.shape[1]}")[:, 0] for block in blocks]
-    joined = np.rec.fromarrays(rows)
-    return np.frombuffer(joined, np.uint8).reshape(len(joined), joined.itemsize)
+def _cut(name: str, size: int) -> str:
+    return name.encode()[:size].decode(errors="ignore")

@@ -1,123 +1,167 @@
-"""Choosing the scale and offsets of the integers that LAS stores for coordinates."""
+"""Choosing the scales and offsets of the 32-bit integers that LAS stores for coordinates."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from spcli.data.cloud import PointCloud
-from spcli.data.tensor import AXIS_NAMES, INT32_MAX, Array
-from spcli.errors import SpcliError, listing, option
+from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.errors import SpcliError, option
 from spcli.io.clouds.columns import Losses
 from spcli.io.clouds.las.header import Header
 
-_USUAL_DECIMALS, _MOST_DECIMALS = 2, 7
+_FEWEST_DECIMALS, _USUAL_DECIMALS, _MOST_DECIMALS = 2, 7, 9
 _MOST_STEPS = 2e9
+# In metres. Rounding to a finer step than the first is not reported, and to a coarser one than the
+# second is refused.
+_HARMLESS_STEP, _COARSEST_STEP = 1.1e-6, 1.1e-4
+_SAMPLE = 100  # Most grids fail on the first few points.
 
 
 @dataclass(frozen=True)
 class _Grid:
-    scales: Array
-    offsets: Array
-    decimals: int | None = None
+    scale: float
+    offset: float
 
-    def steps(self, xyz: Array) -> Array:
-        steps: Array = xyz - self.offsets
-        steps /= self.scales
-        np.rint(steps, out=steps)
-        return steps
+    def steps(self, values: Array) -> Array:
+        with np.errstate(over="ignore"):
+            steps: Array = np.subtract(values, self.offset, dtype=np.float64)
+            steps /= self.scale
+        return np.rint(steps, out=steps)
 
-    def nearest(self, xyz: Array) -> Array:
-        nearest: Array = self.steps(xyz) * self.scales + self.offsets
-        return nearest
+    def holds(self, values: Array) -> bool:
+        """Whether the values lie on the grid, but for the rounding of float64 itself."""
 
-    def holds(self, xyz: Array) -> bool:
-        """But for the rounding of float64 itself."""
-        allowed = max(1e-9, 2 * np.spacing(max(xyz.max(initial=0), -xyz.min(initial=0))))
+        def is_near(some: Array) -> bool:
+            error = np.abs(self.steps(some) * self.scale + self.offset - some)
+            allowed = np.maximum(2 * np.spacing(np.abs(some)), min(1e-9, abs(self.scale) / 100))
+            return bool((error <= allowed).all())
 
-        def is_near(part: Array) -> bool:
-            error, steps = np.abs(self.nearest(part) - part), np.abs(self.steps(part))
-            return bool(error.max(initial=0) <= allowed and steps.max(initial=0) <= INT32_MAX)
-
-        return _everywhere(is_near, xyz)
-
-    def holds_exactly(self, xyz: Array) -> bool:
-        return _everywhere(lambda part: np.array_equal(self.nearest(part), part), xyz)
+        return is_near(values[:_SAMPLE]) and is_near(values)
 
 
-def _everywhere(test: Callable[[Array], bool], xyz: Array) -> bool:
-    """Most grids fail on the first few points."""
-    return test(xyz[:100]) and test(xyz)
+class _Axis:
+    """What a pass over the parts has found out about one axis."""
 
+    def __init__(self, name: str, first: PointCloud) -> None:
+        self.name, self.low, self.high = name, math.inf, -math.inf
+        self.sample: list[Array] = []
+        self.decimals: int | None = _FEWEST_DECIMALS  # The fewest that hold every value.
+        self.is_rounded = True  # Whether each value is the very float that its decimals give.
+        self.binary_step = math.inf  # The largest power of two that divides every value.
+        self.source: _Grid | None = None
+        self.candidates: list[_Grid] = []  # The source's grids that hold every value.
+        if (las := first.details.las) is not None:
+            index = AXIS_NAMES.index(name)
+            self.source = _Grid(las.header.scales[index], las.header.fixed.offsets[index])
+            # A cloud that was only shifted keeps its integers, under another offset.
+            stored = las.records[name.upper()][:1] * self.source.scale
+            shifted = _Grid(self.source.scale, float((first[name][:1] - stored).sum()))
+            self.candidates = [shifted] if first.details.adjustments.moves_points else []
+            self.candidates.append(self.source)
 
-def _coordinates(cloud: PointCloud) -> Array:
-    """[N, 3], with each axis contiguous, since NumPy is slow along rows of three."""
-    return np.stack([cloud[axis] for axis in AXIS_NAMES], dtype=np.float64).T
+    def add(self, values: Array) -> None:
+        values = values.astype(np.float64, copy=False)
+        self.low, self.high = min(self.low, values.min()), max(self.high, values.max())
+        self.sample.append(values[:: 1 + len(values) // _SAMPLE].copy())
+        self.candidates = [grid for grid in self.candidates if grid.holds(values)]
+        while self.decimals and not _Grid(10.0**-self.decimals, round(values[0], 0)).holds(values):
+            self.decimals = self.decimals + 1 if self.decimals < _MOST_DECIMALS else None
+        with np.errstate(over="ignore"):
+            if self.decimals and self.is_rounded:
+                self.is_rounded = np.array_equal(values.round(self.decimals), values)
+        for some in (values[:_SAMPLE], values):
+            if self.fits(_Grid(self.binary_step, self.middle)):
+                self.binary_step = min(self.binary_step, _lowest_bit(some))
 
+    @property
+    def middle(self) -> float:
+        return round(self.low / 2 + self.high / 2, 0) + 0.0 if self.sample else 0.0
 
-def store_coordinates(header: Header, points: Array, cloud: PointCloud, losses: Losses) -> Header:
-    xyz = _coordinates(cloud)
-    grid = _shifted_grid(header, points, xyz) if cloud.details.las else None
-    grid = grid or _new_grid(xyz, losses)
-    header.fixed.scales, header.fixed.offsets = grid.scales, grid.offsets
-    points["X"], points["Y"], points["Z"] = grid.steps(xyz).T
-    decimals = grid.decimals
-    needs_rounding = (
-        decimals is not None
-        and not grid.holds_exactly(xyz)
-        and _everywhere(lambda part: np.array_equal(np.round(part, decimals), part), xyz)
-    )
-    return header.with_notes(decimals=decimals if needs_rounding else None)
+    def fits(self, grid: _Grid) -> bool:
+        ends = np.array([self.low, self.high] if self.sample else [])
+        return bool((np.abs(grid.steps(ends)) < 2**31).all())
 
+    @property
+    def most_decimals(self) -> int:
+        """The most that 32 bits have room for."""
+        reach = max(self.high / 2 - self.low / 2 + 0.5, 1)
+        return min(_MOST_DECIMALS, -math.ceil(math.log10(reach / _MOST_STEPS)))
 
-def store_at_scales(
-    header: Header, points: Array, cloud: PointCloud, have_moved: bool, losses: Losses
-) -> Header:
-    """At the demanded scales. The offsets come from the header, so all of a file's parts agree."""
-    xyz, fixed = _coordinates(cloud), header.fixed
-    scales, ends = np.array(cloud.details.las_layout.scales), np.array([fixed.mins, fixed.maxs])
-    if have_moved and len(xyz):
-        ends = np.array([xyz.min(axis=0), xyz.max(axis=0)])
-    grid = _Grid(scales, np.array(fixed.offsets))
-    if have_moved or np.abs(grid.steps(ends)).max() > _MOST_STEPS:
-        grid = _Grid(scales, np.round(np.round(ends.mean(axis=0)) / scales) * scales + 0.0)
-    if not np.abs(grid.steps(xyz)).max(initial=0) <= INT32_MAX:
-        raise SpcliError(
-            f"at a scale of {scales.min():g}, the coordinates do not fit LAS's 32 bits",
-            f"Choose a larger {option('scale')}.",
+    def too_wide(self, scale: float) -> SpcliError:
+        median = float(np.median(np.concatenate(self.sample)))
+        far = max(self.low, self.high, key=lambda end: abs(end - median))
+        return SpcliError(
+            f"a point at {self.name} = {far:.10g} is too far from the others, near {median:.10g}, "
+            f"for LAS's 32 bits at a scale of {scale:g}",
+            f"Leave it out with {option('crop')}, or choose a coarser {option('scale')}.",
         )
-    if not grid.holds(xyz):
-        steps = listing(dict.fromkeys(f"{scale:g}" for scale in scales))
-        losses.append(f"coordinates are rounded to multiples of {steps}")
-    fixed.scales, fixed.offsets = grid.scales, grid.offsets
-    points["X"], points["Y"], points["Z"] = grid.steps(xyz).T
-    return header
 
 
-def _shifted_grid(header: Header, points: Array, xyz: Array) -> _Grid | None:
-    """A cloud that was only shifted keeps its integers, under other offsets."""
-    first = np.array([points[name][:1].sum() for name in "XYZ"])
-    grid = _Grid(header.scales, xyz[:1].sum(axis=0) - first * header.scales)
-    return grid if grid.holds(xyz) else None
+def _lowest_bit(values: Array) -> float:
+    fractions, exponents = np.frexp(values[values != 0])
+    digits = np.ldexp(fractions, 53).astype(np.int64)
+    return float(np.ldexp((digits & -digits).astype(float), exponents - 53).min(initial=math.inf))
 
 
-def _new_grid(xyz: Array, losses: Losses) -> _Grid:
-    """The coarsest grid that holds every coordinate compresses best."""
-    ends = np.array([xyz.min(axis=0), xyz.max(axis=0)]) if len(xyz) else np.zeros((2, 3))
-    offsets = np.round(ends[0] / 2 + ends[1] / 2)
-    finest = max(float(np.abs(ends - offsets).max()), 1) / _MOST_STEPS
-    most_decimals = min(_MOST_DECIMALS, -math.ceil(math.log10(finest)))
-    for decimals in range(min(_USUAL_DECIMALS, most_decimals), most_decimals + 1):
-        decimal = _Grid(
-            np.full(3, 10.0**-decimals), offsets + 0.0, decimals if decimals >= 0 else None
-        )
-        if decimal.holds(xyz):
-            return decimal
+def with_grid(header: Header, parts: Iterable[PointCloud], losses: Losses) -> Header:
+    """The header with scales and offsets for these points. It takes one pass over them."""
+    axes: list[_Axis] = []
+    for part in parts:
+        if not any(axis.sample for axis in axes):
+            axes = [_Axis(name, part) for name in AXIS_NAMES]
+        for axis in axes if len(part) else ():
+            axis.add(part[axis.name])
+    scales, decimals = part.details.las_layout.scales, None
+    if scales:
+        grids = [_at_scale(axis, scale) for axis, scale in zip(axes, scales, strict=True)]
+    else:
+        metres = (part.units and part.units.metres) or (1, 1, 1)
+        grids = [_best(axis, axes, unit, losses) for axis, unit in zip(axes, metres, strict=True)]
+        # Readers round the axes that have a decimal scale, if that restores the original floats.
+        if not any(axis.decimals and not axis.is_rounded for axis in axes):
+            used = {grid.scale for axis, grid in zip(axes, grids, strict=True) if axis.decimals}
+            decimals = max((n for n in range(_MOST_DECIMALS + 1) if 10.0**-n in used), default=None)
+    scales_and_offsets = np.array([(grid.scale, grid.offset) for grid in grids]).T
+    header = header.with_fixed(scales=scales_and_offsets[0], offsets=scales_and_offsets[1])
+    return header.with_notes(decimals=decimals)
+
+
+def store_coordinates(header: Header, points: Array, cloud: PointCloud, losses: Losses) -> None:
+    for name, scale, offset in zip(AXIS_NAMES, header.scales, header.fixed.offsets, strict=True):
+        grid = _Grid(scale, offset)
+        points[name.upper()] = grid.steps(cloud[name])
+        if cloud.details.las_layout.scales and not grid.holds(cloud[name].astype(np.float64)):
+            losses.append(f"'{name}' is rounded to multiples of {scale:g}")
+
+
+def _best(axis: _Axis, axes: list[_Axis], metres: float, losses: Losses) -> _Grid:
+    """The source's grid, or else the coarsest that holds every value, which compresses best."""
+    if grid := next(filter(axis.fits, axis.candidates), None):
+        return grid
+    if axis.decimals and axis.decimals <= axis.most_decimals:
+        # Axes share a scale where they can, as most programs expect.
+        shared = max(a.decimals for a in axes if a.decimals and a.decimals <= a.most_decimals)
+        return _Grid(10.0 ** -min(shared, axis.most_decimals), axis.middle)
     # Many sensors, and float16, give multiples of a power of two.
-    binary = _Grid(np.full(3, 2.0 ** math.ceil(math.log2(finest))), offsets + 0.0)
-    if binary.holds_exactly(xyz):
-        bits = int(np.bitwise_or.reduce(binary.steps(xyz).astype(np.int64), axis=None))
-        return _Grid(binary.scales * (bits & -bits), binary.offsets)
-    losses.append(f"coordinates are rounded to multiples of {decimal.scales[0]:g}")
-    return decimal
+    if axis.fits(binary := _Grid(min(axis.binary_step, 1), axis.middle)):
+        return binary
+    shared = max(_USUAL_DECIMALS, min(each.most_decimals for each in axes))
+    step = 10.0 ** -min(shared, axis.most_decimals)
+    coarsest = max(_COARSEST_STEP / metres, axis.source.scale / 9 if axis.source else 0)
+    if step > coarsest:
+        raise axis.too_wide(10.0 ** -(axis.decimals or -math.floor(math.log10(coarsest))))
+    if step * metres > _HARMLESS_STEP:
+        losses.append(f"'{axis.name}' is rounded to multiples of {step:g}")
+    return _Grid(step, axis.middle)
+
+
+def _at_scale(axis: _Axis, scale: float) -> _Grid:
+    """With the source's offset, unless the points were moved or it is too far from them."""
+    offsets = [grid.offset for grid in axis.candidates if grid == axis.source]
+    offsets.append(round(axis.middle / scale, 0) * scale + 0.0)
+    if grid := next(filter(axis.fits, (_Grid(scale, offset) for offset in offsets)), None):
+        return grid
+    raise axis.too_wide(scale)

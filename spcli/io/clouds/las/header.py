@@ -1,42 +1,52 @@
-"""All of a LAS file but its points.
+"""A LAS file's header and its variable-length records (VLRs).
 
-Variable-length records (VLRs) stay as their bytes. laspy rewrites those that it knows, cuts long
-names, and fails on text that is not ASCII.
+VLRs are kept as bytes, because laspy rewrites those that it knows, cuts long names, and fails on
+text that is not ASCII. docs/formats.md lists what spcli does with each field of the header.
 """
 
+import copy
 import io
 import json
 import struct
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import laspy
 import numpy as np
 
-from spcli.data.crs import Crs
+from spcli.data.crs import Crs, GeoKeys
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError
-from spcli.io.clouds.las.extra_bytes import ExtraField, parse_extra_fields
+from spcli.io.clouds.las.extra_bytes import UNDESCRIBED, ExtraField, parse_extra_fields
 from spcli.io.clouds.records import count_mismatch
 from spcli.io.text import decode_text
 
-# Each kind of record has a user and a number.
+# A kind of record is its user ID and its record ID.
 Kind = tuple[bytes, int]
 EXTRA_BYTES = (b"LASF_Spec", 4)
 WAVEFORMS = (b"LASF_Spec", 65535)
 WKT = (b"LASF_Projection", 2112)
 GEO_KEYS = (b"LASF_Projection", 34735)
+_GEO_DOUBLES, _GEO_TEXT = (b"LASF_Projection", 34736), (b"LASF_Projection", 34737)
+_LIBLAS_WKT = (b"liblas", 2112)
+CRS_RECORDS = (WKT, GEO_KEYS, _GEO_DOUBLES, _GEO_TEXT, _LIBLAS_WKT)
 LASZIP = (b"laszip encoded", 22204)
 NOTES = (b"spcli", 1)  # How to get back the values of a cloud from another format, as JSON.
 NOTES_VERSION = 1
+STAMP = (b"spcli", 2)
 
-# Places in the fixed header.
+# Bits of the global encoding.
+STANDARD_TIME, INTERNAL_WAVEFORMS, EXTERNAL_WAVEFORMS, SYNTHETIC_RETURNS = 1, 2, 4, 8
+HAS_WKT, HAS_TIME_OFFSET = 16, 64
+
+# Byte offsets in the fixed header.
 RECORD_COUNT_AT, WAVEFORMS_AT, EXTENDED_RECORDS_AT = 100, 227, 235
 _DATE_AT, _SIZES_AT, _LEGACY_COUNT_AT, _SCALES_AT = 90, 94, 107, 131
-_SHORTEST_HEADER = 227
+_SHORTEST_HEADER, _VERSION_AT, _NEWEST_VERSION = 227, 24, (1, 5)
 _RECORD, _EXTENDED_RECORD = struct.Struct("<2x16sHH32s"), struct.Struct("<2x16sHQ32s")
 
 
@@ -45,18 +55,36 @@ class Record:
     kind: Kind
     description: bytes
     data: bytes
-    is_extended: bool = False  # Then it follows the points.
+    is_extended: bool = False  # An extended record follows the points.
+    # Waveforms may be larger than memory, so they stay in their file: its path, start and length.
+    span: tuple[Path, int, int] | None = None
 
-    def packed(self) -> bytes:
+    def write(self, file: BinaryIO) -> None:
         layout = _EXTENDED_RECORD if self.is_extended else _RECORD
-        return layout.pack(*self.kind, len(self.data), self.description) + self.data
+        length = self.span[2] if self.span else len(self.data)
+        file.write(layout.pack(*self.kind, length, self.description) + self.data)
+        if self.span:
+            with self.span[0].open("rb") as source:
+                source.seek(self.span[1])
+                for start in range(0, length, 1 << 20):
+                    file.write(source.read(min(1 << 20, length - start)))
 
 
 @dataclass(frozen=True)
 class Header:
-    fixed: Any  # laspy's header, without VLRs. To it, all extra bytes are one field.
+    fixed: Any  # laspy's header, without VLRs. It holds all extra bytes as one field.
     records: tuple[Record, ...] = ()
     padding: bytes = b""  # Between the VLRs and the points.
+
+    @property
+    def encoding(self) -> int:
+        return int(self.fixed.global_encoding.value)
+
+    @property
+    def time_shift(self) -> float:
+        """The seconds to add to stored times to get adjusted standard GPS time, as before 1.5."""
+        has_offset = self.fixed.version.minor >= 5 and self.encoding & HAS_TIME_OFFSET
+        return 1e6 * self.fixed.gps_time_offset - 1e9 if has_offset else 0.0
 
     @property
     def point_format(self) -> Any:
@@ -69,11 +97,32 @@ class Header:
     def data_of(self, kind: Kind) -> list[bytes]:
         return [record.data for record in self.records if record.kind == kind]
 
-    def without(self, *users: bytes) -> "Header":
-        return replace(self, records=tuple(r for r in self.records if r.kind[0] not in users))
+    def with_fixed(self, **changes: Any) -> "Header":
+        fixed = copy.deepcopy(self.fixed)
+        for name, value in changes.items():
+            setattr(fixed, name, value)
+        return replace(self, fixed=fixed)
+
+    def with_encoding(self, on: int = 0, off: int = 0) -> "Header":
+        return self.with_fixed(
+            global_encoding=laspy.header.GlobalEncoding(self.encoding & ~off | on)
+        )
+
+    def with_format(self, version: str, point_format: int, extra_bytes: int) -> "Header":
+        fixed, layout = copy.deepcopy(self.fixed), laspy.PointFormat(point_format)
+        if extra_bytes:
+            kind = laspy.DimensionKind.UnsignedInteger
+            extra = laspy.DimensionInfo(UNDESCRIBED, kind, 8 * extra_bytes, extra_bytes, False)
+            layout.dimensions.append(extra)
+        fixed.set_version_and_point_format(laspy.header.Version.from_str(version), layout)
+        fixed.vlrs.clear()
+        return replace(self, fixed=fixed)
+
+    def without(self, kinds: Collection[Kind]) -> "Header":
+        return replace(self, records=tuple(r for r in self.records if r.kind not in kinds))
 
     def with_record(self, record: Record) -> "Header":
-        """In place of all others of its kind."""
+        """The record replaces all others of its kind."""
         place = next((i for i, r in enumerate(self.records) if r.kind == record.kind), None)
         others = [each for each in self.records if each.kind != record.kind]
         others.insert(len(others) if place is None else place, record)
@@ -86,7 +135,7 @@ class Header:
     @cached_property
     def notes(self) -> dict[str, Any]:
         with suppress(ValueError, IndexError, KeyError, TypeError):
-            notes: dict[str, Any] = json.loads(self.data_of(NOTES)[0][:1000])
+            notes: dict[str, Any] = json.loads(self.data_of(NOTES)[-1][:1000])
             if notes["format_version"] == NOTES_VERSION:
                 return notes
         return {}
@@ -95,41 +144,63 @@ class Header:
         notes = {key: value for key, value in (self.notes | changes).items() if value is not None}
         notes.pop("format_version", None)
         if not notes:
-            return self.without(NOTES[0])
+            return self.without([NOTES])
         text = json.dumps({"format_version": NOTES_VERSION} | notes)
         return self.with_record(Record(NOTES, b"Scales of the original values", text.encode()))
 
     def crs(self, source: str) -> Crs | None:
-        wkt = decode_text(next(iter(self.data_of(WKT)), b"").strip(b"\0 '"))
-        entries = (entry for data in self.data_of(GEO_KEYS) for entry in _geo_keys(data))
-        keys = {key: value for key, location, _, value in entries if key and location == 0}
-        return Crs(source, wkt, keys, bool(self.fixed.global_encoding.wkt)) if wkt or keys else None
+        texts = [*self.data_of(WKT), *self.data_of(_LIBLAS_WKT), b""]
+        doubles = b"".join(self.data_of(_GEO_DOUBLES)[:1])
+        numbers = np.frombuffer(doubles, "<f8", len(doubles) // 8).tolist()
+        keys: GeoKeys = {}
+        for data in self.data_of(GEO_KEYS):
+            for key, place, count, value in struct.iter_unpack("<4H", data[8 : len(data) // 8 * 8]):
+                if key and place == 0:
+                    keys[key] = value
+                elif place == _GEO_DOUBLES[1]:
+                    keys[key] = tuple(numbers[value : value + count])
+        wkt = decode_text(texts[0].strip(b"\0 '"))
+        crs = Crs(source, wkt, keys, bool(self.encoding & HAS_WKT))
+        return None if crs.is_empty else crs
 
+    def with_wkt(self, wkt: str) -> "Header":
+        record = Record(WKT, b"OGC coordinate system", wkt.encode() + b"\0")
+        return self.without(CRS_RECORDS).with_record(record).with_encoding(on=HAS_WKT)
 
-def geo_keys_record(keys: dict[int, int]) -> Record:
-    entries = [(1, 1, 0, len(keys)), *((key, 0, 1, value) for key, value in sorted(keys.items()))]
-    return Record(GEO_KEYS, b"GeoTIFF keys", np.array(entries, "<u2").tobytes())
-
-
-def _geo_keys(data: bytes) -> Iterable[tuple[int, ...]]:
-    return struct.iter_unpack("<4H", data[8 : len(data) // 8 * 8])
+    def with_geo_keys(self, keys: GeoKeys) -> "Header":
+        entries, doubles = [(1, 1, 0, len(keys))], list[float]()
+        for key, value in sorted(keys.items()):
+            if isinstance(value, tuple):
+                entries.append((key, _GEO_DOUBLES[1], len(value), len(doubles)))
+                doubles += value
+            else:
+                entries.append((key, 0, 1, value))
+        records = [Record(GEO_KEYS, b"GeoTIFF keys", np.array(entries, "<u2").tobytes())]
+        if doubles:
+            records.append(Record(_GEO_DOUBLES, b"", np.array(doubles, "<f8").tobytes()))
+        header = self.without(CRS_RECORDS).with_encoding(off=HAS_WKT)
+        return replace(header, records=(*header.records, *records))
 
 
 def read_header(file: BinaryIO, size: int) -> Header:
-    """Without the extended records, which may be large."""
+    """The header without its extended records."""
     start = file.read(_SHORTEST_HEADER)
     if not start.startswith(b"LASF"):
         raise SpcliError("this is not a LAS file: it does not start with 'LASF'")
     if size < _SHORTEST_HEADER:
         raise SpcliError(f"a LAS header needs {_SHORTEST_HEADER} bytes, but the file has {size}")
+    if not (1, 0) <= (version := tuple(start[_VERSION_AT : _VERSION_AT + 2])) <= _NEWEST_VERSION:
+        raise SpcliError(f"the header says LAS {version[0]}.{version[1]}; spcli reads 1.0 to 1.5")
     header_size, points_start, record_count = struct.unpack_from("<HII", start, _SIZES_AT)
     if size < points_start:
         raise count_mismatch(points_start, size, "bytes before the first point")
     if not _SHORTEST_HEADER <= header_size <= points_start - record_count * _RECORD.size:
         raise SpcliError(f"the header and its {record_count:,} VLRs do not fit before the points")
-    scales = np.array(struct.unpack_from("<3d", start, _SCALES_AT))
-    if not (np.isfinite(scales) & (scales != 0)).all():
-        raise SpcliError(f"the header's coordinate scales are {scales.tolist()}")
+    scales, offsets = grid = np.reshape(struct.unpack_from("<6d", start, _SCALES_AT), (2, 3))
+    if not (np.isfinite(grid).all() and scales.all()):
+        raise SpcliError(
+            f"the header's coordinate scales are {scales.tolist()}, with offsets {offsets.tolist()}"
+        )
     fixed = _parse_fixed(bytearray(start + file.read(header_size - _SHORTEST_HEADER)))
     fixed.offset_to_point_data = points_start
     records = _read_records(file, record_count, points_start, is_extended=False)
@@ -153,8 +224,16 @@ def _parse_fixed(data: bytearray) -> Any:
 
 
 def with_extended_records(header: Header, file: BinaryIO, size: int) -> Header:
-    file.seek(min(header.fixed.start_of_first_evlr, size))
-    extended = _read_records(file, header.fixed.number_of_evlrs, size, is_extended=True)
+    fixed = header.fixed
+    start, count = fixed.start_of_first_evlr, fixed.number_of_evlrs
+    file.seek(min(start, size))
+    extended = _read_records(file, count, size, is_extended=True)
+    # LAS 1.3 has one extended record, the waveforms, which only their own offset points to.
+    start = fixed.start_of_waveform_data_packet_record
+    if not count and header.encoding & INTERNAL_WAVEFORMS and fixed.offset_to_point_data <= start:
+        file.seek(min(start, size))
+        with suppress(SpcliError):  # The points are whole, and the writer reports the waveforms.
+            extended = _read_records(file, 1, size, is_extended=True)
     return replace(header, records=header.records + extended)
 
 
@@ -168,5 +247,10 @@ def _read_records(file: BinaryIO, count: int, end: int, is_extended: bool) -> tu
             where = "the file ends" if is_extended else "the points start"
             raise SpcliError(f"{where} before the end of VLR {len(records) + 1} of {count:,}")
         kind = user.partition(b"\0")[0], number
-        records.append(Record(kind, description, file.read(length), is_extended))
+        if is_extended and kind in (WAVEFORMS, (b"LAS_Spec", WAVEFORMS[1])):  # Leica's spelling.
+            span = Path(file.name).absolute(), file.tell(), length
+            records.append(Record(WAVEFORMS, description, b"", True, span))
+            file.seek(length, io.SEEK_CUR)
+        else:
+            records.append(Record(kind, description, file.read(length), is_extended))
     return tuple(records)

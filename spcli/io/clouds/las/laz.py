@@ -22,6 +22,7 @@ _IMPORTING_PROCESS = os.getpid()
 
 _UNCHUNKED, _LAYERED = 1, 3
 _LAYERS_OF_ITEM = {10: 9, 11: 1, 12: 2, 13: 1}  # Extra bytes have a layer each.
+_SCANNER_CHANNEL = 0b110000
 _CODER_SLACK = 4  # Bytes that an encoder may write beyond what its decoder reads.
 
 
@@ -38,6 +39,21 @@ def may_use_threads() -> bool:
         multiprocessing.get_start_method(allow_none=True) == "fork"
     )
     return os.getpid() == _IMPORTING_PROCESS and not is_forked_worker
+
+
+def check_waveforms(points: Array, point_format: Any) -> None:
+    """lazrs 0.8 garbles the waveform fields of points that come from several scanner channels."""
+    if point_format.id < 9 or not (points["classification_flags"] & _SCANNER_CHANNEL).any():
+        return
+    settings = lazrs.LazVlr.new_for_compression(point_format.id, point_format.num_extra_bytes)
+    original, copy = points.view(np.uint8), np.zeros(points.nbytes, np.uint8)
+    compressed = lazrs.compress_points(settings, original, False)
+    lazrs.decompress_points(compressed, settings.record_data(), copy, False)
+    if not np.array_equal(original, copy):
+        raise SpcliError(
+            "compressing would change the waveform fields of its several scanner channels",
+            "Write a .las file.",
+        )
 
 
 def read_points(file: BinaryIO, header: Header, size: int, at_once: int) -> Iterator[Array]:

@@ -1,112 +1,159 @@
-"""Reading LAS and LAZ, whole or in parts."""
+"""Reading LAS and LAZ in parts. A field is decoded from the point records when it is first used."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import laspy
 import numpy as np
 
-from spcli.data.cloud import CloudDetails, LasSource
-from spcli.data.tensor import AXIS_NAMES, Array
-from spcli.io.clouds.columns import with_exact_restored
-from spcli.io.clouds.contents import Columns, Contents, ReadOptions
+from spcli.data.cloud import EXACT_PREFIX, CloudDetails, Fields, PointCloud, canonical_name
+from spcli.data.tensor import AXIS_NAMES, Array, read_only
+from spcli.io.clouds.columns import stands_for
+from spcli.io.clouds.contents import Contents, ReadOptions
 from spcli.io.clouds.las import laz
 from spcli.io.clouds.las.header import Header, read_header, with_extended_records
 from spcli.io.clouds.records import count_mismatch
 
 COLOR_NAMES = ("red", "green", "blue")
-BYTE_TO_16_BITS = 257
-_POINTS_AT_ONCE = 16_000  # So that their records stay in the cache for all three axes.
+_BYTE_TO_16_BITS = 257
 
 
-def read(path: Path, _: ReadOptions) -> Contents:
-    (whole,) = read_parts(path, None)
-    return whole
+@dataclass
+class LasPoints:
+    """Point records, and the header that says how to decode them."""
+
+    header: Header
+    records: Array
+    exact: frozenset[str] = frozenset()  # The fields whose values are in `exact_NAME`.
+    decoded: dict[str, Array] = field(default_factory=dict)
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """From each field's name in a cloud to its name in the file."""
+        standard = list(self.header.point_format.standard_dimension_names)[3:]
+        extra = [each.name for each in self.header.extra_fields]
+        hidden = {EXACT_PREFIX + name for name in self.exact}
+        stored = [name for name in (*AXIS_NAMES, *standard, *extra) if name not in hidden]
+        names: dict[str, str] = {}
+        for name in stored:
+            short = canonical_name(name)
+            names[name if short in stored or short in names else short] = name
+        return names
+
+    @property
+    def extra_names(self) -> list[str]:
+        """The cloud's names for the fields whose values are in extra bytes."""
+        extra = {each.name for each in self.header.extra_fields} | self.exact
+        return [name for name, stored in self.names.items() if stored in extra]
+
+    def contents(self, source: str) -> Contents:
+        details = CloudDetails(crs=self.header.crs(source), las=self)
+        fields = Fields(dict.fromkeys(self.names), self)
+        return Contents(fields, details, 255 if self._has_byte_colors else None)
+
+    def field(self, name: str) -> Array:
+        if name not in self.decoded:
+            stored = self.names[name]
+            stored = EXACT_PREFIX + stored if stored in self.exact else stored
+            self.decoded[name] = read_only(self.stored_field(stored))
+        return self.decoded[name]
+
+    def take(self, points: Array | slice) -> "LasPoints":
+        kind = self.records.dtype  # NumPy would copy a structured array field by field.
+        taken = np.ascontiguousarray(self.records.view(f"V{kind.itemsize}")[points])
+        return replace(self, records=taken.view(kind), decoded={})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"decoded": {}}
+
+    def stored_field(self, name: str) -> Array:
+        if name in tuple(AXIS_NAMES):
+            return self._coordinate(AXIS_NAMES.index(name))
+        for extra in self.header.extra_fields:
+            if extra.name == name:
+                return extra.values(self.records)
+        values = np.asarray(laspy.PackedPointRecord(self.records, self.header.point_format)[name])
+        if name == "gps_time" and self.header.time_shift:
+            return values + self.header.time_shift
+        if name in COLOR_NAMES and self._has_byte_colors:
+            high, low = np.divmod(values, _BYTE_TO_16_BITS)
+            # Another program may have changed the colours since spcli wrote them.
+            return values / _BYTE_TO_16_BITS if low.any() else high.astype(np.uint8)
+        return values
+
+    @property
+    def _has_byte_colors(self) -> bool:
+        return self.header.notes.get("color_scale") == 255 and "red" in self.names.values()
+
+    def _coordinate(self, axis: int) -> Array:
+        scale, offset = self.header.scales[axis], self.header.fixed.offsets[axis]
+        values: Array = self.records["XYZ"[axis]] * scale
+        values += offset
+        # 137 * 0.01 is not quite the float that the text 1.37 gives.
+        if (most := self.header.notes.get("decimals")) in range(10) and offset.is_integer():
+            for decimals in range(int(most) + 1):
+                if scale == 10.0**-decimals:
+                    values.round(decimals, out=values)
+        return values
 
 
-def read_parts(path: Path, at_once: int | None) -> Iterator[Contents]:
-    """There is at least one."""
+def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
+    """Parts of `options.at_once` points. There is at least one."""
     size = path.stat().st_size
     with path.open("rb") as file:
         header = read_header(file, size)
-        is_compressed = header.fixed.are_points_compressed
-        if not is_compressed:
+        if not header.fixed.are_points_compressed:
             _check_count(header.fixed, size)
         header = with_extended_records(header, file, size)
-        crs, step = header.crs(str(path)), at_once or max(header.fixed.point_count, 1)
-        if is_compressed:
-            parts = laz.read_points(file, header, size, step)
-        else:
-            parts = _read_points(file, header.fixed, step)
-        for points in parts:
-            details = CloudDetails(crs=crs, las=LasSource(header, points))
-            yield Contents(fields_of(header, points), details, _stated_color_scale(header))
+        at_once = options.at_once or max(header.fixed.point_count, 1)
+
+        def parts() -> Iterator[LasPoints]:
+            read = laz.read_points if header.fixed.are_points_compressed else _read_points
+            return (LasPoints(header, records) for records in read(file, header, size, at_once))
+
+        # Whether `exact_NAME` still matches NAME is decided for the whole file.
+        names = LasPoints(header, np.zeros(0)).names.values()
+        exact = frozenset(name for name in names if EXACT_PREFIX + name in names)
+        is_split = at_once < header.fixed.point_count
+        for part in parts() if exact and is_split else ():
+            exact = still_exact(part, exact)
+        for part in parts():
+            part.exact = exact if is_split else still_exact(part, exact)
+            yield part.contents(str(path))
+
+
+def read_parts(path: Path, at_once: int | None) -> Iterator[Contents]:
+    return read(path, ReadOptions(at_once=at_once))
+
+
+def with_records(cloud: PointCloud, records: Array) -> PointCloud:
+    """Another part of the LAS file that `cloud` was read from."""
+    assert isinstance(cloud.details.las, LasPoints)
+    points = replace(cloud.details.las, records=np.asarray(records), decoded={})
+    return cloud.with_fields(Fields(dict.fromkeys(points.names), points))
+
+
+def still_exact(points: LasPoints, names: frozenset[str]) -> frozenset[str]:
+    """The fields that no other program has changed since spcli wrote their `exact_NAME`."""
+    stored = points.stored_field
+    return frozenset(n for n in names if stands_for(stored(n), stored(EXACT_PREFIX + n)))
 
 
 def extent(path: Path) -> tuple[int, int]:
-    """The points that it declares, and the bytes of each."""
+    """The number of points that the header declares, and the bytes of each."""
     with path.open("rb") as file:
         header = read_header(file, path.stat().st_size)
     return header.fixed.point_count, header.point_format.size
 
 
-def _read_points(file: BinaryIO, fixed: Any, at_once: int) -> Iterator[Array]:
+def _read_points(file: BinaryIO, header: Header, _: int, at_once: int) -> Iterator[Array]:
+    fixed = header.fixed
     file.seek(fixed.offset_to_point_data)
     for first in range(0, max(fixed.point_count, 1), at_once):
         yield np.fromfile(file, fixed.point_format.dtype(), min(at_once, fixed.point_count - first))
-
-
-def fields_of(header: Header, points: Array) -> Columns:
-    points = np.ascontiguousarray(points)
-    fields = coordinates(header, points) | _standard_fields(header.point_format, points)
-    fields |= {extra.name: extra.values(points) for extra in header.extra_fields}
-    for name in COLOR_NAMES if _stated_color_scale(header) else ():
-        high, low = np.divmod(fields[name], BYTE_TO_16_BITS)
-        # Another program may have changed the colours since.
-        fields[name] = fields[name] / BYTE_TO_16_BITS if low.any() else high.astype(np.uint8)
-    return with_exact_restored(fields)
-
-
-def _stated_color_scale(header: Header) -> int | None:
-    has_colors = "red" in header.point_format.standard_dimension_names
-    return 255 if has_colors and header.notes.get("color_scale") == 255 else None
-
-
-def coordinates(header: Header, points: Array) -> Columns:
-    columns, decimals = (
-        [np.empty(len(points)) for _ in AXIS_NAMES],
-        header.notes.get("decimals", -1),
-    )
-    per_axis = list(zip("XYZ", columns, header.scales, header.fixed.offsets, strict=True))
-    for first in range(0, len(points), _POINTS_AT_ONCE):
-        block = slice(first, first + _POINTS_AT_ONCE)
-        for axis, column, scale, offset in per_axis:
-            values = np.multiply(points[axis][block], scale, out=column[block])
-            values += offset
-            # 137 * 0.01 is not quite the float that the text 1.37 gives.
-            if decimals in range(10) and scale == 10.0**-decimals and offset.is_integer():
-                values.round(int(decimals), out=values)
-    return dict(zip(AXIS_NAMES, columns, strict=True))
-
-
-def _standard_fields(point_format: Any, points: Array) -> Columns:
-    """As laspy gives them, but with one pass over the points for all the bits of a byte."""
-    bits = laspy.PackedPointRecord(points, point_format).sub_fields_dict
-    packed = {byte: points[byte].copy() for byte in {byte for byte, _ in bits.values()}}
-    in_use = {byte: np.bitwise_or.reduce(values) for byte, values in packed.items()}
-
-    def field(name: str) -> Array:
-        if name not in bits:
-            return points[name]
-        byte, part = bits[name]
-        if not in_use[byte] & part.mask:  # Most flags never are, and zeros take no time.
-            return np.zeros(len(points), np.uint8)
-        values: Array = packed[byte] & part.mask
-        values //= part.mask & -part.mask
-        return values
-
-    return {name: field(name) for name in list(point_format.standard_dimension_names)[3:]}
 
 
 def _check_count(fixed: Any, size: int) -> None:

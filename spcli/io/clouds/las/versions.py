@@ -1,17 +1,19 @@
-"""Moving points to another version of LAS, and so to its point formats."""
+"""Moving points to another header: of another LAS version, or the one that merged files share."""
 
-import copy
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import laspy
 import numpy as np
 
-from spcli.data.tensor import Array
-from spcli.errors import SpcliError, option
+from spcli.data.cloud import COLORS, Fields, PointCloud
+from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.errors import listing
 from spcli.io.clouds.columns import Losses
-from spcli.io.clouds.las.fields import DEGREES_PER_SCAN_ANGLE
-from spcli.io.clouds.las.header import WAVEFORMS, Header
+from spcli.io.clouds.las import header as las
+from spcli.io.clouds.las.fields import DEGREES_PER_SCAN_ANGLE, class_error, copy_bytes
+from spcli.io.clouds.las.header import Header
+from spcli.io.clouds.las.reader import LasPoints
 
 # The nearest point format of each version, for those that need another.
 _FORMATS = {
@@ -19,68 +21,140 @@ _FORMATS = {
     "1.3": {6: 1, 7: 3, 8: 3, 9: 4, 10: 5},
     "1.4": {0: 6, 1: 6, 2: 7, 3: 7, 4: 9, 5: 10},
 }
+_DEFINED_ENCODING_BITS = {"1.2": 0b1, "1.3": 0b1111, "1.4": 0b11111}
 _LONGEST_RECORD = 65_535
+_UNCLASSIFIED, _KEY_POINT, _OVERLAP = 1, 8, 12  # From point format 6 on, the last two are flags.
+_WAVEFORM_FIELDS = laspy.point.dims.WAVEFORM_FIELDS_NAMES
+_LASTOOLS_INDEX, _COPC = (b"LAStools", 30), ((b"copc", 1), (b"copc", 1000))
+# These say where points lie in their file, so they would be wrong in another.
+INDEX_RECORDS = (las.LASZIP, _LASTOOLS_INDEX, *_COPC)
 
 
 def format_in(version: str | None, point_format: int) -> int:
     return point_format if version is None else _FORMATS[version].get(point_format, point_format)
 
 
-def in_version(
-    header: Header, points: Array, version: str, replaced: Collection[str], losses: Losses
-) -> tuple[Header, Array]:
-    """The fields in `replaced` are about to get new values, so their old ones need not fit."""
-    old, fixed = header.point_format, copy.deepcopy(header.fixed)
-    new = laspy.PointFormat(format_in(version, old.id))
-    fixed.set_version_and_point_format(laspy.header.Version.from_str(version), new)
-    fixed.point_format.dimensions += old.extra_dimensions
-    header = replace(header, fixed=fixed)
-    if version != "1.4":
-        header = _without_extended_records(header, losses)
-    if new.id == old.id:
-        return header, points
-    source = laspy.PackedPointRecord(points, old)
-    target = laspy.PackedPointRecord.zeros(len(points), header.point_format)
-    for name in old.standard_dimension_names:
-        if name not in replaced:
-            _move_field(name, np.asarray(source[name]), target, losses)
-    for name in old.extra_dimension_names:
-        target.array[name] = points[name]
-    return header, target.array
-
-
-def _move_field(name: str, values: Array, target: laspy.PackedPointRecord, losses: Losses) -> None:
-    point_format = target.point_format
-    if name == "scan_angle_rank" and point_format.id >= 6:
-        name, values = "scan_angle", np.rint(values / DEGREES_PER_SCAN_ANGLE)
-    elif name == "scan_angle":
-        if values.any():
-            losses.append("scan angles are rounded to whole degrees")
-        name, values = "scan_angle_rank", np.rint(values * DEGREES_PER_SCAN_ANGLE)
-    if name not in point_format.standard_dimension_names:
-        if values.any():
-            what = "waveforms" if name in laspy.point.dims.WAVEFORM_FIELDS_NAMES else f"'{name}'"
-            losses.append(f"it loses {what}, which point format {point_format.id} lacks")
-        return
-    dimension = point_format.dimension_by_name(name)
-    if dimension.kind != laspy.DimensionKind.FloatingPoint:
-        if (beyond := values[(values < dimension.min) | (values > dimension.max)]).size:
-            if name == "classification":
-                raise SpcliError(
-                    f"point format {point_format.id} holds the classes 0 to {dimension.max}, "
-                    f"and not {beyond[0]}",
-                    f"Those need {option('las_version', '1.4')}.",
-                )
-            losses.append(f"'{name}' is limited to {dimension.max}")
-        values = values.clip(dimension.min, dimension.max).astype(dimension.dtype or "u1")
-    target[name] = values
-
-
-def _without_extended_records(header: Header, losses: Losses) -> Header:
-    """Before LAS 1.4, records come before the points and must be short."""
-    header.fixed.global_encoding.wkt = False
-    header.fixed.global_encoding.waveform_data_packets_internal = False
-    kept = [r for r in header.records if len(r.data) <= _LONGEST_RECORD and r.kind != WAVEFORMS]
+def in_version(header: Header, version: str, losses: Losses) -> Header:
+    old = header.point_format
+    header = header.with_format(version, format_in(version, old.id), old.num_extra_bytes)
+    header = header.with_encoding(off=~_DEFINED_ENCODING_BITS[version])
+    if version == "1.4":
+        return header
+    # Before LAS 1.4, only the waveforms of 1.3 may follow the points or be long.
+    kept = [
+        r
+        for r in header.records
+        if (version == "1.3" if r.span else len(r.data) <= _LONGEST_RECORD)
+    ]
     if len(kept) < len(header.records):
-        losses.append("its waveforms or other long records need LAS 1.4, and are left out")
-    return replace(header, records=tuple(replace(record, is_extended=False) for record in kept))
+        losses.append(f"its waveforms or other long records do not fit LAS {version}")
+    return replace(header, records=tuple(replace(r, is_extended=bool(r.span)) for r in kept))
+
+
+def shared_header(sources: Sequence[LasPoints], losses: Losses) -> tuple[LasPoints, set[str]]:
+    """The first file's header, with a point format that holds the fields of all.
+
+    It comes as LasPoints without records, with the fields whose bytes mean different things in
+    different files.
+    """
+    headers = [source.header for source in sources]
+    first, formats = headers[0], {header.point_format.id for header in headers}
+    needed = {name for each in formats for name in laspy.PointFormat(each).dimension_names}
+    needed -= {"scan_angle_rank"} if max(formats) >= 6 else set()
+    point_format = next(n for n in range(11) if needed <= {*laspy.PointFormat(n).dimension_names})
+    version = max(str(header.fixed.version) for header in headers)
+    layouts = {(s.exact, *(replace(f, start=0) for f in s.header.extra_fields)) for s in sources}
+    same_extras = len(layouts) == 1
+    extra_bytes = first.point_format.num_extra_bytes if same_extras else 0
+    header = first.with_format(max(version, "1.1"), point_format, extra_bytes)
+    recoded = set() if same_extras else {n for s in sources for n in s.extra_names}
+    for names, meaning in (
+        (AXIS_NAMES, lambda h: (*h.scales, *h.fixed.offsets, h.notes.get("decimals"))),
+        (COLORS, lambda h: h.notes.get("color_scale")),
+        (["gps_time"], lambda h: h.time_shift),
+    ):
+        recoded |= set(names) if len({meaning(each) for each in headers}) > 1 else set()
+    if not same_extras:
+        header = header.without([las.EXTRA_BYTES])
+    if len({each.fixed.file_source_id for each in headers}) > 1:
+        header = header.with_fixed(file_source_id=0)
+    bits = int(np.bitwise_or.reduce([each.encoding for each in headers]))
+    header = header.with_encoding(on=bits & (las.STANDARD_TIME | las.SYNTHETIC_RETURNS))
+    if bits & (waveforms := las.INTERNAL_WAVEFORMS | las.EXTERNAL_WAVEFORMS):
+        header = header.without([las.WAVEFORMS]).with_encoding(off=waveforms)
+        losses.append("it does not hold the waveforms, which each file's points find by offset")
+    known = (*INDEX_RECORDS, *las.CRS_RECORDS, las.EXTRA_BYTES, las.NOTES, las.STAMP, las.WAVEFORMS)
+    records = {(r.kind, r.data) for each in headers for r in each.without(known).records}
+    if others := records - {(r.kind, r.data) for r in first.records}:
+        users = sorted({kind[0].decode(errors="replace") for kind, _ in others})
+        losses.append(f"it has the first file's VLRs, and not the others' from {listing(users, 5)}")
+    return LasPoints(header, np.zeros(0), sources[0].exact if same_extras else frozenset()), recoded
+
+
+def under_header(
+    cloud: PointCloud, target: LasPoints, recoded: Collection[str], losses: Losses
+) -> PointCloud:
+    """The cloud with records in the target's point format, and `recoded` taken out of them."""
+    source = cloud.details.las
+    assert isinstance(source, LasPoints)
+    old, new = source.header.point_format, target.header.point_format
+    columns = {
+        name: cloud.fields[name]
+        for name in (*cloud.fields.replaced, *recoded)
+        if name in cloud.fields
+    }
+    records = source.records
+    if (old.id, old.size) != (new.id, new.size):
+        records = np.zeros(len(cloud), new.dtype())
+        if old.id == new.id:
+            copy_bytes(source.records, 0, records, 0, new.num_standard_bytes)
+        else:
+            _move_fields(source, laspy.PackedPointRecord(records, new), columns, losses)
+        if size := new.num_extra_bytes:
+            copy_bytes(
+                source.records, old.num_standard_bytes, records, new.num_standard_bytes, size
+            )
+    moved = LasPoints(target.header, records, target.exact)
+    removed = source.names.keys() - cloud.fields.keys()
+    kept = dict.fromkeys(name for name in moved.names if name not in removed)
+    return cloud.with_fields(Fields(kept | columns, moved))
+
+
+def _move_fields(
+    source: LasPoints, target: laspy.PackedPointRecord, replaced: dict[str, Array], losses: Losses
+) -> None:
+    """Fields in `replaced` are about to get new values, so their old ones need not fit."""
+    old, new = source.header.point_format, target.point_format
+    record = laspy.PackedPointRecord(source.records, old)
+    values = {name: np.asarray(record[name]) for name in old.standard_dimension_names}
+    classes = replaced.get("classification", values["classification"])
+    if old.id < 6 <= new.id:
+        values["scan_angle"] = np.rint(values.pop("scan_angle_rank") / DEGREES_PER_SCAN_ANGLE)
+        values["key_point"] |= values["classification"] == _KEY_POINT
+        values["overlap"] = values["classification"] == _OVERLAP
+        classes = np.where(values["overlap"] & (classes == _OVERLAP), _UNCLASSIFIED, classes)
+    elif new.id < 6 <= old.id:
+        angles = values.pop("scan_angle")
+        values["scan_angle_rank"] = degrees = np.rint(angles * DEGREES_PER_SCAN_ANGLE)
+        if (np.rint(degrees / DEGREES_PER_SCAN_ANGLE) != angles).any():
+            losses.append("scan angles are rounded to whole degrees")
+        classes = np.where(values["overlap"] & (classes <= _UNCLASSIFIED), _OVERLAP, classes)
+        values["overlap"] &= classes != _OVERLAP
+    (replaced if "classification" in replaced else values)["classification"] = classes
+    for name, column in values.items():
+        if name in replaced:
+            continue
+        if name not in new.standard_dimension_names:
+            if column.any():
+                what = "the waveforms" if name in _WAVEFORM_FIELDS else f"'{name}'"
+                losses.append(f"point format {new.id} has no room for {what}")
+            continue
+        dimension = new.dimension_by_name(name)
+        kind = dimension.dtype or np.dtype("u1")
+        is_narrower = dimension.dtype is None or column.dtype != kind
+        held = column.clip(dimension.min, dimension.max) if is_narrower else column
+        if is_narrower and (beyond := column[held != column]).size:
+            if name == "classification":
+                raise class_error(new, beyond[0])
+            losses.append(f"'{name}' is limited to {dimension.max}")
+        target[name] = held.astype(kind, copy=False)
