@@ -13,6 +13,7 @@ def turned(matrix: Array, vectors: Array) -> Array:
 
 
 def moved(matrix: Array, points: Array) -> Array:
+    """[N, 3] points through the whole transform, in float64."""
     return np.asarray(turned(matrix, points) + matrix[:3, 3])
 
 
@@ -54,12 +55,14 @@ def from_quaternion(position: Array, quaternion: Array) -> Array:
     return matrix
 
 
-def to_quaternion(matrix: Array) -> Array:
-    """The x, y, z, w of a rigid transform's rotation."""
-    m = matrix[:3, :3]
-    trace = m[0, 0] + m[1, 1] + m[2, 2]
-    twist = np.array([m[2, 1] - m[1, 2], m[0, 2] - m[2, 0], m[1, 0] - m[0, 1]])
+def to_quaternions(matrices: Array) -> Array:
+    """[N, 4]: the x, y, z, w of the rotations of [N, 4, 4] rigid transforms."""
+    m = matrices[:, :3, :3]
+    trace = (m[:, 0, 0] + m[:, 1, 1] + m[:, 2, 2])[:, None, None]
+    twist = (m - m.swapaxes(1, 2))[:, [2, 0, 1], [1, 2, 0], None]
     # Each row is a multiple of the quaternion. That with the largest diagonal is the most exact.
-    rows = np.block([[m + m.T + (1 - trace) * np.eye(3), twist[:, None]], [twist, 1 + trace]])
-    row = rows[rows.diagonal().argmax()]
-    return np.asarray(row / lengths(row))
+    rows = np.block(
+        [[m + m.swapaxes(1, 2) + (1 - trace) * np.eye(3), twist], [twist.swapaxes(1, 2), 1 + trace]]
+    )
+    best = rows[np.arange(len(m)), rows.diagonal(0, 1, 2).argmax(axis=1)]
+    return np.asarray(best / lengths(best)[:, None])

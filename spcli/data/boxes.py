@@ -128,11 +128,11 @@ class Cutoffs:
 
 @dataclass(frozen=True)
 class Detections:
-    """One frame's boxes, and what it takes to tell a near tie from a real difference."""
+    """One frame's boxes, and the limits that let `compare` recognize near ties."""
 
     boxes: Boxes
     cutoffs: tuple[Cutoffs, ...] = ()
-    runners_up: Boxes | None = None  # Those that lost to a kept box only by a near tie.
+    runners_up: Boxes | None = None  # Candidates that lost to a kept box only by a near tie.
     precision: Precision = Precision.FP32
     stamp: int | None = None  # In nanoseconds.
     frame_id: str | None = None

@@ -217,7 +217,8 @@ def _from_file(
         stamps = _stamps_beside(sweeps, path)
     with located(path):
         if file.stamps and stamps and not (is_one_each and _are_in_step(file.stamps, stamps)):
-            rows = np.array([[*pose[:3, 3], *affine.to_quaternion(pose)] for pose in file.poses])
+            matrices = np.array(file.poses)
+            rows = np.hstack([matrices[:, :3, 3], affine.to_quaternions(matrices)])
             trajectory = Trajectory(file.stamps, rows, settings.max_pose_gap or _MAX_POSE_GAP)
             poses: list[_PoseOf] = [partial(trajectory.at, stamp) for stamp in stamps]
         elif file.frames and numbers and not (is_one_each and {*numbers} != {*file.frames}):

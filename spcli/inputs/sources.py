@@ -46,6 +46,8 @@ class EarlierSweep:
 
 @dataclass(frozen=True)
 class Source:
+    """One input of a job: a file, a frame of a bag, a pair of arrays or a random tensor."""
+
     name: str  # As the user would write it.
     path: Path | None
     stem: str  # Of its output, with the subfolders to mirror.
@@ -82,6 +84,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Sources:
+    """The inputs that a command's arguments name."""
+
     items: list[Source]
     is_batch: bool  # Then -o names a folder, and one bad file does not stop the rest.
 

@@ -43,6 +43,7 @@ class _Document(msgspec.Struct):
 
 
 def write_boxes(path: Path, found: Detections) -> None:
+    """Write CSV to a `.csv`, and else JSON."""
     text = _as_csv(found) if path.suffix.lower() == ".csv" else _as_json(found)
     with atomic_write(path) as file:
         file.write(text.encode())
@@ -54,7 +55,7 @@ def _frame(found: Detections) -> dict[str, Any]:
 
 
 def _as_json(found: Detections) -> str:
-    """With a line for each box."""
+    """JSON with a line for each box."""
 
     def encoded(value: Any) -> str:
         if not (isinstance(value, list) and value):
@@ -85,7 +86,7 @@ def _as_csv(found: Detections) -> str:
 
 
 def holds_boxes(path: Path) -> bool:
-    """A CSV file may hold a cloud instead, which its header tells."""
+    """Whether a file holds boxes. A CSV file may hold a cloud instead, so its header decides."""
     if path.suffix.lower() not in SUFFIXES or not path.is_file():
         return False
     if path.suffix.lower() == ".json":
@@ -95,13 +96,14 @@ def holds_boxes(path: Path) -> bool:
 
 
 def read_boxes(path: Path) -> Detections:
+    """Read a `.csv` or a JSON file of boxes."""
     with located(path):
         text = read_small_text(path, MAX_BYTES)
         return parse_boxes(_from_csv(text) if path.suffix.lower() == ".csv" else _from_json(text))
 
 
 def parse_boxes(content: object) -> Detections:
-    """From what the JSON holds, or from its list of boxes alone."""
+    """Boxes from a parsed JSON document, or from its list of boxes alone."""
     content = {"boxes": content} if isinstance(content, list) else content
     version = content.get("format_version", FORMAT_VERSION) if isinstance(content, dict) else None
     if version not in (None, FORMAT_VERSION):

@@ -162,7 +162,7 @@ def test_kittis_calibration_gives_a_map_with_z_up(cli, case):
 
 def test_a_quaternion_survives_its_matrix():
     for quaternion in [*np.eye(4), *np.random.default_rng(0).normal(size=(50, 4))]:
-        found = affine.to_quaternion(affine.from_quaternion(np.zeros(3), quaternion))
+        found = affine.to_quaternions(affine.from_quaternion(np.zeros(3), quaternion)[None])[0]
         assert abs(found @ quaternion) == pytest.approx(np.linalg.norm(quaternion))
 
 
