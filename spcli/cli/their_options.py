@@ -1,4 +1,4 @@
-"""The options with which diff and compare are told about the other side."""
+"""The options that diff and compare share. Most describe side B."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,14 +9,15 @@ from typer import Option
 from spcli.errors import SpcliError
 
 if TYPE_CHECKING:
-    from spcli.diff.declared import Declared
+    from spcli.diff.layout import Declared
 
 Allow = Annotated[bool, Option("--allow", help="Exit with 0 on the verdict `precision`.")]
 Only = Annotated[
     list[str] | None, Option("--tap", metavar="NAME", help="Judge only this tensor. Repeatable.")
 ]
 Plot = Annotated[
-    Path | None, Option(metavar="FILE.png", help="Draw the errors, and where they lie.")
+    Path | None,
+    Option(metavar="FILE.png", help="Plot each layer's error, and where the first lies."),
 ]
 
 
@@ -27,24 +28,24 @@ class TheirOptions:
         Option(
             "--map",
             metavar="THEIRS=OURS",
-            help="Rename one of their tensors, or many, as in 'backbone.*=*'. Repeatable.",
+            help="Rename one of B's tensors, or many, as in 'backbone.*=*'. Repeatable.",
         ),
     ] = None
     their_precision: Annotated[
         str | None,
-        Option(metavar="TYPE", help="What they compute in: fp32, tf32, fp16, bf16 or int8."),
+        Option(metavar="TYPE", help="What B computes in: fp32, tf32, fp16, bf16 or int8."),
     ] = None
     their_axes: Annotated[
-        str, Option(metavar="ORDER", help="The order of their coordinates, such as zyx.")
+        str, Option(metavar="ORDER", help="The order of B's coordinates, such as zyx.")
     ] = "xyz"
     their_batch: Annotated[
-        str, Option(metavar="WHERE", help="Their batch column: first, last or none.")
+        str, Option(metavar="WHERE", help="B's batch column: first, last or none.")
     ] = "first"
     their_scale: Annotated[
         str,
         Option(
             metavar="S|stride",
-            help="Their coordinates are ours times this, or times each tensor's stride.",
+            help="B's coordinates are A's times this, or times each tensor's stride.",
         ),
     ] = "1"
     their_channels: Annotated[
@@ -52,7 +53,7 @@ class TheirOptions:
     ] = None
 
     def declared(self) -> "Declared":
-        from spcli.diff.declared import declare
+        from spcli.diff.layout import declare
 
         layout = self.their_axes, self.their_batch, self.their_scale, self.their_channels
         return declare(self.their_precision, *layout, _renamings(self.names or []))

@@ -1,22 +1,48 @@
-"""Two runs' boxes, matched by overlap. A box that one run lacks may hang on a near tie."""
+"""Matching two runs' boxes. A box that one run lacks may be a near tie, which rounding decided."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from spcli.data.boxes import Boxes, Cutoffs, Detections
+from spcli.data.boxes import Boxes, Detections, score_tolerance
+from spcli.data.precision import Precision
 from spcli.data.tensor import Array
 from spcli.detection.overlap import Footprints
 from spcli.errors import SpcliError
 
-MAX_BOXES = 5000  # On each side. Every box is compared with every other.
+MAX_BOXES = 5000  # On each side. In a pile, every box is compared with every other.
+MAX_RUNNERS_UP = 5 * MAX_BOXES
+RUNNER_UP = "the other run has it as a runner-up"
 
-# What each value may move by, in multiples of the score's tolerance.
-_ALLOWED = {"score": 1, "center": 2, "size": 1, "heading": 30, "velocity": 5}
-_IOU_ALLOWED, _IOU_MOST = 10, 0.05
+_ROWS_AT_ONCE = 32
+_NEIGHBOURS = 32  # Only this many of a box's nearest are tested for overlap. NMS leaves fewer.
 _SAME_OBJECT = 0.1  # The least IoU of two boxes that are reported as one that changed.
-_RARE = 0.05  # Ties touch few boxes, and a fault in decoding touches most.
+_RARE = 0.05  # The share of boxes that may swap without a record of runners-up.
+_FEWEST_FOR_STATISTICS = 5
+_TWIN = 0.02  # The share of the tolerances within which two boxes have one place and score.
+
+
+class Tolerances(NamedTuple):
+    """How far rounding may move one box."""
+
+    score: float
+    center: float  # As a share of the longest side, or of 1.
+    size: float  # As a share of itself.
+    heading: float  # In radians.
+    velocity: float  # As a share of the speed, or of 1.
+
+
+def tolerances(precision: Precision) -> Tolerances:
+    """docs/diffing.md has the measured errors from which those of low precisions come."""
+    others = {
+        Precision.FP32: (2e-4, 1e-4, 3e-3, 5e-4),
+        Precision.BF16: (0.04, 0.025, 0.6, 0.2),
+        Precision.INT8: (0.1, 0.0625, 0.7, 0.3),
+    }
+    return Tolerances(score_tolerance(precision), *others.get(precision, (5e-3, 3e-3, 0.15, 0.025)))
 
 
 @dataclass(frozen=True)
@@ -32,166 +58,237 @@ class Change:
 class Matching:
     agreeing: Array  # [N, 2]: a row of each side.
     worst_ratio: float  # The largest error among them, over its tolerance.
+    shifted: dict[str, list[str]]  # By class, the fields that are off in most agreeing boxes.
     ties: tuple[dict[int, str], dict[int, str]]  # For each side, why the other lacks a row.
     changed: list[Change]
     unexplained: tuple[list[int], list[int]]
 
 
-def error_ratios(a: Boxes, b: Boxes, tolerance: float) -> dict[str, Array]:
-    """For boxes in pairs, each value's error over its tolerance."""
+def match(a: Detections, b: Detections, precision: Precision) -> Matching:
+    """Pair up the boxes that agree, and explain the rest. Both sides must state their cutoffs."""
+    for found in (a, b):
+        for kind, count, limit in (
+            ("boxes", len(found.boxes), MAX_BOXES),
+            ("runners-up", len(found.runners_up or ()), MAX_RUNNERS_UP),
+        ):
+            if count > limit:
+                raise SpcliError(f"{count:,} {kind} are over the limit of {limit:,} for one frame")
+    allowed = tolerances(precision)
     with np.errstate(all="ignore"):
-        errors = {
-            "score": np.abs(a.scores - b.scores),
-            "center": _relative(a.centers - b.centers, a.sizes),
-            "size": np.nan_to_num(np.abs(a.sizes - b.sizes) / a.sizes).max(axis=1),
-            "heading": np.abs((a.headings - b.headings + math.pi) % math.tau - math.pi),
-        }
-        if a.velocities is not None and b.velocities is not None:
-            errors["velocity"] = _relative(a.velocities - b.velocities, a.velocities)
-        elif a.velocities is not b.velocities:
-            errors["velocity"] = np.full(len(a), np.inf)
-        ratios = {name: error / (tolerance * _ALLOWED[name]) for name, error in errors.items()}
-    return {"class": np.where(a.classes == b.classes, 0, np.inf), **ratios}
-
-
-def _relative(gap: Array, scale: Array) -> Array:
-    return np.asarray(np.abs(gap).max(axis=1) / np.abs(scale).max(axis=1, initial=1))
-
-
-def match(a: Detections, b: Detections, tolerance: float) -> Matching:
-    """Both must state their cutoffs."""
-    if (count := max(len(a.boxes), len(b.boxes))) > MAX_BOXES:
-        raise SpcliError(f"{count:,} boxes are over the limit of {MAX_BOXES:,} for one frame")
-    iou = _iou_table(a.boxes, b.boxes)
-    agreeing, worst = _agreeing(a.boxes, b.boxes, iou, tolerance)
-    sides = _Side(a, agreeing[:, 0], iou), _Side(b, agreeing[:, 1], iou.T)
-    for side, other in (sides, sides[::-1]):
-        side.find_ties(other, tolerance)
-    while sum(side.follow_ties(other, tolerance) for side, other in (sides, sides[::-1])):
-        pass
-    changed = _changes(*sides, tolerance)
+        agreeing = _agreeing(a.boxes, b.boxes, allowed)
+        ratios = _error_ratios(a.boxes, b.boxes, agreeing[:, 0], agreeing[:, 1], allowed)
+        margin = _score_margin(ratios["score"] * allowed.score, allowed.score)
+        sides = _Side(a, agreeing[:, 0], b, margin), _Side(b, agreeing[:, 1], a, margin)
+        _find_ties(*sides, allowed)
+        changed = _changes(*sides, allowed)
     if a.runners_up is None and b.runners_up is None:
-        changed = _without_swaps(changed, *sides, tolerance)
-    unexplained = sorted(sides[0].open), sorted(sides[1].open)
-    return Matching(agreeing, worst, (sides[0].ties, sides[1].ties), changed, unexplained)
+        changed = _without_swaps(changed, *sides)
+    return Matching(
+        agreeing,
+        max(float(each.max(initial=0)) for each in ratios.values()),
+        {} if precision is Precision.FP32 else _shifted(a.boxes.classes[agreeing[:, 0]], ratios),
+        (sides[0].ties, sides[1].ties),
+        changed,
+        (sides[0].open_rows().tolist(), sides[1].open_rows().tolist()),
+    )
 
 
-def _iou_table(a: Boxes, b: Boxes) -> Array:
-    flat = (Boxes(x.classes, x.scores, x.centers, x.sizes, x.headings) for x in (a, b))
-    with np.errstate(all="ignore"):
-        footprints = Footprints(Boxes.joined(list(flat)))
-        table = footprints.iou_table(np.arange(len(a)), len(a) + np.arange(len(b)))
-    # A box without an area overlaps nothing, yet it is the same as its copy.
-    in_place = np.logical_and.reduce([a.centers[:, [i]] == b.centers[:, i] for i in range(3)])
-    return np.where(in_place & (table == 0), 1, table)
+def _error_ratios(a: Boxes, b: Boxes, i: Array, j: Array, allowed: Tolerances) -> dict[str, Array]:
+    """Each field's error over its tolerance, for the rows `i` of `a` and `j` of `b`, broadcast."""
+
+    def worst(first: Array, second: Array, scales: Array) -> Array:
+        gaps = (np.abs(first[i, k] - second[j, k]) / scales[..., k] for k in range(first.shape[1]))
+        return np.asarray(np.fmax.reduce([*gaps], initial=0))  # 0 / 0 is no error.
+
+    def longest(vectors: Array) -> Array:
+        return np.broadcast_to(np.abs(vectors).max(-1, keepdims=True, initial=1), vectors.shape)
+
+    turns = (a.headings[i] - b.headings[j]) / math.tau
+    errors = {
+        "score": np.abs(a.scores[i] - b.scores[j]),
+        "center": worst(a.centers, b.centers, longest(a.sizes[i])),
+        "size": worst(a.sizes, b.sizes, a.sizes[i]),
+        "heading": np.abs(turns - np.rint(turns)) * math.tau,
+    }
+    if a.velocities is not None and b.velocities is not None:
+        errors["velocity"] = worst(a.velocities, b.velocities, longest(a.velocities[i]))
+    elif a.velocities is not b.velocities:
+        errors["velocity"] = np.full(turns.shape, np.inf)
+    return {name: error / getattr(allowed, name) for name, error in errors.items()}
 
 
-def _agreeing(a: Boxes, b: Boxes, iou: Array, tolerance: float) -> tuple[Array, float]:
-    pairs = np.argwhere(iou > 0)
-    ratios = error_ratios(a.take(pairs[:, 0]), b.take(pairs[:, 1]), tolerance)
-    worst = np.maximum.reduce(list(ratios.values()))
-    order = np.argsort(worst, kind="stable")
-    chosen = _one_to_one(pairs, order[worst[order] <= 1])
-    return pairs[chosen], float(worst[chosen].max(initial=0))
+def _blocks(a: Boxes, rows: Array, b: Boxes, reach: float) -> Iterator[tuple[Array, Array]]:
+    """A few of `rows` at a time, with the rows of `b` that lie within `reach` of them along x."""
+    rows = rows[np.argsort(a.centers[rows, 0], kind="stable")]
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        block = rows[start : start + _ROWS_AT_ONCE]
+        low, high = a.centers[block[[0, -1]], 0] + [-reach, reach]
+        yield block, np.flatnonzero((b.centers[:, 0] >= low) & (b.centers[:, 0] <= high))
 
 
-def _one_to_one(pairs: Array, best_first: Array) -> list[int]:
-    chosen, used_a, used_b = [], set(), set()
-    for index in best_first.tolist():
-        a, b = pairs[index].tolist()
-        if a not in used_a and b not in used_b:
-            chosen.append(index)
-            used_a.add(a)
-            used_b.add(b)
-    return chosen
+def _agreeing(a: Boxes, b: Boxes, allowed: Tolerances) -> Array:
+    """[N, 2]: pairs of one class whose values are all within tolerance, the closest first."""
+    _, codes = np.unique(np.concatenate([a.classes, b.classes]), return_inverse=True)
+    is_free, pairs = np.ones(len(b), bool), []
+    reach = allowed.center * a.sizes.max(initial=1)
+    for rows, columns in _blocks(a, np.arange(len(a)), b, reach):
+        if len(columns := columns[is_free[columns]]) == 0:
+            continue
+        errors = np.where(codes[rows, None] == codes[len(a) + columns], 0, np.inf)
+        for ratio in _error_ratios(a, b, rows[:, None], columns, allowed).values():
+            np.maximum(errors, ratio, out=errors)
+        for row in np.argsort(errors.min(axis=1), kind="stable"):
+            if errors[row, best := errors[row].argmin()] <= 1:
+                pairs.append((rows[row], columns[best]))
+                errors[:, best], is_free[columns[best]] = np.inf, False
+    return np.array(pairs, np.intp).reshape(-1, 2)
+
+
+def _score_margin(errors: Array, tolerance: float) -> float:
+    """How near two scores must be to tie. The boxes that agree show how far scores do move."""
+    seen = 2 * errors.max() if len(errors) >= _FEWEST_FOR_STATISTICS else tolerance / 2
+    least = max(tolerance / 4, 2 * score_tolerance(Precision.FP32))
+    return float(max(least, min(seen, 2 * tolerance)))
+
+
+def _shifted(classes: Array, ratios: dict[str, Array]) -> dict[str, list[str]]:
+    """A tolerance is for the rare worst box, so a class's median error must be within a third."""
+    shifted = {}
+    names, counts = np.unique(classes, return_counts=True)
+    for name in names[counts >= _FEWEST_FOR_STATISTICS]:
+        rows = classes == name
+        if fields := [field for field, ratio in ratios.items() if np.median(ratio[rows]) > 1 / 3]:
+            shifted[name] = fields
+    return shifted
+
+
+def _overlaps(a: Boxes, rows: Array, b: Boxes) -> tuple[Array, Array, Array]:
+    """Pairs of one of `rows` and a row of `b` that overlap, and their IoUs."""
+    found = [(rows[:0], rows[:0], np.zeros(0))]
+    if len(rows) and len(b):
+        both = [Boxes(x.classes, x.scores, x.centers, x.sizes, x.headings) for x in (a, b)]
+        footprints = Footprints(Boxes.joined(both))
+        radii_a, radii_b = (np.hypot(*x.sizes[:, :2].T) / 2 for x in (a, b))
+        for block, columns in _blocks(a, rows, b, radii_a.max() + radii_b.max()):
+            dx, dy = (a.centers[block, None, k] - b.centers[columns, k] for k in (0, 1))
+            gaps = np.sqrt(dx * dx + dy * dy) - radii_b[columns]
+            is_near = gaps <= radii_a[block, None]
+            if len(columns) > _NEIGHBOURS:
+                farther = np.argpartition(gaps, _NEIGHBOURS)[:, _NEIGHBOURS:]
+                np.put_along_axis(is_near, farther, False, axis=1)
+            iou = footprints.iou_table(block, len(a) + columns, is_near)
+            iou[is_near & (iou == 0) & (dx == 0) & (dy == 0)] = 1  # These have no area.
+            i, j = np.nonzero(iou)
+            found.append((block[i], columns[j], iou[i, j]))
+    i, j, iou = map(np.concatenate, zip(*found, strict=True))
+    return i, j, iou
 
 
 class _Side:
-    """One run, with the rows that the other run lacks."""
+    """One run's boxes that the other run lacks, and the other run's boxes that overlap them."""
 
-    def __init__(self, found: Detections, agreeing: Array, iou: Array) -> None:
-        self.found, self.boxes, self.iou = found, found.boxes, iou
-        self.open = set(range(len(found.boxes))) - set(agreeing.tolist())
+    def __init__(self, run: Detections, agreeing: Array, other: Detections, margin: float) -> None:
+        self.boxes, self.other, self.margin = run.boxes, other, margin
+        self.is_open = np.ones(len(run.boxes), bool)
+        self.is_open[agreeing] = False
+        self.is_tied, self.has_twin = np.zeros((2, len(run.boxes)), bool)
         self.ties: dict[int, str] = {}
+        # A runner-up with the very same centre is the cell's other class, or its other direction.
+        cells = {centre.tobytes() for centre in run.runners_up.centers} if run.runners_up else ()
+        in_cell = [run.runners_up is None or c.tobytes() in cells for c in run.boxes.centers]
+        self.may_tie_in_cell = np.array(in_cell, bool)
+        self.rows, self.rivals, self.iou = _overlaps(run.boxes, self.open_rows(), other.boxes)
 
-    def explain(self, row: int, reason: str) -> None:
-        self.open.discard(row)
-        self.ties[row] = reason
-
-    def group_of(self, name: str) -> tuple[Cutoffs, Array] | None:
-        """The cutoffs for a class, and the rows that competed under them."""
-        cutoffs = next((each for each in self.found.cutoffs if name in each.classes), None)
-        if cutoffs is None:
-            return None
-        return (cutoffs, np.flatnonzero(np.isin(self.boxes.classes, cutoffs.classes)))
-
-    def find_ties(self, other: "_Side", tolerance: float) -> None:
-        if runners_up := other.found.runners_up:
-            rows = np.array(sorted(self.open), np.intp)
-            lacking = self.boxes.take(rows)
-            pairs, _ = _agreeing(lacking, runners_up, _iou_table(lacking, runners_up), tolerance)
-            for row in rows[pairs[:, 0]].tolist():
-                self.explain(row, "the other run has it as a runner-up")
-        for row in sorted(self.open):
-            if reason := self._at_a_cutoff(row, other, tolerance):
-                self.explain(row, reason)
-
-    def _at_a_cutoff(self, row: int, other: "_Side", tolerance: float) -> str | None:
-        if (group := other.group_of(self.boxes.classes[row])) is None:
-            return None
-        (cutoffs, rivals), score, near = group, self.boxes.scores[row], 2 * tolerance
-        scores = other.boxes.scores[rivals]
-        if abs(score - cutoffs.min_score) <= near:
-            return f"its score is at the cutoff of {cutoffs.min_score:.4g}"
-        if len(rivals) >= cutoffs.max_boxes and score <= scores.min(initial=1) + near:
-            return f"it is at the cap of {cutoffs.max_boxes} boxes"
-        overlaps = self.iou[row, rivals[scores >= score - near]]
-        at_threshold = np.abs(overlaps - cutoffs.nms_iou) <= min(
-            _IOU_ALLOWED * tolerance, _IOU_MOST
+        # A rival can have suppressed a box only if they compete, and it scores about as well.
+        group_of = {name: n for n, each in enumerate(other.cutoffs) for name in each.classes}
+        self.groups, self.other_groups = (
+            np.array([group_of.get(name, -1) for name in boxes.classes], np.intp)
+            for boxes in (run.boxes, other.boxes)
         )
-        if (at_threshold & (overlaps > 0)).any():
-            return f"its overlap with a better box is at the NMS threshold of {cutoffs.nms_iou:g}"
-        return None
+        self.nms_iou = np.array([*(c.nms_iou for c in other.cutoffs), np.inf])[self.groups]
+        self.may_suppress = (self.groups[self.rows] == self.other_groups[self.rivals]) & (
+            other.boxes.scores[self.rivals] >= run.boxes.scores[self.rows] - margin
+        )
 
-    def follow_ties(self, other: "_Side", tolerance: float) -> int:
-        """Explain the rows that the other run dropped for a box which hangs on a tie itself."""
-        before = len(self.open)
-        for row in sorted(self.open) if other.ties else ():
-            if (group := other.group_of(self.boxes.classes[row])) is None:
-                continue
-            rivals = np.intersect1d(group[1], list(other.ties))
-            better = other.boxes.scores[rivals] >= self.boxes.scores[row] - 2 * tolerance
-            if (self.iou[row, rivals[better]] > group[0].nms_iou).any():
-                self.explain(row, "it lost to an overlapping box that hangs on a near tie")
-        return before - len(self.open)
+    def open_rows(self) -> Array:
+        return np.flatnonzero(self.is_open)
+
+    def explain(self, rows: Array, reason: str) -> int:
+        """Mark those of `rows` that are still open as near ties, and return their count."""
+        rows = rows[self.is_open[rows]]
+        self.is_open[rows], self.is_tied[rows] = False, True
+        self.ties |= dict.fromkeys(rows.tolist(), reason)
+        return len(rows)
+
+    def find_runners_up(self, allowed: Tolerances) -> None:
+        if (runners_up := self.other.runners_up) and len(rows := self.open_rows()):
+            pairs = _agreeing(self.boxes.take(rows), runners_up, allowed)
+            self.explain(rows[pairs[:, 0]], RUNNER_UP)
+
+    def find_ties_at_cutoffs(self, iou_margin: float) -> None:
+        scores = self.boxes.scores
+        for group in np.unique(self.groups[self.is_open & (self.groups >= 0)]):
+            cutoffs, rows = self.other.cutoffs[group], np.flatnonzero(self.groups == group)
+            rows = rows[~self.has_twin[rows]]
+            kept = self.other.boxes.scores[self.other_groups == group]
+            at_cutoff = np.abs(scores[rows] - cutoffs.min_score) <= self.margin
+            self.explain(rows[at_cutoff], f"its score is at the cutoff of {cutoffs.min_score:.4g}")
+            if len(kept) >= cutoffs.max_boxes:
+                at_cap = scores[rows] <= kept.min(initial=1) + self.margin
+                self.explain(rows[at_cap], f"it is at the cap of {cutoffs.max_boxes} boxes")
+        at_threshold = np.abs(self.iou - self.nms_iou[self.rows]) <= iou_margin
+        rows = self.rows[at_threshold & self.may_suppress & ~self.has_twin[self.rows]]
+        self.explain(rows, "its overlap with a better box is at the NMS threshold")
+
+    def follow_ties(self, other: "_Side") -> int:
+        """Explain the boxes that the other run suppressed for a box which is a near tie itself."""
+        suppressed = self.may_suppress & (self.iou > self.nms_iou[self.rows])
+        suppressed &= (self.may_tie_in_cell | ~self.has_twin)[self.rows]
+        rows = self.rows[suppressed & other.is_tied[self.rivals]]
+        return self.explain(rows, "it lost to an overlapping box that is a near tie")
 
 
-def _changes(a: _Side, b: _Side, tolerance: float) -> list[Change]:
-    rows, columns = (np.array(sorted(side.open), np.intp) for side in (a, b))
-    table = a.iou[np.ix_(rows, columns)]
-    pairs = np.argwhere(table >= _SAME_OBJECT)
-    pairs = pairs[_one_to_one(pairs, np.argsort(-table[tuple(pairs.T)], kind="stable"))]
-    rows, columns = rows[pairs[:, 0]], columns[pairs[:, 1]]
-    a.open -= set(rows.tolist())
-    b.open -= set(columns.tolist())
-    ratios = error_ratios(a.boxes.take(rows), b.boxes.take(columns), tolerance)
+def _find_ties(a: _Side, b: _Side, allowed: Tolerances) -> None:
+    # Twins are one box with another class, heading or size. No cutoff explains that.
+    ratios = _error_ratios(a.boxes, b.boxes, a.rows, a.rivals, allowed)
+    place_and_score = np.maximum(ratios["center"], ratios["score"])
+    is_turned = (place_and_score <= 0.5) & (ratios["size"] <= 0.5) & (ratios["heading"] > 1)
+    is_twin = ((place_and_score <= _TWIN) | is_turned) & b.is_open[a.rivals]
+    a.has_twin[a.rows[is_twin]] = b.has_twin[a.rivals[is_twin]] = True
+    for side in (a, b):
+        side.find_runners_up(allowed)
+        side.find_ties_at_cutoffs(min(10 * allowed.score, 0.05))
+    while a.follow_ties(b) + b.follow_ties(a):
+        pass
+
+
+def _changes(a: _Side, b: _Side, allowed: Tolerances) -> list[Change]:
+    """Pair up the open boxes that overlap most, and name the fields in which they differ."""
+    candidates = np.flatnonzero((a.iou >= _SAME_OBJECT) & a.is_open[a.rows] & b.is_open[a.rivals])
+    chosen = []
+    for pair in candidates[np.argsort(-a.iou[candidates], kind="stable")].tolist():
+        if a.is_open[a.rows[pair]] and b.is_open[a.rivals[pair]]:
+            a.is_open[a.rows[pair]] = b.is_open[a.rivals[pair]] = False
+            chosen.append(pair)
+    rows, columns = a.rows[chosen], a.rivals[chosen]
+    ratios = _error_ratios(a.boxes, b.boxes, rows, columns, allowed)
+    ratios = {"class": np.where(a.boxes.classes[rows] == b.boxes.classes[columns], 0, 2)} | ratios
     return [
         Change(int(rows[i]), int(columns[i]), [name for name, r in ratios.items() if r[i] > 1])
         for i in np.argsort(-a.boxes.scores[rows], kind="stable")
     ]
 
 
-def _without_swaps(changed: list[Change], a: _Side, b: _Side, tolerance: float) -> list[Change]:
-    """With no record of runners-up, two cells' boxes are told by differing in place and size."""
+def _without_swaps(changed: list[Change], a: _Side, b: _Side) -> list[Change]:
+    """With no record of runners-up, boxes of two cells are recognized by their place and size."""
 
     def is_swap(change: Change) -> bool:
         gap = abs(a.boxes.scores[change.a] - b.boxes.scores[change.b])
-        return bool(0 < gap <= 2 * tolerance) and {"center", "size"} <= set(change.fields)
+        return bool(0 < gap <= a.margin) and {"center", "size"} <= set(change.fields)
 
     swaps = list(filter(is_swap, changed))
     if len(swaps) > max(1, _RARE * len(a.boxes)):
         return changed
     for swap in swaps:
-        for side, row in ((a, swap.a), (b, swap.b)):
-            side.explain(row, "its score ties with that of an overlapping box")
-    return [change for change in changed if change not in swaps]
+        a.ties[swap.a] = b.ties[swap.b] = "its score ties with that of an overlapping box"
+    return [change for change in changed if not is_swap(change)]

@@ -1,7 +1,6 @@
 """Where and why two runs differ.
 
-A pair of tensors goes through four steps. `align` lines their rows up by coordinate, `judge`
-weighs the difference, `causes` looks for a correction that removes it, and `shrink` cuts the first
-difference down for a bug report. `model`, `files` and `invariance` supply the pairs for the
-commands diff, compare and check.
+`model`, `compare` and `check` are the commands diff, compare and check, and supply pairs of
+tensors. `align` lines up a pair's rows by coordinate, `judge` weighs the difference, `causes` looks
+for a correction that removes it, and `shrink` cuts the first difference down for a bug report.
 """

@@ -1,20 +1,27 @@
-"""Two sets of boxes, or two folders of them, against each other."""
+"""`compare` on two sets of boxes, or on two folders of them."""
 
 import os
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from spcli.data.boxes import Boxes, Cutoffs, Detections, score_tolerance
+from spcli.data.boxes import Boxes, Cutoffs, Detections
 from spcli.data.precision import Precision, coarsest
-from spcli.detection.matching import Matching, match
-from spcli.diff.findings import Comparison, Finding
+from spcli.detection.matching import RUNNER_UP, Matching, match
+from spcli.diff.report import BoxCounts, Comparison, Finding
 from spcli.errors import SpcliError, listing, located
 from spcli.io import boxes as box_files
+from spcli.progress import progress
 
 _MOST_LISTED = 8
+_FEW_TIES = 2
+_MOST_TIES = 0.8  # As a share of the boxes. With nearly equal scores, int8 has reached 0.72.
+_MOST_SURPLUS = 0.25  # Ties go both ways, so the two sides keep about as many boxes.
 _NO_CUTOFFS = (
     "Neither side states its cutoffs, so near ties are judged by the presets' score threshold of "
     "0.1 and their NMS threshold. JSON from spcli states its own."
@@ -22,7 +29,7 @@ _NO_CUTOFFS = (
 
 
 def holds_boxes(side: object) -> bool:
-    """`side` is a path, or what `Model.detect` returns, or the content of its JSON."""
+    """`side` may be a path, what `Model.detect` returns, or the content of a JSON file."""
     if isinstance(side, str | os.PathLike):
         return box_files.holds_boxes(Path(side)) or bool(_files_in(Path(side)))
     records = side.get("boxes") if isinstance(side, dict) else side
@@ -30,7 +37,7 @@ def holds_boxes(side: object) -> bool:
 
 
 def _files_in(folder: Path) -> dict[str, Path]:
-    """By their names without the extension. A folder that also holds results is one of results."""
+    """A folder's files of boxes, by stem. There are none if it also holds tensors."""
     files = sorted(folder.rglob("*.*")) if folder.is_dir() else []
     if any(path.suffix.lower() in (".npz", ".npy", ".tensor", ".pt", ".pth") for path in files):
         return {}
@@ -39,7 +46,7 @@ def _files_in(folder: Path) -> dict[str, Path]:
 
 
 def compare_boxes(first: Any, second: Any, precision: Precision) -> Comparison:
-    """`precision` is that of a side which does not state its own."""
+    """The tolerances follow the coarsest of `precision` and those that the files state."""
     if not (holds_boxes(first) and holds_boxes(second)):
         letter, side = ("B", second) if holds_boxes(first) else ("A", first)
         name = side if isinstance(side, str | os.PathLike) else letter
@@ -51,14 +58,31 @@ def compare_boxes(first: Any, second: Any, precision: Precision) -> Comparison:
     if a.keys().isdisjoint(b):
         raise SpcliError("no file of boxes has the same name on both sides")
     comparison = Comparison(details={"boxes": []})
-    for name in a | b:
-        if name in a and name in b:
-            _compare_frame(name, _read(a[name]), _read(b[name]), precision, comparison)
-        else:
-            lacking = "B" if name in a else "A"
-            comparison.findings.append(Finding(name, remarks=[f"{lacking} lacks this frame."]))
+    with progress("frames", len(a | b)) as advance:
+        for name in a | b:
+            if name in a and name in b:
+                _compare_frame(name, _read(a[name]), _read(b[name]), precision, comparison)
+            else:
+                lacking = "B" if name in a else "A"
+                comparison.findings.append(Finding(name, remarks=[f"{lacking} lacks this frame."]))
+            advance()
+    if not comparison.first_difference:
+        _judge_all_frames(comparison)
     comparison.notes = list(dict.fromkeys(comparison.notes))
     return comparison
+
+
+def _judge_all_frames(comparison: Comparison) -> None:
+    """One near tie in each frame may still add up to nearly all the boxes."""
+    frames = comparison.details["boxes"]
+    agreeing, ties = sum(f["agreeing"] for f in frames), sum(f["near_ties"] for f in frames)
+    if ties > max(2 * _FEW_TIES, _MOST_TIES * (ties + 2 * agreeing)):
+        tied = (f for f, n in zip(comparison.findings, frames, strict=True) if n["near_ties"])
+        first = next(tied)
+        first.verdict = "mismatch"
+        first.remarks = [f"In all frames, {ties:,} boxes are near ties and {agreeing:,} agree."]
+    elif not ties and not agreeing:
+        comparison.notes.append("Neither side has any box, so the verdict says little.")
 
 
 def _frames(side: Any) -> dict[str, Any]:
@@ -76,31 +100,38 @@ def _compare_frame(
     name: str, a: Detections, b: Detections, precision: Precision, comparison: Comparison
 ) -> None:
     stated = a.cutoffs or b.cutoffs or _presets_cutoffs(a.boxes, b.boxes)
-    tolerance = score_tolerance(coarsest(a.precision, b.precision, precision))
+    precision = coarsest(a.precision, b.precision, precision)
     with located(name):
         first, second = (replace(side, cutoffs=side.cutoffs or stated) for side in (a, b))
-        found = match(first, second, tolerance)
+        found = match(first, second, precision)
     sides = a.boxes, b.boxes
-    ties, differences = _ties(found, sides), _differences(found, sides)
+    counts = BoxCounts(
+        name=name,
+        agreeing=len(found.agreeing),
+        near_ties=sum(map(len, found.ties)),
+        changed=len(found.changed),
+        only_a=len(found.unexplained[0]),
+        only_b=len(found.unexplained[1]),
+    )
     finding = Finding(name, "mismatch", len(a.boxes), len(b.boxes))
+    finding.only_a, finding.only_b = counts["only_a"], counts["only_b"]
     finding.error_over_bound, finding.bounded = found.worst_ratio, True
-    if differences:
-        finding.remarks = _shortened(differences)
-        finding.only_a, finding.only_b = map(len, found.unexplained)
-        comparison.notes += [] if a.cutoffs or b.cutoffs else [_NO_CUTOFFS]
-    else:
-        finding.verdict = "rounding" if ties or found.worst_ratio else "identical"
+    differing = counts["changed"] + counts["only_a"] + counts["only_b"]
+    finding.remarks = _shortened(_differences(found, sides), differing)
+    finding.remarks += islice(_differences_of_sets(found, sides, precision), _MOST_LISTED)
+    if not finding.remarks:
+        finding.verdict = "rounding" if counts["near_ties"] or found.worst_ratio else "identical"
+    elif not (a.cutoffs or b.cutoffs):
+        comparison.notes.append(_NO_CUTOFFS)
     comparison.findings.append(finding)
-    prefix = "" if name == "boxes" else f"{name}: "
-    comparison.notes += [prefix + line for line in _shortened(ties)]
-    counts = {"name": name, "agreeing": len(found.agreeing), "near_ties": len(ties)}
-    counts |= {"changed": len(found.changed)}
-    counts |= {"only_a": len(found.unexplained[0]), "only_b": len(found.unexplained[1])}
     comparison.details["boxes"].append(counts)
+    prefix = "" if name == "boxes" else f"{name}: "
+    ties = _shortened(_ties(found, sides), counts["near_ties"])
+    comparison.notes += [prefix + line for line in ties]
 
 
 def _presets_cutoffs(a: Boxes, b: Boxes) -> tuple[Cutoffs]:
-    """Those of nuScenes for boxes with a velocity, and else those of KITTI."""
+    """The nuScenes presets' cutoffs for boxes with a velocity, and else the KITTI preset's."""
     classes = tuple(np.unique(np.concatenate([a.classes, b.classes])))
     is_kitti = a.velocities is None and b.velocities is None
     return (Cutoffs(classes, 0.1, 0.01 if is_kitti else 0.2, 500),)
@@ -111,16 +142,13 @@ def _described(boxes: Boxes, row: int) -> str:
     return f"{boxes.classes[row]} {boxes.scores[row]:.5f} at ({x:.2f}, {y:.2f})"
 
 
-def _ties(found: Matching, sides: tuple[Boxes, Boxes]) -> list[str]:
-    return [
-        f"Near tie: only {letter} has {_described(boxes, row)}, and {reason}."
-        for letter, boxes, ties in zip("AB", sides, found.ties, strict=True)
-        for row, reason in sorted(ties.items())
-    ]
+def _ties(found: Matching, sides: tuple[Boxes, Boxes]) -> Iterator[str]:
+    for letter, boxes, ties in zip("AB", sides, found.ties, strict=True):
+        for row, reason in sorted(ties.items()):
+            yield f"Near tie: only {letter} has {_described(boxes, row)}, and {reason}."
 
 
-def _differences(found: Matching, sides: tuple[Boxes, Boxes]) -> list[str]:
-    lines = []
+def _differences(found: Matching, sides: tuple[Boxes, Boxes]) -> Iterator[str]:
     for change in found.changed:
         a, b = (
             x.take(np.array([row])).records()[0]
@@ -129,10 +157,31 @@ def _differences(found: Matching, sides: tuple[Boxes, Boxes]) -> list[str]:
         values = (
             f"{key} {_value(a.get(key))} against {_value(b.get(key))}" for key in change.fields
         )
-        lines.append(f"A's {_described(sides[0], change.a)} differs in B: {listing(values)}.")
+        yield f"A's {_described(sides[0], change.a)} differs in B: {listing(values)}."
     for letter, boxes, rows in zip("AB", sides, found.unexplained, strict=True):
-        lines += [f"Only {letter} has {_described(boxes, row)}." for row in rows]
-    return lines
+        yield from (f"Only {letter} has {_described(boxes, row)}." for row in rows)
+
+
+def _differences_of_sets(
+    found: Matching, sides: tuple[Boxes, Boxes], precision: Precision
+) -> Iterator[str]:
+    """Rounding may explain each box alone, but never most of a set."""
+    for name, fields in found.shifted.items():
+        yield f"Most {name} boxes are off in {listing(fields)}, by more than rounding usually is."
+    for letter, boxes, other, ties in zip("AB", sides, sides[::-1], found.ties, strict=True):
+        surplus = min(len(ties), len(boxes) - len(other))
+        if surplus > max(_FEW_TIES if len(other) else 1, _MOST_SURPLUS * len(boxes)):
+            yield f"{letter} has {len(boxes):,} boxes against {len(other):,}: too many for ties."
+        elif len(boxes) == len(ties) > _FEW_TIES:
+            yield f"None of {letter}'s {len(boxes):,} boxes has a match."
+        else:
+            # In fp32, a runner-up is so near a box that it proves a tie.
+            proof = RUNNER_UP if precision is Precision.FP32 else None
+            unproven = [row for row, reason in ties.items() if reason != proof]
+            totals = Counter(boxes.classes)
+            for name, count in Counter(boxes.classes[unproven]).items():
+                if count > max(2 * _FEW_TIES, _MOST_TIES * totals[name]):
+                    yield f"{count:,} of {letter}'s {totals[name]:,} {name} boxes have no match."
 
 
 def _value(value: object) -> str:
@@ -141,6 +190,6 @@ def _value(value: object) -> str:
     return f"{value:.7g}" if isinstance(value, float) else str(value or "none")
 
 
-def _shortened(lines: list[str]) -> list[str]:
-    more = len(lines) - _MOST_LISTED
-    return lines if more <= 0 else [*lines[:_MOST_LISTED], f"There are {more:,} more like these."]
+def _shortened(lines: Iterator[str], count: int) -> list[str]:
+    more = [f"There are {count - _MOST_LISTED:,} more like these."] if count > _MOST_LISTED else []
+    return [*islice(lines, _MOST_LISTED), *more]

@@ -17,13 +17,16 @@ END_TO_END = {
     Precision.INT8: 0.5,
 }
 
-# That leaves int8 so much room that its relative L2 error has a limit too.
-INT8_LAYER, INT8_NETWORK = 0.1, 0.3
+# The tolerances of low precisions are wide, so the relative L2 error is limited too. A layer may
+# pass its limit only if rounding its operands does.
+ONE_LAYER = {Precision.TF32: 1e-2, Precision.FP16: 1e-2, Precision.BF16: 3e-2, Precision.INT8: 0.1}
+INT8_NETWORK = 0.3
 
 FP32_NOISE = 1e-6  # Below this relative error, no low precision is at work.
 
-_OUTLIER = 16  # Times the error of a row that is worse than nine in ten.
-_CLIPPED_ROW = 0.3  # What int8's clipping may cost a row. Losing one of the usual size costs 0.5.
+_OUTLIER = 16  # A row is an outlier if its error is this many times the 90th percentile.
+_CLIPPED_ROW = 0.3  # The row error that int8's clipping may cause. A lost row has about 0.5.
+_LOST = 0.9  # A channel's error over its spread. Zeros give 1, shuffled rows 1.4, a wrong sign 2.
 _FEWEST_VALUES_TO_JUDGE = 32
 _SAMPLED_ROWS = 4096
 
@@ -85,7 +88,7 @@ class Difference:
         return bool((self.error <= tolerance).all())
 
     def has_outliers(self, precision: Precision = Precision.FP32) -> bool:
-        """Rounding touches all rows alike. A lost update makes one stand out."""
+        """Whether a row's error stands out, as from a lost update. Rounding affects all alike."""
         sizes = _row_norms(finite_part(self.expected))
         if (live := sizes > 0).sum() < 2:
             return False
@@ -94,8 +97,32 @@ class Difference:
         clipped = _CLIPPED_ROW if precision is Precision.INT8 else 0
         return bool(errors.max() > max(_OUTLIER * usual, clipped))
 
+    def lost_channels(self, precision: Precision) -> list[int]:
+        """The channels whose error varies as much as their values do, so that no signal is left.
+
+        A tolerance that follows the largest value cannot see these beside a larger channel, a
+        large mean or a few huge rows.
+        """
+        step = 1 + len(self.expected) // _SAMPLED_ROWS
+        a, b = (finite_part(s[::step]).astype(np.float64) for s in (self.expected, self.found))
+        if len(a) < _FEWEST_VALUES_TO_JUDGE:
+            return []
+        peaks = np.minimum(np.abs(a), np.abs(b)).max(axis=1, initial=0)
+        ordinary = peaks <= np.quantile(peaks, 0.99, method="lower")
+        a, b = a[ordinary], b[ordinary]
+        spread = np.maximum(a.std(axis=0), b.std(axis=0))
+        size = np.abs(a).mean(axis=0)
+        # Rounding may erase a spread of a few units: of the range in int8, and else of the
+        # channel's own size or, where its terms cancel, of a typical channel's.
+        typical = self.largest if precision is Precision.INT8 else np.median(size)
+        erasable = max(4 * precision.unit, 10 * FP32_NOISE) * np.maximum(size, typical)
+        is_active = ((a != 0) | (b != 0)).mean(axis=0) >= 0.25  # A ReLU may leave few values.
+        is_lost = (b - a).std(axis=0) > _LOST * spread
+        lost: list[int] = np.flatnonzero(is_lost & is_active & (spread > erasable + 1e-37)).tolist()
+        return lost
+
     def is_noise(self) -> bool:
-        """Whether it is spread as rounding is: over all rows and channels, with no pattern."""
+        """Whether the error is spread like rounding: over all rows and channels, unpatterned."""
         if self.error.size < _FEWEST_VALUES_TO_JUDGE or np.isinf(self.error).any():
             return False
         step = 1 + len(self.error) // _SAMPLED_ROWS

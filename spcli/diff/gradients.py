@@ -12,12 +12,12 @@ import torch
 from spcli.backends.compiled import CompiledBackend
 from spcli.backends.protocol import Backend
 from spcli.data.precision import Precision
+from spcli.data.rows import Rows
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
-from spcli.diff.align.rows import Rows
-from spcli.diff.align.sites import Aligned
-from spcli.diff.findings import Finding
+from spcli.diff.align import Aligned
 from spcli.diff.judge import judge
 from spcli.diff.replay import Replay, Tensors, magnitude, with_values
+from spcli.diff.report import Finding
 from spcli.engine.binding import Graph
 from spcli.engine.executor import Program
 from spcli.engine.weights import layer_weights
@@ -26,7 +26,7 @@ from spcli.nn.bridge import Bridge
 from spcli.ops.bounds import BLOCK_TERMS, Curved
 from spcli.ops.layer import Node
 
-_LEARNT = ("weight", "bias")
+_PARAMETERS = ("weight", "bias")
 _SHORT_TERMS = 8
 
 
@@ -73,23 +73,23 @@ def layer_gradients(
     inputs: Tensors,
     upstream: SparseTensor,
 ) -> dict[str, SparseTensor]:
-    """By name: `input` (or `input0`, `input1`, ... for several), `weight` and `bias`.
+    """The gradients by name: `input` (or `input0`, `input1`, ... for several), `weight` and `bias`.
 
-    A parameter's sites are its output channel and then its tap.
+    A parameter's sites are its output channel and then its kernel offset.
     """
     stored = {key: side.as_leaf(v) for key, v in layer_weights(node, weights).items()}
     held = {name: (tensor.coords, side.as_leaf(tensor.features)) for name, tensor in inputs.items()}
     sources = list(dict.fromkeys(node.sources))
     keys = ["input"] if len(sources) == 1 else [f"input{i}" for i in range(len(sources))]
     leaves = {key: held[source][1] for key, source in zip(keys, sources, strict=True)}
-    leaves |= {key: stored[key] for key in _LEARNT if key in stored}
+    leaves |= {key: stored[key] for key in _PARAMETERS if key in stored}
     for leaf in leaves.values():
         leaf.requires_grad_()
     coords, result = side.differentiate(node.name, held, stored)
     if result.requires_grad:  # An empty tensor may depend on nothing.
         rows = Rows.of(upstream).find(coords.astype(np.int32))
-        given = np.concatenate([upstream.features, np.zeros((1, upstream.channels))])[rows]
-        torch.autograd.backward(result, side.as_leaf(given))
+        gradient = np.concatenate([upstream.features, np.zeros((1, upstream.channels))])[rows]
+        torch.autograd.backward(result, side.as_leaf(gradient))
     found = {
         key: (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).numpy()
         for key, leaf in leaves.items()
@@ -111,7 +111,7 @@ def _as_rows(parameter: Array) -> SparseTensor:
 
 @dataclass(frozen=True)
 class GradientReplay(Replay):
-    """It gives one of a layer's gradients, in place of its result."""
+    """A replay whose `run` gives one of a layer's gradients instead of its result."""
 
     upstream: SparseTensor
     key: str
@@ -119,7 +119,7 @@ class GradientReplay(Replay):
     is_forward: ClassVar[bool] = False
 
     def run(self) -> SparseTensor:
-        side, node = _OnCore(self.segment.own_graph, self.backend), self.segment.last
+        side, node = _OnCore(self.segment.subgraph, self.backend), self.segment.last
         return layer_gradients(side, node, self.weights, self.inputs, self.upstream)[self.key]
 
     def run_rounded(self, precision: Precision, stored: bool = False) -> SparseTensor:
@@ -139,12 +139,12 @@ class GradientReplay(Replay):
         upstream = with_values(self.upstream, magnitude(self.upstream.features))
         if isinstance(bound, Curved):
             size = bound.gradient_size(self.last_point(), upstream.features, key)
-            sizes = _as_rows(size) if key in _LEARNT else with_values(upstream, size)
+            sizes = _as_rows(size) if key in _PARAMETERS else with_values(upstream, size)
         else:
             sizes = replace(
                 self if bound.selects else self.on_magnitudes(), upstream=upstream
             ).run()
-        over_rows = key in _LEARNT and not isinstance(bound, Curved)
+        over_rows = key in _PARAMETERS and not isinstance(bound, Curved)
         terms = _SHORT_TERMS + (BLOCK_TERMS if over_rows else bound.gradient_terms)
         rounded = 0 if precision == Precision.FP32 else 3 * precision.unit
         error = (terms * Precision.FP32.unit + rounded) * magnitude(sizes.features).astype(float)
@@ -158,7 +158,7 @@ def judge_gradients(
     theirs: Program | Differentiable,
     precision: Precision,
 ) -> list[Finding]:
-    """The gradient of the layer's output is normally distributed, and seeded by its name."""
+    """Judge a layer's gradients, from a normal output gradient seeded by the layer's name."""
     segment, weights, inputs = forward.segment, forward.weights, forward.inputs
     node = segment.last
     rng = np.random.default_rng(zlib.crc32(node.name.encode()))
@@ -168,8 +168,8 @@ def judge_gradients(
     findings = []
     for key in a:
         replay = GradientReplay(segment, weights, inputs, forward.backend, upstream, key)
-        name, rows = f"{node.name}.{key}.grad", (Rows.of(a[key]), Aligned.of(b[key]))
-        finding = judge(name, *rows, precision, replay, suspect_either=True)
+        name, pair = f"{node.name}.{key}.grad", Aligned.of(a[key], b[key])
+        finding = judge(name, pair, precision, replay, suspect_either=True)
         if finding.verdict == "precision" and not finding.causes:
             # One lost row moves every value of a weight's gradient a little, as rounding does.
             remark = "The error is past the bound, and no lower precision explains it."

@@ -1,42 +1,58 @@
 """The verdict on one tensor: first its sites, then its values."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
 from spcli.data.precision import Precision
-from spcli.data.tensor import Array
-from spcli.diff.align.rows import Rows, common_rows
-from spcli.diff.align.sites import Aligned
+from spcli.data.rows import Rows, common_rows
+from spcli.data.tensor import Array, SparseTensor
+from spcli.diff.align import Aligned, align, align_both
 from spcli.diff.causes.evidence import Evidence
 from spcli.diff.causes.explain import Explanation, explain_values
 from spcli.diff.difference import FP32_NOISE, Difference
-from spcli.diff.findings import Finding, Places, WorstSite
-from spcli.diff.replay import Replay
+from spcli.diff.layout import Layout
+from spcli.diff.replay import Replay, Segment, replay_backend
+from spcli.diff.report import Finding, Places, WorstSite
+from spcli.engine.binding import Graph
+from spcli.ops.layer import Node
+
+AnyRows = Rows | tuple[Array, Array]  # A pair is (coords, features).
 
 _WORST_SITES = 5
 
 
 def judge(
     name: str,
-    a: Rows,
-    b: Aligned,
+    sides: Aligned,
     precision: Precision = Precision.FP32,
     replay: Replay | None = None,
     *,
     whole_run: Rows | None = None,
     suspect_either: bool = False,
 ) -> Finding:
-    """`a` is sorted and unique, and unless `suspect_either`, it is what the replay gives."""
-    finding = Finding(name, sites_a=len(a), sites_b=len(b.as_given), causes=dict(b.causes))
-    in_a, in_b = common_rows(a, b.rows)
-    coords = a.coords[in_a]
-    only_a, only_b = np.delete(a.coords, in_a, axis=0), np.delete(b.rows.coords, in_b, axis=0)
-    explanation, ratios = Explanation("mismatch"), np.zeros(len(coords))
-    _count_sites(finding, a, b, only_a, only_b)
+    """Compare two aligned tensors, and look for the causes of any difference.
 
-    if a.channels != b.rows.channels:
-        finding.remarks.append(f"The sides have {a.channels} and {b.rows.channels} channels.")
+    Args:
+        name: The tensor's name in the report.
+        sides: Unless `suspect_either`, side A is what `replay` gives.
+        precision: The coarsest that either side is declared to compute in.
+        replay: The layers that gave the tensor. Without it there is no error bound.
+        whole_run: The tensor as computed from the network's input.
+        suspect_either: Blame the side that is farther from the replay, instead of side B.
+    """
+    a, b = sides.a, sides.b
+    finding = Finding(name, sites_a=len(a), sites_b=len(sides.saved_b), causes=dict(sides.causes))
+    in_a, in_b = common_rows(a, b)
+    coords = a.coords[in_a]
+    only_a, only_b = np.delete(a.coords, in_a, axis=0), np.delete(b.coords, in_b, axis=0)
+    explanation, ratios = Explanation("mismatch"), np.zeros(len(coords))
+    _count_sites(finding, sides, only_a, only_b)
+
+    if a.channels != b.channels:
+        finding.remarks.append(f"The sides have {a.channels} and {b.channels} channels.")
     elif len(coords):
-        values = a.values[in_a], b.rows.values[in_b]
+        values = a.values[in_a], b.values[in_b]
         evidence = Evidence(coords, *values, precision, replay, whole_run)
         ratios = _measure(finding, evidence)
         explanation = explain_values(_oriented(evidence) if suspect_either else evidence)
@@ -50,23 +66,25 @@ def judge(
     _explain_sites(finding, finding.places, explanation)
     if not explanation.is_complete:
         finding.remarks += [_unexplained(finding, explanation, ratios), *explanation.observations]
-    sites_agree = not (len(only_a) or len(only_b) or b.causes.keys() - {"row_order"})
+    sites_agree = not (len(only_a) or len(only_b) or sides.causes.keys() - {"row_order"})
     finding.verdict = explanation.verdict if sites_agree else "mismatch"
     return finding
 
 
-def _count_sites(finding: Finding, a: Rows, b: Aligned, only_a: Array, only_b: Array) -> None:
+def _count_sites(finding: Finding, sides: Aligned, only_a: Array, only_b: Array) -> None:
     finding.only_a, finding.only_b = len(only_a), len(only_b)
-    if b.causes.keys() - {"row_order", "duplicate_sites"}:
-        finding.only_a = int((b.as_given.find(a.coords) < 0).sum())
-        finding.only_b = int((a.find(b.as_given.coords) < 0).sum())
+    if sides.causes.keys() - {"row_order", "duplicate_sites"}:
+        finding.only_a = int((sides.saved_b.find(sides.a.coords) < 0).sum())
+        finding.only_b = int((sides.a.find(sides.saved_b.coords) < 0).sum())
     for side, sites in (("a", only_a), ("b", only_b)):
         finding.worst += [WorstSite(site, only=side) for site in sites[:2].tolist()]
 
 
 def _measure(finding: Finding, evidence: Evidence) -> Array:
-    """Fills in the finding's figures, and returns each row's worst error over its tolerance."""
-    difference, finding.bounded = evidence.difference, evidence.is_bounded
+    """Fill in the finding's figures, and return each row's worst error over its tolerance."""
+    difference, values = evidence.difference, evidence.expected
+    finding.bounded = evidence.is_bounded
+    finding.has_finite_values = any(np.isfinite(v).any() for v in (values[:1], values))
     if difference.is_identical:
         finding.max_abs = finding.relative_l2 = finding.error_over_bound = 0.0
         return np.zeros(len(evidence.coords))
@@ -114,7 +132,7 @@ def _unexplained(finding: Finding, explanation: Explanation, ratios: Array) -> s
     if explanation.verdict == "precision":
         return f"{the} error is spread as rounding is, but no type's rounding was found to give it."
     if (beyond := int((ratios > 1).sum())) == 0:
-        return f"{the} error stands out at a few sites, as rounding would not."
+        return f"{the} error is within the tolerance at each site, but is not rounding."
     return (
         f"{the} values differ at {beyond:,} of {len(ratios):,} sites, for none of the known causes."
     )
@@ -128,4 +146,36 @@ def drift(a: Rows, b: Rows) -> float | None:
     difference = Difference(a.values[in_a], b.values[in_b])
     if difference.is_identical:
         return 0.0 if difference.expected.size or len(a) == len(b) else None
-    return difference.max_abs / difference.largest if difference.largest else None
+    scale = difference.largest or difference.max_abs  # One side may be all zeros.
+    return difference.max_abs / scale if scale else None
+
+
+def judge_layer(
+    name: str,
+    node: Node,
+    weights: Mapping[str, Array],
+    inputs: Sequence[SparseTensor],
+    theirs: AnyRows,
+    precision: Precision = Precision.FP32,
+    threads: int = 1,
+) -> Finding:
+    """Judge another library's result of one layer. `inputs` are in the order of `node.reads`."""
+    graph = Graph({node.name: node.output}, {node.name: node})
+    replay = Replay(
+        Segment(graph, (node,)),
+        {f"{node.name}.{key}": weights[key] for key in node.parameters},
+        dict(zip(node.reads, inputs, strict=True)),
+        replay_backend(threads),
+    )
+    return judge(name, align(Rows.of(replay.run()), _as_rows(theirs), Layout()), precision, replay)
+
+
+def judge_tensors(
+    name: str, a: AnyRows, b: AnyRows, precision: Precision = Precision.FP32
+) -> Finding:
+    """Judge two of another library's results against each other."""
+    return judge(name, align_both(_as_rows(a), _as_rows(b), Layout()), precision)
+
+
+def _as_rows(rows: AnyRows) -> Rows:
+    return rows if isinstance(rows, Rows) else Rows(*rows)

@@ -1,80 +1,158 @@
-"""A model's diff against whatever the user names as the other side."""
+"""`diff`: a model against an oracle, a device or a dump, on one tensor or on many files."""
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from spcli.config.config import ALL, Config
+from spcli.config.config import ALL
 from spcli.data.precision import DEVICE_PRECISIONS, Precision, coarsest
 from spcli.data.tensor import SparseTensor
-from spcli.diff.against_backend import against_backend
-from spcli.diff.against_dump import against_dump
-from spcli.diff.align.layout import Layout
-from spcli.diff.declared import Declared
-from spcli.diff.findings import Comparison, Progress, missing_tensor, no_progress
-from spcli.diff.sides import USUAL_SIDES, is_runnable, open_side
-from spcli.diff.walk import FirstDifference, NetworkWalk
+from spcli.diff.difference import END_TO_END
+from spcli.diff.layout import Declared, Layout, TheirKeywords, declare
+from spcli.diff.report import (
+    Comparison,
+    DiffReport,
+    missing_tensor,
+    report_of,
+)
+from spcli.diff.shrink import FILES, write_smallest_case
+from spcli.diff.sides import USUAL_SIDES, default_side, is_runnable, open_side
+from spcli.diff.walk import FirstDifference, NetworkWalk, against_backend, against_dump
 from spcli.engine.executor import Program
 from spcli.engine.weights import weights_hash
-from spcli.errors import SpcliError, listing, option, suggest
-from spcli.io.tensors.dumps import Dump, Entry, split_pair
+from spcli.errors import SpcliError, listing, located, option, suggest
+from spcli.inputs.reader import CloudReader, Input, read_input
+from spcli.inputs.sources import Sources
+from spcli.io.files import guard_writes
+from spcli.io.tensors.dumps import Entry, Saved, is_path, open_saved, split_pair
 from spcli.io.tensors.names import exact_targets, renamed, renaming_hint, with_name
-from spcli.io.tensors.saved import Saved, is_path, open_saved
+from spcli.jobs.loop import FileReport, FileTask, run_files
 from spcli.model import CompiledModel
 from spcli.ops.layer import INPUT
 from spcli.ops.untraced import untraced_steps
+from spcli.progress import progress
+
+_FAR_APART = 0.25  # As a share of a tensor's largest value.
 
 
 @dataclass(frozen=True)
-class ModelDiff:
-    comparison: Comparison
-    first_difference: FirstDifference | None
-    other: str  # As the report names it.
+class DiffRequest:
+    against: Saved
+    declared: Declared
+    taps: Sequence[str] = ()  # Judge only these tensors.
+    grad: bool = False
 
 
-def diff_model(
+class JudgedFile(FileReport, total=False):
+    report: DiffReport  # A file that failed has none.
+
+
+def diff_tensor(
     model: CompiledModel,
     tensor: SparseTensor,
-    against: Saved,
-    declared: Declared,
-    taps: Sequence[str] = (),
-    progress: Progress = no_progress,
-    grad: bool = False,
-) -> ModelDiff:
-    model.config.select(taps)
-    taps = [] if ALL in taps else taps
+    against: Saved | None,
+    taps: Iterable[str],
+    grad: bool,
+    theirs: TheirKeywords,
+) -> DiffReport:
+    """`Model.diff`."""
+    other = default_side(model) if against is None else against
+    names = [taps] if isinstance(taps, str) else list(taps)
+    return report_of(_diff(model, tensor, DiffRequest(other, declare(**theirs), names, grad))[0])
+
+
+def diff_files(
+    model: CompiledModel,
+    sources: Sources,
+    reader: CloudReader,
+    request: DiffRequest,
+    on_file: Callable[[JudgedFile], None],
+    shrink: Path | None = None,
+    plot: Path | None = None,
+) -> list[JudgedFile]:
+    """`spcli diff`. With several sources, a folder of dumps holds <stem>.npz for each."""
+    against = str(request.against)
+    has_dump_each = sources.is_batch and not is_runnable(against)
+    if sources.is_batch and (shrink or plot):
+        raise SpcliError(f"{option('shrink')} and {option('plot')} take one input")
+    if has_dump_each and not Path(against).is_dir():
+        raise SpcliError(
+            f"with several inputs, {option('against')} names a folder, and {against} is not one"
+        )
+    written = [plot, *(shrink / name for name in FILES if shrink)]
+    guard_writes(written)
+
+    def judge_input(read: Input) -> Comparison:
+        side = str(Path(against, f"{read.source.stem}.npz")) if has_dump_each else against
+        comparison, first = _diff(model, read.tensor, replace(request, against=side))
+        guard_writes(written)  # The dump's files are known to be inputs only now.
+        if plot is not None:
+            from spcli.diff.plot import plot_comparison  # It imports matplotlib.
+
+            ours = f"{model.device.name}, {model.precision}"
+            plot_comparison(comparison, (ours, comparison.details["against"]), plot)
+        if shrink is not None:
+            comparison.details["shrunk"] = None
+            if first is not None:
+                comparison.details["shrunk"] = write_smallest_case(
+                    shrink, model, read.tensor, first, against, request.declared
+                )
+        return comparison
+
+    return judge_files(model, sources, reader, judge_input, on_file)
+
+
+def judge_files(
+    model: CompiledModel,
+    sources: Sources,
+    reader: CloudReader,
+    judge_input: Callable[[Input], Comparison],
+    on_file: Callable[[JudgedFile], None],
+) -> list[JudgedFile]:
+    def work(task: FileTask) -> JudgedFile:
+        read = read_input(task.source, reader, model.voxelize)
+        with located(task.source.name):
+            return {"report": report_of(judge_input(read))}
+
+    return run_files(sources, work, on_file)
+
+
+def _diff(
+    model: CompiledModel, tensor: SparseTensor, request: DiffRequest
+) -> tuple[Comparison, FirstDifference | None]:
+    model.config.select(request.taps)
+    request = replace(request, taps=[]) if ALL in request.taps else request
+    against = request.against
     tensor, program = model.prepare(tensor)
     if isinstance(against, str) and is_runnable(against):
-        return _against_runnable(model, program, tensor, against, declared, taps, progress, grad)
+        return _against_runnable(model, program, tensor, request)
     if isinstance(against, str) and not split_pair(against) and not os.path.lexists(against):
         raise SpcliError(
             f"{option('against', against)}: there is no such file or device",
             suggest(against, USUAL_SIDES, "choices besides a file"),
         )
-    if grad:
+    if request.grad:
         raise SpcliError(
             f"{option('grad', True)} runs both sides, and {against if is_path(against) else 'B'} "
             f"is {'a file' if is_path(against) else 'only tensors'}",
             f"Try {option('against', 'dense')}.",
         )
-    return _against_saved(model, program, tensor, against, declared, taps, progress)
+    return _against_saved(model, program, tensor, request)
 
 
 def _against_runnable(
-    model: CompiledModel,
-    program: Program,
-    tensor: SparseTensor,
-    against: str,
-    declared: Declared,
-    taps: Sequence[str],
-    progress: Progress,
-    grad: bool,
-) -> ModelDiff:
+    model: CompiledModel, program: Program, tensor: SparseTensor, request: DiffRequest
+) -> tuple[Comparison, FirstDifference | None]:
+    against, declared, grad = str(request.against), request.declared, request.grad
     if declared.layout != Layout() or declared.names:
-        raise SpcliError(f"the options for names and layout describe a file, and {against} is none")
+        raise SpcliError(
+            f"the options for names and layout describe a file, and {against} is not one",
+            "Remove them.",
+        )
     config = model.config
-    layers = {config.results[name] for name in taps} - {INPUT} or set(program.graph.nodes)
+    layers = {config.results[name] for name in request.taps} - {INPUT} or set(program.graph.nodes)
     if not layers:
         raise SpcliError(f"{config.source} has no layers to compare")
     with open_side(against, model, program, tensor, declared.precision) as side:
@@ -83,26 +161,48 @@ def _against_runnable(
             computed_in.add(Precision.INT8)
         if grad and computed_in & set(DEVICE_PRECISIONS) != {Precision.FP32}:
             raise SpcliError("gradients are computed in fp32 only", "Leave out the precision.")
-        walk = NetworkWalk(program, model.device.threads, progress(len(layers)))
-        comparison = Comparison(against_backend(walk, tensor, side, layers, grad))
-    return _concluded(comparison, walk, side.label)
+        with progress("layers", len(layers)) as advance:
+            walk = NetworkWalk(program, model.device.threads, advance)
+            comparison = Comparison(against_backend(walk, tensor, side, layers, grad))
+    if side.name == model.device.name and side.precisions == program.precisions:
+        comparison.notes.append(
+            "B is the same device in the same precision as A, so this shows only that a run "
+            f"repeats. {option('against', 'dense')} judges the values."
+        )
+    _conclude(comparison, walk, side.label)
+    _judge_drift(comparison, coarsest(*program.precisions.values(), *side.precisions.values()))
+    return comparison, walk.first_difference
+
+
+def _judge_drift(comparison: Comparison, precision: Precision) -> None:
+    """Layers that agree one by one may still lie far apart in the two sides' whole runs."""
+    worst = max(comparison.findings, key=lambda finding: finding.drift or 0)
+    if comparison.first_difference or (worst.drift or 0) <= max(_FAR_APART, END_TO_END[precision]):
+        return
+    seen = f"End to end, '{worst.name}' differs by {worst.drift:.0%} of its largest value"
+    if comparison.not_compared:
+        worst.verdict = "mismatch"
+        worst.remarks = [f"{seen}. To find the earlier layer at fault, leave out {option('taps')}."]
+    else:
+        comparison.notes.append(f"{seen}: the network amplifies rounding.")
 
 
 def _against_saved(
-    model: CompiledModel,
-    program: Program,
-    tensor: SparseTensor,
-    against: Saved,
-    declared: Declared,
-    taps: Sequence[str],
-    progress: Progress,
-) -> ModelDiff:
-    config = model.config
-    dump, source = open_saved(against, "B")
-    named = [*taps, *exact_targets(dump, declared.names)]
+    model: CompiledModel, program: Program, tensor: SparseTensor, request: DiffRequest
+) -> tuple[Comparison, FirstDifference | None]:
+    config, against, declared, taps = model.config, request.against, request.declared, request.taps
+    saved, source = open_saved(against, "B")
+    named = [*taps, *exact_targets(saved, declared.names)]
     config.select(named)
-    dump = with_name(renamed(dump, declared.names), taps or config.outputs, source)
-    matched = _matched(config, dump, taps, source)
+    dump = with_name(renamed(saved, declared.names), taps or config.outputs, source)
+    matched = [name for name in config.results if name in dump and (not taps or name in taps)]
+    if all(config.results[name] == INPUT for name in matched) and not (matched and taps):
+        ours = list(taps or config.results)
+        raise SpcliError(
+            f"no tensor of {source} has a layer's name, so there is nothing to compare. "
+            f"It holds: {listing(dump, 12)}",
+            f"{renaming_hint(saved, ours, declared.names)} Ours are: {listing(ours, 12)}.",
+        )
     last = dump[matched[-1]]
     notes = _check_weights(model, program, last, source, may_be_ours=not is_path(against))
     precision = declared.precision_of(last)
@@ -112,20 +212,23 @@ def _against_saved(
 
     # What follows an untraced step can only be computed from the dump's tensor, tapped or not.
     stand_ins = [n for n in untraced_steps(config.layers) if n in dump and n not in matched]
-    walk = NetworkWalk(program, model.device.threads, progress(len(matched) + len(stand_ins)))
     entries: dict[str, dict[str, Entry]] = defaultdict(dict)
     for name in (*matched, *stand_ins):
         entries[config.results[name]][name] = dump[name]
-    findings = against_dump(walk, tensor, entries, declared.layout, precision)
+    with progress("tensors", len(matched) + len(stand_ins)) as advance:
+        walk = NetworkWalk(program, model.device.threads, advance)
+        findings = against_dump(walk, tensor, entries, declared.layout, precision)
     findings = [finding for finding in findings if finding.name not in stand_ins]
     if not taps:
         findings += [walk.untraced_finding(n, n) for n in walk.untraced if n not in entries]
     comparison = Comparison(findings, notes=notes)
+    if comparison.first_difference:
+        notes += declared.override_notes(last)
 
     comparison.only_in_b = [name for name in dump if name not in config.results]
     asked = dict.fromkeys([*named, *config.outputs])
     comparison.only_in_a = [n for n in asked if n not in dump and config.results[n] not in entries]
-    diffed = _concluded(comparison, walk, source)
+    _conclude(comparison, walk, source)
     same_config = last.meta.get("config") == config.resolved() and not taps
     for name in comparison.only_in_a:
         if name in named or same_config:
@@ -133,33 +236,20 @@ def _against_saved(
             findings.append(missing_tensor(name, source, reason))
     order = list(config.results)
     findings.sort(key=lambda f: (order.index(config.results[f.name]), order.index(f.name)))
-    return diffed
+    return comparison, walk.first_difference
 
 
-def _concluded(comparison: Comparison, walk: NetworkWalk, other: str) -> ModelDiff:
-    comparison.refuse_if_all_empty()
+def _conclude(comparison: Comparison, walk: NetworkWalk, other: str) -> None:
+    comparison.require_values()
     comparison.compared = len(walk.compared)
     comparison.not_compared = [n for n in walk.program.graph.nodes if n not in walk.compared]
-    return ModelDiff(comparison, walk.first_difference, other)
-
-
-def _matched(config: Config, dump: Dump, taps: Sequence[str], source: str) -> list[str]:
-    """The names that both sides have, in the order of the layers."""
-    matched = [name for name in config.results if name in dump and (not taps or name in taps)]
-    if all(config.results[name] == INPUT for name in matched) and not (matched and taps):
-        ours = list(taps or config.results)
-        raise SpcliError(
-            f"no tensor of {source} has a layer's name, so there is nothing to compare. "
-            f"It holds: {listing(dump, 12)}",
-            f"{renaming_hint(dump, ours)} Ours are: {listing(ours, 12)}.",
-        )
-    return matched
+    comparison.details["against"] = other
 
 
 def _check_weights(
     model: CompiledModel, program: Program, entry: Entry, source: str, may_be_ours: bool
 ) -> list[str]:
-    """Returns notes. Tensors in memory may well come from this very model's seeded weights."""
+    """Notes on the dump's weights. Tensors in memory may come from this model's random ones."""
     theirs = entry.meta.get("weights")
     theirs = theirs if isinstance(theirs, dict) else {}
     if not program.weights or theirs.get("sha256") == weights_hash(program.weights):

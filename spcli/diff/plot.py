@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from spcli.data.tensor import Array
-from spcli.diff.findings import Comparison, Finding
+from spcli.diff.report import Comparison, Finding
 from spcli.io.files import atomic_write
 
 _COLORS = {

@@ -1,8 +1,9 @@
-"""Running a segment again on the CPU: to bound its error, or with a fault put in on purpose."""
+"""Running some layers again on the CPU: to bound their error, or with a fault injected."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from typing_extensions import Self
 from spcli.backends.cpu import CpuBackend, instruction_sets
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
-from spcli.diff.segments import Segment, is_curved
+from spcli.engine.binding import Graph
 from spcli.engine.executor import Program
 from spcli.engine.weights import layer_weights
 from spcli.ops.bounds import Curved, Point, Summed
@@ -20,18 +21,91 @@ from spcli.ops.layer import Node
 Tensors = Mapping[str, SparseTensor]
 
 
+@dataclass(frozen=True)
+class Segment:
+    """The layers between a tensor and the nearest earlier tensors that both sides have."""
+
+    graph: Graph
+    nodes: tuple[Node, ...]
+
+    @classmethod
+    def ending_at(cls, graph: Graph, name: str, held: Collection[str]) -> "Segment":
+        needed, pending = {name}, [name]
+        while pending:
+            for source in graph.nodes[pending.pop()].sources:
+                if source in graph.nodes and source not in held and source not in needed:
+                    needed.add(source)
+                    pending.append(source)
+        return cls(graph, tuple(node for node in graph.nodes.values() if node.name in needed))
+
+    @property
+    def last(self) -> Node:
+        return self.nodes[-1]
+
+    @property
+    def names(self) -> list[str]:
+        return [node.name for node in self.nodes]
+
+    @property
+    def sources(self) -> list[str]:
+        """The earlier tensors whose values the segment reads."""
+        inside = {node.name for node in self.nodes}
+        return list(dict.fromkeys(s for n in self.nodes for s in n.sources if s not in inside))
+
+    @property
+    def inputs(self) -> list[str]:
+        """The sources, and the tensors whose sites an inverse convolution restores."""
+        inside = {None, *(node.name for node in self.nodes)}
+        undone = (str(node.sites_of) for node in self.nodes if node.sites_of not in inside)
+        return list(dict.fromkeys([*self.sources, *undone]))
+
+    @property
+    def weighted(self) -> list[Node]:
+        return [node for node in self.nodes if node.is_weighted]
+
+    @property
+    def is_one_chain(self) -> bool:
+        """Whether each value is one sum of products, and so has a useful bound."""
+        depth: dict[str, int] = {}
+        for node in self.nodes:
+            before = max(depth.get(source, 0) for source in node.sources)
+            depth[node.name] = before + node.is_weighted
+        curved = any(is_curved(node) for node in self.nodes[:-1])
+        return depth[self.last.name] <= 1 and not curved
+
+    @property
+    def matrices(self) -> list[str]:
+        """The keys of the weights that a precision applies to."""
+        return [f"{node.name}.weight" for node in self.weighted]
+
+    @cached_property
+    def subgraph(self) -> Graph:
+        specs = self.graph.specs | {node.name: node.output for node in self.nodes}
+        return Graph(specs, {node.name: node for node in self.nodes})
+
+    def replacing(self, old: Node, new: Sequence[Node]) -> "Segment":
+        index = self.names.index(old.name)
+        return Segment(self.graph, (*self.nodes[:index], *new, *self.nodes[index + 1 :]))
+
+
+def is_curved(node: Node) -> bool:
+    return isinstance(node.layer.error_bound(node), Curved)
+
+
 def replay_backend(threads: int) -> CpuBackend:
     return CpuBackend(instruction_sets()[0], threads)
 
 
 @dataclass(frozen=True)
 class Replay:
+    """A segment with its weights and inputs."""
+
     segment: Segment
-    weights: Mapping[str, Array]  # Those of the segment alone.
+    weights: Mapping[str, Array]
     inputs: Tensors
     backend: CpuBackend
 
-    is_forward: ClassVar[bool] = True  # Else it gives a gradient.
+    is_forward: ClassVar[bool] = True  # False where `run` gives a gradient.
 
     def with_weights(self, weights: Mapping[str, Array]) -> Self:
         return replace(self, weights={**self.weights, **weights})
@@ -50,7 +124,7 @@ class Replay:
         return self._program().rerun(names[: names.index(name) + 1], self.inputs)
 
     def run_changing(self, change: Callable[[Node, Array], Array]) -> SparseTensor:
-        """Each layer reads what `change` makes of its inputs' values."""
+        """Run with `change` applied to the values that each layer reads."""
         program, tensors = self._program(), dict(self.inputs)
         for node in self.segment.nodes:
             read = {
@@ -60,17 +134,17 @@ class Replay:
         return tensors[self.segment.last.name]
 
     def run_rounded(self, precision: Precision, stored: bool = False) -> SparseTensor:
-        """The operands of matrix products are rounded, and if `stored`, every tensor on the way."""
+        """Run with rounded matrix operands, and if `stored`, with every tensor rounded."""
         matrices = {key: precision.round(self.weights[key]) for key in self.segment.matrices}
         return self.with_weights(matrices).run_changing(
             lambda node, values: precision.round(values) if stored or node.is_weighted else values
         )
 
     def _program(self) -> Program:
-        return Program(self.segment.own_graph, self.weights, self.backend)
+        return Program(self.segment.subgraph, self.weights, self.backend)
 
     def on_magnitudes(self, floor: float = 0.0) -> Self:
-        """With weights and inputs under which no term of a sum cancels another."""
+        """The same on absolute values, so that no term of a sum cancels another."""
         least = np.float32(floor)
         weights = {key: np.abs(values) + least for key, values in self.weights.items()}
         for key, values in self.weights.items():
@@ -101,11 +175,11 @@ class Replay:
         return with_values(sizes, error)
 
     def last_point(self) -> Point:
-        """Where the segment's last layer is evaluated."""
+        """The input, result and weights of the segment's last layer."""
         last = self.segment.last
-        given = self.tensor(last.sources[0])
-        result = self._program().rerun([last.name], {last.sources[0]: given})
-        arrays = (np.nan_to_num(tensor.features).astype(np.float64) for tensor in (given, result))
+        source = self.tensor(last.sources[0])
+        result = self._program().rerun([last.name], {last.sources[0]: source})
+        arrays = (np.nan_to_num(tensor.features).astype(np.float64) for tensor in (source, result))
         return Point(next(arrays), next(arrays), layer_weights(last, self.weights))
 
 

@@ -1,6 +1,7 @@
 """Cutting the first difference down to the fewest layers and sites that still show it."""
 
 import json
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,37 +10,37 @@ from typing import Any
 import numpy as np
 import yaml
 
+from spcli import __version__
 from spcli.config.config import config_from_text
 from spcli.config.schema import FORMAT_VERSION
 from spcli.data.geometry import TensorSpec
 from spcli.data.precision import Precision
+from spcli.data.rows import Rows
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
-from spcli.diff.against_backend import against_backend
-from spcli.diff.against_dump import against_dump
-from spcli.diff.align.layout import Layout
-from spcli.diff.align.rows import Rows
-from spcli.diff.declared import Declared
-from spcli.diff.findings import Finding
-from spcli.diff.segments import Segment
+from spcli.diff.layout import Declared, Layout
+from spcli.diff.replay import Segment
+from spcli.diff.report import Finding, ShrunkCase
 from spcli.diff.sides import is_runnable, open_side
-from spcli.diff.walk import FirstDifference, NetworkWalk
+from spcli.diff.walk import FirstDifference, NetworkWalk, against_backend, against_dump
 from spcli.engine.binding import Graph, build_graph
 from spcli.engine.executor import Program
 from spcli.engine.ranges import is_range
 from spcli.io.arrays import write_npz
-from spcli.io.files import atomic_write
+from spcli.io.files import atomic_write, file_hash, staging_writes, writing
 from spcli.io.tensors.dumps import Entry
 from spcli.io.weights.files import write_weights
+from spcli.jobs.folders import locked, move_aside
+from spcli.machine import processor_name
 from spcli.model import CompiledModel
 from spcli.ops.layer import INPUT
 
 CONFIG, WEIGHTS, SITES, THEIRS = "config.yaml", "weights.safetensors", "input.npz", "theirs.npz"
-FILES = (CONFIG, WEIGHTS, SITES, THEIRS, "README.md")
+FILES = (WEIGHTS, SITES, THEIRS, CONFIG, "README.md")  # In the order in which they are written.
 _MOST_TRIES = 400
 
 
 @dataclass(frozen=True)
-class Case:
+class _Case:
     config: dict[str, Any]
     weights: dict[str, Array]
     precision: Precision
@@ -63,50 +64,89 @@ class Case:
                 file.write(text.encode())
 
 
-def shrink(
+def write_smallest_case(
+    folder: Path,
     model: CompiledModel,
     tensor: SparseTensor,
     first: FirstDifference,
     against: str,
     declared: Declared,
-) -> Case:
+) -> ShrunkCase:
+    """Write the case for a bug report. Other files of the same names are kept under new ones."""
+    case, finding = _smallest_case(model, tensor, first, against, declared), first.finding
+    words = ["spcli", "diff", CONFIG, SITES, "--device", model.device.name]
+    words += ["--against", against if case.theirs is None else THEIRS]
+    words += ["--precision", case.precision] if case.precision != "fp32" else []
+    words += ["--their-precision", declared.precision] if declared.precision else []
+    summary = (
+        f"spcli {__version__} on {processor_name()} gave the verdict {finding.verdict} at "
+        f"{finding.name!r}. Causes: {', '.join(finding.causes) or 'unknown'}."
+    )
+    targets = [folder / name for name in FILES if name != THEIRS or case.theirs is not None]
+    with locked(folder), staging_writes() as files:
+        case.write(folder, shlex.join(words), summary)
+        for target, staged in zip(targets, files, strict=True):
+            with writing(target):
+                if staged.final.is_file() and file_hash(staged.final) != file_hash(staged.partial):
+                    move_aside(target)
+                staged.commit()
+    return ShrunkCase(
+        folder=str(folder),
+        layers=len(case.config["layers"]),
+        sites=len(case.tensor),
+        reproduces=case.reproduces,
+        command=shlex.join(words),
+    )
+
+
+def _smallest_case(
+    model: CompiledModel,
+    tensor: SparseTensor,
+    first: FirstDifference,
+    against: str,
+    declared: Declared,
+) -> _Case:
     tensor, whole = model.prepare(tensor)
     segment = _with_one_input(whole.graph, first.segment)
     (start,), name = segment.inputs, segment.last.name
-    given = first.inputs.get(start)
-    given = whole.run(tensor, [start]).tensors[start] if given is None else given
-    config, weights = _network(model, whole, segment, given, declared.precision or against)
+    source = first.inputs.get(start)
+    source = whole.run(tensor, [start]).tensors[start] if source is None else source
+    config, weights = _network(model, whole, segment, source, declared.precision or against)
     parsed = config_from_text(json.dumps(config), CONFIG)
-    graph = build_graph(parsed, TensorSpec.of_input(given.channels, given.axes, given.shape))
+    graph = build_graph(parsed, TensorSpec.of_input(source.channels, source.axes, source.shape))
     # Without a range, none of these layers is int8.
     is_float = model.precision is Precision.INT8 and not any(map(is_range, weights))
     program = Program(graph, weights, model.device, Precision.FP32 if is_float else model.precision)
     worst = first.finding.worst
     site = np.array([worst[0].site] if worst else first.theirs.coords[:1], np.int32)
-    nearest = _by_distance(given, site, graph.specs[name])
+    nearest = _by_distance(source, site, graph.specs[name])
 
     if is_runnable(against):
-        with open_side(against, model, program, given, declared.precision) as side:
+        with open_side(against, model, program, source, declared.precision) as side:
 
             def shows(part: SparseTensor) -> bool:
                 (found,) = against_backend(NetworkWalk(program, 1), part, side, [name])
                 return _is_like(found, first.finding)
 
-            smallest = _fewest_sites(given, nearest, shows)
-            return Case(config, weights, program.precision, smallest, None, shows(smallest))
+            smallest = _fewest_sites(source, nearest, shows)
+            return _Case(config, weights, program.precision, smallest, None, shows(smallest))
 
     known = first.theirs.take(Rows(site, site).find(first.theirs.coords) >= 0)
     theirs = {"coords": known.coords, "features": known.values, "judged": site}
-    shows_in_dump = _dump_test(program, name, given, theirs, declared.precision or Precision.FP32)
-    smallest = _fewest_sites(given, nearest, shows_in_dump)
+    shows_in_dump = _dump_test(program, name, source, theirs, declared.precision or Precision.FP32)
+    smallest = _fewest_sites(source, nearest, shows_in_dump)
     saved = {f"{name}/{role}": array for role, array in theirs.items()}
-    return Case(config, weights, program.precision, smallest, saved, shows_in_dump(smallest))
+    return _Case(config, weights, program.precision, smallest, saved, shows_in_dump(smallest))
 
 
 def _dump_test(
-    program: Program, name: str, given: SparseTensor, theirs: dict[str, Array], precision: Precision
+    program: Program,
+    name: str,
+    source: SparseTensor,
+    theirs: dict[str, Array],
+    precision: Precision,
 ) -> Callable[[SparseTensor], bool]:
-    """A dump cannot be run again, but its value holds for any input that leaves ours as it was."""
+    """A dump cannot be rerun, but its value holds for any input that leaves ours unchanged."""
     entries = {name: {name: Entry(THEIRS, name, {role: a.copy for role, a in theirs.items()})}}
 
     def at_site(part: SparseTensor) -> bytes:
@@ -116,16 +156,16 @@ def _dump_test(
     def judged(part: SparseTensor) -> Finding:
         return against_dump(NetworkWalk(program, 1), part, entries, Layout(), precision)[0]
 
-    whole = _part(given, np.arange(len(given)))
+    whole = _part(source, np.arange(len(source)))
     unchanged, finding = at_site(whole), judged(whole)
     return lambda part: (
         finding.differs and at_site(part) == unchanged and _is_like(judged(part), finding)
     )
 
 
-def _part(given: SparseTensor, rows: Array) -> SparseTensor:
+def _part(source: SparseTensor, rows: Array) -> SparseTensor:
     rows = np.sort(rows)
-    return trusted_tensor(given.coords[rows], given.features[rows], given.shape)
+    return trusted_tensor(source.coords[rows], source.features[rows], source.shape)
 
 
 def _is_like(found: Finding, first: Finding) -> bool:
@@ -133,7 +173,7 @@ def _is_like(found: Finding, first: Finding) -> bool:
 
 
 def _with_one_input(graph: Graph, segment: Segment) -> Segment:
-    """A config has one input, and holds each layer that another undoes."""
+    """Grow the segment until it has one input, and holds each layer that another undoes."""
     names = {node.name for node in segment.nodes}
     while True:
         layers = [node.layer for node in segment.nodes]
@@ -148,7 +188,7 @@ def _network(
     model: CompiledModel,
     whole: Program,
     segment: Segment,
-    given: SparseTensor,
+    source: SparseTensor,
     their_precision: str,
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     names, first = {node.name for node in segment.nodes}, INPUT
@@ -161,36 +201,36 @@ def _network(
     if is_low and any(rounds[node.name] != Precision.FP32 for node in segment.weighted):
         # A network's first layer stays in fp32, so the one at fault must not be first.
         first = "copy of input"
-        layers.append({"name": first, "op": "linear", "out": given.channels})
-        weights[f"{first}.weight"] = np.eye(given.channels, dtype=np.float32)
+        layers.append({"name": first, "op": "linear", "out": source.channels})
+        weights[f"{first}.weight"] = np.eye(source.channels, dtype=np.float32)
     for layer in model.config.resolved()["layers"]:
         if layer["name"] in names:
-            sources = [source if source in names else first for source in layer["from"]]
+            sources = [name if name in names else first for name in layer["from"]]
             stated = {key: value for key, value in layer.items() if value is not None}
             layers.append({"name": layer["name"], **stated, "from": sources})
-    stated_input = {"channels": given.channels, "axes": given.axes}
+    input_section = {"channels": source.channels, "axes": source.axes}
     return {
         "version": FORMAT_VERSION,
         "weights": WEIGHTS,
-        "input": stated_input,
+        "input": input_section,
         "layers": layers,
     }, weights
 
 
-def _by_distance(given: SparseTensor, site: Array, spec: TensorSpec) -> Array:
+def _by_distance(source: SparseTensor, site: Array, spec: TensorSpec) -> Array:
     if site.shape != (1, 1 + spec.axes):
-        return np.arange(len(given))
+        return np.arange(len(source))
     centre = site[0, 1:] * spec.stride + spec.offset
-    distance = np.abs(given.coords[:, 1 : 1 + spec.axes] - centre).max(axis=1)
+    distance = np.abs(source.coords[:, 1 : 1 + spec.axes] - centre).max(axis=1)
     return np.argsort(distance, kind="stable")
 
 
 def _fewest_sites(
-    given: SparseTensor, rows: Array, shows: Callable[[SparseTensor], bool]
+    source: SparseTensor, rows: Array, shows: Callable[[SparseTensor], bool]
 ) -> SparseTensor:
-    """The first of `rows` that suffice, and then those of them that cannot be left out."""
+    """Take the nearest `rows` that show the difference, then drop all that are not needed."""
     count = 1
-    while count < len(rows) and not shows(_part(given, rows[:count])):
+    while count < len(rows) and not shows(_part(source, rows[:count])):
         count *= 2
     rows, tries = rows[:count], 0
     chunk = len(rows)
@@ -198,8 +238,8 @@ def _fewest_sites(
         chunk, start = (chunk + 1) // 2, 0
         while start < len(rows) and tries < _MOST_TRIES:
             rest, tries = np.delete(rows, slice(start, start + chunk)), tries + 1
-            if len(rest) and shows(_part(given, rest)):
+            if len(rest) and shows(_part(source, rest)):
                 rows = rest
             else:
                 start += chunk
-    return _part(given, rows)
+    return _part(source, rows)

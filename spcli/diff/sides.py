@@ -28,7 +28,7 @@ class RunnableSide:
     runner: "Program | Interpreter"
     name: str
     precisions: Mapping[str, Precision]  # Of each layer.
-    is_oracle: bool = False  # It has no fused steps whose faults a single layer would not show.
+    is_oracle: bool = False  # An oracle fuses no layers, so each can be judged alone.
 
     @classmethod
     def of(cls, program: Program) -> Self:
@@ -60,7 +60,7 @@ def open_side(
 ) -> Iterator[RunnableSide]:
     names_a_type = against in DEVICE_PRECISIONS or against.startswith(("dense:", "spconv"))
     if precision is None and ours.precision is Precision.INT8 and not names_a_type:
-        precision = Precision.INT8  # Its bits are the same everywhere, so that is the check.
+        precision = Precision.INT8  # Both sides then must give the same bits.
     if Precision.INT8 in (precision, against.removeprefix("dense:")):
         require_ranges(ours.weights)
         precision = precision or Precision.INT8

@@ -1,22 +1,31 @@
-"""What the diffs against a backend and against a dump share as they go through a network."""
+"""Going through a network layer by layer, against a side that runs or against a dump."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from spcli.data.tensor import SparseTensor
-from spcli.diff.align.rows import Rows
-from spcli.diff.findings import Finding
-from spcli.diff.replay import Replay, Tensors, replay_backend
-from spcli.diff.segments import Segment
+import numpy as np
+
+from spcli.data.geometry import TensorSpec
+from spcli.data.precision import Precision, coarsest
+from spcli.data.rows import Rows
+from spcli.data.tensor import SparseTensor, trusted_tensor
+from spcli.diff.align import Aligned, align, align_as_declared
+from spcli.diff.judge import drift, judge
+from spcli.diff.layout import Layout, declared_rows
+from spcli.diff.replay import Replay, Segment, Tensors, replay_backend
+from spcli.diff.report import Finding
+from spcli.diff.sides import RunnableSide
 from spcli.engine.executor import Program
 from spcli.errors import DeviceError, SpcliError
+from spcli.io.tensors.dumps import Entry
+from spcli.ops.layer import INPUT
 from spcli.ops.untraced import untraced_steps
 
 
 @dataclass(frozen=True)
 class FirstDifference:
-    """What it takes to make the first difference happen again."""
+    """The layers and inputs that reproduce the first difference."""
 
     finding: Finding
     segment: Segment
@@ -25,10 +34,11 @@ class FirstDifference:
 
 
 class NetworkWalk:
+    """The order of a program's layers, and what has been found on the way through them."""
+
     def __init__(
         self, program: Program, threads: int, advance: Callable[[], None] = lambda: None
     ) -> None:
-        """`advance` is called after each tensor."""
         graph = program.graph
         self.program, self.advance = program, advance
         self.run_order = [node.name for step in program.steps for node in step]
@@ -37,7 +47,7 @@ class NetworkWalk:
         self.compared: set[str] = set()  # The layers that some finding depends on.
         self._backend = replay_backend(threads)
 
-        # A stand-in computes nothing, so our own run means nothing from there on.
+        # An untraced step computes nothing, so our run is meaningless from there on.
         self.untraced = untraced_steps([node.layer for node in graph.nodes.values()])
         self.after_untraced = set(self.untraced)
         for name, node in graph.nodes.items():
@@ -45,7 +55,7 @@ class NetworkWalk:
                 self.after_untraced.add(name)
 
     def replay(self, segment: Segment, inputs: Tensors) -> Replay:
-        weights = {key: self.program.weights[key] for key in segment.own_graph.parameters}
+        weights = {key: self.program.weights[key] for key in segment.subgraph.parameters}
         return Replay(segment, weights, inputs, self._backend)
 
     def record(self, finding: Finding, replay: Replay, theirs: Rows) -> None:
@@ -87,3 +97,207 @@ def unless_refused() -> Iterator[None]:
         raise
     except SpcliError:
         pass
+
+
+def against_backend(
+    walk: NetworkWalk,
+    tensor: SparseTensor,
+    side: RunnableSide,
+    names: Collection[str],
+    grad: bool = False,
+) -> list[Finding]:
+    """Judge the named layers, with the same input on both sides, and then their gradients."""
+    ours, theirs, graph = walk.program, side.runner, walk.program.graph
+    layers = [name for name in walk.run_order if name not in walk.after_untraced]
+    segments = {name: Segment(graph, (graph.nodes[name],)) for name in layers}
+    held, their_held = HeldTensors(segments), HeldTensors(segments)
+    their_run = _until_refused(theirs.stream(tensor, [INPUT, *layers]))
+    findings = [walk.untraced_finding(name, name) for name in walk.untraced if name in names]
+    gradients: dict[str, list[Finding]] = {}
+    for name, mine in ours.stream(tensor, [INPUT, *layers]):
+        from_their_run = next(their_run, None)
+        if name in names and name != INPUT:
+            replay = walk.replay(segments[name], held.inputs(segments[name]))
+            precision = _tolerated(ours.precisions[name], side.precisions[name])
+            findings.append(
+                _judge_layer(walk, side, replay, mine, from_their_run, their_held, precision)
+            )
+            if grad:
+                from spcli.diff.gradients import judge_gradients  # It imports torch.
+
+                gradients[name] = judge_gradients(replay, mine, ours, theirs, precision)
+            walk.advance()
+        held.add(name, mine)
+        if from_their_run is not None and not side.is_oracle:
+            their_held.add(name, from_their_run)
+    findings.sort(key=lambda finding: walk.position[finding.name])
+    return findings + [f for name in reversed(graph.nodes) for f in gradients.get(name, ())]
+
+
+def _tolerated(ours: Precision, theirs: Precision) -> Precision:
+    """Two int8 sides have the same ranges, so they are held to float32's bound."""
+    return Precision.FP32 if ours is theirs is Precision.INT8 else coarsest(ours, theirs)
+
+
+def _judge_layer(
+    walk: NetworkWalk,
+    side: RunnableSide,
+    replay: Replay,
+    mine: SparseTensor,
+    from_their_run: SparseTensor | None,
+    their_held: HeldTensors,
+    precision: Precision,
+) -> Finding:
+    segment = replay.segment
+
+    def judged(replay: Replay, a: SparseTensor, b: SparseTensor) -> Finding:
+        name = segment.last.name
+        finding = judge(name, Aligned.of(a, b), precision, replay, suspect_either=True)
+        finding.drift = end_to_end
+        walk.record(finding, replay, Rows.of(b))
+        return finding
+
+    end_to_end = None
+    if from_their_run is not None:
+        end_to_end = drift(Rows.of(mine), Rows.of(from_their_run))
+        if end_to_end == 0 and np.array_equal(mine.coords, from_their_run.coords):
+            return judged(replay, mine, from_their_run)
+    finding = judged(replay, mine, side.runner.rerun(segment.names, replay.inputs))
+    if from_their_run is None or finding.differs or side.is_oracle:
+        return finding
+    # Only their whole run shows what their fused steps give.
+    from_theirs = replay.with_inputs(their_held.inputs(segment))
+    again = walk.program.rerun(segment.names, from_theirs.inputs)
+    second = judged(from_theirs, again, from_their_run)
+    return second if second.rank > finding.rank else finding
+
+
+def _until_refused(run: Iterator[tuple[str, SparseTensor]]) -> Iterator[SparseTensor]:
+    with unless_refused():
+        yield from (tensor for _, tensor in run)
+
+
+@dataclass(frozen=True)
+class _Ours:
+    """Our values of one tensor."""
+
+    expected: SparseTensor  # From the dump's earlier tensors, or else from our own run.
+    replay: Replay | None  # None where `expected` is from our own run.
+    whole_run: Rows | None  # From the network's input. None after an untraced step.
+    stand_in: str | None  # The untraced step that keeps it from being computed.
+
+
+def against_dump(
+    walk: NetworkWalk,
+    tensor: SparseTensor,
+    entries: Mapping[str, Mapping[str, Entry]],
+    declared: Layout,
+    precision: Precision,
+) -> list[Finding]:
+    """Judge saved tensors, each computed again from the saved tensors before it.
+
+    `entries` has, for each layer, the dump's tensors under any of that layer's names.
+    """
+    graph = walk.program.graph
+    complete = {n for n in entries if any("judged" not in e.parts for e in entries[n].values())}
+    segments = {n: Segment.ending_at(graph, n, complete) for n in walk.run_order if n in entries}
+    wanted = {*entries, *(name for segment in segments.values() for name in segment.inputs)}
+    our_run = walk.program.stream(tensor, wanted - walk.after_untraced)
+    held, likely = HeldTensors(segments), Layout()
+    doubted: set[str] = set()  # Saved tensors that differ, and those computed from them.
+    findings: list[tuple[int, Finding]] = []
+    for layer in (name for name in (INPUT, *walk.run_order) if name in wanted):
+        mine = None if layer in walk.after_untraced else next(our_run)[1]
+        segment = segments.get(layer)
+        inputs = {} if segment is None else held.inputs(segment)
+        ours = _compute(walk, layer, segment, inputs, mine)
+        carried = ours.expected if mine is None else mine
+        doubts_inputs = not doubted.isdisjoint(inputs)
+        our_precisions = [walk.program.precisions[n] for n in (segment.names if segment else ())]
+        for name, entry in entries.get(layer, {}).items():
+            sides = _aligned(entry, Rows.of(ours.expected), declared, likely)
+            if ours.stand_in is not None:
+                finding = walk.untraced_finding(name, ours.stand_in, len(sides.saved_b))
+            else:
+                lowest = coarsest(precision, *our_precisions)
+                finding = _judge_saved(name, sides, ours, lowest, doubts_inputs)
+            if ours.replay is not None:
+                if not finding.bounded:
+                    sources = ours.replay.segment.sources
+                    finding.judged_from = [[*entries.get(n, [n])][-1] for n in sources]
+                walk.record(finding, ours.replay, sides.b)
+            elif segment is not None and ours.stand_in is None:
+                walk.compared.update(segment.names)
+            findings.append((walk.position[layer], finding))
+            if finding.differs or doubts_inputs:
+                doubted.add(layer)
+            if "judged" not in entry.parts:
+                likely, carried = sides.layout, _as_input(sides.b, carried)
+            walk.advance()
+        held.add(layer, carried)
+    return [finding for _, finding in sorted(findings, key=lambda pair: pair[0])]
+
+
+def _compute(
+    walk: NetworkWalk,
+    layer: str,
+    segment: Segment | None,
+    inputs: Tensors,
+    mine: SparseTensor | None,
+) -> _Ours:
+    whole_run = None if mine is None else Rows.of(mine)
+    if segment is not None and walk.untraced.keys().isdisjoint(segment.names):
+        with unless_refused():
+            result = walk.program.rerun(segment.names, inputs)
+            return _Ours(result, walk.replay(segment, inputs), whole_run, None)
+    if mine is not None:
+        return _Ours(mine, None, whole_run, None)
+    graph = walk.program.graph
+    stand_in = [n for n in Segment.ending_at(graph, layer, ()).names if n in walk.untraced][-1]
+    return _Ours(_empty(graph.specs[layer]), None, None, stand_in)
+
+
+def _empty(spec: TensorSpec) -> SparseTensor:
+    coords, values = (
+        np.zeros((0, 1 + spec.axes), np.int32),
+        np.zeros((0, spec.channels), np.float32),
+    )
+    return trusted_tensor(coords, values, spec.shape, spec.stride, spec.offset)
+
+
+def _aligned(entry: Entry, expected: Rows, declared: Layout, likely: Layout) -> Aligned:
+    if (judged := entry.judged_sites()) is not None:
+        expected = expected.take(Rows(judged, judged).find(expected.coords) >= 0)
+
+    def read_and_align(layout: Layout, likely: Layout) -> Aligned:
+        return align(expected, declared_rows(entry, layout, expected), likely)
+
+    return align_as_declared(read_and_align, declared, likely)
+
+
+def _judge_saved(
+    name: str, sides: Aligned, ours: _Ours, precision: Precision, doubts_inputs: bool
+) -> Finding:
+    finding = judge(name, sides, precision, ours.replay, whole_run=ours.whole_run)
+    if ours.whole_run is None:
+        return finding
+    if finding.differs and doubts_inputs:
+        # Their saved input is wrong, but perhaps not the one that they computed from.
+        direct = judge(name, replace(sides, a=ours.whole_run), precision)
+        if not direct.differs or (finding.remarks and not direct.remarks):
+            finding = direct
+    finding.drift = drift(ours.whole_run, sides.b)
+    return finding
+
+
+def _as_input(theirs: Rows, ours: SparseTensor) -> SparseTensor:
+    """Their tensor, if later layers can take it, and else ours."""
+    coords = theirs.coords
+    if coords.shape[1] != 1 + ours.axes or theirs.channels != ours.channels:
+        return ours
+    if ours.shape is not None and ((coords[:, 1:] < 0) | (coords[:, 1:] >= ours.shape)).any():
+        return ours
+    with np.errstate(over="ignore"):
+        values = np.ascontiguousarray(theirs.values, np.float32)
+    coords = np.ascontiguousarray(coords, np.int32)
+    return trusted_tensor(coords, values, ours.shape, ours.stride, ours.offset)

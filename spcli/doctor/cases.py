@@ -126,7 +126,7 @@ GRIDS = {
 
 
 def all_networks() -> dict[str, Network]:
-    """Those above, and a plain one for each layer type that none of them has."""
+    """NETWORKS, and a plain network for each layer type that none of them has."""
     covered = {layer.op for name, case in NETWORKS.items() for layer in case.config(name).layers}
     covered.add("untraced")  # It marks a gap in a config, and runs on no device.
     return NETWORKS | {op: plain_network(op) for op in LAYERS if op not in covered}

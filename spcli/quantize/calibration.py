@@ -19,7 +19,7 @@ _CANDIDATES = 6 * 64  # A range is at most six octaves below the largest value.
 
 
 def reasons_for_fp32(graph: Graph, kept: Collection[str]) -> dict[str, str]:
-    """The layers that multiply by matrices and will not do so in int8."""
+    """Why each weighted layer that stays in fp32 does so."""
     low, reasons = graph.precisions(Precision.FP16), {}
     for name, node in graph.nodes.items():
         if not node.is_weighted:
@@ -34,7 +34,7 @@ def reasons_for_fp32(graph: Graph, kept: Collection[str]) -> dict[str, str]:
 
 
 class Calibration:
-    """Its memory does not grow with the inputs, and their order does not matter."""
+    """A histogram of each tensor's magnitudes, over any number of inputs in any order."""
 
     def __init__(self, graph: Graph, in_fp32: Collection[str]) -> None:
         self._graph = graph
@@ -51,17 +51,17 @@ class Calibration:
             self._counts[name] += counts
 
     def ranges(self, weights: Mapping[str, Array]) -> dict[str, Array]:
-        """A layer whose input was never anything but zero gets none."""
+        """The keys to add to the weights. A layer whose input was always zero gets no range."""
         of_tensor: dict[str, float] = {}
         for joined, parts in _concatenated(self._graph, self._counts).items():
             of_tensor |= dict.fromkeys(parts, _best_range(self._counts[joined]))
         found = {}
         for name, rounded in self._rounded.items():
             node = self._graph.nodes[name]
-            own = [of_tensor[source] if source in rounded else 0 for source in node.sources]
-            if not any(own):
+            limits = [of_tensor[source] if source in rounded else 0 for source in node.sources]
+            if not any(limits):
                 continue
-            found[f"{name}.{ranges.INPUT_RANGE}"] = np.array(own, np.float32)
+            found[f"{name}.{ranges.INPUT_RANGE}"] = np.array(limits, np.float32)
             if node.is_weighted:
                 largest = np.abs(weights[f"{name}.weight"]).reshape(node.output.channels, -1).max(1)
                 usable = largest.clip(ranges.LEAST_RANGE, ranges.MOST_RANGE)
@@ -70,17 +70,17 @@ class Calibration:
 
 
 def _rounded_sources(graph: Graph, in_fp32: Collection[str]) -> dict[str, set[str]]:
-    """What each int8 step reads from outside itself: its input, and its residual."""
+    """The tensors that each int8 step rounds to codes: its input, and its residual."""
     rounded: dict[str, set[str]] = {}
     for step in plan_steps(graph):
         if step[0].is_weighted and step[0].name not in in_fp32:
-            own = {node.name for node in step}
-            rounded |= {node.name: set(node.sources) - own for node in step}
+            inside = {node.name for node in step}
+            rounded |= {node.name: set(node.sources) - inside for node in step}
     return {name: sources for name, sources in rounded.items() if sources}
 
 
 def _concatenated(graph: Graph, names: Collection[str]) -> dict[str, set[str]]:
-    """Each tensor with those that it joins. With one range, all of them can be held as codes."""
+    """Each tensor with those concatenated into it. They share a range, to be stored as codes."""
     groups = {name: {name} for name in names}
     for name, node in graph.nodes.items():
         if node.layer.only_moves_values and name in groups:
@@ -89,7 +89,7 @@ def _concatenated(graph: Graph, names: Collection[str]) -> dict[str, set[str]]:
 
 
 def _best_range(counts: Array) -> float:
-    """The one with the least error, from rounding within it and from clipping beyond it.
+    """The range with the least error, from rounding within it and from clipping beyond it.
 
     Errors count by their fourth power. With squares, rare large values would be cut too far.
     """

@@ -21,7 +21,7 @@ DenseLayer = Callable[[torch.Tensor], torch.Tensor]
 class Bricks:
     def __init__(self, source: Array, window: Window) -> None:
         self._source, self._transposed = source.astype(np.int64), window.transposed
-        self._taps = window.taps
+        self._kernel_volume = window.volume
         self._stride, self._padding, self._reach = stride, padding, reach = tuple(
             np.array(values) for values in (window.stride, window.padding, window.span)
         )
@@ -62,7 +62,7 @@ class Bricks:
         if len(bricks) == 0:
             return
         table = torch.cat([features, features.new_full((1, features.shape[1]), absent)])
-        cells = max(math.prod(self._patch), math.prod(self.size) * self._taps)
+        cells = max(math.prod(self._patch), math.prod(self.size) * self._kernel_volume)
         group = max(1, _VALUES_AT_ONCE // (cells * features.shape[1]))
         find = self._finder()
 
@@ -71,7 +71,7 @@ class Bricks:
 
         for first in range(0, len(bricks), group):
             rows = torch.from_numpy(find(bricks[first : first + group]))
-            if features.requires_grad:  # The patches are too many to keep for the way back.
+            if features.requires_grad:  # The patches are too many to keep for the backward pass.
                 output = checkpoint(on_patches, rows, use_reentrant=False)
             else:
                 output = on_patches(rows)

@@ -13,13 +13,12 @@ from spcli.data.precision import Precision
 from spcli.data.tensor import Array, Shape
 from spcli.errors import SpcliError
 from spcli.ops.layer import Layer
-from spcli.reference import int8
 from spcli.reference.bricks import Bricks, DenseLayer
 from spcli.reference.values import Exact, ExactWeights, Window, distinct_rows
 
 
 class Oracle:
-    """What the layers' references are written with. `operands` rounds what is multiplied."""
+    """The operations that each layer's `reference` uses. Products round to `operands`."""
 
     torch, functional = torch, functional  # So that the layers need not import them.
     dtype: type[np.floating[Any]] = np.float64
@@ -27,7 +26,7 @@ class Oracle:
     def __init__(self, layers: Sequence[Layer], operands: Precision | None = None) -> None:
         self.name = f"dense:{operands}" if operands else "dense"
         self.layers = {layer.name: layer for layer in layers}
-        self._operands = None if operands is Precision.INT8 else operands  # Ranges do that.
+        self._operands = None if operands is Precision.INT8 else operands  # See `_multiply`.
 
     def as_values(self, values: Array) -> Tensor:
         return self.torch.from_numpy(values.astype(self.dtype))
@@ -42,7 +41,7 @@ class Oracle:
             sites = x.cells(shape or ())
         else:
             sites = x.coords // [1, *window.stride] if floor else self.touched(x.coords, window)
-        unmoved = window.taps == 1 and max(window.stride) == 1 and max(window.padding) == 0
+        unmoved = window.volume == 1 and max(window.stride) == 1 and max(window.padding) == 0
         return Exact(_inside(sites, shape), x.values, shape, x.pooled and unmoved, x.dense)
 
     def fine_grid(self, x: Exact, window: Window, extra: int | Shape) -> Exact:
@@ -68,7 +67,7 @@ class Oracle:
         return self.union(inputs)
 
     def touched(self, coords: Array, window: Window) -> Array:
-        """Where a dense layer of ones, on a grid of ones at these sites, is not zero."""
+        """The active output sites: where a kernel of ones on the occupancy grid is nonzero."""
         bricks = Bricks(coords, window)
         candidates, ones = bricks.reachable(), self.as_values(np.ones((len(coords), 1)))
         found = [np.zeros((0, coords.shape[1]), np.int64)]
@@ -111,7 +110,7 @@ class Oracle:
         self, product: Callable[[Tensor, Tensor], Tensor], x: Exact, weights: ExactWeights
     ) -> Tensor:
         if "weight_range" in weights:
-            return int8.multiply(product, x.values, weights)
+            return _int8_product(product, x.values, weights)
         sums = product(self._operand(x.values), self._operand(weights["weight"]))
         if sums.requires_grad:  # Going backwards, the gradient is an operand.
             sums.register_hook(self._operand)  # type: ignore[no-untyped-call]
@@ -143,7 +142,7 @@ def _convolution(weight: Tensor, window: Window) -> DenseLayer:
 
 
 def _by_planes(weight: Tensor, window: Window) -> DenseLayer:
-    """conv3d as a sum of conv2d, one for each tap along x: in float64 it is twice as fast."""
+    """conv3d as a sum of conv2d, one per kernel offset along x: twice as fast in float64."""
     planes = [plane.contiguous(memory_format=torch.channels_last) for plane in weight.unbind(2)]
     (step, *stride), (gap, *dilation) = window.stride, window.dilation
 
@@ -151,12 +150,12 @@ def _by_planes(weight: Tensor, window: Window) -> DenseLayer:
         grid, length = patches.movedim(1, -1), patches.shape[2] - int(window.span[0])
         parts = [
             functional.conv2d(
-                grid[:, tap * gap : tap * gap + length : step].flatten(0, 1).movedim(-1, 1),
+                grid[:, offset * gap : offset * gap + length : step].flatten(0, 1).movedim(-1, 1),
                 plane,
                 stride=stride,
                 dilation=dilation,
             )
-            for tap, plane in enumerate(planes)
+            for offset, plane in enumerate(planes)
         ]
         total = sum(parts[1:], parts[0])
         return total.reshape(len(grid), -1, *total.shape[1:]).movedim(2, 1)
@@ -167,9 +166,9 @@ def _by_planes(weight: Tensor, window: Window) -> DenseLayer:
 def _by_pairs(x: Exact, target: Array, window: Window, weight: Tensor) -> Tensor:
     """Zero times NaN is NaN, so empty cells are left out. A dense layer still finds the pairs."""
     numbers = torch.arange(1, len(x.coords) + 1, dtype=torch.float64)[:, None]
-    each_tap = torch.eye(window.taps, dtype=torch.float64).reshape(-1, 1, *window.kernel)
-    layer = _convolution(each_tap, window)
-    sources = _at_targets(x.with_values(numbers), target, window, layer, window.taps).long() - 1
+    each_offset = torch.eye(window.volume, dtype=torch.float64).reshape(-1, 1, *window.kernel)
+    layer = _convolution(each_offset, window)
+    sources = _at_targets(x.with_values(numbers), target, window, layer, window.volume).long() - 1
     sums = x.values.new_zeros(len(target), len(weight))
     for source, matrix in zip(sources.T, weight.flatten(2).unbind(2), strict=True):
         rows = (source >= 0).nonzero()[:, 0]
@@ -199,3 +198,29 @@ def _at_targets(
         index = np.stack([brick_of[begin:end] - first, *cells[:, begin:end]])
         parts.append(dense[tuple(torch.from_numpy(index))])
     return torch.cat(parts)[torch.from_numpy(np.argsort(rows))]
+
+
+def rounded_to_int8(values: Tensor, limit: Tensor) -> Tensor:
+    """Each value as the nearest of 255 levels from -limit to limit, or as it is if that is zero."""
+    return (_codes(values, limit) * _step(limit)).double() if limit else values
+
+
+def _int8_product(
+    product: Callable[[Tensor, Tensor], Tensor], values: Tensor, weights: ExactWeights
+) -> Tensor:
+    """Sum the codes, which is exact in float64, then scale and add the bias in float32."""
+    weight, (input_limit,), limits = (weights[k] for k in ("weight", "input_range", "weight_range"))
+    weight_codes = _codes(weight, limits.reshape(-1, *[1] * (weight.ndim - 1)))
+    sums = product(_codes(values, input_limit).double(), weight_codes.double())
+    scaled: Tensor = sums.float() * (_step(limits) * _step(input_limit))
+    bias: Tensor = weights.get("bias", torch.zeros(1))
+    return (scaled + bias.float()).double()
+
+
+def _step(limit: Tensor) -> Tensor:
+    return (limit / 127).float()
+
+
+def _codes(values: Tensor, limit: Tensor) -> Tensor:
+    factor = torch.where(limit > 0, 127 / limit, 0).float()
+    return (values.float() * factor).nan_to_num(127).clamp(-127, 127).round() + 0.0  # No -0.

@@ -12,8 +12,7 @@ from torch import Tensor
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
 from spcli.errors import located
 from spcli.ops.layer import INPUT, Layer
-from spcli.reference.dense import Oracle
-from spcli.reference.int8 import rounded
+from spcli.reference.dense import Oracle, rounded_to_int8
 from spcli.reference.values import Exact
 
 
@@ -57,7 +56,7 @@ class Interpreter:
     def differentiate(
         self, name: str, inputs: Mapping[str, tuple[Array, Tensor]], weights: Mapping[str, Tensor]
     ) -> tuple[Array, Tensor]:
-        """One layer, on coordinates with values that may want gradients."""
+        """One layer, on (coords, values) pairs whose values may require gradients."""
         held = {
             source: replace(self._empty[source], coords=coords, values=values)
             for source, (coords, values) in inputs.items()
@@ -66,7 +65,7 @@ class Interpreter:
         return result.coords, result.values
 
     def _reads(self, name: str) -> list[str]:
-        """A layer that names another is also given that one's input."""
+        """The layer's sources, and the input of any layer that it undoes."""
         layer: Layer = self.oracle.layers[name]
         named = (self.oracle.layers[getattr(layer, key)] for key in layer.layer_settings)
         return [*layer.sources, *(other.sources[0] for other in named)]
@@ -80,7 +79,8 @@ class Interpreter:
             inputs = [held[source] for source in self._reads(name)]
             if "weight_range" not in weights:  # A product rounds its own operands.
                 for index, limit in enumerate(weights.get("input_range", ())):
-                    inputs[index] = inputs[index].with_values(rounded(inputs[index].values, limit))
+                    x = inputs[index]
+                    inputs[index] = x.with_values(rounded_to_int8(x.values, limit))
             return self.oracle.layers[name].reference(self.oracle, inputs, weights)
 
     def _exact(self, name: str, tensor: SparseTensor) -> Exact:

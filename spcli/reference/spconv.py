@@ -1,4 +1,4 @@
-"""The user's installed spconv. As in its users' models, torch does all but the sparse layers."""
+"""The user's installed spconv as an oracle. Torch computes the layers that are not sparse."""
 
 import logging
 import math
@@ -63,11 +63,11 @@ class SpconvOracle(Oracle):
 
     def convolve_in_place(self, x: Exact, window: Window, weights: ExactWeights) -> Tensor:
         # spconv has no even submanifold kernel, but a regular one reaches those sites too.
-        kind = "SubMConv" if window.taps % 2 else _regular(window)
+        kind = "SubMConv" if window.volume % 2 else _regular(window)
         return self._convolve(kind, x, x.coords, window, weights)
 
     def convolve_back(self, x: Exact, fine: Array, window: Window, weights: ExactWeights) -> Tensor:
-        kind = "SparseInverseConv" if window.taps > 1 else _regular(window)
+        kind = "SparseInverseConv" if window.volume > 1 else _regular(window)
         return self._convolve(kind, x, fine, window, weights)
 
     def pool(self, x: Exact, target: Array, window: Window, reduce: str) -> Tensor:
@@ -108,11 +108,11 @@ class SpconvOracle(Oracle):
         module.weight = stored.reshape(shape).contiguous().to(self._device)
         return module.train(weight.requires_grad)
 
-    def _call(self, module: Any, given: Any) -> Any:
+    def _call(self, module: Any, tensor: Any) -> Any:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return module(given)
+                return module(tensor)
         except (RuntimeError, ValueError, AssertionError, NotImplementedError) as error:
             raise SpcliError(f"spconv failed: {str(error).strip()[:300]}") from None
 
@@ -136,9 +136,9 @@ class SpconvOracle(Oracle):
         forward = replace(window, transposed=False)
         frame = _Frame(fine, forward)
         coarse = self._ones_through("SparseConv", frame.enter(fine), frame, forward)
-        given = x.at(frame.leave(coarse)).to(self._device)
+        features = x.at(frame.leave(coarse)).to(self._device)
         module = self._convolution("SparseInverseConv", forward, weight)
-        result: Tensor = self._call(module, coarse.replace_feature(given)).features.cpu()
+        result: Tensor = self._call(module, coarse.replace_feature(features)).features.cpu()
         return result
 
 

@@ -26,11 +26,11 @@ class Window:
 
     @property
     def span(self) -> Array:
-        """From the first tap to the last."""
+        """The distance from the first kernel offset to the last."""
         return np.asarray((np.array(self.kernel) - 1) * self.dilation)
 
     @property
-    def taps(self) -> int:
+    def volume(self) -> int:
         return int(np.prod(self.kernel))
 
 
@@ -39,7 +39,7 @@ class Exact:
     coords: Array  # Sorted rows of (batch, x, y[, z]).
     values: Tensor
     shape: Shape | None
-    pooled: bool = False  # It has one row for each sample.
+    pooled: bool = False  # One row for each sample, as after a global pool.
     dense: bool = False  # Layers fill their whole output grid.
 
     @property
@@ -54,7 +54,7 @@ class Exact:
         return replace(self, values=values)
 
     def window(self, layer: Any, transposed: bool = False) -> Window:
-        """From a layer's settings. One that states no padding centres its kernel."""
+        """The window of a layer. Without a padding, the kernel is centred."""
         kernel, stride, dilation = (
             np.broadcast_to(value, self.axes)
             for value in (layer.kernel, layer.stride, layer.dilation)
@@ -72,9 +72,9 @@ class Exact:
     def at(self, coords: Array) -> Tensor:
         """The rows at these sites, and zeros where there is none."""
         both, place = distinct_rows(np.concatenate([self.coords, coords]))
-        own, wanted = torch.from_numpy(place).split([len(self.coords), len(coords)])  # type: ignore[no-untyped-call]
+        stored, wanted = torch.from_numpy(place).split([len(self.coords), len(coords)])  # type: ignore[no-untyped-call]
         table: Tensor = self.values.new_zeros(len(both), self.channels)
-        return table.index_put((own,), self.values)[wanted]
+        return table.index_put((stored,), self.values)[wanted]
 
     def merged(self, coords: Array, shape: Shape | None, reduce: str) -> "Exact":
         """Each row goes to its new coordinates, and rows that meet there are reduced."""

@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -138,3 +139,90 @@ def test_folders_are_compared_frame_by_frame(cli):
     np.savez("other.npz", coords=[[0, 1, 1]], features=[[1.0]])
     cli.refuses("compare", "a/0.json", "other.npz", says=["other.npz", "holds no boxes"])
     cli.refuses("compare", "a", "b", "--their-axes", "zyx", says=["only --their-precision"])
+
+
+PRECISIONS = ["fp32", "tf32", "fp16", "bf16", "int8"]
+
+
+def street(count, lowest=0.3, highest=0.9):
+    """Cars and cones that do not overlap."""
+    rng = np.random.default_rng(count)
+    return [
+        box("cone", score, (9 * n, 30, 0), (0.5, 0.5, 1))
+        if n % 3 == 2
+        else box("car", score, (9 * n, 0, 0), heading=rng.uniform(-3, 3))
+        for n, score in enumerate(rng.uniform(lowest, highest, count).tolist())
+    ]
+
+
+def cars(boxes, change):
+    return [b | change(b) if b["class"] == "car" else b for b in boxes]
+
+
+def turned(angle):
+    return lambda boxes: cars(boxes, lambda b: {"heading": b["heading"] + angle})
+
+
+FAULTS = {
+    "none": lambda boxes: [],
+    "half": lambda boxes: sorted(boxes, key=lambda b: b["score"])[len(boxes) // 2 :],
+    "no cars": lambda boxes: [b for b in boxes if b["class"] != "car"],
+    "turned by 20": turned(math.radians(20)),
+    "turned by 90": turned(math.pi / 2),
+    "reversed": turned(math.pi),
+    "one turned": lambda boxes: turned(math.pi / 2)(boxes[:1]) + boxes[1:],
+    "wrong sign": lambda boxes: cars(boxes, lambda b: {"heading": -b["heading"]}),
+    "moved": lambda boxes: cars(boxes, lambda b: {"center": [b["center"][0], 0.3, 0]}),
+    "moved away": lambda boxes: cars(boxes, lambda b: {"center": [b["center"][0], 9, 0]}),
+    "no size": lambda boxes: cars(boxes, lambda b: {"size": [0, 0, 0]}),
+    "other class": lambda boxes: cars(boxes, lambda b: {"class": "bus"}),
+    "twice": lambda boxes: boxes + boxes,
+}
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("highest", [0.9, 0.3001])  # At 0.3001, every box is at the cutoff.
+def test_broken_boxes_are_a_mismatch_in_every_precision(precision, highest):
+    right = street(134, highest=highest)
+    cutoffs = [{**group, "max_boxes": 500} for group in CUTOFFS]
+    # A neighbouring cell has nearly the same box, as in a trained detector.
+    neighbours = [b | {"center": [b["center"][0] + 1e-5, *b["center"][1:]]} for b in right]
+    for name, fault in FAULTS.items():
+        a, b = (
+            {"boxes": boxes, "cutoffs": cutoffs, "runners_up": neighbours, "precision": precision}
+            for boxes in (right, fault(right))
+        )
+        assert counts(a, b)[0] == "mismatch", name
+
+
+def test_ties_in_each_frame_do_not_add_up_to_a_whole_sequence(cli):
+    for side, boxes in (("a", [CAR | {"score": 0.301}]), ("b", [])):
+        Path(side).mkdir()
+        for frame in range(6):
+            Path(f"{side}/{frame}.json").write_text(json.dumps(stored(boxes)))
+    cli("compare", "a/0.json", "b/0.json", "--their-precision", "int8")
+    assert "6 boxes" in cli("compare", "a", "b", "--their-precision", "int8", code=1).out
+
+
+@pytest.mark.parametrize("head", ["centers", "anchors"])
+def test_real_runs_in_low_precisions_agree(cli, head):
+    terrain(0, 600).tofile("scan.bin")
+    given = small_detector(head), "scan.bin"
+    cli("quantize", *given, "--seed", 0, "-o", "q.npz")
+    for precision in ("fp32", "fp16", "bf16", "int8"):
+        cli("run", *given, "-w", "q.npz", "--precision", precision, "-o", f"{precision}.json")
+        verdict = cli("compare", "fp32.json", f"{precision}.json", "--json").json["verdict"]
+        assert verdict == ("identical" if precision == "fp32" else "rounding")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("angle", "verdict"), [(0, "identical"), (1, "mismatch")])
+def test_a_pile_of_boxes_takes_linear_memory(angle, verdict):
+    scores = np.random.default_rng(0).uniform(0.5, 0.5001, 2500).tolist()
+    pile = [box(score=score, center=(score, 0, 0)) for score in scores]
+    tracemalloc.start()
+    found = spcli.compare(pile, turned(angle)(pile[::-1])).verdict
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == verdict
+    assert peak < 8 * len(pile) ** 2  # One table of float64.

@@ -16,6 +16,8 @@ from support.diffing import (
 )
 from support.networks import scattered, write_config
 
+from spcli.jobs.folders import locked
+
 RUN = ("run", *DIFF[1:])
 
 
@@ -274,3 +276,19 @@ def test_an_untraced_step_is_called_so_and_hides_no_later_fault(cli, tensors):
     report = cli(*DIFF, "--against", "dense", "--json", code=1).json
     assert first_of(report) == ("act", "mismatch", {"untraced"})
     assert report["not_compared"] == ["act", "down", "head"]
+
+
+def test_shrinking_keeps_the_files_that_are_in_its_way(cli, tensors):
+    coords, values = tensors["head"]
+    dump = save_dump("dump.npz", tensors | {"head": (coords, -values)})
+    names = "README.md", "config.yaml", "weights.safetensors", "input.npz", "theirs.npz"
+    Path("bug").mkdir()
+    for name in names:
+        Path("bug", name).write_text(f"my {name}")
+    for _ in range(2):
+        cli(*DIFF, "--against", dump, "--shrink", "bug", code=1)
+    kept = {path.read_text() for path in Path("bug").glob("*.kept-*")}
+    assert kept == {f"my {name}" for name in names}
+    cli("diff", "bug/config.yaml", "bug/input.npz", "--against", "bug/theirs.npz", code=1)
+    with locked(Path("bug")):
+        cli.refuses(*DIFF, "--against", dump, "--shrink", "bug", says=["another job"])

@@ -132,7 +132,8 @@ def test_against_spconv(cli):
     OtherEngine()
     report = cli(*DIFF, "--grad", "--against", "spconv:cpu", "--threads", 1, "--json").json
     assert report["verdict"] == "rounding"
-    assert 0 < gradients_of(report)["down.weight.grad"]["relative_l2"] < 1e-6
+    errors = [tensor["relative_l2"] for tensor in gradients_of(report).values()]
+    assert 0 < max(errors) < 1e-6  # On some processors, a single gradient has the same bits.
 
 
 def test_what_has_no_gradients_is_refused(cli):

@@ -228,3 +228,48 @@ def test_a_small_error_with_a_pattern_is_no_precision(engine, against, change):
 def test_other_weights_have_no_known_cause(cli, engine):
     report = diffed(cli, engine.run({"mid.weight": np.roll(engine.weights["mid.weight"], 1)}))
     assert first_of(report) == ("mid", "mismatch", set())
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--their-axes zyx", "axis_order"),
+        ("--their-axes yzx", "axis_order"),
+        ("--their-batch last", "batch_column"),
+        ("--their-batch none", "batch_column"),
+        ("--their-scale 0.5", "coordinate_scale"),
+    ],
+)
+def test_a_declared_layout_that_is_itself_the_cause(engine, against, flag, cause):
+    report = against({name: engine.run()[name] for name in ("mid", "down")}, *flag.split())
+    for tensor in report["tensors"]:
+        assert (tensor["causes"], tensor["remarks"]) == ([cause], [])
+        assert tensor["mends"][0].endswith(f"{flag} is wrong: remove it.")
+
+
+def test_a_wrong_declaration_gets_the_one_that_works(engine, against):
+    coords, values = engine.run()["down"]
+    dump = {"down": (coords[:, [0, 2, 3, 1]] * [1, 2, 2, 2], values)}
+    (tensor,) = against(dump, "--their-axes", "zyx", "--their-scale", "stride")["tensors"]
+    assert tensor["mends"] == [
+        "B's axes are y, z, x, so --their-axes zyx is wrong: make it --their-axes yzx."
+    ]
+    against(dump, "--their-axes", "yzx", "--their-scale", "stride", code=0)
+
+
+def test_other_declarations_that_are_themselves_the_cause(cli, engine):
+    cli("run", *DIFF[1:], "-o", "ours.npz")
+    cli("run", *DIFF[1:], "--precision", "bf16", "-o", "bf16.npz")
+    coords, values = engine.run()["head"]
+    grid = np.zeros((2, 9, 8, 7, 5), np.float32)
+    grid[tuple(coords.T)] = values
+    np.save("dense.npy", grid)
+    for command in ((*DIFF, "--against"), ("compare", "ours.npz")):
+        for arguments, code in (
+            (("bf16.npz", "--their-precision", "fp32"), 1),
+            (("ours.npz", "--map", "*=x.*"), 2),
+            (("ours.npz", "--their-scale", "7"), 2),
+            (("dense.npy", "--their-channels", "first"), 1),
+        ):
+            done = cli(*command, *arguments, code=code)
+            assert "remove it" in done.out + done.err, arguments

@@ -3,11 +3,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.diffing import LAYERS, OtherEngine, save_input
+from support.diffing import BROKEN, LAYERS, OtherEngine, save_input
 from support.jobs import terrain, unet
-from support.networks import scattered, write_config
+from support.networks import assert_same_bits, scattered, write_config
 
 import spcli
+from spcli.diff.replay import with_values
+from spcli.engine.executor import Program
 
 QUANTIZE = "quantize", "net.yaml", "in.npz", "-w", "saved.npz"
 RUN = "run", "net.yaml", "in.npz", "-w", "q.safetensors"
@@ -64,6 +66,7 @@ def test_every_input_counts_in_any_order(cli, engine):
             "quantize",
             "net.yaml",
             *(f"{n}.npz" for n in inputs.split()),
+            "--seed=0",
             "-o",
             f"{name}.safetensors",
         )
@@ -74,7 +77,7 @@ def test_every_input_counts_in_any_order(cli, engine):
 
 def test_tiles_leave_no_seams(cli):
     terrain(0).tofile("in.bin")
-    cli("quantize", unet(), "in.bin", "-o", "q.npz")
+    cli("quantize", unet(), "in.bin", "--seed=0", "-o", "q.npz")
     run = "run", "net.yaml", "in.bin", "-w", "q.npz", "--precision", "int8"
     cli(*run, "-o", "whole.npz")
     assert cli(*run, "--tile", 6, "-o", "tiled.npz", "--json").json["files"][0]["tiles"]
@@ -110,7 +113,7 @@ def test_a_bad_request_is_refused(cli, engine, arguments, says):
 def test_inputs_of_other_widths_are_refused(cli):
     for channels in (3, 4):
         save_input(scattered(0, 50, (5, 5, 5), channels), f"{channels}.npz")
-    arguments = write_config(LAYERS), "3.npz", "4.npz", "-o", "q.npz"
+    arguments = write_config(LAYERS), "3.npz", "4.npz", "--seed=0", "-o", "q.npz"
     cli.refuses("quantize", *arguments, says=["4.npz", "other channels"])
 
 
@@ -130,3 +133,67 @@ def test_a_bad_range_is_refused(cli, engine, key, values, says):
     stored |= {} if values is None else {key: np.float32(values)}
     save_file(stored, "q.safetensors")
     cli.refuses(*RUN, "--precision", "int8", says=["q.safetensors", key, says])
+
+
+def test_random_weights_need_a_seed(cli, engine):
+    cli.refuses("quantize", "net.yaml", "in.npz", "-o", "q.npz", says=["random", "--seed"])
+    assert not Path("q.npz").exists()
+
+
+def few(tensor, rows, factor=1):
+    return spcli.SparseTensor(tensor.coords[:rows], tensor.features[:rows] * factor)
+
+
+@pytest.mark.parametrize(
+    ("rows", "factor", "copies"), [(0, 1, 1), (1, 1, 1), (199, 1, 1), (50, 1, 9), (230, 0, 1)]
+)
+def test_too_little_data_is_refused(cli, engine, rows, factor, copies):
+    names = [f"few{copy}.npz" for copy in range(copies)]
+    for name in names:
+        save_input(few(engine.tensor, rows, factor), name)
+    arguments = "net.yaml", *names, "-w", "saved.npz", "-o", "q.npz"
+    cli.refuses("quantize", *arguments, says=["few0.npz", "too little data"])
+    assert not Path("q.npz").exists()
+
+
+def test_many_points_in_one_voxel_are_too_little_and_small_inputs_add_up(cli, engine):
+    np.tile(np.float32([5, 1, -1, 0.3]), (5000, 1)).tofile("one.bin")
+    cli.refuses("quantize", "street", "one.bin", "-o", "q.npz", says=["one.bin", "too little data"])
+    for factor in (1, 2):
+        save_input(few(engine.tensor, 100, factor), f"{factor}.npz")
+    report = cli("quantize", "net.yaml", "1.npz", "2.npz", "--seed=0", "-o", "q.npz", "--json").json
+    assert report["voxels"] == 200
+
+
+@pytest.mark.parametrize("fault", ["zeros", "nan", "noise", "shuffled", "sign"])
+def test_a_broken_int8_result_is_not_written(cli, engine, monkeypatch, fault):
+    stream = Program.stream
+
+    def faulty(self, *arguments):
+        for name, tensor in stream(self, *arguments):
+            is_broken = self.precision == "int8"
+            yield name, with_values(tensor, BROKEN[fault](tensor.features)) if is_broken else tensor
+
+    monkeypatch.setattr(Program, "stream", faulty)
+    write_config(LAYERS, classes={"names": list("abcde")})
+    cli.refuses(*QUANTIZE, "-o", "q.npz", says=["not finite" if fault == "nan" else "--keep"])
+    assert not Path("q.npz").exists()
+
+
+def test_a_network_that_int8_ruins_is_refused_and_its_layer_named(cli):
+    """The output depends on a channel that is a thousand times smaller than the other."""
+    layers = [{"name": name, "op": "linear", "out": 2} for name in ("first", "fine", "small")]
+    weights = {"first": np.eye(2), "fine": np.eye(2), "small": np.diag([0.0, 1])}
+    np.savez("saved.npz", **{f"{name}.weight": matrix for name, matrix in weights.items()})
+    tensor = scattered(0, 400, (20, 20, 20), 2)
+    save_input(spcli.SparseTensor(tensor.coords, tensor.features * [1000, 1]))
+    write_config(layers)
+    cli.refuses(*QUANTIZE, "-o", "q.npz", says=["'small' is off by 100%", "--keep small"])
+
+
+def test_released_weights_for_a_config_that_extends_a_preset_keep_their_bits(cli):
+    stored = Path(__file__).parents[1] / "fixtures/quantized2"
+    config, results = stored / "net.yaml", stored / "results.npz"
+    in_int8 = "-w", stored / "weights.safetensors", "--precision", "int8", "--tap", "input"
+    assert "warning" not in cli("run", config, results, *in_int8, "-o", "again.npz").err
+    assert_same_bits(*(spcli.read_results(path).tensors for path in ("again.npz", results)))

@@ -19,6 +19,16 @@ LAYERS = [
 ]
 DIFF = ("diff", "net.yaml", "in.npz", "-w", "saved.npz")
 
+# Plainly broken results, which no verdict may accept. Each takes the right float32 values.
+BROKEN = {
+    "zeros": np.zeros_like,
+    "nan": lambda v: np.full_like(v, np.nan),
+    "noise": lambda v: np.float32(np.random.default_rng(0).normal(v.mean(0), v.std(0), v.shape)),
+    "shuffled": lambda v: np.random.default_rng(0).permutation(v),
+    "sign": np.negative,
+    "constant": lambda v: np.broadcast_to(v.mean(0), v.shape).copy(),
+}
+
 
 def save_input(tensor, path="in.npz"):
     shape = {} if tensor.shape is None else {"shape": tensor.shape}

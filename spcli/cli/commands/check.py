@@ -1,8 +1,5 @@
-from typing import Any
-
 from spcli.cli import output
 from spcli.cli.options import CloudOptions, ConfigArgument, InputArguments, Json, ModelOptions
-from spcli.errors import located
 
 
 def check(
@@ -15,8 +12,8 @@ def check(
 ) -> int:
     """Test that a network's results on this device depend on the input alone.
 
-    They must keep their bits under a second call, other thread counts, shuffled rows and points,
-    overlapping samples in the batch, and taps.
+    The results must keep their bits under a second call, other thread counts, shuffled rows and
+    points, overlapping samples in the batch, and taps. `spcli diff` tests that they are right.
 
     \b
     Examples:
@@ -24,45 +21,23 @@ def check(
       spcli check net.yaml random:shape=64x64x16,channels=4 --device cpu:avx2
     """
     from spcli.cli import reports, verdicts
-    from spcli.diff.invariance import check_model
-    from spcli.inputs.reader import read_input
-    from spcli.jobs.loop import FileTask, run_files
+    from spcli.diff.check import check_files
 
     model, reader = network.load(config), clouds.reader()
-    sources = reader.sources(inputs)
-    report = reports.model_report(model)
-
-    def work(task: FileTask) -> Any:
-        source = task.source
-        given = read_input(source, reader, model.voxelize)
-        with located(source.name):
-            overall, trials = check_model(model, given.tensor, given.cloud)
-        checks = []
-        for trial in trials:
-            first = trial.comparison and trial.comparison.first_difference
-            checks.append(
-                {
-                    "name": trial.name,
-                    "verdict": trial.comparison.verdict if trial.comparison else "skipped",
-                    "tensors": len(trial.comparison.findings) if trial.comparison else 0,
-                    "first_difference": first and first.name,
-                    "detail": trial.change,
-                }
-            )
-        return verdicts.comparison_report(overall) | {"checks": checks}
-
-    report |= verdicts.summary_report(
-        run_files(sources, work, output.file_printer()), sources.is_batch
-    )
+    sources, heading = reader.sources(inputs), reports.model_report(model)
+    files = check_files(model, sources, reader, output.file_printer())
     if as_json:
-        output.print_json(report)
-        return verdicts.exit_code(report)
-    output.say(reports.model_line(report), "")
+        output.print_json({**heading, **verdicts.files_json(files, sources.is_batch)})
+        return verdicts.files_exit_code(files)
+    output.say(reports.model_line(heading), "")
     if sources.is_batch:
-        verdicts.print_files(report)
+        verdicts.print_files(files)
     else:
+        report = files[0]["report"]
         headers = ("check", "verdict", "tensors>", "first difference", "detail")
-        rows = [check.values() for check in report["checks"]]
-        output.print_table(headers, map(list, rows), styles=verdicts.STYLES)
+        rows = (list(trial.values()) for trial in report.details["checks"])
+        output.print_table(headers, rows, styles=verdicts.STYLES)
+        for note in report.notes:
+            output.say(note)
         verdicts.print_conclusion(report)
-    return verdicts.exit_code(report)
+    return verdicts.files_exit_code(files)

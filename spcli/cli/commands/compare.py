@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -7,6 +7,9 @@ from spcli.cli import output
 from spcli.cli.options import Json
 from spcli.cli.their_options import Allow, Only, Plot, TheirOptions, check_picture
 from spcli.errors import SpcliError
+
+if TYPE_CHECKING:
+    from spcli.diff.report import DiffReport
 
 Sides = Annotated[
     list[str],
@@ -56,9 +59,7 @@ def compare(
       spcli compare predicted.laz truth.laz --labels --ignore 0
     """
     from spcli.cli import verdicts
-    from spcli.diff.files import compare_sides
-    from spcli.io.files import guard_writes, note_inputs
-    from spcli.io.tensors.dumps import dump_files
+    from spcli.diff.compare import compare_sides
 
     first, second = _two_sides(sides)
     if labels:
@@ -68,47 +69,38 @@ def compare(
     if label_fields or ignored:
         raise SpcliError("--label-field and --ignore need --labels")
     check_picture(plot)
-    note_inputs([*dump_files(first), *dump_files(second)])
-    guard_writes([plot])
-    comparison = compare_sides(first, second, theirs.declared(), taps or ())
-    if plot is not None:
-        from spcli.diff.plot import plot_comparison
-
-        plot_comparison(comparison, (first, second), plot)
-    report = {"a": first, "b": second, **verdicts.comparison_report(comparison)}
+    report = compare_sides(first, second, theirs.declared(), taps or (), plot)
     if as_json:
-        output.print_json(report)
+        output.print_json({"a": first, "b": second, **report.as_dict()})
+        return verdicts.exit_code(report, allow)
+    output.say(f"A: {first}", f"B: {second}", "")
+    if "boxes" in report.details:
+        _print_boxes(report)
     else:
-        output.say(f"A: {first}", f"B: {second}", "")
-        if "boxes" in report:
-            _print_boxes(report)
-        else:
-            verdicts.print_tensors(report, "tensor", with_drift=False)
-            verdicts.print_conclusion(report, "tensor")
+        verdicts.print_tensors(report, "tensor", with_drift=False)
+        verdicts.print_conclusion(report, "tensor")
     return verdicts.exit_code(report, allow)
 
 
-def _print_boxes(report: dict[str, Any]) -> None:
+def _print_boxes(report: "DiffReport") -> None:
     from spcli.cli.verdicts import STYLES
 
-    counts = {frame["name"]: list(frame.values())[1:] for frame in report["boxes"]}
+    counts = {frame["name"]: list(frame.values())[1:] for frame in report.details["boxes"]}
     headers = ["frame", "A>", "B>", "agreeing>", "near ties>", "changed>", "only A>", "only B>"]
     rows = [
-        [f["name"], f["sites_a"], f["sites_b"], *counts.get(f["name"], [None] * 5), f["verdict"]]
-        for f in report["tensors"]
+        [f.name, f.sites_a, f.sites_b, *counts.get(f.name, [None] * 5), f.verdict]
+        for f in report.tensors
     ]
     output.print_table([*headers, "verdict"], rows, styles=STYLES)
-    first: list[str] = next(
-        (frame["remarks"] for frame in report["tensors"] if frame["remarks"]), []
-    )
-    if lines := [*report["notes"], *first]:
+    remarks = report[report.first_difference].remarks if report.first_difference else []
+    if lines := [*report.notes, *remarks]:
         output.say("", *lines)
     meanings = {
         "identical": "the same boxes, with the same bits",
         "rounding": "the boxes differ only by rounding and near ties",
-        "mismatch": f"a real difference, first in '{report['first_difference']}'",
+        "mismatch": f"a real difference, first in '{report.first_difference}'",
     }
-    output.say("", f"Verdict: {report['verdict']}, {meanings[report['verdict']]}.")
+    output.say("", f"Verdict: {report.verdict}, {meanings[report.verdict]}.")
 
 
 def _compare_labels(paths: list[str], fields: list[str], ignored: list[int], as_json: bool) -> int:

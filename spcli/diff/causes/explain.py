@@ -1,4 +1,4 @@
-"""The verdict on two sides' values. Every hypothesis passes one test here before it is named."""
+"""The verdict on two sides' values. A cause is named only if correcting for it works."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from spcli.data.precision import Precision
-from spcli.diff.causes import batches, int8, layers, rounding, values, weights
+from spcli.diff.causes import layers, rounding, values, weights
 from spcli.diff.causes.evidence import Evidence, Hypothesis
 from spcli.diff.difference import FP32_NOISE, Difference
-from spcli.diff.findings import Causes
+from spcli.diff.report import Causes
+from spcli.errors import listing
 
 # Inside the bound, only an error this large and this varied is searched for a fault.
 _LEAST_HIDDEN_ERROR = 1e-5
@@ -56,9 +57,12 @@ def _explain_mismatch(suspects: list[Evidence]) -> Explanation:
     if confirmed := _first_confirmed(suspects, within_tolerance=False):
         return Explanation("mismatch", causes | confirmed)
     for suspect in suspects:
-        if suspect.precision is not Precision.INT8 and int8.step_of(suspect) is not None:
+        if suspect.precision is not Precision.INT8 and rounding.int8_step(suspect) is not None:
             seen = f"{suspect.side}'s values have at most 256 evenly spaced levels, as int8 has."
             return Explanation("mismatch", causes, False, (seen,))
+    if evidence.lost_channels and evidence.difference.within(evidence.tolerance):
+        seen = f"No signal is left in these channels: {listing(evidence.lost_channels, 8)}."
+        return Explanation("mismatch", causes, False, (seen,))
     verdict = "precision" if rounding.resembles_rounding(evidence) else "mismatch"
     return Explanation(verdict, causes, is_complete=False)
 
@@ -72,24 +76,24 @@ def _first_confirmed(suspects: list[Evidence], within_tolerance: bool) -> Causes
 
 
 def _all_faults(evidence: Evidence) -> Iterator[Hypothesis]:
-    """The likeliest first, since on few values several may fit."""
+    """Every known fault, the likeliest first, since several may fit a small tensor."""
     yield from layers.norm_faults(evidence)
-    yield from int8.rounded_results(evidence)
+    yield from rounding.int8_results(evidence)
     yield from values.value_faults(evidence)
     for causes, changed in weights.misread_weights(evidence):
         yield Hypothesis(causes, changed)
         for more, corrected in values.channel_faults(changed):
             yield Hypothesis(causes | more, corrected)
-    yield from batches.batch_leak(evidence)
-    yield from weights.missing_taps(evidence)
-    yield from int8.rounded_operands(evidence)
+    yield from layers.batch_leak(evidence)
+    yield from weights.missing_offsets(evidence)
+    yield from rounding.int8_operands(evidence)
     yield from layers.scaled_layers(evidence)
     yield from layers.clipped_layers(evidence)
 
 
 def _small_faults(evidence: Evidence) -> Iterator[Hypothesis]:
-    """Those that can hide inside the tolerance of a long sum or of a low precision."""
-    yield from int8.rounded_results(evidence)
+    """The faults that can hide inside the tolerance of a long sum or of a low precision."""
+    yield from rounding.int8_results(evidence)
     usual_error = max(_LEAST_HIDDEN_ERROR, 4 * evidence.precision.unit)
     if evidence.is_one_chain and evidence.difference.relative_l2 > usual_error:
         # Equal sums round alike, which would look like a constant factor.
@@ -102,7 +106,7 @@ def _small_faults(evidence: Evidence) -> Iterator[Hypothesis]:
 def _confirmed(hypothesis: Hypothesis, before: Difference) -> Causes:
     """The causes, if correcting for them removes the difference. Else none."""
     causes, evidence = hypothesis
-    if not (finite := np.isfinite(evidence.found)).all():  # These have their own cause.
+    if not (finite := np.isfinite(evidence.found)).all():  # `non_finite` covers these.
         evidence = replace(evidence, found=np.where(finite, evidence.found, evidence.expected))
     rest = evidence.difference
     # A correction that only nudges an error under the tolerance has not explained it.

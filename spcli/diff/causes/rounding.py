@@ -1,16 +1,23 @@
-"""Errors that come from TF32, fp16 or bf16."""
+"""Errors that come from rounding to TF32, fp16, bf16 or int8."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from spcli.data.precision import Precision
+from spcli.data.precision import Precision, round_to_int8
 from spcli.data.tensor import Array
-from spcli.diff.causes.evidence import Evidence
+from spcli.diff.causes.evidence import (
+    Evidence,
+    Hypothesis,
+    affordable_layers,
+    layer_groups,
+    place_of,
+)
 from spcli.diff.difference import FP32_NOISE, Difference, finite_part, norm
-from spcli.diff.findings import Causes
+from spcli.diff.report import Causes
 from spcli.errors import option
+from spcli.ops.layer import Node
 
 _MOST_NOISE = 8 * Precision.BF16.unit  # The relative error above which even bf16 is no excuse.
 _TF32_ROUNDINGS = (Precision.TF32, Precision.TF32_AWAY, Precision.TF32_CUT)
@@ -19,6 +26,9 @@ _FIXES = {
     Precision.FP16: "run and save it in float32",
     Precision.BF16: "run and save it in float32",
 }
+_MOST_STEPS = 255
+_FEWEST_STEPS = 16  # With fewer, the values are those of a smaller type.
+_FEWEST_LEVELS = 12  # Fewer could be evenly spaced by chance.
 
 
 def cause(kind: Precision, side: str) -> Causes:
@@ -89,9 +99,100 @@ def resembles_rounding(evidence: Evidence) -> bool:
     difference = evidence.difference
     if difference.relative_l2 > _MOST_NOISE or not difference.is_noise():
         return False
+    if difference.lost_channels(Precision.BF16):
+        return False
     if evidence.replay is None:
         return True
     if not evidence.replay.segment.weighted and evidence.stored_as == Precision.FP32:
         return False  # Only a matrix product rounds its operands and yet gives float32.
     in_bf16 = evidence.at_sites(evidence.replay.run_rounded(Precision.BF16, stored=True))
     return difference.l2 <= 3 * Difference(evidence.expected, Precision.BF16.round(in_bf16)).l2
+
+
+def _int8_advice() -> str:
+    return (
+        f"run it in a floating-point type, or declare it with {option('their_precision', 'int8')}."
+    )
+
+
+def int8_results(evidence: Evidence) -> Iterator[Hypothesis]:
+    """The values lie on a grid, and the expected ones round to them."""
+    if evidence.precision is Precision.INT8 or (step := int8_step(evidence)) is None:
+        return
+    a, b = evidence.finite_values
+    if np.abs(b).max() >= 126.5 * step.min():  # The end levels are in use, so it may saturate.
+        axis = None if step.size == 1 else 0
+        full = np.abs(b).max(axis=axis) >= 126.5 * step
+        a = np.where(full, np.clip(a, b.min(axis=axis), b.max(axis=axis)), a)
+    size = f"{step.max():.3g}" if step.size == 1 else f"up to {step.max():.3g}"
+    causes = {"int8": f"{evidence.side} is rounded to int8, in steps of {size}: {_int8_advice()}"}
+    to_nearest = np.clip(b - a, -step / 2, step / 2)
+    towards_zero = np.clip(b - a, -step * (a > 0), step * (a < 0))
+    for move in (to_nearest, towards_zero):
+        if (np.abs(move) > step / 4).any():  # Else the expected values are on the grid too.
+            expected = np.where(np.isfinite(evidence.expected), a + move, evidence.expected)
+            slack = np.maximum(1e-4 * step, evidence.stored_as.half_spacing(b))
+            yield Hypothesis(causes, replace(evidence, expected=expected, slack=slack))
+
+
+def int8_step(evidence: Evidence) -> Array | None:
+    """The distance between the levels of `found`: one in all, or one for each channel."""
+    found, stored_as = finite_part(evidence.found), evidence.stored_as
+    if len(np.unique(found[:4096, (found[:4096] != 0).sum(axis=0).argmax()])) > _MOST_STEPS + 2:
+        return None
+    if (step := _even_step(_levels(found), stored_as)) is not None:
+        return np.array([step])
+    levels = [_levels(channel) for channel in found.T]
+    steps = [_even_step(each, stored_as) for each in levels if len(each) >= _FEWEST_LEVELS]
+    if not steps or None in steps or 2 * len(steps) < sum(len(each) > 0 for each in levels):
+        return None
+    widest = max(filter(None, steps))
+    return np.array([_even_step(each, stored_as) or _least_gap(each, widest) for each in levels])
+
+
+def _levels(values: Array) -> Array:
+    """The distinct values but zero, which a later ReLU may put off the grid."""
+    return np.unique(values[values != 0]).astype(np.float64)
+
+
+def _least_gap(levels: Array, otherwise: float) -> float:
+    return float(np.diff(levels).min()) if len(levels) > 1 else otherwise
+
+
+def _even_step(levels: Array, stored_as: Precision) -> float | None:
+    if not _FEWEST_LEVELS <= len(levels) <= _MOST_STEPS + 1:
+        return None
+    steps = (levels[-1] - levels[0]) / np.arange(len(levels) - 1, _MOST_STEPS + 1)
+    counts = (levels - levels[0]) / steps[:, None]
+    spacing = 2 * stored_as.half_spacing(levels)
+    allowed = np.minimum(spacing.max() / steps + 1e-3, 0.15)
+    fitting = np.flatnonzero(np.abs(counts - np.rint(counts)).max(axis=1) <= allowed)
+    if len(fitting) == 0 or counts[fitting[0], -1] < _FEWEST_STEPS:
+        return None
+    # Between two powers of two, the values of bf16 are evenly spaced too.
+    return float(steps[fitting[0]]) if steps[fitting[0]] > 1.5 * spacing.min() else None
+
+
+def int8_operands(evidence: Evidence) -> Iterator[Hypothesis]:
+    """Weights, inputs or both are quantized, each with its largest magnitude as 127."""
+    replay = evidence.replay
+    if replay is None or not replay.is_forward or evidence.difference.relative_l2 > 0.25:
+        return
+    if evidence.precision is Precision.INT8:  # It was declared, so it is not a fault.
+        return
+    for group in layer_groups(replay.segment.weighted, affordable_layers(replay)):
+        matrices = {f"{node.name}.weight": replay.weights[f"{node.name}.weight"] for node in group}
+        variants = [replay]
+        for per_channel in (True, False):
+            quantized = {key: round_to_int8(w, per_channel) for key, w in matrices.items()}
+            variants.append(replay.with_weights(quantized))
+
+        def on_entry(node: Node, values: Array, group: list[Node] = group) -> Array:
+            return round_to_int8(values) if node in group else values
+
+        causes = {"int8": f"{place_of(group, evidence.side)} multiplies in int8: {_int8_advice()}"}
+        results = [variant.run() for variant in variants[1:]]
+        for result in (*results, *(variant.run_changing(on_entry) for variant in variants)):
+            corrected = replace(evidence, expected=evidence.at_sites(result), whole_run=None)
+            yield Hypothesis(causes, corrected)
+            yield from (Hypothesis(causes, both) for _, both in int8_results(corrected))

@@ -77,7 +77,7 @@ def scale(evidence: Evidence) -> Iterator[Hypothesis]:
 
 
 def channel_faults(evidence: Evidence) -> Iterator[Hypothesis]:
-    """With the channels put in order, and then with their offsets removed."""
+    """The channels are permuted, off by constants, or both."""
     step = 1 + len(evidence.found) // _SAMPLED_ROWS
     a, b = (finite_part(s[::step]).astype(np.float64) for s in (evidence.expected, evidence.found))
     causes = {}
@@ -120,7 +120,7 @@ def _channel_order(a: Array, b: Array) -> Array | None:
 
 
 def misaligned_rows(evidence: Evidence) -> Iterator[Hypothesis]:
-    """The right rows of values stand beside the wrong coordinates."""
+    """The feature rows are right, but in another order than their coordinates."""
     if (order := _row_order(evidence)) is not None:
         fix = (
             f"{evidence.side} has the right rows of values, but not beside their own coordinates: "
@@ -158,9 +158,11 @@ def _partners(a: Array, b: Array, rows: Array, share: float) -> Array | None:
     partners, waiting = np.empty(len(rows), np.intp), np.arange(len(rows))
     farthest = min(len(b), _FARTHEST_RANK)
     for shift in sorted(range(-farthest, farthest + 1), key=abs):
-        own = rows[waiting]
-        partners[waiting] = np.clip(own + shift, 0, len(b) - 1)
-        waiting = waiting[np.linalg.norm(a[own] - b[partners[waiting]], axis=1) > allowed[own]]
+        pending = rows[waiting]
+        partners[waiting] = np.clip(pending + shift, 0, len(b) - 1)
+        waiting = waiting[
+            np.linalg.norm(a[pending] - b[partners[waiting]], axis=1) > allowed[pending]
+        ]
         if len(waiting) == 0:
             return partners
     return None

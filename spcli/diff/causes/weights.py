@@ -1,4 +1,4 @@
-"""Mistakes that engines and converters make with weights, made on purpose to see which fits."""
+"""Faults in how an engine or a converter reads weights. Each is replayed to see if it fits."""
 
 import itertools
 import math
@@ -7,19 +7,20 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from spcli.data.tensor import AXIS_NAMES, Array, Shape
-from spcli.diff.causes.evidence import Evidence, Hypothesis
-from spcli.diff.causes.search import (
+from spcli.diff.causes.evidence import (
+    Evidence,
+    Hypothesis,
     affordable_layers,
     change_under,
     layer_groups,
     likeness,
     place_of,
 )
-from spcli.diff.findings import Causes
 from spcli.diff.replay import Replay
+from spcli.diff.report import Causes
 from spcli.errors import listing
 
-_MOST_TAPS_TRIED = 27
+_MOST_OFFSETS_TRIED = 27
 
 _Change = Callable[[Array], Array]
 
@@ -69,7 +70,7 @@ def _changes(axes: int) -> Iterator[tuple[Causes, _Change]]:
         return {"kernel_axis_order": fix}, change
 
     def x_fastest(w: Array) -> Array:
-        """Taps that were stored with x fastest, and are read with z fastest."""
+        """Kernel offsets that were stored with x fastest, and are read with z fastest."""
         return w.reshape(*w.shape[:2], *w.shape[:1:-1]).transpose(0, 1, *range(w.ndim - 1, 1, -1))
 
     every = tuple(range(axes))
@@ -89,8 +90,8 @@ def _changes(axes: int) -> Iterator[tuple[Causes, _Change]]:
         yield reversed_axes, x_fastest
 
 
-def missing_taps(evidence: Evidence) -> Iterator[Hypothesis]:
-    """One tap is left out, of one layer or of all whose kernels have one size."""
+def missing_offsets(evidence: Evidence) -> Iterator[Hypothesis]:
+    """One kernel offset is left out, in one layer or in all with the same kernel size."""
     if (replay := evidence.replay) is None:
         return
     kernels = {node.name: node.parameters["weight"][2:] for node in replay.segment.weighted}
@@ -98,31 +99,33 @@ def missing_taps(evidence: Evidence) -> Iterator[Hypothesis]:
         alike = [node for node in replay.segment.weighted if kernels[node.name] == kernel]
         for group in layer_groups(alike, affordable_layers(replay)):
             keys = [f"{node.name}.weight" for node in group]
-            for tap in _likely_taps(evidence, replay, keys, kernel):
+            for offset in _likely_offsets(evidence, replay, keys, kernel):
                 fix = (
-                    f"{place_of(group, evidence.side)} leaves out the tap at {list(tap)} of the "
-                    "kernel: look at its table of offsets and at the end of its loop over taps."
+                    f"{place_of(group, evidence.side)} leaves out the kernel offset "
+                    f"{list(offset)}: look at its table of offsets and at the end of its loop."
                 )
-                changed = _without(replay, keys, tap)
+                changed = _without(replay, keys, offset)
                 yield Hypothesis({"missing_tap": fix}, evidence.replayed(changed))
 
 
-def _without(replay: Replay, keys: list[str], taps: tuple[int | slice, ...]) -> Replay:
+def _without(replay: Replay, keys: list[str], offsets: tuple[int | slice, ...]) -> Replay:
     weights = {key: replay.weights[key].copy() for key in keys}
     for values in weights.values():
-        values[(slice(None), slice(None), *taps)] = 0
+        values[(slice(None), slice(None), *offsets)] = 0
     return replay.with_weights(weights)
 
 
-def _likely_taps(evidence: Evidence, replay: Replay, keys: list[str], kernel: Shape) -> list[Shape]:
-    """A large kernel's taps are ranked by the effect of leaving out each plane through them."""
-    taps = list(np.ndindex(kernel))[::-1]
-    if len(taps) <= _MOST_TAPS_TRIED:
-        return taps
+def _likely_offsets(
+    evidence: Evidence, replay: Replay, keys: list[str], kernel: Shape
+) -> list[Shape]:
+    """Rank a large kernel's offsets by the effect of leaving out each plane through them."""
+    offsets = list(np.ndindex(kernel))[::-1]
+    if len(offsets) <= _MOST_OFFSETS_TRIED:
+        return offsets
     scores = np.zeros(kernel)
     for axis, size in enumerate(kernel):
         for index in range(size):
             plane: tuple[int | slice, ...] = (*[slice(None)] * axis, index)
             change = change_under(evidence, _without(replay, keys, plane))
             scores[plane] += likeness(evidence, change)
-    return sorted(taps, key=lambda tap: -scores[tap])[:_MOST_TAPS_TRIED]
+    return sorted(offsets, key=lambda offset: -scores[offset])[:_MOST_OFFSETS_TRIED]

@@ -1,4 +1,4 @@
-"""Tensors that any program saved, just as it saved them. Each is read only when asked for."""
+"""Dumps: named tensors that any program saved, in files or in memory. Each is read on demand."""
 
 import json
 import os
@@ -10,12 +10,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from spcli.data.tensor import Array, real_numbers, whole_numbers
+import numpy as np
+
+from spcli.data.rows import Rows
+from spcli.data.tensor import Array, SparseTensor, real_numbers, whole_numbers
 from spcli.errors import SpcliError, listing, located
 from spcli.io.arrays import Archive, read_npy
-from spcli.io.files import read_head
+from spcli.io.files import PathLike, note_inputs, read_head
 from spcli.io.tensors import libspconv
-from spcli.io.tensors.results import read_meta
+from spcli.io.tensors.results import Results, read_meta
 
 UNNAMED = ""
 ARRAY_SUFFIXES = (".npy", ".tensor")
@@ -29,24 +32,17 @@ _Reader = Callable[[], Array]
 
 
 @dataclass(frozen=True)
-class Stored:
-    values: Array  # A row for each of `coords`, or without them a dense array.
-    coords: Array | None = None
-    stride: Array | None = None
-    shape: Array | None = None
-    judged: Array | None = None  # If given, nothing is known of any site but these.
-
-
-@dataclass(frozen=True)
 class Entry:
+    """One tensor of a dump: sparse rows, or a dense array."""
+
     source: str
     name: str
-    parts: dict[str, _Reader]
+    parts: dict[str, _Reader]  # By role, such as "coords" and "features".
     meta: dict[str, Any] = field(default_factory=dict)  # Empty unless spcli wrote it.
 
     @property
     def config(self) -> str | None:
-        """Equal for results of one network."""
+        """The config as text, which is equal for the results of one network."""
         return json.dumps(self.meta["config"], sort_keys=True) if "config" in self.meta else None
 
     @property
@@ -57,15 +53,22 @@ class Entry:
     def __str__(self) -> str:
         return f"{self.source}: '{self.name}'" if self.name else self.source
 
-    def read(self) -> Stored:
+    @property
+    def is_dense(self) -> bool:
+        return "coords" not in self.parts
+
+    def read_values(self) -> Array:
+        """The features, or the whole of a dense array."""
         with located(self):
             if "features" not in self.parts:
                 raise SpcliError("there are coords, but no features")
-            arrays = {role: real_numbers(read(), role) for role, read in self.parts.items()}
-            values = arrays.pop("features")
-            if "coords" not in arrays:
-                return Stored(values)
-            coords = whole_numbers(arrays["coords"], "coords")
+            return self._part("features")
+
+    def read(self) -> Rows:
+        """The rows of a sparse tensor, as they were saved."""
+        values = self.read_values()
+        with located(self):
+            coords = whole_numbers(self._part("coords"), "coords")
             values = values[:, None] if values.ndim == 1 else values
             if coords.ndim != 2 or not 2 <= coords.shape[1] <= 5 or values.ndim != 2:
                 raise SpcliError(
@@ -76,14 +79,25 @@ class Entry:
                 raise SpcliError(
                     f"coords has {len(coords):,} rows, but features has {len(values):,}"
                 )
-            judged = arrays.get("judged")
-            if judged is not None and judged.shape[1:] != coords.shape[1:]:
+            stride = self._part("stride").ravel().tolist() if "stride" in self.parts else []
+        return Rows(coords, values, tuple(stride) or None)
+
+    def judged_sites(self) -> Array | None:
+        """The only sites that the tensor covers, in a dump that `diff --shrink` wrote."""
+        if "judged" not in self.parts or self.is_dense:
+            return None
+        with located(self):
+            sites = whole_numbers(self._part("judged"), "judged")
+            if sites.shape[1:] != self._part("coords").shape[1:]:
                 raise SpcliError("'judged' must list sites as 'coords' does")
-            judged = None if judged is None else whole_numbers(judged, "judged")
-            return Stored(values, coords, arrays.get("stride"), arrays.get("shape"), judged)
+        return sites
+
+    def _part(self, role: str) -> Array:
+        return real_numbers(self.parts[role](), role)
 
 
 Dump = dict[str, Entry]
+Saved = PathLike | Results | Mapping[str, Any] | SparseTensor | tuple[Any, Any] | list[Any] | Array
 
 
 def open_dump(argument: str) -> Dump:
@@ -97,7 +111,7 @@ def open_dump(argument: str) -> Dump:
         is_archive = read_head(path, 2) == b"PK" or path.suffix.lower() == ".npz"
     if is_archive:
         return _open_archive(path)
-    return {UNNAMED: Entry(argument, UNNAMED, {"features": partial(read_array, path)})}
+    return {UNNAMED: Entry(argument, UNNAMED, {"features": partial(_read_array, path)})}
 
 
 def split_pair(argument: str) -> tuple[Path, Path] | None:
@@ -113,7 +127,7 @@ def is_array_file(path: Path) -> bool:
     return path.suffix.lower() == ".npy" or libspconv.is_tensor_file(path)
 
 
-def read_array(path: Path) -> Array:
+def _read_array(path: Path) -> Array:
     if libspconv.is_tensor_file(path):
         return libspconv.read_tensor_file(path)
     if read_head(path, 6) != b"\x93NUMPY" and path.suffix.lower() != ".npy":
@@ -123,11 +137,11 @@ def read_array(path: Path) -> Array:
 
 def _read_named(path: Path) -> Array:
     with located(path):
-        return read_array(path)
+        return _read_array(path)
 
 
 def _pair_parts(argument: str, paths: Sequence[Path]) -> dict[str, _Reader]:
-    """The two may come in either order, if their types or their names tell them apart."""
+    """The files may come in either order, if their dtypes or names tell them apart."""
     arrays = [_read_named(path) for path in paths]
     are_coords = [array.dtype.kind in "iu" and array.shape[1:] in ((3,), (4,)) for array in arrays]
     if sum(are_coords) != 1:
@@ -159,7 +173,7 @@ def _key_of_file(path: Path) -> str:
     return before + found[2] if before[-1:] not in ("", "/") else f"{before}{found[3]}/{found[2]}"
 
 
-def grouped_by_tensor(
+def _grouped_by_tensor(
     source: Path | str, readers: Mapping[str, _Reader], meta: dict[str, Any]
 ) -> Dump:
     parts: dict[str, dict[str, _Reader]] = defaultdict(dict)
@@ -183,18 +197,19 @@ def _open_archive(path: Path) -> Dump:
     with located(path), Archive(path) as archive:
         meta = read_meta(archive)
         keys = [key for key in archive if key not in ("meta", "point_voxel") and archive.shape(key)]
-    return grouped_by_tensor(path, {key: partial(read, key) for key in keys}, meta)
+    return _grouped_by_tensor(path, {key: partial(read, key) for key in keys}, meta)
 
 
 def _open_folder(folder: Path) -> Dump:
     with located(folder):
         files = _files_in(folder)
+    note_inputs(folder / file for file in files)
     readers: dict[str, _Reader] = {}
     for file in (file for file in files if file.suffix.lower() != ".npz"):
         if (key := _key_of_file(file)) in readers:
             raise SpcliError(f"{folder}: two files are named '{key}'")
         readers[key] = partial(_read_named, folder / file)
-    dump = grouped_by_tensor(folder, readers, {})
+    dump = _grouped_by_tensor(folder, readers, {})
     for file in (file for file in files if file.suffix.lower() == ".npz"):
         for name, entry in _open_archive(folder / file).items():
             key = "/".join(filter(None, [file.with_suffix("").as_posix(), name]))
@@ -206,17 +221,49 @@ def _open_folder(folder: Path) -> Dump:
     return dump
 
 
-def dump_files(argument: str) -> list[Path]:
-    """The files that `open_dump` reads."""
-    if pair := split_pair(argument):
-        return list(pair)
-    path = Path(argument)
-    with located(path):
-        return [path / file for file in _files_in(path)] if path.is_dir() else [path]
-
-
 def _files_in(folder: Path) -> list[Path]:
-    """Those that hold tensors and are not hidden, relative to the folder."""
+    """The tensor files that are not hidden, relative to the folder."""
     relative = (path.relative_to(folder) for path in sorted(folder.rglob("*")))
     shown = (path for path in relative if not any(part.startswith(".") for part in path.parts))
     return [path for path in shown if path.suffix.lower() == ".npz" or is_array_file(folder / path)]
+
+
+def is_path(saved: object) -> bool:
+    return isinstance(saved, str | os.PathLike)
+
+
+def open_saved(saved: Saved, label: str) -> tuple[Dump, str]:
+    """The tensors, and their source's name for messages: the path, or else `label`."""
+    if isinstance(saved, str | os.PathLike):
+        return open_dump(os.fspath(saved)), os.fspath(saved)
+    meta = saved.meta if isinstance(saved, Results) else {}
+    tensors = saved.tensors if isinstance(saved, Results) else saved
+    dump, arrays = {}, {}
+    for name, value in (tensors if isinstance(tensors, Mapping) else {UNNAMED: tensors}).items():
+        if not isinstance(name, str):
+            raise SpcliError(f"{label} has the key {name!r}, and tensors' names must be text")
+        if (parts := _sparse_parts(value)) is not None:
+            dump[name] = Entry(label, name, parts, meta)
+        elif name not in ("meta", "point_voxel"):  # As in an .npz, such as NAME/coords.
+            arrays[name] = partial(_as_array, value)
+    return dump | _grouped_by_tensor(label, arrays, meta), label
+
+
+def _sparse_parts(value: Any) -> dict[str, Callable[[], Array]] | None:
+    if isinstance(value, tuple) and len(value) == 2:
+        parts = {"coords": value[0], "features": value[1]}
+    elif hasattr(value, "coords") and hasattr(value, "features"):
+        parts = {"coords": value.coords, "features": value.features}
+    else:
+        return None
+    if isinstance(value, SparseTensor):
+        parts["stride"] = value.stride
+    return {role: partial(_as_array, array) for role, array in parts.items()}
+
+
+def _as_array(values: Any) -> Any:
+    """A torch tensor may be on a GPU, need a gradient, or have a type that NumPy lacks."""
+    if not hasattr(values, "detach"):
+        return values
+    values = values.detach().cpu()
+    return np.asarray(values.float() if str(values.dtype) == "torch.bfloat16" else values)

@@ -1,4 +1,4 @@
-"""Giving a dump's tensors the names that the other side has for them."""
+"""Renaming a dump's tensors to match the other side, as `--map` does."""
 
 import re
 from collections import Counter
@@ -36,13 +36,13 @@ def renamed(dump: Dump, names: Mapping[str, str]) -> Dump:
 
 
 def exact_targets(dump: Dump, names: Mapping[str, str]) -> list[str]:
-    """The new names that were given in full. The user expects a tensor under each."""
+    """The new names that are not patterns. The user expects a tensor under each."""
     patterns = _patterns(dump, names)
     return [ours for theirs, ours in names.items() if theirs not in patterns]
 
 
 def _patterns(dump: Dump, names: Mapping[str, str]) -> dict[str, tuple[str, str]]:
-    """For each rule that is no whole name, its two sides with a `*` in each."""
+    """Each rule that is a prefix or a pattern, as a pair of patterns with one `*` each."""
     known = {*dump, *(entry.name for entry in dump.values())}
     patterns = {}
     for theirs, ours in names.items():
@@ -71,8 +71,13 @@ def _applied(theirs: str, ours: str, name: str) -> str | None:
     return None if found is None else ours.replace("*", found[1])
 
 
-def renaming_hint(theirs: Collection[str], ours: Collection[str]) -> str:
-    """Names the change of prefix that matches the most names, if there is one."""
+def renaming_hint(theirs: Collection[str], ours: Collection[str], names: Mapping[str, str]) -> str:
+    """Suggest the change of prefix that matches the most names.
+
+    `theirs` are the names in the dump, before the rules in `names` are applied.
+    """
+    if names and not set(theirs).isdisjoint(set(ours) - {INPUT}):
+        return f"The names match without {option('map', dict(names))}: remove it."
     prefixes_by_ending: dict[str, list[str]] = {}
     for name in ours:
         for prefix, ending in _splits(name):
@@ -96,7 +101,7 @@ def _splits(name: str) -> list[tuple[str, str]]:
 
 
 def with_name(dump: Dump, candidates: Sequence[str], source: str) -> Dump:
-    """A lone array or pair stands for the one tensor that it can be compared with."""
+    """Name a lone array or pair after the only tensor that it can be compared with."""
     if list(dump) != [UNNAMED]:
         return dump
     if len(candidates) != 1:

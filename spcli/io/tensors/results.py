@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class Results:
 
 
 class Placed(Protocol):
-    """Where a tensor's sites lie."""
+    """The grid on which a tensor's sites lie."""
 
     @property
     def shape(self) -> tuple[int, ...] | None: ...
@@ -64,7 +64,16 @@ def write_result_arrays(
 
 
 def read_results(path: PathLike) -> Results:
-    """Read what `spcli run` or `spcli voxelize` wrote: `.tensors`, `.point_voxel` and `.meta`."""
+    """Read a results file that `spcli run` or `spcli voxelize` wrote.
+
+    Args:
+        path: The `.npz` file.
+
+    Returns:
+        An object with `tensors` (a `SparseTensor` for each name), `point_voxel` (each point's row
+        in the tensor `input`, or -1; None if the input was not a cloud) and `meta` (the config,
+        weights, device and input that made the results).
+    """
     with located(path), Archive(Path(path)) as archive:
         meta = read_meta(archive)
         if not (names := tensor_names(archive)):
@@ -91,7 +100,7 @@ def tensor_names(arrays: Mapping[str, Array]) -> list[str]:
 
 
 def read_meta(archive: Archive) -> dict[str, Any]:
-    """Empty for a file that spcli did not write."""
+    """How the results were made, or an empty dict for a file that spcli did not write."""
     try:
         meta = json.loads(archive["meta"].item()) if "meta" in archive else {}
     except SpcliError:
@@ -133,10 +142,18 @@ def read_per_axis(archive: Archive, name: str, axes: int) -> list[float] | None:
     return [float(value) for value in np.broadcast_to(values, axes)]
 
 
-def list_tensors(archive: Archive) -> list[dict[str, Any]]:
+class TensorSizes(TypedDict):
+    name: str
+    sites: int
+    channels: int
+    stride: list[float] | None
+    shape: list[int] | None
+
+
+def list_tensors(archive: Archive) -> list[TensorSizes]:
     """Each tensor's sizes, without reading its rows."""
     prefixes = {name: f"{name}/" for name in tensor_names(archive)} or {INPUT: ""}
-    listed = []
+    listed: list[TensorSizes] = []
     for name, prefix in prefixes.items():
         coords = archive.shape(f"{prefix}coords")
         features = archive.shape(f"{prefix}features") if f"{prefix}features" in archive else ()
@@ -149,7 +166,7 @@ def list_tensors(archive: Archive) -> list[dict[str, Any]]:
                 "sites": coords[0],
                 "channels": features[1],
                 "stride": read_per_axis(archive, f"{prefix}stride", coords[1] - 1),
-                "shape": shape and [int(size) for size in shape],
+                "shape": None if shape is None else [int(size) for size in shape],
             }
         )
     return listed

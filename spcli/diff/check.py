@@ -1,4 +1,4 @@
-"""The trials of `check`: changes to a run that must not change its result."""
+"""`check`: changes to a run that must not change its result."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -9,75 +9,81 @@ import numpy as np
 from spcli.backends.devices import open_device
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import INT32_MAX, SparseTensor, trusted_tensor
-from spcli.diff.align.rows import Rows
-from spcli.diff.align.sites import Aligned
-from spcli.diff.findings import Comparison, Finding, Progress, no_progress
+from spcli.diff.align import Aligned
 from spcli.diff.judge import judge
+from spcli.diff.model import JudgedFile, judge_files
+from spcli.diff.report import Comparison, Finding, TrialReport
 from spcli.engine.executor import Program
 from spcli.inputs.grid import Grid
+from spcli.inputs.reader import CloudReader, Input
+from spcli.inputs.sources import Sources
 from spcli.model import CompiledModel
+from spcli.progress import progress
 
 _Results = Iterator[tuple[str, SparseTensor]]
 
 
 @dataclass(frozen=True)
-class Trial:
-    name: str
-    change: str
-    comparison: Comparison | None  # None where it was skipped, and `change` says why.
-
-
-@dataclass(frozen=True)
 class _Variation:
     name: str
-    change: str
+    change: str  # For a skipped trial, why it is skipped.
     run: Callable[[], _Results] | None
-    exact: bool = True
+    exact: bool = True  # Else rounding is allowed.
 
 
-def check_model(
+def check_files(
     model: CompiledModel,
-    tensor: SparseTensor,
-    cloud: PointCloud | None,
-    progress: Progress = no_progress,
-) -> tuple[Comparison, list[Trial]]:
-    """Each tensor's worst finding, and each trial."""
-    tensor, program = model.prepare(tensor)
+    sources: Sources,
+    reader: CloudReader,
+    on_file: Callable[[JudgedFile], None],
+) -> list[JudgedFile]:
+    """Each report has every tensor's worst finding, and the trials under `checks`."""
+    return judge_files(model, sources, reader, partial(_check, model), on_file)
+
+
+def _check(model: CompiledModel, read: Input) -> Comparison:
+    tensor, program = model.prepare(read.tensor)
     first = dict(program.stream(tensor, program.graph.specs))
-    first = {name: first[name] for name in program.graph.specs}
-    overall = Comparison([_judged(name, result, result) for name, result in first.items()])
-    overall.refuse_if_all_empty()
-    variations = list(_variations(model, program, tensor, cloud))
-    advance, trials = progress(len(variations)), []
-    for variation in variations:
-        comparison = None
-        if variation.run is not None:
-            found = {name: _judged(name, first[name], again) for name, again in variation.run()}
-            comparison = Comparison([found[name] for name in first if name in found])
-            for finding in comparison.findings:
-                if finding.verdict != "identical" and (variation.exact or finding.differs):
-                    _mark_as_mismatch(finding, variation)
-            overall.findings = [
-                found[old.name] if old.name in found and found[old.name].rank > old.rank else old
-                for old in overall.findings
-            ]
-        trials.append(Trial(variation.name, variation.change, comparison))
-        advance()
+    worst = {name: _judged(name, first[name], first[name]) for name in program.graph.specs}
+    overall = Comparison(list(worst.values()))
+    overall.require_values()
+    variations = list(_variations(model, program, tensor, read.cloud))
+    trials: list[TrialReport] = []
+    with progress("trials", len(variations)) as advance:
+        for variation in variations:
+            found = {
+                name: _held_to(variation, _judged(name, first[name], again))
+                for name, again in (variation.run() if variation.run else ())
+            }
+            trial = Comparison([found[name] for name in worst if name in found])
+            worst |= {name: f for name, f in found.items() if f.rank > worst[name].rank}
+            trials.append(
+                TrialReport(
+                    name=variation.name,
+                    verdict=trial.verdict if variation.run else "skipped",
+                    tensors=len(found),
+                    first_difference=next((f.name for f in trial.findings if f.differs), None),
+                    detail=variation.change,
+                )
+            )
+            advance()
     # A leak is a difference that appears in a batch and in no other trial.
-    failed = [t for t in trials if t.comparison and t.comparison.first_difference]
-    if [trial.name for trial in failed] == ["batch"] and failed[0].comparison:
-        for finding in filter(lambda f: f.differs, failed[0].comparison.findings):
+    if [trial["name"] for trial in trials if trial["first_difference"]] == ["batch"]:
+        for finding in filter(lambda f: f.differs, worst.values()):
             finding.causes["batch_leak"] = "Other samples change the result: run each by itself."
-    return overall, trials
+    return replace(overall, findings=list(worst.values()), details={"checks": trials})
 
 
 def _judged(name: str, first: SparseTensor, again: SparseTensor) -> Finding:
-    return replace(judge(name, Rows.of(first), Aligned.of(again)), places=None)
+    return replace(judge(name, Aligned.of(first, again)), places=None)
 
 
-def _mark_as_mismatch(finding: Finding, variation: _Variation) -> None:
-    finding.verdict, finding.causes = "mismatch", {}
-    finding.remarks = [f"The bits change with {variation.change}. Please report this."]
+def _held_to(variation: _Variation, finding: Finding) -> Finding:
+    """Any changed bit is a mismatch, unless the trial changes the input's own rounding."""
+    if finding.verdict == "identical" or not (variation.exact or finding.differs):
+        return finding
+    remark = f"The bits change with {variation.change}. Please report this."
+    return replace(finding, verdict="mismatch", causes={}, remarks=[remark])
 
 
 def _variations(
@@ -85,8 +91,8 @@ def _variations(
 ) -> Iterator[_Variation]:
     graph, config, generator = program.graph, model.config, np.random.default_rng(0)
 
-    def run(given: SparseTensor = tensor, on: Program = program) -> _Results:
-        return on.stream(given, graph.specs)
+    def run(varied: SparseTensor = tensor, on: Program = program) -> _Results:
+        return on.stream(varied, graph.specs)
 
     yield _Variation("repeat", "a second call", run)
 
@@ -130,7 +136,7 @@ def _depends_on_order(grid: Grid) -> str | None:
 
 
 def _batched(run: Callable[[SparseTensor], _Results], tensor: SparseTensor) -> _Results:
-    """Between two samples that have half of its sites each, with other values."""
+    """Run the tensor between two samples that each have half its sites, with other values."""
     last = int(tensor.coords[:, 0].max(initial=0)) + 1
     positions, rows = np.unique(tensor.coords[:, 1:], axis=0, return_index=True)
     halves = [slice(0, None, 2), slice(1 if len(rows) > 1 else 0, None, 2)]
@@ -146,8 +152,8 @@ def _batched(run: Callable[[SparseTensor], _Results], tensor: SparseTensor) -> _
         tensor.shape,
     )
     for name, result in run(batch):
-        own = (result.coords[:, 0] > 0) & (result.coords[:, 0] <= last)
+        kept = (result.coords[:, 0] > 0) & (result.coords[:, 0] <= last)
         yield (
             name,
-            trusted_tensor(result.coords[own] - step[: 1 + result.axes], result.features[own]),
+            trusted_tensor(result.coords[kept] - step[: 1 + result.axes], result.features[kept]),
         )

@@ -5,7 +5,7 @@ import pytest
 from spcli.backends.cpu import CpuBackend
 from spcli.backends.devices import open_device
 from spcli.data.precision import Precision
-from spcli.doctor import cases, device_table
+from spcli.doctor import cases, devices
 from spcli.ops import LAYERS
 
 
@@ -29,6 +29,6 @@ def test_a_layer_without_an_entry_gets_one_that_catches_a_fault(monkeypatch):
     monkeypatch.setattr(cases, "NETWORKS", {})
     monkeypatch.setattr(cases, "LAYERS", {op: LAYERS[op] for op in newer})
     assert covered() == {"subm_conv", *newer}
-    table = device_table.run_table(WrongSums("portable", 1), open_device(), [Precision.FP32])
-    wrong = [outcome.case for outcome in table if outcome.verdict != "identical"]
+    table = devices.run_table(WrongSums("portable", 1), open_device(), [Precision.FP32])
+    wrong = [outcome["case"] for outcome in table if outcome["verdict"] != "identical"]
     assert wrong == ["sum_channels", "sum_channels, gradients"]

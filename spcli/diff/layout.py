@@ -1,19 +1,24 @@
-"""How another library writes coordinates: as declared, and as found by trying the usual ways."""
+"""The other side's coordinate layout: as the user declares it, and as it is detected."""
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypedDict
 
 import numpy as np
 
+from spcli.data.precision import NAMED_PRECISIONS, Precision, coarsest
+from spcli.data.rows import Rows
 from spcli.data.tensor import AXIS_NAMES, INT32_MAX, Array
-from spcli.diff.align.rows import Rows
-from spcli.diff.findings import Causes
-from spcli.errors import SpcliError, option
-from spcli.io.tensors.dumps import Stored
+from spcli.diff.report import Causes
+from spcli.errors import SpcliError, located, option, suggest
+from spcli.io.matrix import parse_numbers
+from spcli.io.tensors.dumps import Entry
+
+Scale = str | float | Sequence[float]
 
 _SAMPLED_SITES = 400
-_LEAST_OVERLAP = 0.75  # So that some missing sites do not hide a layout.
+LEAST_OVERLAP = 0.75  # So that some missing sites do not hide a layout.
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class Layout:
     channels: str | None = None  # Of a dense array: first or last.
 
     def columns(self, coords: Array) -> Array:
-        """In our order."""
+        """The columns in our order: batch, x, y, z."""
         if self.batch != "first":
             coords = np.pad(coords, ((0, 0), (0, 1 if self.batch == "none" else 0)))
             coords = np.roll(coords, 1, axis=1)
@@ -37,7 +42,7 @@ class Layout:
         return coords[:, [0, *(1 + theirs.index(axis) for axis in ours)]]
 
     def convert(self, coords: Array) -> Array | None:
-        """None where that does not give whole numbers."""
+        """Their coordinates as ours, or None if those are not whole numbers."""
         assert not isinstance(self.scale, str)
         moved = self.columns(coords)
         if self.scale == (1,) and not any(self.offset):
@@ -50,15 +55,97 @@ class Layout:
         return whole.astype(np.int32)
 
 
-def declared_rows(stored: Stored, layout: Layout, other: Rows | None) -> Rows:
-    """A file's tensor as rows, in our layout as far as the user has declared theirs."""
-    if stored.coords is None:
-        rows = _dense_rows(stored.values, layout.channels, other)
-        grid = rows.grid and tuple(Layout(layout.axes).columns(np.array([rows.grid]))[0])
-        return Rows(Layout(layout.axes).columns(rows.coords), rows.values, grid=grid)
+class TheirKeywords(TypedDict, total=False):
+    """The arguments of `declare`."""
+
+    their_precision: str | None
+    their_axes: str
+    their_batch: str
+    their_scale: Scale
+    their_channels: str | None
+    map: Mapping[str, str] | None
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What the --their options and --map state about side B."""
+
+    layout: Layout = field(default_factory=Layout)
+    precision: Precision | None = None
+    names: Mapping[str, str] = field(default_factory=dict)  # From theirs to ours.
+
+    def override_notes(self, entry: Entry) -> list[str]:
+        """For a difference that comes from declaring a finer precision than the file states."""
+        stored = Declared().precision_of(entry)
+        if self.precision is None or coarsest(self.precision, stored) is self.precision:
+            return []
+        declared = option("their_precision", str(self.precision))
+        return [f"B states that it is {stored}, and {declared} overrides that: remove it."]
+
+    def precision_of(self, entry: Entry) -> Precision:
+        stated = self.precision or entry.meta.get("precision")
+        return Precision(stated) if stated in NAMED_PRECISIONS else Precision.FP32
+
+
+def declare(
+    their_precision: str | None = None,
+    their_axes: str = "xyz",
+    their_batch: str = "first",
+    their_scale: Scale = 1,
+    their_channels: str | None = None,
+    map: Mapping[str, str] | None = None,
+) -> Declared:
+    for name, value, choices in (
+        ("their_precision", their_precision, list(NAMED_PRECISIONS)),
+        ("their_batch", their_batch, ["first", "last", "none"]),
+        ("their_channels", their_channels, ["first", "last"]),
+    ):
+        if value is not None and value not in choices:
+            raise SpcliError(
+                f"{option(name, value)} is not a choice", suggest(value, choices, "choices")
+            )
+    axes, scale = _parse_axes(their_axes), _parse_scale(their_scale)
+    layout = Layout(axes, their_batch, scale, channels=their_channels)
+    return Declared(layout, Precision(their_precision) if their_precision else None, map or {})
+
+
+def _parse_axes(stated: str) -> str:
+    axes = stated.lower().replace(",", "")
+    if sorted(axes) not in (["x", "y"], ["x", "y", "z"]):
+        raise SpcliError(f"{option('their_axes', stated)} is not an order such as zyx or yx")
+    return axes if "z" in axes else f"{axes}z"
+
+
+def _parse_scale(stated: Scale) -> tuple[float, ...] | str:
+    if stated == "stride":
+        return "stride"
+    with located(option("their_scale", stated)):
+        if isinstance(stated, str):
+            factors = tuple(parse_numbers(stated))
+        else:
+            factors = (
+                tuple(map(float, stated)) if isinstance(stated, Sequence) else (float(stated),)
+            )
+        if not factors or not all(0 < factor < 2**31 for factor in factors):
+            raise SpcliError("give a positive number, one for each axis, or 'stride'")
+    return factors
+
+
+def declared_rows(entry: Entry, layout: Layout, other: Rows | None) -> Rows:
+    """Read a tensor, and undo its declared layout. `other` is what it will be compared with."""
+    stored = entry.read_values() if entry.is_dense else entry.read()
+    with located(entry):
+        if isinstance(stored, Rows):
+            return _sparse_rows(stored, layout, other)
+        rows, reorder = _dense_rows(stored, layout.channels, other), Layout(layout.axes).columns
+    shape = rows.dense_shape and tuple(reorder(np.array([rows.dense_shape]))[0])
+    return Rows(reorder(rows.coords), rows.values, dense_shape=shape)
+
+
+def _sparse_rows(stored: Rows, layout: Layout, other: Rows | None) -> Rows:
     axes = stored.coords.shape[1] - (layout.batch != "none")
     stride = None
-    if stored.stride is not None and stored.stride.shape in ((1,), (axes,)):
+    if stored.stride is not None and len(stored.stride) in (1, axes):
         stride = tuple(np.broadcast_to(stored.stride, axes).tolist())
     if layout.scale == "stride":
         if (known := (other and other.stride) or stride) is None:
@@ -71,7 +158,7 @@ def declared_rows(stored: Stored, layout: Layout, other: Rows | None) -> Rows:
     if len(layout.scale) not in (1, axes):
         raise SpcliError(f"{scale} has {len(layout.scale)} numbers, for {axes} axes")
     if (coords := layout.convert(stored.coords)) is None:
-        raise SpcliError(f"the coordinates are not multiples of {scale}")
+        raise SpcliError(f"the coordinates are not multiples of {scale}", "Correct or remove it.")
     return Rows(coords, stored.values, stride)
 
 
@@ -101,11 +188,11 @@ def _dense_rows(array: Array, channels: str | None, other: Rows | None) -> Rows:
         channels = "last" if array.shape[-1] == other.channels else "first"
     array = array if channels == "last" else np.moveaxis(array, 1, -1)
     present = (array != 0).any(axis=-1)
-    return Rows(np.argwhere(present).astype(np.int32), array[present], grid=array.shape[:-1])
+    return Rows(np.argwhere(present).astype(np.int32), array[present], dense_shape=array.shape[:-1])
 
 
 def detect_layout(ours: Rows, theirs: Rows, likely: Layout) -> Layout:
-    """The layout under which their sites are ours. `likely` is that of the tensor before."""
+    """The layout under which their sites are ours. `likely` is the previous tensor's."""
     if len(ours) == 0 or len(theirs) == 0:
         return Layout(batch="none" if theirs.coords.shape[1] < ours.coords.shape[1] else "first")
     sample = theirs.take(np.arange(0, len(theirs), 1 + len(theirs) // _SAMPLED_SITES))
@@ -115,13 +202,13 @@ def detect_layout(ours: Rows, theirs: Rows, likely: Layout) -> Layout:
             continue
         rows = ours.find(coords)
         found = rows >= 0
-        # Few sites fit anywhere among many, so a shift must bring about as many as there are.
+        # A few sites fit anywhere among many, so a shift or a scale needs similar site counts.
         share = min(1, len(ours) / len(theirs)) if len(theirs) > len(ours) else 1
         overlap = min(1.0, found.mean() / share)
         if any(layout.offset) or layout.scale not in ((1,), ours.stride):
             similar_counts = 2 * min(len(ours), len(theirs)) > max(len(ours), len(theirs))
             overlap = overlap if similar_counts else 0.0
-        if overlap < max(_LEAST_OVERLAP, best_overlap - 0.1) and layout != Layout():
+        if overlap < max(LEAST_OVERLAP, best_overlap - 0.1) and layout != Layout():
             continue
         error = _typical_error(ours.values[rows[found]], sample.values[found])
         # Where the sites fit in several ways, as a full grid's do, only the values can tell.
@@ -133,13 +220,13 @@ def detect_layout(ours: Rows, theirs: Rows, likely: Layout) -> Layout:
             )
         if better:
             best, best_overlap, best_error = layout, overlap, error
-        if best_overlap >= _LEAST_OVERLAP and best_error < 0.01:
+        if best_overlap >= LEAST_OVERLAP and best_error < 0.01:
             break
     return best
 
 
 def _typical_error(ours: Array, theirs: Array) -> float:
-    """Relative to the values' spread, and blind to a lost bias."""
+    """The median error over the values' spread, ignoring a constant offset per channel."""
     if ours.size == 0 or ours.shape != theirs.shape:
         return np.inf
     with np.errstate(all="ignore"):
@@ -186,29 +273,42 @@ def _candidates(ours: Rows, theirs: Rows, likely: Layout) -> Iterator[Layout]:
 
 
 def _scale_text(layout: Layout) -> str:
-    return ",".join(f"{factor:g}" for factor in layout.scale)
+    scale = layout.scale
+    return scale if isinstance(scale, str) else ",".join(f"{factor:g}" for factor in scale)
 
 
-def layout_causes(layout: Layout, coords: Array) -> Causes:
-    """Each part of the layout that changes these coordinates."""
-    causes, plain = {}, Layout(batch=layout.batch).columns(coords)
-    if not np.array_equal(plain, coords):
-        where = "is last" if layout.batch == "last" else "is missing"
-        causes["batch_column"] = (
-            f"B's batch column {where}: pass {option('their_batch', layout.batch)}."
-        )
-    if not np.array_equal(layout.columns(coords), plain):
-        axes = "".join(axis for axis in layout.axes if axis in AXIS_NAMES[: plain.shape[1] - 1])
-        causes["axis_order"] = f"B's axes are {', '.join(axes)}: pass {option('their_axes', axes)}."
-    if layout.scale != (1,):
-        scale = _scale_text(layout)
-        causes["coordinate_scale"] = (
-            f"B's coordinates are {scale} times as large: pass {option('their_scale', scale)}, "
-            f"or {option('their_scale', 'stride')} if they count input voxels."
-        )
-    if any(layout.offset):
+def layout_causes(found: Layout, coords: Array, declared: Layout) -> Causes:
+    """Each part of the layout that was found and that reads `coords` otherwise than declared."""
+
+    def differs(part: str) -> bool:
+        layout = replace(found, **{part: getattr(declared, part)})
+        return not np.array_equal(layout.columns(coords), found.columns(coords))
+
+    def advice(part: str, value: str, stated: str) -> str:
+        needed, passed = option(f"their_{part}", value), option(f"their_{part}", stated)
+        if getattr(declared, part) == getattr(Layout(), part):
+            return f": pass {needed}"
+        is_default = getattr(found, part) == getattr(Layout(), part)
+        return f", so {passed} is wrong: " + ("remove it" if is_default else f"make it {needed}")
+
+    causes = {}
+    if differs("batch"):
+        where = "missing" if found.batch == "none" else found.batch
+        fix = advice("batch", found.batch, declared.batch)
+        causes["batch_column"] = f"B's batch column is {where}{fix}."
+    if differs("axes"):
+        names = AXIS_NAMES[: found.columns(coords).shape[1] - 1]
+        axes, stated = ("".join(a for a in each.axes if a in names) for each in (found, declared))
+        causes["axis_order"] = f"B's axes are {', '.join(axes)}{advice('axes', axes, stated)}."
+    if found.scale != declared.scale and len({*found.scale, *declared.scale}) > 1:
+        scale = _scale_text(found)
+        fix = advice("scale", scale, _scale_text(declared))
+        if declared.scale == (1,):
+            fix += f", or {option('their_scale', 'stride')} if they count input voxels"
+        causes["coordinate_scale"] = f"B's coordinates are {scale} times as large{fix}."
+    if any(found.offset):
         causes["coordinate_offset"] = (
-            f"B's coordinates are shifted by {list(layout.offset)}, the batch first: "
+            f"B's coordinates are shifted by {list(found.offset)}, the batch first: "
             "give both the same origin and padding."
         )
     return causes

@@ -1,4 +1,4 @@
-"""Rows with coordinates, in any order and with any repeats, and finding sites among them."""
+"""Another library's sparse tensor in NumPy: rows in any order, which may repeat a site."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,19 +6,20 @@ from functools import cached_property
 import numpy as np
 from typing_extensions import Self
 
-from spcli.data.tensor import Array, SparseTensor
+from spcli.data.tensor import Array, Shape, SparseTensor
 
 
 @dataclass(frozen=True)
 class Rows:
-    coords: Array
-    values: Array
+    coords: Array  # [N, 1 + axes]
+    values: Array  # [N, channels]
     stride: tuple[float, ...] | None = None
-    grid: tuple[int, ...] | None = None  # Of a dense array, whose cells of zeros are left out.
+    shape: Shape | None = None  # The spatial shape, if the library states one.
+    dense_shape: Shape | None = None  # Batch first, if these are a dense array's nonzero cells.
 
     @classmethod
     def of(cls, tensor: SparseTensor) -> Self:
-        return cls(tensor.coords, tensor.features, tensor.stride)
+        return cls(tensor.coords, tensor.features, tensor.stride, tensor.shape)
 
     def __len__(self) -> int:
         return len(self.coords)
@@ -42,7 +43,7 @@ class Rows:
         return np.where(keys[at] == wanted, order[at], -1)
 
     def take(self, rows: Array) -> "Rows":
-        return Rows(self.coords[rows], self.values[rows], self.stride)
+        return Rows(self.coords[rows], self.values[rows], self.stride, self.shape)
 
     def sorted(self) -> "Rows":
         return self if is_increasing(self.coords) else self.take(self._index[1])
@@ -60,7 +61,7 @@ def is_increasing(coords: Array) -> bool:
 
 
 def common_rows(a: Rows, b: Rows) -> tuple[Array | slice, Array | slice]:
-    """The rows of each at the sites that both have. Both are sorted and unique."""
+    """Each side's rows at the shared sites. Both sides must be sorted and unique."""
     if np.array_equal(a.coords, b.coords):
         return slice(None), slice(None)
     in_b = b.find(a.coords)
