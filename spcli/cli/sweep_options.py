@@ -9,7 +9,7 @@ from typer import Option
 
 if TYPE_CHECKING:
     from spcli.config.config import Config
-    from spcli.inputs.poses import PosedSource, SweepSettings
+    from spcli.inputs.poses import SweepSettings
     from spcli.inputs.reader import CloudReader
     from spcli.inputs.sources import Sources
 
@@ -80,8 +80,3 @@ class SweepOptions:
         return sweep_sources(
             reader, lambda each: each.sources(inputs, is_output), self.settings(), config
         )
-
-    def sequences(self, reader: "CloudReader", sources: "Sources") -> list[list["PosedSource"]]:
-        from spcli.inputs.poses import posed_sources
-
-        return [posed_sources(sources.items, self.settings(), reader.topic, reader.frame)]

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from spcli.data import affine
-from spcli.data.cloud import COLORS, PointCloud
+from spcli.data.cloud import Fields, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, collecting_warnings, listing, located, option, warn
 from spcli.inputs.adjust import transformed_columns
 from spcli.inputs.grid import Grid
 from spcli.inputs.sources import EarlierSweep, Source
+from spcli.io.clouds.joining import concatenate
 
 TIME = "time"
 MAX_SWEEPS = 256
@@ -75,11 +76,20 @@ def _join(
         cloud = placed(cloud, np.reshape(sweep.matrix, (4, 4)))
         cloud = cloud.with_fields(cloud.fields | {a: cloud[a].astype(stored) for a in AXIS_NAMES})
         parts.append(cloud if sweep.lag is None else with_time(cloud, sweep.lag))
-    joined = concatenate(parts)
+    joined = concatenate(_with_shared_fields(parts))
     details = joined.details
     details.own_sweep, details.kept_classes = newest, newest.details.kept_classes
     details.stamp, details.frame_id = newest.details.stamp, newest.details.frame_id
     return joined
+
+
+def _with_shared_fields(clouds: Sequence[PointCloud]) -> list[PointCloud]:
+    """A network must not be given zeros for a field that some sweeps lack."""
+    shapes = [{(name, values.shape[1:]) for name, values in c.fields.items()} for c in clouds]
+    shared = {name for name, _ in set.intersection(*shapes)}
+    return [
+        c.with_fields(Fields({n: c.fields[n] for n in c.fields if n in shared})) for c in clouds
+    ]
 
 
 def _without_vehicle(cloud: PointCloud, reach: float) -> PointCloud:
@@ -117,50 +127,6 @@ def with_time(cloud: PointCloud, seconds: float) -> PointCloud:
 def own_sweep(cloud: PointCloud) -> PointCloud:
     """The newest sweep of a joined cloud, as it was read. Any other cloud is returned as it is."""
     return cloud if cloud.details.own_sweep is None else cloud.details.own_sweep
-
-
-def concatenate(clouds: Sequence[PointCloud]) -> PointCloud:
-    """With the fields that all of them have."""
-    first = clouds[0]
-    shapes = [{(name, values.shape[1:]) for name, values in c.fields.items()} for c in clouds]
-    shared = {name for name, _ in set.intersection(*shapes)}
-    if partial := {name for cloud in clouds for name in cloud.fields} - shared:
-        warn(f"fields that only some clouds have are left out: {listing(sorted(partial))}")
-    for other in clouds[1:]:
-        _check_same_frame(first, other)
-    scale = max(cloud.color_scale or 0 for cloud in clouds)
-    fields = {
-        name: np.concatenate([_column(cloud, name, scale) for cloud in clouds])
-        for name in first.fields
-        if name in shared
-    }
-    joined = PointCloud(fields, first.source)
-    joined.color_scale = scale if joined.color_scale else None
-    joined.details.units, joined.details.crs = first.details.units, first.details.crs
-    return joined
-
-
-def _column(cloud: PointCloud, name: str, color_scale: int) -> Array:
-    values = cloud.fields[name]
-    if name not in COLORS or cloud.color_scale in (None, color_scale):
-        return values
-    return np.rint(values * (color_scale / (cloud.color_scale or 1))).astype(np.uint16)
-
-
-def _check_same_frame(first: PointCloud, other: PointCloud) -> None:
-    units = [(1, 1, 1) if c.units is None else c.units.metres for c in (first, other)]
-    if units[0] != units[1]:
-        raise SpcliError(
-            f"{first.source} is in {first.units or 'metres'}, but {other.source} is in "
-            f"{other.units or 'metres'}",
-            f"Convert one of them, or correct a wrong header with {option('units')}.",
-        )
-    a, b = first.details.crs, other.details.crs
-    if a is not None and b is not None and not a.same_as(b):
-        raise SpcliError(
-            f"{first.source} and {other.source} have different coordinate systems",
-            "Reproject one of them first.",
-        )
 
 
 def reads_time(grid: Grid) -> bool:

@@ -22,7 +22,7 @@ def test_a_pages_examples(cli, page, preset):
     for number, seconds in enumerate(SWEEP_TIMES[:2]):
         sweep_at(seconds).tofile(f"sweeps/{number}.bin")
     np.savetxt("poses.txt", [[seconds, *vehicle_at(seconds)[1]] for seconds in SWEEP_TIMES[:2]])
-    sweep_at(0).tofile("scan.bin")
+    (sweep_at(0) / np.float32([1, 1, 1, 4])).tofile("scan.bin")
     record_drive("drive.bag")
     torch.save(nn.Network(f"{preset}_detector").state_dict(), "model.pth")
     blocks = re.findall(

@@ -76,13 +76,13 @@ def test_merge_keeps_every_point_in_the_world_frame(cli, drive):
     np.testing.assert_allclose(cloud["time"][::5], 0.15 - np.array(SWEEP_TIMES), atol=1e-7)
 
 
-def test_merge_without_poses_keeps_the_order_and_the_shared_fields(cli):
-    np.savez("b.npz", points=np.ones((2, 3)), colors=np.full((2, 3), 255, "u1"), ring=[1, 2])
-    np.savez("a.npz", points=np.zeros((1, 3)), colors=np.full((1, 3), 257, "u2"))
-    assert "left out: ring" in cli("merge", "b.npz", "a.npz", "-o", "both.npz").err
+def test_joined_sweeps_have_only_the_fields_that_all_have(cli):
+    np.savez("0.npz", points=np.full((1, 3), 5), colors=np.full((1, 3), 257, "u2"))
+    np.savez("1.npz", points=np.ones((2, 3)), colors=np.full((2, 3), 255, "u1"), ring=[1, 2])
+    np.savetxt("still.txt", [np.eye(4).ravel()] * 2)
+    cli("merge", "0.npz", "1.npz", "--sweeps=2", "--poses=still.txt", "-o", "both.npz")
     cloud = spcli.read_cloud("both.npz")
-    assert (cloud["x"].tolist(), cloud["r"].tolist()) == ([1, 1, 0], [65535, 65535, 257])
-    cli.refuses("merge", "b.npz", "a.npz", "-o", "a.npz", says=["overwrite an input"])
+    assert (list(cloud.fields), cloud["r"].tolist()) == ([*"xyzrgb"], [65535, 65535, 257])
 
 
 @pytest.mark.parametrize(
