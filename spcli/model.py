@@ -158,27 +158,27 @@ def convert_weights(
         layout=bound.reading.convention.name,
         axes=bound.reading.axes,
         prefix=bound.reading.prefix,
-        output=target and str(target),
+        output=None if target is None else str(target),
     )
 
 
-def fit_spec(config: Config, given: TensorSpec) -> TensorSpec:
+def fit_spec(config: Config, actual: TensorSpec) -> TensorSpec:
     """Check an input against the config. An input without a shape gets the config's."""
     stated = stated_input(config) or config.input
-    for what, found in (("channels", given.channels), ("axes", given.axes)):
+    for what, found in (("channels", actual.channels), ("axes", actual.axes)):
         if (needed := getattr(stated, what)) not in (None, found):
             raise SpcliError(
                 f"the input has {found} {what}, but {config.source} takes {needed}",
                 "The first column of coords is the batch." if what == "axes" else "",
             )
-    if given.shape is None:
-        return replace(given, shape=stated.shape)
-    if stated.shape not in (None, given.shape):
+    if actual.shape is None:
+        return replace(actual, shape=stated.shape)
+    if stated.shape not in (None, actual.shape):
         warn(
-            f"the input's shape {sizes(given.shape)} is used, "
+            f"the input's shape {sizes(actual.shape)} is used, "
             f"not the {sizes(stated.shape or ())} of {config.source}"
         )
-    return given
+    return actual
 
 
 def fit_input(config: Config, tensor: SparseTensor) -> SparseTensor:

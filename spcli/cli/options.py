@@ -199,7 +199,7 @@ class CloudOptions:
         Option(
             metavar="CODES|none",
             help="LAS classes, such as 9,17, that keep their class and stay out of the voxels, as "
-            "noise and withheld points do. With none, every point goes in.",
+            "noise and withheld points do. With none, every point is voxelized and relabelled.",
         ),
     ] = None
     units: Annotated[
@@ -214,11 +214,12 @@ class CloudOptions:
         Option(
             "--crs",
             metavar="EPSG:N|WKT",
-            help="The CRS that the coordinates are in. It is stated, and nothing is reprojected.",
+            help="The CRS that the coordinates are in. The file's coordinates do not change.",
         ),
     ] = None
     decimal: Annotated[
-        str | None, Option(metavar="MARK", help="A text's decimal mark, where it is ambiguous.")
+        str | None,
+        Option(metavar="MARK", help="A text file's decimal mark, where it is ambiguous."),
     ] = None
     topic: Annotated[str | None, Option(metavar="NAME", help="A bag's topic of clouds.")] = None
     frame: Annotated[int | None, Option(min=0, metavar="N", help="One frame of a bag, from 0.")] = (
@@ -300,10 +301,10 @@ def as_command(function: Callable[..., int | None]) -> Callable[..., int | None]
         parameters += [member.replace(kind=inspect.Parameter.KEYWORD_ONLY) for member in members]
 
     @functools.wraps(function)
-    def command(**given: Any) -> int | None:
+    def command(**values: Any) -> int | None:
         for name, group in groups.items():
-            given[name] = group(*(given.pop(member.name) for member in dataclasses.fields(group)))
-        return function(**given)
+            values[name] = group(*(values.pop(member.name) for member in dataclasses.fields(group)))
+        return function(**values)
 
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

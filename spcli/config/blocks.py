@@ -58,7 +58,7 @@ def section_at(parent: Section, key: str) -> Section:
 
 @dataclass(frozen=True)
 class _Scope:
-    """Inside one group or one use of a block."""
+    """The names and parameters that are visible inside a group, or one use of a block."""
 
     prefixes: tuple[str, ...]  # Where names are looked for, innermost first.
     input: str
@@ -104,9 +104,9 @@ class Expansion:
         local = str(values.pop("name", position))
         name = scope.prefixes[0] + local
         subject = f"layer '{name}'"
-        given = values.pop("from", None)
+        stated = values.pop("from", None)
         with located(f"{entry.place('from')}: {subject}"):
-            references = given if isinstance(given, list) else [] if given is None else [given]
+            references = stated if isinstance(stated, list) else [] if stated is None else [stated]
             sources = [self._resolve(reference, scope) for reference in references] or [latest]
         when, repeat = values.pop("when", True), values.pop("repeat", None)
         if not isinstance(when, int | float):

@@ -54,12 +54,12 @@ class Config:
     sweep_period: float | None = None  # In seconds, for poses without times.
     text: str = ""
     overrides: tuple[str, ...] = ()
-    bases: tuple[Path, ...] = ()  # The files that it extends.
-    own_weights: WeightsFile | None = None  # Those inside an ONNX graph.
+    bases: tuple[Path, ...] = ()  # The files that the config extends.
+    own_weights: WeightsFile | None = None  # The weights inside an ONNX graph.
 
     @property
     def files(self) -> list[Path]:
-        """Every file that it was read from."""
+        """Every file that the config was read from."""
         return [*([self.path] if self.path else []), *self.bases]
 
     def with_params(self, params: Mapping[str, object]) -> "Config":
@@ -95,7 +95,7 @@ class Config:
         return [name for name in self.results if name in wanted]
 
     def expectations(self) -> dict[str, Any]:
-        """What it says of its inputs. That gives warnings, and changes no result."""
+        """The keys that describe the expected inputs, which `resolved` leaves out."""
         stated: dict[str, Any] = {
             "sweeps": self.sweeps if self.sweeps > 1 else None,
             "expects": self.expects,

@@ -17,7 +17,7 @@ MAX_BYTES = 4 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
 
-# Their values name things, so `0.10` there is not the number 0.1.
+# These keys' values are names, so `0.10` there is not the number 0.1.
 _NAME_KEYS = {"name", "from", "undo", "outputs", "block", "aliases", "weights"}
 _NAME_KEYS |= {"extends", "rename", "prefix", "layout"}
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -40,7 +40,7 @@ class Section(dict[str, Any]):
 
 
 def parse_document(text: str, file: str = "") -> Any:
-    """Parse YAML. Places name `file`, where it is not the one that the user gave."""
+    """Parse YAML. `file` is added to each place, for a base that the config extends."""
     return _parse(text, lambda line: f"line {line} of {file}" if file else f"line {line}", False)
 
 

@@ -7,7 +7,7 @@ from spcli.errors import SpcliError, located, option, suggest
 
 
 def apply_override(document: Section, assignment: str) -> None:
-    """In a list, a step of the path is an entry's name or else its position."""
+    """Change the document in place. In a list, a step of the path is a name or a position."""
     path, equals, text = assignment.partition("=")
     place = option("overrides")
     with located(option("overrides", [assignment[:80]])):

@@ -18,7 +18,7 @@ class InputSettings(Settings, frozen=True, kw_only=True):
 class Naming(Settings, frozen=True, kw_only=True):
     """Another framework's keys for the same network."""
 
-    rename: dict[str, str] = field(default_factory=dict)  # From the start of our name to theirs.
+    rename: dict[str, str] = field(default_factory=dict)  # From our names' prefixes to theirs.
     biases: bool = True  # Else its convolutions have none, and ours are zero.
 
 

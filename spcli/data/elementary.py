@@ -1,6 +1,6 @@
 """exp, sine, cosine and arctangent of float64 arrays, with the same bits on every machine.
 
-NumPy's own versions depend on the processor and the system's library in their last bit. These sum
+NumPy's versions depend on the processor and the system's library in their last bit. The ones here sum
 series, using only operations that IEEE 754 rounds exactly.
 """
 
@@ -44,7 +44,7 @@ def sigmoid(x: Array) -> Array:
 
 def sin_cos(angle: Array) -> tuple[Array, Array]:
     angle = np.asarray(angle, np.float64)
-    angle = np.fmod(angle, 2**18 * math.tau)  # It keeps the count of quarter turns small.
+    angle = np.fmod(angle, 2**18 * math.tau)  # To keep the count of quarter turns small.
     quarters = np.rint(angle / _HALF_PI[0])
     rest = angle - quarters * _HALF_PI[0] - quarters * _HALF_PI[1]
     sin, cos = rest * _polynomial(rest * rest, _SIN_SERIES), _polynomial(rest * rest, _COS_SERIES)

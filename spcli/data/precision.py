@@ -38,7 +38,7 @@ class Precision(str, Enum):
         return 2.0**-14 if self is Precision.FP16 else 2.0**-126
 
     def round(self, values: Array) -> Array:
-        """As float32 again. For int8 the range is the largest magnitude."""
+        """The values rounded to this type, as float32. For int8 the range is the largest magnitude."""
         if self is Precision.INT8:
             return round_to_int8(values)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -73,7 +73,7 @@ class Precision(str, Enum):
 
 
 def round_to_int8(values: Array, per_channel: bool = False) -> Array:
-    """With the largest magnitude as 127: of all the values, or of each along the first axis."""
+    """Round with the largest magnitude as 127: that of all the values, or of each channel."""
     axes = tuple(range(1 if per_channel else 0, values.ndim))
     largest = np.abs(values).max(axis=axes, keepdims=True, initial=0, where=np.isfinite(values))
     step = np.where(largest > 0, largest / np.float32(127), np.float32(1))

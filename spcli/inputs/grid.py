@@ -42,7 +42,7 @@ class VoxelSettings(Settings, frozen=True, kw_only=True):
     origin: Literal["zero", "min"] = "zero"
     max_points: Count | None = None
     max_voxels: Count | None = None
-    limits: Limits | UnsetType | None = UNSET  # Unset, it leaves the hashes of earlier jobs alone.
+    limits: Limits | UnsetType | None = UNSET  # UNSET keeps it out of jobs' hashes.
 
 
 @dataclass(frozen=True)

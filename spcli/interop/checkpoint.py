@@ -18,19 +18,19 @@ from spcli.ops.layer import Node
 # Where training frameworks keep the model that they would load again.
 _WRAPPERS = ("model_state", "state_dict", "model", "model_state_dict", "net")
 _BOOKKEEPING = ("num_batches_tracked", "max_num_voxels_during_training", "global_step")
-# MinkowskiEngine's modules keep torch's in a child. Its users also apply torch's directly.
+# MinkowskiEngine wraps torch's modules under these names. Its users also apply them unwrapped.
 _MINKOWSKI_CHILDREN = {"batch_norm": ".bn", "linear": ".linear", "layer_norm": ".ln"}
 
 
 @dataclass(frozen=True)
 class Reading:
-    """One way to take a file, and what does not fit under it."""
+    """One interpretation of a checkpoint's keys and layout, and the keys that do not fit it."""
 
     convention: Convention
     axes: str
     prefix: str
     naming: schema.Naming = field(default_factory=schema.Naming)
-    keys: dict[str, str] = field(default_factory=dict)  # From ours to the file's.
+    keys: dict[str, str] = field(default_factory=dict)  # From the graph's keys to the file's.
     layouts: dict[str, Convention] = field(default_factory=dict)  # Of each convolution's weight.
     missing: list[str] = field(default_factory=list)
     misshapen: list[tuple[str, Shape, Shape]] = field(default_factory=list)  # Needed, then found.
@@ -57,7 +57,7 @@ class _Form:
 
 
 def best_readings(graph: Graph, stored: WeightsFile, settings: schema.Checkpoint) -> list[Reading]:
-    """The ways to take the file that have the fewest faults."""
+    """The readings with the fewest missing or misshapen keys."""
     stated = conventions.CONVENTIONS.get(settings.layout or "")
     if stored.is_ours or (stated is None and not stored.is_torch):
         candidates = [conventions.NATIVE]

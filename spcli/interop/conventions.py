@@ -1,4 +1,4 @@
-"""How each library lays out a convolution's weights. The axes here are in the model's own order."""
+"""How each library lays out a convolution's weights. Axes are in the original model's order."""
 
 import math
 from collections import Counter
@@ -9,7 +9,7 @@ from typing import Literal
 from spcli.data.tensor import Array, Shape
 
 # spconv 2.1 on a GPU keeps the channels last only where its implicit GEMM runs the layer.
-_MOST_TAPS_OF_IMPLICIT_GEMM = 32
+_MOST_OFFSETS_OF_IMPLICIT_GEMM = 32
 
 
 @dataclass(frozen=True)
@@ -20,43 +20,43 @@ class Kernel:
     strided: bool = False
 
     @property
-    def taps(self) -> int:
+    def offsets(self) -> int:
         return math.prod(self.size)
 
     @property
     def is_pointwise(self) -> bool:
         """Whether libraries run it as a plain matrix product."""
-        return self.taps == 1 and not self.strided
+        return self.offsets == 1 and not self.strided
 
 
 @dataclass(frozen=True)
 class Convention:
     name: str
     library: str
-    orders: tuple[str, ...]  # Of the dimensions: o out, i in, k the kernel's axes, t its taps.
+    orders: tuple[str, ...]  # Of dimensions: o out, i in, k the kernel's axes, t all of them flat.
     key: str = "weight"
     # How the library reads a pointwise weight, where that is not what its shape says.
     pointwise: Literal["memory as in, out", "memory as out, in", "permuted"] | None = None
 
     def shapes(self, kernel: Kernel) -> list[Shape]:
-        """One for each order that the library may have used, the likeliest first."""
-        sizes = {"o": (kernel.out,), "i": (kernel.into,), "k": kernel.size, "t": (kernel.taps,)}
+        """A shape for each order that the library may have used, the likeliest first."""
+        sizes = {"o": (kernel.out,), "i": (kernel.into,), "k": kernel.size, "t": (kernel.offsets,)}
         shapes = [sum((sizes[letter] for letter in order), ()) for order in self._orders(kernel)]
-        if self.key == "kernel" and kernel.taps == 1:
+        if self.key == "kernel" and kernel.offsets == 1:
             shapes.append((kernel.into, kernel.out))
         return shapes
 
     def _orders(self, kernel: Kernel) -> tuple[str, ...]:
-        return self.orders[::-1] if kernel.taps > _MOST_TAPS_OF_IMPLICIT_GEMM else self.orders
+        return self.orders[::-1] if kernel.offsets > _MOST_OFFSETS_OF_IMPLICIT_GEMM else self.orders
 
     def to_native(self, array: Array, kernel: Kernel) -> Array:
         """The weight as [out, in, *kernel]."""
         size, axes = kernel.size, len(kernel.size)
         if self.key == "kernel":
-            first_fastest = self.name == "minkowski" or kernel.taps % 2 == 1
-            taps = array.reshape(*(size[::-1] if first_fastest else size), kernel.into, kernel.out)
+            first_fastest = self.name == "minkowski" or kernel.offsets % 2 == 1
+            grid = array.reshape(*(size[::-1] if first_fastest else size), kernel.into, kernel.out)
             spatial = range(axes)[::-1] if first_fastest else range(axes)
-            return taps.transpose(axes + 1, axes, *spatial)
+            return grid.transpose(axes + 1, axes, *spatial)
         if self.pointwise and kernel.is_pointwise:
             if self.pointwise == "permuted":  # To spconv 2's shape, and then as spconv 2 reads it.
                 array = array.reshape(kernel.into, kernel.out).T
@@ -93,7 +93,7 @@ GUESSED = (
     MINKOWSKI,
     NATIVE,
 )
-# These have the shapes of commoner ones, and differ from them only in pointwise weights.
+# These layouts have the shapes of commoner ones, and differ from them only in pointwise weights.
 _NEVER_GUESSED = (
     SPCONV2_PERMUTED,
     Convention("spconv1-permuted", "spconv 1.x, permuted to spconv 2's shapes", ("oki",)),
@@ -108,7 +108,7 @@ CONVENTIONS = {convention.name: convention for convention in (*GUESSED, *_NEVER_
 
 
 def likely_conventions(shapes: Mapping[str, Shape]) -> list[Convention]:
-    """From a checkpoint's keys and shapes alone, with no config."""
+    """Guess the library from a checkpoint's keys and shapes alone, with no config."""
     if modules := [key.removesuffix("kernel") for key in shapes if key.endswith(".kernel")]:
         has_row_bias = any(len(shapes.get(f"{module}bias", ())) == 2 for module in modules)
         has_wrapped_layer = any(

@@ -108,8 +108,8 @@ def closest_fit(config: Config, spec: TensorSpec, stored: WeightsFile) -> Fit:
 
     def tried(params: dict[str, object], channels: int | None) -> Fit:
         changed = config.with_params(params) if params else config
-        given = TensorSpec(channels or spec.channels, spec.shape, spec.stride, spec.offset)
-        graph = build_graph(changed, given)
+        changed_input = TensorSpec(channels or spec.channels, spec.shape, spec.stride, spec.offset)
+        graph = build_graph(changed, changed_input)
         return Fit(best_readings(graph, stored, changed.checkpoint)[0], params, channels)
 
     best = tried({}, None)
@@ -142,7 +142,7 @@ def _distance(reading: Reading) -> tuple[int, int]:
 def _changes(
     config: Config, spec: TensorSpec, reading: Reading
 ) -> Iterator[tuple[str | None, float]]:
-    """Values that would turn a needed size into the one found. No name means the input's width."""
+    """Parameter values that might cure a wrong size. None names the input's channels."""
     sizes = {
         (a, b)
         for _, needed, found in reading.misshapen

@@ -77,10 +77,12 @@ def describe_config(source: str, overrides: Sequence[str]) -> Description:
     return Description(
         config=config.source,
         description=config.description,
-        input=spec and InputDescription(channels=spec.channels, axes=spec.axes, shape=spec.shape),
+        input=None
+        if spec is None
+        else InputDescription(channels=spec.channels, axes=spec.axes, shape=spec.shape),
         layers=layers,
         outputs=config.outputs,
-        parameters=spec and sum(layer["parameters"] for layer in layers),
+        parameters=None if spec is None else sum(layer["parameters"] for layer in layers),
         resolved=config.resolved(),
     )
 

@@ -50,7 +50,7 @@ class _Translation:
     def __init__(self, graph: Any, source: str) -> None:
         self._graph, self._source = graph, source
         self._constants = {constant.name: constant for constant in graph.initializer}
-        inputs = [given.name for given in graph.input if given.name not in self._constants]
+        inputs = [entry.name for entry in graph.input if entry.name not in self._constants]
         if len(inputs) != 1 or not graph.node:
             raise SpcliError(f"a libspconv graph has nodes and one input, not {listing(inputs)}")
         self._names = {inputs[0]: INPUT}  # From the graph's tensors to our layers.
@@ -76,24 +76,24 @@ class _Translation:
     def add(self, node: Any) -> None:
         if node.op_type not in _OPS:
             raise SpcliError(f"libspconv has no op '{node.op_type}'", f"Its ops: {listing(_OPS)}.")
-        attributes = {
-            entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute
-        }
-        given: Document = {
-            k: v.decode() if isinstance(v, bytes) else v for k, v in attributes.items()
+        raw = {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
+        attributes: Document = {
+            k: v.decode() if isinstance(v, bytes) else v for k, v in raw.items()
         }
         name, source = _layer_name(node.output[0]), self._names[node.input[0]]
-        is_int8 = given.get("precision") == "int8"
-        if source in self._on_input_grid and given.get("input_spatial_shape"):
-            self._input.setdefault("shape", given["input_spatial_shape"])
+        is_int8 = attributes.get("precision") == "int8"
+        if source in self._on_input_grid and attributes.get("input_spatial_shape"):
+            self._input.setdefault("shape", attributes["input_spatial_shape"])
         layer: Document = {"name": name, "from": [source]}
         match node.op_type:
             case "SparseConvolution":
-                activation = _ACTIVATIONS[given.get("activation", "None").lower()]
+                activation = _ACTIVATIONS[attributes.get("activation", "None").lower()]
                 first = f"{name}.conv" if activation else name
-                layer |= {"name": first, **self._convolution(node, given, first)}
+                layer |= {"name": first, **self._convolution(node, attributes, first)}
                 if is_int8:
-                    self._add_ranges(first, given, ["input_dynamic_range"], "weight_dynamic_ranges")
+                    self._add_ranges(
+                        first, attributes, ["input_dynamic_range"], "weight_dynamic_ranges"
+                    )
                 if activation:
                     self._append(layer)
                     layer = {"name": name, "from": [first], "op": activation}
@@ -102,37 +102,41 @@ class _Translation:
             case "Add" | "QuantAdd":
                 layer |= {"op": "add", "from": [source, self._names[node.input[1]]]}
                 if is_int8:
-                    self._add_ranges(name, given, ["input0_dynamic_range", "input1_dynamic_range"])
+                    self._add_ranges(
+                        name, attributes, ["input0_dynamic_range", "input1_dynamic_range"]
+                    )
             case "Relu":
                 layer["op"] = "relu"
             case "ScatterDense":
                 layer["op"] = "rearrange"
                 if source in self._int8_results:
-                    self._add_ranges(name, given, ["input_dynamic_range"])
-                if (layout := given.get("output_layout")) in ("NCHW32", "NHWzC"):
-                    warn(f"{self._source}: '{name}' is given as NCHW, not in the layout {layout}")
+                    self._add_ranges(name, attributes, ["input_dynamic_range"])
+                if (layout := attributes.get("output_layout")) in ("NCHW32", "NHWzC"):
+                    warn(f"{self._source}: '{name}' comes out as NCHW, not in the layout {layout}")
             case "Transpose":
-                if given["dims"][0] != 0:
+                if attributes["dims"][0] != 0:
                     raise SpcliError("the batch must stay first")
-                layer |= {"op": "rearrange", "order": [dim - 1 for dim in given["dims"][1:]]}
+                layer |= {"op": "rearrange", "order": [dim - 1 for dim in attributes["dims"][1:]]}
             case "Reshape":
-                layer |= {"op": "rearrange", "shape": given["dims"][1:]}
+                layer |= {"op": "rearrange", "shape": attributes["dims"][1:]}
         self._append(layer)
         self._names[node.output[0]] = name
         passes_int8 = node.op_type == "Relu" and source in self._int8_results
-        if passes_int8 or given.get("output_precision") == "int8":
+        if passes_int8 or attributes.get("output_precision") == "int8":
             self._int8_results.add(name)
 
     def _add_ranges(
-        self, name: str, given: Document, of_inputs: list[str], of_weights: str | None = None
+        self, name: str, attributes: Document, of_inputs: list[str], of_weights: str | None = None
     ) -> None:
-        if missing := [key for key in (*of_inputs, of_weights) if key and not given.get(key)]:
+        if missing := [key for key in (*of_inputs, of_weights) if key and not attributes.get(key)]:
             warn(f"{self._source}: '{name}' is int8 but has no {missing[0]}, so it runs in fp32")
             return
-        self.weights[f"{name}.{INPUT_RANGE}"] = np.array([given[key] for key in of_inputs], float)
+        self.weights[f"{name}.{INPUT_RANGE}"] = np.array(
+            [attributes[key] for key in of_inputs], float
+        )
         if of_weights:
             channels = len(self.weights[f"{name}.weight"])
-            ranges = np.broadcast_to(np.array(given[of_weights], float), channels)
+            ranges = np.broadcast_to(np.array(attributes[of_weights], float), channels)
             self.weights[f"{name}.{WEIGHT_RANGE}"] = ranges
 
     def _append(self, layer: Document) -> None:
@@ -140,13 +144,13 @@ class _Translation:
         if layer["op"] not in ("conv", "rearrange") and layer["from"][0] in self._on_input_grid:
             self._on_input_grid.add(layer["name"])
 
-    def _convolution(self, node: Any, given: Document, name: str) -> Document:
-        if given.get("transposed") or given.get("groups", 1) != 1:
+    def _convolution(self, node: Any, attributes: Document, name: str) -> Document:
+        if attributes.get("transposed") or attributes.get("groups", 1) != 1:
             raise SpcliError(
                 "libspconv ignores 'transposed' and 'groups', so it would misread this"
             )
         weight = self._constant(node.input[1])
-        kernel = list(given.get("kernel_size", weight.shape[1:-1]))
+        kernel = list(attributes.get("kernel_size", weight.shape[1:-1]))
         if list(weight.shape[1:-1]) != kernel:
             raise SpcliError(
                 f"'{node.input[1]}' has shape {list(weight.shape)}, not [out, *{kernel}, in]"
@@ -157,17 +161,17 @@ class _Translation:
             self.weights[f"{name}.bias"], layer["bias"] = self._constant(node.input[2]), True
         if self._names[node.input[0]] == INPUT:
             self._input |= {"channels": weight.shape[-1], "axes": len(kernel)}
-        rulebook = given.get("rulebook", "")
-        if given.get("inverse"):
+        rulebook = attributes.get("rulebook", "")
+        if attributes.get("inverse"):
             if rulebook not in self._rulebooks:
                 raise SpcliError(f"no earlier strided convolution has the rulebook '{rulebook}'")
             return layer | {"op": "inverse_conv", "undo": self._rulebooks[rulebook]}
-        layer["dilation"] = given.get("dilation", 1)
-        if given.get("subm"):
+        layer["dilation"] = attributes.get("dilation", 1)
+        if attributes.get("subm"):
             return layer | {"op": "subm_conv"}
         self._rulebooks[rulebook] = name
-        bound = given.get("output_bound", _LIBSPCONV_BOUND)
-        steps = {"stride": given.get("stride", 1), "padding": given.get("padding", 0)}
+        bound = attributes.get("output_bound", _LIBSPCONV_BOUND)
+        steps = {"stride": attributes.get("stride", 1), "padding": attributes.get("padding", 0)}
         return layer | {"op": "conv", **steps, "output_bound": bound if bound > 0 else None}
 
     def _constant(self, name: str) -> Array:

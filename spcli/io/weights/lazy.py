@@ -13,7 +13,7 @@ from spcli.errors import SpcliError
 
 @dataclass(frozen=True)
 class LazyArray:
-    """Most of a checkpoint may be optimizer state, which is never read."""
+    """A shape, and a function that reads the values. Optimizer state is thus never read."""
 
     shape: Shape
     read: Callable[[], Array]
@@ -24,7 +24,7 @@ class LazyArray:
 
     @classmethod
     def unsupported(cls, shape: Shape, type_name: str) -> "LazyArray":
-        """A tensor of such a type is an error only if it is used."""
+        """A tensor of an unsupported type, which is an error only if it is read."""
         return cls(shape, partial(_refuse, f"spcli does not read the type {type_name}"))
 
     def in_memory(self) -> "LazyArray":

@@ -30,7 +30,7 @@ _MODULE_CONTAINERS = ("_modules", "_parameters", "_buffers")
 
 
 class StandIn(dict[Any, Any]):
-    """Takes whatever a pickle does to an object. It keeps the items and the state."""
+    """Replaces any class that a pickle names, and keeps only its items and its state."""
 
     label = ""  # The name that the pickle asked for.
     __hash__ = object.__hash__  # type: ignore[assignment]
@@ -64,7 +64,7 @@ class _NumpyType:
 
 
 class _NumpyArray:
-    """`array` stays None unless it holds plain numbers."""
+    """Replaces a pickled ndarray. `array` stays None unless it holds plain numbers."""
 
     array: LazyArray | None = None
 
@@ -190,7 +190,7 @@ def _wrong_size(subject: str, found: int, declared: int) -> SpcliError:
 
 
 def _read_member(file: IO[bytes], member: zipfile.ZipInfo) -> bytes:
-    """`ZipFile` would parse the whole directory again for each tensor."""
+    """Read one member directly, since `ZipFile` would parse the directory for each tensor."""
     try:
         file.seek(member.header_offset + _NAME_LENGTHS_AT)
         file.seek(sum(struct.unpack("<HH", file.read(4))), io.SEEK_CUR)
