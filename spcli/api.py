@@ -11,7 +11,7 @@ from spcli.backends.devices import open_device
 from spcli.data.boxes import BoxRecord
 from spcli.data.cloud import PointCloud
 from spcli.data.precision import device_precision
-from spcli.data.tensor import AXIS_NAMES, SparseTensor, real_numbers
+from spcli.data.tensor import AXIS_NAMES, SparseTensor
 from spcli.detection.detector import detect, head_of, in_cloud_frame
 from spcli.errors import SpcliError, listing
 from spcli.inputs.voxelize import Voxels
@@ -20,9 +20,11 @@ from spcli.io.weights.files import write_weights
 from spcli.model import CompiledModel, Network
 
 if TYPE_CHECKING:
-    from spcli.diff.declared import TheirKeywords
+    from spcli.diff.layout import TheirKeywords
     from spcli.diff.report import DiffReport
-    from spcli.io.tensors.saved import Saved
+    from spcli.io.tensors.dumps import Saved
+
+_IN_MEMORY = "the cloud"  # The source of a cloud that was made in memory.
 
 
 class Model:
@@ -140,9 +142,9 @@ class Model:
             grad: Judge gradients too.
             theirs: The keywords of `spcli.compare` that describe the other side.
         """
-        from spcli.diff.api import diff
+        from spcli.diff.model import diff_tensor
 
-        return diff(self._compiled, _checked_tensor(tensor), against, taps, grad, theirs)
+        return diff_tensor(self._compiled, _checked_tensor(tensor), against, taps, grad, theirs)
 
     def save_weights(self, path: PathLike) -> None:
         """Write the weights in use, in the native layout.
@@ -153,24 +155,26 @@ class Model:
         write_weights(Path(path), self._compiled.stated_program().weights)
 
     def _as_cloud(self, points: PointCloud | ArrayLike) -> PointCloud:
-        if isinstance(points, PointCloud):
-            return points
-        if getattr(getattr(points, "dtype", None), "names", None):  # A structured array.
-            return PointCloud(points)
-        table, config = real_numbers(points, "the cloud"), self._compiled.config
-        used = (name for each in config.grid_for("the array").expressions for name in each.names)
+        """Give a table's columns, which `PointCloud` numbers, the names that the config uses."""
+        cloud = points if isinstance(points, PointCloud) else PointCloud(points)
+        config, count = self._compiled.config, len(cloud.fields)
+        used = [name for each in config.grid_for(cloud.source).expressions for name in each.names]
+        is_table = list(cloud.fields)[3:] == [f"column{index}" for index in range(3, count)]
+        if not is_table or cloud.source != _IN_MEMORY or all(map(cloud.field_name, used)):
+            return cloud
         stated = config.dataset.columns if config.dataset else ()
         names = list(stated or dict.fromkeys([*AXIS_NAMES, *used]))
-        # Further columns are harmless only where none but x, y and z is read.
-        if table.ndim == 2 and names == list(AXIS_NAMES):
-            table = table[:, :3]
-        if table.ndim != 2 or table.shape[1] != len(names):
-            raise SpcliError(
-                f"the array has shape {list(table.shape)}, but {config.source} takes "
-                f"{len(names)} columns: {listing(names)}",
-                "Or name the columns yourself: spcli.PointCloud({'x': ..., 'y': ..., 'z': ...}).",
-            )
-        return PointCloud(dict(zip(names, table.T, strict=True)))
+        if len(names) == count:
+            named = PointCloud(dict(zip(names, cloud.fields.values(), strict=True)))
+            named.details = cloud.details
+            return named
+        if cloud is points:
+            return cloud  # Voxelizing names the field that is missing.
+        raise SpcliError(
+            f"the array has {count} columns, but {config.source} takes {len(names)} columns: "
+            f"{listing(names)}",
+            "Or name the columns yourself: spcli.PointCloud({'x': ..., 'y': ..., 'z': ...}).",
+        )
 
 
 def _checked_tensor(tensor: object) -> SparseTensor:

@@ -1,7 +1,7 @@
 """exp, sine, cosine and arctangent of float64 arrays, with the same bits on every machine.
 
-NumPy's versions depend on the processor and the system's library in their last bit. The ones here sum
-series, using only operations that IEEE 754 rounds exactly.
+NumPy's versions depend on the processor and the system's library in their last bit. The ones here
+sum series, using only operations that IEEE 754 rounds exactly.
 """
 
 import math

@@ -38,7 +38,7 @@ class Precision(str, Enum):
         return 2.0**-14 if self is Precision.FP16 else 2.0**-126
 
     def round(self, values: Array) -> Array:
-        """The values rounded to this type, as float32. For int8 the range is the largest magnitude."""
+        """The values rounded to this type, as float32. int8's range is their largest magnitude."""
         if self is Precision.INT8:
             return round_to_int8(values)
         with np.errstate(over="ignore", invalid="ignore"):

@@ -43,12 +43,12 @@ def adjust_cloud(
         raise SpcliError(f"{cloud.source}: the cloud is adjusted already; do it all in one call")
     matrix = None if transform is None else checked_transform(transform)
     box = None if crop is None else checked_box(crop)
-    columns = cloud.fields | {}
+    columns = cloud.fields
     supplied = {}
     for name, text in (fields or {}).items():
         key = cloud.field_name(name) or canonical_name(name)
         with located(cloud.source):
-            columns[key] = _supply(cloud, Expression(str(text)))
+            columns |= {key: _supply(cloud, Expression(str(text)))}
         supplied[key] = str(text)
     if matrix is not None:
         columns |= transformed_columns(columns, matrix)
@@ -56,7 +56,7 @@ def adjust_cloud(
     if recentres:
         centre = _checked_centre(recenter) if np.ndim(recenter) else _median_point(columns)
         for axis, middle in zip(AXIS_NAMES, centre, strict=True):
-            columns[axis] = columns[axis].astype(np.float64) - middle
+            columns |= {axis: columns[axis].astype(np.float64) - middle}
 
     selected, outliers = None if box is None else inside_box(columns, box), None
     if remove_outliers or normals:

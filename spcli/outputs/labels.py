@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from spcli.config.config import Config
-from spcli.data.cloud import LasLayout, PointCloud
+from spcli.data.cloud import Labelling, LasLayout, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, unique_rows
 from spcli.errors import SpcliError, listing, option, warn
 from spcli.inputs.adjust import inside_box
@@ -109,6 +109,12 @@ class LabelledCloud(PointOutput):
                 added = {self._class_field: added[self._class_field]}
         labelled = cloud.with_fields(cloud.fields | self._with_originals(cloud, added))
         labelled.details.las_layout = self.delivery.layout
+        if not self.channels:
+            codes = (self.config.classes.asprs if self.config.classes else None) or ()
+            kept = cloud.details.kept_classes or ()
+            labelled.details.labelling = Labelling(
+                self._class_field, codes, kept, self.delivery.box
+            )
         return labelled
 
     def _kept_classes(self, cloud: PointCloud, added: dict[str, Array]) -> dict[str, Array]:
@@ -145,7 +151,7 @@ class LabelledCloud(PointOutput):
         earlier, fields = _earlier_results(cloud, self._class_field), {}
         for name, column in added.items():
             key = cloud.field_name(name) or name
-            if key in cloud.fields and self.delivery.adds_fields and name not in earlier:
+            if key in cloud.fields and self.delivery.adds_fields and name.lower() not in earlier:
                 original = f"original_{key}"
                 while original in cloud.fields:
                     original = f"original_{original}"
@@ -234,11 +240,14 @@ def _softmax_of(top: Array, scores: Array) -> Array:
 
 
 def _earlier_results(cloud: PointCloud, class_field: str) -> set[str]:
-    """The fields that an earlier run wrote, or whose originals it saved."""
+    """The fields that an earlier run wrote, or whose originals it saved. Names are lower case."""
+    if "confidence" not in cloud.fields:
+        return set()
     saved = {n.removeprefix("original_").lower() for n in cloud.fields if n.startswith("original_")}
-    if "confidence" in cloud.fields and class_field.lower() in saved:
-        return {"label", "confidence", class_field, *saved}
-    return set()
+    if (record := cloud.details.labelling) is not None:
+        return {record.field.lower(), "confidence", *(["label"] if record.codes else []), *saved}
+    # Some formats have no place for the record.
+    return {"label", "confidence", *saved} if class_field.lower() in saved else set()
 
 
 def _parse(choice: str) -> tuple[str, list[int] | None]:

@@ -83,6 +83,7 @@ def test_an_array_has_the_columns_that_the_features_name():
             spcli.Model.load("second_detector", overrides=small).detect(points)
         model = spcli.Model.load("second_detector", seed=0, overrides=small)
         assert model.detect(points) == model.detect(cloud) != []
+        assert model.detect(spcli.PointCloud(points)) == model.detect(cloud)
     with pytest.raises(spcli.SpcliError, match="4 columns: x, y, z, intensity"):
         model.detect(points[:, :3])
     with pytest.raises(spcli.SpcliError, match="not a SparseTensor"):

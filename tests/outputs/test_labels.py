@@ -9,6 +9,7 @@ from support.jobs import UNET, terrain, write_las
 from support.networks import write_config
 
 import spcli
+from spcli.data.cloud import Labelling
 
 RUN = ("run", "net.yaml", "--seed", 0)
 POINTS = 600
@@ -134,3 +135,18 @@ def test_classes_from_random_weights_need_a_seed(cli):
     )
     for name, tensor in stated.items():
         np.testing.assert_array_equal(unstated[name].features, tensor.features)
+
+
+def test_an_output_says_what_the_model_wrote(cli):
+    write("in.las")
+    flags = ("--extra-fields", "none", "--keep-classes", 6, "--relabel-box", "0,0,1,1")
+    cli(*RUN, "in.las", *flags, "-o", "o.las")
+    record = Labelling("classification", (2, 4, 5, 13), (6,), (0, 0, 1, 1))
+    assert spcli.read_cloud("o.las").details.labelling == record
+
+
+def test_results_of_a_cloud_without_classes_get_no_original(cli):
+    terrain(0, POINTS).tofile("0.bin")
+    cli(*RUN, "0.bin", "--fields", "x,y,z,intensity", "-o", "1.ply")
+    cli(*RUN, "1.ply", "-o", "2.ply")
+    assert Path("1.ply").read_bytes() == Path("2.ply").read_bytes()
