@@ -4,22 +4,16 @@ python benchmarks/street_quality.py SCAN.bin... [-w WEIGHTS] [--precision int8]
 """
 
 import argparse
+import json
+import subprocess
+import tempfile
 from pathlib import Path
 
-import numpy as np
-from measure import print_markdown
+from measure import SPCLI, print_markdown
 
-import spcli
-from spcli.data.confusion import Confusion
 
-IGNORED = [0, 1]
-# SemanticKITTI's ids. All that is left counts as other.
-IDS = {
-    "ground": [40, 44, 48, 49, 60, 72],
-    "building": [50],
-    "vegetation": [70, 71],
-    "vehicle": [10, 13, 16, 18, 20, 252, 256, 257, 258, 259],
-}
+def spcli(*arguments: object) -> bytes:
+    return subprocess.run([SPCLI, *map(str, arguments)], check=True, stdout=subprocess.PIPE).stdout
 
 
 def main() -> None:
@@ -27,26 +21,22 @@ def main() -> None:
     parser.add_argument("scans", type=Path, nargs="+")
     parser.add_argument("-w", "--weights", type=Path)
     parser.add_argument("--precision", default="fp32")
-    given, confusion = parser.parse_args(), Confusion(len(IDS) + 1)
-    model = spcli.Model.load("street", given.weights, precision=given.precision)
-    for scan in given.scans:
-        voxels = model.voxelize(cloud := spcli.read_cloud(scan))
-        found = model.run(voxels.tensor)["scores"].features.argmax(axis=1)[voxels.point_voxel]
-        members = [np.isin(cloud["label"], ids) for ids in (IGNORED, *IDS.values())]
-        confusion.add(np.select(members, list(range(-1, len(IDS))), len(IDS)), found)
-    columns = (
-        [*IDS, "other"],
-        confusion.points,
-        confusion.iou,
-        confusion.precision,
-        confusion.recall,
-    )
+    args = parser.parse_args()
+    options = ["--precision", args.precision, *(["-w", args.weights] if args.weights else [])]
+    with tempfile.TemporaryDirectory() as scratch:
+        ours, truth = Path(scratch, "ours"), Path(scratch, "truth")
+        truth.mkdir()
+        for index, scan in enumerate(args.scans):
+            spcli("run", "street", scan, "-o", ours / f"{index}.label", *options)
+            spcli("convert", scan, truth / f"{index}.label")
+        report = json.loads(spcli("evaluate", ours, truth, "--classes", "street", "--json"))
+    shares = ("iou", "precision", "recall")
     rows = [
-        (name, f"{points:,}", *(f"{share:.3f}" for share in shares))
-        for name, points, *shares in zip(*columns, strict=True)
+        (each["name"], f"{each['points']:,}", *(f"{each[key] or 0:.3f}" for key in shares))
+        for each in report["classes"]
     ]
     print_markdown(("Class", "Points", "IoU", "Precision", "Recall"), rows)
-    print(f"Mean IoU {confusion.mean_iou:.3f}")
+    print(f"Mean IoU {report['mean_iou']:.3f}")
 
 
 if __name__ == "__main__":

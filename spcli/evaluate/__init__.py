@@ -1,1 +1,1 @@
-"""Two labellings of the same points: `evaluate`, `compare --labels` and the error map."""
+"""The one scorer of classes, for `evaluate`, `compare --labels`, `view --truth` and training."""

@@ -1,17 +1,16 @@
-"""Which class a code stands for: in the truth, and in a prediction."""
+"""Which classes a code stands for, in the truth and in a prediction."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from spcli.config.schema import Classes
-from spcli.config.truth import LABEL_FIELDS, truth_codes, written_codes
 from spcli.data.asprs import ASPRS_NAMES, VEGETATION
-from spcli.data.cloud import PointCloud
-from spcli.errors import SpcliError, option
+from spcli.errors import SpcliError, listing, option
+from spcli.evaluate.labels import ASPRS, LABEL, LABEL_FIELDS, NO_CLASS, LabelField
 
-NO_CLASS = -(2**63)
-_LABEL_FIRST = ("label", "classification", "class")
+Lookup = Callable[[int], tuple[int, ...]]  # From a code to its classes: none, one or several.
 
-_Preferred = tuple[Sequence[str], Sequence[str]]
+_LABEL_FIRST = (LABEL, ASPRS, "class")
+_NEVER_CLASSIFIED = 0
 
 # The benchmark's 19 classes. Ids from 252 on are moving objects.
 _SEMANTIC_KITTI = {
@@ -35,102 +34,215 @@ _SEMANTIC_KITTI = {
     "pole": (80,),
     "traffic-sign": (81,),
 }
-_KITTI_UNLABELLED = (0, 1, 52, 99)  # Unlabelled, outlier, other structure and other object.
+_KITTI_UNLABELLED = (0, 1)  # Unlabelled and outlier.
+_KITTI_OTHER = (52, 99)  # Other structure and other object, which the benchmark does not score.
+_KITTI_IDS = {*_KITTI_OTHER, *(code for codes in _SEMANTIC_KITTI.values() for code in codes)}
+# For coarser classes, such as those of `street`. The class "other" takes the remaining ids.
+_KITTI_GROUPS = {
+    "ground": (40, 44, 48, 49, 60, 72),
+    "vegetation": (70, 71),
+    "vehicle": (10, 13, 16, 18, 20, 252, 256, 257, 258, 259),
+}
+
+# The 16 classes of nuScenes-lidarseg's challenge, which predictions number from 1. Each has its
+# indices among the 32 classes of the data set's labels.
+_NUSCENES = {
+    "barrier": (9,),
+    "bicycle": (14,),
+    "bus": (15, 16),
+    "car": (17,),
+    "construction_vehicle": (18,),
+    "motorcycle": (21,),
+    "pedestrian": (2, 3, 4, 6),
+    "traffic_cone": (12,),
+    "trailer": (22,),
+    "truck": (23,),
+    "driveable_surface": (24,),
+    "other_flat": (25,),
+    "sidewalk": (26,),
+    "terrain": (27,),
+    "manmade": (28,),
+    "vegetation": (30,),
+}
+
+
+def judge(allowed: Sequence[int], predicted: Sequence[int]) -> tuple[int, int]:
+    """The true and the predicted class that a point counts as. Either may be NO_CLASS.
+
+    A code that several classes share is right for any of them, and else counts as the first.
+    """
+    if right := [key for key in predicted if key in allowed]:
+        return right[0], right[0]
+    return next(iter(allowed), NO_CLASS), next(iter(predicted), NO_CLASS)
 
 
 class ClassMap:
-    """Each code is a class of its own. Subclasses merge, name and leave out codes."""
+    """Each code is a class. Subclasses merge, name and leave out codes."""
 
-    def fields(self, predicted: PointCloud) -> _Preferred | None:
-        """Those to look for in a prediction and in its truth. None prefers one that both have."""
+    own_ids: Collection[int] | None = None  # All the codes of a data set, scored or not.
+
+    def preferred(
+        self, predicted: Mapping[str, LabelField]
+    ) -> tuple[Sequence[str], Sequence[str]] | None:
+        """The kinds of field to look for in a prediction and in its truth, or None for any that
+        both have. `predicted` holds the prediction's fields by kind.
+        """
         return None
 
-    def classes_of(self, true: int, predicted: int, fields: Sequence[str]) -> tuple[int, int]:
-        """`fields` are the prediction's and the truth's. A true NO_CLASS does not count."""
-        return true, predicted
+    def of_truth(self, field: LabelField) -> Lookup:
+        """The classes that each code of the truth allows."""
+        return lambda code: (code,)
+
+    def of_prediction(self, field: LabelField) -> Lookup:
+        """The classes that each code of a prediction stands for."""
+        return self.of_truth(field)
 
     def name(self, key: int) -> str:
+        """The name of a class that a lookup gave."""
         return str(key)
-
-    def is_foreign(self, code: int) -> bool:
-        """Whether the code suggests that a file follows another convention."""
-        return False
 
 
 class _Asprs(ClassMap):
-    def fields(self, predicted: PointCloud) -> _Preferred:
+    def preferred(self, predicted: Mapping[str, LabelField]) -> tuple[Sequence[str], Sequence[str]]:
         return LABEL_FIELDS, LABEL_FIELDS
 
-    def classes_of(self, true: int, predicted: int, fields: Sequence[str]) -> tuple[int, int]:
-        merged = dict.fromkeys(VEGETATION, VEGETATION[0])
-        return merged.get(true, true), merged.get(predicted, predicted)
+    def of_truth(self, field: LabelField) -> Lookup:
+        return lambda code: (VEGETATION[0] if code in VEGETATION else code,)
 
     def name(self, key: int) -> str:
         return "vegetation" if key in VEGETATION else ASPRS_NAMES.get(key, str(key))
 
 
-class _SemanticKitti(ClassMap):
-    def __init__(self) -> None:
-        lists = _SEMANTIC_KITTI.values()
-        self._index = {code: index for index, codes in enumerate(lists) for code in codes}
+class ConfigClasses(ClassMap):
+    """The classes of a config, by their index."""
 
-    def fields(self, predicted: PointCloud) -> _Preferred:
-        return _LABEL_FIRST, _LABEL_FIRST
-
-    def classes_of(self, true: int, predicted: int, fields: Sequence[str]) -> tuple[int, int]:
-        return self._index.get(true, NO_CLASS), self._index.get(predicted, NO_CLASS)
-
-    def name(self, key: int) -> str:
-        return list(_SEMANTIC_KITTI)[key]
-
-    def is_foreign(self, code: int) -> bool:
-        return code not in self._index and code not in _KITTI_UNLABELLED
-
-
-class _OfConfig(ClassMap):
     def __init__(self, classes: Classes) -> None:
         self._classes = classes
 
-    def fields(self, predicted: PointCloud) -> _Preferred:
-        """Where classes share an ASPRS code or fall back to one, `run`'s `label` is exact."""
+    def preferred(self, predicted: Mapping[str, LabelField]) -> tuple[Sequence[str], Sequence[str]]:
+        """`run`'s `label` also tells apart classes that share an ASPRS code, and it holds the
+        model's answer where a point kept a true code that the model cannot give.
+        """
         classes, codes = self._classes, self._classes.asprs or ()
-        is_exact = len(set(codes)) == len(classes.names) and classes.asprs_fallback is None
-        has_own_label = predicted.field_name("confidence") is not None  # Else it is the input's.
+        label = predicted.get(LABEL)
+        run = label.run if label else None
+        loses_classes = len(set(codes)) < len(classes.names) or classes.asprs_fallback is not None
+        keeps_codes = any(code not in codes for listed in self._stated_truth() for code in listed)
+        needs_label = run is not None and (
+            run.record.codes == codes and (loses_classes or keeps_codes)
+            if run.record
+            else loses_classes
+        )
         return (
-            _LABEL_FIRST if not codes or (has_own_label and not is_exact) else LABEL_FIELDS,
+            _LABEL_FIRST if not codes or needs_label else LABEL_FIELDS,
             LABEL_FIELDS if codes or classes.truth else _LABEL_FIRST,
         )
 
-    def classes_of(self, true: int, predicted: int, fields: Sequence[str]) -> tuple[int, int]:
-        """A true code that several classes list stands for any of them."""
-        written = written_codes(self._classes, fields[0])
-        given = [index for index, code in enumerate(written) if code == predicted]
-        given = given or self._listing(predicted, fields[0])
-        allowed = self._listing(true, fields[1])
-        if right := [index for index in given if index in allowed]:
-            return right[0], right[0]
-        return next(iter(allowed), NO_CLASS), next(iter(given), NO_CLASS)
+    def truth_codes(self, field: LabelField) -> list[tuple[int, ...]]:
+        """Each class's codes in the truth: `classes.truth`, or else those that `run` writes."""
+        return (
+            self._stated_truth()
+            or self._kitti_ids(field)
+            or [(code,) for code in self._written_codes(field)]
+        )
 
-    def _listing(self, code: int, field: str) -> list[int]:
-        return [i for i, codes in enumerate(truth_codes(self._classes, field)) if code in codes]
+    def of_truth(self, field: LabelField) -> Lookup:
+        classes = _by_code(self.truth_codes(field))
+        return lambda code: classes.get(code, ())
+
+    def of_prediction(self, field: LabelField) -> Lookup:
+        written = [(code,) for code in self._written_codes(field)]
+        classes = _by_code(self.truth_codes(field)) | _by_code(written)
+        return lambda code: classes.get(code, ())
 
     def name(self, key: int) -> str:
         return self._classes.names[key]
 
+    def _stated_truth(self) -> list[tuple[int, ...]]:
+        return [c if isinstance(c, tuple) else (c,) for c in self._classes.truth or ()]
+
+    def _written_codes(self, field: LabelField) -> tuple[int, ...]:
+        asprs = self._classes.asprs if field.kind == ASPRS else None
+        return asprs or self._classes.ids or tuple(range(len(self._classes.names)))
+
+    def _kitti_ids(self, field: LabelField) -> list[tuple[int, ...]]:
+        """If the field holds SemanticKITTI's ids, those that the classes' names stand for."""
+        names, known = self._classes.names, _SEMANTIC_KITTI | _KITTI_GROUPS
+        if field.kind == ASPRS or self._classes.ids or not set(names) <= {*known, "other"}:
+            return []
+        labelled = field.first_codes - set(_KITTI_UNLABELLED)
+        is_blank = field.has_instances and field.first_codes == {_NEVER_CLASSIFIED}
+        if not is_blank and not (labelled <= _KITTI_IDS and max(labelled, default=0) >= len(names)):
+            return []
+        finer = {code for name in names for code in _SEMANTIC_KITTI.get(name, ())}
+        ids = {n: {*known[n]} - finer | {*_SEMANTIC_KITTI.get(n, ())} for n in names if n in known}
+        rest = _KITTI_IDS.difference(*ids.values())
+        return [tuple(sorted(ids.get(name, rest))) for name in names]
+
+
+class _Benchmark(ConfigClasses):
+    """A data set's scored classes. `predicted` are their codes in a prediction."""
+
+    def __init__(
+        self, truth: dict[str, tuple[int, ...]], predicted: Sequence[int], own_ids: Collection[int]
+    ) -> None:
+        names, codes = tuple(truth), tuple(truth.values())
+        super().__init__(Classes(source="", names=names, ids=tuple(predicted), truth=codes))
+        self.own_ids = own_ids
+
+    def preferred(self, predicted: Mapping[str, LabelField]) -> tuple[Sequence[str], Sequence[str]]:
+        return _LABEL_FIRST, _LABEL_FIRST
+
+
+def _by_code(codes_of_classes: Sequence[Sequence[int]]) -> dict[int, tuple[int, ...]]:
+    classes: dict[int, tuple[int, ...]] = {}
+    for index, codes in enumerate(codes_of_classes):
+        for code in set(codes):
+            classes[code] = (*classes.get(code, ()), index)
+    return classes
+
 
 def class_map(name: str | None) -> ClassMap:
-    """`name` is semantickitti, asprs, or a config with classes."""
+    """The classes that `--classes` names: asprs, semantickitti, nuscenes or a config."""
     if name is None:
         return ClassMap()
-    if known := {"asprs": _Asprs, "semantickitti": _SemanticKitti}.get(name.lower()):
-        return known()
+    match name.lower():
+        case "asprs":
+            return _Asprs()
+        case "semantickitti":
+            firsts = [codes[0] for codes in _SEMANTIC_KITTI.values()]
+            return _Benchmark(_SEMANTIC_KITTI, firsts, {*_KITTI_IDS, *_KITTI_UNLABELLED})
+        case "nuscenes":
+            return _Benchmark(_NUSCENES, range(1, 1 + len(_NUSCENES)), range(32))
     from spcli.interop.configs import load_config
 
     try:
         classes = load_config(name).classes
     except SpcliError as error:
-        also = f"{option('classes')} takes semantickitti, asprs or a config."
+        also = f"{option('classes')} takes asprs, semantickitti, nuscenes or a config."
         raise SpcliError(error.message, f"{error.hint} {also}".strip()) from None
     if classes is None:
         raise SpcliError(f"{name} has no 'classes' section")
-    return _OfConfig(classes)
+    return ConfigClasses(classes)
+
+
+def refuse_unmatched(
+    what: str, unmatched: Mapping[int, int], matched: int, most: float, fix: str
+) -> None:
+    """Refuse labels that seem to follow another convention than the classes.
+
+    Args:
+        what: The labels, for the message.
+        unmatched: The points of each code that matches no class. Code 0 is taken as unlabelled.
+        matched: The points whose code does match a class.
+        most: The largest share of unmatched points to accept.
+        fix: What to do if the codes were meant to match.
+    """
+    counts = {code: n for code, n in unmatched.items() if code != _NEVER_CLASSIFIED}
+    if (points := sum(counts.values())) > most * (points + matched):
+        codes = sorted(counts, key=lambda code: -counts[code])
+        raise SpcliError(
+            f"{points / (points + matched):.1%} of the points of {what} have a code that matches "
+            f"no class: {listing(codes, 8)}",
+            f"{fix} If these points are meant to be left out, pass {option('ignore', codes[:8])}.",
+        )

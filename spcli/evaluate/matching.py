@@ -9,9 +9,9 @@ import numpy as np
 
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError
-from spcli.io.files import writing
+from spcli.inputs.store import DiskArray, save_arrays
 
-RECORD = np.dtype([("xyz", "f8", 3), ("code", "i8")])
+RECORD = np.dtype([("xyz", "f8", 3), ("code", "i4"), ("origin", "u2"), ("withheld", "u2")])
 
 # Lengths are in tolerances. The search widens by steps, so dense scans have few candidates.
 _RADII = (1 / 1024, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 1)
@@ -27,17 +27,26 @@ class UnmatchedError(SpcliError):
 
 
 def same_places(a: Array, b: Array, tolerance: Array) -> bool:
+    """Whether the records of `a` and `b` lie, row by row, within each axis's tolerance."""
     return bool((np.abs(_scaled(a, tolerance) - _scaled(b, tolerance)) <= 1).all())
 
 
 def match_in_slabs(
     parts: Iterator[tuple[Array, Array]], tolerance: Array, at_once: int
 ) -> Iterator[tuple[Array, Array]]:
-    """Pairs of records that match row by row. The points wait on the disk, sorted along an axis."""
+    """Reorder the parts of two files, so that their records match row by row.
+
+    The records wait on the disk, and are matched in slabs along the cloud's longest axis.
+
+    Args:
+        parts: Records of both files, in any order.
+        tolerance: For each axis, how far apart two copies of a point may lie.
+        at_once: About how many points a slab holds.
+    """
     first = next(parts)
     axis = int(np.argmax(np.ptp(np.percentile(_scaled(first[0], tolerance), [5, 95], axis=0), 0)))
     with tempfile.TemporaryDirectory(prefix="spcli-") as folder:
-        sides = [_SortedRuns(Path(folder, name), axis, tolerance) for name in "ab"]
+        sides = [_SortedRuns(Path(folder), axis, tolerance) for _ in range(2)]
         for both in itertools.chain([first], parts):
             for side, records in zip(sides, both, strict=True):
                 side.add(records)
@@ -62,23 +71,23 @@ def match_in_slabs(
 
 
 class _SortedRuns:
+    """One file's records on the disk. Each part is sorted along the axis, and is one run."""
+
     def __init__(self, folder: Path, axis: int, tolerance: Array) -> None:
         self._folder, self._axis, self._tolerance = folder, axis, tolerance
+        self._runs: list[list[DiskArray]] = []
         self.samples: list[Array] = []
-        folder.mkdir()
 
     def add(self, records: Array) -> None:
-        keys, run = _scaled(records, self._tolerance)[:, self._axis], len(self.samples)
+        keys = _scaled(records, self._tolerance)[:, self._axis]
         order = np.argsort(keys)
-        with writing(self._folder):
-            np.save(self._folder / f"{run}.keys.npy", keys[order])
-            np.save(self._folder / f"{run}.npy", records[order])
+        self._runs.append(save_arrays(self._folder, keys[order], records[order]))
         self.samples.append(keys[order[::_SAMPLE_STEP]])
 
     def between(self, low: float, high: float) -> Iterator[Array]:
-        for run in range(len(self.samples)):
-            start, end = np.load(self._folder / f"{run}.keys.npy", "r").searchsorted([low, high])
-            yield np.array(np.load(self._folder / f"{run}.npy", "r")[start:end])
+        for keys, records in self._runs:
+            start, end = keys.open().searchsorted([low, high])
+            yield np.array(records.open()[start:end])
 
 
 def _scaled(records: Array, tolerance: Array) -> Array:
@@ -93,17 +102,18 @@ def _match(a: Array, b: Array, tolerance: Array) -> tuple[Array, Array]:
     xyz_a, xyz_b = _scaled(a, tolerance), _scaled(b, tolerance)
     partner, is_free = np.full(len(a), -1), np.ones(len(b), bool)
     for radius in (None, 0, *_RADII, _WIDEST):
-        own, other = np.flatnonzero(partner < 0), np.flatnonzero(is_free)
-        if not len(own) or not len(other) or (radius == _WIDEST and len(own) > len(a) / 100):
+        free_a, free_b = np.flatnonzero(partner < 0), np.flatnonzero(is_free)
+        are_many_left = radius == _WIDEST and len(free_a) > len(a) / 100
+        if not len(free_a) or not len(free_b) or are_many_left:
             break
-        keys_a = np.column_stack([xyz_a[own], a["code"][own]])
-        keys_b = np.column_stack([xyz_b[other], b["code"][other]])
+        keys_a = np.column_stack([xyz_a[free_a], a["code"][free_a]])
+        keys_b = np.column_stack([xyz_b[free_b], b["code"][free_b]])
         if radius:
             rows, partners = _nearest(keys_a, keys_b, radius)
         else:
             width = 4 if radius is None else 3
             rows, partners = _equal(keys_a[:, :width], keys_b[:, :width])
-        partner[own[rows]], is_free[other[partners]] = other[partners], False
+        partner[free_a[rows]], is_free[free_b[partners]] = free_b[partners], False
     rows = np.flatnonzero(partner >= 0)
     return rows, partner[rows]
 
@@ -111,7 +121,7 @@ def _match(a: Array, b: Array, tolerance: Array) -> tuple[Array, Array]:
 def _equal(a: Array, b: Array) -> tuple[Array, Array]:
     """The nth copy of a row in `a` pairs with its nth copy in `b`."""
     both = np.concatenate([a, b])
-    order = np.lexsort(both.T)  # It is stable, so in each group `a` comes first.
+    order = np.lexsort(both.T)  # The sort is stable, so in each group `a` comes first.
     starts = np.flatnonzero(np.append(True, np.diff(both[order], axis=0).any(axis=1)))
     in_a = np.add.reduceat((order < len(a)).astype(np.int64), starts)
     pairs = np.minimum(in_a, np.diff(starts, append=len(both)) - in_a)
@@ -119,10 +129,10 @@ def _equal(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _nearest(a: Array, b: Array, radius: float) -> tuple[Array, Array]:
-    """Rows hold x, y, z and the code. Each round takes the pairs that both points like best."""
+    """Pair up mutual nearest neighbours, in rounds. Rows hold x, y, z and the code."""
     rows, partners = _candidates(a[:, :3], b[:, :3], radius)
     distance = np.abs(a[rows, :3] - b[partners, :3]).max(axis=1, initial=0)
-    # With ties in their own order, each round would settle only one of many equal points.
+    # Unless ties are shuffled, each round settles only one of many equal points.
     ties = np.random.default_rng(0).random(len(rows), np.float32)
     order = np.lexsort((ties, a[rows, 3] != b[partners, 3], distance))
     order = order[distance[order] <= radius]
@@ -144,12 +154,12 @@ def _candidates(a: Array, b: Array, radius: float) -> tuple[Array, Array]:
     order, corner = np.argsort(keys), np.floor(a / (2 * radius) - 0.5)
     keys, rows, partners, total = keys[order], [], [], 0
     for step in itertools.product((0, 1), repeat=3):
-        asking = np.argsort(wanted := _hashed(corner + step))  # Sorted lookups are much faster.
-        starts = keys.searchsorted(wanted[asking])
-        counts = keys.searchsorted(wanted[asking], "right") - starts
+        queries = np.argsort(wanted := _hashed(corner + step))  # Sorted lookups are much faster.
+        starts = keys.searchsorted(wanted[queries])
+        counts = keys.searchsorted(wanted[queries], "right") - starts
         if (total := total + counts.sum()) > _MOST_CANDIDATES:
             raise UnmatchedError("their order differs, and their points are too close to match")
-        rows.append(np.repeat(asking, counts))
+        rows.append(np.repeat(queries, counts))
         partners.append(order[_ranges(starts, counts)])
     return np.concatenate(rows), np.concatenate(partners)
 
@@ -159,6 +169,7 @@ def _hashed(cells: Array) -> Array:
 
 
 def _ranges(starts: Array, counts: Array) -> Array:
+    """The concatenation of `range(start, start + count)` for each start and count."""
     return np.asarray(
         np.repeat(starts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
     )

@@ -6,19 +6,35 @@ from pathlib import Path
 
 from spcli.errors import SpcliError, listing, located
 from spcli.inputs.sources import walk
-from spcli.io.clouds.formats import EXTENSIONS, INCIDENTAL_EXTENSIONS, is_cloud_folder
-from spcli.io.files import resolved
+from spcli.io.clouds.formats import EXTENSIONS, INCIDENTAL_EXTENSIONS, files_read, is_cloud_folder
+from spcli.io.files import note_inputs, resolved
 
+LIDARSEG_ENDING = "_lidarseg.bin"  # nuScenes' labels, with a byte for each point.
 _KITTI_FOLDERS = ("labels", "predictions", "velodyne")
 
 
+def is_label_file(name: str) -> bool:
+    """Whether the file holds labels without positions, as SemanticKITTI's and nuScenes' do."""
+    return name.lower().endswith((".label", LIDARSEG_ENDING))
+
+
 def pair_files(predicted: str, truth: str) -> list[tuple[str, str]]:
-    """Each argument is a file, a folder or a glob. Two single files may have any names."""
-    if not _is_many(predicted) and not _is_many(truth):
-        return [(predicted, truth)]
+    """Each predicted file with its truth. Both arguments are a file, a folder or a glob.
+
+    Two single files may have any names.
+    """
+    is_many = _is_many(predicted) or _is_many(truth)
+    pairs = _paired_by_name(predicted, truth) if is_many else [(predicted, truth)]
+    for name in (name for pair in pairs for name in pair):
+        with located(name):
+            note_inputs(files_read(Path(name)))
+    return pairs
+
+
+def _paired_by_name(predicted: str, truth: str) -> list[tuple[str, str]]:
     a, b = _labelled_files(predicted, "predictions"), _labelled_files(truth, "labels")
     a, b = _without(a, b), _without(b, a)  # One folder may lie inside the other.
-    # Names that repeat are told apart by as few of their folders as it takes.
+    # Where names repeat, as few of their parent folders are added as make them unique.
     parts = {path: _name_parts(path) for path in (*a, *b)}
     depth = 2 if all(any(map(_is_in_sequence, side)) for side in (a, b)) else 1
     while twins := _twins(a, parts, depth) or _twins(b, parts, depth):
@@ -29,8 +45,8 @@ def pair_files(predicted: str, truth: str) -> list[tuple[str, str]]:
             )
         depth += 1
     named_a, named_b = ({parts[path][-depth:]: path for path in side} for side in (a, b))
-    for own, other, where in ((named_a, named_b, truth), (named_b, named_a, predicted)):
-        if lone := [path for name, path in own.items() if name not in other]:
+    for side, other, where in ((named_a, named_b, truth), (named_b, named_a, predicted)):
+        if lone := [path for name, path in side.items() if name not in other]:
             raise SpcliError(
                 f"{where} has no file that pairs with {listing(lone, 3)}",
                 "Files pair up by name. To score a part, name its folder or a glob on both sides.",
@@ -60,9 +76,10 @@ def _labelled_files(argument: str, kitti_folder: str) -> list[Path]:
             raise SpcliError("there are no clouds or .label files")
     files = sorted(found)
     files = [p for p in files if p.suffix.lower() not in INCIDENTAL_EXTENSIONS] or files
-    if labels := [path for path in files if path.suffix.lower() == ".label"]:
-        own = [path for path in labels if path.parent.name == kitti_folder]
-        return own or [path for path in files if path.suffix.lower() != ".bin"]
+    if labels := [path for path in files if is_label_file(path.name)]:
+        in_folder = [path for path in labels if path.parent.name == kitti_folder]
+        scans = {path for path in files if path.suffix.lower() == ".bin"} - {*labels}
+        return in_folder or [path for path in files if path not in scans]
     return files
 
 

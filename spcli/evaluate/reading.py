@@ -1,4 +1,4 @@
-"""Reading the labels of two files side by side, in parts, so that memory stays bounded."""
+"""Reading a prediction and its truth side by side, in parts, so that memory stays bounded."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,71 +7,82 @@ from pathlib import Path
 
 import numpy as np
 
-from spcli.config.truth import LABEL_FIELDS, label_field_of
 from spcli.data.cloud import PointCloud
-from spcli.data.tensor import AXIS_NAMES, Array, whole_numbers
+from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, located
+from spcli.evaluate import labels
 from spcli.evaluate.classes import ClassMap
+from spcli.evaluate.labels import LABEL_FIELDS, NO_CLASS, LabelField
 from spcli.evaluate.matching import RECORD, UnmatchedError, match_in_slabs, same_places
-from spcli.io.clouds.formats import LABELS, LAS, detect_format
+from spcli.evaluate.pairing import LIDARSEG_ENDING, is_label_file
+from spcli.inputs.reader import POINTS_AT_ONCE, CloudReader
 from spcli.io.clouds.labels import read_labels, scan_beside
-from spcli.io.clouds.readers import locate, read_cloud, read_las_in_parts
+from spcli.io.files import file_size
 
-POINTS_AT_ONCE = 500_000
+# Predicted codes for the points that do not count.
+WITHHELD, NOT_CLASSIFIED = NO_CLASS + 1, NO_CLASS + 2
+
 _CENTIMETRE_ROUNDING = 0.011
 _SAME_POINTS = "Both need the same points."
 
 
 @dataclass(frozen=True)
 class Matched:
+    """Points of a prediction, each with its partner in the truth."""
+
     xyz: Array | None  # As the prediction has them, if either file has positions.
-    predicted: Array
     true: Array
+    predicted: Array  # The model's code, or NO_CLASS, WITHHELD or NOT_CLASSIFIED.
+    differs: Array  # Whether the two files hold different codes, whoever wrote them.
 
 
 class _LabelledFile:
-    def __init__(self, name: str, columns: str | None, other: str) -> None:
-        self.name, self.has_positions = name, not _is_label_file(name)
+    def __init__(self, name: str, reader: CloudReader, other: str) -> None:
+        self.name, self.has_positions = name, not is_label_file(name)
         self._rest: Iterator[PointCloud] = iter(())
-        with located(name):
-            path = locate(name)
-            is_las = detect_format(path, stated_raw=True) is LAS
-        if is_las:
-            self._rest = read_las_in_parts(name, POINTS_AT_ONCE, None)
+        if self.has_positions:
+            self._rest = reader.read_in_parts(reader.only_source(name), POINTS_AT_ONCE)
             self.first = next(self._rest)
-        elif self.has_positions:
-            self.first = read_cloud(name, columns)
         else:
-            self.first = self._bare_labels(path, None if _is_label_file(other) else columns or "")
-        las = self.first.details.las
-        self.points = int(las.header.fixed.point_count) if is_las and las else len(self.first)
+            self.first = self._bare_labels(None if is_label_file(other) else reader)
+        with located(name):
+            self.fields = labels.label_fields(self.first)
 
-    def _bare_labels(self, path: Path, columns: str | None) -> PointCloud:
-        """Against a cloud, whose order may differ, they take their positions from their scan."""
+    def _bare_labels(self, reader: CloudReader | None) -> PointCloud:
+        """With a reader, the labels take the positions of their scan, if that lies beside them."""
+        path = Path(self.name)
         with located(self.name):
-            labels = read_labels(path)
-        xyz = dict.fromkeys(AXIS_NAMES, np.zeros(len(labels["label"]), np.float32))
-        if columns is not None and (scan := scan_beside(path)):
-            cloud = read_cloud(scan, columns or None)
+            if self.name.lower().endswith(LIDARSEG_ENDING):
+                columns = {"label": np.fromfile(path, np.uint8, file_size(path))}
+                reader = None
+            else:
+                columns = read_labels(path)
+        xyz = dict.fromkeys(AXIS_NAMES, np.zeros(len(columns["label"]), np.float32))
+        if reader is not None and (scan := scan_beside(path)):
+            cloud = reader.read_as_it_is(reader.only_source(str(scan)))
             xyz, self.has_positions = {axis: cloud[axis] for axis in AXIS_NAMES}, True
         with located(self.name):
-            return PointCloud(xyz | labels, self.name)
+            return PointCloud(xyz | columns, self.name)
 
-    def label_fields(self, preferred: Sequence[str]) -> list[str]:
-        """A LAS file always has a classification, so one of only zeros gives way to others."""
-        present = [name for name in preferred if self.first.field_name(name)]
-        used = [n for n in present if n != "classification" or self.first[n].any()]
-        return used or present
+    def field(self, stated: Sequence[str], kinds: Sequence[str]) -> LabelField:
+        """The stated field, or else the first of these kinds that the file has."""
+        found = [self.fields[kind] for kind in kinds if kind in self.fields]
+        if found and not stated:
+            return found[0]
+        with located(self.name):
+            return labels.named_field(self.first, [*stated, *LABEL_FIELDS][0], self.fields)
 
-    def records(self, field: str) -> Iterator[Array]:
+    def records(self, field: LabelField) -> Iterator[Array]:
         for cloud in chain([self.first], self._rest):
-            for start in range(0, len(cloud), POINTS_AT_ONCE):
-                rows = slice(start, start + POINTS_AT_ONCE)
-                records = np.empty(len(cloud["x"][rows]), RECORD)
+            for start in range(0, len(cloud), POINTS_AT_ONCE):  # Some formats come whole.
+                is_long = len(cloud) > POINTS_AT_ONCE
+                part = cloud.take(slice(start, start + POINTS_AT_ONCE)) if is_long else cloud
+                records = np.empty(len(part), RECORD)
                 for index, axis in enumerate(AXIS_NAMES):
-                    records["xyz"][:, index] = cloud[axis][rows]
+                    records["xyz"][:, index] = part[axis]
                 with located(self.name):
-                    records["code"] = whole_numbers(cloud[field][rows], f"'{field}'")
+                    records["code"], records["origin"] = field.codes(part), field.origins(part)
+                    records["withheld"] = part["withheld"] if part.field_name("withheld") else 0
                 yield records
 
     def rounding(self) -> Array:
@@ -89,73 +100,81 @@ class _LabelledFile:
         return np.asarray(np.max([assumed, of_type, of_grid], axis=0))
 
 
-def _is_label_file(name: str) -> bool:
-    return name.lower().endswith(LABELS.written)
-
-
 class LabelledPair:
-    """A prediction and its truth. `stated` names one field for both, or one for each."""
+    """A prediction and its truth, by their file names.
+
+    `stated` names one field for both files, or one for each. Without it, `classes` chooses.
+    """
 
     def __init__(
         self,
         predicted: str,
         truth: str,
-        stated: Sequence[str] = (),
-        classes: ClassMap | None = None,
-        columns: str | None = None,
+        stated: Sequence[str],
+        classes: ClassMap,
+        reader: CloudReader,
     ) -> None:
-        a, b = _LabelledFile(predicted, columns, truth), _LabelledFile(truth, columns, predicted)
-        if a.points != b.points:
-            raise SpcliError(
-                f"{predicted} has {a.points:,} points, but {truth} has {b.points:,}", _SAME_POINTS
-            )
-        preferred = classes.fields(a.first) if classes else None
-        in_a = a.label_fields(preferred[0] if preferred else LABEL_FIELDS)
-        in_b = b.label_fields(preferred[1] if preferred else LABEL_FIELDS)
-        shared = [] if preferred else [name for name in in_a if name in in_b]
+        a, b = _LabelledFile(predicted, reader, truth), _LabelledFile(truth, reader, predicted)
+        shared = [*(k for k in LABEL_FIELDS if k in a.fields and k in b.fields), *LABEL_FIELDS]
+        in_a, in_b = classes.preferred(a.fields) or (shared, shared)
+        self.predicted, self.true = a.field(stated[:1], in_a), b.field(stated[-1:], in_b)
+        self.is_las = a.first.details.las is not None  # The prediction.
         self._a, self._b = a, b
-        self.fields = (
-            _field(a, [*stated[:1], *shared, *in_a]),
-            _field(b, [*stated[-1:], *shared, *in_b]),
-        )
 
     def parts(self) -> Iterator[Matched]:
         """Points pair up by their order while their positions agree, and from there by position."""
-        a, b = self._a, self._b
-        parts = _in_step(a.records(self.fields[0]), b.records(self.fields[1]))
+        a, b, parts = self._a, self._b, self._in_step()
         if not (a.has_positions and b.has_positions):
-            for own, other in parts:
-                xyz = own["xyz"] if a.has_positions else other["xyz"] if b.has_positions else None
-                yield Matched(xyz, own["code"], other["code"])
+            for predicted, true in parts:
+                placed = predicted if a.has_positions else true if b.has_positions else None
+                yield _matched(predicted, true, placed)
             return
         tolerance = np.maximum(a.rounding(), b.rounding())
-        for own, other in parts:
-            if not same_places(own, other, tolerance):
-                yield from self._by_position(chain([(own, other)], parts), tolerance)
+        for predicted, true in parts:
+            if not same_places(predicted, true, tolerance):
+                yield from self._by_position(chain([(predicted, true)], parts), tolerance)
                 return
-            yield Matched(own["xyz"], own["code"], other["code"])
+            yield _matched(predicted, true, predicted)
+
+    def _in_step(self) -> Iterator[tuple[Array, Array]]:
+        """Every part but the last has POINTS_AT_ONCE records, so the two files keep in step."""
+        a, b = self._a.records(self.predicted), self._b.records(self.true)
+        nothing, done = np.empty(0, RECORD), 0
+        while True:
+            predicted, true = next(a, nothing), next(b, nothing)
+            if len(predicted) != len(true):
+                in_a = done + len(predicted) + sum(map(len, a))
+                in_b = done + len(true) + sum(map(len, b))
+                raise SpcliError(
+                    f"{self._a.name} has {in_a:,} points, but {self._b.name} has {in_b:,}",
+                    _SAME_POINTS,
+                )
+            if len(true) == 0:
+                return
+            yield predicted, true
+            done += len(true)
 
     def _by_position(
         self, parts: Iterator[tuple[Array, Array]], tolerance: Array
     ) -> Iterator[Matched]:
         try:
-            for own, other in match_in_slabs(parts, tolerance, POINTS_AT_ONCE):
-                yield Matched(own["xyz"], own["code"], other["code"])
+            for predicted, true in match_in_slabs(parts, tolerance, POINTS_AT_ONCE):
+                yield _matched(predicted, true, predicted)
         except UnmatchedError as error:
             message = f"{self._a.name} and {self._b.name}: {error.message}"
             raise SpcliError(message, _SAME_POINTS) from None
 
 
-def _field(file: _LabelledFile, candidates: Sequence[str]) -> str:
-    with located(file.name):
-        return label_field_of(file.first, next(iter(candidates), None))
-
-
-def _in_step(a: Iterator[Array], b: Iterator[Array]) -> Iterator[tuple[Array, Array]]:
-    """Parts of equal length, from two streams of equal length."""
-    other = np.empty(0, RECORD)
-    for own in a:
-        while len(other) < len(own):
-            other = np.concatenate([other, next(b)]) if len(other) else next(b)
-        yield own, other[: len(own)]
-        other = other[len(own) :]
+def _matched(predicted: Array, true: Array, placed: Array | None) -> Matched:
+    codes, origin = predicted["code"].copy(), predicted["origin"]
+    differs = codes != true["code"]
+    if origin.any():
+        dropped = origin == labels.DROPPED
+        codes[dropped] = NO_CLASS
+        codes[
+            (origin == labels.KEPT)
+            | ((origin == labels.KEPT_OR_CLASSIFIED) & ~differs)
+            | (dropped & ~differs & (true["origin"] == labels.DROPPED))  # Two outputs of `run`.
+        ] = NOT_CLASSIFIED
+    codes[true["withheld"] != 0] = WITHHELD
+    return Matched(None if placed is None else placed["xyz"], true["code"], codes, differs)

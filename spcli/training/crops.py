@@ -1,6 +1,6 @@
-"""Drawing a step's crops from the stored clouds, augmented, and voxelizing them as one batch."""
+"""Crops of the stored clouds: random, augmented ones to train on, and fixed ones to validate on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,29 +8,36 @@ import numpy as np
 from spcli.backends.protocol import Device
 from spcli.config.schema import Training
 from spcli.data.tensor import Array, trusted_tensor
+from spcli.evaluate.confusion import Tally
 from spcli.inputs.features import feature_columns
 from spcli.inputs.grid import Grid
+from spcli.inputs.store import CELL_VOXELS
 from spcli.inputs.voxelize import Voxels, voxels_of
 from spcli.training.store import TARGET, StoredCloud
 
 Random = np.random.Generator
 _FEWEST_POINTS_IN_A_CELL = 12  # A cloud that is sparse already is not thinned further.
 _NORMALS = ("nx", "ny", "nz")
+_MOST_VALIDATION_VOXELS = 2_000_000  # Beyond this, evenly spaced pieces stand for all.
+_PIECE_VOXELS = 250_000
+_MARGIN_CELLS = 4  # Around a piece, for context. Their points are not scored.
 
 
 @dataclass(frozen=True)
 class Crop:
+    """Voxelized points, with the index of each point's set of classes, or -1."""
+
     voxels: Voxels
-    targets: Array  # For each point, its set of classes, or -1.
+    targets: Array
 
 
-def voxelized(stored: StoredCloud, fields: dict[str, Array], grid: Grid, device: Device) -> Crop:
+def _voxelized(stored: StoredCloud, fields: dict[str, Array], grid: Grid, device: Device) -> Crop:
     targets = fields.pop(TARGET)
     cloud = stored.cloud(fields)
     return Crop(voxels_of(cloud, grid, device, feature_columns(cloud, grid))[0], targets)
 
 
-def fields_of(records: Array) -> dict[str, Array]:
+def _fields_of(records: Array) -> dict[str, Array]:
     return {name: records[name] for name in records.dtype.names or ()}
 
 
@@ -50,8 +57,9 @@ class CropSampler:
         self._shares = np.concatenate([size / size.sum() / len(groups) for size in sizes])
 
     def batch(self, rng: Random) -> Crop:
+        """One step's crops, as one tensor."""
         chosen = rng.choice(len(self._clouds), self._settings.batch, p=self._shares)
-        return as_batch([self._crop(self._clouds[index], rng) for index in chosen])
+        return _as_batch([self._crop(self._clouds[index], rng) for index in chosen])
 
     def _crop(self, stored: StoredCloud, rng: Random) -> Crop:
         settings = self._settings
@@ -61,6 +69,7 @@ class CropSampler:
         odds = stored.voxels * (stored.labelled > 0)
         centre = stored.cells[rng.choice(len(odds), p=odds / odds.sum())]
         nearest = np.argsort(np.abs(stored.cells - centre).max(axis=1), kind="stable")
+        # The expected voxels of each cell after thinning.
         sizes = stored.voxels * -np.expm1(-share * stored.points / stored.voxels)
         sizes = stored.voxels if share == 1 else sizes
         taken = 1 + np.searchsorted(np.cumsum(sizes[nearest]), settings.voxels)
@@ -68,18 +77,17 @@ class CropSampler:
         if share < 1:
             records = records[rng.random(len(records)) < max(share, 500 / len(records))]
         # A sweep turns about its sensor, so that features keep their meaning.
-        around_origin = (stored.cells.min(axis=0) < 0).all() and (
-            stored.cells.max(axis=0) > 0
-        ).all()
+        low, high = stored.cells.min(axis=0), stored.cells.max(axis=0)
+        around_origin = ((low < 0) & (high > 0)).all()
         pivot = [0, 0, 0] if around_origin else [*centre, records["z"].mean()]
-        fields = _moved(fields_of(records), pivot, settings, self._grid, rng)
-        return voxelized(stored, fields, self._grid, self._device)
+        fields = _augmented(_fields_of(records), pivot, settings, self._grid, rng)
+        return _voxelized(stored, fields, self._grid, self._device)
 
 
-def _moved(
+def _augmented(
     fields: dict[str, Array], pivot: Sequence[float], settings: Training, grid: Grid, rng: Random
 ) -> dict[str, Array]:
-    """Turned, mirrored, tilted, scaled, and shifted against the voxels and the strides."""
+    """Rotate, mirror, tilt and scale the points, and shift them against the voxel grid."""
     # Streets and walls often run along an axis, which makes voxels line up.
     yaw = rng.integers(4) * np.pi / 2 + rng.normal(0, 0.08 if rng.random() < 0.3 else 1)
     turn = np.array([[np.cos(yaw), -np.sin(yaw), 0], [np.sin(yaw), np.cos(yaw), 0], [0, 0, 1]])
@@ -99,15 +107,15 @@ def _moved(
 
 
 def _dot(row: Array, columns: Sequence[Array]) -> Array:
-    """Not BLAS, whose order of summing may change with its threads."""
+    """A dot product without BLAS, whose order of summing may change with its threads."""
     return np.asarray(row[0] * columns[0] + row[1] * columns[1] + row[2] * columns[2])
 
 
-def as_batch(crops: Sequence[Crop]) -> Crop:
+def _as_batch(crops: Sequence[Crop]) -> Crop:
     tensors, point_voxel, rows = [crop.voxels.tensor for crop in crops], [], 0
     for crop in crops:
-        own = crop.voxels.point_voxel
-        point_voxel.append(np.where(own < 0, -1, own + rows))
+        in_crop = crop.voxels.point_voxel
+        point_voxel.append(np.where(in_crop < 0, -1, in_crop + rows))
         rows += len(crop.voxels.tensor)
     coords = np.concatenate([tensor.coords for tensor in tensors])
     coords[:, 0] = np.repeat(np.arange(len(crops)), [len(tensor) for tensor in tensors])
@@ -115,3 +123,41 @@ def as_batch(crops: Sequence[Crop]) -> Crop:
     tensor = trusted_tensor(coords, features, tensors[0].shape)
     voxels = replace(crops[0].voxels, tensor=tensor, point_voxel=np.concatenate(point_voxel))
     return Crop(voxels, np.concatenate([crop.targets for crop in crops]))
+
+
+class ValidationPieces:
+    """Fixed pieces of the validation clouds, each small enough to run at once."""
+
+    def __init__(self, clouds: Sequence[StoredCloud], grid: Grid, device: Device) -> None:
+        pieces = [(c, cells) for c in clouds for cells in _halved(c, np.arange(len(c.cells)))]
+        step = -(-sum(int(cloud.voxels.sum()) for cloud in clouds) // _MOST_VALIDATION_VOXELS)
+        self._pieces, self._grid, self._device = pieces[::step], grid, device
+        # Points outside the voxels are misses, as in `evaluate`. They count in the pieces' share.
+        scored = sum(cloud.labelled[cells].sum() for cloud, cells in self._pieces)
+        share = scored / sum(cloud.labelled.sum() for cloud in clouds)
+        dropped = sum((cloud.labels.dropped for cloud in clouds), Tally())
+        self.dropped = Tally({both: round(share * points) for both, points in dropped.items()})
+
+    def crops(self) -> Iterator[Crop]:
+        """Each piece with its margin, whose points have no target."""
+        margin = (_MARGIN_CELLS + 0.5) * CELL_VOXELS * np.array(self._grid.size[:2])
+        for stored, piece in self._pieces:
+            centres = stored.cells[piece]
+            low, high = centres.min(axis=0) - margin, centres.max(axis=0) + margin
+            cells = np.flatnonzero(((stored.cells > low) & (stored.cells < high)).all(axis=1))
+            fields = _fields_of(stored.read(cells))
+            scored = np.repeat(np.isin(cells, piece), stored.points[cells])
+            fields[TARGET] = np.where(scored, fields[TARGET], -1)
+            yield _voxelized(stored, fields, self._grid, self._device)
+
+
+def _halved(stored: StoredCloud, cells: Array) -> Iterator[Array]:
+    if not stored.labelled[cells].any():
+        return
+    if stored.voxels[cells].sum() <= _PIECE_VOXELS or len(cells) == 1:
+        yield cells
+        return
+    longest = np.ptp(stored.cells[cells], axis=0).argmax()
+    ordered = cells[np.argsort(stored.cells[cells, longest], kind="stable")]
+    for half in np.array_split(ordered, 2):
+        yield from _halved(stored, half)

@@ -1,21 +1,39 @@
-"""A training's folder: the model so far, its curves, and the state from which it resumes."""
+"""A training's folder: the model so far, its curves, and the state from which it resumes.
+
+As in a job's folder there is a lock, and a file that was not written here, or was edited since, is
+never destroyed. The state holds the hashes that a job keeps in its manifest.
+"""
 
 import json
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
+import numpy as np
 import safetensors
 import safetensors.numpy
 import yaml
+from matplotlib.figure import Figure
 
 from spcli.config.config import Config
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError, located, option
-from spcli.io.files import atomic_write, ordinary_size
+from spcli.io.files import (
+    atomic_write,
+    file_hash,
+    guard_writes,
+    ordinary_size,
+    remove_partial_files,
+    resolved_each,
+    staging_writes,
+    writing,
+)
 from spcli.io.weights.files import write_weights
+from spcli.jobs.folders import locked, move_aside
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, STATE, CURVES = (
@@ -24,28 +42,162 @@ CONFIG, WEIGHTS, STATE, CURVES = (
     "state.safetensors",
     "curves.png",
 )
-FILES = (CONFIG, WEIGHTS, STATE, CURVES)
+_FILES = (CONFIG, WEIGHTS, STATE, CURVES)
+_SCRATCH = ".spcli.points"
+_MOST_NAMED_CLASSES = 20
+
+
+class Validation(TypedDict):
+    """The scores after a step. `iou` has an entry for each class, None if it never occurs."""
+
+    step: int
+    mean_iou: float
+    iou: list[float | None]
 
 
 @dataclass
 class History:
-    identity: str  # A hash of all that decides the result.
+    """All that a state holds beside its arrays."""
+
+    identity: str  # A hash of everything that decides the result.
     losses: list[float | None] = field(default_factory=list)  # One for each step that is done.
-    validations: list[dict[str, Any]] = field(default_factory=list)  # With step, mean_iou and iou.
+    validations: list[Validation] = field(default_factory=list)
+    has_model: bool = True  # Whether the folder's model is of this training.
+    # For each file that was written here, the hashes that it may have. Older states have none.
+    hashes: dict[str, list[str]] | None = None
 
     @property
-    def best(self) -> dict[str, Any] | None:
+    def best(self) -> Validation | None:
+        """The validation with the highest mean IoU, and the latest of equal ones."""
         return max(reversed(self.validations), key=lambda each: each["mean_iou"], default=None)
 
 
-def write_state(folder: Path, history: History, arrays: Mapping[str, Array]) -> None:
-    # One key, since safetensors writes several in a random order.
-    described = {"training": json.dumps({"format_version": FORMAT_VERSION, **asdict(history)})}
-    with atomic_write(folder / STATE) as file:
-        file.write(safetensors.numpy.save(dict(arrays), described))
+class TrainingFolder:
+    """Make one with `open_folder`, and call `resume` before `save`."""
+
+    def __init__(self, path: Path, config: Config) -> None:
+        self.scratch = path / _SCRATCH
+        self._path, self._config = path, config
+        self._history, self._is_state_foreign = History(""), False
+
+    @property
+    def holds_another_model(self) -> bool:
+        """Whether saving a model would replace the one of an earlier training."""
+        return not self._history.has_model and (self._path / WEIGHTS).exists()
+
+    def resume(self, identity: str, force: bool) -> tuple[History, dict[str, Array]]:
+        """The history and the arrays that the same training saved, or else a new start.
+
+        A folder that holds another model is refused, unless `force` is set.
+        """
+        try:
+            saved = read_state(self._path)
+        except SpcliError:
+            if not force:
+                raise
+            saved, self._is_state_foreign = None, True
+        earlier, arrays = saved or (History("", hashes={}), {})
+        is_same = earlier.identity == identity
+        if earlier.hashes is None:
+            earlier.hashes = self._hashes_from_arrays(earlier, arrays, is_same)
+        if is_same and not force:
+            self._history = earlier
+            return earlier, arrays
+        if not force and (saved or self._weights_in_place()):
+            what = (
+                "a training with other data, settings or starting weights"
+                if saved
+                else "a model that this training did not write"
+            )
+            raise SpcliError(f"{self._path} holds {what}", _start_again())
+        self._history = History(identity, has_model=False, hashes=earlier.hashes)
+        return self._history, {}
+
+    def _weights_in_place(self) -> dict[str, Array]:
+        """The arrays in the folder's weights file, or none if there is no such readable file."""
+        with suppress(OSError, TypeError, SpcliError, safetensors.SafetensorError):
+            ordinary_size(self._path / WEIGHTS)
+            return safetensors.numpy.load_file(self._path / WEIGHTS)
+        return {}
+
+    def _hashes_from_arrays(
+        self, history: History, arrays: Mapping[str, Array], is_same: bool
+    ) -> dict[str, list[str]]:
+        """For a state without hashes. The weights are its own if they equal those that it holds,
+        or if it is unfinished, since it is saved more often than they are.
+        """
+        names = [CURVES] if (self._path / CURVES).is_file() else []
+        prefix, weights = "best" if history.validations else "weights", self._weights_in_place()
+        held = [(arrays.get(f"{prefix}/{key}"), values) for key, values in weights.items()]
+        may_lag = is_same and len(history.losses) < self._config.training.steps
+        if held and all(a is not None and (may_lag or np.array_equal(a, b)) for a, b in held):
+            names.append(WEIGHTS)
+        return {name: [file_hash(self._path / name)] for name in names}
+
+    def save(self, arrays: Mapping[str, Array], weights: Mapping[str, Array] | None) -> None:
+        """Write the state with `arrays`, and the model and its curves if there are `weights`."""
+        if weights is not None:
+            self._save_model(arrays, weights)
+        self._write_state(arrays)
+
+    def _save_model(self, arrays: Mapping[str, Array], weights: Mapping[str, Array]) -> None:
+        history, path = self._history, self._path
+        assert history.hashes is not None and self._config.classes is not None
+        with staging_writes() as staged:
+            write_weights(path / WEIGHTS, weights)
+            _draw_curves(history, self._config.classes.names, path / CURVES)
+            # A training's config never changes, so any edits to it stay in place.
+            if not (history.has_model and (path / CONFIG).exists()):
+                with atomic_write(path / CONFIG) as file:
+                    file.write(_config_text(self._config).encode())
+        files = dict(zip((WEIGHTS, CURVES, CONFIG), staged, strict=False))
+        # Until the renames are done a file may have either hash, so the state first lists both.
+        for name, written in files.items():
+            history.hashes.setdefault(name, []).append(file_hash(written.partial))
+        self._write_state(arrays)
+        for name, written in files.items():
+            with writing(path / name):
+                if written.final.is_file() and file_hash(written.final) not in history.hashes[name]:
+                    move_aside(path / name)
+                written.commit()
+            history.hashes[name] = history.hashes[name][-1:]
+        history.has_model = True
+
+    def _write_state(self, arrays: Mapping[str, Array]) -> None:
+        if self._is_state_foreign:
+            with writing(self._path / STATE):
+                move_aside(self._path / STATE)
+            self._is_state_foreign = False
+        # One key, since safetensors writes several in a random order.
+        text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self._history)})
+        with atomic_write(self._path / STATE) as file:
+            file.write(safetensors.numpy.save(dict(arrays), {"training": text}))
+
+
+@contextmanager
+def open_folder(path: Path, config: Config) -> Iterator[TrainingFolder]:
+    """Lock the folder for a training of `config`. If nothing is saved, it is left as it was."""
+    guard_writes(path / name for name in _FILES)
+    missing = [each for each in (path, *path.parents) if not each.exists()]
+    folder, files = TrainingFolder(path, config), list(resolved_each(path / n for n in _FILES))
+    try:
+        with locked(path):
+            try:
+                shutil.rmtree(folder.scratch, ignore_errors=True)  # A killed training leaves it.
+                with writing(folder.scratch):
+                    folder.scratch.mkdir()
+                yield folder
+            finally:
+                shutil.rmtree(folder.scratch, ignore_errors=True)
+                remove_partial_files(files)
+    finally:
+        with suppress(OSError):  # rmdir removes only a folder that is still empty.
+            for each in missing:
+                each.rmdir()
 
 
 def read_state(folder: Path) -> tuple[History, dict[str, Array]] | None:
+    """The history and the arrays of the folder's state, if it has one."""
     path = folder / STATE
     if not path.exists():
         return None
@@ -65,32 +217,14 @@ def read_state(folder: Path) -> tuple[History, dict[str, Array]] | None:
         )
 
 
-def earlier_state(folder: Path, identity: str) -> tuple[History, dict[str, Array]] | None:
-    """What the same command saved. A folder that holds any other model is refused."""
-    saved = read_state(folder)
-    if saved is not None and saved[0].identity != identity:
-        raise SpcliError(
-            f"{folder} holds a training with other data, settings or starting weights",
-            _start_again(),
-        )
-    if saved is None and (others := [name for name in FILES if (folder / name).exists()]):
-        raise SpcliError(
-            f"{folder} holds a {others[0]} that this training did not write", _start_again()
-        )
-    return saved
-
-
 def _start_again() -> str:
     return f"Choose another folder, or pass {option('force', True)} to replace it."
 
 
-def write_model(folder: Path, config: Config, weights: Mapping[str, Array]) -> None:
-    write_weights(folder / WEIGHTS, weights)
+def _config_text(config: Config) -> str:
     training = msgspec.json.decode(msgspec.json.encode(config.training))
     described = {"version": 1, "description": f"Trained from {config.source}", "weights": WEIGHTS}
-    document = described | config.resolved() | config.expectations() | {"training": training}
-    with atomic_write(folder / CONFIG) as file:
-        file.write(_as_yaml(document).encode())
+    return _as_yaml(described | config.resolved() | config.expectations() | {"training": training})
 
 
 class _QuotingDumper(yaml.SafeDumper):
@@ -114,3 +248,31 @@ def _as_yaml(document: Mapping[str, Any]) -> str:
         width=200,
         allow_unicode=True,
     )
+
+
+def _draw_curves(history: History, names: Sequence[str], target: Path) -> None:
+    """Plot the loss, and each class's IoU on the validation data."""
+    panels = 2 if history.validations else 1
+    figure = Figure(figsize=(5.5 * panels, 4), dpi=100, layout="constrained")
+    loss, *scores = figure.subplots(1, panels, squeeze=False)[0]
+    steps = [step for step, value in enumerate(history.losses, 1) if value is not None]
+    values, window = [history.losses[step - 1] for step in steps], 1 + len(steps) // 40
+    loss.plot(steps, values, color="0.8", linewidth=0.6)
+    if steps:
+        loss.plot(
+            steps[window - 1 :], np.convolve(np.array(values), np.ones(window) / window, "valid")
+        )
+    loss.set(xlabel="step", title="Training loss", ylim=(0, None))
+    for axes in scores:
+        at = [each["step"] for each in history.validations]
+        for index, name in enumerate(names[:_MOST_NAMED_CLASSES]):
+            ious = np.array([each["iou"][index] for each in history.validations], float)
+            # Matplotlib hides a label that starts with _, and reads $ as the start of a formula.
+            text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in name[:40])
+            axes.plot(at, ious, linewidth=1, label=" " + text.replace("$", r"\$"))
+        means = [each["mean_iou"] for each in history.validations]
+        axes.plot(at, means, "o-", color="black", linewidth=2, label=" mean")
+        axes.set(xlabel="step", title="Validation IoU", ylim=(0, 1))
+        figure.legend(loc="outside right upper", frameon=False, fontsize="small")
+    with atomic_write(target) as file:
+        figure.savefig(file, format="png")

@@ -2,201 +2,206 @@
 
 import hashlib
 import math
-import shutil
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypedDict
 
 import numpy as np
-import torch
 
-from spcli import nn
 from spcli.backends.protocol import Device
-from spcli.config.truth import truth_codes
-from spcli.data.confusion import Confusion
 from spcli.data.tensor import Array
 from spcli.engine.weights import Weights, weights_hash
-from spcli.errors import DeviceError, SpcliError, listing, warn
+from spcli.errors import SpcliError, listing, option, warn
+from spcli.evaluate.confusion import Confusion
 from spcli.inputs.reader import CloudReader
-from spcli.inputs.sources import Source
-from spcli.jobs.folders import locked, remove_partial_files
+from spcli.inputs.sources import Sources
+from spcli.jobs.loop import FileReport, FileTask, run_files
 from spcli.model import Network
 from spcli.progress import progress
-from spcli.training import folder as files
-from spcli.training.crops import CropSampler
-from spcli.training.curves import draw_curves
-from spcli.training.folder import History
+from spcli.training.crops import CropSampler, ValidationPieces
+from spcli.training.folder import CONFIG, CURVES, History, TrainingFolder, Validation, open_folder
 from spcli.training.start import starting_weights
-from spcli.training.store import Store, StoredCloud
+from spcli.training.store import Store, StoredCloud, check_labels
 from spcli.training.trainer import Trainer
-from spcli.training.validation import validation_crops
 
-SCRATCH = ".points"
-_VALIDATIONS = 10
+_REPORTS = 10  # How often the model is validated and written.
 _SECONDS_BETWEEN_SAVES = 10
-
-# Is told what starts and its count of steps, and returns what to call after each, with any news.
+_BEST = "best/"  # The prefix of the best weights among the arrays of a saved state.
 
 
 @dataclass(frozen=True)
-class Data:
-    groups: Sequence[Sequence[Source]]  # Each is drawn equally often.
-    validation: Sequence[Source]
+class TrainingData:
+    """Labelled clouds, each argument a file, a folder or a glob, and how to read them."""
+
+    training: Sequence[str]  # Each argument is drawn equally often.
+    validation: Sequence[str]
     reader: CloudReader
-    label_field: str | None
+    label_field: str | None = None
+    ignored: Collection[int] = ()  # True codes that are left out.
+    trust_input: bool = False  # Accept clouds that the starting weights were not trained for.
 
 
-@dataclass(frozen=True)
-class Trained:
-    history: History
+class ClassReport(TypedDict):
+    """A class's training points, and its IoU in the best validation."""
+
+    name: str
+    points: int
+    iou: float | None
+
+
+class TrainingReport(TypedDict):
+    """The report of `train`. Without validation, `best_step` and `mean_iou` are None."""
+
+    config: str
+    model: str
+    curves: str
+    steps: int
     resumed_at: int
-    points: Array  # Of each class, in the training data.
+    best_step: int | None
+    mean_iou: float | None
+    classes: list[ClassReport]
+    validations: list[Validation]
 
 
-def train(network: Network, data: Data, folder: Path, device: Device, force: bool) -> Trained:
-    config, settings = network.config, network.config.training
+def train(
+    network: Network, data: TrainingData, target: Path, device: Device, force: bool = False
+) -> TrainingReport:
+    """Train a network, or resume the same training.
+
+    Args:
+        network: The config, with the weights to start from, if any, and the seed.
+        data: The labelled clouds.
+        target: The folder for the model and for the state from which it resumes.
+        device: Where to train.
+        force: Start again, and replace the folder's model once the new one is finished.
+    """
+    config, start = network.config, starting_weights(network)
     assert config.classes is not None and config.grid is not None
-    start, torch_device = starting_weights(network), _torch_device(device)
-    with _scratch_in(folder) as scratch:
-        store = Store(scratch, config, data.reader, data.label_field)
-        groups, held_out, points = _stored(store, network, data)
-        chosen = network.seed, [len(group) for group in groups], config.resolved(), settings
-        identity = hashlib.sha256(
-            f"{chosen}{weights_hash(start)}{store.digest.hexdigest()}".encode()
-        )
-        saved = None if force else files.earlier_state(folder, identity.hexdigest())
-        history, arrays = saved or (History(identity.hexdigest()), {})
+    arguments = [data.reader.sources([argument]) for argument in data.training]
+    arguments.append(
+        data.reader.sources(data.validation) if data.validation else Sources([], False)
+    )
+    with open_folder(target, config) as folder:
+        strict = bool(start) and not data.trust_input
+        store = Store(folder.scratch, config, data.reader, data.label_field, data.ignored, strict)
+        groups, held_out = _read(store, arguments)
+        points = np.sum([cloud.labels.points for group in groups for cloud in group], axis=0)
+        if absent := [name for name, n in zip(config.classes.names, points, strict=True) if not n]:
+            warn(f"the training data has no point of {listing(absent)}")
+
+        # Folders hold this hash, so the text must stay the same for the same training.
+        settings = network.seed, [len(g) for g in groups], config.resolved(), config.training
+        text = f"{settings}{weights_hash(start)}{store.digest.hexdigest()}"
+        history, arrays = folder.resume(hashlib.sha256(text.encode()).hexdigest(), force)
         resumed_at = len(history.losses)
 
-        overrides = [*config.overrides, "weights=null"]
-        module = nn.Network(config.source, seed=network.seed, overrides=overrides)
-        trainer = Trainer(module, config, start, store.targets, points, torch_device)
+        trainer = Trainer(network, start, store.sets, points, device)
         trainer.restore(arrays)
-        run = _Run(network, folder, trainer, history, _best_among(arrays))
-        sampler = CropSampler(groups, config.grid, settings, device)
+        best = {key.removeprefix(_BEST): v for key, v in arrays.items() if key.startswith(_BEST)}
+        validation = ValidationPieces(held_out, config.grid, device) if held_out else None
+        run = _Run(network, folder, trainer, validation, history, best)
+        run.to_the_end(CropSampler(groups, config.grid, config.training, device))
+    return _report(network, target, history, resumed_at, points)
 
-        def validate() -> str:
-            assert config.grid is not None
-            return run.validated(trainer.validate(validation_crops(held_out, config.grid, device)))
 
-        if not saved:
-            if start and held_out:  # Tuning must beat what it started from.
-                validate()
-            run.save()
-        saved_at = time.monotonic()
-        with progress("steps", settings.steps - resumed_at) as advance:
-            for step in range(resumed_at + 1, settings.steps + 1):
-                # Each step has a generator of its own, so that resuming needs none of its state.
-                batch = sampler.batch(np.random.default_rng([network.seed % 2**64, step]))
-                history.losses.append(trainer.step(batch, (step - 0.5) / settings.steps))
-                reports = (
-                    step % math.ceil(settings.steps / _VALIDATIONS) == 0 or step == settings.steps
-                )
-                advance(run.recent_loss() + (validate() if held_out else "") if reports else "")
-                if reports or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
-                    run.save(with_model=reports)
-                    saved_at = time.monotonic()
-        run.save()
-    return Trained(history, resumed_at, points)
+def _read(
+    store: Store, arguments: Sequence[Sources]
+) -> tuple[list[list[StoredCloud]], list[StoredCloud]]:
+    """The clouds that have labels: a group for each training argument, and the last argument's."""
+    clouds: list[StoredCloud] = []
+
+    def add(task: FileTask) -> FileReport:
+        clouds.append(store.add(task.source))
+        return {}
+
+    sources = Sources([source for argument in arguments for source in argument.items], False)
+    run_files(sources, add, lambda report: None)
+    in_order = iter(clouds)
+    *groups, held_out = ([next(in_order) for _ in argument.items] for argument in arguments)
+    check_labels("training", [cloud for group in groups for cloud in group])
+    if held_out:
+        check_labels("validation", held_out)
+    *groups, held_out = ([c for c in group if c.labels.matched] for group in (*groups, held_out))
+    return [group for group in groups if group], held_out
 
 
 @dataclass
 class _Run:
     network: Network
-    folder: Path
+    folder: TrainingFolder
     trainer: Trainer
+    validation: ValidationPieces | None
     history: History
-    best: Weights
+    best: Weights  # Those that scored best in validation, if there has been one.
 
-    def recent_loss(self) -> str:
-        recent = self.history.losses[
-            -math.ceil(self.network.config.training.steps / _VALIDATIONS) :
-        ]
-        values = [value for value in recent if value is not None]
-        return f"loss {np.mean(values):.3f}" if values else "no labelled point was drawn"
+    def to_the_end(self, sampler: CropSampler) -> None:
+        steps, done = self.network.config.training.steps, len(self.history.losses)
+        if done == 0 and self.trainer.starts_trained:  # Tuning must beat what it started from.
+            self._validate()
+        between_reports, saved_at = math.ceil(steps / _REPORTS), time.monotonic()
+        with progress("steps", steps - done) as advance:
+            for step in range(done + 1, steps + 1):
+                # Each step has its own generator, so resuming needs no random state.
+                batch = sampler.batch(np.random.default_rng([self.network.seed % 2**64, step]))
+                self.history.losses.append(self.trainer.step(batch, (step - 0.5) / steps))
+                reports = self._has_learnt and (step % between_reports == 0 or step == steps)
+                advance(self._recent_loss(between_reports) + self._validate() if reports else "")
+                is_due = time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
+                if step < steps and (reports or is_due):
+                    self._save(with_model=reports and not self.folder.holds_another_model)
+                    saved_at = time.monotonic()
+        if not self._has_learnt:
+            raise SpcliError(
+                "no crop had a labelled point in a voxel, so nothing was trained",
+                f"Train for more {option('steps')}, or check the config's voxelize.range.",
+            )
+        self._save(with_model=True)
 
-    def validated(self, confusion: Confusion) -> str:
+    @property
+    def _has_learnt(self) -> bool:
+        return any(loss is not None for loss in self.history.losses)
+
+    def _recent_loss(self, steps: int) -> str:
+        losses = [loss for loss in self.history.losses[-steps:] if loss is not None]
+        return f"loss {np.mean(losses):.3f}" if losses else "no labelled point was drawn"
+
+    def _validate(self) -> str:
+        """Score the weights, keep them if they are the best, and return a line of progress."""
+        if self.validation is None:
+            return ""
+        tally = self.trainer.validate(self.validation.crops()) + self.validation.dropped
+        confusion = Confusion(tally, range(self.trainer.classes))
         ious = [None if math.isnan(iou) else iou for iou in confusion.iou.tolist()]
-        entry = {"step": len(self.history.losses), "mean_iou": confusion.mean_iou, "iou": ious}
+        entry = Validation(step=len(self.history.losses), mean_iou=confusion.mean_iou, iou=ious)
         self.history.validations.append(entry)
         if self.history.best is entry:
             self.best = self.trainer.weights()
         return f", validation mean IoU {confusion.mean_iou:.3f}"
 
-    def save(self, with_model: bool = True) -> None:
-        """The state comes first, since the other files can be made again from it."""
-        config = self.network.config
-        best = {f"best/{key}": values for key, values in self.best.items()}
-        files.write_state(self.folder, self.history, self.trainer.state() | best)
-        if with_model:
-            assert config.classes is not None
-            files.write_model(self.folder, config, self.best or self.trainer.weights())
-            draw_curves(self.history, config.classes.names, self.folder / files.CURVES)
+    def _save(self, with_model: bool) -> None:
+        arrays = self.trainer.state() | {_BEST + key: values for key, values in self.best.items()}
+        self.folder.save(arrays, (self.best or self.trainer.weights()) if with_model else None)
 
 
-def _best_among(arrays: dict[str, Array]) -> Weights:
-    return {key.removeprefix("best/"): v for key, v in arrays.items() if key.startswith("best/")}
-
-
-def _torch_device(device: Device) -> torch.device:
-    torch.set_num_threads(device.threads)
-    if not device.name.startswith("cuda"):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise DeviceError(f"{device.name} cannot train, since this build of torch finds no GPU")
-    return torch.device(device.name)
-
-
-@contextmanager
-def _scratch_in(folder: Path) -> Iterator[Path]:
-    made = [path for path in (folder, *folder.parents) if not path.exists()]
-    try:
-        with locked(folder):
-            scratch = folder / SCRATCH
-            shutil.rmtree(scratch, ignore_errors=True)  # A killed training leaves it.
-            remove_partial_files(folder / name for name in files.FILES)
-            scratch.mkdir()
-            try:
-                yield scratch
-            finally:
-                shutil.rmtree(scratch)
-    finally:
-        with suppress(OSError):  # Only a folder that is still empty goes.
-            for path in made:
-                path.rmdir()
-
-
-def _stored(
-    store: Store, network: Network, data: Data
-) -> tuple[list[list[StoredCloud]], list[StoredCloud], Array]:
-    """The groups and the validation clouds that have labels, and each class's training points."""
-    classes = network.config.classes
-    assert classes is not None
-    groups: list[list[StoredCloud]] = []
-    points = []
-    with progress("reading", sum(map(len, data.groups)) + len(data.validation)) as advance:
-        for sources in (*data.groups, data.validation):
-            groups.append([])
-            for source in sources:
-                stored, counts = store.add(source)
-                advance("")
-                if not stored.labelled.any():
-                    warn(f"{source.name}: no voxel's point has a class's code, so it is left out")
-                    continue
-                groups[-1].append(stored)
-                points.append(counts * (sources is not data.validation))
-    *groups, held_out = groups
-    for what, found in (("training", any(groups)), ("validation", held_out or not data.validation)):
-        if not found:
-            codes = truth_codes(classes, data.label_field or "classification")
-            raise SpcliError(
-                f"no point of the {what} data has the code of a class",
-                f"List each class's codes under classes.truth. "
-                f"They are now {listing(map(list, codes))}.",
-            )
-    total = np.sum(points, axis=0)
-    if absent := [name for name, count in zip(classes.names, total, strict=True) if not count]:
-        warn(f"the training data has no point of {listing(absent)}")
-    return [group for group in groups if group], held_out, total
+def _report(
+    network: Network, target: Path, history: History, resumed_at: int, points: Array
+) -> TrainingReport:
+    assert network.config.classes is not None
+    best, names = history.best, network.config.classes.names
+    ious = best["iou"] if best else [None] * len(names)
+    return {
+        "config": network.config.source,
+        "model": str(target / CONFIG),
+        "curves": str(target / CURVES),
+        "steps": len(history.losses),
+        "resumed_at": resumed_at,
+        "best_step": best["step"] if best else None,
+        "mean_iou": best["mean_iou"] if best else None,
+        "classes": [
+            {"name": name, "points": int(count), "iou": iou}
+            for name, count, iou in zip(names, points, ious, strict=True)
+        ],
+        "validations": history.validations,
+    }

@@ -14,14 +14,15 @@ Moments = dict[str, Tensor]
 
 
 class Optimizer:
+    """`weights` are the parameters, each with its share of the rate. `decay` is weight decay."""
+
     def __init__(self, weights: Sequence[tuple[Tensor, float]], decay: float) -> None:
-        """Each weight comes with its share of the rate."""
         self._weights, self._decay = weights, decay
         self.moments: list[Moments] = [{} for _ in weights]
 
     @torch.no_grad()
     def descend(self, rate: float) -> None:
-        """It uses up the gradients."""
+        """Take one step at this learning rate, and clear the gradients."""
         for (weight, share), moments in zip(self._weights, self.moments, strict=True):
             if weight.grad is not None:
                 step = (_muon if weight.ndim > 2 else _adam)(weight.grad, moments)
@@ -42,9 +43,9 @@ def _adam(gradient: Tensor, moments: Moments) -> Tensor:
 
 def _muon(gradient: Tensor, moments: Moments) -> Tensor:
     mean = _running_mean(moments, "exp_avg", gradient, _MOMENTUM)
-    ahead = gradient.lerp(mean, _MOMENTUM).flatten(1)
-    size = _USUAL_ADAM_STEP * math.sqrt(max(ahead.shape))
-    return (_orthogonalized(ahead) * size).reshape(gradient.shape)
+    nesterov = gradient.lerp(mean, _MOMENTUM).flatten(1)
+    size = _USUAL_ADAM_STEP * math.sqrt(max(nesterov.shape))
+    return (_orthogonalized(nesterov) * size).reshape(gradient.shape)
 
 
 def _orthogonalized(matrix: Tensor) -> Tensor:

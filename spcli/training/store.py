@@ -1,8 +1,9 @@
-"""Labelled points on the disk, in square cells, from which any crop can be read."""
+"""Copying labelled clouds into the store of points on disk, from which any crop can be read."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import astuple, dataclass, field
 from itertools import chain
 from pathlib import Path
 
@@ -10,140 +11,208 @@ import numpy as np
 
 from spcli.backends.devices import open_device
 from spcli.config.config import Config
-from spcli.config.truth import label_field_of, truth_codes
+from spcli.data.asprs import ASPRS_NAMES
 from spcli.data.cloud import Adjustments, PointCloud
-from spcli.data.tensor import AXIS_NAMES, Array, unique_rows, whole_numbers
-from spcli.errors import located
-from spcli.inputs.features import feature_columns, in_metres
+from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.errors import SpcliError, listing, located, warn
+from spcli.evaluate.classes import ConfigClasses, Lookup, refuse_unmatched
+from spcli.evaluate.confusion import Tally
+from spcli.evaluate.labels import ASPRS, NO_CLASS, LabelField, named_field, stored_label_fields
+from spcli.inputs.dataset import prepared
+from spcli.inputs.features import held_back_points
+from spcli.inputs.intake import Intake
+from spcli.inputs.levelling import in_metres
 from spcli.inputs.reader import CloudReader
 from spcli.inputs.sources import Source
-from spcli.inputs.voxelize import voxels_of
-from spcli.io.files import writing
-from spcli.jobs.memory import is_las
+from spcli.inputs.store import CELL_VOXELS, Block, store_rows
+from spcli.inputs.voxelize import PointCounts, Voxels
 
-CELL_VOXELS = 16  # Along a cell's edge.
-TARGET = "target class"  # No field of a cloud can be named so in an expression.
+TARGET = "target class"  # No expression can name a field with a space.
+# The size of the parts and the layout of the records enter the hash by which a training resumes.
 _POINTS_AT_ONCE = 2_000_000
+_MOST_UNMATCHED = 0.5
+_MOST_UNMATCHED_ASPRS = 0.9  # Half of an ordinary survey may be overlap or water.
 
 
-class Targets:
-    """Each code stands for a set of classes: one that several classes list means any of them."""
+@dataclass
+class Labels:
+    """What was found in the labels of one cloud."""
 
-    def __init__(self, config: Config) -> None:
-        assert config.classes is not None
-        self._classes, self.classes = config.classes, len(config.classes.names)
-        self.sets: list[tuple[int, ...]] = [(index,) for index in range(self.classes)]
-
-    def of_codes(self, codes: Array, field: str) -> Array:
-        """For each code, its set's index, or -1 if no class lists it."""
-        listed, found = truth_codes(self._classes, field), []
-        distinct, place = np.unique(codes, return_inverse=True)
-        for code in distinct.tolist():
-            members = tuple(index for index, own in enumerate(listed) if code in own)
-            if members and members not in self.sets:
-                self.sets.append(members)
-            found.append(self.sets.index(members) if members else -1)
-        return np.array(found, np.int32)[place]
+    codes: Sequence[tuple[int, ...]]  # Of each class.
+    has_asprs: bool  # Whether both the field and the config use ASPRS codes.
+    points: Array  # Of each class, without the points whose code several classes share.
+    matched: int = 0
+    unmatched: Counter[int] = field(default_factory=Counter)  # The points of each such code.
+    dropped: Tally = field(default_factory=Tally)  # Labelled points that are in no voxel.
 
 
 @dataclass(frozen=True)
 class StoredCloud:
-    """One input. A large one is stored in parts, so a cell may have several runs of records."""
+    """One input, as a block for each of its parts. Cells are numbered across the blocks."""
 
     name: str
-    path: Path
-    record: np.dtype
-    cells: Array  # [runs, 2]: where each run lies.
-    starts: Array  # [runs + 1], in records.
-    voxels: Array  # In each run.
-    labelled: Array  # Points in each run.
+    blocks: Sequence[Block]
+    cells: Array  # [cells, 2]: their centres, in metres.
+    points: Array  # In each cell.
+    voxels: Array  # In each cell.
+    labelled: Array  # The points with a class in each cell.
+    labels: Labels
     color_scale: int | None
     adjustments: Adjustments
 
-    @property
-    def points(self) -> Array:
-        return np.diff(self.starts)
-
-    def read(self, runs: Array) -> Array:
-        """The records of these runs, which are in rising order."""
-        groups = np.split(runs, np.flatnonzero(np.diff(runs) != 1) + 1)  # Neighbours in the file.
-        with self.path.open("rb") as file:
-            chunks = []
-            for group in groups:
-                first, end = self.starts[group[0]], self.starts[group[-1] + 1]
-                file.seek(first * self.record.itemsize)
-                chunks.append(file.read((end - first) * self.record.itemsize))
-        return np.frombuffer(b"".join(chunks), self.record)
+    def read(self, cells: Array) -> Array:
+        """The records in the cells with these ascending indices."""
+        first, views = 0, []
+        for block in self.blocks:
+            low, high = cells.searchsorted([first, first + len(block.cells)])
+            views += block.slices(cells[low:high] - first)["records"] if high > low else []
+            first += len(block.cells)
+        return np.concatenate(views)
 
     def cloud(self, fields: dict[str, Array]) -> PointCloud:
+        """Points that were read from the store, as a cloud to voxelize."""
         cloud = PointCloud(fields, self.name)
         cloud.color_scale, cloud.details.adjustments = self.color_scale, self.adjustments
-        cloud.details.kept_classes = None  # What is held back was never stored.
+        cloud.details.kept_classes = None  # Noise and withheld points were never stored.
         return cloud
 
 
+@dataclass
 class Store:
-    def __init__(
-        self, folder: Path, config: Config, reader: CloudReader, label_field: str | None
-    ) -> None:
-        self.targets, self.digest = Targets(config), hashlib.sha256()
-        self._folder, self._reader, self._label_field = folder, reader, label_field
-        self._grid, self._files = config.grid_for("the training data"), 0
+    """The clouds of one training. A point's target is the index of a set of classes, or -1.
+
+    A code that several classes list has them all in its set, and means any of them.
+    """
+
+    folder: Path
+    config: Config
+    reader: CloudReader
+    label_field: str | None
+    ignored: Collection[int]  # True codes that are left out.
+    strict: bool  # Whether an input that the starting weights were not trained for is refused.
+
+    def __post_init__(self) -> None:
+        assert self.config.classes is not None
+        self._classes, self._grid = self.config.classes, self.config.grid_for("the training data")
+        self.sets: list[tuple[int, ...]] = [(index,) for index in range(len(self._classes.names))]
+        self.digest = hashlib.sha256()
         used = (name for expression in self._grid.expressions for name in expression.names)
         self._fields = list(dict.fromkeys([*AXIS_NAMES, *used]))
         kinds = [(name, "f8" if name in tuple(AXIS_NAMES) else "f4") for name in self._fields]
         self._record = np.dtype([*kinds, (TARGET, "i4")])
 
-    def add(self, source: Source) -> tuple[StoredCloud, Array]:
-        """Also returns how many points each class has."""
-        self._files += 1
-        path, counts = self._folder / f"{self._files}.points", np.zeros(self.targets.classes, int)
-        parts, runs, color_scale = self._parts(source), [], None
-        first = next(parts)
+    def add(self, source: Source) -> StoredCloud:
+        """Read a cloud in parts, check it as `run` would, and store its voxels' points."""
+        parts = self.reader.parts(source, _POINTS_AT_ONCE)
+        first, classes = next(parts), ConfigClasses(self._classes)
         with located(source.name):
-            field = label_field_of(first, self._label_field)
-        with path.open("wb") as file:
-            for part in chain([first], parts):
-                records, *own = self._in_cells(part, field)
-                with writing(path):
-                    file.write(records.data)
-                self.digest.update(records.data)
-                runs.append(own)
-                counts += np.bincount(records[TARGET] + 1, minlength=len(counts) + 1)[
-                    1 : len(counts) + 1
-                ]
-                color_scale = part.color_scale and max(part.color_scale, color_scale or 0)
-        cells, points, voxels, labelled = map(np.concatenate, zip(*runs, strict=True))
-        starts, adjusted = np.concatenate([[0], np.cumsum(points)]), first.details.adjustments
-        stored = StoredCloud(
-            source.name, path, self._record, cells, starts, voxels, labelled, color_scale, adjusted
+            true_field = self._true_field(first)
+        labels = Labels(
+            classes.truth_codes(true_field),
+            true_field.kind == ASPRS and self._classes.asprs is not None,
+            np.zeros(len(self._classes.names), int),
         )
-        return stored, counts
+        intake = Intake(self._grid, sweeps=self.config.sweeps, strict=self.strict)
+        blocks, centres, labelled, counts = [], [np.empty((0, 2))], [np.empty(0)], []
+        for part in chain([first], parts):
+            part = prepared(part, self.config.dataset, trusted=not self.strict)
+            voxels = intake.add(part, open_device())[0]
+            counts.append(astuple(voxels.counts))
+            with located(source.name):
+                codes = true_field.codes(part)
+                targets = self._targets(part, codes, voxels, classes.of_truth(true_field), labels)
+                records = self._records(in_metres(part, intake.levelling), targets)
+            if len(voxels.tensor):
+                coords, columns = voxels.tensor.coords, {"records": records}
+                blocks.append(block := store_rows(self.folder, coords, voxels.point_voxel, columns))
+                records = block.columns["records"].open()
+                self.digest.update(records.data)
+                edge = CELL_VOXELS * np.array(self._grid.size[:2])
+                centres.append(np.array(voxels.origin[:2]) + (block.cells.open() + 0.5) * edge)
+                labelled.append(np.add.reduceat(records[TARGET] >= 0, block.starts.open()[:-1]))
+        intake.check_points(PointCounts(*np.sum(counts, axis=0).tolist()))
+        none = np.empty(0, int)
+        return StoredCloud(
+            source.name,
+            blocks,
+            np.concatenate(centres),
+            np.concatenate([none, *(np.diff(block.starts.open()) for block in blocks)]),
+            np.concatenate([none, *(np.array(block.voxels.open()) for block in blocks)]),
+            np.concatenate(labelled),
+            labels,
+            first.color_scale,
+            first.details.adjustments,
+        )
 
-    def _parts(self, source: Source) -> Iterator[PointCloud]:
-        reader = self._reader
-        needs_all = reader.recenter or reader.normals or reader.remove_outliers
-        if needs_all or not is_las(source):
-            return iter([reader.read(source)])
-        return map(reader.adjust, reader.read_in_parts(source, _POINTS_AT_ONCE))
+    def _true_field(self, cloud: PointCloud) -> LabelField:
+        usual = stored_label_fields(cloud)
+        return named_field(cloud, self.label_field or next(iter(usual), ASPRS), usual)
 
-    def _in_cells(self, cloud: PointCloud, field: str) -> Sequence[Array]:
-        """The records by cell; and each cell's place, points, voxels and labelled points."""
-        grid = self._grid
-        voxels = voxels_of(cloud, grid, open_device(), feature_columns(cloud, grid))[0]
-        cells, cell_of_voxel = unique_rows(voxels.tensor.coords[:, 1:3] // CELL_VOXELS)
-        kept = np.flatnonzero(voxels.point_voxel >= 0)
-        cell = cell_of_voxel[voxels.point_voxel[kept]]
-        kept = kept[np.argsort(cell, kind="stable")]
-        records = np.empty(len(kept), self._record)
-        with located(cloud.source):
-            metres = in_metres(cloud)
-            for name in self._fields:
-                records[name] = metres[name][kept]
-            codes = whole_numbers(cloud[field][kept], f"'{field}'")
-        records[TARGET] = self.targets.of_codes(codes, field)
-        edge = CELL_VOXELS * np.array(grid.size[:2])
-        centres = np.array(voxels.origin[:2]) + (cells + 0.5) * edge
-        points = np.bincount(cell, minlength=len(cells))
-        labelled = np.bincount(np.sort(cell), records[TARGET] >= 0, len(cells))
-        return records, centres, points, np.bincount(cell_of_voxel, minlength=len(cells)), labelled
+    def _targets(
+        self, part: PointCloud, codes: Array, voxels: Voxels, lookup: Lookup, labels: Labels
+    ) -> Array:
+        """Each point's target. The points are also counted in `labels`."""
+        has_voxel, targets = voxels.point_voxel >= 0, np.full(len(part), -1, np.int32)
+        distinct, place, counts = np.unique(
+            codes[has_voxel], return_inverse=True, return_counts=True
+        )
+        found = np.full(len(distinct), -1, np.int32)
+        for index, (code, points) in enumerate(
+            zip(distinct.tolist(), counts.tolist(), strict=True)
+        ):
+            if code in self.ignored:
+                continue
+            if not (members := lookup(code)):
+                labels.unmatched[code] += points
+                continue
+            if members not in self.sets:
+                self.sets.append(members)
+            found[index] = self.sets.index(members)
+            labels.matched += points
+            labels.points[members[0]] += points if len(members) == 1 else 0
+        targets[has_voxel] = found[place]
+        for code, points in _dropped_codes(part, codes, has_voxel):
+            if code not in self.ignored and (members := lookup(code)):
+                labels.dropped[members[0], NO_CLASS] += points
+        return targets
+
+    def _records(self, part: PointCloud, targets: Array) -> Array:
+        records = np.empty(len(part), self._record)
+        for name in self._fields:
+            records[name] = part[name]
+        records[TARGET] = targets
+        return records
+
+
+def _dropped_codes(part: PointCloud, codes: Array, has_voxel: Array) -> Iterator[tuple[int, int]]:
+    """The count of each code among the points that the model should classify, and cannot."""
+    dropped, held_back, selected = ~has_voxel, held_back_points(part), part.details.selected
+    dropped &= True if held_back is None else ~held_back
+    dropped &= True if selected is None else selected
+    distinct, counts = np.unique(codes[dropped], return_counts=True)
+    return zip(distinct.tolist(), counts.tolist(), strict=True)
+
+
+def check_labels(what: str, clouds: Sequence[StoredCloud]) -> None:
+    """Refuse data whose codes mostly match no class, and warn of single clouds like that.
+
+    `what` is "training" or "validation".
+    """
+    labels = [cloud.labels for cloud in clouds]
+    codes = listing(map(list, labels[0].codes))
+    fix = f"List each class's codes under classes.truth. They are now {codes}."
+    if not (matched := sum(each.matched for each in labels)):
+        raise SpcliError(f"no point of the {what} data has the code of a class", fix)
+    unmatched, unknown = Counter[int](), Counter[int]()
+    for each in labels:
+        unmatched.update(each.unmatched)
+        standard = ASPRS_NAMES if each.has_asprs else {}
+        unknown.update({code: n for code, n in each.unmatched.items() if code not in standard})
+    refuse_unmatched(f"the {what} data", unknown, matched, _MOST_UNMATCHED, fix)
+    refuse_unmatched(f"the {what} data", unmatched, matched, _MOST_UNMATCHED_ASPRS, fix)
+    for cloud in clouds:
+        others = {code: n for code, n in cloud.labels.unmatched.items() if code != 0}
+        if not cloud.labels.matched:
+            warn(f"{cloud.name}: no point in a voxel has a class's code, so it is left out")
+        elif sum(others.values()) > _MOST_UNMATCHED_ASPRS * cloud.points.sum():
+            warn(f"{cloud.name}: nearly all its codes match no class: {listing(sorted(others), 8)}")

@@ -1,22 +1,24 @@
-"""One network being trained: a step, a validation, and all that it takes to go on later."""
+"""One network being trained: a step, a validation, and the state from which it resumes."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from spcli import nn
-from spcli.config.config import Config
-from spcli.data.confusion import Confusion
+from spcli.backends.protocol import Device
 from spcli.data.tensor import Array
 from spcli.engine.weights import Weights
-from spcli.errors import SpcliError, option
+from spcli.errors import DeviceError, SpcliError, option
+from spcli.evaluate.classes import judge
+from spcli.evaluate.confusion import Tally, tally_of
+from spcli.model import Network
+from spcli.nn.tensor import sites_of
 from spcli.outputs.labels import rows_of_points
 from spcli.training.crops import Crop
 from spcli.training.optimizer import Optimizer
-from spcli.training.store import Targets
 
 _WARM_UP = 0.06  # Of the steps.
 _TUNING_RATE = 0.15  # Of the rate, for weights that are trained already.
@@ -24,19 +26,31 @@ _MOST_CLASS_WEIGHT = 5
 
 
 class Trainer:
+    """A torch module with its optimizer and its loss, a weighted cross-entropy.
+
+    Args:
+        network: The config, and the seed of the weights that `start` lacks.
+        start: Trained weights to start from.
+        sets: The sets of classes that the crops' targets index.
+        points: Each class's count of training points.
+        device: Where to train.
+    """
+
     def __init__(
         self,
-        module: nn.Network,
-        config: Config,
+        network: Network,
         start: Weights,
-        targets: Targets,
+        sets: Sequence[tuple[int, ...]],
         points: Array,
-        device: torch.device,
+        device: Device,
     ) -> None:
-        """`points` counts each class's training points."""
+        config, self._device = network.config, _torch_device(device)
         assert config.classes is not None
-        self._module, self._device, self._settings = module.to(device), device, config.training
-        self._scores, self._classes = config.classes.source, targets.classes
+        overrides = [*config.overrides, "weights=null"]
+        module = nn.Network(config.source, seed=network.seed, overrides=overrides)
+        self._module, self._settings, self._sets = module.to(self._device), config.training, sets
+        self._scores, self.classes = config.classes.source, len(config.classes.names)
+        self.starts_trained = all(key in start for key, _ in module.named_parameters())
         last = next(la for la in config.layers if la.name == config.results[self._scores])
         self._gives_probabilities = last.gives_probabilities
         module.load_state_dict({key: torch.tensor(v) for key, v in start.items()}, strict=False)
@@ -47,14 +61,14 @@ class Trainer:
             for key, weight in module.named_parameters()
         ]
         self._optimizer = Optimizer(shares, self._settings.decay)
-        members = np.array([[c in own for c in range(targets.classes)] for own in targets.sets])
-        self._members = torch.tensor(members, dtype=torch.float32, device=device)
+        members = np.array([[c in classes for c in range(self.classes)] for classes in sets])
+        self._members = torch.tensor(members, dtype=torch.float32, device=self._device)
         rarity = (points.max() / np.maximum(points, 1)) ** self._settings.balance
         class_weights = np.minimum(rarity, _MOST_CLASS_WEIGHT)
         self._set_weights = np.where(members, class_weights, np.inf).min(axis=1)
 
     def step(self, batch: Crop, progress: float) -> float | None:
-        """`progress` runs from 0 to 1. Returns the loss, unless the batch had nothing to teach."""
+        """Return the loss, or None if no point has a target. `progress` runs from 0 to 1."""
         if len(batch.voxels.tensor) == 0:
             return None
         scores, rows = self._forward(batch, self._learns_statistics)
@@ -65,58 +79,72 @@ class Trainer:
             batch.targets[counted] * np.int64(len(scores)) + rows[counted],
             minlength=sets * len(scores),
         ).reshape(sets, -1)
-        # Dense voxels count for more, but not in full.
+        # Weight each voxel by the square root of its point count.
         weights = counts / np.sqrt(np.maximum(counts.sum(axis=0), 1)) * self._set_weights[:, None]
         target = torch.from_numpy((weights / weights.sum()).astype(np.float32)).to(self._device)
-        loss = -(target * self._log_odds(scores)).sum()
+        loss = -(target * self._log_probabilities(scores)).sum()
         if not math.isfinite(value := loss.item()):
-            lower = option("overrides", [f"training.rate={self._settings.rate / 4:g}"])
-            raise SpcliError("the loss is no longer finite", f"Train again with {lower}.")
+            raise self._diverged("the loss is")
         torch.autograd.backward(loss)
         rate = self._settings.rate * min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
         self._optimizer.descend(rate)
         return value
 
-    def _log_odds(self, scores: Tensor) -> Tensor:
+    def _diverged(self, what: str) -> SpcliError:
+        lower = option("overrides", [f"training.rate={self._settings.rate / 4:g}"])
+        hint = f"Train again with {lower} {option('force', True)}."
+        return SpcliError(f"{what} no longer finite", hint)
+
+    def _log_probabilities(self, scores: Tensor) -> Tensor:
         """[sets of classes, voxels]: the log of each set's probability."""
         by_class = scores.T.contiguous()
         if self._gives_probabilities:
             by_class = by_class.clamp(min=1e-30).log()
         single = by_class.log_softmax(dim=0)
-        if len(self._members) == self._classes:
+        if len(self._members) == self.classes:
             return single
-        several = self._members[self._classes :] @ single.exp()
+        several = self._members[self.classes :] @ single.exp()
         return torch.cat([single, several.clamp(min=1e-30).log()])
 
     @torch.no_grad()
-    def validate(self, crops: Iterable[Crop]) -> Confusion:
-        confusion = Confusion(self._classes)
+    def validate(self, crops: Iterable[Crop]) -> Tally:
+        """The points of each true and predicted class, judged as `evaluate` judges them."""
+        tally = Tally()
         for crop in crops:
             scores, rows = self._forward(crop, training=False)
-            predicted = np.append(scores.argmax(dim=1).cpu().numpy(), -1)[rows]
-            confusion.add(np.where(crop.targets < self._classes, crop.targets, -1), predicted)
-        return confusion
+            top, best = (each.cpu().numpy() for each in scores.max(dim=1))
+            predicted = np.append(np.where(np.isfinite(top), best, -1), -1)[rows]
+            for (target, answer), points in tally_of(crop.targets, predicted).items():
+                if target >= 0:
+                    tally[judge(self._sets[target], (answer,) if answer >= 0 else ())] += points
+        return tally
 
     def _forward(self, crop: Crop, training: bool) -> tuple[Tensor, Array]:
         """The scores, and each point's row among them."""
-        given = nn.SparseTensor.batch([crop.voxels.tensor], self._device)
-        scores = self._module.train(training)(given, [self._scores])[self._scores]
-        if scores.sites is given.sites:
+        voxels = nn.SparseTensor.batch([crop.voxels.tensor], self._device)
+        scores = self._module.train(training)(voxels, [self._scores])[self._scores]
+        if sites_of(scores) is sites_of(voxels):
             return scores.features, crop.voxels.point_voxel
         return scores.features, rows_of_points(scores.numpy(), crop.voxels)
 
     def weights(self) -> Weights:
+        """A copy of the weights. Those that have diverged are refused."""
         state = self._module.state_dict().items()
-        return {key: v.cpu().numpy().copy() for key, v in state if v.is_floating_point()}
+        weights = {key: v.cpu().numpy().copy() for key, v in state if v.is_floating_point()}
+        if not all(np.isfinite(values).all() for values in weights.values()):
+            raise self._diverged("the weights are")
+        return weights
 
     def state(self) -> dict[str, Array]:
+        """The weights and the optimizer's moments, for `restore`."""
         moments = enumerate(self._optimizer.moments)
-        arrays = {f"{i}/{key}": v.cpu().numpy() for i, own in moments for key, v in own.items()}
+        arrays = {f"{i}/{key}": v.cpu().numpy() for i, each in moments for key, v in each.items()}
         return {f"weights/{k}": v for k, v in self.weights().items()} | {
             f"moments/{key}": values for key, values in arrays.items()
         }
 
     def restore(self, arrays: Mapping[str, Array]) -> None:
+        """Load what `state` gave. Other arrays are ignored."""
         weights, moments = {}, self._optimizer.moments
         for name, values in arrays.items():
             match name.split("/"):
@@ -125,3 +153,12 @@ class Trainer:
                 case ["moments", index, key]:
                     moments[int(index)][key] = torch.tensor(values, device=self._device)
         self._module.load_state_dict(weights, strict=False)
+
+
+def _torch_device(device: Device) -> torch.device:
+    torch.set_num_threads(device.threads)
+    if not device.name.startswith("cuda"):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise DeviceError(f"{device.name} cannot train, since this build of torch finds no GPU")
+    return torch.device(device.name)

@@ -1,8 +1,11 @@
+import laspy
 import numpy as np
 import pytest
+from support.jobs import write_las
 
 from spcli import PointCloud
 from spcli.evaluate import reading
+from spcli.evaluate.scores import compare_labels
 from spcli.io.clouds.writers import write_cloud
 
 pytestmark = pytest.mark.filterwarnings("ignore::spcli.errors.SpcliWarning")
@@ -97,3 +100,105 @@ def test_shuffled_points_are_matched_by_position(cli, tmp_path, monkeypatch, dec
     stored[2000, 2] += 0.5
     save(tmp_path / "ours.npz", codes[order], stored[order])
     cli.refuses(*command, says=["only one of them", "same points"])
+
+
+def survey(path, codes, **fields):
+    rows = np.arange(4.0 * len(codes)).reshape(-1, 4)
+    return write_las(path, rows, classification=np.array(codes), **fields)
+
+
+def test_a_prediction_that_is_always_wrong_scores_zero_everywhere(cli):
+    files = survey("ours.las", [6, 6, 2]), survey("true.las", [2, 2, 6])
+    report = cli("evaluate", *files, "--min-iou", 0.01, "--json", code=1).json
+    assert (report["mean_iou"], report["accuracy"]) == (0, 0)
+    for key in ("iou", "precision", "recall"):
+        assert by_name(report, key) == {"2": 0, "6": 0}
+    compared = compare_labels(files, [], [])
+    assert (compared["verdict"], compared["mean_iou"], compared["differing"]) == ("mismatch", 0, 3)
+
+
+def test_compare_and_evaluate_average_over_the_same_classes(cli):
+    files = survey("ours.las", [2, 2, 2, 3, 4, 6]), survey("true.las", [2, 2, 2, 2, 2, 6])
+    assert cli("evaluate", *files, "--json").json["mean_iou"] == 0.8
+    assert cli("compare", *files, "--labels", "--json", code=1).json["mean_iou"] == 0.8
+
+
+def test_withheld_points_do_not_count_but_still_differ(cli):
+    survey("ours.las", [2, 6, 6, 6])
+    survey("true.las", [2, 6, 2, 9], withheld=np.array([0, 0, 1, 1]))
+    report = cli("evaluate", "ours.las", "true.las", "--json").json
+    assert (by_name(report), report["withheld"]) == ({"2": 1, "6": 1}, 2)
+    assert compare_labels(["ours.las", "true.las"], [], [])["verdict"] == "mismatch"
+
+
+def test_noise_counts_only_where_another_program_classified_it(cli):
+    survey("true.las", [2, 2, 7, 7])
+    copied = cli("evaluate", survey("copied.las", [2, 6, 7, 7]), "true.las", "--json").json
+    assert (copied["mean_iou"], copied["not_classified"]) == (0.5, 2)
+    found = cli("evaluate", survey("found.las", [2, 2, 7, 2]), "true.las", "--json").json
+    assert by_name(found) == {"2": 2 / 3, "7": 1 / 2}
+
+
+def test_a_copy_of_the_truth_is_suspected(cli):
+    data = laspy.read(survey("true.las", [2, 6] * 500))
+    data.user_data[:] = 2
+    data.write("ours.las")
+    assert "If it is a copy" in cli("evaluate", "ours.las", "true.las").err
+    fields = ("--label-field", "user_data", "--label-field", "classification")
+    report = cli("evaluate", "ours.las", "true.las", *fields, "--json").json
+    assert (report["mean_iou"], report["warnings"]) == (0.25, [])
+
+
+def test_a_score_of_hardly_any_points_is_refused(cli, tmp_path):
+    files = tmp_path / "ours.las", tmp_path / "true.las"
+    survey(files[0], [2] * 20), survey(files[1], [2, *[40] * 19])
+    command = ("evaluate", *files, "--classes", "airborne")
+    cli.refuses(*command, says=["95.0%", "--ignore 40"])
+    assert cli(*command, "--ignore", 40, "--json").json["points"] == 1
+
+
+def test_files_of_different_lengths_are_refused_with_both_counts(cli, monkeypatch):
+    monkeypatch.setattr(reading, "POINTS_AT_ONCE", 4)
+    files = survey("a.las", [2] * 8), survey("b.las", [2] * 13)
+    cli.refuses("evaluate", *files, says=["has 8 points", "has 13"])
+
+
+def test_nuscenes_labels_are_bytes_and_merge_into_the_challenges_classes(cli, tmp_path):
+    for folder, codes in {"true": [2, 3, 17, 17, 31], "ours": [7, 7, 4, 10, 1]}.items():
+        (tmp_path / folder).mkdir()
+        np.uint8(codes).tofile(f"{folder}/0a_lidarseg.bin")
+    report = cli("evaluate", "ours", "true", "--classes", "nuscenes", "--json").json
+    assert by_name(report) == {"car": 1 / 2, "pedestrian": 1, "truck": 0}
+    assert report["left_out"] == [{"code": 31, "points": 1}]
+
+
+def test_street_takes_semantic_kittis_ids_or_its_own_indices(cli, tmp_path):
+    save(tmp_path / "ours.label", [0, 0, 0, 1, 2, 3, 4, 4])
+    save(tmp_path / "kitti.label", [0, 1, 72, 50, 71, 252, 30, 40])
+    save(tmp_path / "own.label", [0, 0, 0, 1, 2, 3, 4, 0])
+    kitti = cli("evaluate", "ours.label", "kitti.label", "--classes", "street", "--json").json
+    assert list(by_name(kitti).values()) == [1 / 2, 1, 1, 1, 1 / 2]
+    own = cli("evaluate", "ours.label", "own.label", "--classes", "street", "--json").json
+    assert list(by_name(own).values()) == [3 / 4, 1, 1, 1, 1 / 2]
+
+
+def test_many_classes_print_in_lines_that_grow_with_the_classes(cli, tmp_path):
+    true = np.arange(1000).repeat(2)
+    save(tmp_path / "true.label", true)
+    save(tmp_path / "ours.label", np.r_[999, 999, true[2:]])
+    lines = cli("evaluate", "ours.label", "true.label").out.splitlines()
+    assert len(lines) < 1050 and max(map(len, lines)) < 100
+    assert lines[-1].split() == ["0", "999", "2"]
+    save(tmp_path / "ours.label", true + 1)
+    cli.refuses("evaluate", "ours.label", "true.label", says=["1,001 classes"])
+
+
+def test_a_class_name_cannot_control_the_terminal(cli, tmp_path):
+    (tmp_path / "net.yaml").write_text(
+        "input: {channels: 1}\nlayers: [{name: s, op: linear, out: 2}]\n"
+        r'classes: {names: ["\e[2J[red]", "b\nerror: c"]}'
+    )
+    save(tmp_path / "true.label", [0, 1])
+    save(tmp_path / "ours.label", [0, 0])
+    out = cli("evaluate", "ours.label", "true.label", "--classes", "net.yaml").out
+    assert r"\x1b[2J[red]" in out and "\x1b" not in out and "\nerror" not in out

@@ -14,6 +14,7 @@ from support.networks import write_config
 
 import spcli
 from spcli.training.folder import read_state
+from spcli.training.trainer import Trainer
 
 LAYERS = [
     {"name": "stem", "op": "subm_conv", "out": 8, "kernel": 3},
@@ -42,7 +43,7 @@ def configure(layers=LAYERS, classes=CLASSES, path="net.yaml"):
 
 @pytest.fixture(autouse=True)
 def _labelled(_in_an_empty_folder, monkeypatch):
-    monkeypatch.setattr("spcli.training.loop._VALIDATIONS", 2)
+    monkeypatch.setattr("spcli.training.loop._REPORTS", 2)
     configure()
     Path("data").mkdir()
     for seed, path in enumerate(["data/a.laz", "held.laz"]):
@@ -123,6 +124,7 @@ def test_another_training_is_never_replaced_unasked(cli):
         (["--set", "classes=null"], ["no 'classes'"]),
         (["--set", "classes.truth=[[40],[41]]"], ["no point of the training data", "[40], [41]"]),
         (["--set", "classes.truth=[[2]]"], ["2 names, but 1"]),
+        (["--set", "classes.truth=[[9],[41]]", "--ignore", 2], ["no class: 6", "--ignore 6"]),
         (["--label-field", "kind"], ["a.laz", "no field 'kind'"]),
         (["-w", "second"], ["no trained weights"]),
     ],
@@ -136,7 +138,7 @@ def test_a_file_that_is_read_in_parts_gives_the_same_scores(cli, monkeypatch):
     again = ("train", "model/model.yaml", "data", "--validate", "held.laz", "--steps", 1, "--json")
     whole = cli(*again, "-o", "whole").json
     monkeypatch.setattr("spcli.training.store._POINTS_AT_ONCE", 300)
-    monkeypatch.setattr("spcli.training.validation._PIECE_VOXELS", 200)
+    monkeypatch.setattr("spcli.training.crops._PIECE_VOXELS", 200)
     parts = cli(*again, "-o", "parts").json
     assert parts["validations"][0] == whole["validations"][0]
 
@@ -161,10 +163,108 @@ def test_after_sigkill_it_ends_with_the_bits_of_an_undisturbed_run():
     assert files[0] == files[1]
 
 
-def test_a_stored_state_of_version_1_opens_whole():
-    history, arrays = read_state(Path(__file__).parents[1] / "fixtures/training1")
-    assert (len(history.losses), [each["step"] for each in history.validations]) == (
-        4,
-        [1, 2, 3, 4],
-    )
-    assert arrays["moments/0/exp_avg"].shape == arrays["best/stem.weight"].shape == (8, 2, 3, 3, 3)
+def model_files(folder="model"):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def stop_after(monkeypatch, share):
+    """Make the step after this share of a training fail."""
+    step = Trainer.step
+
+    def failing(self, batch, progress):
+        if progress > share:
+            raise spcli.SpcliError("stopped")
+        return step(self, batch, progress)
+
+    monkeypatch.setattr(Trainer, "step", failing)
+
+
+@pytest.mark.parametrize("share", [0, 0.8])
+def test_a_forced_training_that_fails_leaves_the_earlier_model(cli, monkeypatch, share):
+    cli(*TRAIN, "--steps", 2)
+    before, again = model_files(), (*TRAIN, "--steps", 4, "--validate", "held.laz")
+    with monkeypatch.context() as patch:
+        stop_after(patch, share)
+        cli.refuses(*again, "--force", says=["stopped"])
+    changed = {name for name, data in model_files().items() if data != before[name]}
+    assert changed == ({"state.safetensors"} if share else set())
+    report = cli(*again, *([] if share else ["--force"]), "--json").json
+    assert (report["resumed_at"], report["warnings"]) == (2 if share else 0, [])
+    assert [name for name, data in model_files().items() if data == before[name]] == []
+
+
+def test_an_untrained_model_is_never_written(cli, monkeypatch):
+    monkeypatch.setattr("spcli.training.loop._SECONDS_BETWEEN_SAVES", 1000)
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", lambda *_: None)
+        cli.refuses(*TRAIN, "--validate", "held.laz", says=["nothing was trained"])
+    cli.refuses(*TRAIN, "--steps", 40, "--set", "training.rate=1e12", says=["no longer finite"])
+    stop_after(monkeypatch, 0)
+    cli.refuses(*TRAIN, "--validate", "held.laz", says=["stopped"])
+
+
+def test_a_users_files_and_edits_are_kept(cli):
+    Path("model/.points").mkdir(parents=True)
+    for name in (".points/mine", "curves.png"):
+        Path("model", name).write_text("mine")
+    cli(*TRAIN, "--steps", 2)
+    config = Path("model/model.yaml")
+    config.write_text(edited := config.read_text() + "# Mine.\n")
+    cli(*TRAIN, "--steps", 2)
+    assert config.read_text() == edited
+    Path("model/state.safetensors").write_text("mine")
+    cli(*TRAIN, "--steps", 3, "--force")
+    assert Path("model/model.kept-1.yaml").read_text() == edited != config.read_text()
+    for name in (".points/mine", "curves.kept-1.png", "state.kept-1.safetensors"):
+        assert Path("model", name).read_text() == "mine"
+
+
+@pytest.mark.parametrize("rate", [1e-9, 0.03])
+def test_validation_scores_as_evaluate_does(cli, rate):
+    """Code 6 is shared, a part of the wall is out of range, and one model learns nothing."""
+    classes = {"names": ["a", "b", "c"], "truth": [[2], [6, 9], [6]], "asprs": [2, 6, 6]}
+    configure([*LAYERS[:-1], LAYERS[-1] | {"out": 3}], classes)
+    changes = (f"training.rate={rate}", "voxelize.range=[499990,4099990,20,500020,4100020,35.5]")
+    options = ("--validate", "held.laz", "--steps", 10, "--set", changes[0], "--set", changes[1])
+    trained = cli("train", "net.yaml", "data/a.laz", "-o", "model", *options, "--json").json
+    cli("run", "model/model.yaml", "held.laz", "-o", "out.laz")
+    scored = cli("evaluate", "out.laz", "held.laz", "--classes", "net.yaml", "--json").json
+    assert scored["points"] == 2000 and sum(row[-1] for row in scored["confusion"]) > 0
+    assert trained["mean_iou"] == pytest.approx(scored["mean_iou"])
+    assert {c["name"]: c["iou"] for c in trained["classes"] if c["iou"] is not None} == {
+        c["name"]: c["iou"] for c in scored["classes"]
+    }
+    assert trained["classes"][0]["iou"] < (0.75 if rate < 1e-6 else 1)
+
+
+def test_semantic_kittis_ids_train_the_classes_that_they_name(cli):
+    xyz = scene(0)[0]
+    np.c_[xyz, np.zeros(len(xyz))].astype("<f4").tofile("scan.bin")
+    ids = {0: 100, 1: 50, 40: 700, 72: 300, 50: 400, 71: 200, 252: 150, 81: 60, 99: 40}
+    np.repeat(list(ids), list(ids.values())).astype("<u4").tofile("scan.label")
+    report = cli("train", "street", "scan.bin", "--steps", 1, "-o", "tuned", "--json").json
+    assert [each["points"] for each in report["classes"]] == [1000, 400, 200, 150, 100]
+    configure(classes={"names": ["mine", "yours"]})
+    cli.refuses("train", "net.yaml", "scan.bin", "-o", "other", says=["92.5%", "classes.truth"])
+
+
+def test_tuning_refuses_features_that_the_weights_never_saw(cli):
+    far = ("--steps", 1, "--set", "voxelize.features=['1', {field: z, expect: [100, 101]}]")
+    assert "far outside" in cli(*TRAIN, *far).err
+    tune = ("train", "model/model.yaml", "data", "--steps", 1, "-o", "tuned")
+    cli.refuses(*tune, says=["far outside", "--trust-input"])
+    cli(*tune, "--trust-input")
+
+
+def test_a_folder_of_the_first_format_runs_and_resumes(cli):
+    """The release a68ff32 wrote it, and was stopped after two of four steps."""
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/training1", ".", dirs_exist_ok=True)
+    before = model_files()
+    cli("run", "model/model.yaml", "data.laz", "-o", "out.laz")
+    options = ("--validate", "data.laz", "-o", "model", "--threads", 1, "--json")
+    report = cli("train", "net.yaml", "data.laz", *options).json
+    assert (report["resumed_at"], report["warnings"]) == (2, [])
+    assert model_files().keys() == before.keys()
+    assert model_files()["model.yaml"] == before["model.yaml"]
+    losses = read_state(Path("model"))[0].losses
+    assert losses[2:] == pytest.approx([0.9557749, 0.9460621], rel=1e-5)  # As the release gave.

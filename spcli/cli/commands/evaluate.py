@@ -1,5 +1,7 @@
+import heapq
 import math
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -8,7 +10,11 @@ from spcli.cli.options import Json
 from spcli.cli.truth_options import TruthOptions
 from spcli.errors import SpcliError, listing
 
+if TYPE_CHECKING:
+    from spcli.evaluate.scores import FileScores, Scores
+
 _WORST_FILES = 5
+_MOST_COLUMNS = 20  # Of a confusion table. Beyond it, this many of the commonest errors are listed.
 
 Predicted = Annotated[
     str, Argument(metavar="PREDICTED", help="A cloud or .label file, a folder or a quoted glob.")
@@ -35,6 +41,7 @@ def evaluate(
     """Score predicted classes against the truth, pooled over the points of all files.
 
     Files pair up by name. Points pair up by their order, or by position where that differs.
+    Withheld points do not count, nor do those whose class `run` kept.
 
     \b
     Examples:
@@ -42,23 +49,17 @@ def evaluate(
       spcli evaluate predictions/sequences/08 dataset/sequences/08 --classes semantickitti
       spcli evaluate 'out/*.laz' 'held_out/*.laz' --classes tuned/model.yaml --min-iou 0.8
     """
-    from spcli.evaluate.pairing import pair_files
-    from spcli.progress import progress
-
     if min_iou is not None and not 0 <= min_iou <= 1:
         raise SpcliError(f"--min-iou {min_iou:g} is not a share from 0 to 1")
-    evaluation, pairs = scoring.evaluation(columns), pair_files(predicted, truth)
-    with progress("files", len(pairs)) as advance:
-        for pair in pairs:
-            evaluation.add(*pair)
-            advance()
-    report = evaluation.report()
+    report = scoring.evaluation(columns).score(predicted, truth)
     is_missed = min_iou is not None and report["mean_iou"] < min_iou
     if as_json:
         output.print_json(report)
     else:
         _print_scores(report)
-        _print_confusion(report)
+        output.say()
+        names = [each["name"] for each in report["classes"]]
+        print_confusion(names, report["confusion"], "true \\ predicted")
         _print_worst(report["files"])
         if is_missed:
             output.say(
@@ -71,32 +72,53 @@ def _share(value: float) -> str | None:
     return None if math.isnan(value) else f"{value:.3f}"
 
 
-def _print_scores(report: dict[str, Any]) -> None:
-    files, scores = report["files"], ("iou", "precision", "recall")
-    own, true = (listing(dict.fromkeys(f"'{f['fields'][i]}'" for f in files)) for i in (0, 1))
-    output.say(f"Predicted {own} against true {true}, in {output.counted(len(files), 'file')}.", "")
-    rows = [(c["name"], *(_share(c[s]) for s in scores), c["points"]) for c in report["classes"]]
+def _print_scores(report: "Scores") -> None:
+    files, classes = report["files"], report["classes"]
+    ours, true = (listing(dict.fromkeys(f"'{f['fields'][i]}'" for f in files)) for i in (0, 1))
+    output.say(
+        f"Predicted {ours} against true {true}, in {output.counted(len(files), 'file')}.", ""
+    )
+    rows = [
+        (c["name"], *map(_share, (c["iou"], c["precision"], c["recall"])), c["points"])
+        for c in classes
+    ]
     total = ("mean", _share(report["mean_iou"]), "", "", report["points"])
     output.print_table(("class", "IoU>", "precision>", "recall>", "points>"), rows, total)
     output.say("", f"Accuracy is {report['accuracy']:.2%}.")
-    if absent := [each["name"] for each in report["classes"] if not each["points"]]:
-        output.say(f"The mean leaves out what the truth lacks: {listing(absent)}.")
-    if missed := [c["name"] for c in report["classes"] if math.isnan(c["precision"])]:
+    if absent := [each["name"] for each in classes if not each["points"]]:
+        output.say(f"The mean leaves out the classes that the truth lacks: {listing(absent)}.")
+    if missed := [each["name"] for each in classes if math.isnan(each["precision"])]:
         output.say(f"Never predicted: {listing(missed)}. --ignore CODE keeps one out of the mean.")
     if left_out := report["left_out"]:
         points = output.counted(sum(each["points"] for each in left_out), "point")
         output.say(f"Not counted: {points} of true code {listing(e['code'] for e in left_out)}.")
+    if report["withheld"]:
+        output.say(f"Of these, the truth marks {report['withheld']:,} as withheld.")
+    if report["not_classified"]:
+        output.say(f"Of these, the model was not asked to classify {report['not_classified']:,}.")
 
 
-def _print_confusion(report: dict[str, Any]) -> None:
-    names, table = [each["name"] for each in report["classes"]], report["confusion"]
-    columns = [*names, "none"] if any(row[-1] for row in table) else names
-    rows = [[n, *row[: len(columns)]] for n, row in zip(names, table, strict=True) if any(row)]
-    output.say()
-    output.print_table(("true \\ predicted", *(f"{name}>" for name in columns)), rows)
+def print_confusion(names: Sequence[object], rows: Sequence[Sequence[int]], corner: str) -> None:
+    """Print a confusion matrix, or its commonest errors if it has too many classes to read.
+
+    Args:
+        names: The classes, in the order of the rows and of the columns.
+        rows: The counts. One further column may hold the points that got no class.
+        corner: What the rows and the columns are, with a backslash between them.
+    """
+    columns = [*names, "none"] if any(any(row[len(names) :]) for row in rows) else names
+    if len(names) <= _MOST_COLUMNS:
+        table = [[n, *row[: len(columns)]] for n, row in zip(names, rows, strict=True) if any(row)]
+        output.print_table((corner, *(f"{name}>" for name in columns)), table)
+        return
+    errors = ((n, i, j) for i, row in enumerate(rows) for j, n in enumerate(row) if n and i != j)
+    table = [[names[i], columns[j], n] for n, i, j in heapq.nlargest(_MOST_COLUMNS, errors)]
+    if table:
+        output.say("The commonest errors are these. --json has the whole matrix.", "")
+        output.print_table((*map(str.strip, corner.split("\\")), "points>"), table)
 
 
-def _print_worst(files: list[dict[str, Any]]) -> None:
+def _print_worst(files: "list[FileScores]") -> None:
     if len(files) > 1:
         worst = sorted((f for f in files if f["points"]), key=lambda file: file["mean_iou"])
         rows = [
