@@ -233,7 +233,7 @@ class _Side:
             kept = self.other.boxes.scores[self.other_groups == group]
             at_cutoff = np.abs(scores[rows] - cutoffs.min_score) <= self.margin
             self.explain(rows[at_cutoff], f"its score is at the cutoff of {cutoffs.min_score:.4g}")
-            if len(kept) >= cutoffs.max_boxes:
+            if len(kept) == cutoffs.max_boxes:
                 at_cap = scores[rows] <= kept.min(initial=1) + self.margin
                 self.explain(rows[at_cap], f"it is at the cap of {cutoffs.max_boxes} boxes")
         at_threshold = np.abs(self.iou - self.nms_iou[self.rows]) <= iou_margin

@@ -63,7 +63,7 @@ def quantize(
 
     options = ModelOptions(weights, seed, device, "fp32", threads, overrides)
     model, reader = options.load(config, trust_input=trust_input), sweeps.reader(clouds.reader())
-    sources = sweeps.sources(reader, inputs, None).items
+    sources = sweeps.sources(reader, inputs, None, model.config).items
     report = quantize_model(model, sources, reader, target, keep or ())
     heading = reports.model_report(model, notes_ranges=False)
     if as_json:

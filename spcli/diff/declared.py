@@ -1,3 +1,0 @@
-from spcli.diff.layout import TheirKeywords
-
-__all__ = ["TheirKeywords"]

@@ -1,3 +1,0 @@
-from spcli.io.tensors.dumps import Saved
-
-__all__ = ["Saved"]
