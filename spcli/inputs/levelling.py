@@ -99,15 +99,15 @@ def _levelled(cloud: PointCloud, levelling: Levelling, xyz: list[Array]) -> list
     import pyproj
 
     source, zone = _horizontal(system), levelling.utm_zone
-    utm = pyproj.Proj(
-        f"+proj=tmerc +lon_0={6 * abs(zone) - 183} +k=0.9996 +x_0=500000 "
-        f"+y_0={10_000_000 if zone < 0 else 0} {_ellipsoid(source)}"
-    )
+    # PROJ refuses UTM on a sphere, so the false easting and northing are added here.
+    utm = pyproj.Proj(f"+proj=tmerc +lon_0={6 * abs(zone) - 183} +k=0.9996 {_ellipsoid(source)}")
     centre = np.array(cloud.details.adjustments.recenter or (0, 0, 0), np.float64)
 
     def projected(points: Any) -> list[Array]:
         longitude, latitude, height = _geodetic(source, points, scales)
-        return [np.round(values, _DECIMALS) for values in (*utm(longitude, latitude), height)]
+        east, north = utm(longitude, latitude)
+        placed = east + 500_000, north + (10_000_000 if zone < 0 else 0), height
+        return [np.round(values, _DECIMALS) for values in placed]
 
     placed = projected([v.astype(np.float64) + c for v, c in zip(xyz, centre, strict=True)])
     if cloud.details.adjustments.recenter is None:

@@ -73,6 +73,14 @@ def test_local_coordinates_under_a_wrong_crs_are_not_rescaled(crs):
         np.testing.assert_array_equal(in_metres(cloud).xyz, cloud.xyz)
 
 
+def test_a_projection_of_a_sphere():
+    """At 60 degrees, Mercator's scale is 2."""
+    north = 6_378_137 * np.log(np.tan(np.radians(75)))
+    xyz = np.array([[0, 0, 0], [100, 0, 0], [0, 100, 0]]) + np.array([1e6, north, 0])
+    metric = in_metres(spcli.read_cloud(write("in.las", xyz, "+proj=merc +R=6378137"))).xyz
+    np.testing.assert_allclose(np.linalg.norm(metric[1:] - metric[0], axis=1), 50, atol=0.03)
+
+
 def test_a_transform_puts_the_user_in_charge():
     cloud = spcli.read_cloud(write("in.las", *survey(ALASKA, 3857)[1:]))
     moved = spcli.adjust_cloud(cloud, transform=np.eye(4))
