@@ -278,7 +278,7 @@ def _scale_text(layout: Layout) -> str:
 
 
 def layout_causes(found: Layout, coords: Array, declared: Layout) -> Causes:
-    """Each part of the layout that was found and that reads `coords` otherwise than declared."""
+    """A cause for each part of the detected layout that differs from the declared one."""
 
     def differs(part: str) -> bool:
         layout = replace(found, **{part: getattr(declared, part)})

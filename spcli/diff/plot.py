@@ -42,9 +42,7 @@ def _draw_errors(axes: Axes, findings: list[Finding]) -> None:
     axes.vlines(range(len(findings)), _SMALLEST, ratios, colors)
     axes.scatter(range(len(findings)), ratios, c=colors, zorder=3)
     axes.axhline(1, color="black", linestyle="--", linewidth=1)
-    axes.set(
-        yscale="log", ylabel="worst error / its bound", ylim=(_SMALLEST / 2, 10 * max(1, *ratios))
-    )
+    axes.set(yscale="log", ylabel="worst error / bound", ylim=(_SMALLEST / 2, 10 * max(1, *ratios)))
     shown = range(0, len(findings), 1 + len(findings) // _MOST_LABELS)
     names = [findings[index].name[-30:] for index in shown]
     axes.set_xticks(shown, names, rotation=90, fontsize=8, parse_math=False)
@@ -72,7 +70,7 @@ def _draw_places(axes: Axes, finding: Finding) -> None:
         dots = axes.scatter(
             x, y, s=size, c=ratios[order], norm=scale, cmap="viridis_r", linewidths=0
         )
-        axes.figure.colorbar(dots, ax=axes, label="a site's worst error / its bound", shrink=0.8)
+        axes.figure.colorbar(dots, ax=axes, label="a site's worst error / bound", shrink=0.8)
     for side, coords, marker, color in (
         ("A", places.only_a, "x", "#d55e00"),
         ("B", places.only_b, "+", "#cc79a7"),

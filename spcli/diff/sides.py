@@ -41,6 +41,7 @@ class RunnableSide:
 
 
 def default_side(model: CompiledModel) -> str:
+    """The other kind of device where there is a GPU, and else the oracle."""
     if model.device.name.startswith("cuda"):
         return "cpu"
     return "cuda" if gpu_devices() else "dense"
@@ -58,6 +59,7 @@ def open_side(
     tensor: SparseTensor,
     precision: Precision | None,
 ) -> Iterator[RunnableSide]:
+    """Set up the side that `--against` names. `precision` is that of `--their-precision`."""
     names_a_type = against in DEVICE_PRECISIONS or against.startswith(("dense:", "spconv"))
     if precision is None and ours.precision is Precision.INT8 and not names_a_type:
         precision = Precision.INT8  # Both sides then must give the same bits.

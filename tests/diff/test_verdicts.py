@@ -141,3 +141,17 @@ def test_a_diff_against_the_same_device_says_so(cli):
     OtherEngine(LAYERS[:2])
     assert "same device" in cli(*DIFF, "--against", "cpu").out
     assert "same device" not in cli(*DIFF, "--against", "bf16").out
+
+
+@pytest.mark.parametrize(
+    "fault", [np.zeros_like, BROKEN["shuffled"], lambda codes: np.append(codes[:-1], 5)]
+)
+def test_compare_labels(cli, fault):
+    codes = np.tile([2, 6], len(COORDS) // 2)
+    for path, labels in (("a.csv", fault(codes)), ("b.csv", codes)):
+        table = np.column_stack([COORDS, labels])
+        np.savetxt(path, table, "%d", ",", header="x,y,z,classification", comments="")
+    assert "Verdict: identical" in cli("compare", "b.csv", "b.csv", "--labels").out
+    report = cli("compare", "a.csv", "b.csv", "--labels", "--json", code=1).json
+    assert report["differing"] == (fault(codes) != codes).sum()
+    assert "Verdict: mismatch" in cli("compare", "a.csv", "b.csv", "--labels", code=1).out

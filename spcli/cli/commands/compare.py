@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -104,30 +104,24 @@ def _print_boxes(report: "DiffReport") -> None:
 
 
 def _compare_labels(paths: list[str], fields: list[str], ignored: list[int], as_json: bool) -> int:
-    from spcli.evaluate.codes import compare_labels
+    from spcli.cli.commands.evaluate import print_confusion
+    from spcli.evaluate.scores import compare_labels
 
-    report: dict[str, Any] = {
-        "a": paths[0],
-        "b": paths[1],
-        **compare_labels(paths, fields, ignored),
-    }
+    report = compare_labels(paths, fields, ignored)
     if as_json:
-        output.print_json(report)
-    else:
-        classes = report["classes"]
-        output.say(
-            f"A: '{report['fields'][0]}' of {paths[0]}",
-            f"B: '{report['fields'][1]}' of {paths[1]}",
-            "",
-        )
-        rows = ([*list(entry.values())[:-1], f"{entry['iou']:.3f}"] for entry in classes)
-        mean = ("mean", "", "", "", f"{report['mean_iou']:.3f}")
-        output.print_table(("class", "in A>", "in B>", "in both>", "IoU>"), rows, total=mean)
-        output.say("", f"{report['accuracy']:.2%} of {report['points']:,} points agree.", "")
-        rows = (
-            [entry["class"], *row] for entry, row in zip(classes, report["confusion"], strict=True)
-        )
-        output.print_table(("A \\ B", *(f"{entry['class']}>" for entry in classes)), rows)
+        output.print_json({"a": paths[0], "b": paths[1], **report})
+        return int(report["verdict"] != "identical")
+    for side, field, path in zip("AB", report["fields"], paths, strict=True):
+        output.say(f"{side}: '{field}' of {path}")
+    output.say()
+    classes = report["classes"]
+    rows = ((c["class"], c["in_a"], c["in_b"], c["in_both"], f"{c['iou']:.3f}") for c in classes)
+    mean = ("mean", "", "", "", f"{report['mean_iou']:.3f}")
+    output.print_table(("class", "in A>", "in B>", "in both>", "IoU>"), rows, total=mean)
+    output.say("", f"{report['accuracy']:.2%} of {report['points']:,} points agree.", "")
+    print_confusion([entry["class"] for entry in classes], report["confusion"], "A \\ B")
+    differing = output.counted(report["differing"], "point")
+    output.say("", f"Verdict: {report['verdict']}. The class differs at {differing}.")
     return int(report["verdict"] != "identical")
 
 
