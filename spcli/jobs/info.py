@@ -188,7 +188,7 @@ class _CloudSummary:
         per_unit, spacing = density(xy), self._spacing.median()
         bounds = np.array([[axis.min, axis.max] for axis in self._axes.values()], self._xyz_type).T
         low, high = bounds.tolist() if report["finite"] else (None, None)
-        return report | {
+        report |= {
             "min": low,
             "max": high,
             "field_details": [
@@ -208,12 +208,13 @@ class _CloudSummary:
                 suitable_voxel_size(spacing * metres) if spacing and metres else None
             ),
         }
+        return report
 
 
 def _describe_header(cloud: PointCloud) -> FileInfo:
     """The keys that every part of a cloud shares, and its counts at zero."""
     details, units, las = cloud.details, cloud.units, cloud.details.las
-    horizontal, vertical, *_ = [*(details.crs.epsg if details.crs else ()), None, None]
+    horizontal, vertical, *_ = [*(details.crs.epsg if details.crs else []), None, None]
     return {
         "points": 0,
         "finite": 0,

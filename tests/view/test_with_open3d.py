@@ -21,8 +21,7 @@ def test_each_reads_what_the_other_writes(cli, suffix, dtype):
     colors = rng.integers(256, size=(50, 3), dtype="u1")
     np.savez("in.npz", points=xyz, colors=colors, normals=normals, label=np.arange(50))
     stored = "f4" if suffix == "pcd" else dtype  # PCL's point types load nothing else.
-    warned = "will read float32" in cli("convert", "in.npz", f"ours.{suffix}").err
-    assert warned == (stored != dtype)
+    assert cli("convert", "in.npz", f"ours.{suffix}").err == ""
     xyz, normals = xyz.astype(stored), normals.astype(stored)
     read = open3d.t.io.read_point_cloud(f"ours.{suffix}")
     for found, expected in (

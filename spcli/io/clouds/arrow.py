@@ -18,6 +18,7 @@ from spcli.io.clouds import stamps
 from spcli.io.clouds.columns import Losses
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.numpy_files import TABLE_NAMES, from_arrays
+from spcli.io.clouds.parts import Parts
 from spcli.io.clouds.records import mapped, regrouped
 
 
@@ -54,17 +55,22 @@ def read_feather(path: Path, _: ReadOptions) -> Iterator[Contents]:
         yield from _parts(path, table.schema, lambda: iter([table]), None)
 
 
-def write(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
-    import pyarrow.feather
+def write(file: BinaryIO, parts: Parts, path: Path) -> Losses:
     import pyarrow.parquet
 
-    table = pa.table({name: _column(values) for name, values in cloud.fields.items()})
-    if stamp := stamps.stamp_line(cloud.details):
-        table = table.replace_schema_metadata({stamps.KEY: stamp})
+    def table_of(part: PointCloud) -> Any:
+        return pa.table({name: _column(values) for name, values in part.fields.items()})
+
+    schema = table_of(parts.first.take(slice(0))).schema
+    if stamp := stamps.stamp_line(parts.first.details):
+        schema = schema.with_metadata({stamps.KEY: stamp})
     if path.suffix.lower() == ".parquet":
-        pyarrow.parquet.write_table(table, file)
+        writer = pyarrow.parquet.ParquetWriter(file, schema)
     else:
-        pyarrow.feather.write_feather(table, file)
+        writer = pa.ipc.new_file(file, schema, options=pa.ipc.IpcWriteOptions(compression="lz4"))
+    with writer:
+        for part in parts:
+            writer.write_table(table_of(part))
     return []
 
 
@@ -101,7 +107,7 @@ def _parts(
         details, lower = CloudDetails(unread=tuple(unread)), {name.lower() for name in fields}
         stamps.restore_stamp(details, stamp)
         if not lower >= set(AXIS_NAMES) and lower & set(TABLE_NAMES):  # As in PDAL's column `xyz`.
-            fields, details.crs = from_arrays(fields, None).fields, _crs(path, metadata)
+            fields, details.crs = dict(from_arrays(fields, None).fields), _crs(path, metadata)
         yield Contents(fields, details)
 
 

@@ -1,6 +1,6 @@
 """The arguments and the result of every format's reader."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +28,7 @@ class ReadOptions:
 class Contents:
     """The points of a file, or of one part of it, before the names of its fields are checked."""
 
-    fields: Columns
+    fields: Mapping[str, Array]
     details: CloudDetails = field(default_factory=CloudDetails)
     color_scale: int | None = None  # Set only if the file states it.
 

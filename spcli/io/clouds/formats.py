@@ -37,8 +37,6 @@ class Format:
         """The file's parts. There is one if it cannot be split, or if `options.at_once` is None."""
         if options.at_once and not self.splits(path):
             options = replace(options, at_once=None)
-        if self is LAS and options.at_once:
-            return self.function("read_parts")(path, options.at_once)  # type: ignore[no-any-return]
         parts: Contents | Iterable[Contents] = self.function(self.reader)(path, options)
         return [parts] if isinstance(parts, Contents) else parts
 

@@ -5,11 +5,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from spcli.data.cloud import PointCloud
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError
-from spcli.io.clouds.columns import Losses, as_type
+from spcli.io.clouds.columns import Losses
 from spcli.io.clouds.contents import Contents, ReadOptions
+from spcli.io.clouds.parts import Parts
+from spcli.io.clouds.records import Casts
 from spcli.io.files import file_size, resolved
 
 
@@ -51,14 +52,14 @@ def read(path: Path, _: ReadOptions) -> Contents:
     )
 
 
-def write(file: BinaryIO, cloud: PointCloud, _: Path) -> Losses:
-    rounded = Losses()
-    instances = cloud.fields.get("instance", np.zeros(len(cloud), "<u2"))
-    label, instance = (
-        as_type("label", cloud["label"], "<u2", rounded),
-        as_type("instance", instances, "<u2", rounded),
-    )
-    if rounded:
-        raise SpcliError("labels and instances must be whole numbers from 0 to 65535")
-    file.write((instance.astype("<u4") << 16 | label).astype("<u4", copy=False).data)
+def write(file: BinaryIO, parts: Parts, _: Path) -> Losses:
+    cast = Casts()
+    for part in parts:
+        halves = np.zeros((len(part), 2), "<u2")
+        halves[:, 0] = cast("label", part["label"], "<u2")
+        if "instance" in part.fields:
+            halves[:, 1] = cast("instance", part["instance"], "<u2")
+        if cast.errors:
+            raise SpcliError("labels and instances must be whole numbers from 0 to 65535")
+        file.write(halves.tobytes())
     return []

@@ -11,14 +11,15 @@ from typing import BinaryIO
 
 import numpy as np
 
-from spcli.data.cloud import CloudDetails, PointCloud
+from spcli.data.cloud import CloudDetails
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, listing, located, option
 from spcli.io.arrays import Archive, read_npy, read_npy_header, write_archive
-from spcli.io.clouds.columns import Losses, as_type, columns_of, flattened
+from spcli.io.clouds.columns import Losses, columns_of, flattened
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.formats import files_read
-from spcli.io.clouds.records import read_rows
+from spcli.io.clouds.parts import Parts
+from spcli.io.clouds.records import Casts, read_rows
 
 TABLE_NAMES = ("points", "xyz", "coord", "pos", "positions")
 _TRIPLES = {
@@ -69,13 +70,18 @@ def read_scene(path: Path, options: ReadOptions) -> Contents:
     return from_arrays({name: lazy.read().copy() for name, lazy in stored.items()}, options.names)
 
 
-def write(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
+def write(file: BinaryIO, parts: Parts, path: Path) -> Losses:
     if path.suffix.lower() == ".npz":
-        write_archive(file, cloud.fields)
+        write_archive(file, parts.whole().fields)
         return []
-    columns, losses = flattened(columns_of(cloud)), Losses()
-    kind = np.result_type(np.float32, *columns.values()).name
-    np.save(file, np.stack([as_type(n, v, kind, losses) for n, v in columns.items()], axis=1))
+    columns, cast = flattened(columns_of(parts.first)), Casts()
+    kind = np.result_type(np.float32, *columns.values())
+    header = {"descr": kind.str, "fortran_order": False, "shape": (parts.count, len(columns))}
+    np.lib.format.write_array_header_1_0(file, header)
+    for part in parts:
+        named = flattened(columns_of(part)).items()
+        file.write(np.stack([cast(name, values, kind) for name, values in named], 1).tobytes())
+    losses = cast.losses
     if len(columns) > 3:
         names = ",".join(map(shlex.quote, columns))
         losses.append(f"it has no names: read it with {option('fields')} {names}")

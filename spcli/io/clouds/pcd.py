@@ -11,23 +11,25 @@ from typing import BinaryIO
 import numpy as np
 
 from spcli import _core
-from spcli.data.cloud import COLORS, CloudDetails, PointCloud
+from spcli.data.cloud import COLORS, EXACT_PREFIX, CloudDetails, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, option, warn
 from spcli.io.clouds import records, stamps
 from spcli.io.clouds.columns import (
     Losses,
     as_records,
+    byte_colors,
     columns_of,
     converted,
+    exact_names,
     flattened,
-    keep_exact,
     rounding_error,
-    use_byte_colors,
     with_exact_restored,
     with_single_words,
+    with_stand_ins,
 )
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
+from spcli.io.clouds.parts import Parts
 from spcli.io.clouds.records import Field, FileBytes
 
 NO_VIEWPOINT = (0, 0, 0, 1, 0, 0, 0)
@@ -37,8 +39,9 @@ _SIZES = {"F": (2, 4, 8), "I": (1, 2, 4, 8), "U": (1, 2, 4, 8)}
 _GREATEST_LZF_RATIO = 88  # Three bytes repeat at most 264.
 
 _NORMALS = {"nx": "normal_x", "ny": "normal_y", "nz": "normal_z"}
-_FLOAT_FIELDS = ("intensity", "curvature", *_NORMALS.values())
+_FLOAT_FIELDS = ("intensity", "curvature", *_NORMALS, *_NORMALS.values())
 _FINEST_DECIMALS = 9
+_NOTICEABLE_ROUNDING = 1e-4
 
 Header = dict[str, list[str]]
 
@@ -200,22 +203,48 @@ def unpack_colors(columns: Columns) -> Columns:
     return unpacked
 
 
-def write(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
-    losses = Losses()
-    columns = with_single_words(columns_of(cloud), _NORMALS, losses)
+def write(file: BinaryIO, parts: Parts, path: Path) -> Losses:
+    first, losses = parts.first, Losses()
+    coordinate_type, keeps_coordinates = _coordinate_type(parts, path)
     # Open3D reads binary float64 as zeros, so coordinates that need float64 are written as text.
-    as_text = not _use_float32_coordinates(columns, cloud, path)
-    for name in _FLOAT_FIELDS:
-        if name in columns and columns[name].ndim == 1:
-            keep_exact(columns, name, converted(columns[name], "f4"))
-    if "label" in columns and not rounding_error(
-        columns["label"], converted(columns["label"], "u4")
-    ):
-        keep_exact(columns, "label", converted(columns["label"], "u4"))
-    if cloud.color_scale and not {"rgb", "rgba"} & columns.keys():
-        use_byte_colors(columns, COLORS, cloud)
-        _pack_colors(columns, as_text)
-    width, height = cloud.details.organized or (len(cloud), 1)
+    as_text = coordinate_type == "f8"
+    types = dict.fromkeys(AXIS_NAMES, coordinate_type)
+    types |= {n: "f4" for n in _FLOAT_FIELDS if n in first.fields and first.fields[n].ndim == 1}
+    labels = (part.fields["label"] for part in parts)
+    if "label" in first.fields and not any(rounding_error(v, converted(v, "u4")) for v in labels):
+        types["label"] = "u4"
+    packs_colors = first.color_scale and not {"rgb", "rgba"} & first.fields.keys()
+
+    def stand_ins(part: PointCloud) -> Columns:
+        cast = {name: converted(part.fields[name], kind) for name, kind in types.items()}
+        return cast | (byte_colors(part) if packs_colors else {})
+
+    exact = exact_names(parts, stand_ins) - set("" if keeps_coordinates else AXIS_NAMES)
+    names = {ours: theirs for ours, theirs in _NORMALS.items() if theirs not in first.fields}
+    names |= {EXACT_PREFIX + ours: EXACT_PREFIX + theirs for ours, theirs in names.items()}
+
+    def columns_to_write(part: PointCloud) -> Columns:
+        columns = with_stand_ins(columns_of(part), stand_ins(part), exact)
+        columns = with_single_words(columns, names, losses)
+        if packs_colors:
+            _pack_colors(columns, as_text)
+        return columns
+
+    file.write(_header(columns_to_write(first.take(slice(0))), first.details, parts.count, as_text))
+    for columns in map(columns_to_write, parts):
+        if as_text:
+            from spcli.io.clouds.text import write_rows
+
+            write_rows(file, flattened(columns), " ")
+        else:
+            file.write(as_records(columns))
+    return losses
+
+
+def _header(columns: Columns, details: CloudDetails, points: int, as_text: bool) -> bytes:
+    width, height = details.organized or (points, 1)
+    if width * height != points:
+        width, height = points, 1
     lines = {
         "VERSION": ["0.7"],
         "FIELDS": columns,
@@ -224,61 +253,55 @@ def write(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
         "COUNT": [values.shape[1] if values.ndim == 2 else 1 for values in columns.values()],
         "WIDTH": [width],
         "HEIGHT": [height],
-        "VIEWPOINT": [str(n).removesuffix(".0") for n in cloud.details.viewpoint or NO_VIEWPOINT],
-        "POINTS": [len(cloud)],
+        "VIEWPOINT": [str(n).removesuffix(".0") for n in details.viewpoint or NO_VIEWPOINT],
+        "POINTS": [points],
         "DATA": ["ascii" if as_text else "binary"],
     }
     header = "".join(f"{key} {' '.join(map(str, words))}\n" for key, words in lines.items())
-    comment = f"# .PCD v0.7 {stamps.stamp_line(cloud.details)}".rstrip()
-    file.write(f"{comment}\n{header}".encode())
-    if as_text:
-        from spcli.io.clouds.text import write_rows
-
-        write_rows(file, flattened(columns), " ")
-    else:
-        file.write(as_records(columns))
-    return losses
+    comment = f"# .PCD v0.7 {stamps.stamp_line(details)}".rstrip()
+    return f"{comment}\n{header}".encode()
 
 
-def _use_float32_coordinates(columns: Columns, cloud: PointCloud, path: Path) -> bool:
-    """They stay as they are, with a warning, where only their distance from the origin needs it."""
-    single = {axis: converted(columns[axis], "f4") for axis in AXIS_NAMES}
-    errors = np.array([rounding_error(columns[axis], single[axis]) for axis in AXIS_NAMES])
-    if not errors.any():
-        columns |= single
-        return True
-    las, xyz = cloud.details.las, cloud.xyz[cloud.finite]
-    steps = np.abs(las.header.scales) if las else _decimal_step(xyz)
-    holds_precision = (errors < steps / 2).all()
-    is_far = len(xyz) > 0 and np.abs(xyz).max() > 4 * np.ptp(xyz, axis=0).max()
-    if is_far and not holds_precision:
+def _coordinate_type(parts: Parts, path: Path) -> tuple[str, bool]:
+    """The type to write x, y and z in, and whether `exact_` fields keep what it rounds.
+
+    It is float32, unless the cloud's distance from the origin would then cost it precision.
+    """
+    cast, corners, decimal_steps = records.Casts(), [], []
+    for part in parts:
+        for axis in AXIS_NAMES:
+            cast(axis, part[axis], "f4")
+        if (xyz := part.xyz).dtype != np.float32 and len(xyz := xyz[part.finite]):
+            corners += [xyz.min(axis=0), xyz.max(axis=0)]
+            decimal_steps.append(_decimal_step(xyz))
+    if not cast.errors or not corners:
+        return "f4", True
+    errors = np.array([cast.errors.get(axis, 0) for axis in AXIS_NAMES])
+    las = parts.first.details.las
+    if (errors < (np.abs(las.header.scales) if las else min(decimal_steps)) / 2).all():
+        return "f4", las is None
+    if np.abs(corners).max() > 4 * np.ptp(corners, axis=0).max():
         warn(
             f"{path}: float32 would move points by up to {errors.max():.3g}, so the coordinates "
             "are float64, which PCL's point types cannot load. For PCL, convert the cloud with "
             f"{option('recenter', True)}"
         )
-        columns |= {axis: converted(columns[axis], "f8") for axis in AXIS_NAMES}
-        return False
-    if las and holds_precision:
-        columns |= single
-        return True
-    if not holds_precision:
+        return "f8", True
+    if errors.max() > _NOTICEABLE_ROUNDING:
         warn(
             f"{path}: other programs will read float32 coordinates, which are off by up to "
             f"{errors.max():.3g}. A .ply or .laz gives them every digit"
         )
-    for axis in AXIS_NAMES:
-        keep_exact(columns, axis, single[axis])
-    return True
+    return "f4", True
 
 
-def _decimal_step(xyz: Array) -> Array:
+def _decimal_step(xyz: Array) -> float:
     """The coarsest power of ten that all coordinates are multiples of, or 0."""
     sample = xyz[:: 1 + len(xyz) // 1000]
     for decimals in range(_FINEST_DECIMALS + 1):
         if np.abs(np.round(sample, decimals) - sample).max(initial=0) < 1e-3 * 10.0**-decimals:
-            return np.full(3, 10.0**-decimals)
-    return np.zeros(3)
+            return 10.0**-decimals
+    return 0
 
 
 def _pack_colors(columns: Columns, as_text: bool) -> None:

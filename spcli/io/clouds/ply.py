@@ -7,20 +7,22 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from spcli.data.cloud import CloudDetails, PointCloud
+from spcli.data.cloud import EXACT_PREFIX, CloudDetails, PointCloud
 from spcli.errors import SpcliError
 from spcli.io.clouds import records, stamps
 from spcli.io.clouds.columns import (
     Losses,
     as_records,
-    as_type,
+    byte_colors,
     columns_of,
+    exact_names,
     flattened,
-    use_byte_colors,
     with_exact_restored,
     with_single_words,
+    with_stand_ins,
 )
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
+from spcli.io.clouds.parts import Parts
 from spcli.io.clouds.records import Field, FileBytes
 
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
@@ -95,21 +97,30 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
         yield Contents(part, CloudDetails(unread=tuple(unread)))
 
 
-def write(file: BinaryIO, cloud: PointCloud, _: Path) -> Losses:
-    names, losses = _NORMAL_NAMES | (_COLOR_NAMES if cloud.color_scale else {}), Losses()
-    columns = with_single_words(flattened(columns_of(cloud)), names, losses)
-    use_byte_colors(columns, tuple(c if c in columns else _COLOR_NAMES[c] for c in "rgb"), cloud)
-    lines = ["ply", "format binary_little_endian 1.0", f"element vertex {len(cloud)}"]
-    if stamp := stamps.stamp_line(cloud.details):
+def write(file: BinaryIO, parts: Parts, _: Path) -> Losses:
+    first, losses, cast = parts.first, Losses(), records.Casts()
+    names = _NORMAL_NAMES | (_COLOR_NAMES if first.color_scale else {})
+    names = {ours: theirs for ours, theirs in names.items() if theirs not in first.fields}
+    names |= {EXACT_PREFIX + ours: EXACT_PREFIX + theirs for ours, theirs in names.items()}
+    exact = exact_names(parts, byte_colors) if first.color_scale else set()
+
+    def columns_to_write(part: PointCloud) -> Columns:
+        columns = with_stand_ins(columns_of(part), byte_colors(part), exact)
+        return with_single_words(flattened(columns), names, losses)
+
+    types = {name: values.dtype.str[1:] for name, values in columns_to_write(first).items()}
+    wide = [name for name, kind in types.items() if kind not in _WRITTEN_TYPES]
+    types |= dict.fromkeys(wide, "i4")  # PLY has no 64-bit integers.
+    for columns in map(columns_to_write, parts if wide else ()):
+        types |= {n: "f8" for n in wide if not np.array_equal(columns[n], columns[n].astype("i4"))}
+    lines = ["ply", "format binary_little_endian 1.0", f"element vertex {parts.count}"]
+    if stamp := stamps.stamp_line(first.details):
         lines.insert(2, f"comment {stamp}")
-    for name, values in columns.items():
-        if values.dtype.str[1:] not in _WRITTEN_TYPES:  # PLY has no 64-bit integers.
-            is_small = np.array_equal(values, values.astype("i4"))
-            columns[name] = as_type(name, values, "i4" if is_small else "f8", losses)
-        lines.append(f"property {_WRITTEN_TYPES[columns[name].dtype.str[1:]]} {name}")
+    lines += [f"property {_WRITTEN_TYPES[kind]} {name}" for name, kind in types.items()]
     file.write("\n".join([*lines, "end_header\n"]).encode())
-    file.write(as_records(columns))
-    return losses
+    for columns in map(columns_to_write, parts):
+        file.write(as_records(columns | {n: cast(n, columns[n], types[n]) for n in wide}))
+    return losses + cast.losses
 
 
 def _read_header(data: FileBytes) -> tuple[str, list[_Element], int]:

@@ -10,17 +10,18 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, listing, located, option, warn
-from spcli.io.clouds.columns import Losses, as_type
+from spcli.io.clouds.columns import Losses
 from spcli.io.clouds.contents import Contents, ReadOptions
 from spcli.io.clouds.labels import count_labels, label_fields, labels_beside
-from spcli.io.clouds.records import read_rows
+from spcli.io.clouds.parts import Parts
+from spcli.io.clouds.records import Casts, read_rows
 
 _KITTI = ("x", "y", "z", "intensity")
 _NUSCENES = (*_KITTI, "ring")
 _WIDTHS = range(3, 13)
+_MOST_ROUNDING_METRES, _MOST_ROUNDING_DEGREES = 1e-3, 1e-8
 _JUDGED_BYTES = 1 << 20
 _SAMPLE_VALUES = 12_000
 _FEWEST_TO_JUDGE = 240
@@ -43,17 +44,25 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
         yield Contents(columns | (next(labels) if labels else {}))
 
 
-def write(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
-    names, columns, losses = _usual_names(path), [], Losses()
-    for name in names:
-        if name in cloud.fields:
-            columns.append(as_type(name, cloud[name], "<f4", losses))
-        else:
-            columns.append(np.zeros(len(cloud), "<f4"))
-            losses.append(f"'{name}' is written as zero, since the cloud has none")
-    if others := [name for name in cloud.fields if name not in names]:
+def write(file: BinaryIO, parts: Parts, path: Path) -> Losses:
+    names, first, cast = _usual_names(path), parts.first, Casts()
+    for part in parts:
+        table = np.zeros((len(part), len(names)), "<f4")
+        for index, name in enumerate(names):
+            if name in part.fields:
+                table[:, index] = cast(name, part[name], "<f4")
+        file.write(table.tobytes())
+    metres = (1, 1, 1) if first.units is None else first.units.metres
+    allowed = _MOST_ROUNDING_METRES / max(metres) if metres else _MOST_ROUNDING_DEGREES
+    if (error := max(cast.errors.get(axis, 0) for axis in AXIS_NAMES)) > allowed:
+        raise SpcliError(
+            f"a .bin holds float32, which would move points by up to {error:.3g}",
+            f"Convert the cloud with {option('recenter', True)}, or write a .laz or .ply.",
+        )
+    missing = [name for name in names if name not in first.fields]
+    losses = cast.losses + [f"'{n}' is written as zero, since the cloud has none" for n in missing]
+    if others := [name for name in first.fields if name not in names]:
         losses.append(f"it has no room for {listing(others)}")
-    file.write(np.stack(columns, axis=1).tobytes())
     return losses
 
 

@@ -1,4 +1,4 @@
-"""What readers share: text headers, binary and text records, and splitting a file into parts."""
+"""What formats share: text headers, binary and text records, and splitting a file into parts."""
 
 import mmap
 import re
@@ -13,7 +13,7 @@ import numpy as np
 from spcli.data.cloud import EXACT_PREFIX
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, warn
-from spcli.io.clouds.columns import with_exact_restored
+from spcli.io.clouds.columns import Losses, converted, rounding_error, with_exact_restored
 from spcli.io.clouds.contents import Columns
 
 MAX_HEADER_BYTES = 1 << 20
@@ -36,6 +36,28 @@ class Field:
     @property
     def size(self) -> int:
         return self.dtype.itemsize * self.count
+
+
+class Casts:
+    """Changes of type in the parts of one output, and the most by which each moved a field."""
+
+    def __init__(self) -> None:
+        self.errors: dict[str, float] = {}
+        self._types: dict[str, str] = {}
+
+    def __call__(self, name: str, values: Array, kind: Any) -> Array:
+        cast = converted(values, kind)
+        if error := rounding_error(values, cast):
+            self.errors[name] = max(error, self.errors.get(name, 0))
+            self._types[name] = cast.dtype.name
+        return cast
+
+    @property
+    def losses(self) -> Losses:
+        return [
+            f"'{name}' is rounded to {self._types[name]}, by up to {error:.3g}"
+            for name, error in self.errors.items()
+        ]
 
 
 def mapped(path: Path) -> FileBytes:

@@ -14,13 +14,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from spcli.data.cloud import CloudDetails, PointCloud
+from spcli.data.cloud import CloudDetails
 from spcli.data.tensor import AXIS_NAMES
 from spcli.data.units import parse_units
 from spcli.errors import SpcliError, listing, option
 from spcli.io.clouds.columns import Losses, columns_of, flattened, widened
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.formats import TEXT
+from spcli.io.clouds.parts import Parts
 from spcli.io.clouds.records import MAX_HEADER_BYTES, count_mismatch, regrouped, warn_of_cut_number
 from spcli.io.clouds.text_layout import (
     COMMENT,
@@ -242,8 +243,8 @@ def _fields(table: Any, names: list[str], layout: TextLayout) -> Columns:
     return fields
 
 
-def write(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
-    columns = flattened(columns_of(cloud))
+def write(file: BinaryIO, parts: Parts, path: Path) -> Losses:
+    columns = flattened(columns_of(parts.first))
     suffix, names = path.suffix.lower(), [_inert(name) for name in columns]
     if not all(re.fullmatch(r"\w+", name) for name in names):  # PDAL wants all in quotes, or none.
         names = ['"' + name.replace('"', '""') + '"' for name in names]
@@ -251,7 +252,8 @@ def write(file: BinaryIO, cloud: PointCloud, path: Path) -> Losses:
     # Readers of .xyz expect only numbers and comments. PDAL reads .txt, and knows no comments.
     mark = "# " if suffix == ".xyz" else ""
     file.write(f"{mark}{separator.join(names)}\n".encode())
-    write_rows(file, columns, separator)
+    for part in parts:
+        write_rows(file, flattened(columns_of(part)), separator)
     return []
 
 

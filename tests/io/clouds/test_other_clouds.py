@@ -161,7 +161,7 @@ def test_a_voxel_size_means_metres(cli, crs, version, units, cell):
     for flags, expected in (([], cell), (["--units", "cm"], [1] * 3)):
         cli("voxelize", "a.las", "--size", 1, *flags, "-o", "a.npz")
         assert np.load("a.npz")["input/coords"][1, 1:].tolist() == expected
-    assert units in cli("convert", "a.las", "a.ply").err
+    assert units in cli("convert", "a.las", "a.ply").out
     assert spcli.read_cloud("a.ply").xyz.max() == 100
 
 

@@ -14,7 +14,7 @@ from support.clouds import CASES
 import spcli
 from spcli.io.clouds import text
 from spcli.io.clouds.readers import is_read_in_parts, read_cloud_parts
-from spcli.io.clouds.writers import write_cloud
+from spcli.io.clouds.writers import write_cloud, write_cloud_parts
 
 COUNT = 50
 TABLE = (np.random.default_rng(0).uniform(-9, 9, (COUNT, 4)) // 0.25 / 4).astype("f4")
@@ -89,6 +89,31 @@ def test_a_fault_in_a_late_part_is_refused(content, says):
     Path("a.txt").write_text(content)
     with pytest.raises(spcli.SpcliError, match=says):
         list(read_cloud_parts("a.txt", 7))
+
+
+@pytest.mark.parametrize(
+    "suffix", ["bin", "label", "npy", "npz", "ply", "pcd", "csv", "parquet", "feather"]
+)
+def test_writing_in_parts_gives_the_file_of_the_whole(suffix):
+    late = np.arange(COUNT) == COUNT - 1  # Only the last point needs the wider types.
+    extras = {"time": late * 2**40, "intensity": late * 0.1, "label": late * 7, "nx": late / 3}
+    cloud = spcli.PointCloud(XYZ | extras | dict.fromkeys("rgb", late.astype("u2") * 1000))
+    whole, path = Path(f"whole.{suffix}"), Path(f"parts.{suffix}")
+    losses = write_cloud(whole, cloud)
+    parts = (cloud.take(slice(first, first + 7)) for first in range(0, COUNT, 7))
+    assert write_cloud_parts(path, parts) == losses
+    if suffix not in ("parquet", "feather"):  # They have a group of rows for each part.
+        assert path.read_bytes() == whole.read_bytes()
+    if suffix not in ("bin", "label", "npy"):
+        read = spcli.read_cloud(path)
+        for name, values in cloud.fields.items():
+            np.testing.assert_array_equal(read[name if name in read.fields else "normal_x"], values)
+
+
+def test_a_bin_refuses_coordinates_that_float32_would_move(cli):
+    np.save("a.npy", TABLE[:, :3] + np.array([770_500.01, 6_277_520.01, 0]))
+    cli.refuses("convert", "a.npy", "a.bin", says=["a.bin", "--recenter"])
+    cli("convert", "a.npy", "a.bin", "--recenter")
 
 
 PIPED = {
