@@ -20,7 +20,7 @@ class Host(NamedTuple):
     """Another library, on whose stream the core works and from which it takes its memory."""
 
     stream: int
-    allocate: Callable[[int], tuple[object, int]]  # From bytes to an owner and its address.
+    allocate: Callable[[int], tuple[object, int]]  # allocate(bytes) gives (owner, address).
 
 
 class DeviceArray:

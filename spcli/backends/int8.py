@@ -37,7 +37,7 @@ class Int8Kernel:
     input_range: float
     multiplier: Array  # What a sum of 1 is worth in each output channel.
     bias: Array
-    terms: dict[bool, Features] = field(default_factory=dict)  # By whether the norm is in them.
+    terms: dict[bool, Features] = field(default_factory=dict)  # Keyed by whether a norm follows.
 
 
 def _step(int8_range: float) -> float:

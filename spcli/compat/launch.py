@@ -6,6 +6,7 @@ The script runs in a new Python, so that it meets exactly what `python` would gi
 import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from spcli.compat.importing import install_in_children, shadow_environment
 from spcli.errors import SpcliError
 
 if TYPE_CHECKING:
-    from spcli.diff.findings import Comparison
+    from spcli.diff.report import Comparison
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -25,6 +26,7 @@ class ShadowRun:
     comparison: "Comparison"
     libraries: list[str]  # With their versions.
     exit_code: int  # The script's.
+    seconds: float
 
     @property
     def has_verdict(self) -> bool:
@@ -52,8 +54,9 @@ def shadow_script(words: Sequence[str], is_module: bool, report_file: Path | Non
     note_inputs(map(Path, [words[0], *(word.rpartition("=")[2] for word in words)]))
     guard_writes([report_file])
     with tempfile.TemporaryDirectory(prefix="spcli-shadow-") as journal:
+        start = time.perf_counter()
         exit_code = _run_forwarding_signals(command, shadow_environment(journal))
-        return ShadowRun(*read_journal(Path(journal)), exit_code)
+        return ShadowRun(*read_journal(Path(journal)), exit_code, time.perf_counter() - start)
 
 
 def _python_command(words: Sequence[str], is_module: bool) -> list[str]:

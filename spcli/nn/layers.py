@@ -15,7 +15,6 @@ from spcli.nn.functional import Steps
 from spcli.nn.tensor import SparseTensor, check_weights, load_weights, make_layer, run_layer
 from spcli.nn.torch_integration import keep_sparse_when_synchronized
 from spcli.ops import activations, channels, joins, norms, pooling, rearrange
-from spcli.ops.convolutions import Weighted
 from spcli.ops.layer import Layer, Node
 
 
@@ -30,10 +29,11 @@ class LayerModule(torch.nn.Module):
 
     def _current_layer(self) -> Layer:
         """The layer with the changes that torch's users make later, such as adding a bias."""
-        layer = self._layer
-        if isinstance(layer, Weighted) and layer.bias != (getattr(self, "bias", None) is not None):
-            return msgspec.structs.replace(layer, bias=not layer.bias)
-        return layer
+        layer, has_bias = self._layer, self._parameters.get("bias") is not None
+        if getattr(layer, "bias", has_bias) == has_bias:
+            return layer
+        # A parametrized or pruned bias is an attribute, but no longer a parameter.
+        return msgspec.structs.replace(layer, bias=getattr(self, "bias", None) is not None)
 
     def _load(self, node: Node, backend: Backend, device: torch.device) -> Loaded:
         weights = {key: getattr(self, key) for key in node.parameters}

@@ -124,9 +124,9 @@ class SparseTensor:
         sites, spec = self._sites, replace(self._spec, channels=features.shape[1])
         if features.device != self.features.device:
             sites = backend_on(features.device).load_sites(self._host_coords())
-        made = on_sites(sites, features, spec)
-        made._order = self._order
-        return made
+        result = on_sites(sites, features, spec)
+        result._order = self._order
+        return result
 
     def to(self, device: torch.device | str) -> "SparseTensor":
         """This tensor on `device`. Gradients flow through the move."""
@@ -270,5 +270,6 @@ def run_layer(
             raise
     warn_of_sites(node, held, len(sites))
     types = (tensor.features.dtype for tensor in inputs[: len(node.sources)])
-    features = features.to(functools.reduce(torch.promote_types, types))
+    if (dtype := functools.reduce(torch.promote_types, types)) is not torch.float32:
+        features = features.to(dtype)
     return on_sites(sites, features, node.output, inputs)

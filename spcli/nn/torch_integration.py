@@ -21,7 +21,7 @@ FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [getattr(torch_modules, f"_global{name}") for name in _HOOKS]
 _hooks_in = operator.itemgetter(*_HOOKS)
-_INSTANCE_OVERRIDES = ("forward", "_conv_forward", "_call_impl", "_compiled_call_impl")
+_INSTANCE_OVERRIDES = ("forward", "_call_impl", "_compiled_call_impl")
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -99,7 +99,7 @@ def eager(
     return functools.wraps(function)(call)
 
 
-# Before torch 2.7 an export cannot be told from a compilation. It then fails at the graph break.
+# Before torch 2.7 an export looks like a compilation, and fails at the graph break instead.
 _is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", bool)
 
 

@@ -17,7 +17,7 @@ from spcli.data.tensor import Array, Shape
 
 @dataclass(frozen=True)
 class Background:
-    samples: Array  # Their batch indices.
+    samples: Array  # The batch index of each sample.
     reached: Array  # [samples, x, y[, z]]: whether a cell depends on some input site.
     kinds: tuple[Array, ...]  # Along each axis, a small number for each position.
 

@@ -35,9 +35,9 @@ class Point:
 class Curved:
     """The bound of a nonlinear site-wise layer, such as a sigmoid, for which S says nothing."""
 
-    # From the input's error and the unit of rounding of stored values, to the result's error.
+    # (point, the input's error, the rounding unit of stored values) gives the result's error.
     result_error: Callable[[Point, Array, float], Array]
-    # From the size of the result's gradient, to S for the gradient of "input" or of a parameter.
+    # (point, the upstream gradient's size, "input" or a parameter) gives S for that gradient.
     gradient_size: Callable[[Point, Array, str], Array]
     gradient_terms: int
 

@@ -15,8 +15,8 @@ from spcli.errors import SpcliError, sizes
 from spcli.ops.background import Background
 from spcli.ops.layer import Layer, Node, SiteBound
 
-MAX_TAPS = 32_768
-MAX_CELLS = 2**28  # Of a dense tensor, in all its samples.
+MAX_KERNEL_VOLUME = 32_768
+MAX_CELLS = 2**28  # The limit for a dense tensor, over all its samples.
 KEY_BYTES, PAIR_BYTES = 8, 6  # What the core stores for a site, and for a pair in a kernel map.
 
 SiteRule = Literal["touched", "floor"]
@@ -97,9 +97,9 @@ def stated_geometry(layer: Layer, axes: int, padding: Shape | None = None) -> Ge
         padding or per_axis(layer, "padding", axes),
         per_axis(layer, "dilation", axes),
     )
-    if geometry.taps > MAX_TAPS:
+    if geometry.taps > MAX_KERNEL_VOLUME:
         raise SpcliError(
-            f"the kernel has {geometry.taps:,} offsets, over the limit of {MAX_TAPS:,}"
+            f"the kernel has {geometry.taps:,} offsets, over the limit of {MAX_KERNEL_VOLUME:,}"
         )
     return geometry
 
@@ -117,7 +117,7 @@ def resampled(source: TensorSpec, geometry: Geometry, extra: Shape | None = None
     stride, offset = [], []
     for axis in range(source.axes):
         before, step = source.stride[axis], geometry.stride[axis]
-        centre = geometry.reach[axis] / 2 - geometry.padding[axis]  # Of the window, in fine sites.
+        centre = geometry.reach[axis] / 2 - geometry.padding[axis]  # In fine sites.
         stride.append(before / step if geometry.transposed else before * step)
         offset.append(
             source.offset[axis] + centre * (-stride[-1] if geometry.transposed else before)

@@ -54,5 +54,5 @@ except spcli.SpcliError as error:
 
 
 def test_an_unknown_version_is_refused():
-    with pytest.raises(SpcliError, match="no TorchSparse '3'"):
+    with pytest.raises(SpcliError, match="torchsparse='3' is not supported"):
         compat.install(torchsparse="3")

@@ -16,6 +16,7 @@ from spcli import nn
 from spcli.data.geometry import Geometry
 from spcli.nn.autograd import backend_on
 from spcli.nn.bridge import bridge_to
+from spcli.nn.tensor import sites_of
 
 SHAPE = (9, 7, 6)
 
@@ -240,7 +241,7 @@ def test_maps_go_with_their_tensor():
         tensor = given()
         nn.SubmConv(4, 2, 3)(nn.Conv(3, 4, 2, 2)(nn.SubmConv(3, 3, 3)(tensor)))
         window, backend = Geometry((3,) * 3, *[(1,) * 3] * 3), backend_on(tensor.features.device)
-        link = weakref.ref(backend.kernel_map(tensor.sites, tensor.sites, window).link)
+        link = weakref.ref(backend.kernel_map(sites_of(tensor), sites_of(tensor), window).link)
         assert link() is not None
         del tensor
         assert link() is None

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -71,29 +71,26 @@ def _report(script: str, run: "ShadowRun", report_file: Path | None) -> int:
         return run.exit_code or 2
 
     from spcli.cli import verdicts
+    from spcli.diff.report import report_of
 
-    report = _heading(script, run.libraries, run.exit_code) | verdicts.comparison_report(
-        run.comparison
-    )
-    output.say(
-        "", "A: spcli on cpu, fp32, from each layer's own input", f"B: {report['against']}", ""
-    )
+    run.comparison.require_values()
+    report, against = report_of(run.comparison), " and ".join(run.libraries)
+    output.say("", "A: spcli on cpu, fp32, from each layer's own input", f"B: {against}", "")
     verdicts.print_tensors(report, with_drift=False)
     verdicts.print_conclusion(report)
     if report_file is not None:
-        _write_report(report, report_file)
+        # The keys of `diff --json`.
+        ours = {"config": None, "threads": 1, "device": "cpu", "precision": "fp32"}
+        theirs = {"against": against, "default_against": False}
+        file = {"path": script, "status": "ok", "output": None, "wall_seconds": run.seconds}
+        rest = {"weights": {"path": None, "seed": None}, "script_exit_code": run.exit_code}
+        _write_json(
+            {**ours, **theirs, **file, **rest, "warnings": [], **report.as_dict()}, report_file
+        )
     return verdicts.exit_code(report) or run.exit_code
 
 
-def _heading(script: str, libraries: list[str], script_code: int) -> dict[str, Any]:
-    """The keys with which `diff --json` describes its two sides."""
-    ours = {"config": None, "threads": 1, "device": "cpu", "precision": "fp32"}
-    theirs = {"against": " and ".join(libraries), "default_against": False}
-    run = {"path": script, "status": "ok", "script_exit_code": script_code, "warnings": []}
-    return {**ours, "weights": {"path": None, "seed": None}, **theirs, **run}
-
-
-def _write_report(report: dict[str, Any], path: Path) -> None:
+def _write_json(report: dict[str, object], path: Path) -> None:
     import msgspec
 
     from spcli.io.files import atomic_write

@@ -1,4 +1,4 @@
-"""Which layer of the draft each of the model's torch tensors holds."""
+"""Tracking which layer of the draft each of the model's torch tensors holds."""
 
 import zlib
 from collections.abc import Sequence
@@ -8,11 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spcli.compat.adapter import as_array, tensor_adapter
 from spcli.compat.capture import moves
-from spcli.compat.capture.arrays import as_array, is_image
-from spcli.compat.capture.libraries import Sparse
-from spcli.compat.capture.origins import Origin, Pending, Traced
-from spcli.compat.capture.recording import DraftLayer, Proposal, Recording
+from spcli.compat.capture.recording import (
+    DraftLayer,
+    Origin,
+    Pending,
+    Proposal,
+    Recording,
+    Traced,
+    is_image,
+    leaves,
+)
+from spcli.data.rows import Rows
 from spcli.data.settings import MAX_CHANNELS
 from spcli.data.tensor import Array, Shape
 from spcli.ops.layer import INPUT
@@ -21,7 +29,7 @@ from spcli.ops.layer import INPUT
 class Follower:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        # Each tensor is held, so that its id is not given to another.
+        # Each tensor is kept alive, so that its id is not reused.
         self._origins: dict[int, tuple[Tensor, Origin]] = {}
 
     def __contains__(self, value: object) -> bool:
@@ -37,19 +45,25 @@ class Follower:
         self[tensor] = traced = Traced(name, coords, _checksum(tensor))
         return traced
 
-    def start(self, given: Sparse) -> None:
-        self.recording.add_input(given.coords, as_array(given.features), given.shape)
-        self.follow(given.features, INPUT, given.coords)
+    def split(self, value: Any) -> tuple[Any, Rows | None]:
+        """A sparse tensor's torch features, and its rows in x, y, z. Other values have no rows."""
+        if (adapter := tensor_adapter(value)) is None:
+            return value, None
+        return adapter.features(value), self.recording.axes.rows(adapter.rows(value))
+
+    def start(self, features: Tensor, sparse: Rows) -> None:
+        self.recording.add_input(sparse)
+        self.follow(features, INPUT, sparse.coords)
 
     def follow_unseen(self, tensor: Tensor, module: str) -> None:
-        """For values that came from outside torch's own functions, or from another input."""
+        """Track values that came from outside torch's functions, or from a second input."""
         latest = Traced(list(self.recording.tensors)[-1], None, 0)
         self[tensor] = Pending.after([latest], "an unseen step", module, moves=False)
 
     def follow_copy(self, original: Tensor, copy: Tensor) -> None:
         origin = self[original]
         if isinstance(origin, Traced) and origin.checksum == _checksum(original):
-            self.follow(copy, origin.name, origin.coords)  # Its type may be another.
+            self.follow(copy, origin.name, origin.coords)  # The copy's dtype may differ.
         else:
             self[copy] = origin
 
@@ -61,16 +75,16 @@ class Follower:
     def add(self, layers: list[DraftLayer], result: Tensor, coords: Array | None) -> Traced:
         """Append layers that give `result`, which is an image if it has no `coords`."""
         if coords is not None:
-            rows = coords, np.atleast_2d(as_array(result))
+            rows = Rows(coords, np.atleast_2d(as_array(result)))
         else:
             cells = self.recording.axes.cells(as_array(result))
             sites = np.indices(cells.shape[:-1], np.int32).reshape(cells.ndim - 1, -1).T
-            present = np.isin(sites[:, 0], self.recording.tensors[INPUT][0][:, 0])
-            rows = sites[present], cells.reshape(len(sites), -1)[present]
+            present = np.isin(sites[:, 0], self.recording.tensors[INPUT].coords[:, 0])
+            rows = Rows(sites[present], cells.reshape(len(sites), -1)[present])
         return self.follow(result, self.recording.append(layers, rows), coords)
 
-    def recognized(self, tensor: Tensor, module: str, sparse: Sparse | None = None) -> Origin:
-        """The tensor's origin, with its pending calls made into layers where they are some."""
+    def recognized(self, tensor: Tensor, module: str, sparse: Rows | None = None) -> Origin:
+        """The tensor's origin, after its pending calls are turned into layers where possible."""
         origin = self[tensor]
         if isinstance(origin, Traced):
             if origin.checksum != _checksum(tensor):
@@ -87,17 +101,17 @@ class Follower:
                 return self.follow(tensor, *found)
         return origin
 
-    def settled(self, sparse: Sparse, module: str) -> Traced:
-        """The layer that gives this sparse tensor, which may have to be an untraced one."""
-        if sparse.features not in self:
-            self.follow_unseen(sparse.features, module)
-        origin = self.recognized(sparse.features, module, sparse)
+    def settled(self, features: Tensor, sparse: Rows, module: str) -> Traced:
+        """The layer that gives this sparse tensor. If none does, an untraced layer is added."""
+        if features not in self:
+            self.follow_unseen(features, module)
+        origin = self.recognized(features, module, sparse)
         if isinstance(origin, Traced):
             return origin
-        return self._mark(sparse.features, origin, sparse.coords, sparse.shape)
+        return self._mark(features, origin, sparse.coords, sparse.shape)
 
     def as_input(self, tensor: Tensor, module: str, may_wait: bool) -> Traced | None:
-        """The layer that gives this tensor. With `may_wait`, mere moves are not marked yet."""
+        """The layer that gives this tensor. With `may_wait`, pending moves stay unmarked."""
         origin = self.recognized(tensor, module)
         if isinstance(origin, Traced):
             source: Traced | None = origin
@@ -109,7 +123,7 @@ class Follower:
         return None if layers is None else self.add(layers, tensor, None)
 
     def marked(self, tensor: Tensor, pending: Pending) -> Traced | None:
-        """Add an untraced layer for this tensor, if its sites can be told."""
+        """Add an untraced layer for this tensor, if its sites can be inferred."""
         if not _holds_features(tensor):
             return None
         if is_image(tensor):
@@ -129,14 +143,14 @@ class Follower:
         self, tensor: Tensor, pending: Pending, coords: Array | None, shape: Shape | None
     ) -> Traced:
         sources = sorted(pending.sources, key=lambda source: source.coords is not coords)
-        given = self.recording.specs[sources[0].name]
+        spec = self.recording.specs[sources[0].name]
         settings: dict[str, Any] = {"out": tensor.shape[1]}
         axes = len(shape or ()) if coords is None else coords.shape[1] - 1
-        is_spread = given.pooled and coords is not sources[0].coords
-        if axes != given.axes or shape not in (None, given.shape) or is_spread:
-            stride = np.resize(given.stride, axes)
-            if shape and given.shape:  # A grid with half the cells has twice the stride.
-                stride = stride * 2.0 ** np.round(np.log2(np.resize(given.shape, axes) / shape))
+        is_spread = spec.pooled and coords is not sources[0].coords
+        if axes != spec.axes or shape not in (None, spec.shape) or is_spread:
+            stride = np.resize(spec.stride, axes)
+            if shape and spec.shape:  # A grid with half the cells has twice the stride.
+                stride = stride * 2.0 ** np.round(np.log2(np.resize(spec.shape, axes) / shape))
             settings |= {"stride": stride.tolist(), **({"shape": list(shape)} if shape else {})}
         return self.add(self._untraced(pending, sources, settings), tensor, coords)
 
@@ -160,3 +174,46 @@ def _holds_features(tensor: Tensor) -> bool:
 
 def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(np.ascontiguousarray(as_array(tensor)).data)
+
+
+def output_names(follower: Follower, result: Any) -> list[str]:
+    """The draft's outputs: a layer for everything that the model returns, traced or not."""
+    names: list[str] = []
+    without_sites = []
+    for value in leaves(result):
+        tensor, sparse = follower.split(value)
+        if sparse is not None and tensor not in follower:
+            follower.follow_unseen(tensor, "")
+        if tensor not in follower:
+            continue
+        origin = follower.recognized(tensor, "", sparse)
+        if isinstance(origin, Traced):
+            names.append(origin.name)
+        elif _only_gathers_rows(follower.recording, origin, tensor, sparse):
+            names += [source.name for source in origin.sources]
+        elif sparse is not None:
+            names.append(follower.settled(tensor, sparse, "").name)
+        elif (marked := follower.marked(tensor, origin)) is not None:
+            names.append(marked.name)
+        else:
+            without_sites.append(origin)
+    if without_sites:
+        names.append(follower.mark_output(Pending.joined(without_sites)))
+    return [name for name in dict.fromkeys(names) if name != INPUT]
+
+
+def _only_gathers_rows(
+    recording: Recording, pending: Pending, tensor: Tensor, sparse: Rows | None
+) -> bool:
+    """Whether each row is zero or a row of a source, as when voxels are looked up for points."""
+    if not pending.only_moves or tensor.is_sparse or tensor.ndim < 2:
+        return False
+    tables = [recording.tensors[source.name].values for source in pending.sources]
+    if any(table.shape[1] != tensor.shape[-1] for table in tables):
+        return False
+    # A sparse tensor on other sites is a step of its own, unless it only stacks several.
+    if sparse is not None and (len(tables) == 1 or len(tensor) != sum(map(len, tables))):
+        return False
+    known = {row.tobytes() for table in tables for row in table}
+    rows = as_array(tensor).reshape(-1, tensor.shape[-1])
+    return all(row.tobytes() in known for row in rows[rows.any(axis=1)])

@@ -1,16 +1,17 @@
-"""The calls of torch that are one of our layers."""
+"""Translating a torch call, or a library's sparse module, into proposals for layers."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from spcli.compat.capture.arrays import as_array, is_image
-from spcli.compat.capture.recording import Proposal, Settings
+from spcli.compat.adapter import SparseLayer, as_array
+from spcli.compat.capture.recording import Proposal, Settings, is_image
 from spcli.data.tensor import Array
+from spcli.interop.conventions import Kernel
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def _is_channel_axis(dim: Any, tensor: Tensor) -> bool:
     return isinstance(dim, int) and dim % tensor.ndim == channel_axis
 
 
-# From the name of torch's function to the layer's settings, or None where we have no such layer.
+# By the name of torch's function: the layer's settings, or None if there is no such layer.
 ACTIVATIONS: dict[str, Callable[[Call], Settings | None]] = {
     "relu": lambda call: {"op": "relu"},
     "sigmoid": lambda call: {"op": "sigmoid"},
@@ -226,11 +227,62 @@ _LAYERS: dict[str, Callable[[Call], Step | None]] = {
 
 
 def zero_padding(call: Call) -> tuple[int, ...] | None:
-    """For a call that puts equally many zeros on both sides of an image: how many, per axis."""
+    """The zeros on each axis, if the call pads both sides of an image equally with zeros."""
     if call.name != "pad" or not is_image(call.input):
         return None
     sides, axes = list(call.get(1, "pad")), call.input.ndim - 2
     is_even = sides[::2] == sides[1::2] and len(sides) <= 2 * axes and min(sides) >= 0
     if not is_even or call.get(2, "mode", "constant") != "constant" or call.get(3, "value"):
         return None
-    return (*[0] * (axes - len(sides) // 2), *reversed(sides[::2]))  # It lists the last axis first.
+    return (*[0] * (axes - len(sides) // 2), *reversed(sides[::2]))  # Torch's last axis is first.
+
+
+def chains_of(
+    layer: SparseLayer, sources: list[str], channels: tuple[int, int]
+) -> list[list[Proposal]]:
+    """The chains that the module may compute, likeliest first. `channels` is (in, out).
+
+    There are several where the library's behaviour depends on its version, device or input.
+    """
+    main = _main_layer(layer, sources[0], *channels)
+    if layer.is_generative:
+        return [[main], _generative_by_gathering(main, sources[0])]
+    if layer.starts_from_zero:
+        return [[main], [main, Proposal({"op": "relu"})]]
+    activation = [] if layer.activation is None else [Proposal(layer.activation)]
+    chains = [[main, *activation]]
+    if len(sources) > 1:  # spconv's `add_input`.
+        add = Proposal({"op": "add"}, [-1, sources[1]])
+        chains = [[main, add, *activation]]
+        if activation:
+            chains.insert(0, [main, *activation, add, *activation])
+    if layer.is_matrix_product and len(chains[0]) > 1:  # spconv 2.3 then returns before either.
+        chains.insert(0, [main])
+    return chains
+
+
+def _main_layer(layer: SparseLayer, source: str, into: int, out: int) -> Proposal:
+    if layer.weight is None:
+        return Proposal(layer.settings, [source], is_module=True)
+    settings = {"op": layer.settings["op"], "out": out, **layer.settings}
+    strided = max(settings.get("stride", [1])) > 1
+    kernel = Kernel(out, into, tuple(settings["kernel"]), strided)
+    weights = layer.native_weights(kernel)
+    if layer.bias is not None:
+        settings["bias"] = True
+    return Proposal(settings, [source], weights, layer.weight, is_module=True)
+
+
+def _generative_by_gathering(main: Proposal, source: str) -> list[Proposal]:
+    """TorchSparse 2.1 makes a transposed convolution's sites, but fills them by a forward one."""
+    kernel, padding = main.settings["kernel"], main.settings["padding"]
+    gather = {
+        key: value for key, value in main.settings.items() if key in ("out", "kernel", "bias")
+    }
+    return [
+        Proposal({"op": "rescale", "factor": main.settings["stride"]}, [source]),
+        Proposal({"op": "max_pool", "kernel": kernel, "padding": [k // 2 for k in kernel]}),
+        Proposal({"op": "clamp", "min": 0, "max": 0}),  # Only the pool's sites are wanted.
+        Proposal({"op": "add"}, [0, 2]),
+        replace(main, settings={"op": "subm_conv", **gather, "padding": padding}, sources=()),
+    ]

@@ -10,15 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from spcli.compat.capture.arrays import is_image
-from spcli.compat.capture.origins import Pending
-from spcli.compat.capture.recording import DraftLayer, Proposal, Recording
+from spcli.compat.capture.recording import DraftLayer, Pending, Proposal, Recording, is_image
 from spcli.data.geometry import TensorSpec
+from spcli.data.rows import Rows
 from spcli.data.tensor import Array, site_order, unique_rows
 
 _MAXIMA = {"max", "amax"}
 _MEANS = {"mean", "div", "truediv", "itruediv"}
-# No call here may depend on the values in a way that one input can hide, as a threshold does.
+# A call whose effect one input can hide, such as a threshold, must not be listed here.
 MOVES = _MAXIMA | _MEANS | {
     "get", "getitem", "setitem", "copy", "index_select", "gather", "narrow", "select", "unbind",
     "chunk", "split", "split_with_sizes", "tensor_split", "cat", "concat", "concatenate", "stack",
@@ -38,19 +37,19 @@ class Observed:
     """What the model computed: rows or an image."""
 
     values: Array
-    coords: Array | None  # Of the rows, where a sparse tensor states them.
+    coords: Array | None  # None  # | The rows' sites, if a sparse tensor states them.
     tolerance: float  # As a share of the largest value.
 
     @property
     def channels(self) -> int:
         return int(self.values.shape[1])
 
-    def equals(self, coords: Array, result: tuple[Array, Array]) -> bool:
-        """Whether the rows, if they are at `coords`, are this sorted result."""
-        if coords.shape != result[0].shape:
+    def equals(self, coords: Array, result: Rows) -> bool:
+        """Whether the observed rows, placed at `coords`, are this sorted result."""
+        if coords.shape != result.coords.shape:
             return False
-        rows = site_order(coords)
-        return np.array_equal(coords[rows], result[0]) and self.close(self.values[rows], result[1])
+        rows = Rows(coords, self.values).take(site_order(coords))
+        return np.array_equal(rows.coords, result.coords) and self.close(rows.values, result.values)
 
     def close(self, theirs: Array, ours: Array) -> bool:
         allowed = self.tolerance * np.abs(ours).max(initial=0)
@@ -71,7 +70,7 @@ def recognize(
             if result is None or (rows := _as_rows(recording, pending, observed, result)) is None:
                 continue
             name = recording.append(result.layers, rows) if result.layers else source
-            return name, None if is_image(observed.values) else rows[0]
+            return name, None if is_image(observed.values) else rows.coords
     return None
 
 
@@ -79,17 +78,16 @@ def recognize(
 class _Result:
     layers: list[DraftLayer]
     spec: TensorSpec
-    coords: Array
-    features: Array
+    rows: Rows
 
 
 def _run(recording: Recording, pending: Pending, chain: Chain, source: str) -> _Result | None:
     if not chain:
-        return _Result([], recording.specs[source], *recording.tensors[source])
+        return _Result([], recording.specs[source], recording.tensors[source])
     layers = recording.bind(chain, pending.module)
     if layers is None or (tensor := recording.compute(layers)) is None:
         return None
-    return _Result(layers, layers[-1].node.output, tensor.coords, tensor.features)
+    return _Result(layers, layers[-1].node.output, tensor)
 
 
 def _starts(recording: Recording, pending: Pending) -> Iterator[tuple[Chain, str]]:
@@ -115,36 +113,35 @@ def _rescale(factor: Array, *source: str) -> Proposal:
 
 
 def _endings(
-    recording: Recording, pending: Pending, observed: Observed, given: _Result
+    recording: Recording, pending: Pending, observed: Observed, start: _Result
 ) -> Iterator[Chain]:
     """The chains that would give the observed number of channels, and perhaps the sites."""
-    channels, rows = given.spec.channels, len(observed.values)
+    channels, rows = start.spec.channels, len(observed.values)
     if observed.channels == channels:
         yield []
-        if observed.coords is not None and rows and observed.coords.shape == given.coords.shape:
-            reach = np.abs(given.coords[:, 1:]).max(axis=0)
-            yield [
-                _rescale(
-                    np.maximum(
-                        np.abs(observed.coords[:, 1:]).max(axis=0) // np.maximum(reach, 1), 1
-                    )
-                )
-            ]
-        if rows == len(np.unique(given.coords[:, 0])):
+        if (
+            observed.coords is not None
+            and rows
+            and observed.coords.shape == start.rows.coords.shape
+        ):
+            reach = np.abs(start.rows.coords[:, 1:]).max(axis=0)
+            observed_reach = np.abs(observed.coords[:, 1:]).max(axis=0)
+            yield [_rescale(np.maximum(observed_reach // np.maximum(reach, 1), 1))]
+        if rows == len(np.unique(start.rows.coords[:, 0])):
             for reduce in _reductions(pending, "mean", "max"):
                 yield [Proposal({"op": "global_pool", "reduce": reduce})]
     elif 0 < observed.channels < channels:
-        if (start := _first_channel(observed, given.features)) is not None:
-            stop = start + observed.channels
-            yield [Proposal({"op": "slice_channels", "start": start, "stop": stop})]
+        if (first := _first_channel(observed, start.rows.values)) is not None:
+            stop = first + observed.channels
+            yield [Proposal({"op": "slice_channels", "start": first, "stop": stop})]
         if channels % observed.channels == 0:
             yield [Proposal({"op": "sum_channels", "group": channels // observed.channels})]
-    if given.spec.axes == 3 and observed.values.ndim != 5:
-        yield from _views_from_above(recording, pending, observed, given)
+    if start.spec.axes == 3 and observed.values.ndim != 5:
+        yield from _views_from_above(recording, pending, observed, start)
 
 
 def _reductions(pending: Pending, *choices: str) -> list[str]:
-    """Those that the model called come first, since all agree where sites never meet."""
+    """The choices, first those that the model called: all agree where no two sites merge."""
     called = {call for call, _ in pending.calls}
     was_called = {"max": called & _MAXIMA, "mean": called & _MEANS}
     return sorted(choices, key=lambda reduce: not was_called.get(reduce))
@@ -160,18 +157,18 @@ def _first_channel(observed: Observed, features: Array) -> int | None:
 
 
 def _views_from_above(
-    recording: Recording, pending: Pending, observed: Observed, given: _Result
+    recording: Recording, pending: Pending, observed: Observed, start: _Result
 ) -> Iterator[Chain]:
     """`bev` drops z. If the model drops another axis, that one is moved to z's place first."""
     in_model_order = np.argsort(recording.axes.positions(3)).tolist()
-    shape, channels = given.spec.shape, given.spec.channels
+    shape, channels = start.spec.shape, start.spec.channels
     for dropped in (2, 0, 1):
         kept = recording.axes.sizes([axis for axis in in_model_order if axis != dropped])
         if is_image(observed.values):
             image_shape = recording.axes.sizes(observed.values.shape[2:])
             fits = shape is not None and image_shape == tuple(shape[axis] for axis in kept)
         else:
-            columns = unique_rows(given.coords[:, [0, *(1 + axis for axis in kept)]])[0]
+            columns = unique_rows(start.rows.coords[:, [0, *(1 + axis for axis in kept)]])[0]
             fits = len(columns) == len(observed.values)
         reductions = _reductions(pending, "sum", "mean", "max")
         if observed.channels != channels:
@@ -185,23 +182,21 @@ def _views_from_above(
 
 def _as_rows(
     recording: Recording, pending: Pending, observed: Observed, result: _Result
-) -> tuple[Array, Array] | None:
+) -> Rows | None:
     """The observed values with their sites, if they are the result's."""
-    values = observed.values
+    values, ours = observed.values, result.rows
     if is_image(values):
         cells = recording.axes.cells(values)
-        if cells.shape[1:-1] != result.spec.shape or (result.coords >= cells.shape[:-1]).any():
+        if cells.shape[1:-1] != result.spec.shape or (ours.coords >= cells.shape[:-1]).any():
             return None
-        present = cells[tuple(result.coords.T)]
+        present = cells[tuple(ours.coords.T)]
         is_zero_elsewhere = np.count_nonzero(values) == np.count_nonzero(present)
-        equal = is_zero_elsewhere and observed.close(present, result.features)
-        return (result.coords, present) if equal else None
-    if values.shape != result.features.shape:
+        equal = is_zero_elsewhere and observed.close(present, ours.values)
+        return Rows(ours.coords, present) if equal else None
+    if values.shape != ours.values.shape:
         return None
-    for coords in _row_orders(recording, pending, observed, result):
-        if observed.equals(coords, (result.coords, result.features)):
-            return coords, values
-    return None
+    orders = _row_orders(recording, pending, observed, result)
+    return next((Rows(coords, values) for coords in orders if observed.equals(coords, ours)), None)
 
 
 def _row_orders(
@@ -213,7 +208,7 @@ def _row_orders(
         return
     yield from (source.coords for source in pending.sources if source.coords is not None)
     in_model_order = 1 + np.argsort(recording.axes.positions(result.spec.axes))
-    yield result.coords[site_order(result.coords[:, [0, *in_model_order]])]
-    # A hash table's order can be told only from the values.
-    theirs, ours = np.lexsort(observed.values.T), np.lexsort(result.features.T)
-    yield result.coords[ours[np.argsort(theirs)]]
+    yield result.rows.coords[site_order(result.rows.coords[:, [0, *in_model_order]])]
+    # A hash table's order can be inferred only from the values.
+    theirs, ours = np.lexsort(observed.values.T), np.lexsort(result.rows.values.T)
+    yield result.rows.coords[ours[np.argsort(theirs)]]

@@ -1,24 +1,69 @@
-"""What a trace has seen so far: the draft's layers and weights, and the model's own tensors."""
+"""What a capture has seen so far: the draft's layers, and the origin of the model's tensors."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
+import numpy as np
 from typing_extensions import Self
 
 from spcli.backends.devices import open_device
-from spcli.compat.capture.arrays import AxisOrder
 from spcli.config.config import ALL
 from spcli.data.geometry import TensorSpec
+from spcli.data.rows import Rows
 from spcli.data.settings import MAX_CHANNELS
-from spcli.data.tensor import Array, Shape, SparseTensor, site_order
+from spcli.data.tensor import AXIS_NAMES, Array, Shape, SparseTensor, site_order
 from spcli.engine.binding import Graph
 from spcli.engine.executor import Program
-from spcli.errors import SpcliError
+from spcli.errors import SpcliError, listing
 from spcli.ops import LAYERS
 from spcli.ops.layer import INPUT, Node
+
+
+def is_image(tensor: Any) -> bool:
+    """Whether the tensor is [batch, channels, *grid], rather than a table of rows."""
+    return tensor.ndim in (4, 5)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+@dataclass(frozen=True)
+class AxisOrder:
+    """Converts from the model's order of axes to x, y, z."""
+
+    letters: str  # Such as zyx. A 2-D tensor has the same order without z.
+
+    def positions(self, count: int) -> list[int]:
+        """The positions of x, y and z among the model's axes."""
+        theirs = [axis for axis in self.letters if axis in AXIS_NAMES[:count]]
+        return [theirs.index(axis) for axis in AXIS_NAMES[:count]]
+
+    def sizes(self, values: Sequence[int]) -> Shape:
+        return tuple(int(values[axis]) for axis in self.positions(len(values)))
+
+    def rows(self, rows: Rows) -> Rows:
+        columns = [0, *(1 + axis for axis in self.positions(rows.coords.shape[1] - 1))]
+        coords = np.ascontiguousarray(rows.coords[:, columns], np.int32)
+        return Rows(coords, rows.values, shape=rows.shape and self.sizes(rows.shape))
+
+    def grid(self, array: Array) -> Array:
+        """An image or a kernel, whose axes follow its first two dimensions."""
+        if array.ndim <= 2:
+            return array
+        return array.transpose(0, 1, *(2 + axis for axis in self.positions(array.ndim - 2)))
+
+    def cells(self, image: Array) -> Array:
+        """An image as [batch, x, y[, z], channels]."""
+        return np.moveaxis(self.grid(image), 1, -1)
+
 
 Settings = dict[str, Any]
 
@@ -28,17 +73,17 @@ _DEFAULTS = {"stride": 1, "dilation": 1, "output_padding": 0}
 
 @dataclass(frozen=True)
 class Proposal:
-    """A layer that may go into the draft. Proposals come in chains, which end in one result."""
+    """A candidate layer for the draft. A list of proposals is a chain that gives one result."""
 
     settings: Settings
     # Names in the draft, or positions in the chain. The default is the proposal before.
     sources: Sequence[str | int] = ()
     weights: dict[str, Array] = field(default_factory=dict)
-    parameter: object = None  # One of the model's own, which tells whose weights these are.
-    is_module: bool = False  # It takes the module's name, with no `op` after it.
+    parameter: object = None  # A parameter of the model, to find the module that owns the weights.
+    is_module: bool = False  # Whether it takes the module's name, with no `op` appended.
 
     def in_xyz(self, axes: AxisOrder) -> Self:
-        """From settings and kernels in the model's order of axes."""
+        """This proposal with its settings and kernels converted from the model's order of axes."""
         settings = dict(self.settings)
         for key in settings.keys() & _PER_AXIS:
             sizes = axes.sizes(settings[key])
@@ -60,12 +105,12 @@ class Recording:
         self.axes = axes
         self.specs: dict[str, TensorSpec] = {}
         self.layers: dict[str, DraftLayer] = {}
-        # The coordinates and features that the model computed, which not every layer shows.
-        self.tensors: dict[str, tuple[Array, Array]] = {}
+        # What the model computed, sorted by site. A chain's inner layers have no entry.
+        self.tensors: dict[str, Rows] = {}
 
-    def add_input(self, coords: Array, features: Array, shape: Shape | None) -> None:
-        self.specs[INPUT] = TensorSpec.of_input(features.shape[1], coords.shape[1] - 1, shape)
-        self._keep(INPUT, coords, features)
+    def add_input(self, rows: Rows) -> None:
+        self.specs[INPUT] = TensorSpec.of_input(rows.channels, rows.coords.shape[1] - 1, rows.shape)
+        self._keep(INPUT, rows)
 
     def bind(self, chain: Sequence[Proposal], module: str) -> list[DraftLayer] | None:
         """The chain as named layers, or None if a config could not hold it."""
@@ -92,28 +137,28 @@ class Recording:
             bound.append(DraftLayer(node, proposal))
         return bound
 
-    def append(self, layers: Sequence[DraftLayer], result: tuple[Array, Array] | None) -> str:
+    def append(self, layers: Sequence[DraftLayer], result: Rows | None) -> str:
         """Add the layers, with what the model computed for the last. Returns that one's name."""
         for layer in layers:
             self.layers[layer.node.name], self.specs[layer.node.name] = layer, layer.node.output
         if result is not None:
-            self._keep(layers[-1].node.name, *result)
+            self._keep(layers[-1].node.name, result)
         return layers[-1].node.name
 
-    def _keep(self, name: str, coords: Array, features: Array) -> None:
-        rows = site_order(coords)
-        self.tensors[name] = coords[rows], features[rows]
+    def _keep(self, name: str, rows: Rows) -> None:
+        self.tensors[name] = rows.take(site_order(rows.coords))  # A copy: the model may overwrite.
 
-    def compute(self, layers: Sequence[DraftLayer]) -> SparseTensor | None:
-        """What spcli makes of these layers from the model's own tensors, if it takes those."""
+    def compute(self, layers: Sequence[DraftLayer]) -> Rows | None:
+        """Run these layers on the model's recorded tensors. None if spcli refuses those."""
         nodes = {layer.node.name: layer.node for layer in layers}
         graph = Graph(self.specs | {name: node.output for name, node in nodes.items()}, nodes)
-        read = {name for node in nodes.values() for name in node.reads} - nodes.keys()
+        read = {n: self.tensors[n] for node in nodes.values() for n in node.reads if n not in nodes}
         try:
             inputs = {
-                name: SparseTensor(*self.tensors[name], graph.specs[name].shape) for name in read
+                n: SparseTensor(r.coords, r.values, graph.specs[n].shape) for n, r in read.items()
             }
-            return Program(graph, weights_of(layers), open_device()).rerun(list(nodes), inputs)
+            program = Program(graph, weights_of(layers), open_device())
+            return Rows.of(program.rerun(list(nodes), inputs))
         except SpcliError:
             return None
 
@@ -133,3 +178,42 @@ def _free_name(wanted: str, taken: dict[str, TensorSpec]) -> str:
         count += 1
         name = f"{stem}_{count}"
     return name
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """The origin of a tensor that is the result of a layer of the draft."""
+
+    name: str
+    coords: Array | None  # None  # | The site of each row, in the model's order. None for an image.
+    checksum: int  # Detects a change that was made through a view.
+
+
+@dataclass(frozen=True, eq=False)
+class Pending:
+    """The origin of a tensor that comes from torch calls that are not yet matched to a layer."""
+
+    sources: tuple[Traced, ...]
+    calls: tuple[tuple[str, str], ...]  # Each function, and the module that called it.
+    only_moves: bool  # The calls only move, select or sum values, so together they may be a layer.
+
+    @classmethod
+    def joined(cls, origins: Iterable["Origin"]) -> "Pending":
+        parts = [Pending((o,), (), True) if isinstance(o, Traced) else o for o in origins]
+        sources = {source.name: source for part in parts for source in part.sources}
+        calls = dict.fromkeys(call for part in parts for call in part.calls)
+        return cls(tuple(sources.values()), tuple(calls), all(part.only_moves for part in parts))
+
+    @classmethod
+    def after(cls, origins: Iterable["Origin"], call: str, module: str, moves: bool) -> "Pending":
+        return cls.joined([*origins, cls((), ((call, module),), moves)])
+
+    @property
+    def module(self) -> str:
+        return self.calls[-1][1]
+
+    def __str__(self) -> str:
+        return listing((f"{call} in {module or 'the model'}" for call, module in self.calls), 8)
+
+
+Origin = Traced | Pending

@@ -1,5 +1,7 @@
-"""Following features through a model. Hooks see its sparse layers, and a torch function mode sees
-every call that is applied to their features in between."""
+"""Following features through a model while it runs.
+
+Hooks see its sparse layers, and a torch function mode sees every call on their features.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,15 +13,12 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from spcli.compat.capture import libraries, moves
-from spcli.compat.capture.arrays import as_array, leaves
-from spcli.compat.capture.follower import Follower
-from spcli.compat.capture.functions import Call, Step, as_step, zero_padding
-from spcli.compat.capture.libraries import Sparse, SparseLayer
-from spcli.compat.capture.origins import Origin, Pending, Traced
-from spcli.compat.capture.outputs import output_names
-from spcli.compat.capture.recording import DraftLayer, Recording
-from spcli.compat.capture.sparse_layers import chains_of
+from spcli.compat.adapter import SparseLayer, adapter_for, layer_of, overridden
+from spcli.compat.capture import moves
+from spcli.compat.capture.follower import Follower, output_names
+from spcli.compat.capture.functions import Call, Step, as_step, chains_of, zero_padding
+from spcli.compat.capture.recording import DraftLayer, Origin, Pending, Recording, Traced, leaves
+from spcli.data.rows import Rows
 from spcli.data.tensor import Array
 from spcli.errors import warn
 
@@ -27,12 +26,12 @@ _COPIES = {
     "contiguous", "clone", "detach", "to", "type", "type_as", "requires_grad",
     "float", "double", "half", "bfloat16", "cpu", "cuda",
 }  # fmt: skip
-# These look at a tensor's sites, size or type, and not at its values.
+# Calls that read a tensor's sites, size or type, but not its values.
 _IGNORED = {
     "indices", "new_zeros", "new_ones", "new_empty", "new_full", "new_tensor",
     "zeros_like", "ones_like", "empty_like", "full_like",
 }  # fmt: skip
-_LOOSE_TOLERANCE = 0.02  # It only has to tell a module's possible meanings apart, in any precision.
+_LOOSE_TOLERANCE = 0.02  # Enough to tell a module's possible meanings apart, in any precision.
 
 
 @dataclass
@@ -42,7 +41,7 @@ class _Frame:
     name: str
     module: Any
     inputs: list[Tensor]
-    layer: SparseLayer | None = None  # With `sources`, if it is one of a library's sparse layers.
+    layer: SparseLayer | None = None  # Set, with `sources`, for a library's sparse layer.
     sources: tuple[Traced, ...] = ()
 
     @property
@@ -54,7 +53,7 @@ class Tracer(TorchFunctionMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self.recording, self.outputs, self.calls = recording, list[str](), 0
-        self.layout: str | None = None  # Of the model's sparse weights.
+        self.layout: str | None = None  # The layout of the model's sparse weights.
         self._follower = Follower(recording)
         self._stack: list[_Frame] = []
         self._partners: dict[object, str] = {}  # The layers that an inverse_conv may undo.
@@ -68,7 +67,7 @@ class Tracer(TorchFunctionMode):
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
-        """The hooks call torch themselves."""
+        """Stop tracing while the hooks make torch calls themselves."""
         self._is_paused = True
         try:
             yield
@@ -89,46 +88,45 @@ class Tracer(TorchFunctionMode):
         if not self._is_watching or not self.recording.specs:
             return
         with self._paused():
-            if frame.layer is not None and (sparse := self._sparse(result)) is not None:
-                self._add_sparse_layer(frame, frame.layer, sparse)
+            features, rows = self._follower.split(result)
+            if frame.layer is not None and rows is not None:
+                self._add_sparse_layer(frame, frame.layer, features, rows)
             elif frame.is_leaf:
-                self._follow_opaque_module(frame, result)
+                self._follow_opaque_module(frame, features)
             if not self._stack:
                 self.outputs += output_names(self._follower, result)
 
-    def _sparse(self, value: Any) -> Sparse | None:
-        return libraries.as_sparse(value, self.recording.axes)
-
     def _begin(self, frame: _Frame, arguments: list[Any]) -> None:
-        given = [(value, sparse) for value in arguments if (sparse := self._sparse(value))]
-        if given and not self.recording.specs:
-            self._follower.start(given[0][1])
-        tensors = [*arguments, *(sparse.features for _, sparse in given)]
-        frame.inputs = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
-        if given and (layer := libraries.as_sparse_layer(frame.module, given[0][0])):
-            frame.sources = tuple(self._follower.settled(s, frame.name) for _, s in given)
+        split = [(value, *self._follower.split(value)) for value in arguments]
+        frame.inputs = [tensor for _, tensor, _ in split if isinstance(tensor, Tensor)]
+        sparse = [(value, tensor, rows) for value, tensor, rows in split if rows is not None]
+        if sparse and not self.recording.specs:
+            self._follower.start(*sparse[0][1:])
+        if sparse and (layer := layer_of(frame.module, sparse[0][0])):
+            frame.sources = tuple(self._follower.settled(t, r, frame.name) for _, t, r in sparse)
             frame.layer = layer
 
-    def _add_sparse_layer(self, frame: _Frame, layer: SparseLayer, result: Sparse) -> None:
+    def _add_sparse_layer(
+        self, frame: _Frame, layer: SparseLayer, features: Tensor, result: Rows
+    ) -> None:
         op, sources = layer.settings["op"], [source.name for source in frame.sources]
         if op == "inverse_conv":
             layer = replace(
                 layer, settings={**layer.settings, "undo": self._partners.get(layer.key)}
             )
-        channels = self.recording.specs[sources[0]].channels, result.features.shape[1]
+        channels = self.recording.specs[sources[0]].channels, result.channels
         chains = [
             self.recording.bind(
                 [p.in_xyz(self.recording.axes) for p in chain], frame.name or "layer"
             )
             for chain in chains_of(layer, sources, channels)
         ]
-        if not (possible := [chain for chain in chains if chain is not None]):
+        if (layers := self._choose(frame, chains, result)) is None:
             kind = type(frame.module).__name__
-            self._follower[result.features] = Pending.after(frame.sources, kind, frame.name, False)
-            self._follower.settled(result, frame.name)
+            self._follower[features] = Pending.after(frame.sources, kind, frame.name, False)
+            self._follower.settled(features, result, frame.name)
             return
-        layers = possible[0] if len(chains) == 1 else self._choose(frame.name, possible, result)
-        self._follower.add(layers, result.features, result.coords)
+        self._follower.add(layers, features, result.coords)
         if op == "subm_conv":
             self._partners.setdefault(layer.key, layers[0].node.name)
         elif op not in ("inverse_conv", "conv_transpose"):
@@ -137,25 +135,35 @@ class Tracer(TorchFunctionMode):
             self.layout = layer.convention.name
 
     def _choose(
-        self, name: str, chains: list[list[DraftLayer]], result: Sparse
-    ) -> list[DraftLayer]:
-        observed = moves.Observed(as_array(result.features), result.coords, _LOOSE_TOLERANCE)
-        for chain in chains:
+        self, frame: _Frame, chains: list[list[DraftLayer] | None], result: Rows
+    ) -> list[DraftLayer] | None:
+        """The chain that gives the module's result, or None if the module cannot be traced."""
+        possible = [chain for chain in chains if chain is not None]
+        is_custom = any(overridden(frame.module, name) for name in ("forward", "_conv_forward"))
+        if not possible or (len(chains) == 1 and not is_custom):
+            return chains[0]
+        observed = moves.Observed(result.values, result.coords, _LOOSE_TOLERANCE)
+        for chain in possible:
             ours = self.recording.compute(chain)
-            if ours is not None and observed.equals(result.coords, (ours.coords, ours.features)):
+            if ours is not None and observed.equals(result.coords, ours):
                 return chain
-        warn(f"the draft does not give the values of the module '{name}'. A diff shows where")
-        return chains[0]
+        if is_custom:
+            return None
+        # The library itself may be at fault, which is for `diff` to say.
+        warn(f"the draft does not give the values of the module '{frame.name}'. Run spcli diff")
+        return possible[0]
 
-    def _follow_opaque_module(self, frame: _Frame, result: Any) -> None:
-        """A module may compute in an extension of its own, where no call of torch is seen."""
-        made = sparse.features if (sparse := self._sparse(result)) else result
-        if not isinstance(made, Tensor) or made in self._follower:
+    def _follow_opaque_module(self, frame: _Frame, output: Any) -> None:
+        """A module may compute in a compiled extension, where no torch call is seen."""
+        if not isinstance(output, Tensor) or output in self._follower:
             return
-        origins = [self._follower[given] for given in frame.inputs if given in self._follower]
-        if origins and made.is_floating_point() and not any(made is x for x in frame.inputs):
-            kind, may_move = type(frame.module).__name__, libraries.is_from_library(frame.module)
-            self._follower[made] = Pending.after(origins, kind, frame.name, may_move)
+        origins = [self._follower[tensor] for tensor in frame.inputs if tensor in self._follower]
+        if origins and output.is_floating_point() and not any(output is x for x in frame.inputs):
+            kind, may_move = (
+                type(frame.module).__name__,
+                adapter_for(frame.module) is not None,
+            )
+            self._follower[output] = Pending.after(origins, kind, frame.name, may_move)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -176,7 +184,7 @@ class Tracer(TorchFunctionMode):
         arguments = call.args[:1] if call.name in _COPIES else (call.args, kwargs)
         if not (read := [value for value in leaves(arguments) if value in follower]):
             return func(*args, **kwargs)
-        # All of this comes before the call, which may overwrite its argument.
+        # The inputs are read before the call, which may overwrite them.
         layers, coords = (step and self._bind_step(frame, step, read)) or (None, None)
         origins = [follower[tensor] for tensor in read]
         result = func(*args, **kwargs)
@@ -191,7 +199,7 @@ class Tracer(TorchFunctionMode):
     ) -> tuple[list[DraftLayer], Array | None] | None:
         """The step as a layer, with the sites of its result's rows."""
         if set(map(id, read)) != set(map(id, step.inputs)):
-            return None  # It joins features with a constant, or its weights depend on them.
+            return None  # The step joins features with a constant, or computes its weights.
         is_join = step.settings["op"] in ("add", "multiply")
         sources = []
         for tensor in step.inputs:
@@ -215,14 +223,14 @@ class Tracer(TorchFunctionMode):
         is_learnt = any(isinstance(value, Parameter) for value in leaves((call.args, call.kwargs)))
         only_moves = call.name in moves.MOVES and not is_learnt
         pending = Pending.after(origins, call.name, self._stack[-1].name, only_moves)
-        for made in leaves(result):
-            if not isinstance(made, Tensor):
+        for output in leaves(result):
+            if not isinstance(output, Tensor):
                 continue
-            if call.name in _COPIES and made.is_floating_point():
-                self._follower.follow_copy(call.input, made)
+            if call.name in _COPIES and output.is_floating_point():
+                self._follower.follow_copy(call.input, output)
             else:
-                self._follower[made] = pending
+                self._follower[output] = pending
             if (padding := zero_padding(call)) is not None:
-                self._padded[id(made)] = call.input, padding
+                self._padded[id(output)] = call.input, padding
         if result is call.input and isinstance(result, Tensor) and call.name not in _COPIES:
             self._follower.follow_write(result, pending)

@@ -1,4 +1,4 @@
-"""How findings get from a script's processes to the command, even if the script is killed."""
+"""The journal that carries findings from a script's processes to the command, even after a kill."""
 
 import os
 import pickle
@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from spcli.diff.findings import Comparison, Finding
+from spcli.diff.report import Comparison, Finding
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def _entries(folder: Path) -> Iterator[Entry]:
 
 
 def is_worse(new: Finding, old: Finding | None) -> bool:
-    """A layer's row shows its first mismatch, or else its worst call."""
+    """Whether `new` replaces `old` as a layer's row: its first mismatch, or else its worst call."""
     if old is None or old.verdict == "mismatch":
         return old is None
     new_rank, old_rank = ((f.rank, f.error_over_bound or 0, f.sites_b or 0) for f in (new, old))

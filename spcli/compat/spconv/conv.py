@@ -122,10 +122,17 @@ class SparseConvolution(WindowedModule):
     def forward(
         self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
     ) -> SparseConvTensor:
+        if add_input is None and self._is_plain():  # The usual case, with less overhead.
+            return self._convolve(input, self.weight, self.bias, NO_MODULES)
         operands = input, self.weight, self.bias, add_input
         return self._conv_forward(
             self.training, *operands, act_type=self.act_type, act_alpha=self.act_alpha
         )
+
+    def _is_plain(self) -> bool:
+        """Whether `_conv_forward` would only convolve."""
+        is_original = type(self)._conv_forward is _CONV_FORWARD  # noqa: SLF001
+        return is_original and "_conv_forward" not in vars(self) and not self.act_type.value
 
     @eager
     def _conv_forward(
@@ -183,11 +190,11 @@ class SparseConvolution(WindowedModule):
         if self.subm and (input.count_outside(rows) or rows.duplicates):
             result = _irregular_subm_conv(features, rows, shape, geometry, arrange(weight), bias)
         else:
-            if not target.duplicates:  # A norm must count each of the rows.
+            if after is not NO_MODULES and not target.duplicates:  # A norm counts every row.
                 epilogue = as_epilogue(after, features, len(target.sites), self.out_channels)
             arguments = rows.sort(features, "sum"), rows.sites, target.sites, geometry, weight, bias
             result = target.unsort(convolve(*arguments, epilogue, arrange))
-        if epilogue is NO_EPILOGUE:
+        if after is not NO_MODULES and epilogue is NO_EPILOGUE:
             result = call_unfused(after, result)
         output = input.on_rows(result, target, shape)
         if not self.inverse:
@@ -247,8 +254,7 @@ _CONV_FORWARD = SparseConvolution._conv_forward  # noqa: SLF001
 @partial(eager, allow_tracing=True)  # A tracer may take the convolution as a leaf.
 def call_with_epilogue(conv: Any, input: Any, waiting: list[Any]) -> Any:
     """Call a convolution. If nothing could notice, it also takes modules off `waiting` to fuse."""
-    is_original = only_runs(conv, FORWARD) and type(conv)._conv_forward is _CONV_FORWARD  # noqa: SLF001
-    if not is_original or conv.act_type.value:
+    if not (only_runs(conv, FORWARD) and conv._is_plain()):  # noqa: SLF001
         return conv(input)
     return _convolve_fused(conv, input, conv.weight, conv.bias, take_epilogue(waiting))
 

@@ -160,7 +160,7 @@ class SparseConvTensor:
 
     @eager
     def dense(self, channels_first: bool = True) -> Tensor:
-        """Of duplicate rows it keeps the last, and it leaves out those outside the shape."""
+        """The dense grid. The last duplicate row wins, and rows outside the shape are dropped."""
         indices, features = self.indices.to(self.features.device), self.features
         if len(self.spatial_shape) <= 3 and (
             self.count_outside(rows := self.rows()) or rows.duplicates
@@ -175,7 +175,7 @@ class SparseConvTensor:
         return grid
 
     def __add__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
-        """By coordinate. Where the sites differ, the sum lies on their union."""
+        """The sum by coordinate. Where the sites differ, it lies on their union."""
         if isinstance(other, Tensor):
             return self.replace_feature(self.features + other)
         if not isinstance(other, SparseConvTensor):

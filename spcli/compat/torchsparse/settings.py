@@ -38,7 +38,7 @@ class TensorCache:
 
 
 class Settings:
-    """Its getters and setters are TorchSparse's functions of the same names."""
+    """The global settings. Each getter and setter is TorchSparse's function of that name."""
 
     def __init__(self) -> None:
         self._default_config = AttributeDict(

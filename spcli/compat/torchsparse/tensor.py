@@ -85,7 +85,7 @@ class BaseTensor(ABC):
         return self
 
     def __add__(self, other: "BaseTensor") -> "BaseTensor":
-        """By coordinate. The rows keep their order, unless the other tensor brings new sites."""
+        """The sum by coordinate. Rows keep their order, unless `other` brings new sites."""
         if _have_same_rows(self, other):
             return self.derive(self.feats + other.feats)
         if len(self.feats) == len(other.feats):

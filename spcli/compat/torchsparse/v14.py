@@ -33,9 +33,11 @@ class SparseTensor(BaseTensor):
     def derive(
         self, feats: Tensor, coords: Tensor | None = None, stride: Shape | None = None
     ) -> "SparseTensor":
-        made = SparseTensor(feats, self.coords if coords is None else coords, stride or self.stride)
-        made.cmaps, made.kmaps = self.cmaps, self.kmaps
-        return made
+        result = SparseTensor(
+            feats, self.coords if coords is None else coords, stride or self.stride
+        )
+        result.cmaps, result.kmaps = self.cmaps, self.kmaps
+        return result
 
     def grid_coords(self) -> Tensor:
         coords, units = self.coords.roll(1, dims=1), self.coords.new_tensor([1, *self.stride])
@@ -115,7 +117,7 @@ class Conv3d(BaseConv3d):
         window = Window.checked(kernel_size, stride, dilation)
         is_matrix = window.kernel == ONES
         super().__init__(in_channels, out_channels, window, dilation, bias, transposed, is_matrix)
-        self.config = config or {}  # Of 2.0, where it only tunes the speed.
+        self.config = config or {}  # 2.0's config only tunes the speed.
 
     def forward(self, input: SparseTensor) -> BaseTensor:
         settings = self.stride, self.dilation, self.transposed

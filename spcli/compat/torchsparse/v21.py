@@ -97,7 +97,7 @@ class Rules:
         return RowIndex.of(torch.unique(sites, dim=0))
 
     def generating_geometry(self) -> Geometry:
-        """For a kernel that is flipped along each axis."""
+        """The geometry of a generative layer, whose kernel must be flipped along each axis."""
         padding = tuple(size // 2 for size in self.window.kernel)
         return replace(self.window.geometry(padding), transposed=True)
 

@@ -123,6 +123,43 @@ def test_each_planted_fault_is_named_at_its_own_layer():
 
 
 @needs_spconv
+def test_a_plainly_broken_layer_is_a_mismatch():
+    source = """
+    FAULTS = {
+        "zeros": torch.zeros_like,
+        "negated": torch.neg,
+        "random": torch.randn_like,
+        "nan": lambda f: f * torch.nan,
+        "infinite": lambda f: f + torch.inf,
+        "narrow": lambda f: f[:, :1],
+        "flat": lambda f: f[:, 0],
+        "half": lambda f: -f.half(),
+    }
+
+    def broken(base, fault, *settings):
+        class Broken(base):
+            def forward(self, x):
+                y = super().forward(x)
+                if fault == "empty":
+                    y.indices = y.indices[:0]
+                y._features = FAULTS.get(fault, lambda f: f[:0])(y.features)
+                return y
+
+        return Broken(*settings)
+
+    net = torch.nn.ModuleDict()
+    for fault in (*FAULTS, "empty"):
+        net[f"conv_{fault}"] = broken(sp.SparseConv3d, fault, 3, 4, 3, 2)
+        net[f"pool_{fault}"] = broken(sp.SparseMaxPool3d, fault, 2)
+    for layer in net.values():
+        layer(x)
+    """
+    _, report, layers = shadow(PRELUDE + source, code=1)
+    assert (len(layers), report["not_compared"]) == (18, [])
+    assert [name for name, layer in layers.items() if layer["verdict"] != "mismatch"] == []
+
+
+@needs_spconv
 def test_the_findings_of_a_child_that_is_killed_are_kept():
     source = """
     import multiprocessing, os

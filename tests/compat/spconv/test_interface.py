@@ -161,6 +161,31 @@ def test_an_activation_of_the_layers_own():
     assert torch.equal(ours.SparseSequential(layer)(tensor).features, plain.sigmoid())
 
 
+def test_a_1x1_kernel_ignores_its_activation_and_add_input_as_in_spconv(real):
+    from cumm import tensorview
+
+    theirs, layer = real.SubMConv3d(3, 3, 1).eval(), ours.SubMConv3d(3, 3, 1)
+    layer.load_state_dict(theirs.state_dict())
+    theirs.act_type = tensorview.gemm.Activation.ReLU
+    layer.act_type = load("cumm.tensorview").gemm.Activation.ReLU
+    x = shuffled(ours)
+    y = real.SparseConvTensor(x.features, x.indices, x.spatial_shape, x.batch_size)
+    with pytest.warns(SpcliWarning, match="ignores its act_type and add_input"):
+        torch.testing.assert_close(layer(x, x).features, theirs(y, y).features)
+
+
+def test_spconv_1s_max_pool_has_a_stride_of_one_by_default():
+    indices = torch.tensor([[0, 1, 1]]).int()
+    tensor = ours.SparseConvTensor(torch.ones(1, 1), indices, [4, 4], 1)
+    assert version1.SparseMaxPool2d(2)(tensor).indices[:, 1:].tolist() == [
+        [0, 0],
+        [0, 1],
+        [1, 0],
+        [1, 1],
+    ]
+    assert ours.SparseMaxPool2d(2)(tensor).indices[:, 1:].tolist() == [[0, 0]]
+
+
 def test_voxels_are_filled_with_their_means():
     voxelizer = ours.utils.PointToVoxel([1, 1], [0, 0, 2, 2], 2, 9, 3)
     voxels, indices, _ = voxelizer(torch.tensor([[1.5, 0], [0, 0.25], [1, 0.5]]), empty_mean=True)

@@ -1,0 +1,89 @@
+"""Reading the tensors and modules of the real spconv."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+from spcli.compat.adapter import ShadowAdapter, SparseLayer, copy_rows, is_a, window_settings
+from spcli.data.geometry import Geometry
+from spcli.data.tensor import Array, Shape
+from spcli.interop import conventions
+
+
+class SpconvAdapter(ShadowAdapter):
+    name = "spconv"
+
+    def features(self, tensor: Any) -> Any:
+        return tensor.features
+
+    def sites(self, tensor: Any) -> tuple[Array, Shape]:
+        return tensor.indices.cpu().numpy().copy(), tuple(map(int, tensor.spatial_shape))
+
+    def layer(self, module: Any, tensor: Any) -> SparseLayer | None:
+        if not is_a(module, "SparseConvolution", "SparseMaxPool", "SparseAvgPool"):
+            return None
+        window = window_settings(module.kernel_size, module.stride, module.padding, module.dilation)
+        if not is_a(module, "SparseConvolution"):
+            op = "max_pool" if is_a(module, "SparseMaxPool") else "avg_pool"
+            pool = SparseLayer({"op": op, **window}, module.indice_key)
+            is_subm = getattr(module, "subm", False)
+            return None if is_subm else replace(pool, starts_from_zero=op == "max_pool")
+        version = self.version("1.2")
+        name = "spconv1" if version < (2, 0) else "spconv2.1" if version == (2, 1) else "spconv2"
+        settings: dict[str, Any] = {"op": "conv", **window}
+        if module.subm or module.conv1x1:
+            settings = {
+                "op": "subm_conv",
+                "kernel": window["kernel"],
+                "dilation": window["dilation"],
+            }
+        elif module.inverse:
+            settings = {"op": "inverse_conv", "kernel": window["kernel"]}
+        elif module.transposed:
+            settings |= {"op": "conv_transpose", "output_padding": list(module.output_padding)}
+        convention = conventions.CONVENTIONS[name]
+        layer = SparseLayer(settings, module.indice_key, module.weight, module.bias, convention)
+        return replace(layer, activation=_activation(module), is_matrix_product=module.conv1x1)
+
+    def output_sites(
+        self, module: Any, layer: SparseLayer, tensor: Any, sites: Array
+    ) -> tuple[Array, Geometry] | None:
+        if not layer.is_inverse:
+            return None
+        partner = tensor.indice_dict[module.indice_key]
+        window = partner.ksize, partner.stride, partner.padding, partner.dilation
+        kernel, stride, padding, dilation = (tuple(map(int, numbers)) for numbers in window)
+        return partner.indices.cpu().numpy(), Geometry(kernel, stride, padding, dilation, True)
+
+    def copy(self, tensor: Any, sample: int | None, keep_maps: bool) -> Any:
+        coords, features = copy_rows(tensor.indices, tensor.features, 0, sample)
+        result = tensor.replace_feature(features)
+        result.indices, result.benchmark = coords, False
+        result.batch_size = tensor.batch_size if sample is None else 1
+        result.indice_dict = dict(tensor.indice_dict) if keep_maps else {}
+        return result
+
+    def allows_tf32(self) -> bool:
+        return bool(getattr(sys.modules.get("spconv.constants"), "SPCONV_ALLOW_TF32", False))
+
+    def input_faults(self, tensor: Any) -> dict[str, str]:
+        fix = "spconv misreads indices that are not contiguous: pass indices.contiguous()."
+        return {} if tensor.indices.is_contiguous() else {"not_contiguous": fix}
+
+    def advice_on_races(self, tensor: Any) -> str:
+        advice = "On a CPU spconv races with several threads: try torch.set_num_threads(1)."
+        return "" if tensor.features.is_cuda else advice
+
+
+def _activation(module: Any) -> dict[str, Any] | None:
+    kind = getattr(module, "act_type", None)
+    match getattr(kind, "name", str(kind)).rstrip("_"):
+        case "None":
+            return None
+        case "LeakyReLU":
+            return {"op": "leaky_relu", "slope": float(module.act_alpha)}
+        case name:
+            return {"op": name.lower()}
+
+
+ADAPTER = SpconvAdapter()
