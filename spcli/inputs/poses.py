@@ -20,7 +20,6 @@ from spcli.inputs.sources import EarlierSweep, Source, Sources
 from spcli.inputs.sweeps import MAX_SWEEPS, TIME, reads_time
 from spcli.io.files import resolved
 from spcli.io.kitti import lidar_to_camera
-from spcli.io.matrix import read_matrix
 from spcli.io.poses import (
     SECOND,
     MissingPoseError,
@@ -28,6 +27,7 @@ from spcli.io.poses import (
     Trajectory,
     parse_stamp,
     read_poses,
+    read_sensor_pose,
     read_times,
     rigid_pose,
     unit_of_stamp,
@@ -179,7 +179,7 @@ def _from_bag(
 ) -> list[PosedSource]:
     from spcli.io.ros.poses import read_headers, read_placements  # They take a while to import.
 
-    mounting = _stated_mounting(settings)
+    mounting, _ = _stated_mounting(settings)
     with located(path):
         headers = _paired_by_row(read_headers(path, topic), "clouds", frames, None)
         topics, max_gap = (topic, settings.poses), settings.max_pose_gap or _MAX_POSE_GAP
@@ -342,25 +342,19 @@ def _beside(sweeps: Sequence[Source], poses: Path, *names: str) -> Path | None:
     return next(filter(Path.is_file, places), None)
 
 
-def _stated_mounting(settings: SweepSettings) -> Array | None:
-    if (stated := settings.sensor_pose) is None:
-        return None
+def _stated_mounting(settings: SweepSettings) -> tuple[Array | None, bool]:
+    if settings.sensor_pose is None:
+        return None, False
     with located(option("sensor_pose")):
-        matrix = _calibration(stated)
-        return rigid_pose(read_matrix(stated) if matrix is None else matrix)
-
-
-def _calibration(name: str) -> Array | None:
-    is_text = os.path.isfile(name) and not name.lower().endswith(".npy")  # noqa: PTH113
-    return lidar_to_camera(Path(name)) if is_text else None
+        return read_sensor_pose(settings.sensor_pose)
 
 
 def _file_mounting(
     sweeps: Sequence[Source], path: Path, file: PoseFile, settings: SweepSettings
 ) -> tuple[Array | None, Array | None]:
     """The sensor's pose on the vehicle, and what turns a KITTI camera's world so that z is up."""
-    mounting = _stated_mounting(settings)
-    if settings.sensor_pose is not None and _calibration(settings.sensor_pose) is None:
+    mounting, is_calibration = _stated_mounting(settings)
+    if mounting is not None and not is_calibration:
         return mounting, None
     if mounting is None and (calib := _beside(sweeps, path, "calib.txt")):
         matrix = lidar_to_camera(calib)
@@ -372,11 +366,11 @@ def _file_mounting(
 
 
 def _are_lidar_poses(poses: Sequence[Array], to_camera: Array) -> bool:
-    """Lidar odometry may lie beside calib.txt too. It drives along x, where a camera's takes z."""
+    """Lidar odometry may lie beside calib.txt too. It drives in x and y, and a camera along z."""
     steps = [affine.turned(a.T, (b - a)[None, :3, 3])[0] for a, b in itertools.pairwise(poses)]
     travel = np.reshape(steps, (-1, 3))
     ahead = (travel * to_camera[:3, 0]).sum(axis=1)
-    return bool(np.abs(ahead).sum() < 0.2 * np.abs(travel[:, 0]).sum())
+    return bool(np.abs(ahead).sum() < 0.2 * np.abs(travel[:, :2]).sum())
 
 
 def _sweep_stamps(

@@ -1,5 +1,6 @@
 """Files of poses and of times, and interpolating between poses."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from spcli.data.elementary import atan2, sin_cos
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError, listing, located, option
 from spcli.io.files import read_small_text
-from spcli.io.matrix import parse_numbers
+from spcli.io.kitti import lidar_to_camera
+from spcli.io.matrix import parse_numbers, read_matrix
 
 MAX_BYTES = 1 << 28
 SECOND = 10**9  # Stamps are in nanoseconds.
@@ -22,6 +24,7 @@ SECOND = 10**9  # Stamps are in nanoseconds.
 _SLACK = 0.01  # Files round their rotations, some to three digits.
 _LATEST = 10**11 * SECOND  # The year 5138. Milliseconds since 1970, read as seconds, are past it.
 _MOST_EXTRAPOLATED = SECOND // 4  # A recording starts and ends its topics at different times.
+_POSES_PER_STAMP = 1.5  # Beyond it, stamps do not say when a pose held.
 
 _POSE = ("x", "y", "z", "qx", "qy", "qz", "qw")
 _TIME_UNITS = {"s": SECOND, "sec": SECOND, "ms": 10**6, "us": 10**3, "ns": 1}
@@ -169,6 +172,20 @@ def _bare_row(words: list[str]) -> tuple[Array, int | None, int | None]:
     return rigid_pose(numbers[1:]), stamp, None if fraction or frame >= 10**8 else frame
 
 
+def read_sensor_pose(source: str) -> tuple[Array, bool]:
+    """One pose from its numbers or from a file, and whether that file is KITTI's calibration."""
+    if os.path.isfile(source) and not source.lower().endswith(".npy"):  # noqa: PTH113 (It never raises.)
+        if (matrix := lidar_to_camera(path := Path(source))) is not None:
+            return rigid_pose(matrix), True
+        header = "\n".join(_split_header(read_small_text(path, MAX_BYTES))[0])
+        if _ROTATION_WORDS.search(header) and not _W_LAST.search(header):
+            first, *others = read_poses(path).poses
+            if others:
+                raise SpcliError(f"{path} holds {1 + len(others):,} poses, not one")
+            return first, False
+    return rigid_pose(read_matrix(source)), False
+
+
 def read_times(path: Path) -> list[int]:
     """A stamp for each line, from seconds or from a date as in KITTI's `timestamps.txt`."""
     with located(path):
@@ -229,6 +246,13 @@ def rigid_pose(numbers: Array) -> Array:
     return matrix
 
 
+def has_distinct_stamps(stamps: Sequence[int], poses: Array) -> bool:
+    """Whether different poses have different stamps, but for a few repeats."""
+    return len(set(zip(stamps, map(bytes, poses), strict=True))) <= _POSES_PER_STAMP * len(
+        {*stamps}
+    )
+
+
 class Trajectory:
     """Poses over time. Of several with one stamp the first counts, as in ROS's tf.
 
@@ -237,6 +261,11 @@ class Trajectory:
     """
 
     def __init__(self, stamps: Sequence[int], poses: Array, max_gap: float) -> None:
+        if not has_distinct_stamps(stamps, poses):
+            raise SpcliError(
+                f"{len(poses):,} poses share {len({*stamps}):,} stamps, so their times are lost",
+                f"Name a topic or a file of poses that have stamps with {option('poses')}.",
+            )
         self._stamps, rows = np.unique(stamps, return_index=True)
         self._poses, self._max_gap = poses[rows], max_gap
 

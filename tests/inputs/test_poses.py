@@ -206,20 +206,22 @@ def test_only_the_sweeps_that_need_a_gap_fail(cli):
     assert len(manifest("out")) == 5
 
 
-@pytest.mark.parametrize("frame", ["odom", "camera_init"])
+@pytest.mark.parametrize("frame", ["odom", "camera_init", "site"])
 @pytest.mark.parametrize("poses", ["/tf", "/odom"])
 def test_registered_clouds_are_not_moved(cli, frame, poses):
     rows = np.float32([[0.5, 0.5, 0, 0], [9, 9, 9, 1]])  # The first is not on the vehicle.
     with Recorder("drive") as bag:
         for seconds in SWEEP_TIMES:
             bag.transform(seconds, frame, "base_link", vehicle_at(seconds)[1])
-            bag.transform(seconds, "map", frame, pose(seconds)[1])
+            if frame != "site":
+                bag.transform(seconds, "map", frame, pose(seconds)[1])
             bag.odometry(seconds, vehicle_at(seconds)[1], world=frame)
             bag.cloud(seconds, rows, frame)
     cli("merge", "drive", "--sweeps=3", f"--poses={poses}", "-o", "a.npz")
     np.testing.assert_array_equal(spcli.read_cloud("a.npz").xyz, np.tile(rows[:, :3], (3, 1)))
     write_rows([[t, *vehicle_at(t)[1]] for t in SWEEP_TIMES])
-    cli.refuses("merge", "drive", "--poses=poses.txt", "-o", "a.npz", says=["placed already"])
+    if frame != "site":
+        cli.refuses("merge", "drive", "--poses=poses.txt", "-o", "a.npz", says=["placed already"])
 
 
 @pytest.mark.parametrize("delay", [0, 0.1])
@@ -269,8 +271,12 @@ def test_odometry_is_preferred_to_transforms_that_miss_the_vehicles_motion(cli, 
 
 def test_a_bags_stamps_find_their_poses_in_a_longer_file(cli):
     write_rows([[f"{1.7e9 + t:.4f}", *vehicle_at(t)[1]] for t in DENSE_TIMES])
-    sensor = "--sensor-pose=" + ",".join(map(str, MOUNTING[1]))
-    assert_mapped(cli, record_drive("drive.bag", poses=()), "--poses=poses.txt", sensor)
+    *position, x, y, z, w = MOUNTING[1]
+    write_rows([[*position, w, x, y, z]], "# x y z qw qx qy qz", "sensor.txt")
+    merge = record_drive("drive.bag", poses=()), "--poses=poses.txt", "--sensor-pose=sensor.txt"
+    assert_mapped(cli, *merge)
+    write_rows([[f"{1.7e9 + t:.0f}", *vehicle_at(t)[1]] for t in DENSE_TIMES])
+    cli.refuses("merge", *merge, "-o", "a.ply", says=["14 poses share 1 stamps"])
 
 
 def test_odometry_that_ends_early_or_mixes_frames_is_refused(cli):

@@ -12,7 +12,7 @@ import numpy as np
 from spcli.data import affine
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError, listing, located, option, suggest, warn
-from spcli.io.poses import SECOND, Trajectory, rigid_pose
+from spcli.io.poses import SECOND, Trajectory, has_distinct_stamps, rigid_pose
 from spcli.io.ros.bags import TRANSFORM_TYPES, Bag, Connection, open_bag, stamp_of
 from spcli.io.ros.clouds import cloud_connections
 
@@ -23,7 +23,6 @@ _VEHICLE = "base_link"
 _ODOMETRY = "nav_msgs/msg/Odometry"
 _POSES = (_ODOMETRY, "geometry_msgs/msg/PoseStamped", "geometry_msgs/msg/PoseWithCovarianceStamped")
 _ON_TIME = SECOND // 200
-_POSES_PER_STAMP = 1.5  # Beyond it, stamps do not say when a pose held.
 
 
 class Header(NamedTuple):
@@ -45,6 +44,10 @@ class Placement:
 def is_world(frame: str) -> bool:
     """Whether a frame has a name that ROS keeps for fixed frames, in any namespace."""
     return frame.rpartition("/")[2] in _WORLDS
+
+
+def _is_vehicle(frame: str) -> bool:
+    return frame.rpartition("/")[2].startswith("base_")
 
 
 def read_headers(path: Path, topic: str | None) -> list[Header]:
@@ -134,15 +137,10 @@ class _Link:
 
     @cached_property
     def _trajectory(self) -> Trajectory:
-        poses = len(set(zip(self._stamps, map(bytes, self._poses), strict=True)))
-        for times in (self._stamps, self._recorded)[: 1 + self._clock.records_on_time]:
-            if poses <= _POSES_PER_STAMP * len(set(times)):
-                return Trajectory(times, self._poses, self._clock.max_gap)
-        raise SpcliError(
-            f"{poses:,} different poses share {len(set(self._stamps)):,} stamps, so their times "
-            "are unknown",
-            f"Name a topic or a file of poses that have stamps with {option('poses')}.",
-        )
+        stamps = self._stamps
+        if self._clock.records_on_time and not has_distinct_stamps(stamps, self._poses):
+            stamps = self._recorded
+        return Trajectory(stamps, self._poses, self._clock.max_gap)
 
     def at(self, stamp: int, may_be_fixed: bool = True) -> Array:
         with located(f"'{self.child or 'the sensor'}' in '{self.parent}'"):
@@ -187,6 +185,13 @@ class _FrameTree:
                 f"{option('poses')}.",
             )
 
+    def is_vehicles_world(self, frame: str) -> bool:
+        """Whether a frame is the root in which the vehicle moves, whatever its name."""
+        if frame in self.links or _is_vehicle(frame) or self.ancestry(_VEHICLE, frame)[-1] != frame:
+            return False
+        links, _ = self.route(_VEHICLE, frame) or ([], [])
+        return not all(link.is_fixed for link in links)
+
     def default_world(self, frame: str) -> str:
         """`odom` if the frame is joined to it, and else the root."""
         above = self.ancestry(frame, _SMOOTH_WORLD)
@@ -211,7 +216,7 @@ def _from_tree(
     tree: _FrameTree, frame: str, world: str | None, of_vehicle: bool, has_odometry: bool
 ) -> Placement | None:
     """None if the transforms do not follow the vehicle, or odometry does so better."""
-    is_registered = frame == world or is_world(frame)
+    is_registered = frame == world or is_world(frame) or tree.is_vehicles_world(frame)
     start = _VEHICLE if of_vehicle and not is_registered else frame
     target = world or (frame if is_registered else tree.default_world(start))
     if (route := tree.route(start, target)) is None:
@@ -222,7 +227,7 @@ def _from_tree(
     if all(link.is_fixed for link in links):  # It stands still, or nobody published its motion.
         is_placed = is_world(target) and not has_odometry and not all(k.is_static for k in links)
     else:  # A sensor that only turns on the vehicle still needs the vehicle's motion.
-        is_placed = not (has_odometry and target.rpartition("/")[2].startswith("base_"))
+        is_placed = not (has_odometry and _is_vehicle(target))
     if world or is_registered or is_placed:
         return Placement(lambda stamp: _pose_along(route, stamp), is_registered)
     return None
