@@ -1,11 +1,11 @@
-"""What `run` and `voxelize` share: a job's options, its progress and its summary."""
+"""What `run` and `voxelize` share: a job's options, and the printing of its results."""
 
 import math
 import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -13,13 +13,13 @@ from spcli.cli import output
 from spcli.errors import SpcliError
 
 if TYPE_CHECKING:
+    from spcli.jobs.facts import RunReport
     from spcli.jobs.recipe import Limits, Recipe
     from spcli.jobs.targets import Targets
-
-Report = dict[str, Any]
+    from spcli.outputs.kind import OutputKind
 
 _MOST_ROWS = 50
-_WASTEFUL_HALO = 4
+_MOST_BOXES = 20
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class JobOptions:
 
     def run(
         self, recipe: "Recipe", targets: "Targets", device: str, threads: int | None
-    ) -> list[Report]:
+    ) -> list["RunReport"]:
         from spcli.jobs.job import run_job
         from spcli.jobs.workers import Placement
 
@@ -66,28 +66,43 @@ class JobOptions:
         return run_job(recipe, targets, placement, output.file_printer(), self.force)
 
 
-def print_tiles(file: Report) -> None:
-    if "tiles" in file and file["voxels"]:
-        times = file["tiled_voxels"] / file["voxels"]
-        advice = " Larger ones would be faster." if times > _WASTEFUL_HALO else ""
-        count = output.counted(file["tiles"], "tile")
-        output.say(
-            "", f"In {count}, which with their halos hold {times:.1f} times the voxels.{advice}"
-        )
+def print_results(file: "RunReport") -> None:
+    """The count of each class, or the best boxes."""
+    if classes := file.get("classes"):
+        total = max(sum(each["points"] for each in classes), 1)
+        rows = [(c["name"], c["points"], f"{c['points'] / total:.1%}") for c in classes]
+        output.say()
+        output.print_table(("predicted class", "points>", "share>"), rows)
+    if boxes := sorted(file.get("detections", ()), key=lambda box: -box["score"]):
+        numbers = [
+            (b["score"], *b["center"], *b["size"], b["heading"]) for b in boxes[:_MOST_BOXES]
+        ]
+        table = [
+            (b["class"], *(f"{n:.2f}" for n in row)) for b, row in zip(boxes, numbers, strict=False)
+        ]
+        headers = "score", "x", "y", "z", "length", "width", "height", "heading"
+        output.say()
+        output.print_table(("class", *(f"{header}>" for header in headers)), table)
+    if "detections" in file and not 0 < len(boxes) <= _MOST_BOXES:
+        tally = ", ".join(f"{n:,} {name}" for name, n in Counter(b["class"] for b in boxes).items())
+        output.say("", f"These score highest of {tally}." if boxes else "No box was found.")
 
 
-def print_summary(files: Sequence[Any], started: float) -> None:
+def print_written(kind: "OutputKind", file: "RunReport") -> None:
+    output.say("", f"Wrote {kind.contents(file)} to {file['output']}.")
+    for loss in file.get("losses", ()):
+        output.say(f"  {loss}")
+
+
+def print_summary(files: Sequence["RunReport"], started: float) -> None:
     """A long job lists only the files that failed or were empty."""
     from spcli.jobs.loop import label, status
 
     shown = files if len(files) <= _MOST_ROWS else [f for f in files if f["status"] != "ok"]
 
-    def counts(file: Report) -> list[int | None]:
-        return [
-            file.get("points"),
-            (file.get("point_counts") or {}).get("kept"),
-            file.get("voxels"),
-        ]
+    def counts(file: "RunReport") -> list[int | None]:
+        kept = (file.get("point_counts") or {}).get("kept")
+        return [file.get("points"), kept, file.get("voxels")]
 
     rows = [(label(file), status(file), *counts(file), file.get("output")) for file in shown]
     totals = [sum(filter(None, column)) for column in zip(*map(counts, files), strict=True)]
@@ -100,5 +115,7 @@ def print_summary(files: Sequence[Any], started: float) -> None:
     tally = Counter(map(status, files))
     words = ", ".join(f"{count:,} {word}" for word, count in tally.items())
     output.say("", f"{words}, in {time.monotonic() - started:,.1f} s.")
+    for loss, count in Counter(loss for f in files for loss in f.get("losses", ())).most_common(5):
+        output.say(f"In {output.counted(count, 'output')}: {loss}")
     if tally["skipped"]:
         output.say("Skipped files were done before, in the same way. --force redoes them.")

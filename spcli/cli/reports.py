@@ -1,21 +1,33 @@
-"""Parts of a report that several commands share. Each is a JSON value first, then printed."""
+"""Printing the parts of a report that several commands share."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from typing_extensions import NotRequired
 
 from spcli.backends.cpu import CpuBackend
 from spcli.cli import output
 from spcli.errors import sizes
 from spcli.inputs.voxelize import FATES
-from spcli.jobs.facts import Report, model_facts
+from spcli.jobs.facts import LayerReport, ModelFacts, RunReport, model_facts
+from spcli.jobs.loop import FileReport
 from spcli.model import CompiledModel
 
+_WASTEFUL_HALO = 4  # Times the voxels.
 
-def exit_code(files: Sequence[Report]) -> int:
+
+class ModelReport(ModelFacts):
+    config: str
+    threads: int
+    cluster: NotRequired[str]
+
+
+def exit_code(files: Sequence[FileReport]) -> int:
     return 3 if any(file["status"] == "failed" for file in files) else 0
 
 
-def model_report(model: CompiledModel, notes_ranges: bool = True) -> Report:
+def model_report(model: CompiledModel, notes_ranges: bool = True) -> ModelReport:
+    """Also prints notes on random weights, and on a precision that may not be the one meant."""
     if model.network.seeded:
         output.print_labelled(
             "note",
@@ -38,7 +50,7 @@ def model_report(model: CompiledModel, notes_ranges: bool = True) -> Report:
     return {"config": model.config.source, "threads": model.device.threads, **model_facts(model)}
 
 
-def model_line(report: Report) -> str:
+def model_line(report: ModelReport) -> str:
     weights = report["weights"]
     origin = f"weights from {weights['path']}" if weights["path"] else "seeded weights"
     if weights.get("layout", "native") != "native":
@@ -47,7 +59,7 @@ def model_line(report: Report) -> str:
     return f"{report['config']} on {report['device']}, {threads}, {report['precision']}, {origin}"
 
 
-def print_input(file: Report) -> None:
+def print_input(file: RunReport) -> None:
     if "points" not in file:
         output.say(f"{file['path']}: {file['voxels']:,} sites, {file['channels']} channels")
         return
@@ -69,6 +81,12 @@ def print_input(file: Report) -> None:
     ]
     output.say()
     output.print_table(("points", "count>", "share>"), rows)
+    if "tiles" in file and file["voxels"]:
+        times, count = file["tiled_voxels"] / file["voxels"], output.counted(file["tiles"], "tile")
+        advice = " Larger ones would be faster." if times > _WASTEFUL_HALO else ""
+        output.say(
+            "", f"In {count}, which with their halos hold {times:.1f} times the voxels.{advice}"
+        )
 
 
 def print_adjustments(done: Mapping[str, Any]) -> None:
@@ -87,12 +105,12 @@ def print_adjustments(done: Mapping[str, Any]) -> None:
         output.say(f"Adjusted: {'; '.join(steps)}.")
 
 
-def print_layers(layers: Sequence[Report], with_rate: bool = False) -> None:
-    steps: dict[str, list[Report]] = {}
+def print_layers(layers: Sequence[LayerReport], with_rate: bool = False) -> None:
+    steps: dict[str, list[LayerReport]] = {}
     for layer in layers:
         steps.setdefault(layer["fused_into"] or layer["name"], []).append(layer)
 
-    def timing(group: Sequence[Report]) -> list[str]:
+    def timing(group: Sequence[LayerReport]) -> list[str]:
         seconds, flops = (sum(layer[key] for layer in group) for key in ("seconds", "flops"))
         rate = f"{flops / seconds / 1e9:.0f}" if flops else ""
         return [output.milliseconds(seconds), rate] if with_rate else [output.milliseconds(seconds)]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from spcli.config.boxes import check_graph
 from spcli.config.config import Config
 from spcli.data.geometry import TensorSpec
 from spcli.data.precision import Precision
@@ -15,6 +16,8 @@ MAX_PARAMETERS = 2**30
 
 @dataclass(frozen=True)
 class Graph:
+    """The layers in the order in which they run."""
+
     specs: dict[str, TensorSpec]  # Of the input and of every layer.
     nodes: dict[str, Node]
 
@@ -27,7 +30,7 @@ class Graph:
         }
 
     def precisions(self, asked: Precision) -> dict[str, Precision]:
-        """Each layer's. Those that read raw features stay in fp32, since these are metres."""
+        """Each layer's precision. Layers that read raw features, often metres, stay in fp32."""
         raw, chosen = {INPUT}, {}
         for name, node in self.nodes.items():
             reads_raw = not raw.isdisjoint(node.sources)
@@ -49,6 +52,7 @@ def stated_input(config: Config) -> TensorSpec | None:
 
 
 def build_graph(config: Config, input_spec: TensorSpec) -> Graph:
+    """Bind each layer to its inputs, within the limits on channels and parameters."""
     graph = Graph({INPUT: input_spec}, {})
     parameters = 0
     for layer in config.layers:
@@ -62,4 +66,8 @@ def build_graph(config: Config, input_spec: TensorSpec) -> Graph:
                 raise SpcliError(f"the network grows past {MAX_PARAMETERS:,} parameters, the limit")
         graph.nodes[layer.name] = node
         graph.specs[layer.name] = node.output
+    if (head := config.boxes) is not None and input_spec.shape is not None:
+        with located(config.source):
+            maps = {name: graph.specs[config.results[name]] for name in head.tensors}
+            check_graph(head, graph.nodes, maps)
     return graph

@@ -1,7 +1,7 @@
-"""The one executor: it walks a graph on a backend."""
+"""The one executor, which runs a graph's plan on a backend."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -10,12 +10,14 @@ import numpy as np
 from spcli.backends.int8 import Int8Operations
 from spcli.backends.protocol import Backend, Held, Loaded
 from spcli.backends.sites import Pairs, Sites
+from spcli.data.geometry import Box
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
 from spcli.engine.binding import Graph
 from spcli.engine.deferred import DeferredTensors, find_branches
 from spcli.engine.fusion import Step, plan_steps
-from spcli.engine.plan import PlannedStep, plan_run
+from spcli.engine.halo import inside, owned
+from spcli.engine.plan import PlannedStep, needed_steps, plan_run
 from spcli.engine.ranges import NO_RANGES, WEIGHT_RANGE, input_ranges, int8_precisions
 from spcli.engine.weights import layer_weights
 from spcli.errors import SpcliError, located, warn
@@ -27,6 +29,8 @@ _MOST_PLANS = 16
 
 @dataclass(frozen=True)
 class StepReport:
+    """The measurements of one layer, or of several that are fused."""
+
     nodes: Step
     input_sites: tuple[int, ...]  # Of the first layer's inputs.
     sites: int
@@ -36,6 +40,8 @@ class StepReport:
 
 @dataclass(frozen=True)
 class Outcome:
+    """The results of a run."""
+
     tensors: dict[str, SparseTensor]
     steps: list[StepReport]  # Empty, unless the run was measured.
 
@@ -58,27 +64,49 @@ class Program:
             self.precisions = int8_precisions(graph, weights)
         self.steps = plan_steps(graph, self.ranges)
         self.loaded = {name: self._load(node) for name, node in graph.nodes.items()}
-        self._plans: dict[frozenset[str], list[PlannedStep]] = {}
+        self._plans: dict[tuple[frozenset[str], frozenset[str]], list[PlannedStep]] = {}
 
     def _load(self, node: Node) -> Loaded:
-        own, precision = layer_weights(node, self.weights), self.precisions[node.name]
+        weights, precision = layer_weights(node, self.weights), self.precisions[node.name]
         if precision is Precision.INT8 and node.is_weighted:
             assert isinstance(self.backend, Int8Operations)
             weight_range = self.weights[f"{node.name}.{WEIGHT_RANGE}"]
-            return self.backend.load_int8_kernel(own, self.ranges[node.name][0], weight_range)
-        return node.layer.load(node, self.backend, own, precision)
+            return self.backend.load_int8_kernel(weights, self.ranges[node.name][0], weight_range)
+        return node.layer.load(node, self.backend, weights, precision)
 
     def run(
         self,
-        tensor: SparseTensor,
+        tensor: SparseTensor | Mapping[str, SparseTensor],
         names: Collection[str],
         measured: bool = False,
-        warns: bool = True,
+        tile: Box | None = None,
     ) -> Outcome:
-        """Compute the named tensors. Measuring each step makes a GPU wait after every one."""
-        run = Run(self.backend, self.loaded, measured, warns)
-        tensors = dict(self._on_host(run, self.plan(names), {INPUT: tensor}, names))
+        """Compute the named tensors.
+
+        Args:
+            tensor: The network's input, or the tensors to start from by their layers' names.
+            names: The layers whose results are wanted.
+            measured: Whether to time each step, which makes a GPU wait after every one.
+            tile: The voxels that the input owns, if the rest of it is a halo. Only their sites
+                are counted in the steps' reports, and counts of sites give no warnings.
+        """
+        inputs = {INPUT: tensor} if isinstance(tensor, SparseTensor) else tensor
+        run = Run(self.backend, self.loaded, measured, warns=tile is None)
+        if tile is not None:
+            run.count_sites = self._counter_within(tile)
+        tensors = dict(self._on_host(run, self.plan(names, inputs), inputs, names))
         return Outcome(tensors, run.reports)
+
+    def _counter_within(self, tile: Box) -> Callable[[str, Sites], int]:
+        counts: WeakKeyDictionary[Sites, int] = WeakKeyDictionary()
+
+        def count(name: str, sites: Sites) -> int:
+            if sites not in counts:
+                box = owned(tile, self.graph.specs[name])
+                counts[sites] = int(np.count_nonzero(inside(self.backend.coords(sites), box)))
+            return counts[sites]
+
+        return count
 
     def run_deferring(
         self,
@@ -90,11 +118,9 @@ class Program:
         """As `run`. `deferred` maps names to layers that can then be computed at any sites."""
         branches = find_branches(self.steps, self.loaded, names, deferred)
         roots = {branch.root for branch in branches.values()}
-        run, given = (
-            Run(self.backend, self.loaded, measured),
-            {INPUT: upload(self.backend, tensor)},
-        )
-        held = given | dict(run.execute(self.plan({*names, *roots}), given))
+        run = Run(self.backend, self.loaded, measured)
+        inputs = {INPUT: upload(self.backend, tensor)}
+        held = inputs | dict(run.execute(self.plan({*names, *roots}), inputs))
         tensors = dict(self._downloaded((name, held[name]) for name in names))
         later = DeferredTensors(self.backend, self.loaded, branches, {n: held[n] for n in roots})
         return Outcome(tensors, run.reports), later
@@ -118,12 +144,14 @@ class Program:
         results = {name: held for name, held in inputs.items() if name in names}
         return results | dict(Run(self.backend, self.loaded).execute(self.plan(names), inputs))
 
-    def plan(self, names: Collection[str]) -> list[PlannedStep]:
-        wanted = frozenset(names)
-        if (plan := self._plans.get(wanted)) is None:
-            plan = plan_run(self.steps, self.loaded, wanted, self.precisions, self.ranges)
+    def plan(self, names: Collection[str], inputs: Collection[str] = (INPUT,)) -> list[PlannedStep]:
+        """The steps from the tensors in `inputs` to the named ones."""
+        key = frozenset(names), frozenset(inputs)
+        if (plan := self._plans.get(key)) is None:
+            steps = needed_steps(self.steps, *key)
+            plan = plan_run(steps, self.loaded, key[0], self.precisions, self.ranges)
             if len(self._plans) < _MOST_PLANS:
-                self._plans[wanted] = plan
+                self._plans[key] = plan
         return plan
 
     def _on_host(
@@ -156,7 +184,7 @@ def upload(backend: Backend, tensor: SparseTensor) -> Held:
 
 
 class Run:
-    """One pass through a plan. It frees each tensor after its last reader."""
+    """One pass through a plan. Each tensor is freed after its last reader."""
 
     def __init__(
         self,
@@ -170,6 +198,7 @@ class Run:
         self._held: dict[str, Held] = {}
         self._backgrounds: dict[str, Background | None] = {}
         self.reports: list[StepReport] = []
+        self.count_sites: Callable[[str, Sites], int] = lambda name, sites: len(sites)
 
     def execute(
         self, plan: Iterable[PlannedStep], inputs: Mapping[str, Held]
@@ -203,7 +232,7 @@ class Run:
                 known[node.name] = node.layer.background(node, [known.get(n) for n in node.sources])
                 continue
             sites, features = self._held[node.sources[0]]
-            # A GPU computes every cell sooner than the host can tell which are equal.
+            # A GPU computes every cell faster than the host can find the equal ones.
             if isinstance(features, np.ndarray) and node.output.shape is not None:
                 known[node.name] = Background.around(self._backend.coords(sites), node.output.shape)
 
@@ -221,23 +250,25 @@ class Run:
             nodes, pairs = (node,), None
             results = {node.name: node.layer.run(node, backend, loaded, inputs)}
         held.update(results)
-        sites = len(results[nodes[-1].name][0])
+        sites = results[nodes[-1].name][0]
         if self._measured:
             self._measure(nodes, inputs, sites, pairs, started)
         if self._warns:
-            warn_of_sites(node, inputs, sites)
+            warn_of_sites(node, inputs, len(sites))
         return len(nodes)
 
     def _measure(
-        self, nodes: Step, inputs: Sequence[Held], sites: int, pairs: Pairs | None, started: float
+        self, nodes: Step, inputs: Sequence[Held], sites: Sites, pairs: Pairs | None, started: float
     ) -> None:
         self._backend.synchronize()
         seconds, flops = time.perf_counter() - started, 0
         if pairs is not None:
             out, into, *_ = nodes[0].parameters["weight"]
             flops = 2 * self._backend.count_pairs(pairs) * into * out
-        counts = tuple(len(own) for own, _ in inputs[: len(nodes[0].sources)])
-        self.reports.append(StepReport(nodes, counts, sites, flops, seconds))
+        sources = zip(nodes[0].sources, inputs, strict=False)
+        counts = tuple(self.count_sites(name, held[0]) for name, held in sources)
+        count = self.count_sites(nodes[-1].name, sites)
+        self.reports.append(StepReport(nodes, counts, count, flops, seconds))
 
 
 def _run_rounding(
@@ -246,18 +277,19 @@ def _run_rounding(
     """A layer on its own, whose inputs or result are int8."""
     assert isinstance(backend, Int8Operations)
     read = backend.to_codes if step.runs_on_codes(node) else backend.rounded
-    given = [
+    rounded = [
         (sites, read(features, int8_range))
         for (sites, features), int8_range in zip(inputs, step.ranges_read(node), strict=True)
     ]
-    sites, result = node.layer.run(node, backend, loaded, given)
+    sites, result = node.layer.run(node, backend, loaded, rounded)
     return sites, backend.to_codes(result, step.result_range if node is step.nodes[-1] else 0)
 
 
 def warn_of_sites(node: Node, inputs: Sequence[Held], sites: int) -> None:
-    if sites == 0 and (given := max(len(own) for own, _ in inputs[: len(node.sources)])):
+    """Warn of a layer that loses all its sites, or that has more than libspconv would keep."""
+    if sites == 0 and (before := max(len(held[0]) for held in inputs[: len(node.sources)])):
         warn(
-            f"layer '{node.name}' leaves no sites of its input's {given:,}: "
+            f"layer '{node.name}' leaves no sites of its input's {before:,}: "
             "none reaches its output grid"
         )
     if node.site_limit is not None and sites > node.site_limit:

@@ -25,6 +25,7 @@ _EPILOGUE = (BatchNorm, Add, ActivationLayer)
 
 
 def plan_steps(graph: Graph, ranges: InputRanges = NO_RANGES) -> list[Step]:
+    """Group each convolution with the norm, add and activation that alone read its result."""
     readers: dict[str, list[Node]] = defaultdict(list)
     for node in graph.nodes.values():
         for name in node.reads:
@@ -66,40 +67,45 @@ class FusedConvolution:
         held: Mapping[str, Held],
         background: Background | None,
     ) -> tuple[Step, dict[str, Held], Pairs]:
-        """Returns the layers that it ran, the results that it kept, and its kernel map."""
+        """Returns the layers that ran, the results that are kept, and the kernel map."""
         head, step, residual = self.nodes[0], self, None
         sites = head.layer.find_sites(head, backend, [held[name][0] for name in head.reads])
         if self.before_add is not None and self.residual is not None:
             other_sites, residual = held[self.residual]
             if not backend.same_sites(sites, other_sites):
                 step, residual = self.before_add, None
-        given = held[head.sources[0]]
+        source = held[head.sources[0]]
         if background is None:
-            stages, pairs = step.convolve(backend, kernel, given, sites, residual)
+            stages, pairs = step.convolve(backend, kernel, source, sites, residual)
         else:
-            stages, pairs = step.convolve_distinct(backend, kernel, given, background, residual)
+            stages, pairs = step.convolve_distinct(backend, kernel, source, background, residual)
         return step.nodes, {name: (sites, stages[place]) for name, place in step.stored}, pairs
 
     def convolve(
-        self, backend: Backend, kernel: Loaded, given: Held, sites: Sites, residual: Features | None
+        self,
+        backend: Backend,
+        kernel: Loaded,
+        source: Held,
+        sites: Sites,
+        residual: Features | None,
     ) -> tuple[Stages, Pairs]:
-        """At these sites, which may be only some of the layer's."""
-        pairs = backend.kernel_map(given[0], sites, self.geometry)
+        """Compute the step at `sites`, which may be only some of the layer's."""
+        pairs = backend.kernel_map(source[0], sites, self.geometry)
         epilogue = self.epilogue if residual is None else self.epilogue._replace(residual=residual)
-        return backend.convolve(given[1], pairs, kernel, epilogue), pairs
+        return backend.convolve(source[1], pairs, kernel, epilogue), pairs
 
     def convolve_distinct(
         self,
         backend: Backend,
         kernel: Loaded,
-        given: Held,
+        source: Held,
         background: Background,
         residual: Array | None,
     ) -> tuple[Stages, Pairs]:
         """Compute one cell of each set of equal ones, and copy it to the others."""
         coords, cells, rows = background.representatives()
         added = None if residual is None else residual.take(cells, axis=0)
-        stages, pairs = self.convolve(backend, kernel, given, backend.load_sites(coords), added)
+        stages, pairs = self.convolve(backend, kernel, source, backend.load_sites(coords), added)
         return [None if values is None else values.take(rows, axis=0) for values in stages], pairs
 
 
@@ -111,6 +117,7 @@ def fuse(
     ranges: InputRanges = NO_RANGES,
     result_range: float = 0.0,
 ) -> FusedConvolution | None:
+    """The step as one call of the backend, or None if its first layer is not a convolution."""
     head = step[0].layer
     if not isinstance(head, Weighted):
         return None

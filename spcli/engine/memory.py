@@ -10,29 +10,34 @@ from spcli.data.tensor import SparseTensor
 from spcli.engine.executor import Program
 from spcli.engine.fusion import Step
 from spcli.engine.plan import needed_steps
-from spcli.ops.layer import INPUT, Node, SiteBound
+from spcli.ops.layer import Node, SiteBound
 
-TOO_MUCH = 2**62  # In place of a size that was not counted to its end.
+TOO_MUCH = 2**62  # Stands for a size that was too large to finish counting.
 
 _KEY_BYTES, _SEARCH_BYTES = 8, 32  # For a site that is stored, and for one while it is found.
 _SLACK = 1.25  # The core reuses a block for a tensor that is this much smaller.
 _RESULT_WORDS = 6  # Beside a result's values: its coordinates, and their keys.
 
 
-def network_bytes(program: Program, tensor: SparseTensor, kept: Collection[str], room: int) -> int:
+def network_bytes(
+    program: Program, start: str, tensor: SparseTensor, kept: Collection[str], room: int
+) -> int:
     """The most that a run holds at once, or an upper bound if that is within `room`.
 
-    The estimate itself stays within `room`, and gives TOO_MUCH where it could not.
+    The run goes from `tensor`, which is the input or the result of the layer `start`, to the
+    layers in `kept`. The estimate itself stays within `room`, and is TOO_MUCH where it cannot.
     """
-    steps = needed_steps(program.steps, kept)
+    steps = needed_steps(program.steps, kept, [start])
     nodes = [node for step in steps for node in step]
-    bound = _peak(program, steps, _most_sites(nodes, tensor), kept)
+    bound = _peak(program, steps, _most_sites(nodes, start, tensor), kept)
     if bound <= room:
         return bound
-    if _is_sure_to_outgrow(nodes, tensor, room):
+    if _is_sure_to_outgrow(nodes, start, tensor, room):
         return TOO_MUCH
     try:
-        return _peak(program, steps, _count_sites(program.backend, nodes, tensor, room), kept)
+        return _peak(
+            program, steps, _count_sites(program.backend, nodes, start, tensor, room), kept
+        )
     except SiteLimitError:
         return TOO_MUCH
 
@@ -41,24 +46,24 @@ def _samples(tensor: SparseTensor) -> int:
     return int(tensor.coords[-1, 0]) + 1 if len(tensor) else 0
 
 
-def _most_sites(nodes: Sequence[Node], tensor: SparseTensor) -> dict[str, int]:
-    bounds = {INPUT: SiteBound(len(tensor), _samples(tensor))}
+def _most_sites(nodes: Sequence[Node], start: str, tensor: SparseTensor) -> dict[str, int]:
+    bounds = {start: SiteBound(len(tensor), _samples(tensor))}
     for node in nodes:
         bounds[node.name] = node.layer.most_sites(node, [bounds[name] for name in node.reads])
     return {name: bound.count for name, bound in bounds.items()}
 
 
-def _is_sure_to_outgrow(nodes: Sequence[Node], tensor: SparseTensor, room: int) -> bool:
+def _is_sure_to_outgrow(nodes: Sequence[Node], start: str, tensor: SparseTensor, room: int) -> bool:
     """Upsampling on an unbounded grid multiplies the sites, which is known without a search."""
-    fewest = {INPUT: SiteBound(len(tensor), _samples(tensor))}
+    fewest = {start: SiteBound(len(tensor), _samples(tensor))}
     for node in nodes:
         inputs, rule = [fewest[name] for name in node.reads], node.site_rule
         count = 0
         if rule is not None and rule.transposed and node.output.shape is None:
-            # Taps that differ modulo the stride never reach the same site.
+            # Kernel offsets that differ modulo the stride never reach the same site.
             per_axis = zip(rule.kernel, rule.stride, rule.dilation, strict=True)
-            taps = math.prod(min(k, step // math.gcd(step, d)) for k, step, d in per_axis)
-            count = inputs[0].count * taps
+            offsets = math.prod(min(k, step // math.gcd(step, d)) for k, step, d in per_axis)
+            count = inputs[0].count * offsets
         elif (same := node.layer.most_sites(node, inputs)) in inputs:
             count = same.count
         if 4 * count * node.output.channels > room:
@@ -68,12 +73,12 @@ def _is_sure_to_outgrow(nodes: Sequence[Node], tensor: SparseTensor, room: int) 
 
 
 def _count_sites(
-    backend: Backend, nodes: Sequence[Node], tensor: SparseTensor, room: int
+    backend: Backend, nodes: Sequence[Node], start: str, tensor: SparseTensor, room: int
 ) -> dict[str, int]:
     """Finding the sites alone takes a few hundredths of a run's time."""
     assert isinstance(backend, CompiledBackend)
-    sites = {INPUT: backend.load_sites(tensor.coords)}
-    bounds = {sites[INPUT]: SiteBound(len(tensor), _samples(tensor))}
+    sites = {start: backend.load_sites(tensor.coords)}
+    bounds = {sites[start]: SiteBound(len(tensor), _samples(tensor))}
     for node in nodes:
         inputs = [sites[name] for name in node.reads]
         free = room - _KEY_BYTES * sum(map(len, bounds))
@@ -92,7 +97,7 @@ def _count_sites(
             found = node.layer.find_sites(node, backend, inputs)
         sites[node.name] = found
         bounds.setdefault(found, SiteBound(len(found), _samples(tensor)))
-    return {name: len(own) for name, own in sites.items()}
+    return {name: len(found) for name, found in sites.items()}
 
 
 def _peak(
@@ -104,7 +109,8 @@ def _peak(
         name: 4 * count * (specs[name].channels + (_RESULT_WORDS if name in kept else 0))
         for name, count in counts.items()
     }
-    alive, maps, peak = {INPUT}, {}, sizes[INPUT]
+    start = next(iter(counts))
+    alive, maps, peak = {start}, {}, sizes[start]
     for index, step in enumerate(steps):
         head, passing = step[0], 0
         for node in step:

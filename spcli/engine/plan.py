@@ -1,4 +1,4 @@
-"""What a run does, in order. It is worked out once for each set of wanted tensors."""
+"""A run's steps as plain data, worked out once for each set of wanted tensors."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -15,11 +15,11 @@ from spcli.ops.layer import Node
 class PlannedStep:
     nodes: Step
     fused: FusedConvolution | None
-    results: tuple[str, ...]  # The wanted tensors that it makes.
-    dropped: tuple[str, ...]  # The tensors that nothing reads after it.
-    sites_only: tuple[str, ...]  # Those of which only the sites are read after it.
-    input_ranges: InputRanges  # Of those of its layers that round their inputs to int8.
-    result_range: float  # Not zero if its result is held as int8 codes.
+    results: tuple[str, ...]  # The wanted tensors that the step makes.
+    dropped: tuple[str, ...]  # The tensors that no later step reads.
+    sites_only: tuple[str, ...]  # The tensors of which later steps read only the sites.
+    input_ranges: InputRanges  # Of the step's layers that round their inputs to int8.
+    result_range: float  # Not zero if the result is held as int8 codes.
 
     def runs_on_codes(self, node: Node) -> bool:
         """Moving codes gives what moving floats and then rounding them would."""
@@ -31,13 +31,15 @@ class PlannedStep:
         return self.input_ranges.get(node.name) or (usual,) * len(node.sources)
 
 
-def needed_steps(steps: Sequence[Step], wanted: Collection[str]) -> list[Step]:
-    """Without the layers that no wanted tensor depends on."""
+def needed_steps(
+    steps: Sequence[Step], wanted: Collection[str], inputs: Collection[str] = ()
+) -> list[Step]:
+    """The steps that lead to the wanted tensors, from `inputs` or from the network's input."""
     needed, kept = set(wanted), []
     for step in reversed(steps):
         for node in reversed(step):
             if node.name in needed:
-                needed.update(node.reads)
+                needed.update(name for name in node.reads if name not in inputs)
         if nodes := tuple(node for node in step if node.name in needed):
             kept.append(nodes)
     return kept[::-1]
@@ -50,6 +52,7 @@ def plan_run(
     precisions: Mapping[str, Precision],
     ranges: InputRanges = NO_RANGES,
 ) -> list[PlannedStep]:
+    """Fuse the needed steps, and find when each tensor can be freed and how it is stored."""
     read_later: set[str] = set()
     values_read_later: set[str] = set()
     read_as = defaultdict(set, {name: {Precision.FP32} for name in wanted})

@@ -54,11 +54,13 @@ def int8_precisions(graph: Graph, weights: Mapping[str, Array]) -> dict[str, Pre
 
 
 def range_of(source: str, reader: Node, ranges: InputRanges) -> float:
-    own = ranges.get(reader.name)
-    return own[reader.sources.index(source)] if own else 0.0
+    """The range in which a layer reads one of its inputs, or zero if it reads floats."""
+    per_input = ranges.get(reader.name)
+    return per_input[reader.sources.index(source)] if per_input else 0.0
 
 
 def terms_of(node: Node) -> int:
+    """How many products each output value sums."""
     return math.prod(node.parameters["weight"][1:])
 
 

@@ -58,7 +58,7 @@ def _uniform(key: str, shape: Shape, low: float, high: float) -> Array:
 
 
 def weights_hash(weights: Mapping[str, Array]) -> str:
-    """Of the names, shapes and values, so it does not depend on the file that held them."""
+    """A hash of the names, shapes and values, whatever file held them."""
     digest = hashlib.sha256()
     for key in sorted(weights):
         digest.update(f"{key}{weights[key].shape}".encode())

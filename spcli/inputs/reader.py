@@ -1,11 +1,11 @@
-"""Reading one source as a network's input, and recording how it was made."""
+"""The one reader: from a source to adjusted points, whole or in parts, or to a network's input."""
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -15,9 +15,9 @@ from spcli.data.crs import Crs
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor
 from spcli.errors import SpcliError, located, option, warn
 from spcli.inputs.adjust import adjust_cloud
-from spcli.inputs.recent_sweeps import RecentSweeps
 from spcli.inputs.sources import Source, Sources, find_sources
 from spcli.inputs.store import DiskArray, median, save_arrays
+from spcli.inputs.sweeps import RecentSweeps
 from spcli.inputs.voxelize import Voxels
 from spcli.io.arrays import Archive
 from spcli.io.clouds import readers
@@ -68,13 +68,12 @@ class CloudReader:
     remove_outliers: bool = False
     normals: bool = False
     units: str | None = None
-    crs: str | None = None  # It replaces the file's own.
+    crs: str | None = None  # Replaces the CRS in the file.
     decimal: str | None = None
     topic: str | None = None
     frame: int | None = None
     vehicle_reach: float = 1.0  # Earlier sweeps lose the points this near, as in nuScenes.
     kept_classes: tuple[int, ...] | None = ()  # As in CloudDetails.
-    files: tuple[Path, ...] = ()  # That these options were read from.
 
     @property
     def adjusts(self) -> bool:
@@ -103,7 +102,7 @@ class CloudReader:
         return first
 
     def read_as_it_is(self, source: Source) -> PointCloud:
-        """With its earlier sweeps, if it has any."""
+        """The whole cloud before any adjustment, joined with its earlier sweeps if it has any."""
         return self._read(source) if source.earlier is None else self._recent.joined(source)
 
     @cached_property
@@ -134,7 +133,7 @@ class CloudReader:
             self._state_details(part)
             if self.kept_classes and part.field_name("classification") is None:
                 keep = option("keep_classes")
-                warn(f"{source.name} has no classification, so {keep} keeps nothing")
+                warn(f"{source.name}: it has no classification, so {keep} keeps nothing")
             yield part
 
     def parts(
@@ -150,26 +149,10 @@ class CloudReader:
             uses_colors: Whether every part must have the whole cloud's `color_scale`. Inferring
                 it can take a first pass over the file, as `recenter` does.
         """
-        return (adjusted for _, adjusted in self.part_pairs(source, at_once, uses_colors))
-
-    def part_pairs(
-        self,
-        source: Source,
-        at_once: int | None = None,
-        uses_colors: bool = True,
-        statistics: CloudStatistics | None = None,
-    ) -> Iterator[tuple[PointCloud, PointCloud]]:
-        """As `parts`, but each part comes as it was read and as it is adjusted.
-
-        `statistics` are those of a larger cloud, such as a mosaic, to which the source belongs.
-        """
-        at_once = at_once or POINTS_AT_ONCE
+        at_once, statistics = at_once or POINTS_AT_ONCE, None
         for part in self.read_in_parts(source, at_once):
-            if statistics is None:
-                statistics = self._statistics(source, part, at_once, uses_colors)
-            if part.details.color_scale_inferred and statistics.color_scale:
-                part.color_scale = statistics.color_scale
-            yield part, self.adjust(part, statistics.centre)
+            statistics = statistics or self._statistics(source, part, at_once, uses_colors)
+            yield self.adjust(part, statistics)
 
     def _statistics(
         self, source: Source, first: PointCloud, at_once: int, uses_colors: bool
@@ -215,26 +198,30 @@ class CloudReader:
         details = cloud.details
         details.kept_classes = self.kept_classes
         if self.crs is not None:
-            own, stated = details.crs, Crs(cloud.source, self.crs)
-            if own is not None and own.name and not own.same_as(stated):
+            in_file, stated = details.crs, Crs(cloud.source, self.crs)
+            if in_file is not None and in_file.name and not in_file.same_as(stated):
                 warn(
-                    f"{cloud.source}: {stated.name} replaces its own CRS, {own.name}. "
+                    f"{cloud.source}: {stated.name} replaces its own CRS, {in_file.name}. "
                     "The coordinates are not reprojected"
                 )
             details.crs, details.crs_is_stated = stated, True
 
-    def adjust(self, cloud: PointCloud, centre: Sequence[float] | None = None) -> PointCloud:
+    def adjust(self, cloud: PointCloud, statistics: CloudStatistics | None = None) -> PointCloud:
+        """Apply the options. Where `cloud` is a part, `statistics` are those of the whole."""
+        if statistics and statistics.color_scale and cloud.details.color_scale_inferred:
+            cloud.color_scale = statistics.color_scale
         return adjust_cloud(
             cloud,
             fields=self.fields,
             transform=self.transform,
-            recenter=centre or self.recenter,
+            recenter=(statistics and statistics.centre) or self.recenter,
             crop=self.crop,
             remove_outliers=self.remove_outliers,
             normals=self.normals,
         )
 
     def read(self, source: Source) -> PointCloud:
+        """The whole cloud, adjusted."""
         return self.adjust(self.read_as_it_is(source))
 
 
@@ -245,6 +232,8 @@ def _inferred_color_scale(cloud: PointCloud) -> int:
 
 @dataclass(frozen=True)
 class Input:
+    """A network's input, and what it was made from. A tensor file has no cloud."""
+
     source: Source
     tensor: SparseTensor
     point_voxel: Array | None = None
@@ -254,6 +243,7 @@ class Input:
     inherited: Mapping[str, Any] = field(default_factory=dict)
 
     def meta(self, digest: str | None) -> dict[str, Any]:
+        """What a results file says of the input, whose file has the hash `digest`."""
         meta: dict[str, Any] = {
             "spcli_version": __version__,
             "input": {
@@ -274,10 +264,20 @@ class Input:
         }
 
 
-def frame_facts(cloud: PointCloud) -> dict[str, Any]:
-    """A bag frame's stamp, in nanoseconds, and its frame_id. Other clouds have neither."""
-    facts = {"stamp": cloud.details.stamp, "frame_id": cloud.details.frame_id}
-    return {key: value for key, value in facts.items() if value is not None}
+class FrameFacts(TypedDict, total=False):
+    """What only a bag's frame has."""
+
+    stamp: int  # In nanoseconds.
+    frame_id: str
+
+
+def frame_facts(cloud: PointCloud) -> FrameFacts:
+    facts: FrameFacts = {}
+    if cloud.details.stamp is not None:
+        facts["stamp"] = cloud.details.stamp
+    if cloud.details.frame_id is not None:
+        facts["frame_id"] = cloud.details.frame_id
+    return facts
 
 
 def is_tensor_file(source: Source) -> bool:
@@ -307,6 +307,7 @@ def voxelized(
 def read_input(
     source: Source, reader: CloudReader, voxelize: Callable[[PointCloud], Voxels]
 ) -> Input:
+    """Read and voxelize a whole cloud, or read a tensor from a file or from `random:`."""
     if holds_points(source):
         return voxelized(source, reader.read_as_it_is(source), reader, voxelize)
     if reader.adjusts or source.earlier is not None:
@@ -319,7 +320,7 @@ def read_input(
     if source.partner is not None:
         pair = open_dump(source.name)[UNNAMED].read()
         with located(source.name):
-            return Input(source, SparseTensor(pair.coords, pair.values))  # type: ignore[arg-type]
+            return Input(source, SparseTensor(pair.coords, pair.values))
     with located(source.name), Archive(source.path) as archive:
         tensor, point_voxel, meta = read_tensor_input(archive)
     return Input(source, tensor, point_voxel, inherited=meta)

@@ -1,22 +1,38 @@
 """A job's tasks on Dask distributed. Files are reached through storage that all machines share."""
 
+import asyncio
 import collections
 import logging
 import os
 import pickle
 import signal
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
+import filelock
+
+from spcli import __version__
+from spcli.backends.compiled import CompiledBackend
 from spcli.backends.devices import gpu_devices, open_device
-from spcli.errors import FatalError, SpcliError, option, warn
+from spcli.errors import (
+    DeviceError,
+    FatalError,
+    SpcliError,
+    collecting_warnings,
+    option,
+    spelling_options,
+    warn,
+)
+from spcli.jobs.memory import amount, working_memory
 from spcli.jobs.recipe import Recipe
-from spcli.jobs.workers import Placement
-from spcli.machine import default_threads
+from spcli.jobs.workers import Placement, Workers
+from spcli.machine import available_memory, default_threads
 
 try:
     import distributed
@@ -25,8 +41,6 @@ except ImportError:
         f"{option('cluster')} needs Dask", "Install it with: pip install 'spcli[cluster]'"
     ) from None
 
-from spcli.jobs.cluster_worker import JobPlugin, run_on_worker
-
 T = TypeVar("T")
 
 _CONNECT_SECONDS = 10
@@ -34,10 +48,13 @@ _FIRST_WORKER_SECONDS = 300  # A batch system may take a while to start one.
 _LOST_WORKERS_SECONDS = 30  # Dask restarts a worker that died within a few.
 _POLL_SECONDS = 1
 _THREADS_OF_A_LOCAL_WORKER = 4
+_USABLE_SHARE = 0.7  # Dask pauses a worker at 80% of its limit.
+_CHECKS_FOR_STOPPED_TASKS = 20
 
 
-class _Cluster:
-    def __init__(self, client: Any, plugin: str, name: str) -> None:
+class _Cluster(Workers):
+    def __init__(self, recipe: Recipe, client: Any, plugin: str, name: str) -> None:
+        super().__init__(recipe)
         self._client, self._plugin, self._name = client, plugin, name
         # Workers that join later find files waiting.
         self.files_at_once = max(16, 2 * sum(client.nthreads().values()))
@@ -68,7 +85,7 @@ class _Cluster:
         # As bytes, so that Dask does not look for its own collections within.
         packed = pickle.dumps(arguments)
         with self._calling():
-            return self._client.submit(run_on_worker, self._plugin, function, packed, pure=False)
+            return self._client.submit(_run_on_worker, self._plugin, function, packed, pure=False)
 
     def _result(self, future: Any) -> Any:
         try:
@@ -139,7 +156,7 @@ class _Cluster:
 def _local_cluster(placement: Placement) -> tuple[Any, Placement]:
     cores = default_threads()
     if placement.device.startswith("cuda"):
-        open_device(placement.device)  # It says why, if there is none.
+        open_device(placement.device)  # Raises with the cause if there is no GPU.
         count = len(gpu_devices()) if placement.device == "cuda" else 1
     else:
         usual = min(_THREADS_OF_A_LOCAL_WORKER, max(1, cores // 2))
@@ -158,7 +175,7 @@ def _local_cluster(placement: Placement) -> tuple[Any, Placement]:
 
 
 def _ignore_ctrl_c() -> None:
-    """A terminal sends it to local workers too, each of which would print a traceback."""
+    """A terminal sends Ctrl-C to local workers too, each of which would print a traceback."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
@@ -173,7 +190,8 @@ def _wait_for_first_worker(client: Any, name: str) -> None:
 
 
 @contextmanager
-def connect(recipe: Recipe, placement: Placement) -> Iterator[_Cluster]:
+def connect(recipe: Recipe, placement: Placement) -> Iterator[Workers]:
+    """Connect to the scheduler, or start a local one, and send the recipe to its workers."""
     plugin, name = f"spcli-{os.urandom(8).hex()}", option("cluster", placement.cluster)
     with ExitStack() as stack:
         address = placement.cluster
@@ -194,11 +212,104 @@ def connect(recipe: Recipe, placement: Placement) -> Iterator[_Cluster]:
         if placement.cluster == "local":
             client.run(_ignore_ctrl_c)
         hosts = collections.Counter(map(distributed.comm.get_address_host, client.nthreads()))
-        cluster = _Cluster(client, plugin, name)
+        cluster = _Cluster(recipe, client, plugin, name)
         try:
-            client.register_plugin(JobPlugin(plugin, recipe, placement, dict(hosts)), name=plugin)
+            client.register_plugin(_JobPlugin(plugin, recipe, placement, dict(hosts)), name=plugin)
             yield cluster
         except ImportError as error:
             raise SpcliError(f"{name}: a worker lacks a package ({error})") from None
         finally:
             cluster.close(is_shared=placement.cluster != "local")
+
+
+class _JobPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
+    """A job's recipe, device and memory on one worker. Workers that join later get it too."""
+
+    def __init__(
+        self, name: str, recipe: Recipe, placement: Placement, workers_on_host: dict[str, int]
+    ) -> None:
+        self._name, self._placement, self._workers_on_host = name, placement, workers_on_host
+        self._version, self._packed = __version__, pickle.dumps(recipe)
+        self._recipe: Recipe | None = None
+        self._running: set[int] = set()  # The threads that run its tasks.
+
+    def setup(self, worker: Any) -> None:
+        self._worker, self._lock, self._cleanup = worker, threading.Lock(), ExitStack()
+        self._cleanup.enter_context(spelling_options(self._placement.spell_option))
+
+    async def teardown(self, worker: Any) -> None:
+        """If the job was stopped, end its running tasks before it removes their partial files."""
+        for _ in range(_CHECKS_FOR_STOPPED_TASKS):
+            if not self._running:
+                break
+            if self._recipe is not None and isinstance(self._recipe.model.device, CompiledBackend):
+                self._recipe.model.device.cancel()
+            await asyncio.sleep(0.05)
+        self._cleanup.close()
+
+    def run(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        self._running.add(thread := threading.get_ident())
+        try:
+            return function(self._loaded_recipe(), *arguments)
+        except KeyboardInterrupt:  # From `teardown`. Dask would take it for the worker's own end.
+            raise FatalError("the job was stopped") from None
+        finally:
+            self._running.discard(thread)
+
+    def _loaded_recipe(self) -> Recipe:
+        with self._lock:
+            if self._recipe is None:
+                self._recipe = self._unpack()
+            return self._recipe
+
+    def _unpack(self) -> Recipe:
+        worker, placement = self._worker, self._placement
+        if self._version != __version__:
+            raise FatalError(f"{worker.address} has spcli {__version__}, not {self._version}")
+        tasks = worker.state.nthreads
+        recipe: Recipe = pickle.loads(self._packed)  # From the job's own client.
+        device = self._claim_gpu() if placement.device == "cuda" else placement.device
+        recipe.model.move_to(open_device(device, placement.threads or (1 if tasks > 1 else None)))
+        usable = int(_USABLE_SHARE * self._memory_limit())
+        recipe.memory = min(working_memory(recipe.limits.max_memory), usable) // tasks
+        return recipe
+
+    def _memory_limit(self) -> int:
+        """Dask's limit for this worker, or without one its share of the machine."""
+        worker = self._worker
+        share = available_memory() // self._workers_on_host.get(worker.ip, 1)
+        limit = int(worker.memory_manager.memory_limit or share)
+        if limit < share // 2:
+            warn(
+                f"{worker.address}: Dask limits this worker to {amount(limit)} of the "
+                f"{amount(share)} that it could have. `dask worker --memory-limit 0` lifts that"
+            )
+        return limit
+
+    def _claim_gpu(self) -> str:
+        """Workers that see the same GPUs take one each."""
+        names, visible = gpu_devices() or ["cuda"], os.environ.get("CUDA_VISIBLE_DEVICES", "all")
+        if len(names) == 1:
+            return names[0]  # A batch system calls each worker's own GPU number 0.
+        for name in names:
+            label = f"{self._name}-{visible.encode().hex()[:64]}-{name}"
+            path = Path(tempfile.gettempdir(), f"{label}.lock")
+            claim = filelock.FileLock(path, thread_local=False)
+            try:
+                claim.acquire(blocking=False)
+            except filelock.Timeout:
+                continue
+            self._cleanup.callback(claim.release)
+            self._cleanup.callback(path.unlink, missing_ok=True)
+            return name
+        raise DeviceError(
+            f"cuda is not available to {self._worker.address}: each GPU there has a worker",
+            "Start one worker for each GPU.",
+        )
+
+
+def _run_on_worker(plugin: str, function: Callable[..., T], packed: bytes) -> tuple[T, list[str]]:
+    """The function's result, and its warnings."""
+    with collecting_warnings() as messages:
+        job: _JobPlugin = distributed.get_worker().plugins[plugin]
+        return job.run(function, pickle.loads(packed)), messages

@@ -1,19 +1,74 @@
-"""What reports and results files say of a model, an input and a run, as JSON values."""
+"""What the reports of `run`, `voxelize` and `bench` hold, as JSON values."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypedDict
 
+from spcli.data.boxes import BoxRecord
+from spcli.data.precision import Precision
 from spcli.engine.executor import StepReport
 from spcli.inputs.features import rescaled_colors
 from spcli.inputs.grid import Grid
-from spcli.inputs.reader import Input, frame_facts
+from spcli.inputs.reader import FrameFacts, Input, frame_facts
+from spcli.jobs.loop import FileReport
 from spcli.model import CompiledModel
+from spcli.outputs.kind import RunResult
 
-Report = dict[str, Any]
+
+class ModelFacts(TypedDict):
+    device: str
+    precision: Precision
+    weights: dict[str, Any]  # Their path or seed, and how a checkpoint was read.
 
 
-def model_facts(model: CompiledModel) -> dict[str, Any]:
+class LayerReport(TypedDict):
+    """A fused layer's time and arithmetic are in those of the convolution before it."""
+
+    name: str
+    op: str
+    input_sites: Sequence[int]
+    sites: int
+    channels: int
+    seconds: float
+    flops: int
+    fused_into: str | None
+
+
+class ColorReport(TypedDict):
+    file_scale: int | None
+    inferred: bool
+    config_scale: float
+
+
+class ClassCount(TypedDict):
+    name: str
+    points: int
+
+
+class RunReport(FileReport, FrameFacts, total=False):
+    """One file's report. A tensor file has none of the keys about points."""
+
+    voxels: int
+    channels: int
+    points: int
+    point_counts: dict[str, int]
+    voxel_size: Sequence[float]
+    grid_origin: Sequence[float]
+    adjustments: dict[str, Any]
+    units: str | None
+    colors: ColorReport
+    tiles: int
+    tiled_voxels: int  # Over all tiles, with their halos.
+    tensors: Sequence[str]
+    layers: Sequence[LayerReport]
+    seconds: float  # In the network.
+    classes: Sequence[ClassCount]  # As the network predicts them.
+    boxes: int
+    detections: Sequence[BoxRecord]
+    losses: Sequence[str]  # What the output's format cannot hold.
+
+
+def model_facts(model: CompiledModel) -> ModelFacts:
     path = model.network.weights_path
     return {
         "device": model.device.name,
@@ -26,9 +81,14 @@ def model_facts(model: CompiledModel) -> dict[str, Any]:
     }
 
 
-def input_report(given: Input, grid: Grid | None) -> Report:
-    report: Report = {"voxels": len(given.tensor), "channels": given.tensor.channels}
-    cloud, voxels = given.cloud, given.voxels
+def input_report(read: Input, grid: Grid | None) -> RunReport:
+    """Where an input's points went."""
+    report: RunReport = {
+        "status": "ok" if len(read.tensor) else "empty",
+        "voxels": len(read.tensor),
+        "channels": read.tensor.channels,
+    }
+    cloud, voxels = read.cloud, read.voxels
     if cloud is None or voxels is None or grid is None:
         return report
     report |= {
@@ -49,8 +109,7 @@ def input_report(given: Input, grid: Grid | None) -> Report:
     return report
 
 
-def layer_reports(steps: Sequence[StepReport]) -> list[Report]:
-    """One for each layer. A fused layer's time is in that of the convolution before it."""
+def layer_reports(steps: Sequence[StepReport]) -> list[LayerReport]:
     return [
         {
             "name": node.name,
@@ -65,3 +124,15 @@ def layer_reports(steps: Sequence[StepReport]) -> list[Report]:
         for step in steps
         for index, node in enumerate(step.nodes)
     ]
+
+
+def box_report(result: RunResult, lists_them: bool) -> RunReport:
+    from spcli.outputs.boxes import detections_of  # Other runs start faster without detectors.
+
+    boxes = detections_of(result).boxes
+    report: RunReport = {"boxes": len(boxes)}
+    return report | {"detections": boxes.records()} if lists_them else report
+
+
+def with_losses(report: RunReport, losses: Sequence[str] | None) -> RunReport:
+    return report | {"losses": losses} if losses else report

@@ -1,21 +1,23 @@
-"""Running a recipe on many files: whole or in tiles, here or on a cluster, and resumably.
+"""Running a recipe on many files, here or on a cluster.
 
-Each way of running is imported where it is chosen, so that a job on one small file starts quickly.
+Tiles, mosaics and clusters are imported where they are chosen, so that a small job starts quickly.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from spcli.errors import SpcliError, located
-from spcli.jobs import whole
-from spcli.jobs.loop import FileResult, FileTask, Job, open_job
+from spcli.jobs.compute import run_file
+from spcli.jobs.facts import RunReport
+from spcli.jobs.hashes import InputSnapshot
+from spcli.jobs.loop import FileTask, Job, open_job
 from spcli.jobs.memory import TooLargeError
 from spcli.jobs.recipe import Recipe
 from spcli.jobs.targets import Targets
-from spcli.jobs.workers import Placement, ThisProcess, Workers, call
+from spcli.jobs.workers import Lanes, Placement, Workers
 from spcli.outputs.kind import SequenceOutput
 
 
@@ -23,86 +25,91 @@ def run_job(
     recipe: Recipe,
     targets: Targets,
     placement: Placement,
-    on_file: Callable[[Any], None],
+    on_file: Callable[[RunReport], None],
     force: bool,
-) -> list[Any]:
-    """Returns a report for each source. `force` redoes the files that are done already."""
-    sources, limits = targets.sources, recipe.limits
-    if limits.tile or limits.mosaic:
-        from spcli.jobs.tiling.tile import check_tileable
+) -> list[RunReport]:
+    """Run the recipe on each source, and return a report for each.
 
-        with located(recipe.model.config.source):
-            check_tileable(recipe, next((s for s in sources.items if s.earlier), None))
+    Args:
+        recipe: What to do with each source.
+        targets: The sources and their outputs.
+        placement: Where to run.
+        on_file: Called with each file's report as soon as that file is done.
+        force: Whether to redo the files that an earlier job did.
+    """
+    limits = recipe.limits
+    if limits.tile or limits.mosaic:
+        joined = next((source for source in targets.sources.items if source.earlier), None)
+        if error := recipe.why_not_tileable(joined):
+            with located(recipe.model.config.source):
+                raise error
     with ExitStack() as stack:
-        connection = stack.enter_context(ExitStack())
-        workers = connection.enter_context(_workers(recipe, placement))
+        connection, workers = stack.enter_context(ExitStack()), Workers(recipe)
+        if placement.cluster:
+            from spcli.jobs.cluster import connect
+
+            workers = connection.enter_context(connect(recipe, placement))
+        else:
+            recipe.model.device.limit_memory(recipe.memory)
         settings = partial(recipe.settings, placement.device)
-        log = stack.enter_context(open_job(targets, on_file, settings, force))
+        job = stack.enter_context(open_job(targets, on_file, settings, force))
         stack.callback(connection.close)  # Workers must stop before the folder is cleaned up.
-        stack.callback(log.close)
-        tasks = log.tasks
+        stack.callback(job.close)
+        tasks = [task.anchored() for task in job.tasks] if placement.cluster else job.tasks
         if targets.folder is not None:
-            from spcli.jobs.tiling.scratch import remove_abandoned_scratch
+            from spcli.jobs.tiling.stored import remove_abandoned_scratch
 
             for parent in {task.target.parent for task in tasks if task.target}:
                 remove_abandoned_scratch(parent)
-        if placement.cluster:
-            tasks = [task.anchored() for task in tasks]
 
         if limits.mosaic:
-            from spcli.jobs.tiling.schedule import run_mosaic
+            from spcli.jobs.tiling.mosaic import run_mosaic
 
-            run_mosaic(recipe, workers, log, tasks)
+            run_mosaic(workers, job, tasks)
         elif isinstance(recipe.output, SequenceOutput) and targets.file is not None:
-            _run_sequence(recipe.output, targets.file, workers, log, tasks)
+            _run_sequence(recipe.output, targets.file, workers, job, tasks)
+        elif placement.cluster:
+            job.for_each(tasks, partial(_on_cluster, workers, job), workers.files_at_once)
         else:
-            if len(tasks) > 1 and not (placement.cluster or limits.tile or limits.max_memory):
-                from spcli.jobs.pipeline import Pipeline
+            if len(tasks) > 1 and not (limits.tile or limits.max_memory):
+                with Lanes(recipe, tasks) as lanes:
+                    job.for_each(tasks, partial(_in_a_lane, lanes, job), lanes.files_at_once)
+            alone = job.unfinished(tasks)
+            job.for_each(alone, lambda task: job.finish(task, run_file(recipe, task, workers)))
+    return cast(list[RunReport], job.reports)
 
-                Pipeline(recipe, log, tasks).run()
-            left = log.unfinished(tasks)
-            log.for_each(left, partial(_run_file, recipe, workers, log), workers.files_at_once)
-    return log.reports
+
+def _in_a_lane(lanes: Lanes, job: Job, task: FileTask) -> None:
+    """A file that is too large to share the memory is left unfinished."""
+    with lanes.running(task), suppress(TooLargeError):
+        job.finish(task, run_file(lanes.recipe, task, lanes))
 
 
-def _run_file(recipe: Recipe, workers: Workers, log: Job, task: FileTask) -> None:
-    """Skip the file if it is done, else run it whole if it fits, and else in tiles."""
-    result, too_large = call(workers, whole.earlier_result, task) if task.earlier else None, None
-    if result is None and not recipe.limits.tile:
+def _on_cluster(cluster: Workers, job: Job, task: FileTask) -> None:
+    """A file that is one tile goes to one worker. The tiles of a larger file go to all."""
+    result, too_large = None, None
+    if not cluster.recipe.limits.tile:
         try:
-            result = call(workers, whole.run_file, task)
+            result = cluster.call(run_file, task)
         except TooLargeError as error:
-            too_large = error.message  # Not the error itself, whose traceback holds the cloud.
-    if result is None:
-        from spcli.jobs.tiling.schedule import run_in_tiles
-
-        result = run_in_tiles(recipe, workers, log, task, too_large)
-    log.finish(task, result)
+            too_large = error.message
+    job.finish(task, result or run_file(cluster.recipe, task, cluster, too_large=too_large))
 
 
 def _run_sequence(
-    output: SequenceOutput, target: Path, workers: Workers, log: Job, tasks: Sequence[FileTask]
+    output: SequenceOutput, target: Path, workers: Workers, job: Job, tasks: Sequence[FileTask]
 ) -> None:
+    """One file takes all the inputs. It is written only if none of them fails or changes."""
+    files = {task.source.path: task.source for task in tasks}
+    snapshots = [InputSnapshot(source) for source in files.values()]
     with output.open(target, [task.source for task in tasks]) as append:
-        appended = 0
         for task in tasks:
-            result: FileResult | None = None
-            with log.working_on(task):
-                result = call(workers, whole.run_file, task)
-                log.finish(task, result)
-            if result is not None:
-                append(result.sequence_part)  # An error here spoils the file, and so ends the job.
-                appended += 1
-        if not appended:
-            raise SpcliError("it was not written, since every input failed")
-
-
-@contextmanager
-def _workers(recipe: Recipe, placement: Placement) -> Iterator[Workers]:
-    if placement.cluster is None:
-        yield ThisProcess(recipe)
-    else:
-        from spcli.jobs.cluster import connect
-
-        with connect(recipe, placement) as cluster:
-            yield cluster
+            result = None
+            with job.working_on(task):
+                result = workers.call(run_file, task)
+                job.finish(task, result)
+            if result is None:
+                raise SpcliError(f"it was not written, since {task.source.name} failed")
+            append(result.sequence_part)
+        for snapshot in snapshots:
+            snapshot.require_unchanged()

@@ -12,6 +12,7 @@ from spcli.machine import available_memory, resident_memory
 
 # For one point beside its fields: features, the voxelizer's lists, and the results put on it.
 WORKING_BYTES = 200
+_DECODED_LAS_BYTES = 32  # The coordinates as float64, and a few flags.
 _RESERVE = 110 << 20  # For libraries that are loaded later, and for the allocator's slack.
 _UNITS = {"K": 10, "M": 20, "G": 30, "T": 40}
 
@@ -42,7 +43,7 @@ def amount(size: float) -> str:
 
 
 def working_memory(limit: int | None) -> int:
-    """What is left for points and tensors, of the limit on the process or of what is free."""
+    """The bytes for points and tensors, within the free memory and any limit on the process."""
     free = int(0.8 * available_memory())
     if limit is None:
         return max(free - _RESERVE, 1 << 24)
@@ -62,14 +63,17 @@ def is_las(source: Source) -> bool:
 
 
 def reading_bytes(source: Source) -> int:
-    """The most that reading it whole takes. A bag's frames are small, and count as nothing."""
+    """The most that reading a source whole takes. A bag's frames are small, and count as zero."""
     earlier = sum(_file_bytes(sweep.source) for sweep in source.earlier or ())
     return _file_bytes(source) + earlier
 
 
 def cloud_bytes(cloud: PointCloud, is_written: bool) -> int:
-    """Its fields, their copies as it is written, and the work on each point."""
-    stored = sum(values.nbytes for values in cloud.fields.values())
+    """A cloud's fields, their copies while it is written, and the work on each point."""
+    if (las := cloud.details.las) is not None:  # Its fields are decoded only on first use.
+        stored = las.records.nbytes + len(cloud) * _DECODED_LAS_BYTES
+    else:
+        stored = sum(values.nbytes for values in cloud.fields.values())
     return stored * (4 if is_written else 2) + len(cloud) * WORKING_BYTES
 
 

@@ -1,95 +1,141 @@
-"""A file in one piece: read it, run the network, and write the output."""
+"""A file that is held in memory, as one tile."""
 
-from dataclasses import dataclass
-from typing import Any
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from spcli.data.cloud import PointCloud
+from spcli.data.tensor import SparseTensor
+from spcli.engine.executor import Outcome, Program
+from spcli.engine.halo import Stage
 from spcli.engine.memory import network_bytes
 from spcli.errors import SpcliError, located
+from spcli.inputs.intake import check_features
 from spcli.inputs.reader import Input, holds_points, read_input, voxelized
-from spcli.inputs.sources import Source
-from spcli.jobs import loop, memory
-from spcli.jobs.facts import Report, input_report, layer_reports
+from spcli.io.files import resolved
+from spcli.jobs import facts, memory
 from spcli.jobs.hashes import InputSnapshot
 from spcli.jobs.loop import FileResult, FileTask, write_output
-from spcli.jobs.manifest import Entry
 from spcli.jobs.recipe import Recipe
+from spcli.jobs.workers import Workers
+from spcli.ops.layer import INPUT
 from spcli.outputs.kind import RunResult, SequenceOutput
 
+# A file that takes more memory than this to read is streamed into tiles, where that is possible.
+_LARGEST_HELD_FILE = 400 << 20
 _LARGE_CLOUD = 128 << 20  # In memory.
 
 
 @dataclass(frozen=True)
-class LoadedFile:
-    contents: PointCloud | Input  # A cloud is voxelized later, and a tensor is ready.
+class WholeFile:
+    """Both a `VoxelizedFile` and its only `Tile`."""
+
+    task: FileTask
     snapshot: InputSnapshot
+    input: Input
+    tensor: SparseTensor  # The input's, on the config's grid.
+    program: Program
+    layers: Mapping[str, str]  # The layer behind each tensor that the output needs.
+    room: int  # For the network, in bytes.
+    frees_network: bool  # Whether writing needs the memory that the network has used.
 
-    def hash_input(self, recipe: Recipe, task: FileTask) -> None:
-        """Call it soon after reading, so that replacing the file from then on does no harm."""
-        if task.is_recorded or (task.target is not None and not recipe.output.needs_points):
-            self.snapshot.digest()
+    box = None
+
+    @property
+    def stage(self) -> Stage:
+        return Stage((INPUT,), tuple(self.layers.values()))
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self.stage]
+
+    def tiles(self, stage: Stage, results: Sequence[object]) -> list["WholeFile"]:
+        return [self]
+
+    def load(self, recipe: Recipe) -> tuple[Program, Mapping[str, SparseTensor]]:
+        recipe.model.device.limit_memory(self.room)
+        return self.program, {INPUT: self.tensor}
+
+    def keep(self, recipe: Recipe, inputs: object, outcome: Outcome) -> Outcome:
+        if self.frees_network:
+            recipe.model.device.limit_memory(0)
+        if recipe.output.needs_boxes:
+            return outcome
+        return replace(outcome, tensors={n: outcome.tensors[la] for n, la in self.layers.items()})
+
+    def write(self, recipe: Recipe, results: Sequence[Sequence[Outcome]]) -> FileResult:
+        ((outcome,),), task, read, output = results, self.task, self.input, recipe.output
+        result = RunResult(
+            task.source,
+            outcome,
+            read.point_voxel,
+            read.original,
+            read.cloud,
+            read.voxels,
+            meta=lambda: recipe.meta(read, self.snapshot.own_digest(), self.program),
+        )
+        report = facts.input_report(read, recipe.model.config.grid)
+        counts = recipe.class_counts(read.voxels, outcome.tensors)
+        report |= recipe.run_report(list(self.layers), facts.layer_reports(outcome.steps), counts)
+        if output.needs_boxes:
+            report |= facts.box_report(result, recipe.summarizes)
+        if (target := task.target) is None:
+            return FileResult(report)
+        if isinstance(output, SequenceOutput) and not task.is_recorded:
+            return FileResult(report, sequence_part=output.encode(target, result))
+        return write_output(
+            task,
+            lambda: facts.with_losses(report, output.write(target, result)),
+            self.snapshot.digest,
+        )
 
 
-@dataclass(frozen=True)
-class ComputedFile:
-    result: RunResult
-    report: Report
-    snapshot: InputSnapshot
-
-
-def run_file(recipe: Recipe, task: FileTask) -> FileResult:
-    """Raises TooLargeError if the file does not fit in memory."""
-    loaded = load(recipe, task.source)
-    loaded.hash_input(recipe, task)
-    return write(recipe, task, compute(recipe, task, loaded))
-
-
-def load(recipe: Recipe, source: Source) -> LoadedFile:
-    with located(source.name):
-        memory.require("reading it", memory.reading_bytes(source), recipe.memory)
-    snapshot = InputSnapshot(source)
-    if not recipe.runs_network or holds_points(source):
-        return LoadedFile(recipe.reader.read_as_it_is(source), snapshot)
-    return LoadedFile(read_input(source, recipe.reader, recipe.model.voxelize), snapshot)
-
-
-def compute(recipe: Recipe, task: FileTask, loaded: LoadedFile, at_once: int = 1) -> ComputedFile:
-    """`at_once` such files must fit in memory together."""
-    model, output, source, snapshot = recipe.model, recipe.output, task.source, loaded.snapshot
-    given, held = _network_input(recipe, task, loaded.contents, at_once)
-    names = output.tensors(has_points=given.point_voxel is not None)
-    with located(source.name):
-        tensor, program = model.prepare(given.tensor)
-        layers = {model.config.results[name] for name in model.config.select(names)}
-        room = recipe.memory // at_once - held
-        needed = held + network_bytes(program, tensor, layers, room)
-        memory.require("running it", at_once * needed, recipe.memory)
-        model.device.limit_memory(at_once * room)
-        # Timing each layer makes a GPU wait after it, so that is done only where it is shown.
-        outcome = output.run(model, tensor, names, measured=recipe.reports_layers)
-    if recipe.limits.max_memory or (at_once == 1 and held > _LARGE_CLOUD):
-        model.device.limit_memory(0)  # Writing can then use what the network has freed.
-    result = RunResult(
-        source,
-        outcome,
-        given.point_voxel,
-        given.original,
-        given.cloud,
-        given.voxels,
-        meta=lambda: recipe.meta(given, snapshot.own_digest(), program),
+def read_and_voxelize(recipe: Recipe, task: FileTask, workers: Workers) -> WholeFile:
+    """Raises TooLargeError if the file does not fit in memory, or is better cut into tiles."""
+    source, model, output, sharing = (
+        task.source,
+        recipe.model,
+        recipe.output,
+        workers.files_in_memory,
     )
-    report = input_report(given, model.config.grid)
-    report["status"] = "ok" if report["voxels"] else "empty"
-    if recipe.runs_network:
-        if recipe.reports_layers:
-            report["layers"] = layer_reports(outcome.steps)
-            report["seconds"] = sum(step.seconds for step in outcome.steps)
-        report["tensors"] = names
-    return ComputedFile(result, report | output.report(result), snapshot)
+    with workers.turn_to_read(task):
+        with located(source.name):
+            size = memory.reading_bytes(source)
+            memory.require("reading it", size, workers.reading_room)
+            if size > _LARGEST_HELD_FILE and _can_stream(recipe, task, size):
+                raise memory.TooLargeError("it is large")
+        snapshot = InputSnapshot(source)
+        contents: PointCloud | Input
+        if not recipe.runs_network or holds_points(source):
+            contents = recipe.reader.read_as_it_is(source)
+        else:
+            contents = read_input(source, recipe.reader, model.voxelize)
+    if task.is_recorded or (task.target is not None and not output.needs_points):
+        snapshot.digest()  # Now, so that replacing the file from here on does no harm.
+    with workers.device():
+        read, held = _network_input(recipe, task, contents, sharing)
+        layers = recipe.layers(has_points=read.point_voxel is not None)
+        with located(source.name):
+            tensor, program = model.prepare(read.tensor)
+            room = recipe.memory // sharing - held
+            needed = held + network_bytes(program, INPUT, tensor, set(layers.values()), room)
+            memory.require("running it", sharing * needed, recipe.memory)
+    frees = bool(recipe.limits.max_memory) or (sharing == 1 and held > _LARGE_CLOUD)
+    return WholeFile(task, snapshot, read, tensor, program, layers, sharing * room, frees)
+
+
+def _can_stream(recipe: Recipe, task: FileTask, size: int) -> bool:
+    """Whether the file can be read in parts and tiled, with room on the disk for its points."""
+    if recipe.why_not_tileable(task.source) or not recipe.reader.splits(task.source):
+        return False
+    home = resolved(task.target).parents if task.target else [tempfile.gettempdir()]
+    return shutil.disk_usage(next(filter(os.path.isdir, home))).free > 2 * size
 
 
 def _network_input(
-    recipe: Recipe, task: FileTask, contents: PointCloud | Input, at_once: int
+    recipe: Recipe, task: FileTask, contents: PointCloud | Input, sharing: int
 ) -> tuple[Input, int]:
     """The input, and the bytes that its cloud holds while the network runs."""
     source, needs_points = task.source, recipe.output.needs_points
@@ -98,42 +144,13 @@ def _network_input(
             raise SpcliError(
                 f"{source.name}: it is a tensor, with no points to write to {task.target}"
             )
+        if (grid := recipe.model.config.grid) and source.path is not None:
+            check_features(source.name, grid, contents.tensor.features, recipe.model.strict)
         return contents, 0
     held = memory.cloud_bytes(contents, is_written=needs_points)
     with located(source.name):
-        memory.require("voxelizing it", at_once * held, recipe.memory)
-    given = voxelized(source, contents, recipe.reader, recipe.model.voxelize)
-    assert given.voxels is not None
-    recipe.limits.check_kept(source, given.voxels.counts.kept, given.voxels.counts.total)
-    return given, held
-
-
-def write(recipe: Recipe, task: FileTask, computed: ComputedFile) -> FileResult:
-    output, target, result = recipe.output, task.target, computed.result
-    report: Any = computed.report
-    if target is None:
-        return FileResult(report)
-    if isinstance(output, SequenceOutput) and not task.is_recorded:
-        return FileResult(report, sequence_part=output.encode(target, result))
-
-    def write_file() -> Any:
-        output.write(target, result)
-        return report
-
-    return write_output(task, write_file, computed.snapshot.digest)
-
-
-def earlier_result(recipe: Recipe, task: FileTask) -> FileResult | None:
-    is_enough = _keeps_enough(task.earlier or {}, recipe.limits.min_kept)
-    return loop.earlier_result(task) if is_enough else None
-
-
-def _keeps_enough(entry: Entry, min_kept: float) -> bool:
-    """A manifest may have been edited, so the types are checked too."""
-    counts, points = entry.get("point_counts"), entry.get("points")
-    if type(entry.get("voxels")) is not int:
-        return False
-    if counts is None:
-        return True
-    kept = counts.get("kept") if isinstance(counts, dict) else None
-    return type(kept) is int and type(points) is int and kept >= min_kept * max(points, 1)
+        memory.require("voxelizing it", sharing * held, recipe.memory)
+    read = voxelized(source, contents, recipe.reader, recipe.model.voxelize)
+    assert read.voxels is not None
+    recipe.limits.check_kept(source, read.voxels.counts)
+    return read, held

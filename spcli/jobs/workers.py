@@ -1,42 +1,130 @@
-"""Where a job's work runs. Each piece is a function whose first argument is the recipe."""
+"""Where a job's steps run. Each step is a function whose first argument is the recipe."""
 
-from collections.abc import Callable, Iterable, Iterator
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
+from spcli.backends.compiled import CompiledBackend
+from spcli.backends.devices import open_device
+from spcli.errors import FatalError
+from spcli.jobs.loop import FileTask
 from spcli.jobs.recipe import Recipe
 
 T = TypeVar("T")
 
+_LARGEST_SHARED_FILE = 128 << 20  # In memory.
+_LANE_MEMORY = 512 << 20
+_FEWEST_FILES_PER_LANE = 4
+_GPU_LANES = 2  # One file is uploaded while another is computed.
+
 
 @dataclass(frozen=True)
 class Placement:
+    """Where the user wants a job to run. On a cluster, `device` and `threads` are its workers'."""
+
     cluster: str | None
-    device: str  # On a cluster, these two are for its workers.
+    device: str
     threads: int | None
     spell_option: Callable[[str, object], str]  # For the messages that workers write.
 
 
-class Workers(Protocol):
+class Workers:
+    """This process, on one file at a time. Subclasses use several threads, or a cluster."""
+
+    files_at_once = 1  # How many files keep the workers busy.
+    files_in_memory = 1  # How many voxelized files must fit together.
+
+    def __init__(self, recipe: Recipe, makes_tiles: bool = True) -> None:
+        self.recipe, self.makes_tiles = recipe, makes_tiles
+
     @property
-    def files_at_once(self) -> int:
-        """How many files keep all the workers busy."""
+    def reading_room(self) -> int:
+        """The bytes that reading one file may take."""
+        return self.recipe.memory
 
     def map(self, function: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> Iterator[T]:
-        """The results, in order."""
+        """Call `function(recipe, *each)` for each of `arguments`, and yield the results."""
+        return (function(self.recipe, *each) for each in arguments)
+
+    def call(self, function: Callable[..., T], *arguments: object) -> T:
+        (result,) = self.map(function, [arguments])
+        return result
+
+    def turn_to_read(self, task: FileTask) -> AbstractContextManager[object]:
+        """Held while a file is read. Files take their turns in order, as a bag's frames need."""
+        return nullcontext()
+
+    def device(self) -> AbstractContextManager[object]:
+        """Held while the device voxelizes or computes."""
+        return nullcontext()
 
 
-class ThisProcess:
-    files_at_once = 1
+class Lanes(Workers):
+    """Small files on several threads: while some are computed, others are read and written.
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        recipe.model.device.limit_memory(recipe.memory)
+    A lane computes one file at a time. A long job on a CPU has a single-threaded lane for each
+    core, which is faster than sharing each file among the cores. Use it as a context manager.
+    """
 
-    def map(self, function: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> Iterator[T]:
-        return (function(self._recipe, *each) for each in arguments)
+    def __init__(self, recipe: Recipe, tasks: Sequence[FileTask]) -> None:
+        super().__init__(recipe, makes_tiles=False)
+        self._device = recipe.model.device
+        on_cpu = self._device.name.startswith("cpu")
+        wanted = self._device.threads if on_cpu else _GPU_LANES
+        most = min(len(tasks) // _FEWEST_FILES_PER_LANE, recipe.memory // _LANE_MEMORY)
+        lanes = wanted if wanted <= most else 1
+        self._is_single_threaded = on_cpu and lanes > 1
+        self.files_in_memory = lanes + 1  # One more is being written,
+        self.files_at_once = lanes + 2  # and one more is being read.
+        self._free_lanes, self._is_stopped = threading.Semaphore(lanes), False
+        self._has_read = {task.index: threading.Event() for task in tasks}
+        self._previous = dict(zip(list(self._has_read)[1:], self._has_read.values(), strict=False))
+        self._running: set[int] = set()
 
+    @property
+    def reading_room(self) -> int:
+        return min(self.recipe.memory // (10 * self.files_at_once), _LARGEST_SHARED_FILE)
 
-def call(workers: Workers, function: Callable[..., T], *arguments: object) -> T:
-    (result,) = workers.map(function, [arguments])
-    return result
+    def __enter__(self) -> "Lanes":
+        if self._is_single_threaded:
+            self.recipe.model.move_to(open_device(self._device.name, 1))
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        """Only the main thread hears a signal, so it has to end the lanes' native calls."""
+        self._is_stopped, model = True, self.recipe.model
+        while kind and self._running:
+            if isinstance(model.device, CompiledBackend):
+                model.device.cancel()
+            time.sleep(0.05)
+        if self._is_single_threaded:
+            model.move_to(self._device)
+
+    @contextmanager
+    def running(self, task: FileTask) -> Iterator[None]:
+        """Held through all of a file's steps. A file that is not read still passes its turn on."""
+        self._running.add(task.index)
+        try:
+            yield
+        finally:
+            with self.turn_to_read(task):
+                self._running.discard(task.index)
+
+    @contextmanager
+    def turn_to_read(self, task: FileTask) -> Iterator[None]:
+        if (previous := self._previous.get(task.index)) is not None:
+            previous.wait()
+        try:
+            yield
+        finally:
+            self._has_read[task.index].set()
+
+    @contextmanager
+    def device(self) -> Iterator[None]:
+        with self._free_lanes:
+            if self._is_stopped:
+                raise FatalError("the job was stopped")
+            yield

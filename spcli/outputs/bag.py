@@ -9,11 +9,8 @@ from typing import Any
 
 from spcli.data.boxes import Boxes
 from spcli.data.cloud import PointCloud
-from spcli.data.tensor import SparseTensor
-from spcli.engine.executor import Outcome
 from spcli.inputs.sources import Source
 from spcli.inputs.sweeps import own_sweep
-from spcli.model import CompiledModel
 from spcli.outputs.boxes import BoxFile, detections_of
 from spcli.outputs.kind import RunResult, SequenceOutput
 from spcli.outputs.labels import LabelledCloud
@@ -41,14 +38,6 @@ class LabelledBag(SequenceOutput):
 
     def contents(self, report: Mapping[str, Any]) -> str:
         return self.inner.contents(report)
-
-    def run(
-        self, model: CompiledModel, tensor: SparseTensor, names: Sequence[str], measured: bool
-    ) -> Outcome:
-        return self.inner.run(model, tensor, names, measured)
-
-    def report(self, result: RunResult) -> dict[str, Any]:
-        return self.inner.report(result)
 
     def encode(self, target: Path, result: RunResult) -> Frame:
         assert result.original is not None

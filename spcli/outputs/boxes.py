@@ -1,6 +1,6 @@
 """A detector's boxes, in the input's own frame."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,14 @@ import numpy as np
 from spcli.config.config import Config
 from spcli.data.boxes import Detections
 from spcli.data.cloud import Adjustments
-from spcli.data.tensor import SparseTensor
 from spcli.data.units import Units
 from spcli.detection.detector import (
     DetectorOutcome,
-    detect,
     head_of,
     in_cloud_frame,
     in_input_frame,
 )
 from spcli.io.boxes import write_boxes
-from spcli.model import CompiledModel
 from spcli.outputs.kind import OutputKind, RunResult
 
 
@@ -44,15 +41,6 @@ class BoxFile(OutputKind):
 
     def contents(self, report: Mapping[str, Any]) -> str:
         return "1 box" if report["boxes"] == 1 else f"{report['boxes']:,} boxes"
-
-    def run(
-        self, model: CompiledModel, tensor: SparseTensor, names: Sequence[str], measured: bool
-    ) -> DetectorOutcome:
-        return detect(model, tensor, measured)
-
-    def report(self, result: RunResult) -> dict[str, Any]:
-        assert isinstance(result.outcome, DetectorOutcome)
-        return {"boxes": len(result.outcome.detections.boxes)}
 
     def write(self, target: Path, result: RunResult) -> None:
         write_boxes(target, detections_of(result))

@@ -7,21 +7,16 @@ from typing import Any
 
 from spcli.config.config import Config
 from spcli.errors import listing
-from spcli.io.arrays import Streamed
-from spcli.io.tensors.results import (
-    INPUT,
-    Results,
-    TensorArrays,
-    write_result_arrays,
-    write_results,
-)
-from spcli.outputs.kind import RunResult, SiteOutput
+from spcli.io.tensors.results import INPUT, Results, write_results
+from spcli.outputs.kind import OutputKind, RunResult
 
 
 @dataclass(frozen=True)
-class Tensors(SiteOutput):
+class Tensors(OutputKind):
     config: Config
     taps: Sequence[str] = ()
+
+    needs_points = False
 
     def __post_init__(self) -> None:
         self.config.select(self.taps)
@@ -38,12 +33,3 @@ class Tensors(SiteOutput):
 
     def write(self, target: Path, result: RunResult) -> None:
         write_results(target, Results(result.outcome.tensors, result.point_voxel, result.meta()))
-
-    def write_merged(
-        self,
-        target: Path,
-        tensors: Mapping[str, TensorArrays],
-        point_voxel: Streamed,
-        meta: Mapping[str, Any],
-    ) -> None:
-        write_result_arrays(target, tensors, point_voxel, meta)

@@ -102,7 +102,7 @@ UNET = [
 def calibrated(cli):
     tensor = scattered(4, 300, (9, 8, 7), 3, batch=2)
     np.savez("in.npz", coords=tensor.coords, features=tensor.features)
-    cli("quantize", write_config(UNET), "in.npz", "-o", "made.npz")
+    cli("quantize", write_config(UNET), "in.npz", "--seed", 0, "-o", "made.npz")
     with np.load("made.npz") as made:
         return tensor, dict(made)
 
@@ -138,9 +138,9 @@ def test_dense_grids_and_deferred_cells_have_the_bits_of_a_whole_run(cli):
         *block("b", "a1", 8, {"op": "add", "from": ["a1"]}, op="conv", padding=1),
         *block("size", "b2", 5, op="conv", padding=1),
     ]
+    save_input(scattered(5, 400, (23, 19), 3, bounded=True))
     tensor = scattered(5, 12, (23, 19), 3, bounded=True)
-    save_input(tensor)
-    cli("quantize", write_config(layers), "in.npz", "-o", "made.npz")
+    cli("quantize", write_config(layers), "in.npz", "--seed", 0, "-o", "made.npz")
     with np.load("made.npz") as made:
         whole = assert_matches_oracle(layers, dict(made), tensor)["size1"]
     model = CompiledModel(Network.load("net.yaml", "made.npz"), open_device(), Precision.INT8)

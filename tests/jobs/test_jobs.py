@@ -13,9 +13,9 @@ import pytest
 from support.jobs import manifest, outputs, redone, start, terrain, unet, wait_until, write_sweeps
 
 import spcli
-from spcli.jobs import whole
+from spcli.jobs import compute
 
-JOB = ("run", "net.yaml", "in", "-o", "out")
+JOB = ("run", "net.yaml", "in", "--seed", 0, "-o", "out")
 
 
 @pytest.fixture(autouse=True)
@@ -28,11 +28,11 @@ def test_a_batch_has_the_bytes_of_single_runs_and_a_true_manifest(cli):
     done = cli(*JOB)
     assert "4 ok" in done.out
     assert "4 of 4" in done.err
-    assert "left, in/drive1/003.bin: ok" in done.err
+    assert "in/drive1/003.bin: ok" in done.err
     entries = manifest("out")
     assert sorted(entries) == sorted(outputs("out"))
     for name, entry in entries.items():
-        cli("run", "net.yaml", entry["path"], "-o", "one.npz")
+        cli("run", "net.yaml", entry["path"], "--seed", 0, "-o", "one.npz")
         assert Path("one.npz").read_bytes() == outputs("out")[name]
         assert entry["input_sha256"] == sha256(Path(entry["path"]).read_bytes()).hexdigest()
         assert entry["output_sha256"] == sha256(outputs("out")[name]).hexdigest()
@@ -44,15 +44,15 @@ def test_a_batch_has_the_bytes_of_single_runs_and_a_true_manifest(cli):
 def test_a_file_for_each_thread_and_one_too_large_for_that(cli, monkeypatch):
     write_sweeps(13)
     terrain(0, 9000).tofile("in/drive0/002.bin")
-    cli("run", "net.yaml", "in", "-o", "calm", "--threads", 1)
-    monkeypatch.setattr("spcli.jobs.pipeline._LARGEST_FILE", 200_000)
-    threads, compute = [], whole.compute
+    cli("run", "net.yaml", "in", "--seed", 0, "-o", "calm", "--threads", 1)
+    monkeypatch.setattr("spcli.jobs.workers._LARGEST_SHARED_FILE", 200_000)
+    threads, compute_tile = [], compute.compute_tile
 
     def watched(recipe, *arguments):
         threads.append(recipe.model.device.threads)
-        return compute(recipe, *arguments)
+        return compute_tile(recipe, *arguments)
 
-    monkeypatch.setattr(whole, "compute", watched)
+    monkeypatch.setattr(compute, "compute_tile", watched)
     cli(*JOB, "--threads", 3)
     assert threads == [1] * 12 + [3]
     assert outputs("out") == outputs("calm")
@@ -60,10 +60,15 @@ def test_a_file_for_each_thread_and_one_too_large_for_that(cli, monkeypatch):
 
 def test_a_warning_for_every_file_is_counted(cli):
     write_sweeps(9)
-    done = cli(*JOB, "--format", "npy", "--json")
+    done = cli(*JOB, "--keep-classes", 9, "--json")
     assert len(done.json["warnings"]) == 9
     assert done.err.count("warning:") == 4
     assert "and 6 more" in done.err
+
+
+def test_what_a_format_cannot_hold_is_reported_once(cli):
+    files = cli(*JOB, "--format", "npy", "--json").json["files"]
+    assert cli(*JOB, "--format", "npy", "--force").out.count(files[0]["losses"][0]) == 1
 
 
 def test_bad_empty_and_mostly_dropped_files(cli):
@@ -105,7 +110,7 @@ def test_other_weights_or_another_version_redo_everything(cli, monkeypatch):
         spcli.Model.load("net.yaml", seed=seed).save_weights("w.npz")
         assert len(redone(cli, *JOB, "-w", "w.npz")) == 4
     assert redone(cli, *JOB, "-w", "w.npz") == []
-    monkeypatch.setattr("spcli.jobs.recipe.__version__", "99")
+    monkeypatch.setattr("spcli.jobs.loop.__version__", "99")
     assert len(redone(cli, *JOB, "-w", "w.npz")) == 4
 
 
@@ -160,7 +165,7 @@ os.fsync = stalling
 
 
 def assert_resumes(cli, *options, most=4):
-    cli("run", "net.yaml", "in", "-o", "calm", *options)
+    cli("run", "net.yaml", "in", "--seed", 0, "-o", "calm", *options)
     calm = outputs("calm")
     visible = {name: data for name, data in outputs("out").items() if "/." not in f"/{name}"}
     assert visible.items() <= calm.items()

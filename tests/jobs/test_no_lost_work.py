@@ -12,9 +12,9 @@ from support.jobs import manifest, outputs, redone, terrain, unet, write_las, wr
 import spcli
 from spcli.inputs.reader import CloudReader
 from spcli.io.files import StagedFile
-from spcli.jobs import whole
+from spcli.jobs import compute, whole
 from spcli.jobs.manifest import Manifest
-from spcli.jobs.tiling import schedule
+from spcli.jobs.tiling import mosaic, tiles
 
 JOB = ("voxelize", "in", "--size", 1, "-o", "out")
 
@@ -60,7 +60,12 @@ def test_a_file_in_the_way_is_kept(cli, options):
 
 def test_an_edit_while_the_job_runs_is_kept(cli, monkeypatch):
     cli(*JOB)
-    after(monkeypatch, whole, "compute", lambda: Path("out/drive0/000.npz").write_text("edited"))
+    after(
+        monkeypatch,
+        compute,
+        "compute_tile",
+        lambda: Path("out/drive0/000.npz").write_text("edited"),
+    )
     cli(*JOB, "--force", "--max-memory", "4G")
     assert outputs("out")["drive0/000.kept-1.npz"] == b"edited"
 
@@ -97,8 +102,8 @@ def test_an_input_that_is_replaced_while_it_is_computed(cli, monkeypatch, how):
     ("owner", "step", "options"),
     [
         (CloudReader, "read_as_it_is", []),
-        (schedule, "store_file", ["--tile", 9]),
-        (schedule, "store_file", ["--mosaic", "--format", "ply"]),
+        (tiles, "store_file", ["--tile", 9]),
+        (mosaic, "store_file", ["--mosaic", "--format", "ply"]),
     ],
 )
 def test_an_input_that_changes_while_it_is_read_fails(cli, monkeypatch, owner, step, options):
@@ -151,7 +156,7 @@ def test_a_glob_that_the_shell_expands_resumes(cli):
 
 
 def test_labels_beside_their_scans_resume_but_never_replace_the_truth(cli):
-    job = "run", unet(), "in", "-o", "in", "--format", "label"
+    job = "run", unet(), "in", "-o", "in", "--seed", 0, "--format", "label"
     truth = Path("in/drive0/000.label")
     np.zeros(200, "<u4").tofile(truth)
     cli.refuses(*job, says=["overwrite an input"])
@@ -173,7 +178,7 @@ def test_a_job_that_dies_between_renaming_and_recording(cli, monkeypatch, owner,
 
 
 def test_a_bug_in_one_file_does_not_end_the_batch(cli, monkeypatch):
-    after(monkeypatch, whole, "load", lambda: 1 / 0)
+    after(monkeypatch, CloudReader, "read_as_it_is", lambda: 1 / 0)
     assert "000.bin: spcli failed unexpectedly" in cli(*JOB, code=3).err
     assert redone(cli, *JOB) == ["000"]
 

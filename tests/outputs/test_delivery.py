@@ -30,7 +30,7 @@ def test_a_delivery_is_as_demanded_whole_and_in_parts(
     demands += ("--crs", "EPSG:2154", "--relabel-box", "770000,6277000,770008,6277005")
     cli("run", config, "--seed=0", "--seed=0", "in.laz", "--las-version", version, "-o", "all.laz")
     cli("run", config, "--seed=0", "--seed=0", "in.laz", *demands, "-o", "whole.laz")
-    monkeypatch.setattr("spcli.jobs.tiling.reading._MOST_POINTS_AT_ONCE", 400)
+    monkeypatch.setattr("spcli.jobs.tiling.stored.POINTS_AT_ONCE", 400)
     cli("run", config, "--seed=0", "--seed=0", "in.laz", *demands, "--tile", 15, "-o", "tiled.laz")
     assert Path("whole.laz").read_bytes() == Path("tiled.laz").read_bytes()
     las = laspy.read("whole.laz")

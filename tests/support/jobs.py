@@ -94,7 +94,7 @@ def redone(cli, *arguments, code=0):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 180
+    deadline = time.monotonic() + 90
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.002)

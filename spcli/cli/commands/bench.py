@@ -1,13 +1,9 @@
-import time
-from dataclasses import replace
-from statistics import median
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from spcli.cli import output
 from spcli.cli.options import CloudOptions, ConfigArgument, InputArguments, Json, ModelOptions
-from spcli.errors import located
 
 Repeat = Annotated[int, Option(min=1, metavar="N", help="Timed runs, after one to warm up.")]
 
@@ -31,43 +27,18 @@ def bench(
       spcli bench minkunet scan.bin --threads 1 --device cpu:avx2 --repeat 9
     """
     from spcli.cli import reports
-    from spcli.inputs.reader import read_input
-    from spcli.jobs.facts import input_report, layer_reports
-    from spcli.jobs.loop import FileTask, run_files
+    from spcli.jobs.bench import BenchReport, bench_file
+    from spcli.jobs.loop import run_files
     from spcli.machine import processor_name
 
     model, reader = network.load(config), clouds.reader()
-    sources = reader.sources(inputs)
-    report = reports.model_report(model) | {"processor": processor_name(), "repeat": repeat}
+    sources, report, processor = (
+        reader.sources(inputs),
+        reports.model_report(model),
+        processor_name(),
+    )
 
-    def work(task: FileTask) -> Any:
-        source = task.source
-        given = read_input(source, reader, model.voxelize)
-        runs, voxelizing, running = [], [], []
-        for _round in range(1 + repeat):
-            started = time.perf_counter()
-            tensor = given.tensor if given.cloud is None else model.voxelize(given.cloud).tensor
-            voxelized = time.perf_counter()
-            with located(source.name):
-                model.run(tensor)
-                running.append(time.perf_counter() - voxelized)
-                runs.append(
-                    model.run(tensor, measured=True).steps
-                )  # Apart, since measuring stalls a GPU.
-            voxelizing.append(voxelized - started)
-        steps = [
-            replace(same[0], seconds=median(step.seconds for step in same))
-            for same in zip(*runs[1:], strict=True)
-        ]
-        return input_report(given, model.config.grid) | {
-            "voxelize_seconds": None if given.cloud is None else median(voxelizing[1:]),
-            "seconds": median(running[1:]),
-            "runs": running[1:],
-            "flops": sum(step.flops for step in steps),
-            "layers": layer_reports(steps),
-        }
-
-    def show(file: dict[str, Any]) -> None:
+    def show(file: BenchReport) -> None:
         output.say("", f"{file['path']}: {file['voxels']:,} sites", "")
         reports.print_layers(file["layers"], with_rate=True)
         seconds, runs = file["seconds"], file["runs"]
@@ -81,9 +52,9 @@ def bench(
             output.say(f"Voxelizing: {output.milliseconds(file['voxelize_seconds'])} ms.")
 
     if not as_json:
-        output.say(reports.model_line(report))
-        output.say(f"Processor: {report['processor']}")
-    files = run_files(sources, work, output.file_printer(None if as_json else show))
+        output.say(reports.model_line(report), f"Processor: {processor}")
+    on_file = output.file_printer(None if as_json else show)
+    files = run_files(sources, lambda task: bench_file(model, reader, task.source, repeat), on_file)
     if as_json:
-        output.print_json({**report, "files": files})
+        output.print_json({**report, "processor": processor, "repeat": repeat, "files": files})
     return reports.exit_code(files)

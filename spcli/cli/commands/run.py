@@ -6,7 +6,7 @@ from typer import Option
 
 from spcli.cli import output
 from spcli.cli.delivery_options import DeliveryOptions
-from spcli.cli.jobs import JobOptions, print_summary, print_tiles
+from spcli.cli.jobs import JobOptions, print_results, print_summary, print_written
 from spcli.cli.options import (
     CloudOptions,
     ConfigArgument,
@@ -24,6 +24,9 @@ Taps = Annotated[
     list[str] | None,
     Option("--tap", metavar="NAME|all", help="Store this layer or block too. Repeatable."),
 ]
+Verbose = Annotated[
+    bool, Option("--verbose", help="For one input, also show each layer's sites and time.")
+]
 
 
 def run(
@@ -40,6 +43,7 @@ def run(
     network: ModelOptions,
     clouds: CloudOptions,
     sweeps: SweepOptions,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> int:
     """Run a network on clouds or tensors.
@@ -67,29 +71,41 @@ def run(
     here = replace(network, device=job.own_device(network.device))
     model = here.load(config, trust_input=trust_input)
     reader = sweeps.reader(clouds.reader())
-    sources = sweeps.sources(reader, inputs, target)
+    sources = sweeps.sources(reader, inputs, target, model.config)
     targets = plan_targets(sources, target, file_format, RUN_SUFFIXES)
-    kind = labels.output_kind(model, targets.suffix, taps or (), delivery)
-    recipe = Recipe(model, reader, kind, limits, reports_layers=as_json or not sources.is_batch)
+    is_single, is_trained = not sources.is_batch, not model.network.is_meaningless
+    shows_boxes = (
+        is_single and is_trained and model.config.boxes and not (target or taps or file_format)
+    )
+    kind = labels.output_kind(
+        model, ".json" if shows_boxes else targets.suffix, taps or (), delivery
+    )
+    details = {
+        "times_layers": as_json or (verbose and is_single),
+        "summarizes": is_single and is_trained,
+    }
+    recipe = Recipe(model, reader, kind, limits, **details)
     report = reports.model_report(model)
     files = job.run(recipe, targets, network.device, network.threads)
     report |= model_facts(model)  # Where the input settles the shapes, the layout is known now.
-    report |= {"cluster": job.cluster, "device": network.device} if job.cluster else {}
+    if job.cluster:
+        report |= {"cluster": job.cluster, "device": network.device}
     if as_json:
         output.print_json({**report, "files": files})
     elif sources.is_batch:
-        output.say(reports.model_line(report))
-        output.say()
+        output.say(reports.model_line(report), "")
         print_summary(files, started)
     else:
         (file,) = files
         reports.print_input(file)
-        print_tiles(file)
-        output.say()
-        output.say(reports.model_line(report))
-        output.say()
-        reports.print_layers(file["layers"])
-        written = f"Wrote {kind.contents(file)} to {target}."
-        unwritten = f"Nothing was written: pass -o FILE.{'json' if model.config.boxes else 'npz'}."
-        output.say("", written if target else unwritten)
+        output.say("", reports.model_line(report))
+        print_results(file)
+        if verbose:
+            output.say()
+            reports.print_layers(file["layers"])
+        if target:
+            print_written(kind, file)
+        else:
+            suffix = "json" if model.config.boxes else "laz" if "classes" in file else "npz"
+            output.say("", f"Nothing was written: pass -o FILE.{suffix}.")
     return reports.exit_code(files)

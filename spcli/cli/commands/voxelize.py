@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from spcli.cli import output
-from spcli.cli.jobs import JobOptions, print_summary, print_tiles
+from spcli.cli.jobs import JobOptions, print_summary, print_written
 from spcli.cli.options import (
     CloudArguments,
     CloudOptions,
@@ -16,7 +16,6 @@ from spcli.cli.options import (
     Threads,
 )
 from spcli.cli.sweep_options import SweepOptions
-from spcli.errors import SpcliError, located
 
 Size = Annotated[
     str | None, Option(metavar="S", help="The voxel's edge, or one for each axis: 0.05,0.05,0.1.")
@@ -55,31 +54,14 @@ def voxelize(
     """
     from spcli.backends.devices import open_device
     from spcli.cli import reports
-    from spcli.config.config import config_from_text
-    from spcli.interop.configs import load_config
-    from spcli.io.matrix import parse_numbers
-    from spcli.jobs.recipe import Recipe
+    from spcli.jobs.recipe import Recipe, voxelizing_model
     from spcli.jobs.targets import plan_targets
-    from spcli.model import CompiledModel, Network
     from spcli.outputs.kinds import VOXELIZE_SUFFIXES, kind_for_voxelize
 
     started, limits = time.monotonic(), job.limits()
-    if (size is None) == (config is None):
-        raise SpcliError("give either --size or -c", "`spcli info` suggests a size for a cloud.")
-    if config is not None:
-        settings = load_config(config, overrides or ())
-    else:
-        with located("--size"):
-            edges = parse_numbers(str(size))
-            if len(edges) not in (1, 2, 3) or not all(1e-30 <= edge <= 1e30 for edge in edges):
-                raise SpcliError(f"'{size}' is not a positive number, or one for each axis")
-        text = f"voxelize: {{size: {edges[0] if len(edges) == 1 else edges}}}"
-        settings = config_from_text(text, "--size", overrides or ())
-    if settings.grid is None:
-        raise SpcliError(f"{config} has no 'voxelize' section")
     backend, reader = open_device(job.own_device(device), threads), sweeps.reader(clouds.reader())
-    model = CompiledModel(Network(settings.without_layers()), backend)
-    sources = sweeps.sources(reader, inputs, target)
+    model = voxelizing_model(size, config, overrides or (), backend)
+    sources = sweeps.sources(reader, inputs, target, model.config)
     targets = plan_targets(sources, target, file_format, VOXELIZE_SUFFIXES)
     kind = kind_for_voxelize(model.config, targets.suffix)
     recipe = Recipe(model, reader, kind, limits, runs_network=False)
@@ -90,7 +72,6 @@ def voxelize(
         print_summary(files, started)
     else:
         reports.print_input(files[0])
-        print_tiles(files[0])
         if target:
-            output.say("", f"Wrote {kind.contents(files[0])} to {target}.")
+            print_written(kind, files[0])
     return reports.exit_code(files)

@@ -1,14 +1,28 @@
-"""Merging the tiles' results, a slice at a time."""
+"""Merging a file's tiles into its output and its report, a part at a time."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from spcli.data.tensor import Array, site_order
-from spcli.inputs.store import DiskArray, save_arrays
+from spcli.data.cloud import PointCloud
+from spcli.data.tensor import INT32_MAX, Array, SparseTensor, site_order
+from spcli.errors import SpcliError, located, warn
+from spcli.inputs.reader import Input
+from spcli.inputs.store import Block, DiskArray, save_arrays
+from spcli.inputs.voxelize import Voxels, grid_origin
+from spcli.io.arrays import Streamed
+from spcli.io.tensors.results import INPUT, write_result_arrays
+from spcli.jobs.facts import LayerReport, RunReport, input_report, with_losses
+from spcli.jobs.hashes import InputChangedError, InputSnapshot
+from spcli.jobs.loop import FileResult, FileTask, write_output
+from spcli.jobs.recipe import Recipe
+from spcli.jobs.tiling.stored import StoredFile, parts_to_write
+from spcli.outputs.kind import PointOutput
 
+POINT_VOXEL = "point_voxel"
 _SAMPLE_STEP = 64
 
 
@@ -16,34 +30,207 @@ _SAMPLE_STEP = 64
 class TilePoints:
     """Values for the points of one tile."""
 
-    points: DiskArray  # Ascending.
+    points: DiskArray  # Their indices in the file. Parts are in order, but a part's points are not.
     span: tuple[int, int]
     values: Mapping[str, DiskArray]
 
     @classmethod
-    def save(cls, folder: Path, points: Array, values: Mapping[str, Array]) -> "TilePoints":
-        order = np.argsort(points)
-        first, *rest = save_arrays(folder, *(array[order] for array in (points, *values.values())))
-        span = (int(points.min()), int(points.max()) + 1) if len(points) else (0, 0)
+    def save(cls, folder: Path, points: Array, values: Mapping[str, Array]) -> "TilePoints | None":
+        if len(points) == 0 or not values:
+            return None
+        first, *rest = save_arrays(folder, points, *values.values())
+        span = int(points.min()), int(points.max()) + 1
         return cls(first, span, dict(zip(values, rest, strict=True)))
 
 
-def merge_point_values(
+class TileTotals(NamedTuple):
+    """Counts that add up over tiles. The first three are of the file's points alone."""
+
+    points: int = 0
+    over_point_cap: int = 0
+    voxels: int = 0
+    voxels_with_halo: int = 0
+    isolated: float = 0  # An estimate of the voxels without a neighbour.
+
+
+@dataclass(frozen=True)
+class TileResult:
+    """What a tile keeps: `coarse` for the next stage, or the rest for the output."""
+
+    layers: Sequence[LayerReport]
+    coarse: Block | None
+    points: TilePoints | None = None
+    sites: Mapping[str, Sequence[DiskArray]] = field(default_factory=dict)  # x, coords, features.
+    totals: TileTotals = field(default_factory=TileTotals)
+    class_counts: Array | None = None
+
+
+def write_merged(
+    recipe: Recipe,
+    task: FileTask,
+    stored: StoredFile,
+    shift: Sequence[int],
+    results: Sequence[Sequence[TileResult]],
+    scratch: Path,
+) -> FileResult:
+    """Write the output and the report from the results of each stage's tiles."""
+    tiles = results[-1] if results else []
+    totals = TileTotals(*map(sum, zip(*(tile.totals for tile in tiles), strict=True)))
+    empty = _input_without_points(recipe, task, stored, shift, totals)
+    report, output = _report(recipe, stored, empty, totals, results), recipe.output
+    if (target := task.target) is None:
+        return FileResult(report)
+    recipe.model.device.limit_memory(0)
+    snapshot = InputSnapshot(task.source)
+    if snapshot.digest() != stored.input_hash:  # The file is read more than once.
+        raise InputChangedError.of(task.source.name)
+
+    def write() -> RunReport:
+        if isinstance(output, PointOutput):
+            parts = _parts_with_values(recipe, output, target, stored, empty, tiles, snapshot)
+            return with_losses(report, output.write_parts(target, parts))
+        meta = recipe.meta(empty, snapshot.own_digest(), recipe.model.stated_program())
+        _write_tensors(recipe, target, stored, tiles, meta, scratch)
+        return report
+
+    return write_output(task, write, lambda: stored.input_hash)
+
+
+def _input_without_points(
+    recipe: Recipe, task: FileTask, stored: StoredFile, shift: Sequence[int], totals: TileTotals
+) -> Input:
+    """An input with the whole file's counts, no voxels, and one point that was dropped."""
+    grid, capped = recipe.model.config.grid_for(task.source.name), totals.over_point_cap
+    counts = replace(stored.counts, kept=stored.counts.kept - capped, over_point_cap=capped)
+    spec = recipe.model.stated_program().graph.specs[INPUT]
+    empty = SparseTensor(np.zeros((0, 1 + spec.axes)), np.zeros((0, spec.channels)), spec.shape)
+    voxels = Voxels(empty, np.full(1, -1, np.int32), counts, grid_origin(grid, shift), grid.size)
+    return Input(task.source, empty, None, stored.empty_cloud, voxels)
+
+
+def _report(
+    recipe: Recipe,
+    stored: StoredFile,
+    empty: Input,
+    totals: TileTotals,
+    results: Sequence[Sequence[TileResult]],
+) -> RunReport:
+    assert empty.voxels is not None
+    source, config, counts = empty.source, recipe.model.config, empty.voxels.counts
+    tiles, isolated = (
+        results[-1] if results else [],
+        totals.isolated / max(totals.voxels_with_halo, 1),
+    )
+    stored.intake.check_spacing(totals.voxels, isolated)
+    recipe.limits.check_kept(source, counts)
+    per_tile = [tile.class_counts for tile in tiles if tile.class_counts is not None]
+    classes = np.sum(per_tile, axis=0) if per_tile else None
+    report = input_report(empty, config.grid) | {
+        "status": "ok" if totals.voxels else "empty",
+        "voxels": totals.voxels,
+        "tiles": len(tiles),
+        "tiled_voxels": totals.voxels_with_halo,
+    }
+    return report | recipe.run_report(list(recipe.layers()), _layer_totals(results), classes)
+
+
+def _layer_totals(results: Sequence[Sequence[TileResult]]) -> list[LayerReport]:
+    """Each layer over all tiles. Sites count once, and time and arithmetic include the halos."""
+    totals: dict[str, LayerReport] = {}
+    for stage in results:
+        counted = set()  # A later stage computes some layers again.
+        for layer in (layer for tile in stage for layer in tile.layers):
+            name, total = layer["name"], layer.copy()
+            if before := totals.get(name):
+                total["seconds"] += before["seconds"]
+                total["flops"] += before["flops"]
+            if before and name in counted:
+                inputs = zip(before["input_sites"], layer["input_sites"], strict=True)
+                total["input_sites"] = [a + b for a, b in inputs]
+                total["sites"] += before["sites"]
+            totals[name] = total
+            counted.add(name)
+    return list(totals.values())
+
+
+def _point_values(
     tiles: Sequence[TilePoints], dropped: Mapping[str, Array], first: int, count: int
 ) -> dict[str, Array]:
-    """For consecutive points. `dropped` has one value for those that are in no tile."""
+    """The values of whole, consecutive parts. `dropped` has those of a point in no tile."""
     joined = {name: np.repeat(value, count) for name, value in dropped.items()}
     for tile in tiles:
         if tile.span[0] < first + count and first < tile.span[1]:
             points = tile.points.open()
             rows = slice(*points.searchsorted([first, first + count]))
+            places = points[rows] - first
             for name, values in joined.items():
-                values[points[rows] - first] = tile.values[name].open()[rows]
+                values[places] = tile.values[name].open()[rows]
     return joined
 
 
-class MergedTensor:
-    """Tiles' sorted rows, as one sorted tensor that is made in slabs along x."""
+def _parts_with_values(
+    recipe: Recipe,
+    output: PointOutput,
+    target: Path,
+    stored: StoredFile,
+    empty: Input,
+    tiles: Sequence[TileResult],
+    snapshot: InputSnapshot,
+) -> Iterator[tuple[PointCloud, dict[str, Array]]]:
+    assert empty.voxels is not None
+    points, first = [tile.points for tile in tiles if tile.points], 0
+    with located(empty.source.name):
+        tensors = recipe.model.run(empty.tensor, output.tensors()).tensors
+        of_dropped_point = output.point_values(empty.voxels, tensors, target)
+    for part in parts_to_write(recipe, empty.source, stored):
+        snapshot.require_unchanged()
+        yield part, _point_values(points, of_dropped_point, first, len(part))
+        first += len(part)
+
+
+def _write_tensors(
+    recipe: Recipe,
+    target: Path,
+    stored: StoredFile,
+    tiles: Sequence[TileResult],
+    meta: Mapping[str, object],
+    scratch: Path,
+) -> None:
+    merged, arrays, specs = {}, {}, recipe.model.stated_program().graph.specs
+    for name, layer in recipe.layers().items():
+        spec = specs[layer]
+        at_once = stored.at_once * 100 // (100 + spec.channels * 4)
+        tensor = merged[name] = _MergedTensor([tile.sites[name] for tile in tiles], at_once)
+        if tensor.rows == 0 and any(tile.totals.voxels for tile in tiles):
+            warn(f"{target}: '{name}' has no sites: none reaches its output grid")
+        coords = Streamed((tensor.rows, 1 + spec.axes), np.dtype(np.int32), tensor.coords())
+        features = Streamed((tensor.rows, spec.channels), np.dtype(np.float32), tensor.features())
+        arrays[name] = coords, features, spec
+    if merged[INPUT].rows > INT32_MAX:
+        raise SpcliError(f"{target}: a results file holds at most 2^31 - 1 voxels")
+    write_result_arrays(target, arrays, _point_voxel(stored, tiles, merged[INPUT], scratch), meta)
+
+
+def _point_voxel(
+    stored: StoredFile, tiles: Sequence[TileResult], merged_input: "_MergedTensor", scratch: Path
+) -> Streamed:
+    """Each point's row in the merged input, from its row in its tile."""
+    no_row, renumbered = np.full(1, -1, np.int32), []
+    for tile, pieces in zip(tiles, merged_input.new_rows(scratch), strict=True):
+        if tile.points is not None:
+            rows = np.concatenate([*(piece.open() for piece in pieces), no_row])
+            (moved,) = save_arrays(scratch, rows[tile.points.values[POINT_VOXEL].open()])
+            renumbered.append(replace(tile.points, values={POINT_VOXEL: moved}))
+    total, step, dropped = stored.counts.total, stored.at_once, {POINT_VOXEL: no_row}
+    parts = (
+        _point_values(renumbered, dropped, first, min(step, total - first))[POINT_VOXEL]
+        for first in range(0, total, step)
+    )
+    return Streamed((total,), np.dtype(np.int32), parts)
+
+
+class _MergedTensor:
+    """The tiles' sorted rows as one sorted tensor, which is made in slabs along x."""
 
     def __init__(self, tiles: Sequence[Sequence[DiskArray]], rows_at_once: int) -> None:
         """Each tile has its x, its coords and its features."""
@@ -54,7 +241,7 @@ class MergedTensor:
         self._slabs = len(cuts)
 
     def _each_slab(self) -> Iterator[tuple[list[tuple[int, slice]], Array, Array]]:
-        """The tiles' rows in it, their coords, and the order that sorts them."""
+        """For each slab: the tiles' rows in it, their coords, and the order that sorts them."""
         for slab in range(self._slabs):
             spans = ((i, slice(*starts[slab : slab + 2])) for i, starts in enumerate(self._starts))
             members = [(tile, rows) for tile, rows in spans if rows.start < rows.stop]
@@ -71,7 +258,7 @@ class MergedTensor:
         return (self._joined(members, 2)[order] for members, _, order in self._each_slab())
 
     def new_rows(self, folder: Path) -> list[list[DiskArray]]:
-        """For each tile, in pieces: where its rows stand in the whole."""
+        """For each tile, in pieces: the index of each of its rows in the merged tensor."""
         pieces: list[list[DiskArray]] = [[] for _ in self._tiles]
         first = 0
         for members, _, order in self._each_slab():

@@ -11,8 +11,8 @@ JOB = ("voxelize", "in", "--size", 1, "--mosaic", "--json")
 FEET = pyproj.CRS.from_epsg(2263)
 
 
-def write_tile(name, wkt=None):
-    path = write_las(f"in/{name}.las", terrain(0, 300))
+def write_tile(name, wkt=None, east=0):
+    path = write_las(f"in/{name}.las", terrain(0, 300), corner=(east, 0, 0))
     if wkt is not None:
         data = laspy.read(path)
         data.header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(wkt))
@@ -46,3 +46,13 @@ def test_a_tile_without_a_crs(cli):
     assert "with and without a CRS" in warning
     assert "in/b.las" in warning
     assert cli(*JOB, "--units", "us-ft").json["warnings"] == []
+
+
+def test_a_resumed_mosaic_refuses_what_a_fresh_one_does(cli):
+    write_tile("0")  # The first file has no CRS to compare with.
+    write_tile("a", pyproj.CRS.from_epsg(26918).to_wkt("WKT1_GDAL"), east=500)
+    cli(*JOB, "-o", "out")
+    write_tile("far", pyproj.CRS.from_epsg(26917).to_wkt("WKT1_GDAL"), east=9000)
+    Path("fresh").mkdir()
+    for folder in ("fresh", "out", "out"):
+        cli.refuses(*JOB, "-o", folder, says=["one CRS", "a.las", "far.las"])

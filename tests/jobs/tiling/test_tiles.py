@@ -10,24 +10,24 @@ from support.jobs import UNET, outputs, run_with_peak, terrain, unet, write_las
 from support.networks import random_network, seeds
 
 import spcli
-from spcli.inputs.store import median, save_arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore::spcli.SpcliWarning")
 
 
 def assert_same_file(cli, *arguments, tiling, suffix=".npz"):
+    arguments += ("--seed", 0) if arguments[0] == "run" else ()
     (whole,) = cli(*arguments, "-o", f"whole{suffix}", "--json").json["files"]
     (tiled,) = cli(*arguments, *tiling, "-o", f"tiled{suffix}", "--json").json["files"]
     assert Path(f"tiled{suffix}").read_bytes() == Path(f"whole{suffix}").read_bytes()
-    for key in ("status", "voxels", "point_counts", "grid_origin", "adjustments"):
-        assert tiled[key] == whole[key]
+    for key in ("status", "voxels", "point_counts", "grid_origin", "adjustments", "classes"):
+        assert tiled.get(key) == whole.get(key)
     assert not any(Path().glob(".*"))
     return tiled["tiles"]
 
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr("spcli.jobs.tiling.reading._MOST_POINTS_AT_ONCE", 700)
+    monkeypatch.setattr("spcli.jobs.tiling.stored.POINTS_AT_ONCE", 700)
 
 
 @pytest.mark.parametrize("seed", seeds(2, 25, 900))
@@ -86,10 +86,13 @@ def test_any_size_of_tile(cli, tile):
 
 @pytest.mark.slow
 def test_a_halo_that_is_one_voxel_short_shows(cli, monkeypatch):
-    from spcli.jobs.tiling.halo import Halo
+    from spcli.engine.halo import Halo
 
     around = Halo.around
-    short = lambda halo, box: tuple((a, b - 1) for a, b in around(halo, box))  # noqa: E731
+
+    def short(halo, box):
+        return {name: tuple((a, b - 1) for a, b in s) for name, s in around(halo, box).items()}
+
     terrain(1, 9000).tofile("in.bin")
     monkeypatch.setattr(Halo, "around", short)
     with pytest.raises(AssertionError):
@@ -182,26 +185,77 @@ def test_what_cannot_be_tiled_says_why(cli):
     cli.refuses("run", unet(), "in.npz", "--tile", 9, says=["in.npz", "a tensor"])
 
 
-@pytest.mark.parametrize("count", [1, 2, 7, 1000])
-def test_the_median_of_parts(count):
-    values = np.random.default_rng(count).normal(0, 1e3, count).round(count % 3 - 2)
-    parts = save_arrays(Path(), *map(np.sort, np.array_split(values, 4)))
-    assert median(parts) == np.median(values)
+def deep_unet(**grid):
+    """Three strides of 2, so that the coarse levels are a stage of their own."""
+    layers = [{"name": "level0", "op": "subm_conv", "out": 5, "kernel": 3}]
+    for level, kernel in ((1, 3), (2, 2), (3, 3)):
+        layers += [
+            {"name": f"down{level}", "op": "conv", "out": 5, "kernel": kernel, "stride": 2}
+            | {"padding": kernel - 2},
+            {"op": "subm_conv", "out": 5, "kernel": 3},
+            {"name": f"level{level}", "op": "relu"},
+        ]
+    for level in (3, 2, 1):
+        layers += [
+            {"name": f"up{level}", "op": "inverse_conv", "undo": f"down{level}", "out": 5},
+            {"op": "add" if level % 2 else "concat", "from": [f"up{level}", f"level{level - 1}"]},
+            {"op": "subm_conv", "out": 5, "kernel": 3},
+        ]
+    return unet([*layers, UNET[-1]], **grid)
 
 
-def write_mosaic():
+@pytest.mark.parametrize(
+    ("suffix", "options"),
+    [
+        (".laz", []),
+        (".npz", ["--tap", "level1"]),
+        (".npz", ["--precision", "bf16"]),
+        (".npz", ["--precision", "int8", "-w", "q.safetensors"]),
+    ],
+)
+def test_coarse_levels_are_computed_once(cli, small_parts, monkeypatch, suffix, options):
+    write_las("in.laz", terrain(8, 2000, (60, 20)))
+    run = "run", deep_unet(), "in.laz", *options
+    if "int8" in options:
+        cli("quantize", *run[1:3], "--seed", 0, "-o", "q.safetensors")
+    monkeypatch.setattr("spcli.jobs.tiling.tiles._TILE_ROWS", 100)  # The coarse stage is cut too.
+    monkeypatch.setattr("spcli.jobs.tiling.tiles._WIDE_TILE", 3)
+    assert assert_same_file(cli, *run, tiling=["--tile", 25], suffix=suffix) >= 4
+
+
+def test_halos_are_narrow_and_sites_count_once(cli):
+    write_las("in.laz", terrain(8, 6000, (90, 70)))
+    run = "run", deep_unet(), "in.laz", "--json"
+    (whole,), (tiled,) = cli(*run).json["files"], cli(*run, "--tile", 32).json["files"]
+    assert tiled["tiled_voxels"] < 2 * whole["voxels"]  # The whole halo would make it over 4.
+    sites = [{layer["name"]: layer["sites"] for layer in f["layers"]} for f in (whole, tiled)]
+    assert sites[0] == sites[1]
+
+
+@pytest.mark.parametrize("suffix", [".laz", ".ply", ".npz"])
+def test_a_large_file_streams_without_being_asked(cli, small_parts, monkeypatch, suffix):
+    write_las("in.laz", terrain(8, 3000, (60, 40)), red=np.arange(3000) // 8)
+    run = "run", deep_unet(), "in.laz", "--seed", 0, "-o"
+    cli(*run, f"whole{suffix}")
+    monkeypatch.setattr("spcli.jobs.whole._LARGEST_HELD_FILE", 1000)
+    assert cli(*run, f"streamed{suffix}", "--json").json["files"][0]["tiles"] == 1
+    assert Path(f"streamed{suffix}").read_bytes() == Path(f"whole{suffix}").read_bytes()
+
+
+def write_mosaic(network=unet):
     """Three files, whose borders cut through voxels, and the cloud that they make."""
     rows, corner = terrain(4, 5000), (500_000, 4_100_000, 0)
     side = np.where(rows[:, 0] < 1.13, 0, np.where(rows[:, 1] < 2.71, 1, 2))
     for index in range(3):
         write_las(f"in/{index}.laz", rows[side == index], corner=corner)
     write_las("all.laz", rows[np.argsort(side, kind="stable")], corner=corner)
-    return "run", unet(origin="min", features=["x", "intensity"]), "--recenter"
+    return "run", network(origin="min", features=["x", "intensity"]), "--recenter", "--seed", 0
 
 
 @pytest.mark.parametrize("tiling", [[], ["--tile", 4]])
-def test_a_mosaic_is_labelled_as_one_cloud(cli, tiling):
-    run = *write_mosaic(), "--channels", "scores"
+@pytest.mark.parametrize("network", [unet, deep_unet])
+def test_a_mosaic_is_labelled_as_one_cloud(cli, network, tiling):
+    run = *write_mosaic(network), "--channels", "scores"
     cli(*run, "all.laz", "-o", "whole.laz")
     cli(*run, "in", "--mosaic", *tiling, "--format", "laz", "-o", "out")
     parts = [laspy.read(f"out/{index}.laz").points.array for index in range(3)]
@@ -234,7 +288,7 @@ def test_a_mosaic_resumes_with_the_halos_of_files_that_are_done(cli):
     assert outputs("out") == before
     Path("in/2.laz").write_bytes(Path("in/2.laz").read_bytes()[:-500])
     assert skipped(code=3) == [False] * 3
-    assert "lack a halo" in cli(*job, code=3).err
+    assert "may depend on the points of in/2.laz" in cli(*job, code=3).err
 
 
 @pytest.mark.slow
@@ -259,6 +313,7 @@ def test_the_process_stays_within_max_memory(suffix):
     layers = [{"op": "subm_conv", "out": 96, "kernel": 3}, {"op": "linear", "out": 96}, UNET[-1]]
 
     def peak(target, *options):
+        options += "--seed", 0
         code, errors, most = run_with_peak("run", unet(layers), "in.laz", "-o", target, *options)
         assert code == 0, errors
         return most

@@ -1,1 +1,0 @@
-from spcli.inputs.sweeps import RecentSweeps as RecentSweeps

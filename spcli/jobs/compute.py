@@ -1,0 +1,117 @@
+"""The one path from a file to the engine, and on to the output. A whole file is one tile."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+from spcli.data.geometry import Box
+from spcli.data.tensor import SparseTensor
+from spcli.engine.executor import Outcome, Program
+from spcli.engine.halo import Stage
+from spcli.errors import located
+from spcli.jobs import loop, whole
+from spcli.jobs.loop import FileResult, FileTask
+from spcli.jobs.memory import TooLargeError
+from spcli.jobs.recipe import Recipe
+from spcli.jobs.workers import Workers
+from spcli.ops.layer import INPUT
+from spcli.progress import progress
+
+
+class Tile(Protocol):
+    """What the engine computes at once."""
+
+    @property
+    def stage(self) -> Stage: ...
+
+    @property
+    def box(self) -> Box | None:
+        """The voxels that the tile owns, or None if it has no halo."""
+
+    def load(self, recipe: Recipe) -> tuple[Program, Mapping[str, SparseTensor]]:
+        """The program and the stage's inputs."""
+
+    def keep(self, recipe: Recipe, inputs: Mapping[str, SparseTensor], outcome: Outcome) -> Any:
+        """What the next stage or the output needs. A cluster's worker pickles it."""
+
+
+class VoxelizedFile(Protocol):
+    """A `WholeFile` in memory, or a `TiledFile` on disk."""
+
+    @property
+    def stages(self) -> Sequence[Stage]: ...
+
+    def tiles(self, stage: Stage, results: Sequence[Sequence[Any]]) -> Sequence[Tile]:
+        """A stage's tiles. `results` has what the tiles of each earlier stage kept."""
+
+    def write(self, recipe: Recipe, results: Sequence[Sequence[Any]]) -> FileResult: ...
+
+
+def run_file(
+    recipe: Recipe,
+    task: FileTask,
+    workers: Workers | None = None,
+    file: VoxelizedFile | None = None,
+    too_large: str | None = None,
+) -> FileResult:
+    """Read a file, voxelize it, run the network on each tile, and write the output.
+
+    Args:
+        recipe: What to do with the file.
+        task: The file and its output.
+        workers: Where the steps run. By default they run here, and a file that would need several
+            tiles raises TooLargeError.
+        file: The voxelized file, where a mosaic has made it already.
+        too_large: Why the file cannot be one tile, where that was tried already.
+    """
+    workers = workers or Workers(recipe, makes_tiles=False)
+    if file is None and task.earlier and (done := workers.call(earlier_result, task)):
+        return done
+    with ExitStack() as scratch:
+        if file is None and too_large is None and not recipe.limits.tile:
+            try:
+                file = whole.read_and_voxelize(recipe, task, workers)
+            except TooLargeError as error:
+                if not workers.makes_tiles:
+                    raise
+                too_large = error.message  # Not the error itself, whose traceback holds the cloud.
+        if file is None:
+            from spcli.jobs.tiling.tiles import tiled_file  # A small file starts faster without.
+
+            file = scratch.enter_context(tiled_file(recipe, task, workers, too_large))
+        results: list[list[Any]] = []
+        for stage in file.stages:
+            tiles = file.tiles(stage, results)
+            results.append([])
+            with workers.device(), progress(f"tiles of {task.source.name}", len(tiles)) as advance:
+                for result in workers.map(compute_tile, ((task, tile) for tile in tiles)):
+                    results[-1].append(result)
+                    advance()
+        return file.write(recipe, results)
+
+
+def compute_tile(recipe: Recipe, task: FileTask, tile: Tile) -> Any:
+    """The only place where a job runs the network."""
+    with located(task.source.name):
+        program, inputs = tile.load(recipe)
+        outcome: Outcome
+        if recipe.output.needs_boxes:
+            from spcli.detection.detector import detect
+
+            outcome = detect(recipe.model, inputs[INPUT], recipe.times_layers)
+        else:
+            outcome = program.run(inputs, tile.stage.results, recipe.times_layers, tile.box)
+        return tile.keep(recipe, inputs, outcome)
+
+
+def earlier_result(recipe: Recipe, task: FileTask) -> FileResult | None:
+    """The result of an earlier job, if that still holds and keeps enough points."""
+    entry = task.earlier or {}  # A manifest may have been edited, so the types are checked too.
+    counts, points = entry.get("point_counts"), entry.get("points")
+    if type(entry.get("voxels")) is not int:
+        return None
+    if counts is not None:
+        kept = counts.get("kept") if isinstance(counts, dict) else None
+        if not (type(kept) is type(points) is int and recipe.limits.keeps_enough(kept, points)):
+            return None
+    return loop.earlier_result(task)

@@ -1,0 +1,259 @@
+"""A file's points in the store on disk: moving them there in parts, and voxelizing any box."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import astuple, dataclass, fields
+from functools import reduce
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from spcli.backends.protocol import Device
+from spcli.data.cloud import COLORS, PointCloud, canonical_name
+from spcli.data.geometry import Box, hull
+from spcli.data.tensor import Array, SparseTensor, trusted_tensor
+from spcli.engine.halo import inside, overlap
+from spcli.errors import SpcliError, located, option
+from spcli.inputs.grid import Grid, VoxelSettings, make_grid
+from spcli.inputs.intake import Intake
+from spcli.inputs.levelling import Levelling
+from spcli.inputs.reader import POINTS_AT_ONCE, CloudStatistics, PartStatistics
+from spcli.inputs.sources import Source
+from spcli.inputs.store import Block, DiskArray, save_arrays, store_rows
+from spcli.inputs.voxelize import PointCounts, Voxels
+from spcli.io.files import resolved, writing
+from spcli.jobs import memory
+from spcli.jobs.folders import LOCK_NAME, locked
+from spcli.jobs.hashes import InputSnapshot
+from spcli.jobs.loop import FileTask
+from spcli.jobs.recipe import Recipe
+
+_SCRATCH_NAME = re.compile(r"\.spcli-\w{8}\.tiles")
+_BYTES_PER_POINT_IN_A_PART = 1000
+_POINT = "point"  # The column with each point's index in its part.
+
+
+@contextmanager
+def scratch_folder(home: Path | None) -> Iterator[Path]:
+    """A new folder in `home`, which is beside the output, since /tmp is often in memory."""
+    home = home or Path(tempfile.gettempdir())
+    with writing(home):
+        resolved(home).mkdir(parents=True, exist_ok=True)
+        remove_abandoned_scratch(home)
+        folder = resolved(home) / f".spcli-{os.urandom(4).hex()}.tiles"
+        folder.mkdir()
+    try:
+        with locked(folder):
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_abandoned_scratch(home: Path) -> None:
+    """Remove the scratch folders of jobs that were killed."""
+    for path in home.glob(".spcli-*.tiles"):
+        # A folder without a lock file is just being made, or being removed.
+        is_scratch = _SCRATCH_NAME.fullmatch(path.name) and not path.is_symlink()
+        if is_scratch and (path / LOCK_NAME).exists():
+            with suppress(SpcliError, OSError), locked(path) as has_lock:
+                if has_lock:
+                    shutil.rmtree(path)
+
+
+@dataclass(frozen=True)
+class Part:
+    """The kept points among some consecutive points of a file, with their voxels and features."""
+
+    file: int  # Its task's index.
+    first: int  # The index in the file of the part's first point.
+    corner: tuple[int, ...]  # The voxel from which the stored voxel coordinates count.
+    block: Block
+    constants: Mapping[str, float]  # The features that are the same for all points.
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    input_hash: str  # From before the file was first read.
+    parts: list[Part]
+    at_once: int  # The points in a part, dropped ones included.
+    counts: PointCounts  # Before any cap.
+    empty_cloud: PointCloud  # With the file's fields, CRS and adjustments.
+    color_scale: int | None  # The file's, where a mosaic's may be larger.
+    records: list[DiskArray]  # Of a LAZ, so that it is decompressed only once.
+    intake: Intake
+
+
+def hash_input(recipe: Recipe, task: FileTask) -> str:
+    return InputSnapshot(task.source).digest()
+
+
+def points_at_once(recipe: Recipe) -> int:
+    return min(POINTS_AT_ONCE, recipe.memory // _BYTES_PER_POINT_IN_A_PART)
+
+
+def read_parts(recipe: Recipe, source: Source, at_once: int) -> Iterator[PointCloud]:
+    """The parts before any adjustment. A file that cannot be split must fit in memory."""
+    if not recipe.reader.splits(source):
+        needs_whole = f"{option('normals')} and {option('remove_outliers')}"
+        hint = f"Its format is read whole, or {needs_whole} need that. A LAZ is read in parts."
+        with located(source.name):
+            memory.require("reading it", memory.reading_bytes(source), recipe.memory, hint)
+    return recipe.reader.read_in_parts(source, at_once)
+
+
+def measure_file(recipe: Recipe, source: Source, scratch: Path) -> list[PartStatistics]:
+    """A first pass over the points, which only recentring and colours need."""
+    grid = recipe.model.config.grid_for(source.name)
+    used = {canonical_name(name) for expression in grid.expressions for name in expression.names}
+    if not recipe.reader.recenter and used.isdisjoint(COLORS):
+        return []
+    return recipe.reader.measure(read_parts(recipe, source, points_at_once(recipe)), scratch)
+
+
+def store_file(
+    recipe: Recipe,
+    task: FileTask,
+    input_hash: str,
+    statistics: CloudStatistics,
+    levelling: Levelling | None,
+    scratch: Path,
+) -> StoredFile:
+    """Read a file in parts, and store each kept point's voxel and features.
+
+    A mosaic's files share their `statistics` and `levelling`.
+    """
+    model, at_once = recipe.model, points_at_once(recipe)
+    intake = model.intake(task.source.name)
+    intake.levelling, grid = levelling, intake.grid
+    # A voxel may have points in several parts, so caps and means wait for the tiles.
+    uncapped = make_grid(replace(grid.settings, origin="min", max_points=None, reduce="first"))
+    parts, records, color_scale = [], [], None
+    counts = np.zeros(len(fields(PointCounts)), np.int64)
+    model.device.limit_memory(recipe.memory // 8)
+    for read in read_parts(recipe, task.source, at_once):
+        las, color_scale = read.details.las, max(color_scale or 0, read.color_scale or 0) or None
+        is_written = task.target is not None and recipe.output.needs_points
+        if is_written and las is not None and las.header.fixed.are_points_compressed:
+            records += save_arrays(scratch, las.records)
+        cloud = recipe.reader.adjust(read, statistics)
+        for begin in range(0, max(len(cloud), 1), at_once):
+            piece = cloud if len(cloud) <= at_once else cloud.take(slice(begin, begin + at_once))
+            voxels, raw, features = intake.add(piece, model.device, uncapped)
+            if len(voxels.tensor):
+                block, constants = _store_points(scratch, voxels, features, raw.shift)
+                parts.append(Part(task.index, int(counts.sum()), (*raw.shift,), block, constants))
+            counts += astuple(voxels.counts)
+    empty_cloud = cloud.take(np.zeros(0, np.intp))
+    empty_cloud.details.las = None
+    totals = PointCounts(*counts.tolist())
+    intake.check_points(totals)
+    return StoredFile(input_hash, parts, at_once, totals, empty_cloud, color_scale, records, intake)
+
+
+def _store_points(
+    scratch: Path, voxels: Voxels, features: Sequence[Array], corner: Sequence[int]
+) -> tuple[Block, dict[str, float]]:
+    coords, rows = voxels.tensor.coords, voxels.point_voxel
+    named = {f"feature {index}": column for index, column in enumerate(features)}
+    constants = {name: float(column[0]) for name, column in named.items() if column.strides == (0,)}
+    columns = {f"axis {a}": coords[:, 1 + a].take(rows) for a in range(voxels.tensor.axes)}
+    columns |= {name: column for name, column in named.items() if name not in constants}
+    columns[_POINT] = np.arange(len(rows), dtype=np.int32)
+    return store_rows(scratch, coords, rows, columns, corner), constants
+
+
+def parts_to_write(recipe: Recipe, source: Source, stored: StoredFile) -> Iterator[PointCloud]:
+    """The file's points again, as they were read."""
+    if len(stored.records) > 1:
+        from spcli.io.clouds.las.reader import with_records
+
+        template = next(recipe.reader.read_in_parts(source, 1))
+        parts: Iterator[PointCloud] = (with_records(template, r.open()) for r in stored.records)
+    else:
+        parts = recipe.reader.read_in_parts(source, stored.at_once)
+    for part in parts:
+        part.color_scale = stored.color_scale
+        yield part
+
+
+def shift_of(grid: Grid, corners: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    """What is subtracted from every voxel of a cloud whose parts have these corners."""
+    if grid.settings.origin == "min" and corners:
+        return tuple(map(min, zip(*corners, strict=True)))
+    return (0,) * grid.axes
+
+
+def moved(box: Box, shift: Sequence[int], sign: int) -> Box:
+    per_axis = zip(box, shift, strict=False)
+    return tuple((low + sign * by, high + sign * by) for (low, high), by in per_axis)
+
+
+@dataclass(frozen=True)
+class BoxOfVoxels:
+    tensor: SparseTensor  # With the halo.
+    point_voxel: Array  # For the points in the box itself, of any file.
+    points: Array  # The index of each in the file that was asked for, or -1 if from another.
+    isolated_share: float
+
+
+@dataclass(frozen=True)
+class PointStore:
+    """The parts of one file or of a mosaic. Boxes are in the network's coordinates."""
+
+    grid: Grid
+    parts: Sequence[Part]
+    shift: tuple[int, ...]  # What `origin: min` subtracts to give those coordinates.
+
+    def bounds(self, file: int) -> Box | None:
+        boxes = [part.block.box for part in self.parts if part.file == file]
+        return moved(reduce(hull, boxes), self.shift, -1) if boxes else None
+
+    def _cells(self, box: Box, file: int | None = None) -> list[tuple[Part, Array]]:
+        box = moved(box, self.shift, 1)
+        near = (p for p in self.parts if file in (None, p.file) and overlap(p.block.box, box))
+        return [(part, part.block.cells_in(box)) for part in near]
+
+    def count(self, box: Box, file: int | None = None) -> int:
+        """The points in the cells that a box overlaps, of one file or of all."""
+        return sum(part.block.count(cells) for part, cells in self._cells(box, file))
+
+    def voxelize(self, box: Box, with_halo: Box, file: int, device: Device) -> BoxOfVoxels:
+        """Each voxel's points come in the order of the files, so it has an untiled run's bits."""
+        grid, (position, features, points) = self.grid, self._read(with_halo, file)
+        kept = {key: getattr(grid.settings, key) for key in ("reduce", "max_points")}
+        in_cells = make_grid(VoxelSettings(size=(1.0,) * grid.axes, **kept))
+        try:
+            raw = device.voxelize(position, features, None, in_cells)
+        except SpcliError as error:
+            error.hint = f"Use {option('recenter')}, or larger voxels."
+            raise
+        needed = np.flatnonzero(inside(raw.coords, with_halo))  # Whole cells were read.
+        new_row = np.full(len(raw.coords) + 1, -1, np.int32)
+        new_row[needed] = np.arange(len(needed))
+        ((left, right), (near, far)), (x, y) = box, position[:2]
+        in_box = (x >= left) & (x < right) & (y >= near) & (y < far)
+        coords, values = (array.take(needed, axis=0) for array in (raw.coords, raw.features))
+        tensor, rows = trusted_tensor(coords, values, grid.shape), raw.point_voxel[in_box]
+        return BoxOfVoxels(tensor, new_row.take(rows), points[in_box], raw.isolated_share)
+
+    def _read(self, box: Box, file: int) -> tuple[list[Array], list[Array], Array]:
+        """The voxel coordinates, the features and the indices of the points in a box's cells."""
+        total, end = self.count(box), 0
+        position = {f"axis {axis}": np.empty(total) for axis in range(self.grid.axes)}
+        features = {f"feature {i}": np.empty(total) for i in range(len(self.grid.features))}
+        columns = position | features | {_POINT: np.empty(total, np.int64)}
+        for part, cells in self._cells(box):
+            rows = slice(end, end := end + part.block.count(cells))
+            for name, views in part.block.slices(cells).items():
+                np.concatenate(views, out=columns[name][rows])
+            for name, value in part.constants.items():
+                columns[name][rows] = value
+            for column, corner, by in zip(position.values(), part.corner, self.shift, strict=True):
+                column[rows] += corner - by
+            columns[_POINT][rows] = columns[_POINT][rows] + part.first if part.file == file else -1
+        return [*position.values()], [*features.values()], columns[_POINT]

@@ -1,0 +1,354 @@
+"""Cutting a stored file into tiles, and what each tile keeps of the engine's results."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from spcli.data.geometry import Box, TensorSpec, hull
+from spcli.data.tensor import Array, SparseTensor, site_order, trusted_tensor
+from spcli.engine.executor import Outcome, Program
+from spcli.engine.halo import (
+    Halo,
+    Stage,
+    inside,
+    overlap,
+    owned,
+    split_at_coarse_levels,
+    voxels_of_sites,
+)
+from spcli.engine.memory import network_bytes
+from spcli.errors import SpcliError, located
+from spcli.inputs.reader import CloudStatistics
+from spcli.inputs.store import Block, DiskArray, save_arrays, store_rows
+from spcli.inputs.voxelize import PointCounts, Voxels
+from spcli.jobs import memory
+from spcli.jobs.facts import layer_reports
+from spcli.jobs.loop import FileResult, FileTask
+from spcli.jobs.recipe import Recipe
+from spcli.jobs.tiling.merge import POINT_VOXEL, TilePoints, TileResult, TileTotals, write_merged
+from spcli.jobs.tiling.stored import (
+    BoxOfVoxels,
+    PointStore,
+    StoredFile,
+    hash_input,
+    measure_file,
+    scratch_folder,
+    shift_of,
+    store_file,
+)
+from spcli.jobs.workers import Workers
+from spcli.ops.layer import INPUT
+from spcli.outputs.kind import PointOutput
+
+T = TypeVar("T")
+
+MAX_TILES = 1_000_000
+# Whatever the memory, a tile with more rows is halved if it is this many times its halo's width.
+_TILE_ROWS, _WIDE_TILE = 1_300_000, 16
+
+
+@dataclass(frozen=True)
+class _SavedVoxels:
+    """A `BoxOfVoxels` on disk. The stages that start from the input share it."""
+
+    box: Box
+    coords: DiskArray
+    features: DiskArray
+    point_voxel: DiskArray
+    points: DiskArray
+    totals: TileTotals
+
+
+@dataclass(frozen=True)
+class _Plan:
+    regions: Mapping[Stage, Box]  # The stages in order, with the voxels that each must cover.
+    voxels: Sequence[_SavedVoxels]
+
+
+@dataclass(frozen=True)
+class StoredTile:
+    """One stage of the network on one box. Any machine that sees the scratch folder can run it."""
+
+    stage: Stage
+    box: Box
+    voxels: _SavedVoxels | None  # Unless the stage starts from a coarse tensor alone.
+    coarse: Sequence[Block]  # The part of the stage before's result that lies near.
+    is_last: bool
+    target: Path | None
+    scratch: Path
+
+    def load(self, recipe: Recipe) -> tuple[Program, Mapping[str, SparseTensor]]:
+        program, inputs = recipe.model.stated_program(), {}
+        for name, sites in Halo(program.graph, self.stage).around(self.box).items():
+            spec = program.graph.specs[name]
+            if name == INPUT and self.voxels is not None:
+                coords, features = self.voxels.coords.open(), self.voxels.features.open()
+                inputs[name] = trusted_tensor(coords, features, spec.shape)
+            else:
+                inputs[name] = _read_tensor(self.coarse, sites, spec)
+        points = len(self.voxels.points) if self.voxels else 0
+        recipe.model.device.limit_memory(max(recipe.memory - points * _point_bytes(recipe), 0))
+        return program, inputs
+
+    def keep(
+        self, recipe: Recipe, inputs: Mapping[str, SparseTensor], outcome: Outcome
+    ) -> TileResult:
+        layers = layer_reports(outcome.steps)
+        if not self.is_last:
+            (tensor,) = outcome.tensors.values()
+            coords, features = _owned_rows(tensor, self.box)
+            rows, columns = np.arange(len(coords)), {"coords": coords, "features": features}
+            block = store_rows(self.scratch, coords, rows, columns) if len(rows) else None
+            return TileResult(layers, coarse=block)
+        assert self.voxels is not None
+        tensors = {name: outcome.tensors[layer] for name, layer in recipe.layers().items()}
+        points, rows = self.voxels.points.open(), self.voxels.point_voxel.open()
+        is_mine = points >= 0
+        mine = slice(None) if is_mine.all() else is_mine
+        voxels = Voxels(inputs[INPUT], rows, PointCounts(len(rows), 0, 0, 0, 0, 0), (), ())
+        values: dict[str, Array] = {}
+        sites = {}
+        if self.target is not None and isinstance(recipe.output, PointOutput):
+            values = recipe.output.point_values(voxels, tensors, self.target)
+        elif self.target is not None:
+            is_owned = inside(inputs[INPUT].coords, self.box)
+            values = {POINT_VOXEL: np.append(np.cumsum(is_owned) - 1, -1)[rows]}
+            for name, tensor in tensors.items():
+                coords, features = _owned_rows(tensor, self.box)
+                sites[name] = save_arrays(self.scratch, coords[:, 1], coords, features)
+        kept = TilePoints.save(self.scratch, points[mine], {n: v[mine] for n, v in values.items()})
+        counts = recipe.class_counts(replace(voxels, point_voxel=rows[mine]), tensors)
+        return TileResult(layers, None, kept, sites, self.voxels.totals, counts)
+
+
+def _owned_rows(tensor: SparseTensor, box: Box) -> tuple[Array, Array]:
+    rows = np.flatnonzero(inside(tensor.coords, owned(box, TensorSpec.of(tensor))))
+    return tensor.coords.take(rows, axis=0), tensor.features.take(rows, axis=0)
+
+
+def _read_tensor(blocks: Sequence[Block], sites: Box, spec: TensorSpec) -> SparseTensor:
+    found = [block.slices(block.cells_in(sites)) for block in blocks if overlap(block.box, sites)]
+    coords, features = (
+        np.concatenate([none, *(view for views in found for view in views[name])])
+        for name, none in (
+            ("coords", np.zeros((0, 1 + spec.axes), np.int32)),
+            ("features", np.zeros((0, spec.channels), np.float32)),
+        )
+    )
+    rows = np.flatnonzero(inside(coords, sites))
+    rows = rows[site_order(coords[rows])]
+    features = features.take(rows, axis=0)
+    return trusted_tensor(coords[rows], features, spec.shape, spec.stride, spec.offset)
+
+
+class TiledFile:
+    """A `VoxelizedFile` whose tiles wait on disk. Its steps that read the disk run on workers."""
+
+    def __init__(
+        self, task: FileTask, workers: Workers, store: PointStore, stored: StoredFile, scratch: Path
+    ) -> None:
+        workers.recipe.limits.check_kept(task.source, stored.counts)
+        self._task, self._workers, self._stored, self._scratch = task, workers, stored, scratch
+        self._shift, self._plan = store.shift, workers.call(_plan_tiles, task, store, scratch)
+        self.stages = list(self._plan.regions)
+
+    def tiles(self, stage: Stage, results: Sequence[Sequence[TileResult]]) -> list[StoredTile]:
+        recipe, region = self._workers.recipe, self._plan.regions[stage]
+        is_last, target = stage == self.stages[-1], self._task.target
+        coarse = [result.coarse for result in results[-1] if result.coarse] if results else []
+        halo, tiles = Halo(recipe.model.stated_program().graph, stage), []
+        pieces: list[tuple[Box | None, _SavedVoxels | None]]
+        if INPUT not in stage.inputs:
+            boxes = self._workers.call(_cut_coarse_stage, self._task, stage, region, coarse)
+            pieces = [(box, None) for box in boxes]
+        else:
+            needs_points = is_last and recipe.output.needs_points
+            used = (v for v in self._plan.voxels if v.totals.points or not needs_points)
+            pieces = [(overlap(voxels.box, region), voxels) for voxels in used]
+        for box, voxels in pieces:
+            if box is not None:
+                sites = halo.around(box)[stage.inputs[-1]]
+                near = [block for block in coarse if overlap(block.box, sites)]
+                tiles.append(StoredTile(stage, box, voxels, near, is_last, target, self._scratch))
+        return tiles
+
+    def write(self, recipe: Recipe, results: Sequence[Sequence[TileResult]]) -> FileResult:
+        file = self._task, self._stored, self._shift
+        return self._workers.call(write_merged, *file, results, self._scratch)
+
+
+@contextmanager
+def tiled_file(
+    recipe: Recipe, task: FileTask, workers: Workers, too_large: str | None
+) -> Iterator[TiledFile]:
+    """Store a file, and cut it. `too_large` says why it cannot be one tile, if that was tried."""
+    source, home = task.source, task.target and task.target.parent
+    if error := recipe.why_not_tileable(source):
+        before = f"{too_large}, and" if too_large else f"{source.name}:"
+        raise SpcliError(f"{before} {error.message}", error.hint)
+    grid, input_hash = recipe.model.config.grid_for(source.name), workers.call(hash_input, task)
+    with scratch_folder(home) as scratch:
+        statistics = CloudStatistics.of(workers.call(measure_file, source, scratch))
+        stored = workers.call(store_file, task, input_hash, statistics, None, scratch)
+        store = PointStore(grid, stored.parts, shift_of(grid, [p.corner for p in stored.parts]))
+        file = TiledFile(task, workers, store, stored, scratch)
+        for part in stored.parts:  # The tiles have all that is still needed of them.
+            part.block.cells.path.unlink()
+        yield file
+
+
+def _point_bytes(recipe: Recipe) -> int:
+    specs, output = recipe.model.stated_program().graph.specs, recipe.output
+    channels = sum(specs[layer].channels for layer in recipe.layers().values())
+    values = output.values_per_point(channels) if isinstance(output, PointOutput) else 0
+    return memory.WORKING_BYTES + 16 * specs[INPUT].channels + 12 * values
+
+
+def _plan_tiles(recipe: Recipe, task: FileTask, store: PointStore, scratch: Path) -> _Plan:
+    """Choose the stages and the tiles, and voxelize each tile."""
+    if (bounds := store.bounds(task.index)) is None:
+        return _Plan({}, [])
+    program, device, limits = recipe.model.stated_program(), recipe.model.device, recipe.limits
+    regions, results = _stage_regions(recipe, store, bounds), set(recipe.layers().values())
+    fine = {stage: region for stage, region in regions.items() if INPUT in stage.inputs}
+    halos = [Halo(program.graph, stage) for stage in fine]
+    only_near_points = recipe.output.needs_points and len(regions) == 1
+    device.limit_memory(recipe.memory // 4)
+
+    def with_halo(box: Box) -> Box:
+        return hull(*(halo.around(box)[INPUT] for halo in halos))
+
+    def points(box: Box) -> int:
+        is_needless = only_near_points and not store.count(box, task.index)
+        return 0 if is_needless else store.count(with_halo(box))
+
+    def load(box: Box, room: int) -> tuple[BoxOfVoxels, int]:
+        voxels = store.voxelize(box, with_halo(box), task.index, device)
+        return voxels, network_bytes(program, INPUT, voxels.tensor, results, room)
+
+    sizes = store.grid.size[:2]
+    edges = [math.ceil(min(limits.tile / size, 2**40)) for size in sizes] if limits.tile else None
+    cutter = _Cutter(halos[-1], edges, recipe.memory, points, _point_bytes(recipe), load)
+    with located(task.source.name):
+        cut = cutter.tiles(hull(*fine.values()))
+        return _Plan(regions, [_save(box, v, scratch) for box, v in cut if len(v.tensor)])
+
+
+def _stage_regions(recipe: Recipe, store: PointStore, bounds: Box) -> dict[Stage, Box]:
+    program, limits, halo = recipe.model.stated_program(), recipe.limits, recipe.halo()
+    # A cloud without neighbours also owns the sites that layers make beyond its points.
+    margin = 0 if limits.mosaic or recipe.output.needs_points else halo.width + max(halo.unit)
+    region = halo.rounded(bounds, margin)
+    is_small = store.count(halo.around(region)[INPUT]) <= _TILE_ROWS
+    if limits.mosaic and is_small and not (limits.tile or limits.max_memory):
+        return {halo.stage: region}
+    regions = {}
+    for stage in reversed(split_at_coarse_levels(program.steps, halo.stage.results)):
+        regions[stage], read = region, stage.inputs[-1]
+        sites = Halo(program.graph, stage).around(region)[read]
+        region = voxels_of_sites(sites, program.graph.specs[read])
+    return dict(reversed(regions.items()))
+
+
+def _save(box: Box, voxels: BoxOfVoxels, scratch: Path) -> _SavedVoxels:
+    tensor, rows = voxels.tensor, voxels.point_voxel[voxels.points >= 0]
+    has_point = np.zeros(len(tensor) + 1, bool)
+    has_point[rows] = True
+    totals = TileTotals(
+        points=len(rows),
+        over_point_cap=int(np.count_nonzero(rows < 0)),
+        voxels=int(np.count_nonzero(has_point[:-1])),
+        voxels_with_halo=len(tensor),
+        isolated=voxels.isolated_share * len(tensor),
+    )
+    arrays = tensor.coords, tensor.features, voxels.point_voxel, voxels.points
+    coords, features, point_voxel, points = save_arrays(scratch, *arrays)
+    return _SavedVoxels(box, coords, features, point_voxel, points, totals)
+
+
+def _cut_coarse_stage(
+    recipe: Recipe, task: FileTask, stage: Stage, region: Box, blocks: Sequence[Block]
+) -> list[Box]:
+    program, (name,) = recipe.model.stated_program(), stage.inputs
+    halo, spec = Halo(program.graph, stage), program.graph.specs[name]
+    recipe.model.device.limit_memory(recipe.memory // 4)
+
+    def rows(box: Box) -> int:
+        sites = halo.around(box)[name]
+        return sum(b.count(b.cells_in(sites)) for b in blocks if overlap(b.box, sites))
+
+    def load(box: Box, room: int) -> tuple[None, int]:
+        tensor = _read_tensor(blocks, halo.around(box)[name], spec)
+        return None, network_bytes(program, name, tensor, stage.results, room)
+
+    row_bytes = memory.WORKING_BYTES + 12 * spec.channels
+    with located(task.source.name):
+        cutter = _Cutter(halo, None, recipe.memory, rows, row_bytes, load)
+        return [box for box, _ in cutter.tiles(region)]
+
+
+@dataclass(frozen=True)
+class _Cutter(Generic[T]):
+    """Halves a region until each tile is small enough and fits in memory."""
+
+    halo: Halo
+    edges: Sequence[int] | None  # The largest tile that the user allows, in voxels.
+    room: int
+    rows: Callable[[Box], int]  # The points or sites in a tile and its halo. Zero skips the tile.
+    row_bytes: int
+    load: Callable[[Box, int], tuple[T, int]]  # A tile's input, and the network's bytes for it.
+
+    def tiles(self, region: Box) -> Iterator[tuple[Box, T]]:
+        waiting, count = [region], 0
+        while waiting:
+            if (rows := self.rows(box := waiting.pop())) == 0:
+                continue
+            halves = self._wanted_halves(box, rows)
+            if halves is None and (fitted := self._fitted(box, rows)):
+                if (count := count + 1) > MAX_TILES:
+                    raise SpcliError(f"that makes over {MAX_TILES:,} tiles", "Choose larger ones.")
+                yield box, fitted.pop()
+            else:
+                waiting += reversed(halves or _halves(box, self.halo.unit) or ())
+
+    def _wanted_halves(self, box: Box, rows: int) -> tuple[Box, Box] | None:
+        unit = self.halo.unit
+        steps = [
+            -(-edge // step) * step for edge, step in zip(self.edges or (), unit, strict=False)
+        ]
+        if steps and (halves := _halves(box, steps)):
+            return halves
+        is_wide = _longer_side(box) > _WIDE_TILE * self.halo.width
+        return _halves(box, unit) if rows > _TILE_ROWS and is_wide else None
+
+    def _fitted(self, box: Box, rows: int) -> list[T]:
+        """The tile's input if the tile fits, and nothing if it has to be halved."""
+        loaded, needed = [], rows * self.row_bytes
+        if needed <= self.room:
+            tile, network = self.load(box, self.room - needed)
+            loaded, needed = [tile], needed + network
+        # Below the halo's width, smaller tiles save little memory and cost much time.
+        if _longer_side(box) <= self.halo.width or _halves(box, self.halo.unit) is None:
+            memory.require("even the smallest tile, with its halo,", needed, self.room)
+        return loaded if needed <= self.room else []
+
+
+def _longer_side(box: Box) -> int:
+    return max(high - low for low, high in box)
+
+
+def _halves(box: Box, steps: Sequence[int]) -> tuple[Box, Box] | None:
+    """Cut across the longer side at a multiple of its step, if one lies within."""
+    for axis in sorted((0, 1), key=lambda axis: box[axis][0] - box[axis][1]):
+        (low, high), step = box[axis], steps[axis]
+        first, last = low // step + 1, (high - 1) // step
+        if first <= last:
+            cut = (first + last) // 2 * step
+            before, after = ((*box[:axis], s, *box[axis + 1 :]) for s in ((low, cut), (cut, high)))
+            return before, after
+    return None
