@@ -1,6 +1,6 @@
 """Colours for points, and the legend that says what they mean."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,13 +9,16 @@ from matplotlib.colors import to_rgb
 
 from spcli.data.asprs import ASPRS_NAMES
 from spcli.data.tensor import Array
+from spcli.evaluate.labels import NO_CLASS
 
 Color = tuple[float, float, float]
 
 COLOR_MAP = "viridis"
 _PALETTES = {"tab10": 10, "tab20b": 20, "Set3": 12}
-_GREY = 7  # Its position among the palettes' colours.
+_GREY = 7  # The position of grey among the palettes' colours.
 _SAMPLED_ROWS = 5000
+_MOST_ERROR_COLORS = 8
+_RIGHT, _NOT_COUNTED, _OTHER_ERRORS = map(to_rgb, ("#c4c4c4", "#f0ead6", "#000000"))
 _ASPRS_NAMES = ASPRS_NAMES | {64: "user-defined: in street, vehicle"}
 _ASPRS_COLORS = {
     0: "#b0b0b0",
@@ -49,7 +52,7 @@ def class_color(position: int) -> Color:
 
 
 def box_color(position: int) -> Color:
-    """Never grey, as the points behind it are."""
+    """A colour that stands out from grey points."""
     return class_color(position if position < _GREY else position + 1)
 
 
@@ -63,22 +66,54 @@ def _normalized(values: Array) -> tuple[Array, tuple[float, float]]:
 
 def by_value(title: str, values: Array) -> Coloring:
     shares, span = _normalized(values)
-    return Coloring(title, colormaps[COLOR_MAP](shares)[:, :3], span=span)
+    colors = colormaps[COLOR_MAP](shares, bytes=True)[:, :3] / np.float32(255)
+    return Coloring(title, colors, span=span)
 
 
 def in_grey(title: str, values: Array) -> Coloring:
-    """Darker for larger values. It leaves the colours to boxes."""
-    return Coloring(f"{title}, in grey", np.tile(0.75 - 0.55 * _normalized(values)[0], (3, 1)).T)
+    """Darker for larger values, which leaves the colours to boxes."""
+    grey = 0.75 - 0.55 * _normalized(values)[0]
+    return Coloring(f"{title}, in grey", np.broadcast_to(grey[:, None], (len(grey), 3)))
 
 
 def by_class(title: str, values: Array, names: Mapping[int, str], asprs: bool = False) -> Coloring:
-    codes, index = np.unique(values, return_inverse=True)
-    legend = {}
+    codes, legend = np.unique(values), {}
     for position, code in enumerate(codes.tolist()):
         name = (_ASPRS_NAMES if asprs else names).get(code, "")
         color = _ASPRS_COLORS.get(code) if asprs else None
         legend[f"{code} {name}".strip()] = to_rgb(color) if color else class_color(position)
-    return Coloring(title, np.array(list(legend.values())).reshape(-1, 3)[index], legend)
+    palette = np.array(list(legend.values()), np.float32).reshape(-1, 3)
+    return Coloring(title, palette[np.searchsorted(codes, values)], legend)
+
+
+def by_error(
+    true: Array, predicted: Array, tally: Mapping[tuple[int, int], int], name: Callable[[int], str]
+) -> Coloring:
+    """The commonest kinds of error get a colour each, and are drawn in front of the rest.
+
+    Args:
+        true: Each drawn point's true class, or NO_CLASS if it does not count.
+        predicted: Each drawn point's predicted class.
+        tally: The points of each pair of classes, drawn or not. The legend's shares come from it.
+        name: The name of a class.
+    """
+    counted = {pair: points for pair, points in sorted(tally.items()) if pair[0] != NO_CLASS}
+    errors = sorted((pair for pair in counted if pair[0] != pair[1]), key=lambda p: -counted[p])
+    total = max(sum(counted.values()), 1)
+    right = sum(points for pair, points in counted.items() if pair[0] == pair[1])
+    legend = {f"right ({right / total:.1%})": _RIGHT}
+    is_wrong = (true != NO_CLASS) & (true != predicted)
+    colors = np.full((len(true), 3), _RIGHT, np.float32)
+    colors[true == NO_CLASS], colors[is_wrong] = _NOT_COUNTED, _OTHER_ERRORS
+    for position, pair in enumerate(errors[:_MOST_ERROR_COLORS]):
+        names = ("no class" if key == NO_CLASS else name(key) for key in pair)
+        colors[(true == pair[0]) & (predicted == pair[1])] = color = box_color(position)
+        legend[f"{' taken for '.join(names)} ({counted[pair] / total:.1%})"] = color
+    if len(errors) > _MOST_ERROR_COLORS:
+        legend["other errors"] = _OTHER_ERRORS
+    if len(counted) < len(tally):
+        legend["not counted"] = _NOT_COUNTED
+    return Coloring("errors against the truth", colors, legend, in_front=is_wrong)
 
 
 def by_principal_components(values: Array) -> Coloring:

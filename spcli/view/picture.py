@@ -1,5 +1,8 @@
-"""A top view beside an oblique one or a profile. It needs neither a screen nor Open3D."""
+"""Drawing a scene: as a picture, which needs neither a screen nor Open3D, or in a window."""
 
+import os
+import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,20 +14,22 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from spcli.data.tensor import Array
+from spcli.errors import SpcliError, option
+from spcli.inputs.surfaces import open3d
 from spcli.io.files import atomic_write
 from spcli.view.colors import COLOR_MAP
-from spcli.view.profile import Profile
-from spcli.view.scene import Scene
+from spcli.view.scene import Profile, Scene
 
 _PIXELS = 720
 _MARGIN = 1.08
 _LEAST_SHARE = 0.3  # A picture closes in on its boxes, but shows this much of the cloud's width.
 _LARGEST_DOT = 24
+_POINTS_AT_ONCE = 200_000
 _OUTLIER_PERCENT = 0.5  # At each end. A few far points would otherwise shrink the rest to a speck.
 
 
 def _camera(azimuth_degrees: float, elevation_degrees: float) -> Array:
-    """Its rows point right, up, and towards the viewer."""
+    """A rotation whose rows point right, up, and towards the viewer."""
     azimuth, elevation = np.radians([azimuth_degrees, elevation_degrees])
     right = np.array([np.sin(azimuth), -np.cos(azimuth), 0])
     ahead, z = np.array([np.cos(azimuth), np.sin(azimuth), 0]), np.array([0, 0, 1])
@@ -32,9 +37,15 @@ def _camera(azimuth_degrees: float, elevation_degrees: float) -> Array:
     return np.stack([right, up, np.cross(right, up)])
 
 
+def _drawable(text: str) -> str:
+    """A file's name need not be UTF-8, and fonts have no glyphs for control characters."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def draw(scene: Scene, path: Path, profile: Profile | None = None) -> None:
+    """Write a picture of a top view, beside an oblique view or the profile."""
     figure = Figure(figsize=(15, 7), dpi=110, layout="constrained")
-    figure.suptitle(f"{scene.name}, by {scene.coloring.title}", parse_math=False)
+    figure.suptitle(_drawable(f"{scene.title}, by {scene.coloring.title}"), parse_math=False)
     top, side = figure.subplots(1, 2, width_ratios=[1, 2 if profile else 1])
     _draw_view(top, scene, np.eye(3))
     top.set(title="From above", xlabel="x", ylabel="y")
@@ -46,7 +57,8 @@ def draw(scene: Scene, path: Path, profile: Profile | None = None) -> None:
         _draw_line(top, profile)
         _draw_profile(side, scene.take(profile.holds(scene.xyz)), profile)
     _draw_legend(figure, side, scene)
-    with atomic_write(path) as file:
+    with atomic_write(path) as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # A title's letter becomes a box.
         figure.savefig(file, format=path.suffix[1:].lower())
 
 
@@ -79,7 +91,7 @@ def _far_to_near(scene: Scene, nearness: Array) -> Array:
 
 
 def _draw_view(axes: Axes, scene: Scene, camera: Array) -> None:
-    points = scene.xyz @ camera.T
+    points = scene.xyz[:: 1 + len(scene.xyz) // _POINTS_AT_ONCE] @ camera.T
     lines = [(outlines.lines @ camera.T)[..., :2] for outlines in scene.outlines]
     outliers = _OUTLIER_PERCENT if len(points) > 1000 else 0
     ends = np.percentile(points[:, :2], [outliers, 100 - outliers], axis=0)
@@ -89,26 +101,50 @@ def _draw_view(axes: Axes, scene: Scene, camera: Array) -> None:
     low, high = ends.min(axis=0), ends.max(axis=0)
     side = _MARGIN * (max(float((high - low).max()), least) or 1)
     left, bottom = corner = (low + high - side) / 2
-    image = _rasterized(scene, points, corner, side / _PIXELS)
+    image = _rasterized(scene, camera, corner, side / _PIXELS)
     axes.imshow(image, origin="lower", extent=(left, left + side, bottom, bottom + side))
     for outlines, projected in zip(scene.outlines, lines, strict=True):
         collection = LineCollection(list(projected), colors=[outlines.color], linewidths=0.7)
         axes.add_collection(collection, autolim=False)
 
 
-def _rasterized(scene: Scene, points: Array, corner: Array, pixel: float) -> Array:
+def _rasterized(scene: Scene, camera: Array, corner: Array, pixel: float) -> Array:
     """Each pixel takes the colour of the nearest point that covers it, or else white."""
-    width = scene.voxel_size[0] / pixel if scene.voxel_size else max(400 / len(points) ** 0.5, 2)
+    width = scene.voxel_size[0] / pixel if scene.voxel_size else max(400 / len(scene.xyz) ** 0.5, 2)
     dot = int(np.clip(np.ceil(width), 1, _LARGEST_DOT))
-    far_to_near = _far_to_near(scene, points[:, 2])
-    pixels = np.floor((points[far_to_near, :2] - corner) / pixel - (dot - 1) / 2)
-    inside = ((pixels >= 0) & (pixels <= _PIXELS - dot)).all(axis=1)
-    columns, rows = pixels[inside].astype(np.intp).T
+    origin = corner + pixel * (dot - 1) / 2
+    points, pixels, nearness = _unhidden(scene, camera, origin, pixel, _PIXELS - dot)
+    far_to_near = _far_to_near(scene := scene.take(points), nearness)
+    rows, columns = np.divmod(pixels[far_to_near], _PIXELS)
     nearest = np.full((_PIXELS, _PIXELS), -1)
     for down, right in np.ndindex(dot, dot):
         np.maximum.at(nearest, (rows + down, columns + right), np.arange(len(rows)))
-    colors = np.vstack([np.nan_to_num(scene.coloring.colors[far_to_near[inside]]), [[1, 1, 1]]])
+    colors = np.vstack([np.nan_to_num(scene.coloring.colors[far_to_near]), [[1, 1, 1]]])
     return np.asarray(np.clip(colors, 0, 1)[nearest])
+
+
+def _unhidden(
+    scene: Scene, camera: Array, origin: Array, pixel: float, last_pixel: int
+) -> tuple[Array, Array, Array]:
+    """A depth buffer: the nearest point at each pixel, with that pixel and its nearness.
+
+    Points that are drawn in front of all others have a second buffer.
+    """
+    in_front, area = scene.coloring.in_front, _PIXELS**2
+    nearness, nearest = np.full(2 * area, -np.inf), np.full(2 * area, -1)
+    for first in range(0, len(scene.xyz), _POINTS_AT_ONCE):
+        right, up, near = camera @ scene.xyz[first : first + _POINTS_AT_ONCE].T
+        column, row = np.floor((right - origin[0]) / pixel), np.floor((up - origin[1]) / pixel)
+        is_inside = (np.minimum(column, row) >= 0) & (np.maximum(column, row) <= last_pixel)
+        points, near = np.flatnonzero(is_inside) + first, near[is_inside]
+        cells = (row[is_inside] * _PIXELS + column[is_inside]).astype(np.intp)
+        if in_front is not None:
+            cells += area * in_front[points]
+        np.maximum.at(nearness, cells, near)
+        is_nearest = near == nearness[cells]
+        nearest[cells[is_nearest]] = points[is_nearest]
+    cells = np.flatnonzero(nearest >= 0)
+    return nearest[cells], cells % area, nearness[cells]
 
 
 def _draw_legend(figure: Figure, beside: Axes, scene: Scene) -> None:
@@ -117,8 +153,41 @@ def _draw_legend(figure: Figure, beside: Axes, scene: Scene) -> None:
     keys += [Patch(edgecolor=each.color, fill=False, linewidth=2) for each in scene.outlines]
     labels = [*coloring.classes, *(f"{each.name} ({each.count:,})" for each in scene.outlines)]
     if keys:
-        for text in figure.legend(keys, labels, loc="outside right center").get_texts():
+        legend = figure.legend(keys, [*map(_drawable, labels)], loc="outside right center")
+        for text in legend.get_texts():
             text.set_parse_math(False)
     if coloring.span:
         scale = ScalarMappable(Normalize(*coloring.span), COLOR_MAP)
-        figure.colorbar(scale, ax=beside, shrink=0.7).set_label(coloring.title, parse_math=False)
+        bar = figure.colorbar(scale, ax=beside, shrink=0.7)
+        bar.set_label(_drawable(coloring.title), parse_math=False)
+
+
+def has_screen() -> bool:
+    return sys.platform != "linux" or "DISPLAY" in os.environ or "WAYLAND_DISPLAY" in os.environ
+
+
+def show(scene: Scene) -> None:
+    """Open an Open3D window, and return once the user has closed it."""
+    library = open3d("A window")
+    # Open3D draws in float32, in which survey coordinates would move in steps.
+    middle = np.median(scene.xyz, axis=0)
+    geometry = library.geometry.PointCloud(library.utility.Vector3dVector(scene.xyz - middle))
+    colors = np.clip(np.nan_to_num(scene.coloring.colors), 0, 1).astype(np.float64)
+    geometry.colors = library.utility.Vector3dVector(colors)
+    if scene.voxel_size and len(set(scene.voxel_size)) == 1:  # Its voxels are cubes.
+        geometry = library.geometry.VoxelGrid.create_from_point_cloud(geometry, scene.voxel_size[0])
+    window = library.visualization.Visualizer()
+    if not window.create_window(_drawable(f"spcli: {scene.title}"), 1280, 800):
+        raise SpcliError(
+            "Open3D cannot open a window", f"Draw a picture with {option('output', 'FILE.png')}."
+        )
+    window.add_geometry(geometry)
+    for outlines in scene.outlines:
+        ends = library.utility.Vector3dVector(outlines.lines.reshape(-1, 3) - middle)
+        pairs = library.utility.Vector2iVector(np.arange(len(ends), dtype=np.int32).reshape(-1, 2))
+        window.add_geometry(
+            library.geometry.LineSet(ends, pairs).paint_uniform_color(outlines.color)
+        )
+    window.get_render_option().point_size = 2
+    window.run()
+    window.destroy_window()

@@ -1,4 +1,4 @@
-"""What is shown: coloured points from a cloud or a tensor, and the outlines of boxes."""
+"""What is shown: coloured points from a cloud or a tensor, outlines of boxes, and a profile."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -6,19 +6,53 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from spcli.data import affine
 from spcli.data.boxes import EDGES, Detections
 from spcli.data.cloud import COLORS, Adjustments, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor
-from spcli.errors import SpcliError, located, suggest
+from spcli.errors import SpcliError, located, option, suggest
 from spcli.io.arrays import Archive
 from spcli.io.tensors.results import INPUT, read_meta, read_tensor, tensor_names
 from spcli.view import colors
 from spcli.view.colors import Color, Coloring
 
 _MOST_CLASSES = 40
+_PROFILE_WIDTH = 0.02  # The default, as a share of the profile's length.
 _TOP_LEFT_BACK, _TOP_RIGHT_BACK, _TOP_FRONT = 3, 1, [5, 7]  # Among a box's corners.
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A vertical cut through a scene, along a line."""
+
+    ends: Array  # [2, 2]: x and y of its start, and of its end.
+    width: float
+
+    @classmethod
+    def along(cls, line: Array, width: float | None) -> Self:
+        if line.shape != (4,) or not np.isfinite(line).all() or (line[:2] == line[2:]).all():
+            raise SpcliError(f"{option('profile')} takes two different points: x1,y1,x2,y2")
+        if width is not None and not 0 < width < np.inf:
+            raise SpcliError(f"{option('width', width)} is not a length above zero")
+        return cls(line.reshape(2, 2), width or _PROFILE_WIDTH * np.hypot(*(line[2:] - line[:2])))
+
+    @property
+    def length(self) -> float:
+        return float(np.hypot(*(self.ends[1] - self.ends[0])))
+
+    def place(self, xyz: Array) -> tuple[Array, Array]:
+        """Each point's distance along the line, and to the left of it."""
+        (east, north), offset = (
+            (self.ends[1] - self.ends[0]) / self.length,
+            xyz[:, :2] - self.ends[0],
+        )
+        return offset @ [east, north], offset @ [-north, east]
+
+    def holds(self, xyz: Array) -> Array:
+        along, left = self.place(xyz)
+        return (along >= 0) & (along <= self.length) & (np.abs(left) <= self.width / 2)
 
 
 @dataclass(frozen=True)
@@ -39,17 +73,23 @@ class Scene:
     voxel_size: tuple[float, ...] | None = None
     input_to_scene: Array = field(default_factory=lambda: np.eye(4))
     outlines: tuple[Outlines, ...] = ()
+    points: int | None = None  # Of the clouds, of which `xyz` may be a sample.
+
+    @property
+    def title(self) -> str:
+        """The name, and whether the points are a sample."""
+        is_sample = (self.points or 0) > len(self.xyz)
+        return f"{self.name} (a sample of {self.points:,} points)" if is_sample else self.name
 
     def take(self, points: Array) -> "Scene":
         coloring = self.coloring
         in_front = None if coloring.in_front is None else coloring.in_front[points]
         coloring = replace(coloring, colors=coloring.colors[points], in_front=in_front)
-        return replace(self, xyz=self.xyz[points], coloring=coloring)
+        return replace(self, xyz=self.xyz[points], coloring=coloring, points=None)
 
 
 def cloud_scene(cloud: PointCloud, color: str | None, behind_boxes: bool = False) -> Scene:
-    shown = cloud.finite
-    cloud = cloud.take(shown if cloud.details.selected is None else shown & cloud.details.selected)
+    """A cloud of finite points, coloured by the field `color`, or by "rgb"."""
     if color is None and behind_boxes:
         coloring = colors.in_grey("z", cloud["z"])
     else:
@@ -58,7 +98,7 @@ def cloud_scene(cloud: PointCloud, color: str | None, behind_boxes: bool = False
 
 
 def colored_scene(cloud: PointCloud, coloring: Coloring) -> Scene:
-    xyz, moves = cloud.xyz.astype(np.float64), cloud.details.adjustments
+    xyz, moves = cloud.xyz.astype(np.float64, copy=False), cloud.details.adjustments
     return Scene(cloud.source, xyz, coloring, input_to_scene=_matrix(moves))
 
 
@@ -72,7 +112,7 @@ def _default_field(cloud: PointCloud) -> str:
 
 def _cloud_coloring(cloud: PointCloud, name: str) -> Coloring:
     if name == "rgb" and cloud.color_scale:
-        rgb = np.stack([cloud[channel] for channel in COLORS], axis=1)
+        rgb = np.stack([cloud[channel] for channel in COLORS], axis=1, dtype=np.float32)
         return Coloring("its own colours", rgb / cloud.color_scale)
     with located(cloud.source):
         values = cloud[name]
@@ -143,7 +183,7 @@ def with_boxes(scene: Scene, found: Detections, min_score: float = 0.0) -> Scene
         np.stack([corners[:, back], tip], axis=1) for back in (_TOP_LEFT_BACK, _TOP_RIGHT_BACK)
     ]
     lines = np.concatenate([corners[:, EDGES], np.stack(barbs, axis=1)], axis=1)
-    # The detector's own order gives a class the same colour in every frame.
+    # The detector's order of classes gives each the same colour in every frame.
     known = [name for cutoffs in found.cutoffs for name in cutoffs.classes]
     counts = Counter(boxes.classes)
     outlines = tuple(

@@ -3,6 +3,10 @@ import pytest
 from matplotlib.image import imread
 from support.networks import write_config
 
+from spcli.view import picture
+from spcli.view.colors import Coloring
+from spcli.view.scene import Scene
+
 
 @pytest.mark.slow
 def test_pictures(cli):
@@ -26,3 +30,12 @@ def test_pictures(cli):
     cli("run", "second", "sample:street", "-o", "out.npz")
     assert "components" in shown("out.npz")["color"]
     cli.refuses("view", "out.npz", "--color", "999", "-o", "b.png", says=["0 to 255"])
+
+
+@pytest.mark.parametrize(("in_front", "seen"), [(None, 1), (np.array([0, 0, 1], bool), 2)])
+def test_the_nearest_point_hides_the_others_unless_one_is_in_front(monkeypatch, in_front, seen):
+    monkeypatch.setattr(picture, "_POINTS_AT_ONCE", 2)
+    xyz = np.array([[100.0, 200, 1], [100, 200, 3], [100, 200, 2]])
+    scene = Scene("", xyz, Coloring("", np.eye(3), in_front=in_front))
+    image = picture._rasterized(scene, np.eye(3), np.zeros(2), 1.0)
+    assert image[200, 100].tolist() == np.eye(3)[seen].tolist() and image[100, 200].all()

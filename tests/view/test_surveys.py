@@ -1,11 +1,22 @@
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from support.jobs import terrain, write_las
 
 from spcli import PointCloud
-from spcli.view import gathering
-from spcli.view.profile import Profile
+from spcli.inputs import footprint
+from spcli.view import views
+from spcli.view.scene import Profile
+
+
+@pytest.fixture
+def _small_samples(monkeypatch):
+    monkeypatch.setattr(views, "MOST_POINTS", 5000)
+    monkeypatch.setattr(views, "SAMPLED_POINTS", 2000)
 
 
 def test_an_error_map_of_several_tiles(cli):
@@ -31,10 +42,51 @@ def test_a_profile_holds_the_points_near_its_line():
     assert np.allclose(profile.place(xyz[:2]), [[5, 2.5], [0, 0.9]])
 
 
-def test_many_points_are_thinned_evenly_but_not_in_the_profile(monkeypatch):
-    monkeypatch.setattr(gathering, "MOST_POINTS", 2000)
+@pytest.mark.usefixtures("_small_samples")
+def test_many_points_are_thinned_evenly_but_not_in_the_profile():
     line = np.arange(5000.0)
     clouds = [PointCloud({"x": line, "y": 0 * line + y, "z": line}, str(y)) for y in range(4)]
-    profile = Profile.along(np.array([0.0, 0, 5000, 0]), 1)
-    counts = np.bincount(gathering.gathered(clouds, "all", (), profile)["y"].astype(int))
-    assert counts[0] == 5000 and np.allclose(counts[1:], 500, rtol=0.2)
+    cloud, points = views.sampled(clouds, "all", (), Profile.along(np.array([0.0, 0, 5000, 0]), 1))
+    counts = np.bincount(cloud["y"].astype(int))
+    assert (points, counts[0]) == (20_000, 5000) and 2000 <= counts[1:].sum() <= 4000
+    assert np.allclose(counts[1:], counts[1:].mean(), rtol=0.15)
+
+
+@pytest.mark.usefixtures("_small_samples")
+def test_the_shares_of_errors_are_those_of_evaluate_and_not_of_the_sample(cli):
+    rng, rows = np.random.default_rng(0), terrain(0, 20_000)
+    for name in ("ours", "true"):
+        write_las(f"{name}.las", rows, classification=rng.choice([2, 6], len(rows)))
+    report = cli("view", "ours.las", "--truth", "true.las", "-o", "e.png", "--json").json
+    accuracy = cli("evaluate", "ours.las", "true.las", "--json").json["accuracy"]
+    assert report["drawn_points"] < 5000 and f"right ({accuracy:.1%})" in report["classes"]
+
+
+def test_each_file_keeps_its_colour_scale_over_all_its_parts():
+    def part(name, red):
+        return PointCloud(dict.fromkeys("xyzgb", np.zeros(1)) | {"r": np.uint16([red])}, name)
+
+    cloud, _ = views.sampled([part("a", 51), part("a", 65535), part("b", 51)], "", "rgb", None)
+    np.testing.assert_allclose(cloud["r"], [51 / 65535, 1, 0.2], rtol=1e-6)
+
+
+def test_each_of_many_small_files_is_handled_once(monkeypatch):
+    calls, keep = [], footprint.PointSample._keep
+    monkeypatch.setattr(footprint.PointSample, "_keep", lambda *given: calls.append(keep(*given)))
+    clouds = [PointCloud({"x": [n], "y": [0], "z": [0]}, str(n)) for n in range(500)]
+    assert views.sampled(clouds, "all", (), None)[0]["x"].tolist() == list(range(500))
+    assert len(calls) == 500
+
+
+@pytest.mark.parametrize("suffix", ["png", "svg"])
+def test_a_name_that_is_not_utf8_or_has_no_glyphs(cli, suffix):
+    terrain(0, 50).tofile(name := os.fsdecode(b"B\xfcro \x1b") + "点云.bin")
+    assert cli("view", name, "-o", f"a.{suffix}").err == ""
+
+
+def test_a_picture_through_pipes(cli):
+    terrain(0, 50).tofile("a.bin")
+    command = [sys.executable, "-m", "spcli", "view", "-", "-o", "-"]
+    done = subprocess.run(command, input=Path("a.bin").read_bytes(), capture_output=True)
+    assert done.stdout.startswith(b"\x89PNG") and done.stdout.endswith(b"IEND\xaeB`\x82")
+    assert b"50 points" in done.stderr

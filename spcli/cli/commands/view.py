@@ -1,4 +1,3 @@
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,21 +9,27 @@ from spcli.cli import output
 from spcli.cli.options import CloudOptions, Json
 from spcli.cli.their_options import check_picture
 from spcli.cli.truth_options import TruthOptions
-from spcli.errors import SpcliError, listing, located
+from spcli.errors import SpcliError, located
 
 if TYPE_CHECKING:
-    from spcli.data.cloud import PointCloud
-    from spcli.inputs.reader import CloudReader
-    from spcli.inputs.sources import Source
-    from spcli.view.profile import Profile
-    from spcli.view.scene import Scene
+    from spcli.view.scene import Profile, Scene
 
 Files = Annotated[
     list[str],
     Argument(metavar="FILE...", help="Clouds, folders or globs, or one file of voxels or results."),
 ]
 Picture = Annotated[
-    Path | None, Option("--output", "-o", metavar="PICTURE.png", help="Draw it, without a window.")
+    Path | None,
+    Option(
+        "--output",
+        "-o",
+        metavar="PICTURE.png",
+        help="Draw a .png, .svg or .pdf in place of a window. - is standard output.",
+    ),
+]
+PictureFormat = Annotated[
+    str | None,
+    Option("--format", metavar="EXT", help="With -o -: png, svg or pdf.  [default: png]"),
 ]
 Color = Annotated[
     str | None,
@@ -32,7 +37,9 @@ Color = Annotated[
         metavar="BY", help="A cloud's field, or rgb. For results: class, features, z or a channel."
     ),
 ]
-Tensor = Annotated[str | None, Option("--tap", metavar="NAME", help="Which tensor of the results.")]
+Tensor = Annotated[
+    str | None, Option("--tap", metavar="NAME", help="The tensor of a results file to show.")
+]
 BoxesFile = Annotated[
     Path | None, Option(metavar="FILE", help="Draw these boxes too: a .json or .csv from `run`.")
 ]
@@ -55,6 +62,7 @@ def view(
     files: Files,
     *,
     target: Picture = None,
+    file_format: PictureFormat = None,
     color: Color = None,
     name: Tensor = None,
     boxes: BoxesFile = None,
@@ -77,46 +85,31 @@ def view(
       spcli view classified/ --truth reference/ --classes asprs -o errors.png
       spcli view tile.laz --profile 770500,6277520,770550,6277530 -o profile.png
     """
-    from spcli.inputs.reader import is_tensor_file
     from spcli.io.boxes import read_boxes
-    from spcli.io.files import guard_writes, note_inputs
-    from spcli.view import picture, scene, window
+    from spcli.view import picture, scene, views
 
-    check_picture(target)
-    if target is None and not _has_screen():
+    path = _picture_path(target, file_format)
+    if path is None and not picture.has_screen():
         raise SpcliError("there is no screen for a window", "Draw a picture with -o FILE.png.")
     if min_score and boxes is None:
         raise SpcliError("--min-score needs --boxes")
     if truth is None and scoring != TruthOptions():
         raise SpcliError("--classes, --label-field and --ignore need --truth")
+    if truth is not None and (len(files) > 1 or color or name):
+        raise SpcliError("--truth takes one file, folder or quoted glob, and no --color or --tap")
     reader, profile = clouds.reader(), _profile(line, width)
-    if truth is not None:
-        if len(files) > 1 or color or name:
-            raise SpcliError(
-                "--truth takes one file, folder or quoted glob, and no --color or --tap"
-            )
-        shown = _error_map(files[0], truth, scoring, reader, profile, target, boxes)
+    detections = None if boxes is None else read_boxes(boxes)
+    if truth is None:
+        shown = views.files_scene(
+            reader, files, path, color=color, tap=name, profile=profile, behind_boxes=bool(boxes)
+        )
     else:
-        sources = _sources(reader, files)
-        note_inputs([boxes] if boxes else [])
-        guard_writes([target])
-        if len(sources) == 1 and sources[0].path and is_tensor_file(sources[0]):
-            shown = scene.tensor_scene(sources[0].path, name, color)
-        elif name is not None:
-            raise SpcliError(f"--tap is for results, and {listing(files, 3)} is a cloud")
-        else:
-            cloud = _joined(reader, sources, listing(files, 1), color, profile)
-            shown = scene.cloud_scene(cloud, color, behind_boxes=boxes is not None)
-    if len(shown.xyz) == 0:
-        raise SpcliError(f"{shown.name}: there are no points to show")
-    if profile is not None and not profile.holds(shown.xyz).any():
-        low, high = shown.xyz[:, :2].min(axis=0), shown.xyz[:, :2].max(axis=0)
-        spans = ",".join(f"{end:.10g}" for end in (*low, *high))
-        raise SpcliError(f"{shown.name}: no point lies along the profile. The points span {spans}")
-    if boxes is not None:
-        shown = scene.with_boxes(shown, read_boxes(boxes), min_score)
-    if target is not None:
-        picture.draw(shown, target, profile)
+        evaluation = scoring.evaluation(reader.names)
+        shown = views.error_scene(reader, evaluation, files[0], truth, path, profile)
+    if detections is not None:
+        shown = scene.with_boxes(shown, detections, min_score)
+    if path is not None:
+        picture.draw(shown, path, profile)
     elif profile is not None:
         shown = shown.take(profile.holds(shown.xyz))
     if as_json:
@@ -125,14 +118,26 @@ def view(
         _print_summary(shown, target, boxes is not None)
     if target is None:
         sys.stdout.flush()
-        window.show(shown)
+        picture.show(shown)
+
+
+def _picture_path(target: Path | None, file_format: str | None) -> Path | None:
+    from spcli.io.pipes import is_pipe, standard_output
+
+    suffix = f".{(file_format or 'png').lower().lstrip('.')}"
+    if is_pipe(target):
+        target = standard_output(suffix)
+    elif file_format and (target is None or target.suffix.lower() != suffix):
+        raise SpcliError(f"--format {file_format} needs -o -, or a file with that extension")
+    check_picture(target)
+    return target
 
 
 def _profile(line: str | None, width: float | None) -> "Profile | None":
     import numpy as np
 
     from spcli.io.matrix import parse_numbers
-    from spcli.view.profile import Profile
+    from spcli.view.scene import Profile
 
     if line is None:
         if width is not None:
@@ -143,62 +148,6 @@ def _profile(line: str | None, width: float | None) -> "Profile | None":
     return Profile.along(numbers, width)
 
 
-def _sources(reader: "CloudReader", files: list[str]) -> list["Source"]:
-    """The frames of a bag are not tiles, so one of them has to be chosen."""
-    sources = reader.sources(files).items
-    if reader.frame is None and any(source.frame is not None for source in sources):
-        return [reader.only_source(file) for file in files]
-    return sources
-
-
-def _joined(
-    reader: "CloudReader",
-    sources: list["Source"],
-    name: str,
-    color: str | None,
-    profile: "Profile | None",
-) -> "PointCloud":
-    from spcli.data.cloud import COLORS
-    from spcli.view.gathering import USUAL_FIELDS, gathered
-
-    if len(sources) == 1:
-        return reader.read(sources[0])
-    if reader.recenter:
-        raise SpcliError("--recenter would move each cloud apart", "Use --transform.")
-    fields = USUAL_FIELDS if color is None else COLORS if color == "rgb" else (color,)
-    return gathered(map(reader.read, sources), name, fields, profile)
-
-
-def _error_map(
-    predicted: str,
-    truth: str,
-    scoring: TruthOptions,
-    reader: "CloudReader",
-    profile: "Profile | None",
-    target: Path | None,
-    boxes: Path | None,
-) -> "Scene":
-    from spcli.evaluate.pairing import pair_files
-    from spcli.io.clouds.formats import files_read
-    from spcli.io.files import guard_writes, note_inputs
-    from spcli.view.error_map import JUDGED_FIELDS, by_error, judged_clouds
-    from spcli.view.gathering import gathered
-    from spcli.view.scene import colored_scene
-
-    if reader.recenter:
-        raise SpcliError("--recenter does not go with --truth", "Use --transform.")
-    evaluation, pairs = scoring.evaluation(reader.names), pair_files(predicted, truth)
-    note_inputs(path for pair in pairs for name in pair for path in files_read(Path(name)))
-    guard_writes([target])
-    clouds = map(reader.adjust, judged_clouds(evaluation, pairs))
-    cloud = gathered(clouds, predicted, JUDGED_FIELDS, profile)
-    return colored_scene(cloud, by_error(cloud, evaluation.classes))
-
-
-def _has_screen() -> bool:
-    return sys.platform != "linux" or "DISPLAY" in os.environ or "WAYLAND_DISPLAY" in os.environ
-
-
 def _as_hex(color: Sequence[float]) -> str:
     return "#" + bytes(round(255 * channel) for channel in color).hex()
 
@@ -206,7 +155,8 @@ def _as_hex(color: Sequence[float]) -> str:
 def _print_report(shown: "Scene", file: str, target: Path | None, has_boxes: bool) -> None:
     report = {
         "path": file,
-        "points": len(shown.xyz),
+        "points": shown.points or len(shown.xyz),
+        "drawn_points": len(shown.xyz),
         "color": shown.coloring.title,
         "classes": {name: _as_hex(color) for name, color in shown.coloring.classes.items()},
         "span": shown.coloring.span,
@@ -219,7 +169,7 @@ def _print_report(shown: "Scene", file: str, target: Path | None, has_boxes: boo
 def _print_summary(shown: "Scene", target: Path | None, has_boxes: bool) -> None:
     coloring = shown.coloring
     span = " from {:.4g} to {:.4g}".format(*coloring.span) if coloring.span else ""
-    output.say(f"{shown.name}: {len(shown.xyz):,} points, coloured by {coloring.title}{span}.")
+    output.say(f"{shown.title}: {len(shown.xyz):,} points, coloured by {coloring.title}{span}.")
     if has_boxes:
         count = sum(outlines.count for outlines in shown.outlines)
         output.say(f"Boxes: {count:,}. The arrowhead on each points along its heading.")

@@ -109,10 +109,6 @@ def is_read_in_parts(path: PathLike, fields: Sequence[str] | str | None = None) 
         return detect_format(file, stated_raw=fields is not None).splits(file)
 
 
-def read_las_in_parts(path: str, at_once: int, units: str | None) -> Iterator[PointCloud]:
-    return read_cloud_parts(path, at_once, units=units)
-
-
 def _check_unused_names(cloud: PointCloud, names: Sequence[str]) -> None:
     """A file's header overrules `fields`, which may be meant for other files of the same batch."""
     fields = [name.lower() for name in cloud.fields]
