@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from spcli.compat.capture.hooks import capture
     from spcli.data.cloud import PointCloud
     from spcli.data.tensor import SparseTensor
-    from spcli.diff.api import compare
+    from spcli.diff.compare import compare
     from spcli.diff.report import DiffReport
     from spcli.errors import SpcliError, SpcliWarning
     from spcli.inputs.adjust import adjust_cloud
@@ -50,7 +50,7 @@ _HOMES = {
     "Voxels": "inputs.voxelize",
     "adjust_cloud": "inputs.adjust",
     "capture": "compat.capture.hooks",
-    "compare": "diff.api",
+    "compare": "diff.compare",
     "read_cloud": "io.clouds.readers",
     "read_results": "io.tensors.results",
 }
