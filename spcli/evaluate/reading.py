@@ -118,8 +118,8 @@ class LabelledPair:
         shared = [*(k for k in LABEL_FIELDS if k in a.fields and k in b.fields), *LABEL_FIELDS]
         in_a, in_b = classes.preferred(a.fields) or (shared, shared)
         self.predicted, self.true = a.field(stated[:1], in_a), b.field(stated[-1:], in_b)
-        self.is_las = a.first.details.las is not None  # The prediction.
-        self._a, self._b = a, b
+        self.predicted_is_las = a.first.details.las is not None
+        self.names, self._a, self._b = (predicted, truth), a, b
 
     def parts(self) -> Iterator[Matched]:
         """Points pair up by their order while their positions agree, and from there by position."""

@@ -27,7 +27,7 @@ JUDGED_FIELDS = ("true", "predicted")
 MAX_CLASSES = 1000
 _MOST_UNLISTED = 0.9  # A config may well score only a few of the truth's codes.
 _MOST_FOREIGN = 0.5
-_TOO_MANY_TO_AGREE = 1000  # No model is right on all of this many points.
+_MANY_POINTS = 1000  # A real model is hardly ever right on all of them.
 
 
 class FileScores(FileReport, total=False):
@@ -109,10 +109,12 @@ class Evaluation:
         pairs = pair_files(predicted, truth)
 
         def score_pair(task: FileTask) -> FileScores:
-            differing, scores = self.differing, self.add(*pairs[task.index])
-            if self.differing == differing and scores["points"] >= _TOO_MANY_TO_AGREE:
+            pair, differing = self.open(*pairs[task.index]), self.differing
+            scores = self.add(pair)
+            may_be_copy = pair.predicted.run is None and not self.label_fields
+            if may_be_copy and self.differing == differing and scores["points"] >= _MANY_POINTS:
                 warn(
-                    f"{task.source.name}: '{scores['fields'][0]}' equals the truth in every point. "
+                    f"{task.source.name}: '{pair.predicted.name}' equals the truth in every point. "
                     f"If it is a copy, name the predicted field with {option('label_field')}"
                 )
             return scores
@@ -123,14 +125,14 @@ class Evaluation:
             del file["status"], file["output"], file["wall_seconds"]
         return self._report(files)
 
-    def add(self, predicted: str, truth: str) -> FileScores:
+    def add(self, pair: LabelledPair) -> FileScores:
         """Score one pair of files, and add it to `pooled`."""
-        pair, codes, counted = self._open(predicted, truth), Tally(), Tally()
+        codes, counted = Tally(), Tally()
         for part in pair.parts():
             codes.update(tally_of(part.true, part.predicted))
             self.differing += int((~np.isin(part.true[part.differs], list(self.ignored))).sum())
             _check_class_count(codes)
-        if pair.is_las and pair.predicted.kind == ASPRS and pair.predicted.run is None:
+        if pair.predicted_is_las and pair.predicted.kind == ASPRS and pair.predicted.run is None:
             _mark_copied_noise(codes)
         judged = _Judge(self, pair)
         for (true_code, predicted_code), points in codes.items():
@@ -140,14 +142,14 @@ class Evaluation:
                 cause = predicted_code if predicted_code in (WITHHELD, NOT_CLASSIFIED) else NO_CLASS
                 self._left_out[true_code, cause] += points
         if (own_ids := self.classes.own_ids) is not None:
-            for side, path in enumerate((truth, predicted)):
+            for side, path in enumerate(reversed(pair.names)):
                 foreign = {both[side] for both in codes if both[side] > NOT_CLASSIFIED}
                 if ids := sorted(foreign.difference(own_ids, self.ignored)):
                     warn(f"{path}: these ids are not the data set's own: {listing(ids, 8)}")
         self.pooled.update(counted)
         confusion = Confusion(counted)
         return {
-            "truth": truth,
+            "truth": pair.names[1],
             "fields": [pair.predicted.name, pair.true.name],
             "points": counted.total(),
             "mean_iou": confusion.mean_iou,
@@ -276,7 +278,7 @@ def compare_labels(
         ignored: Codes of B whose points are left out.
     """
     evaluation = Evaluation(ClassMap(), fields, ignored)
-    scores = evaluation.add(paths[0], paths[1])
+    scores = evaluation.add(evaluation.open(paths[0], paths[1]))
     confusion = Confusion(evaluation.pooled) if evaluation.differing else evaluation.confusion()
     columns = confusion.predicted, confusion.points, confusion.counts.diagonal(), confusion.iou
     rows = zip(confusion.classes, *(column.tolist() for column in columns), strict=True)

@@ -4,11 +4,12 @@ As in a job's folder there is a lock, and a file that was not written here, or w
 never destroyed. The state holds the hashes that a job keeps in its manifest.
 """
 
+import hashlib
 import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -99,7 +100,7 @@ class TrainingFolder:
         earlier, arrays = saved or (History("", hashes={}), {})
         is_same = earlier.identity == identity
         if earlier.hashes is None:
-            earlier.hashes = self._hashes_from_arrays(earlier, arrays, is_same)
+            earlier.hashes = self._inferred_hashes(earlier, arrays, is_same)
         if is_same and not force:
             self._history = earlier
             return earlier, arrays
@@ -120,11 +121,13 @@ class TrainingFolder:
             return safetensors.numpy.load_file(self._path / WEIGHTS)
         return {}
 
-    def _hashes_from_arrays(
+    def _inferred_hashes(
         self, history: History, arrays: Mapping[str, Array], is_same: bool
     ) -> dict[str, list[str]]:
-        """For a state without hashes. The weights are its own if they equal those that it holds,
-        or if it is unfinished, since it is saved more often than they are.
+        """The hashes for an older state, which has none.
+
+        The weights file is the training's if it equals the state's weights. In an unfinished
+        training it may lag behind them. The config is the training's if it would be written so.
         """
         names = [CURVES] if (self._path / CURVES).is_file() else []
         prefix, weights = "best" if history.validations else "weights", self._weights_in_place()
@@ -132,7 +135,10 @@ class TrainingFolder:
         may_lag = is_same and len(history.losses) < self._config.training.steps
         if held and all(a is not None and (may_lag or np.array_equal(a, b)) for a, b in held):
             names.append(WEIGHTS)
-        return {name: [file_hash(self._path / name)] for name in names}
+        finished = msgspec.structs.replace(self._config.training, steps=len(history.losses))
+        texts = map(_config_text, (self._config, replace(self._config, training=finished)))
+        hashes = {name: [file_hash(self._path / name)] for name in names}
+        return hashes | {CONFIG: [hashlib.sha256(text.encode()).hexdigest() for text in texts]}
 
     def save(self, arrays: Mapping[str, Array], weights: Mapping[str, Array] | None) -> None:
         """Write the state with `arrays`, and the model and its curves if there are `weights`."""

@@ -256,7 +256,7 @@ def test_tuning_refuses_features_that_the_weights_never_saw(cli):
     cli(*tune, "--trust-input")
 
 
-def test_a_folder_of_the_first_format_runs_and_resumes(cli):
+def test_a_folder_of_the_first_format_runs_resumes_and_is_replaced(cli):
     """The release a68ff32 wrote it, and was stopped after two of four steps."""
     shutil.copytree(Path(__file__).parents[1] / "fixtures/training1", ".", dirs_exist_ok=True)
     before = model_files()
@@ -268,3 +268,5 @@ def test_a_folder_of_the_first_format_runs_and_resumes(cli):
     assert model_files()["model.yaml"] == before["model.yaml"]
     losses = read_state(Path("model"))[0].losses
     assert losses[2:] == pytest.approx([0.9557749, 0.9460621], rel=1e-5)  # As the release gave.
+    cli("train", "net.yaml", "data.laz", *options, "--steps", 1, "--force")
+    assert model_files().keys() == before.keys()
