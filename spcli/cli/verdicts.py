@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from spcli.cli import output
 from spcli.diff.align import LAYOUT_CAUSES
-from spcli.diff.report import Comparison, DiffReport, TensorReport, report_of, worst_verdict
+from spcli.diff.report import DiffReport, TensorReport, worst_verdict
 from spcli.errors import listing
 
 if TYPE_CHECKING:
@@ -41,7 +41,6 @@ def _reports(files: Sequence["JudgedFile"]) -> list[DiffReport]:
 
 
 def exit_code(report: DiffReport, allow: bool = False) -> int:
-    report = _typed(report)
     return int(report.verdict == "mismatch" or (report.verdict == "precision" and not allow))
 
 
@@ -67,8 +66,6 @@ def _cause_names(tensor: TensorReport) -> str:
 
 
 def print_tensors(report: DiffReport, kind: str = "layer", with_drift: bool = True) -> None:
-    report = _typed(report)
-
     def cells(tensor: TensorReport) -> dict[str, object]:
         ratio = _small(tensor.error_over_bound)
         return {
@@ -95,7 +92,6 @@ def print_tensors(report: DiffReport, kind: str = "layer", with_drift: bool = Tr
 
 
 def print_conclusion(report: DiffReport, kind: str = "layer") -> None:
-    report = _typed(report)
     differing = [t for t in report.tensors if t.verdict in ("precision", "mismatch")]
     if differing:
         _print_difference("The first difference", differing[0])
@@ -167,15 +163,3 @@ def print_files(files: Sequence["JudgedFile"]) -> None:
         for note in dict.fromkeys(note for report in reports for note in report.notes):
             output.say(note)
         _print_verdict(reports, "layer")
-
-
-def comparison_report(comparison: Comparison) -> Any:
-    return report_of(comparison).as_dict()
-
-
-def _typed(report: Any) -> DiffReport:
-    import msgspec
-
-    if isinstance(report, DiffReport):
-        return report
-    return msgspec.convert({**report, "details": {}}, DiffReport)

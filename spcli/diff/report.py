@@ -56,6 +56,10 @@ class Finding:
     has_finite_values: bool = True
 
     @property
+    def fixes(self) -> Causes:
+        return self.causes
+
+    @property
     def rank(self) -> int:
         return VERDICTS.index(self.verdict)
 

@@ -1,3 +1,0 @@
-from spcli.diff.report import Comparison, Finding
-
-__all__ = ["Comparison", "Finding"]
