@@ -35,7 +35,7 @@ def test_help_has_examples_and_json(cli, command):
 
 
 def test_run_reports_points_and_layers_and_says_that_weights_are_seeded(cli):
-    done = cli("run", "second", SAMPLE, "-o", "out.npz")
+    done = cli("run", "second", SAMPLE, "-o", "out.npz", "--verbose")
     assert done.out.index("out of range") < done.out.index("conv_input") < done.out.index("out.npz")
     assert "seeded" in done.err
     (file,) = cli("run", "second", SAMPLE, "--json").json["files"]
