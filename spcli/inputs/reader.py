@@ -161,7 +161,7 @@ class CloudReader:
             return CloudStatistics()
         scale = _inferred_color_scale(first)
         if not self.recenter and (not uses_colors or scale in (0, _LARGEST_COLOR_SCALE)):
-            return CloudStatistics(None, scale or None)
+            return CloudStatistics(None, scale if scale == _LARGEST_COLOR_SCALE else None)
         with tempfile.TemporaryDirectory(prefix="spcli-") as folder:
             parts = self.read_in_parts(source, at_once)
             return CloudStatistics.of(self.measure(parts, Path(folder)))

@@ -105,10 +105,8 @@ def store_rows(
     box = tuple((int(along.min()), int(along.max()) + 1) for along in (x, y))
     first_x, first_y = (low // CELL_VOXELS for low, _ in box)
     cells_along_y = (box[1][1] - 1) // CELL_VOXELS - first_y + 1
-    keys, cell_of_voxel, voxels = np.unique(
-        (x // CELL_VOXELS - first_x) * cells_along_y + (y // CELL_VOXELS - first_y),
-        return_inverse=True,
-        return_counts=True,
+    keys, cell_of_voxel, voxels = _distinct(
+        (x // CELL_VOXELS - first_x) * cells_along_y + (y // CELL_VOXELS - first_y)
     )
     # Rows that are left out sort last. NumPy sorts 16-bit integers in linear time.
     narrow = np.uint16 if len(keys) < 2**16 else np.uint32
@@ -119,6 +117,15 @@ def store_rows(
     in_order = (column.take(order[: starts[-1]], axis=0) for column in columns.values())
     saved = save_arrays(folder, cells, starts, voxels, *in_order)
     return Block(dict(zip(columns, saved[3:], strict=True)), saved[0], saved[1], saved[2], box)
+
+
+def _distinct(keys: Array) -> tuple[Array, Array, Array]:
+    """As `np.unique` with the inverse and the counts, but small keys need no sort."""
+    if keys.max() > 4 * len(keys):
+        return np.unique(keys, return_inverse=True, return_counts=True)
+    counts = np.bincount(keys)
+    present = np.flatnonzero(counts)
+    return present, (np.cumsum(counts > 0) - 1)[keys], counts[present]
 
 
 def median(parts: Sequence[DiskArray]) -> float:

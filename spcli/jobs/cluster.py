@@ -72,7 +72,9 @@ class _Cluster(Workers):
             with suppress(OSError, ValueError):  # The latter, if it was never registered.
                 self._client.unregister_worker_plugin(self._plugin)
 
-    def map(self, function: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> Iterator[T]:
+    def map(
+        self, function: Callable[..., T], arguments: Iterable[tuple[Any, ...]], at_once: int = 1
+    ) -> Iterator[T]:
         pending: collections.deque[Any] = collections.deque()
         for each in arguments:
             pending.append(self._submit(function, each))

@@ -28,6 +28,10 @@ class Tile(Protocol):
     def box(self) -> Box | None:
         """The voxels that the tile owns, or None if it has no halo."""
 
+    @property
+    def is_small(self) -> bool:
+        """Whether two such tiles fit in memory together."""
+
     def load(self, recipe: Recipe) -> tuple[Program, Mapping[str, SparseTensor]]:
         """The program and the stage's inputs."""
 
@@ -82,9 +86,10 @@ def run_file(
         results: list[list[Any]] = []
         for stage in file.stages:
             tiles = file.tiles(stage, results)
+            at_once = 2 if len(tiles) > 1 and all(tile.is_small for tile in tiles) else 1
             results.append([])
             with workers.device(), progress(f"tiles of {task.source.name}", len(tiles)) as advance:
-                for result in workers.map(compute_tile, ((task, tile) for tile in tiles)):
+                for result in workers.map(compute_tile, [(task, t) for t in tiles], at_once):
                     results[-1].append(result)
                     advance()
         return file.write(recipe, results)

@@ -41,7 +41,7 @@ class WholeFile:
     room: int  # For the network, in bytes.
     frees_network: bool  # Whether writing needs the memory that the network has used.
 
-    box = None
+    box, is_small = None, False
 
     @property
     def stage(self) -> Stage:

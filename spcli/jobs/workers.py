@@ -1,18 +1,23 @@
 """Where a job's steps run. Each step is a function whose first argument is the recipe."""
 
+import collections
+import contextvars
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from spcli.backends.compiled import CompiledBackend
 from spcli.backends.devices import open_device
+from spcli.backends.protocol import Device
 from spcli.errors import FatalError
 from spcli.jobs.loop import FileTask
 from spcli.jobs.recipe import Recipe
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 _LARGEST_SHARED_FILE = 128 << 20  # In memory.
@@ -31,6 +36,42 @@ class Placement:
     spell_option: Callable[[str, object], str]  # For the messages that workers write.
 
 
+def overlapped(
+    recipe: Recipe, function: Callable[[S], T], items: Iterable[S], threads: int
+) -> Iterator[T]:
+    """As `map`, but on so many further threads, while the caller makes items and uses results.
+
+    NumPy's steps use one core each, so they gain by running side by side.
+    """
+    device = recipe.model.device
+    if threads == 0 or (device.threads == 1 and device.name.startswith("cpu")):
+        yield from map(function, items)
+        return
+    pending: collections.deque[Future[T]] = collections.deque()
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            for item in items:
+                pending.append(pool.submit(contextvars.copy_context().run, function, item))
+                if len(pending) > threads:
+                    yield pending[0].result()
+                    pending.popleft()
+            while pending:
+                yield pending[0].result()
+                pending.popleft()
+        except KeyboardInterrupt:
+            pool.shutdown(wait=False, cancel_futures=True)
+            _cancel_while(device, lambda: any(future.running() for future in pending))
+            raise
+
+
+def _cancel_while(device: Device, is_running: Callable[[], bool]) -> None:
+    """Only the main thread hears a signal, so it has to end the other threads' native calls."""
+    while is_running():
+        if isinstance(device, CompiledBackend):
+            device.cancel()
+        time.sleep(0.05)
+
+
 class Workers:
     """This process, on one file at a time. Subclasses use several threads, or a cluster."""
 
@@ -45,9 +86,12 @@ class Workers:
         """The bytes that reading one file may take."""
         return self.recipe.memory
 
-    def map(self, function: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> Iterator[T]:
-        """Call `function(recipe, *each)` for each of `arguments`, and yield the results."""
-        return (function(self.recipe, *each) for each in arguments)
+    def map(
+        self, function: Callable[..., T], arguments: Iterable[tuple[Any, ...]], at_once: int = 1
+    ) -> Iterator[T]:
+        """Yield `function(recipe, *each)` in order. `at_once` calls fit in memory together."""
+        recipe, threads = self.recipe, at_once if at_once > 1 else 0
+        return overlapped(recipe, lambda each: function(recipe, *each), arguments, threads)
 
     def call(self, function: Callable[..., T], *arguments: object) -> T:
         (result,) = self.map(function, [arguments])
@@ -94,14 +138,11 @@ class Lanes(Workers):
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        """Only the main thread hears a signal, so it has to end the lanes' native calls."""
-        self._is_stopped, model = True, self.recipe.model
-        while kind and self._running:
-            if isinstance(model.device, CompiledBackend):
-                model.device.cancel()
-            time.sleep(0.05)
+        self._is_stopped = True
+        if kind is not None:
+            _cancel_while(self.recipe.model.device, lambda: bool(self._running))
         if self._is_single_threaded:
-            model.move_to(self._device)
+            self.recipe.model.move_to(self._device)
 
     @contextmanager
     def running(self, task: FileTask) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """What every kind of output declares: what it needs from a run, and how it is written."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,13 +83,6 @@ class PointOutput(OutputKind):
 
     def write(self, target: Path, result: RunResult) -> Sequence[str]:
         return write_cloud_parts(target, [self.output_cloud(target, result)])
-
-    def write_parts(
-        self, target: Path, parts: Iterator[tuple[PointCloud, dict[str, Array]]]
-    ) -> Sequence[str]:
-        """As `write`, from consecutive parts of the cloud with their values."""
-        clouds = (self.apply(cloud, values, target) for cloud, values in parts)
-        return write_cloud_parts(target, clouds)
 
 
 class SequenceOutput(OutputKind):

@@ -14,12 +14,14 @@ from spcli.inputs.reader import Input
 from spcli.inputs.store import Block, DiskArray, save_arrays
 from spcli.inputs.voxelize import Voxels, grid_origin
 from spcli.io.arrays import Streamed
+from spcli.io.clouds.writers import write_cloud_parts
 from spcli.io.tensors.results import INPUT, write_result_arrays
 from spcli.jobs.facts import LayerReport, RunReport, input_report, with_losses
 from spcli.jobs.hashes import InputChangedError, InputSnapshot
 from spcli.jobs.loop import FileResult, FileTask, write_output
 from spcli.jobs.recipe import Recipe
 from spcli.jobs.tiling.stored import StoredFile, parts_to_write
+from spcli.jobs.workers import overlapped
 from spcli.outputs.kind import PointOutput
 
 POINT_VOXEL = "point_voxel"
@@ -87,8 +89,8 @@ def write_merged(
 
     def write() -> RunReport:
         if isinstance(output, PointOutput):
-            parts = _parts_with_values(recipe, output, target, stored, empty, tiles, snapshot)
-            return with_losses(report, output.write_parts(target, parts))
+            parts = _output_parts(recipe, output, target, stored, empty, tiles, snapshot)
+            return with_losses(report, write_cloud_parts(target, parts))
         meta = recipe.meta(empty, snapshot.own_digest(), recipe.model.stated_program())
         _write_tensors(recipe, target, stored, tiles, meta, scratch)
         return report
@@ -168,7 +170,7 @@ def _point_values(
     return joined
 
 
-def _parts_with_values(
+def _output_parts(
     recipe: Recipe,
     output: PointOutput,
     target: Path,
@@ -176,16 +178,23 @@ def _parts_with_values(
     empty: Input,
     tiles: Sequence[TileResult],
     snapshot: InputSnapshot,
-) -> Iterator[tuple[PointCloud, dict[str, Array]]]:
+) -> Iterator[PointCloud]:
     assert empty.voxels is not None
-    points, first = [tile.points for tile in tiles if tile.points], 0
+    points = [tile.points for tile in tiles if tile.points]
     with located(empty.source.name):
         tensors = recipe.model.run(empty.tensor, output.tensors()).tensors
         of_dropped_point = output.point_values(empty.voxels, tensors, target)
-    for part in parts_to_write(recipe, empty.source, stored):
+
+    def with_values(numbered: tuple[int, PointCloud]) -> PointCloud:
+        index, part = numbered
         snapshot.require_unchanged()
-        yield part, _point_values(points, of_dropped_point, first, len(part))
-        first += len(part)
+        values = _point_values(points, of_dropped_point, index * stored.at_once, len(part))
+        with located(empty.source.name):
+            return output.apply(part, values, target)
+
+    return overlapped(
+        recipe, with_values, enumerate(parts_to_write(recipe, empty.source, stored)), 1
+    )
 
 
 def _write_tensors(

@@ -32,10 +32,11 @@ from spcli.jobs.folders import LOCK_NAME, locked
 from spcli.jobs.hashes import InputSnapshot
 from spcli.jobs.loop import FileTask
 from spcli.jobs.recipe import Recipe
+from spcli.jobs.workers import overlapped
 
 _SCRATCH_NAME = re.compile(r"\.spcli-\w{8}\.tiles")
 _BYTES_PER_POINT_IN_A_PART = 1000
-_POINT = "point"  # The column with each point's index in its part.
+_POINT, _VOXEL = "point", "voxel"  # The columns with a point's index in its part, and its voxel.
 
 
 @contextmanager
@@ -132,39 +133,55 @@ def store_file(
     intake.levelling, grid = levelling, intake.grid
     # A voxel may have points in several parts, so caps and means wait for the tiles.
     uncapped = make_grid(replace(grid.settings, origin="min", max_points=None, reduce="first"))
-    parts, records, color_scale = [], [], None
+    is_written, scales, empty_clouds = task.target and recipe.output.needs_points, [0], []
     counts = np.zeros(len(fields(PointCounts)), np.int64)
+
+    def voxelized() -> Iterator[_VoxelizedPart]:
+        for read in read_parts(recipe, task.source, at_once):
+            scales.append(read.color_scale or 0)
+            las, cloud = read.details.las, recipe.reader.adjust(read, statistics)
+            is_spooled = is_written and las and las.header.fixed.are_points_compressed
+            records = las.records if las and is_spooled and len(cloud) <= at_once else None
+            for begin in range(0, max(len(cloud), 1), at_once):
+                part = cloud if len(cloud) <= at_once else cloud.take(slice(begin, begin + at_once))
+                voxels, raw, features = intake.add(part, model.device, uncapped)
+                yield _VoxelizedPart(int(counts.sum()), voxels, (*raw.shift,), features, records)
+                counts[:] += astuple(voxels.counts)
+            empty_clouds[:] = [cloud.take(np.zeros(0, np.intp))]
+
     model.device.limit_memory(recipe.memory // 8)
-    for read in read_parts(recipe, task.source, at_once):
-        las, color_scale = read.details.las, max(color_scale or 0, read.color_scale or 0) or None
-        is_written = task.target is not None and recipe.output.needs_points
-        if is_written and las is not None and las.header.fixed.are_points_compressed:
-            records += save_arrays(scratch, las.records)
-        cloud = recipe.reader.adjust(read, statistics)
-        for begin in range(0, max(len(cloud), 1), at_once):
-            piece = cloud if len(cloud) <= at_once else cloud.take(slice(begin, begin + at_once))
-            voxels, raw, features = intake.add(piece, model.device, uncapped)
-            if len(voxels.tensor):
-                block, constants = _store_points(scratch, voxels, features, raw.shift)
-                parts.append(Part(task.index, int(counts.sum()), (*raw.shift,), block, constants))
-            counts += astuple(voxels.counts)
-    empty_cloud = cloud.take(np.zeros(0, np.intp))
-    empty_cloud.details.las = None
-    totals = PointCounts(*counts.tolist())
+    saved = list(overlapped(recipe, lambda part: part.save(task.index, scratch), voxelized(), 1))
+    parts, records = [p for p, _ in saved if p], [r for _, spooled in saved for r in spooled]
+    totals, (empty,) = PointCounts(*counts.tolist()), empty_clouds
+    empty = empty.with_fields(dict(empty.fields))  # Without its hold on the last part's points.
+    empty.details.las = None
     intake.check_points(totals)
-    return StoredFile(input_hash, parts, at_once, totals, empty_cloud, color_scale, records, intake)
+    return StoredFile(
+        input_hash, parts, at_once, totals, empty, max(scales) or None, records, intake
+    )
 
 
-def _store_points(
-    scratch: Path, voxels: Voxels, features: Sequence[Array], corner: Sequence[int]
-) -> tuple[Block, dict[str, float]]:
-    coords, rows = voxels.tensor.coords, voxels.point_voxel
-    named = {f"feature {index}": column for index, column in enumerate(features)}
-    constants = {name: float(column[0]) for name, column in named.items() if column.strides == (0,)}
-    columns = {f"axis {a}": coords[:, 1 + a].take(rows) for a in range(voxels.tensor.axes)}
-    columns |= {name: column for name, column in named.items() if name not in constants}
-    columns[_POINT] = np.arange(len(rows), dtype=np.int32)
-    return store_rows(scratch, coords, rows, columns, corner), constants
+@dataclass(frozen=True)
+class _VoxelizedPart:
+    first: int
+    voxels: Voxels
+    corner: tuple[int, ...]
+    features: Sequence[Array]
+    records: Array | None
+
+    def save(self, file: int, scratch: Path) -> tuple[Part | None, list[DiskArray]]:
+        """The stored part, unless none of its points is kept, and its spooled records."""
+        spooled = [] if self.records is None else save_arrays(scratch, self.records)
+        coords, rows = self.voxels.tensor.coords, self.voxels.point_voxel.astype(np.intp)
+        if len(coords) == 0:
+            return None, spooled
+        named = {f"feature {index}": column for index, column in enumerate(self.features)}
+        constants = {name: float(v[0]) for name, v in named.items() if v.strides == (0,)}
+        columns = {name: values for name, values in named.items() if name not in constants}
+        columns[_VOXEL] = coords.take(rows, axis=0)
+        columns[_POINT] = np.arange(len(rows), dtype=np.int32)
+        block = store_rows(scratch, coords, rows, columns, self.corner)
+        return Part(file, self.first, self.corner, block, constants), spooled
 
 
 def parts_to_write(recipe: Recipe, source: Source, stored: StoredFile) -> Iterator[PointCloud]:
@@ -244,16 +261,17 @@ class PointStore:
     def _read(self, box: Box, file: int) -> tuple[list[Array], list[Array], Array]:
         """The voxel coordinates, the features and the indices of the points in a box's cells."""
         total, end = self.count(box), 0
-        position = {f"axis {axis}": np.empty(total) for axis in range(self.grid.axes)}
+        voxels, points = np.empty((total, 1 + self.grid.axes), np.int32), np.empty(total, np.int64)
+        position = [np.empty(total) for _ in range(self.grid.axes)]
         features = {f"feature {i}": np.empty(total) for i in range(len(self.grid.features))}
-        columns = position | features | {_POINT: np.empty(total, np.int64)}
+        columns = features | {_VOXEL: voxels, _POINT: points}
         for part, cells in self._cells(box):
             rows = slice(end, end := end + part.block.count(cells))
             for name, views in part.block.slices(cells).items():
                 np.concatenate(views, out=columns[name][rows])
             for name, value in part.constants.items():
-                columns[name][rows] = value
-            for column, corner, by in zip(position.values(), part.corner, self.shift, strict=True):
-                column[rows] += corner - by
-            columns[_POINT][rows] = columns[_POINT][rows] + part.first if part.file == file else -1
-        return [*position.values()], [*features.values()], columns[_POINT]
+                features[name][rows] = value
+            for axis, (corner, by) in enumerate(zip(part.corner, self.shift, strict=True)):
+                np.add(voxels[rows, 1 + axis], np.float64(corner - by), out=position[axis][rows])
+            points[rows] = points[rows] + part.first if part.file == file else -1
+        return position, [*features.values()], points

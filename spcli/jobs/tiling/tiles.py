@@ -1,9 +1,11 @@
 """Cutting a stored file into tiles, and what each tile keeps of the engine's results."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -41,10 +43,11 @@ from spcli.jobs.tiling.stored import (
     shift_of,
     store_file,
 )
-from spcli.jobs.workers import Workers
+from spcli.jobs.workers import Workers, overlapped
 from spcli.ops.layer import INPUT
 from spcli.outputs.kind import PointOutput
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 MAX_TILES = 1_000_000
@@ -62,6 +65,7 @@ class _SavedVoxels:
     point_voxel: DiskArray
     points: DiskArray
     totals: TileTotals
+    size: int  # The bytes that computing the tile takes.
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,7 @@ class StoredTile:
     box: Box
     voxels: _SavedVoxels | None  # Unless the stage starts from a coarse tensor alone.
     coarse: Sequence[Block]  # The part of the stage before's result that lies near.
+    is_small: bool
     is_last: bool
     target: Path | None
     scratch: Path
@@ -91,7 +96,7 @@ class StoredTile:
                 inputs[name] = trusted_tensor(coords, features, spec.shape)
             else:
                 inputs[name] = _read_tensor(self.coarse, sites, spec)
-        points = len(self.voxels.points) if self.voxels else 0
+        points = (1 + self.is_small) * len(self.voxels.points) if self.voxels else 0
         recipe.model.device.limit_memory(max(recipe.memory - points * _point_bytes(recipe), 0))
         return program, inputs
 
@@ -174,7 +179,9 @@ class TiledFile:
             if box is not None:
                 sites = halo.around(box)[stage.inputs[-1]]
                 near = [block for block in coarse if overlap(block.box, sites)]
-                tiles.append(StoredTile(stage, box, voxels, near, is_last, target, self._scratch))
+                is_small = voxels is not None and 2 * voxels.size <= recipe.memory
+                flags = is_small, is_last
+                tiles.append(StoredTile(stage, box, voxels, near, *flags, target, self._scratch))
         return tiles
 
     def write(self, recipe: Recipe, results: Sequence[Sequence[TileResult]]) -> FileResult:
@@ -233,10 +240,10 @@ def _plan_tiles(recipe: Recipe, task: FileTask, store: PointStore, scratch: Path
 
     sizes = store.grid.size[:2]
     edges = [math.ceil(min(limits.tile / size, 2**40)) for size in sizes] if limits.tile else None
-    cutter = _Cutter(halos[-1], edges, recipe.memory, points, _point_bytes(recipe), load)
+    save = partial(_save, scratch)
+    cutter = _Cutter(recipe, halos[-1], edges, points, _point_bytes(recipe), load, save)
     with located(task.source.name):
-        cut = cutter.tiles(hull(*fine.values()))
-        return _Plan(regions, [_save(box, v, scratch) for box, v in cut if len(v.tensor)])
+        return _Plan(regions, [v for v in cutter.tiles(hull(*fine.values())) if len(v.coords)])
 
 
 def _stage_regions(recipe: Recipe, store: PointStore, bounds: Box) -> dict[Stage, Box]:
@@ -255,7 +262,7 @@ def _stage_regions(recipe: Recipe, store: PointStore, bounds: Box) -> dict[Stage
     return dict(reversed(regions.items()))
 
 
-def _save(box: Box, voxels: BoxOfVoxels, scratch: Path) -> _SavedVoxels:
+def _save(scratch: Path, box: Box, voxels: BoxOfVoxels, size: int) -> _SavedVoxels:
     tensor, rows = voxels.tensor, voxels.point_voxel[voxels.points >= 0]
     has_point = np.zeros(len(tensor) + 1, bool)
     has_point[rows] = True
@@ -268,7 +275,7 @@ def _save(box: Box, voxels: BoxOfVoxels, scratch: Path) -> _SavedVoxels:
     )
     arrays = tensor.coords, tensor.features, voxels.point_voxel, voxels.points
     coords, features, point_voxel, points = save_arrays(scratch, *arrays)
-    return _SavedVoxels(box, coords, features, point_voxel, points, totals)
+    return _SavedVoxels(box, coords, features, point_voxel, points, totals, size)
 
 
 def _cut_coarse_stage(
@@ -288,54 +295,57 @@ def _cut_coarse_stage(
 
     row_bytes = memory.WORKING_BYTES + 12 * spec.channels
     with located(task.source.name):
-        cutter = _Cutter(halo, None, recipe.memory, rows, row_bytes, load)
-        return [box for box, _ in cutter.tiles(region)]
+        return _Cutter(recipe, halo, None, rows, row_bytes, load, lambda box, *_: box).tiles(region)
 
 
 @dataclass(frozen=True)
-class _Cutter(Generic[T]):
+class _Cutter(Generic[S, T]):
     """Halves a region until each tile is small enough and fits in memory."""
 
+    recipe: Recipe
     halo: Halo
     edges: Sequence[int] | None  # The largest tile that the user allows, in voxels.
-    room: int
     rows: Callable[[Box], int]  # The points or sites in a tile and its halo. Zero skips the tile.
     row_bytes: int
-    load: Callable[[Box, int], tuple[T, int]]  # A tile's input, and the network's bytes for it.
+    load: Callable[[Box, int], tuple[S, int]]  # A tile's input, and the network's bytes for it.
+    keep: Callable[[Box, S, int], T]  # From a tile that fits, its input and its bytes.
 
-    def tiles(self, region: Box) -> Iterator[tuple[Box, T]]:
-        waiting, count = [region], 0
-        while waiting:
-            if (rows := self.rows(box := waiting.pop())) == 0:
-                continue
-            halves = self._wanted_halves(box, rows)
-            if halves is None and (fitted := self._fitted(box, rows)):
-                if (count := count + 1) > MAX_TILES:
-                    raise SpcliError(f"that makes over {MAX_TILES:,} tiles", "Choose larger ones.")
-                yield box, fitted.pop()
-            else:
-                waiting += reversed(halves or _halves(box, self.halo.unit) or ())
+    def tiles(self, region: Box) -> list[T]:
+        boxes = dict(itertools.islice(self._small_boxes(region), MAX_TILES + 1))
+        if len(boxes) > MAX_TILES:
+            raise SpcliError(f"that makes over {MAX_TILES:,} tiles", "Choose larger ones.")
+        fit_together = 4 * max(boxes.values(), default=0) * self.row_bytes <= self.recipe.memory
+        threads = 2 if fit_together and not self.recipe.limits.max_memory else 0
+        return list(itertools.chain(*overlapped(self.recipe, self._fitting, boxes, threads)))
 
-    def _wanted_halves(self, box: Box, rows: int) -> tuple[Box, Box] | None:
+    def _small_boxes(self, box: Box) -> Iterator[tuple[Box, int]]:
+        """The boxes that the user's size and _TILE_ROWS leave, with their rows."""
+        if (rows := self.rows(box)) == 0:
+            return
         unit = self.halo.unit
-        steps = [
-            -(-edge // step) * step for edge, step in zip(self.edges or (), unit, strict=False)
-        ]
-        if steps and (halves := _halves(box, steps)):
-            return halves
-        is_wide = _longer_side(box) > _WIDE_TILE * self.halo.width
-        return _halves(box, unit) if rows > _TILE_ROWS and is_wide else None
+        steps = [-(-edge // by) * by for edge, by in zip(self.edges or (), unit, strict=False)]
+        halves = _halves(box, steps) if steps else None
+        if not halves and rows > _TILE_ROWS and _longer_side(box) > _WIDE_TILE * self.halo.width:
+            halves = _halves(box, unit)
+        if not halves:
+            yield box, rows
+        for half in halves or ():
+            yield from self._small_boxes(half)
 
-    def _fitted(self, box: Box, rows: int) -> list[T]:
-        """The tile's input if the tile fits, and nothing if it has to be halved."""
-        loaded, needed = [], rows * self.row_bytes
-        if needed <= self.room:
-            tile, network = self.load(box, self.room - needed)
-            loaded, needed = [tile], needed + network
+    def _fitting(self, box: Box) -> list[T]:
+        if (rows := self.rows(box)) == 0:
+            return []
+        needed, room = rows * self.row_bytes, self.recipe.memory
+        if needed <= room:
+            tile, network = self.load(box, room - needed)
+            if (needed := needed + network) <= room:
+                return [self.keep(box, tile, needed)]
+            del tile
         # Below the halo's width, smaller tiles save little memory and cost much time.
-        if _longer_side(box) <= self.halo.width or _halves(box, self.halo.unit) is None:
-            memory.require("even the smallest tile, with its halo,", needed, self.room)
-        return loaded if needed <= self.room else []
+        halves = _halves(box, self.halo.unit) if _longer_side(box) > self.halo.width else None
+        if halves is None:
+            memory.require("even the smallest tile, with its halo,", needed, room)
+        return [tile for half in halves or () for tile in self._fitting(half)]
 
 
 def _longer_side(box: Box) -> int:
