@@ -77,6 +77,4 @@ class SweepOptions:
         from spcli.jobs.manifest import JobOutputs
 
         is_output = JobOutputs(output, inputs).includes
-        return sweep_sources(
-            reader, lambda each: each.sources(inputs, is_output), self.settings(), config
-        )
+        return sweep_sources(reader, inputs, is_output, self.settings(), config)

@@ -16,6 +16,7 @@ import numpy as np
 from spcli.data import affine
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError, located, option
+from spcli.inputs.reader import CloudReader
 from spcli.inputs.sources import EarlierSweep, Source, Sources
 from spcli.inputs.sweeps import MAX_SWEEPS, TIME, reads_time
 from spcli.io.files import resolved
@@ -35,7 +36,6 @@ from spcli.io.poses import (
 
 if TYPE_CHECKING:
     from spcli.config.config import Config
-    from spcli.inputs.reader import CloudReader
 
 _LONGEST_PERIOD = 3600
 _MAX_POSE_GAP = 1.5  # In seconds. Poses at 1 Hz pass, with their jitter.
@@ -88,12 +88,13 @@ class PosedSource:
 
 
 def sweep_sources(
-    reader: "CloudReader",
-    find: Callable[["CloudReader"], Sources],
+    reader: CloudReader,
+    inputs: Sequence[str],
+    is_output: Callable[[Path], bool],
     settings: SweepSettings,
     config: "Config | None" = None,
 ) -> Sources:
-    """The sources that `find` gives for a reader, each with the earlier sweeps to join to it.
+    """As `reader.sources`, but each source comes with the earlier sweeps to join to it.
 
     `config` is that of the model that will run, which may need the sweeps' times.
     """
@@ -102,11 +103,11 @@ def sweep_sources(
             raise SpcliError(
                 "poses and times are for joining sweeps", f"Add {option('sweeps', 'N')}."
             )
-        return find(reader)
+        return reader.sources(inputs, is_output)
     if settings == SweepSettings(sweeps=1):  # There is nothing to move.
-        found = find(reader)
+        found = reader.sources(inputs, is_output)
         return replace(found, items=[replace(item, earlier=()) for item in found.items])
-    every, items = find(replace(reader, frame=None)), list[Source]()
+    every, items = replace(reader, frame=None).sources(inputs, is_output), list[Source]()
     for sequence in _sequences(every.items, settings, reader.topic):
         stamps = _sweep_stamps(sequence, settings.sweeps, config, TIME in reader.fields)
         items += _with_earlier(sequence, stamps, settings.sweeps)
@@ -179,7 +180,7 @@ def _from_bag(
 ) -> list[PosedSource]:
     from spcli.io.ros.poses import read_headers, read_placements  # They take a while to import.
 
-    mounting, _ = _stated_mounting(settings)
+    mounting, _ = read_sensor_pose(settings.sensor_pose)
     with located(path):
         headers = _paired_by_row(read_headers(path, topic), "clouds", frames, None)
         topics, max_gap = (topic, settings.poses), settings.max_pose_gap or _MAX_POSE_GAP
@@ -214,7 +215,7 @@ def _from_file(
         stamps = stamps or _bag_stamps(sweeps, settings, topic)
     stamps = stamps or _stamps_in_names(sweeps)
     if stamps is None and not (file.stamps and is_one_each):
-        stamps = _stamps_beside(sweeps, path)
+        stamps = _stamps_from(_beside(sweeps, path, "times.txt", "timestamps.txt"), sweeps)
     with located(path):
         if file.stamps and stamps and not (is_one_each and _are_in_step(file.stamps, stamps)):
             matrices = np.array(file.poses)
@@ -321,18 +322,15 @@ def _stated_stamps(
 ) -> list[int] | None:
     if settings.sweep_period is not None:
         return [round(n * settings.sweep_period * SECOND) for n in numbers or range(len(sweeps))]
-    return None if settings.times is None else _stamps_from(settings.times, sweeps)
+    return _stamps_from(settings.times, sweeps)
 
 
-def _stamps_from(path: Path, sweeps: Sequence[Source]) -> list[int]:
+def _stamps_from(path: Path | None, sweeps: Sequence[Source]) -> list[int] | None:
+    if path is None:
+        return None
     times = read_times(path)
     with located(path):
         return _paired_by_row(times, "times", sweeps, _frame_numbers(sweeps))
-
-
-def _stamps_beside(sweeps: Sequence[Source], poses: Path) -> list[int] | None:
-    path = _beside(sweeps, poses, "times.txt", "timestamps.txt")
-    return None if path is None else _stamps_from(path, sweeps)
 
 
 def _beside(sweeps: Sequence[Source], poses: Path, *names: str) -> Path | None:
@@ -342,18 +340,11 @@ def _beside(sweeps: Sequence[Source], poses: Path, *names: str) -> Path | None:
     return next(filter(Path.is_file, places), None)
 
 
-def _stated_mounting(settings: SweepSettings) -> tuple[Array | None, bool]:
-    if settings.sensor_pose is None:
-        return None, False
-    with located(option("sensor_pose")):
-        return read_sensor_pose(settings.sensor_pose)
-
-
 def _file_mounting(
     sweeps: Sequence[Source], path: Path, file: PoseFile, settings: SweepSettings
 ) -> tuple[Array | None, Array | None]:
     """The sensor's pose on the vehicle, and what turns a KITTI camera's world so that z is up."""
-    mounting, is_calibration = _stated_mounting(settings)
+    mounting, is_calibration = read_sensor_pose(settings.sensor_pose)
     if mounting is not None and not is_calibration:
         return mounting, None
     if mounting is None and (calib := _beside(sweeps, path, "calib.txt")):

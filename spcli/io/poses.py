@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from decimal import Decimal
@@ -89,7 +89,7 @@ def _split_header(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """The lines before the first number, and the words of each later line with its number."""
     header, rows = [], list[tuple[int, list[str]]]()
     for number, line in enumerate(text.splitlines(), 1):
-        words = re.findall(r"[^\s,;\[\]()\"']+", line.partition("#")[0])
+        words = _words(line)
         if words and (rows or any(re.match(r"[-+]?\.?[0-9]", word) for word in words[:2])):
             rows.append((number, words))
         elif not rows and line.strip():
@@ -138,11 +138,9 @@ def _named_row(
 ) -> tuple[Array, int | None, int | None]:
     numbers = np.array(parse_numbers(" ".join(words[columns[name].index] for name in _POSE)))
     numbers[:3] *= [_unit(columns[axis].unit or "m", _LENGTH_UNITS) for axis in _POSE[:3]]
-    stamp = None
     if time := columns.get("time"):
-        word = words[time.index]
-        unit = int(_unit(time.unit, _TIME_UNITS)) if time.unit else unit_of_stamp(word)
-        stamp = parse_stamp(word, unit or SECOND)
+        unit = int(_unit(time.unit, _TIME_UNITS)) if time.unit else None
+        stamp = parse_stamp(words[time.index], unit)
         if rest := columns.get("nanoseconds"):
             stamp += parse_stamp(words[rest.index], 1)
         return rigid_pose(numbers), stamp, None
@@ -167,45 +165,49 @@ def _bare_row(words: list[str]) -> tuple[Array, int | None, int | None]:
             f"it has {len(numbers)} numbers",
             "A pose is 12 numbers, row by row (KITTI's form), or time x y z qx qy qz qw (TUM's).",
         )
-    stamp = parse_stamp(words[0], unit_of_stamp(words[0]) or SECOND)
+    stamp = parse_stamp(words[0])
     frame, fraction = divmod(stamp, SECOND)
     return rigid_pose(numbers[1:]), stamp, None if fraction or frame >= 10**8 else frame
 
 
-def read_sensor_pose(source: str) -> tuple[Array, bool]:
+def read_sensor_pose(source: str | None) -> tuple[Array | None, bool]:
     """One pose from its numbers or from a file, and whether that file is KITTI's calibration."""
-    if os.path.isfile(source) and not source.lower().endswith(".npy"):  # noqa: PTH113 (It never raises.)
-        if (matrix := lidar_to_camera(path := Path(source))) is not None:
-            return rigid_pose(matrix), True
-        header = "\n".join(_split_header(read_small_text(path, MAX_BYTES))[0])
-        if _ROTATION_WORDS.search(header) and not _W_LAST.search(header):
-            first, *others = read_poses(path).poses
-            if others:
-                raise SpcliError(f"{path} holds {1 + len(others):,} poses, not one")
-            return first, False
-    return rigid_pose(read_matrix(source)), False
+    if source is None:
+        return None, False
+    with located(option("sensor_pose")):
+        if os.path.isfile(path := Path(source)) and path.suffix.lower() != ".npy":  # noqa: PTH113
+            if (matrix := lidar_to_camera(path)) is not None:
+                return rigid_pose(matrix), True
+            header = "\n".join(_split_header(read_small_text(path, MAX_BYTES))[0])
+            if _ROTATION_WORDS.search(header) and not _W_LAST.search(header):
+                return rigid_pose(np.array(read_poses(path).poses)), False
+        return rigid_pose(read_matrix(source)), False
 
 
 def read_times(path: Path) -> list[int]:
     """A stamp for each line, from seconds or from a date as in KITTI's `timestamps.txt`."""
+    stamps = []
     with located(path):
-        return list(_times(read_small_text(path, MAX_BYTES)))
+        for number, line in enumerate(read_small_text(path, MAX_BYTES).splitlines(), 1):
+            with located(f"line {number}"):
+                if words := _words(line):
+                    stamps.append(_time(words))
+    return stamps
 
 
-def _times(text: str) -> Iterator[int]:
-    for number, line in enumerate(text.splitlines(), 1):
-        words = re.findall(r"[^\s,;\[\]\"']+", line.partition("#")[0])
-        with located(f"line {number}"):
-            if date := re.fullmatch(r"(\d{4}-\d\d-\d\d \d\d:\d\d):([\d.]+)", " ".join(words)):
-                try:
-                    minute = datetime.fromisoformat(date[1]).replace(tzinfo=timezone.utc)
-                except ValueError:
-                    raise SpcliError(f"'{date[1]}' is not a date") from None
-                yield int(minute.timestamp()) * SECOND + parse_stamp(date[2], SECOND)
-            elif len(words) > 1:
-                raise SpcliError(f"it has {len(words)} numbers, not one time in seconds")
-            elif words:
-                yield parse_stamp(words[0], unit_of_stamp(words[0]) or SECOND)
+def _time(words: list[str]) -> int:
+    if len(words) == 1:
+        return parse_stamp(words[0])
+    minute, _, seconds = " ".join(words).rpartition(":")
+    try:
+        start = datetime.fromisoformat(minute).replace(tzinfo=timezone.utc)
+    except ValueError:
+        raise SpcliError(f"it has {len(words)} numbers, not one time in seconds") from None
+    return int(start.timestamp()) * SECOND + parse_stamp(seconds or "nan")
+
+
+def _words(line: str) -> list[str]:
+    return re.findall(r"[^\s,;\[\]()\"']+", line.partition("#")[0])
 
 
 def unit_of_stamp(word: str) -> int | None:
@@ -214,8 +216,9 @@ def unit_of_stamp(word: str) -> int | None:
     return {10: SECOND, 13: 10**6, 16: 10**3, 19: 1}.get(len(digits[1])) if digits else None
 
 
-def parse_stamp(word: str, unit: int) -> int:
-    """In nanoseconds, from the digits as written. `unit` is that of the word, in nanoseconds."""
+def parse_stamp(word: str, unit: int | None = None) -> int:
+    """In nanoseconds, from the digits as written. `unit` is that of the word, if it is stated."""
+    unit = unit or unit_of_stamp(word) or SECOND
     (value,) = parse_numbers(word)
     if not abs(value) * unit < _LATEST:
         raise SpcliError(f"{value:g} is not a time in seconds", "Convert the times to seconds.")

@@ -230,7 +230,7 @@ def test_poses_without_times_take_the_configs_period_or_are_refused(cli, drive):
     )
     cli.refuses("run", config, *inputs, "-o", "out", says=["no times", "--sweep-period"])
     cli("voxelize", "-c", config, *inputs, "--set=sweep_period=0.05", "-o", "out")
-    ages = np.unique(spcli.load_tensor("out/11.npz").features)
+    ages = np.unique(np.load("out/11.npz")["input/features"])
     np.testing.assert_array_equal(ages, np.float32([0, 0.05, 0.1]))
     cli("merge", *inputs, "-o", "joined.ply")
     assert "time" not in spcli.read_cloud("joined.ply").fields
