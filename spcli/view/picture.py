@@ -73,6 +73,14 @@ def _draw_profile(axes: Axes, scene: Scene, profile: Profile) -> None:
     """Heights have the scale of distances, unless that would squash them flat."""
     (along, left), z = profile.place(scene.xyz), scene.xyz[:, 2]
     order = _far_to_near(scene, -left)
+    if len(order) > _POINTS_AT_ONCE:  # Matplotlib is slow to draw the many that are hidden.
+        column, row = (
+            v[order] / (np.ptp(v) or 1) * _PIXELS for v in (along - along.min(), z - z.min())
+        )
+        nearest = np.full((_PIXELS + 1, 2 * _PIXELS + 1), -1)
+        cells = row.astype(np.intp), (2 * column).astype(np.intp)
+        np.maximum.at(nearest, cells, np.arange(len(order)))
+        order = order[np.sort(nearest[nearest >= 0])]
     colors = np.clip(np.nan_to_num(scene.coloring.colors[order]), 0, 1)
     area = np.clip(40_000 / len(z), 1, 12)
     axes.scatter(along[order], z[order], area, colors, linewidths=0, rasterized=True)

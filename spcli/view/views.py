@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from spcli.data.cloud import COLORS, PointCloud
-from spcli.data.tensor import AXIS_NAMES
+from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, listing, located, option
 from spcli.evaluate.confusion import tally_of
 from spcli.evaluate.scores import JUDGED_FIELDS, Evaluation
@@ -112,7 +112,8 @@ def sampled(
 
     The cloud has those of the `fields` that all parts have. Its colours run up to 1.
     """
-    outside, inside = (PointSample(MOST_POINTS, SAMPLED_POINTS) for _ in range(2))
+    most = MOST_POINTS if profile is None else MOST_POINTS // 2
+    outside, inside = PointSample(most, SAMPLED_POINTS), PointSample(most, SAMPLED_POINTS)
     headers: dict[str, PointCloud] = {}  # A cloud without points for each file.
     numbers: dict[str, int] = {}
     points = 0
@@ -141,15 +142,19 @@ def sampled(
     if profile is not None:
         cut = inside.columns()
         columns = {each: np.concatenate([values, cut[each]]) for each, values in columns.items()}
+    return _joined(columns, name, list(headers.values())), points
+
+
+def _joined(columns: dict[str, Array], name: str, headers: Sequence[PointCloud]) -> PointCloud:
+    """The column "file" indexes `headers`, since a file's colour scale is known only at its end."""
     has_colors = set(COLORS) <= columns.keys() and "file" in columns
-    if has_colors:  # A file's colour scale is known only after its last part.
-        scales = np.array([each.color_scale for each in headers.values()], np.float32)
-        scales = scales[columns.pop("file")]
+    if has_colors:
+        scales = np.array([each.color_scale for each in headers], np.float32)[columns.pop("file")]
         columns |= {each: columns[each] / scales for each in COLORS}
     cloud = PointCloud(columns, name)
     cloud.color_scale = 1 if has_colors else None
-    cloud.details.adjustments = next(iter(headers.values())).details.adjustments
-    return cloud, points
+    cloud.details.adjustments = headers[0].details.adjustments
+    return cloud
 
 
 def _checked(scene: Scene, profile: Profile | None) -> Scene:

@@ -15,7 +15,7 @@ from spcli.view.scene import Profile
 
 @pytest.fixture
 def _small_samples(monkeypatch):
-    monkeypatch.setattr(views, "MOST_POINTS", 5000)
+    monkeypatch.setattr(views, "MOST_POINTS", 10_000)
     monkeypatch.setattr(views, "SAMPLED_POINTS", 2000)
 
 
