@@ -155,10 +155,7 @@ class LabelOptions:
                 box = tuple(checked_box(parse_numbers(self.relabel_box), "list").tolist())
         demands = Delivery(delivery.adds_fields, box, delivery.layout(suffix), self.relabel_all)
         channels = self.channels or ()
-        kind = kind_for_run(model.config, suffix, taps, channels, self.label_field, demands)
-        if suffix != ".npz" and not channels:
-            model.network.require_weights("boxes" if model.config.boxes else "classes")
-        return kind
+        return kind_for_run(model.network, suffix, taps, channels, self.label_field, demands)
 
 
 @dataclass(frozen=True)

@@ -108,12 +108,6 @@ def selected_parts(parts: Iterable[PointCloud]) -> Iterator[PointCloud]:
         warn(f"{part.source}: the crop holds none of its points. The cloud spans {bounds}")
 
 
-def selected_points(cloud: PointCloud) -> PointCloud:
-    """As `selected_parts`, for a whole cloud."""
-    (selected,) = selected_parts([cloud])
-    return selected
-
-
 def _moved_pose(
     pose: tuple[float, ...], matrix: Array | None, centre: list[float] | None
 ) -> tuple[float, ...]:

@@ -9,13 +9,14 @@ from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import located
 from spcli.inputs.expression import Lookup
 from spcli.inputs.grid import Grid
-from spcli.inputs.levelling import in_metres as in_metres
+from spcli.inputs.levelling import in_metres
 
 NOISE_CLASSES = (7, 18)  # Low and high noise, in ASPRS's codes.
 _POINTS_AT_ONCE = 16_000  # So that the steps of an expression stay in the cache.
 
 
 def feature_columns(cloud: PointCloud, grid: Grid) -> list[Array]:
+    """One column for each of the config's features, with a value for each point."""
     with located(cloud.source):
         cloud = clamped(in_metres(cloud), grid)
         same_scale = cloud.color_scale == grid.settings.color_scale
@@ -33,7 +34,7 @@ def feature_columns(cloud: PointCloud, grid: Grid) -> list[Array]:
 
 
 def _ready_column(cloud: PointCloud, grid: Grid, index: int, colors: set[str]) -> Array | None:
-    """A constant, or a field as it is stored. Neither needs work on each point."""
+    """The column of a feature that needs no arithmetic: a constant, or a stored field."""
     feature, expression = grid.features[index], grid.expressions[index]
     if not expression.names:
         return np.broadcast_to(_evaluate(grid, index, cloud.__getitem__), len(cloud))

@@ -9,15 +9,9 @@ import numpy as np
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, read_only, trusted_tensor
 from spcli.errors import DeviceError, SpcliError, located, option, warn
-from spcli.inputs.expression import Expression
 from spcli.inputs.features import as_float, clamped, feature_columns, held_back_points
-from spcli.inputs.footprint import Footprint, ScanKind, warn_of_misfit
 from spcli.inputs.grid import Grid
 from spcli.inputs.levelling import in_metres
-
-# A range that looks only forwards drops half of a sweep by design.
-_FEW_KEPT = 0.4
-_FEATURE_SAMPLES = 2000
 
 
 @dataclass(frozen=True)
@@ -93,20 +87,15 @@ class Voxels:
     size: tuple[float, ...]
 
 
-def voxelize(
-    cloud: PointCloud, grid: Grid, device: Voxelizer, expects: ScanKind | None = None
-) -> Voxels:
-    voxels, raw = voxels_of(cloud, grid, device, feature_columns(cloud, grid))
-    warn_of_dropped_points(cloud, grid, voxels.counts)
-    footprint = Footprint().add(cloud) if expects else Footprint()
-    warn_of_misfit(cloud.source, expects, footprint, len(voxels.tensor), raw.isolated_share)
-    warn_of_unexpected_features(cloud, grid, voxels)
-    return voxels
+def voxelize(cloud: PointCloud, grid: Grid, device: Voxelizer) -> Voxels:
+    """The bare voxels. `Intake` adds a model's dataset steps and its checks."""
+    return voxels_of(cloud, grid, device, feature_columns(cloud, grid))[0]
 
 
 def voxels_of(
     cloud: PointCloud, grid: Grid, device: Voxelizer, features: Sequence[Array]
 ) -> tuple[Voxels, RawVoxels]:
+    """Voxelize a cloud whose `feature_columns` are known."""
     with located(cloud.source):
         cloud = clamped(in_metres(cloud), grid)
         position = [as_float(cloud[axis]) for axis in AXIS_NAMES[: grid.axes]]
@@ -169,49 +158,3 @@ def _check_resolution(
 
 def _gap(magnitude: float, fraction_bits: int) -> float:
     return float(2.0 ** (np.frexp(magnitude)[1] - 1 - fraction_bits))
-
-
-def warn_of_dropped_points(cloud: PointCloud, grid: Grid, counts: PointCounts) -> None:
-    if counts.total == 0:
-        warn(f"{cloud.source}: the cloud has no points, so every tensor is empty")
-    # What the user cropped away is no surprise, unless it is everything.
-    elif counts.kept == 0 or counts.kept < _FEW_KEPT * (
-        counts.total - counts.cropped - counts.held_back
-    ):
-        warn(f"{cloud.source}: {_dropped_points(cloud, grid, counts)}")
-
-
-def warn_of_unexpected_features(cloud: PointCloud, grid: Grid, voxels: Voxels) -> None:
-    sample = voxels.tensor.features[:: 1 + len(voxels.tensor) // _FEATURE_SAMPLES]
-    for feature, values in zip(grid.features, sample.T if len(sample) else (), strict=False):
-        if feature.expect is None:
-            continue
-        low, high = feature.expect
-        if ((values < 2 * low - high) | (values > 2 * high - low)).mean() > 0.01:
-            name = next(iter(Expression(feature.field).names), "NAME")
-            is_axis = name in tuple(AXIS_NAMES)
-            fix = option("recenter", True) if is_axis else option("fields", {name: f"{name}/255"})
-            warn(
-                f"{cloud.source}: the feature '{feature.field}' runs from about {values.min():.4g} "
-                f"to {values.max():.4g}, far outside the range {low:g} to {high:g} that the config "
-                f"expects. Bring it there, for example with {fix}"
-            )
-
-
-def _dropped_points(cloud: PointCloud, grid: Grid, counts: PointCounts) -> str:
-    dropped = {fate: count for fate, count in asdict(counts).items() if fate != "kept" and count}
-    causes = ", ".join(f"{count:,} {FATES[fate]}" for fate, count in dropped.items())
-    amount = "most" if counts.kept else "all"
-    text = (
-        f"{amount} points were dropped, {counts.total - counts.kept:,} of {counts.total:,}: "
-        f"{causes}."
-    )
-    if len(cloud) == 0 or not (counts.out_of_range or counts.cropped):
-        return text
-    xyz = in_metres(cloud).xyz
-    xyz = xyz[np.isfinite(xyz).all(axis=1)]
-    extent = ", ".join(f"{value:.6g}" for value in (*xyz.min(axis=0), *xyz.max(axis=0)))
-    text += f" The cloud spans [{extent}]"
-    if counts.out_of_range and grid.settings.range:
-        text += f" and the range is [{', '.join(f'{end:g}' for end in grid.settings.range)}]"
-    return f"{text}. {option('recenter', True)} or {option('transform')} moves it."

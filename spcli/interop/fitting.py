@@ -26,7 +26,7 @@ def import_weights(config: Config, graph: Graph, stored: WeightsFile) -> tuple[W
     readings = best_readings(graph, stored, config.checkpoint)
     if readings[0].faults:
         error = checks.mismatch_error(config, graph, stored, readings[0])
-        raise SpcliError(error.message, _known_fix(config, graph, stored) or error.hint)
+        raise SpcliError(error.message, _known_fix(config, graph, stored, error.hint))
     reading = checks.choose_reading(graph, stored, readings)
     checks.refuse_library_quirks(config, graph, reading)
     checks.refuse_unused_biases(config, graph, stored, reading)
@@ -39,13 +39,16 @@ def import_weights(config: Config, graph: Graph, stored: WeightsFile) -> tuple[W
     return weights, reading
 
 
-def _known_fix(config: Config, graph: Graph, stored: WeightsFile) -> str:
+def _known_fix(config: Config, graph: Graph, stored: WeightsFile, advice: str) -> str:
+    """Parameters or a preset that the file fits, and else the general `advice`."""
     if not (fit := closest_fit(config, graph.specs["input"], stored)).reading.faults:
         return f"It fits {fit}."
     if config.source in presets():
         for name, fit in fitting_presets(stored, presets()).items():
+            if name == config.source:  # An override has changed it.
+                return f"{advice}\nIt fits the preset {name} without your changes, {fit}."
             return f"It fits the preset {name}, {fit}."
-    return ""
+    return advice
 
 
 def _warn_of_unused_keys(

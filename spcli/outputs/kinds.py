@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from spcli.config.config import Config
 from spcli.errors import SpcliError, option
 from spcli.io.clouds import formats
+from spcli.model import Network
 from spcli.outputs.kind import OutputKind
 from spcli.outputs.labels import Delivery, LabelledCloud
 from spcli.outputs.tensors import Tensors
@@ -21,14 +22,15 @@ RUN_SUFFIXES = (*formats.SUFFIXES, ".json", *SEQUENCE_SUFFIXES)
 
 
 def kind_for_run(
-    config: Config,
+    network: Network,
     suffix: str,
     taps: Sequence[str] = (),
     channels: Sequence[str] = (),
     label_field: str | None = None,
     delivery: Delivery | None = None,
 ) -> OutputKind:
-    delivery, labels = delivery or Delivery(), bool(channels or label_field)
+    """The output of `run` to a file with this suffix. Options that do not suit it are refused."""
+    config, delivery, labels = network.config, delivery or Delivery(), bool(channels or label_field)
     gives_boxes = suffix == ".json" or (config.boxes is not None and not labels)
     if delivery != Delivery() and (suffix == ".npz" or gives_boxes):
         raise SpcliError(
@@ -49,6 +51,8 @@ def kind_for_run(
         )
     boxes = _box_file(config, suffix, labels) if gives_boxes else None
     kind = boxes or LabelledCloud(config, channels, label_field, delivery)
+    if not channels:
+        network.require_weights("boxes" if boxes else "classes")
     if suffix not in SEQUENCE_SUFFIXES:
         return kind
     from spcli.outputs.bag import LabelledBag
