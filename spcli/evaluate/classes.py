@@ -8,6 +8,7 @@ from spcli.errors import SpcliError, listing, option
 from spcli.evaluate.labels import ASPRS, LABEL, LABEL_FIELDS, NO_CLASS, LabelField
 
 Lookup = Callable[[int], tuple[int, ...]]  # From a code to its classes: none, one or several.
+_Kinds = tuple[Sequence[str], Sequence[str]]  # For a prediction and for its truth, best first.
 
 _LABEL_FIRST = (LABEL, ASPRS, "class")
 _NEVER_CLASSIFIED = 0
@@ -79,14 +80,10 @@ def judge(allowed: Sequence[int], predicted: Sequence[int]) -> tuple[int, int]:
 class ClassMap:
     """Each code is a class. Subclasses merge, name and leave out codes."""
 
-    own_ids: Collection[int] | None = None  # All the codes of a data set, scored or not.
+    own_ids: Collection[int] = ()  # All the codes of a data set, scored or not.
 
-    def preferred(
-        self, predicted: Mapping[str, LabelField]
-    ) -> tuple[Sequence[str], Sequence[str]] | None:
-        """The kinds of field to look for in a prediction and in its truth, or None for any that
-        both have. `predicted` holds the prediction's fields by kind.
-        """
+    def preferred(self, predicted: Mapping[str, LabelField]) -> _Kinds | None:
+        """The kinds of field to look for, given the prediction's. None takes any that both have."""
         return None
 
     def of_truth(self, field: LabelField) -> Lookup:
@@ -103,7 +100,7 @@ class ClassMap:
 
 
 class _Asprs(ClassMap):
-    def preferred(self, predicted: Mapping[str, LabelField]) -> tuple[Sequence[str], Sequence[str]]:
+    def preferred(self, predicted: Mapping[str, LabelField]) -> _Kinds:
         return LABEL_FIELDS, LABEL_FIELDS
 
     def of_truth(self, field: LabelField) -> Lookup:
@@ -119,7 +116,7 @@ class ConfigClasses(ClassMap):
     def __init__(self, classes: Classes) -> None:
         self._classes = classes
 
-    def preferred(self, predicted: Mapping[str, LabelField]) -> tuple[Sequence[str], Sequence[str]]:
+    def preferred(self, predicted: Mapping[str, LabelField]) -> _Kinds:
         """`run`'s `label` also tells apart classes that share an ASPRS code, and it holds the
         model's answer where a point kept a true code that the model cannot give.
         """
@@ -190,7 +187,7 @@ class _Benchmark(ConfigClasses):
         super().__init__(Classes(source="", names=names, ids=tuple(predicted), truth=codes))
         self.own_ids = own_ids
 
-    def preferred(self, predicted: Mapping[str, LabelField]) -> tuple[Sequence[str], Sequence[str]]:
+    def preferred(self, predicted: Mapping[str, LabelField]) -> _Kinds:
         return _LABEL_FIRST, _LABEL_FIRST
 
 

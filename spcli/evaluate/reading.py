@@ -1,6 +1,6 @@
 """Reading a prediction and its truth side by side, in parts, so that memory stays bounded."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -11,7 +11,7 @@ from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, located
 from spcli.evaluate import labels
-from spcli.evaluate.classes import ClassMap
+from spcli.evaluate.classes import ClassMap, judge
 from spcli.evaluate.labels import LABEL_FIELDS, NO_CLASS, LabelField
 from spcli.evaluate.matching import RECORD, UnmatchedError, match_in_slabs, same_places
 from spcli.evaluate.pairing import LIDARSEG_ENDING, is_label_file
@@ -20,7 +20,7 @@ from spcli.io.clouds.labels import read_labels, scan_beside
 from spcli.io.files import file_size
 
 # Predicted codes for the points that do not count.
-WITHHELD, NOT_CLASSIFIED = NO_CLASS + 1, NO_CLASS + 2
+NOT_COUNTED = WITHHELD, NOT_CLASSIFIED = NO_CLASS + 1, NO_CLASS + 2
 
 _CENTIMETRE_ROUNDING = 0.011
 _SAME_POINTS = "Both need the same points."
@@ -33,7 +33,7 @@ class Matched:
     xyz: Array | None  # As the prediction has them, if either file has positions.
     true: Array
     predicted: Array  # The model's code, or NO_CLASS, WITHHELD or NOT_CLASSIFIED.
-    differs: Array  # Whether the two files hold different codes, whoever wrote them.
+    differing: int  # The points, but for ignored ones, whose two codes differ, whoever wrote them.
 
 
 class _LabelledFile:
@@ -104,15 +104,17 @@ class LabelledPair:
     """A prediction and its truth, by their file names.
 
     `stated` names one field for both files, or one for each. Without it, `classes` chooses.
+    `ignored` are the true codes whose points are left out.
     """
 
     def __init__(
         self,
         predicted: str,
         truth: str,
+        reader: CloudReader,
         stated: Sequence[str],
         classes: ClassMap,
-        reader: CloudReader,
+        ignored: Collection[int],
     ) -> None:
         a, b = _LabelledFile(predicted, reader, truth), _LabelledFile(truth, reader, predicted)
         shared = [*(k for k in LABEL_FIELDS if k in a.fields and k in b.fields), *LABEL_FIELDS]
@@ -120,21 +122,49 @@ class LabelledPair:
         self.predicted, self.true = a.field(stated[:1], in_a), b.field(stated[-1:], in_b)
         self.predicted_is_las = a.first.details.las is not None
         self.names, self._a, self._b = (predicted, truth), a, b
+        self._allowed = classes.of_truth(self.true)
+        self._meant = classes.of_prediction(self.predicted)
+        self._ignored = list(ignored)
+
+    def judge(self, true: int, predicted: int) -> tuple[int, int]:
+        """The true and the predicted class that a point with these two codes counts as."""
+        if true in self._ignored or predicted in NOT_COUNTED:
+            return NO_CLASS, NO_CLASS
+        return judge(self._allowed(true), self._meant(predicted))
 
     def parts(self) -> Iterator[Matched]:
+        """The points of both files, paired up."""
+        for predicted, true in self._paired():
+            codes, origin = predicted["code"].copy(), predicted["origin"]
+            differs, dropped = codes != true["code"], origin == labels.DROPPED
+            codes[dropped] = NO_CLASS
+            codes[
+                (origin == labels.KEPT)
+                | ((origin == labels.KEPT_OR_CLASSIFIED) & ~differs)
+                | (dropped & ~differs & (true["origin"] == labels.DROPPED))  # Two outputs of `run`.
+            ] = NOT_CLASSIFIED
+            codes[true["withheld"] != 0] = WITHHELD
+            differing = int((~np.isin(true["code"][differs], self._ignored)).sum())
+            placed = predicted if self._a.has_positions else true
+            xyz = placed["xyz"] if self._a.has_positions or self._b.has_positions else None
+            yield Matched(xyz, true["code"], codes, differing)
+
+    def _paired(self) -> Iterator[tuple[Array, Array]]:
         """Points pair up by their order while their positions agree, and from there by position."""
         a, b, parts = self._a, self._b, self._in_step()
         if not (a.has_positions and b.has_positions):
-            for predicted, true in parts:
-                placed = predicted if a.has_positions else true if b.has_positions else None
-                yield _matched(predicted, true, placed)
+            yield from parts
             return
         tolerance = np.maximum(a.rounding(), b.rounding())
-        for predicted, true in parts:
-            if not same_places(predicted, true, tolerance):
-                yield from self._by_position(chain([(predicted, true)], parts), tolerance)
+        for both in parts:
+            if not same_places(*both, tolerance):
+                try:
+                    yield from match_in_slabs(chain([both], parts), tolerance, POINTS_AT_ONCE)
+                except UnmatchedError as error:
+                    message = f"{a.name} and {b.name}: {error.message}"
+                    raise SpcliError(message, _SAME_POINTS) from None
                 return
-            yield _matched(predicted, true, predicted)
+            yield both
 
     def _in_step(self) -> Iterator[tuple[Array, Array]]:
         """Every part but the last has POINTS_AT_ONCE records, so the two files keep in step."""
@@ -153,28 +183,3 @@ class LabelledPair:
                 return
             yield predicted, true
             done += len(true)
-
-    def _by_position(
-        self, parts: Iterator[tuple[Array, Array]], tolerance: Array
-    ) -> Iterator[Matched]:
-        try:
-            for predicted, true in match_in_slabs(parts, tolerance, POINTS_AT_ONCE):
-                yield _matched(predicted, true, predicted)
-        except UnmatchedError as error:
-            message = f"{self._a.name} and {self._b.name}: {error.message}"
-            raise SpcliError(message, _SAME_POINTS) from None
-
-
-def _matched(predicted: Array, true: Array, placed: Array | None) -> Matched:
-    codes, origin = predicted["code"].copy(), predicted["origin"]
-    differs = codes != true["code"]
-    if origin.any():
-        dropped = origin == labels.DROPPED
-        codes[dropped] = NO_CLASS
-        codes[
-            (origin == labels.KEPT)
-            | ((origin == labels.KEPT_OR_CLASSIFIED) & ~differs)
-            | (dropped & ~differs & (true["origin"] == labels.DROPPED))  # Two outputs of `run`.
-        ] = NOT_CLASSIFIED
-    codes[true["withheld"] != 0] = WITHHELD
-    return Matched(None if placed is None else placed["xyz"], true["code"], codes, differs)

@@ -3,25 +3,22 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Literal, TypedDict
 
 import numpy as np
 
 from spcli.data.cloud import PointCloud
-from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.data.tensor import AXIS_NAMES
 from spcli.errors import SpcliError, listing, option, warn
-from spcli.evaluate.classes import ClassMap, judge, refuse_unmatched
+from spcli.evaluate.classes import ClassMap, refuse_unmatched
 from spcli.evaluate.confusion import Confusion, Tally, distinct_pairs, tally_of
 from spcli.evaluate.labels import ASPRS, NO_CLASS
 from spcli.evaluate.pairing import pair_files
-from spcli.evaluate.reading import NOT_CLASSIFIED, WITHHELD, LabelledPair
+from spcli.evaluate.reading import NOT_CLASSIFIED, NOT_COUNTED, WITHHELD, LabelledPair, Matched
 from spcli.inputs.features import NOISE_CLASSES
 from spcli.inputs.reader import CloudReader
 from spcli.inputs.sources import Source, Sources
 from spcli.jobs.loop import FileReport, FileTask, run_files
-
-__all__ = ["JUDGED_FIELDS", "NO_CLASS", "Evaluation", "compare_labels", "distinct_pairs"]
 
 JUDGED_FIELDS = ("true", "predicted")
 MAX_CLASSES = 1000
@@ -100,9 +97,18 @@ class Evaluation:
     ignored: Collection[int] = ()  # Codes of the truth.
     reader: CloudReader = field(default_factory=CloudReader)
 
-    pooled: Tally = field(default_factory=Tally, init=False)
-    differing: int = field(default=0, init=False)  # Points with two codes, counted or not.
-    _left_out: Tally = field(default_factory=Tally, init=False)  # By true code and cause.
+    def __post_init__(self) -> None:
+        self.pooled = Tally()
+        self.differing = 0  # Points with two different codes, whether they count or not.
+        self._left_out = Counter[int]()  # By true code.
+        self._unmatched = Counter[int]()  # The part of them whose code is unknown to `classes`.
+        self._predicted = Counter[int]()  # All points, by predicted code.
+
+    def open(self, predicted: str, truth: str) -> LabelledPair:
+        """Open two files, and choose their fields."""
+        return LabelledPair(
+            predicted, truth, self.reader, self.label_fields, self.classes, self.ignored
+        )
 
     def score(self, predicted: str, truth: str) -> Scores:
         """Score two arguments, each a file, a folder or a glob. One bad file ends the work."""
@@ -121,31 +127,48 @@ class Evaluation:
 
         sources = Sources([Source(name, None, name) for name, _ in pairs], is_batch=False)
         files = run_files(sources, score_pair, lambda report: None)
-        for file in files:
+        for file in files:  # The loop's own keys say nothing here, and one would vary.
             del file["status"], file["output"], file["wall_seconds"]
-        return self._report(files)
+        confusion = self.confusion()
+        columns = confusion.iou, confusion.precision, confusion.recall, confusion.points
+        rows = zip(map(self.classes.name, confusion.classes), *columns, strict=True)
+        return {
+            "mean_iou": confusion.mean_iou,
+            "accuracy": confusion.accuracy,
+            "points": self.pooled.total(),
+            "classes": [
+                ClassScores(name=name, iou=iou, precision=precision, recall=recall, points=int(n))
+                for name, iou, precision, recall, n in rows
+            ],
+            "confusion": confusion.counts.tolist(),
+            "left_out": [{"code": code, "points": n} for code, n in sorted(self._left_out.items())],
+            "withheld": self._predicted[WITHHELD],
+            "not_classified": self._predicted[NOT_CLASSIFIED],
+            "files": files,
+        }
 
     def add(self, pair: LabelledPair) -> FileScores:
         """Score one pair of files, and add it to `pooled`."""
         codes, counted = Tally(), Tally()
         for part in pair.parts():
             codes.update(tally_of(part.true, part.predicted))
-            self.differing += int((~np.isin(part.true[part.differs], list(self.ignored))).sum())
+            self.differing += part.differing
             _check_class_count(codes)
         if pair.predicted_is_las and pair.predicted.kind == ASPRS and pair.predicted.run is None:
             _mark_copied_noise(codes)
-        judged = _Judge(self, pair)
-        for (true_code, predicted_code), points in codes.items():
-            if (classes := judged(true_code, predicted_code))[0] != NO_CLASS:
+        own_ids = self.classes.own_ids
+        for (true, predicted), points in codes.items():
+            self._predicted[predicted] += points
+            if (classes := pair.judge(true, predicted))[0] != NO_CLASS:
                 counted[classes] += points
-            else:
-                cause = predicted_code if predicted_code in (WITHHELD, NOT_CLASSIFIED) else NO_CLASS
-                self._left_out[true_code, cause] += points
-        if (own_ids := self.classes.own_ids) is not None:
-            for side, path in enumerate(reversed(pair.names)):
-                foreign = {both[side] for both in codes if both[side] > NOT_CLASSIFIED}
-                if ids := sorted(foreign.difference(own_ids, self.ignored)):
-                    warn(f"{path}: these ids are not the data set's own: {listing(ids, 8)}")
+                continue
+            self._left_out[true] += points
+            if true not in (*self.ignored, *own_ids) and predicted not in NOT_COUNTED:
+                self._unmatched[true] += points
+        for side, path in enumerate(reversed(pair.names)) if own_ids else ():
+            ids = {both[side] for both in codes} - {*own_ids, *self.ignored, NO_CLASS, *NOT_COUNTED}
+            if ids:
+                warn(f"{path}: these ids are not the data set's own: {listing(sorted(ids), 8)}")
         self.pooled.update(counted)
         confusion = Confusion(counted)
         return {
@@ -157,25 +180,16 @@ class Evaluation:
         }
 
     def confusion(self) -> Confusion:
-        """The table of all the points so far. Scores of hardly any of them are refused."""
-        true_codes = sorted({code for code, _ in self._left_out})
-        if not self.pooled:
-            unasked = self._left_out_for(NOT_CLASSIFIED)
-            raise SpcliError(
-                f"no point of the truth counts. Its codes are: {listing(true_codes)}",
-                f"{unasked:,} points kept their class in the prediction, and no model gave it."
-                if unasked
-                else f"Check {option('classes')}, {option('label_field')} and {option('ignore')}.",
-            )
-        own_ids = self.classes.own_ids
-        unmatched = {
-            code: self._left_out[code, NO_CLASS]
-            for code in true_codes
-            if code not in self.ignored and code not in (own_ids or ())
-        }
-        most = _MOST_UNLISTED if own_ids is None else _MOST_FOREIGN
+        """The matrix of all the points so far. It is refused if hardly any of them count."""
         fix = f"Check {option('classes')} and {option('label_field')}."
-        refuse_unmatched("the truth", +Counter(unmatched), self.pooled.total(), most, fix)
+        if not self.pooled:
+            kept = self._predicted[NOT_CLASSIFIED]
+            raise SpcliError(
+                f"no point of the truth counts. Its codes are: {listing(sorted(self._left_out))}",
+                f"{kept:,} points kept their class, and no model classified them." if kept else fix,
+            )
+        most = _MOST_FOREIGN if self.classes.own_ids else _MOST_UNLISTED
+        refuse_unmatched("the truth", self._unmatched, self.pooled.total(), most, fix)
         _check_class_count(self.pooled)
         return Confusion(self.pooled)
 
@@ -184,71 +198,19 @@ class Evaluation:
 
         Their fields are JUDGED_FIELDS. A point whose true class is NO_CLASS does not count.
         """
-        pairs = pair_files(predicted, truth)
-        return (cloud for pair in pairs for cloud in self._judged_parts(*pair))
-
-    def _judged_parts(self, predicted: str, truth: str) -> Iterator[PointCloud]:
-        judged = _Judge(self, pair := self._open(predicted, truth))
-        for part in pair.parts():
-            if part.xyz is None:
-                raise SpcliError(
-                    f"neither {predicted} nor {truth} has positions", "Name the scan as the truth."
-                )
-            codes, index = distinct_pairs(part.true, part.predicted)
-            classes: Array = np.array([judged(*both) for both in codes]).reshape(-1, 2)[index]
-            columns = zip((*AXIS_NAMES, *JUDGED_FIELDS), (*part.xyz.T, *classes.T), strict=True)
-            yield PointCloud(dict(columns), predicted)
-
-    def open(self, predicted: str, truth: str) -> LabelledPair:
-        pair = self._open(predicted, truth)
-        vars(pair)["fields"] = _Judge(self, pair)
-        return pair
-
-    def classes_of(self, true: int, predicted: int, fields: "_Judge") -> tuple[int, int]:
-        return fields(true, predicted)
-
-    def _open(self, predicted: str, truth: str) -> LabelledPair:
-        return LabelledPair(predicted, truth, self.label_fields, self.classes, self.reader)
-
-    def _left_out_for(self, cause: int) -> int:
-        return sum(points for (_, why), points in self._left_out.items() if why == cause)
-
-    def _report(self, files: list[FileScores]) -> Scores:
-        confusion, left_out = self.confusion(), Counter[int]()
-        for (code, _), points in sorted(self._left_out.items()):
-            left_out[code] += points
-        columns = confusion.iou, confusion.precision, confusion.recall, confusion.points
-        rows = zip(confusion.classes, *(column.tolist() for column in columns), strict=True)
-        return {
-            "mean_iou": confusion.mean_iou,
-            "accuracy": confusion.accuracy,
-            "points": self.pooled.total(),
-            "classes": [
-                ClassScores(
-                    name=self.classes.name(key), iou=iou, precision=p, recall=r, points=points
-                )
-                for key, iou, p, r, points in rows
-            ],
-            "confusion": confusion.counts.tolist(),
-            "left_out": [{"code": code, "points": points} for code, points in left_out.items()],
-            "withheld": self._left_out_for(WITHHELD),
-            "not_classified": self._left_out_for(NOT_CLASSIFIED),
-            "files": files,
-        }
+        pairs = (self.open(*names) for names in pair_files(predicted, truth))
+        return (_judged(pair, part) for pair in pairs for part in pair.parts())
 
 
-class _Judge:
-    """From a point's two codes to the true and the predicted class that it counts as."""
-
-    def __init__(self, evaluation: Evaluation, pair: LabelledPair) -> None:
-        self._ignored = set(evaluation.ignored)
-        self._allowed = cache(evaluation.classes.of_truth(pair.true))
-        self._predicted = cache(evaluation.classes.of_prediction(pair.predicted))
-
-    def __call__(self, true: int, predicted: int) -> tuple[int, int]:
-        if true in self._ignored or predicted in (WITHHELD, NOT_CLASSIFIED):
-            return NO_CLASS, NO_CLASS
-        return judge(self._allowed(true), self._predicted(predicted))
+def _judged(pair: LabelledPair, part: Matched) -> PointCloud:
+    if part.xyz is None:
+        raise SpcliError(
+            f"neither {' nor '.join(pair.names)} has positions", "Name the scan as the truth."
+        )
+    codes, index = distinct_pairs(part.true, part.predicted)
+    classes = np.array([pair.judge(*both) for both in codes])[index]
+    columns = zip((*AXIS_NAMES, *JUDGED_FIELDS), (*part.xyz.T, *classes.T), strict=True)
+    return PointCloud(dict(columns), pair.names[0])
 
 
 def _mark_copied_noise(codes: Tally) -> None:
@@ -259,7 +221,7 @@ def _mark_copied_noise(codes: Tally) -> None:
 
 
 def _check_class_count(tally: Tally) -> None:
-    count = len({code for both in tally for code in both} - {NO_CLASS, WITHHELD, NOT_CLASSIFIED})
+    count = len({code for both in tally for code in both} - {NO_CLASS, *NOT_COUNTED})
     if count > MAX_CLASSES:
         raise SpcliError(
             f"there are {count:,} classes to compare, and the limit is {MAX_CLASSES:,}",

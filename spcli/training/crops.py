@@ -33,7 +33,7 @@ class Crop:
 
 def _voxelized(stored: StoredCloud, fields: dict[str, Array], grid: Grid, device: Device) -> Crop:
     targets = fields.pop(TARGET)
-    cloud = stored.cloud(fields)
+    cloud = stored.blank.with_fields(fields)
     return Crop(voxels_of(cloud, grid, device, feature_columns(cloud, grid))[0], targets)
 
 

@@ -4,25 +4,30 @@ import hashlib
 import math
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypedDict
 
+import msgspec
 import numpy as np
 
 from spcli.backends.protocol import Device
+from spcli.config.extends import presets
 from spcli.data.tensor import Array
+from spcli.engine.binding import build_graph
+from spcli.engine.ranges import without_ranges
 from spcli.engine.weights import Weights, weights_hash
 from spcli.errors import SpcliError, listing, option, warn
 from spcli.evaluate.confusion import Confusion
 from spcli.inputs.reader import CloudReader
 from spcli.inputs.sources import Sources
+from spcli.interop.checkpoint import best_readings
+from spcli.interop.configs import load_config
 from spcli.jobs.loop import FileReport, FileTask, run_files
 from spcli.model import Network
 from spcli.progress import progress
 from spcli.training.crops import CropSampler, ValidationPieces
 from spcli.training.folder import CONFIG, CURVES, History, TrainingFolder, Validation, open_folder
-from spcli.training.start import starting_weights
 from spcli.training.store import Store, StoredCloud, check_labels
 from spcli.training.trainer import Trainer
 
@@ -77,7 +82,7 @@ def train(
         device: Where to train.
         force: Start again, and replace the folder's model once the new one is finished.
     """
-    config, start = network.config, starting_weights(network)
+    config, start = network.config, _starting_weights(network)
     assert config.classes is not None and config.grid is not None
     arguments = [data.reader.sources([argument]) for argument in data.training]
     arguments.append(
@@ -138,7 +143,7 @@ class _Run:
 
     def to_the_end(self, sampler: CropSampler) -> None:
         steps, done = self.network.config.training.steps, len(self.history.losses)
-        if done == 0 and self.trainer.starts_trained:  # Tuning must beat what it started from.
+        if self.trainer.starts_trained and not self.history.validations:  # Tuning must beat this.
             self._validate()
         between_reports, saved_at = math.ceil(steps / _REPORTS), time.monotonic()
         with progress("steps", steps - done) as advance:
@@ -205,3 +210,56 @@ def _report(
         ],
         "validations": history.validations,
     }
+
+
+def network_to_train(
+    config: str, start: str | None, seed: int, overrides: Sequence[str]
+) -> Network:
+    """Load a config that can be trained.
+
+    Args:
+        config: A preset or a file, with classes.
+        start: A weights file, or a preset or config that names one. None takes the config's own.
+        seed: For the weights that `start` lacks, and for the crops.
+        overrides: Changes to the config, as `--set` takes them.
+    """
+    weights = None if start is None else Path(start)
+    if start is not None and (start in presets() or start.endswith((".yaml", ".yml"))):
+        weights = load_config(start).weights
+        if weights is None:
+            raise SpcliError(f"{option('weights', start)}: that config has no trained weights")
+    network = Network.load(config, weights, seed, overrides)
+    if network.config.classes is None:
+        raise SpcliError(
+            f"{config} has no 'classes', so there is nothing to train",
+            "Add them, such as classes: {names: [ground, other], truth: [[2], [1, 6]]}.",
+        )
+    network.config.grid_for("the training data")
+    return network
+
+
+def _starting_weights(network: Network) -> Weights:
+    """The network's trained weights, without the last layer's if they are for other classes."""
+    config, stored, spec = network.config, network.stored, network.stated_input()
+    if stored is None:
+        return {}
+    assert config.classes is not None
+    graph = build_graph(config, spec)
+    reading = best_readings(graph, stored, config.checkpoint)[0]
+    head = graph.nodes.get(config.results[config.classes.source])
+    while head is not None and not head.is_weighted:
+        head = graph.nodes.get(head.sources[0])
+    for count in sorted(
+        {size for *_, found in reading.misshapen for size in found} if head else ()
+    ):
+        assert head is not None
+        resized = msgspec.structs.replace(head.layer, out=count)
+        layers = tuple(resized if layer is head.layer else layer for layer in config.layers)
+        theirs = replace(config, layers=layers)
+        if not best_readings(build_graph(theirs, spec), stored, config.checkpoint)[0].faults:
+            weights = replace(network, config=theirs).bind(spec).weights
+            fitting = (
+                key for key, shape in graph.parameters.items() if weights[key].shape == shape
+            )
+            return {key: weights[key] for key in fitting}
+    return without_ranges(network.bind(spec).weights)  # This names what does not fit.

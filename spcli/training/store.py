@@ -12,12 +12,12 @@ import numpy as np
 from spcli.backends.devices import open_device
 from spcli.config.config import Config
 from spcli.data.asprs import ASPRS_NAMES
-from spcli.data.cloud import Adjustments, PointCloud
+from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, listing, located, warn
 from spcli.evaluate.classes import ConfigClasses, Lookup, refuse_unmatched
 from spcli.evaluate.confusion import Tally
-from spcli.evaluate.labels import ASPRS, NO_CLASS, LabelField, named_field, stored_label_fields
+from spcli.evaluate.labels import ASPRS, NO_CLASS, named_field, stored_label_fields
 from spcli.inputs.dataset import prepared
 from spcli.inputs.features import held_back_points
 from spcli.inputs.intake import Intake
@@ -50,15 +50,13 @@ class Labels:
 class StoredCloud:
     """One input, as a block for each of its parts. Cells are numbered across the blocks."""
 
-    name: str
+    blank: PointCloud  # Without points, but with the name and the details that features need.
     blocks: Sequence[Block]
     cells: Array  # [cells, 2]: their centres, in metres.
     points: Array  # In each cell.
     voxels: Array  # In each cell.
     labelled: Array  # The points with a class in each cell.
     labels: Labels
-    color_scale: int | None
-    adjustments: Adjustments
 
     def read(self, cells: Array) -> Array:
         """The records in the cells with these ascending indices."""
@@ -68,13 +66,6 @@ class StoredCloud:
             views += block.slices(cells[low:high] - first)["records"] if high > low else []
             first += len(block.cells)
         return np.concatenate(views)
-
-    def cloud(self, fields: dict[str, Array]) -> PointCloud:
-        """Points that were read from the store, as a cloud to voxelize."""
-        cloud = PointCloud(fields, self.name)
-        cloud.color_scale, cloud.details.adjustments = self.color_scale, self.adjustments
-        cloud.details.kept_classes = None  # Noise and withheld points were never stored.
-        return cloud
 
 
 @dataclass
@@ -106,47 +97,37 @@ class Store:
         parts = self.reader.parts(source, _POINTS_AT_ONCE)
         first, classes = next(parts), ConfigClasses(self._classes)
         with located(source.name):
-            true_field = self._true_field(first)
+            usual = stored_label_fields(first)
+            true_field = named_field(first, self.label_field or next(iter(usual), ASPRS), usual)
         labels = Labels(
             classes.truth_codes(true_field),
             true_field.kind == ASPRS and self._classes.asprs is not None,
             np.zeros(len(self._classes.names), int),
         )
         intake = Intake(self._grid, sweeps=self.config.sweeps, strict=self.strict)
-        blocks, centres, labelled, counts = [], [np.empty((0, 2))], [np.empty(0)], []
+        blocks, cells, counts = [], [np.empty((0, 5))], []
         for part in chain([first], parts):
             part = prepared(part, self.config.dataset, trusted=not self.strict)
             voxels = intake.add(part, open_device())[0]
             counts.append(astuple(voxels.counts))
+            records, metric = np.empty(len(part), self._record), in_metres(part, intake.levelling)
             with located(source.name):
-                codes = true_field.codes(part)
-                targets = self._targets(part, codes, voxels, classes.of_truth(true_field), labels)
-                records = self._records(in_metres(part, intake.levelling), targets)
+                for name in self._fields:
+                    records[name] = metric[name]
+                codes, lookup = true_field.codes(part), classes.of_truth(true_field)
+            records[TARGET] = self._targets(part, codes, voxels, lookup, labels)
             if len(voxels.tensor):
                 coords, columns = voxels.tensor.coords, {"records": records}
                 blocks.append(block := store_rows(self.folder, coords, voxels.point_voxel, columns))
-                records = block.columns["records"].open()
-                self.digest.update(records.data)
-                edge = CELL_VOXELS * np.array(self._grid.size[:2])
-                centres.append(np.array(voxels.origin[:2]) + (block.cells.open() + 0.5) * edge)
-                labelled.append(np.add.reduceat(records[TARGET] >= 0, block.starts.open()[:-1]))
+                self.digest.update(block.columns["records"].open().data)
+                cells.append(_cell_table(block, voxels))
         intake.check_points(PointCounts(*np.sum(counts, axis=0).tolist()))
-        none = np.empty(0, int)
-        return StoredCloud(
-            source.name,
-            blocks,
-            np.concatenate(centres),
-            np.concatenate([none, *(np.diff(block.starts.open()) for block in blocks)]),
-            np.concatenate([none, *(np.array(block.voxels.open()) for block in blocks)]),
-            np.concatenate(labelled),
-            labels,
-            first.color_scale,
-            first.details.adjustments,
-        )
-
-    def _true_field(self, cloud: PointCloud) -> LabelField:
-        usual = stored_label_fields(cloud)
-        return named_field(cloud, self.label_field or next(iter(usual), ASPRS), usual)
+        table = np.concatenate(cells)
+        points, voxel_counts, labelled = table[:, 2:].astype(int).T
+        blank = PointCloud(dict.fromkeys(AXIS_NAMES, np.empty(0)), source.name)
+        blank.color_scale, blank.details.adjustments = first.color_scale, first.details.adjustments
+        blank.details.kept_classes = None  # Noise and withheld points are not stored.
+        return StoredCloud(blank, blocks, table[:, :2], points, voxel_counts, labelled, labels)
 
     def _targets(
         self, part: PointCloud, codes: Array, voxels: Voxels, lookup: Lookup, labels: Labels
@@ -176,12 +157,13 @@ class Store:
                 labels.dropped[members[0], NO_CLASS] += points
         return targets
 
-    def _records(self, part: PointCloud, targets: Array) -> Array:
-        records = np.empty(len(part), self._record)
-        for name in self._fields:
-            records[name] = part[name]
-        records[TARGET] = targets
-        return records
+
+def _cell_table(block: Block, voxels: Voxels) -> Array:
+    """For each cell: its centre's x and y, and its counts of points, voxels and labelled points."""
+    edge, starts = CELL_VOXELS * np.array(voxels.size[:2]), block.starts.open()
+    centres = np.array(voxels.origin[:2]) + (block.cells.open() + 0.5) * edge
+    labelled = np.add.reduceat(block.columns["records"].open()[TARGET] >= 0, starts[:-1])
+    return np.column_stack([centres, np.diff(starts), block.voxels.open(), labelled])
 
 
 def _dropped_codes(part: PointCloud, codes: Array, has_voxel: Array) -> Iterator[tuple[int, int]]:
@@ -211,8 +193,9 @@ def check_labels(what: str, clouds: Sequence[StoredCloud]) -> None:
     refuse_unmatched(f"the {what} data", unknown, matched, _MOST_UNMATCHED, fix)
     refuse_unmatched(f"the {what} data", unmatched, matched, _MOST_UNMATCHED_ASPRS, fix)
     for cloud in clouds:
+        name = cloud.blank.source
         others = {code: n for code, n in cloud.labels.unmatched.items() if code != 0}
         if not cloud.labels.matched:
-            warn(f"{cloud.name}: no point in a voxel has a class's code, so it is left out")
+            warn(f"{name}: no point in a voxel has a class's code, so it is left out")
         elif sum(others.values()) > _MOST_UNMATCHED_ASPRS * cloud.points.sum():
-            warn(f"{cloud.name}: nearly all its codes match no class: {listing(sorted(others), 8)}")
+            warn(f"{name}: nearly all its codes match no class: {listing(sorted(others), 8)}")

@@ -77,10 +77,9 @@ def train(
     """
     from spcli.backends.devices import open_device
     from spcli.training import loop
-    from spcli.training.start import network_to_train
 
     changes = [*(overrides or ()), *([f"training.steps={steps}"] if steps else [])]
-    network = network_to_train(config, start, seed, changes)
+    network = loop.network_to_train(config, start, seed, changes)
     labelled = loop.TrainingData(
         data, validate or (), clouds.reader(), label_field, ignore or (), trust_input
     )
