@@ -21,7 +21,7 @@ from spcli.inputs.footprint import PointSample, Spacing, density, suitable_voxel
 from spcli.inputs.reader import CloudReader, is_tensor_file
 from spcli.inputs.sources import Source, Sources
 from spcli.io.arrays import Archive
-from spcli.io.clouds.labels import read_labels
+from spcli.io.clouds.raw import read_labels
 from spcli.io.tensors.results import list_tensors, read_meta
 from spcli.jobs.loop import FileReport, run_files
 

@@ -4,24 +4,24 @@ Clouds are read in parts, and only a sample of bounded size is held.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from spcli.data.cloud import COLORS, PointCloud
-from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.data.tensor import AXIS_NAMES
 from spcli.errors import SpcliError, listing, located, option
 from spcli.evaluate.confusion import tally_of
 from spcli.evaluate.scores import JUDGED_FIELDS, Evaluation
 from spcli.inputs.adjust import selected_parts
 from spcli.inputs.footprint import PointSample
 from spcli.inputs.reader import CloudReader, is_tensor_file
-from spcli.inputs.sources import Source
+from spcli.inputs.sources import Sources
 from spcli.io.files import guard_writes
+from spcli.jobs.loop import FileReport, FileTask, run_files
 from spcli.jobs.tiling.frames import check_common_frame
-from spcli.progress import progress
 from spcli.view import colors
 from spcli.view.scene import Profile, Scene, cloud_scene, colored_scene, tensor_scene
 
@@ -64,9 +64,17 @@ def files_scene(
             f"{option('recenter', True)} would move each cloud apart", f"Use {option('transform')}."
         )
     fields = _USUAL_FIELDS if color is None else COLORS if color == "rgb" else (color,)
-    name = sources[0].name if len(sources) == 1 else listing(arguments, 1)
-    cloud, points = sampled(_parts(reader, sources), name, fields, profile)
-    return _checked(replace(cloud_scene(cloud, color, behind_boxes), points=points), profile)
+    gathered = GatheredPoints(fields, profile)
+
+    def gather(task: FileTask) -> FileReport:
+        gathered.add_file(selected_parts(reader.parts(task.source, uses_colors=False)))
+        return {}
+
+    # A scene with a file missing would mislead, so unlike in a batch the first failure ends it.
+    run_files(Sources(sources, is_batch=False), gather, on_file=lambda _: None)
+    cloud = gathered.cloud(sources[0].name if len(sources) == 1 else listing(arguments, 1))
+    scene = cloud_scene(cloud, color, behind_boxes)
+    return _checked(replace(scene, points=gathered.points), profile)
 
 
 def error_scene(
@@ -85,76 +93,69 @@ def error_scene(
         )
     judged = evaluation.judged_clouds(predicted, truth)
     guard_writes([picture])
-    tally: Counter[tuple[int, int]] = Counter()
-
-    def tallied() -> Iterator[PointCloud]:
-        for part in selected_parts(map(reader.adjust, judged)):
-            tally.update(tally_of(*(part[name] for name in JUDGED_FIELDS)))
-            yield part
-
-    cloud, points = sampled(tallied(), predicted, JUDGED_FIELDS, profile)
+    gathered, tally = GatheredPoints(JUDGED_FIELDS, profile), Counter[tuple[int, int]]()
+    for part in selected_parts(map(reader.adjust, judged)):
+        tally.update(tally_of(*(part[name] for name in JUDGED_FIELDS)))
+        gathered.add_file([part])
+    cloud = gathered.cloud(predicted)
     true, found = (cloud[name] for name in JUDGED_FIELDS)
-    coloring = colors.by_error(true, found, tally, evaluation.classes.name)
-    return _checked(replace(colored_scene(cloud, coloring), points=points), profile)
+    scene = colored_scene(cloud, colors.by_error(true, found, tally, evaluation.classes.name))
+    return _checked(replace(scene, points=gathered.points), profile)
 
 
-def _parts(reader: CloudReader, sources: Sequence[Source]) -> Iterator[PointCloud]:
-    with progress("files", len(sources)) as advance:
-        for source in sources:
-            yield from selected_parts(reader.parts(source, uses_colors=False))
-            advance()
+class GatheredPoints:
+    """The finite points of several files, or an even sample of too many.
 
-
-def sampled(
-    parts: Iterable[PointCloud], name: str, fields: Sequence[str], profile: Profile | None
-) -> tuple[PointCloud, int]:
-    """The finite points, or an even sample of too many, and the number of them all.
-
-    The cloud has those of the `fields` that all parts have. Its colours run up to 1.
+    Args:
+        fields: The fields to keep, of which those that every file has remain.
+        profile: A cut, whose points are sampled apart from the others.
     """
-    most = MOST_POINTS if profile is None else MOST_POINTS // 2
-    outside, inside = PointSample(most, SAMPLED_POINTS), PointSample(most, SAMPLED_POINTS)
-    headers: dict[str, PointCloud] = {}  # A cloud without points for each file.
-    numbers: dict[str, int] = {}
-    points = 0
-    for part in parts:
-        number = numbers.setdefault(part.source, len(numbers))
-        header = headers.setdefault(part.source, part.take(np.zeros(0, np.intp)))
-        header.color_scale = part.color_scale and max(header.color_scale or 0, part.color_scale)
-        present = [each for each in fields if fields != _USUAL_FIELDS or part.field_name(each)]
+
+    def __init__(self, fields: Sequence[str], profile: Profile | None) -> None:
+        most = MOST_POINTS if profile is None else MOST_POINTS // 2
+        self._outside, self._inside = (PointSample(most, SAMPLED_POINTS) for _ in range(2))
+        self._fields, self._profile, self.points = fields, profile, 0
+        self._color_scales: list[int] = []  # Of each file. It is known after the file's last part.
+        self._frames: dict[object, PointCloud] = {}  # A cloud without points for each CRS.
+
+    def add_file(self, parts: Iterable[PointCloud]) -> None:
+        scale = 0
+        for part in parts:
+            self._add(part)
+            scale = max(scale, part.color_scale or 0)
+        self._color_scales.append(scale)
+        crs = part.details.crs
+        self._frames.setdefault(crs and (crs.wkt, *crs.keys.items()), part.take(np.arange(0)))
+
+    def _add(self, part: PointCloud) -> None:
+        names = [n for n in self._fields if self._fields != _USUAL_FIELDS or part.field_name(n)]
         with located(part.source):
-            columns = {each: part[each] for each in (*AXIS_NAMES, *present)}
+            columns = {name: part[name] for name in (*AXIS_NAMES, *names)}
         if part.color_scale and set(COLORS) <= columns.keys():
-            columns["file"] = np.full(len(part), number, np.int32)
+            columns["file"] = np.full(len(part), len(self._color_scales), np.int32)
         shown = part.finite
-        points += int(np.count_nonzero(shown))
-        if profile is not None:
-            held = shown & profile.holds(part.xyz)
-            inside.add({each: values[held] for each, values in columns.items()})
-            shown &= ~held
-        # The copies let go of the part's other fields.
-        outside.add({each: values[shown] for each, values in columns.items()})
-    if not points:
-        raise SpcliError(f"{name}: there are no points to show")
-    if len(headers) > 1:
-        check_common_frame(list(headers.values()), "one view")
-    columns = outside.columns()
-    if profile is not None:
-        cut = inside.columns()
-        columns = {each: np.concatenate([values, cut[each]]) for each, values in columns.items()}
-    return _joined(columns, name, list(headers.values())), points
+        self.points += int(np.count_nonzero(shown))
+        held = shown & (self._profile is not None and self._profile.holds(part.xyz))
+        for sample, rows in ((self._inside, held), (self._outside, shown & ~held)):
+            sample.add({name: values[rows] for name, values in columns.items()})
 
-
-def _joined(columns: dict[str, Array], name: str, headers: Sequence[PointCloud]) -> PointCloud:
-    """The column "file" indexes `headers`, since a file's colour scale is known only at its end."""
-    has_colors = set(COLORS) <= columns.keys() and "file" in columns
-    if has_colors:
-        scales = np.array([each.color_scale for each in headers], np.float32)[columns.pop("file")]
-        columns |= {each: columns[each] / scales for each in COLORS}
-    cloud = PointCloud(columns, name)
-    cloud.color_scale = 1 if has_colors else None
-    cloud.details.adjustments = headers[0].details.adjustments
-    return cloud
+    def cloud(self, name: str) -> PointCloud:
+        """The points as one cloud, whose colours run up to 1."""
+        if not self.points:
+            raise SpcliError(f"{name}: there are no points to show")
+        frames = list(self._frames.values())
+        if len(frames) > 1:
+            check_common_frame(frames, "one view")
+        columns, cut = self._outside.columns(), self._inside.columns()
+        if len(cut["x"]):
+            columns = {key: np.concatenate([values, cut[key]]) for key, values in columns.items()}
+        if has_colors := set(COLORS) <= columns.keys() and "file" in columns:
+            scales = np.array(self._color_scales, np.float32)[columns.pop("file")]
+            columns |= {key: columns[key] / scales for key in COLORS}
+        cloud = PointCloud(columns, name)
+        cloud.color_scale = 1 if has_colors else None
+        cloud.details.adjustments = frames[0].details.adjustments
+        return cloud
 
 
 def _checked(scene: Scene, profile: Profile | None) -> Scene:

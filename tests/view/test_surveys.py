@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyproj
 import pytest
 from support.jobs import terrain, write_las
 
@@ -17,6 +18,13 @@ from spcli.view.scene import Profile
 def _small_samples(monkeypatch):
     monkeypatch.setattr(views, "MOST_POINTS", 10_000)
     monkeypatch.setattr(views, "SAMPLED_POINTS", 2000)
+
+
+def gathered(files, fields=(), profile=None):
+    points = views.GatheredPoints(fields, profile)
+    for parts in files:
+        points.add_file(parts)
+    return points.cloud("all")
 
 
 def test_an_error_map_of_several_tiles(cli):
@@ -46,9 +54,9 @@ def test_a_profile_holds_the_points_near_its_line():
 def test_many_points_are_thinned_evenly_but_not_in_the_profile():
     line = np.arange(5000.0)
     clouds = [PointCloud({"x": line, "y": 0 * line + y, "z": line}, str(y)) for y in range(4)]
-    cloud, points = views.sampled(clouds, "all", (), Profile.along(np.array([0.0, 0, 5000, 0]), 1))
+    cloud = gathered(zip(clouds), profile=Profile.along(np.array([0.0, 0, 5000, 0]), 1))
     counts = np.bincount(cloud["y"].astype(int))
-    assert (points, counts[0]) == (20_000, 5000) and 2000 <= counts[1:].sum() <= 4000
+    assert counts[0] == 5000 and 2000 <= counts[1:].sum() <= 4000
     assert np.allclose(counts[1:], counts[1:].mean(), rtol=0.15)
 
 
@@ -66,7 +74,7 @@ def test_each_file_keeps_its_colour_scale_over_all_its_parts():
     def part(name, red):
         return PointCloud(dict.fromkeys("xyzgb", np.zeros(1)) | {"r": np.uint16([red])}, name)
 
-    cloud, _ = views.sampled([part("a", 51), part("a", 65535), part("b", 51)], "", "rgb", None)
+    cloud = gathered([[part("a", 51), part("a", 65535)], [part("b", 51)]], "rgb")
     np.testing.assert_allclose(cloud["r"], [51 / 65535, 1, 0.2], rtol=1e-6)
 
 
@@ -74,8 +82,8 @@ def test_each_of_many_small_files_is_handled_once(monkeypatch):
     calls, keep = [], footprint.PointSample._keep
     monkeypatch.setattr(footprint.PointSample, "_keep", lambda *given: calls.append(keep(*given)))
     clouds = [PointCloud({"x": [n], "y": [0], "z": [0]}, str(n)) for n in range(500)]
-    assert views.sampled(clouds, "all", (), None)[0]["x"].tolist() == list(range(500))
-    assert len(calls) == 500
+    assert gathered(zip(clouds))["x"].tolist() == list(range(500))
+    assert len(calls) == 2 * 500  # Inside a profile, and outside it.
 
 
 @pytest.mark.parametrize("suffix", ["png", "svg"])
@@ -90,3 +98,10 @@ def test_a_picture_through_pipes(cli):
     done = subprocess.run(command, input=Path("a.bin").read_bytes(), capture_output=True)
     assert done.stdout.startswith(b"\x89PNG") and done.stdout.endswith(b"IEND\xaeB`\x82")
     assert b"50 points" in done.stderr
+
+
+def test_clouds_in_two_coordinate_systems_are_refused(cli):
+    for code in (2154, 32632):
+        terrain(0, 50).tofile(f"{code}.bin")
+        Path(f"{code}.prj").write_text(pyproj.CRS(code).to_wkt())
+    cli.refuses("view", "2154.bin", "32632.bin", "-o", "a.png", says=["2154.bin", "32632.bin"])

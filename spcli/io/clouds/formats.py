@@ -14,7 +14,7 @@ from typing import Any
 
 from spcli.errors import SpcliError, listing, option
 from spcli.io.clouds.contents import Contents, ReadOptions
-from spcli.io.clouds.labels import labels_beside
+from spcli.io.clouds.raw import labels_beside
 from spcli.io.files import read_head
 from spcli.io.text import is_text
 
@@ -54,19 +54,13 @@ LAS = Format("clouds.las", (".las", ".laz"), rb"LASF", (".las", ".laz"), streams
 BAG = Format("ros.clouds", (".bag", ".mcap", ".db3"), rb"#ROSBAG|\x89MCAP|SQLite format 3")
 NPZ = Format("clouds.numpy_files", (".npz",), rb"PK(\x03\x04|\x05\x06)", (".npz",), "read_archive")
 SCENE = Format("clouds.numpy_files", (".pth",), _TORCH_START, reader="read_scene")
-_WRITTEN_TEXT = (".csv", ".xyz", ".txt")
-TEXT = Format(
-    "clouds.text",
-    (".xyz", ".txt", ".csv", ".pts", ".tsv", ".asc"),
-    None,
-    _WRITTEN_TEXT,
-    streams=True,
-)
+_TEXT_EXTENSIONS = (".csv", ".xyz", ".txt", ".pts", ".tsv", ".asc")
+TEXT = Format("clouds.text", _TEXT_EXTENSIONS, None, _TEXT_EXTENSIONS[:3], streams=True)
 PTX = Format("clouds.scans", (".ptx",), reader="read_ptx")
 OBJ = Format("clouds.meshes", (".obj",), reader="read_obj")
 STL = Format("clouds.meshes", (".stl",), reader="read_stl")
 RAW = Format("clouds.raw", (".bin",), None, (".bin",), streams=True)
-LABELS = Format("clouds.labels", (), None, (".label",))
+LABELS = Format("clouds.raw", (), None, (".label",))
 FORMATS = (
     LAS,
     Format("clouds.pcd", (".pcd",), _BOM + _PCD_START, (".pcd",), streams=True),
@@ -93,9 +87,9 @@ INCIDENTAL_EXTENSIONS = (".txt", ".pth")
 
 # Formats without a signature. Their looks decide where the name cannot, as for a pipe.
 _TYPICAL_TEXT = (
-    (OBJ, rb"(?m)^[ \t]*v[nt]?[ \t]+[-+.0-9]"),
-    (STL, rb"\A\s*solid\b[^\n]*\s+facet\s"),
-    (PTX, rb"\A%b\s*([0-9]+\s*\n\s*){2}(([-+.0-9eE]+[ \t]+){2}[-+.0-9eE]+\s*\n\s*){4}" % _BOM),
+    (OBJ, rb"(\A|[\r\n])[ \t]*v[nt]?[ \t]+[-+.0-9]"),
+    (STL, rb"\A\s*solid\b[^\n]*\n\s*facet\s"),
+    (PTX, rb"\A\W*([0-9]+[ \t\r]*\n\s*){2}((\S+[ \t]+){2}\S+[ \t\r]*\n\s*){4}"),
 )
 # Recognized so that they are never taken for raw points.
 _UNREADABLE = {

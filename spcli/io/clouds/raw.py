@@ -2,6 +2,8 @@
 
 Nothing in such a file states its type or width, and a wrong guess still divides evenly now and
 then. So the values themselves must make sense in the layout that is assumed.
+
+SemanticKITTI's `.label` has a uint32 for each point, with the class low and the instance high.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,9 +16,9 @@ from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, listing, located, option, warn
 from spcli.io.clouds.columns import Losses
 from spcli.io.clouds.contents import Contents, ReadOptions
-from spcli.io.clouds.labels import count_labels, label_fields, labels_beside
 from spcli.io.clouds.parts import Parts
 from spcli.io.clouds.records import Casts, read_rows
+from spcli.io.files import file_size, resolved
 
 _KITTI = ("x", "y", "z", "intensity")
 _NUSCENES = (*_KITTI, "ring")
@@ -28,16 +30,52 @@ _FEWEST_TO_JUDGE = 240
 _SCATTERED_EXPONENTS = 24  # A sweep covers about 7 powers of two.
 
 
+def labels_beside(scan: Path) -> Path | None:
+    """A scan's `.label` file: in the same folder, or in `labels` next to `velodyne`."""
+    name = scan.with_suffix(".label").name
+    places = [scan.with_name(name)]
+    if (folder := resolved(scan).parent).name == "velodyne":
+        places.append(folder.parent / "labels" / name)
+    return next((place for place in places if place.is_file()), None)
+
+
+def scan_beside(labels: Path) -> Path | None:
+    name = labels.with_suffix(".bin").name
+    places = (labels.with_name(name), resolved(labels).parent.parent / "velodyne" / name)
+    return next((place for place in places if place.is_file()), None)
+
+
+def _count_labels(path: Path) -> int:
+    if (size := file_size(path)) % 4:
+        raise SpcliError(f"its {size:,} bytes are not a whole number of 4-byte labels")
+    return size // 4
+
+
+def _label_fields(data: Array) -> dict[str, Array]:
+    """The fields `label` and `instance`, from the bytes of a `.label` file."""
+    halves = data.view("<u2").reshape(-1, 2)
+    return {"label": halves[:, 0], "instance": halves[:, 1]}
+
+
+def read_labels(path: Path) -> dict[str, Array]:
+    return _label_fields(np.fromfile(path, np.uint8, 4 * _count_labels(path)))
+
+
 def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
+    if path.name.lower().endswith((".label", "_lidarseg.bin")):
+        raise SpcliError(
+            "this file holds labels, and no points",
+            "Name the scan. A .label beside it is read with it, and `evaluate` takes any labels.",
+        )
     names = options.names or _usual_names(path)
     dtype = np.dtype("<f4") if options.dtype is None else options.dtype
     points = _checked_count(path, names, dtype, bool(options.names) and options.dtype is not None)
     labels = None
     if "label" not in names and (beside := labels_beside(path)):
         with located(beside):
-            if (count := count_labels(beside)) != points:
+            if (count := _count_labels(beside)) != points:
                 raise SpcliError(f"it has {count:,} labels for {points:,} points")
-        labels = map(label_fields, read_rows(beside, 0, 4, points, options.at_once))
+        labels = map(_label_fields, read_rows(beside, 0, 4, points, options.at_once))
     for data in read_rows(path, 0, dtype.itemsize * len(names), points, options.at_once):
         table = data.view(dtype).reshape(-1, len(names))
         columns = {name: table[:, index] for index, name in enumerate(names) if name != "_"}
@@ -45,6 +83,8 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
 
 
 def write(file: BinaryIO, parts: Parts, path: Path) -> Losses:
+    if path.suffix.lower() == ".label":
+        return _write_labels(file, parts)
     names, first, cast = _usual_names(path), parts.first, Casts()
     for part in parts:
         table = np.zeros((len(part), len(names)), "<f4")
@@ -66,17 +106,25 @@ def write(file: BinaryIO, parts: Parts, path: Path) -> Losses:
     return losses
 
 
+def _write_labels(file: BinaryIO, parts: Parts) -> Losses:
+    cast = Casts()
+    for part in parts:
+        halves = np.zeros((len(part), 2), "<u2")
+        halves[:, 0] = cast("label", part["label"], "<u2")
+        if "instance" in part.fields:
+            halves[:, 1] = cast("instance", part["instance"], "<u2")
+        if cast.errors:
+            raise SpcliError("labels and instances must be whole numbers from 0 to 65535")
+        file.write(halves.tobytes())
+    return []
+
+
 def _usual_names(path: Path) -> tuple[str, ...]:
     return _NUSCENES if path.name.lower().endswith(".pcd.bin") else _KITTI
 
 
 def _checked_count(path: Path, names: Sequence[str], dtype: np.dtype[Any], insisted: bool) -> int:
     """The number of points, once the start of the file has been found to fit the layout."""
-    if path.name.lower().endswith("_lidarseg.bin") and not insisted:
-        raise SpcliError(
-            "this file holds nuScenes' labels, and no points",
-            "Name the sweep. `spcli evaluate` takes these labels as its truth.",
-        )
     size, head = path.stat().st_size, np.fromfile(path, np.uint8, _JUDGED_BYTES)
     if size % (record := dtype.itemsize * len(names)):
         raise SpcliError(_uneven(size, dtype, len(names)), _advice(head, size, dtype))

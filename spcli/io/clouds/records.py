@@ -18,7 +18,7 @@ from spcli.io.clouds.contents import Columns
 
 MAX_HEADER_BYTES = 1 << 20
 MAX_VALUES_PER_POINT = 1 << 16
-_HEADER_LINE = re.compile(rb"[^\r\n]*(?:\r{0,2}\n|\r|$)")
+LINE = re.compile(rb"[^\r\n]*(?:\r{0,2}\n|\r|$)")
 _TAIL_BYTES, _TAIL_ROWS = 1 << 14, 50
 _BYTES_WORTH_PYARROW = 1 << 20  # Importing it takes as long as parsing less.
 
@@ -69,7 +69,7 @@ def mapped(path: Path) -> FileBytes:
 def header_lines(data: FileBytes) -> Iterator[tuple[list[str], int]]:
     """The words of each line that has any, and where the next line starts."""
     start = 3 if data[:3] == b"\xef\xbb\xbf" else 0
-    for line in _HEADER_LINE.finditer(data, start, MAX_HEADER_BYTES):
+    for line in LINE.finditer(data, start, MAX_HEADER_BYTES):
         if words := line[0].decode(errors="replace").split():
             yield words, line.end()
 
@@ -179,7 +179,7 @@ def regrouped(blocks: Callable[[], Iterator[Columns]], at_once: int | None) -> I
     count, types = 0, None
     for block in blocks():
         waiting.append(block)
-        count += _length(block)
+        count += len(next(iter(block.values()), ()))
         while at_once and count > at_once:
             if types is None:
                 types = {name: values.dtype for name, values in block.items()}
@@ -189,10 +189,6 @@ def regrouped(blocks: Callable[[], Iterator[Columns]], at_once: int | None) -> I
             yield {name: values[:at_once] for name, values in joined.items()}
             waiting, count = [{n: v[at_once:] for n, v in joined.items()}], count - at_once
     yield _joined(waiting, types or {})
-
-
-def _length(columns: Columns) -> int:
-    return len(next(iter(columns.values()), ()))
 
 
 def _joined(blocks: Sequence[Columns], types: dict[str, np.dtype[Any]]) -> Columns:

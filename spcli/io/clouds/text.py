@@ -22,7 +22,13 @@ from spcli.io.clouds.columns import Losses, columns_of, flattened, widened
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.formats import TEXT
 from spcli.io.clouds.parts import Parts
-from spcli.io.clouds.records import MAX_HEADER_BYTES, count_mismatch, regrouped, warn_of_cut_number
+from spcli.io.clouds.records import (
+    LINE,
+    MAX_HEADER_BYTES,
+    count_mismatch,
+    regrouped,
+    warn_of_cut_number,
+)
 from spcli.io.clouds.text_layout import (
     COMMENT,
     COUNT,
@@ -38,7 +44,6 @@ from spcli.io.text import as_utf8
 
 _SAMPLED_ROWS, _JUDGED_ROWS = 100, 100_000
 _BLOCK_BYTES = 16 << 20
-_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n|$)")
 
 
 def needs_whole(path: Path) -> bool:
@@ -83,7 +88,7 @@ class _TextFile:
             file.seek(offset)
             block, rest = file.read(self._block_bytes), file.read(MAX_HEADER_BYTES)
             size = file.seek(0, os.SEEK_END)
-        block += next(_LINE.finditer(rest))[0]
+        block += next(LINE.finditer(rest))[0]
         return as_utf8(block), None if (end := offset + len(block)) >= size else end
 
     def columns(self) -> Iterator[Columns]:
@@ -92,7 +97,9 @@ class _TextFile:
         table = _table(block, self._header_bytes, self.layout.first_row, self.layout, counts)
         if not self._has_names:
             _refuse_numbered_rows(table.slice(0, _JUDGED_ROWS))
-        names, points, lines = self._used_names(table), len(table), 0
+        # A separator at the end of each row leaves an empty column, which needs no made-up name.
+        names = self.names if self._has_names else self.names[: _filled_width(table, 3)]
+        points, lines = len(table), 0
         yield _fields(table, names, self.layout)
         while offset is not None:
             lines += block.count(b"\n") or block.count(b"\r")
@@ -102,10 +109,6 @@ class _TextFile:
                 yield _fields(table, names, self.layout)
         if counts and sum(counts) != points:
             raise count_mismatch(sum(counts), points)
-
-    def _used_names(self, table: Any) -> list[str]:
-        """Without the names made up for the empty column that a trailing separator leaves."""
-        return self.names if self._has_names else self.names[: _filled_width(table, 3)]
 
 
 def _table(block: bytes, start: int, line: int, layout: TextLayout, counts: list[int]) -> Any:
@@ -120,7 +123,7 @@ def _table(block: bytes, start: int, line: int, layout: TextLayout, counts: list
 
 def _head(data: bytes) -> list[bytes]:
     lines, rows = [], 0
-    for match in _LINE.finditer(data, 0, MAX_HEADER_BYTES):
+    for match in LINE.finditer(data, 0, MAX_HEADER_BYTES):
         if rows == _SAMPLED_ROWS or not match[0] or (match.end() == MAX_HEADER_BYTES < len(data)):
             break
         lines.append(match[0])
