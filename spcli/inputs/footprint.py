@@ -12,7 +12,6 @@ import numpy as np
 
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import Array
-from spcli.errors import option, warn
 
 ScanKind = Literal["sweep", "survey"]
 
@@ -25,10 +24,6 @@ _SPACINGS_IN_A_PATCH, _POINTS_TO_SIZE_PATCHES = 50, 20_000
 _SWEEP_CROWDING, _SURVEY_CROWDING = 0.47, 0.42
 # In metres, around the middle, for nine tenths of the points.
 _WIDEST_SWEEP, _NARROWEST_SURVEY = 150, 15
-_SPARSEST_SURVEY, _DENSEST_SURVEY = 0.01, 20_000  # Points in a square metre.
-_NEARLY_ALL_ISOLATED, _FEWEST_VOXELS_TO_JUDGE = 0.9, 50
-_KINDS = {"sweep": "a spinning lidar's sweep", "survey": "an airborne survey"}
-_PRESETS = {"sweep": "street", "survey": "airborne"}
 
 
 class PointSample:
@@ -116,7 +111,7 @@ def _patch_ranks(x: Array, y: Array, edge: float) -> Array:
 
 @dataclass
 class Footprint:
-    """An even sample of x and y in metres. It is the same however the cloud is cut into parts."""
+    """An even sample of x and y in metres, which is the same however the cloud is split."""
 
     points: int = 0
     _step: int = 1
@@ -154,31 +149,6 @@ class Footprint:
         if crowding > _SWEEP_CROWDING and reach < _WIDEST_SWEEP:
             return "sweep"
         return "survey" if crowding < _SURVEY_CROWDING and reach > _NARROWEST_SURVEY else None
-
-
-def warn_of_misfit(
-    source: str, expects: ScanKind | None, footprint: Footprint, voxels: int, isolated: float
-) -> None:
-    """Point out wrong units, or the wrong kind of scan. `isolated` is a share of the voxels."""
-    units = (
-        f"Are the units wrong? State them with {option('units')}, or scale them with "
-        f"{option('transform')}. `spcli info` suggests a voxel size."
-    )
-    are_isolated = voxels >= _FEWEST_VOXELS_TO_JUDGE and isolated >= _NEARLY_ALL_ISOLATED
-    # The voxels of a sparse survey are isolated in any units, so there its density decides.
-    kind = footprint.kind
-    per_metre = (footprint.density or 0) if "survey" in (expects, kind) else 0
-    if are_isolated and per_metre < _SPARSEST_SURVEY:
-        warn(
-            f"{source}: about {isolated:.0%} of the voxels are isolated, with no neighbour. {units}"
-        )
-    elif per_metre > _DENSEST_SURVEY:
-        warn(f"{source}: {per_metre:,.0f} points in a square metre are no airborne survey. {units}")
-    elif expects and kind and kind != expects:
-        warn(
-            f"{source}: it looks like {_KINDS[kind]}, and the model expects {_KINDS[expects]}. "
-            f"The preset '{_PRESETS[kind]}' is made for such clouds"
-        )
 
 
 def density(xy: Array) -> float | None:

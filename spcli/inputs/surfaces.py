@@ -1,4 +1,4 @@
-"""What Open3D provides. It is optional: it is large, and needs system libraries to import."""
+"""Normals and outliers, from Open3D, which is optional: it is large and needs system libraries."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ OUTLIER_DEVIATIONS = 2.0
 
 
 def open3d(purpose: str) -> Any:
+    """Import Open3D, or refuse with a message that says what `purpose` needs."""
     try:
         import open3d
     except (ImportError, OSError) as error:
@@ -27,13 +28,13 @@ def open3d(purpose: str) -> Any:
 
 
 def _centred(library: Any, xyz: Array) -> Any:
-    """Covariances of survey coordinates would cancel to nothing."""
+    """An Open3D cloud around the origin, since covariances of survey coordinates would cancel."""
     points = np.ascontiguousarray(xyz - np.median(xyz, axis=0), np.float64)
     return library.geometry.PointCloud(library.utility.Vector3dVector(points))
 
 
 def inliers(xyz: Array) -> Array:
-    """The points whose mean distance to their neighbours is not far above the usual one."""
+    """A mask of the points whose mean distance to their neighbours is not unusually large."""
     library = open3d(option("remove_outliers", True))
     kept = np.full(len(xyz), len(xyz) <= NEIGHBOURS)
     if len(xyz) > NEIGHBOURS:
@@ -43,7 +44,7 @@ def inliers(xyz: Array) -> Array:
 
 
 def normals(xyz: Array) -> Array:
-    """They face the origin if that is near the cloud, as a sensor is, and else upwards."""
+    """Unit normals, facing the origin if it is near the cloud, as a sensor is, and else up."""
     library = open3d(option("normals", True))
     if len(xyz) == 0:
         return xyz

@@ -131,7 +131,7 @@ class Archive(Mapping[str, Array]):
 
 @dataclass(frozen=True)
 class Streamed:
-    """An array that is made a few rows at a time."""
+    """An array to write, whose rows are produced a few at a time."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
