@@ -19,99 +19,6 @@ from spcli.inputs.grid import Grid
 from spcli.inputs.voxelize import RawVoxels
 
 if TYPE_CHECKING:
-    from spcli._operations import Operations
-
-
-class GradientKernels:
-    """`gradient` is always the gradient of the layer's result.
-
-    The gradient of a convolution's input comes from `convolve`, on the reversed pairs.
-    """
-
-    _device: "Operations[Features]"
-
-    def load_features(self, features: Array) -> Features:
-        raise NotImplementedError
-
-    def weight_gradient(self, features: Features, gradient: Features, pairs: Pairs) -> Features:
-        """The weight's gradient, as [out, in * kernel volume]."""
-        return self._device.weight_gradient(features, gradient, pairs.map)
-
-    def channel_sums(self, a: Features, b: Features, centres: Features) -> Features:
-        """Two rows: the sums of (a - centres[0]), and of that times (b - centres[1])."""
-        return self._device.channel_sums(a, b, centres)
-
-    def gradient_reads_output(self, activation: Activation) -> bool:
-        """Whether `activation_gradient` takes the activation's result, and not its input."""
-        return self._device.gradient_reads_output(activation)
-
-    def activation_gradient(
-        self, values: Features, gradient: Features, activation: Activation
-    ) -> Features:
-        return self._device.activation_gradient(values, gradient, activation)
-
-    def norm_gradient(self, features: Features, gradient: Features, terms: Features) -> Features:
-        """gradient * terms[0] + (features - terms[1]) * terms[2] + terms[3]"""
-        return self._device.norm_gradient(features, gradient, terms)
-
-    def layer_norm_gradient(
-        self, features: Features, weight: Features, gradient: Features, eps: float
-    ) -> tuple[Features, Features, Features]:
-        """The gradients of the features, the weight and the bias."""
-        device, channels = self._device, features.shape[1]
-        by_features, normalized = device.layer_norm_gradient(features, weight, gradient, eps)
-        zeros = self.load_features(np.zeros((2, channels), np.float32))
-        sums = device.channel_sums(gradient, normalized, zeros)
-        return by_features, device.take_row(sums, 1), device.take_row(sums, 0)
-
-    def softmax_gradient(self, result: Features, gradient: Features) -> Features:
-        return self._device.softmax_gradient(result, gradient)
-
-    def multiply_gradient(
-        self, a: Features, b: Features, gradient: Features
-    ) -> tuple[Features, Features]:
-        def of(operand: Features, other: Features) -> Features:
-            product = self._device.multiply(gradient, other)
-            group = gradient.shape[1] // operand.shape[1]
-            return product if group == 1 else self._device.sum_channels(product, group)
-
-        return of(a, b), of(b, a)
-
-    def slice_channels_gradient(self, gradient: Features, start: int, channels: int) -> Features:
-        """`channels` is the number of channels in the input."""
-        return self._device.shift_channels(gradient, -start, channels)
-
-    def sum_channels_gradient(self, gradient: Features, group: int) -> Features:
-        return self._device.repeat_channels(gradient, group)
-
-    def spread_samples_gradient(
-        self, pooled_sites: Sites, sites: Sites, gradient: Features
-    ) -> Features:
-        samples, sums = self._device.pool_samples(sites.keys, gradient, "sum")
-        return self._device.spread_samples(samples, sums, pooled_sites.keys)
-
-    def pool_gradient(
-        self, features: Features, gradient: Features, pairs: Pairs, reduce: str
-    ) -> Features:
-        return self._device.pool_gradient(features, gradient, pairs.map, pairs.reversed.map, reduce)
-
-    def pool_samples_gradient(
-        self, sites: Sites, features: Features, gradient: Features, reduce: str
-    ) -> Features:
-        return self._device.group_gradient(features, gradient, sites.keys, False, reduce)
-
-    def pool_columns_gradient(
-        self, sites: Sites, features: Features, gradient: Features, reduce: str
-    ) -> Features:
-        return self._device.group_gradient(features, gradient, sites.keys, True, reduce)
-
-    def stack_columns_gradient(
-        self, sites: Sites, features: Features, gradient: Features
-    ) -> Features:
-        return self._device.stack_gradient(features, gradient, sites.keys)
-
-
-if TYPE_CHECKING:
     from spcli._operations import Operations, PackedWeights
 
 __all__ = ["CompiledBackend", "Kernel", "SiteLimitError", "UnavailableDeviceError"]
@@ -135,15 +42,12 @@ class Kernel(NamedTuple):
     precision: Precision
 
 
-class CompiledBackend(GradientKernels, Int8Operations):
+class CompiledBackend(Int8Operations):
     """A backend on a compiled core. Each subclass moves features to and from its device."""
 
     def __init__(self, name: str, threads: int, device: "Operations[Features]") -> None:
         self.name, self.threads, self._device = name, threads, device
         self.site_limit: int | None = None  # The default of `output_sites`.
-
-    def values(self, features: Features) -> Array:
-        raise NotImplementedError
 
     def synchronize(self) -> None:
         pass
@@ -286,3 +190,79 @@ class CompiledBackend(GradientKernels, Int8Operations):
         isolated = device.isolated_share(keys, _ISOLATION_SAMPLES)
         coords, values = device.coords(keys), self.values(values)
         return RawVoxels(coords, values, point_voxel, counts, shift, keys.extent(), isolated)
+
+    # In the methods below, `gradient` is the gradient of the layer's result. The gradient of a
+    # convolution's input comes from `convolve`, on the reversed pairs.
+
+    def weight_gradient(self, features: Features, gradient: Features, pairs: Pairs) -> Features:
+        """The weight's gradient, as [out, in * kernel volume]."""
+        return self._device.weight_gradient(features, gradient, pairs.map)
+
+    def channel_sums(self, a: Features, b: Features, centres: Features) -> Features:
+        """Two rows: the sums of (a - centres[0]), and of that times (b - centres[1])."""
+        return self._device.channel_sums(a, b, centres)
+
+    def gradient_reads_output(self, activation: Activation) -> bool:
+        """Whether `activation_gradient` takes the activation's result, and not its input."""
+        return self._device.gradient_reads_output(activation)
+
+    def activation_gradient(
+        self, values: Features, gradient: Features, activation: Activation
+    ) -> Features:
+        return self._device.activation_gradient(values, gradient, activation)
+
+    def norm_gradient(self, features: Features, gradient: Features, terms: Features) -> Features:
+        """gradient * terms[0] + (features - terms[1]) * terms[2] + terms[3]"""
+        return self._device.norm_gradient(features, gradient, terms)
+
+    def layer_norm_gradient(
+        self, features: Features, weight: Features, gradient: Features, eps: float
+    ) -> tuple[Features, Features, Features]:
+        """The gradients of the features, the weight and the bias."""
+        device, channels = self._device, features.shape[1]
+        by_features, normalized = device.layer_norm_gradient(features, weight, gradient, eps)
+        zeros = self.load_features(np.zeros((2, channels), np.float32))
+        sums = device.channel_sums(gradient, normalized, zeros)
+        return by_features, device.take_row(sums, 1), device.take_row(sums, 0)
+
+    def softmax_gradient(self, result: Features, gradient: Features) -> Features:
+        return self._device.softmax_gradient(result, gradient)
+
+    def multiply_gradient(
+        self, a: Features, b: Features, gradient: Features
+    ) -> tuple[Features, Features]:
+        def of(operand: Features, other: Features) -> Features:
+            product = self._device.multiply(gradient, other)
+            group = gradient.shape[1] // operand.shape[1]
+            return product if group == 1 else self._device.sum_channels(product, group)
+
+        return of(a, b), of(b, a)
+
+    def sum_channels_gradient(self, gradient: Features, group: int) -> Features:
+        return self._device.repeat_channels(gradient, group)
+
+    def spread_samples_gradient(
+        self, pooled_sites: Sites, sites: Sites, gradient: Features
+    ) -> Features:
+        samples, sums = self._device.pool_samples(sites.keys, gradient, "sum")
+        return self._device.spread_samples(samples, sums, pooled_sites.keys)
+
+    def pool_gradient(
+        self, features: Features, gradient: Features, pairs: Pairs, reduce: str
+    ) -> Features:
+        return self._device.pool_gradient(features, gradient, pairs.map, pairs.reversed.map, reduce)
+
+    def pool_samples_gradient(
+        self, sites: Sites, features: Features, gradient: Features, reduce: str
+    ) -> Features:
+        return self._device.group_gradient(features, gradient, sites.keys, False, reduce)
+
+    def pool_columns_gradient(
+        self, sites: Sites, features: Features, gradient: Features, reduce: str
+    ) -> Features:
+        return self._device.group_gradient(features, gradient, sites.keys, True, reduce)
+
+    def stack_columns_gradient(
+        self, sites: Sites, features: Features, gradient: Features
+    ) -> Features:
+        return self._device.stack_gradient(features, gradient, sites.keys)

@@ -29,10 +29,13 @@ from spcli.nn.torch_integration import check_floats
 
 class AutogradBackend:
     def __init__(self, bridge: Bridge) -> None:
-        self._bridge, self._core, self.name = bridge, bridge.core, bridge.core.name
-
-    def load_sites(self, coords: Array) -> Sites:
-        return self._core.load_sites(coords)
+        core = bridge.core
+        self._bridge, self._core, self.name = bridge, core, core.name
+        # Sites and kernel maps have no gradients, so these operations are the core's.
+        self.load_sites, self.coords = core.load_sites, core.coords
+        self.same_sites, self.unite_sites = core.same_sites, core.unite_sites
+        self.output_sites, self.kernel_map = core.output_sites, core.kernel_map
+        self.count_pairs, self.synchronize = core.count_pairs, core.synchronize
 
     def load_features(self, features: Array) -> Tensor:
         return torch.from_numpy(features.astype(np.float32))
@@ -46,29 +49,8 @@ class AutogradBackend:
     def load_norm(self, weights: Mapping[str, Any], eps: float) -> Norm:
         return Norm(**weights, eps=eps)
 
-    def coords(self, sites: Sites) -> Array:
-        return self._core.coords(sites)
-
     def values(self, features: Tensor) -> Array:
         return features.detach().cpu().numpy()
-
-    def output_sites(self, sites: Sites, geometry: Geometry, shape: Shape | None) -> Sites:
-        return self._core.output_sites(sites, geometry, shape)
-
-    def same_sites(self, a: Sites, b: Sites) -> bool:
-        return self._core.same_sites(a, b)
-
-    def unite_sites(self, a: Sites, b: Sites) -> Sites:
-        return self._core.unite_sites(a, b)
-
-    def kernel_map(self, source: Sites, target: Sites, geometry: Geometry) -> Pairs:
-        return self._core.kernel_map(source, target, geometry)
-
-    def count_pairs(self, pairs: Pairs) -> int:
-        return self._core.count_pairs(pairs)
-
-    def synchronize(self) -> None:
-        self._core.synchronize()
 
     def convolve(self, features: Tensor, pairs: Pairs, kernel: Any, epilogue: Epilogue) -> Stages:
         weight, bias = kernel

@@ -24,7 +24,8 @@ class LayerModule(torch.nn.Module):
     _layer: Layer
     _undone: Layer | None = None  # For an inverse convolution, the layer that it undoes.
 
-    def _describe(self, kind: type[Layer], **settings: object) -> None:
+    def __init__(self, kind: type[Layer], **settings: object) -> None:
+        super().__init__()
         self._layer = make_layer(kind, type(self).__name__, **settings)
 
     def _current_layer(self) -> Layer:
@@ -67,8 +68,7 @@ class GlobalPool(SingleInput):
     """
 
     def __init__(self, reduce: str = "mean") -> None:
-        super().__init__()
-        self._describe(pooling.GlobalPool, reduce=reduce)
+        super().__init__(pooling.GlobalPool, reduce=reduce)
 
 
 class Bev(SingleInput):
@@ -80,8 +80,7 @@ class Bev(SingleInput):
     """
 
     def __init__(self, reduce: str = "stack") -> None:
-        super().__init__()
-        self._describe(pooling.Bev, reduce=reduce)
+        super().__init__(pooling.Bev, reduce=reduce)
 
 
 class Rescale(SingleInput):
@@ -92,8 +91,7 @@ class Rescale(SingleInput):
     """
 
     def __init__(self, factor: Steps) -> None:
-        super().__init__()
-        self._describe(rearrange.Rescale, factor=factor)
+        super().__init__(rearrange.Rescale, factor=factor)
 
 
 class Rearrange(SingleInput):
@@ -107,48 +105,42 @@ class Rearrange(SingleInput):
     def __init__(
         self, order: Sequence[int] | None = None, shape: Sequence[int] | None = None
     ) -> None:
-        super().__init__()
-        self._describe(rearrange.Rearrange, order=order, shape=shape)
+        super().__init__(rearrange.Rearrange, order=order, shape=shape)
 
 
 class LeakyReLU(SingleInput):
     """x where it is positive, and `slope` * x elsewhere."""
 
     def __init__(self, slope: float = 0.01) -> None:
-        super().__init__()
-        self._describe(activations.LeakyRelu, slope=slope)
+        super().__init__(activations.LeakyRelu, slope=slope)
 
 
 class Clamp(SingleInput):
     """Limit each feature to the range from `min` to `max`. Either may be None."""
 
     def __init__(self, min: float | None = None, max: float | None = None) -> None:
-        super().__init__()
-        self._describe(activations.Clamp, min=min, max=max)
+        super().__init__(activations.Clamp, min=min, max=max)
 
 
 class SliceChannels(SingleInput):
     """Keep the channels from `start` up to but excluding `stop`."""
 
     def __init__(self, start: int = 0, stop: int | None = None) -> None:
-        super().__init__()
-        self._describe(channels.SliceChannels, start=start, stop=stop)
+        super().__init__(channels.SliceChannels, start=start, stop=stop)
 
 
 class SumChannels(SingleInput):
     """Sum each run of `group` adjacent channels into one."""
 
     def __init__(self, group: int) -> None:
-        super().__init__()
-        self._describe(channels.SumChannels, group=group)
+        super().__init__(channels.SumChannels, group=group)
 
 
 class _Plain(LayerModule):
     _kind: type[Layer]
 
     def __init__(self) -> None:
-        super().__init__()
-        self._describe(self._kind)
+        super().__init__(self._kind)
 
 
 class ReLU(_Plain, SingleInput):
@@ -226,7 +218,7 @@ class BatchNorm(SingleInput, torch.nn.BatchNorm1d):  # type: ignore[misc]
 
     def __init__(self, channels: int, eps: float = 1e-5, momentum: float | None = 0.1) -> None:
         torch.nn.BatchNorm1d.__init__(self, channels, eps, momentum)
-        self._describe(norms.BatchNorm, eps=eps)
+        self._layer = make_layer(norms.BatchNorm, type(self).__name__, eps=eps)
 
     def _load(self, node: Node, backend: Backend, device: torch.device) -> Norm:
         norm = norm_of(self)
@@ -258,7 +250,7 @@ class LayerNorm(SingleInput, torch.nn.LayerNorm):  # type: ignore[misc]
 
     def __init__(self, channels: int, eps: float = 1e-5) -> None:
         torch.nn.LayerNorm.__init__(self, channels, eps)
-        self._describe(norms.LayerNorm, eps=eps)
+        self._layer = make_layer(norms.LayerNorm, type(self).__name__, eps=eps)
 
     def _current_layer(self) -> Layer:
         return msgspec.structs.replace(self._layer, eps=self.eps)

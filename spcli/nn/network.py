@@ -154,7 +154,7 @@ class ConfiguredLayer(LayerModule):
     def __init__(
         self, layer: Layer, undone: Layer | None, weights: Mapping[str, torch.Tensor]
     ) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)
         self._layer, self._undone = layer, undone
         for key, values in weights.items():
             self.register_parameter(key, torch.nn.Parameter(values))

@@ -93,10 +93,6 @@ class SparseTensor:
         return self._features
 
     @property
-    def sites(self) -> Sites:
-        return self._sites
-
-    @property
     def shape(self) -> plain.Shape | None:
         """The grid's size along each axis, or None if it is unbounded."""
         return self._spec.shape

@@ -85,13 +85,13 @@ def eager(
 
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         if is_compiling():
-            if _is_exporting() and not allow_tracing:
-                _refuse_tracing("torch.export or torch.onnx.export")
+            if _is_exporting():
+                refuse_tracing("torch.export or torch.onnx.export")
             return uncompiled(*arguments, **keywords)
         if _is_jit_tracing() and not allow_tracing:
-            _refuse_tracing("torch.jit.trace or torch.onnx.export")
+            refuse_tracing("torch.jit.trace or torch.onnx.export")
         if getattr(fx_tracer, "_is_fx_tracing_flag", False) and not allow_tracing:
-            _refuse_tracing("torch.fx")
+            refuse_tracing("torch.fx")
         return function(*arguments, **keywords)
 
     # The compiler counts its attempts for each code object, and warns when there are many.
@@ -103,8 +103,9 @@ def eager(
 _is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", bool)
 
 
-def _refuse_tracing(tool: str) -> NoReturn:
-    raise SpcliError(
+def refuse_tracing(tool: str) -> NoReturn:
+    # A strict export traces this function too, and can only follow a built-in exception.
+    raise (NotImplementedError if torch.compiler.is_dynamo_compiling() else SpcliError)(
         f"{tool} is not supported by spcli's sparse layers: they compute outside torch, so the "
         "graph would hold this input's results as constants",
         "Trace only the dense part of the model. spcli.capture writes the sparse part as a config.",

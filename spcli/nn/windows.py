@@ -42,9 +42,8 @@ class SubmConv(_Weighted, SingleInput):
         bias: bool = False,
         axes: int = 3,
     ) -> None:
-        super().__init__()
         geometry = {"kernel": kernel, "padding": padding, "dilation": dilation}
-        self._describe(convolutions.SubmConv, out=out_channels, bias=bias, **geometry)
+        super().__init__(convolutions.SubmConv, out=out_channels, bias=bias, **geometry)
         self._allocate(in_channels, kernel, axes)
 
 
@@ -77,9 +76,8 @@ class Conv(_Weighted, SingleInput):
         bias: bool = False,
         axes: int = 3,
     ) -> None:
-        super().__init__()
         geometry = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
-        self._describe(convolutions.Conv, out=out_channels, bias=bias, sites=sites, **geometry)
+        super().__init__(convolutions.Conv, out=out_channels, bias=bias, sites=sites, **geometry)
         self._allocate(in_channels, kernel, axes)
 
 
@@ -103,10 +101,9 @@ class ConvTranspose(_Weighted, SingleInput):
         bias: bool = False,
         axes: int = 3,
     ) -> None:
-        super().__init__()
         geometry = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
         geometry["output_padding"] = output_padding
-        self._describe(convolutions.ConvTranspose, out=out_channels, bias=bias, **geometry)
+        super().__init__(convolutions.ConvTranspose, out=out_channels, bias=bias, **geometry)
         self._allocate(in_channels, kernel, axes)
 
 
@@ -126,12 +123,11 @@ class InverseConv(_Weighted):
         bias: bool = False,
         axes: int = 3,
     ) -> None:
-        super().__init__()
         if not isinstance(undo, Conv | SubmConv | _Pool):
             raise SpcliError(f"InverseConv undoes a conv or a pool, not {type(undo).__name__}")
         undone: Any = undo._layer  # noqa: SLF001
+        super().__init__(convolutions.InverseConv, out=out_channels, bias=bias, undo=undone.name)
         self._undone = undone
-        self._describe(convolutions.InverseConv, out=out_channels, bias=bias, undo=undone.name)
         kernel = undone.kernel if isinstance(undo, _Pool) else undo.weight.shape[2:]
         self._allocate(in_channels, kernel, axes)
 
@@ -144,8 +140,7 @@ class Linear(_Weighted, SingleInput):
     """Map each site's `in_channels` to `out_channels` by one matrix, with a `bias` if asked."""
 
     def __init__(self, in_channels: int, out_channels: int, *, bias: bool = False) -> None:
-        super().__init__()
-        self._describe(convolutions.Linear, out=out_channels, bias=bias)
+        super().__init__(convolutions.Linear, out=out_channels, bias=bias)
         self._allocate(in_channels, (), 0)
 
 
@@ -161,9 +156,8 @@ class _Pool(SingleInput):
         dilation: Steps = 1,
         sites: str = "touched",
     ) -> None:
-        super().__init__()
         geometry = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
-        self._describe(self._kind, sites=sites, **geometry)
+        super().__init__(self._kind, sites=sites, **geometry)
 
 
 class MaxPool(_Pool):

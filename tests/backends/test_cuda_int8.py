@@ -184,15 +184,19 @@ def test_a_unet_that_is_calibrated_on_the_gpu(cli):
         {"name": "joined", "op": "concat", "from": ["up", "skip"]},
         {"op": "linear", "out": 5},
     ]
-    tensor = scattered(4, 150, (8, 6, 6), 3, batch=2)
+    tensor = scattered(4, 300, (8, 6, 6), 3, batch=2)
     save_input(tensor)
-    cli("quantize", write_config(layers), "in.npz", "--device", "cuda", "-o", "q.npz")
+    cli(
+        "quantize", write_config(layers), "in.npz", "--seed", "0", "--device", "cuda", "-o", "q.npz"
+    )
     assert_the_cpus_bits(tensor, [], ["norm", "joined"])
 
 
 def test_a_preset_at_full_size(cli):
     """A real GPU gives only large layers the widest tile."""
-    cli("quantize", "centerpoint", "sample:street", "--device", "cuda", "-o", "q.npz")
+    cli(
+        "quantize", "centerpoint", "sample:street", "--seed", "0", "--device", "cuda", "-o", "q.npz"
+    )
     run = "run", "centerpoint", "sample:street", "-w", "q.npz", "--precision", "int8"
     for name in ("cuda", "cpu"):
         cli(*run, "--device", name, "-o", f"{name}.npz")

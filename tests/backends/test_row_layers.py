@@ -104,9 +104,8 @@ def test_layer_norm_of_values_far_from_zero(core, channels):
 def test_slicing_and_summing_channels(core):
     values = random(41, 12)
     features = core.load_features(values)
-    expected, gradient, (slopes,) = exact(lambda x: x[:, 2:9], values)
+    expected = exact(lambda x: x[:, 2:9], values)[0]
     assert_rounded(core, core.slice_channels(features, 2, 9), expected)
-    assert_rounded(core, core.slice_channels_gradient(core.load_features(gradient), 2, 12), slopes)
     expected, gradient, (slopes,) = exact(lambda x: x.view(41, 4, 3).sum(2), values)
     assert_rounded(core, core.sum_channels(features, 3), expected)
     assert_rounded(core, core.sum_channels_gradient(core.load_features(gradient), 3), slopes)

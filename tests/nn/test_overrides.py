@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.habits import APIS, model, spconv, tensor_of
 from support.scripts import spcli_exec, write_script
+from support.three_apis import APIS, model, spconv, tensor_of
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrize, prune
 
@@ -225,7 +225,7 @@ def test_each_public_name_has_a_docstring_of_its_own():
         for name in module.__all__:
             value = getattr(module, name)
             assert vars(value).get("__doc__") or (inspect.isfunction(value) and value.__doc__), name
-    members = {name for name in dir(nn.SparseTensor) if name[0] != "_"} - {"sites"}
+    members = {name for name in dir(nn.SparseTensor) if name[0] != "_"}
     assert members == {
         *("batch", "coords", "dense", "features", "numpy", "offset", "permutation", "shape"),
         *("stride", "to", "with_features"),

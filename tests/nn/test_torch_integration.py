@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from support.habits import APIS, Samples, model, step, tensor_of, train_in_a_group
+from support.three_apis import APIS, Samples, model, step, tensor_of, train_in_a_group
 from torch.utils.checkpoint import checkpoint
 
 each_api = pytest.mark.parametrize("api", APIS)

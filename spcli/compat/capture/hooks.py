@@ -161,10 +161,10 @@ def _guessed_layout(recording: Recording, model: Any, section: dict[str, Any]) -
     arrays = {key: LazyArray(tuple(v.shape), partial(as_array, v)) for key, v in tensors}
     stored = WeightsFile("the model", arrays, is_torch=True)
     readings = best_readings(graph, stored, msgspec.convert(section, Checkpoint))
+    if readings[0].faults:
+        return None
     try:
-        return (
-            None if readings[0].faults else choose_reading(graph, stored, readings).convention.name
-        )
+        return choose_reading(graph, stored, readings).convention.name
     except SpcliError:
         return None
 

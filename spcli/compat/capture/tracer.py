@@ -112,7 +112,7 @@ class Tracer(TorchFunctionMode):
         op, sources = layer.settings["op"], [source.name for source in frame.sources]
         if op == "inverse_conv":
             layer = replace(
-                layer, settings={**layer.settings, "undo": self._partners.get(layer.key)}
+                layer, settings=layer.settings | {"undo": self._partners.get(layer.key)}
             )
         channels = self.recording.specs[sources[0]].channels, result.channels
         chains = [
@@ -170,10 +170,8 @@ class Tracer(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         call = Call(getattr(func, "__name__", "a function").strip("_"), args, kwargs)
-        if (
-            not (self._stack and self.recording.specs and self._is_watching)
-            or call.name in _IGNORED
-        ):
+        is_tracing = self._stack and self.recording.specs and self._is_watching
+        if not is_tracing or call.name in _IGNORED:
             return func(*args, **kwargs)
         if call.name in ("conv2d", "conv3d") and args and id(args[0]) in self._padded:
             image, padding = self._padded[id(args[0])]

@@ -108,10 +108,12 @@ def judge_call(name: str, call: Call) -> Finding:
                 f"The layer's {role} has {len(tensor.coords):,} coordinates, and features of shape "
                 f"{list(tensor.values.shape)}: look for a kernel map that is reused."
             )
-            return Finding(name, "mismatch", sites_b=len(result.coords), causes={"row_count": fix})
+            finding = Finding(name, sites_b=len(result.coords))
+            _blame(finding, "row_count", fix)
+            return finding
     node, weights, inputs = _as_our_layer(call, input)
     finding = judge_layer(name, node, weights, inputs, result, call.precision)
-    finding.causes.pop("row_order", None)  # Each library orders its rows differently.
+    finding.fixes.pop("row_order", None)  # Each library orders its rows differently.
     if finding.differs:
         _blame_input(finding, call, input, len(input.coords) - len(inputs[0]))
     return finding
@@ -119,7 +121,7 @@ def judge_call(name: str, call: Call) -> Finding:
 
 def _blame(finding: Finding, cause: str, fix: str) -> None:
     finding.verdict, finding.remarks = "mismatch", []
-    finding.causes[cause] = fix
+    finding.fixes[cause] = fix
 
 
 def _blame_input(finding: Finding, call: Call, input: Rows, duplicates: int) -> None:

@@ -262,7 +262,7 @@ def call_with_epilogue(conv: Any, input: Any, waiting: list[Any]) -> Any:
 _convolve_fused = eager(SparseConvolution._convolve)  # noqa: SLF001
 
 
-class _Regular(SparseConvolution):
+class Regular(SparseConvolution):
     def __init__(
         self,
         in_channels: int,
@@ -294,15 +294,15 @@ class _Regular(SparseConvolution):
         )
 
 
-class _Transposed(_Regular):
+class _Transposed(Regular):
     transposed = True
 
 
-class _Submanifold(_Regular):
+class _Submanifold(Regular):
     subm = True
 
 
-class _Inverse(SparseConvolution):
+class Inverse(SparseConvolution):
     def __init__(
         self,
         in_channels: int,
@@ -328,9 +328,9 @@ class _Inverse(SparseConvolution):
 
 CLASSES = for_each_ndim(
     globals(),
-    SparseConv=_Regular,
+    SparseConv=Regular,
     SparseConvTranspose=_Transposed,
-    SparseInverseConv=_Inverse,
+    SparseInverseConv=Inverse,
     SubMConv=_Submanifold,
 )
 

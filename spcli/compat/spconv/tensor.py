@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from typing_extensions import Self
 
 from spcli.compat.messages import unsupported_names, warn_once
@@ -15,7 +16,7 @@ from spcli.compat.rows import RowIndex, add_by_site
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Array, unique_rows
 from spcli.errors import SpcliError, sizes
-from spcli.nn.torch_integration import eager
+from spcli.nn.torch_integration import eager, refuse_tracing
 
 
 def expand_nd(ndim: int, val: Any) -> list[int]:
@@ -68,6 +69,8 @@ class SparseConvTensor:
         enable_timer: bool = False,
         force_algo: object = None,
     ) -> None:
+        if isinstance(features, Proxy):
+            refuse_tracing("torch.fx")
         self.spatial_shape = [int(size) for size in spatial_shape]
         if features.ndim != 2 or indices.shape[1:] != (1 + len(self.spatial_shape),):
             raise SpcliError(

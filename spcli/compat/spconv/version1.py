@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from spcli.compat.messages import UnsupportedError, warn_once
-from spcli.compat.spconv.conv import SparseConvolution
+from spcli.compat.spconv.conv import Inverse, Regular, SparseConvolution
 from spcli.compat.spconv.pool import SparseMaxPool
 from spcli.compat.spconv.tensor import IndiceData
-from spcli.compat.spconv.windows import ConvAlgo, for_each_ndim
+from spcli.compat.spconv.windows import for_each_ndim
 from spcli.data.geometry import Geometry
 from spcli.errors import sizes
 from spcli.nn.bridge import Arrange
@@ -59,30 +59,10 @@ class _Version1(SparseConvolution):
         return first, torch.unflatten(weight.flatten(0, -3)[: first.taps], 0, shared.ksize)
 
 
-class _Regular(_Version1):
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Any,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
-        groups: int = 1,
-        bias: bool = True,
-        indice_key: str | None = None,
-        use_hash: bool = False,
-        algo: ConvAlgo | None = None,
-    ) -> None:
-        super().__init__(
-            *(self.ndim, in_channels, out_channels, kernel_size, stride, padding, dilation),
-            groups=groups,
-            bias=bias,
-            subm=self.subm,
-            transposed=self.transposed,
-            indice_key=indice_key,
-            algo=algo,
-        )
+class _Regular(_Version1, Regular):
+    def __init__(self, *args: Any, use_hash: bool = False, **kwargs: Any) -> None:
+        """The arguments after `indice_key` differ from spconv 2's, but change no result."""
+        super().__init__(*args, **kwargs)
 
 
 class _Transposed(_Regular):
@@ -93,18 +73,8 @@ class _Submanifold(_Regular):
     subm = True
 
 
-class _Inverse(_Version1):
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Any,
-        indice_key: str,
-        bias: bool = True,
-        algo: ConvAlgo | None = None,
-    ) -> None:
-        layer = self.ndim, in_channels, out_channels, kernel_size
-        super().__init__(*layer, bias=bias, inverse=True, indice_key=indice_key, algo=algo)
+class _Inverse(_Version1, Inverse):
+    pass
 
 
 class _MaxPool(SparseMaxPool):

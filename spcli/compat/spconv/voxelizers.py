@@ -24,6 +24,7 @@ class _Voxelizer:
         num_point_features: int,
         max_num_voxels: int,
         max_num_points_per_voxel: int,
+        device: torch.device | str = "cpu",
     ) -> None:
         size = np.asarray(vsize_xyz, np.float32)[::-1]
         limits = np.asarray(coors_range_xyz, np.float32)
@@ -39,7 +40,7 @@ class _Voxelizer:
             raise SpcliError(f"the range holds {cells[::-1].tolist()} voxels along its axes")
         self.vsize, self.coors_range = size.tolist(), [*low.tolist(), *high.tolist()]
         self.grid_size: list[int] = cells.astype(int).tolist()
-        self.num_point_features = num_point_features
+        self.num_point_features, self.device = num_point_features, torch.device(device)
         self.max_num_voxels = max_num_voxels
         self.max_num_points_per_voxel = max_num_points_per_voxel
 
@@ -83,19 +84,6 @@ class _Voxelizer:
 
 class PointToVoxel(_Voxelizer):
     """The voxelizer for torch tensors. Each call starts empty, whatever `clear_voxels` says."""
-
-    def __init__(
-        self,
-        vsize_xyz: Sequence[float],
-        coors_range_xyz: Sequence[float],
-        num_point_features: int,
-        max_num_voxels: int,
-        max_num_points_per_voxel: int,
-        device: torch.device | str = "cpu",
-    ) -> None:
-        caps = max_num_voxels, max_num_points_per_voxel
-        super().__init__(vsize_xyz, coors_range_xyz, num_point_features, *caps)
-        self.device = torch.device(device)
 
     def __call__(
         self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False

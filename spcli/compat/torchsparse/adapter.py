@@ -1,6 +1,7 @@
 """Reading the tensors and modules of the real TorchSparse, 1.4 to 2.1."""
 
 import copy
+import importlib
 import math
 import sys
 from dataclasses import replace
@@ -126,13 +127,13 @@ def _caches_of(tensor: Any) -> Any:
 
 def _rules(module: Any, window: Window) -> Rules:
     """The rules of 2.1 under the real library's current settings."""
-    configs = sys.modules["torchsparse.nn.functional"].conv_config
+    configs = importlib.import_module("torchsparse.nn.functional").conv_config
     config = (
         vars(module)["_config"]
         or configs.get_global_conv_config()
         or configs.get_default_conv_config()
     )
-    negatives = sys.modules["torchsparse.tensor"].get_allow_negative_coordinates()
+    negatives = importlib.import_module("torchsparse.tensor").get_allow_negative_coordinates()
     padding = make_ntuple(module.padding, 3)
     return Rules(window, padding, config["kmap_mode"], config["downsample_mode"], negatives)
 

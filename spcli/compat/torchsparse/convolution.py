@@ -166,10 +166,8 @@ class Partner:
         coords = self.coords.to(input.coords.device)
         result = input.derive(input.feats.new_empty(len(coords), 0), coords)
         result.stride = window.finer(input.stride)
-        geometry, weight = (
-            replace(self.geometry, transposed=True),
-            native_weight(kernel, window.kernel),
-        )
+        geometry = replace(self.geometry, transposed=True)
+        weight = native_weight(kernel, window.kernel)
         result.feats = _convolve(input, result.rows(), geometry, weight, bias)
         return result
 

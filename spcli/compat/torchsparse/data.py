@@ -37,17 +37,9 @@ def sparse_quantize_v21(
     return [cells[first], *asked] if asked else cells[first]
 
 
-def sparse_quantize_v14(
-    coords: ArrayLike,
-    voxel_size: float | Sequence[float] = 1,
-    *,
-    return_index: bool = False,
-    return_inverse: bool = False,
-) -> Any:
+def sparse_quantize_v14(coords: ArrayLike, voxel_size: Any = 1, **returns: bool) -> Any:
     """As in 2.1, but each axis is then moved to start at zero."""
-    result = sparse_quantize_v21(
-        coords, voxel_size, return_index=return_index, return_inverse=return_inverse
-    )
+    result = sparse_quantize_v21(coords, voxel_size, **returns)
     voxels: Array = result[0] if isinstance(result, list) else result
     voxels -= voxels.min(axis=0, initial=INT32_MAX)
     return result

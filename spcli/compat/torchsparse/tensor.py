@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from numbers import Integral
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
@@ -27,6 +28,10 @@ def make_ntuple(x: Steps, ndim: int) -> Shape:
     return numbers
 
 
+def _alias(name: str) -> Any:
+    return property(attrgetter(name), lambda self, value: setattr(self, name, value))
+
+
 class BaseTensor(ABC):
     """As in TorchSparse, a tensor is mutable, and shares two dicts with those derived from it."""
 
@@ -38,21 +43,7 @@ class BaseTensor(ABC):
     cmaps: dict[Shape, Any]  # For scripts to read: the coordinates at each stride.
     kmaps: dict[Any, Any]  # spcli's entries: each RowIndex, and each transposed layer's Partner.
 
-    @property
-    def F(self) -> Tensor:
-        return self.feats
-
-    @F.setter
-    def F(self, feats: Tensor) -> None:
-        self.feats = feats
-
-    @property
-    def C(self) -> Tensor:
-        return self.coords
-
-    @C.setter
-    def C(self, coords: Tensor) -> None:
-        self.coords = coords
+    F, C = _alias("feats"), _alias("coords")
 
     @property
     def s(self) -> Shape:

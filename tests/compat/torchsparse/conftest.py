@@ -21,6 +21,7 @@ def import_torchsparse(monkeypatch):
 
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", category=FutureWarning)  # Torch 2.4 warns of itself.
         yield imported
     for name in [name for name in sys.modules if name.partition(".")[0] == "torchsparse"]:
         del sys.modules[name]

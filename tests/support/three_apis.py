@@ -1,4 +1,4 @@
-"""One small network in each of three APIs, for the tests of torch's habits."""
+"""One small network in each of three APIs, for the tests of how they work with torch."""
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
