@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from typing_extensions import NotRequired
-
 from spcli.backends.cpu import CpuBackend
 from spcli.cli import output
 from spcli.errors import sizes
@@ -19,7 +17,6 @@ _WASTEFUL_HALO = 4  # Times the voxels.
 class ModelReport(ModelFacts):
     config: str
     threads: int
-    cluster: NotRequired[str]
 
 
 def exit_code(files: Sequence[FileReport]) -> int:

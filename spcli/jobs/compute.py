@@ -1,13 +1,9 @@
 """The one path from a file to the engine, and on to the output. A whole file is one tile."""
 
-from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from spcli.data.geometry import Box
-from spcli.data.tensor import SparseTensor
-from spcli.engine.executor import Outcome, Program
-from spcli.engine.halo import Stage
+from spcli.engine.executor import Outcome
 from spcli.errors import located
 from spcli.jobs import loop, whole
 from spcli.jobs.loop import FileResult, FileTask
@@ -17,45 +13,15 @@ from spcli.jobs.workers import Workers
 from spcli.ops.layer import INPUT
 from spcli.progress import progress
 
-
-class Tile(Protocol):
-    """What the engine computes at once."""
-
-    @property
-    def stage(self) -> Stage: ...
-
-    @property
-    def box(self) -> Box | None:
-        """The voxels that the tile owns, or None if it has no halo."""
-
-    @property
-    def is_small(self) -> bool:
-        """Whether two such tiles fit in memory together."""
-
-    def load(self, recipe: Recipe) -> tuple[Program, Mapping[str, SparseTensor]]:
-        """The program and the stage's inputs."""
-
-    def keep(self, recipe: Recipe, inputs: Mapping[str, SparseTensor], outcome: Outcome) -> Any:
-        """What the next stage or the output needs. A cluster's worker pickles it."""
-
-
-class VoxelizedFile(Protocol):
-    """A `WholeFile` in memory, or a `TiledFile` on disk."""
-
-    @property
-    def stages(self) -> Sequence[Stage]: ...
-
-    def tiles(self, stage: Stage, results: Sequence[Sequence[Any]]) -> Sequence[Tile]:
-        """A stage's tiles. `results` has what the tiles of each earlier stage kept."""
-
-    def write(self, recipe: Recipe, results: Sequence[Sequence[Any]]) -> FileResult: ...
+if TYPE_CHECKING:
+    from spcli.jobs.tiling.tiles import StoredTile, TiledFile
 
 
 def run_file(
     recipe: Recipe,
     task: FileTask,
     workers: Workers | None = None,
-    file: VoxelizedFile | None = None,
+    file: "whole.WholeFile | TiledFile | None" = None,
     too_large: str | None = None,
 ) -> FileResult:
     """Read a file, voxelize it, run the network on each tile, and write the output.
@@ -83,7 +49,7 @@ def run_file(
             from spcli.jobs.tiling.tiles import tiled_file  # A small file starts faster without.
 
             file = scratch.enter_context(tiled_file(recipe, task, workers, too_large))
-        results: list[list[Any]] = []
+        results: list[list[Any]] = []  # For each stage, what each of its tiles has kept.
         for stage in file.stages:
             tiles = file.tiles(stage, results)
             at_once = 2 if len(tiles) > 1 and all(tile.is_small for tile in tiles) else 1
@@ -95,8 +61,8 @@ def run_file(
         return file.write(recipe, results)
 
 
-def compute_tile(recipe: Recipe, task: FileTask, tile: Tile) -> Any:
-    """The only place where a job runs the network."""
+def compute_tile(recipe: Recipe, task: FileTask, tile: "whole.WholeFile | StoredTile") -> Any:
+    """Run the network, and return what the next stage or the output needs of the results."""
     with located(task.source.name):
         program, inputs = tile.load(recipe)
         outcome: Outcome

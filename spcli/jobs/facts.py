@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from spcli.data.boxes import BoxRecord
 from spcli.data.precision import Precision
@@ -97,9 +97,9 @@ def input_report(read: Input, grid: Grid | None) -> RunReport:
         "voxel_size": voxels.size,
         "grid_origin": voxels.origin,
         "adjustments": asdict(cloud.details.adjustments),
-        "units": cloud.units and str(cloud.units),
-        **frame_facts(cloud),
+        "units": str(cloud.units) if cloud.units else None,
     }
+    report.update(cast(RunReport, frame_facts(cloud)))
     if rescaled_colors(cloud, grid):
         report["colors"] = {
             "file_scale": cloud.color_scale,

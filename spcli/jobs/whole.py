@@ -1,10 +1,10 @@
 """A file that is held in memory, as one tile."""
 
-import os
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import SparseTensor
@@ -30,7 +30,7 @@ _LARGE_CLOUD = 128 << 20  # In memory.
 
 @dataclass(frozen=True)
 class WholeFile:
-    """Both a `VoxelizedFile` and its only `Tile`."""
+    """A voxelized file that is also its own only tile, with one stage and no halo."""
 
     task: FileTask
     snapshot: InputSnapshot
@@ -130,8 +130,8 @@ def _can_stream(recipe: Recipe, task: FileTask, size: int) -> bool:
     """Whether the file can be read in parts and tiled, with room on the disk for its points."""
     if recipe.why_not_tileable(task.source) or not recipe.reader.splits(task.source):
         return False
-    home = resolved(task.target).parents if task.target else [tempfile.gettempdir()]
-    return shutil.disk_usage(next(filter(os.path.isdir, home))).free > 2 * size
+    home = resolved(task.target).parents if task.target else [Path(tempfile.gettempdir())]
+    return shutil.disk_usage(next(folder for folder in home if folder.is_dir())).free > 2 * size
 
 
 def _network_input(

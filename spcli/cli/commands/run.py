@@ -87,11 +87,11 @@ def run(
     recipe = Recipe(model, reader, kind, limits, **details)
     report = reports.model_report(model)
     files = job.run(recipe, targets, network.device, network.threads)
-    report |= model_facts(model)  # Where the input settles the shapes, the layout is known now.
-    if job.cluster:
-        report |= {"cluster": job.cluster, "device": network.device}
+    report["weights"] = model_facts(model)["weights"]  # The input may have settled their layout.
+    report["device"] = network.device if job.cluster else report["device"]
     if as_json:
-        output.print_json({**report, "files": files})
+        cluster = {"cluster": job.cluster} if job.cluster else {}
+        output.print_json({**report, **cluster, "files": files})
     elif sources.is_batch:
         output.say(reports.model_line(report), "")
         print_summary(files, started)

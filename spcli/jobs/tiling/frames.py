@@ -25,9 +25,14 @@ def check_common_frame(clouds: Sequence[PointCloud], what: str | None = None) ->
                 f"and {source} in {crs.name}",
                 "Reproject them, or run them apart.",
             )
-    if unstated:
-        warn(
-            f"the mosaic mixes files with and without a CRS: {first} is in {first_crs.name}, but "
-            f"there is none for {listing((cloud.source for cloud in unstated), 3)}, whose "
-            f"coordinates count as metres. Put a .prj beside each, or pass {option('units')}"
-        )
+    if not unstated:
+        return
+    problem = (
+        f"the mosaic mixes files with and without a CRS: {first} is in {first_crs.name}, but "
+        f"there is none for {listing((cloud.source for cloud in unstated), 3)}, whose "
+        "coordinates count as metres"
+    )
+    fix = f"Put a .prj beside each, or pass {option('units')}"
+    if what is None and first_crs.units and first_crs.units.metres != (1, 1, 1):
+        raise SpcliError(problem, f"{fix}.")  # They would not even be neighbours.
+    warn(f"{problem}. {fix}")

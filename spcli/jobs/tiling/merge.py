@@ -1,17 +1,18 @@
 """Merging a file's tiles into its output and its report, a part at a time."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from spcli.data.cloud import PointCloud
-from spcli.data.tensor import INT32_MAX, Array, SparseTensor, site_order
+from spcli.data.geometry import Box
+from spcli.data.tensor import INT32_MAX, Array, SparseTensor
 from spcli.errors import SpcliError, located, warn
 from spcli.inputs.reader import Input
-from spcli.inputs.store import Block, DiskArray, save_arrays
+from spcli.inputs.store import DiskArray, save_arrays
 from spcli.inputs.voxelize import Voxels, grid_origin
 from spcli.io.arrays import Streamed
 from spcli.io.clouds.writers import write_cloud_parts
@@ -25,7 +26,6 @@ from spcli.jobs.workers import overlapped
 from spcli.outputs.kind import PointOutput
 
 POINT_VOXEL = "point_voxel"
-_SAMPLE_STEP = 64
 
 
 @dataclass(frozen=True)
@@ -55,15 +55,22 @@ class TileTotals(NamedTuple):
     isolated: float = 0  # An estimate of the voxels without a neighbour.
 
 
+class TileSites(NamedTuple):
+    """The rows of a tensor that a tile owns."""
+
+    box: Box  # Of sites.
+    coords: DiskArray
+    features: DiskArray
+
+
 @dataclass(frozen=True)
 class TileResult:
-    """What a tile keeps: `coarse` for the next stage, or the rest for the output."""
+    """What a tile keeps for the next stage, or for the output."""
 
     layers: Sequence[LayerReport]
-    coarse: Block | None
+    sites: Mapping[str, TileSites]  # By layer.
+    totals: TileTotals
     points: TilePoints | None = None
-    sites: Mapping[str, Sequence[DiskArray]] = field(default_factory=dict)  # x, coords, features.
-    totals: TileTotals = field(default_factory=TileTotals)
     class_counts: Array | None = None
 
 
@@ -205,78 +212,56 @@ def _write_tensors(
     meta: Mapping[str, object],
     scratch: Path,
 ) -> None:
-    merged, arrays, specs = {}, {}, recipe.model.stated_program().graph.specs
+    arrays, specs = {}, recipe.model.stated_program().graph.specs
     for name, layer in recipe.layers().items():
-        spec = specs[layer]
-        at_once = stored.at_once * 100 // (100 + spec.channels * 4)
-        tensor = merged[name] = _MergedTensor([tile.sites[name] for tile in tiles], at_once)
-        if tensor.rows == 0 and any(tile.totals.voxels for tile in tiles):
+        spec, sites = specs[layer], [tile.sites[layer] for tile in tiles]
+        runs = _sorted_runs(sites)
+        if (rows := int(runs[:, 2].sum())) > INT32_MAX:
+            raise SpcliError(f"{target}: a results file holds at most 2^31 - 1 sites in a tensor")
+        if rows == 0 and any(tile.totals.voxels for tile in tiles):
             warn(f"{target}: '{name}' has no sites: none reaches its output grid")
-        coords = Streamed((tensor.rows, 1 + spec.axes), np.dtype(np.int32), tensor.coords())
-        features = Streamed((tensor.rows, spec.channels), np.dtype(np.float32), tensor.features())
-        arrays[name] = coords, features, spec
-    if merged[INPUT].rows > INT32_MAX:
-        raise SpcliError(f"{target}: a results file holds at most 2^31 - 1 voxels")
-    write_result_arrays(target, arrays, _point_voxel(stored, tiles, merged[INPUT], scratch), meta)
+        coords = _rows([tile.coords for tile in sites], runs)
+        features = _rows([tile.features for tile in sites], runs)
+        arrays[name] = (
+            Streamed((rows, 1 + spec.axes), np.dtype(np.int32), coords),
+            Streamed((rows, spec.channels), np.dtype(np.float32), features),
+            spec,
+        )
+    write_result_arrays(target, arrays, _point_voxel(stored, tiles, scratch), meta)
 
 
-def _point_voxel(
-    stored: StoredFile, tiles: Sequence[TileResult], merged_input: "_MergedTensor", scratch: Path
-) -> Streamed:
+def _sorted_runs(tiles: Sequence[TileSites]) -> Array:
+    """The merged tensor as runs of rows with one x. Each is (tile, first row, count of rows).
+
+    Tiles are sorted and do not overlap, so only their runs need sorting, and not their rows.
+    """
+    runs = [np.zeros((0, 5), np.int64)]
+    for index, tile in enumerate(tiles):
+        coords = tile.coords.open()
+        x, first, count = np.unique(coords[:, 1], return_index=True, return_counts=True)
+        runs.append(np.column_stack([x, coords[first, 2], np.full(len(x), index), first, count]))
+    x, y, *_ = (joined := np.concatenate(runs)).T
+    return joined[np.lexsort((y, x)), 2:]
+
+
+def _rows(arrays: Sequence[DiskArray], runs: Array) -> Iterator[Array]:
+    return (arrays[tile].open()[first : first + count] for tile, first, count in runs.tolist())
+
+
+def _point_voxel(stored: StoredFile, tiles: Sequence[TileResult], scratch: Path) -> Streamed:
     """Each point's row in the merged input, from its row in its tile."""
-    no_row, renumbered = np.full(1, -1, np.int32), []
-    for tile, pieces in zip(tiles, merged_input.new_rows(scratch), strict=True):
+    tile_of_run, first, count = _sorted_runs([tile.sites[INPUT] for tile in tiles]).T
+    offsets, renumbered = np.cumsum(count) - count - first, []
+    for index, tile in enumerate(tiles):
         if tile.points is not None:
-            rows = np.concatenate([*(piece.open() for piece in pieces), no_row])
-            (moved,) = save_arrays(scratch, rows[tile.points.values[POINT_VOXEL].open()])
-            renumbered.append(replace(tile.points, values={POINT_VOXEL: moved}))
-    total, step, dropped = stored.counts.total, stored.at_once, {POINT_VOXEL: no_row}
+            runs = np.flatnonzero(tile_of_run == index)
+            rows = np.repeat(offsets[runs], count[runs]) + np.arange(count[runs].sum())
+            merged = np.append(rows, -1).astype(np.int32)[tile.points.values[POINT_VOXEL].open()]
+            (saved,) = save_arrays(scratch, merged)
+            renumbered.append(replace(tile.points, values={POINT_VOXEL: saved}))
+    total, step, dropped = stored.counts.total, stored.at_once, np.full(1, -1, np.int32)
     parts = (
-        _point_values(renumbered, dropped, first, min(step, total - first))[POINT_VOXEL]
-        for first in range(0, total, step)
+        _point_values(renumbered, {POINT_VOXEL: dropped}, start, min(step, total - start))
+        for start in range(0, total, step)
     )
-    return Streamed((total,), np.dtype(np.int32), parts)
-
-
-class _MergedTensor:
-    """The tiles' sorted rows as one sorted tensor, which is made in slabs along x."""
-
-    def __init__(self, tiles: Sequence[Sequence[DiskArray]], rows_at_once: int) -> None:
-        """Each tile has its x, its coords and its features."""
-        self._tiles, self.rows = tiles, sum(len(tile[0]) for tile in tiles)
-        sample = [np.zeros(0, np.int32), *(t[0].open()[::_SAMPLE_STEP].copy() for t in tiles)]
-        cuts = np.unique(np.sort(np.concatenate(sample))[:: max(1, rows_at_once // _SAMPLE_STEP)])
-        self._starts = [[*t[0].open().searchsorted(cuts), len(t[0])] for t in tiles]
-        self._slabs = len(cuts)
-
-    def _each_slab(self) -> Iterator[tuple[list[tuple[int, slice]], Array, Array]]:
-        """For each slab: the tiles' rows in it, their coords, and the order that sorts them."""
-        for slab in range(self._slabs):
-            spans = ((i, slice(*starts[slab : slab + 2])) for i, starts in enumerate(self._starts))
-            members = [(tile, rows) for tile, rows in spans if rows.start < rows.stop]
-            coords = self._joined(members, 1)
-            yield members, coords, site_order(coords)
-
-    def _joined(self, members: list[tuple[int, slice]], which: int) -> Array:
-        return np.concatenate([self._tiles[t][which].open()[rows].copy() for t, rows in members])
-
-    def coords(self) -> Iterator[Array]:
-        return (coords[order] for _, coords, order in self._each_slab())
-
-    def features(self) -> Iterator[Array]:
-        return (self._joined(members, 2)[order] for members, _, order in self._each_slab())
-
-    def new_rows(self, folder: Path) -> list[list[DiskArray]]:
-        """For each tile, in pieces: the index of each of its rows in the merged tensor."""
-        pieces: list[list[DiskArray]] = [[] for _ in self._tiles]
-        first = 0
-        for members, _, order in self._each_slab():
-            rows = np.empty(len(order), np.int32)
-            rows[order] = np.arange(first, first + len(order))
-            ends = np.cumsum([span.stop - span.start for _, span in members])[:-1]
-            for (tile, _), piece in zip(
-                members, save_arrays(folder, *np.split(rows, ends)), strict=True
-            ):
-                pieces[tile].append(piece)
-            first += len(order)
-        return pieces
+    return Streamed((total,), np.dtype(np.int32), (part[POINT_VOXEL] for part in parts))

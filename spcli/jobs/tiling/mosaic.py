@@ -168,7 +168,7 @@ class _Mosaic:
         around = _Neighbourhoods(self._recipe, self._extents)
         failed = [task for task in self._tasks if task.index not in self._extents]
         like = next(iter(self._stored.values()), None)
-        boxes = [like and _declared_box(self._recipe, task, like) for task in failed]
+        boxes = [_declared_box(self._recipe, task, like) if like else None for task in failed]
 
         def check(task: FileTask) -> None:
             needed = around.with_halo(task.index)

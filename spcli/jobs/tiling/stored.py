@@ -133,7 +133,8 @@ def store_file(
     intake.levelling, grid = levelling, intake.grid
     # A voxel may have points in several parts, so caps and means wait for the tiles.
     uncapped = make_grid(replace(grid.settings, origin="min", max_points=None, reduce="first"))
-    is_written, scales, empty_clouds = task.target and recipe.output.needs_points, [0], []
+    is_written, scales = task.target and recipe.output.needs_points, [0]
+    empty_clouds: list[PointCloud] = []
     counts = np.zeros(len(fields(PointCounts)), np.int64)
 
     def voxelized() -> Iterator[_VoxelizedPart]:
@@ -264,7 +265,7 @@ class PointStore:
         voxels, points = np.empty((total, 1 + self.grid.axes), np.int32), np.empty(total, np.int64)
         position = [np.empty(total) for _ in range(self.grid.axes)]
         features = {f"feature {i}": np.empty(total) for i in range(len(self.grid.features))}
-        columns = features | {_VOXEL: voxels, _POINT: points}
+        columns: dict[str, Array] = features | {_VOXEL: voxels, _POINT: points}
         for part, cells in self._cells(box):
             rows = slice(end, end := end + part.block.count(cells))
             for name, views in part.block.slices(cells).items():

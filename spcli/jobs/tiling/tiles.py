@@ -26,13 +26,20 @@ from spcli.engine.halo import (
 from spcli.engine.memory import network_bytes
 from spcli.errors import SpcliError, located
 from spcli.inputs.reader import CloudStatistics
-from spcli.inputs.store import Block, DiskArray, save_arrays, store_rows
+from spcli.inputs.store import DiskArray, save_arrays
 from spcli.inputs.voxelize import PointCounts, Voxels
 from spcli.jobs import memory
 from spcli.jobs.facts import layer_reports
 from spcli.jobs.loop import FileResult, FileTask
 from spcli.jobs.recipe import Recipe
-from spcli.jobs.tiling.merge import POINT_VOXEL, TilePoints, TileResult, TileTotals, write_merged
+from spcli.jobs.tiling.merge import (
+    POINT_VOXEL,
+    TilePoints,
+    TileResult,
+    TileSites,
+    TileTotals,
+    write_merged,
+)
 from spcli.jobs.tiling.stored import (
     BoxOfVoxels,
     PointStore,
@@ -81,7 +88,7 @@ class StoredTile:
     stage: Stage
     box: Box
     voxels: _SavedVoxels | None  # Unless the stage starts from a coarse tensor alone.
-    coarse: Sequence[Block]  # The part of the stage before's result that lies near.
+    coarse: Sequence[TileSites]  # The nearby results of the stage before.
     is_small: bool
     is_last: bool
     target: Path | None
@@ -103,56 +110,52 @@ class StoredTile:
     def keep(
         self, recipe: Recipe, inputs: Mapping[str, SparseTensor], outcome: Outcome
     ) -> TileResult:
-        layers = layer_reports(outcome.steps)
-        if not self.is_last:
-            (tensor,) = outcome.tensors.values()
-            coords, features = _owned_rows(tensor, self.box)
-            rows, columns = np.arange(len(coords)), {"coords": coords, "features": features}
-            block = store_rows(self.scratch, coords, rows, columns) if len(rows) else None
-            return TileResult(layers, coarse=block)
-        assert self.voxels is not None
+        output, target, layers = recipe.output, self.target, layer_reports(outcome.steps)
+        sites = {}
+        if not self.is_last or (target is not None and not output.needs_points):
+            sites = {name: self._save_sites(tensor) for name, tensor in outcome.tensors.items()}
+        if not self.is_last or self.voxels is None:
+            return TileResult(layers, sites, TileTotals())
         tensors = {name: outcome.tensors[layer] for name, layer in recipe.layers().items()}
         points, rows = self.voxels.points.open(), self.voxels.point_voxel.open()
-        is_mine = points >= 0
-        mine = slice(None) if is_mine.all() else is_mine
         voxels = Voxels(inputs[INPUT], rows, PointCounts(len(rows), 0, 0, 0, 0, 0), (), ())
         values: dict[str, Array] = {}
-        sites = {}
-        if self.target is not None and isinstance(recipe.output, PointOutput):
-            values = recipe.output.point_values(voxels, tensors, self.target)
-        elif self.target is not None:
+        if target is not None and isinstance(output, PointOutput):
+            values = output.point_values(voxels, tensors, target)
+        elif target is not None:
             is_owned = inside(inputs[INPUT].coords, self.box)
             values = {POINT_VOXEL: np.append(np.cumsum(is_owned) - 1, -1)[rows]}
-            for name, tensor in tensors.items():
-                coords, features = _owned_rows(tensor, self.box)
-                sites[name] = save_arrays(self.scratch, coords[:, 1], coords, features)
-        kept = TilePoints.save(self.scratch, points[mine], {n: v[mine] for n, v in values.items()})
-        counts = recipe.class_counts(replace(voxels, point_voxel=rows[mine]), tensors)
-        return TileResult(layers, None, kept, sites, self.voxels.totals, counts)
+        of_file = points >= 0 if recipe.limits.mosaic else slice(None)
+        values = {name: column[of_file] for name, column in values.items()}
+        kept = TilePoints.save(self.scratch, points[of_file], values)
+        counts = recipe.class_counts(replace(voxels, point_voxel=rows[of_file]), tensors)
+        return TileResult(layers, sites, self.voxels.totals, kept, counts)
+
+    def _save_sites(self, tensor: SparseTensor) -> TileSites:
+        box = owned(self.box, TensorSpec.of(tensor))
+        rows = np.flatnonzero(inside(tensor.coords, box))
+        arrays = (array.take(rows, axis=0) for array in (tensor.coords, tensor.features))
+        return TileSites(box, *save_arrays(self.scratch, *arrays))
 
 
-def _owned_rows(tensor: SparseTensor, box: Box) -> tuple[Array, Array]:
-    rows = np.flatnonzero(inside(tensor.coords, owned(box, TensorSpec.of(tensor))))
-    return tensor.coords.take(rows, axis=0), tensor.features.take(rows, axis=0)
+def _rows_in(tiles: Sequence[TileSites], sites: Box) -> list[tuple[TileSites, Array]]:
+    near = (tile for tile in tiles if overlap(tile.box, sites))
+    return [(tile, np.flatnonzero(inside(tile.coords.open(), sites))) for tile in near]
 
 
-def _read_tensor(blocks: Sequence[Block], sites: Box, spec: TensorSpec) -> SparseTensor:
-    found = [block.slices(block.cells_in(sites)) for block in blocks if overlap(block.box, sites)]
-    coords, features = (
-        np.concatenate([none, *(view for views in found for view in views[name])])
-        for name, none in (
-            ("coords", np.zeros((0, 1 + spec.axes), np.int32)),
-            ("features", np.zeros((0, spec.channels), np.float32)),
-        )
-    )
-    rows = np.flatnonzero(inside(coords, sites))
-    rows = rows[site_order(coords[rows])]
-    features = features.take(rows, axis=0)
-    return trusted_tensor(coords[rows], features, spec.shape, spec.stride, spec.offset)
+def _read_tensor(tiles: Sequence[TileSites], sites: Box, spec: TensorSpec) -> SparseTensor:
+    coords = [np.zeros((0, 1 + spec.axes), np.int32)]
+    features = [np.zeros((0, spec.channels), np.float32)]
+    for tile, rows in _rows_in(tiles, sites):
+        coords.append(tile.coords.open().take(rows, axis=0))
+        features.append(tile.features.open().take(rows, axis=0))
+    order = site_order(joined := np.concatenate(coords))
+    values = np.concatenate(features).take(order, axis=0)
+    return trusted_tensor(joined[order], values, spec.shape, spec.stride, spec.offset)
 
 
 class TiledFile:
-    """A `VoxelizedFile` whose tiles wait on disk. Its steps that read the disk run on workers."""
+    """A voxelized file whose tiles wait on disk. The steps that read the disk run on workers."""
 
     def __init__(
         self, task: FileTask, workers: Workers, store: PointStore, stored: StoredFile, scratch: Path
@@ -163,9 +166,10 @@ class TiledFile:
         self.stages = list(self._plan.regions)
 
     def tiles(self, stage: Stage, results: Sequence[Sequence[TileResult]]) -> list[StoredTile]:
+        """A stage's tiles, once those of the earlier stages have given their `results`."""
         recipe, region = self._workers.recipe, self._plan.regions[stage]
         is_last, target = stage == self.stages[-1], self._task.target
-        coarse = [result.coarse for result in results[-1] if result.coarse] if results else []
+        coarse = [tile.sites[stage.inputs[-1]] for tile in results[-1]] if results else []
         halo, tiles = Halo(recipe.model.stated_program().graph, stage), []
         pieces: list[tuple[Box | None, _SavedVoxels | None]]
         if INPUT not in stage.inputs:
@@ -178,7 +182,7 @@ class TiledFile:
         for box, voxels in pieces:
             if box is not None:
                 sites = halo.around(box)[stage.inputs[-1]]
-                near = [block for block in coarse if overlap(block.box, sites)]
+                near = [tile for tile in coarse if overlap(tile.box, sites)]
                 is_small = voxels is not None and 2 * voxels.size <= recipe.memory
                 flags = is_small, is_last
                 tiles.append(StoredTile(stage, box, voxels, near, *flags, target, self._scratch))
@@ -279,18 +283,17 @@ def _save(scratch: Path, box: Box, voxels: BoxOfVoxels, size: int) -> _SavedVoxe
 
 
 def _cut_coarse_stage(
-    recipe: Recipe, task: FileTask, stage: Stage, region: Box, blocks: Sequence[Block]
+    recipe: Recipe, task: FileTask, stage: Stage, region: Box, coarse: Sequence[TileSites]
 ) -> list[Box]:
     program, (name,) = recipe.model.stated_program(), stage.inputs
     halo, spec = Halo(program.graph, stage), program.graph.specs[name]
     recipe.model.device.limit_memory(recipe.memory // 4)
 
     def rows(box: Box) -> int:
-        sites = halo.around(box)[name]
-        return sum(b.count(b.cells_in(sites)) for b in blocks if overlap(b.box, sites))
+        return sum(len(rows) for _, rows in _rows_in(coarse, halo.around(box)[name]))
 
     def load(box: Box, room: int) -> tuple[None, int]:
-        tensor = _read_tensor(blocks, halo.around(box)[name], spec)
+        tensor = _read_tensor(coarse, halo.around(box)[name], spec)
         return None, network_bytes(program, name, tensor, stage.results, room)
 
     row_bytes = memory.WORKING_BYTES + 12 * spec.channels

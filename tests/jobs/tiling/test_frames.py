@@ -42,10 +42,11 @@ def test_another_crs_under_the_same_name(cli):
 
 def test_a_tile_without_a_crs(cli):
     write_tile("b")
+    cli.refuses(*JOB, says=["with and without a CRS", "in/b.las", "--units"])
+    assert cli(*JOB, "--units", "us-ft").json["warnings"] == []
+    write_tile("a", pyproj.CRS.from_epsg(26918).to_wkt("WKT1_GDAL"))  # In metres.
     (warning,) = cli(*JOB).json["warnings"]
     assert "with and without a CRS" in warning
-    assert "in/b.las" in warning
-    assert cli(*JOB, "--units", "us-ft").json["warnings"] == []
 
 
 def test_a_resumed_mosaic_refuses_what_a_fresh_one_does(cli):

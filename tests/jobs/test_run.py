@@ -1,0 +1,51 @@
+"""What `run` shows after one file, and one bag for all the inputs."""
+
+from pathlib import Path
+
+import laspy
+import numpy as np
+import pytest
+from support.jobs import terrain, unet, write_sweeps
+
+from spcli.jobs import compute
+
+
+def test_the_classes_are_counted_and_the_layers_wait_for_verbose(cli):
+    run = "run", "street", "sample:street"
+    (file,) = cli(*run, "-o", "out.laz", "--json").json["files"]
+    written = laspy.read("out.laz")
+    labels = np.asarray(written["label"])[np.asarray(written["confidence"]) > 0]
+    counts = np.unique(labels, return_counts=True)[1].tolist()
+    assert [each["points"] for each in file["classes"] if each["points"]] == counts
+    shown = cli(*run).out
+    assert f"{max(counts):,}" in shown
+    assert "time, ms" not in shown
+    assert "time, ms" in cli(*run, "--verbose").out
+    assert "predicted" not in cli("run", "minkunet", run[2], "--set", "params.width=0.125").out
+
+
+def test_a_detector_shows_its_boxes_without_an_output(cli):
+    run = "run", "second_detector", "sample:street", "--crop", "0,-9,18,9", "--seed", 0
+    run += "--set", "boxes.min_score=0"
+    (file,) = cli(*run, "--json").json["files"]
+    assert file["boxes"] == len(file["detections"]) > 0
+    best = max(file["detections"], key=lambda box: box["score"])
+    assert f"{best['center'][0]:.2f}" in cli(*run).out
+
+
+@pytest.mark.parametrize("cause", ["corrupt", "replaced"])
+def test_a_bag_is_written_whole_or_not_at_all(cli, monkeypatch, cause):
+    run = "run", unet(), write_sweeps(3, points=200), "--seed", 0, "-o", "out.mcap"
+    cli(*run)
+    good, compute_tile = Path("out.mcap").read_bytes(), compute.compute_tile
+
+    def replacing(*arguments):
+        terrain(9, 100).tofile("in/drive0/000.bin")
+        return compute_tile(*arguments)
+
+    if cause == "corrupt":
+        Path("in/drive0/002.bin").write_bytes(bytes(10))
+    else:
+        monkeypatch.setattr(compute, "compute_tile", replacing)
+    cli.refuses(*run, says=["002.bin failed" if cause == "corrupt" else "000.bin: it changed"])
+    assert Path("out.mcap").read_bytes() == good
