@@ -105,7 +105,7 @@ def survey():
 
 
 def test_classes_go_onto_the_original_points(cli, survey):
-    cli(*survey(asprs=[2, 6]), "-o", "out.laz")
+    cli(*survey(asprs=[2, 6]), "-o", "out.laz", "--relabel-all")
     before, after = laspy.read("in.las"), laspy.read("out.laz")
     assert list(after.classification) == [6, 2, 2, 1]
     assert (list(after.original_classification), list(after.label)) == ([9, 8, 5, 6], [1, 0, 0, -1])
