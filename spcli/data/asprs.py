@@ -1,4 +1,4 @@
-"""The standard classes of LAS files."""
+"""The standard class codes of LAS files, as the ASPRS defines them."""
 
 VEGETATION = (3, 4, 5)
 ASPRS_NAMES = {

@@ -88,12 +88,6 @@ class Fields(Mapping[str, Array]):
     def __ror__(self, other: Mapping[str, Array]) -> dict[str, Array]:
         return {**other, **self}
 
-    def __setitem__(self, name: str, values: Array) -> None:
-        self.columns[name] = read_only(values)
-
-    def copy(self) -> dict[str, Array]:
-        return dict(self)
-
 
 @dataclass(frozen=True)
 class LasLayout:

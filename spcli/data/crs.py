@@ -315,7 +315,8 @@ def _in_unit(system: Any, unit: _Unit | None) -> Any:
         return system
     described = system.to_json_dict()
     described.pop("id", None)
-    described["name"] += f" ({unit[0]})"
+    suffix = {"metre": "m", "foot": "ft", "US survey foot": "ftUS"}.get(unit[0], unit[0])
+    described["name"] = re.sub(r" \((m|ft|ftUS)\)$", "", system.name) + f" ({suffix})"  # As EPSG's.
     for axis in described["coordinate_system"]["axis"]:
         axis["unit"] = {"type": "LinearUnit", "name": unit[0], "conversion_factor": unit[1]}
     changed = _parse(described)

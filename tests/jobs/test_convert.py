@@ -63,7 +63,7 @@ def test_parts_give_what_the_whole_gives(cli, monkeypatch, source, suffix):
     cli("convert", "in.npz", source)
     whole = cli("convert", source, f"whole{suffix}", "--json").json
     monkeypatch.setattr("spcli.inputs.reader.POINTS_AT_ONCE", 4)
-    monkeypatch.setattr("spcli.io.clouds.round_trip._POINTS_AT_ONCE", 3)
+    monkeypatch.setattr("spcli.io.clouds.writers._POINTS_AT_ONCE", 3)
     assert cli("convert", source, f"parts{suffix}", "--json").json["losses"] == whole["losses"]
     if suffix in (".parquet", ".feather"):  # Each part is a group of rows.
         a, b = (spcli.read_cloud(f"{name}{suffix}").fields for name in ("whole", "parts"))
@@ -104,7 +104,7 @@ def test_merge_puts_other_grids_and_extra_fields_together(cli):
     b.change_scaling(scales=[0.001] * 3)
     a.height, b.ring, b.x = np.full(5, 1.5), np.full(5, 7), b.x + 0.001
     a.write("a.las"), b.write("b.las")
-    assert "without height, ring" in cli("merge", "a.las", "b.las", "-o", "both.las").out
+    assert "have height, ring" in cli("merge", "a.las", "b.las", "-o", "both.las").out
     both = laspy.read("both.las")
     np.testing.assert_allclose(both.xyz, np.concatenate([a.xyz, b.xyz]), 0, 1e-9)
     np.testing.assert_array_equal([both.height[::5], both.ring[::5]], [[1.5, np.nan], [0, 7]])

@@ -13,6 +13,8 @@ from spcli.errors import SpcliError, listing, option
 from spcli.io.clouds.columns import Losses, converted, differs
 
 SECONDS_IN_A_WEEK = 604_800
+# For a cloud that lacks the field. Other floats are NaN there, and other integers 0.
+_FILLS = {"return_number": 1, "number_of_returns": 1, **dict.fromkeys(("gps_time", *COLORS), 0)}
 
 
 def concatenate(clouds: Sequence[PointCloud]) -> PointCloud:
@@ -50,14 +52,14 @@ class _Column:
     source: str  # The first that has it.
     types: set[np.dtype[Any]] = field(default_factory=set)
     clouds: int = 0  # How many have it.
+    is_used: bool = False  # Whether any value is not zero.
 
 
 class Join:
     """The clouds, each with the same fields, types, colour scale, CRS and LAS header.
 
-    A field that a cloud lacks is 0 there, or NaN if it is a float that LAS does not define. Clouds
-    in different units, coordinate systems or kinds of GPS time are refused. `clouds` is passed over
-    several times, and only one of them is in use at once.
+    A field that a cloud lacks is filled in. Clouds in different units, coordinate systems or kinds
+    of GPS time are refused. It takes several passes over `clouds`, and holds one at a time.
     """
 
     def __init__(self, clouds: Iterable[PointCloud]) -> None:
@@ -75,13 +77,11 @@ class Join:
         self._recoded |= {name for name, each in self._columns.items() if len(each.types) > 1}
         if len(set(self._color_scales.values())) > 1:
             self._recoded |= set(COLORS)
-        if partial := [
-            name for name, each in self._columns.items() if each.clouds < self._columns["x"].clouds
-        ]:
-            self._recoded |= set(partial)
-            self.losses.append(
-                f"the points of clouds without {listing(partial)} have 0 or NaN there"
-            )
+        total = self._columns["x"].clouds
+        partial = [name for name, column in self._columns.items() if column.clouds < total]
+        self._recoded |= set(partial)
+        if used := [name for name in partial if self._columns[name].is_used]:
+            self.losses.append(f"only some clouds have {listing(used)}, so the rest is filled in")
 
     def __iter__(self) -> Iterator[PointCloud]:
         return map(self._conform, self._clouds)
@@ -143,6 +143,7 @@ class Join:
                 )
             column.types.add(values.dtype)
             column.clouds += 1
+            column.is_used = column.is_used or bool(values.any())
         if cloud.color_scale and any(cloud[name].any() for name in COLORS):
             known = self._color_scales.get(cloud.source, 0)
             self._color_scales[cloud.source] = max(known, cloud.color_scale)
@@ -171,9 +172,9 @@ class Join:
         cloud, columns = self._under_shared_header(cloud), dict.fromkeys(self._columns)
         for name, kind in self._types.items():
             if name not in cloud.fields:
-                is_nan = kind.kind == "f" and name not in ("gps_time", *COLORS)
+                missing = _FILLS.get(name, np.nan if kind.kind == "f" else 0)
                 shape = len(cloud), *self._columns[name].shape
-                columns[name] = np.full(shape, np.nan if is_nan else 0, kind)
+                columns[name] = np.full(shape, missing, kind)
             elif name in self._recoded or not self._are_all_las:
                 values = cloud.fields[name].astype(kind, copy=False)
                 # As a new view, so that it counts as replaced in every part.

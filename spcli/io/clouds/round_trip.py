@@ -121,7 +121,7 @@ def _lost_metadata(cloud: PointCloud, copy: PointCloud) -> Losses:
         return losses
     if theirs.crs is None and theirs.units is None:
         return losses + lost_georeference(cloud)
-    if ours.crs and not (theirs.crs and ours.crs.same_as(theirs.crs)):
+    if ours.crs and ours.crs.name and not (theirs.crs and ours.crs.same_as(theirs.crs)):
         losses.append("it does not hold the CRS")
     if not same_lengths(cloud.units, copy.units):
         losses.append(f"its units read as {copy.units}")

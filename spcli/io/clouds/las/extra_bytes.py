@@ -36,19 +36,20 @@ class ExtraField:
     name: str
     dtype: np.dtype[Any]
     count: int
-    start: int  # Within a point.
-    entry: bytes | None  # Plain bytes have none that is worth keeping.
+    start: int  # The byte offset within a point record.
+    entry: bytes | None  # Its descriptor in the VLR. None for bytes without a type.
 
     @property
     def size(self) -> int:
         return self.dtype.itemsize * self.count
 
     def stored(self, points: Array) -> Array:
-        """[N, count]"""
+        """The values before scaling, as [points, count]."""
         table = points.view(np.uint8).reshape(len(points), points.itemsize)
         return table[:, self.start : self.start + self.size].view(self.dtype)
 
     def values(self, points: Array) -> Array:
+        """The values with their scale and offset applied, and NaN for `no_data`."""
         values = stored = self.stored(points)
         entry = np.frombuffer(self.entry or bytes(_ENTRY.itemsize), _ENTRY)[0]
         if entry["options"] & (_HAS_SCALE | _HAS_OFFSET):
@@ -71,7 +72,7 @@ def new_entry(name: str, dtype: np.dtype[Any]) -> bytes:
 
 
 def parse_extra_fields(descriptions: list[bytes], point_format: Any) -> list[ExtraField]:
-    """Some surveys spread the entries over several VLRs, and some keep a VLR that is outdated."""
+    """The fields that the VLRs describe. Some surveys have several VLRs, or an outdated one."""
     fields: list[ExtraField] = []
     start, end = point_format.num_standard_bytes, point_format.size
     for index, data in enumerate(descriptions if start < end else ()):

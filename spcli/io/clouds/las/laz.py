@@ -1,4 +1,4 @@
-"""LAZ's points. lazrs trusts the chunks' sizes and the declared count, so both are checked."""
+"""Decompressing LAZ. lazrs trusts the chunk sizes and the point count, so both are checked."""
 
 import contextlib
 import io
@@ -30,7 +30,7 @@ _CODER_SLACK = 4  # Bytes that an encoder may write beyond what its decoder read
 class Chunk:
     start: int
     length: int
-    room: int  # For points. The last chunk is seldom full.
+    room: int  # The most points that it holds. The last chunk is seldom full.
 
 
 def may_use_threads() -> bool:
@@ -74,7 +74,7 @@ def _decompress(
     if not chunks:
         yield np.zeros(0, dtype)
         return
-    # The parallel one takes memory for a whole chunk, however large it claims to be.
+    # The parallel decompressor takes memory for a whole chunk, however large it claims to be.
     is_parallel = may_use_threads() and max(c.room for c in chunks) <= _MOST_POINTS_AT_ONCE
     file.seek(header.offset_to_point_data)
     make = lazrs.ParLasZipDecompressor if is_parallel else lazrs.LasZipDecompressor
@@ -112,7 +112,7 @@ def _checked_chunks(file: BinaryIO, header: Any, settings: bytes, size: int) -> 
             f"the header declares {header.point_count:,} points, "
             f"but the compressed chunks have room for {room:,}"
         )
-    # Other chunks state no count. Where the header contradicts itself, decoding the last one tells.
+    # Pointwise chunks have no count. If the header's counts disagree, the last chunk is decoded.
     doubted = (
         compressor != _LAYERED and sum(header.number_of_points_by_return) != header.point_count
     )
@@ -129,7 +129,7 @@ def _checked_chunks(file: BinaryIO, header: Any, settings: bytes, size: int) -> 
 def _read_table(file: BinaryIO, header: Any, settings: bytes, size: int) -> list[Chunk]:
     file.seek(header.offset_to_point_data)
     (table_start,) = struct.unpack("<q", file.read(8))
-    if table_start == -1:  # A writer that could not seek put it last.
+    if table_start == -1:  # A writer that could not seek put the offset at the end.
         file.seek(-8, io.SEEK_END)
         (table_start,) = struct.unpack("<q", file.read(8))
     if not header.offset_to_point_data < table_start <= size - 8:
@@ -153,7 +153,7 @@ def _read_table(file: BinaryIO, header: Any, settings: bytes, size: int) -> list
 
 
 def _layered_count(file: BinaryIO, header: Any, settings: bytes, chunk: Chunk) -> int:
-    """Such a chunk holds its first point as it is, its count, each layer's size, and the layers."""
+    """A layered chunk holds its first point, its count, each layer's size, and the layers."""
     items = struct.iter_unpack("<3H", settings[34 : 34 + 6 * settings[32]])
     layers = sum(_LAYERS_OF_ITEM.get(kind, length) for kind, length, _ in items)
     file.seek(chunk.start + header.point_format.size)

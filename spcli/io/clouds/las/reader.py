@@ -10,6 +10,7 @@ import laspy
 import numpy as np
 
 from spcli.data.cloud import EXACT_PREFIX, CloudDetails, Fields, PointCloud, canonical_name
+from spcli.data.crs import Crs
 from spcli.data.tensor import AXIS_NAMES, Array, read_only
 from spcli.io.clouds.columns import stands_for
 from spcli.io.clouds.contents import Contents, ReadOptions
@@ -49,8 +50,8 @@ class LasPoints:
         extra = {each.name for each in self.header.extra_fields} | self.exact
         return [name for name, stored in self.names.items() if stored in extra]
 
-    def contents(self, source: str) -> Contents:
-        details = CloudDetails(crs=self.header.crs(source), las=self)
+    def contents(self, crs: Crs | None) -> Contents:
+        details = CloudDetails(crs=crs, las=self)
         fields = Fields(dict.fromkeys(self.names), self)
         return Contents(fields, details, 255 if self._has_byte_colors else None)
 
@@ -108,7 +109,7 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
         if not header.fixed.are_points_compressed:
             _check_count(header.fixed, size)
         header = with_extended_records(header, file, size)
-        at_once = options.at_once or max(header.fixed.point_count, 1)
+        crs, at_once = header.crs(str(path)), options.at_once or max(header.fixed.point_count, 1)
 
         def parts() -> Iterator[LasPoints]:
             read = laz.read_points if header.fixed.are_points_compressed else _read_points
@@ -119,10 +120,10 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
         exact = frozenset(name for name in names if EXACT_PREFIX + name in names)
         is_split = at_once < header.fixed.point_count
         for part in parts() if exact and is_split else ():
-            exact = still_exact(part, exact)
+            exact = _still_exact(part, exact)
         for part in parts():
-            part.exact = exact if is_split else still_exact(part, exact)
-            yield part.contents(str(path))
+            part.exact = exact if is_split else _still_exact(part, exact)
+            yield part.contents(crs)
 
 
 def read_parts(path: Path, at_once: int | None) -> Iterator[Contents]:
@@ -136,7 +137,7 @@ def with_records(cloud: PointCloud, records: Array) -> PointCloud:
     return cloud.with_fields(Fields(dict.fromkeys(points.names), points))
 
 
-def still_exact(points: LasPoints, names: frozenset[str]) -> frozenset[str]:
+def _still_exact(points: LasPoints, names: frozenset[str]) -> frozenset[str]:
     """The fields that no other program has changed since spcli wrote their `exact_NAME`."""
     stored = points.stored_field
     return frozenset(n for n in names if stands_for(stored(n), stored(EXACT_PREFIX + n)))

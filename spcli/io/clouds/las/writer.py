@@ -28,22 +28,23 @@ from spcli.io.clouds.parts import Parts
 # LAS demands a date. Today's would make a job's bytes depend on the day that it ran.
 _DATE_OF_NEW_FILES = datetime.date(2000, 1, 1)
 
-# It gets each part as it was to be written, and as its records decode.
 Check = Callable[[PointCloud, PointCloud], None]
 
 
 def write(file: BinaryIO, parts: Parts, path: Path, check: Check | None = None) -> Losses:
+    """Write the parts. `check` gets each part, and the cloud that its records decode to."""
     losses = Losses()
     is_one_pass = _first_part_shows_layout(parts.peek())
     source = parts.peek() if is_one_pass else parts.first
     header = _header_for(source, losses)
-    # The layout depends on all values, so these take a pass for each choice.
+    # Otherwise the grid and the record layout each take a pass over all the parts.
     surveyed = _Prepared([source] if is_one_pass else parts, header, losses)
     written = _Prepared(parts.once(), header, losses)
     sets_coordinates = _sets_coordinates(source)
     if sets_coordinates:
         header = with_grid(header, surveyed, losses)
     encoder = FieldEncoder(_with_crs(header, source, losses), surveyed, losses)
+    crs = encoder.header.crs(str(path))
 
     def encode(cloud: PointCloud) -> Array:
         is_unchanged = encoder.keeps_layout and not (cloud.fields.replaced or sets_coordinates)
@@ -54,7 +55,7 @@ def write(file: BinaryIO, parts: Parts, path: Path, check: Check | None = None) 
         if sets_coordinates:
             store_coordinates(encoder.header, points, cloud, losses)
         if check is not None:
-            decoded = LasPoints(encoder.header, points, encoder.exact).contents("").cloud("")
+            decoded = LasPoints(encoder.header, points, encoder.exact).contents(crs).cloud("")
             stamps.restore_stamp(decoded.details, b"".join(encoder.header.data_of(las.STAMP)))
             check(cloud, decoded)
         return points
@@ -70,7 +71,7 @@ def _sets_coordinates(cloud: PointCloud) -> bool:
 
 
 def _first_part_shows_layout(cloud: PointCloud) -> bool:
-    """So it does for a LAS file that only gets new classes and extra fields."""
+    """True for a LAS source that gets only new classes and extra fields, which needs one pass."""
     if (source := cloud.details.las) is None or _sets_coordinates(cloud):
         return False
     return standard_names(cloud, laspy.PointFormat(10)).keys() <= {"classification"} and not (
