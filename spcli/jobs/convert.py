@@ -16,7 +16,7 @@ from spcli.inputs.sources import Source, Sources
 from spcli.inputs.sweeps import TIME, placed, with_time
 from spcli.io.clouds.formats import SUFFIXES
 from spcli.io.clouds.joining import Join, stacked
-from spcli.io.clouds.writers import format_to_write, takes_parts, write_cloud_parts
+from spcli.io.clouds.writers import format_to_write, write_cloud_parts
 from spcli.io.pipes import is_pipe
 from spcli.io.poses import SECOND
 from spcli.jobs import memory
@@ -93,8 +93,7 @@ def merge_files(
     """Write the sources as one cloud, in the world frame of their poses."""
     assert targets.file is not None
     parts, losses = _placed_parts(reader, posed), []
-    needs_whole = reader.recenter or reader.remove_outliers or reader.normals
-    if needs_whole or not takes_parts(targets.file):
+    if reader.recenter or reader.remove_outliers or reader.normals or targets.suffix == ".npz":
         joined = Join(list(_within_memory(parts)))
         parts, losses = iter([stacked(list(joined))]), joined.losses
     written = _write(targets.file, map(reader.adjust, parts), layout, is_joined=True)

@@ -1,7 +1,7 @@
-"""What writers share: fitting a cloud's fields to the names and types that a format allows.
+"""Fitting a cloud's fields to the names and types that a format allows.
 
 Other programs expect some fields in one type or scale, such as colours in bytes. A writer gives
-them that, and keeps the cloud's own values in `exact_NAME`, which readers put back.
+them such a stand-in, and keeps the cloud's values in `exact_NAME`, which readers put back.
 """
 
 import re
@@ -17,17 +17,17 @@ from spcli.io.clouds.contents import Columns
 
 Losses = list[str]  # What a format could not hold, in sentences.
 
-# Between the full scales 1, 255 and 65535.
+# The factors between the full scales 1, 255 and 65535.
 _FACTORS = (1, 65535, 255, 257, 255 / 65535)
 
 
 def columns_of(cloud: PointCloud) -> Columns:
-    """With x, y and z first, where other programs look for them."""
+    """The fields with x, y and z first, where other programs look for them."""
     return {axis: cloud.fields[axis] for axis in AXIS_NAMES} | dict(cloud.fields)
 
 
 def flattened(columns: Columns) -> Columns:
-    """With `name_0`, `name_1` and so on for a field that has several values."""
+    """The columns with `name_0`, `name_1` and so on for a field that has several values."""
     parts = [
         (name if values.ndim == 1 else f"{name}_{index}", column)
         for name, values in columns.items()
@@ -39,7 +39,7 @@ def flattened(columns: Columns) -> Columns:
 
 
 def widened(values: Array) -> Array:
-    """Few formats have booleans or 16-bit floats."""
+    """Booleans as bytes and float16 as float32, since few formats have those types."""
     wider = {"b1": "u1", "f2": "f4"}.get(values.dtype.str[1:], values.dtype)
     return values.astype(wider, copy=False)
 
@@ -59,15 +59,8 @@ def converted(values: Array, kind: Any) -> Array:
         return values.astype(kind, copy=False)
 
 
-def as_type(name: str, values: Array, kind: str, losses: Losses) -> Array:
-    cast = converted(values, kind)
-    if error := rounding_error(values, cast):
-        losses.append(f"'{name}' is rounded to {cast.dtype.name}, by up to {error:.3g}")
-    return cast
-
-
 def with_single_words(columns: Columns, names: dict[str, str], losses: Losses) -> Columns:
-    """For headers that spaces divide. `names` are the format's own for some fields."""
+    """Rename fields for a header of words. `names` gives the format's names for some fields."""
     renamed: Columns = {}
     for name, values in columns.items():
         word = re.sub(r"\s", "_", name) if name.strip("_") else "unnamed"
@@ -99,7 +92,7 @@ def quantized(values: Array, factor: float, kind: Any) -> Array:
 
 
 def nearest_integers(values: Array, low: float, high: float) -> Array:
-    """As float64, within the limits. NaN gives 0."""
+    """The nearest whole numbers within the limits, as float64. NaN gives 0."""
     whole: Array = np.rint(values, dtype=np.float64)
     whole[np.isnan(whole)] = 0
     return whole.clip(low, high, out=whole)
@@ -121,6 +114,7 @@ def exact_names(
 
 
 def differs(values: Array, stand_in: Array) -> bool:
+    """Whether any value has changed, however large the integers are."""
     has_lost_nan = stand_in.dtype.kind != "f" and np.isnan(values).any()
     return bool(has_lost_nan or rounding_error(values, stand_in))
 
@@ -140,43 +134,25 @@ def byte_colors(cloud: PointCloud) -> Columns:
     }
 
 
-def keep_exact(columns: Columns, name: str, stand_in: Array) -> None:
-    """Put other values in a field's place, and keep its own if they differ."""
-    own, columns[name] = columns[name], stand_in
-    if rounding_error(own, stand_in) or (stand_in.dtype.kind != "f" and np.isnan(own).any()):
-        columns[EXACT_PREFIX + name] = own
-
-
-def use_byte_colors(columns: Columns, names: tuple[str, ...], cloud: PointCloud) -> None:
-    """Viewers take every colour to run to 255, whatever its type."""
-    for name, color in zip(names, COLORS, strict=True):
-        if cloud.color_scale and name in columns:
-            is_bytes = cloud[color].dtype == np.uint8
-            factor = 255 / cloud.color_scale
-            keep_exact(
-                columns, name, cloud[color] if is_bytes else quantized(cloud[color], factor, "u1")
-            )
-
-
 def with_exact_restored(columns: Columns) -> Columns:
-    """Both fields stay as they are if another program has since changed one of them."""
+    """Put each `exact_NAME` back as NAME, unless another program has changed one of the two."""
     restored = dict(columns)
     for name, stand_in in columns.items():
-        own = columns.get(EXACT_PREFIX + name)
-        if own is not None and name in restored and stands_for(stand_in, own):
+        exact = columns.get(EXACT_PREFIX + name)
+        if exact is not None and name in restored and stands_for(stand_in, exact):
             restored[name] = restored.pop(EXACT_PREFIX + name)
     return restored
 
 
-def stands_for(stand_in: Array, own: Array) -> bool:
+def stands_for(stand_in: Array, exact: Array) -> bool:
     """Whether a writer would have stored `stand_in` for these exact values."""
     if stand_in.dtype.kind == "f":
-        return np.array_equal(stand_in, converted(own, stand_in.dtype), equal_nan=True)
-    return any(np.array_equal(stand_in, quantized(own, by, stand_in.dtype)) for by in _FACTORS)
+        return np.array_equal(stand_in, converted(exact, stand_in.dtype), equal_nan=True)
+    return any(np.array_equal(stand_in, quantized(exact, by, stand_in.dtype)) for by in _FACTORS)
 
 
 def lost_georeference(cloud: PointCloud) -> Losses:
-    """For an output that holds no CRS."""
+    """The losses of an output that holds no CRS."""
     units, losses = cloud.units, Losses()
     if units is not None and units.crs:
         losses.append(f"it does not hold the CRS, {units.crs}")

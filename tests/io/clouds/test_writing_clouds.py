@@ -120,7 +120,13 @@ def test_classes_go_onto_the_original_points(cli, survey):
     cli(*survey(asprs=[2, 64]), "-o", "out.laz", "--label-field", "predicted")
     after = laspy.read("out.laz")
     assert (list(after.classification), list(after.predicted)) == ([9, 8, 5, 6], [64, 2, 2, 1])
-    cli.refuses(*survey(asprs=[2, 64]), "-o", "new.laz", "--relabel-all", says=["0 to 31", "64", "--label-field"])
+    cli.refuses(
+        *survey(asprs=[2, 64]),
+        "-o",
+        "new.laz",
+        "--relabel-all",
+        says=["0 to 31", "64", "--label-field"],
+    )
     cli.refuses(*survey(), "-o", "in.las", says=["overwrite an input"])
 
 

@@ -21,8 +21,15 @@ from spcli.io.clouds.columns import (
 )
 from spcli.io.clouds.contents import Columns
 from spcli.io.clouds.joining import is_beyond_a_week
-from spcli.io.clouds.las.extra_bytes import LONGEST_NAME, MOST_FIELDS, new_entry
-from spcli.io.clouds.las.header import EXTRA_BYTES, STANDARD_TIME, Header, Record
+from spcli.io.clouds.las.header import (
+    EXTRA_BYTES,
+    LONGEST_NAME,
+    MOST_FIELDS,
+    STANDARD_TIME,
+    Header,
+    Record,
+    new_entry,
+)
 from spcli.io.clouds.las.reader import COLOR_NAMES, LasPoints
 
 DEGREES_PER_SCAN_ANGLE = 0.006

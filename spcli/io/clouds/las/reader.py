@@ -126,10 +126,6 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
             yield part.contents(crs)
 
 
-def read_parts(path: Path, at_once: int | None) -> Iterator[Contents]:
-    return read(path, ReadOptions(at_once=at_once))
-
-
 def with_records(cloud: PointCloud, records: Array) -> PointCloud:
     """Another part of the LAS file that `cloud` was read from."""
     assert isinstance(cloud.details.las, LasPoints)
