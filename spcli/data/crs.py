@@ -3,7 +3,6 @@
 import math
 import re
 import warnings
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -15,18 +14,12 @@ GeoKeys = dict[int, int | tuple[float, ...]]
 
 # The GeoTIFF keys that are applied.
 _MODEL_TYPE, _GEODETIC_CRS, _ANGULAR_UNITS = 1024, 2048, 2054
-_PROJECTED_CRS, _PROJECTION, _PROJECTION_METHOD, _LINEAR_UNITS, _UNIT_SIZE = (
-    3072,
-    3074,
-    3075,
-    3076,
-    3077,
-)
+_PROJECTED_CRS, _PROJECTION_METHOD, _LINEAR_UNITS, _UNIT_SIZE = 3072, 3075, 3076, 3077
 _VERTICAL_CRS, _VERTICAL_DATUM, _VERTICAL_UNITS = 4096, 4098, 4099
 # The raster type, the citations and a marker of GDAL's cannot change a coordinate.
 _HARMLESS_KEYS = {1025, 1026, 2049, 3059, 3073, 4097}
-# These spell out a datum and a projection. Beside an EPSG code they only repeat it.
-_PARAMETER_KEYS = {*range(2048, 2063), *range(3072, 3097)}
+# The others here spell out a datum and a projection, which an EPSG code already gives.
+_KNOWN_KEYS = {_MODEL_TYPE, *_HARMLESS_KEYS, *range(2048, 2063), *range(3072, 3097), *range(4096, 4100)}
 
 _PROJECTED_MODEL, _GEOGRAPHIC_MODEL, _GEOCENTRIC_MODEL = 1, 2, 3
 _UNIT_CODES = {9001: "m", 9002: "ft", 9003: "us-ft", 9036: "km"}
@@ -85,17 +78,11 @@ class Crs:
             changed = {key for key, _ in self.keys.items() ^ other.keys.items()}
             return self.wkt == other.wkt and changed <= _HARMLESS_KEYS
         # A system without a vertical datum says nothing against one that has it.
-        a, b = _vertical_datum(ours), _vertical_datum(theirs)
-        return (
-            _same_system(_parts(ours)[0].to_2d(), _parts(theirs)[0].to_2d())
-            and (
-                a is None
-                or b is None
-                or a == b
-                or _same_system(_parts(ours)[-1], _parts(theirs)[-1])
-            )
-            and _same_scale(self.units, other.units)
-        )
+        datums = {_vertical_datum(ours), _vertical_datum(theirs)} - {None}
+        a, b = _parts(ours), _parts(theirs)
+        if len(datums) > 1 and not _same_system(a[-1], b[-1]):
+            return False
+        return _same_system(a[0].to_2d(), b[0].to_2d()) and _same_scale(self.units, other.units)
 
     def as_keys(self) -> GeoKeys | None:
         """GeoTIFF keys, as LAS has them before 1.4. None unless EPSG codes describe the CRS."""
@@ -104,52 +91,40 @@ class Crs:
         codes, units = self.epsg[: 1 + self.has_vertical_datum], self.units
         if not codes or units is None or not all(code in _EPSG_CODES for code in codes):
             return None
-        system = self.settled.system
-        model = _GEOCENTRIC_MODEL if system.is_geocentric else 1 + system.is_geographic
-        names = _PROJECTED_CRS if model == _PROJECTED_MODEL else _GEODETIC_CRS, _VERTICAL_CRS
-        keys: GeoKeys = {_MODEL_TYPE: model} | dict(zip(names, filter(None, codes), strict=False))
-        for key, length in zip(
-            (_LINEAR_UNITS, _VERTICAL_UNITS), (units.metres or ())[1:], strict=False
-        ):
-            for code, unit in _UNIT_CODES.items():
-                if math.isclose(LENGTHS[unit], length, rel_tol=1e-7):
+        keys = {_MODEL_TYPE: _PROJECTED_MODEL, _PROJECTED_CRS: codes[0]}
+        if not (system := self.settled.system).is_projected:
+            model = _GEOCENTRIC_MODEL if system.is_geocentric else _GEOGRAPHIC_MODEL
+            keys = {_MODEL_TYPE: model, _GEODETIC_CRS: codes[0]}
+        keys[_VERTICAL_CRS] = codes[1] if len(codes) > 1 else None
+        for code, unit in _UNIT_CODES.items():
+            for key, axis in (_LINEAR_UNITS, 0), (_VERTICAL_UNITS, 2):
+                if units.metres and math.isclose(LENGTHS[unit], units.metres[axis], rel_tol=1e-7):
                     keys[key] = code
-        return keys
+        return {key: code for key, code in keys.items() if code}
 
     def as_wkt(self) -> str:
         """OGC's WKT 1, as LAS 1.4 demands it. A CRS that it cannot express is refused."""
         settled = self.settled
-        system, reason = settled.system, "it cannot be interpreted"
-        vertical = {_VERTICAL_CRS, _VERTICAL_DATUM, _VERTICAL_UNITS}
-        unknown = settled.keys.keys() - {_MODEL_TYPE, *vertical, *_PARAMETER_KEYS, *_HARMLESS_KEYS}
+        system, unit = settled.system, self._unit(_LINEAR_UNITS)
         if _OGC_WKT.match(settled.wkt) and replace(settled, keys={}).system == system:
             return settled.wkt
-        if unknown and not settled.wkt:
+        if not settled.wkt and (unknown := self.keys.keys() - _KNOWN_KEYS):
             reason = f"spcli does not know the GeoTIFF keys {listing(sorted(unknown))}"
-        elif system is None and not settled.wkt:
-            if local := self._local_wkt():
-                return local
-            reason = "its GeoTIFF keys give a user-defined or unknown system"
         elif system is not None:
-            restated = Crs(self.source, _wkt1(system))
-            if restated.wkt and restated.same_as(self):
-                return restated.wkt
+            if (wkt := _wkt1(system)) and Crs(self.source, wkt).same_as(self):
+                return wkt
             reason = f"that form cannot express {system.name}"
+        elif unit and not any(map(self._code, (_PROJECTED_CRS, _GEODETIC_CRS, _PROJECTION_METHOD))):
+            flat = f'LOCAL_CS["unknown",UNIT["{unit[0]}",{unit[1]!r}]]'  # The keys give only units.
+            up = self._vertical(unit)
+            return flat if up is None else f'COMPD_CS["unknown",{flat},{_wkt1(up)}]'
+        else:
+            reason = "it is user-defined or cannot be interpreted"
         raise SpcliError(
             f"LAS 1.4 needs the CRS of {self.source} as OGC WKT 1, but {reason}",
             f"State it with {option('crs')}, "
             f"or write GeoTIFF keys with {option('las_version', '1.2')}.",
         )
-
-    def _local_wkt(self) -> str | None:
-        """For keys that state units and no horizontal system."""
-        unit = self._unit(_LINEAR_UNITS)
-        if unit is None or any(
-            map(self._code, (_PROJECTED_CRS, _GEODETIC_CRS, _PROJECTION_METHOD))
-        ):
-            return None
-        flat, up = f'LOCAL_CS["unknown",UNIT["{unit[0]}",{unit[1]!r}]]', self._vertical(unit)
-        return flat if up is None else f'COMPD_CS["unknown",{flat},{_wkt1(up)}]'
 
     @cached_property
     def settled(self) -> "Crs":
@@ -176,10 +151,8 @@ class Crs:
         up = self._vertical(("metre", 1) if flat.is_geographic else _axis_units(flat)[0])
         if up is None:
             return flat
-        parts = [flat.to_json_dict(), up.to_json_dict()]
-        return _parse(
-            {"type": "CompoundCRS", "name": f"{flat.name} + {up.name}", "components": parts}
-        )
+        name, parts = f"{flat.name} + {up.name}", [flat.to_json_dict(), up.to_json_dict()]
+        return _parse({"type": "CompoundCRS", "name": name, "components": parts})
 
     @property
     def stated_units(self) -> Units | None:
@@ -206,19 +179,13 @@ class Crs:
         return value if isinstance(value, int) else 0
 
     def _horizontal(self) -> Any:
-        if self._model in (_GEOGRAPHIC_MODEL, _GEOCENTRIC_MODEL):
+        if self._model == _GEOGRAPHIC_MODEL:
+            is_degrees = self._code(_ANGULAR_UNITS) in (0, *_DEGREES)
+            return self._interpret(self._code(_GEODETIC_CRS)) if is_degrees else None
+        if self._model == _GEOCENTRIC_MODEL:  # GeoTIFF 1.0 has no codes for such systems.
             system = self._interpret(self._code(_GEODETIC_CRS))
-            if self._model == _GEOGRAPHIC_MODEL:
-                return system if self._code(_ANGULAR_UNITS) in (0, *_DEGREES) else None
-            if system is not None and system.is_geographic:  # GeoTIFF 1.0 names only the datum.
-                shape = system.ellipsoid
-                return _parse(
-                    f"+proj=geocent +a={shape.semi_major_metre} +b={shape.semi_minor_metre}"
-                )
-            return system
+            return system if system and system.is_geocentric else _parse("+proj=geocent")
         system = self._interpret(self._code(_PROJECTED_CRS))
-        if system is None and self._code(_PROJECTION) in _EPSG_CODES:
-            system = _projected(self._code(_PROJECTION), self._interpret(self._code(_GEODETIC_CRS)))
         # The keys may put a system that EPSG defines in metres into feet.
         is_projected = system is not None and system.is_projected and not system.is_compound
         return _in_unit(system, self._unit(_LINEAR_UNITS)) if is_projected else system
@@ -229,7 +196,7 @@ class Crs:
         system = _parse(code) if code in _EPSG_CODES else None
         if system is None or not system.is_vertical:
             # GeoTIFF 1.0 has the codes of datums in the key for the CRS.
-            datum = _datum_name(self._code(_VERTICAL_DATUM)) or _datum_name(code)
+            datum = _datum_name(self._code(_VERTICAL_DATUM) or code)
             datum = "Ellipsoid" if code in _ELLIPSOID_CODES else datum
             if datum is None and (unit is None or math.isclose(unit[1], flat[1], rel_tol=1e-7)):
                 return None
@@ -240,9 +207,8 @@ class Crs:
         if isinstance(description, int) and description not in _EPSG_CODES:
             return None
         if (system := _parse(description)) is None:
-            warn(
-                f"{self.source}: its CRS cannot be interpreted. If need be, pass {option('units')}"
-            )
+            hint = f"If need be, pass {option('units')}"
+            warn(f"{self.source}: its CRS cannot be interpreted. {hint}")
         return system
 
     def _unit(self, key: int) -> _Unit | None:
@@ -285,24 +251,11 @@ def _epsg_units() -> dict[int, _Unit]:
 def _datum_name(code: int) -> str | None:
     import pyproj
 
-    with suppress(pyproj.exceptions.CRSError):
-        datum = pyproj.crs.Datum.from_epsg(code) if code in _EPSG_CODES else None
-        if datum is not None and "Vertical" in datum.type_name:
-            return str(datum.name)
-    return None
-
-
-def _projected(projection: int, geodetic: Any) -> Any:
-    import pyproj
-
-    with suppress(pyproj.exceptions.CRSError):
-        conversion = pyproj.crs.CoordinateOperation.from_epsg(projection)
-        if geodetic is not None:
-            name = f"{geodetic.name} / {conversion.name}"
-            return _parse(
-                pyproj.crs.ProjectedCRS(conversion, name, geodetic_crs=geodetic).to_json()
-            )
-    return None
+    try:
+        datum = pyproj.crs.Datum.from_epsg(code)  # type: ignore[attr-defined]
+    except pyproj.exceptions.CRSError:
+        return None
+    return str(datum.name) if "Vertical" in datum.type_name else None
 
 
 def _height_wkt(datum: str, kind: int) -> str:
@@ -329,9 +282,8 @@ def _wkt1(system: Any) -> str:
     import pyproj
 
     if len(system.axis_info) == 3 and not (system.is_compound or system.is_geocentric):
-        flat = _wkt1(
-            system.to_2d()
-        )  # WKT 1 has ellipsoidal heights as a vertical datum of type 2002.
+        # WKT 1 has ellipsoidal heights as a vertical datum of type 2002.
+        flat = _wkt1(system.to_2d())
         return flat and f'COMPD_CS["{system.name}",{flat},{_height_wkt("Ellipsoid", 2002)}]'
     try:
         return system.to_wkt("WKT1_GDAL") or ""

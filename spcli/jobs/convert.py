@@ -15,7 +15,7 @@ from spcli.inputs.reader import CloudReader
 from spcli.inputs.sources import Source, Sources
 from spcli.inputs.sweeps import TIME, placed, with_time
 from spcli.io.clouds.formats import SUFFIXES
-from spcli.io.clouds.joining import Join, stacked
+from spcli.io.clouds.joining import Join
 from spcli.io.clouds.writers import format_to_write, write_cloud_parts
 from spcli.io.pipes import is_pipe
 from spcli.io.poses import SECOND
@@ -95,7 +95,7 @@ def merge_files(
     parts, losses = _placed_parts(reader, posed), []
     if reader.recenter or reader.remove_outliers or reader.normals or targets.suffix == ".npz":
         joined = Join(list(_within_memory(parts)))
-        parts, losses = iter([stacked(list(joined))]), joined.losses
+        parts, losses = iter([joined.whole()]), joined.losses
     written = _write(targets.file, map(reader.adjust, parts), layout, is_joined=True)
     return {
         "clouds": sum(1 + len(each.source.earlier or ()) for each in posed),

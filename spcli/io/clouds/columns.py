@@ -129,7 +129,7 @@ def byte_colors(cloud: PointCloud) -> Columns:
     colors = {name: cloud[name] for name in COLORS if cloud.color_scale}
     factor = 255 / (cloud.color_scale or 255)
     return {
-        name: values if (values.dtype, factor) == ("u1", 1) else quantized(values, factor, "u1")
+        name: values if values.dtype == "u1" else quantized(values, factor, "u1")
         for name, values in colors.items()
     }
 

@@ -19,24 +19,7 @@ _FILLS = {"return_number": 1, "number_of_returns": 1, **dict.fromkeys(("gps_time
 
 def concatenate(clouds: Sequence[PointCloud]) -> PointCloud:
     """One cloud with all the points in order. `Join` says how their differences are settled."""
-    return stacked(list(Join(clouds)))
-
-
-def stacked(parts: Sequence[PointCloud]) -> PointCloud:
-    """One cloud from parts that a `Join` has made alike."""
-    first = parts[0]
-    if len(parts) == 1:
-        return first
-    columns: dict[str, Array | None] = dict.fromkeys(first.fields)
-    for name in first.fields.replaced:
-        columns[name] = np.concatenate([part.fields[name] for part in parts])
-    las: Any = first.details.las
-    if las is not None:
-        records = np.concatenate(
-            [p.details.las.records.view(np.uint8) for p in parts if p.details.las]
-        )
-        las = replace(las, records=records.view(las.records.dtype), decoded={})
-    return first.with_fields(Fields(columns, las))
+    return Join(clouds).whole()
 
 
 def is_beyond_a_week(times: Array) -> bool:
@@ -86,6 +69,16 @@ class Join:
     def __iter__(self) -> Iterator[PointCloud]:
         return map(self._conform, self._clouds)
 
+    def whole(self) -> PointCloud:
+        parts = list(self)
+        fields = parts[0].fields
+        columns = {n: np.concatenate([part.fields[n] for part in parts]) for n in fields.replaced}
+        las: Any = fields.las
+        if las is not None:
+            blocks = [part.fields.las.records.view(np.uint8) for part in parts if part.fields.las]
+            las = replace(las, records=np.concatenate(blocks).view(las.records.dtype), decoded={})
+        return parts[0].with_fields(Fields(fields.columns | columns, las))
+
     def _compare_metadata(self) -> None:
         files: dict[str, Any] = {}  # Each source's LAS header, if it has one.
         is_standard_time: dict[str, bool] = {}
@@ -111,14 +104,13 @@ class Join:
         if len(files) > 1:
             self._details = replace(self._details, unread=tuple(unread), crs=reference.details.crs)
             self._details = replace(self._details, viewpoint=None, stamp=None, frame_id=None)
-            if any(files.values()):
-                from spcli.io.clouds.las.versions import shared_header
+        if len(files) > 1 and (headers := list(filter(None, files.values()))):
+            from spcli.io.clouds.las.versions import shared_header
 
-                headers = list(filter(None, files.values()))
-                self._las, self._unlike_in_las = shared_header(headers, self.losses)
-                if True not in is_standard_time.values():
-                    self._las.header.fixed.global_encoding.gps_time_type = 0
-            if any(files.values()) and not self._are_all_las:
+            self._las, self._unlike_in_las = shared_header(headers, self.losses)
+            if True not in is_standard_time.values():
+                self._las.header.fixed.global_encoding.gps_time_type = 0
+            if not self._are_all_las:
                 self.losses.append("it does not hold the LAS headers, since not all inputs are LAS")
         if len(labellings) > 1:
             self._details.labelling = None
@@ -179,10 +171,9 @@ class Join:
                 values = cloud.fields[name].astype(kind, copy=False)
                 # As a new view, so that it counts as replaced in every part.
                 columns[name] = values * factor if name in COLORS and factor > 1 else values[:]
-        joined = cloud.with_fields(
-            Fields(columns, cloud.details.las if self._are_all_las else None)
-        )
-        joined.source, joined.details = self._source, replace(self._details, las=joined.details.las)
+        las = cloud.details.las if self._are_all_las else None
+        joined = cloud.with_fields(Fields(columns, las))
+        joined.source, joined.details = self._source, replace(self._details, las=las)
         joined.color_scale = scale if set(COLORS) <= columns.keys() else None
         return joined
 
@@ -190,12 +181,7 @@ class Join:
 def _better_referenced(first: PointCloud, other: PointCloud) -> PointCloud:
     """Of two clouds in one frame, the one whose CRS says more. Two frames are refused."""
     a, b = first.details.crs, other.details.crs
-    if (
-        a is not None
-        and b is not None
-        and a.states(b)
-        and first.details.units == other.details.units
-    ):
+    if a and b and a.states(b) and first.details.units == other.details.units:
         return first
     if not same_lengths(first.units, other.units):
         raise SpcliError(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from spcli.data.cloud import PointCloud
 from spcli.io.clouds.columns import Losses
-from spcli.io.clouds.joining import Join, stacked
+from spcli.io.clouds.joining import Join
 
 
 class Parts(ExitStack):
@@ -43,7 +43,7 @@ class Parts(ExitStack):
         return joined.losses if isinstance(joined, Join) else []
 
     def whole(self) -> PointCloud:
-        return stacked(list(self))
+        return self._joined.whole() if isinstance(self._joined, Join) else self._head
 
     def peek(self) -> PointCloud:
         """The first part, without reading the others."""

@@ -18,6 +18,9 @@ from spcli.io.clouds.parts import Parts
 from spcli.io.clouds.readers import read_cloud_parts
 from spcli.io.files import atomic_write
 
+# Moving a cloud or changing its LAS grid rounds float64, by about this much at survey distances.
+_ROUNDING_OF_A_MOVE = 2e-9
+_POINTS_AT_ONCE = 250_000
 _NAMES_THAT_PDAL_TAKES = {
     **dict.fromkeys((".las", ".laz"), r"[A-Za-z].*"),
     **dict.fromkeys((".ply", ".pcd", ".csv", ".txt"), r"[A-Za-z][A-Za-z0-9_ ]*"),
@@ -59,7 +62,7 @@ def write_cloud_parts(
     with atomic_write(path) as file, Parts(head, clouds, Path(file.name).parent) as parts:
         cloud = parts.peek() if chosen is LAS and not is_joined else parts.first
         if chosen is LAS:  # Its records are checked before compressing, which saves a pass.
-            found = Differences()
+            found = _Differences()
             losses: Losses = write(file, parts, path, found.add if verify else None)
             losses += found.losses(losses) if verify else []
         else:
@@ -69,7 +72,7 @@ def write_cloud_parts(
             losses += lost_georeference(cloud)
             if verify and not losses:
                 file.flush()
-                losses = differences_on_reading(Path(file.name), path.name, parts)
+                losses = _differences_on_reading(Path(file.name), path.name, parts)
         losses += parts.losses + [f"it does not hold {part}" for part in cloud.details.unread]
     allowed = _NAMES_THAT_PDAL_TAKES.get(path.suffix.lower())
     if allowed and (odd := [f"'{n}'" for n in cloud.fields if not re.fullmatch(allowed, n)]):
@@ -77,12 +80,7 @@ def write_cloud_parts(
     return list(dict.fromkeys(losses))
 
 
-# Moving a cloud or changing its LAS grid rounds float64, by about this much at survey distances.
-_ROUNDING_OF_A_MOVE = 2e-9
-_POINTS_AT_ONCE = 250_000
-
-
-class Differences:
+class _Differences:
     """How a copy differs from its cloud in points, fields, colour scale and metadata."""
 
     def __init__(self) -> None:
@@ -99,8 +97,8 @@ class Differences:
         if ours and theirs and ours.records is theirs.records:
             return
         before, after = flattened(dict(cloud.fields)), flattened(dict(copy.fields))
-        was_moved = cloud.details.adjustments.moves_points or cloud.details.las_layout.scales
-        was_moved = was_moved or (ours and theirs)
+        details = cloud.details
+        was_moved = details.adjustments.moves_points or details.las_layout.scales or (ours and theirs)
         for name in (name for name in before if name in after):
             harmless = _ROUNDING_OF_A_MOVE if was_moved and name in tuple(AXIS_NAMES) else 0
             if (error := _error(before[name], after[name])) > harmless:
@@ -129,17 +127,15 @@ class Differences:
             if not any(loss.startswith(f"'{name}' is rounded") for loss in known)
         ]
         # The first part of a LAS file may be darker than the rest, whose records are copied.
-        is_copied = cloud.details.las and not set(COLORS) & set(cloud.fields.replaced)
-        if cloud.color_scale not in (None, self._color_scale) and not (
-            is_copied and copy.details.las
-        ):
+        is_copied = copy.details.las and not set(COLORS) & set(cloud.fields.replaced)
+        if cloud.color_scale not in (None, self._color_scale) and not is_copied:
             losses.append(f"it does not say that colours run to {cloud.color_scale}")
         return losses + _lost_metadata(cloud, copy)
 
 
-def differences_on_reading(written: Path, name: str, parts: Iterable[PointCloud]) -> Losses:
+def _differences_on_reading(written: Path, name: str, parts: Iterable[PointCloud]) -> Losses:
     """Read back a file that still has its temporary name. `name` may tell its format."""
-    differences = Differences()
+    differences = _Differences()
     with tempfile.TemporaryDirectory(prefix="spcli-") as folder, collecting_warnings():
         (link := Path(folder, name)).symlink_to(written.absolute())
         try:

@@ -42,7 +42,7 @@ def test_a_round_trip_keeps_every_value(cli, suffix):
 @pytest.mark.parametrize(
     ("target", "change", "says"),
     [
-        ("a.bin", {}, ["no room for r, g, b", "'x' is rounded to float32, by up to 0.125"]),
+        ("a.bin", {"x": np.arange(4) / 3}, ["no room for r, g, b", "'x' is rounded to float32"]),
         ("a.npy", {}, ["--fields x,y,z,intensity,r,g,b"]),
         ("a.ply", {"time": np.arange(4) + 2**60}, ["'time' is rounded to float64"]),
         ("a.pcd", {"two words": np.arange(4)}, ["named 'two_words'"]),

@@ -130,9 +130,8 @@ class FieldEncoder:
         source, has_extra_bytes = first.details.las, first.details.las_layout.has_extra_bytes
         kept, still_exact = [], set[str]()
         if isinstance(source, LasPoints):
-            stored = {
-                s for n, s in source.names.items() if n in first.fields.keys() - self._replaced
-            }
+            unchanged = first.fields.keys() - self._replaced
+            stored = {source.names[name] for name in unchanged if name in source.names}
             still_exact = (stored - set(self._standard.values())) & source.exact
             stored |= {EXACT_PREFIX + name for name in still_exact}
             kept = [field for field in source.header.extra_fields if field.name in stored]
@@ -144,7 +143,8 @@ class FieldEncoder:
         self.keeps_layout = not extras and kept == self.header.extra_fields
         if self.keeps_layout:
             return
-        entries, taken = [], {*self._format.standard_dimension_names, *(f.name for f in kept)}
+        entries: list[bytes] = []
+        taken = {*self._format.standard_dimension_names, *(f.name for f in kept)}
         for field in kept:
             # Fields can only follow described bytes, and laspy misreads an entry for plain ones.
             stem = _cut(field.name, LONGEST_NAME - 6)
@@ -158,9 +158,7 @@ class FieldEncoder:
             taken.add(short)
             entries.append(new_entry(short, kind))
         if len(entries) > MOST_FIELDS:
-            raise SpcliError(
-                f"LAS holds {MOST_FIELDS} extra fields, and this needs {len(entries):,}"
-            )
+            raise SpcliError(f"LAS holds {MOST_FIELDS} extra fields, and not {len(entries):,}")
         size = sum(field.size for field in kept) + sum(t.itemsize for t in self._types.values())
         header = self.header.with_format(str(self.header.fixed.version), self._format.id, size)
         record = Record(EXTRA_BYTES, b"Extra Bytes Record", b"".join(entries))
@@ -187,9 +185,7 @@ class FieldEncoder:
     def encode(self, cloud: PointCloud) -> Array:
         """The point records of one part. A new file's coordinates are still zero."""
         if unplanned := set(cloud.fields.replaced) - {*self._replaced, *AXIS_NAMES}:
-            raise SpcliError(
-                f"only some parts of the cloud have new values for {listing(unplanned)}"
-            )
+            raise SpcliError(f"only some parts have new values for {listing(unplanned)}")
         points = np.zeros(len(cloud), self.header.point_format.dtype())
         record = laspy.PackedPointRecord(points, self.header.point_format)
         start = self._format.num_standard_bytes
@@ -208,9 +204,7 @@ class FieldEncoder:
         for name, values in self._extras(cloud).items() if self._types else ():
             stored = converted(values, kind := self._types[name].newbyteorder("<"))
             if differs(values, stored):
-                raise SpcliError(
-                    f"'{name}' changes its type from one part of the cloud to the next"
-                )
+                raise SpcliError(f"'{name}' changes its type from one part to the next")
             points.view(f"V{points.itemsize}").getfield(kind, start)[:] = stored
             start += kind.itemsize
         return points

@@ -76,7 +76,8 @@ class LasPoints:
         for extra in self.header.extra_fields:
             if extra.name == name:
                 return extra.values(self.records)
-        values = np.asarray(laspy.PackedPointRecord(self.records, self.header.point_format)[name])
+        record = laspy.PackedPointRecord(self.records, self.header.point_format)
+        values: Array = np.asarray(record[name])
         if name == "gps_time" and self.header.time_shift:
             return values + self.header.time_shift
         if name in COLOR_NAMES and self._has_byte_colors:
@@ -94,7 +95,7 @@ class LasPoints:
         values: Array = self.records["XYZ"[axis]] * scale
         values += offset
         # 137 * 0.01 is not quite the float that the text 1.37 gives.
-        if (most := self.header.notes.get("decimals")) in range(10) and offset.is_integer():
+        if (most := self.header.notes.get("decimals", -1)) in range(10) and offset.is_integer():
             for decimals in range(int(most) + 1):
                 if scale == 10.0**-decimals:
                     values.round(decimals, out=values)
