@@ -19,7 +19,13 @@ _VERTICAL_CRS, _VERTICAL_DATUM, _VERTICAL_UNITS = 4096, 4098, 4099
 # The raster type, the citations and a marker of GDAL's cannot change a coordinate.
 _HARMLESS_KEYS = {1025, 1026, 2049, 3059, 3073, 4097}
 # The others here spell out a datum and a projection, which an EPSG code already gives.
-_KNOWN_KEYS = {_MODEL_TYPE, *_HARMLESS_KEYS, *range(2048, 2063), *range(3072, 3097), *range(4096, 4100)}
+_KNOWN_KEYS = {
+    _MODEL_TYPE,
+    *_HARMLESS_KEYS,
+    *range(2048, 2063),
+    *range(3072, 3097),
+    *range(4096, 4100),
+}
 
 _PROJECTED_MODEL, _GEOGRAPHIC_MODEL, _GEOCENTRIC_MODEL = 1, 2, 3
 _UNIT_CODES = {9001: "m", 9002: "ft", 9003: "us-ft", 9036: "km"}

@@ -98,7 +98,9 @@ class _Differences:
             return
         before, after = flattened(dict(cloud.fields)), flattened(dict(copy.fields))
         details = cloud.details
-        was_moved = details.adjustments.moves_points or details.las_layout.scales or (ours and theirs)
+        was_moved = (
+            details.adjustments.moves_points or details.las_layout.scales or (ours and theirs)
+        )
         for name in (name for name in before if name in after):
             harmless = _ROUNDING_OF_A_MOVE if was_moved and name in tuple(AXIS_NAMES) else 0
             if (error := _error(before[name], after[name])) > harmless:
