@@ -14,6 +14,7 @@ from spcli.data.precision import device_precision
 from spcli.data.tensor import AXIS_NAMES, SparseTensor
 from spcli.detection.detector import detect, head_of, in_cloud_frame
 from spcli.errors import SpcliError, listing
+from spcli.inputs.dataset import Dataset, prepared
 from spcli.inputs.voxelize import Voxels
 from spcli.io.files import PathLike
 from spcli.io.weights.files import write_weights
@@ -157,24 +158,20 @@ class Model:
     def _as_cloud(self, points: PointCloud | ArrayLike) -> PointCloud:
         """Give a table's columns, which `PointCloud` numbers, the names that the config uses."""
         cloud = points if isinstance(points, PointCloud) else PointCloud(points)
-        config, count = self._compiled.config, len(cloud.fields)
+        config, columns = self._compiled.config, len(cloud.fields)
         used = [name for each in config.grid_for(cloud.source).expressions for name in each.names]
-        is_table = list(cloud.fields)[3:] == [f"column{index}" for index in range(3, count)]
-        if not is_table or cloud.source != _IN_MEMORY or all(map(cloud.field_name, used)):
+        is_table = all(name.startswith("column") for name in list(cloud.fields)[3:])
+        if cloud.source != _IN_MEMORY or not is_table or all(map(cloud.field_name, used)):
             return cloud
         stated = config.dataset.columns if config.dataset else ()
-        names = list(stated or dict.fromkeys([*AXIS_NAMES, *used]))
-        if len(names) == count:
-            named = PointCloud(dict(zip(names, cloud.fields.values(), strict=True)))
-            named.details = cloud.details
-            return named
-        if cloud is points:
-            return cloud  # Voxelizing names the field that is missing.
-        raise SpcliError(
-            f"the array has {count} columns, but {config.source} takes {len(names)} columns: "
-            f"{listing(names)}",
-            "Or name the columns yourself: spcli.PointCloud({'x': ..., 'y': ..., 'z': ...}).",
-        )
+        names = stated or tuple(dict.fromkeys([*AXIS_NAMES, *used]))
+        if len(names) != columns:
+            raise SpcliError(
+                f"the cloud has {columns} columns, but {config.source} takes {len(names)} columns: "
+                f"{listing(names)}",
+                "Or name the columns yourself: spcli.PointCloud({'x': ..., 'y': ..., 'z': ...}).",
+            )
+        return prepared(cloud, Dataset(columns=names))
 
 
 def _checked_tensor(tensor: object) -> SparseTensor:

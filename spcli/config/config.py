@@ -19,8 +19,7 @@ from spcli.config.overrides import apply_override
 from spcli.config.schema import FORMAT_VERSION, InputSettings
 from spcli.errors import SettingError, SpcliError, located, suggest
 from spcli.inputs.dataset import Dataset
-from spcli.inputs.footprint import ScanKind
-from spcli.inputs.grid import Grid, VoxelSettings, make_grid
+from spcli.inputs.grid import Grid, ScanKind, VoxelSettings, make_grid
 from spcli.io.weights.files import WeightsFile
 from spcli.ops.layer import INPUT, Layer
 
@@ -123,10 +122,9 @@ def config_from_text(
     text: str, source: str, overrides: Sequence[str] = (), path: Path | None = None
 ) -> Config:
     with located(source):
-        original, bases = read_document(text, path)
+        original = read_document(text, path)
         document = _overridden(original, overrides)
-        config = replace(_interpret(document, source, path), text=text, bases=bases)
-        config = replace(config, overrides=tuple(overrides))
+        config = replace(_interpret(document, source, path), text=text, overrides=tuple(overrides))
         classes, channels = config.classes, _class_channels(config)
         if classes is None or channels in (None, len(classes.names)):
             return config
@@ -173,9 +171,10 @@ def _interpret(document: Section, source: str, path: Path | None) -> Config:
                 raise SpcliError(f"'{name}' is taken or has a slash, so it cannot be an alias")
             results[name] = results[_known(layer, results)]
 
-    weights = document.get("weights")
-    if weights is not None and not isinstance(weights, str):
-        raise SpcliError(f"{document.place('weights')}: 'weights' must be a file's path")
+    plain = {
+        k: document[k] for k in schema.General.__struct_fields__ if document.get(k) is not None
+    }
+    general = convert(schema.General, plain, document, "config")
     grid, checkpoint = _grid(document, params), section_at(document, "checkpoint")
     boxes, training = _boxes(document, params, grid, expansion), section_at(document, "training")
     dataset = section_at(document, "dataset")
@@ -183,7 +182,7 @@ def _interpret(document: Section, source: str, path: Path | None) -> Config:
         source=source,
         path=path,
         description=str(document.get("description") or ""),
-        weights=None if weights is None else Path(weights).expanduser(),
+        weights=None if general.weights is None else Path(general.weights).expanduser(),
         grid=grid,
         input=_input(document, params, grid),
         layers=tuple(expansion.layers),
@@ -195,10 +194,10 @@ def _interpret(document: Section, source: str, path: Path | None) -> Config:
         params=params,
         training=convert(schema.Training, training, training, "training"),
         boxes=boxes,
-        sweeps=_sweeps(document),
-        expects=_expects(document),
+        sweeps=general.sweeps,
+        expects=general.expects,
         dataset=convert(Dataset, dataset, dataset, "dataset") if dataset else None,
-        sweep_period=_sweep_period(document),
+        sweep_period=general.sweep_period,
     )
 
 
@@ -215,29 +214,6 @@ def _boxes(
         results = expansion.results
         check_channels(head, {n: stated.get(results[_known(n, results)]) for n in head.tensors})
     return head
-
-
-def _sweeps(document: Section) -> int:
-    count = document.get("sweeps", 1)
-    if type(count) is not int or count < 1:
-        raise SpcliError(f"{document.place('sweeps')}: 'sweeps' must be a count of 1 or more")
-    return count
-
-
-def _sweep_period(document: Section) -> float | None:
-    if (seconds := document.get("sweep_period")) is None:
-        return None
-    if type(seconds) not in (int, float) or not 0 < seconds < 1e9:
-        place = document.place("sweep_period")
-        raise SpcliError(f"{place}: 'sweep_period' must be a number of seconds above 0")
-    return float(seconds)
-
-
-def _expects(document: Section) -> ScanKind | None:
-    kind: ScanKind | None = document.get("expects")
-    if kind not in (None, "sweep", "survey"):
-        raise SpcliError(f"{document.place('expects')}: 'expects' must be sweep or survey")
-    return kind
 
 
 def _classes(document: Section, results: dict[str, str]) -> schema.Classes | None:

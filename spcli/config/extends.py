@@ -17,8 +17,8 @@ def presets() -> dict[str, Path]:
 
 def read_document(
     text: str, path: Path | None, name: str = "", children: tuple[Path, ...] = ()
-) -> tuple[Section, tuple[Path, ...]]:
-    """A config with all that it extends merged in, and the files of those bases."""
+) -> Section:
+    """A config with all that it extends merged in."""
     document = parse_document(text, name)
     if not isinstance(document, Section):
         raise SpcliError("a config is a YAML mapping, with keys such as version and layers")
@@ -27,7 +27,7 @@ def read_document(
     if isinstance(weights := document.get("weights"), str):
         document["weights"] = str(folder / Path(weights).expanduser())
     if (stated := document.pop("extends", None)) is None:
-        return document, ()
+        return document
     with located(f"{document.place('extends')}: extends {stated}"):
         base_path = _find_base(stated, folder)
         children += (path.resolve(),) if path else ()
@@ -35,10 +35,8 @@ def read_document(
             raise SpcliError("the configs extend each other in a circle")
         if len(children) > MAX_BASES:
             raise SpcliError(f"more than the limit of {MAX_BASES} configs extend each other")
-        base, bases = read_document(
-            read_small_text(base_path, MAX_BYTES), base_path, stated, children
-        )
-    return _extended(base, document), (base_path, *bases)
+        base = read_document(read_small_text(base_path, MAX_BYTES), base_path, stated, children)
+    return _extended(base, document)
 
 
 def _check_version(document: Section) -> None:

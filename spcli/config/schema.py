@@ -5,8 +5,18 @@ from typing import Annotated, Literal
 from msgspec import UNSET, Meta, UnsetType, field
 
 from spcli.data.settings import Channels, Count, Length, Settings
+from spcli.inputs.grid import ScanKind
 
 FORMAT_VERSION = 1
+
+
+class General(Settings, frozen=True, kw_only=True):
+    """The plain values at the top of a config."""
+
+    weights: str | None = None
+    sweeps: Count = 1
+    sweep_period: Length | None = None
+    expects: ScanKind | None = None
 
 
 class InputSettings(Settings, frozen=True, kw_only=True):

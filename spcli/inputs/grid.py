@@ -12,6 +12,8 @@ from spcli.data.tensor import AXIS_NAMES, INT32_MAX, Shape
 from spcli.errors import SettingError, SpcliError, option, sizes
 from spcli.inputs.expression import Expression
 
+ScanKind = Literal["sweep", "survey"]
+
 
 class Feature(Settings, frozen=True, kw_only=True):
     """field * scale + shift, where the field may be an expression."""

@@ -4,7 +4,7 @@ Where the result is sure to be wrong, trained weights refuse the cloud. A suspic
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
@@ -13,19 +13,22 @@ from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, located, option, warn
 from spcli.inputs.dataset import Dataset, prepared
 from spcli.inputs.features import feature_columns
-from spcli.inputs.footprint import Footprint, ScanKind
-from spcli.inputs.grid import Grid
+from spcli.inputs.footprint import density
+from spcli.inputs.grid import Grid, ScanKind
 from spcli.inputs.levelling import Levelling, in_metres, levelling_of
 from spcli.inputs.sweeps import check_sweeps
 from spcli.inputs.voxelize import FATES, PointCounts, RawVoxels, Voxelizer, Voxels, voxels_of
 
-_MOST_SAMPLES = 4000
+_SAMPLES, _SAMPLES_FOR_KIND, _FEWEST_POINTS_TO_JUDGE = 2000, 15_000, 1000
 _THINNING = 3  # A power of two would meet only a few of a spinning lidar's beams.
 _MOST_OUTLYING = 0.01  # The share of points whose feature may be far outside its range.
 _MOST_CLAMPED = 0.5
 _FEW_KEPT = 0.4  # A range that looks only forwards drops half of a sweep by design.
 _SPARSEST_SURVEY, _DENSEST_SURVEY = 0.01, 20_000  # Points in a square metre.
 _NEARLY_ALL_ISOLATED, _FEWEST_VOXELS_TO_JUDGE = 0.9, 50
+# The share of the points that lies in the fullest tenth of the occupied cells.
+_SWEEP_CROWDING, _SURVEY_CROWDING = 0.47, 0.42
+_WIDEST_SWEEP, _NARROWEST_SURVEY = 150, 15  # Metres from the middle, for nine tenths of the points.
 _KINDS = {"sweep": "a spinning lidar's sweep", "survey": "an airborne survey"}
 _PRESETS = {"sweep": "street", "survey": "airborne"}
 
@@ -47,8 +50,7 @@ class Intake:
     _source: str = ""
     _points: int = 0
     _step: int = 1
-    _sample: Array | None = None  # Rows of x, y, z in metres, whether it was kept, the features.
-    _footprint: Footprint = field(default_factory=Footprint)
+    _sample: Array | None = None  # Its rows: x, y, z in metres, 1 if kept, and the features.
 
     def voxelize(self, cloud: PointCloud, device: Voxelizer) -> Voxels:
         """All the steps for a whole cloud."""
@@ -75,25 +77,25 @@ class Intake:
             part = in_metres(part, self.levelling)
         features = feature_columns(part, self.grid)
         voxels, raw = voxels_of(part, grid or self.grid, device, features)
-        self._add_to_sample(part, features, voxels.point_voxel)
-        if self.expects:
-            self._footprint.add(part)
+        is_judged = any(feature.expect for feature in self.grid.features)
+        self._add_to_sample(part, features if is_judged else [], voxels.point_voxel)
         return voxels, raw, features
 
     def _add_to_sample(self, part: PointCloud, features: list[Array], point_voxel: Array) -> None:
-        sample = np.empty((0, 4 + len(features))) if self._sample is None else self._sample
-        while (self._points + len(part)) / self._step > _MOST_SAMPLES:
-            sample, self._step = sample[::_THINNING], self._step * _THINNING
+        sample = np.empty((4 + len(features), 0)) if self._sample is None else self._sample
+        most = _SAMPLES_FOR_KIND if self.expects else _SAMPLES
+        while (self._points + len(part)) / self._step > most:
+            sample, self._step = sample[:, ::_THINNING], self._step * _THINNING
         rows = slice(-self._points % self._step, None, self._step)
         columns = [*(part[axis][rows] for axis in AXIS_NAMES), point_voxel[rows] >= 0]
-        added = np.stack([*columns, *(column[rows] for column in features)], axis=1, dtype=float)
-        self._sample, self._points = np.concatenate([sample, added]), self._points + len(part)
+        added = np.array([*columns, *(column[rows] for column in features)], float)
+        self._sample, self._points = np.hstack([sample, added]), self._points + len(part)
 
     def check_points(self, counts: PointCounts) -> None:
         """The checks that may refuse the cloud, once all its parts are added."""
         assert self._sample is not None
-        kept = self._sample[self._sample[:, 3] == 1]
-        self._check_dropped_points(counts, self._sample[:, :3])
+        kept = self._sample.compress(self._sample[3] == 1, axis=1).T
+        self._check_dropped_points(counts, self._sample[:3].T)
         self._check_limits(kept[:, :3])
         check_features(self._source, self.grid, kept[:, 4:], self.strict)
 
@@ -137,18 +139,20 @@ class Intake:
 
     def check_spacing(self, voxels: int, isolated: float) -> None:
         """Warn of wrong units, or the wrong kind of scan. `isolated` is a share of the voxels."""
-        kind, expects = self._footprint.kind, self.expects
+        assert self._sample is not None
+        xy = self._sample[:2].compress(np.isfinite(self._sample[:2]).all(axis=0), axis=1).T
+        kind, expects = self.expects and _scan_kind(xy), self.expects
         units = (
             f"Are the units wrong? State them with {option('units')}, or scale them with "
             f"{option('transform')}. `spcli info` suggests a voxel size."
         )
         are_isolated = voxels >= _FEWEST_VOXELS_TO_JUDGE and isolated >= _NEARLY_ALL_ISOLATED
         # The voxels of a sparse survey are isolated in any units, so there its density decides.
-        density = (self._footprint.density or 0) if "survey" in (expects, kind) else 0
-        if are_isolated and density < _SPARSEST_SURVEY:
+        per_metre = (density(xy) or 0) * self._step if "survey" in (expects, kind) else 0
+        if are_isolated and per_metre < _SPARSEST_SURVEY:
             doubt = f"about {isolated:.0%} of the voxels are isolated, with no neighbour. {units}"
-        elif density > _DENSEST_SURVEY:
-            doubt = f"{density:,.0f} points in a square metre are no airborne survey. {units}"
+        elif per_metre > _DENSEST_SURVEY:
+            doubt = f"{per_metre:,.0f} points in a square metre are no airborne survey. {units}"
         elif expects and kind and kind != expects:
             doubt = (
                 f"it looks like {_KINDS[kind]}, and the model expects {_KINDS[expects]}. "
@@ -159,11 +163,26 @@ class Intake:
         warn(f"{self._source}: {doubt}")
 
 
+def _scan_kind(xy: Array) -> ScanKind | None:
+    """A sweep crowds around its sensor, and a survey covers its ground evenly."""
+    if len(xy) < _FEWEST_POINTS_TO_JUDGE:
+        return None
+    x, y = (axis - np.sort(axis)[len(xy) // 2] for axis in xy.T)
+    if (reach := np.sort(np.hypot(x, y))[len(xy) * 9 // 10]) == 0:
+        return None
+    column, row = np.floor(np.array([x, y]) / (reach / 6)).clip(-(2**30), 2**30).astype(np.int64)
+    counts = np.sort(np.unique((column << 32) + row, return_counts=True)[1])
+    crowding = counts[len(counts) * 9 // 10 :].sum() / len(xy)
+    if crowding > _SWEEP_CROWDING and reach < _WIDEST_SWEEP:
+        return "sweep"
+    return "survey" if crowding < _SURVEY_CROWDING and reach > _NARROWEST_SURVEY else None
+
+
 def check_features(source: str, grid: Grid, features: Array, strict: bool) -> None:
     """Check rows of features against `expect`. Far outside is by more than the range's width."""
     if len(features) == 0:
         return
-    sample = features[:: 1 + len(features) // _MOST_SAMPLES]
+    sample = features[:: 1 + len(features) // _SAMPLES]
     for feature, expression, values in zip(grid.features, grid.expressions, sample.T, strict=False):
         if feature.expect is None:
             continue

@@ -6,6 +6,7 @@ its own ellipsoid. No datum changes, so PROJ needs no grids. Outputs keep the fi
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ def in_metres(cloud: PointCloud, levelling: Levelling | None = None) -> PointClo
 
     Pass the `levelling` of the first part where `cloud` is only a part of the whole.
     """
-    if cloud.units is None:
+    if cloud.units is None or cloud.units is _METRES:
         return cloud
     levelling = levelling or levelling_of(cloud) or Levelling()
     xyz = [cloud[axis] for axis in AXIS_NAMES]
@@ -115,6 +116,13 @@ def _levelled(cloud: PointCloud, levelling: Levelling, xyz: list[Array]) -> list
     return [values - middle for values, middle in zip(placed, projected(centre), strict=True)]
 
 
+@lru_cache(maxsize=8)
+def _projection(source: Any) -> Any:
+    import pyproj
+
+    return pyproj.Proj(source)
+
+
 def _geodetic(source: Any, xyz: Any, scales: Array) -> Any:
     """Longitude and latitude in degrees, and height in metres."""
     import pyproj
@@ -122,7 +130,7 @@ def _geodetic(source: Any, xyz: Any, scales: Array) -> Any:
     if source.is_geocentric:
         inverse = pyproj.Transformer.from_pipeline(f"+inv +proj=cart {_ellipsoid(source)}")
         return inverse.transform(*(v * s for v, s in zip(xyz, scales, strict=True)))
-    return *pyproj.Proj(source)(xyz[0], xyz[1], inverse=True), xyz[2] * scales[2]
+    return *_projection(source)(xyz[0], xyz[1], inverse=True), xyz[2] * scales[2]
 
 
 def _utm_zone(cloud: PointCloud, source: Any, anchor: Array) -> int | None:
@@ -136,7 +144,7 @@ def _utm_zone(cloud: PointCloud, source: Any, anchor: Array) -> int | None:
     try:
         longitude, latitude, height = _geodetic(source, anchor, scales)
         if source.is_projected:
-            scale = pyproj.Proj(source).get_factors(longitude, latitude)
+            scale = _projection(source).get_factors(longitude, latitude)
             errors = abs(scale.tissot_semimajor - 1), abs(scale.tissot_semiminor - 1)
             if max(errors) <= _MOST_SCALE_ERROR:
                 return None

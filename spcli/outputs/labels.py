@@ -136,9 +136,7 @@ class LabelledCloud(PointOutput):
     def _codes(self) -> Sequence[int]:
         """All the codes that the model can write to its field of classes."""
         if (classes := self.config.classes) is None:
-            source = self.config.results[self.tensors()[0]]
-            stated = (la.stated_channels for la in self.config.layers if la.name == source)
-            return range(next(stated, None) or 256)
+            return range(256)
         if classes.asprs is None:
             return classes.ids or range(len(classes.names))
         return [*classes.asprs, classes.asprs_fallback or UNCLASSIFIED]
