@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from spcli.cli import output
 from spcli.diff.align import LAYOUT_CAUSES
-from spcli.diff.report import DiffReport, TensorReport, worst_verdict
+from spcli.diff.report import DiffReport, Finding, WorstSite, worst_verdict
 from spcli.errors import listing
 
 if TYPE_CHECKING:
@@ -57,16 +57,16 @@ def _small(value: float | None) -> str | None:
     return f"{value:.2g}" if value == 0 or 0.01 <= value < 100 else f"{value:.1e}"
 
 
-def _is_unbounded(tensor: TensorReport) -> bool:
+def _is_unbounded(tensor: Finding) -> bool:
     return bool(tensor.error_over_bound) and not tensor.bounded
 
 
-def _cause_names(tensor: TensorReport) -> str:
+def _cause_names(tensor: Finding) -> str:
     return ", ".join([*tensor.causes, "unknown"] if tensor.remarks else tensor.causes)
 
 
 def print_tensors(report: DiffReport, kind: str = "layer", with_drift: bool = True) -> None:
-    def cells(tensor: TensorReport) -> dict[str, object]:
+    def cells(tensor: Finding) -> dict[str, object]:
         ratio = _small(tensor.error_over_bound)
         return {
             kind: tensor.name,
@@ -92,7 +92,7 @@ def print_tensors(report: DiffReport, kind: str = "layer", with_drift: bool = Tr
 
 
 def print_conclusion(report: DiffReport, kind: str = "layer") -> None:
-    differing = [t for t in report.tensors if t.verdict in ("precision", "mismatch")]
+    differing = [t for t in report.tensors if t.differs]
     if differing:
         _print_difference("The first difference", differing[0])
         # Neither a layout nor an untraced step should hide a fault that comes after it.
@@ -117,7 +117,7 @@ def _print_verdict(reports: Sequence[DiffReport], kind: str) -> None:
     output.say(line)
 
 
-def _print_difference(subject: str, tensor: TensorReport) -> None:
+def _print_difference(subject: str, tensor: Finding) -> None:
     starts = ", ".join(f"'{name}'" for name in tensor.judged_from)
     place = f"between {starts} and" if starts else "at"
     output.say("", f"{subject} is {place} '{tensor.name}'.")
@@ -135,11 +135,11 @@ def _print_difference(subject: str, tensor: TensorReport) -> None:
         output.say(remark)
 
 
-def _site_row(site: dict[str, Any]) -> tuple[object, ...]:
+def _site_row(site: WorstSite) -> tuple[object, ...]:
     if site["only"]:
         presence = ("present" if site["only"] == side else "absent" for side in "ab")
         return site["site"], None, *presence, None
-    values = (f"{site[side]:.9g}" for side in "ab")
+    values = (f"{value:.9g}" for value in (site["a"], site["b"]))
     return site["site"], site["channel"], *values, _small(site["tolerance"])
 
 

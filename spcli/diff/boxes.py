@@ -13,7 +13,7 @@ import numpy as np
 from spcli.data.boxes import Boxes, Cutoffs, Detections
 from spcli.data.precision import Precision, coarsest
 from spcli.detection.matching import RUNNER_UP, Matching, match
-from spcli.diff.report import BoxCounts, Comparison, Finding
+from spcli.diff.report import BoxCounts, DiffReport, Finding
 from spcli.errors import SpcliError, listing, located
 from spcli.io import boxes as box_files
 from spcli.progress import progress
@@ -45,7 +45,7 @@ def _files_in(folder: Path) -> dict[str, Path]:
     return {path.relative_to(folder).with_suffix("").as_posix(): path for path in found}
 
 
-def compare_boxes(first: Any, second: Any, precision: Precision) -> Comparison:
+def compare_boxes(first: Any, second: Any, precision: Precision) -> DiffReport:
     """The tolerances follow the coarsest of `precision` and those that the files state."""
     if not (holds_boxes(first) and holds_boxes(second)):
         letter, side = ("B", second) if holds_boxes(first) else ("A", first)
@@ -57,32 +57,32 @@ def compare_boxes(first: Any, second: Any, precision: Precision) -> Comparison:
     a, b = _frames(first), _frames(second)
     if a.keys().isdisjoint(b):
         raise SpcliError("no file of boxes has the same name on both sides")
-    comparison = Comparison(details={"boxes": []})
+    report = DiffReport(compared=len(a | b), details={"boxes": []})
     with progress("frames", len(a | b)) as advance:
         for name in a | b:
             if name in a and name in b:
-                _compare_frame(name, _read(a[name]), _read(b[name]), precision, comparison)
+                _compare_frame(name, _read(a[name]), _read(b[name]), precision, report)
             else:
                 lacking = "B" if name in a else "A"
-                comparison.findings.append(Finding(name, remarks=[f"{lacking} lacks this frame."]))
+                report.tensors.append(Finding(name, remarks=[f"{lacking} lacks this frame."]))
             advance()
-    if not comparison.first_difference:
-        _judge_all_frames(comparison)
-    comparison.notes = list(dict.fromkeys(comparison.notes))
-    return comparison
+    if report.agrees:
+        _judge_all_frames(report)
+    report.notes = list(dict.fromkeys(report.notes))
+    return report
 
 
-def _judge_all_frames(comparison: Comparison) -> None:
+def _judge_all_frames(report: DiffReport) -> None:
     """One near tie in each frame may still add up to nearly all the boxes."""
-    frames = comparison.details["boxes"]
+    frames = report.details["boxes"]
     agreeing, ties = sum(f["agreeing"] for f in frames), sum(f["near_ties"] for f in frames)
     if ties > max(2 * _FEW_TIES, _MOST_TIES * (ties + 2 * agreeing)):
-        tied = (f for f, n in zip(comparison.findings, frames, strict=True) if n["near_ties"])
+        tied = (f for f, n in zip(report.tensors, frames, strict=True) if n["near_ties"])
         first = next(tied)
         first.verdict = "mismatch"
         first.remarks = [f"In all frames, {ties:,} boxes are near ties and {agreeing:,} agree."]
     elif not ties and not agreeing:
-        comparison.notes.append("Neither side has any box, so the verdict says little.")
+        report.notes.append("Neither side has any box, so the verdict says little.")
 
 
 def _frames(side: Any) -> dict[str, Any]:
@@ -97,7 +97,7 @@ def _read(frame: Any) -> Detections:
 
 
 def _compare_frame(
-    name: str, a: Detections, b: Detections, precision: Precision, comparison: Comparison
+    name: str, a: Detections, b: Detections, precision: Precision, report: DiffReport
 ) -> None:
     stated = a.cutoffs or b.cutoffs or _presets_cutoffs(a.boxes, b.boxes)
     precision = coarsest(a.precision, b.precision, precision)
@@ -122,12 +122,12 @@ def _compare_frame(
     if not finding.remarks:
         finding.verdict = "rounding" if counts["near_ties"] or found.worst_ratio else "identical"
     elif not (a.cutoffs or b.cutoffs):
-        comparison.notes.append(_NO_CUTOFFS)
-    comparison.findings.append(finding)
-    comparison.details["boxes"].append(counts)
+        report.notes.append(_NO_CUTOFFS)
+    report.tensors.append(finding)
+    report.details["boxes"].append(counts)
     prefix = "" if name == "boxes" else f"{name}: "
     ties = _shortened(_ties(found, sides), counts["near_ties"])
-    comparison.notes += [prefix + line for line in ties]
+    report.notes += [prefix + line for line in ties]
 
 
 def _presets_cutoffs(a: Boxes, b: Boxes) -> tuple[Cutoffs]:

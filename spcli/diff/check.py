@@ -12,7 +12,7 @@ from spcli.data.tensor import INT32_MAX, SparseTensor, trusted_tensor
 from spcli.diff.align import Aligned
 from spcli.diff.judge import judge
 from spcli.diff.model import JudgedFile, judge_files
-from spcli.diff.report import Comparison, Finding, TrialReport
+from spcli.diff.report import DiffReport, Finding, TrialReport
 from spcli.engine.executor import Program
 from spcli.inputs.grid import Grid
 from spcli.inputs.reader import CloudReader, Input
@@ -41,11 +41,11 @@ def check_files(
     return judge_files(model, sources, reader, partial(_check, model), on_file)
 
 
-def _check(model: CompiledModel, read: Input) -> Comparison:
+def _check(model: CompiledModel, read: Input) -> DiffReport:
     tensor, program = model.prepare(read.tensor)
     first = dict(program.stream(tensor, program.graph.specs))
     worst = {name: _judged(name, first[name], first[name]) for name in program.graph.specs}
-    overall = Comparison(list(worst.values()))
+    overall = DiffReport(list(worst.values()))
     overall.require_values()
     variations = list(_variations(model, program, tensor, read.cloud))
     trials: list[TrialReport] = []
@@ -55,14 +55,14 @@ def _check(model: CompiledModel, read: Input) -> Comparison:
                 name: _held_to(variation, _judged(name, first[name], again))
                 for name, again in (variation.run() if variation.run else ())
             }
-            trial = Comparison([found[name] for name in worst if name in found])
+            trial = DiffReport([found[name] for name in worst if name in found])
             worst |= {name: f for name, f in found.items() if f.rank > worst[name].rank}
             trials.append(
                 TrialReport(
                     name=variation.name,
                     verdict=trial.verdict if variation.run else "skipped",
                     tensors=len(found),
-                    first_difference=next((f.name for f in trial.findings if f.differs), None),
+                    first_difference=trial.first_difference,
                     detail=variation.change,
                 )
             )
@@ -70,8 +70,8 @@ def _check(model: CompiledModel, read: Input) -> Comparison:
     # A leak is a difference that appears in a batch and in no other trial.
     if [trial["name"] for trial in trials if trial["first_difference"]] == ["batch"]:
         for finding in filter(lambda f: f.differs, worst.values()):
-            finding.causes["batch_leak"] = "Other samples change the result: run each by itself."
-    return replace(overall, findings=list(worst.values()), details={"checks": trials})
+            finding.fixes["batch_leak"] = "Other samples change the result: run each by itself."
+    return replace(overall, tensors=list(worst.values()), details={"checks": trials})
 
 
 def _judged(name: str, first: SparseTensor, again: SparseTensor) -> Finding:
@@ -83,7 +83,7 @@ def _held_to(variation: _Variation, finding: Finding) -> Finding:
     if finding.verdict == "identical" or not (variation.exact or finding.differs):
         return finding
     remark = f"The bits change with {variation.change}. Please report this."
-    return replace(finding, verdict="mismatch", causes={}, remarks=[remark])
+    return replace(finding, verdict="mismatch", fixes={}, remarks=[remark])
 
 
 def _variations(

@@ -13,10 +13,8 @@ from spcli.diff.boxes import compare_boxes, holds_boxes
 from spcli.diff.judge import drift, judge
 from spcli.diff.layout import Declared, Layout, TheirKeywords, declare, declared_rows
 from spcli.diff.report import (
-    Comparison,
     DiffReport,
     missing_tensor,
-    report_of,
 )
 from spcli.errors import SpcliError, listing, option
 from spcli.io.files import guard_writes
@@ -65,19 +63,19 @@ def compare_sides(
             raise SpcliError(
                 f"of the options for tensors, boxes take only {option('their_precision')}"
             )
-        comparison = compare_boxes(first, second, declared.precision or Precision.FP32)
+        report = compare_boxes(first, second, declared.precision or Precision.FP32)
     else:
-        comparison = _compare_tensors(first, second, declared, taps)
+        report = _compare_tensors(first, second, declared, taps)
     if plot is not None:
         from spcli.diff.plot import plot_comparison  # It imports matplotlib.
 
-        plot_comparison(comparison, (str(first), str(second)), plot)
-    return report_of(comparison)
+        plot_comparison(report, (str(first), str(second)), plot)
+    return report.without_places()
 
 
 def _compare_tensors(
     first: Saved, second: Saved, declared: Declared, taps: Sequence[str]
-) -> Comparison:
+) -> DiffReport:
     (a, source_a), (b, source_b) = open_saved(first, "A"), open_saved(second, "B")
     named = [*taps, *exact_targets(b, declared.names)]
     saved_names, b = list(b), renamed(b, declared.names)
@@ -86,16 +84,16 @@ def _compare_tensors(
     ordered = b | a if _is_ours(b) and not _is_ours(a) else a | b
     keys = [key for key in ordered if not taps or _is_among(key, taps)]
     both = [key for key in keys if key in a and key in b]
-    comparison = Comparison(
-        only_in_a=[key for key in keys if key not in b],
-        only_in_b=[key for key in keys if key not in a],
+    report = DiffReport(
+        tensors_only_a=[key for key in keys if key not in b],
+        tensors_only_b=[key for key in keys if key not in a],
         compared=len(both),
         not_compared=[key for key in keys if key not in a or key not in b],
         notes=list(dict.fromkeys(note for key in both for note in _notes(a[key], b[key]))),
     )
     # That two runs had the same input says nothing of their results.
     only_inputs = all(_is_among(key, [INPUT]) for key in both)
-    if not both or (only_inputs and comparison.not_compared):
+    if not both or (only_inputs and report.not_compared):
         hint = f"To compare the inputs alone, pass {option('taps', [INPUT])}. " if both else ""
         raise SpcliError(
             f"no {'result' if both else 'tensor'} has the same name on both sides, so there is "
@@ -104,7 +102,7 @@ def _compare_tensors(
             hint + renaming_hint(saved_names, list(a), declared.names),
         )
 
-    likely, findings = Layout(), comparison.findings
+    likely, findings = Layout(), report.tensors
     in_other_files = {ordered[key].name for key in both if key != ordered[key].name} - {UNNAMED}
     configs_a, configs_b = ({entry.config for entry in side.values()} for side in (a, b))
     with progress("tensors", len(keys)) as advance:
@@ -118,10 +116,10 @@ def _compare_tensors(
                 stated = Declared().precision_of(a[key]), declared.precision_of(b[key])
                 finding, likely = judge(key or "tensor", sides, coarsest(*stated)), sides.layout
                 finding.drift = drift(sides.a, sides.b)
-                if comparison.first_difference is not None:  # Only the first is plotted.
+                if not report.agrees:  # Only the first is plotted.
                     finding = replace(finding, places=None)
                 elif finding.differs:
-                    comparison.notes += declared.override_notes(b[key])
+                    report.notes += declared.override_notes(b[key])
                 findings.append(finding)
             elif _is_among(key, named):
                 findings.append(missing_tensor(key, lacking, "which you named"))
@@ -133,8 +131,8 @@ def _compare_tensors(
     for name in named:
         if not any(_is_among(key, [name]) for key in ordered):
             findings.append(missing_tensor(name, "Each side", "which you named"))
-    comparison.require_values()
-    return comparison
+    report.require_values()
+    return report
 
 
 def _is_ours(dump: Dump) -> bool:

@@ -170,7 +170,7 @@ def judge_gradients(
         replay = GradientReplay(segment, weights, inputs, forward.backend, upstream, key)
         name, pair = f"{node.name}.{key}.grad", Aligned.of(a[key], b[key])
         finding = judge(name, pair, precision, replay, suspect_either=True)
-        if finding.verdict == "precision" and not finding.causes:
+        if finding.verdict == "precision" and not finding.fixes:
             # One lost row moves every value of a weight's gradient a little, as rounding does.
             remark = "The error is past the bound, and no lower precision explains it."
             finding = replace(finding, verdict="mismatch", remarks=[remark])

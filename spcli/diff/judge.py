@@ -17,8 +17,6 @@ from spcli.diff.report import Finding, Places, WorstSite
 from spcli.engine.binding import Graph
 from spcli.ops.layer import Node
 
-AnyRows = Rows | tuple[Array, Array]  # A pair is (coords, features).
-
 _WORST_SITES = 5
 
 
@@ -42,7 +40,7 @@ def judge(
         suspect_either: Blame the side that is farther from the replay, instead of side B.
     """
     a, b = sides.a, sides.b
-    finding = Finding(name, sites_a=len(a), sites_b=len(sides.saved_b), causes=dict(sides.causes))
+    finding = Finding(name, sites_a=len(a), sites_b=len(sides.saved_b), fixes=dict(sides.causes))
     in_a, in_b = common_rows(a, b)
     coords = a.coords[in_a]
     only_a, only_b = np.delete(a.coords, in_a, axis=0), np.delete(b.coords, in_b, axis=0)
@@ -56,13 +54,13 @@ def judge(
         evidence = Evidence(coords, *values, precision, replay, whole_run)
         ratios = _measure(finding, evidence)
         explanation = explain_values(_oriented(evidence) if suspect_either else evidence)
-        finding.causes |= explanation.causes
+        finding.fixes |= explanation.causes
     else:
         explanation, finding.max_abs, finding.relative_l2 = Explanation("identical"), 0.0, 0.0
 
     finding.places = Places(coords, ratios, only_a, only_b)
-    if "rows_misaligned" in finding.causes or not explanation.is_complete:
-        finding.causes.pop("row_order", None)  # It is harmless only where the values agree.
+    if "rows_misaligned" in finding.fixes or not explanation.is_complete:
+        finding.fixes.pop("row_order", None)  # It is harmless only where the values agree.
     _explain_sites(finding, finding.places, explanation)
     if not explanation.is_complete:
         finding.remarks += [_unexplained(finding, explanation, ratios), *explanation.observations]
@@ -77,7 +75,10 @@ def _count_sites(finding: Finding, sides: Aligned, only_a: Array, only_b: Array)
         finding.only_a = int((sides.saved_b.find(sides.a.coords) < 0).sum())
         finding.only_b = int((sides.a.find(sides.saved_b.coords) < 0).sum())
     for side, sites in (("a", only_a), ("b", only_b)):
-        finding.worst += [WorstSite(site, only=side) for site in sites[:2].tolist()]
+        finding.worst_sites += [
+            WorstSite(site=site, channel=None, a=None, b=None, tolerance=None, only=side)
+            for site in sites[:2].tolist()
+        ]
 
 
 def _measure(finding: Finding, evidence: Evidence) -> Array:
@@ -97,7 +98,10 @@ def _measure(finding: Finding, evidence: Evidence) -> Array:
         at = row, int(ratios[row].argmax())
         if ratios[at] > (1 if finding.error_over_bound > 1 else 0):
             a, b, allowed = (float(v[at]) for v in (evidence.expected, evidence.found, tolerance))
-            finding.worst.append(WorstSite(evidence.coords[row].tolist(), at[1], a, b, allowed))
+            site = evidence.coords[row].tolist()
+            finding.worst_sites.append(
+                WorstSite(site=site, channel=at[1], a=a, b=b, tolerance=allowed, only=None)
+            )
     return by_row
 
 
@@ -119,7 +123,7 @@ def _explain_sites(finding: Finding, places: Places, explanation: Explanation) -
         return
     is_subset = not (only_a and only_b)
     if is_subset or (explanation.is_complete and common >= only_a + only_b):
-        finding.causes["missing_sites"] = (
+        finding.fixes["missing_sites"] = (
             f"{only_a + only_b:,} sites are on one side only: compare the ranges, voxel caps, "
             "shapes and paddings."
         )
@@ -128,7 +132,7 @@ def _explain_sites(finding: Finding, places: Places, explanation: Explanation) -
 
 
 def _unexplained(finding: Finding, explanation: Explanation, ratios: Array) -> str:
-    the = "Beyond that, the" if finding.causes else "The"
+    the = "Beyond that, the" if finding.fixes else "The"
     if explanation.verdict == "precision":
         return f"{the} error is spread as rounding is, but no type's rounding was found to give it."
     if (beyond := int((ratios > 1).sum())) == 0:
@@ -155,7 +159,7 @@ def judge_layer(
     node: Node,
     weights: Mapping[str, Array],
     inputs: Sequence[SparseTensor],
-    theirs: AnyRows,
+    theirs: Rows,
     precision: Precision = Precision.FP32,
     threads: int = 1,
 ) -> Finding:
@@ -167,15 +171,9 @@ def judge_layer(
         dict(zip(node.reads, inputs, strict=True)),
         replay_backend(threads),
     )
-    return judge(name, align(Rows.of(replay.run()), _as_rows(theirs), Layout()), precision, replay)
+    return judge(name, align(Rows.of(replay.run()), theirs, Layout()), precision, replay)
 
 
-def judge_tensors(
-    name: str, a: AnyRows, b: AnyRows, precision: Precision = Precision.FP32
-) -> Finding:
+def judge_tensors(name: str, a: Rows, b: Rows, precision: Precision = Precision.FP32) -> Finding:
     """Judge two of another library's results against each other."""
-    return judge(name, align_both(_as_rows(a), _as_rows(b), Layout()), precision)
-
-
-def _as_rows(rows: AnyRows) -> Rows:
-    return rows if isinstance(rows, Rows) else Rows(*rows)
+    return judge(name, align_both(a, b, Layout()), precision)

@@ -12,10 +12,8 @@ from spcli.data.tensor import SparseTensor
 from spcli.diff.difference import END_TO_END
 from spcli.diff.layout import Declared, Layout, TheirKeywords, declare
 from spcli.diff.report import (
-    Comparison,
     DiffReport,
     missing_tensor,
-    report_of,
 )
 from spcli.diff.shrink import FILES, write_smallest_case
 from spcli.diff.sides import USUAL_SIDES, default_side, is_runnable, open_side
@@ -57,10 +55,10 @@ def diff_tensor(
     grad: bool,
     theirs: TheirKeywords,
 ) -> DiffReport:
-    """`Model.diff`."""
     other = default_side(model) if against is None else against
     names = [taps] if isinstance(taps, str) else list(taps)
-    return report_of(_diff(model, tensor, DiffRequest(other, declare(**theirs), names, grad))[0])
+    report, _ = _diff(model, tensor, DiffRequest(other, declare(**theirs), names, grad))
+    return report.without_places()
 
 
 def diff_files(
@@ -84,22 +82,22 @@ def diff_files(
     written = [plot, *(shrink / name for name in FILES if shrink)]
     guard_writes(written)
 
-    def judge_input(read: Input) -> Comparison:
+    def judge_input(read: Input) -> DiffReport:
         side = str(Path(against, f"{read.source.stem}.npz")) if has_dump_each else against
-        comparison, first = _diff(model, read.tensor, replace(request, against=side))
+        report, first = _diff(model, read.tensor, replace(request, against=side))
         guard_writes(written)  # The dump's files are known to be inputs only now.
         if plot is not None:
             from spcli.diff.plot import plot_comparison  # It imports matplotlib.
 
             ours = f"{model.device.name}, {model.precision}"
-            plot_comparison(comparison, (ours, comparison.details["against"]), plot)
+            plot_comparison(report, (ours, report.details["against"]), plot)
         if shrink is not None:
-            comparison.details["shrunk"] = None
+            report.details["shrunk"] = None
             if first is not None:
-                comparison.details["shrunk"] = write_smallest_case(
+                report.details["shrunk"] = write_smallest_case(
                     shrink, model, read.tensor, first, against, request.declared
                 )
-        return comparison
+        return report
 
     return judge_files(model, sources, reader, judge_input, on_file)
 
@@ -108,20 +106,20 @@ def judge_files(
     model: CompiledModel,
     sources: Sources,
     reader: CloudReader,
-    judge_input: Callable[[Input], Comparison],
+    judge_input: Callable[[Input], DiffReport],
     on_file: Callable[[JudgedFile], None],
 ) -> list[JudgedFile]:
     def work(task: FileTask) -> JudgedFile:
         read = read_input(task.source, reader, model.voxelize)
         with located(task.source.name):
-            return {"report": report_of(judge_input(read))}
+            return {"report": judge_input(read).without_places()}
 
     return run_files(sources, work, on_file)
 
 
 def _diff(
     model: CompiledModel, tensor: SparseTensor, request: DiffRequest
-) -> tuple[Comparison, FirstDifference | None]:
+) -> tuple[DiffReport, FirstDifference | None]:
     model.config.select(request.taps)
     request = replace(request, taps=[]) if ALL in request.taps else request
     against = request.against
@@ -144,7 +142,7 @@ def _diff(
 
 def _against_runnable(
     model: CompiledModel, program: Program, tensor: SparseTensor, request: DiffRequest
-) -> tuple[Comparison, FirstDifference | None]:
+) -> tuple[DiffReport, FirstDifference | None]:
     against, declared, grad = str(request.against), request.declared, request.grad
     if declared.layout != Layout() or declared.names:
         raise SpcliError(
@@ -163,33 +161,33 @@ def _against_runnable(
             raise SpcliError("gradients are computed in fp32 only", "Leave out the precision.")
         with progress("layers", len(layers)) as advance:
             walk = NetworkWalk(program, model.device.threads, advance)
-            comparison = Comparison(against_backend(walk, tensor, side, layers, grad))
+            report = DiffReport(against_backend(walk, tensor, side, layers, grad))
     if side.name == model.device.name and side.precisions == program.precisions:
-        comparison.notes.append(
+        report.notes.append(
             "B is the same device in the same precision as A, so this shows only that a run "
             f"repeats. {option('against', 'dense')} judges the values."
         )
-    _conclude(comparison, walk, side.label)
-    _judge_drift(comparison, coarsest(*program.precisions.values(), *side.precisions.values()))
-    return comparison, walk.first_difference
+    _conclude(report, walk, side.label)
+    _judge_drift(report, coarsest(*program.precisions.values(), *side.precisions.values()))
+    return report, walk.first_difference
 
 
-def _judge_drift(comparison: Comparison, precision: Precision) -> None:
+def _judge_drift(report: DiffReport, precision: Precision) -> None:
     """Layers that agree one by one may still lie far apart in the two sides' whole runs."""
-    worst = max(comparison.findings, key=lambda finding: finding.drift or 0)
-    if comparison.first_difference or (worst.drift or 0) <= max(_FAR_APART, END_TO_END[precision]):
+    worst = max(report.tensors, key=lambda finding: finding.drift or 0)
+    if report.first_difference or (worst.drift or 0) <= max(_FAR_APART, END_TO_END[precision]):
         return
     seen = f"End to end, '{worst.name}' differs by {worst.drift:.0%} of its largest value"
-    if comparison.not_compared:
+    if report.not_compared:
         worst.verdict = "mismatch"
         worst.remarks = [f"{seen}. To find the earlier layer at fault, leave out {option('taps')}."]
     else:
-        comparison.notes.append(f"{seen}: the network amplifies rounding.")
+        report.notes.append(f"{seen}: the network amplifies rounding.")
 
 
 def _against_saved(
     model: CompiledModel, program: Program, tensor: SparseTensor, request: DiffRequest
-) -> tuple[Comparison, FirstDifference | None]:
+) -> tuple[DiffReport, FirstDifference | None]:
     config, against, declared, taps = model.config, request.against, request.declared, request.taps
     saved, source = open_saved(against, "B")
     named = [*taps, *exact_targets(saved, declared.names)]
@@ -221,29 +219,29 @@ def _against_saved(
     findings = [finding for finding in findings if finding.name not in stand_ins]
     if not taps:
         findings += [walk.untraced_finding(n, n) for n in walk.untraced if n not in entries]
-    comparison = Comparison(findings, notes=notes)
-    if comparison.first_difference:
+    report = DiffReport(findings, notes=notes)
+    if report.first_difference:
         notes += declared.override_notes(last)
 
-    comparison.only_in_b = [name for name in dump if name not in config.results]
+    report.tensors_only_b = [name for name in dump if name not in config.results]
     asked = dict.fromkeys([*named, *config.outputs])
-    comparison.only_in_a = [n for n in asked if n not in dump and config.results[n] not in entries]
-    _conclude(comparison, walk, source)
+    report.tensors_only_a = [n for n in asked if n not in dump and config.results[n] not in entries]
+    _conclude(report, walk, source)
     same_config = last.meta.get("config") == config.resolved() and not taps
-    for name in comparison.only_in_a:
+    for name in report.tensors_only_a:
         if name in named or same_config:
             reason = "which you named" if name in named else "which is an output"
             findings.append(missing_tensor(name, source, reason))
     order = list(config.results)
     findings.sort(key=lambda f: (order.index(config.results[f.name]), order.index(f.name)))
-    return comparison, walk.first_difference
+    return report, walk.first_difference
 
 
-def _conclude(comparison: Comparison, walk: NetworkWalk, other: str) -> None:
-    comparison.require_values()
-    comparison.compared = len(walk.compared)
-    comparison.not_compared = [n for n in walk.program.graph.nodes if n not in walk.compared]
-    comparison.details["against"] = other
+def _conclude(report: DiffReport, walk: NetworkWalk, other: str) -> None:
+    report.require_values()
+    report.compared = len(walk.compared)
+    report.not_compared = [n for n in walk.program.graph.nodes if n not in walk.compared]
+    report.details["against"] = other
 
 
 def _check_weights(

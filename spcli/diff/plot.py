@@ -1,4 +1,4 @@
-"""A picture of a comparison: each tensor's error, and where the first difference lies."""
+"""A picture of a report: each tensor's error, and where the first difference lies."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from spcli.data.tensor import Array
-from spcli.diff.report import Comparison, Finding
+from spcli.diff.report import DiffReport, Finding
 from spcli.io.files import atomic_write
 
 _COLORS = {
@@ -23,12 +23,12 @@ _MOST_LABELS = 45
 _MOST_DOTS = 100_000
 
 
-def plot_comparison(comparison: Comparison, sides: tuple[str, str], path: Path) -> None:
+def plot_comparison(report: DiffReport, sides: tuple[str, str], path: Path) -> None:
     figure = Figure(figsize=(11, 11), dpi=110, layout="constrained")
     above, below = figure.subplots(2, 1, height_ratios=(2, 3))
-    figure.suptitle(f"{sides[0]} against {sides[1]}: {comparison.verdict}", parse_math=False)
-    _draw_errors(above, comparison.findings)
-    drawable = [finding for finding in comparison.findings if finding.places is not None]
+    figure.suptitle(f"{sides[0]} against {sides[1]}: {report.verdict}", parse_math=False)
+    _draw_errors(above, report.tensors)
+    drawable = [finding for finding in report.tensors if finding.places is not None]
     if drawable:
         worst = max(drawable, key=lambda finding: finding.error_over_bound or 0)
         _draw_places(below, next((finding for finding in drawable if finding.differs), worst))

@@ -1,7 +1,7 @@
-"""What a diff, a compare or a check finds, and the report that is made from it."""
+"""What a diff, a compare or a check finds."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict
 
 from spcli.data.tensor import Array
@@ -13,14 +13,13 @@ VERDICTS = ("identical", "rounding", "precision", "mismatch")
 Causes = dict[str, str]  # From a cause's name to a sentence on how to fix it.
 
 
-@dataclass(frozen=True)
-class WorstSite:
+class WorstSite(TypedDict):
     site: list[int]
-    channel: int | None = None
-    a: float | None = None
-    b: float | None = None
-    tolerance: float | None = None
-    only: str | None = None  # The side that has the site, if the other lacks it.
+    channel: int | None
+    a: float | None
+    b: float | None
+    tolerance: float | None
+    only: str | None  # The side that has the site, if the other lacks it.
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Places:
 
 @dataclass
 class Finding:
-    """The verdict on one tensor, while it is being built."""
+    """The verdict on one tensor. `mends[i]` is the fix for `causes[i]`."""
 
     name: str
     verdict: str = "mismatch"
@@ -49,15 +48,19 @@ class Finding:
     drift: float | None = None  # End to end: the worst error over the largest value.
     bounded: bool = False  # Whether the tolerance is the arithmetic's bound.
     judged_from: list[str] = field(default_factory=list)  # The inputs of unbounded layers.
-    causes: Causes = field(default_factory=dict)
+    fixes: Causes = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)  # What the causes leave unexplained.
-    worst: list[WorstSite] = field(default_factory=list)
-    places: Places | None = None
-    has_finite_values: bool = True
+    worst_sites: list[WorstSite] = field(default_factory=list, repr=False)
+    places: Places | None = field(default=None, repr=False, compare=False)
+    has_finite_values: bool = field(default=True, repr=False)
 
     @property
-    def fixes(self) -> Causes:
-        return self.causes
+    def causes(self) -> list[str]:
+        return list(self.fixes)
+
+    @property
+    def mends(self) -> list[str]:
+        return list(self.fixes.values())
 
     @property
     def rank(self) -> int:
@@ -66,6 +69,12 @@ class Finding:
     @property
     def differs(self) -> bool:
         return self.verdict in ("precision", "mismatch")
+
+    def as_dict(self) -> dict[str, Any]:
+        internal = ("fixes", "places", "has_finite_values")
+        entry = {key: value for key, value in vars(self).items() if key not in internal}
+        entry["worst_sites"] = self.worst_sites if self.differs else []
+        return entry | {"causes": self.causes, "mends": self.mends}
 
 
 class BoxCounts(TypedDict):
@@ -107,78 +116,10 @@ class Details(TypedDict, total=False):
 
 
 @dataclass
-class Comparison:
-    """The findings on all tensors, while they are being collected."""
-
-    findings: list[Finding] = field(default_factory=list)  # In the order of the layers.
-    only_in_a: list[str] = field(default_factory=list)  # Tensors that the other side lacks.
-    only_in_b: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    # The layers, or for two files the tensors, that the verdict covers and that it does not.
-    compared: int | None = None  # If not stated, there is one for each finding.
-    not_compared: list[str] = field(default_factory=list)
-    details: Details = field(default_factory=Details)
-
-    @property
-    def verdict(self) -> str:
-        return worst_verdict(finding.verdict for finding in self.findings)
-
-    @property
-    def first_difference(self) -> Finding | None:
-        return next((finding for finding in self.findings if finding.differs), None)
-
-    def require_values(self) -> None:
-        """Refuse a comparison that could not have failed, since it has no values to compare."""
-        tensors = [f for f in self.findings if not f.name.endswith((".weight.grad", ".bias.grad"))]
-        filled = [f for f in tensors if f.sites_a or f.sites_b or "untraced" in f.causes]
-        if not filled:
-            raise SpcliError(
-                "every tensor is empty, so there is nothing to compare",
-                "`spcli run` shows where the points and sites went.",
-            )
-        if names := [f.name for f in filled if not f.has_finite_values and not f.differs]:
-            problem = f"every value of {listing(names, 5)} is NaN or infinite on both sides"
-            computed = (f for f in filled if not f.name.endswith(("/" + INPUT, ".grad")))
-            if {f.name for f in computed} <= {*names, INPUT} and not self.first_difference:
-                raise SpcliError(f"{problem}, so there is nothing to compare")
-            self.notes.append(f"The verdict says little, since {problem}.")
-
-
-def worst_verdict(verdicts: Iterable[str]) -> str:
-    return max(verdicts, key=VERDICTS.index, default=VERDICTS[0])
-
-
-def missing_tensor(name: str, source: str, reason: str) -> Finding:
-    return Finding(name, remarks=[f"{source} lacks this tensor, {reason}."])
-
-
-@dataclass(frozen=True)
-class TensorReport:
-    """The verdict on one tensor. `mends[i]` is the fix for `causes[i]`."""
-
-    name: str
-    verdict: str
-    sites_a: int | None
-    sites_b: int | None
-    only_a: int
-    only_b: int
-    max_abs: float | None
-    relative_l2: float | None
-    error_over_bound: float | None
-    bounded: bool
-    judged_from: list[str]
-    drift: float | None
-    causes: list[str]
-    mends: list[str]
-    remarks: list[str]
-    worst_sites: list[dict[str, Any]] = field(repr=False)
-
-
-@dataclass(frozen=True)
 class DiffReport:
     """What `Model.diff` and `spcli.compare` return. `report["conv1"]` is one tensor's entry.
 
-    The fields are the keys of the commands' JSON.
+    The attributes are the keys of the commands' JSON.
 
     Attributes:
         verdict: The worst of the tensors': "identical", "rounding", "precision" or "mismatch".
@@ -192,50 +133,78 @@ class DiffReport:
         details: The keys that only some reports have, such as "against" and "boxes".
     """
 
-    verdict: str
-    first_difference: str | None
-    tensors: list[TensorReport] = field(repr=False)
-    tensors_only_a: list[str]
-    tensors_only_b: list[str]
-    compared: int
-    not_compared: list[str]
-    notes: list[str]
-    details: Details = field(repr=False)
+    tensors: list[Finding] = field(default_factory=list)
+    tensors_only_a: list[str] = field(default_factory=list)
+    tensors_only_b: list[str] = field(default_factory=list)
+    compared: int = -1  # By default, one for each of `tensors`.
+    not_compared: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    details: Details = field(default_factory=Details)
+
+    def __post_init__(self) -> None:
+        self.compared = len(self.tensors) if self.compared < 0 else self.compared
+
+    def __getitem__(self, name: str) -> Finding:
+        return {tensor.name: tensor for tensor in self.tensors}[name]
+
+    def __repr__(self) -> str:
+        return f"DiffReport(verdict={self.verdict!r}, first_difference={self.first_difference!r})"
+
+    @property
+    def verdict(self) -> str:
+        return worst_verdict(tensor.verdict for tensor in self.tensors)
+
+    @property
+    def first_difference(self) -> str | None:
+        return next((tensor.name for tensor in self.tensors if tensor.differs), None)
 
     @property
     def agrees(self) -> bool:
         """Whether the command would exit with 0."""
         return self.first_difference is None
 
-    def __getitem__(self, name: str) -> TensorReport:
-        return {tensor.name: tensor for tensor in self.tensors}[name]
-
     def as_dict(self) -> dict[str, Any]:
         """The report as plain values, as `--json` prints it."""
-        facts = {key: value for key, value in asdict(self).items() if key != "details"}
+        facts = {"verdict": self.verdict, "first_difference": self.first_difference, **vars(self)}
+        facts["tensors"] = [tensor.as_dict() for tensor in self.tensors]
+        del facts["details"]
         return {**facts, **self.details}
 
+    def without_places(self) -> "DiffReport":
+        """Drop the arrays that only the plot needs."""
+        return replace(self, tensors=[replace(tensor, places=None) for tensor in self.tensors])
 
-def report_of(comparison: Comparison) -> DiffReport:
-    first, findings = comparison.first_difference, comparison.findings
-    return DiffReport(
-        verdict=comparison.verdict,
-        first_difference=None if first is None else first.name,
-        tensors=[_tensor_report(finding) for finding in findings],
-        tensors_only_a=comparison.only_in_a,
-        tensors_only_b=comparison.only_in_b,
-        compared=len(findings) if comparison.compared is None else comparison.compared,
-        not_compared=comparison.not_compared,
-        notes=comparison.notes,
-        details=comparison.details,
-    )
+    @property
+    def findings(self) -> list[Finding]:
+        return self.tensors
+
+    def require_values(self) -> None:
+        """Refuse a comparison that could not have failed, since it has no values to compare."""
+        tensors = [f for f in self.tensors if not f.name.endswith((".weight.grad", ".bias.grad"))]
+        filled = [f for f in tensors if f.sites_a or f.sites_b or "untraced" in f.causes]
+        if not filled:
+            raise SpcliError(
+                "every tensor is empty, so there is nothing to compare",
+                "`spcli run` shows where the points and sites went.",
+            )
+        if names := [f.name for f in filled if not f.has_finite_values and not f.differs]:
+            problem = f"every value of {listing(names, 5)} is NaN or infinite on both sides"
+            computed = (f for f in filled if not f.name.endswith(("/" + INPUT, ".grad")))
+            if {f.name for f in computed} <= {*names, INPUT} and self.agrees:
+                raise SpcliError(f"{problem}, so there is nothing to compare")
+            self.notes.append(f"The verdict says little, since {problem}.")
 
 
-def _tensor_report(finding: Finding) -> TensorReport:
-    shared = {key.name for key in fields(TensorReport)} & vars(finding).keys() - {"causes"}
-    return TensorReport(
-        **{key: getattr(finding, key) for key in shared},
-        causes=list(finding.causes),
-        mends=list(finding.causes.values()),
-        worst_sites=[asdict(site) for site in finding.worst] if finding.differs else [],
-    )
+def worst_verdict(verdicts: Iterable[str]) -> str:
+    return max(verdicts, key=VERDICTS.index, default=VERDICTS[0])
+
+
+def missing_tensor(name: str, source: str, reason: str) -> Finding:
+    return Finding(name, remarks=[f"{source} lacks this tensor, {reason}."])
+
+
+Comparison = DiffReport
+
+
+def report_of(report: DiffReport) -> DiffReport:
+    return report

@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,33 +35,9 @@ from spcli.model import CompiledModel
 from spcli.ops.layer import INPUT
 
 CONFIG, WEIGHTS, SITES, THEIRS = "config.yaml", "weights.safetensors", "input.npz", "theirs.npz"
-FILES = (WEIGHTS, SITES, THEIRS, CONFIG, "README.md")  # In the order in which they are written.
+README = "README.md"
+FILES = (CONFIG, WEIGHTS, SITES, THEIRS, README)
 _MOST_TRIES = 400
-
-
-@dataclass(frozen=True)
-class _Case:
-    config: dict[str, Any]
-    weights: dict[str, Array]
-    precision: Precision
-    tensor: SparseTensor
-    theirs: dict[str, Array] | None  # The other side's values, where it cannot be run.
-    reproduces: bool
-
-    def write(self, folder: Path, command: str, summary: str) -> None:
-        write_weights(folder / WEIGHTS, self.weights)
-        shape = {} if self.tensor.shape is None else {"shape": np.array(self.tensor.shape)}
-        write_npz(
-            folder / SITES,
-            {"coords": self.tensor.coords, "features": self.tensor.features, **shape},
-        )
-        if self.theirs is not None:
-            write_npz(folder / THEIRS, self.theirs)
-            summary += f"\n{THEIRS} has the other side's result at one site, from its full run."
-        config = yaml.safe_dump(self.config, sort_keys=False, default_flow_style=None, width=200)
-        for name, text in ((CONFIG, config), ("README.md", f"{summary}\n\n    {command}\n")):
-            with atomic_write(folder / name) as file:
-                file.write(text.encode())
 
 
 def write_smallest_case(
@@ -73,39 +49,6 @@ def write_smallest_case(
     declared: Declared,
 ) -> ShrunkCase:
     """Write the case for a bug report. Other files of the same names are kept under new ones."""
-    case, finding = _smallest_case(model, tensor, first, against, declared), first.finding
-    words = ["spcli", "diff", CONFIG, SITES, "--device", model.device.name]
-    words += ["--against", against if case.theirs is None else THEIRS]
-    words += ["--precision", case.precision] if case.precision != "fp32" else []
-    words += ["--their-precision", declared.precision] if declared.precision else []
-    summary = (
-        f"spcli {__version__} on {processor_name()} gave the verdict {finding.verdict} at "
-        f"{finding.name!r}. Causes: {', '.join(finding.causes) or 'unknown'}."
-    )
-    targets = [folder / name for name in FILES if name != THEIRS or case.theirs is not None]
-    with locked(folder), staging_writes() as files:
-        case.write(folder, shlex.join(words), summary)
-        for target, staged in zip(targets, files, strict=True):
-            with writing(target):
-                if staged.final.is_file() and file_hash(staged.final) != file_hash(staged.partial):
-                    move_aside(target)
-                staged.commit()
-    return ShrunkCase(
-        folder=str(folder),
-        layers=len(case.config["layers"]),
-        sites=len(case.tensor),
-        reproduces=case.reproduces,
-        command=shlex.join(words),
-    )
-
-
-def _smallest_case(
-    model: CompiledModel,
-    tensor: SparseTensor,
-    first: FirstDifference,
-    against: str,
-    declared: Declared,
-) -> _Case:
     tensor, whole = model.prepare(tensor)
     segment = _with_one_input(whole.graph, first.segment)
     (start,), name = segment.inputs, segment.last.name
@@ -117,10 +60,15 @@ def _smallest_case(
     # Without a range, none of these layers is int8.
     is_float = model.precision is Precision.INT8 and not any(map(is_range, weights))
     program = Program(graph, weights, model.device, Precision.FP32 if is_float else model.precision)
-    worst = first.finding.worst
-    site = np.array([worst[0].site] if worst else first.theirs.coords[:1], np.int32)
+    worst = first.finding.worst_sites
+    site = np.array([worst[0]["site"]] if worst else first.theirs.coords[:1], np.int32)
     nearest = _by_distance(source, site, graph.specs[name])
 
+    summary = (
+        f"spcli {__version__} on {processor_name()} gave the verdict {first.finding.verdict} at "
+        f"{first.finding.name!r}. Causes: {', '.join(first.finding.causes) or 'unknown'}."
+    )
+    archives = {}
     if is_runnable(against):
         with open_side(against, model, program, source, declared.precision) as side:
 
@@ -128,15 +76,53 @@ def _smallest_case(
                 (found,) = against_backend(NetworkWalk(program, 1), part, side, [name])
                 return _is_like(found, first.finding)
 
-            smallest = _fewest_sites(source, nearest, shows)
-            return _Case(config, weights, program.precision, smallest, None, shows(smallest))
+            smallest, reproduces = _fewest_sites(source, nearest, shows)
+    else:
+        known = first.theirs.take(Rows(site, site).find(first.theirs.coords) >= 0)
+        theirs = {"coords": known.coords, "features": known.values, "judged": site}
+        test = _dump_test(program, name, source, theirs, declared.precision or Precision.FP32)
+        smallest, reproduces = _fewest_sites(source, nearest, test)
+        archives[THEIRS] = {f"{name}/{role}": array for role, array in theirs.items()}
+        summary += f"\n{THEIRS} has the other side's result at one site, from its full run."
+        against = THEIRS
+    shape = {} if smallest.shape is None else {"shape": np.array(smallest.shape)}
+    archives[SITES] = {"coords": smallest.coords, "features": smallest.features, **shape}
 
-    known = first.theirs.take(Rows(site, site).find(first.theirs.coords) >= 0)
-    theirs = {"coords": known.coords, "features": known.values, "judged": site}
-    shows_in_dump = _dump_test(program, name, source, theirs, declared.precision or Precision.FP32)
-    smallest = _fewest_sites(source, nearest, shows_in_dump)
-    saved = {f"{name}/{role}": array for role, array in theirs.items()}
-    return _Case(config, weights, program.precision, smallest, saved, shows_in_dump(smallest))
+    words = ["spcli", "diff", CONFIG, SITES, "--device", model.device.name, "--against", against]
+    words += ["--precision", program.precision] if program.precision != "fp32" else []
+    words += ["--their-precision", declared.precision] if declared.precision else []
+    texts = {
+        CONFIG: yaml.safe_dump(config, sort_keys=False, default_flow_style=None, width=200),
+        README: f"{summary}\n\n    {shlex.join(words)}\n",
+    }
+    _write_files(folder, weights, archives, texts)
+    return ShrunkCase(
+        folder=str(folder),
+        layers=len(config["layers"]),
+        sites=len(smallest),
+        reproduces=reproduces,
+        command=shlex.join(words),
+    )
+
+
+def _write_files(
+    folder: Path,
+    weights: dict[str, Array],
+    archives: dict[str, dict[str, Array]],
+    texts: dict[str, str],
+) -> None:
+    with locked(folder), staging_writes() as files:
+        write_weights(folder / WEIGHTS, weights)
+        for name, arrays in archives.items():
+            write_npz(folder / name, arrays)
+        for name, text in texts.items():
+            with atomic_write(folder / name) as file:
+                file.write(text.encode())
+        for name, staged in zip([WEIGHTS, *archives, *texts], files, strict=True):
+            with writing(folder / name):
+                if staged.final.is_file() and file_hash(staged.final) != file_hash(staged.partial):
+                    move_aside(folder / name)
+                staged.commit()
 
 
 def _dump_test(
@@ -169,7 +155,7 @@ def _part(source: SparseTensor, rows: Array) -> SparseTensor:
 
 
 def _is_like(found: Finding, first: Finding) -> bool:
-    return found.verdict == first.verdict and first.causes.keys() <= found.causes.keys()
+    return found.verdict == first.verdict and set(first.causes) <= set(found.causes)
 
 
 def _with_one_input(graph: Graph, segment: Segment) -> Segment:
@@ -227,8 +213,8 @@ def _by_distance(source: SparseTensor, site: Array, spec: TensorSpec) -> Array:
 
 def _fewest_sites(
     source: SparseTensor, rows: Array, shows: Callable[[SparseTensor], bool]
-) -> SparseTensor:
-    """Take the nearest `rows` that show the difference, then drop all that are not needed."""
+) -> tuple[SparseTensor, bool]:
+    """The fewest of the nearest `rows` that show the difference, and whether they do show it."""
     count = 1
     while count < len(rows) and not shows(_part(source, rows[:count])):
         count *= 2
@@ -242,4 +228,5 @@ def _fewest_sites(
                 rows = rest
             else:
                 start += chunk
-    return _part(source, rows)
+    smallest = _part(source, rows)
+    return smallest, shows(smallest)

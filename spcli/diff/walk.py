@@ -70,7 +70,7 @@ class NetworkWalk:
             f"The config has only a stand-in, '{stand_in}', for a step that was not traced "
             f"({self.untraced[stand_in]}): write that step as layers."
         )
-        return Finding(name, sites_b=sites, causes={"untraced": fix})
+        return Finding(name, sites_b=sites, fixes={"untraced": fix})
 
 
 class HeldTensors:

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import metadata
-from typing import Literal, TypedDict
+from typing import Final, Literal, TypedDict
 
 import numpy as np
 
@@ -183,15 +183,14 @@ def _run(
     walk = NetworkWalk(tested, 1)
     findings = against_backend(walk, tensor, RunnableSide.of(trusted), graph.nodes, grad)
     case = f"{name}, gradients" if grad else name
-    for finding in findings:
-        is_low = not tested.precisions.get(finding.name, Precision.FP32).is_reproducible
-        close = not finding.differs and (finding.relative_l2 or 0) <= _MOST_LOW_PRECISION_ERROR
-        if finding.verdict != "identical" and not (is_low and close):
-            return CaseReport(case=case, precision=precision, verdict="wrong", layer=finding.name)
-    exact = all(finding.verdict == "identical" for finding in findings)
-    return CaseReport(
-        case=case, precision=precision, verdict="identical" if exact else "rounding", layer=None
-    )
+    report = CaseReport(case=case, precision=precision, verdict="identical", layer=None)
+    for finding in (each for each in findings if each.verdict != "identical"):
+        must_be_exact = tested.precisions.get(finding.name, Precision.FP32).is_reproducible
+        is_far = finding.differs or (finding.relative_l2 or 0) > _MOST_LOW_PRECISION_ERROR
+        if must_be_exact or is_far:
+            return report | {"verdict": "wrong", "layer": finding.name}
+        report["verdict"] = "rounding"
+    return report
 
 
 def _voxelize(case: str, device: Device, reference: Device) -> CaseReport:
@@ -201,16 +200,11 @@ def _voxelize(case: str, device: Device, reference: Device) -> CaseReport:
     x[7], value[11] = np.inf, np.nan
     cloud = PointCloud({"x": x.astype(np.float32), "y": y, "z": z, "value": value})
     cloud.details.selected = y < 1.8
-    a, b = (
-        (
-            v.tensor.coords.tobytes(),
-            v.tensor.features.tobytes(),
-            v.point_voxel.tobytes(),
-            v.counts,
-            v.origin,
-        )
-        for v in (voxelize(cloud, grid, side) for side in (device, reference))
-    )
-    return CaseReport(
-        case=case, precision=Precision.FP32, verdict="identical" if a == b else "wrong", layer=None
-    )
+
+    def result(side: Device) -> tuple[object, ...]:
+        voxels = voxelize(cloud, grid, side)
+        arrays = voxels.tensor.coords, voxels.tensor.features, voxels.point_voxel
+        return *(array.tobytes() for array in arrays), voxels.counts, voxels.origin
+
+    verdict: Final = "identical" if result(device) == result(reference) else "wrong"
+    return CaseReport(case=case, precision=Precision.FP32, verdict=verdict, layer=None)

@@ -80,7 +80,10 @@ def quantize_model(
 
     names, config = [source.name for source in sources], model.config
     graph, weights, reasons = _calibrate(prepared("calibrating"), keep, listing(names, 3))
-    errors, ranges = _measure(model, prepared("measuring"), weights), input_ranges(graph, weights)
+    errors, ranges = _Errors(model, weights), input_ranges(graph, weights)
+    for name, tensor, exact in prepared("measuring"):
+        with located(name):
+            errors.observe(exact, tensor)
     layers = [
         LayerReport(
             name=name,
@@ -153,20 +156,6 @@ def _kept_layers(graph: Graph, patterns: Sequence[str]) -> set[str]:
     return kept
 
 
-def _measure(
-    model: CompiledModel, inputs: Iterable[_Prepared], weights: dict[str, Array]
-) -> "_Errors":
-    config, int8 = model.config, None
-    scores = config.results[config.classes.source] if config.classes else None
-    errors = _Errors([config.results[name] for name in config.outputs], scores)
-    for name, tensor, exact in inputs:
-        if int8 is None or int8.graph is not exact.graph:
-            int8 = Program(exact.graph, weights, model.device, Precision.INT8)
-        with located(name):
-            errors.observe(exact, int8, tensor)
-    return errors
-
-
 def _judge_errors(report: QuantizeReport) -> None:
     """Refuse weights that are useless in int8, and warn of those that may be."""
     errors = {name: error for name, error in report["outputs"].items() if error is not None}
@@ -207,15 +196,20 @@ class _RelativeError:
 class _Errors:
     """Each layer's error in int8, against the same network in float32."""
 
-    def __init__(self, outputs: list[str], scores: str | None) -> None:
-        """`scores` is the layer whose largest channel is a voxel's class."""
-        self._outputs, self._scores = outputs, scores
+    def __init__(self, model: CompiledModel, weights: dict[str, Array]) -> None:
+        config = model.config
+        self._outputs = [config.results[name] for name in config.outputs]
+        self._scores = config.results[config.classes.source] if config.classes else None
+        self._weights = weights
+        self._int8: Program | None = None
         self.alone: dict[str, _RelativeError] = defaultdict(_RelativeError)  # From exact inputs.
         self.accumulated: dict[str, _RelativeError] = defaultdict(_RelativeError)
         self.input_voxels = self.classified = self.relabelled = 0
 
-    def observe(self, exact: Program, int8: Program, tensor: SparseTensor) -> None:
-        graph = exact.graph
+    def observe(self, exact: Program, tensor: SparseTensor) -> None:
+        graph, int8 = exact.graph, self._int8
+        if int8 is None or int8.graph is not graph:
+            int8 = self._int8 = Program(graph, self._weights, exact.backend, Precision.INT8)
         self.input_voxels += len(tensor)
         weighted = [step[0] for step in exact.steps if step[0].is_weighted]
         segments = {node.name: Segment(graph, (node,)) for node in weighted}
