@@ -48,7 +48,6 @@ class LayerReport(TypedDict):
 class QuantizeReport(TypedDict):
     """Errors are relative L2 against fp32, on the inputs. They are None where all values are 0."""
 
-    precision: str
     inputs: list[str]
     voxels: int
     output: str
@@ -97,7 +96,6 @@ def quantize_model(
         if node.is_weighted
     ]
     report = QuantizeReport(
-        precision="int8",
         inputs=names,
         voxels=errors.input_voxels,
         output=str(target),

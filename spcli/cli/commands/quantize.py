@@ -59,6 +59,7 @@ def quantize(
       spcli quantize minkunet sweeps/ -w model.pth --keep head -o model8.safetensors
     """
     from spcli.cli import reports
+    from spcli.data.precision import Precision
     from spcli.quantize.job import quantize_model
 
     options = ModelOptions(weights, seed, device, "fp32", threads, overrides)
@@ -66,11 +67,12 @@ def quantize(
     sources = sweeps.sources(reader, inputs, None, model.config).items
     report = quantize_model(model, sources, reader, target, keep or ())
     heading = reports.model_report(model, notes_ranges=False)
+    heading["precision"] = Precision.INT8
     if as_json:
         output.print_json({**heading, **report})
         return
     data = f"{output.counted(len(report['inputs']), 'input')} of {report['voxels']:,} voxels"
-    output.say(f"{reports.model_line(heading | {'precision': 'int8'})}, on {data}", "")
+    output.say(f"{reports.model_line(heading)}, on {data}", "")
     _print_report(report)
 
 
