@@ -25,8 +25,9 @@ def as_utf8(data: bytes) -> bytes:
 
 def is_text(head: bytes) -> bool:
     """Whether a file starts as text. Binary numbers soon show a control character."""
-    text = head.decode(json.detect_encoding(head), "replace")
-    if _CONTROL.search(start := text[:_HEAD]):
+    encoding = json.detect_encoding(head)
+    start = head[: 4 * _HEAD + 8].decode(encoding, "replace")[:_HEAD]  # A character has 4 at most.
+    if _CONTROL.search(start):
         return False
     is_mostly_ascii = sum(map(str.isascii, start)) > 0.7 * len(start)
-    return is_mostly_ascii or _THREE_NUMBERS.search(text) is not None
+    return is_mostly_ascii or _THREE_NUMBERS.search(head.decode(encoding, "replace")) is not None

@@ -17,7 +17,7 @@ from spcli.errors import SpcliError, listing, located, option, warn
 from spcli.io.clouds.columns import Losses
 from spcli.io.clouds.contents import Contents, ReadOptions
 from spcli.io.clouds.parts import Parts
-from spcli.io.clouds.records import Casts, read_rows
+from spcli.io.clouds.records import Casts, mapped, read_rows
 from spcli.io.files import file_size, resolved
 
 _KITTI = ("x", "y", "z", "intensity")
@@ -125,7 +125,8 @@ def _usual_names(path: Path) -> tuple[str, ...]:
 
 def _checked_count(path: Path, names: Sequence[str], dtype: np.dtype[Any], insisted: bool) -> int:
     """The number of points, once the start of the file has been found to fit the layout."""
-    size, head = path.stat().st_size, np.fromfile(path, np.uint8, _JUDGED_BYTES)
+    data = np.frombuffer(mapped(path), np.uint8)
+    size, head = len(data), data[:_JUDGED_BYTES]
     if size % (record := dtype.itemsize * len(names)):
         raise SpcliError(_uneven(size, dtype, len(names)), _advice(head, size, dtype))
     if doubt := _doubt(head[: len(head) // record * record].view(dtype), names):

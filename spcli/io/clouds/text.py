@@ -43,7 +43,7 @@ from spcli.io.files import read_head
 from spcli.io.text import as_utf8
 
 _SAMPLED_ROWS, _JUDGED_ROWS = 100, 100_000
-_BLOCK_BYTES = 16 << 20
+_BLOCK_BYTES = 8 << 20
 
 
 def needs_whole(path: Path) -> bool:
