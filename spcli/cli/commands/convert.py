@@ -38,6 +38,7 @@ def convert(
     Examples:
       spcli convert scan.e57 scan.laz
       spcli convert drive.bag frame.pcd --topic /points --frame 12
+      cat tile.laz | spcli convert - - --format csv
       spcli convert tile.laz part.ply --crop 770600,6277500,770620,6277520
       spcli convert tiles/ delivery/ --format laz --las-version 1.4 --scale 0.01 --crs EPSG:2154
     """

@@ -5,6 +5,7 @@ them such a stand-in, and keeps the cloud's values in `exact_NAME`, which reader
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -34,7 +35,8 @@ def flattened(columns: Columns) -> Columns:
         for index, column in enumerate([values] if values.ndim == 1 else values.T)
     ]
     if len(flat := dict(parts)) < len(parts):
-        raise SpcliError(f"two fields would have one name: {listing(name for name, _ in parts)}")
+        twice = Counter(name for name, _ in parts) - Counter(flat.keys())
+        raise SpcliError(f"two fields would have one name: {listing(twice)}")
     return flat
 
 
