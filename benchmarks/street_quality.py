@@ -11,6 +11,8 @@ from pathlib import Path
 
 from measure import SPCLI, print_markdown
 
+from spcli.interop.configs import load_config
+
 
 def spcli(*arguments: object) -> bytes:
     return subprocess.run([SPCLI, *map(str, arguments)], check=True, stdout=subprocess.PIPE).stdout
@@ -36,6 +38,9 @@ def main() -> None:
         for each in report["classes"]
     ]
     print_markdown(("Class", "Points", "IoU", "Precision", "Recall"), rows)
+    classes = load_config("street").classes
+    if classes and (absent := sorted({*classes.names} - {row[0] for row in rows})):
+        print(f"In neither the truth nor the prediction: {', '.join(absent)}")
     print(f"Mean IoU {report['mean_iou']:.3f}")
 
 

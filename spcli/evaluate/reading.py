@@ -16,7 +16,7 @@ from spcli.evaluate.labels import LABEL_FIELDS, NO_CLASS, LabelField
 from spcli.evaluate.matching import RECORD, UnmatchedError, match_in_slabs, same_places
 from spcli.evaluate.pairing import LIDARSEG_ENDING, is_label_file
 from spcli.inputs.reader import POINTS_AT_ONCE, CloudReader
-from spcli.io.clouds.labels import read_labels, scan_beside
+from spcli.io.clouds.raw import read_labels, scan_beside
 from spcli.io.files import file_size
 
 # Predicted codes for the points that do not count.
