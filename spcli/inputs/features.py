@@ -101,9 +101,10 @@ def held_back_points(cloud: PointCloud) -> Array | None:
 
 
 def plain_column(cloud: PointCloud, name: str) -> Array | None:
-    """The field, if the cloud has it with one value for each point."""
-    key = cloud.field_name(name)
-    return cloud.fields[key] if key is not None and cloud.fields[key].ndim == 1 else None
+    """The field, if the cloud has it with one value for each point. Packed, it compares faster."""
+    if (key := cloud.field_name(name)) is None or cloud.fields[key].ndim != 1:
+        return None
+    return np.ascontiguousarray(cloud.fields[key])
 
 
 def as_float(column: Array) -> Array:
