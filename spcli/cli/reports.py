@@ -126,6 +126,10 @@ def print_layers(layers: Sequence[LayerReport], with_rate: bool = False) -> None
     if with_rate:
         headers.append("GFLOP/s>")
     output.print_table(headers, rows, total=("total", "", "", "", *timing(layers)))
+
+
+def print_unions(layers: Sequence[LayerReport]) -> None:
+    """Point out each add of tensors on different sites, which other libraries get wrong."""
     for layer in layers:
         if layer["op"] == "add" and set(layer["input_sites"]) != {layer["sites"]}:
             counts = " and ".join(f"{count:,}" for count in layer["input_sites"])

@@ -66,12 +66,13 @@ def compute_tile(recipe: Recipe, task: FileTask, tile: "whole.WholeFile | Stored
     with located(task.source.name):
         program, inputs = tile.load(recipe)
         outcome: Outcome
+        measured = recipe.times_layers or (recipe.summarizes and tile.box is None)
         if recipe.output.needs_boxes:
             from spcli.detection.detector import detect
 
-            outcome = detect(recipe.model, inputs[INPUT], recipe.times_layers)
+            outcome = detect(recipe.model, inputs[INPUT], measured)
         else:
-            outcome = program.run(inputs, tile.stage.results, recipe.times_layers, tile.box)
+            outcome = program.run(inputs, tile.stage.results, measured, tile.box)
         return tile.keep(recipe, inputs, outcome)
 
 

@@ -59,7 +59,7 @@ class Recipe:
     limits: Limits = field(default_factory=Limits)
     runs_network: bool = True  # `voxelize` has a model without layers.
     times_layers: bool = False  # Whether reports list the layers. A GPU then waits after each.
-    summarizes: bool = False  # Whether reports count the classes, or list the boxes.
+    summarizes: bool = False  # Whether reports have the details that are shown for one input.
 
     @cached_property
     def memory(self) -> int:
@@ -106,7 +106,7 @@ class Recipe:
     ) -> Array | None:
         """How many points the network puts in each class, if the report is to say so."""
         classes = self.model.config.classes
-        if not self.summarizes or voxels is None or classes is None:
+        if not (self.summarizes and voxels and classes) or self.model.network.is_meaningless:
             return None
         if (scores := tensors.get(classes.source)) is None or scores.channels != len(classes.names):
             return None
@@ -121,7 +121,7 @@ class Recipe:
         if not self.runs_network:
             return {}
         report: RunReport = {"tensors": tensors}
-        if self.times_layers:
+        if layers or self.times_layers:
             report |= {"layers": layers, "seconds": sum(layer["seconds"] for layer in layers)}
         if class_counts is not None and (classes := self.model.config.classes):
             pairs = zip(classes.names, class_counts.tolist(), strict=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from support.jobs import (
+    deep_unet,
     manifest,
     outputs,
     redone,
@@ -80,16 +81,18 @@ def test_tiles_mosaics_and_bad_files(cli, cluster):
     rows = terrain(0, 5000)
     for index, half in enumerate((rows[rows[:, 0] < 2], rows[rows[:, 0] >= 2])):
         write_las(f"in/{index}.laz", half)
-    Path("in/bad.laz").write_bytes(b"LASF" + bytes(40))
-    single = "run", unet(origin="min"), "in/0.laz"
+    write_las("in/bad.laz", rows, corner=(900, 0, 0))
+    Path("in/bad.laz").write_bytes(Path("in/bad.laz").read_bytes()[:-500])
+    single = "run", deep_unet(), "in/0.laz"
     cli(*single, "-o", "here.npz")
     report = cli(*single, "-o", "there.npz", "--tile", 4, "--cluster", cluster[0], "--json").json
     assert report["files"][0]["tiles"] > 4
     assert Path("there.npz").read_bytes() == Path("here.npz").read_bytes()
-    job = "run", "net.yaml", "in", "--mosaic", "--tile", 6, "--format", "laz"
+    job = "run", "net.yaml", "in", "--seed", 0, "--mosaic", "--tile", 6, "--format", "laz"
     cli(*job, "-o", "here", code=3)
     assert "bad.laz" in cli(*job, "-o", "there", "--cluster", cluster[0], code=3).err
     assert outputs("there") == outputs("here")
+    assert sorted(outputs("there")) == ["0.laz", "1.laz"]
     dropping = "--crop", "0,0,0,1,1,1", "--min-kept", 0.9, "--cluster", cluster[0]
     cli.refuses(*single, *dropping, says=["--min-kept 0.9"])
 

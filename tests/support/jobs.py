@@ -26,6 +26,25 @@ def unet(layers=UNET, **grid):
     return write_config(layers, voxelize={"size": 0.5, "features": ["z", "intensity"]} | grid)
 
 
+def deep_unet(**grid):
+    """Three strides of 2, so that the coarse levels are a stage of their own."""
+    layers = [{"name": "level0", "op": "subm_conv", "out": 5, "kernel": 3}]
+    for level, kernel in ((1, 3), (2, 2), (3, 3)):
+        layers += [
+            {"name": f"down{level}", "op": "conv", "out": 5, "kernel": kernel, "stride": 2}
+            | {"padding": kernel - 2},
+            {"op": "subm_conv", "out": 5, "kernel": 3},
+            {"name": f"level{level}", "op": "relu"},
+        ]
+    for level in (3, 2, 1):
+        layers += [
+            {"name": f"up{level}", "op": "inverse_conv", "undo": f"down{level}", "out": 5},
+            {"op": "add" if level % 2 else "concat", "from": [f"up{level}", f"level{level - 1}"]},
+            {"op": "subm_conv", "out": 5, "kernel": 3},
+        ]
+    return unet([*layers, UNET[-1]], **grid)
+
+
 def terrain(seed, points=3000, extent=(24, 17)):
     """x, y, z and intensity, about the origin."""
     rng = np.random.default_rng(seed)

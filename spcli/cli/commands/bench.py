@@ -41,6 +41,7 @@ def bench(
     def show(file: BenchReport) -> None:
         output.say("", f"{file['path']}: {file['voxels']:,} sites", "")
         reports.print_layers(file["layers"], with_rate=True)
+        reports.print_unions(file["layers"])
         seconds, runs = file["seconds"], file["runs"]
         output.say(
             "",

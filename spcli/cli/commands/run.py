@@ -73,18 +73,12 @@ def run(
     reader = sweeps.reader(clouds.reader())
     sources = sweeps.sources(reader, inputs, target, model.config)
     targets = plan_targets(sources, target, file_format, RUN_SUFFIXES)
-    is_single, is_trained = not sources.is_batch, not model.network.is_meaningless
-    shows_boxes = (
-        is_single and is_trained and model.config.boxes and not (target or taps or file_format)
-    )
-    kind = labels.output_kind(
-        model, ".json" if shows_boxes else targets.suffix, taps or (), delivery
-    )
-    details = {
-        "times_layers": as_json or (verbose and is_single),
-        "summarizes": is_single and is_trained,
-    }
-    recipe = Recipe(model, reader, kind, limits, **details)
+    is_single, suffix = not sources.is_batch, targets.suffix
+    if model.config.boxes and is_single and not (target or taps or model.network.is_meaningless):
+        suffix = ".json"  # So that the boxes are decoded, and can be shown.
+    kind = labels.output_kind(model, suffix, taps or (), delivery)
+    times_layers = as_json or (verbose and is_single)
+    recipe = Recipe(model, reader, kind, limits, times_layers=times_layers, summarizes=is_single)
     report = reports.model_report(model)
     files = job.run(recipe, targets, network.device, network.threads)
     report["weights"] = model_facts(model)["weights"]  # The input may have settled their layout.
@@ -103,6 +97,7 @@ def run(
         if verbose:
             output.say()
             reports.print_layers(file["layers"])
+        reports.print_unions(file.get("layers", ()))
         if target:
             print_written(kind, file)
         else:

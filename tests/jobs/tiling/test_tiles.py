@@ -6,7 +6,7 @@ from pathlib import Path
 import laspy
 import numpy as np
 import pytest
-from support.jobs import UNET, outputs, run_with_peak, terrain, unet, write_las
+from support.jobs import UNET, deep_unet, outputs, run_with_peak, terrain, unet, write_las
 from support.networks import random_network, seeds
 
 import spcli
@@ -183,25 +183,6 @@ def test_what_cannot_be_tiled_says_why(cli):
     cli.refuses("run", "second", "sample:street", "--tile", 9, says=["max_voxels", "--set"])
     np.savez("in.npz", coords=[[0, 1, 2, 3]], features=[[1, 2]])
     cli.refuses("run", unet(), "in.npz", "--tile", 9, says=["in.npz", "a tensor"])
-
-
-def deep_unet(**grid):
-    """Three strides of 2, so that the coarse levels are a stage of their own."""
-    layers = [{"name": "level0", "op": "subm_conv", "out": 5, "kernel": 3}]
-    for level, kernel in ((1, 3), (2, 2), (3, 3)):
-        layers += [
-            {"name": f"down{level}", "op": "conv", "out": 5, "kernel": kernel, "stride": 2}
-            | {"padding": kernel - 2},
-            {"op": "subm_conv", "out": 5, "kernel": 3},
-            {"name": f"level{level}", "op": "relu"},
-        ]
-    for level in (3, 2, 1):
-        layers += [
-            {"name": f"up{level}", "op": "inverse_conv", "undo": f"down{level}", "out": 5},
-            {"op": "add" if level % 2 else "concat", "from": [f"up{level}", f"level{level - 1}"]},
-            {"op": "subm_conv", "out": 5, "kernel": 3},
-        ]
-    return unet([*layers, UNET[-1]], **grid)
 
 
 @pytest.mark.parametrize(
