@@ -11,7 +11,10 @@ from spcli.io.clouds.writers import format_to_write
 from spcli.io.files import allow_replacing, guard_writes, resolved
 from spcli.io.pipes import PIPE, is_pipe, standard_output
 from spcli.jobs.manifest import JobOutputs
-from spcli.outputs.kinds import DEFAULT_SUFFIX, RUN_SUFFIXES, SEQUENCE_SUFFIXES
+
+DEFAULT_SUFFIX = ".npz"
+SEQUENCE_SUFFIXES = (".mcap",)  # One such file takes all the inputs of a job.
+RUN_SUFFIXES = (*SUFFIXES, ".json", *SEQUENCE_SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Targets:
     sources: Sources
     suffix: str = DEFAULT_SUFFIX
     file: Path | None = None
-    folder: Path | None = None  # It gets a file for each source, and a manifest.
+    folder: Path | None = None  # Gets a file for each source, and a manifest.
     is_piped: bool = False  # The file stands in for standard output.
 
     @property
@@ -83,9 +86,11 @@ def _piped(sources: Sources, suffix: str | None) -> Targets:
 def _file_or_folder(
     sources: Sources, output: Path, suffix: str | None, suffixes: Sequence[str], flag: str
 ) -> Targets:
-    own, is_folder = output.suffix.lower(), resolved(output).is_dir()
-    if sources.is_batch and (is_folder or own not in SEQUENCE_SUFFIXES or own not in suffixes):
-        if not is_folder and (output.exists() or own in (*RUN_SUFFIXES, *EXTENSIONS)):
+    extension, is_folder = output.suffix.lower(), resolved(output).is_dir()
+    if sources.is_batch and (
+        is_folder or extension not in SEQUENCE_SUFFIXES or extension not in suffixes
+    ):
+        if not is_folder and (output.exists() or extension in (*RUN_SUFFIXES, *EXTENSIONS)):
             sequences = [each for each in SEQUENCE_SUFFIXES if each in suffixes]
             raise SpcliError(
                 f"with several inputs, a folder, a glob or a bag, {flag} names a folder",
@@ -94,11 +99,11 @@ def _file_or_folder(
                 else f"{option('format')} picks the extension of the files in it.",
             )
         return Targets(sources, suffix or DEFAULT_SUFFIX, folder=output)
-    if is_folder or own not in suffixes:
+    if is_folder or extension not in suffixes:
         raise SpcliError(f"with one input, {flag} names a file that ends in {listing(suffixes)}")
-    if suffix not in (None, own):
+    if suffix not in (None, extension):
         raise SpcliError(f"{option('format', str(suffix)[1:])} contradicts its extension")
-    return Targets(sources, own, file=output)
+    return Targets(sources, extension, file=output)
 
 
 def _distinct_paths(targets: Targets) -> list[Path | None]:

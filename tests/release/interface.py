@@ -84,7 +84,8 @@ def python_names():
                     if not member.startswith("_"):
                         found = getattr(value, member, None)
                         names[f"{module.__name__}.{name}.{member}"] = _parameters(found)
-    del names["spcli.Model"]  # Its constructor is private: users call Model.load.
+    for name in ("Model", "DiffReport", "Voxels"):  # Users get these, and never construct them.
+        names[f"spcli.{name}"] = None
     return names
 
 
