@@ -109,7 +109,9 @@ class LabelledCloud(PointOutput):
                 added = {self._class_field: added[self._class_field]}
         labelled = cloud.with_fields(cloud.fields | self._with_originals(cloud, added))
         labelled.details.las_layout = self.delivery.layout
-        if not self.channels:
+        if self.channels:  # An empty field says that no class here is a prediction.
+            labelled.details.labelling = cloud.details.labelling or Labelling("")
+        else:
             codes = (self.config.classes.asprs if self.config.classes else None) or ()
             kept = cloud.details.kept_classes or ()
             labelled.details.labelling = Labelling(
@@ -242,7 +244,7 @@ def _earlier_results(cloud: PointCloud, class_field: str) -> set[str]:
     if "confidence" not in cloud.fields:
         return set()
     saved = {n.removeprefix("original_").lower() for n in cloud.fields if n.startswith("original_")}
-    if (record := cloud.details.labelling) is not None:
+    if (record := cloud.details.labelling) and record.field:
         return {record.field.lower(), "confidence", *(["label"] if record.codes else []), *saved}
     # Some formats have no place for the record.
     return {"label", "confidence", *saved} if class_field.lower() in saved else set()

@@ -143,6 +143,9 @@ def test_an_output_says_what_the_model_wrote(cli):
     cli(*RUN, "in.las", *flags, "-o", "o.las")
     record = Labelling("classification", (2, 4, 5, 13), (6,), (0, 0, 1, 1))
     assert spcli.read_cloud("o.las").details.labelling == record
+    for name, expected in (("o.las", record), ("in.las", Labelling(""))):
+        cli(*RUN, name, "--channels", "input:0", "-o", "values.las")
+        assert spcli.read_cloud("values.las").details.labelling == expected
 
 
 def test_results_of_a_cloud_without_classes_get_no_original(cli):
