@@ -1,29 +1,15 @@
-"""How a cloud's points are spread: their density and spacing, and the kind of scan.
-
-Each is measured on a sample of bounded size, which is gathered part by part.
-"""
+"""How a cloud's points are spread: their density and spacing, and samples of a bounded size."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 
-from spcli.data.cloud import PointCloud
 from spcli.data.tensor import Array
 
-ScanKind = Literal["sweep", "survey"]
-
-_MOST_SAMPLES, _FEWEST_TO_JUDGE = 15_000, 1000
-_THINNING = 3  # A power of two would meet only a few of a spinning lidar's beams.
 _POINTS_IN_A_CELL = 25
 _SPACING_PROBES = 301
 _SPACINGS_IN_A_PATCH, _POINTS_TO_SIZE_PATCHES = 50, 20_000
-# Of the points, the share that lies in the fullest tenth of the occupied cells.
-_SWEEP_CROWDING, _SURVEY_CROWDING = 0.47, 0.42
-# In metres, around the middle, for nine tenths of the points.
-_WIDEST_SWEEP, _NARROWEST_SURVEY = 150, 15
 
 
 class PointSample:
@@ -70,7 +56,7 @@ class PointSample:
 class Spacing:
     """The median distance from a point to its nearest neighbour, in a stream of points.
 
-    A random sample would lose the neighbours, so a large cloud is sampled in whole square patches.
+    A random sample would lose the neighbours, so a large cloud is sampled in whole cubic patches.
     The arguments are those of `PointSample`.
     """
 
@@ -91,7 +77,7 @@ class Spacing:
             xyz = np.stack([values[:_POINTS_TO_SIZE_PATCHES] for values in first], axis=1)
             self._patch_edge = _SPACINGS_IN_A_PATCH * (point_spacing(xyz) or 1)
         for x, y, z in self._waiting:
-            self._sample.add({"x": x, "y": y, "z": z}, _patch_ranks(x, y, self._patch_edge))
+            self._sample.add({"x": x, "y": y, "z": z}, _patch_ranks(x, y, z, self._patch_edge))
         self._waiting.clear()
 
     def median(self) -> float | None:
@@ -100,55 +86,13 @@ class Spacing:
         return point_spacing(np.stack(list(self._sample.columns().values()), axis=1))
 
 
-def _patch_ranks(x: Array, y: Array, edge: float) -> Array:
-    """A hash of the square patch that each point lies in."""
+def _patch_ranks(x: Array, y: Array, z: Array, edge: float) -> Array:
+    """A hash of the cube that each point lies in."""
     with np.errstate(all="ignore"):
-        column, row = ((values * (1 / edge)).astype(np.int32) for values in (x, y))
-    # Fibonacci hashing in two dimensions, which spreads the lowest ranks evenly over the plane.
-    ranks: Array = column.view(np.uint32) * 0xC13FA9A9 + row.view(np.uint32) * 0x91E10DA5
+        i, j, k = ((v * (1 / edge)).astype(np.int32).view(np.uint32) for v in (x, y, z))
+    # Fibonacci hashing in three dimensions, which spreads the lowest ranks evenly through space.
+    ranks: Array = i * 0xD1B54A33 + j * 0xABC98389 + k * 0x8CB92BA7
     return ranks
-
-
-@dataclass
-class Footprint:
-    """An even sample of x and y in metres, which is the same however the cloud is split."""
-
-    points: int = 0
-    _step: int = 1
-    _xy: Array = field(default_factory=lambda: np.empty((0, 2)))
-
-    def add(self, part: PointCloud) -> "Footprint":
-        while (self.points + len(part)) / self._step > _MOST_SAMPLES:
-            self._xy, self._step = self._xy[::_THINNING], self._step * _THINNING
-        rows = slice(-self.points % self._step, None, self._step)
-        xy = np.stack([part["x"][rows], part["y"][rows]], axis=1, dtype=np.float64)
-        metres = part.units.metres[0] if part.units and part.units.metres else 1
-        self._xy, self.points = np.concatenate([self._xy, xy * metres]), self.points + len(part)
-        return self
-
-    def _finite(self) -> Array:
-        x, y = self._xy.T
-        finite = np.isfinite(x) & np.isfinite(y)
-        return np.stack([x[finite], y[finite]]).T  # NumPy is slow along rows of two.
-
-    @property
-    def density(self) -> float | None:
-        sampled = density(self._finite())
-        return sampled and sampled * self._step
-
-    @property
-    def kind(self) -> ScanKind | None:
-        """A sweep crowds around its sensor, and a survey covers its ground evenly."""
-        if len(xy := self._finite()) < _FEWEST_TO_JUDGE:
-            return None
-        xy = xy - np.sort(xy, axis=0)[len(xy) // 2]
-        if (reach := np.sort(np.hypot(*xy.T))[len(xy) * 9 // 10]) == 0:
-            return None
-        counts = np.sort(_cell_counts(xy / (reach / 6)))
-        crowding = counts[len(counts) * 9 // 10 :].sum() / len(xy)
-        if crowding > _SWEEP_CROWDING and reach < _WIDEST_SWEEP:
-            return "sweep"
-        return "survey" if crowding < _SURVEY_CROWDING and reach > _NARROWEST_SURVEY else None
 
 
 def density(xy: Array) -> float | None:
@@ -161,16 +105,16 @@ def density(xy: Array) -> float | None:
         return None
     for _ in range(8):
         cells = np.maximum(np.round(extent / np.sqrt(area / len(xy) * _POINTS_IN_A_CELL)), 1)
-        before, area = area, len(_cell_counts(xy / extent * cells)) * (extent / cells).prod()
+        before, area = area, _occupied_cells(xy / extent * cells) * (extent / cells).prod()
         if area > 0.8 * before:
             break
     return float(len(xy) / area)
 
 
-def _cell_counts(xy: Array) -> Array:
-    """The points in each occupied cell of size 1."""
+def _occupied_cells(xy: Array) -> int:
+    """The number of cells of size 1 that hold a point."""
     x, y = np.floor(xy).clip(-(2**30), 2**30).astype(np.int64).T
-    return np.asarray(np.unique((x << 32) + y, return_counts=True)[1])
+    return 1 + int(np.count_nonzero(np.diff(np.sort((x << 32) + y))))
 
 
 def point_spacing(xyz: Array) -> float | None:

@@ -3,7 +3,8 @@ import pytest
 from support.networks import write_config
 
 from spcli import read_cloud
-from spcli.inputs.footprint import Footprint, density
+from spcli.inputs.footprint import density
+from spcli.inputs.intake import _scan_kind
 
 
 def warnings_of(cli, expects, cloud, *options):
@@ -40,4 +41,5 @@ def test_density_leaves_out_gaps_and_stray_points():
 def test_real_scans_are_told_apart(outside):
     data = outside / "data"
     for kind, pattern in (("sweep", "streets/*.bin"), ("survey", "airborne/*/*.laz")):
-        assert {Footprint().add(read_cloud(path)).kind for path in data.glob(pattern)} == {kind}
+        clouds = (read_cloud(path).xyz[:, :2].astype("f8") for path in data.glob(pattern))
+        assert {_scan_kind(xy[:: 1 + len(xy) // 15_000]) for xy in clouds} == {kind}

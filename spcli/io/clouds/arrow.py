@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from spcli.data.cloud import CloudDetails, PointCloud
+from spcli.data.cloud import CloudDetails
 from spcli.data.crs import Crs
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, listing
@@ -20,6 +20,8 @@ from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.numpy_files import TABLE_NAMES, from_arrays
 from spcli.io.clouds.parts import Parts
 from spcli.io.clouds.records import mapped, regrouped
+
+_GROUP_ROWS = 1 << 18  # Fixed, so that the bytes do not depend on how the cloud was split.
 
 
 def needs_whole(path: Path) -> bool:
@@ -58,10 +60,7 @@ def read_feather(path: Path, _: ReadOptions) -> Iterator[Contents]:
 def write(file: BinaryIO, parts: Parts, path: Path) -> Losses:
     import pyarrow.parquet
 
-    def table_of(part: PointCloud) -> Any:
-        return pa.table({name: _column(values) for name, values in part.fields.items()})
-
-    schema = table_of(parts.first.take(slice(0))).schema
+    schema = pa.schema((n, _column(values[:0]).type) for n, values in parts.first.fields.items())
     if stamp := stamps.stamp_line(parts.first.details):
         schema = schema.with_metadata({stamps.KEY: stamp})
     if path.suffix.lower() == ".parquet":
@@ -69,8 +68,8 @@ def write(file: BinaryIO, parts: Parts, path: Path) -> Losses:
     else:
         writer = pa.ipc.new_file(file, schema, options=pa.ipc.IpcWriteOptions(compression="lz4"))
     with writer:
-        for part in parts:
-            writer.write_table(table_of(part))
+        for group in regrouped(lambda: (dict(part.fields) for part in parts), _GROUP_ROWS):
+            writer.write_table(pa.table([*map(_column, group.values())], schema=schema))
     return []
 
 

@@ -12,7 +12,7 @@ import pytest
 from support.clouds import CASES
 
 import spcli
-from spcli.io.clouds import text
+from spcli.io.clouds import arrow, text
 from spcli.io.clouds.readers import is_read_in_parts, read_cloud_parts
 from spcli.io.clouds.writers import write_cloud, write_cloud_parts
 
@@ -24,6 +24,7 @@ XYZ = dict(zip("xyz", TABLE.T, strict=False))
 @pytest.fixture(autouse=True)
 def _short_blocks(monkeypatch):
     monkeypatch.setattr(text, "_BLOCK_BYTES", 100)
+    monkeypatch.setattr(arrow, "_GROUP_ROWS", 16)
 
 
 def assert_parts_hold(name, expected, at_once=7):
@@ -102,8 +103,7 @@ def test_writing_in_parts_gives_the_file_of_the_whole(suffix):
     losses = write_cloud(whole, cloud)
     parts = (cloud.take(slice(first, first + 7)) for first in range(0, COUNT, 7))
     assert write_cloud_parts(path, parts) == losses
-    if suffix not in ("parquet", "feather"):  # They have a group of rows for each part.
-        assert path.read_bytes() == whole.read_bytes()
+    assert path.read_bytes() == whole.read_bytes()
     if suffix not in ("bin", "label", "npy"):
         read = spcli.read_cloud(path)
         for name, values in cloud.fields.items():
