@@ -3,8 +3,10 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta
 from typing_extensions import NotRequired, Self, TypedDict
 
 from spcli.data import affine
@@ -12,16 +14,18 @@ from spcli.data.elementary import atan2, sin_cos
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array
 
+_Pair = Annotated[list[float], Meta(min_length=2, max_length=2)]
+_Triple = Annotated[list[float], Meta(min_length=3, max_length=3)]
 # One box, as Python callers get it and as JSON holds it. `class` is a keyword, hence this form.
 BoxRecord = TypedDict(
     "BoxRecord",
     {
         "class": str,
         "score": float,
-        "center": list[float],
-        "size": list[float],
+        "center": _Triple,
+        "size": _Triple,
         "heading": float,
-        "velocity": NotRequired[list[float]],
+        "velocity": NotRequired[_Pair | None],
     },
 )
 
@@ -58,7 +62,7 @@ class Boxes:
             values = [record.get(key) for record in records]
             return np.array(values, np.float64).reshape(len(records), *width)
 
-        moving = bool(records) and all("velocity" in record for record in records)
+        moving = bool(records) and all(record.get("velocity") for record in records)
         return cls(
             np.array([record["class"] for record in records], object),
             numbers("score"),

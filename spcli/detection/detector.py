@@ -1,9 +1,8 @@
 """Running a detector: its network, decoding, selecting boxes, and moving them back."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 
@@ -14,7 +13,6 @@ from spcli.data import affine
 from spcli.data.boxes import Boxes, Cutoffs, Detections, score_tolerance
 from spcli.data.cloud import Adjustments, PointCloud
 from spcli.data.elementary import atan2, exp, sigmoid
-from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor
 from spcli.detection.overlap import Footprints, suppress
 from spcli.engine.executor import Outcome
@@ -30,8 +28,6 @@ _WINNERS_AT_ONCE = 64
 _MOST_TILT = 0.985  # The cosine of about ten degrees.
 _OVERFLOW_HINT = "Check the weights and the scale of the features, and run in fp32."
 
-RowsAt = Callable[[Sequence[str], Array], Mapping[str, Array]]
-
 
 @dataclass(frozen=True)
 class Candidates:
@@ -40,30 +36,7 @@ class Candidates:
     rows: Array  # In the tensor of scores.
     channels: Array
     scores: Array
-    competes: Array  # False for an anchor's other classes, where they nearly tie with its best.
-
-
-class Decoder(Protocol):
-    """Decodes one group of classes, whose boxes NMS compares with each other."""
-
-    classes: tuple[str, ...]
-    scores: str  # The name of the tensor that is needed at every cell.
-    branches: list[str]  # The tensors that are needed only at the candidates' cells.
-
-    def choose(self, logits: SparseTensor, near_tie: float) -> Candidates: ...
-
-    def decode(self, logits: SparseTensor, chosen: Candidates, values: Sequence[Array]) -> Boxes:
-        """`values` holds each branch's float64 row for each candidate."""
-
-    def near_turns(self, chosen: Candidates, values: Sequence[Array], near_tie: float) -> Array:
-        """How far each box would turn if its direction fell the other way in a near tie, or 0."""
-
-
-def decoders_of(head: Head, grid: Grid) -> list[Decoder]:
-    """One decoder for an anchor head, or one for each group of a centre head."""
-    if isinstance(head, AnchorHead):
-        return [AnchorDecoder(head, grid)]
-    return [CenterDecoder(head, group, grid) for group in head.groups]
+    competes: Array  # False for an anchor's second class, which nearly ties with its best.
 
 
 def _best(logits: Array, count: int) -> Array:
@@ -75,7 +48,11 @@ def _best(logits: Array, count: int) -> Array:
 
 
 class AnchorDecoder:
-    """SECOND's coding: residuals to the anchors of each cell."""
+    """SECOND's coding: residuals to the anchors of each cell.
+
+    A decoder handles one group of `classes`, whose boxes NMS compares with each other. It needs
+    the tensor `scores` at every cell, and its `branches` only at the candidates' cells.
+    """
 
     def __init__(self, head: AnchorHead, grid: Grid) -> None:
         self._head, self._range = head, np.reshape(grid.settings.range or (), (2, -1))[:, :2]
@@ -85,7 +62,6 @@ class AnchorDecoder:
         self._headings = np.concatenate([anchor.headings for anchor in head.anchors])
         self._sizes = np.array([anchor.size for anchor in anchors])
         self._heights = np.array([anchor.bottom + anchor.size[2] / 2 for anchor in anchors])
-        self._period = math.tau / head.direction_bins
         self._centered = np.array([anchor.centered for anchor in anchors])
 
     def choose(self, logits: SparseTensor, near_tie: float) -> Candidates:
@@ -99,49 +75,42 @@ class AnchorDecoder:
         rows, channels = np.divmod(anchors[rank] * classes + label, logits.channels)
         return Candidates(rows, channels, scores[rank, label], label == labels[rank])
 
-    def decode(self, logits: SparseTensor, chosen: Candidates, values: Sequence[Array]) -> Boxes:
-        head = self._head
-        anchor, label = np.divmod(chosen.channels, len(head.classes))
-        residuals = self._of_anchor(chosen, values[0])
+    def decode(
+        self, logits: SparseTensor, chosen: Candidates, values: Sequence[Array], near_tie: float
+    ) -> tuple[Boxes, Array]:
+        """The boxes, and how far each would turn if a near tie of directions fell the other way.
+
+        `values` holds each branch's float64 row for each candidate.
+        """
+        count, rows = len(self._headings), np.arange(len(chosen.rows))
+        anchor, label = np.divmod(chosen.channels, len(self.classes))
+        residuals, *directions = (
+            branch.reshape(-1, count, branch.shape[1] // count)[rows, anchor] for branch in values
+        )
         length, width, height = self._sizes[anchor].T
         diagonal = np.sqrt(length * length + width * width)
         xy = self._positions(logits, chosen.rows, anchor) + residuals[:, :2] * diagonal[:, None]
         z = self._heights[anchor] + residuals[:, 2] * height
-        headings = self._headings[anchor] + residuals[:, 6]
-        if head.directions:
-            bins = self._of_anchor(chosen, values[1]).argmax(axis=1)
-            headings = headings + (bins - np.floor(self._in_periods(headings))) * self._period
+        headings, turns = self._headings[anchor] + residuals[:, 6], np.zeros(len(rows))
+        if directions:
+            headings, turns = self._directed(headings, directions[0], _LOGIT_SPREAD * near_tie)
         sizes = self._sizes[anchor] * exp(residuals[:, 3:6])
-        names = np.array(head.classes, object)[label]
-        return Boxes(names, chosen.scores, np.column_stack([xy, z]), sizes, headings)
+        names = np.array(self.classes, object)[label]
+        return Boxes(names, chosen.scores, np.column_stack([xy, z]), sizes, headings), turns
 
-    def near_turns(self, chosen: Candidates, values: Sequence[Array], near_tie: float) -> Array:
-        if len(values) < 2 or self._head.direction_bins < 2:
-            return np.zeros(len(chosen.rows))
-        anchor = chosen.channels // len(self.classes)
-        periods = self._in_periods(
-            self._headings[anchor] + self._of_anchor(chosen, values[0])[:, 6]
-        )
-        past_wrap = (periods - np.rint(periods)) * self._period
-        turns = np.where(
-            np.abs(past_wrap) <= _LOGIT_SPREAD * near_tie, np.copysign(1, past_wrap), 0
-        )
-        logits = self._of_anchor(chosen, values[1])
+    def _directed(self, headings: Array, logits: Array, near_tie: float) -> tuple[Array, Array]:
+        """The headings, moved into their best bins, and the turns that `decode` returns."""
+        head, period = self._head, math.tau / self._head.direction_bins
+        periods = (headings - head.direction_offset) / period + head.direction_limit_offset
+        headings = headings + (logits.argmax(axis=1) - np.floor(periods)) * period
+        if head.direction_bins < 2:
+            return headings, np.zeros(len(headings))
+        past_wrap = (periods - np.rint(periods)) * period
+        wraps = np.where(np.abs(past_wrap) <= near_tie, np.copysign(1, past_wrap), 0)
         ranked = np.argsort(-logits, axis=1, kind="stable")[:, :2]
         best, second = np.take_along_axis(logits, ranked, axis=1).T
-        is_tied = best - second <= _LOGIT_SPREAD * near_tie
-        return np.where(is_tied, ranked[:, 1] - ranked[:, 0], turns) * self._period
-
-    def _of_anchor(self, chosen: Candidates, rows: Array) -> Array:
-        """Of each candidate's row, the channels of its anchor."""
-        count, anchor = len(self._headings), chosen.channels // len(self.classes)
-        return np.asarray(
-            rows.reshape(-1, count, rows.shape[1] // count)[np.arange(len(rows)), anchor]
-        )
-
-    def _in_periods(self, headings: Array) -> Array:
-        head = self._head
-        return (headings - head.direction_offset) / self._period + head.direction_limit_offset
+        steps = np.where(best - second <= near_tie, ranked[:, 1] - ranked[:, 0], wraps)
+        return headings, steps * period
 
     def _positions(self, logits: SparseTensor, rows: Array, anchor: Array) -> Array:
         (low, high), cells, shape = self._range, logits.coords[rows, 1:], np.array(logits.shape)
@@ -166,21 +135,16 @@ class CenterDecoder:
         rows, channels = np.divmod(flat, logits.channels)
         return Candidates(rows, channels, scores, np.ones(len(flat), bool))
 
-    def decode(self, logits: SparseTensor, chosen: Candidates, values: Sequence[Array]) -> Boxes:
+    def decode(
+        self, logits: SparseTensor, chosen: Candidates, values: Sequence[Array], near_tie: float
+    ) -> tuple[Boxes, Array]:
         offsets, z, log_sizes, rotations, *velocities = values
         cell_size = np.multiply(logits.stride, self._grid.size[:2])
         xy = (logits.coords[chosen.rows, 1:] + offsets) * cell_size + self._grid.low[:2]
-        return Boxes(
-            np.array(self.classes, object)[chosen.channels],
-            chosen.scores,
-            np.column_stack([xy, z]),
-            exp(log_sizes),
-            atan2(rotations[:, 1], rotations[:, 0]),
-            *velocities,
-        )
-
-    def near_turns(self, chosen: Candidates, values: Sequence[Array], near_tie: float) -> Array:
-        return np.zeros(len(chosen.rows))
+        names, centers = np.array(self.classes, object)[chosen.channels], np.column_stack([xy, z])
+        headings = atan2(rotations[:, 1], rotations[:, 0])
+        boxes = Boxes(names, chosen.scores, centers, exp(log_sizes), headings, *velocities)
+        return boxes, np.zeros(len(boxes))
 
 
 @dataclass(frozen=True)
@@ -209,11 +173,29 @@ def detect(model: CompiledModel, tensor: SparseTensor, measured: bool = False) -
     config, head = model.config, head_of(model.config)
     if len(tensor) and tensor.coords[0, 0] != tensor.coords[-1, 0]:
         raise SpcliError("the tensor holds several samples, and boxes are for one")
-    decoders = decoders_of(head, config.grid_for("the input"))
+    grid = config.grid_for("the input")
+    decoders: Sequence[AnchorDecoder | CenterDecoder]
+    if isinstance(head, AnchorHead):
+        decoders = [AnchorDecoder(head, grid)]
+    else:
+        decoders = [CenterDecoder(head, group, grid) for group in head.groups]
     scores = [decoder.scores for decoder in decoders]
     branches = [name for decoder in decoders for name in decoder.branches]
-    outcome, later = model.run_deferring(tensor, scores, branches, measured)
-    found = decode(head, decoders, outcome.tensors, later.rows_at, model.precision)
+    outcome, deferred = model.run_deferring(tensor, scores, branches, measured)
+    near_tie, groups = 2 * score_tolerance(model.precision), []
+    for decoder in decoders:
+        logits = outcome.tensors[decoder.scores]
+        if np.isnan(logits.features).any():
+            raise SpcliError(f"some scores of '{decoder.scores}' are not numbers", _OVERFLOW_HINT)
+        chosen = decoder.choose(logits, near_tie)
+        rows = deferred.rows_at(decoder.branches, logits.coords[chosen.rows])
+        values = [rows[name].astype(np.float64) for name in decoder.branches]
+        with np.errstate(all="ignore"):
+            boxes, turns = decoder.decode(logits, chosen, values, near_tie)
+        kept, near, lowest = _select(head, chosen, boxes, turns, near_tie)
+        groups.append((kept, Cutoffs(decoder.classes, lowest, head.nms_iou, head.max_boxes), near))
+    winners, cutoffs, runners_up = zip(*groups, strict=True)
+    found = Detections(Boxes.joined(winners), cutoffs, Boxes.joined(runners_up), model.precision)
     if config.dataset is not None and config.dataset.shift is not None:
         back = np.eye(4)
         back[:3, 3] = np.negative(config.dataset.shift)
@@ -221,36 +203,22 @@ def detect(model: CompiledModel, tensor: SparseTensor, measured: bool = False) -
     return DetectorOutcome(outcome.tensors, outcome.steps, found)
 
 
-def decode(
-    head: Head,
-    decoders: Sequence[Decoder],
-    scores: Mapping[str, SparseTensor],
-    rows_at: RowsAt,
-    precision: Precision = Precision.FP32,
-) -> Detections:
-    """The boxes, group by group and best first. `rows_at` gives branches' values at some cells."""
-    near_tie = 2 * score_tolerance(precision)
-    kept, runners_up, cutoffs = [], [], []
-    for decoder in decoders:
-        logits = scores[decoder.scores]
-        if np.isnan(logits.features).any():
-            raise SpcliError(f"some scores of '{decoder.scores}' are not numbers", _OVERFLOW_HINT)
-        chosen = decoder.choose(logits, near_tie)
-        rows = rows_at(decoder.branches, logits.coords[chosen.rows])
-        values = [rows[name].astype(np.float64) for name in decoder.branches]
-        with np.errstate(all="ignore"):
-            boxes = decoder.decode(logits, chosen, values)
-            turns = decoder.near_turns(chosen, values, near_tie)
-        usable = _usable(boxes, head)
-        entered = np.flatnonzero(usable & chosen.competes)[: head.nms_candidates]
-        winners = entered[suppress(boxes.take(entered), head.nms_iou, head.max_boxes)]
-        kept.append(boxes.take(winners))
-        runners_up.append(boxes.take(_near_losers(boxes, usable, winners, head.nms_iou, near_tie)))
-        turned = replace(boxes, headings=boxes.headings + turns)
-        runners_up.append(turned.take(winners[turns[winners] != 0]))
-        lowest = _lowest_score(head, chosen, entered)
-        cutoffs.append(Cutoffs(decoder.classes, lowest, head.nms_iou, head.max_boxes))
-    return Detections(Boxes.joined(kept), tuple(cutoffs), Boxes.joined(runners_up), precision)
+def _select(
+    selection: Selection, chosen: Candidates, boxes: Boxes, turns: Array, near_tie: float
+) -> tuple[Boxes, Boxes, float]:
+    """The boxes that NMS keeps, the runners-up, and the lowest score that could enter NMS."""
+    usable = _usable(boxes, selection)
+    entered = np.flatnonzero(usable & chosen.competes)[: selection.nms_candidates]
+    winners = entered[suppress(boxes.take(entered), selection.nms_iou, selection.max_boxes)]
+    losers = boxes.take(_near_losers(boxes, usable, winners, selection.nms_iou, near_tie))
+    turned = replace(boxes, headings=boxes.headings + turns).take(winners[turns[winners] != 0])
+    if len(entered) == selection.nms_candidates:
+        lowest = float(chosen.scores[entered[-1]])
+    elif chosen.competes.sum() == selection.max_candidates:
+        lowest = float(chosen.scores[chosen.competes][-1])
+    else:
+        lowest = selection.min_score
+    return boxes.take(winners), Boxes.joined([losers, turned]), lowest
 
 
 def _usable(boxes: Boxes, selection: Selection) -> Array:
@@ -269,23 +237,13 @@ def _near_losers(
 ) -> Array:
     """For each kept box, the first candidates that it dropped with nearly its own score."""
     losers = np.setdiff1d(np.flatnonzero(usable), winners)
-    with np.errstate(all="ignore"):
-        footprints = Footprints(boxes)
-    found = [np.zeros(0, np.intp)]
+    footprints, found = Footprints(boxes), [np.zeros(0, np.intp)]
     for start in range(0, len(winners), _WINNERS_AT_ONCE):
         some = winners[start : start + _WINNERS_AT_ONCE]
         gaps = np.abs(boxes.scores[some, None] - boxes.scores[losers])
         beaten = footprints.iou_table(some, losers, gaps <= near_tie) > nms_iou
         found.append(losers[(beaten & (beaten.cumsum(axis=1) <= _MOST_RUNNERS_UP)).any(axis=0)])
     return np.unique(np.concatenate(found))
-
-
-def _lowest_score(selection: Selection, chosen: Candidates, entered: Array) -> float:
-    if len(entered) == selection.nms_candidates:
-        return float(chosen.scores[entered[-1]])
-    if chosen.competes.sum() == selection.max_candidates:
-        return float(chosen.scores[chosen.competes][-1])
-    return selection.min_score
 
 
 def in_cloud_frame(found: Detections, cloud: PointCloud) -> Detections:

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from spcli.data import affine
 from spcli.data.cloud import PointCloud
 from spcli.data.elementary import sigmoid
 from spcli.data.settings import Number, Settings
@@ -12,7 +11,7 @@ from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, located, option
 from spcli.inputs.features import as_float
 from spcli.inputs.levelling import in_metres
-from spcli.io.kitti import camera_of
+from spcli.io.kitti import in_camera_view
 
 _SATURATED = 3  # Beyond it, tanh is within 0.005 of 1.
 
@@ -57,18 +56,13 @@ def _with_column_names(cloud: PointCloud, names: tuple[str, ...]) -> PointCloud:
 
 
 def _in_camera_view(cloud: PointCloud) -> Array:
-    camera = None if cloud.details.adjustments.moves_points else camera_of(Path(cloud.source))
-    if camera is None:
+    visible = in_camera_view(Path(cloud.source), in_metres(cloud).xyz)
+    if visible is None or cloud.details.adjustments.moves_points:
         raise SpcliError(
             "the model takes only the points in the camera's view (FOV_POINTS_ONLY), and that "
             "needs an unmoved scan with KITTI's ../calib/NAME.txt or ../calib.txt",
             f"To use all points, pass {option('overrides', ['dataset.camera_view=false'])}.",
         )
-    rectified = affine.moved(camera.from_lidar, in_metres(cloud).xyz)
-    depth = rectified[:, 2:]
-    with np.errstate(all="ignore"):
-        pixels = affine.moved(camera.projection, rectified)[:, :2] / depth
-    visible = np.asarray(((depth >= 0) & (pixels >= 0) & (pixels < camera.image_size)).all(axis=1))
     return visible if cloud.details.selected is None else visible & cloud.details.selected
 
 

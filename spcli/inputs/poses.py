@@ -178,23 +178,25 @@ def _in_time_order(sources: Sequence[Source]) -> list[Source]:
 def _from_bag(
     frames: Sequence[Source], path: Path, settings: SweepSettings, topic: str | None
 ) -> list[PosedSource]:
-    from spcli.io.ros.poses import read_headers, read_placements  # They take a while to import.
+    from spcli.io.ros.bags import open_bag  # ROS's types take a while to import.
+    from spcli.io.ros.poses import BagPoses, read_headers
 
     mounting, _ = read_sensor_pose(settings.sensor_pose)
-    with located(path):
+    with located(path), open_bag(path) as bag:
         headers = _paired_by_row(read_headers(path, topic), "clouds", frames, None)
-        topics, max_gap = (topic, settings.poses), settings.max_pose_gap or _MAX_POSE_GAP
-        placements = read_placements(
-            path, headers, topics, settings.world_frame, mounting is not None, max_gap
+        of_vehicle, max_gap = mounting is not None, settings.max_pose_gap or _MAX_POSE_GAP
+        poses = BagPoses(
+            bag, headers, topic, settings.poses, settings.world_frame, of_vehicle, max_gap
         )
+        routes = {frame: poses.route(frame) for frame in dict.fromkeys(h.frame for h in headers)}
     stamps = _stated_stamps(frames, settings, None) or [header.stamp for header in headers]
     posed = []
     for source, header, stamp in zip(frames, headers, stamps, strict=True):
-        placement = placements[header.frame]
+        route = routes[header.frame]
         with located(path):
-            pose_of = partial(placement.pose_at, header.stamp)
-            sweep = _posed(source, pose_of, None if placement.is_registered else mounting, stamp)
-        posed.append(replace(sweep, is_registered=placement.is_registered))
+            pose_of = partial(route.pose_at, header.stamp)
+            sweep = _posed(source, pose_of, None if route.is_registered else mounting, stamp)
+        posed.append(replace(sweep, is_registered=route.is_registered))
     return posed
 
 

@@ -48,12 +48,12 @@ class EarlierSweep:
 class Source:
     """One input of a job: a file, a frame of a bag, a pair of arrays or a random tensor."""
 
-    name: str  # As the user would write it.
+    name: str  # For messages: the argument, or a file's path.
     path: Path | None
-    stem: str  # Of its output, with the subfolders to mirror.
+    stem: str  # The output's name without a suffix, with the subfolders to mirror.
     partner: Path | None = None  # The second file of a tensor that is stored as two arrays.
-    frame: int | None = None  # Of a bag.
-    as_given: str | None = None  # Its name, where that has been made absolute.
+    frame: int | None = None  # A bag's frame, counted from 0.
+    as_given: str | None = None  # The original `name`, after `anchored`.
     earlier: tuple[EarlierSweep, ...] | None = None  # The sweeps that are joined to it.
     stamp: int | None = None  # In nanoseconds, where a file of poses or of times gives one.
     own_output: Path | None = None  # A sidecar that the job itself writes, such as its `.label`.
@@ -76,10 +76,11 @@ class Source:
     def files(self) -> list[Path]:
         """Every file that reading the source may open, with its sidecars and earlier sweeps."""
         with located(self.name):
-            own = [file for path in (self.path, self.partner) if path for file in files_read(path)]
+            paths = filter(None, (self.path, self.partner))
+            files = [file for path in paths for file in files_read(path)]
         if self.own_output is not None:
-            own = [path for path in own if resolved(path) != self.own_output]
-        return own + [path for sweep in self.earlier or () for path in sweep.source.files]
+            files = [path for path in files if resolved(path) != self.own_output]
+        return files + [path for sweep in self.earlier or () for path in sweep.source.files]
 
 
 @dataclass(frozen=True)
@@ -100,13 +101,11 @@ def find_sources(
 
     The outputs of an earlier run of the job are left out, unless there is nothing else.
     """
-    items: list[Source] = []
     # A shell's glob names the job's earlier outputs too, and they must not be opened as inputs.
     others = [each for each in arguments if not is_job_output(Path(each))] or arguments
-    is_batch = len(others) < len(arguments)
-    arguments = list(_with_pairs_joined(others))
-    is_batch |= len(arguments) > 1
-    for argument in arguments:
+    paired, items = list(_with_pairs_joined(others)), list[Source]()
+    is_batch = len(others) < len(arguments) or len(paired) > 1
+    for argument in paired:
         with located(argument):
             path = Path(argument)
             if argument.startswith(random_tensor.PREFIX):
@@ -127,25 +126,23 @@ def find_sources(
     if is_batch:
         items = [item for item in items if not (item.path and is_job_output(item.path))] or items
     if not items:
-        raise SpcliError(f"{listing(arguments)}: there are only this job's own outputs")
+        raise SpcliError(f"{listing(paired)}: there are only this job's own outputs")
     for item in items:
         with suppress(SpcliError):  # Reading it will say what is wrong.
             note_inputs(item.files)
-    if frame is None and any(map(_is_bag, items)):
-        return Sources([each for item in items for each in _frames(item, topic, is_batch)], True)
-    return Sources([replace(item, frame=frame) for item in items], is_batch)
+    if frame is not None:
+        return Sources([replace(item, frame=frame) for item in items], is_batch)
+    items = [each for item in items for each in _frames(item, topic, is_batch)]
+    return Sources(items, is_batch or items[0].frame is not None)
 
 
-def _is_bag(source: Source) -> bool:
+def _frames(source: Source, topic: str | None, is_batch: bool) -> list[Source]:
+    """A source for each frame of a bag. In a batch, a damaged bag fails only when it is read."""
     try:
-        return source.path is not None and detect_format(source.path, stated_raw=True) is BAG
+        if source.path is None or detect_format(source.path, stated_raw=True) is not BAG:
+            return [source]
     except (SpcliError, OSError):
-        return False  # Reading it will say what is wrong.
-
-
-def _frames(source: Source, topic: str | None, among_others: bool) -> list[Source]:
-    if source.path is None or not _is_bag(source):
-        return [source]
+        return [source]  # Reading it will say what is wrong.
     from spcli.io.ros.clouds import count_frames
 
     try:
@@ -153,7 +150,7 @@ def _frames(source: Source, topic: str | None, among_others: bool) -> list[Sourc
             if (count := count_frames(source.path, topic)) == 0:
                 raise SpcliError("the topic has no messages")
     except SpcliError:
-        if among_others:
+        if is_batch:
             return [source]
         raise
     return [replace(source, stem=f"{source.stem}_{n:06d}", frame=n) for n in range(count)]
@@ -216,15 +213,14 @@ def _in_folder(folder: Path, is_job_output: Callable[[Path], bool]) -> list[Sour
 
 
 def _matching(pattern: str) -> list[Source]:
-    names = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
-    folders = {Path(name) for name in names if is_cloud_folder(Path(name))}
+    paths = {name: Path(name) for name in sorted(glob.glob(pattern, recursive=True))}  # noqa: PTH207
+    folders = set(filter(is_cloud_folder, paths.values()))
     found = [
         Source(name, path, path.stem)
-        for name, path in zip(names, map(Path, names), strict=True)
+        for name, path in paths.items()
         if path in folders
         or (path.is_file() and path.name != MANIFEST_NAME and path.parent not in folders)
     ]
-    found = [item for item in found if Path(item.name).suffix.lower() not in _SIDECARS] or found
     if not found:
         raise SpcliError("no file matches")
-    return found
+    return [item for item in found if Path(item.name).suffix.lower() not in _SIDECARS] or found

@@ -24,19 +24,10 @@ _VELOCITY = ["vx", "vy"]
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")  # A spreadsheet would compute text that starts so.
 
 
-class _Box(msgspec.Struct, omit_defaults=True):
-    name: str = msgspec.field(name="class")
-    score: float
-    center: tuple[float, float, float]
-    size: tuple[float, float, float]
-    heading: float
-    velocity: tuple[float, float] | None = None
-
-
 class _Document(msgspec.Struct):
-    boxes: list[_Box]
+    boxes: list[BoxRecord]
     cutoffs: tuple[Cutoffs, ...] = ()
-    runners_up: list[_Box] | None = None
+    runners_up: list[BoxRecord] | None = None
     precision: Precision = Precision.FP32
     stamp: int | None = None
     frame_id: str | None = None
@@ -79,10 +70,14 @@ def _as_csv(found: Detections) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow([*_COLUMNS, *([] if found.boxes.velocities is None else _VELOCITY), *frame])
     for box in found.boxes.records():
-        numbers = [box["score"], *box["center"], *box["size"], box["heading"]]
-        row = [box["class"], *numbers, *box.get("velocity", ()), *frame.values()]
+        row = [box["class"], *_numbers(box), *frame.values()]
         writer.writerow(f"'{v}" if isinstance(v, str) and _FORMULA.match(v) else v for v in row)
     return text.getvalue()
+
+
+def _numbers(box: BoxRecord) -> list[float]:
+    velocity = box.get("velocity") or ()
+    return [box["score"], *box["center"], *box["size"], box["heading"], *velocity]
 
 
 def holds_boxes(path: Path) -> bool:
@@ -120,15 +115,13 @@ def parse_boxes(content: object) -> Detections:
     return Detections(_checked(stated.boxes), stated.cutoffs, runners_up, stated.precision, *frame)
 
 
-def _checked(boxes: list[_Box]) -> Boxes:
+def _checked(boxes: list[BoxRecord]) -> Boxes:
     for number, box in enumerate(boxes, 1):
-        values = (box.score, *box.center, *box.size, box.heading, *(box.velocity or ()))
-        if not all(map(math.isfinite, values)) or min(box.size) < 0:
+        if not all(map(math.isfinite, _numbers(box))) or min(box["size"]) < 0:
             raise SpcliError(f"box {number} has a negative size, or a value that is not finite")
-        if (box.velocity is None) != (boxes[0].velocity is None):
+        if (box.get("velocity") is None) != (boxes[0].get("velocity") is None):
             raise SpcliError(f"box {number} and box 1 do not both have a velocity")
-    records: list[BoxRecord] = msgspec.to_builtins(boxes)
-    return Boxes.from_records(records)
+    return Boxes.from_records(boxes)
 
 
 def _from_json(text: str) -> object:

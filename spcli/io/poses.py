@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from decimal import Decimal
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,15 +21,17 @@ from spcli.io.matrix import parse_numbers, read_matrix
 
 MAX_BYTES = 1 << 28
 SECOND = 10**9  # Stamps are in nanoseconds.
+MAX_FRAME = 10**8  # A larger whole number is a time.
 
 _SLACK = 0.01  # Files round their rotations, some to three digits.
 _LATEST = 10**11 * SECOND  # The year 5138. Milliseconds since 1970, read as seconds, are past it.
 _MOST_EXTRAPOLATED = SECOND // 4  # A recording starts and ends its topics at different times.
-_POSES_PER_STAMP = 1.5  # Beyond it, stamps do not say when a pose held.
+_POSES_PER_STAMP = 1.5  # With more, the stamps no longer identify the poses.
 
 _POSE = ("x", "y", "z", "qx", "qy", "qz", "qw")
+_MATRIX_SIZES = (12, 16)
 _TIME_UNITS = {"s": SECOND, "sec": SECOND, "ms": 10**6, "us": 10**3, "ns": 1}
-_LENGTH_UNITS = {"m": 1, "cm": 0.01, "mm": 0.001}
+_LENGTH_UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001}
 _UNIT = re.compile(r"(.+?)(?:\[(.*)\]|\((.*)\)|_(s|sec|[mun]s|[cm]?m))?")
 # How headers name the columns. The first pattern that fits a lowercase name counts.
 _COLUMN_NAMES = {
@@ -40,6 +43,9 @@ _COLUMN_NAMES = {
 }
 _ROTATION_WORDS = re.compile(r"\b(w|q_?w|q_?0|q?wxyz|yaw)\b(?![./])|(quat|ori)\w*[._]?w\b|_w *\[")
 _W_LAST = re.compile(r"x\W*q?y\W*q?z\W*q?w\W*$")
+
+_T = TypeVar("_T")
+_Lines = dict[int, list[str]]  # The words of each line, by its number.
 
 
 class MissingPoseError(SpcliError):
@@ -55,50 +61,64 @@ class PoseFile:
     frames: list[int] | None  # Beside `stamps`, from an unnamed column such as 1.0, 2.0, 3.0.
 
 
-@dataclass(frozen=True)
-class _Column:
-    index: int
+class _Column(NamedTuple):
+    place: int
     unit: str | None = None
 
 
 def read_poses(path: Path) -> PoseFile:
     """Read KITTI's form, TUM's, or a table whose header names its columns."""
-    poses, stamps, frames = [], [], []
     with located(path):
-        text = read_small_text(path, MAX_BYTES)
-        header, rows = _split_header(text)
-        if not rows:
+        header, lines = _split_header(path)
+        if not lines:
             raise SpcliError("the file holds no poses")
-        width = len(rows[0][1])
-        named = _named_columns(header, width)
-        for number, words in rows:
-            with located(f"line {number}"):
-                if len(words) != width:
-                    raise SpcliError(f"it has {len(words)} numbers, and the first pose has {width}")
-                pose, stamp, frame = _named_row(words, named) if named else _bare_row(words)
-            poses.append(pose)
-            stamps += [] if stamp is None else [stamp]
-            frames += [] if frame is None else [frame]
-    if len(frames) < len(poses):
-        return PoseFile(poses, stamps or None, None)
-    are_frames = not stamps or all(words[0].isdecimal() for _, words in rows)
-    return PoseFile(poses, None if are_frames else stamps, frames)
+        width = len(next(iter(lines.values())))
+        columns = _named_columns(header, width)
+        poses = _parse_lines(lines, lambda words: _pose(words, width, columns))
+        if "time" in columns:
+            return PoseFile(poses, _parse_lines(lines, lambda words: _stamp(words, columns)), None)
+        if key := columns.get("frame"):
+            return PoseFile(poses, None, _parse_lines(lines, lambda line: _frame(line[key.place])))
+        if columns or width in _MATRIX_SIZES:
+            return PoseFile(poses, None, None)
+        stamps = _parse_lines(lines, lambda words: parse_stamp(words[0]))
+    if any(stamp % SECOND or stamp >= MAX_FRAME * SECOND for stamp in stamps):
+        return PoseFile(poses, stamps, None)
+    are_frames = all(words[0].isdecimal() for words in lines.values())
+    return PoseFile(poses, None if are_frames else stamps, [stamp // SECOND for stamp in stamps])
 
 
-def _split_header(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """The lines before the first number, and the words of each later line with its number."""
-    header, rows = [], list[tuple[int, list[str]]]()
-    for number, line in enumerate(text.splitlines(), 1):
+def _words(line: str) -> list[str]:
+    return re.findall(r"[^\s,;\[\]()\"']+", line.partition("#")[0])
+
+
+def _parse_lines(lines: _Lines, parse: Callable[[list[str]], _T]) -> list[_T]:
+    values = []
+    for number, words in lines.items():
+        with located(f"line {number}"):
+            values.append(parse(words))
+    return values
+
+
+def _split_header(path: Path) -> tuple[list[str], _Lines]:
+    """The lines before the first number, in lower case, and the lines from there on."""
+    header, lines = [], _Lines()
+    for number, line in enumerate(read_small_text(path, MAX_BYTES).splitlines(), 1):
         words = _words(line)
-        if words and (rows or any(re.match(r"[-+]?\.?[0-9]", word) for word in words[:2])):
-            rows.append((number, words))
-        elif not rows and line.strip():
+        if words and (lines or any(re.match(r"[-+]?\.?[0-9]", word) for word in words[:2])):
+            lines[number] = words
+        elif not lines and line.strip():
             header.append(line.strip().lower())
-    return header, rows
+    return header, lines
 
 
-def _named_columns(header: Sequence[str], width: int) -> dict[str, _Column] | None:
-    """None if the header says nothing of the columns. Further columns cannot change a pose."""
+def _names_another_rotation(line: str) -> bool:
+    """Whether a header speaks of a rotation that is not a quaternion with w last."""
+    return bool(_ROTATION_WORDS.search(line)) and not _W_LAST.search(line)
+
+
+def _named_columns(header: Sequence[str], width: int) -> dict[str, _Column]:
+    """Empty if the header does not name the columns. Unknown columns are left out."""
     for line in reversed(header):
         text = re.sub(r"\s+(?=[\[(][^ ,]*( s\^-\d)?[\])])", "", line.rpartition(": ")[2])
         names = text.split(",") if text.count(",") == width - 1 else re.findall(r"[^\s,;#]+", text)
@@ -111,7 +131,7 @@ def _named_columns(header: Sequence[str], width: int) -> dict[str, _Column] | No
         is_keyed = not columns.keys().isdisjoint(("time", "frame")) or width == len(_POSE)
         if len(found) == width and columns.keys() >= set(_POSE) and is_keyed:
             return columns
-        if _ROTATION_WORDS.search(line) and not _W_LAST.search(line) and width not in (12, 16):
+        if _names_another_rotation(line) and width not in _MATRIX_SIZES:
             raise SpcliError(
                 f"its header '{line[:100]}' does not name {width} columns that spcli knows",
                 "Name them time, x, y, z, qx, qy, qz and qw, in any order. "
@@ -122,7 +142,7 @@ def _named_columns(header: Sequence[str], width: int) -> dict[str, _Column] | No
             f"'{titles[0][:100]}' is neither a pose nor a header with {listing(_POSE)}",
             "Start a comment with #.",
         )
-    return None
+    return {}
 
 
 def _column_name(word: str) -> tuple[str | None, str | None]:
@@ -133,41 +153,37 @@ def _column_name(word: str) -> tuple[str | None, str | None]:
     return next(fitting, None), parts[2] or parts[3] or parts[4]
 
 
-def _named_row(
-    words: list[str], columns: dict[str, _Column]
-) -> tuple[Array, int | None, int | None]:
-    numbers = np.array(parse_numbers(" ".join(words[columns[name].index] for name in _POSE)))
-    numbers[:3] *= [_unit(columns[axis].unit or "m", _LENGTH_UNITS) for axis in _POSE[:3]]
-    if time := columns.get("time"):
-        unit = int(_unit(time.unit, _TIME_UNITS)) if time.unit else None
-        stamp = parse_stamp(words[time.index], unit)
-        if rest := columns.get("nanoseconds"):
-            stamp += parse_stamp(words[rest.index], 1)
-        return rigid_pose(numbers), stamp, None
-    key = columns.get("frame")
-    if key and not words[key.index].isdecimal():
-        raise SpcliError(f"'{words[key.index][:40]}' is not a frame's number")
-    return rigid_pose(numbers), None, int(words[key.index][:18]) if key else None
+def _pose(words: list[str], width: int, columns: dict[str, _Column]) -> Array:
+    if len(words) != width:
+        raise SpcliError(f"it has {len(words)} numbers, and the first pose has {width}")
+    if columns:
+        numbers = np.array(parse_numbers(" ".join(words[columns[name].place] for name in _POSE)))
+        numbers[:3] *= [_unit(columns[axis].unit or "m", _LENGTH_UNITS) for axis in _POSE[:3]]
+        return rigid_pose(numbers)
+    if width not in _MATRIX_SIZES and width - 1 not in (len(_POSE), *_MATRIX_SIZES):
+        raise SpcliError(
+            f"it has {width} numbers",
+            "A pose is 12 numbers, row by row (KITTI's form), or time x y z qx qy qz qw (TUM's).",
+        )
+    return rigid_pose(parse_numbers(" ".join(words if width in _MATRIX_SIZES else words[1:])))
 
 
-def _unit(name: str, known: dict[str, int] | dict[str, float]) -> float:
+def _stamp(words: list[str], columns: dict[str, _Column]) -> int:
+    time, rest = columns["time"], columns.get("nanoseconds")
+    stamp = parse_stamp(words[time.place], _unit(time.unit, _TIME_UNITS) if time.unit else None)
+    return stamp + (parse_stamp(words[rest.place], 1) if rest else 0)
+
+
+def _frame(word: str) -> int:
+    if not word.isdecimal():
+        raise SpcliError(f"'{word[:40]}' is not a frame's number")
+    return int(word[:18])
+
+
+def _unit(name: str, known: dict[str, _T]) -> _T:
     if name not in known:
         raise SpcliError(f"the header's unit '{name}' is not one of {listing(known)}")
     return known[name]
-
-
-def _bare_row(words: list[str]) -> tuple[Array, int | None, int | None]:
-    numbers = np.array(parse_numbers(" ".join(words)))
-    if len(numbers) in (12, 16):
-        return rigid_pose(numbers), None, None
-    if len(numbers) not in (8, 13, 17):
-        raise SpcliError(
-            f"it has {len(numbers)} numbers",
-            "A pose is 12 numbers, row by row (KITTI's form), or time x y z qx qy qz qw (TUM's).",
-        )
-    stamp = parse_stamp(words[0])
-    frame, fraction = divmod(stamp, SECOND)
-    return rigid_pose(numbers[1:]), stamp, None if fraction or frame >= 10**8 else frame
 
 
 def read_sensor_pose(source: str | None) -> tuple[Array | None, bool]:
@@ -178,21 +194,16 @@ def read_sensor_pose(source: str | None) -> tuple[Array | None, bool]:
         if os.path.isfile(path := Path(source)) and path.suffix.lower() != ".npy":  # noqa: PTH113
             if (matrix := lidar_to_camera(path)) is not None:
                 return rigid_pose(matrix), True
-            header = "\n".join(_split_header(read_small_text(path, MAX_BYTES))[0])
-            if _ROTATION_WORDS.search(header) and not _W_LAST.search(header):
+            if _names_another_rotation("\n".join(_split_header(path)[0])):
                 return rigid_pose(np.array(read_poses(path).poses)), False
         return rigid_pose(read_matrix(source)), False
 
 
 def read_times(path: Path) -> list[int]:
     """A stamp for each line, from seconds or from a date as in KITTI's `timestamps.txt`."""
-    stamps = []
     with located(path):
-        for number, line in enumerate(read_small_text(path, MAX_BYTES).splitlines(), 1):
-            with located(f"line {number}"):
-                if words := _words(line):
-                    stamps.append(_time(words))
-    return stamps
+        lines = enumerate(map(_words, read_small_text(path, MAX_BYTES).splitlines()), 1)
+        return _parse_lines({number: words for number, words in lines if words}, _time)
 
 
 def _time(words: list[str]) -> int:
@@ -204,10 +215,6 @@ def _time(words: list[str]) -> int:
     except ValueError:
         raise SpcliError(f"it has {len(words)} numbers, not one time in seconds") from None
     return int(start.timestamp()) * SECOND + parse_stamp(seconds or "nan")
-
-
-def _words(line: str) -> list[str]:
-    return re.findall(r"[^\s,;\[\]()\"']+", line.partition("#")[0])
 
 
 def unit_of_stamp(word: str) -> int | None:
@@ -225,7 +232,7 @@ def parse_stamp(word: str, unit: int | None = None) -> int:
     return round(Decimal(repr(value) if unit == SECOND else word) * unit)
 
 
-def rigid_pose(numbers: Array) -> Array:
+def rigid_pose(numbers: Array | Sequence[float]) -> Array:
     """A 4x4 matrix from 12 or 16 numbers, or from x y z qx qy qz qw."""
     numbers = np.asarray(numbers, np.float64).ravel()
     if len(numbers) not in (7, 12, 16) or not np.isfinite(numbers).all():
@@ -251,9 +258,8 @@ def rigid_pose(numbers: Array) -> Array:
 
 def has_distinct_stamps(stamps: Sequence[int], poses: Array) -> bool:
     """Whether different poses have different stamps, but for a few repeats."""
-    return len(set(zip(stamps, map(bytes, poses), strict=True))) <= _POSES_PER_STAMP * len(
-        {*stamps}
-    )
+    different = set(zip(stamps, map(bytes, poses), strict=True))
+    return len(different) <= _POSES_PER_STAMP * len(set(stamps))
 
 
 class Trajectory:

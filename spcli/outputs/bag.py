@@ -42,10 +42,8 @@ class LabelledBag(SequenceOutput):
     def encode(self, target: Path, result: RunResult) -> Frame:
         assert result.original is not None
         if isinstance(self.inner, BoxFile):
-            cloud, boxes = own_sweep(result.original), detections_of(result).boxes
-        else:
-            cloud, boxes = self.inner.output_cloud(target, result), None
-        return cloud, boxes
+            return own_sweep(result.original), detections_of(result).boxes
+        return self.inner.output_cloud(target, result), None
 
     @contextmanager
     def open(self, target: Path, sources: Sequence[Source]) -> Iterator[Callable[[Frame], None]]:

@@ -11,12 +11,7 @@ from spcli.config.config import Config
 from spcli.data.boxes import Detections
 from spcli.data.cloud import Adjustments
 from spcli.data.units import Units
-from spcli.detection.detector import (
-    DetectorOutcome,
-    head_of,
-    in_cloud_frame,
-    in_input_frame,
-)
+from spcli.detection.detector import DetectorOutcome, head_of, in_cloud_frame, in_input_frame
 from spcli.io.boxes import write_boxes
 from spcli.outputs.kind import OutputKind, RunResult
 

@@ -64,7 +64,7 @@ class Module:
     def __init__(self, section: Section, path: str = "") -> None:
         self._section, self._path = section, path
         self._seen = {BASE}
-        self._children: list[Module] = []
+        self._children: dict[str, Module] = {}
 
     def items(self) -> list[tuple[str, Any]]:
         return [(key, value) for key, value in self._section.items() if key != BASE]
@@ -98,24 +98,22 @@ class Module:
         """Accept keys that cannot change the boxes."""
         self._seen.update(keys)
 
+    def ignore_others(self) -> None:
+        """Accept every key, in a section that is mostly for training."""
+        self._seen.update(self._section)
+
     def child(self, key: str) -> "Module":
         """The section under a key, which `refuse_others` then covers too."""
-        return self._adopt(key, self.get(key, Any), f"{key}.")
-
-    def peek(self, key: str) -> "Module":
-        """As `child`, but its other keys are not refused."""
-        self.child(key)
-        return self._children.pop()
+        return self._adopt(key, self.get(key, Any), key)
 
     def children(self, key: str) -> list["Module"]:
         entries = enumerate(self.get(key, list[Any]))
-        return [self._adopt(key, entry, f"{key}[{index}].") for index, entry in entries]
+        return [self._adopt(key, entry, f"{key}[{index}]") for index, entry in entries]
 
     def _adopt(self, key: str, section: object, name: str) -> "Module":
         if not isinstance(section, Section):
             raise self.error(key, "must hold a mapping of keys to values")
-        self._children.append(Module(section, self._path + name))
-        return self._children[-1]
+        return self._children.setdefault(name, Module(section, f"{self._path}{name}."))
 
     def refuse_others(self) -> None:
         """A setting from a fork may change the boxes, so none is skipped in silence."""
@@ -127,5 +125,5 @@ class Module:
                     "is a setting that spcli lacks",
                     f"If it cannot change the boxes, remove it or pass {unset}.",
                 )
-        for child in self._children:
+        for child in self._children.values():
             child.refuse_others()

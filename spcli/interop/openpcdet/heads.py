@@ -11,6 +11,7 @@ from spcli.interop.openpcdet.files import Module
 Entry = dict[str, Any]
 _Depth = Annotated[int, Meta(ge=1, le=100)]
 _FOR_TRAINING = ("LOSS_CONFIG", "GAUSSIAN_RATIO", "GAUSSIAN_TYPE", "BN_MOM")
+_ASSIGNER = "TARGET_ASSIGNER_CONFIG"
 _FOR_EVALUATION = ("RECALL_THRESH_LIST", "EVAL_METRIC")
 
 
@@ -25,6 +26,7 @@ def translate(model: Module, classes: list[str], stride: float) -> tuple[list[En
     head = model.child("DENSE_HEAD")
     head.ignore(*_FOR_TRAINING)
     head.require(CLASS_AGNOSTIC=False)
+    head.child(_ASSIGNER).ignore_others()
     if head.get("NAME", str) == "AnchorHeadSingle":
         return _anchor_head(head, model.child("POST_PROCESSING"), classes, stride)
     model.ignore("POST_PROCESSING")  # A centre head has one inside.
@@ -52,15 +54,13 @@ def _anchor_head(
 ) -> tuple[list[Entry], Entry]:
     head.require(USE_MULTIHEAD=False)
     post.require(OUTPUT_RAW_SCORE=False)
-    assigner = head.peek("TARGET_ASSIGNER_CONFIG")  # The rest of it is for training.
+    assigner = head.child(_ASSIGNER)
     assigner.require(BOX_CODER="ResidualCoder")
     if assigner.get("BOX_CODER_CONFIG", dict, {}):
         coder = assigner.child("BOX_CODER_CONFIG")
         coder.require(code_size=RESIDUALS, encode_angle_by_sincos=False)
-        coder.refuse_others()
-    anchors = [
-        a for kind in head.children("ANCHOR_GENERATOR_CONFIG") for a in _anchors(kind, stride)
-    ]
+    kinds = head.children("ANCHOR_GENERATOR_CONFIG")
+    anchors = [anchor for kind in kinds for anchor in _anchors(kind, stride)]
     candidates, boxes = _nms(post)
     boxes |= {"head": "anchors", "classes": classes, "anchors": anchors}
     boxes |= {"scores": "dense_head.conv_cls", "residuals": "dense_head.conv_box"}
@@ -83,9 +83,7 @@ def _anchors(kind: Module, stride: float) -> list[Entry]:
     _check_stride(kind, "feature_map_stride", stride)
     bottoms = kind.get("anchor_bottom_heights", list[Number])
     if len(bottoms) != 1:
-        raise kind.error(
-            "anchor_bottom_heights", f"has {len(bottoms)} entries, and spcli takes one"
-        )
+        raise kind.error("anchor_bottom_heights", f"has {len(bottoms)} entries, not one")
     shared = {
         "bottom": bottoms[0],
         "headings": kind.get("anchor_rotations", list[Number]),
@@ -97,31 +95,22 @@ def _anchors(kind: Module, stride: float) -> list[Entry]:
 
 def _center_head(head: Module, classes: list[str], stride: float) -> tuple[list[Entry], Entry]:
     head.require(IOU_BRANCH=False, DOUBLE_FLIP=False)
-    _check_stride(head.peek("TARGET_ASSIGNER_CONFIG"), "FEATURE_MAP_STRIDE", stride)
-    bias, is_dense = (
-        head.get("USE_BIAS_BEFORE_NORM", bool, False),
-        head.get("NAME", str) == "CenterHead",
-    )
-    layers: list[Entry] = []
-    if is_dense:
+    _check_stride(head.child(_ASSIGNER), "FEATURE_MAP_STRIDE", stride)
+    bias, layers = head.get("USE_BIAS_BEFORE_NORM", bool, False), list[Entry]()
+    if head.get("NAME", str) == "CenterHead":
         width, eps = head.get("SHARED_CONV_CHANNEL", Channels), head.get("BN_EPS", Share, 1e-5)
         hidden, last_kernel, source = convolution(width, 3, eps, bias=bias), 3, "shared_conv"
         layers.append({"name": source, "layers": hidden})
     else:
         head.ignore("INPUT_FEATURES")
-        width, kernel = (
-            head.get("SHARED_CONV_CHANNEL", Channels, 128),
-            head.get("KERNEL_SIZE_HEAD", Count, 3),
-        )
+        width = head.get("SHARED_CONV_CHANNEL", Channels, 128)
+        kernel = head.get("KERNEL_SIZE_HEAD", Count, 3)
         hidden, last_kernel, source = convolution(width, kernel, 1e-5, bias=bias), 1, "input"
 
     def branch(name: str, out: int, depth: int) -> Entry:
         last = {"op": "subm_conv", "out": out, "kernel": last_kernel, "bias": True}
-        return {
-            "name": name,
-            "from": "input",
-            "layers": [*[{"layers": hidden}] * (depth - 1), last],
-        }
+        stack = [{"layers": hidden}] * (depth - 1)
+        return {"name": name, "from": "input", "layers": [*stack, last]}
 
     shapes, velocity = _branches(head.child("SEPARATE_HEAD_CFG"))
     groups = []

@@ -89,8 +89,9 @@ def _config(root: Module) -> dict[str, Any]:
     voxelize = _voxelize(data) | {"features": _features(encoding, loader)}
     layers, stride = ([], _BACKBONE_STRIDE) if backbone == _VOXELNEXT else _neck(model)
     if backbone != _VOXELNEXT:
-        _check_height(model.peek("MAP_TO_BEV"), data, voxelize["shape"][2])
+        _check_height(model.child("MAP_TO_BEV"), data, voxelize["shape"][2])
     head, boxes = heads.translate(model, classes, stride)
+    renamed = {name: f"backbone_3d.{name}" for name in _STAGES}
     config = {
         "version": FORMAT_VERSION,
         "description": f"OpenPCDet's {model.get('NAME', str)}, for {', '.join(classes)}.",
@@ -102,9 +103,7 @@ def _config(root: Module) -> dict[str, Any]:
         "sweep_period": _SWEEP_PERIODS.get(loader),
         "layers": [*layers, {"name": "dense_head", "layers": head}],
         "boxes": boxes,
-        "checkpoint": {
-            "names": {"openpcdet": {"rename": {name: f"backbone_3d.{name}" for name in _STAGES}}}
-        },
+        "checkpoint": {"names": {"openpcdet": {"rename": renamed}}},
     }
     root.ignore(*_HARMLESS_AT_TOP.split())
     data.ignore(*_HARMLESS_IN_DATA.split())
@@ -114,30 +113,24 @@ def _config(root: Module) -> dict[str, Any]:
 
 def _check_modules(model: Module) -> str:
     """Refuse whole modules before any of their settings. Returns the backbone's name."""
-    stated = {
-        key: section["NAME"]
-        for key, section in model.items()
-        if isinstance(section, dict) and "NAME" in section
-    }
-    lacking = [key for key, name in stated.items() if name not in _MODULES.get(key, ())]
-    if lacking:
-        others = (
-            f". It also lacks {listing(stated[key] for key in lacking[1:])}" if lacking[1:] else ""
-        )
-        known = listing(name for names in _MODULES.values() for name in names)
-        problem = f"is {stated[lacking[0]]}, a module that spcli lacks{others}"
+    keys = [key for key, value in model.items() if isinstance(value, dict) and "NAME" in value]
+    names = {key: str(model.child(key).get("NAME", Any)) for key in keys}
+    if lacking := [key for key, name in names.items() if name not in _MODULES.get(key, ())]:
+        first, *others = (names[key] for key in lacking)
+        also = f". It also lacks {listing(others)}" if others else ""
+        known = listing(name for each in _MODULES.values() for name in each)
+        problem = f"is {first}, a module that spcli lacks{also}"
         raise model.error(lacking[0], problem, f"It has: {known}.")
     model.choice("NAME", ["SECONDNet", "CenterPoint", "VoxelNeXt"])
     model.child("VFE").get("NAME", str)
-    backbone: str = model.peek("BACKBONE_3D").get("NAME", str)
-    head = model.peek("DENSE_HEAD").get("NAME", str)
+    backbone: str = model.child("BACKBONE_3D").get("NAME", str)
+    head = model.child("DENSE_HEAD").get("NAME", str)
     if (backbone == _VOXELNEXT) != (head == "VoxelNeXtHead"):
         raise model.error("DENSE_HEAD", f"is {head}, which cannot follow {backbone}")
     return backbone
 
 
 def _backbone_params(backbone: Module, name: str) -> dict[str, Any]:
-    backbone.ignore("NAME")
     if name == _VOXELNEXT:
         backbone.require(SPCONV_KERNEL_SIZES=[3] * 4, CHANNELS=[16, 32, 64, 128, 128])
         backbone.require(OUT_CHANNEL=128)
@@ -157,9 +150,8 @@ def _voxelize(data: Module) -> dict[str, Any]:
     size = step.get("VOXEL_SIZE", tuple[Length, Length, Length])
     bounds = data.get("POINT_CLOUD_RANGE", tuple[Number, Number, Number, Number, Number, Number])
     with located("DATA_CONFIG.POINT_CLOUD_RANGE"):
-        x, y, z = (
-            make_grid(VoxelSettings(size=size, range=bounds, arithmetic="float32")).cells or ()
-        )
+        grid = make_grid(VoxelSettings(size=size, range=bounds, arithmetic="float32"))
+    x, y, z = grid.cells or ()
     step.require(DOUBLE_FLIP=False)
     caps = step.child("MAX_NUMBER_OF_VOXELS")
     caps.ignore("train")
@@ -232,9 +224,7 @@ def _check_height(image: Module, data: Module, cells: int) -> None:
 
 def _neck(model: Module) -> tuple[list[Entry], float]:
     """The dense image and BaseBEVBackbone, and how many voxels a cell of the result spans."""
-    image, neck = model.child("MAP_TO_BEV"), model.child("BACKBONE_2D")
-    image.ignore("NAME", "NUM_BEV_FEATURES")  # See _check_height.
-    neck.ignore("NAME")
+    neck = model.child("BACKBONE_2D")
     stages = _columns(neck, LAYER_NUMS=_Depth, LAYER_STRIDES=Count, NUM_FILTERS=Channels)
     upsamples = _columns(neck, UPSAMPLE_STRIDES=Length, NUM_UPSAMPLE_FILTERS=Channels)
     if not stages or len(upsamples) not in (0, len(stages)):

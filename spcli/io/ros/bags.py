@@ -7,13 +7,12 @@ Each storage file is asked for its own topics. Recorders and `ros2 bag reindex` 
 import re
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import yaml
 import zstandard
@@ -37,53 +36,124 @@ LIVOX_TYPES = tuple(f"{package}/msg/CustomMsg" for package in _LIVOX_PACKAGES)
 TRANSFORM_TYPES = ("tf2_msgs/msg/TFMessage", "tf/msg/tfMessage")
 
 
-@dataclass(frozen=True)
-class Connection:
+class Connection(NamedTuple):
+    """The messages of one type on one topic."""
+
     topic: str
     msgtype: str  # As ROS 2 spells it: sensor_msgs/msg/PointCloud2.
     encoding: str  # Only "ros1" and "cdr" can be decoded.
-    msgcount: int
 
 
-Message = tuple[Connection, int, bytes]  # With the time of its recording, in nanoseconds.
+class Message(NamedTuple):
+    """A message as it is stored, with the time of its recording in nanoseconds."""
 
+    connection: Connection
+    recorded: int
+    raw: bytes
 
-@dataclass(frozen=True)
-class _Storage:
-    connections: list[Connection]
-    messages: Callable[[set[str]], Iterator[tuple[str, str, int, bytes]]]  # Of some topics.
+    def decode(self) -> Any:
+        raw, (_, msgtype, encoding) = self.raw, self.connection
+        with _reporting_damage():
+            if encoding == "ros1":
+                return _types(Stores.ROS1_NOETIC).deserialize_ros1(raw, msgtype)
+            if encoding != "cdr":
+                raise SpcliError(f"its messages are encoded as '{encoding}', not as ROS does")
+            if raw[:4] == _ZSTD_MAGIC:  # The recorder compressed each message.
+                raw = zstandard.ZstdDecompressor().decompressobj().decompress(raw)
+            return _types(Stores.LATEST).deserialize_cdr(raw, msgtype)
 
 
 class Bag:
-    """An open bag. Messages come in the order of their recording."""
+    """An open bag. `connections` counts the messages of each connection."""
 
-    def __init__(self, storages: Sequence[_Storage]) -> None:
-        self._storages = storages
-        counts: Counter[Connection] = Counter()
-        for connection in (each for storage in storages for each in storage.connections):
-            counts[replace(connection, msgcount=0)] += connection.msgcount
-        self.connections = [replace(kind, msgcount=count) for kind, count in counts.items()]
+    def __init__(self) -> None:
+        self.connections: Counter[Connection] = Counter()
+        self._readers: list[Callable[[set[str]], Iterator[Message]]] = []  # One for each file.
 
-    def messages(self, connections: Sequence[Connection]) -> Iterator[Message]:
-        wanted = {(each.topic, each.msgtype): each for each in connections}
-        for storage in self._storages:
-            for topic, msgtype, time, raw in storage.messages({c.topic for c in connections}):
-                if connection := wanted.get((topic, msgtype)):
-                    yield connection, time, raw
+    def of_types(self, *msgtypes: str) -> list[Connection]:
+        return [each for each in self.connections if each.msgtype in msgtypes]
 
-    def decoded(self, connections: Sequence[Connection]) -> Iterator[tuple[Connection, int, Any]]:
-        for connection, recorded, raw in self.messages(connections):
-            yield connection, recorded, self.decode(raw, connection.msgtype)
+    def messages(self, connections: Collection[Connection]) -> Iterator[Message]:
+        """The messages of these connections, in the order of their recording."""
+        topics = {each.topic for each in connections}
+        for read in self._readers if topics else ():
+            yield from (each for each in read(topics) if each.connection in connections)
 
-    def decode(self, raw: bytes, msgtype: str) -> Any:
-        encoding = next(each.encoding for each in self.connections if each.msgtype == msgtype)
-        if encoding == "ros1":
-            return _types(Stores.ROS1_NOETIC).deserialize_ros1(raw, msgtype)
-        if encoding != "cdr":
-            raise SpcliError(f"its messages are encoded as '{encoding}', not as ROS does")
-        if raw[:4] == _ZSTD_MAGIC:  # The recorder compressed each message.
-            raw = zstandard.ZstdDecompressor().decompressobj().decompress(raw)
-        return _types(Stores.LATEST).deserialize_cdr(raw, msgtype)
+    def add_file(self, path: Path, stack: ExitStack) -> None:
+        """Open a storage file, which `stack` closes."""
+        head = read_head(path)
+        if head.startswith(_ZSTD_MAGIC):  # The recorder compressed each file.
+            expanded = Path(stack.enter_context(TemporaryDirectory()), "expanded")
+            with zstandard.open(path, "rb") as source, expanded.open("wb") as target:
+                shutil.copyfileobj(source, target)
+            path, head = expanded, read_head(expanded)
+        if head.startswith(_MCAP_MAGIC):
+            self._add_mcap(stack.enter_context(path.open("rb")))
+        elif head.startswith(b"#ROSBAG"):
+            self._add_rosbag(stack.enter_context(rosbag1.Reader(path)), "ros1")
+        elif head.startswith(b"SQLite"):
+            link = Path(stack.enter_context(TemporaryDirectory()), "bag.db3")
+            link.symlink_to(path.resolve())  # rosbags goes by the file's name.
+            self._add_rosbag(stack.enter_context(rosbag2.Reader(link)), "cdr")
+        else:
+            raise SpcliError(f"{path.name} does not start as a ROS 1 bag, MCAP or SQLite does")
+
+    def _add_rosbag(self, reader: Any, encoding: str) -> None:
+        def read(topics: set[str]) -> Iterator[Message]:
+            if chosen := [each for each in reader.connections if each.topic in topics]:
+                for each, recorded, raw in reader.messages(chosen):
+                    yield Message(Connection(each.topic, each.msgtype, encoding), recorded, raw)
+
+        self._readers.append(read)
+        for each in reader.connections:
+            self.connections[Connection(each.topic, each.msgtype, encoding)] += each.msgcount
+
+    def _add_mcap(self, file: BinaryIO) -> None:
+        """rosbags reads only ROS 2's profile, and skips chunks that have no message index."""
+        from mcap.reader import NonSeekingReader, SeekingReader
+
+        file.seek(-len(_MCAP_MAGIC), 2)
+        if file.read() != _MCAP_MAGIC:
+            raise SpcliError(
+                "the MCAP file is cut short: it ends without a footer",
+                "`mcap recover` saves the messages that are whole.",
+            )
+        file.seek(0)
+        indexed = SeekingReader(file, validate_crcs=True)
+        summary = indexed.get_summary()
+        summary = summary if summary and summary.channels and summary.schemas else None
+
+        def read(topics: set[str] | None) -> Iterator[Message]:
+            if summary and summary.chunk_indexes:
+                records = indexed.iter_messages(topics)
+            else:  # Sorting by time would load all the messages.
+                file.seek(0)
+                stream = NonSeekingReader(file, validate_crcs=True)
+                records = stream.iter_messages(topics, log_time_order=False)
+            for schema, channel, message in records:
+                yield Message(_mcap_connection(schema, channel), message.log_time, message.data)
+
+        self._readers.append(read)
+        if summary and summary.statistics and (counts := summary.statistics.channel_message_counts):
+            for channel in summary.channels.values():
+                connection = _mcap_connection(summary.schemas.get(channel.schema_id), channel)
+                self.connections[connection] += counts.get(channel.id, 0)
+        else:
+            self.connections.update(message.connection for message in read(None))
+
+
+def _mcap_connection(schema: Any, channel: Any) -> Connection:
+    msgtype = re.sub(r"^(\w+)/(\w+)$", r"\1/msg/\2", schema.name) if schema else "no schema"
+    return Connection(channel.topic, msgtype, channel.message_encoding)
+
+
+def topics_of(connections: Collection[Connection]) -> list[str]:
+    return list(dict.fromkeys(each.topic for each in connections))
+
+
+def on_topic(connections: Collection[Connection], topic: str) -> list[Connection]:
+    """The connections of a topic, whose leading slash is optional."""
+    return [each for each in connections if each.topic.lstrip("/") == topic.lstrip("/")]
 
 
 def stamp_of(message: Any) -> int:
@@ -105,10 +175,18 @@ def _types(version: Stores) -> Any:
 
 @contextmanager
 def open_bag(path: Path) -> Iterator[Bag]:
+    """Open a ROS 1 bag, a ROS 2 bag's folder, or one of its storage files."""
+    bag = Bag()
+    with _reporting_damage(), ExitStack() as stack:
+        for file in _storage_files(path) if path.is_dir() else [path]:
+            bag.add_file(file, stack)
+        yield bag
+
+
+@contextmanager
+def _reporting_damage() -> Iterator[None]:
     try:
-        with ExitStack() as stack:
-            files = _storage_files(path) if path.is_dir() else [path]
-            yield Bag([_open_storage(file, stack) for file in files])
+        yield
     except (SpcliError, MemoryError, FileNotFoundError, PermissionError):
         raise
     except Exception as error:  # Each storage and compression has errors of its own.
@@ -117,87 +195,10 @@ def open_bag(path: Path) -> Iterator[Bag]:
 
 
 def _storage_files(folder: Path) -> list[Path]:
-    metadata = yaml.safe_load(read_small_text(folder / "metadata.yaml", _MAX_METADATA_BYTES))
-    information = (
-        metadata.get("rosbag2_bagfile_information") if isinstance(metadata, dict) else None
-    )
-    names = information.get("relative_file_paths") if isinstance(information, dict) else None
-    if not names:
-        raise SpcliError("its metadata.yaml lists no files", "Name a .db3 or .mcap in it instead.")
-    files = [folder / PurePath(name).name for name in names]
-    if missing := [file.name for file in files if not file.is_file()]:
-        raise SpcliError(f"its metadata.yaml lists {missing[0]}, which is not there")
-    return files
-
-
-def _open_storage(path: Path, stack: ExitStack) -> _Storage:
-    head = read_head(path)
-    if head.startswith(_ZSTD_MAGIC):  # The recorder compressed each file.
-        expanded = Path(stack.enter_context(TemporaryDirectory()), "expanded")
-        with zstandard.open(path, "rb") as source, expanded.open("wb") as target:
-            shutil.copyfileobj(source, target)
-        path, head = expanded, read_head(expanded)
-    if head.startswith(_MCAP_MAGIC):
-        return _mcap(stack.enter_context(path.open("rb")))
-    if head.startswith(b"#ROSBAG"):
-        return _rosbags(stack.enter_context(rosbag1.Reader(path)), "ros1")
-    if not head.startswith(b"SQLite"):
-        raise SpcliError(f"{path.name} does not start as a ROS 1 bag, MCAP or SQLite does")
-    link = Path(stack.enter_context(TemporaryDirectory()), "bag.db3")  # rosbags goes by the name.
-    link.symlink_to(path.resolve())
-    return _rosbags(stack.enter_context(rosbag2.Reader(link)), "cdr")
-
-
-def _rosbags(reader: Any, encoding: str) -> _Storage:
-    def messages(topics: set[str]) -> Iterator[tuple[str, str, int, bytes]]:
-        if chosen := [each for each in reader.connections if each.topic in topics]:
-            for connection, time, raw in reader.messages(chosen):
-                yield connection.topic, connection.msgtype, time, raw
-
-    found = [Connection(c.topic, c.msgtype, encoding, c.msgcount) for c in reader.connections]
-    return _Storage(found, messages)
-
-
-def _mcap(file: Any) -> _Storage:
-    """rosbags reads only ROS 2's profile, and skips chunks that have no message index."""
-    from mcap.reader import NonSeekingReader, SeekingReader
-
-    file.seek(-len(_MCAP_MAGIC), 2)
-    if file.read() != _MCAP_MAGIC:
-        raise SpcliError(
-            "the MCAP file is cut short: it ends without a footer",
-            "`mcap recover` saves the messages that are whole.",
-        )
-    file.seek(0)
-    indexed = SeekingReader(file, validate_crcs=True)
-    summary = indexed.get_summary()
-
-    def records(topics: set[str] | None) -> Iterator[Any]:
-        if summary and summary.chunk_indexes and summary.channels and summary.schemas:
-            return indexed.iter_messages(topics)
-        file.seek(0)
-        reader = NonSeekingReader(file, validate_crcs=True)
-        return reader.iter_messages(topics, log_time_order=False)  # Sorting would load them all.
-
-    def messages(topics: set[str]) -> Iterator[tuple[str, str, int, bytes]]:
-        for schema, channel, message in records(topics):
-            yield channel.topic, _type_name(schema), message.log_time, message.data
-
-    counts = summary.statistics.channel_message_counts if summary and summary.statistics else None
-    if summary and counts and summary.channels and summary.schemas:
-        found = [
-            _connection(summary.schemas.get(channel.schema_id), channel, counts.get(channel.id, 0))
-            for channel in summary.channels.values()
-        ]
-    else:
-        seen = Counter(_connection(schema, channel, 0) for schema, channel, _ in records(None))
-        found = [replace(kind, msgcount=count) for kind, count in seen.items()]
-    return _Storage(found, messages)
-
-
-def _connection(schema: Any, channel: Any, count: int) -> Connection:
-    return Connection(channel.topic, _type_name(schema), channel.message_encoding, count)
-
-
-def _type_name(schema: Any) -> str:
-    return re.sub(r"^(\w+)/(\w+)$", r"\1/msg/\2", schema.name) if schema else "no schema"
+    match yaml.safe_load(read_small_text(folder / "metadata.yaml", _MAX_METADATA_BYTES)):
+        case {"rosbag2_bagfile_information": {"relative_file_paths": names}} if names:
+            files = [folder / PurePath(name).name for name in names]
+            if missing := [file.name for file in files if not file.is_file()]:
+                raise SpcliError(f"its metadata.yaml lists {missing[0]}, which is not there")
+            return files
+    raise SpcliError("its metadata.yaml lists no files", "Name a .db3 or .mcap in it instead.")

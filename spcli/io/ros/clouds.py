@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Generator
+from collections.abc import Iterator
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,16 @@ from spcli.data.cloud import CloudDetails
 from spcli.errors import SpcliError, listing, option, suggest
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.pcd import unpack_colors
-from spcli.io.ros.bags import LIVOX_TYPES, Bag, Connection, open_bag, stamp_of
+from spcli.io.ros.bags import (
+    LIVOX_TYPES,
+    Bag,
+    Connection,
+    Message,
+    on_topic,
+    open_bag,
+    stamp_of,
+    topics_of,
+)
 
 _CLOUD = "sensor_msgs/msg/PointCloud2"
 _TYPES = dict(enumerate(("i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8", "i8", "u8", "?"), 1))
@@ -23,19 +32,17 @@ _LIVOX_FIELDS["offset_time"] = "u4"
 
 def cloud_connections(bag: Bag, topic: str | None) -> list[Connection]:
     """The connections of the named topic, or of the only topic that holds clouds."""
-    clouds = [each for each in bag.connections if each.msgtype == _CLOUD]
+    clouds = bag.of_types(_CLOUD)
     if topic is not None or not clouds:
-        clouds += [each for each in bag.connections if each.msgtype in LIVOX_TYPES]
-    topics = list(dict.fromkeys(connection.topic for connection in clouds))
-    if not topics:
+        clouds += bag.of_types(*LIVOX_TYPES)
+    if not (topics := topics_of(clouds)):
         others = listing(f"{each.topic} ({each.msgtype})" for each in bag.connections)
         raise SpcliError(f"no topic holds PointCloud2 or Livox messages. The topics are: {others}")
     if topic is None and len(topics) > 1:
         raise SpcliError(
             f"several topics hold clouds: {listing(topics)}", f"Choose with {option('topic')}."
         )
-    chosen = [c for c in clouds if topic is None or c.topic.lstrip("/") == topic.lstrip("/")]
-    if not chosen:
+    if not (chosen := clouds if topic is None else on_topic(clouds, topic)):
         raise SpcliError(f"no topic '{topic}' holds clouds", suggest(topic, topics, "topics"))
     return chosen
 
@@ -44,17 +51,14 @@ def count_frames(path: Path, topic: str | None) -> int:
     """How many clouds a bag has on the topic."""
     with open_bag(path) as bag:
         connections = cloud_connections(bag, topic)
-        stated = sum(connection.msgcount for connection in connections)
+        stated = sum(bag.connections[each] for each in connections)
         return stated or sum(1 for _ in bag.messages(connections))
 
 
-def _messages(path: Path, topic: str | None) -> Generator[Any, bool, None]:
-    """A coroutine: `send(True)` decodes the next frame, and `send(False)` skips it."""
+def cloud_messages(path: Path, topic: str | None) -> Iterator[Message]:
+    """The topic's clouds, not yet decoded."""
     with open_bag(path) as bag:
-        connections = cloud_connections(bag, topic)
-        wanted = yield None
-        for connection, _, raw in bag.messages(connections):
-            wanted = yield bag.decode(raw, connection.msgtype) if wanted else None
+        yield from bag.messages(cloud_connections(bag, topic))
 
 
 class _Cursor(threading.local):
@@ -62,26 +66,23 @@ class _Cursor(threading.local):
 
     key: object = None
     next_frame = 0
-    messages: Generator[Any, bool, None]
+    messages: Iterator[Message]
+
+    def message(self, path: Path, topic: str | None, frame: int) -> Message:
+        status = path.stat()
+        key = os.getpid(), path.resolve(), status.st_mtime_ns, status.st_size, topic
+        if key != self.key or frame < self.next_frame:
+            self.messages, self.next_frame = cloud_messages(path, topic), 0
+        self.key = None  # An error ends the iterator.
+        for message in self.messages:
+            self.next_frame += 1
+            if self.next_frame > frame:
+                self.key = key
+                return message
+        raise SpcliError(f"there is no frame {frame}: the bag holds {self.next_frame:,}")
 
 
 _cursor = _Cursor()
-
-
-def _message(path: Path, topic: str | None, frame: int) -> Any:
-    status = path.stat()
-    key = os.getpid(), path.resolve(), status.st_mtime_ns, status.st_size, topic
-    resumes, _cursor.key = _cursor.key == key and _cursor.next_frame <= frame, None
-    if not resumes:
-        _cursor.messages, _cursor.next_frame = _messages(path, topic), 0
-        next(_cursor.messages)
-    try:
-        for index in range(_cursor.next_frame, frame + 1):
-            message = _cursor.messages.send(index == frame)
-    except StopIteration:
-        raise SpcliError(f"there is no frame {frame}: the bag holds {index:,}") from None
-    _cursor.key, _cursor.next_frame = key, frame + 1
-    return message
 
 
 def read(path: Path, options: ReadOptions) -> Contents:
@@ -90,7 +91,7 @@ def read(path: Path, options: ReadOptions) -> Contents:
         raise SpcliError(
             f"the bag holds {count:,} frames", f"Choose one with {option('frame')}, from 0."
         )
-    message = _message(path, options.topic, options.frame or 0)
+    message = _cursor.message(path, options.topic, options.frame or 0).decode()
     details = CloudDetails(stamp=stamp_of(message), frame_id=message.header.frame_id)
     if message.__msgtype__ in LIVOX_TYPES:
         values = list(map(attrgetter(*_LIVOX_FIELDS), message.points))

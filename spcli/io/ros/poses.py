@@ -1,9 +1,9 @@
 """A bag's own poses: from the tree of frames in /tf, or from a topic of odometry."""
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +13,8 @@ from spcli.data import affine
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError, listing, located, option, suggest, warn
 from spcli.io.poses import SECOND, Trajectory, has_distinct_stamps, rigid_pose
-from spcli.io.ros.bags import TRANSFORM_TYPES, Bag, Connection, open_bag, stamp_of
-from spcli.io.ros.clouds import cloud_connections
+from spcli.io.ros.bags import TRANSFORM_TYPES, Bag, Connection, on_topic, stamp_of, topics_of
+from spcli.io.ros.clouds import cloud_connections, cloud_messages
 
 STATIC_SUFFIX = "_static"
 _SMOOTH_WORLD = "odom"  # Unlike `map`, it does not jump when the robot relocalizes.
@@ -22,23 +22,15 @@ _WORLDS = (_SMOOTH_WORLD, "map", "world", "camera_init")  # LOAM and its heirs u
 _VEHICLE = "base_link"
 _ODOMETRY = "nav_msgs/msg/Odometry"
 _POSES = (_ODOMETRY, "geometry_msgs/msg/PoseStamped", "geometry_msgs/msg/PoseWithCovarianceStamped")
-_ON_TIME = SECOND // 200
+_ON_TIME = SECOND // 200  # A cloud that is recorded this near its stamp has the recorder's clock.
 
 
 class Header(NamedTuple):
-    """Of one cloud. Times are in nanoseconds."""
+    """A cloud's stamp and frame_id, and the time of its recording. Times are in nanoseconds."""
 
     stamp: int
     frame: str
     recorded: int
-
-
-@dataclass(frozen=True)
-class Placement:
-    """How to find the world pose of the clouds in one frame."""
-
-    pose_at: Callable[[int], Array]  # From a stamp. It may raise MissingPoseError.
-    is_registered: bool = False  # The clouds are in a world frame already.
 
 
 def is_world(frame: str) -> bool:
@@ -52,63 +44,14 @@ def _is_vehicle(frame: str) -> bool:
 
 def read_headers(path: Path, topic: str | None) -> list[Header]:
     """The header of each cloud on a topic."""
-    with open_bag(path) as bag:
-        return [
-            Header(stamp_of(message), _frame_of(message), recorded)
-            for _, recorded, message in bag.decoded(cloud_connections(bag, topic))
-        ]
+    headers = []
+    for message in cloud_messages(path, topic):
+        cloud = message.decode()
+        headers.append(Header(stamp_of(cloud), _frame_of(cloud), message.recorded))
+    return headers
 
 
-def read_placements(
-    path: Path,
-    headers: Sequence[Header],
-    topics: tuple[str | None, str | None],
-    world: str | None,
-    of_vehicle: bool,
-    max_gap: float,
-) -> dict[str, Placement]:
-    """The placement of each frame that the clouds are in.
-
-    `topics` are those of the clouds and of the poses. Without the latter, poses come from /tf if
-    it moves the sensor, and else from the only odometry. With `of_vehicle` they are the vehicle's
-    poses, and else the sensor's.
-    """
-    cloud_topic, pose_topic = topics
-    world = world and world.lstrip("/")
-    clock = _Clock(max_gap, all(abs(h.recorded - h.stamp) <= _ON_TIME for h in headers))
-    with open_bag(path) as bag:
-        named = _named_connections(bag, pose_topic) if pose_topic else []
-        near = [each.topic for each in (*named, *cloud_connections(bag, cloud_topic))]
-        odometry_topics = [each for each in named if each.msgtype in _POSES]
-        others = [] if named else [each for each in bag.connections if each.msgtype == _ODOMETRY]
-
-        @cache
-        def tree() -> _FrameTree:
-            return _read_tree(bag, _transform_connections(bag, near), clock, headers[0].recorded)
-
-        @cache
-        def odometry() -> _Link | None:
-            return _read_odometry(bag, odometry_topics or others, clock, world)
-
-        def placement(frame: str) -> Placement:
-            if not odometry_topics and (
-                found := _from_tree(tree(), frame, world, of_vehicle, bool(others))
-            ):
-                return found
-            if (link := odometry()) is not None:
-                return _from_odometry(link, tree, frame, of_vehicle)
-            within = f" in '{world}'" if world else ""
-            raise SpcliError(
-                f"no transform moves the frame '{_VEHICLE if of_vehicle else frame}'{within}",
-                f"Name a topic of odometry or a file of poses with {option('poses')}. If the "
-                f"clouds are in the world frame already, pass {option('world_frame', frame)}.",
-            )
-
-        return {frame: placement(frame) for frame in dict.fromkeys(h.frame for h in headers)}
-
-
-@dataclass(frozen=True)
-class _Clock:
+class _Clock(NamedTuple):
     max_gap: float
     records_on_time: bool  # Clouds are recorded at their stamps, so those times can stand in.
 
@@ -149,7 +92,28 @@ class _Link:
             return self._trajectory.at(stamp)
 
 
-_Route = tuple[list[_Link], list[_Link]]  # From two frames up to the nearest that they share.
+@dataclass(frozen=True)
+class Route:
+    """The links from the clouds' frame to the world: up the tree, down it, and then by odometry."""
+
+    up: Sequence[_Link] = ()
+    down: Sequence[_Link] = ()  # From the world frame upwards.
+    odometry: _Link | None = None
+    is_registered: bool = False  # The clouds are in a world frame already.
+
+    def pose_at(self, stamp: int) -> Array:
+        """The 4x4 pose. Raises MissingPoseError where it is not known."""
+        pose = affine.compose(affine.invert(_chained(self.down, stamp)), _chained(self.up, stamp))
+        if self.odometry is None:
+            return pose
+        return affine.compose(self.odometry.at(stamp, may_be_fixed=False), pose)
+
+
+def _chained(links: Sequence[_Link], stamp: int) -> Array:
+    pose = np.eye(4)
+    for link in links:
+        pose = affine.compose(link.at(stamp), pose)
+    return pose
 
 
 class _FrameTree:
@@ -166,7 +130,7 @@ class _FrameTree:
             frames[frame] = None
         return list(frames)
 
-    def route(self, frame: str, target: str) -> _Route | None:
+    def route(self, frame: str, target: str) -> Route | None:
         ours, theirs = self.ancestry(frame, target), self.ancestry(target, frame)
         if (shared := next(filter(set(theirs).__contains__, ours), None)) is None:
             self.require_root(ours[-1])
@@ -175,7 +139,7 @@ class _FrameTree:
             [self.links[names[i]][names[i + 1]] for i in range(names.index(shared))]
             for names in (ours, theirs)
         )
-        return up, down
+        return Route(up, down)
 
     def require_root(self, frame: str) -> None:
         if parents := self.links.get(frame):
@@ -189,8 +153,7 @@ class _FrameTree:
         """Whether a frame is the root in which the vehicle moves, whatever its name."""
         if frame in self.links or _is_vehicle(frame) or self.ancestry(_VEHICLE, frame)[-1] != frame:
             return False
-        links, _ = self.route(_VEHICLE, frame) or ([], [])
-        return not all(link.is_fixed for link in links)
+        return not all(link.is_fixed for link in (self.route(_VEHICLE, frame) or Route()).up)
 
     def default_world(self, frame: str) -> str:
         """`odom` if the frame is joined to it, and else the root."""
@@ -202,62 +165,115 @@ class _FrameTree:
         return _SMOOTH_WORLD if is_inverted else above[-1]
 
 
-def _pose_along(route: _Route, stamp: int) -> Array:
-    ends = []
-    for links in route:
-        pose = np.eye(4)
-        for link in links:
-            pose = affine.compose(link.at(stamp), pose)
-        ends.append(pose)
-    return affine.compose(affine.invert(ends[1]), ends[0])
+@dataclass
+class BagPoses:
+    """Finds the route from each of the clouds' frames to the world, reading only what it needs."""
 
+    bag: Bag
+    headers: Sequence[Header]
+    cloud_topic: str | None
+    pose_topic: str | None  # The default is /tf if that moves the sensor, and else the odometry.
+    world: str | None
+    of_vehicle: bool  # Whether routes start at the vehicle, since the user gave the sensor's pose.
+    max_gap: float
 
-def _from_tree(
-    tree: _FrameTree, frame: str, world: str | None, of_vehicle: bool, has_odometry: bool
-) -> Placement | None:
-    """None if the transforms do not follow the vehicle, or odometry does so better."""
-    is_registered = frame == world or is_world(frame) or tree.is_vehicles_world(frame)
-    start = _VEHICLE if of_vehicle and not is_registered else frame
-    target = world or (frame if is_registered else tree.default_world(start))
-    if (route := tree.route(start, target)) is None:
-        return None
-    links = [*route[0], *route[1]]
-    if is_registered and world is None and not any(frame in each for each in tree.links.values()):
-        return None  # Nothing shows that the name means what it should.
-    if all(link.is_fixed for link in links):  # It stands still, or nobody published its motion.
-        is_placed = is_world(target) and not has_odometry and not all(k.is_static for k in links)
-    else:  # A sensor that only turns on the vehicle still needs the vehicle's motion.
-        is_placed = not (has_odometry and _is_vehicle(target))
-    if world or is_registered or is_placed:
-        return Placement(lambda stamp: _pose_along(route, stamp), is_registered)
-    return None
+    def __post_init__(self) -> None:
+        self.world = self.world and self.world.lstrip("/")
+        on_time = all(abs(each.recorded - each.stamp) <= _ON_TIME for each in self.headers)
+        self._clock = _Clock(self.max_gap, on_time)
+        self._named = _named_connections(self.bag, self.pose_topic) if self.pose_topic else []
+        named_odometry = [each for each in self._named if each.msgtype in _POSES]
+        self._odometry_connections = named_odometry if self._named else self.bag.of_types(_ODOMETRY)
 
-
-def _from_odometry(
-    odometry: _Link, tree: Callable[[], _FrameTree], frame: str, of_vehicle: bool
-) -> Placement:
-    if frame and (frame == odometry.parent or (is_world(frame) and not of_vehicle)):
-        to_world = ([], []) if frame == odometry.parent else tree().route(frame, odometry.parent)
-        if to_world is None:
-            raise unknown_world(frame, f"poses in '{odometry.parent}'")
-        return Placement(lambda stamp: _pose_along(to_world, stamp), is_registered=True)
-    mounting: _Route | None = [], []
-    if not of_vehicle and odometry.child not in ("", frame):
-        mounting = tree().route(frame, odometry.child)
-    if mounting is None:
+    def route(self, frame: str) -> Route:
+        names_odometry = self._named and self._odometry_connections
+        if not names_odometry and (route := self._by_transforms(frame)):
+            return route
+        if self._odometry_connections:
+            return self._by_odometry(frame)
+        within = f" in '{self.world}'" if self.world else ""
         raise SpcliError(
-            f"the odometry follows '{odometry.child}', the clouds are in '{frame}', and no "
-            "transform joins the two",
-            f"Give the sensor's pose on the vehicle with {option('sensor_pose')}.",
+            f"no transform moves the frame '{_VEHICLE if self.of_vehicle else frame}'{within}",
+            f"Name a topic of odometry or a file of poses with {option('poses')}. If the "
+            f"clouds are in the world frame already, pass {option('world_frame', frame)}.",
         )
-    if not (of_vehicle or odometry.child):
-        warn(
-            f"the poses name no frame, so they are taken as those of the sensor, '{frame}'. "
-            f"If they are the vehicle's, pass {option('sensor_pose')}"
-        )
-    return Placement(
-        lambda stamp: affine.compose(odometry.at(stamp, False), _pose_along(mounting, stamp))
-    )
+
+    def _by_transforms(self, frame: str) -> Route | None:
+        """None if the transforms do not follow the vehicle, or odometry does so better."""
+        tree, world, has_odometry = self._tree, self.world, bool(self._odometry_connections)
+        is_registered = frame == world or is_world(frame) or tree.is_vehicles_world(frame)
+        start = _VEHICLE if self.of_vehicle and not is_registered else frame
+        target = world or (frame if is_registered else tree.default_world(start))
+        if (route := tree.route(start, target)) is None:
+            return None
+        links = [*route.up, *route.down]
+        if world:
+            is_placed = True
+        elif is_registered:  # The frame's name counts only if another frame hangs from it.
+            is_placed = any(frame in parents for parents in tree.links.values())
+        elif all(link.is_fixed for link in links):  # It stands still, or its motion is not here.
+            is_static = all(link.is_static for link in links)
+            is_placed = is_world(target) and not (has_odometry or is_static)
+        else:  # A sensor that only turns on the vehicle still needs the vehicle's motion.
+            is_placed = not (has_odometry and _is_vehicle(target))
+        return replace(route, is_registered=is_registered) if is_placed else None
+
+    def _by_odometry(self, frame: str) -> Route:
+        link = self._odometry
+        if frame and (frame == link.parent or (is_world(frame) and not self.of_vehicle)):
+            route = Route() if frame == link.parent else self._tree.route(frame, link.parent)
+            if route is None:
+                raise unknown_world(frame, f"poses in '{link.parent}'")
+            return replace(route, is_registered=True)
+        if not (self.of_vehicle or link.child):
+            warn(
+                f"the poses name no frame, so they are taken as those of the sensor, '{frame}'. "
+                f"If they are the vehicle's, pass {option('sensor_pose')}"
+            )
+        if self.of_vehicle or link.child in ("", frame):
+            return Route(odometry=link)
+        if (mounting := self._tree.route(frame, link.child)) is None:
+            raise SpcliError(
+                f"the odometry follows '{link.child}', the clouds are in '{frame}', and no "
+                "transform joins the two",
+                f"Give the sensor's pose on the vehicle with {option('sensor_pose')}.",
+            )
+        return replace(mounting, odometry=link)
+
+    @cached_property
+    def _tree(self) -> _FrameTree:
+        """Static links replace each other until the first cloud is recorded."""
+        near = topics_of([*self._named, *cloud_connections(self.bag, self.cloud_topic)])
+        tree, start = _FrameTree(), self.headers[0].recorded
+        for topic, recorded, each in transforms_of(self.bag, _robots_transforms(self.bag, near)):
+            child, parent = each.child_frame_id.lstrip("/"), _frame_of(each)
+            parents, is_static = tree.links.setdefault(child, {}), topic.endswith(STATIC_SUFFIX)
+            link, pose = parents.get(parent), each.transform
+            if link is None or (link.is_static and (recorded <= start or not is_static)):
+                link = parents[parent] = _Link(child, parent, self._clock, is_static)
+            if link.is_static == is_static:
+                link.add(stamp_of(each), recorded, pose.translation, pose.rotation)
+        return tree
+
+    @cached_property
+    def _odometry(self) -> _Link:
+        topic, link = _only_topic(topics_of(self._odometry_connections), "odometry"), None
+        for message in self.bag.messages(self._odometry_connections):
+            each = message.decode()
+            frames = getattr(each, "child_frame_id", "").lstrip("/"), _frame_of(each)
+            link = link or _Link(*frames, self._clock)
+            if frames != (link.child, link.parent):
+                raise SpcliError(
+                    f"{topic} mixes poses of '{link.child}' in '{link.parent}' with those of "
+                    f"'{frames[0]}' in '{frames[1]}'"
+                )
+            pose = getattr(each.pose, "pose", each.pose)  # It may come with a covariance.
+            link.add(stamp_of(each), message.recorded, pose.position, pose.orientation)
+        if link is None:
+            raise SpcliError(f"the topic {topic} has no messages")
+        if self.world not in (None, link.parent):
+            raise SpcliError(f"{topic} gives poses in '{link.parent}', not in '{self.world}'")
+        return link
 
 
 def unknown_world(frame: str, poses: str) -> SpcliError:
@@ -275,26 +291,23 @@ def _frame_of(message: Any) -> str:
 
 
 def _named_connections(bag: Bag, topic: str) -> list[Connection]:
-    known = [each for each in bag.connections if each.msgtype in (*TRANSFORM_TYPES, *_POSES)]
-    if named := [each for each in known if each.topic.lstrip("/") == topic.lstrip("/")]:
+    known = bag.of_types(*TRANSFORM_TYPES, *_POSES)
+    if named := on_topic(known, topic):
         return named
-    raise SpcliError(
-        f"'{topic}' is neither a file nor a topic of poses",
-        suggest(topic, dict.fromkeys(each.topic for each in known), "topics of poses"),
-    )
+    hint = suggest(topic, topics_of(known), "topics of poses")
+    raise SpcliError(f"'{topic}' is neither a file nor a topic of poses", hint)
 
 
-def _transform_connections(bag: Bag, near: Sequence[str]) -> list[Connection]:
+def _robots_transforms(bag: Bag, near: Sequence[str]) -> list[Connection]:
     """One robot's topic of transforms and its static sibling. `near` are its other topics."""
-    connections = [each for each in bag.connections if each.msgtype in TRANSFORM_TYPES]
-    topics = list(dict.fromkeys(each.topic for each in connections))
+    topics = topics_of(connections := bag.of_types(*TRANSFORM_TYPES))
     moving = [topic for topic in topics if not topic.endswith(STATIC_SUFFIX)]
     chosen = _nearest(moving, near)
-    static = f"{chosen}{STATIC_SUFFIX}"
+    static: str | None = f"{chosen}{STATIC_SUFFIX}"
     if static not in topics:
         unpaired = [topic for topic in topics if topic.removesuffix(STATIC_SUFFIX) not in moving]
         shared = [topic for topic in topics if topic.lstrip("/") == f"tf{STATIC_SUFFIX}"]
-        static = _nearest(unpaired or shared, near) or ""
+        static = _nearest(unpaired or shared, near)
     return [each for each in connections if each.topic in (chosen, static)]
 
 
@@ -304,58 +317,20 @@ def _nearest(topics: Sequence[str], near: Sequence[str]) -> str | None:
     names = [topic.strip("/").removesuffix(STATIC_SUFFIX) for topic in near]
     for parts in (name.split("/") for name in names.copy()):
         names += ["/".join([*parts[:depth], "tf"]) for depth in range(len(parts) - 1, 0, -1)]
-    if found := [by_name[name] for name in (*names, "tf") if name in by_name]:
-        return found[0]
+    found = [by_name[name] for name in (*names, "tf") if name in by_name]
+    return found[0] if found else _only_topic(topics, "transforms")
+
+
+def _only_topic(topics: Sequence[str], what: str) -> str | None:
     if len(topics) > 1:
         raise SpcliError(
-            f"several topics hold transforms: {listing(topics)}", f"Choose with {option('poses')}."
+            f"several topics hold {what}: {listing(topics)}", f"Choose with {option('poses')}."
         )
     return next(iter(topics), None)
 
 
 def transforms_of(bag: Bag, connections: Sequence[Connection]) -> Iterator[tuple[str, int, Any]]:
     """Each TransformStamped, with its topic and the time of its recording."""
-    for connection, recorded, message in bag.decoded(connections):
-        yield from ((connection.topic, recorded, each) for each in message.transforms)
-
-
-def _read_tree(bag: Bag, connections: list[Connection], clock: _Clock, start: int) -> _FrameTree:
-    """`start` is when the first cloud was recorded. Static links replace each other until then."""
-    tree = _FrameTree()
-    for topic, recorded, each in transforms_of(bag, connections):
-        child, parent = each.child_frame_id.lstrip("/"), _frame_of(each)
-        parents, is_static = tree.links.setdefault(child, {}), topic.endswith(STATIC_SUFFIX)
-        link = parents.get(parent)
-        if link is None or (link.is_static and (recorded <= start or not is_static)):
-            link = parents[parent] = _Link(child, parent, clock, is_static)
-        if link.is_static == is_static:
-            link.add(stamp_of(each), recorded, each.transform.translation, each.transform.rotation)
-    return tree
-
-
-def _read_odometry(
-    bag: Bag, connections: list[Connection], clock: _Clock, world: str | None
-) -> _Link | None:
-    topics = list(dict.fromkeys(connection.topic for connection in connections))
-    if not topics:
-        return None
-    if len(topics) > 1:
-        raise SpcliError(
-            f"several topics hold odometry: {listing(topics)}", f"Choose with {option('poses')}."
-        )
-    link = None
-    for _, recorded, message in bag.decoded(connections):
-        frames = getattr(message, "child_frame_id", "").lstrip("/"), _frame_of(message)
-        link = link or _Link(*frames, clock)
-        if frames != (link.child, link.parent):
-            raise SpcliError(
-                f"{topics[0]} mixes poses of '{link.child}' in '{link.parent}' with those of "
-                f"'{frames[0]}' in '{frames[1]}'"
-            )
-        pose = getattr(message.pose, "pose", message.pose)  # It may come with a covariance.
-        link.add(stamp_of(message), recorded, pose.position, pose.orientation)
-    if link is None:
-        raise SpcliError(f"the topic {topics[0]} has no messages")
-    if world not in (None, link.parent):
-        raise SpcliError(f"{topics[0]} gives poses in '{link.parent}', not in '{world}'")
-    return link
+    for message in bag.messages(connections):
+        for transform in message.decode().transforms:
+            yield message.connection.topic, message.recorded, transform

@@ -1,15 +1,18 @@
 """Writing clouds, boxes and transforms as a bag to replay: an MCAP file in ROS 2's profile."""
 
 import colorsys
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from mcap.writer import Writer
+from rosbags.convert.converter import default_message
 from rosbags.typesys import Stores, get_typestore
 
 from spcli.data.boxes import Boxes
@@ -19,7 +22,7 @@ from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, located
 from spcli.io.files import atomic_write
 from spcli.io.poses import SECOND
-from spcli.io.ros.bags import TRANSFORM_TYPES, open_bag, stamp_of
+from spcli.io.ros.bags import TRANSFORM_TYPES, open_bag, stamp_of, topics_of
 from spcli.io.ros.poses import STATIC_SUFFIX, transforms_of
 
 FORMAT_VERSION = 1
@@ -34,12 +37,12 @@ _FIELD_TYPES = {
     np.dtype(t): n for n, t in enumerate(["i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8"], 1)
 }
 _FLOAT32_REACH = 16_384  # Within it, float32 coordinates are good to half a millimetre.
-_CUBE, _ADD, _DELETE_ALL = 1, 0, 3
+_CUBE, _DELETE_ALL = 1, 3  # A marker's type, and a marker's action.
 _GOLDEN_TURN = 0.381966  # Hues this far apart never repeat.
 
 
 class BagWriter:
-    """Records each message at its stamp. `classes` settle the colours of the boxes."""
+    """Records each message at its stamp. A box's place in `classes` gives its colour."""
 
     def __init__(self, writer: Writer, classes: Sequence[str]) -> None:
         self._writer, self._classes = writer, classes
@@ -71,17 +74,22 @@ class BagWriter:
         start, end = max(min(stamps) - _MARGIN, 0), max(stamps) + _MARGIN
         static: dict[str, dict[str, Any]] = defaultdict(dict)
         for topic, is_static, recorded, transform in _transforms(path):
-            stamp = stamp_of(transform)
             if is_static:
                 static[topic][transform.child_frame_id] = transform
                 continue
+            stamp = stamp_of(transform)
             if stamp == 0 or not start <= stamp <= end:  # The publisher may have another clock.
                 stamp = recorded if stamp else min(max(recorded, start), end)
             if start <= stamp <= end:
-                self._add(topic, stamp, _transform_message([transform], stamp))
+                self._add_transforms(topic, stamp, [transform])
         for topic, transforms in static.items():
             for stamp in stamps:  # Repeated, they need no latching, and survive seeking.
-                self._add(topic, stamp, _transform_message(list(transforms.values()), stamp))
+                self._add_transforms(topic, stamp, transforms.values())
+
+    def _add_transforms(self, topic: str, stamp: int, transforms: Iterable[Any]) -> None:
+        """With a new header, ROS 1's transforms have the same fields as ROS 2's."""
+        stamped = [replace(t, header=_header(stamp, t.header.frame_id)) for t in transforms]
+        self._add(topic, stamp, _new("tf2_msgs/TFMessage", stamped))
 
     def _add(self, topic: str, stamp: int, message: Any) -> None:
         kind = message.__msgtype__
@@ -113,12 +121,10 @@ def _transforms(path: Path) -> Iterator[tuple[str, bool, int, Any]]:
     taken for a damaged input.
     """
     with located(path), open_bag(path) as bag:
-        connections = [each for each in bag.connections if each.msgtype in TRANSFORM_TYPES]
-        is_one_robot = (
-            sum(not t.endswith(STATIC_SUFFIX) for t in {c.topic for c in connections}) < 2
-        )
+        connections = bag.of_types(*TRANSFORM_TYPES)
+        robots = sum(not topic.endswith(STATIC_SUFFIX) for topic in topics_of(connections))
         for topic, recorded, transform in transforms_of(bag, connections):
-            target = TRANSFORMS_TOPIC if is_one_robot else topic.removesuffix(STATIC_SUFFIX)
+            target = topic.removesuffix(STATIC_SUFFIX) if robots > 1 else TRANSFORMS_TOPIC
             yield target, topic.endswith(STATIC_SUFFIX), recorded, transform
 
 
@@ -132,9 +138,8 @@ def _new(kind: str, *values: Any, **named: Any) -> Any:
 
 
 def _header(stamp: int, frame_id: str) -> Any:
-    return _new(
-        "std_msgs/Header", _new("builtin_interfaces/Time", *divmod(stamp, SECOND)), frame_id
-    )
+    time = _new("builtin_interfaces/Time", *divmod(stamp, SECOND))
+    return _new("std_msgs/Header", time, frame_id)
 
 
 def _cloud_message(cloud: PointCloud, header: Any) -> Any:
@@ -144,10 +149,8 @@ def _cloud_message(cloud: PointCloud, header: Any) -> Any:
     places: Any = layout.fields
     for name, values in columns.items():
         points[name] = values
-        offset, count = places[name][1], int(np.prod(values.shape[1:]))
-        fields.append(
-            _new("sensor_msgs/PointField", name, offset, _FIELD_TYPES[values.dtype], count)
-        )
+        layout_of_field = places[name][1], _FIELD_TYPES[values.dtype], math.prod(values.shape[1:])
+        fields.append(_new("sensor_msgs/PointField", name, *layout_of_field))
     width, height = cloud.details.organized or (len(cloud), 1)
     return _new(
         "sensor_msgs/PointCloud2",
@@ -191,65 +194,21 @@ def _in_ros_types(name: str, values: Array) -> dict[str, Array]:
 
 def _marker_message(boxes: Boxes, classes: Sequence[str], header: Any) -> Any:
     """A marker that clears the previous frame, then a cube for each box, named by its class."""
-    markers = [_marker(header, action=_DELETE_ALL, type=0)]
-    halves = zip(*(values.tolist() for values in sin_cos(boxes.headings / 2)), strict=True)
-    for number, (box, (sin, cos)) in enumerate(zip(boxes.records(), halves, strict=True)):
+    blank: Any = default_message(_types(), "visualization_msgs/msg/Marker")
+    blank.header, blank.pose.orientation.w = header, 1.0
+    markers, (sines, cosines) = [replace(blank, action=_DELETE_ALL)], sin_cos(boxes.headings / 2)
+    for row, box in enumerate(boxes.records()):
         color = colorsys.hsv_to_rgb(classes.index(box["class"]) * _GOLDEN_TURN % 1, 0.8, 1.0)
-        marker = _marker(
-            header,
+        rotation = _new("geometry_msgs/Quaternion", 0.0, 0.0, sines[row], cosines[row])
+        cube = replace(
+            blank,
+            type=_CUBE,
             ns=box["class"],
-            id=number,
-            pose=_pose(box["center"], (0.0, 0.0, sin, cos)),
+            id=row,
+            pose=_new("geometry_msgs/Pose", _new("geometry_msgs/Point", *box["center"]), rotation),
             scale=_new("geometry_msgs/Vector3", *box["size"]),
             color=_new("std_msgs/ColorRGBA", *color, 0.5),
             text=f"{box['class']} {box['score']:.3f}",
         )
-        markers.append(marker)
+        markers.append(cube)
     return _new("visualization_msgs/MarkerArray", markers)
-
-
-def _pose(position: Sequence[float], rotation: Sequence[float]) -> Any:
-    point = _new("geometry_msgs/Point", *position)
-    return _new("geometry_msgs/Pose", point, _new("geometry_msgs/Quaternion", *rotation))
-
-
-def _marker(header: Any, **stated: Any) -> Any:
-    nothing = np.zeros(0, np.uint8)
-    defaults = {
-        "ns": "",
-        "id": 0,
-        "type": _CUBE,
-        "action": _ADD,
-        "pose": _pose((0.0, 0.0, 0.0), (0.0, 0.0, 0.0, 1.0)),
-        "scale": _new("geometry_msgs/Vector3", 0.0, 0.0, 0.0),
-        "color": _new("std_msgs/ColorRGBA", 0.0, 0.0, 0.0, 0.0),
-        "lifetime": _new("builtin_interfaces/Duration", 0, 0),
-        "frame_locked": False,
-        "points": [],
-        "colors": [],
-        "texture_resource": "",
-        "texture": _new("sensor_msgs/CompressedImage", _header(0, ""), "", nothing),
-        "uv_coordinates": [],
-        "text": "",
-        "mesh_resource": "",
-        "mesh_file": _new("visualization_msgs/MeshFile", "", nothing),
-        "mesh_use_embedded_materials": False,
-    }
-    return _new("visualization_msgs/Marker", header=header, **defaults | stated)
-
-
-def _transform_message(transforms: Sequence[Any], stamp: int) -> Any:
-    """A TFMessage with a new stamp, from the transforms of either ROS version."""
-    copies = []
-    for each in transforms:
-        move, turn = each.transform.translation, each.transform.rotation
-        transform = _new(
-            "geometry_msgs/Transform",
-            _new("geometry_msgs/Vector3", move.x, move.y, move.z),
-            _new("geometry_msgs/Quaternion", turn.x, turn.y, turn.z, turn.w),
-        )
-        header = _header(stamp, each.header.frame_id)
-        copies.append(
-            _new("geometry_msgs/TransformStamped", header, each.child_frame_id, transform)
-        )
-    return _new("tf2_msgs/TFMessage", copies)
