@@ -102,7 +102,7 @@ class LasLayout:
 class Labelling:
     """What `run` wrote into a cloud, so that a model is never scored on classes that it copied."""
 
-    field: str  # It holds the model's classes.
+    field: str  # The field with the model's classes. Empty if `run --channels` wrote none.
     codes: tuple[int, ...] = ()  # The ASPRS code of each of the model's classes, if it has them.
     kept: tuple[int, ...] = ()  # The codes of `--keep-classes`.
     box: tuple[float, ...] | None = None  # Of `--relabel-box`.
@@ -168,6 +168,8 @@ class PointCloud:
     @property
     def finite(self) -> Array:
         """For each point, whether all its coordinates are finite."""
+        if set(AXIS_NAMES).isdisjoint(self._fields.replaced):  # LAS stores them as integers.
+            return np.ones(len(self), bool)
         x, y, z = (np.isfinite(self._fields[axis]) for axis in AXIS_NAMES)
         return x & y & z
 

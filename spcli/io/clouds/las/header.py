@@ -298,7 +298,7 @@ def read_header(file: BinaryIO, size: int) -> Header:
     if not _SHORTEST_HEADER <= header_size <= points_start - record_count * _RECORD.size:
         raise SpcliError(f"the header and its {record_count:,} VLRs do not fit before the points")
     scales, offsets = grid = np.reshape(struct.unpack_from("<6d", start, _SCALES_AT), (2, 3))
-    if not (np.isfinite(grid).all() and scales.all()):
+    if not ((np.abs(grid) < 1e290).all() and scales.all()):  # So every coordinate is finite.
         raise SpcliError(
             f"the header's coordinate scales are {scales.tolist()}, with offsets {offsets.tolist()}"
         )
