@@ -3,6 +3,7 @@
 Rows are grouped into square cells of the voxel grid, so that any region can be read back alone.
 """
 
+import mmap
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -34,7 +35,9 @@ class DiskArray:
         """Map the array. Its memory is released with the last view of it."""
         if 0 in self.shape:
             return np.zeros(self.shape, self.dtype)
-        return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.shape))
+        with self.path.open("rb") as file:  # np.memmap takes several times as long to open.
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.ndarray(self.shape, self.dtype, mapped, self.offset)
 
 
 def save_arrays(folder: Path, *arrays: Array) -> list[DiskArray]:
@@ -114,7 +117,7 @@ def store_rows(
     order = np.argsort(cell_of_row, kind="stable")
     starts = cell_of_row.searchsorted(np.arange(len(keys) + 1, dtype=narrow), sorter=order)
     cells = np.stack(np.divmod(keys, cells_along_y), axis=1) + np.array([first_x, first_y])
-    in_order = (column.take(order[: starts[-1]], axis=0) for column in columns.values())
+    in_order = (column.take(order[: starts[-1]], 0, mode="clip") for column in columns.values())
     saved = save_arrays(folder, cells, starts, voxels, *in_order)
     return Block(dict(zip(columns, saved[3:], strict=True)), saved[0], saved[1], saved[2], box)
 

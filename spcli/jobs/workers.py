@@ -5,7 +5,6 @@ import contextvars
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -47,6 +46,8 @@ def overlapped(
     if threads == 0 or (device.threads == 1 and device.name.startswith("cpu")):
         yield from map(function, items)
         return
+    from concurrent.futures import Future, ThreadPoolExecutor  # One small file needs no threads.
+
     pending: collections.deque[Future[T]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
         try:

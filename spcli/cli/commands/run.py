@@ -64,8 +64,7 @@ def run(
     from spcli.cli import reports
     from spcli.jobs.facts import model_facts
     from spcli.jobs.recipe import Recipe
-    from spcli.jobs.targets import plan_targets
-    from spcli.outputs.kinds import RUN_SUFFIXES
+    from spcli.jobs.targets import RUN_SUFFIXES, plan_targets
 
     started, limits = time.monotonic(), job.limits()
     here = replace(network, device=job.own_device(network.device))

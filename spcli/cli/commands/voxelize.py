@@ -54,15 +54,16 @@ def voxelize(
     """
     from spcli.backends.devices import open_device
     from spcli.cli import reports
+    from spcli.io.clouds.formats import SUFFIXES
     from spcli.jobs.recipe import Recipe, voxelizing_model
     from spcli.jobs.targets import plan_targets
-    from spcli.outputs.kinds import VOXELIZE_SUFFIXES, kind_for_voxelize
+    from spcli.outputs.kinds import kind_for_voxelize
 
     started, limits = time.monotonic(), job.limits()
     backend, reader = open_device(job.own_device(device), threads), sweeps.reader(clouds.reader())
     model = voxelizing_model(size, config, overrides or (), backend)
     sources = sweeps.sources(reader, inputs, target, model.config)
-    targets = plan_targets(sources, target, file_format, VOXELIZE_SUFFIXES)
+    targets = plan_targets(sources, target, file_format, SUFFIXES)
     kind = kind_for_voxelize(model.config, targets.suffix)
     recipe = Recipe(model, reader, kind, limits, runs_network=False)
     files = job.run(recipe, targets, device, threads)
