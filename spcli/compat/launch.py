@@ -16,21 +16,21 @@ from spcli.compat.importing import install_in_children, shadow_environment
 from spcli.errors import SpcliError
 
 if TYPE_CHECKING:
-    from spcli.diff.report import Comparison
+    from spcli.diff.report import DiffReport
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @dataclass(frozen=True)
 class ShadowRun:
-    comparison: "Comparison"
+    report: "DiffReport"
     libraries: list[str]  # With their versions.
     exit_code: int  # The script's.
     seconds: float
 
     @property
     def has_verdict(self) -> bool:
-        return any(finding.sites_a or finding.sites_b for finding in self.comparison.findings)
+        return any(finding.sites_a or finding.sites_b for finding in self.report.tensors)
 
 
 def become_script(words: Sequence[str], is_module: bool, torchsparse: str | None) -> NoReturn:

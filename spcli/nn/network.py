@@ -21,7 +21,8 @@ from spcli.engine.fusion import plan_steps
 from spcli.engine.plan import needed_steps, plan_run
 from spcli.engine.weights import checked_weights, layer_weights
 from spcli.errors import located
-from spcli.inputs.voxelize import Voxels, voxelize
+from spcli.inputs.intake import Intake
+from spcli.inputs.voxelize import Voxels
 from spcli.io.files import PathLike
 from spcli.io.weights.files import write_weights
 from spcli.nn.autograd import backend_on
@@ -71,7 +72,11 @@ class Network(torch.nn.Module):
 
     def voxelize(self, cloud: PointCloud) -> Voxels:
         """Voxelize `cloud` as the config says. It uses one CPU thread, for a loader's workers."""
-        return voxelize(cloud, self._config.grid_for(cloud.source), open_device("cpu", 1))
+        config = self._config
+        intake = Intake(
+            config.grid_for(cloud.source), config.dataset, config.sweeps, config.expects
+        )
+        return intake.voxelize(cloud, open_device("cpu", 1))
 
     @eager
     def forward(self, tensor: SparseTensor, taps: Iterable[str] = ()) -> dict[str, SparseTensor]:

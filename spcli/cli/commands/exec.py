@@ -63,7 +63,7 @@ def exec(
 
 def _report(script: str, run: "ShadowRun", report_file: Path | None) -> int:
     if not run.has_verdict:
-        hint = "\n".join(run.comparison.notes) or (
+        hint = "\n".join(run.report.notes) or (
             "--shadow needs spconv 2 or TorchSparse installed, and a call such as layer(x). "
             "Without --shadow, spcli stands in for them."
         )
@@ -71,10 +71,9 @@ def _report(script: str, run: "ShadowRun", report_file: Path | None) -> int:
         return run.exit_code or 2
 
     from spcli.cli import verdicts
-    from spcli.diff.report import report_of
 
-    run.comparison.require_values()
-    report, against = report_of(run.comparison), " and ".join(run.libraries)
+    run.report.require_values()
+    report, against = run.report, " and ".join(run.libraries)
     output.say("", "A: spcli on cpu, fp32, from each layer's own input", f"B: {against}", "")
     verdicts.print_tensors(report, with_drift=False)
     verdicts.print_conclusion(report)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from spcli.diff.report import Comparison, Finding
+from spcli.diff.report import DiffReport, Finding
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def is_worse(new: Finding, old: Finding | None) -> bool:
     return new_rank > old_rank
 
 
-def read_journal(folder: Path) -> tuple[Comparison, list[str]]:
+def read_journal(folder: Path) -> tuple[DiffReport, list[str]]:
     """One finding for each layer, in the order of their first calls, and the libraries."""
     entries = list(_entries(folder))
     worst: dict[str, Finding] = {}
@@ -49,5 +49,5 @@ def read_journal(folder: Path) -> tuple[Comparison, list[str]]:
             worst[entry.finding.name] = entry.finding
     notes = list(dict.fromkeys(entry.note for entry in entries if entry.note))
     unjudged = list(dict.fromkeys(entry.layer for entry in entries if entry.layer not in worst))
-    comparison = Comparison(list(worst.values()), notes=notes, not_compared=unjudged)
-    return comparison, sorted({entry.library for entry in entries})
+    report = DiffReport(list(worst.values()), notes=notes, not_compared=unjudged)
+    return report, sorted({entry.library for entry in entries})
