@@ -174,10 +174,6 @@ class DiffReport:
         """Drop the arrays that only the plot needs."""
         return replace(self, tensors=[replace(tensor, places=None) for tensor in self.tensors])
 
-    @property
-    def findings(self) -> list[Finding]:
-        return self.tensors
-
     def require_values(self) -> None:
         """Refuse a comparison that could not have failed, since it has no values to compare."""
         tensors = [f for f in self.tensors if not f.name.endswith((".weight.grad", ".bias.grad"))]
@@ -201,10 +197,3 @@ def worst_verdict(verdicts: Iterable[str]) -> str:
 
 def missing_tensor(name: str, source: str, reason: str) -> Finding:
     return Finding(name, remarks=[f"{source} lacks this tensor, {reason}."])
-
-
-Comparison = DiffReport
-
-
-def report_of(report: DiffReport) -> DiffReport:
-    return report
