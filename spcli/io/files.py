@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from spcli.errors import FatalError, SpcliError, located
-from spcli.io.text import decode_text
+from spcli.io.text import as_utf8
 
 PathLike = str | os.PathLike[str]
 _PARTIAL_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial", re.DOTALL)
@@ -50,7 +50,7 @@ def read_head(path: Path, size: int = 512) -> bytes:
 def read_small_text(path: Path, limit: int) -> str:
     if (size := file_size(path)) > limit:
         raise SpcliError(f"the file has {size:,} bytes, and the limit is {limit:,}")
-    return decode_text(path.read_bytes())
+    return as_utf8(path.read_bytes()).decode()
 
 
 def file_hash(path: Path) -> str:

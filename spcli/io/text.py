@@ -4,22 +4,22 @@ import json
 import re
 
 _HEAD = 512
+# Left to choose among all encodings, a detector misreads short texts and tables of numbers.
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 _THREE_NUMBERS = re.compile(r"[0-9]([ \t,;|\"]{1,20}[-+]?[0-9][-+.0-9eE]{0,30}){2}")
 
 
 def decode_text(data: bytes) -> str:
     """Decode UTF-8, UTF-16 or Windows-1252. Other code pages keep their numbers and their ASCII."""
-    from charset_normalizer import from_bytes
+    import chardet
 
-    # With no chunks to score, the library takes the first encoding in which the bytes are valid.
-    # Its scores are made for prose, and misjudge short texts and tables of numbers.
-    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252", "latin_1"]
-    return str(from_bytes(data, steps=1, chunk_size=0, cp_isolation=encodings).best())
+    detected = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
+    return data.decode(detected["encoding"] or "utf-8", "replace")
 
 
 def as_utf8(data: bytes) -> bytes:
-    """The text as UTF-8, for parsers of bytes. Most large files are ASCII, and are not copied."""
+    """The text as UTF-8. Most files are ASCII, and need neither a copy nor chardet's import."""
     return data if data.isascii() and b"\0" not in data[:_HEAD] else decode_text(data).encode()
 
 

@@ -12,7 +12,7 @@ UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
 @pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
 def test_text_comes_back_as_it_was_typed(encoding):
     remarks = (
-        WESTERN if encoding == "cp1252" else [*WESTERN, *FOREIGN.values(), "1 \N{MINUS SIGN}1\n"]
+        WESTERN if encoding == "cp1252" else [*WESTERN, *FOREIGN.values(), "\N{MINUS SIGN}1\n"]
     )
     for body in BODIES:
         for remark in remarks:
