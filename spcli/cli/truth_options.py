@@ -38,10 +38,11 @@ class TruthOptions:
     def evaluation(self, columns: str | None) -> "Evaluation":
         """`columns` names the columns of files without a header."""
         from spcli.evaluate.classes import class_map
+        from spcli.evaluate.reading import Rules
         from spcli.evaluate.scores import Evaluation
         from spcli.inputs.reader import CloudReader
 
         if len(self.label_field or ()) > 2:
             raise SpcliError("--label-field can be given once or twice")
         classes, reader = class_map(self.classes), CloudReader(columns)
-        return Evaluation(classes, self.label_field or (), self.ignore or (), reader)
+        return Evaluation(Rules(classes, self.label_field or (), self.ignore or (), reader))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from spcli.config.schema import Classes
 from spcli.data.asprs import ASPRS_NAMES, VEGETATION
 from spcli.errors import SpcliError, listing, option
-from spcli.evaluate.labels import ASPRS, LABEL, LABEL_FIELDS, NO_CLASS, LabelField
+from spcli.evaluate.labels import ASPRS, LABEL, LABEL_FIELDS, LabelField
 
 Lookup = Callable[[int], tuple[int, ...]]  # From a code to its classes: none, one or several.
 _Kinds = tuple[Sequence[str], Sequence[str]]  # For a prediction and for its truth, best first.
@@ -67,20 +67,10 @@ _NUSCENES = {
 }
 
 
-def judge(allowed: Sequence[int], predicted: Sequence[int]) -> tuple[int, int]:
-    """The true and the predicted class that a point counts as. Either may be NO_CLASS.
-
-    A code that several classes share is right for any of them, and else counts as the first.
-    """
-    if right := [key for key in predicted if key in allowed]:
-        return right[0], right[0]
-    return next(iter(allowed), NO_CLASS), next(iter(predicted), NO_CLASS)
-
-
 class ClassMap:
     """Each code is a class. Subclasses merge, name and leave out codes."""
 
-    own_ids: Collection[int] = ()  # All the codes of a data set, scored or not.
+    known_ids: Collection[int] = ()  # All the codes of a data set, scored or not.
 
     def preferred(self, predicted: Mapping[str, LabelField]) -> _Kinds | None:
         """The kinds of field to look for, given the prediction's. None takes any that both have."""
@@ -115,21 +105,20 @@ class ConfigClasses(ClassMap):
 
     def __init__(self, classes: Classes) -> None:
         self._classes = classes
+        self._truth = [c if isinstance(c, tuple) else (c,) for c in classes.truth or ()]
 
     def preferred(self, predicted: Mapping[str, LabelField]) -> _Kinds:
-        """`run`'s `label` also tells apart classes that share an ASPRS code, and it holds the
-        model's answer where a point kept a true code that the model cannot give.
+        """`run`'s `label` is preferred where it says more than the ASPRS codes: where classes
+        share a code, or where points kept a true code that the model cannot give.
         """
         classes, codes = self._classes, self._classes.asprs or ()
-        label = predicted.get(LABEL)
-        run = label.run if label else None
+        run = predicted[LABEL].run if LABEL in predicted else None
         loses_classes = len(set(codes)) < len(classes.names) or classes.asprs_fallback is not None
-        keeps_codes = any(code not in codes for listed in self._stated_truth() for code in listed)
-        needs_label = run is not None and (
-            run.record.codes == codes and (loses_classes or keeps_codes)
-            if run.record
-            else loses_classes
-        )
+        keeps_codes = any(code not in codes for listed in self._truth for code in listed)
+        if run is not None and run.codes:
+            needs_label = run.codes == codes and (loses_classes or keeps_codes)
+        else:
+            needs_label = run is not None and loses_classes
         return (
             _LABEL_FIRST if not codes or needs_label else LABEL_FIELDS,
             LABEL_FIELDS if codes or classes.truth else _LABEL_FIRST,
@@ -137,30 +126,22 @@ class ConfigClasses(ClassMap):
 
     def truth_codes(self, field: LabelField) -> list[tuple[int, ...]]:
         """Each class's codes in the truth: `classes.truth`, or else those that `run` writes."""
-        return (
-            self._stated_truth()
-            or self._kitti_ids(field)
-            or [(code,) for code in self._written_codes(field)]
-        )
+        return self._truth or self._kitti_ids(field) or self._written_codes(field)
 
     def of_truth(self, field: LabelField) -> Lookup:
         classes = _by_code(self.truth_codes(field))
         return lambda code: classes.get(code, ())
 
     def of_prediction(self, field: LabelField) -> Lookup:
-        written = [(code,) for code in self._written_codes(field)]
-        classes = _by_code(self.truth_codes(field)) | _by_code(written)
+        classes = _by_code(self.truth_codes(field)) | _by_code(self._written_codes(field))
         return lambda code: classes.get(code, ())
 
     def name(self, key: int) -> str:
         return self._classes.names[key]
 
-    def _stated_truth(self) -> list[tuple[int, ...]]:
-        return [c if isinstance(c, tuple) else (c,) for c in self._classes.truth or ()]
-
-    def _written_codes(self, field: LabelField) -> tuple[int, ...]:
+    def _written_codes(self, field: LabelField) -> list[tuple[int, ...]]:
         asprs = self._classes.asprs if field.kind == ASPRS else None
-        return asprs or self._classes.ids or tuple(range(len(self._classes.names)))
+        return [(code,) for code in asprs or self._classes.ids or range(len(self._classes.names))]
 
     def _kitti_ids(self, field: LabelField) -> list[tuple[int, ...]]:
         """If the field holds SemanticKITTI's ids, those that the classes' names stand for."""
@@ -178,14 +159,12 @@ class ConfigClasses(ClassMap):
 
 
 class _Benchmark(ConfigClasses):
-    """A data set's scored classes. `predicted` are their codes in a prediction."""
+    """A data set's classes, with their codes in the truth and their `ids` in a prediction."""
 
-    def __init__(
-        self, truth: dict[str, tuple[int, ...]], predicted: Sequence[int], own_ids: Collection[int]
-    ) -> None:
-        names, codes = tuple(truth), tuple(truth.values())
-        super().__init__(Classes(source="", names=names, ids=tuple(predicted), truth=codes))
-        self.own_ids = own_ids
+    def __init__(self, truth: dict[str, tuple[int, ...]], ids: list[int], known: set[int]) -> None:
+        codes = tuple(truth.values())
+        super().__init__(Classes(source="", names=tuple(truth), ids=tuple(ids), truth=codes))
+        self.known_ids = known
 
     def preferred(self, predicted: Mapping[str, LabelField]) -> _Kinds:
         return _LABEL_FIRST, _LABEL_FIRST
@@ -210,7 +189,7 @@ def class_map(name: str | None) -> ClassMap:
             firsts = [codes[0] for codes in _SEMANTIC_KITTI.values()]
             return _Benchmark(_SEMANTIC_KITTI, firsts, {*_KITTI_IDS, *_KITTI_UNLABELLED})
         case "nuscenes":
-            return _Benchmark(_NUSCENES, range(1, 1 + len(_NUSCENES)), range(32))
+            return _Benchmark(_NUSCENES, list(range(1, 1 + len(_NUSCENES))), set(range(32)))
     from spcli.interop.configs import load_config
 
     try:

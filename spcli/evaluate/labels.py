@@ -15,23 +15,13 @@ ASPRS, LABEL = "classification", "label"
 LABEL_FIELDS = (ASPRS, LABEL, "class")
 NO_CLASS = -(2**31)
 
-# How a point came by its code.
+# The origin of a point's code.
 CLASSIFIED = 0
 DROPPED = 1  # The model gave no answer, as outside its range.
 KEPT = 2  # The model was not asked, and the code is the input's.
 KEPT_OR_CLASSIFIED = 3  # The file does not say which.
 
 _UNCLASSIFIED = 1  # The ASPRS code of a dropped point.
-_ORIGINAL = "^(original_)*"
-
-
-@dataclass(frozen=True)
-class RunOutput:
-    """What shows that `run` labelled a cloud. Older files and some formats have no record."""
-
-    class_field: str
-    record: Labelling | None
-    has_confidence: bool
 
 
 @dataclass(frozen=True)
@@ -40,32 +30,44 @@ class LabelField:
 
     name: str
     kind: str  # ASPRS or LABEL for a field that `run` wrote, and else the name in lower case.
-    first_codes: frozenset[int] = frozenset()  # Those in the cloud's first part.
-    has_instances: bool = False  # As the labels of a `.label` file do.
-    run: RunOutput | None = None
+    first_codes: frozenset[int]  # Those in the cloud's first part, unless the field is ASPRS.
+    has_instances: bool  # As the labels of a `.label` file do.
+    run: Labelling | None = None  # If `run` wrote the field. Where it is inferred, it has no codes.
+    has_confidence: bool = False  # Whether `confidence` is from the same run.
 
-    def codes(self, cloud: PointCloud) -> Array:
+    def codes(self, part: PointCloud) -> Array:
         """The field's values in a part of its cloud."""
-        return whole_numbers(cloud[self.name], f"'{self.name}'")
+        return whole_numbers(part[self.name], f"'{self.name}'")
 
-    def origins(self, cloud: PointCloud) -> Array:
+    def origins(self, part: PointCloud) -> Array:
         """For each point of a part: CLASSIFIED, DROPPED, KEPT or KEPT_OR_CLASSIFIED."""
         if (run := self.run) is None:
-            return np.full(len(cloud), CLASSIFIED, np.uint8)
-        kept, record = _kept_points(cloud, run, self.name), run.record
-        if run.has_confidence:
-            unanswered = cloud["confidence"] == 0
-            if record is not None and self.name != run.class_field:
-                # A point that keeps its code, such as water, still has the model's label.
-                labels = cloud[self.name]
-                no_label = labels <= (0 if labels.dtype.kind == "u" else -1)
-                unanswered &= no_label | ~_inside(cloud, record)
-            return np.select([~unanswered, kept], [CLASSIFIED, KEPT], DROPPED).astype(np.uint8)
-        origins = np.where(kept, KEPT, CLASSIFIED).astype(np.uint8)
-        if record is not None and self.name.lower() == ASPRS:
-            either = np.isin(cloud[self.name], record.codes) & _inside(cloud, record)
-            origins[kept & either] = KEPT_OR_CLASSIFIED
-        return origins
+            return np.full(len(part), CLASSIFIED, np.uint8)
+        codes, kept = part[self.name], _kept_points(part, run)
+        outside = np.False_ if run.box is None else ~inside_box(part.fields, np.array(run.box))
+        model_codes = run.codes if self.name.lower() == ASPRS else ()
+        if model_codes:
+            kept |= ~np.isin(codes, [*model_codes, _UNCLASSIFIED])
+        if not self.has_confidence:
+            either = kept & np.isin(codes, model_codes)
+            return np.select([outside, either, kept], [KEPT, KEPT_OR_CLASSIFIED, KEPT], CLASSIFIED)
+        answered = part["confidence"] != 0
+        if run.codes and self.name != run.field:
+            # A point that keeps its ASPRS code, such as water, still has the model's `label`.
+            answered |= ~outside & (codes > (0 if codes.dtype.kind == "u" else -1))
+        return np.select([answered, kept | outside], [CLASSIFIED, KEPT], DROPPED)
+
+
+def _kept_points(part: PointCloud, run: Labelling) -> Array:
+    """The points that `run` held back from the model, or that still have their original code."""
+    held_back = held_back_points(part)
+    kept = np.zeros(len(part), bool) if held_back is None else held_back
+    for name in () if run.codes else (run.field, LABEL):
+        if original := part.field_name(f"original_{name}"):
+            kept |= part[name] == part[original]
+    if run.kept and part.field_name(ASPRS):
+        kept |= np.isin(part[ASPRS], run.kept)
+    return kept
 
 
 def label_fields(cloud: PointCloud) -> dict[str, LabelField]:
@@ -74,71 +76,75 @@ def label_fields(cloud: PointCloud) -> dict[str, LabelField]:
     For an output of `run` they are only those that it wrote, since it copies all the others.
     """
     record = cloud.details.labelling
-    inferred = None if record else _field_before_confidence(cloud)
-    if (class_field := record.field if record else inferred) is None:
-        return stored_label_fields(cloud)
-    class_field = _existing(cloud, class_field)
-    label = cloud.field_name(LABEL) if cloud.field_name("confidence") else None
-    if record is None and class_field == label and _follows_label(cloud, ASPRS):
-        class_field = _existing(cloud, ASPRS)  # LAS has this field first, whenever it was added.
-    if label not in (None, class_field) and not _follows_label(cloud, class_field):
+    name = record.field if record else _field_before_confidence(cloud)
+    if not name:
+        return usual_fields(cloud)
+    name, has_confidence = named_field(cloud, name).name, bool(cloud.field_name("confidence"))
+    label = cloud.field_name(LABEL) if has_confidence else None
+    if record is None and name == label and _follows_label(cloud, ASPRS):
+        name = named_field(cloud, ASPRS).name  # LAS has this field first, whenever it was added.
+    if label and label != name and not _follows_label(cloud, name):
         label = None
-    has_asprs = bool(record.codes) if record else label not in (None, class_field)
-    has_asprs |= record is None and class_field.lower() == ASPRS
-    has_confidence = bool(label if has_asprs else cloud.field_name("confidence"))
-    names = {ASPRS: class_field, LABEL: label} if has_asprs else {LABEL: class_field}
-    run = RunOutput(class_field, record, has_confidence)
-    return {kind: replace(_field(cloud, n), kind=kind, run=run) for kind, n in names.items() if n}
+    if record.codes if record else name.lower() == ASPRS or label not in (None, name):
+        names, has_confidence = {ASPRS: name, LABEL: label}, label is not None
+    else:
+        names = {LABEL: name}
+    run = replace(record, field=name) if record else Labelling(name)
+    return {
+        kind: replace(named_field(cloud, each), kind=kind, run=run, has_confidence=has_confidence)
+        for kind, each in names.items()
+        if each
+    }
 
 
-def stored_label_fields(cloud: PointCloud) -> dict[str, LabelField]:
+def usual_fields(cloud: PointCloud) -> dict[str, LabelField]:
     """The fields with a usual name, by kind. LAS always has a classification, so one that is all
     zeros gives way to the others.
     """
-    present = {kind: name for kind in LABEL_FIELDS if (name := cloud.field_name(kind))}
-    if len(present) > 1 and ASPRS in present and not cloud[ASPRS].any():
-        del present[ASPRS]
-    return {kind: _field(cloud, name) for kind, name in present.items()}
+    kinds = [kind for kind in LABEL_FIELDS if cloud.field_name(kind)]
+    if len(kinds) > 1 and ASPRS in kinds and not cloud[ASPRS].any():
+        kinds.remove(ASPRS)
+    return {kind: named_field(cloud, kind) for kind in kinds}
 
 
-def named_field(cloud: PointCloud, name: str, usual: dict[str, LabelField]) -> LabelField:
-    """The field that the user named. `usual` is what `label_fields` found in the cloud."""
-    name = _existing(cloud, name)
-    return next((field for field in usual.values() if field.name == name), _field(cloud, name))
-
-
-def _existing(cloud: PointCloud, name: str) -> str:
+def named_field(cloud: PointCloud, name: str) -> LabelField:
+    """The field of this name, in any letter case."""
     if (found := cloud.field_name(name)) is None:
         raise SpcliError(
             f"there is no field '{name}'. The fields are: {listing(cloud.fields, 60)}",
             f"Name the one with classes: {option('label_field', 'NAME')}.",
         )
-    return found
+    codes = frozenset(() if found.lower() == ASPRS else np.unique(cloud[found]).tolist())
+    return LabelField(found, found.lower(), codes, cloud.field_name("instance") is not None)
 
 
-def _field(cloud: PointCloud, name: str) -> LabelField:
-    codes = frozenset(() if name.lower() == ASPRS else np.unique(cloud[name]).tolist())
-    return LabelField(name, name.lower(), codes, cloud.field_name("instance") is not None)
-
-
-def _field_before_confidence(cloud: PointCloud) -> str | None:
-    """`run` appends its class field and then `confidence`, or their originals if they existed."""
-    names = list(cloud.fields)
-    places = [i for i, name in enumerate(names) if re.fullmatch(f"{_ORIGINAL}confidence", name)]
-    if not places or not cloud.field_name("confidence"):
-        return None
-    name = cloud.field_name(re.sub(_ORIGINAL, "", names[places[-1] - 1]))
-    if name is None or name.lower() in (ASPRS, LABEL):
-        return name
-    if cloud.fields[name].ndim != 1 or cloud[name].dtype.kind not in "iu":
-        return None
-    if cloud.field_name(LABEL) and _follows_label(cloud, name):
-        return name
+def may_be_classes(cloud: PointCloud, name: str) -> bool:
+    """Whether a field holds integers, and has no other standard meaning."""
     las = cloud.details.las
     is_standard = las and name not in las.header.point_format.extra_dimension_names
     if is_standard or name.lower() in ("intensity", "instance", "ring", "r", "g", "b"):
+        return False
+    return cloud.fields[name].ndim == 1 and cloud[name].dtype.kind in "iu"
+
+
+def _field_before_confidence(cloud: PointCloud) -> str | None:
+    """Infer the field that `run` wrote, for older files and for formats without its record.
+
+    `run` appends its class field and then `confidence`, or their originals if they existed.
+    """
+    if not cloud.field_name("confidence"):
         return None
-    if stored_label_fields(cloud):
+    names = [re.sub("^(original_)*", "", name) for name in cloud.fields]
+    before = [names[index - 1] for index, name in enumerate(names) if name == "confidence"]
+    name = cloud.field_name(before[-1]) if before else None
+    if name is None or name.lower() in (ASPRS, LABEL):
+        return name
+    is_integer = cloud.fields[name].ndim == 1 and cloud[name].dtype.kind in "iu"
+    if is_integer and cloud.field_name(LABEL) and _follows_label(cloud, name):
+        return name
+    if not may_be_classes(cloud, name):
+        return None
+    if usual_fields(cloud):
         warn(
             f"{cloud.source}: '{name}' is taken for the classes, since it comes with 'confidence'. "
             f"{option('label_field')} names another field"
@@ -154,26 +160,3 @@ def _follows_label(cloud: PointCloud, name: str) -> bool:
     labels, codes = cloud[LABEL][answered], cloud[name][answered]
     _, first, place = np.unique(labels, return_index=True, return_inverse=True)
     return bool(np.array_equal(codes[first][place], codes))
-
-
-def _kept_points(cloud: PointCloud, run: RunOutput, field: str) -> Array:
-    """The points whose value in `field` `run` would not have taken from the model."""
-    record, held_back = run.record, held_back_points(cloud)
-    kept = np.zeros(len(cloud), bool) if held_back is None else held_back
-    if record is None or not record.codes:
-        for name in (run.class_field, LABEL):
-            if original := cloud.field_name(f"original_{name}"):
-                kept = kept | (cloud[name] == cloud[original])
-    if record is None:
-        return kept
-    if cloud.field_name(ASPRS):
-        kept = kept | np.isin(cloud[ASPRS], record.kept)
-        if field.lower() == ASPRS and record.codes:
-            kept |= ~np.isin(cloud[ASPRS], [*record.codes, _UNCLASSIFIED])
-    return np.asarray(kept | ~_inside(cloud, record))
-
-
-def _inside(cloud: PointCloud, record: Labelling) -> Array:
-    if record.box is None:
-        return np.ones(len(cloud), bool)
-    return inside_box(cloud.fields, np.array(record.box))

@@ -1,20 +1,21 @@
 """Reading a prediction and its truth side by side, in parts, so that memory stays bounded."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, zip_longest
 from pathlib import Path
 
 import numpy as np
 
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
-from spcli.errors import SpcliError, located
+from spcli.errors import SpcliError, located, option, warn
 from spcli.evaluate import labels
-from spcli.evaluate.classes import ClassMap, judge
+from spcli.evaluate.classes import ClassMap
+from spcli.evaluate.confusion import judge
 from spcli.evaluate.labels import LABEL_FIELDS, NO_CLASS, LabelField
-from spcli.evaluate.matching import RECORD, UnmatchedError, match_in_slabs, same_places
-from spcli.evaluate.pairing import LIDARSEG_ENDING, is_label_file
+from spcli.evaluate.pairing import LIDARSEG_ENDING, RECORD, SAME_POINTS, is_label_file, pair_points
 from spcli.inputs.reader import POINTS_AT_ONCE, CloudReader
 from spcli.io.clouds.raw import read_labels, scan_beside
 from spcli.io.files import file_size
@@ -23,46 +24,42 @@ from spcli.io.files import file_size
 NOT_COUNTED = WITHHELD, NOT_CLASSIFIED = NO_CLASS + 1, NO_CLASS + 2
 
 _CENTIMETRE_ROUNDING = 0.011
-_SAME_POINTS = "Both need the same points."
+_MANY_POINTS = 1000  # A real model is hardly ever right on all of them.
 
 
 @dataclass(frozen=True)
-class Matched:
-    """Points of a prediction, each with its partner in the truth."""
+class Rules:
+    """How files are read and scored."""
 
-    xyz: Array | None  # As the prediction has them, if either file has positions.
-    true: Array
-    predicted: Array  # The model's code, or NO_CLASS, WITHHELD or NOT_CLASSIFIED.
-    differing: int  # The points, but for ignored ones, whose two codes differ, whoever wrote them.
+    classes: ClassMap
+    label_fields: Sequence[str]  # One for both sides, or one for each. Else `classes` chooses.
+    ignored: Collection[int]  # Codes of the truth whose points are left out.
+    reader: CloudReader
 
 
 class _LabelledFile:
-    def __init__(self, name: str, reader: CloudReader, other: str) -> None:
+    def __init__(self, name: str, reader: CloudReader, partner: str) -> None:
+        """A `.label` takes the positions of its scan, if its partner is a cloud."""
         self.name, self.has_positions = name, not is_label_file(name)
         self._rest: Iterator[PointCloud] = iter(())
         if self.has_positions:
             self._rest = reader.read_in_parts(reader.only_source(name), POINTS_AT_ONCE)
             self.first = next(self._rest)
         else:
-            self.first = self._bare_labels(None if is_label_file(other) else reader)
+            path, is_bytes = Path(name), name.lower().endswith(LIDARSEG_ENDING)
+            with located(name):
+                if is_bytes:
+                    columns = {"label": np.fromfile(path, np.uint8, file_size(path))}
+                else:
+                    columns = read_labels(path)
+            xyz = np.zeros((len(columns["label"]), 3), np.float32)
+            if not (is_bytes or is_label_file(partner)) and (scan := scan_beside(path)):
+                xyz = reader.read_as_it_is(reader.only_source(str(scan))).xyz
+                self.has_positions = True
+            with located(name):
+                self.first = PointCloud(dict(zip(AXIS_NAMES, xyz.T, strict=True)) | columns, name)
         with located(name):
             self.fields = labels.label_fields(self.first)
-
-    def _bare_labels(self, reader: CloudReader | None) -> PointCloud:
-        """With a reader, the labels take the positions of their scan, if that lies beside them."""
-        path = Path(self.name)
-        with located(self.name):
-            if self.name.lower().endswith(LIDARSEG_ENDING):
-                columns = {"label": np.fromfile(path, np.uint8, file_size(path))}
-                reader = None
-            else:
-                columns = read_labels(path)
-        xyz = dict.fromkeys(AXIS_NAMES, np.zeros(len(columns["label"]), np.float32))
-        if reader is not None and (scan := scan_beside(path)):
-            cloud = reader.read_as_it_is(reader.only_source(str(scan)))
-            xyz, self.has_positions = {axis: cloud[axis] for axis in AXIS_NAMES}, True
-        with located(self.name):
-            return PointCloud(xyz | columns, self.name)
 
     def field(self, stated: Sequence[str], kinds: Sequence[str]) -> LabelField:
         """The stated field, or else the first of these kinds that the file has."""
@@ -70,9 +67,11 @@ class _LabelledFile:
         if found and not stated:
             return found[0]
         with located(self.name):
-            return labels.named_field(self.first, [*stated, *LABEL_FIELDS][0], self.fields)
+            named = labels.named_field(self.first, stated[0] if stated else LABEL_FIELDS[0])
+        return next((field for field in self.fields.values() if field.name == named.name), named)
 
     def records(self, field: LabelField) -> Iterator[Array]:
+        """Every part but the last has POINTS_AT_ONCE records, so two files keep in step."""
         for cloud in chain([self.first], self._rest):
             for start in range(0, len(cloud), POINTS_AT_ONCE):  # Some formats come whole.
                 is_long = len(cloud) > POINTS_AT_ONCE
@@ -101,42 +100,42 @@ class _LabelledFile:
 
 
 class LabelledPair:
-    """A prediction and its truth, by their file names.
+    """A prediction and its truth, by their file names. `parts` can be read once."""
 
-    `stated` names one field for both files, or one for each. Without it, `classes` chooses.
-    `ignored` are the true codes whose points are left out.
-    """
-
-    def __init__(
-        self,
-        predicted: str,
-        truth: str,
-        reader: CloudReader,
-        stated: Sequence[str],
-        classes: ClassMap,
-        ignored: Collection[int],
-    ) -> None:
-        a, b = _LabelledFile(predicted, reader, truth), _LabelledFile(truth, reader, predicted)
+    def __init__(self, predicted: str, truth: str, rules: Rules) -> None:
+        self._a = a = _LabelledFile(predicted, rules.reader, truth)
+        self._b = b = _LabelledFile(truth, rules.reader, predicted)
+        stated, record = rules.label_fields, a.first.details.labelling
+        if record is not None and not record.field and not stated:
+            raise self._only_copied("`run --channels` wrote it, so any classes in it are copies")
         shared = [*(k for k in LABEL_FIELDS if k in a.fields and k in b.fields), *LABEL_FIELDS]
-        in_a, in_b = classes.preferred(a.fields) or (shared, shared)
+        in_a, in_b = rules.classes.preferred(a.fields) or (shared, shared)
         self.predicted, self.true = a.field(stated[:1], in_a), b.field(stated[-1:], in_b)
+        self.names, self._rules = (predicted, truth), rules
         self.predicted_is_las = a.first.details.las is not None
-        self.names, self._a, self._b = (predicted, truth), a, b
-        self._allowed = classes.of_truth(self.true)
-        self._meant = classes.of_prediction(self.predicted)
-        self._ignored = list(ignored)
+        self.differing = 0  # The points, but for ignored ones, with two codes, whoever wrote them.
+        self._allowed = rules.classes.of_truth(self.true)
+        self._meant = rules.classes.of_prediction(self.predicted)
 
     def judge(self, true: int, predicted: int) -> tuple[int, int]:
         """The true and the predicted class that a point with these two codes counts as."""
-        if true in self._ignored or predicted in NOT_COUNTED:
+        if true in self._rules.ignored or predicted in NOT_COUNTED:
             return NO_CLASS, NO_CLASS
         return judge(self._allowed(true), self._meant(predicted))
 
-    def parts(self) -> Iterator[Matched]:
-        """The points of both files, paired up."""
-        for predicted, true in self._paired():
+    def parts(self) -> Iterator[tuple[Array, Array, Array | None]]:
+        """The points' true codes, their predicted codes, and their positions if a file has any.
+
+        A predicted code is the model's, or NO_CLASS, WITHHELD or NOT_CLASSIFIED.
+        """
+        a, b, parts = self._a, self._b, self._in_step()
+        if a.has_positions and b.has_positions:
+            tolerance = np.maximum(a.rounding(), b.rounding())
+            parts = pair_points(parts, tolerance, POINTS_AT_ONCE, " and ".join(self.names))
+        for predicted, true in parts:
             codes, origin = predicted["code"].copy(), predicted["origin"]
             differs, dropped = codes != true["code"], origin == labels.DROPPED
+            self.differing += int((~np.isin(true["code"][differs], [*self._rules.ignored])).sum())
             codes[dropped] = NO_CLASS
             codes[
                 (origin == labels.KEPT)
@@ -144,42 +143,43 @@ class LabelledPair:
                 | (dropped & ~differs & (true["origin"] == labels.DROPPED))  # Two outputs of `run`.
             ] = NOT_CLASSIFIED
             codes[true["withheld"] != 0] = WITHHELD
-            differing = int((~np.isin(true["code"][differs], self._ignored)).sum())
-            placed = predicted if self._a.has_positions else true
-            xyz = placed["xyz"] if self._a.has_positions or self._b.has_positions else None
-            yield Matched(xyz, true["code"], codes, differing)
-
-    def _paired(self) -> Iterator[tuple[Array, Array]]:
-        """Points pair up by their order while their positions agree, and from there by position."""
-        a, b, parts = self._a, self._b, self._in_step()
-        if not (a.has_positions and b.has_positions):
-            yield from parts
-            return
-        tolerance = np.maximum(a.rounding(), b.rounding())
-        for both in parts:
-            if not same_places(*both, tolerance):
-                try:
-                    yield from match_in_slabs(chain([both], parts), tolerance, POINTS_AT_ONCE)
-                except UnmatchedError as error:
-                    message = f"{a.name} and {b.name}: {error.message}"
-                    raise SpcliError(message, _SAME_POINTS) from None
-                return
-            yield both
+            xyz = predicted["xyz"] if a.has_positions else true["xyz"] if b.has_positions else None
+            yield true["code"], codes, xyz
 
     def _in_step(self) -> Iterator[tuple[Array, Array]]:
-        """Every part but the last has POINTS_AT_ONCE records, so the two files keep in step."""
-        a, b = self._a.records(self.predicted), self._b.records(self.true)
-        nothing, done = np.empty(0, RECORD), 0
-        while True:
-            predicted, true = next(a, nothing), next(b, nothing)
+        a, b, done = self._a.records(self.predicted), self._b.records(self.true), 0
+        for predicted, true in zip_longest(a, b, fillvalue=np.empty(0, RECORD)):
             if len(predicted) != len(true):
                 in_a = done + len(predicted) + sum(map(len, a))
                 in_b = done + len(true) + sum(map(len, b))
                 raise SpcliError(
                     f"{self._a.name} has {in_a:,} points, but {self._b.name} has {in_b:,}",
-                    _SAME_POINTS,
+                    SAME_POINTS,
                 )
-            if len(true) == 0:
-                return
             yield predicted, true
             done += len(true)
+
+    def check_for_copy(self) -> None:
+        """Once `parts` is read, doubt a prediction that has no mark of `run` and no error at all.
+
+        It is refused if the real result seems to be in a field that was appended to the truth's.
+        """
+        if self.differing or self.predicted.run or self._rules.label_fields:
+            return
+        cloud, name = self._a.first, self.predicted.name
+        last, is_large = list(cloud.fields)[-1], len(cloud) >= _MANY_POINTS
+        is_channel = re.fullmatch(".+_[0-9]+", last) and cloud.fields[last].dtype.kind == "f"
+        is_result = is_channel or (is_large and labels.may_be_classes(cloud, last))
+        equals = f"'{name}' equals the truth in every point"
+        if is_result and last != name and not self._b.first.field_name(last):
+            raise self._only_copied(f"{equals} and '{last}' was added, so '{name}' is a copy")
+        if is_large:
+            fix = f"name the predicted field with {option('label_field')}"
+            warn(f"{self._a.name}: {equals}. If it is a copy, {fix}")
+
+    def _only_copied(self, cause: str) -> SpcliError:
+        return SpcliError(
+            f"{self._a.name}: {cause}",
+            "Run the model without --channels, or name the field to score: "
+            f"{option('label_field', 'NAME')}.",
+        )

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
 import numpy as np
@@ -11,20 +10,20 @@ from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES
 from spcli.errors import SpcliError, listing, option, warn
 from spcli.evaluate.classes import ClassMap, refuse_unmatched
-from spcli.evaluate.confusion import Confusion, Tally, distinct_pairs, tally_of
+from spcli.evaluate.confusion import Confusion, Tally, pair_keys, tally_of
 from spcli.evaluate.labels import ASPRS, NO_CLASS
 from spcli.evaluate.pairing import pair_files
-from spcli.evaluate.reading import NOT_CLASSIFIED, NOT_COUNTED, WITHHELD, LabelledPair, Matched
+from spcli.evaluate.reading import NOT_CLASSIFIED, NOT_COUNTED, WITHHELD, LabelledPair, Rules
 from spcli.inputs.features import NOISE_CLASSES
 from spcli.inputs.reader import CloudReader
 from spcli.inputs.sources import Source, Sources
 from spcli.jobs.loop import FileReport, FileTask, run_files
 
 JUDGED_FIELDS = ("true", "predicted")
-MAX_CLASSES = 1000
+_MOST_CLASSES = 1000
 _MOST_UNLISTED = 0.9  # A config may well score only a few of the truth's codes.
 _MOST_FOREIGN = 0.5
-_MANY_POINTS = 1000  # A real model is hardly ever right on all of them.
+_TRUE, _PREDICTED = 0, 1  # The two places in a tally's keys.
 
 
 class FileScores(FileReport, total=False):
@@ -88,48 +87,28 @@ class LabelComparison(TypedDict):
     confusion: list[list[int]]
 
 
-@dataclass
 class Evaluation:
-    """Scores pairs of files, and pools their points."""
+    """Scores pairs of files by the rules, and pools their points."""
 
-    classes: ClassMap
-    label_fields: Sequence[str] = ()  # One for both sides, or the predicted and the true one.
-    ignored: Collection[int] = ()  # Codes of the truth.
-    reader: CloudReader = field(default_factory=CloudReader)
-
-    def __post_init__(self) -> None:
-        self.pooled = Tally()
-        self.differing = 0  # Points with two different codes, whether they count or not.
-        self._left_out = Counter[int]()  # By true code.
-        self._unmatched = Counter[int]()  # The part of them whose code is unknown to `classes`.
-        self._predicted = Counter[int]()  # All points, by predicted code.
-
-    def open(self, predicted: str, truth: str) -> LabelledPair:
-        """Open two files, and choose their fields."""
-        return LabelledPair(
-            predicted, truth, self.reader, self.label_fields, self.classes, self.ignored
-        )
+    def __init__(self, rules: Rules) -> None:
+        self.rules, self.classes, self.pooled = rules, rules.classes, Tally()
+        self._left_out = Tally()  # By true and predicted code.
 
     def score(self, predicted: str, truth: str) -> Scores:
         """Score two arguments, each a file, a folder or a glob. One bad file ends the work."""
         pairs = pair_files(predicted, truth)
 
         def score_pair(task: FileTask) -> FileScores:
-            pair, differing = self.open(*pairs[task.index]), self.differing
-            scores = self.add(pair)
-            may_be_copy = pair.predicted.run is None and not self.label_fields
-            if may_be_copy and self.differing == differing and scores["points"] >= _MANY_POINTS:
-                warn(
-                    f"{task.source.name}: '{pair.predicted.name}' equals the truth in every point. "
-                    f"If it is a copy, name the predicted field with {option('label_field')}"
-                )
+            scores = self.add(pair := LabelledPair(*pairs[task.index], self.rules))
+            pair.check_for_copy()
             return scores
 
         sources = Sources([Source(name, None, name) for name, _ in pairs], is_batch=False)
         files = run_files(sources, score_pair, lambda report: None)
         for file in files:  # The loop's own keys say nothing here, and one would vary.
             del file["status"], file["output"], file["wall_seconds"]
-        confusion = self.confusion()
+        confusion, reasons = self.confusion(), _totals(self._left_out, _PREDICTED)
+        left_out = sorted(_totals(self._left_out, _TRUE).items())
         columns = confusion.iou, confusion.precision, confusion.recall, confusion.points
         rows = zip(map(self.classes.name, confusion.classes), *columns, strict=True)
         return {
@@ -141,34 +120,30 @@ class Evaluation:
                 for name, iou, precision, recall, n in rows
             ],
             "confusion": confusion.counts.tolist(),
-            "left_out": [{"code": code, "points": n} for code, n in sorted(self._left_out.items())],
-            "withheld": self._predicted[WITHHELD],
-            "not_classified": self._predicted[NOT_CLASSIFIED],
+            "left_out": [{"code": code, "points": n} for code, n in left_out],
+            "withheld": reasons[WITHHELD],
+            "not_classified": reasons[NOT_CLASSIFIED],
             "files": files,
         }
 
     def add(self, pair: LabelledPair) -> FileScores:
         """Score one pair of files, and add it to `pooled`."""
         codes, counted = Tally(), Tally()
-        for part in pair.parts():
-            codes.update(tally_of(part.true, part.predicted))
-            self.differing += part.differing
+        for true_codes, predicted_codes, _ in pair.parts():
+            codes.update(tally_of(true_codes, predicted_codes))
             _check_class_count(codes)
         if pair.predicted_is_las and pair.predicted.kind == ASPRS and pair.predicted.run is None:
             _mark_copied_noise(codes)
-        own_ids = self.classes.own_ids
-        for (true, predicted), points in codes.items():
-            self._predicted[predicted] += points
-            if (classes := pair.judge(true, predicted))[0] != NO_CLASS:
+        for both, points in codes.items():
+            if (classes := pair.judge(*both))[_TRUE] == NO_CLASS:
+                self._left_out[both] += points
+            else:
                 counted[classes] += points
-                continue
-            self._left_out[true] += points
-            if true not in (*self.ignored, *own_ids) and predicted not in NOT_COUNTED:
-                self._unmatched[true] += points
-        for side, path in enumerate(reversed(pair.names)) if own_ids else ():
-            ids = {both[side] for both in codes} - {*own_ids, *self.ignored, NO_CLASS, *NOT_COUNTED}
-            if ids:
-                warn(f"{path}: these ids are not the data set's own: {listing(sorted(ids), 8)}")
+        if known_ids := self.classes.known_ids:
+            expected = {*known_ids, *self.rules.ignored, NO_CLASS, *NOT_COUNTED}
+            for side, path in zip((_PREDICTED, _TRUE), pair.names, strict=True):
+                if ids := sorted(_totals(codes, side).keys() - expected):
+                    warn(f"{path}: these ids are not the data set's own: {listing(ids, 8)}")
         self.pooled.update(counted)
         confusion = Confusion(counted)
         return {
@@ -183,13 +158,18 @@ class Evaluation:
         """The matrix of all the points so far. It is refused if hardly any of them count."""
         fix = f"Check {option('classes')} and {option('label_field')}."
         if not self.pooled:
-            kept = self._predicted[NOT_CLASSIFIED]
+            kept = _totals(self._left_out, _PREDICTED)[NOT_CLASSIFIED]
+            codes = listing(sorted(_totals(self._left_out, _TRUE)))
             raise SpcliError(
-                f"no point of the truth counts. Its codes are: {listing(sorted(self._left_out))}",
+                f"no point of the truth counts. Its codes are: {codes}",
                 f"{kept:,} points kept their class, and no model classified them." if kept else fix,
             )
-        most = _MOST_FOREIGN if self.classes.own_ids else _MOST_UNLISTED
-        refuse_unmatched("the truth", self._unmatched, self.pooled.total(), most, fix)
+        known, unmatched = {*self.rules.ignored, *self.classes.known_ids}, Counter[int]()
+        for (true, predicted), points in self._left_out.items():
+            if true not in known and predicted not in NOT_COUNTED:
+                unmatched[true] += points
+        most = _MOST_FOREIGN if self.classes.known_ids else _MOST_UNLISTED
+        refuse_unmatched("the truth", unmatched, self.pooled.total(), most, fix)
         _check_class_count(self.pooled)
         return Confusion(self.pooled)
 
@@ -198,19 +178,29 @@ class Evaluation:
 
         Their fields are JUDGED_FIELDS. A point whose true class is NO_CLASS does not count.
         """
-        pairs = (self.open(*names) for names in pair_files(predicted, truth))
-        return (_judged(pair, part) for pair in pairs for part in pair.parts())
+        pairs = (LabelledPair(*names, self.rules) for names in pair_files(predicted, truth))
+        return (cloud for pair in pairs for cloud in _judged_parts(pair))
 
 
-def _judged(pair: LabelledPair, part: Matched) -> PointCloud:
-    if part.xyz is None:
-        raise SpcliError(
-            f"neither {' nor '.join(pair.names)} has positions", "Name the scan as the truth."
-        )
-    codes, index = distinct_pairs(part.true, part.predicted)
-    classes = np.array([pair.judge(*both) for both in codes])[index]
-    columns = zip((*AXIS_NAMES, *JUDGED_FIELDS), (*part.xyz.T, *classes.T), strict=True)
-    return PointCloud(dict(columns), pair.names[0])
+def _judged_parts(pair: LabelledPair) -> Iterator[PointCloud]:
+    for true, predicted, xyz in pair.parts():
+        if xyz is None:
+            names = " nor ".join(pair.names)
+            raise SpcliError(f"neither {names} has positions", "Name the scan as the truth.")
+        keys = pair_keys(true, predicted)
+        _, rows, place = np.unique(keys, return_index=True, return_inverse=True)
+        judged = map(pair.judge, true[rows].tolist(), predicted[rows].tolist())
+        classes = np.array(list(judged)).reshape(-1, 2)[place]
+        columns = zip((*AXIS_NAMES, *JUDGED_FIELDS), (*xyz.T, *classes.T), strict=True)
+        yield PointCloud(dict(columns), pair.names[0])
+    pair.check_for_copy()
+
+
+def _totals(tally: Tally, side: int) -> Counter[int]:
+    totals = Counter[int]()
+    for both, points in tally.items():
+        totals[both[side]] += points
+    return totals
 
 
 def _mark_copied_noise(codes: Tally) -> None:
@@ -222,9 +212,9 @@ def _mark_copied_noise(codes: Tally) -> None:
 
 def _check_class_count(tally: Tally) -> None:
     count = len({code for both in tally for code in both} - {NO_CLASS, *NOT_COUNTED})
-    if count > MAX_CLASSES:
+    if count > _MOST_CLASSES:
         raise SpcliError(
-            f"there are {count:,} classes to compare, and the limit is {MAX_CLASSES:,}",
+            f"there are {count:,} classes to compare, and the limit is {_MOST_CLASSES:,}",
             f"Name the field with classes: {option('label_field', 'NAME')}.",
         )
 
@@ -239,17 +229,17 @@ def compare_labels(
         fields: The field with classes in both, or in each. If it is empty, they are looked for.
         ignored: Codes of B whose points are left out.
     """
-    evaluation = Evaluation(ClassMap(), fields, ignored)
-    scores = evaluation.add(evaluation.open(paths[0], paths[1]))
-    confusion = Confusion(evaluation.pooled) if evaluation.differing else evaluation.confusion()
+    evaluation = Evaluation(Rules(ClassMap(), fields, ignored, CloudReader()))
+    scores = evaluation.add(pair := LabelledPair(paths[0], paths[1], evaluation.rules))
+    confusion = Confusion(evaluation.pooled) if pair.differing else evaluation.confusion()
     columns = confusion.predicted, confusion.points, confusion.counts.diagonal(), confusion.iou
     rows = zip(confusion.classes, *(column.tolist() for column in columns), strict=True)
     return {
-        "verdict": "mismatch" if evaluation.differing else "identical",
-        "first_difference": scores["fields"][0] if evaluation.differing else None,
+        "verdict": "mismatch" if pair.differing else "identical",
+        "first_difference": scores["fields"][0] if pair.differing else None,
         "tensors": [],
         "fields": scores["fields"],
-        "differing": evaluation.differing,
+        "differing": pair.differing,
         "points": scores["points"],
         "accuracy": confusion.accuracy,
         "mean_iou": confusion.mean_iou,

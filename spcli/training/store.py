@@ -17,7 +17,7 @@ from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, listing, located, warn
 from spcli.evaluate.classes import ConfigClasses, Lookup, refuse_unmatched
 from spcli.evaluate.confusion import Tally
-from spcli.evaluate.labels import ASPRS, NO_CLASS, named_field, stored_label_fields
+from spcli.evaluate.labels import ASPRS, NO_CLASS, named_field, usual_fields
 from spcli.inputs.dataset import prepared
 from spcli.inputs.features import held_back_points
 from spcli.inputs.intake import Intake
@@ -97,8 +97,8 @@ class Store:
         parts = self.reader.parts(source, _POINTS_AT_ONCE)
         first, classes = next(parts), ConfigClasses(self._classes)
         with located(source.name):
-            usual = stored_label_fields(first)
-            true_field = named_field(first, self.label_field or next(iter(usual), ASPRS), usual)
+            name = self.label_field or next(iter(usual_fields(first)), ASPRS)
+            true_field = named_field(first, name)
         labels = Labels(
             classes.truth_codes(true_field),
             true_field.kind == ASPRS and self._classes.asprs is not None,

@@ -12,8 +12,7 @@ from spcli.backends.protocol import Device
 from spcli.data.tensor import Array
 from spcli.engine.weights import Weights
 from spcli.errors import DeviceError, SpcliError, option
-from spcli.evaluate.classes import judge
-from spcli.evaluate.confusion import Tally, tally_of
+from spcli.evaluate.confusion import Tally, judge, tally_of
 from spcli.model import Network
 from spcli.nn.tensor import sites_of
 from spcli.outputs.labels import rows_of_points

@@ -147,6 +147,10 @@ def test_a_copy_of_the_truth_is_suspected(cli):
     fields = ("--label-field", "user_data", "--label-field", "classification")
     report = cli("evaluate", "ours.las", "true.las", *fields, "--json").json
     assert (report["mean_iou"], report["warnings"]) == (0.25, [])
+    data.add_extra_dim(laspy.ExtraBytesParams("pred", "u1"))
+    data.write("added.las")
+    cli.refuses("evaluate", "added.las", "true.las", says=["'pred' was added", "--label-field"])
+    cli("compare", "added.las", "true.las", "--labels")
 
 
 def test_a_score_of_hardly_any_points_is_refused(cli, tmp_path):

@@ -95,6 +95,24 @@ def test_points_outside_the_box_and_of_kept_classes_do_not_count(cli, fields):
     assert ious(cli, "kept.laz") == {"2": 1}
 
 
+@pytest.mark.parametrize("target", ["out.laz", "out.ply", "out.parquet", "out.csv"])
+def test_an_output_of_channels_has_no_classes_to_score(cli, target):
+    cli(*RUN, "-o", target, "--channels", "s")
+    cli.refuses("evaluate", target, "true.las", says=["--channels", "--label-field"])
+    cli.refuses("view", target, "--truth", "true.las", "-o", "map.png", says=["--channels"])
+    assert set(ious(cli, target, "--label-field", "classification").values()) == {1}
+    cli(*RUN, "-o", "classes.laz")  # As the truth, its copy is as good as the original.
+    assert cli("evaluate", "classes.laz", target, "--json").json["mean_iou"] == 1 / 4
+
+
+def test_channels_are_refused_against_any_truth_and_keep_an_earlier_runs_classes(cli):
+    cli(*RUN, "-o", "classes.laz")
+    cli(*RUN, "-o", "channels.laz", "--channels", "s")
+    cli.refuses("compare", "channels.laz", "classes.laz", "--labels", says=["--channels"])
+    cli("run", "net.yaml", "classes.laz", "-o", "both.laz", "--channels", "s")
+    assert ious(cli, "both.laz") == {"2": 1 / 2, "6": 0}
+
+
 def test_points_outside_the_models_range_are_misses(cli):
     cli(*RUN, "-o", "out.laz", "--set", "voxelize.range=[0,0,0,1,1,1]")
     assert ious(cli, "out.laz") == {"2": 1 / 6, "6": 0}
