@@ -94,17 +94,12 @@ class WholeFile:
 
 def read_and_voxelize(recipe: Recipe, task: FileTask, workers: Workers) -> WholeFile:
     """Raises TooLargeError if the file does not fit in memory, or is better cut into tiles."""
-    source, model, output, sharing = (
-        task.source,
-        recipe.model,
-        recipe.output,
-        workers.files_in_memory,
-    )
+    source, model, sharing = task.source, recipe.model, workers.files_in_memory
     with workers.turn_to_read(task):
         with located(source.name):
             size = memory.reading_bytes(source)
             memory.require("reading it", size, workers.reading_room)
-            if size > _LARGEST_HELD_FILE and _can_stream(recipe, task, size):
+            if size > _LARGEST_HELD_FILE and _is_better_streamed(recipe, task, size):
                 raise memory.TooLargeError("it is large")
         snapshot = InputSnapshot(source)
         contents: PointCloud | Input
@@ -112,7 +107,7 @@ def read_and_voxelize(recipe: Recipe, task: FileTask, workers: Workers) -> Whole
             contents = recipe.reader.read_as_it_is(source)
         else:
             contents = read_input(source, recipe.reader, model.voxelize)
-    if task.is_recorded or (task.target is not None and not output.needs_points):
+    if task.is_recorded or (task.target is not None and not recipe.output.needs_points):
         snapshot.digest()  # Now, so that replacing the file from here on does no harm.
     with workers.device():
         read, held = _network_input(recipe, task, contents, sharing)
@@ -126,9 +121,13 @@ def read_and_voxelize(recipe: Recipe, task: FileTask, workers: Workers) -> Whole
     return WholeFile(task, snapshot, read, tensor, program, layers, sharing * room, frees)
 
 
-def _can_stream(recipe: Recipe, task: FileTask, size: int) -> bool:
-    """Whether the file can be read in parts and tiled, with room on the disk for its points."""
-    if recipe.why_not_tileable(task.source) or not recipe.reader.splits(task.source):
+def _is_better_streamed(recipe: Recipe, task: FileTask, size: int) -> bool:
+    """Whether a large file can be read in parts and tiled, with room on the disk for its points."""
+    source = task.source
+    if recipe.why_not_tileable(source) or not recipe.reader.splits(source) or source.path is None:
+        return False
+    # Text has few points for the memory that parsing takes, and streaming parses it twice.
+    if not memory.is_las(source) and 3 * source.path.stat().st_size < _LARGEST_HELD_FILE:
         return False
     home = resolved(task.target).parents if task.target else [Path(tempfile.gettempdir())]
     return shutil.disk_usage(next(folder for folder in home if folder.is_dir())).free > 2 * size

@@ -26,7 +26,7 @@ from spcli.engine.halo import (
 from spcli.engine.memory import network_bytes
 from spcli.errors import SpcliError, located
 from spcli.inputs.reader import CloudStatistics
-from spcli.inputs.store import DiskArray, save_arrays
+from spcli.inputs.store import CELL_VOXELS, DiskArray, save_arrays
 from spcli.inputs.voxelize import PointCounts, Voxels
 from spcli.jobs import memory
 from spcli.jobs.facts import layer_reports
@@ -328,7 +328,9 @@ class _Cutter(Generic[S, T]):
         unit = self.halo.unit
         steps = [-(-edge // by) * by for edge, by in zip(self.edges or (), unit, strict=False)]
         halves = _halves(box, steps) if steps else None
-        if not halves and rows > _TILE_ROWS and _longer_side(box) > _WIDE_TILE * self.halo.width:
+        # The store reads whole cells, which adds to a tile as a halo of a few voxels would.
+        is_wide = _longer_side(box) > _WIDE_TILE * max(self.halo.width, CELL_VOXELS // 4)
+        if not halves and rows > _TILE_ROWS and is_wide:
             halves = _halves(box, unit)
         if not halves:
             yield box, rows

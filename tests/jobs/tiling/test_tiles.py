@@ -301,3 +301,10 @@ def test_the_process_stays_within_max_memory(suffix):
 
     assert peak(f"tiled{suffix}", "--max-memory", "300M") < 300 < peak(f"whole{suffix}") / 1.5
     assert Path(f"tiled{suffix}").read_bytes() == Path(f"whole{suffix}").read_bytes()
+
+
+def test_a_dense_cloud_is_not_cut_finer_than_the_store(cli, monkeypatch):
+    write_las("in.las", terrain(0, 2000, (9, 9)))
+    monkeypatch.setattr("spcli.jobs.whole._LARGEST_HELD_FILE", 1000)
+    monkeypatch.setattr("spcli.jobs.tiling.tiles._TILE_ROWS", 100)
+    assert cli("voxelize", "in.las", "--size", 1, "--json").json["files"][0]["tiles"] == 1
