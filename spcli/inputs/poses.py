@@ -22,6 +22,7 @@ from spcli.inputs.sweeps import MAX_SWEEPS, TIME, reads_time
 from spcli.io.files import resolved
 from spcli.io.kitti import lidar_to_camera
 from spcli.io.poses import (
+    MAX_FRAME,
     SECOND,
     MissingPoseError,
     PoseFile,
@@ -31,7 +32,7 @@ from spcli.io.poses import (
     read_sensor_pose,
     read_times,
     rigid_pose,
-    unit_of_stamp,
+    unit_of_epoch,
 )
 
 if TYPE_CHECKING:
@@ -41,6 +42,9 @@ _LONGEST_PERIOD = 3600
 _MAX_POSE_GAP = 1.5  # In seconds. Poses at 1 Hz pass, with their jitter.
 _SAME_STAMP = SECOND // 200  # Files round their times.
 _NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?)")
+_SECONDS = re.compile(r"\d{1,9}\.\d{3,}")
+_SPLIT_STAMP = re.compile(r"(?<!\d)(\d{10})[_-](\d{9})(?!\d)")  # Seconds and nanoseconds.
+_TIME_FILES, _CALIBRATION_FILE = ("times.txt", "timestamps.txt"), "calib.txt"
 
 _Row = TypeVar("_Row")
 _PoseOf = Callable[[], Array]  # It may raise MissingPoseError.
@@ -48,7 +52,7 @@ _PoseOf = Callable[[], Array]  # It may raise MissingPoseError.
 
 @dataclass(frozen=True)
 class SweepSettings:
-    """The options of docs/sweeps.md, under the same names. Times are in seconds."""
+    """The command line's options for sweeps, under the same names. Times are in seconds."""
 
     sweeps: int | None = None
     poses: str | None = None
@@ -61,9 +65,7 @@ class SweepSettings:
 
     def __post_init__(self) -> None:
         if self.sweeps is not None and not 1 <= self.sweeps <= MAX_SWEEPS:
-            raise SpcliError(
-                f"{option('sweeps', self.sweeps)} is not a count from 1 to {MAX_SWEEPS}"
-            )
+            raise SpcliError(f"{option('sweeps', self.sweeps)} is not from 1 to {MAX_SWEEPS}")
         reach, period = self.vehicle_reach, self.sweep_period
         if reach is not None and (self.sweeps is None or not 0 <= reach < math.inf):
             raise SpcliError(
@@ -100,9 +102,7 @@ def sweep_sources(
     """
     if settings.sweeps is None:
         if settings != SweepSettings():
-            raise SpcliError(
-                "poses and times are for joining sweeps", f"Add {option('sweeps', 'N')}."
-            )
+            raise SpcliError(f"poses and times are for joining sweeps: add {option('sweeps', 'N')}")
         return reader.sources(inputs, is_output)
     if settings == SweepSettings(sweeps=1):  # There is nothing to move.
         found = reader.sources(inputs, is_output)
@@ -114,11 +114,9 @@ def sweep_sources(
     if reader.frame is not None:
         items = [item for item in items if item.frame == reader.frame]
         if not items:
-            raise SpcliError(
-                f"there is no frame {reader.frame}: {option('frame')} counts a bag's from 0"
-            )
+            raise SpcliError(f"there is no frame {reader.frame}: a bag's frames count from 0")
     if all(item.pose_error for item in items):
-        _refuse_unposed(items)
+        items[0].require_pose()
     return Sources(items, every.is_batch if reader.frame is None else len(items) > 1)
 
 
@@ -133,14 +131,9 @@ def posed_sources(
     if frame is not None:
         raise SpcliError(f"{option('frame')} with {option('poses')} needs {option('sweeps', 'N')}")
     posed = [each for sequence in _sequences(sources, settings, topic) for each in sequence]
-    _refuse_unposed([each.source for each in posed])
+    for each in posed:
+        each.source.require_pose()
     return posed
-
-
-def _refuse_unposed(sources: Sequence[Source]) -> None:
-    for source in sources:
-        if error := source.pose_error:
-            raise SpcliError(f"{source.name}: {error.message}", error.hint)
 
 
 def _sequences(
@@ -148,9 +141,15 @@ def _sequences(
 ) -> Iterator[list[PosedSource]]:
     """A file of poses makes one sequence of all the sources. Otherwise each bag is one."""
     named = (settings.poses, settings.sensor_pose, settings.times)
-    option_files = {resolved(Path(name)) for name in named if name}  # They may lie among sweeps.
-    sweeps = [each for each in sources if not (each.path and resolved(each.path) in option_files)]
-    sweeps = _in_time_order(sweeps or sources)
+    option_files = {resolved(Path(name)) for name in named if name}
+
+    def is_sweep(source: Source) -> bool:
+        """The files that place the sweeps may lie among them."""
+        if Path(source.name).name in (*_TIME_FILES, _CALIBRATION_FILE):
+            return False
+        return source.path is None or resolved(source.path) not in option_files
+
+    sweeps = _in_time_order(list(filter(is_sweep, sources)) or sources)
     in_bags = all(source.frame is not None for source in sweeps)
     if settings.poses is not None and (not in_bags or os.path.isfile(settings.poses)):  # noqa: PTH113
         yield _from_file(sweeps, Path(settings.poses), settings, topic, in_bags)
@@ -158,9 +157,7 @@ def _sequences(
         for path, frames in itertools.groupby(sweeps, lambda source: source.path):
             yield _from_bag(list(frames), Path(str(path)), settings, topic)
     else:
-        raise SpcliError(
-            "only a bag carries its own poses", f"Give a file of them with {option('poses')}."
-        )
+        raise SpcliError(f"only a bag carries its poses: name a file with {option('poses')}")
 
 
 def _in_time_order(sources: Sequence[Source]) -> list[Source]:
@@ -207,30 +204,16 @@ def _from_file(
         raise SpcliError(f"{option('world_frame')} is for a bag's own poses, not for a file")
     file, numbers = read_poses(path), _frame_numbers(sweeps)
     is_one_each = len(file.poses) == len(sweeps)
-    if file.frames and file.stamps:  # Whole seconds, unless only frame numbers can pair them.
-        fits = numbers and not (is_one_each or in_bags) and {*numbers} <= {*file.frames}
-        file = replace(file, stamps=None) if fits else replace(file, frames=None)
     stamps = _stated_stamps(sweeps, settings, None if is_one_each else numbers)
-    if stamps is not None and is_one_each:
-        file = replace(file, stamps=None)
+    if stamps is not None and is_one_each and file.stamps:  # The options replace its times.
+        file = PoseFile(file.poses, None, None)
     if in_bags:
         stamps = stamps or _bag_stamps(sweeps, settings, topic)
     stamps = stamps or _stamps_in_names(sweeps)
     if stamps is None and not (file.stamps and is_one_each):
-        stamps = _stamps_from(_beside(sweeps, path, "times.txt", "timestamps.txt"), sweeps)
+        stamps = _stamps_from(_beside(sweeps, path, *_TIME_FILES), sweeps)
     with located(path):
-        if file.stamps and stamps and not (is_one_each and _are_in_step(file.stamps, stamps)):
-            matrices = np.array(file.poses)
-            rows = np.hstack([matrices[:, :3, 3], affine.to_quaternions(matrices)])
-            trajectory = Trajectory(file.stamps, rows, settings.max_pose_gap or _MAX_POSE_GAP)
-            poses: list[_PoseOf] = [partial(trajectory.at, stamp) for stamp in stamps]
-        elif file.frames and numbers and not (is_one_each and {*numbers} != {*file.frames}):
-            by_frame = dict(zip(file.frames, file.poses, strict=True))
-            poses = [partial(_pose_of_frame, by_frame, number) for number in numbers]
-        else:
-            row_numbers = None if file.stamps or file.frames or in_bags else numbers
-            poses = [pose.copy for pose in _paired_by_row(file.poses, "poses", sweeps, row_numbers)]
-            stamps = file.stamps or stamps
+        poses, stamps = _paired(file, sweeps, stamps, settings.max_pose_gap or _MAX_POSE_GAP)
     mounting, to_upright = _file_mounting(sweeps, path, file, settings)
     posed = [
         _posed(source, pose_of, mounting, stamps[index] if stamps else None)
@@ -239,6 +222,42 @@ def _from_file(
     if to_upright is None:
         return posed
     return [replace(each, pose=affine.compose(to_upright, each.pose)) for each in posed]
+
+
+def _paired(
+    file: PoseFile, sweeps: Sequence[Source], stamps: list[int] | None, max_gap: float
+) -> tuple[list[_PoseOf], list[int] | None]:
+    """Each sweep's pose, by frame number, by time or by row. Also the sweeps' stamps, if known."""
+    numbers, is_one_each = _frame_numbers(sweeps), len(file.poses) == len(sweeps)
+    in_bags = sweeps[0].frame is not None
+    if file.frames and numbers and _pairs_by_frame(file, numbers, in_bags, bool(stamps)):
+        rows = {frame: row for row, frame in enumerate(file.frames)}
+        for frame, pose in zip(file.frames, file.poses, strict=True):
+            if (pose != file.poses[rows[frame]]).any():
+                raise SpcliError(f"frame {frame} has two different poses")
+        if file.stamps and not stamps and not file.has_one_key:
+            stamps = [file.stamps[rows[number]] for number in numbers]
+        return [partial(_pose_of_frame, file, rows, number) for number in numbers], stamps
+    if file.stamps and stamps and not (is_one_each and _are_in_step(file.stamps, stamps)):
+        matrices = np.array(file.poses)
+        table = np.hstack([matrices[:, :3, 3], affine.to_quaternions(matrices)])
+        trajectory = Trajectory(file.stamps, table, max_gap)
+        return [partial(trajectory.at, stamp) for stamp in stamps], stamps
+    lines = None if file.stamps or file.frames or in_bags else numbers
+    poses = _paired_by_row(file.poses, "poses", sweeps, lines)
+    return [pose.copy for pose in poses], file.stamps or stamps
+
+
+def _pairs_by_frame(file: PoseFile, numbers: list[int], in_bags: bool, has_stamps: bool) -> bool:
+    """Whether the poses' frame numbers, and not their times or their order, pair them."""
+    frames = file.frames or []
+    if file.stamps:
+        prefers_time = in_bags or (len(frames) == len(numbers) if file.has_one_key else has_stamps)
+        return not prefers_time and {*numbers} <= {*frames}
+    if len(frames) != len(numbers) or {*frames} == {*numbers}:
+        return True
+    counts_rows = frames[0] <= 1 and frames == list(range(frames[0], frames[0] + len(frames)))
+    return not counts_rows and not {*frames}.isdisjoint(numbers)
 
 
 def _posed(
@@ -251,10 +270,10 @@ def _posed(
     return PosedSource(source, pose if mounting is None else affine.compose(pose, mounting), stamp)
 
 
-def _pose_of_frame(poses: dict[int, Array], number: int) -> Array:
-    if number not in poses:
+def _pose_of_frame(file: PoseFile, rows: dict[int, int], number: int) -> Array:
+    if number not in rows:
         raise MissingPoseError(f"the file of poses has no line for frame {number}")
-    return poses[number]
+    return file.poses[rows[number]]
 
 
 def _paired_by_row(
@@ -279,31 +298,28 @@ def _are_in_step(poses: Sequence[int], sweeps: Sequence[int]) -> bool:
     return all(abs(a - b) <= _SAME_STAMP for a, b in zip(poses, sweeps, strict=True))
 
 
-def _last_numbers(sweeps: Sequence[Source]) -> list[str]:
-    """The last number in each file's name, if they all have one and no two are the same."""
-    numbers = [_NUMBER.findall(Path(source.name).stem)[-1:] for source in sweeps]
-    distinct = list(dict.fromkeys(itertools.chain(*numbers)))
-    return distinct if len(distinct) == len(sweeps) else []
+def _numbers_in_names(sweeps: Sequence[Source]) -> list[tuple[str, ...]]:
+    """The last number of each file's name, then the one before it, and so on."""
+    stems = (_SPLIT_STAMP.sub(r"\1.\2", Path(each.name).stem) for each in sweeps)
+    return list(zip(*(_NUMBER.findall(stem)[::-1] for stem in stems), strict=False))
 
 
 def _frame_numbers(sweeps: Sequence[Source]) -> list[int] | None:
-    if all(source.frame is not None for source in sweeps):
-        frames = [source.frame or 0 for source in sweeps]
-        return frames if len(set(frames)) == len(frames) else None
-    words = _last_numbers(sweeps)
-    are_frames = all(word.isdecimal() and int(word) < 10**8 for word in words)
-    return [int(word) for word in words] if words and are_frames else None
+    """A bag's frames, or the last number in each file's name. None if any two are the same."""
+    numbers = [source.frame for source in sweeps if source.frame is not None]
+    if len(numbers) < len(sweeps):
+        words = next(iter(_numbers_in_names(sweeps)), ())
+        numbers = [int(word) for word in words if word.isdecimal() and int(word) < MAX_FRAME]
+    return numbers if len(set(numbers)) == len(sweeps) else None
 
 
 def _stamps_in_names(sweeps: Sequence[Source]) -> list[int] | None:
-    """From names such as 1532402927647951.pcd.bin, or 12.345678.pcd in seconds."""
-    stamps = []
-    for word in _last_numbers(sweeps):
-        unit = unit_of_stamp(word) or (SECOND if re.fullmatch(r"\d{1,9}\.\d{3,}", word) else None)
-        if unit is None:
-            return None
-        stamps.append(parse_stamp(word, unit))
-    return stamps or None
+    """From names such as 1532402927647951.pcd.bin, 1532402927_647951000.pcd or 12.345678.pcd."""
+    for words in _numbers_in_names(sweeps):
+        are_stamps = all(unit_of_epoch(float(word)) or _SECONDS.fullmatch(word) for word in words)
+        if are_stamps and len(set(words)) == len(words):
+            return list(map(parse_stamp, words))
+    return None
 
 
 def _bag_stamps(sweeps: Sequence[Source], settings: SweepSettings, topic: str | None) -> list[int]:
@@ -349,7 +365,7 @@ def _file_mounting(
     mounting, is_calibration = read_sensor_pose(settings.sensor_pose)
     if mounting is not None and not is_calibration:
         return mounting, None
-    if mounting is None and (calib := _beside(sweeps, path, "calib.txt")):
+    if mounting is None and (calib := _beside(sweeps, path, _CALIBRATION_FILE)):
         matrix = lidar_to_camera(calib)
         if matrix is not None and not _are_lidar_poses(file.poses, matrix):
             with located(calib):

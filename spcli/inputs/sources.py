@@ -72,6 +72,11 @@ class Source:
             self, name=name, path=path, partner=partner, as_given=self.name, earlier=earlier
         )
 
+    def require_pose(self) -> None:
+        if error := self.pose_error:
+            frame = "" if self.frame is None else f"#{self.frame}"
+            raise SpcliError(f"{self.name}{frame}: {error.message}", error.hint)
+
     @cached_property
     def files(self) -> list[Path]:
         """Every file that reading the source may open, with its sidecars and earlier sweeps."""

@@ -18,7 +18,7 @@ from spcli.io.clouds.joining import concatenate
 TIME = "time"
 MAX_SWEEPS = 256
 
-_SPARE = 4  # A job reads a few files ahead.
+_SPARE = 4  # Sweeps to keep beyond those in use, since a job reads a few files ahead.
 _SHORTEST_PERIOD = 0.005  # In seconds. No lidar sweeps faster.
 _SAMPLED_POINTS = 10_000
 
@@ -36,12 +36,10 @@ class RecentSweeps:
 
     def joined(self, source: Source) -> PointCloud:
         """The source's points, and then those of its earlier sweeps, moved into its frame."""
-        if error := source.pose_error:
-            frame = "" if source.frame is None else f"#{source.frame}"
-            raise SpcliError(f"{source.name}{frame}: {error.message}", error.hint)
+        source.require_pose()
         sweeps = source.earlier or ()
         with self._lock:
-            with collecting_warnings():  # Each sweep gives its warnings at its own turn.
+            with collecting_warnings():  # A sweep warns only when it is the newest.
                 oldest_first = [self._recall(sweep.source) for sweep in reversed(sweeps)]
             self._clouds[_key(source)] = newest = self._read(source)
             while len(self._clouds) > len(sweeps) + _SPARE:

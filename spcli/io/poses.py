@@ -26,6 +26,7 @@ MAX_FRAME = 10**8  # A larger whole number is a time.
 _SLACK = 0.01  # Files round their rotations, some to three digits.
 _LATEST = 10**11 * SECOND  # The year 5138. Milliseconds since 1970, read as seconds, are past it.
 _MOST_EXTRAPOLATED = SECOND // 4  # A recording starts and ends its topics at different times.
+_SPIKE_METRES, _SPIKE_SPEED = 0.5, 50  # No vehicle goes so far and back at so many m/s.
 _POSES_PER_STAMP = 1.5  # With more, the stamps no longer identify the poses.
 
 _POSE = ("x", "y", "z", "qx", "qy", "qz", "qw")
@@ -33,15 +34,23 @@ _MATRIX_SIZES = (12, 16)
 _TIME_UNITS = {"s": SECOND, "sec": SECOND, "ms": 10**6, "us": 10**3, "ns": 1}
 _LENGTH_UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001}
 _UNIT = re.compile(r"(.+?)(?:\[(.*)\]|\((.*)\)|_(s|sec|[mun]s|[cm]?m))?")
+_QUATERNION = "(q|quat|quaternion|o|ori|orientation|r|rot|rotation)"
 # How headers name the columns. The first pattern that fits a lowercase name counts.
 _COLUMN_NAMES = {
     "nanoseconds": r"(.*\.)?(nsecs?|nanosec)",
     "time": r"ts?|secs?|seconds|(.*[._])?(time|(time_?)?stamp)(\.secs?)?",
-    "frame": r"frame(_?(id|index|idx|number))?|index|idx|id|scan(_?id)?",
-    **{f"q{a}": rf"(.*\.)?(q|quat|quaternion|orientation|ori)([._](\w+_)?)?{a}" for a in "xyzw"},
+    "frame": r"(frame|scan)(_?(id|index|idx|number))?",
+    "index": r"index|idx|id",
+    **{
+        f"q{a}": rf"(.*\.)?{_QUATERNION}([._](\w+_)?)?[{a}{unit}]|{a}[._]?{_QUATERNION}"
+        for a, unit in zip("xyzw", "ijkr", strict=True)
+    },
     **{a: rf"(.*\.)?((t|p|pos|position|trans|translation)([._](\w+_)?)?)?{a}" for a in "xyz"},
 }
-_ROTATION_WORDS = re.compile(r"\b(w|q_?w|q_?0|q?wxyz|yaw)\b(?![./])|(quat|ori)\w*[._]?w\b|_w *\[")
+_ROTATION_WORDS = re.compile(
+    r"\b(q_?[w0]|q?wxyz|w\W+x|yaw\W+(pitch|roll)|(pitch|roll)\W+yaw|(w|scalar|real)\W(part )?first)"
+    r"\b(?![./]\w)|(quat|ori)\w*[._]?w\b|_w *\[|\bz\W+w\b"
+)
 _W_LAST = re.compile(r"x\W*q?y\W*q?z\W*q?w\W*$")
 
 _T = TypeVar("_T")
@@ -58,7 +67,8 @@ class PoseFile:
 
     poses: list[Array]  # 4x4, from the vehicle's frame to the world's.
     stamps: list[int] | None
-    frames: list[int] | None  # Beside `stamps`, from an unnamed column such as 1.0, 2.0, 3.0.
+    frames: list[int] | None
+    has_one_key: bool = False  # Both come from one unnamed column, such as 1.0, 2.0, 3.0.
 
 
 class _Column(NamedTuple):
@@ -75,9 +85,12 @@ def read_poses(path: Path) -> PoseFile:
         width = len(next(iter(lines.values())))
         columns = _named_columns(header, width)
         poses = _parse_lines(lines, lambda words: _pose(words, width, columns))
-        if "time" in columns:
-            return PoseFile(poses, _parse_lines(lines, lambda words: _stamp(words, columns)), None)
-        if key := columns.get("frame"):
+        key = columns.get("frame") or columns.get("index")
+        if "time" in columns:  # Beside it, an index counts rows, and a frame_id may be a name.
+            words = [line[key.place] for line in lines.values() if key and "frame" in columns]
+            frames = list(map(_frame, words)) if "".join(words).isdecimal() else None
+            return PoseFile(poses, _parse_lines(lines, lambda line: _stamp(line, columns)), frames)
+        if key:
             return PoseFile(poses, None, _parse_lines(lines, lambda line: _frame(line[key.place])))
         if columns or width in _MATRIX_SIZES:
             return PoseFile(poses, None, None)
@@ -85,7 +98,8 @@ def read_poses(path: Path) -> PoseFile:
     if any(stamp % SECOND or stamp >= MAX_FRAME * SECOND for stamp in stamps):
         return PoseFile(poses, stamps, None)
     are_frames = all(words[0].isdecimal() for words in lines.values())
-    return PoseFile(poses, None if are_frames else stamps, [stamp // SECOND for stamp in stamps])
+    frames = [stamp // SECOND for stamp in stamps]
+    return PoseFile(poses, None if are_frames else stamps, frames, has_one_key=True)
 
 
 def _words(line: str) -> list[str]:
@@ -128,10 +142,12 @@ def _named_columns(header: Sequence[str], width: int) -> dict[str, _Column]:
         elif width == 8 and found[0][0] is None:
             found[0] = "time", found[0][1]
         columns = {name: _Column(i, unit) for i, (name, unit) in enumerate(found) if name}
-        is_keyed = not columns.keys().isdisjoint(("time", "frame")) or width == len(_POSE)
-        if len(found) == width and columns.keys() >= set(_POSE) and is_keyed:
+        is_keyed = not columns.keys().isdisjoint(("time", "frame", "index"))
+        lists_columns = len(found) == width and columns.keys() >= set("xyz")
+        if lists_columns and columns.keys() >= set(_POSE) and (is_keyed or width == len(_POSE)):
             return columns
-        if _names_another_rotation(line) and width not in _MATRIX_SIZES:
+        is_unclear = lists_columns and width == 8 and not _W_LAST.search(line)
+        if is_unclear or (_names_another_rotation(line) and width not in _MATRIX_SIZES):
             raise SpcliError(
                 f"its header '{line[:100]}' does not name {width} columns that spcli knows",
                 "Name them time, x, y, z, qx, qy, qz and qw, in any order. "
@@ -217,16 +233,20 @@ def _time(words: list[str]) -> int:
     return int(start.timestamp()) * SECOND + parse_stamp(seconds or "nan")
 
 
-def unit_of_stamp(word: str) -> int | None:
-    """For a time since 1970, its unit in nanoseconds, which the count of digits gives away."""
-    digits = re.fullmatch(r"([12][0-9]*)(\.[0-9]*)?", word)
-    return {10: SECOND, 13: 10**6, 16: 10**3, 19: 1}.get(len(digits[1])) if digits else None
+def unit_of_epoch(time: float) -> int | None:
+    """For a time since 1970, its unit in nanoseconds, which its magnitude gives away.
+
+    The finer units reach back to 1979, since Argoverse's stamps lie in 1980.
+    """
+    if 1e9 <= time < 3e9:
+        return SECOND
+    return next((unit for unit in (10**6, 10**3, 1) if 3e17 <= time * unit < 3e18), None)
 
 
 def parse_stamp(word: str, unit: int | None = None) -> int:
     """In nanoseconds, from the digits as written. `unit` is that of the word, if it is stated."""
-    unit = unit or unit_of_stamp(word) or SECOND
     (value,) = parse_numbers(word)
+    unit = unit or unit_of_epoch(value) or SECOND
     if not abs(value) * unit < _LATEST:
         raise SpcliError(f"{value:g} is not a time in seconds", "Convert the times to seconds.")
     return round(Decimal(repr(value) if unit == SECOND else word) * unit)
@@ -277,6 +297,11 @@ class Trajectory:
             )
         self._stamps, rows = np.unique(stamps, return_index=True)
         self._poses, self._max_gap = poses[rows], max_gap
+        if (spikes := _count_spikes(self._stamps, self._poses[:, :3])) > 2 + len(rows) // 100:
+            raise SpcliError(
+                f"the poses leap away and back {spikes:,} times, as if two sources were mixed",
+                f"Name a topic or a file that has one source with {option('poses')}.",
+            )
 
     def at(self, stamp: int) -> Array:
         """The 4x4 pose. Raises MissingPoseError where it is not known."""
@@ -302,6 +327,16 @@ class Trajectory:
                 f"If the vehicle moved steadily, raise it with {option('max_pose_gap')}.",
             )
         return rigid_pose(_between(poses[after - 1], poses[after], (stamp - start) / gap))
+
+
+def _count_spikes(stamps: Array, positions: Array) -> int:
+    """How many positions lie far from both neighbours, which lie near each other."""
+    with np.errstate(all="ignore"):
+        steps = affine.lengths(np.diff(positions, axis=0))
+        detours = np.minimum(steps[:-1], steps[1:])
+        is_far = detours > _SPIKE_METRES + 4 * affine.lengths(positions[2:] - positions[:-2])
+        is_fast = 2 * detours > _SPIKE_SPEED * (stamps[2:] - stamps[:-2]) / SECOND
+    return np.count_nonzero(is_far & is_fast)
 
 
 def _between(start: Array, end: Array, share: float) -> Array:

@@ -70,6 +70,11 @@ ROSTOPIC = "%time,field.header.stamp,field.header.frame_id," + ",".join(
         ("timestamp_ns,qw,qx,qy,qz,tx_m,ty_m,tz_m", lambda t, p, q: [nanoseconds(t), *q, *p]),
         (f"{EUROC}q_RS_z [],v_RS_R_x [m s^-1]", lambda t, p, q: [nanoseconds(t), *p, *q, 9]),
         (ROSTOPIC, lambda t, p, q: [5, nanoseconds(t), "map", *p, *q[1:], q[0]]),
+        ("# t x y z rot_w rot_x rot_y rot_z", lambda t, p, q: [t, *p, *q]),
+        ("# t x y z qr qi qj qk", lambda t, p, q: [t, *p, *q]),
+        ("# t x y z w_q x_q y_q z_q", lambda t, p, q: [t, *p, *q]),
+        ("# W frame, yaw-aligned to north", lambda t, p, q: [t, *p, *q[1:], q[0]]),
+        ("# nanoseconds", lambda t, p, q: [f"{nanoseconds(t):.18e}", *p, *q[1:], q[0]]),
         ("# gps_seconds x y z qw qx qy qz", lambda t, p, q: [t, *p, *q]),
         ("# time, position, quaternion (x y z w)", lambda t, p, q: [t, *p, *q[1:], q[0]]),
         ("#sec,nsec,x,y,z,qw,qx,qy,qz", lambda t, p, q: [7, round(t * 1e9), *p, *q]),
@@ -91,6 +96,8 @@ def test_a_header_names_the_columns(cli, header, row):
     [
         "# t x y z w x y z",
         "# t x y z q0 q1 q2 q3",
+        "# t x y z q1 q2 q3 q4",
+        "# the scalar part first",
         "# quaternions are wxyz",
         "# id t x y z roll pitch yaw",
         "a b c d e f g h",
@@ -104,7 +111,13 @@ def test_a_header_that_cannot_be_followed_is_refused(cli, header):
 
 
 @pytest.mark.parametrize(
-    "name", [lambda t: f"n015-2018__TOP__{nanoseconds(t) // 1000}", lambda t: f"{1.7e9 + t:.4f}"]
+    "name",
+    [
+        lambda t: f"n015-2018__TOP__{nanoseconds(t) // 1000}",
+        lambda t: f"{1.7e9 + t:.4f}",
+        lambda t: f"{nanoseconds(t)}_lidar0",
+        lambda t: f"1700000000_{round(t * 1e9):09}",
+    ],
 )
 @pytest.mark.parametrize("times", [DENSE_TIMES, np.add(SWEEP_TIMES, 0.03)])
 def test_poses_are_paired_by_the_stamps_in_names(cli, name, times):
@@ -286,3 +299,56 @@ def test_odometry_that_ends_early_or_mixes_frames_is_refused(cli):
             bag.odometry(0.1, vehicle_at(0)[1], world=world)
             bag.cloud(5, sweep_at(5), "base_link")
         cli.refuses("merge", name, "--poses=/odom", "-o", "a.ply", says=[says])
+
+
+def test_argoverses_stamps_lie_in_1980(cli):
+    def stamp(seconds):
+        return 315_966_265_259_836_000 + round(seconds * 1e9)
+
+    write_sweeps(map(stamp, SWEEP_TIMES))
+    write_rows([[stamp(t), *vehicle_at(t)[1]] for t in DENSE_TIMES])
+    assert_mapped(cli, "sweeps", "--poses=poses.txt")
+
+
+@pytest.mark.parametrize("frames", [range(9), [6, 2, 5, 3]])
+def test_a_header_may_name_frames_beside_times(cli, frames):
+    times = np.divide([2, 3, 5, 6], 10)
+    write_sweeps("2356", times=times)
+    rows = [[n, n / 10, *vehicle_at(n / 10)[1]] for n in frames]
+    write_rows(rows, "frame time x y z qx qy qz qw")
+    assert_mapped(cli, "sweeps", "--poses=poses.txt", times=times)
+
+
+@pytest.mark.parametrize(
+    ("frames", "says"), [([0, 1, 3, 4], "no line for frame 2"), ([0, 1, 1, 2, 3], "two different")]
+)
+def test_frame_numbers_that_do_not_fit_are_refused(cli, frames, says):
+    write_sweeps("0123")
+    write_rows([[frame, *vehicle_at(row)[1]] for row, frame in enumerate(frames)])
+    cli.refuses("merge", "sweeps", "--poses=poses.txt", "-o", "a.ply", says=[says])
+
+
+def test_a_glob_may_match_the_files_of_poses_and_times(cli):
+    write_sweeps()
+    write_rows([vehicle_at(t)[0].ravel() for t in SWEEP_TIMES], path="sweeps/poses.txt")
+    np.savetxt("sweeps/times.txt", SWEEP_TIMES)
+    assert_mapped(cli, "sweeps/*", "--poses=sweeps/poses.txt")
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_two_publishers_of_one_link_are_refused(cli, every):
+    with Recorder("drive") as bag:
+        add_drive(bag)
+        for seconds in DENSE_TIMES[::every] + 0.004:
+            bag.transform(seconds, "odom", "base_link", pose(1, (45, seconds, 0))[1])
+    cli.refuses("merge", "drive", "--poses=/tf", "-o", "a.ply", says=["two sources"])
+
+
+def test_the_vehicle_is_in_the_namespace_of_the_clouds_frame(cli):
+    with Recorder("drive") as bag:
+        for seconds in SWEEP_TIMES:
+            bag.transform(seconds, "a/odom", "a/base_link", vehicle_at(seconds)[1])
+            bag.transform(seconds, "odom", "base_link", pose(seconds)[1])
+            bag.cloud(seconds, sweep_at(seconds), "a/lidar")
+    sensor = ",".join(map(str, MOUNTING[1]))
+    assert_mapped(cli, "drive", "--poses=/tf", f"--sensor-pose={sensor}")

@@ -149,6 +149,11 @@ class _FrameTree:
                 f"{option('poses')}.",
             )
 
+    def vehicle_of(self, frame: str) -> str:
+        """`base_link`, in the frame's namespace if there is one."""
+        namespaced = f"{frame.rpartition('/')[0]}/{_VEHICLE}"
+        return namespaced if namespaced in self.links else _VEHICLE
+
     def is_vehicles_world(self, frame: str) -> bool:
         """Whether a frame is the root in which the vehicle moves, whatever its name."""
         if frame in self.links or _is_vehicle(frame) or self.ancestry(_VEHICLE, frame)[-1] != frame:
@@ -202,7 +207,7 @@ class BagPoses:
         """None if the transforms do not follow the vehicle, or odometry does so better."""
         tree, world, has_odometry = self._tree, self.world, bool(self._odometry_connections)
         is_registered = frame == world or is_world(frame) or tree.is_vehicles_world(frame)
-        start = _VEHICLE if self.of_vehicle and not is_registered else frame
+        start = tree.vehicle_of(frame) if self.of_vehicle and not is_registered else frame
         target = world or (frame if is_registered else tree.default_world(start))
         if (route := tree.route(start, target)) is None:
             return None
