@@ -121,7 +121,7 @@ def named_field(cloud: PointCloud, name: str) -> LabelField:
 def may_be_classes(cloud: PointCloud, name: str) -> bool:
     """Whether a field holds integers, and has no other standard meaning."""
     las = cloud.details.las
-    is_standard = las and name not in las.header.point_format.extra_dimension_names
+    is_standard = las and name in las.header.point_format.standard_dimension_names
     if is_standard or name.lower() in ("intensity", "instance", "ring", "r", "g", "b"):
         return False
     return cloud.fields[name].ndim == 1 and cloud[name].dtype.kind in "iu"

@@ -118,6 +118,14 @@ def test_points_outside_the_models_range_are_misses(cli):
     assert ious(cli, "out.laz") == {"2": 1 / 6, "6": 0}
 
 
+@pytest.mark.filterwarnings("ignore::spcli.errors.SpcliWarning")
+def test_a_named_field_is_found_in_a_las_file_that_lost_its_record(cli):
+    configure(truth=[2, 6])
+    cli(*RUN, "-o", "out.las", "--label-field", "pred")
+    Path("out.las").write_bytes(Path("out.las").read_bytes().replace(b"labelling=", b"_" * 10))
+    assert ious(cli, "out.las", "--classes", "net.yaml") == {"ground": 1 / 2, "building": 0}
+
+
 def test_two_runs_are_compared_by_what_they_wrote(cli):
     cli(*RUN, "-o", "a.laz", "--label-field", "pred")
     cli(*RUN, "-o", "b.laz", "--label-field", "pred", "--set", "classes.asprs=[6,2]")
