@@ -84,7 +84,7 @@ class StoredFile:
     at_once: int  # The points in a part, dropped ones included.
     counts: PointCounts  # Before any cap.
     empty_cloud: PointCloud  # With the file's fields, CRS and adjustments.
-    color_scale: int | None  # The file's, where a mosaic's may be larger.
+    color_scale: int | None  # Of this file alone, also in a mosaic.
     records: list[DiskArray]  # Of a LAZ, so that it is decompressed only once.
     intake: Intake
 
@@ -100,8 +100,8 @@ def points_at_once(recipe: Recipe) -> int:
 def read_parts(recipe: Recipe, source: Source, at_once: int) -> Iterator[PointCloud]:
     """The parts before any adjustment. A file that cannot be split must fit in memory."""
     if not recipe.reader.splits(source):
-        needs_whole = f"{option('normals')} and {option('remove_outliers')}"
-        hint = f"Its format is read whole, or {needs_whole} need that. A LAZ is read in parts."
+        whole_only = f"{option('normals')} or {option('remove_outliers')}"
+        hint = f"LAZ, Parquet and binary PLY are read in parts, but not with {whole_only}."
         with located(source.name):
             memory.require("reading it", memory.reading_bytes(source), recipe.memory, hint)
     return recipe.reader.read_in_parts(source, at_once)
@@ -133,13 +133,13 @@ def store_file(
     intake.levelling, grid = levelling, intake.grid
     # A voxel may have points in several parts, so caps and means wait for the tiles.
     uncapped = make_grid(replace(grid.settings, origin="min", max_points=None, reduce="first"))
-    is_written, scales = task.target and recipe.output.needs_points, [0]
-    empty_clouds: list[PointCloud] = []
-    counts = np.zeros(len(fields(PointCounts)), np.int64)
+    is_written = task.target is not None and recipe.output.needs_points
+    counts, color_scale, empty = np.zeros(len(fields(PointCounts)), np.int64), 0, None
 
     def voxelized() -> Iterator[_VoxelizedPart]:
+        nonlocal counts, color_scale, empty
         for read in read_parts(recipe, task.source, at_once):
-            scales.append(read.color_scale or 0)
+            color_scale = max(color_scale, read.color_scale or 0)
             las, cloud = read.details.las, recipe.reader.adjust(read, statistics)
             is_spooled = is_written and las and las.header.fixed.are_points_compressed
             records = las.records if las and is_spooled and len(cloud) <= at_once else None
@@ -147,18 +147,18 @@ def store_file(
                 part = cloud if len(cloud) <= at_once else cloud.take(slice(begin, begin + at_once))
                 voxels, raw, features = intake.add(part, model.device, uncapped)
                 yield _VoxelizedPart(int(counts.sum()), voxels, (*raw.shift,), features, records)
-                counts[:] += astuple(voxels.counts)
-            empty_clouds[:] = [cloud.take(np.zeros(0, np.intp))]
+                counts += astuple(voxels.counts)
+            empty = cloud.take(np.zeros(0, np.intp))
 
     model.device.limit_memory(recipe.memory // 8)
     saved = list(overlapped(recipe, lambda part: part.save(task.index, scratch), voxelized(), 1))
     parts, records = [p for p, _ in saved if p], [r for _, spooled in saved for r in spooled]
-    totals, (empty,) = PointCounts(*counts.tolist()), empty_clouds
-    empty = empty.with_fields(dict(empty.fields))  # Without its hold on the last part's points.
+    assert empty is not None
+    totals, empty = PointCounts(*counts.tolist()), empty.with_fields(dict(empty.fields))
     empty.details.las = None
     intake.check_points(totals)
     return StoredFile(
-        input_hash, parts, at_once, totals, empty, max(scales) or None, records, intake
+        input_hash, parts, at_once, totals, empty, color_scale or None, records, intake
     )
 
 

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import laspy
+import numpy as np
 import pyproj
 import pytest
-from support.jobs import terrain, write_las
+from support.jobs import terrain, unet, write_las
 
 JOB = ("voxelize", "in", "--size", 1, "--mosaic", "--json")
 FEET = pyproj.CRS.from_epsg(2263)
@@ -57,3 +58,22 @@ def test_a_resumed_mosaic_refuses_what_a_fresh_one_does(cli):
     Path("fresh").mkdir()
     for folder in ("fresh", "out", "out"):
         cli.refuses(*JOB, "-o", folder, says=["one CRS", "a.las", "far.las"])
+
+
+def test_a_mosaic_across_two_utm_zones_is_levelled_as_one_cloud(cli):
+    """Web Mercator at 60 degrees north, where 6 degrees east is x = 667,917."""
+    rows = terrain(1, 2000)
+    west = rows[:, 0] < 2
+    for name, part in {
+        "in/a": rows[west],
+        "in/b": rows[~west],
+        "all": rows[np.argsort(~west, kind="stable")],
+    }.items():
+        data = laspy.read(write_las(f"{name}.las", part, corner=(667_915, 8_400_000, 0)))
+        data.header.add_crs(pyproj.CRS.from_epsg(3857))
+        data.write(f"{name}.las")
+    run = "run", unet(), "--channels", "scores"
+    cli(*run, "all.las", "-o", "whole.las")
+    cli(*run, "in", "--mosaic", "--format", "las", "-o", "out")
+    parts = [laspy.read(f"out/{name}.las").points.array for name in "ab"]
+    assert np.concatenate(parts).tobytes() == laspy.read("whole.las").points.array.tobytes()
