@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.random import Generator
 
 from spcli.backends.protocol import Device
 from spcli.config.schema import Training
@@ -15,8 +16,8 @@ from spcli.inputs.store import CELL_VOXELS
 from spcli.inputs.voxelize import Voxels, voxels_of
 from spcli.training.store import TARGET, StoredCloud
 
-Random = np.random.Generator
 _FEWEST_POINTS_IN_A_CELL = 12  # A cloud that is sparse already is not thinned further.
+_FEWEST_POINTS_IN_A_CROP = 500
 _NORMALS = ("nx", "ny", "nz")
 _MOST_VALIDATION_VOXELS = 2_000_000  # Beyond this, evenly spaced pieces stand for all.
 _PIECE_VOXELS = 250_000
@@ -56,12 +57,12 @@ class CropSampler:
         sizes = [np.sqrt([s.voxels[s.labelled > 0].sum() for s in group]) for group in groups]
         self._shares = np.concatenate([size / size.sum() / len(groups) for size in sizes])
 
-    def batch(self, rng: Random) -> Crop:
+    def batch(self, rng: Generator) -> Crop:
         """One step's crops, as one tensor."""
         chosen = rng.choice(len(self._clouds), self._settings.batch, p=self._shares)
         return _as_batch([self._crop(self._clouds[index], rng) for index in chosen])
 
-    def _crop(self, stored: StoredCloud, rng: Random) -> Crop:
+    def _crop(self, stored: StoredCloud, rng: Generator) -> Crop:
         settings = self._settings
         # Half of the crops keep every point, and the others as few as the settings allow.
         share = settings.thin ** max(0.0, rng.uniform(-1, 1))
@@ -75,7 +76,8 @@ class CropSampler:
         taken = 1 + np.searchsorted(np.cumsum(sizes[nearest]), settings.voxels)
         records = stored.read(np.sort(nearest[:taken]))
         if share < 1:
-            records = records[rng.random(len(records)) < max(share, 500 / len(records))]
+            share = max(share, _FEWEST_POINTS_IN_A_CROP / len(records))
+            records = records[rng.random(len(records)) < share]
         # A sweep turns about its sensor, so that features keep their meaning.
         low, high = stored.cells.min(axis=0), stored.cells.max(axis=0)
         around_origin = ((low < 0) & (high > 0)).all()
@@ -85,7 +87,7 @@ class CropSampler:
 
 
 def _augmented(
-    fields: dict[str, Array], pivot: Sequence[float], settings: Training, grid: Grid, rng: Random
+    fields: dict[str, Array], pivot: Sequence[float], settings: Training, grid: Grid, rng: Generator
 ) -> dict[str, Array]:
     """Rotate, mirror, tilt and scale the points, and shift them against the voxel grid."""
     # Streets and walls often run along an axis, which makes voxels line up.

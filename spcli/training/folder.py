@@ -36,13 +36,9 @@ from spcli.io.files import (
 from spcli.io.weights.files import write_weights
 from spcli.jobs.folders import locked, move_aside
 
-FORMAT_VERSION = 1
-CONFIG, WEIGHTS, STATE, CURVES = (
-    "model.yaml",
-    "model.safetensors",
-    "state.safetensors",
-    "curves.png",
-)
+_FORMAT_VERSION = 1
+CONFIG, WEIGHTS = "model.yaml", "model.safetensors"
+STATE, CURVES = "state.safetensors", "curves.png"
 _FILES = (CONFIG, WEIGHTS, STATE, CURVES)
 _SCRATCH = ".spcli.points"
 _MOST_NAMED_CLASSES = 20
@@ -74,20 +70,20 @@ class History:
 
 
 class TrainingFolder:
-    """Make one with `open_folder`, and call `resume` before `save`."""
+    """Make one with `open_folder`, and call `resume` before saving."""
 
     def __init__(self, path: Path, config: Config) -> None:
         self.scratch = path / _SCRATCH
         self._path, self._config = path, config
-        self._history, self._is_state_foreign = History(""), False
+        self.history, self._is_state_foreign = History(""), False
 
     @property
     def holds_another_model(self) -> bool:
         """Whether saving a model would replace the one of an earlier training."""
-        return not self._history.has_model and (self._path / WEIGHTS).exists()
+        return not self.history.has_model and (self._path / WEIGHTS).exists()
 
-    def resume(self, identity: str, force: bool) -> tuple[History, dict[str, Array]]:
-        """The history and the arrays that the same training saved, or else a new start.
+    def resume(self, identity: str, force: bool) -> dict[str, Array]:
+        """Load the history that the same training saved, and return its arrays, if there are any.
 
         A folder that holds another model is refused, unless `force` is set.
         """
@@ -102,8 +98,8 @@ class TrainingFolder:
         if earlier.hashes is None:
             earlier.hashes = self._inferred_hashes(earlier, arrays, is_same)
         if is_same and not force:
-            self._history = earlier
-            return earlier, arrays
+            self.history = earlier
+            return arrays
         if not force and (saved or self._weights_in_place()):
             what = (
                 "a training with other data, settings or starting weights"
@@ -111,8 +107,8 @@ class TrainingFolder:
                 else "a model that this training did not write"
             )
             raise SpcliError(f"{self._path} holds {what}", _start_again())
-        self._history = History(identity, has_model=False, hashes=earlier.hashes)
-        return self._history, {}
+        self.history = History(identity, has_model=False, hashes=earlier.hashes)
+        return {}
 
     def _weights_in_place(self) -> dict[str, Array]:
         """The arrays in the folder's weights file, or none if there is no such readable file."""
@@ -140,14 +136,9 @@ class TrainingFolder:
         hashes = {name: [file_hash(self._path / name)] for name in names}
         return hashes | {CONFIG: [hashlib.sha256(text.encode()).hexdigest() for text in texts]}
 
-    def save(self, arrays: Mapping[str, Array], weights: Mapping[str, Array] | None) -> None:
-        """Write the state with `arrays`, and the model and its curves if there are `weights`."""
-        if weights is not None:
-            self._save_model(arrays, weights)
-        self._write_state(arrays)
-
-    def _save_model(self, arrays: Mapping[str, Array], weights: Mapping[str, Array]) -> None:
-        history, path = self._history, self._path
+    def save_model(self, arrays: Mapping[str, Array], weights: Mapping[str, Array]) -> None:
+        """Write the model with `weights`, its curves, and the state with `arrays`."""
+        history, path = self.history, self._path
         assert history.hashes is not None and self._config.classes is not None
         with staging_writes() as staged:
             write_weights(path / WEIGHTS, weights)
@@ -160,7 +151,7 @@ class TrainingFolder:
         # Until the renames are done a file may have either hash, so the state first lists both.
         for name, written in files.items():
             history.hashes.setdefault(name, []).append(file_hash(written.partial))
-        self._write_state(arrays)
+        self.save_state(arrays)
         for name, written in files.items():
             with writing(path / name):
                 if written.final.is_file() and file_hash(written.final) not in history.hashes[name]:
@@ -168,14 +159,16 @@ class TrainingFolder:
                 written.commit()
             history.hashes[name] = history.hashes[name][-1:]
         history.has_model = True
+        self.save_state(arrays)
 
-    def _write_state(self, arrays: Mapping[str, Array]) -> None:
+    def save_state(self, arrays: Mapping[str, Array]) -> None:
+        """Write the history and `arrays`, from which the training can resume."""
         if self._is_state_foreign:
             with writing(self._path / STATE):
                 move_aside(self._path / STATE)
             self._is_state_foreign = False
         # One key, since safetensors writes several in a random order.
-        text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self._history)})
+        text = json.dumps({"format_version": _FORMAT_VERSION, **asdict(self.history)})
         with atomic_write(self._path / STATE) as file:
             file.write(safetensors.numpy.save(dict(arrays), {"training": text}))
 
@@ -213,12 +206,12 @@ def read_state(folder: Path) -> tuple[History, dict[str, Array]] | None:
             with safetensors.safe_open(path, "numpy") as file:
                 stored = json.loads((file.metadata() or {})["training"])
                 arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            if (version := stored["format_version"]) == FORMAT_VERSION:
+            if (version := stored["format_version"]) == _FORMAT_VERSION:
                 return msgspec.convert(stored, History), arrays
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
             raise SpcliError("this is not the state of a training", _start_again()) from None
         raise SpcliError(
-            f"it has version {version}, and this spcli reads version {FORMAT_VERSION}",
+            f"it has version {version}, and this spcli reads version {_FORMAT_VERSION}",
             "Upgrade spcli.",
         )
 
@@ -230,30 +223,17 @@ def _start_again() -> str:
 def _config_text(config: Config) -> str:
     training = msgspec.json.decode(msgspec.json.encode(config.training))
     described = {"version": 1, "description": f"Trained from {config.source}", "weights": WEIGHTS}
-    return _as_yaml(described | config.resolved() | config.expectations() | {"training": training})
+    document = described | config.resolved() | config.expectations() | {"training": training}
+    style: dict[str, Any] = {"sort_keys": False, "default_flow_style": None, "allow_unicode": True}
+    return str(yaml.dump(document, Dumper=_QuotingDumper, width=200, **style))
 
 
 class _QuotingDumper(yaml.SafeDumper):
     """A config reads `1e5` as a number, where PyYAML would write that text bare."""
 
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        return self.represent_scalar(
-            "tag:yaml.org,2002:str", data, "'" if data[:1] in "+-.0123456789" else None
-        )
-
-
-_QuotingDumper.add_representer(str, _QuotingDumper.represent_str)
-
-
-def _as_yaml(document: Mapping[str, Any]) -> str:
-    return yaml.dump(
-        dict(document),
-        Dumper=_QuotingDumper,
-        sort_keys=False,
-        default_flow_style=None,
-        width=200,
-        allow_unicode=True,
-    )
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        may_be_number = tag.endswith(":str") and value[:1] in "+-.0123456789"
+        return super().represent_scalar(tag, value, "'" if may_be_number else style)
 
 
 def _draw_curves(history: History, names: Sequence[str], target: Path) -> None:
@@ -265,9 +245,8 @@ def _draw_curves(history: History, names: Sequence[str], target: Path) -> None:
     values, window = [history.losses[step - 1] for step in steps], 1 + len(steps) // 40
     loss.plot(steps, values, color="0.8", linewidth=0.6)
     if steps:
-        loss.plot(
-            steps[window - 1 :], np.convolve(np.array(values), np.ones(window) / window, "valid")
-        )
+        smoothed = np.convolve(np.array(values), np.ones(window) / window, "valid")
+        loss.plot(steps[window - 1 :], smoothed)
     loss.set(xlabel="step", title="Training loss", ylim=(0, None))
     for axes in scores:
         at = [each["step"] for each in history.validations]

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import TypedDict
 
@@ -13,14 +14,13 @@ import numpy as np
 
 from spcli.backends.protocol import Device
 from spcli.config.extends import presets
-from spcli.data.tensor import Array
 from spcli.engine.binding import build_graph
 from spcli.engine.ranges import without_ranges
 from spcli.engine.weights import Weights, weights_hash
 from spcli.errors import SpcliError, listing, option, warn
 from spcli.evaluate.confusion import Confusion
 from spcli.inputs.reader import CloudReader
-from spcli.inputs.sources import Sources
+from spcli.inputs.sources import Source, Sources
 from spcli.interop.checkpoint import best_readings
 from spcli.interop.configs import load_config
 from spcli.jobs.loop import FileReport, FileTask, run_files
@@ -33,7 +33,6 @@ from spcli.training.trainer import Trainer
 
 _REPORTS = 10  # How often the model is validated and written.
 _SECONDS_BETWEEN_SAVES = 10
-_BEST = "best/"  # The prefix of the best weights among the arrays of a saved state.
 
 
 @dataclass(frozen=True)
@@ -84,120 +83,32 @@ def train(
     """
     config, start = network.config, _starting_weights(network)
     assert config.classes is not None and config.grid is not None
-    arguments = [data.reader.sources([argument]) for argument in data.training]
-    arguments.append(
-        data.reader.sources(data.validation) if data.validation else Sources([], False)
-    )
+    names, strict = config.classes.names, bool(start) and not data.trust_input
+    arguments = [data.reader.sources([argument]).items for argument in data.training]
+    arguments.append(data.reader.sources(data.validation).items if data.validation else [])
     with open_folder(target, config) as folder:
-        strict = bool(start) and not data.trust_input
         store = Store(folder.scratch, config, data.reader, data.label_field, data.ignored, strict)
         groups, held_out = _read(store, arguments)
-        points = np.sum([cloud.labels.points for group in groups for cloud in group], axis=0)
-        if absent := [name for name, n in zip(config.classes.names, points, strict=True) if not n]:
+        labels = [cloud.labels for group in groups for cloud in group]
+        points = [sum(each.points[index] for each in labels) for index in range(len(names))]
+        if absent := [name for name, count in zip(names, points, strict=True) if not count]:
             warn(f"the training data has no point of {listing(absent)}")
 
         # Folders hold this hash, so the text must stay the same for the same training.
         settings = network.seed, [len(g) for g in groups], config.resolved(), config.training
         text = f"{settings}{weights_hash(start)}{store.digest.hexdigest()}"
-        history, arrays = folder.resume(hashlib.sha256(text.encode()).hexdigest(), force)
-        resumed_at = len(history.losses)
+        state = folder.resume(hashlib.sha256(text.encode()).hexdigest(), force)
+        history, resumed_at = folder.history, len(folder.history.losses)
 
-        trainer = Trainer(network, start, store.sets, points, device)
-        trainer.restore(arrays)
-        best = {key.removeprefix(_BEST): v for key, v in arrays.items() if key.startswith(_BEST)}
+        trainer = Trainer(network, start, store.sets, np.array(points), device)
+        trainer.restore(state)
+        sampler = CropSampler(groups, config.grid, config.training, device)
         validation = ValidationPieces(held_out, config.grid, device) if held_out else None
-        run = _Run(network, folder, trainer, validation, history, best)
-        run.to_the_end(CropSampler(groups, config.grid, config.training, device))
-    return _report(network, target, history, resumed_at, points)
-
-
-def _read(
-    store: Store, arguments: Sequence[Sources]
-) -> tuple[list[list[StoredCloud]], list[StoredCloud]]:
-    """The clouds that have labels: a group for each training argument, and the last argument's."""
-    clouds: list[StoredCloud] = []
-
-    def add(task: FileTask) -> FileReport:
-        clouds.append(store.add(task.source))
-        return {}
-
-    sources = Sources([source for argument in arguments for source in argument.items], False)
-    run_files(sources, add, lambda report: None)
-    in_order = iter(clouds)
-    *groups, held_out = ([next(in_order) for _ in argument.items] for argument in arguments)
-    check_labels("training", [cloud for group in groups for cloud in group])
-    if held_out:
-        check_labels("validation", held_out)
-    *groups, held_out = ([c for c in group if c.labels.matched] for group in (*groups, held_out))
-    return [group for group in groups if group], held_out
-
-
-@dataclass
-class _Run:
-    network: Network
-    folder: TrainingFolder
-    trainer: Trainer
-    validation: ValidationPieces | None
-    history: History
-    best: Weights  # Those that scored best in validation, if there has been one.
-
-    def to_the_end(self, sampler: CropSampler) -> None:
-        steps, done = self.network.config.training.steps, len(self.history.losses)
-        if self.trainer.starts_trained and not self.history.validations:  # Tuning must beat this.
-            self._validate()
-        between_reports, saved_at = math.ceil(steps / _REPORTS), time.monotonic()
-        with progress("steps", steps - done) as advance:
-            for step in range(done + 1, steps + 1):
-                # Each step has its own generator, so resuming needs no random state.
-                batch = sampler.batch(np.random.default_rng([self.network.seed % 2**64, step]))
-                self.history.losses.append(self.trainer.step(batch, (step - 0.5) / steps))
-                reports = self._has_learnt and (step % between_reports == 0 or step == steps)
-                advance(self._recent_loss(between_reports) + self._validate() if reports else "")
-                is_due = time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
-                if step < steps and (reports or is_due):
-                    self._save(with_model=reports and not self.folder.holds_another_model)
-                    saved_at = time.monotonic()
-        if not self._has_learnt:
-            raise SpcliError(
-                "no crop had a labelled point in a voxel, so nothing was trained",
-                f"Train for more {option('steps')}, or check the config's voxelize.range.",
-            )
-        self._save(with_model=True)
-
-    @property
-    def _has_learnt(self) -> bool:
-        return any(loss is not None for loss in self.history.losses)
-
-    def _recent_loss(self, steps: int) -> str:
-        losses = [loss for loss in self.history.losses[-steps:] if loss is not None]
-        return f"loss {np.mean(losses):.3f}" if losses else "no labelled point was drawn"
-
-    def _validate(self) -> str:
-        """Score the weights, keep them if they are the best, and return a line of progress."""
-        if self.validation is None:
-            return ""
-        tally = self.trainer.validate(self.validation.crops()) + self.validation.dropped
-        confusion = Confusion(tally, range(self.trainer.classes))
-        ious = [None if math.isnan(iou) else iou for iou in confusion.iou.tolist()]
-        entry = Validation(step=len(self.history.losses), mean_iou=confusion.mean_iou, iou=ious)
-        self.history.validations.append(entry)
-        if self.history.best is entry:
-            self.best = self.trainer.weights()
-        return f", validation mean IoU {confusion.mean_iou:.3f}"
-
-    def _save(self, with_model: bool) -> None:
-        arrays = self.trainer.state() | {_BEST + key: values for key, values in self.best.items()}
-        self.folder.save(arrays, (self.best or self.trainer.weights()) if with_model else None)
-
-
-def _report(
-    network: Network, target: Path, history: History, resumed_at: int, points: Array
-) -> TrainingReport:
-    assert network.config.classes is not None
-    best, names = history.best, network.config.classes.names
+        _take_steps(network, trainer, folder, sampler, validation)
+    best = history.best
     ious = best["iou"] if best else [None] * len(names)
     return {
-        "config": network.config.source,
+        "config": config.source,
         "model": str(target / CONFIG),
         "curves": str(target / CURVES),
         "steps": len(history.losses),
@@ -205,11 +116,83 @@ def _report(
         "best_step": best["step"] if best else None,
         "mean_iou": best["mean_iou"] if best else None,
         "classes": [
-            {"name": name, "points": int(count), "iou": iou}
+            {"name": name, "points": count, "iou": iou}
             for name, count, iou in zip(names, points, ious, strict=True)
         ],
         "validations": history.validations,
     }
+
+
+def _read(
+    store: Store, arguments: Sequence[Sequence[Source]]
+) -> tuple[list[list[StoredCloud]], list[StoredCloud]]:
+    """The clouds that have labels: a group for each training argument, and the last argument's."""
+    groups: list[list[StoredCloud]] = [[] for _ in arguments]
+    group_of = [group for group, sources in zip(groups, arguments, strict=True) for _ in sources]
+
+    def add(task: FileTask) -> FileReport:
+        group_of[task.index].append(store.add(task.source))
+        return {}
+
+    run_files(Sources(list(chain(*arguments)), is_batch=False), add, lambda report: None)
+    check_labels("training", list(chain(*groups[:-1])))
+    if groups[-1]:
+        check_labels("validation", groups[-1])
+    *training, held_out = ([cloud for cloud in group if cloud.labels.points] for group in groups)
+    return [group for group in training if group], held_out
+
+
+def _take_steps(
+    network: Network,
+    trainer: Trainer,
+    folder: TrainingFolder,
+    sampler: CropSampler,
+    validation: ValidationPieces | None,
+) -> None:
+    """Train from the folder's last step to the end."""
+    steps, losses = network.config.training.steps, folder.history.losses
+    if validation and trainer.starts_trained and not folder.history.validations:
+        _validate(trainer, validation, folder.history)  # Tuning must beat its starting weights.
+    has_learnt = any(loss is not None for loss in losses)
+    between_reports, saved_at = math.ceil(steps / _REPORTS), time.monotonic()
+    with progress("steps", steps - len(losses)) as advance:
+        for step in range(len(losses) + 1, steps + 1):
+            # Each step has its own generator, so resuming needs no random state.
+            batch = sampler.batch(np.random.default_rng([network.seed % 2**64, step]))
+            losses.append(trainer.step(batch, (step - 0.5) / steps))
+            has_learnt |= losses[-1] is not None
+            news = ""
+            if has_learnt and (step % between_reports == 0 or step == steps):
+                recent = [loss for loss in losses[-between_reports:] if loss is not None]
+                news = f"loss {np.mean(recent):.3f}" if recent else "no labelled point was drawn"
+                if validation:
+                    score = _validate(trainer, validation, folder.history)
+                    news += f", validation mean IoU {score:.3f}"
+            advance(news)
+            if step < steps and (news or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES):
+                if news and not folder.holds_another_model:
+                    folder.save_model(trainer.state(), trainer.best or trainer.weights())
+                else:
+                    folder.save_state(trainer.state())
+                saved_at = time.monotonic()
+    if not has_learnt:
+        raise SpcliError(
+            "no crop had a labelled point in a voxel, so nothing was trained",
+            f"Train for more {option('steps')}, or check the config's voxelize.range.",
+        )
+    folder.save_model(trainer.state(), trainer.best or trainer.weights())
+
+
+def _validate(trainer: Trainer, validation: ValidationPieces, history: History) -> float:
+    """Score the weights, keep them if they are the best so far, and return their mean IoU."""
+    tally = trainer.validate(validation.crops()) + validation.dropped
+    confusion = Confusion(tally, range(trainer.classes))
+    ious = [None if math.isnan(iou) else iou for iou in confusion.iou.tolist()]
+    entry = Validation(step=len(history.losses), mean_iou=confusion.mean_iou, iou=ious)
+    history.validations.append(entry)
+    if history.best is entry:
+        trainer.best = trainer.weights()
+    return confusion.mean_iou
 
 
 def network_to_train(
@@ -249,17 +232,14 @@ def _starting_weights(network: Network) -> Weights:
     head = graph.nodes.get(config.results[config.classes.source])
     while head is not None and not head.is_weighted:
         head = graph.nodes.get(head.sources[0])
-    for count in sorted(
-        {size for *_, found in reading.misshapen for size in found} if head else ()
-    ):
-        assert head is not None
+    # Any size in a weight that does not fit may be the checkpoint's count of classes.
+    for count in sorted({size for *_, found in reading.misshapen for size in found}):
+        if head is None:
+            break
         resized = msgspec.structs.replace(head.layer, out=count)
         layers = tuple(resized if layer is head.layer else layer for layer in config.layers)
         theirs = replace(config, layers=layers)
         if not best_readings(build_graph(theirs, spec), stored, config.checkpoint)[0].faults:
-            weights = replace(network, config=theirs).bind(spec).weights
-            fitting = (
-                key for key, shape in graph.parameters.items() if weights[key].shape == shape
-            )
-            return {key: weights[key] for key in fitting}
+            weights, shapes = replace(network, config=theirs).bind(spec).weights, graph.parameters
+            return {key: weights[key] for key in shapes if weights[key].shape == shapes[key]}
     return without_ranges(network.bind(spec).weights)  # This names what does not fit.

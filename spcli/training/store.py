@@ -36,13 +36,12 @@ _MOST_UNMATCHED_ASPRS = 0.9  # Half of an ordinary survey may be overlap or wate
 
 @dataclass
 class Labels:
-    """What was found in the labels of one cloud."""
+    """The counts of one cloud's labels, without the ignored codes."""
 
     codes: Sequence[tuple[int, ...]]  # Of each class.
     has_asprs: bool  # Whether both the field and the config use ASPRS codes.
-    points: Array  # Of each class, without the points whose code several classes share.
-    matched: int = 0
-    unmatched: Counter[int] = field(default_factory=Counter)  # The points of each such code.
+    points: Counter[int] = field(default_factory=Counter)  # By target.
+    unmatched: Counter[int] = field(default_factory=Counter)  # By code, where it has no class.
     dropped: Tally = field(default_factory=Tally)  # Labelled points that are in no voxel.
 
 
@@ -99,11 +98,9 @@ class Store:
         with located(source.name):
             name = self.label_field or next(iter(usual_fields(first)), ASPRS)
             true_field = named_field(first, name)
-        labels = Labels(
-            classes.truth_codes(true_field),
-            true_field.kind == ASPRS and self._classes.asprs is not None,
-            np.zeros(len(self._classes.names), int),
-        )
+        has_asprs = true_field.kind == ASPRS and self._classes.asprs is not None
+        labels = Labels(classes.truth_codes(true_field), has_asprs)
+        lookup = classes.of_truth(true_field)
         intake = Intake(self._grid, sweeps=self.config.sweeps, strict=self.strict)
         blocks, cells, counts = [], [np.empty((0, 5))], []
         for part in chain([first], parts):
@@ -114,7 +111,7 @@ class Store:
             with located(source.name):
                 for name in self._fields:
                     records[name] = metric[name]
-                codes, lookup = true_field.codes(part), classes.of_truth(true_field)
+                codes = true_field.codes(part)
             records[TARGET] = self._targets(part, codes, voxels, lookup, labels)
             if len(voxels.tensor):
                 coords, columns = voxels.tensor.coords, {"records": records}
@@ -134,28 +131,28 @@ class Store:
     ) -> Array:
         """Each point's target. The points are also counted in `labels`."""
         has_voxel, targets = voxels.point_voxel >= 0, np.full(len(part), -1, np.int32)
-        distinct, place, counts = np.unique(
-            codes[has_voxel], return_inverse=True, return_counts=True
-        )
-        found = np.full(len(distinct), -1, np.int32)
-        for index, (code, points) in enumerate(
-            zip(distinct.tolist(), counts.tolist(), strict=True)
-        ):
-            if code in self.ignored:
-                continue
+        is_wanted = ~np.isin(codes, [*self.ignored])
+        for code, points in _counts(codes[has_voxel & is_wanted]):
             if not (members := lookup(code)):
                 labels.unmatched[code] += points
                 continue
             if members not in self.sets:
                 self.sets.append(members)
-            found[index] = self.sets.index(members)
-            labels.matched += points
-            labels.points[members[0]] += points if len(members) == 1 else 0
-        targets[has_voxel] = found[place]
-        for code, points in _dropped_codes(part, codes, has_voxel):
-            if code not in self.ignored and (members := lookup(code)):
+            targets[codes == code] = target = self.sets.index(members)
+            labels.points[target] += points
+        # Held-back and cropped points are not the model's to classify. The others are misses.
+        held_back, selected = held_back_points(part), part.details.selected
+        is_wanted &= True if held_back is None else ~held_back
+        is_wanted &= True if selected is None else selected
+        for code, points in _counts(codes[~has_voxel & is_wanted]):
+            if members := lookup(code):
                 labels.dropped[members[0], NO_CLASS] += points
         return targets
+
+
+def _counts(codes: Array) -> Iterator[tuple[int, int]]:
+    distinct, counts = np.unique(codes, return_counts=True)
+    return zip(distinct.tolist(), counts.tolist(), strict=True)
 
 
 def _cell_table(block: Block, voxels: Voxels) -> Array:
@@ -166,15 +163,6 @@ def _cell_table(block: Block, voxels: Voxels) -> Array:
     return np.column_stack([centres, np.diff(starts), block.voxels.open(), labelled])
 
 
-def _dropped_codes(part: PointCloud, codes: Array, has_voxel: Array) -> Iterator[tuple[int, int]]:
-    """The count of each code among the points that the model should classify, and cannot."""
-    dropped, held_back, selected = ~has_voxel, held_back_points(part), part.details.selected
-    dropped &= True if held_back is None else ~held_back
-    dropped &= True if selected is None else selected
-    distinct, counts = np.unique(codes[dropped], return_counts=True)
-    return zip(distinct.tolist(), counts.tolist(), strict=True)
-
-
 def check_labels(what: str, clouds: Sequence[StoredCloud]) -> None:
     """Refuse data whose codes mostly match no class, and warn of single clouds like that.
 
@@ -183,7 +171,7 @@ def check_labels(what: str, clouds: Sequence[StoredCloud]) -> None:
     labels = [cloud.labels for cloud in clouds]
     codes = listing(map(list, labels[0].codes))
     fix = f"List each class's codes under classes.truth. They are now {codes}."
-    if not (matched := sum(each.matched for each in labels)):
+    if not (matched := sum(each.points.total() for each in labels)):
         raise SpcliError(f"no point of the {what} data has the code of a class", fix)
     unmatched, unknown = Counter[int](), Counter[int]()
     for each in labels:
@@ -195,7 +183,7 @@ def check_labels(what: str, clouds: Sequence[StoredCloud]) -> None:
     for cloud in clouds:
         name = cloud.blank.source
         others = {code: n for code, n in cloud.labels.unmatched.items() if code != 0}
-        if not cloud.labels.matched:
+        if not cloud.labels.points:
             warn(f"{name}: no point in a voxel has a class's code, so it is left out")
         elif sum(others.values()) > _MOST_UNMATCHED_ASPRS * cloud.points.sum():
             warn(f"{name}: nearly all its codes match no class: {listing(sorted(others), 8)}")

@@ -55,6 +55,7 @@ class Trainer:
         module.load_state_dict({key: torch.tensor(v) for key, v in start.items()}, strict=False)
         # Trained norms keep their statistics, which a few files would spoil.
         self._learns_statistics = not start
+        self.best: Weights = {}  # The weights that scored best, if there has been a validation.
         shares = [
             (weight, _TUNING_RATE if key in start else 1)
             for key, weight in module.named_parameters()
@@ -135,20 +136,21 @@ class Trainer:
         return weights
 
     def state(self) -> dict[str, Array]:
-        """The weights and the optimizer's moments, for `restore`."""
-        moments = enumerate(self._optimizer.moments)
-        arrays = {f"{i}/{key}": v.cpu().numpy() for i, each in moments for key, v in each.items()}
-        return {f"weights/{k}": v for k, v in self.weights().items()} | {
-            f"moments/{key}": values for key, values in arrays.items()
-        }
+        """The weights, the best weights and the optimizer's moments, for `restore`."""
+        groups = {"weights": self.weights(), "best": self.best}
+        for index, moments in enumerate(self._optimizer.moments):
+            groups[f"moments/{index}"] = {key: v.cpu().numpy() for key, v in moments.items()}
+        return {f"{name}/{key}": v for name, group in groups.items() for key, v in group.items()}
 
     def restore(self, arrays: Mapping[str, Array]) -> None:
-        """Load what `state` gave. Other arrays are ignored."""
+        """Load what `state` gave."""
         weights, moments = {}, self._optimizer.moments
         for name, values in arrays.items():
             match name.split("/"):
                 case ["weights", key]:
                     weights[key] = torch.tensor(values)
+                case ["best", key]:
+                    self.best[key] = values
                 case ["moments", index, key]:
                     moments[int(index)][key] = torch.tensor(values, device=self._device)
         self._module.load_state_dict(weights, strict=False)
