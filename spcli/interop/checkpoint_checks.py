@@ -34,7 +34,10 @@ def mismatch_error(
         message += f" {len(others)} more keys do not fit."
     if _layout_is_evident(reading):
         name = next(ours for ours, theirs in reading.keys.items() if theirs == key)
-        return SpcliError(message, _setting_at_fault(config, graph, name.rpartition(".")[0]))
+        layer = name.rpartition(".")[0]
+        channels_in = graph.specs[graph.nodes[layer].sources[0]].channels
+        input_differs = found.count(channels_in) < needed.count(channels_in)
+        return SpcliError(message, _setting_at_fault(config, graph, layer, input_differs))
     if reading.convention is conventions.NATIVE:
         closest = "Native weights are [out, in, kx, ky, kz]."
     else:
@@ -52,15 +55,16 @@ def _layout_is_evident(reading: Reading) -> bool:
     return 2 * fitting > len(reading.layouts) and not is_permuted
 
 
-def _setting_at_fault(config: Config, graph: Graph, name: str) -> str:
+def _setting_at_fault(config: Config, graph: Graph, name: str, input_differs: bool) -> str:
     """For the first layer whose weights have another shape."""
-    if config.boxes and name in {config.results[tensor] for tensor in config.boxes.tensors}:
+    heads = {config.results[tensor] for tensor in config.boxes.tensors} if config.boxes else ()
+    if name in heads and not input_differs:
         return (
             "This layer feeds the boxes, so the checkpoint was trained with another count of "
             "classes or anchors. List the same ones as in training: `boxes`, or CLASS_NAMES."
         )
     source = graph.nodes.get(graph.nodes[name].sources[0])
-    while source is not None and not source.parameters:
+    while input_differs and source is not None and not source.parameters:
         if getattr(source.layer, "reduce", None) == "stack":
             return (
                 f"'{source.name}' stacks the heights into {source.output.channels} channels, so "
@@ -68,7 +72,7 @@ def _setting_at_fault(config: Config, graph: Graph, name: str) -> str:
                 "shape, or POINT_CLOUD_RANGE and VOXEL_SIZE."
             )
         source = graph.nodes.get(source.sources[0])
-    features = ", and the input's features" if source is None else ""
+    features = ", and the input's features" if input_differs and source is None else ""
     return (
         f"Most kernels fit. Check the channels and the kernel size of the "
         f"layer '{name}' ({config.places[name]}){features}."

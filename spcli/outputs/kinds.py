@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from spcli.config.config import Config
 from spcli.errors import SpcliError, option
-from spcli.io.clouds import formats
 from spcli.model import Network
 from spcli.outputs.kind import OutputKind
 from spcli.outputs.labels import Delivery, LabelledCloud
@@ -14,11 +13,6 @@ from spcli.outputs.thinned import ThinnedCloud
 
 if TYPE_CHECKING:
     from spcli.outputs.boxes import BoxFile
-
-DEFAULT_SUFFIX = ".npz"
-SEQUENCE_SUFFIXES = (".mcap",)  # One such file takes all the inputs of a job.
-VOXELIZE_SUFFIXES = formats.SUFFIXES
-RUN_SUFFIXES = (*formats.SUFFIXES, ".json", *SEQUENCE_SUFFIXES)
 
 
 def kind_for_run(
@@ -53,7 +47,7 @@ def kind_for_run(
     kind = boxes or LabelledCloud(config, channels, label_field, delivery)
     if not channels:
         network.require_weights("boxes" if boxes else "classes")
-    if suffix not in SEQUENCE_SUFFIXES:
+    if suffix != ".mcap":
         return kind
     from spcli.outputs.bag import LabelledBag
 
@@ -65,7 +59,7 @@ def _box_file(config: Config, suffix: str, labels: bool) -> "BoxFile | None":
     from spcli.io.boxes import SUFFIXES  # Other runs start faster without the detectors.
     from spcli.outputs.boxes import BoxFile
 
-    if suffix in (*SUFFIXES, *SEQUENCE_SUFFIXES):
+    if suffix in (*SUFFIXES, ".mcap"):
         if labels:
             raise SpcliError(f"{option('channels')} and {option('label_field')} are not for boxes")
         return BoxFile(config)

@@ -223,6 +223,8 @@ def test_a_taller_grid_is_named_and_not_the_layout(cli):
     torch.save(state_of(weights, "spconv2"), "model.pth")
     taller = ("weights", "model.pth", "-c", "net.yaml", "--set", "input.shape=8,8,3")
     assert "layout" not in cli.refuses(*taller, says=["'flat'", "12 channels", "along z"]).err
+    wider = (*taller[:-1], "layers.neck.out=6")
+    assert "along z" not in cli.refuses(*wider, says=["layer 'neck'"]).err
 
 
 @pytest.mark.slow
