@@ -3,11 +3,13 @@
 import os
 import re
 import struct
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from spcli.data import affine
 from spcli.data.cloud import CloudDetails
 from spcli.data.crs import Crs
 from spcli.data.tensor import AXIS_NAMES, Array
@@ -15,7 +17,7 @@ from spcli.errors import SpcliError, listing, option, warn
 from spcli.io.clouds.columns import quantized
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.records import count_mismatch
-from spcli.io.clouds.scans import joined, placed, product
+from spcli.io.clouds.scans import joined, placed
 from spcli.io.files import read_head
 
 try:
@@ -29,7 +31,6 @@ except ImportError as error:
     ) from None
 
 _HEADER_BYTES = 48
-_CHUNK_POINTS = 1 << 20
 _CARTESIAN = ("cartesianX", "cartesianY", "cartesianZ")
 _SPHERICAL = ("sphericalRange", "sphericalAzimuth", "sphericalElevation")
 _COLORS = {"colorRed": "r", "colorGreen": "g", "colorBlue": "b"}
@@ -92,25 +93,32 @@ def _read_scan(file: Any, header: Any, size: int) -> Columns:
     xyz[:, fields.get(state, np.zeros(xyz.shape[1])) != 0] = np.nan  # No return, or no range.
     scan = dict(zip(AXIS_NAMES, xyz, strict=True))
     scan |= {_NAMES.get(name, name): values for name, values in fields.items()}
-    if not header.has_pose():
-        return scan
-    rotation = _rotation(*_members(header["pose"], "rotation", "wxyz", (1, 0, 0, 0)))
-    return placed(scan, rotation, _members(header["pose"], "translation", "xyz", (0, 0, 0)))
+    return placed(scan, _pose(header["pose"])) if header.has_pose() else scan
+
+
+def _pose(node: Any) -> Array:
+    """A scan's 4x4 pose. Members are read by name, since files store them in any order."""
+    (w, x, y, z), translation = (
+        [node[part][name].value() if node.isDefined(part) else 0 for name in names]
+        for part, names in (("rotation", "wxyz"), ("translation", "xyz"))
+    )
+    pose, cross = np.eye(4), np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]], np.float64)
+    if (size := w * w + x * x + y * y + z * z) > 0:  # Some writers leave zeros for no rotation.
+        pose[:3, :3] += 2 / size * (w * cross + affine.turned(cross, cross.T).T)
+    pose[:3, 3] = translation
+    return pose
 
 
 def _limits(header: Any, group: str, name: str) -> Limits | None:
     """The range that a scan states for a field, or else that of the field's integers."""
-    if header.node.isDefined(f"{group}/{name}Minimum") and header.node.isDefined(
-        f"{group}/{name}Maximum"
-    ):
-        ends = (header[group][name + end] for end in ("Minimum", "Maximum"))
+    paths = f"{group}/{name}Minimum", f"{group}/{name}Maximum"
+    node = libe57.StructureNode(header.points.prototype())[name]
+    if all(map(header.node.isDefined, paths)):
         low, high = (
             end.scaledValue() if isinstance(end, libe57.ScaledIntegerNode) else end.value()
-            for end in ends
+            for end in (header.node[path] for path in paths)
         )
-    elif isinstance(
-        node := libe57.StructureNode(header.points.prototype())[name], libe57.IntegerNode
-    ):
+    elif isinstance(node, libe57.IntegerNode):
         low, high = node.minimum(), node.maximum()
     else:
         return None
@@ -154,9 +162,7 @@ def _unify_intensity(scans: list[Columns], headers: list[Any]) -> None:
         # Some writers state the range that occurs, which says nothing of the sensor's.
         if limits and not (limits[0] > 0 and np.allclose(limits, (values.min(), values.max()))):
             stated.append((scan, limits))
-    widest = max(
-        (limits for _, limits in stated), key=lambda ends: ends[1] - ends[0], default=(0, 1)
-    )
+    widest = max((limits for _, limits in stated), key=np.ptp, default=(0, 1))
     for scan, limits in stated:
         scan["intensity"] = _rescaled(scan["intensity"], limits, widest)
 
@@ -166,27 +172,17 @@ def _read_records(file: Any, header: Any) -> dict[str, Array]:
     numeric = libe57.FloatNode | libe57.IntegerNode | libe57.ScaledIntegerNode
     nodes = {name: prototype[name] for name in header.point_fields}
     nodes = {name: node for name, node in nodes.items() if isinstance(node, numeric)}
-    capacity, buffers = min(header.point_count, _CHUNK_POINTS), libe57.VectorSourceDestBuffer()
-    chunk = np.zeros((len(nodes), capacity))
-    parts = [chunk[:, :0]]
-    if capacity:
-        for name, values in zip(nodes, chunk, strict=True):
+    points, buffers = header.point_count, libe57.VectorSourceDestBuffer()
+    columns = {name: np.zeros(points) for name in nodes}
+    if points:
+        for name, values in columns.items():
             buffers.append(
-                libe57.SourceDestBuffer(file.image_file, name, values, capacity, True, True)
+                libe57.SourceDestBuffer(file.image_file, name, values, points, True, True)
             )
-        reader = header.points.reader(buffers)
-        try:
-            while count := reader.read():
-                parts.append(chunk[:, :count].copy())
-        finally:
-            reader.close()
-    table = np.concatenate(parts, axis=1)
-    if table.shape[1] != header.point_count:
-        raise count_mismatch(header.point_count, table.shape[1])
-    return {
-        name: values.astype(_type_of(node))
-        for (name, node), values in zip(nodes.items(), table, strict=True)
-    }
+        with closing(header.points.reader(buffers)) as reader:
+            if (found := reader.read()) != points:
+                raise count_mismatch(points, found)
+    return {name: columns[name].astype(_type_of(node), copy=False) for name, node in nodes.items()}
 
 
 def _type_of(node: Any) -> np.dtype[Any]:
@@ -196,17 +192,3 @@ def _type_of(node: Any) -> np.dtype[Any]:
                 return np.dtype(kind)
     single = isinstance(node, libe57.FloatNode) and node.precision() == libe57.E57_SINGLE
     return np.dtype(np.float32 if single else np.float64)
-
-
-def _members(pose: Any, part: str, names: str, default: tuple[int, ...]) -> Array:
-    """By name, since files store them in any order."""
-    values = [pose[part][name].value() for name in names] if pose.isDefined(part) else default
-    return np.array(values, np.float64)
-
-
-def _rotation(w: float, x: float, y: float, z: float) -> Array:
-    if not (size := w * w + x * x + y * y + z * z) > 0:
-        return np.eye(3)  # Some writers leave zeros for no rotation.
-    cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
-    matrix: Array = np.eye(3) + 2 / size * (w * cross + product(cross, cross))
-    return matrix

@@ -14,8 +14,7 @@ from typing import Any
 
 from spcli.errors import SpcliError, listing, option
 from spcli.io.clouds.contents import Contents, ReadOptions
-from spcli.io.clouds.raw import labels_beside
-from spcli.io.files import read_head
+from spcli.io.files import read_head, resolved
 from spcli.io.text import is_text
 
 _HEAD_BYTES = 1 << 14  # Room for a long comment before the first row.
@@ -120,6 +119,15 @@ def prj_beside(path: Path) -> Path | None:
     """The file in which GIS programs keep a cloud's CRS."""
     stems = dict.fromkeys((path.stem, path.stem.removesuffix(".copc")))
     places = (path.parent / f"{stem}{suffix}" for stem in stems for suffix in (".prj", ".PRJ"))
+    return next((place for place in places if place.is_file()), None)
+
+
+def labels_beside(scan: Path) -> Path | None:
+    """A scan's `.label` file: in the same folder, or in `labels` next to `velodyne`."""
+    name = scan.with_suffix(".label").name
+    places = [scan.with_name(name)]
+    if (folder := resolved(scan).parent).name == "velodyne":
+        places.append(folder.parent / "labels" / name)
     return next((place for place in places if place.is_file()), None)
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from spcli.data.cloud import CloudDetails
-from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.data.tensor import AXIS_NAMES
 from spcli.errors import SpcliError
 from spcli.io.clouds import records
-from spcli.io.clouds.contents import Contents, ReadOptions
+from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.text import as_utf8
 
 _TRIANGLE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("attribute", "<u2")])
@@ -23,10 +23,11 @@ def _text(path: Path) -> bytes:
     return re.sub(rb"#[^\n]*", b"", as_utf8(path.read_bytes()).replace(b"\r", b"\n"))
 
 
-def _rows(lines: Sequence[bytes], extras: dict[int, Sequence[str]]) -> dict[str, Array]:
+def _rows(lines: Sequence[bytes], extras: dict[int, Sequence[str]]) -> Columns:
+    """`extras` names the values after x, y and z, for each usual width of a line."""
     width = len(lines[0].split()) if lines else 3
     names = [*AXIS_NAMES, *extras.get(width, [f"column{index}" for index in range(3, width)])]
-    return records.text_records(lines, [records.Field(name, np.dtype("f8")) for name in names])
+    return records.parse_lines(lines, dict.fromkeys(names, np.dtype("f8")))
 
 
 def read_obj(path: Path, _: ReadOptions) -> Contents:
@@ -65,13 +66,11 @@ def read_stl(path: Path, _: ReadOptions) -> Contents:
     elif data.lstrip().startswith(b"solid") and b"\0" not in data:
         if b"endsolid" not in data[-1000:]:
             raise SpcliError("the STL text ends before 'endsolid'")
-        corners = np.stack(
-            list(_rows(re.findall(rb"vertex[ \t]+([^\r\n]*)", data), {}).values()), 1
-        )
+        lines = re.findall(rb"vertex[ \t]+([^\r\n]*)", data)
+        corners = records.parse_lines(lines, {"xyz": np.dtype(("f8", 3))})["xyz"]
     else:
-        raise records.count_mismatch(
-            count, max(len(data) - 84, 0) // _TRIANGLE.itemsize, "triangles"
-        )
+        present = max(len(data) - 84, 0) // _TRIANGLE.itemsize
+        raise records.count_mismatch(count, present, "triangles")
     first = np.sort(np.unique(corners, axis=0, return_index=True)[1])
     columns = dict(zip(AXIS_NAMES, corners[first].T, strict=False))
     return Contents(columns, CloudDetails(unread=_FACES))

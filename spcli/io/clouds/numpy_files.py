@@ -40,10 +40,10 @@ def read_array(path: Path, options: ReadOptions) -> Iterator[Contents]:
         return
     header = read_npy_header(path)
     names = [] if header.dtype.names else _column_names(header.shape, options.names)
-    width = len(names) or 1
-    rows, row_bytes = math.prod(header.shape) // width, width * header.dtype.itemsize
-    for data in read_rows(path, header.start, row_bytes, rows, options.at_once):
-        yield Contents(_columns(data.view(header.dtype).reshape(-1, width), names))
+    row = np.dtype((header.dtype, (len(names),) if names else ()))
+    rows = math.prod(header.shape[:-1] if names else header.shape)
+    for table in read_rows(path, header.start, row, rows, options.at_once):
+        yield Contents(_columns(table, names))
 
 
 def read_archive(path: Path, options: ReadOptions) -> Contents:

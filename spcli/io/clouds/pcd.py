@@ -4,7 +4,7 @@ It is written in the types that PCL's point types have, since PCL ignores a fiel
 """
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -30,7 +30,7 @@ from spcli.io.clouds.columns import (
 )
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.parts import Parts
-from spcli.io.clouds.records import Field, FileBytes
+from spcli.io.clouds.records import FileBytes, Record
 
 NO_VIEWPOINT = (0, 0, 0, 1, 0, 0, 0)
 _KEYS = {"VERSION", "FIELDS", "COLUMNS", "SIZE", "TYPE", "COUNT"}
@@ -43,126 +43,99 @@ _FLOAT_FIELDS = ("intensity", "curvature", *_NORMALS, *_NORMALS.values())
 _FINEST_DECIMALS = 9
 _NOTICEABLE_ROUNDING = 1e-4
 
-Header = dict[str, list[str]]
+Header = dict[str, str]
 
 
 def needs_whole(path: Path) -> bool:
-    return _encoding(_read_header(records.mapped(path))[0]) != "binary"
+    return _read_header(records.mapped(path))[0]["DATA"].lower() != "binary"
 
 
 def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
     data = records.mapped(path)
     header, start = _read_header(data)
-    fields, points, encoding = _fields(header), _point_count(header), _encoding(header)
+    record, (points, organized) = _record(header), _count_points(header)
     parts: Iterable[Columns]
-    if encoding == "binary":
-        if (present := (len(data) - start) // records.record_size(fields)) < points:
-            raise records.count_mismatch(points, present)
-        records.refuse_surplus(data, start + points * records.record_size(fields))
-        parts = records.read_records(path, start, fields, points, options.at_once, unpack_colors)
-    elif encoding == "ascii":
-        parts = [with_exact_restored(unpack_colors(_text_records(data, start, fields, points)))]
-        is_float = fields[-1].dtype.kind == "f" and fields[-1].name not in ("rgb", "rgba")
-        records.warn_of_cut_number(path, data, is_float)
-    else:
-        columns = _compressed_records(data, start, fields, points)
-        parts = [with_exact_restored(unpack_colors(columns))]
+    match header["DATA"].lower():
+        case "binary":
+            size = records.packed_type(record).itemsize
+            if (present := (len(data) - start) // size) < points:
+                raise records.count_mismatch(points, present)
+            records.refuse_surplus(data, start + points * size)
+            at_once = options.at_once
+            parts = records.read_records(path, start, record, points, at_once, unpack_colors)
+        case "ascii":
+            columns = records.read_text_records(path, data, start, record, points)
+            parts = [with_exact_restored(unpack_colors(columns))]
+        case "binary_compressed":
+            parts = [with_exact_restored(unpack_colors(_expanded(data, start, record, points)))]
+        case other:
+            raise SpcliError(f"DATA is '{other[:40]}', not ascii, binary or binary_compressed")
     for part in parts:
-        details = CloudDetails(organized=_organized(header, points), viewpoint=_viewpoint(header))
-        yield Contents(part, details)
-
-
-def _encoding(header: Header) -> str:
-    encoding = " ".join(header["DATA"]).lower()
-    if encoding not in ("ascii", "binary", "binary_compressed"):
-        raise SpcliError(f"DATA is '{encoding[:40]}', not ascii, binary or binary_compressed")
-    return encoding
-
-
-def _text_records(data: FileBytes, start: int, fields: Sequence[Field], points: int) -> Columns:
-    if columns := records.plain_text_records(memoryview(data)[start:], fields, points):
-        return columns
-    lines = [line for line in records.text_lines(data, start) if not line.startswith(b"#")]
-    if len(lines) != points:
-        raise records.count_mismatch(points, len(lines))
-    return records.text_records(lines, fields)
-
-
-def _organized(header: Header, points: int) -> tuple[int, int] | None:
-    width, height = (int(header.get(key, ["1"])[0]) for key in ("WIDTH", "HEIGHT"))
-    return (width, height) if height > 1 and width * height == points else None
-
-
-def _viewpoint(header: Header) -> tuple[float, ...] | None:
-    """The sensor's pose. As in PCL, it does not move the points, so a malformed one is harmless."""
-    try:
-        pose = tuple(map(float, header.get("VIEWPOINT", ())))
-    except ValueError:
-        return None
-    return pose if len(pose) == len(NO_VIEWPOINT) and pose != NO_VIEWPOINT else None
+        yield Contents(part, CloudDetails(organized=organized, viewpoint=_viewpoint(header)))
 
 
 def _read_header(data: FileBytes) -> tuple[Header, int]:
     header: Header = {}
-    for words, end in records.header_lines(data):
-        key = words[0].upper()
+    for (word, *values), end in records.header_lines(data):
+        key = word.upper()
         if key.startswith("#"):
             continue
         if key not in _KEYS:
-            raise SpcliError(f"{words[0][:40]!r} does not belong in a PCD header")
+            raise SpcliError(f"{word[:40]!r} does not belong in a PCD header")
         if key in header:
             raise SpcliError(f"the header has two {key} lines")
-        header[key] = words[1:]
+        header[key] = " ".join(values)
         if key == "DATA":
             return header, end
     raise SpcliError("the PCD header ends before its DATA line")
 
 
-def _fields(header: Header) -> list[Field]:
-    names = header.get("FIELDS") or header.get("COLUMNS")
+def _record(header: Header) -> Record:
+    names = (header.get("FIELDS") or header.get("COLUMNS", "")).split()
     if not names:
         raise SpcliError("the header names no FIELDS")
-    lines = {
-        key: header.get(key, [default] * len(names))
-        for key, default in (("SIZE", "4"), ("TYPE", "F"), ("COUNT", "1"))
-    }
-    for key, words in lines.items():
+    lines = []
+    for key, default in (("SIZE", "4 "), ("TYPE", "F "), ("COUNT", "1 ")):
+        lines.append(words := header.get(key, default * len(names)).split())
         if len(words) != len(names):
             raise SpcliError(f"the header has {len(names)} FIELDS, but {len(words)} under {key}")
     fields = []
-    for name, size_word, kind, count_word in zip(names, *lines.values(), strict=True):
+    for name, size_word, kind, count_word in zip(names, *lines, strict=True):
         size = records.header_count(size_word, f"the size of '{name}'")
         count = records.header_count(count_word, f"the count of '{name}'")
         if size not in _SIZES.get(kind.upper(), ()):
             raise SpcliError(f"the field '{name}' has TYPE {kind} and SIZE {size}: no such type")
-        fields.append(
-            Field(None if name == "_" else name, np.dtype(f"<{kind.lower()}{size}"), count)
-        )
-    records.check_fields(fields)
-    return fields
+        fields.append((name, np.dtype(f"<{kind.lower()}{size}"), count))
+    return records.record_of(fields)
 
 
-def _point_count(header: Header) -> int:
-    counts = {
-        key: records.header_count(" ".join(header[key]), key)
-        for key in ("WIDTH", "HEIGHT", "POINTS")
-        if key in header
-    }
-    if "WIDTH" not in counts and "POINTS" not in counts:
+def _count_points(header: Header) -> tuple[int, tuple[int, int] | None]:
+    """The number of points, and the width and height if they form an image."""
+    if "WIDTH" not in header and "POINTS" not in header:
         raise SpcliError("the header has neither POINTS nor WIDTH")
-    grid = counts.get("WIDTH", 0) * counts.get("HEIGHT", 1)
-    if grid and counts.get("POINTS", grid) != grid:
-        raise SpcliError(f"the header has POINTS {counts['POINTS']:,}, but WIDTH x HEIGHT {grid:,}")
-    return counts.get("POINTS", grid)
+    width = records.header_count(header.get("WIDTH", "0"), "WIDTH")
+    height = records.header_count(header.get("HEIGHT", "1"), "HEIGHT")
+    points = records.header_count(header.get("POINTS", str(width * height)), "POINTS")
+    if width * height not in (0, points):
+        raise SpcliError(f"the header has POINTS {points:,}, but WIDTH x HEIGHT {width * height:,}")
+    return points, (width, height) if width and height > 1 else None
 
 
-def _compressed_records(
-    data: FileBytes, start: int, fields: Sequence[Field], points: int
-) -> Columns:
-    """One LZF stream that holds each field's values together."""
+def _viewpoint(header: Header) -> tuple[float, ...] | None:
+    """The sensor's pose. As in PCL, it does not move the points, so a malformed one is harmless."""
+    try:
+        pose = tuple(map(float, header.get("VIEWPOINT", "").split()))
+    except ValueError:
+        return None
+    return pose if len(pose) == len(NO_VIEWPOINT) and pose != NO_VIEWPOINT else None
+
+
+def _expanded(data: FileBytes, start: int, record: Record, points: int) -> Columns:
+    """Decode binary_compressed: one LZF stream that holds each field's values together."""
+    named = records.without_padding(record)
     if points == 0:
         records.refuse_surplus(data, start)
-        return records.binary_records(b"", fields)
+        return {name: np.zeros(0, dtype) for name, dtype in named.items()}
     if len(data) < start + 8:
         raise records.count_mismatch(points, 0)
     packed, size = struct.unpack_from("<II", data, start)
@@ -170,9 +143,9 @@ def _compressed_records(
     if len(data) - start < packed:
         raise records.count_mismatch(packed, len(data) - start, "compressed bytes")
     records.refuse_surplus(data, start + packed)
-    if size != points * records.record_size(fields):
-        fields = [field for field in fields if field.name]  # Some writers leave the padding out.
-    if size != (expected := points * records.record_size(fields)):
+    if size != points * records.packed_type(record).itemsize:
+        record = named  # Some writers leave the padding out.
+    if size != (expected := points * records.packed_type(record).itemsize):
         raise SpcliError(f"{points:,} points need {expected:,} bytes, but the data holds {size:,}")
     if size > packed * _GREATEST_LZF_RATIO:
         raise SpcliError(f"{packed:,} compressed bytes cannot hold {points:,} points")
@@ -180,12 +153,9 @@ def _compressed_records(
         expanded = _core.expand_lzf(np.frombuffer(data, np.uint8, packed, start), size)
     except _core.InputError as error:
         raise SpcliError(str(error)) from None
-    columns, offset = {}, 0
-    for field in fields:
-        if field.name and field.count:
-            columns[field.name] = records.field_view(expanded, field, points, offset, field.size)
-        offset += points * field.size
-    return columns
+    starts = np.cumsum([0, *(points * dtype.itemsize for dtype in record.values())])
+    offsets = dict(zip(record, starts.tolist(), strict=False))
+    return {name: np.frombuffer(expanded, t, points, offsets[name]) for name, t in named.items()}
 
 
 def unpack_colors(columns: Columns) -> Columns:

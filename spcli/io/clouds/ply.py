@@ -23,53 +23,34 @@ from spcli.io.clouds.columns import (
 )
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.parts import Parts
-from spcli.io.clouds.records import Field, FileBytes
+from spcli.io.clouds.records import FileBytes, Record
 
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
-_TYPES = {
-    name: code
-    for code, names in {
-        "i1": "char int8",
-        "u1": "uchar uint8",
-        "i2": "short int16",
-        "u2": "ushort uint16",
-        "i4": "int int32",
-        "u4": "uint uint32",
-        "i8": "int64",
-        "u8": "uint64",
-        "f2": "half float16",
-        "f4": "float float32",
-        "f8": "double float64",
-    }.items()
-    for name in names.split()
-}
-_WRITTEN_TYPES = {
-    _TYPES[name]: name
-    for name in ["char", "uchar", "short", "ushort", "int", "uint", "float", "double"]
-}
+_WRITTEN_TYPES = {"i1": "char", "u1": "uchar", "i2": "short", "u2": "ushort", "i4": "int"}
+_WRITTEN_TYPES |= {"u4": "uint", "f4": "float", "f8": "double"}
+# Files also have NumPy's names, such as uint8, and types that the standard lacks.
+_TYPES = {name: code for code, name in _WRITTEN_TYPES.items()} | {"half": "f2"}
+_TYPES |= {np.dtype(code).name: code for code in (*_WRITTEN_TYPES, "i8", "u8", "f2")}
 _COLOR_NAMES = {"r": "red", "g": "green", "b": "blue"}
 _NORMAL_NAMES = {"normal_x": "nx", "normal_y": "ny", "normal_z": "nz"}
 
 
-@dataclass(frozen=True)
-class _Property:
-    value: Field
-    length: np.dtype[Any] | None  # The type of a list's length.
-
-
 @dataclass
 class _Element:
+    """Each property is a name, a type, and the type of its length if it is a list."""
+
     name: str
     count: int
-    properties: list[_Property] = field(default_factory=list)
+    properties: list[tuple[str, np.dtype[Any], np.dtype[Any] | None]] = field(default_factory=list)
 
     @property
-    def scalars(self) -> list[Field]:
-        return [item.value for item in self.properties if item.length is None]
+    def scalars(self) -> Record:
+        fields = [(name, dtype, 1) for name, dtype, length in self.properties if length is None]
+        return records.record_of(fields)
 
     @property
-    def has_lists(self) -> bool:
-        return any(item.length is not None for item in self.properties)
+    def lists(self) -> list[str]:
+        return [name for name, _, length in self.properties if length is not None]
 
     def too_few(self, found: int) -> SpcliError:
         what = "points" if self.name == "vertex" else f"'{self.name}' elements"
@@ -79,20 +60,28 @@ class _Element:
 def needs_whole(path: Path) -> bool:
     """Whether the vertices cannot be split, since their records differ in size."""
     order, elements, _ = _read_header(records.mapped(path))
-    return order == "=" or _vertex_element(elements).has_lists
+    return order == "=" or bool(_vertex_element(elements).lists)
 
 
 def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
     data = records.mapped(path)
     order, elements, start = _read_header(data)
     vertex = _vertex_element(elements)
+    record = vertex.scalars
     elements = [each for each in elements if each is vertex or (each.properties and each.count)]
-    if order == "=":
-        parts: Iterable[Columns] = [with_exact_restored(_read_text(path, data, start, elements))]
-    else:
-        parts = _read_binary(path, data, start, elements, order, options.at_once)
     unread = [f"the '{element.name}' elements" for element in elements if element is not vertex]
-    unread += [f"the list '{p.value.name}'" for p in vertex.properties if p.length is not None]
+    unread += [f"the list '{name}'" for name in vertex.lists]
+    parts: Iterable[Columns]
+    if order != "=":
+        parts = _read_binary(path, data, start, elements, options.at_once)
+    elif unread:
+        lines = _vertex_lines(records.text_lines(data, start), elements)
+        parts = [with_exact_restored(records.parse_lines(lines, record))]
+    else:
+        columns = records.read_text_records(path, data, start, record, vertex.count)
+        parts = [with_exact_restored(columns)]
+    if order == "=" and vertex.lists and len(elements) == 1:
+        records.warn_of_cut_number(path, data)
     for part in parts:
         yield Contents(part, CloudDetails(unread=tuple(unread)))
 
@@ -139,11 +128,10 @@ def _read_header(data: FileBytes) -> tuple[str, list[_Element], int]:
             case ["element", name, count] if order:
                 elements.append(_Element(name.lower(), records.header_count(count, f"'{name}'")))
             case ["property", "list", length, kind, name] if order and elements:
-                item = _Property(Field(name, _dtype(kind, order)), _dtype(length, order, "iu"))
+                item = name, _dtype(kind, order), _dtype(length, order, "iu")
                 elements[-1].properties.append(item)
             case ["property", kind, *name] if order and elements and name:
-                item = _Property(Field(" ".join(name), _dtype(kind, order)), None)
-                elements[-1].properties.append(item)
+                elements[-1].properties.append((" ".join(name), _dtype(kind, order), None))
             case ["end_header"] if order:
                 return order, elements, end
             case _:
@@ -155,7 +143,6 @@ def _vertex_element(elements: list[_Element]) -> _Element:
     vertices = [element for element in elements if element.name == "vertex"]
     if len(vertices) != 1:
         raise SpcliError(f"the header has {len(vertices)} 'vertex' elements, not one")
-    records.check_fields(vertices[0].scalars)
     return vertices[0]
 
 
@@ -166,18 +153,6 @@ def _dtype(name: str, order: str, kinds: str = "iuf") -> np.dtype[Any]:
     return np.dtype(order + code)
 
 
-def _read_text(path: Path, data: FileBytes, start: int, elements: list[_Element]) -> Columns:
-    vertex, columns = _vertex_element(elements), None
-    if len(elements) == 1 and not vertex.has_lists:
-        columns = records.plain_text_records(memoryview(data)[start:], vertex.scalars, vertex.count)
-    if columns is None:
-        rows = _vertex_lines(records.text_lines(data, start), elements)
-        columns = records.text_records(rows, vertex.scalars)
-    if len(elements) == 1:
-        records.warn_of_cut_number(path, data, vertex.properties[-1].value.dtype.kind == "f")
-    return columns
-
-
 def _vertex_lines(lines: list[bytes], elements: list[_Element]) -> list[bytes]:
     start, vertices = 0, []
     for element in elements:
@@ -185,7 +160,7 @@ def _vertex_lines(lines: list[bytes], elements: list[_Element]) -> list[bytes]:
         if len(rows) < element.count:
             raise element.too_few(len(rows))
         if element.name == "vertex":
-            vertices = [_without_lists(row, element) for row in rows] if element.has_lists else rows
+            vertices = [_without_lists(row, element) for row in rows] if element.lists else rows
         else:
             _without_lists(rows[-1], element)  # A cut would show in the last line.
         start += element.count
@@ -196,9 +171,9 @@ def _vertex_lines(lines: list[bytes], elements: list[_Element]) -> list[bytes]:
 
 def _without_lists(line: bytes, element: _Element) -> bytes:
     words, scalars, position = line.split(), [], 0
-    for item in element.properties:
+    for _, _, length in element.properties:
         word = words[position] if position < len(words) else b"0"
-        if item.length is None:
+        if length is None:
             scalars.append(word)
         else:
             position += records.header_count(word.decode(errors="replace"), "a list's length")
@@ -209,62 +184,54 @@ def _without_lists(line: bytes, element: _Element) -> bytes:
 
 
 def _read_binary(
-    path: Path,
-    data: FileBytes,
-    start: int,
-    elements: list[_Element],
-    order: str,
-    at_once: int | None,
+    path: Path, data: FileBytes, start: int, elements: list[_Element], at_once: int | None
 ) -> Iterable[Columns]:
     """The vertices in parts, once the other elements have been checked against the file's size."""
     vertex, starts = _vertex_element(elements), {}
     for element in elements:
         starts[element.name] = start
-        start = _end_of(element, data, start, order)
+        start = _end_of(element, data, start)
     records.refuse_surplus(data, start)
-    if vertex.has_lists:
-        scalars, _ = _walk(data, starts["vertex"], vertex, vertex.count, order)
-        return [with_exact_restored(records.binary_records(scalars, vertex.scalars))]
-    return records.read_records(path, starts["vertex"], vertex.scalars, vertex.count, at_once)
+    record = vertex.scalars
+    if not vertex.lists:
+        return records.read_records(path, starts["vertex"], record, vertex.count, at_once)
+    scalars, _ = _walk(data, starts["vertex"], vertex, vertex.count)
+    table = np.frombuffer(scalars, records.packed_type(record))
+    return [with_exact_restored({name: table[name] for name in records.without_padding(record)})]
 
 
-def _end_of(element: _Element, data: FileBytes, start: int, order: str) -> int:
+def _end_of(element: _Element, data: FileBytes, start: int) -> int:
     """Where an element ends. Meshes are nearly always all triangles, which needs no walk."""
     if element.count == 0:
         return start
-    stride = _walk(data, start, element, 1, order)[1] - start
+    stride = _walk(data, start, element, 1)[1] - start
     present = (len(data) - start) // stride
-    if present < element.count and not element.has_lists:
+    if present < element.count and not element.lists:
         raise element.too_few(present)
-    uniform, offset = present >= element.count, start
-    for item in element.properties:
-        if uniform and item.length is not None:
-            lengths = records.field_view(
-                data, Field("", item.length), element.count, offset, stride
-            )
-            uniform = bool((lengths == lengths[0]).all())
-            offset += item.length.itemsize + int(lengths[0]) * item.value.size
-        else:
-            offset += item.value.size
-    if uniform:
-        return start + element.count * stride
-    return _walk(data, start, element, element.count, order)[1]
+    position = start
+    for _, dtype, length in element.properties:
+        if length is None:
+            position += dtype.itemsize
+            continue
+        lengths = np.ndarray(min(present, element.count), length, data, position, stride)
+        if present < element.count or (lengths != lengths[0]).any():
+            return _walk(data, start, element, element.count)[1]
+        position += length.itemsize + int(lengths[0]) * dtype.itemsize
+    return start + element.count * stride
 
 
-def _walk(
-    data: FileBytes, position: int, element: _Element, count: int, order: str
-) -> tuple[bytes, int]:
+def _walk(data: FileBytes, position: int, element: _Element, count: int) -> tuple[bytes, int]:
     """Step through records of varying size. Returns their scalars' bytes, and where they end."""
     scalars = bytearray()
     for found in range(count):
-        for item in element.properties:
-            if item.length is None:
-                scalars += data[position : position + item.value.size]
-                position += item.value.size
+        for _, dtype, length in element.properties:
+            if length is None:
+                scalars += data[position : position + dtype.itemsize]
+                position += dtype.itemsize
             else:
-                stored = data[position : position + item.length.itemsize]
-                length = int.from_bytes(stored, "big" if order == ">" else "little")
-                position += item.length.itemsize + length * item.value.size
+                stored = data[position : position + length.itemsize]
+                items = int.from_bytes(stored, "big" if length.byteorder == ">" else "little")
+                position += length.itemsize + items * dtype.itemsize
         if position > len(data):
             raise element.too_few(found)
     return bytes(scalars), position

@@ -15,13 +15,15 @@ import numpy as np
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, listing, located, option, warn
 from spcli.io.clouds.columns import Losses
-from spcli.io.clouds.contents import Contents, ReadOptions
+from spcli.io.clouds.contents import Columns, Contents, ReadOptions
+from spcli.io.clouds.formats import labels_beside
 from spcli.io.clouds.parts import Parts
 from spcli.io.clouds.records import Casts, mapped, read_rows
 from spcli.io.files import file_size, resolved
 
 _KITTI = ("x", "y", "z", "intensity")
 _NUSCENES = (*_KITTI, "ring")
+_LABEL = np.dtype([("label", "<u2"), ("instance", "<u2")])
 _WIDTHS = range(3, 13)
 _MOST_ROUNDING_METRES, _MOST_ROUNDING_DEGREES = 1e-3, 1e-8
 _JUDGED_BYTES = 1 << 20
@@ -30,35 +32,22 @@ _FEWEST_TO_JUDGE = 240
 _SCATTERED_EXPONENTS = 24  # A sweep covers about 7 powers of two.
 
 
-def labels_beside(scan: Path) -> Path | None:
-    """A scan's `.label` file: in the same folder, or in `labels` next to `velodyne`."""
-    name = scan.with_suffix(".label").name
-    places = [scan.with_name(name)]
-    if (folder := resolved(scan).parent).name == "velodyne":
-        places.append(folder.parent / "labels" / name)
-    return next((place for place in places if place.is_file()), None)
-
-
 def scan_beside(labels: Path) -> Path | None:
     name = labels.with_suffix(".bin").name
     places = (labels.with_name(name), resolved(labels).parent.parent / "velodyne" / name)
     return next((place for place in places if place.is_file()), None)
 
 
+def read_labels(path: Path) -> Columns:
+    """The fields `label` and `instance` of a `.label` file."""
+    table = np.fromfile(path, _LABEL, _count_labels(path))
+    return {"label": table["label"], "instance": table["instance"]}
+
+
 def _count_labels(path: Path) -> int:
-    if (size := file_size(path)) % 4:
+    if (size := file_size(path)) % _LABEL.itemsize:
         raise SpcliError(f"its {size:,} bytes are not a whole number of 4-byte labels")
-    return size // 4
-
-
-def _label_fields(data: Array) -> dict[str, Array]:
-    """The fields `label` and `instance`, from the bytes of a `.label` file."""
-    halves = data.view("<u2").reshape(-1, 2)
-    return {"label": halves[:, 0], "instance": halves[:, 1]}
-
-
-def read_labels(path: Path) -> dict[str, Array]:
-    return _label_fields(np.fromfile(path, np.uint8, 4 * _count_labels(path)))
+    return size // _LABEL.itemsize
 
 
 def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
@@ -75,23 +64,22 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
         with located(beside):
             if (count := _count_labels(beside)) != points:
                 raise SpcliError(f"it has {count:,} labels for {points:,} points")
-        labels = map(_label_fields, read_rows(beside, 0, 4, points, options.at_once))
-    for data in read_rows(path, 0, dtype.itemsize * len(names), points, options.at_once):
-        table = data.view(dtype).reshape(-1, len(names))
+        labels = read_rows(beside, 0, _LABEL, points, options.at_once)
+    for table in read_rows(path, 0, np.dtype((dtype, (len(names),))), points, options.at_once):
         columns = {name: table[:, index] for index, name in enumerate(names) if name != "_"}
-        yield Contents(columns | (next(labels) if labels else {}))
+        if labels:
+            halves = next(labels)
+            columns |= {"label": halves["label"], "instance": halves["instance"]}
+        yield Contents(columns)
 
 
 def write(file: BinaryIO, parts: Parts, path: Path) -> Losses:
+    names, first = _usual_names(path), parts.first
     if path.suffix.lower() == ".label":
-        return _write_labels(file, parts)
-    names, first, cast = _usual_names(path), parts.first, Casts()
-    for part in parts:
-        table = np.zeros((len(part), len(names)), "<f4")
-        for index, name in enumerate(names):
-            if name in part.fields:
-                table[:, index] = cast(name, part[name], "<f4")
-        file.write(table.tobytes())
+        if _write_table(file, parts, ("label", "instance"), "<u2").errors:
+            raise SpcliError("labels and instances must be whole numbers from 0 to 65535")
+        return []
+    cast = _write_table(file, parts, names, "<f4")
     metres = (1, 1, 1) if first.units is None else first.units.metres
     allowed = _MOST_ROUNDING_METRES / max(metres) if metres else _MOST_ROUNDING_DEGREES
     if (error := max(cast.errors.get(axis, 0) for axis in AXIS_NAMES)) > allowed:
@@ -106,17 +94,16 @@ def write(file: BinaryIO, parts: Parts, path: Path) -> Losses:
     return losses
 
 
-def _write_labels(file: BinaryIO, parts: Parts) -> Losses:
+def _write_table(file: BinaryIO, parts: Parts, names: Sequence[str], kind: str) -> Casts:
+    """Write a column for each name. The first must exist, and any other is zero if it does not."""
     cast = Casts()
     for part in parts:
-        halves = np.zeros((len(part), 2), "<u2")
-        halves[:, 0] = cast("label", part["label"], "<u2")
-        if "instance" in part.fields:
-            halves[:, 1] = cast("instance", part["instance"], "<u2")
-        if cast.errors:
-            raise SpcliError("labels and instances must be whole numbers from 0 to 65535")
-        file.write(halves.tobytes())
-    return []
+        table = np.zeros((len(part), len(names)), kind)
+        for index, name in enumerate(names):
+            if index == 0 or name in part.fields:
+                table[:, index] = cast(name, part[name], kind)
+        file.write(table.tobytes())
+    return cast
 
 
 def _usual_names(path: Path) -> tuple[str, ...]:
@@ -128,7 +115,10 @@ def _checked_count(path: Path, names: Sequence[str], dtype: np.dtype[Any], insis
     data = np.frombuffer(mapped(path), np.uint8)
     size, head = len(data), data[:_JUDGED_BYTES]
     if size % (record := dtype.itemsize * len(names)):
-        raise SpcliError(_uneven(size, dtype, len(names)), _advice(head, size, dtype))
+        raise SpcliError(
+            f"its {size:,} bytes are not a whole number of {len(names)}-field {dtype.name} points",
+            _advice(head, size, dtype),
+        )
     if doubt := _doubt(head[: len(head) // record * record].view(dtype), names):
         advice = _advice(head, size, dtype, len(names))
         if not insisted:
@@ -136,13 +126,6 @@ def _checked_count(path: Path, names: Sequence[str], dtype: np.dtype[Any], insis
             raise SpcliError(doubt, f"{advice}\n{insist}")
         warn(f"{path}: {doubt}. {advice}")
     return size // record
-
-
-def _uneven(size: int, dtype: np.dtype[Any], width: int) -> str:
-    if size % dtype.itemsize:
-        return f"its {size:,} bytes are not a whole number of {dtype.name} values"
-    count = size // dtype.itemsize
-    return f"its {count:,} {dtype.name} values are not a whole number of {width}-field points"
 
 
 def _doubt(values: Array, names: Sequence[str]) -> str | None:
@@ -258,9 +241,7 @@ def _advice(head: Array, size: int, assumed: np.dtype[Any], refused_width: int =
             names = [*_KITTI, *(f"column{index}" for index in range(4, widths[0]))][: widths[0]]
             options = option("fields", ",".join(names))
             if dtype != assumed:
-                options += " " + option(
-                    "dtype", dtype.str if dtype.byteorder == ">" else dtype.name
-                )
+                options += " " + option("dtype", dtype.name if dtype.isnative else dtype.str)
             return f"{' or '.join(map(str, widths[:4]))} fields would fit: pass {options}"
         if dtype == assumed:
             break

@@ -1,10 +1,9 @@
 """What formats share: text headers, binary and text records, and splitting a file into parts."""
 
+import math
 import mmap
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,19 +22,8 @@ _TAIL_BYTES, _TAIL_ROWS = 1 << 14, 50
 _BYTES_WORTH_PYARROW = 1 << 20  # Importing it takes as long as parsing less.
 
 FileBytes = bytes | mmap.mmap
-
-
-@dataclass(frozen=True)
-class Field:
-    """One field of a record, with `count` values for each point."""
-
-    name: str | None  # Padding has none.
-    dtype: np.dtype[Any]
-    count: int = 1
-
-    @property
-    def size(self) -> int:
-        return self.dtype.itemsize * self.count
+# The type of each field of a point, in the file's order. The names of padding start with a space.
+Record = dict[str, np.dtype[Any]]
 
 
 class Casts:
@@ -80,17 +68,29 @@ def header_count(word: str, what: str) -> int:
     return int(word)
 
 
-def check_fields(fields: Sequence[Field]) -> None:
-    seen = set()
-    for name in (field.name for field in fields if field.name):
-        if name in seen:
-            raise SpcliError(f"the header has two fields named '{name}'")
-        seen.add(name)
-    if not 0 < (width := sum(field.count for field in fields)) <= MAX_VALUES_PER_POINT:
+def record_of(fields: Sequence[tuple[str, np.dtype[Any], int]]) -> Record:
+    """Check a header's fields, each a name, a type and a count of values. `_` names padding."""
+    if not 0 < (width := sum(count for _, _, count in fields)) <= MAX_VALUES_PER_POINT:
         raise SpcliError(
             f"the header gives {width:,} values for each point; "
             f"the limit is 1 to {MAX_VALUES_PER_POINT:,}"
         )
+    record: Record = {}
+    for index, (name, dtype, count) in enumerate(fields):
+        if name in record:
+            raise SpcliError(f"the header has two fields named '{name}'")
+        if count:
+            kind = dtype if count == 1 else np.dtype((dtype, count))
+            record[f" {index}" if name == "_" else name] = kind
+    return record
+
+
+def without_padding(record: Record) -> Record:
+    return {name: dtype for name, dtype in record.items() if not name.startswith(" ")}
+
+
+def packed_type(record: Record) -> np.dtype[Any]:
+    return np.dtype(list(record.items()))
 
 
 def count_mismatch(declared: int, found: int, what: str = "points") -> SpcliError:
@@ -109,47 +109,24 @@ def refuse_surplus(data: FileBytes, end: int) -> None:
         )
 
 
-def field_view(data: Any, field: Field, points: int, start: int, stride: int) -> Array:
-    if points == 0:
-        data, start = b"", 0
-    view = np.ndarray(
-        (points, field.count), field.dtype, data, start, (stride, field.dtype.itemsize)
-    )
-    return view[:, 0] if field.count == 1 else view
-
-
-def record_size(fields: Sequence[Field]) -> int:
-    return sum(field.size for field in fields)
-
-
-def binary_records(data: bytes | Array, fields: Sequence[Field]) -> Columns:
-    """A view of each field of interleaved records."""
-    columns, offset, stride = {}, 0, record_size(fields)
-    for field in fields:
-        if field.name and field.count:
-            columns[field.name] = field_view(data, field, len(data) // stride, offset, stride)
-        offset += field.size
-    return columns
-
-
 def read_rows(
-    path: Path, start: int, row_bytes: int, rows: int, at_once: int | None
+    path: Path, start: int, row: np.dtype[Any], rows: int, at_once: int | None
 ) -> Iterator[Array]:
-    """The bytes of `rows` rows from the offset `start`, in at least one part of `at_once` rows."""
+    """Yield `rows` items of the type `row` from the offset `start`, in at least one part."""
     step = at_once or max(rows, 1)
     with path.open("rb") as file:
         file.seek(start)
         for first in range(0, max(rows, 1), step):
-            size = min(step, rows - first) * row_bytes
-            if len(data := np.fromfile(file, np.uint8, size)) < size:
+            count = min(step, rows - first)
+            if len(table := np.fromfile(file, row, count)) < count:
                 raise SpcliError("the file became shorter while it was read")
-            yield data
+            yield table
 
 
 def read_records(
     path: Path,
     start: int,
-    fields: Sequence[Field],
+    record: Record,
     points: int,
     at_once: int | None,
     unpack: Callable[[Columns], Columns] = dict,
@@ -157,10 +134,10 @@ def read_records(
     """Binary records in parts. An `exact_NAME` replaces NAME if it matches it in every part."""
 
     def parts() -> Iterator[Columns]:
-        rows = read_rows(path, start, record_size(fields), points, at_once)
-        return (unpack(binary_records(data, fields)) for data in rows)
+        for table in read_rows(path, start, packed_type(record), points, at_once):
+            yield unpack({name: table[name] for name in without_padding(record)})
 
-    exact = {field.name for field in fields if field.name and field.name.startswith(EXACT_PREFIX)}
+    exact = {name for name in record if name.startswith(EXACT_PREFIX)}
     for columns in parts() if exact else ():
         exact -= with_exact_restored(columns).keys()
     for columns in parts():
@@ -236,58 +213,61 @@ def _digits(number: bytes) -> tuple[bool, int]:
     return bool(point), len(decimals if point else whole)
 
 
-def plain_text_records(body: memoryview, fields: Sequence[Field], points: int) -> Columns | None:
-    """Parse a long text with single spaces quickly. None if it needs `text_records`."""
-    if len(body) < _BYTES_WORTH_PYARROW or any(field.count != 1 for field in fields):
+def read_text_records(
+    path: Path, data: FileBytes, start: int, record: Record, points: int
+) -> Columns:
+    """Parse the rest of a file from the offset `start`, which must be `points` lines."""
+    columns = _parse_with_pyarrow(memoryview(data)[start:], record, points)
+    if columns is None:
+        lines = [line for line in text_lines(data, start) if not line.startswith(b"#")]
+        if len(lines) != points:
+            raise count_mismatch(points, len(lines))
+        columns = parse_lines(lines, record)
+    name, dtype = list(record.items())[-1]
+    warn_of_cut_number(path, data, dtype.base.kind == "f" and name not in ("rgb", "rgba"))
+    return columns
+
+
+def _parsed_types(record: Record) -> Record:
+    """Text is parsed as float64, which holds all but the widest integers exactly."""
+    return {n: t if t.base.itemsize == 8 else np.dtype(("f8", t.shape)) for n, t in record.items()}
+
+
+def _parse_with_pyarrow(body: memoryview, record: Record, points: int) -> Columns | None:
+    """Parse a long text with single spaces quickly. None if it needs `parse_lines`."""
+    if len(body) < _BYTES_WORTH_PYARROW or any(dtype.shape for dtype in record.values()):
         return None
     import pyarrow as pa
     import pyarrow.csv
 
-    wide = (field.dtype if field.dtype.itemsize == 8 else np.float64 for field in fields)
-    types = {str(index): pa.from_numpy_dtype(dtype) for index, dtype in enumerate(wide)}
-    # Some writers end each line with a space.
-    first_line = bytes(body[:4096]).partition(b"\n")[0].rstrip(b"\r")
-    trailing = [""] if first_line.endswith(b" ") else []
+    types = {name: pa.from_numpy_dtype(dtype) for name, dtype in _parsed_types(record).items()}
+    if re.match(rb"[^\r\n]* [\r\n]", body):  # Some writers end each line with a space.
+        types[""] = pa.null()
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(body),
-            pyarrow.csv.ReadOptions(column_names=[*types, *trailing]),
+            pyarrow.csv.ReadOptions(column_names=list(types)),
             pyarrow.csv.ParseOptions(delimiter=" ", quote_char=False),
-            pyarrow.csv.ConvertOptions(column_types=types | {"": pa.null()}, null_values=[""]),
+            pyarrow.csv.ConvertOptions(column_types=types, null_values=[""]),
         )
     except pa.ArrowInvalid:
         return None
-    if len(table) != points or any(table[key].null_count for key in types):
+    if len(table) != points or any(table[name].null_count for name in record):
         return None
-    named = ((field, table[key]) for field, key in zip(fields, types, strict=True))
-    return {f.name: _as_declared(column.to_numpy(), f) for f, column in named if f.name}
+    return _as_declared(table, record)
 
 
-def text_records(lines: Sequence[bytes], fields: Sequence[Field]) -> Columns:
+def parse_lines(lines: Sequence[bytes], record: Record) -> Columns:
     """Parse one record from each line."""
-    fields = [field for field in fields if field.count]
-    # Everything is read as float64, which holds all but the widest integers exactly.
-    layout = np.dtype(
-        [
-            (str(i), field.dtype if field.dtype.itemsize == 8 else np.float64, (field.count,))
-            for i, field in enumerate(fields)
-        ]
-    )
-    width = sum(field.count for field in fields)
-    if sum(map(len, lines)) < width * len(lines):
+    width = sum(math.prod(dtype.shape) for dtype in record.values())
+    if sum(map(len, lines)) < width * len(lines):  # NumPy would allocate the whole table first.
         raise _bad_line(lines, width, "the lines are too short")
+    parsed = packed_type(_parsed_types(record))
     try:
-        with warnings.catch_warnings():  # NumPy warns of a file with no rows.
-            warnings.simplefilter("ignore")
-            table = np.loadtxt(lines, layout, comments=None, ndmin=1)
+        table = np.loadtxt(lines, parsed, comments=None, ndmin=1) if lines else np.zeros(0, parsed)
     except ValueError as error:
         raise _bad_line(lines, width, str(error)) from None
-    columns = {}
-    for i, field in enumerate(fields):
-        if field.name:
-            values = table[str(i)]
-            columns[field.name] = _as_declared(values[:, 0] if field.count == 1 else values, field)
-    return columns
+    return _as_declared(table, record)
 
 
 def _bad_line(lines: Iterable[bytes], width: int, otherwise: str) -> SpcliError:
@@ -305,12 +285,15 @@ def _bad_line(lines: Iterable[bytes], width: int, otherwise: str) -> SpcliError:
     return SpcliError(f"cannot read the points: {otherwise}")
 
 
-def _as_declared(values: Array, field: Field) -> Array:
-    """The values in the header's type, unless that would lose what the text says."""
-    with np.errstate(all="ignore"):
-        typed = values.astype(field.dtype)
-        if field.dtype.kind != "f":
-            return typed if (typed == values).all() else np.ascontiguousarray(values)
+def _as_declared(table: Any, record: Record) -> Columns:
+    """Each column in the header's type, unless that would lose what the text says."""
+    columns = {}
+    for name, dtype in without_padding(record).items():
+        values = np.ascontiguousarray(table[name])
+        typed = converted(values, dtype.base)
         # Survey coordinates are often declared as float32 and printed with more digits.
-        allowed = 1e-4 if str(field.name).lower() in tuple(AXIS_NAMES) else np.finfo("f8").max
-        return np.ascontiguousarray(values) if (np.abs(typed - values) > allowed).any() else typed
+        allowed = 1e-4 if name.lower() in tuple(AXIS_NAMES) else np.finfo("f8").max
+        with np.errstate(all="ignore"):
+            lost = np.abs(typed - values) > allowed if typed.dtype.kind == "f" else typed != values
+        columns[name] = values if lost.any() else typed
+    return columns

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from spcli.data.cloud import CloudDetails
+from spcli.data import affine
+from spcli.data.cloud import COLORS, CloudDetails
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, located
 from spcli.io.clouds import records
@@ -15,30 +16,17 @@ from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.text import as_utf8
 
 _PTX_HEADER_LINES = 10
-_PTX_FIELDS = {
-    3: (),
-    4: ("intensity",),
-    7: ("intensity", "r", "g", "b"),
-    10: ("intensity", "r", "g", "b", "nx", "ny", "nz"),
-}
 _NORMALS = ("nx", "ny", "nz")
+_PTX_FIELDS = (*AXIS_NAMES, "intensity", *COLORS, *_NORMALS)  # A file has the first 3, 4, 7 or 10.
 
 
-def product(matrix: Array, vectors: Array) -> Array:
-    # Not matmul: BLAS orders its operations differently on each machine.
-    return np.stack(
-        [row[0] * vectors[0] + row[1] * vectors[1] + row[2] * vectors[2] for row in matrix]
-    )
-
-
-def placed(scan: Columns, rotation: Array, translation: Array) -> Columns:
+def placed(scan: Columns, pose: Array) -> Columns:
     """The scan's points and normals, moved from the scanner's frame into the file's."""
-    xyz = product(rotation, np.stack([scan[axis] for axis in AXIS_NAMES])) + translation[:, None]
-    moved = scan | dict(zip(AXIS_NAMES, xyz, strict=True))
-    if set(_NORMALS) <= scan.keys():
-        normals = product(rotation, np.stack([scan[name] for name in _NORMALS]))
-        moved |= dict(zip(_NORMALS, normals, strict=True))
-    return moved
+    for names, move in ((AXIS_NAMES, affine.moved), (_NORMALS, affine.turned)):
+        if set(names) <= scan.keys():
+            vectors = move(pose, np.stack([scan[name] for name in names], axis=1))
+            scan = scan | dict(zip(names, vectors.T, strict=True))
+    return scan
 
 
 def joined(scans: list[Columns]) -> Columns:
@@ -76,7 +64,7 @@ def _ptx_header(lines: list[bytes]) -> tuple[int, Array]:
         records.header_count(line.strip().decode(), "the size of the grid") for line in lines[:2]
     )
     # Lines 3 to 6, the scanner's position and axes, do not move the points.
-    matrix = records.text_records(lines[6:], [records.Field("rows", np.dtype("f8"), 4)])["rows"]
+    matrix = records.parse_lines(lines[6:], {"rows": np.dtype(("f8", 4))})["rows"]
     if not np.allclose(matrix[:, 3], [0, 0, 0, 1], atol=1e-6):
         raise SpcliError(
             "the last column of its matrix is not 0 0 0 1",
@@ -87,14 +75,9 @@ def _ptx_header(lines: list[bytes]) -> tuple[int, Array]:
 
 def _ptx_scan(rows: list[bytes], pose: Array) -> Columns:
     width = len(rows[0].split()) if rows else 3
-    if width not in _PTX_FIELDS:
+    if width not in (3, 4, 7, 10):
         raise SpcliError(f"its points have {width} values, and PTX has 3, 4, 7 or 10")
-    layout = [
-        records.Field(name, np.dtype("u1" if name in ("r", "g", "b") else "f8"))
-        for name in (*AXIS_NAMES, *_PTX_FIELDS[width])
-    ]
-    fields = records.text_records(rows, layout)
-    xyz = np.stack([fields[axis] for axis in AXIS_NAMES])
-    xyz[:, ~xyz.any(axis=0)] = np.nan  # A ray without a return is written as 0 0 0.
-    fields |= dict(zip(AXIS_NAMES, xyz, strict=True))
-    return placed(fields, pose[:3, :3], pose[:3, 3])
+    record = {name: np.dtype("u1" if name in COLORS else "f8") for name in _PTX_FIELDS[:width]}
+    scan = records.parse_lines(rows, record)
+    has_return = np.any([scan[axis] for axis in AXIS_NAMES], axis=0)  # Other rays are 0 0 0.
+    return placed(scan | {a: np.where(has_return, scan[a], np.nan) for a in AXIS_NAMES}, pose)

@@ -3,10 +3,10 @@
 pyarrow parses each block of lines as it is if it can, and otherwise after the rows are tidied.
 """
 
-import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,6 +26,7 @@ from spcli.io.clouds.records import (
     LINE,
     MAX_HEADER_BYTES,
     count_mismatch,
+    mapped,
     regrouped,
     warn_of_cut_number,
 )
@@ -53,91 +54,75 @@ def needs_whole(path: Path) -> bool:
 
 
 def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
-    text = _TextFile(path, options)
-    units = parse_units(text.layout.units) if text.layout.units else None
-    named = zip(text.names, text.layout.numeric, strict=False)
+    is_utf16 = needs_whole(path)
+    first = as_utf8(path.read_bytes()) if is_utf16 else next(_blocks(path), b"")
+    layout = find_layout(_head(first), options.decimal)
+    # A pipe has no extension, and there a line with the count marks Leica's PTS.
+    suffix = path.suffix.lower()
+    is_pts = suffix == ".pts" or (suffix not in TEXT.extensions and bool(layout.counts))
+    names = column_names(layout, options.names, is_pts)
+    units = parse_units(layout.units) if layout.units else None
+    named = zip(names, layout.numeric, strict=False)
     unread = tuple(f"the column '{n}'" for n, numeric in named if n.strip("_") and not numeric)
-    for columns in regrouped(text.columns, options.at_once):
+
+    def blocks() -> Iterator[Columns]:
+        for index, table in enumerate(_tables([first] if is_utf16 else _blocks(path), layout)):
+            if index == 0 and layout.header is None and options.names is None:
+                _refuse_numbered_rows(table.slice(0, _JUDGED_ROWS))
+                del names[_filled_width(table, 3) :]  # A separator may end each row.
+            if index == 0 or len(table):
+                yield _fields(table, names, layout)
+
+    for columns in regrouped(blocks, options.at_once):
         yield Contents(columns, CloudDetails(units=units, unread=unread))
-    if text.layout.numeric[-1]:
-        warn_of_cut_number(path, text.last_block)
+    if layout.numeric[-1]:
+        warn_of_cut_number(path, first if is_utf16 else mapped(path))
 
 
-class _TextFile:
-    """A text file of points, whose layout is inferred from its first lines."""
-
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        self._path, self._block_bytes = path, _BLOCK_BYTES if options.at_once else -1
-        self._first_block, self._second_block_offset = self._block_at(0)
-        self.last_block = self._first_block
-        head = _head(self._first_block)
-        lines = [line.decode().rstrip("\r\n") for line in head]
-        self.layout = layout = find_layout(lines, options.decimal)
-        self._header_bytes = sum(map(len, head[: layout.first_row]))
-        counts = filter(None, map(COUNT.fullmatch, lines[: layout.first_row]))
-        self._counts = [int(count[1]) for count in counts]
-        # A pipe has no extension, and there a line with the count marks Leica's PTS.
-        suffix = path.suffix.lower()
-        is_pts = suffix == ".pts" or (suffix not in TEXT.extensions and bool(self._counts))
-        self.names = column_names(layout, options.names, is_pts)
-        self._has_names = layout.header is not None or options.names is not None
-
-    def _block_at(self, offset: int) -> tuple[bytes, int | None]:
-        """Whole lines as UTF-8, and the offset of the next block if there is one."""
-        with self._path.open("rb") as file:
-            file.seek(offset)
-            block, rest = file.read(self._block_bytes), file.read(MAX_HEADER_BYTES)
-            size = file.seek(0, os.SEEK_END)
-        block += next(LINE.finditer(rest))[0]
-        return as_utf8(block), None if (end := offset + len(block)) >= size else end
-
-    def columns(self) -> Iterator[Columns]:
-        """The numeric columns of each block."""
-        block, offset, counts = self._first_block, self._second_block_offset, list(self._counts)
-        table = _table(block, self._header_bytes, self.layout.first_row, self.layout, counts)
-        if not self._has_names:
-            _refuse_numbered_rows(table.slice(0, _JUDGED_ROWS))
-        # A separator at the end of each row leaves an empty column, which needs no made-up name.
-        names = self.names if self._has_names else self.names[: _filled_width(table, 3)]
-        points, lines = len(table), 0
-        yield _fields(table, names, self.layout)
-        while offset is not None:
-            lines += block.count(b"\n") or block.count(b"\r")
-            block, offset = self._block_at(offset)
-            if len(table := _table(block, 0, lines, self.layout, counts)):
-                self.last_block, points = block, points + len(table)
-                yield _fields(table, names, self.layout)
-        if counts and sum(counts) != points:
-            raise count_mismatch(sum(counts), points)
+def _blocks(path: Path) -> Iterator[bytes]:
+    """The file as UTF-8, in blocks of whole lines."""
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            end = file.tell()
+            rest_of_line = next(LINE.finditer(file.read(MAX_HEADER_BYTES)))[0]
+            file.seek(end + len(rest_of_line))
+            yield as_utf8(block + rest_of_line)
 
 
-def _table(block: bytes, start: int, line: int, layout: TextLayout, counts: list[int]) -> Any:
-    """Parse a block from the offset `start`, where the file's line `line` (from 0) begins."""
-    with suppress(pa.ArrowInvalid):
-        table = _parse(pa.py_buffer(block)[start:], layout, layout.separator, layout.decimal)
-        if _is_clean(table, layout):
-            return table
-    tidy = "\n".join(_tidy_rows(block[start:].decode(), line, layout, counts)).encode()
-    return _parse(pa.py_buffer(tidy), layout, "\t", ".")
-
-
-def _head(data: bytes) -> list[bytes]:
+def _head(block: bytes) -> list[str]:
+    """The lines that the layout is inferred from."""
     lines, rows = [], 0
-    for match in LINE.finditer(data, 0, MAX_HEADER_BYTES):
-        if rows == _SAMPLED_ROWS or not match[0] or (match.end() == MAX_HEADER_BYTES < len(data)):
+    for line in LINE.finditer(block, 0, MAX_HEADER_BYTES):
+        if rows == _SAMPLED_ROWS or not line[0] or (line.end() == MAX_HEADER_BYTES < len(block)):
             break
-        lines.append(match[0])
-        rows += bool(re.match(rb"[\s\"]*[-+.0-9]", match[0]))
+        lines.append(line[0].decode().rstrip("\r\n"))
+        rows += bool(re.match(rb"[\s\"]*[-+.0-9]", line[0]))
     return lines
+
+
+def _tables(blocks: Iterable[bytes], layout: TextLayout) -> Iterator[Any]:
+    """A pyarrow table of the rows in each block."""
+    counts, points, line = list(layout.counts), 0, len(layout.above)
+    for index, block in enumerate(blocks):
+        above = islice(LINE.finditer(block), 0 if index else len(layout.above))
+        start, table = sum(len(each[0]) for each in above), None
+        with suppress(pa.ArrowInvalid):
+            table = _parse(pa.py_buffer(block)[start:], layout, layout.separator, layout.decimal)
+        if table is None or not _is_clean(table, layout):
+            rows = _tidy_rows(block[start:].decode(), line, layout, counts)
+            table = _parse(pa.py_buffer("\n".join(rows).encode()), layout, "\t", ".")
+        line += block.count(b"\n", start) or block.count(b"\r", start)
+        points += len(table)
+        yield table
+    if counts and sum(counts) != points:
+        raise count_mismatch(sum(counts), points)
 
 
 def _parse(body: Any, layout: TextLayout, separator: str, decimal: str) -> Any:
     keys = [str(index) for index in range(len(layout.numeric))]
     if body.size == 0:
         return pa.table({key: pa.array([], pa.float64()) for key in keys})
-    texts = {
-        key: pa.binary() for key, numeric in zip(keys, layout.numeric, strict=True) if not numeric
-    }
+    texts = {key: pa.binary() for key in keys if not layout.numeric[int(key)]}
     return pyarrow.csv.read_csv(
         pa.BufferReader(body),
         pyarrow.csv.ReadOptions(column_names=keys),
@@ -148,9 +133,7 @@ def _parse(body: Any, layout: TextLayout, separator: str, decimal: str) -> Any:
 
 def _is_clean(table: Any, layout: TextLayout) -> bool:
     """Whether the rows need no tidying. Empty cells or leading text may be blanks or remarks."""
-    columns = (
-        column for column, numeric in zip(table.columns, layout.numeric, strict=True) if numeric
-    )
+    columns = compress(table.columns, layout.numeric)
     return layout.numeric[0] and all(
         column.type in (pa.float64(), pa.int64()) and not column.null_count for column in columns
     )

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from spcli.data.tensor import AXIS_NAMES
@@ -26,6 +26,7 @@ _ALIASES = {"easting": "x", "east": "x", "northing": "y", "north": "y", "elevati
 _ALIASES |= {"elev": "z", "height": "z", "points:0": "x", "points:1": "y", "points:2": "z"}
 _ANGLES = {"lat", "latitude", "lon", "long", "lng", "longitude"}
 _FIELD_WORDS = {*AXIS_NAMES, *_ANGLES, "id", "intensity", "red", "time", "label", "n", "e"}
+_PTS_FIELDS = {4: ["intensity"], 6: ["r", "g", "b"], 7: ["intensity", "r", "g", "b"]}  # By width.
 _UNIT_SUFFIX = re.compile(r"(.+?)\s*(?:[(\[]\s*([\w-]+)\s*[)\]]|_(m|cm|mm|ft))")
 
 
@@ -33,10 +34,15 @@ _UNIT_SUFFIX = re.compile(r"(.+?)\s*(?:[(\[]\s*([\w-]+)\s*[)\]]|_(m|cm|mm|ft))")
 class TextLayout:
     separator: str
     numeric: tuple[bool, ...]  # Whether each column holds numbers.
-    first_row: int  # The line of the first point, counted from 0.
-    header: list[str] | None
-    units: str | None
-    decimal: str
+    above: Sequence[str]  # The lines before the first point.
+    header: list[str] | None = None
+    units: str | None = None
+    decimal: str = "."
+
+    @property
+    def counts(self) -> list[int]:
+        """The numbers of points that are stated above the first."""
+        return [int(count[1]) for count in map(COUNT.fullmatch, self.above) if count]
 
 
 def split_cells(line: str, separator: str) -> list[str]:
@@ -62,33 +68,28 @@ def is_blank(line: str) -> bool:
 
 
 def find_layout(lines: Sequence[str], decimal: str | None) -> TextLayout:
-    rows = {
-        i: line for i, line in enumerate(lines) if not is_blank(line) and not COMMENT.match(line)
-    }
-    _, separator, numeric = max(
-        (_fit(list(rows.values()), s) for s in _SEPARATORS), key=lambda fit: fit[0]
-    )
+    rows = {i: line for i, line in enumerate(lines) if not (is_blank(line) or COMMENT.match(line))}
+    fits = {separator: _fit(rows.values(), separator) for separator in _SEPARATORS}
+    separator = max(fits, key=lambda each: fits[each][0])
+    numeric = fits[separator][1]
     if not numeric:
         return _without_points(lines)
     table = {i: split_cells(line, separator) for i, line in rows.items()}
-    # A row that is mostly numbers is a point, and is refused later if it is a bad one.
-    first = next(
-        i for i, cells in table.items() if sum(map(is_number, cells)) >= 2 and _fits(cells, numeric)
-    )
+    first = next(i for i, cells in table.items() if _is_point(cells, numeric))
     sample = [cells for i, cells in table.items() if i >= first and len(cells) == len(numeric)]
     header, units = _find_header(lines[:first], separator, numeric)
     if header is None:
         _refuse_ambiguous_columns(sample, separator, first)
-    return TextLayout(separator, numeric, first, header, units, decimal or _decimal_mark(sample))
+    decimal = decimal or _decimal_mark(sample)
+    return TextLayout(separator, numeric, lines[:first], header, units, decimal)
 
 
-def _fit(rows: Sequence[str], separator: str) -> tuple[int, str, tuple[bool, ...]]:
+def _fit(rows: Iterable[str], separator: str) -> tuple[int, tuple[bool, ...]]:
     """How many numbers this separator finds in rows of the commonest width, and where."""
-    table = [
-        cells for row in rows if sum(map(is_number, cells := split_cells(row, separator))) >= 2
-    ]
+    split = (split_cells(row, separator) for row in rows)
+    table = [cells for cells in split if sum(map(is_number, cells)) >= 2]
     if not table:
-        return 0, separator, ()
+        return 0, ()
     width = Counter(map(len, table)).most_common(1)[0][0]
     columns = list(zip(*(cells for cells in table if len(cells) == width), strict=True))
     numbers = [sum(map(is_number, column)) for column in columns]
@@ -97,21 +98,21 @@ def _fit(rows: Sequence[str], separator: str) -> tuple[int, str, tuple[bool, ...
         for count, column in zip(numbers, columns, strict=True)
     )
     if sum(count > 0 for count in numbers) < 3:
-        return 0, separator, ()
+        return 0, ()
     # Decimal commas also split on commas, but leave pieces such as "5 2" between them.
     broken = any(re.fullmatch(r"[0-9]+[ \t;|]+-?[0-9]+.*", cell) for c in columns for cell in c[:5])
     # In "1 , 2 , 3" the spaces only pad the real separator.
     broken |= all(column[0] in _SEPARATORS for column in columns[1::2])
-    return (0 if broken else sum(numbers)), separator, numeric
+    return (0 if broken else sum(numbers)), numeric
 
 
-def _fits(cells: Sequence[str], numeric: Sequence[bool]) -> bool:
+def _is_point(cells: Sequence[str], numeric: Sequence[bool]) -> bool:
+    """A row that is mostly numbers is a point, and is refused later if it is a bad one."""
     numbers = sum(map(is_number, cells))
     if len(cells) != len(numeric):
-        return numbers == sum(not is_missing(cell) for cell in cells)
-    return 2 * numbers > sum(numeric) and (
-        is_number(cells[0]) or not numeric[0] or numbers + 1 >= sum(numeric)
-    )
+        return 2 <= numbers == sum(not is_missing(cell) for cell in cells)
+    starts_well = is_number(cells[0]) or not numeric[0] or numbers + 1 >= sum(numeric)
+    return numbers >= 2 and 2 * numbers > sum(numeric) and starts_well
 
 
 def _without_points(lines: Sequence[str]) -> TextLayout:
@@ -119,9 +120,9 @@ def _without_points(lines: Sequence[str]) -> TextLayout:
     for separator in _SEPARATORS if filled else ():
         names, units = _names(_header_cells(filled[-1], separator))
         if set(AXIS_NAMES) <= set(names):
-            return TextLayout(separator, (True,) * len(names), len(lines), names, units, ".")
+            return TextLayout(separator, (True,) * len(names), lines, names, units)
     if len(filled) == 1 and (count := COUNT.fullmatch(filled[0])) and not int(count[1]):
-        return TextLayout(SPACE, (True,) * 3, len(lines), None, None, ".")
+        return TextLayout(SPACE, (True,) * 3, lines)
     raise SpcliError("this text has no rows of three or more numbers")
 
 
@@ -129,24 +130,20 @@ def _header_cells(line: str, separator: str) -> list[str]:
     mark = COMMENT.match(line)
     line = line.replace(mark[1], "", 1) if mark else line
     line = re.sub(r"^\s*(fields|columns)\s*[:=]?\s+", "", line, flags=re.IGNORECASE)
-    # A unit in brackets belongs to the name before it.
-    return split_cells(
-        re.sub(r"(?<=\w) +(?=[(\[])", "", line) if separator == SPACE else line, separator
-    )
+    if separator == SPACE:  # A unit in brackets belongs to the name before it.
+        line = re.sub(r"(?<=\w) +(?=[(\[])", "", line)
+    return split_cells(line, separator)
 
 
 def _names(cells: Sequence[str]) -> tuple[list[str], str | None]:
     """A header's names, with aliases such as "easting" as x, y and z, and their units."""
     names, units = list(cells), {}
-    parts = [
-        (found[1], found[2] or found[3]) if (found := _UNIT_SUFFIX.fullmatch(c)) else (c, "")
-        for c in cells
-    ]
     for aliases in ({axis: axis for axis in AXIS_NAMES}, _ALIASES):
-        for index, (word, unit) in enumerate(parts):
-            if (axis := aliases.get(word.lower())) and axis not in names[:index] + names[
-                index + 1 :
-            ]:
+        for index, cell in enumerate(cells):
+            found = _UNIT_SUFFIX.fullmatch(cell)
+            word, unit = (found[1], found[2] or found[3]) if found else (cell, "")
+            axis, others = aliases.get(word.lower()), names[:index] + names[index + 1 :]
+            if axis and axis not in others:
                 names[index], units[axis] = axis, short_name(unit)
     return names, units.get("x") and f"{units['x']},{units.get('z') or units['x']}"
 
@@ -175,26 +172,15 @@ def _find_header(
 
 
 def _refuse_ambiguous_columns(sample: Sequence[Sequence[str]], separator: str, first: int) -> None:
-    def whole(cells: Sequence[str]) -> bool:
-        return all(re.fullmatch(r"-?[0-9]*", cell) for cell in cells)
-
+    is_whole = [all(re.fullmatch(r"-?[0-9]*", cell) for cell in cells) for cells in sample]
     top = [cell for cell in sample[0] if cell] if sample else []
-    if (
-        separator != SPACE
-        and top == [str(i) for i in range(len(top))]
-        and len(sample) > 1
-        and not whole(sample[1])
-    ):
+    if separator != SPACE and top == list(map(str, range(len(top)))) and not all(is_whole[1:2]):
         raise SpcliError(
             f"line {first + 1} could be a point, or the column numbers that pandas writes",
             "Write x,y,z there if it is a header, or 0.0 for 0 if it is a point.",
         )
-    pieces = [cell for cells in sample for cell in cells[1::2]]
-    if (
-        separator == ","
-        and all(map(whole, sample))
-        and any(re.match("0[0-9]", cell) for cell in pieces)
-    ):
+    has_leading_zeros = any(re.match("0[0-9]", cell) for cells in sample for cell in cells[1::2])
+    if separator == "," and all(is_whole) and has_leading_zeros:
         raise SpcliError(
             "its commas could separate whole numbers, or be decimal commas as well",
             "Save it with semicolons between the values, or with decimal points.",
@@ -230,10 +216,7 @@ def column_names(layout: TextLayout, stated: Sequence[str] | None, is_pts: bool)
     if stated is not None and not (has_axes and len(header or ()) >= width - 1):
         return list(stated)
     if header is None:
-        colors = ["r", "g", "b"]
-        leica = (
-            {4: ["intensity"], 6: colors, 7: ["intensity", *colors]}.get(width) if is_pts else None
-        )
+        leica = _PTS_FIELDS.get(width) if is_pts else None
         labels = layout.numeric.index(True)  # Names of points may stand before their coordinates.
         rest = leica or [f"column{index}" for index in range(labels + 3, width)]
         return [*(f"column{index}" for index in range(labels)), *AXIS_NAMES, *rest]
@@ -242,7 +225,6 @@ def column_names(layout: TextLayout, stated: Sequence[str] | None, is_pts: bool)
         if _ANGLES & {name.lower() for name in header}:
             hint = f"Reproject degrees to metres first. {hint}"
         raise SpcliError(
-            f"the header does not say which columns are x, y and z: {listing(header)}",
-            hint,
+            f"the header does not say which columns are x, y and z: {listing(header)}", hint
         )
     return header
