@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from spcli.io.clouds.readers import read_cloud
     from spcli.io.tensors.results import read_results
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "DiffReport",
     "Model",

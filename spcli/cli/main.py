@@ -86,8 +86,8 @@ def _root(
       spcli diff second sample:street --against dense
       spcli info scan.laz
 
-    Exit codes: 0 success, 1 a difference was found, 2 bad input, bad usage or any other
-    error, 3 some files of a batch failed.
+    Exit codes: 0 success, 1 a difference, a missed score or a failed self-test, 2 bad input,
+    bad usage or any other error, 3 some files of a batch failed.
     """
 
 
@@ -112,7 +112,7 @@ def main() -> None:
 
 
 def _run_and_report(arguments: list[str]) -> int:
-    """The exit code. It is 1 only if the command returns that, for a difference."""
+    """The exit code. It is 1 only if the command returns that, for a verdict that failed."""
     code, failure = _FAILED, None
     with output.reporting_warnings(), displaying_progress(), guarding_inputs():
         try:
