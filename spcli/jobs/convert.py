@@ -1,25 +1,23 @@
 """Writing clouds in another format: each to a file of its own, or all merged into one."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TypedDict
-
-import numpy as np
 
 from spcli.data.cloud import LasLayout, PointCloud
 from spcli.errors import SpcliError, option
 from spcli.inputs.adjust import selected_parts
 from spcli.inputs.poses import PosedSource
 from spcli.inputs.reader import CloudReader
-from spcli.inputs.sources import Source, Sources
+from spcli.inputs.sources import Sources
 from spcli.inputs.sweeps import TIME, placed, with_time
 from spcli.io.clouds.formats import SUFFIXES
-from spcli.io.clouds.joining import Join
-from spcli.io.clouds.writers import format_to_write, write_cloud_parts
+from spcli.io.clouds.parts import Parts
+from spcli.io.clouds.writers import write_cloud_parts
 from spcli.io.pipes import is_pipe
 from spcli.io.poses import SECOND
-from spcli.jobs import memory
 from spcli.jobs.loop import FileReport, FileTask, run_files
 from spcli.jobs.manifest import JobOutputs
 from spcli.jobs.targets import Targets, plan_targets
@@ -40,22 +38,18 @@ class Merged(TypedDict):
 def conversion_targets(
     reader: CloudReader, inputs: Sequence[str], target: Path, file_format: str | None
 ) -> Targets:
-    """A `file_format` that is not the target's extension makes the target a folder."""
-    suffix = f".{file_format.lower().lstrip('.')}" if file_format else None
-    if suffix not in (None, target.suffix.lower()) and not is_pipe(target):
-        if target.suffix.lower() in SUFFIXES and not target.is_dir():
-            raise SpcliError(f"{option('format', file_format)} contradicts the name {target}")
+    """With a `file_format`, a target that is not named like a cloud is a folder."""
+    is_file = is_pipe(target) or (target.suffix.lower() in SUFFIXES and not target.is_dir())
+    if file_format and not is_file:
         sources = replace(
             reader.sources(inputs, JobOutputs(target, inputs).includes), is_batch=True
         )
-    elif len(inputs) > 1 or target.is_dir() or not (target.suffix or is_pipe(target)):
+    elif len(inputs) > 1 or target.is_dir() or not (is_file or target.suffix):
         raise SpcliError(
             f"{target} is not the name of one output for one input",
             f"To fill a folder, give the format of its files, such as {option('format', 'laz')}.",
         )
     else:
-        if not is_pipe(target):
-            format_to_write(target)
         sources = Sources([reader.only_source(inputs[0])], is_batch=False)
     return plan_targets(sources, target, file_format, SUFFIXES, "TARGET")
 
@@ -77,13 +71,7 @@ def convert_files(
     return run_files(targets, work, on_file, settings, force)
 
 
-def unmoved(source: Source) -> PosedSource:
-    return PosedSource(source, np.eye(4), None)
-
-
 def merge_target(posed: Sequence[PosedSource], target: Path, file_format: str | None) -> Targets:
-    if not is_pipe(target):
-        format_to_write(target)
     return plan_targets(Sources([posed[0].source], is_batch=False), target, file_format, SUFFIXES)
 
 
@@ -94,7 +82,7 @@ def merge_files(
     assert targets.file is not None
     parts, losses = _placed_parts(reader, posed), []
     if reader.recenter or reader.remove_outliers or reader.normals or targets.suffix == ".npz":
-        joined = Join(list(_within_memory(parts)))
+        joined = Parts(list(_within_memory(parts)))
         parts, losses = iter([joined.whole()]), joined.losses
     written = _write(targets.file, map(reader.adjust, parts), layout, is_joined=True)
     return {
@@ -117,6 +105,8 @@ def _placed_parts(reader: CloudReader, posed: Sequence[PosedSource]) -> Iterator
 
 
 def _within_memory(parts: Iterable[PointCloud]) -> Iterator[PointCloud]:
+    from spcli.jobs import memory  # It loads the engine.
+
     points, needed, room = 0, 0, memory.working_memory(None)
     for part in parts:
         points, needed = points + len(part), needed + memory.cloud_bytes(part, is_written=True)
@@ -128,22 +118,16 @@ def _write(
     target: Path, parts: Iterable[PointCloud], layout: LasLayout, is_joined: bool = False
 ) -> Written:
     """Write the points that cropping and removing outliers have left, and verify them."""
-    read, points = 0, 0
+    counts = Counter[str]()
 
-    def counted() -> Iterator[PointCloud]:
-        nonlocal read
-        for part in parts:
-            read += len(part)
-            yield part
-
-    def selected() -> Iterator[PointCloud]:
-        nonlocal points
-        for part in selected_parts(counted()):
-            points += len(part)
+    def counted(clouds: Iterable[PointCloud], key: str) -> Iterator[PointCloud]:
+        for part in clouds:
+            counts[key] += len(part)
             part.details.las_layout = layout
             yield part
 
-    losses = write_cloud_parts(target, selected(), verify=True, is_joined=is_joined)
-    if read and not points:
-        losses.insert(0, f"all {read:,} points are left out")
-    return {"points": points, "losses": losses}
+    selected = counted(selected_parts(counted(parts, "read")), "written")
+    losses = write_cloud_parts(target, selected, verify=True, is_joined=is_joined)
+    if counts["read"] and not counts["written"]:
+        losses.insert(0, f"all {counts['read']:,} points are left out")
+    return {"points": counts["written"], "losses": losses}

@@ -36,15 +36,15 @@ def merge(
       spcli merge drive.mcap --poses /tf -o map.pcd
       spcli merge drive.mcap --sweeps 10 --frame 40 -o joined.pcd
     """
-    from spcli.inputs.poses import posed_sources
-    from spcli.jobs.convert import merge_files, merge_target, unmoved
+    from spcli.inputs.poses import SweepSettings, posed_sources
+    from spcli.jobs.convert import merge_files, merge_target
 
     reader = sweeps.reader(clouds.reader())
     if sweeps.sweeps is None:
-        items = reader.sources(inputs).items
-        posed = posed_sources(items, sweeps.settings(), reader.topic, reader.frame)
-    else:
-        posed = [unmoved(sweeps.sources(reader, inputs, None).items[-1])]
+        sources, settings = reader.sources(inputs).items, sweeps.settings()
+    else:  # The last source comes with its earlier sweeps, and stays in its own frame.
+        sources, settings = sweeps.sources(reader, inputs, None).items[-1:], SweepSettings()
+    posed = posed_sources(sources, settings, reader.topic, reader.frame)
     targets = merge_target(posed, target, file_format)
     report = merge_files(reader, posed, targets, delivery.layout(targets.suffix))
     if as_json:

@@ -46,14 +46,24 @@ def widened(values: Array) -> Array:
     return values.astype(wider, copy=False)
 
 
-def rounding_error(values: Array, cast: Array) -> float:
-    """The most by which a change of type moved a value."""
-    if cast is values:
+def differs(values: Array, copied: Array) -> bool:
+    """Whether any value has changed, however large the integers are. NaN equals NaN."""
+    if copied is values:
+        return False
+    is_changed = (copied != values) | (converted(copied, values.dtype) != values)
+    return bool(is_changed.any() and (is_changed & ~(np.isnan(values) & np.isnan(copied))).any())
+
+
+def rounding_error(values: Array, copied: Array) -> float:
+    """The most by which a value has changed. It is infinite where a NaN came or went."""
+    if not differs(values, copied):
         return 0
+    if (np.isnan(values) != np.isnan(copied)).any():
+        return np.inf
+    are_floats = values.dtype.kind == copied.dtype.kind == "f"
     with np.errstate(all="ignore"):
-        moved = (cast.astype(values.dtype) != values) | (cast != values)
-        moved &= values == values
-        return float(np.abs(cast[moved].astype(np.longdouble) - values[moved]).max(initial=0))
+        errors = np.subtract(copied, values, dtype=np.float64 if are_floats else np.longdouble)
+    return float(np.nanmax(np.abs(errors)))
 
 
 def converted(values: Array, kind: Any) -> Array:
@@ -113,12 +123,6 @@ def exact_names(
         for name, stand_in in stand_ins(part).items()
         if differs(part.fields[name], stand_in)
     }
-
-
-def differs(values: Array, stand_in: Array) -> bool:
-    """Whether any value has changed, however large the integers are."""
-    has_lost_nan = stand_in.dtype.kind != "f" and np.isnan(values).any()
-    return bool(has_lost_nan or rounding_error(values, stand_in))
 
 
 def with_stand_ins(columns: Columns, stand_ins: Columns, exact: set[str]) -> Columns:

@@ -1,81 +1,222 @@
-"""A cloud that arrives in parts, as the writers take it."""
+"""Parts of one cloud, or several clouds, joined without losing a field, a digit or a CRS."""
 
-import itertools
 import pickle
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
+from typing import IO, Any
 
-from spcli.data.cloud import PointCloud
-from spcli.io.clouds.columns import Losses
-from spcli.io.clouds.joining import Join
+import numpy as np
+
+from spcli.data.cloud import COLORS, CloudDetails, Fields, PointCloud
+from spcli.data.tensor import Array
+from spcli.data.units import same_lengths
+from spcli.errors import SpcliError, listing, option
+from spcli.io.clouds.columns import Losses, converted, differs
+
+_SECONDS_IN_A_WEEK = 604_800
+# For a cloud that lacks the field. Other floats are NaN there, and other integers 0.
+_FILLS = {"return_number": 1, "number_of_returns": 1, **dict.fromkeys(("gps_time", *COLORS), 0)}
 
 
-class Parts(ExitStack):
-    """Consecutive parts with the same fields, types and colour scale. There is at least one.
+class Spool:
+    """Clouds that can be passed over many times. All but the first wait in `file`."""
 
-    A writer may pass over them any number of times. For that, all but the first are kept in an
-    unnamed file in `folder`, and not in the system's temporary folder, which may be memory.
-    """
+    def __init__(self, first: PointCloud, rest: Iterable[PointCloud], file: IO[bytes]) -> None:
+        self._first, self._file, self._starts = first, file, list[int]()
+        for cloud in rest:
+            self._starts.append(file.tell())
+            pickle.dump(cloud, file, pickle.HIGHEST_PROTOCOL)
 
-    def __init__(self, head: PointCloud, rest: Iterator[PointCloud], folder: Path) -> None:
-        super().__init__()
-        self._head, self._unread, self._folder = head, rest, folder
+    def __len__(self) -> int:
+        return 1 + len(self._starts)
 
     def __iter__(self) -> Iterator[PointCloud]:
-        return iter(self._joined)
+        yield self._first
+        for start in self._starts:
+            self._file.seek(start)
+            yield pickle.load(self._file)
+
+
+class Parts:
+    """One or more clouds, each brought to the same fields, types, colour scale, CRS and LAS header.
+
+    A field that a cloud lacks is filled in. Clouds in different units, coordinate systems or kinds
+    of GPS time are refused. Each pass over the clouds holds one at a time.
+    """
+
+    def __init__(self, clouds: Sequence[PointCloud] | Spool) -> None:
+        self.losses = Losses()  # What joining the clouds has changed.
+        self.count = len(next(iter(clouds)))  # Of the points in all parts.
+        self._clouds = clouds
+        self._header: Any = None  # The one that several LAS files share.
+        self._unlike_in_las: set[str] = set()  # The fields that those files encode differently.
+        if len(clouds) > 1:
+            self._compare_metadata()
+            self._compare_fields()
+
+    def __iter__(self) -> Iterator[PointCloud]:
+        return map(self._conform, self._clouds) if len(self._clouds) > 1 else iter(self._clouds)
 
     @cached_property
     def first(self) -> PointCloud:
         return next(iter(self))
 
-    @property
-    def count(self) -> int:
-        """The number of points in all parts."""
-        return self._spool.count
-
-    @property
-    def losses(self) -> Losses:
-        """What joining the parts has changed."""
-        joined = vars(self).get("_joined")
-        return joined.losses if isinstance(joined, Join) else []
-
     def whole(self) -> PointCloud:
-        return self._joined.whole() if isinstance(self._joined, Join) else self._head
+        parts = list(self)
+        if len(parts) == 1:
+            return parts[0].with_fields(parts[0].fields)
+        fields = parts[0].fields
+        las: Any = fields.las
+        columns = {n: np.concatenate([part.fields[n] for part in parts]) for n in fields.replaced}
+        if las is not None:
+            blocks = [part.fields.las.records.view(np.uint8) for part in parts if part.fields.las]
+            las = replace(las, records=np.concatenate(blocks).view(las.records.dtype))
+        return parts[0].with_fields(Fields(fields.columns | columns, las))
 
-    def peek(self) -> PointCloud:
-        """The first part, without reading the others."""
-        return self.first if "_spool" in vars(self) else self._head
+    def _compare_metadata(self) -> None:
+        files: dict[str, CloudDetails] = {}
+        headers, is_standard = [], dict[str, bool]()
+        first = reference = next(iter(self._clouds))
+        for cloud in self._clouds:
+            las = cloud.details.las
+            if cloud.source not in files:
+                files[cloud.source] = replace(
+                    cloud.details, las=None, selected=None, own_sweep=None
+                )
+                headers += [las.header] if las else []
+            reference = _better_referenced(reference, cloud)
+            if "gps_time" in cloud.fields and (times := cloud.fields["gps_time"]).any():
+                # Many headers say week time by default, whatever their points hold.
+                is_stated = las is not None and las.header.fixed.global_encoding.gps_time_type
+                if not is_standard.get(cloud.source):
+                    is_standard[cloud.source] = bool(is_stated) or is_standard_time(times)
+        _check_same_times(is_standard)
+        self._source, self._are_all_las = first.source, len(headers) == len(files)
+        self._details = details = replace(files[first.source], organized=None)
+        if len(files) == 1:
+            return
+        details.viewpoint = details.stamp = details.frame_id = None
+        details.crs = reference.details.crs
+        details.unread = tuple({what: None for each in files.values() for what in each.unread})
+        if len({each.labelling for each in files.values()}) > 1:
+            details.labelling = None
+        if headers:
+            from spcli.io.clouds.las.versions import shared_header
 
-    def once(self) -> Iterator[PointCloud]:
-        """The last pass. If it is also the first, no part is kept on disk."""
-        yield from self if "_spool" in vars(self) else itertools.chain([self._head], self._unread)
+            has_standard_time = any(is_standard.values())
+            self._header, self._unlike_in_las = shared_header(
+                headers, has_standard_time, self.losses
+            )
+            if not self._are_all_las:
+                self.losses.append("it does not hold the LAS headers, since not all inputs are LAS")
 
-    @cached_property
-    def _spool(self) -> "_Spool":
-        return _Spool(self._head, self._unread, self._folder, self)
+    def _under_shared_header(self, cloud: PointCloud) -> PointCloud:
+        if self._header is None or cloud.details.las is None:
+            return cloud
+        from spcli.io.clouds.las.versions import under_header
 
-    @cached_property
-    def _joined(self) -> Iterable[PointCloud]:
-        return Join(self._spool) if self._spool.starts else [self._head]
+        return under_header(cloud, self._header, self._unlike_in_las, self.losses)
 
-
-class _Spool:
-    def __init__(
-        self, head: PointCloud, rest: Iterable[PointCloud], folder: Path, stack: ExitStack
-    ) -> None:
-        self._head, self.count, self.starts = head, len(head), list[int]()
-        for cloud in rest:
-            if not self.starts:
-                self._file = stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
-            self.starts.append(self._file.tell())
+    def _compare_fields(self) -> None:
+        self.count = 0
+        self._shapes: dict[str, tuple[int, ...]] = {}  # Of one point's values.
+        self._color_scales: dict[str, int] = {}  # Of each source, whose parts may infer less.
+        self._recoded: set[str] = set()  # The fields that cannot stay in LAS records.
+        types: dict[str, Counter[np.dtype[Any]]] = {}
+        nonzero = set()
+        for cloud in map(self._under_shared_header, self._clouds):
             self.count += len(cloud)
-            pickle.dump(cloud, self._file, pickle.HIGHEST_PROTOCOL)
+            self._recoded |= set(cloud.fields.replaced)
+            for name, values in cloud.fields.items():
+                if self._shapes.setdefault(name, values.shape[1:]) != values.shape[1:]:
+                    raise SpcliError(
+                        f"'{name}' has another number of values for each point in {cloud.source} "
+                        "than in the clouds before it"
+                    )
+                types.setdefault(name, Counter())[values.dtype] += 1
+                if name not in nonzero and values.any():
+                    nonzero.add(name)
+            if cloud.color_scale and any(cloud[name].any() for name in COLORS):
+                known = self._color_scales.get(cloud.source, 0)
+                self._color_scales[cloud.source] = max(known, cloud.color_scale)
+        self._types = {name: self._common_type(name, set(each)) for name, each in types.items()}
+        partial = [name for name, each in types.items() if each.total() < len(self._clouds)]
+        self._recoded |= {*partial, *(name for name, each in types.items() if len(each) > 1)}
+        if len(set(self._color_scales.values())) > 1:
+            self._recoded |= set(COLORS)
+        if used := [name for name in partial if name in nonzero]:
+            self.losses.append(f"only some clouds have {listing(used)}, so the rest is filled in")
 
-    def __iter__(self) -> Iterator[PointCloud]:
-        yield self._head
-        for start in self.starts:
-            self._file.seek(start)
-            yield pickle.load(self._file)
+    def _common_type(self, name: str, types: set[np.dtype[Any]]) -> np.dtype[Any]:
+        if name in COLORS and len(set(self._color_scales.values())) > 1:
+            return np.result_type(np.float64 if any(t.kind == "f" for t in types) else "u2", *types)
+        common = np.result_type(*types)
+        if common.kind != "f" or not any(t.kind in "iu" and t.itemsize == 8 for t in types):
+            return common
+        # NumPy joins 64-bit integers with other kinds as float64, which rounds nanoseconds.
+        has_floats = any(each.kind == "f" for each in types)
+        for kind in ("f8", "i8", "u8") if has_floats else ("i8", "u8", "f8"):
+            columns = (cloud.fields[name] for cloud in self._clouds if name in cloud.fields)
+            if not any(differs(values, converted(values, kind)) for values in columns):
+                return np.dtype(kind)
+        raise SpcliError(
+            f"no type holds every value of '{name}', which is {listing(sorted(map(str, types)))}",
+            "Convert the clouds to one type first.",
+        )
+
+    def _conform(self, cloud: PointCloud) -> PointCloud:
+        scale = max(self._color_scales.values(), default=cloud.color_scale or 255)
+        factor = scale // self._color_scales.get(cloud.source, scale)
+        cloud, columns = self._under_shared_header(cloud), dict.fromkeys(self._types)
+        for name, kind in self._types.items():
+            if name not in cloud.fields:
+                missing = _FILLS.get(name, np.nan if kind.kind == "f" else 0)
+                columns[name] = np.full((len(cloud), *self._shapes[name]), missing, kind)
+            elif name in self._recoded or not self._are_all_las:
+                values = cloud.fields[name].astype(kind, copy=False)
+                # As a new view, so that it counts as replaced in every part.
+                columns[name] = values * factor if name in COLORS and factor > 1 else values[:]
+        las = cloud.details.las if self._are_all_las else None
+        joined = cloud.with_fields(Fields(columns, las))
+        joined.source, joined.details = self._source, replace(self._details, las=las)
+        joined.color_scale = scale if set(COLORS) <= columns.keys() else None
+        return joined
+
+
+def _better_referenced(first: PointCloud, other: PointCloud) -> PointCloud:
+    """Of two clouds in one frame, the one whose CRS says more. Two frames are refused."""
+    a, b = first.details.crs, other.details.crs
+    if a and b and a.states(b) and first.details.units == other.details.units:
+        return first
+    if not same_lengths(first.units, other.units):
+        raise SpcliError(
+            f"{first.source} is in {first.units or 'metres'}, but {other.source} is in "
+            f"{other.units or 'metres'}",
+            f"Convert one of them, or correct a header with {option('units')} or {option('crs')}.",
+        )
+    if a is None or b is None:
+        return first if b is None else other
+    if not a.same_as(b):
+        raise SpcliError(
+            f"{first.source} and {other.source} have different coordinate systems or vertical "
+            f"datums: {a.name or 'a user-defined one'} and {b.name or 'a user-defined one'}",
+            f"Reproject one of them first, or correct a header with {option('crs')}.",
+        )
+    return other if b.has_vertical_datum and not a.has_vertical_datum else first
+
+
+def is_standard_time(times: Array) -> bool:
+    """Whether GPS times cannot be seconds of the week, even of a flight that ran past its end."""
+    return bool(((times < 0) | (times > 2 * _SECONDS_IN_A_WEEK)).any())
+
+
+def _check_same_times(is_standard: dict[str, bool]) -> None:
+    sources = {kind: source for source, kind in is_standard.items()}
+    if len(sources) > 1:
+        formula = {"gps_time": f"gps_time+WEEK*{_SECONDS_IN_A_WEEK}-1e9"}
+        raise SpcliError(
+            f"{sources[False]} has GPS week time, but {sources[True]} has standard GPS time",
+            f"Convert the first with {option('fields', formula)}, where WEEK is its GPS week.",
+        )

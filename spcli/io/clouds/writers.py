@@ -6,15 +6,13 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
-
 from spcli.data.cloud import COLORS, PointCloud
-from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.data.tensor import AXIS_NAMES
 from spcli.data.units import same_lengths
 from spcli.errors import SpcliError, collecting_warnings, listing, located, warn
 from spcli.io.clouds.columns import Losses, flattened, lost_georeference, rounding_error
 from spcli.io.clouds.formats import FORMATS, LABELS, LAS, SUFFIXES, Format
-from spcli.io.clouds.parts import Parts
+from spcli.io.clouds.parts import Parts, Spool
 from spcli.io.clouds.readers import read_cloud_parts
 from spcli.io.files import atomic_write
 
@@ -58,12 +56,15 @@ def write_cloud_parts(
         is_joined: Whether the parts come from several files, which may differ in any way.
     """
     chosen, clouds = format_to_write(path), iter(clouds)
-    write, head = chosen.function("write"), next(clouds)
-    with atomic_write(path) as file, Parts(head, clouds, Path(file.name).parent) as parts:
-        cloud = parts.peek() if chosen is LAS and not is_joined else parts.first
+    write, first = chosen.function("write"), next(clouds)
+    is_one_pass = chosen is LAS and not is_joined and chosen.function("is_one_pass")(first)
+    # Beside the output, since the system's temporary folder may be memory.
+    with atomic_write(path) as file, tempfile.TemporaryFile(dir=Path(file.name).parent) as spool:
+        parts = Parts([first] if is_one_pass else Spool(first, clouds, spool))
+        cloud = parts.first
         if chosen is LAS:  # Its records are checked before compressing, which saves a pass.
             found = _Differences()
-            losses: Losses = write(file, parts, path, found.add if verify else None)
+            losses: Losses = write(file, parts, path, clouds, found.add if verify else None)
             losses += found.losses(losses) if verify else []
         else:
             losses = write(file, parts, path)
@@ -103,7 +104,7 @@ class _Differences:
         )
         for name in (name for name in before if name in after):
             harmless = _ROUNDING_OF_A_MOVE if was_moved and name in tuple(AXIS_NAMES) else 0
-            if (error := _error(before[name], after[name])) > harmless:
+            if (error := rounding_error(before[name], after[name])) > harmless:
                 self._errors[name] = max(error, self._errors.get(name, 0))
         if not is_first:
             return
@@ -113,7 +114,7 @@ class _Differences:
                 self._names.append(f"'{name}' is split into a field for each of its {count} values")
         added = [name for name in after if name not in before]
         for name in (name for name in before if name not in after):
-            equal = [other for other in added if not _error(before[name], after[other])]
+            equal = [other for other in added if not rounding_error(before[name], after[other])]
             closest = difflib.get_close_matches(name.lower(), equal, n=1, cutoff=0)
             self._names.append(
                 f"'{name}' is named '{closest[0]}'" if closest else f"it has no field '{name}'"
@@ -157,14 +158,6 @@ def _differences_on_reading(written: Path, name: str, parts: Iterable[PointCloud
         except SpcliError as error:
             return [f"it cannot be read without options: {error.message.removeprefix(f'{link}: ')}"]
     return differences.losses([])
-
-
-def _error(values: Array, copied: Array) -> float:
-    if values.dtype == copied.dtype and np.array_equal(values, copied):
-        return 0
-    if not np.array_equal(np.isnan(values), np.isnan(copied)):
-        return np.inf
-    return rounding_error(values, copied)
 
 
 def _lost_metadata(cloud: PointCloud, copy: PointCloud) -> Losses:

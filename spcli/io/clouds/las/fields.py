@@ -1,7 +1,9 @@
 """Storing fields in LAS points: in a standard field where one fits, else as extra bytes."""
 
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import laspy
@@ -20,7 +22,6 @@ from spcli.io.clouds.columns import (
     widened,
 )
 from spcli.io.clouds.contents import Columns
-from spcli.io.clouds.joining import is_beyond_a_week
 from spcli.io.clouds.las.header import (
     EXTRA_BYTES,
     LONGEST_NAME,
@@ -28,9 +29,10 @@ from spcli.io.clouds.las.header import (
     STANDARD_TIME,
     Header,
     Record,
-    new_entry,
+    new_descriptor,
 )
-from spcli.io.clouds.las.reader import COLOR_NAMES, LasPoints
+from spcli.io.clouds.las.reader import COLOR_NAMES
+from spcli.io.clouds.parts import is_standard_time
 
 DEGREES_PER_SCAN_ANGLE = 0.006
 _SCAN_DEGREES = "scan_angle_rank"  # Point formats from 6 on have `scan_angle` in its place.
@@ -75,9 +77,9 @@ class FieldEncoder:
     A field that is still as a LAS source had it is copied as bytes, and is never decoded.
     """
 
-    def __init__(self, header: Header, parts: Iterable[PointCloud], losses: Losses) -> None:
-        """It takes one pass over the parts, to see which values the standard fields hold."""
-        first = next(iter(parts))
+    def __init__(self, header: Header, parts: Iterator[PointCloud], losses: Losses) -> None:
+        """Passes over all the parts only if standard fields get new values."""
+        first = next(parts)
         self.header, self._format = header, header.point_format
         self._replaced = [name for name in first.fields.replaced if name not in tuple(AXIS_NAMES)]
         self._standard = standard_names(first, self._format)
@@ -88,7 +90,7 @@ class FieldEncoder:
             del self._standard[self._degrees]
         else:
             self._degrees = None
-        self._survey(first, parts, losses)
+        self._survey(first, itertools.chain([first], parts), losses)
         self._lay_out(first, losses)
 
     def _survey(self, first: PointCloud, parts: Iterable[PointCloud], losses: Losses) -> None:
@@ -102,7 +104,7 @@ class FieldEncoder:
                     beyond_one.add(name)
                 if standard in COLOR_NAMES and first.color_scale == 255:
                     beyond_bytes |= differs(values, converted(values, "u1"))
-                if standard == "gps_time" and is_beyond_a_week(values):
+                if standard == "gps_time" and is_standard_time(values):
                     self.header = self.header.with_encoding(on=STANDARD_TIME)
         for name, standard in list(self._standard.items()):
             if standard in COLOR_NAMES:  # A note, or else the exact values, undoes the scaling.
@@ -127,42 +129,42 @@ class FieldEncoder:
 
     def _lay_out(self, first: PointCloud, losses: Losses) -> None:
         """The source's extra fields that are unchanged come first, and then the new ones."""
-        source, has_extra_bytes = first.details.las, first.details.las_layout.has_extra_bytes
-        kept, still_exact = [], set[str]()
-        if isinstance(source, LasPoints):
+        kept, extras, exact = [], {}, set[str]()
+        if not first.details.las_layout.has_extra_bytes:
+            self._exact = []
+        else:
             unchanged = first.fields.keys() - self._replaced
-            stored = {source.names[name] for name in unchanged if name in source.names}
-            still_exact = (stored - set(self._standard.values())) & source.exact
-            stored |= {EXACT_PREFIX + name for name in still_exact}
-            kept = [field for field in source.header.extra_fields if field.name in stored]
-        extras = self._extras(first)
-        if not has_extra_bytes:
-            kept, extras, still_exact, self._exact = [], {}, set(), []
-        self.exact = frozenset(still_exact | {self._standard[name] for name in self._exact})
+            stored = {self.header.names[name] for name in unchanged if name in self.header.names}
+            exact = (stored - set(self._standard.values())) & self.header.exact
+            stored |= {EXACT_PREFIX + name for name in exact}
+            kept = [field for field in self.header.extra_fields if field.name in stored]
+            extras = self._extras(first)
+        exact |= {self._standard[name] for name in self._exact}
+        self.header = replace(self.header, exact=frozenset(exact))
         self._kept, self._types = kept, {name: widened(v).dtype for name, v in extras.items()}
         self.keeps_layout = not extras and kept == self.header.extra_fields
         if self.keeps_layout:
             return
-        entries: list[bytes] = []
+        descriptors: list[bytes] = []
         taken = {*self._format.standard_dimension_names, *(f.name for f in kept)}
         for field in kept:
-            # Fields can only follow described bytes, and laspy misreads an entry for plain ones.
+            # Fields can only follow described bytes, and laspy misreads a descriptor of plain ones.
             stem = _cut(field.name, LONGEST_NAME - 6)
-            plain = (new_entry(f"{stem}_{index}", field.dtype) for index in range(field.count))
-            entries += [field.entry] if field.entry else plain
+            plain = (new_descriptor(f"{stem}_{index}", field.dtype) for index in range(field.count))
+            descriptors += [field.descriptor] if field.descriptor else plain
         for name, kind in self._types.items():
             if (short := _cut(name, LONGEST_NAME)) in taken:
                 raise SpcliError(f"two fields would be named '{short}'")
             if short != name:
                 losses.append(f"'{name}' is named '{short}'")
             taken.add(short)
-            entries.append(new_entry(short, kind))
-        if len(entries) > MOST_FIELDS:
-            raise SpcliError(f"LAS holds {MOST_FIELDS} extra fields, and not {len(entries):,}")
+            descriptors.append(new_descriptor(short, kind))
+        if len(descriptors) > MOST_FIELDS:
+            raise SpcliError(f"LAS holds {MOST_FIELDS} extra fields, and not {len(descriptors):,}")
         size = sum(field.size for field in kept) + sum(t.itemsize for t in self._types.values())
         header = self.header.with_format(str(self.header.fixed.version), self._format.id, size)
-        record = Record(EXTRA_BYTES, b"Extra Bytes Record", b"".join(entries))
-        self.header = header.with_record(record) if entries else header.without([EXTRA_BYTES])
+        record = Record(EXTRA_BYTES, b"Extra Bytes Record", b"".join(descriptors))
+        self.header = header.with_record(record) if descriptors else header.without([EXTRA_BYTES])
 
     def _extras(self, cloud: PointCloud) -> Columns:
         extras: Columns = {}

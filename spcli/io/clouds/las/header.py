@@ -8,7 +8,7 @@ import copy
 import io
 import json
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,33 +17,22 @@ from typing import Any, BinaryIO
 
 import laspy
 import numpy as np
+from laspy.vlrs.known import ExtraBytesStruct
 
+from spcli.data.cloud import EXACT_PREFIX, canonical_name
 from spcli.data.crs import Crs, GeoKeys
-from spcli.data.tensor import Array
+from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError
 from spcli.io.clouds.records import count_mismatch
-from spcli.io.text import decode_text
+from spcli.io.text import as_utf8
 
-LONGEST_NAME = 32
-UNDESCRIBED = "ExtraBytes"  # The name of the bytes that no entry covers.
+UNDESCRIBED = "ExtraBytes"  # The name of the bytes that no descriptor covers.
+LONGEST_NAME, LONGEST_RECORD = 32, 65_535
 
+# An extra field's descriptor, as spcli writes it: a type, counted from 1, and a name.
+_DESCRIPTOR = struct.Struct(f"<2xBx{LONGEST_NAME}s156x")
 _TYPES = ("u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8")
-_HAS_NO_DATA, _HAS_SCALE, _HAS_OFFSET = 1, 8, 16
-_ENTRY = np.dtype(
-    [
-        ("reserved", "V2"),
-        ("type", "u1"),  # 0 is for plain bytes, and then `options` counts them.
-        ("options", "u1"),
-        ("name", f"S{LONGEST_NAME}"),
-        ("unused", "V4"),
-        ("no_data", "V24"),
-        ("limits", "V48"),
-        ("scale", "<f8", 3),
-        ("offset", "<f8", 3),
-        ("description", "S32"),
-    ]
-)
-MOST_FIELDS = 65535 // _ENTRY.itemsize
+MOST_FIELDS = LONGEST_RECORD // _DESCRIPTOR.size
 
 
 @dataclass(frozen=True)
@@ -52,78 +41,41 @@ class ExtraField:
     dtype: np.dtype[Any]
     count: int
     start: int  # The byte offset within a point record.
-    entry: bytes | None  # Its descriptor in the VLR. None for bytes without a type.
+    descriptor: bytes | None  # None for bytes without a type.
 
     @property
     def size(self) -> int:
         return self.dtype.itemsize * self.count
 
-    def stored(self, points: Array) -> Array:
-        """The values before scaling, as [points, count]."""
-        table = points.view(np.uint8).reshape(len(points), points.itemsize)
-        return table[:, self.start : self.start + self.size].view(self.dtype)
-
     def values(self, points: Array) -> Array:
         """The values with their scale and offset applied, and NaN for `no_data`."""
-        values = stored = self.stored(points)
-        entry = np.frombuffer(self.entry or bytes(_ENTRY.itemsize), _ENTRY)[0]
-        if entry["options"] & (_HAS_SCALE | _HAS_OFFSET):
-            scale = entry["scale"][: self.count] if entry["options"] & _HAS_SCALE else np.ones(1)
-            offset = entry["offset"][: self.count] if entry["options"] & _HAS_OFFSET else 0
-            values = stored * scale + offset
-        if entry["options"] & _HAS_NO_DATA:
-            no_data = np.frombuffer(entry["no_data"], f"<{self.dtype.kind}8", self.count)
-            with np.errstate(all="ignore"):
-                is_missing = stored == no_data.astype(self.dtype)
-            if is_missing.any():
+        table = points.view(np.uint8).reshape(len(points), points.itemsize)
+        values = stored = table[:, self.start : self.start + self.size].view(self.dtype)
+        stated = ExtraBytesStruct.from_buffer_copy(self.descriptor or bytes(_DESCRIPTOR.size))
+        if stated.scale or stated.offset:
+            values = stored * np.array(stated.scale or [1.0]) + (stated.offset or 0)
+        with np.errstate(all="ignore"):
+            if stated.no_data is not None and (is_missing := stored == stated.no_data).any():
                 values = np.where(is_missing, np.nan, values)
         return values[:, 0] if self.count == 1 else values
 
 
-def new_entry(name: str, dtype: np.dtype[Any]) -> bytes:
-    entry = np.zeros(1, _ENTRY)
-    entry["type"], entry["name"] = 1 + _TYPES.index(dtype.str[1:]), name.encode()
-    return entry.tobytes()
+def new_descriptor(name: str, dtype: np.dtype[Any]) -> bytes:
+    return _DESCRIPTOR.pack(1 + _TYPES.index(dtype.str[1:]), name.encode())
 
 
-def parse_extra_fields(descriptions: list[bytes], point_format: Any) -> list[ExtraField]:
-    """The fields that the VLRs describe. Some surveys have several VLRs, or an outdated one."""
-    fields: list[ExtraField] = []
-    start, end = point_format.num_standard_bytes, point_format.size
-    for index, data in enumerate(descriptions if start < end else ()):
-        more = _parse(data, start) if len(data) % _ENTRY.itemsize == 0 else []
-        needed = start + sum(field.size for field in more)
-        if needed > end and index == 0:
-            raise SpcliError(f"its extra fields need points of {needed} bytes, and they have {end}")
-        if needed <= end:
-            fields, start = fields + more, needed
-    if start < end:
-        fields.append(ExtraField(UNDESCRIBED, np.dtype("u1"), end - start, start, None))
-    taken, named = {"x", "y", "z", *point_format.standard_dimension_names}, []
-    for field in fields:
-        name = field.name
-        while name in taken:
-            name += "_"
-        taken.add(name)
-        named.append(ExtraField(name, field.dtype, field.count, field.start, field.entry))
-    return named
-
-
-def _parse(data: bytes, start: int) -> list[ExtraField]:
-    fields = []
-    for entry in np.frombuffer(data, _ENTRY):
-        name, code = decode_text(entry["name"].partition(b"\0")[0]), int(entry["type"])
+def _described_fields(data: bytes, start: int) -> Iterator[ExtraField]:
+    for place in range(0, len(data), _DESCRIPTOR.size):
+        stated = ExtraBytesStruct.from_buffer_copy(data, place)
+        name, code = as_utf8(stated.name).decode(), stated.data_type
         if code > 3 * len(_TYPES):
             raise SpcliError(f"the extra field '{name}' has the type {code}, which LAS lacks")
-        if code == 0:
-            field = ExtraField(name, np.dtype("u1"), int(entry["options"]), start, None)
-        else:
-            more, kind = divmod(code - 1, len(_TYPES))
-            field = ExtraField(name, np.dtype(f"<{_TYPES[kind]}"), 1 + more, start, entry.tobytes())
-        if field.count:
-            fields.append(field)
-        start += field.size
-    return fields
+        if count := stated.num_elements():
+            field = ExtraField(
+                name, stated.dtype().base, count, start, bytes(stated) if code else None
+            )
+            yield field
+            start += field.size
 
 
 # A kind of record is its user ID and its record ID.
@@ -176,6 +128,7 @@ class Header:
     fixed: Any  # laspy's header, without VLRs. It holds all extra bytes as one field.
     records: tuple[Record, ...] = ()
     padding: bytes = b""  # Between the VLRs and the points.
+    exact: frozenset[str] = frozenset()  # The fields whose values are in `exact_NAME`.
 
     @property
     def encoding(self) -> int:
@@ -199,7 +152,7 @@ class Header:
         return [record.data for record in self.records if record.kind == kind]
 
     def with_fixed(self, **changes: Any) -> "Header":
-        fixed = copy.deepcopy(self.fixed)
+        fixed = copy.copy(self.fixed)
         for name, value in changes.items():
             setattr(fixed, name, value)
         return replace(self, fixed=fixed)
@@ -231,7 +184,41 @@ class Header:
 
     @cached_property
     def extra_fields(self) -> list[ExtraField]:
-        return parse_extra_fields(self.data_of(EXTRA_BYTES), self.point_format)
+        """Some surveys describe them in several VLRs, or have an outdated one."""
+        fields: list[ExtraField] = []
+        start, end = self.point_format.num_standard_bytes, self.point_format.size
+        for index, data in enumerate(self.data_of(EXTRA_BYTES) if start < end else ()):
+            more = [] if len(data) % _DESCRIPTOR.size else list(_described_fields(data, start))
+            needed = start + sum(field.size for field in more)
+            if needed <= end:
+                fields, start = fields + more, needed
+            elif index == 0:
+                raise SpcliError(
+                    f"its extra fields need points of {needed} bytes, and they have {end}"
+                )
+        if start < end:
+            fields.append(ExtraField(UNDESCRIBED, np.dtype("u1"), end - start, start, None))
+        named: dict[str, ExtraField] = {}
+        standard = {*AXIS_NAMES, *self.point_format.standard_dimension_names}
+        for field in fields:
+            name = field.name
+            while name in named or name in standard:
+                name += "_"
+            named[name] = replace(field, name=name)
+        return list(named.values())
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """From each field's name in a cloud to its name in the file."""
+        standard = list(self.point_format.standard_dimension_names)[3:]
+        extra = [field.name for field in self.extra_fields]
+        hidden = {EXACT_PREFIX + name for name in self.exact}
+        stored = [name for name in (*AXIS_NAMES, *standard, *extra) if name not in hidden]
+        names: dict[str, str] = {}
+        for name in stored:
+            short = canonical_name(name)
+            names[name if short in stored or short in names else short] = name
+        return names
 
     @cached_property
     def notes(self) -> dict[str, Any]:
@@ -260,7 +247,7 @@ class Header:
                     keys[key] = value
                 elif place == _GEO_DOUBLES[1]:
                     keys[key] = tuple(numbers[value : value + count])
-        wkt = decode_text(texts[0].strip(b"\0 '"))
+        wkt = as_utf8(texts[0].strip(b"\0 '")).decode()
         crs = Crs(source, wkt, keys, bool(self.encoding & HAS_WKT))
         return None if crs.is_empty else crs
 

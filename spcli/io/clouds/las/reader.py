@@ -1,15 +1,15 @@
 """Reading LAS and LAZ in parts. A field is decoded from the point records when it is first used."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import laspy
 import numpy as np
 
-from spcli.data.cloud import EXACT_PREFIX, CloudDetails, Fields, PointCloud, canonical_name
+from spcli.data.cloud import EXACT_PREFIX, CloudDetails, Fields, PointCloud
 from spcli.data.crs import Crs
 from spcli.data.tensor import AXIS_NAMES, Array, read_only
 from spcli.io.clouds.columns import stands_for
@@ -28,44 +28,25 @@ class LasPoints:
 
     header: Header
     records: Array
-    exact: frozenset[str] = frozenset()  # The fields whose values are in `exact_NAME`.
-    decoded: dict[str, Array] = field(default_factory=dict)
-
-    @cached_property
-    def names(self) -> dict[str, str]:
-        """From each field's name in a cloud to its name in the file."""
-        standard = list(self.header.point_format.standard_dimension_names)[3:]
-        extra = [each.name for each in self.header.extra_fields]
-        hidden = {EXACT_PREFIX + name for name in self.exact}
-        stored = [name for name in (*AXIS_NAMES, *standard, *extra) if name not in hidden]
-        names: dict[str, str] = {}
-        for name in stored:
-            short = canonical_name(name)
-            names[name if short in stored or short in names else short] = name
-        return names
-
-    @property
-    def extra_names(self) -> list[str]:
-        """The cloud's names for the fields whose values are in extra bytes."""
-        extra = {each.name for each in self.header.extra_fields} | self.exact
-        return [name for name, stored in self.names.items() if stored in extra]
+    decoded: dict[str, Array] = field(default_factory=dict, init=False)
 
     def contents(self, crs: Crs | None) -> Contents:
-        details = CloudDetails(crs=crs, las=self)
-        fields = Fields(dict.fromkeys(self.names), self)
-        return Contents(fields, details, 255 if self._has_byte_colors else None)
+        fields = Fields(dict.fromkeys(self.header.names), self)
+        return Contents(
+            fields, CloudDetails(crs=crs, las=self), 255 if self._has_byte_colors else None
+        )
 
     def field(self, name: str) -> Array:
         if name not in self.decoded:
-            stored = self.names[name]
-            stored = EXACT_PREFIX + stored if stored in self.exact else stored
+            stored = self.header.names[name]
+            stored = EXACT_PREFIX + stored if stored in self.header.exact else stored
             self.decoded[name] = read_only(self.stored_field(stored))
         return self.decoded[name]
 
     def take(self, points: Array | slice) -> "LasPoints":
         kind = self.records.dtype  # NumPy would copy a structured array field by field.
         taken = np.ascontiguousarray(self.records.view(f"V{kind.itemsize}")[points])
-        return replace(self, records=taken.view(kind), decoded={})
+        return LasPoints(self.header, taken.view(kind))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"decoded": {}}
@@ -88,7 +69,7 @@ class LasPoints:
 
     @property
     def _has_byte_colors(self) -> bool:
-        return self.header.notes.get("color_scale") == 255 and "red" in self.names.values()
+        return self.header.notes.get("color_scale") == 255 and "red" in self.header.names.values()
 
     def _coordinate(self, axis: int) -> Array:
         scale, offset = self.header.scales[axis], self.header.fixed.offsets[axis]
@@ -112,32 +93,29 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
         header = with_extended_records(header, file, size)
         crs, at_once = header.crs(str(path)), options.at_once or max(header.fixed.point_count, 1)
 
-        def parts() -> Iterator[LasPoints]:
-            read = laz.read_points if header.fixed.are_points_compressed else _read_points
-            return (LasPoints(header, records) for records in read(file, header, size, at_once))
-
-        # Whether `exact_NAME` still matches NAME is decided for the whole file.
-        names = LasPoints(header, np.zeros(0)).names.values()
-        exact = frozenset(name for name in names if EXACT_PREFIX + name in names)
-        is_split = at_once < header.fixed.point_count
-        for part in parts() if exact and is_split else ():
-            exact = _still_exact(part, exact)
-        for part in parts():
-            part.exact = exact if is_split else _still_exact(part, exact)
-            yield part.contents(crs)
+        read_points = laz.read_points if header.fixed.are_points_compressed else _read_points
+        blocks = partial(read_points, file, header, size, at_once)
+        whole = list(blocks()) if at_once >= header.fixed.point_count else None
+        header = replace(header, exact=_exact_fields(header, whole or blocks()))
+        for records in whole or blocks():
+            yield LasPoints(header, records).contents(crs)
 
 
 def with_records(cloud: PointCloud, records: Array) -> PointCloud:
     """Another part of the LAS file that `cloud` was read from."""
-    assert isinstance(cloud.details.las, LasPoints)
-    points = replace(cloud.details.las, records=np.asarray(records), decoded={})
-    return cloud.with_fields(Fields(dict.fromkeys(points.names), points))
+    assert cloud.details.las is not None
+    points = LasPoints(cloud.details.las.header, np.asarray(records))
+    return cloud.with_fields(points.contents(None).fields)
 
 
-def _still_exact(points: LasPoints, names: frozenset[str]) -> frozenset[str]:
+def _exact_fields(header: Header, blocks: Iterable[Array]) -> frozenset[str]:
     """The fields that no other program has changed since spcli wrote their `exact_NAME`."""
-    stored = points.stored_field
-    return frozenset(n for n in names if stands_for(stored(n), stored(EXACT_PREFIX + n)))
+    stored = header.names.values()
+    names = {name for name in stored if EXACT_PREFIX + name in stored}
+    for records in blocks if names else ():
+        values = LasPoints(header, records).stored_field
+        names = {name for name in names if stands_for(values(name), values(EXACT_PREFIX + name))}
+    return frozenset(names)
 
 
 def extent(path: Path) -> tuple[int, int]:

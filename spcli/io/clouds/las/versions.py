@@ -2,14 +2,16 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 import laspy
 import numpy as np
 
 from spcli.data.cloud import COLORS, Fields, PointCloud
-from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.data.tensor import AXIS_NAMES
 from spcli.errors import listing
 from spcli.io.clouds.columns import Losses
+from spcli.io.clouds.contents import Columns
 from spcli.io.clouds.las import header as las
 from spcli.io.clouds.las.fields import DEGREES_PER_SCAN_ANGLE, class_error, copy_bytes
 from spcli.io.clouds.las.header import Header
@@ -22,7 +24,6 @@ _FORMATS = {
     "1.4": {0: 6, 1: 6, 2: 7, 3: 7, 4: 9, 5: 10},
 }
 _DEFINED_ENCODING_BITS = {"1.2": 0b1, "1.3": 0b1111, "1.4": 0b11111}
-_LONGEST_RECORD = 65_535
 _UNCLASSIFIED, _KEY_POINT, _OVERLAP = 1, 8, 12  # From point format 6 on, the last two are flags.
 _WAVEFORM_FIELDS = laspy.point.dims.WAVEFORM_FIELDS_NAMES
 _LASTOOLS_INDEX, _COPC = (b"LAStools", 30), ((b"copc", 1), (b"copc", 1000))
@@ -41,45 +42,44 @@ def in_version(header: Header, version: str, losses: Losses) -> Header:
     if version == "1.4":
         return header
     # Before LAS 1.4, only the waveforms of 1.3 may follow the points or be long.
-    kept = [
-        r
-        for r in header.records
-        if (version == "1.3" if r.span else len(r.data) <= _LONGEST_RECORD)
-    ]
+    kept = [r for r in header.records if len(r.data) <= las.LONGEST_RECORD]
+    kept = [r for r in kept if version == "1.3" or not r.span]
     if len(kept) < len(header.records):
         losses.append(f"its waveforms or other long records do not fit LAS {version}")
     return replace(header, records=tuple(replace(r, is_extended=bool(r.span)) for r in kept))
 
 
-def shared_header(sources: Sequence[LasPoints], losses: Losses) -> tuple[LasPoints, set[str]]:
-    """The first file's header, with a point format that holds the fields of all.
+def shared_header(
+    headers: Sequence[Header], has_standard_time: bool, losses: Losses
+) -> tuple[Header, set[str]]:
+    """The first header, with a point format that holds the fields of all.
 
-    It comes as LasPoints without records, with the fields whose bytes mean different things in
-    different files.
+    Also returns the fields whose bytes mean different things in different files.
     """
-    headers = [source.header for source in sources]
     first, formats = headers[0], {header.point_format.id for header in headers}
     needed = {name for each in formats for name in laspy.PointFormat(each).dimension_names}
     needed -= {"scan_angle_rank"} if max(formats) >= 6 else set()
     point_format = next(n for n in range(11) if needed <= {*laspy.PointFormat(n).dimension_names})
     version = max(str(header.fixed.version) for header in headers)
-    layouts = {(s.exact, *(replace(f, start=0) for f in s.header.extra_fields)) for s in sources}
-    same_extras = len(layouts) == 1
-    extra_bytes = first.point_format.num_extra_bytes if same_extras else 0
-    header = first.with_format(max(version, "1.1"), point_format, extra_bytes)
-    recoded = set() if same_extras else {n for s in sources for n in s.extra_names}
+    layouts = {(h.exact, *(replace(field, start=0) for field in h.extra_fields)) for h in headers}
+    extra_bytes = first.point_format.num_extra_bytes if len(layouts) == 1 else 0
+    header, recoded = first.with_format(max(version, "1.1"), point_format, extra_bytes), set[str]()
+    if len(layouts) > 1:
+        header = replace(header.without([las.EXTRA_BYTES]), exact=frozenset())
+        for each in headers:
+            extra = {field.name for field in each.extra_fields} | each.exact
+            recoded |= {name for name, stored in each.names.items() if stored in extra}
     for names, meaning in (
         (AXIS_NAMES, lambda h: (*h.scales, *h.fixed.offsets, h.notes.get("decimals"))),
         (COLORS, lambda h: h.notes.get("color_scale")),
         (["gps_time"], lambda h: h.time_shift),
     ):
         recoded |= set(names) if len({meaning(each) for each in headers}) > 1 else set()
-    if not same_extras:
-        header = header.without([las.EXTRA_BYTES])
     if len({each.fixed.file_source_id for each in headers}) > 1:
         header = header.with_fixed(file_source_id=0)
     bits = int(np.bitwise_or.reduce([each.encoding for each in headers]))
-    header = header.with_encoding(on=bits & (las.STANDARD_TIME | las.SYNTHETIC_RETURNS))
+    time_type = bits & las.STANDARD_TIME if has_standard_time else 0
+    header = header.with_encoding(time_type | bits & las.SYNTHETIC_RETURNS, off=las.STANDARD_TIME)
     if bits & (waveforms := las.INTERNAL_WAVEFORMS | las.EXTERNAL_WAVEFORMS):
         header = header.without([las.WAVEFORMS]).with_encoding(off=waveforms)
         losses.append("it does not hold the waveforms, which each file's points find by offset")
@@ -88,45 +88,38 @@ def shared_header(sources: Sequence[LasPoints], losses: Losses) -> tuple[LasPoin
     if others := records - {(r.kind, r.data) for r in first.records}:
         users = sorted({kind[0].decode(errors="replace") for kind, _ in others})
         losses.append(f"it has the first file's VLRs, and not the others' from {listing(users, 5)}")
-    return LasPoints(header, np.zeros(0), sources[0].exact if same_extras else frozenset()), recoded
+    return header, recoded
 
 
 def under_header(
-    cloud: PointCloud, target: LasPoints, recoded: Collection[str], losses: Losses
+    cloud: PointCloud, header: Header, recoded: Collection[str], losses: Losses
 ) -> PointCloud:
-    """The cloud with records in the target's point format, and `recoded` taken out of them."""
+    """The cloud with records in the header's point format, and `recoded` taken out of them."""
     source = cloud.details.las
-    assert isinstance(source, LasPoints)
-    old, new = source.header.point_format, target.header.point_format
-    columns = {
-        name: cloud.fields[name]
-        for name in (*cloud.fields.replaced, *recoded)
-        if name in cloud.fields
-    }
+    assert source is not None
+    old, new = source.header.point_format, header.point_format
+    columns = {n: cloud.fields[n] for n in (*cloud.fields.replaced, *recoded) if n in cloud.fields}
     records = source.records
     if (old.id, old.size) != (new.id, new.size):
         records = np.zeros(len(cloud), new.dtype())
         if old.id == new.id:
             copy_bytes(source.records, 0, records, 0, new.num_standard_bytes)
         else:
-            _move_fields(source, laspy.PackedPointRecord(records, new), columns, losses)
+            before = laspy.PackedPointRecord(source.records, old)
+            _move_fields(before, laspy.PackedPointRecord(records, new), columns, losses)
         if size := new.num_extra_bytes:
             copy_bytes(
                 source.records, old.num_standard_bytes, records, new.num_standard_bytes, size
             )
-    moved = LasPoints(target.header, records, target.exact)
-    removed = source.names.keys() - cloud.fields.keys()
-    kept = dict.fromkeys(name for name in moved.names if name not in removed)
-    return cloud.with_fields(Fields(kept | columns, moved))
+    removed = source.header.names.keys() - cloud.fields.keys()
+    kept = dict.fromkeys(name for name in header.names if name not in removed)
+    return cloud.with_fields(Fields(kept | columns, LasPoints(header, records)))
 
 
-def _move_fields(
-    source: LasPoints, target: laspy.PackedPointRecord, replaced: dict[str, Array], losses: Losses
-) -> None:
-    """Fields in `replaced` are about to get new values, so their old ones need not fit."""
-    old, new = source.header.point_format, target.point_format
-    record = laspy.PackedPointRecord(source.records, old)
-    values = {name: np.asarray(record[name]) for name in old.standard_dimension_names}
+def _move_fields(source: Any, target: Any, replaced: Columns, losses: Losses) -> None:
+    """Copy between laspy's point records. The old values of `replaced` fields need not fit."""
+    old, new = source.point_format, target.point_format
+    values = {name: np.asarray(source[name]) for name in old.standard_dimension_names}
     classes = replaced.get("classification", values["classification"])
     if old.id < 6 <= new.id:
         values["scan_angle"] = np.rint(values.pop("scan_angle_rank") / DEGREES_PER_SCAN_ANGLE)

@@ -1,11 +1,11 @@
 """Writing LAS and LAZ. A cloud from such a file keeps its header, records and VLRs."""
 
-import copy
 import datetime
 import io
+import itertools
 import struct
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -31,19 +31,28 @@ _DATE_OF_NEW_FILES = datetime.date(2000, 1, 1)
 Check = Callable[[PointCloud, PointCloud], None]
 
 
-def write(file: BinaryIO, parts: Parts, path: Path, check: Check | None = None) -> Losses:
-    """Write the parts. `check` gets each part, and the cloud that its records decode to."""
-    losses = Losses()
-    is_one_pass = _first_part_shows_layout(parts.peek())
-    source = parts.peek() if is_one_pass else parts.first
-    header = _header_for(source, losses)
-    # Otherwise the grid and the record layout each take a pass over all the parts.
-    surveyed = _Prepared([source] if is_one_pass else parts, header, losses)
-    written = _Prepared(parts.once(), header, losses)
-    sets_coordinates = _sets_coordinates(source)
-    if sets_coordinates:
-        header = with_grid(header, surveyed, losses)
-    encoder = FieldEncoder(_with_crs(header, source, losses), surveyed, losses)
+def write(
+    file: BinaryIO, parts: Parts, path: Path, later: Iterable[PointCloud], check: Check | None
+) -> Losses:
+    """Write the parts, and return what LAS could not hold.
+
+    Args:
+        later: More parts, which are read only once. See `is_one_pass`.
+        check: Gets each part, and the cloud that its records decode to.
+    """
+    losses, first = Losses(), parts.first
+    header, sets_coordinates = _header_for(first, losses), _sets_coordinates(first)
+
+    def prepared(cloud: PointCloud) -> PointCloud:
+        """In the header's point format, and without the points that LAS cannot hold."""
+        if sets_coordinates and not (finite := cloud.finite).all():
+            cloud = cloud.take(finite)
+        if (source := cloud.details.las) is None or not cloud.details.las_layout.version:
+            return cloud
+        return under_header(cloud, header, ["gps_time"] if source.header.time_shift else [], losses)
+
+    with_scales = with_grid(header, map(prepared, parts), losses) if sets_coordinates else header
+    encoder = FieldEncoder(_with_crs(with_scales, first, losses), map(prepared, parts), losses)
     crs = encoder.header.crs(str(path))
 
     def encode(cloud: PointCloud) -> Array:
@@ -55,14 +64,15 @@ def write(file: BinaryIO, parts: Parts, path: Path, check: Check | None = None) 
         if sets_coordinates:
             store_coordinates(encoder.header, points, cloud, losses)
         if check is not None:
-            decoded = LasPoints(encoder.header, points, encoder.exact).contents(crs).cloud("")
+            decoded = LasPoints(encoder.header, points).contents(crs).cloud("")
             stamps.restore_stamp(decoded.details, b"".join(encoder.header.data_of(las.STAMP)))
             check(cloud, decoded)
         return points
 
-    _write_file(file, encoder.header, map(encode, written), path.suffix.lower() == ".laz")
-    if written.left_out:
-        losses.append(f"{written.left_out:,} points without finite coordinates are left out")
+    blocks = (encode(prepared(cloud)) for cloud in itertools.chain(parts, later))
+    written = _write_file(file, encoder.header, blocks, path.suffix.lower() == ".laz")
+    if written < parts.count:
+        losses.append(f"{parts.count - written:,} points without finite coordinates are left out")
     return losses
 
 
@@ -70,36 +80,13 @@ def _sets_coordinates(cloud: PointCloud) -> bool:
     return bool(cloud.details.las_layout.scales or set(cloud.fields.replaced) & set(AXIS_NAMES))
 
 
-def _first_part_shows_layout(cloud: PointCloud) -> bool:
-    """True for a LAS source that gets only new classes and extra fields, which needs one pass."""
+def is_one_pass(cloud: PointCloud) -> bool:
+    """Whether the first part settles the header, as for a LAS source with only new classes."""
     if (source := cloud.details.las) is None or _sets_coordinates(cloud):
         return False
     return standard_names(cloud, laspy.PointFormat(10)).keys() <= {"classification"} and not (
         source.header.time_shift and cloud.details.las_layout.version
     )
-
-
-@dataclass
-class _Prepared:
-    """The parts in the header's point format, without the points that LAS cannot hold."""
-
-    parts: Iterable[PointCloud]
-    header: Header
-    losses: Losses
-    left_out: int = 0
-
-    def __iter__(self) -> Iterator[PointCloud]:
-        return map(self._prepare, self.parts)
-
-    def _prepare(self, cloud: PointCloud) -> PointCloud:
-        if _sets_coordinates(cloud) and not (finite := cloud.finite).all():
-            self.left_out += int((~finite).sum())
-            cloud = cloud.take(finite)
-        source = cloud.details.las
-        if not (isinstance(source, LasPoints) and cloud.details.las_layout.version):
-            return cloud
-        recoded = ["gps_time"] if source.header.time_shift else []
-        return under_header(cloud, replace(source, header=self.header), recoded, self.losses)
 
 
 def _header_for(cloud: PointCloud, losses: Losses) -> Header:
@@ -173,17 +160,18 @@ def _with_crs(header: Header, cloud: PointCloud, losses: Losses) -> Header:
     return header if is_stored else header.with_wkt(crs.as_wkt()).with_encoding(off=las.HAS_WKT)
 
 
-def _write_file(file: BinaryIO, header: Header, parts: Iterable[Array], compress: bool) -> None:
-    fixed, packed = copy.deepcopy(header.fixed), io.BytesIO()
+def _write_file(file: BinaryIO, header: Header, blocks: Iterable[Array], compress: bool) -> int:
+    """Returns the number of points."""
+    packed = io.BytesIO()
     records = [record for record in header.records if not record.is_extended]
     for record in records:
         record.write(packed)
-    fixed.extra_vlr_bytes = packed.getvalue() + header.padding
+    fixed = header.with_fixed(extra_vlr_bytes=packed.getvalue() + header.padding).fixed
     backend = laspy.LazBackend.LazrsParallel if laz.may_use_threads() else laspy.LazBackend.Lazrs
     try:
         # With "ignore", laspy passes on the bytes of header text that is not ASCII.
         writer = laspy.LasWriter(file, fixed, compress, backend, False, encoding_errors="ignore")
-        for points in parts:
+        for points in blocks:
             if compress:
                 laz.check_waveforms(points, fixed.point_format)
             writer.write_points(laspy.PackedPointRecord(points, fixed.point_format))
@@ -199,6 +187,7 @@ def _write_file(file: BinaryIO, header: Header, parts: Iterable[Array], compress
             _patch(file, las.WAVEFORMS_AT, "<Q", file.seek(0, io.SEEK_END))
         file.seek(0, io.SEEK_END)
         record.write(file)
+    return int(writer.header.point_count)
 
 
 def _patch(file: BinaryIO, place: int, layout: str, *values: int) -> None:
