@@ -5,9 +5,9 @@ and spacing use every point of a small cloud, and a seeded sample of a large one
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict
 from typing import Any, TypedDict
 
 import numpy as np
@@ -128,11 +128,7 @@ def _describe(reader: CloudReader, source: Source) -> FileInfo:
     if source.path and is_tensor_file(source):
         with located(source.path), Archive(source.path) as archive:
             return {"tensors": list_tensors(archive), "meta": read_meta(archive)}
-    parts = selected_parts(reader.parts(source, uses_colors=False))
-    summary = _CloudSummary(next(parts))
-    for part in parts:
-        summary.add(part)
-    return summary.report()
+    return _describe_cloud(selected_parts(reader.parts(source, uses_colors=False)))
 
 
 def _describe_labels(label: Array, instance: Array) -> FileInfo:
@@ -146,81 +142,65 @@ def _describe_labels(label: Array, instance: Array) -> FileInfo:
     return {"points": len(label), "labels": labels}
 
 
-class _CloudSummary:
-    def __init__(self, first: PointCloud) -> None:
-        self._report = _describe_header(first)
-        self._metres = 1 if first.units is None else first.units.metres and first.units.metres[0]
-        self._xyz_type = np.result_type(np.float32, *(first[axis] for axis in AXIS_NAMES))
-        self._fields = {name: _Extremes() for name in first.fields}
-        self._axes = {axis: _Extremes() for axis in AXIS_NAMES}  # Of the finite points only.
-        names = filter(None, map(first.field_name, _CLASS_FIELDS))
-        self._classes = {name: Counter[int]() for name in names}
-        self._sample = PointSample(MOST_EXACT_POINTS, _SAMPLED_POINTS)
-        self._spacing = Spacing(MOST_EXACT_POINTS, _SAMPLED_POINTS)
-        self.add(first)
+def _describe_cloud(parts: Iterable[PointCloud]) -> FileInfo:
+    fields = defaultdict[str, _Extremes](_Extremes)
+    bounds = [_Extremes() for _ in AXIS_NAMES]  # Of the finite points only.
+    classes = defaultdict[str, Counter[int]](Counter)
+    not_classes = set()
+    sample = PointSample(MOST_EXACT_POINTS, _SAMPLED_POINTS)
+    neighbours = Spacing(MOST_EXACT_POINTS, _SAMPLED_POINTS)
+    points = finite = color_scale = 0
+    for part in parts:
+        for name, values in part.fields.items():
+            fields[name].add(values)
+        for name in filter(None, map(part.field_name, _CLASS_FIELDS)):
+            if name not in not_classes:
+                classes[name].update(codes := _count_codes(part.fields[name]))
+                if codes is None or len(classes[name]) > _MOST_CLASSES:
+                    not_classes.add(name)
+        rows = part.finite if any(fields[axis].non_finite for axis in AXIS_NAMES) else slice(None)
+        axes = [part[axis][rows] for axis in AXIS_NAMES]
+        for extremes, values in zip(bounds, axes, strict=True):
+            extremes.add(values)
+        sample.add(part.fields)
+        neighbours.add(*axes)
+        points, finite = points + len(part), finite + len(axes[0])
+        color_scale = max(color_scale, part.color_scale or 0)
 
-    def add(self, part: PointCloud) -> None:
-        found = {name: _Extremes.of(values) for name, values in part.fields.items()}
-        self._fields = {name: each + found[name] for name, each in self._fields.items()}
-        axes = {axis: part[axis] for axis in AXIS_NAMES}
-        if any(found[axis].non_finite for axis in axes):
-            finite = part.finite
-            axes = {axis: values[finite] for axis, values in axes.items()}
-            found = {axis: _Extremes.of(values) for axis, values in axes.items()}
-        self._axes = {axis: each + found[axis] for axis, each in self._axes.items()}
-        for name, counts in list(self._classes.items()):
-            counts.update(codes := _count_codes(part.fields[name]))
-            if codes is None or len(counts) > _MOST_CLASSES:
-                del self._classes[name]
-        self._sample.add(part.fields)
-        self._spacing.add(**axes)
-        report = self._report
-        report["points"] += len(part)
-        report["finite"] += len(axes["x"])
-        report["color_scale"] = part.color_scale and max(
-            report["color_scale"] or 0, part.color_scale
-        )
-
-    def report(self) -> FileInfo:
-        report, sample, metres = self._report, self._sample.columns(), self._metres
-        xyz = np.stack([sample[axis] for axis in AXIS_NAMES], axis=1)
-        xy = xyz[np.isfinite(xyz).all(axis=1), :2]
-        per_unit, spacing = density(xy), self._spacing.median()
-        bounds = np.array([[axis.min, axis.max] for axis in self._axes.values()], self._xyz_type).T
-        low, high = bounds.tolist() if report["finite"] else (None, None)
-        report |= {
-            "min": low,
-            "max": high,
-            "field_details": [
-                _describe_field(n, each, sample[n]) for n, each in self._fields.items()
-            ],
-            "classes": [
-                _class_count(name, code, points)
-                for name, counts in self._classes.items()
-                for code, points in sorted(counts.items())
-            ],
-            "sampled": report["points"] > MOST_EXACT_POINTS,
-            "density": (
-                per_unit * (report["finite"] / len(xy)) / metres**2 if per_unit and metres else None
-            ),
-            "spacing": spacing,
-            "suggested_voxel_size": (
-                suitable_voxel_size(spacing * metres) if spacing and metres else None
-            ),
-        }
-        return report
+    columns, spacing = sample.columns(), neighbours.median()
+    xyz = np.stack([columns[axis] for axis in AXIS_NAMES], axis=1)
+    xy = xyz[np.isfinite(xyz).all(axis=1), :2]
+    per_unit = density(xy)
+    metres = 1 if part.units is None else part.units.metres and part.units.metres[0]
+    return _describe_header(part) | {
+        "points": points,
+        "finite": finite,
+        "min": [float(min(axis.ends)) for axis in bounds] if finite else None,
+        "max": [float(max(axis.ends)) for axis in bounds] if finite else None,
+        "field_details": [_describe_field(name, fields[name], columns[name]) for name in fields],
+        "classes": [
+            _class_count(name, code, count)
+            for name, counts in classes.items()
+            for code, count in sorted(counts.items())
+            if name not in not_classes
+        ],
+        "sampled": points > MOST_EXACT_POINTS,
+        "density": per_unit * (finite / len(xy)) / metres**2 if per_unit and metres else None,
+        "spacing": spacing,
+        "suggested_voxel_size": suitable_voxel_size(spacing * metres)
+        if spacing and metres
+        else None,
+        "color_scale": color_scale or None,
+    }
 
 
 def _describe_header(cloud: PointCloud) -> FileInfo:
-    """The keys that every part of a cloud shares, and its counts at zero."""
+    """The keys that every part of a cloud shares."""
     details, units, las = cloud.details, cloud.units, cloud.details.las
     horizontal, vertical, *_ = [*(details.crs.epsg if details.crs else []), None, None]
     return {
-        "points": 0,
-        "finite": 0,
         "fields": list(cloud.fields),
         "unread": list(details.unread),
-        "color_scale": cloud.color_scale,
         "color_scale_inferred": details.color_scale_inferred,
         "units": None if units is None else str(units),
         "crs": None if units is None else units.crs,
@@ -233,44 +213,35 @@ def _describe_header(cloud: PointCloud) -> FileInfo:
     }
 
 
-@dataclass(frozen=True)
 class _Extremes:
-    """The least and the greatest of some finite values, and the count of the other values."""
+    """The least and the greatest finite value of each part, and the count of the other values."""
 
-    min: float | None = None
-    max: float | None = None
-    non_finite: int = 0
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+        self.non_finite = 0
 
-    @staticmethod
-    def of(values: Array) -> "_Extremes":
-        if values.size == 0:
-            return _Extremes()
+    def add(self, values: Array) -> None:
         values = np.ascontiguousarray(values)  # A field of interleaved records is slow to reduce.
-        low, high = values.min().item(), values.max().item()
-        if math.isfinite(low) and math.isfinite(high):
-            return _Extremes(low, high)
-        finite = values[np.isfinite(values)]
-        return replace(_Extremes.of(finite), non_finite=values.size - finite.size)
-
-    def __add__(self, other: "_Extremes") -> "_Extremes":
-        ends = [end for end in (self.min, self.max, other.min, other.max) if end is not None]
-        non_finite = self.non_finite + other.non_finite
-        return _Extremes(min(ends, default=None), max(ends, default=None), non_finite)
+        ends = [values.min().item(), values.max().item()] if values.size else []
+        if all(map(math.isfinite, ends)):
+            self.ends += ends
+        else:
+            finite = values[np.isfinite(values)]
+            self.non_finite += values.size - finite.size
+            self.add(finite)
 
 
 def _describe_field(name: str, extremes: _Extremes, sample: Array) -> FieldInfo:
     finite = sample[np.isfinite(sample)].astype(np.float64)
-    marks = [None] * len(_PERCENTILES)
-    if finite.size:
-        with np.errstate(all="ignore"):
-            marks = np.percentile(finite, _PERCENTILES).tolist()
+    with np.errstate(all="ignore"):
+        marks = np.percentile(finite, _PERCENTILES).tolist() if finite.size else [None] * 3
     return {
         "name": name,
         "dtype": sample.dtype.name,
         "count": math.prod(sample.shape[1:]),
         "non_finite": extremes.non_finite,
-        "min": extremes.min,
-        "max": extremes.max,
+        "min": min(extremes.ends, default=None),
+        "max": max(extremes.ends, default=None),
         "percentiles": dict(zip(map(str, _PERCENTILES), marks, strict=True)),
     }
 

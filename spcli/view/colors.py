@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
-from matplotlib import colormaps
+from matplotlib import color_sequences, colormaps
 from matplotlib.colors import to_rgb
 
 from spcli.data.asprs import ASPRS_NAMES
@@ -14,8 +14,8 @@ from spcli.evaluate.labels import NO_CLASS
 Color = tuple[float, float, float]
 
 COLOR_MAP = "viridis"
-_PALETTES = {"tab10": 10, "tab20b": 20, "Set3": 12}
-_GREY = 7  # The position of grey among the palettes' colours.
+_PALETTE = [*color_sequences["tab10"], *color_sequences["tab20b"], *color_sequences["Set3"]]
+_GREY = 7  # The position of grey in the palette.
 _SAMPLED_ROWS = 5000
 _MOST_ERROR_COLORS = 8
 _RIGHT, _NOT_COUNTED, _OTHER_ERRORS = map(to_rgb, ("#c4c4c4", "#f0ead6", "#000000"))
@@ -45,10 +45,7 @@ class Coloring:
 
 
 def class_color(position: int) -> Color:
-    palette = [
-        color for name, count in _PALETTES.items() for color in colormaps[name](range(count))
-    ]
-    return to_rgb(palette[position % len(palette)])
+    return to_rgb(_PALETTE[position % len(_PALETTE)])
 
 
 def box_color(position: int) -> Color:

@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ _MARGIN = 1.08
 _LEAST_SHARE = 0.3  # A picture closes in on its boxes, but shows this much of the cloud's width.
 _LARGEST_DOT = 24
 _POINTS_AT_ONCE = 200_000
+_IN_FRONT = 1e12  # A nearness beyond that of any point.
 _OUTLIER_PERCENT = 0.5  # At each end. A few far points would otherwise shrink the rest to a speck.
 
 
@@ -72,18 +74,11 @@ def _draw_line(axes: Axes, profile: Profile) -> None:
 def _draw_profile(axes: Axes, scene: Scene, profile: Profile) -> None:
     """Heights have the scale of distances, unless that would squash them flat."""
     (along, left), z = profile.place(scene.xyz), scene.xyz[:, 2]
-    order = _far_to_near(scene, -left)
-    if len(order) > _POINTS_AT_ONCE:  # Matplotlib is slow to draw the many that are hidden.
-        column, row = (
-            v[order] / (np.ptp(v) or 1) * _PIXELS for v in (along - along.min(), z - z.min())
-        )
-        nearest = np.full((_PIXELS + 1, 2 * _PIXELS + 1), -1)
-        cells = row.astype(np.intp), (2 * column).astype(np.intp)
-        np.maximum.at(nearest, cells, np.arange(len(order)))
-        order = order[np.sort(nearest[nearest >= 0])]
-    colors = np.clip(np.nan_to_num(scene.coloring.colors[order]), 0, 1)
-    area = np.clip(40_000 / len(z), 1, 12)
-    axes.scatter(along[order], z[order], area, colors, linewidths=0, rasterized=True)
+    # Matplotlib is slow to draw the many points that others hide.
+    column, row = 2 * _PIXELS * along / profile.length, _PIXELS * (z - z.min()) / (np.ptp(z) or 1)
+    seen, _, _ = _visible(scene, lambda part: (column[part], row[part], -left[part]), 2 * _PIXELS)
+    area, colors = np.clip(40_000 / len(z), 1, 12), scene.coloring.colors[seen]
+    axes.scatter(along[seen], z[seen], area, colors, linewidths=0, rasterized=True)
     stretch = int(np.clip(profile.length / max(np.ptp(z), 1e-9) / 8, 1, 20))
     axes.set_box_aspect(0.5)
     axes.set_aspect(stretch, adjustable="datalim")
@@ -91,11 +86,6 @@ def _draw_profile(axes: Axes, scene: Scene, profile: Profile) -> None:
     title = f"From A to B, {profile.width:.3g} wide"
     title += f", with heights stretched {stretch} times" if stretch > 1 else ""
     axes.set(title=title, xlabel="distance from A", ylabel="z")
-
-
-def _far_to_near(scene: Scene, nearness: Array) -> Array:
-    in_front = scene.coloring.in_front
-    return np.argsort(nearness) if in_front is None else np.lexsort((nearness, in_front))
 
 
 def _draw_view(axes: Axes, scene: Scene, camera: Array) -> None:
@@ -121,38 +111,40 @@ def _rasterized(scene: Scene, camera: Array, corner: Array, pixel: float) -> Arr
     width = scene.voxel_size[0] / pixel if scene.voxel_size else max(400 / len(scene.xyz) ** 0.5, 2)
     dot = int(np.clip(np.ceil(width), 1, _LARGEST_DOT))
     origin = corner + pixel * (dot - 1) / 2
-    points, pixels, nearness = _unhidden(scene, camera, origin, pixel, _PIXELS - dot)
-    far_to_near = _far_to_near(scene := scene.take(points), nearness)
-    rows, columns = np.divmod(pixels[far_to_near], _PIXELS)
+
+    def project(part: slice) -> tuple[Array, Array, Array]:
+        right, up, near = camera @ scene.xyz[part].T
+        return (right - origin[0]) / pixel, (up - origin[1]) / pixel, near
+
+    seen, rows, columns = _visible(scene, project, _PIXELS - dot)
     nearest = np.full((_PIXELS, _PIXELS), -1)
     for down, right in np.ndindex(dot, dot):
-        np.maximum.at(nearest, (rows + down, columns + right), np.arange(len(rows)))
-    colors = np.vstack([np.nan_to_num(scene.coloring.colors[far_to_near]), [[1, 1, 1]]])
-    return np.asarray(np.clip(colors, 0, 1)[nearest])
+        np.maximum.at(nearest, (rows + down, columns + right), np.arange(len(seen)))
+    return np.asarray(np.vstack([scene.coloring.colors[seen], [[1, 1, 1]]])[nearest])
 
 
-def _unhidden(
-    scene: Scene, camera: Array, origin: Array, pixel: float, last_pixel: int
+def _visible(
+    scene: Scene, project: Callable[[slice], tuple[Array, Array, Array]], last_pixel: int
 ) -> tuple[Array, Array, Array]:
-    """A depth buffer: the nearest point at each pixel, with that pixel and its nearness.
+    """A depth buffer: the nearest point at each pixel, from far to near, and its row and column.
 
-    Points that are drawn in front of all others have a second buffer.
+    `project(part)` gives the column, the row and the nearness of a slice of the points.
     """
-    in_front, area = scene.coloring.in_front, _PIXELS**2
-    nearness, nearest = np.full(2 * area, -np.inf), np.full(2 * area, -1)
+    in_front, side = scene.coloring.in_front, last_pixel + 1
+    nearness, nearest = np.full(side**2, -np.inf), np.full(side**2, -1)
     for first in range(0, len(scene.xyz), _POINTS_AT_ONCE):
-        right, up, near = camera @ scene.xyz[first : first + _POINTS_AT_ONCE].T
-        column, row = np.floor((right - origin[0]) / pixel), np.floor((up - origin[1]) / pixel)
-        is_inside = (np.minimum(column, row) >= 0) & (np.maximum(column, row) <= last_pixel)
-        points, near = np.flatnonzero(is_inside) + first, near[is_inside]
-        cells = (row[is_inside] * _PIXELS + column[is_inside]).astype(np.intp)
+        column, row, near = project(slice(first, first + _POINTS_AT_ONCE))
+        inside = np.flatnonzero((np.minimum(column, row) >= 0) & (np.maximum(column, row) < side))
+        pixels = row[inside].astype(np.intp) * side + column[inside].astype(np.intp)
+        points, near = first + inside, near[inside]
         if in_front is not None:
-            cells += area * in_front[points]
-        np.maximum.at(nearness, cells, near)
-        is_nearest = near == nearness[cells]
-        nearest[cells[is_nearest]] = points[is_nearest]
-    cells = np.flatnonzero(nearest >= 0)
-    return nearest[cells], cells % area, nearness[cells]
+            near += _IN_FRONT * in_front[points]
+        np.maximum.at(nearness, pixels, near)
+        is_nearest = near == nearness[pixels]
+        nearest[pixels[is_nearest]] = points[is_nearest]
+    pixels = np.flatnonzero(nearest >= 0)
+    pixels = pixels[np.argsort(nearness[pixels])]
+    return nearest[pixels], pixels // side, pixels % side
 
 
 def _draw_legend(figure: Figure, beside: Axes, scene: Scene) -> None:
@@ -177,11 +169,11 @@ def has_screen() -> bool:
 def show(scene: Scene) -> None:
     """Open an Open3D window, and return once the user has closed it."""
     library = open3d("A window")
+    vectors = library.utility.Vector3dVector
     # Open3D draws in float32, in which survey coordinates would move in steps.
     middle = np.median(scene.xyz, axis=0)
-    geometry = library.geometry.PointCloud(library.utility.Vector3dVector(scene.xyz - middle))
-    colors = np.clip(np.nan_to_num(scene.coloring.colors), 0, 1).astype(np.float64)
-    geometry.colors = library.utility.Vector3dVector(colors)
+    geometry = library.geometry.PointCloud(vectors(scene.xyz - middle))
+    geometry.colors = vectors(scene.coloring.colors.astype(np.float64))
     if scene.voxel_size and len(set(scene.voxel_size)) == 1:  # Its voxels are cubes.
         geometry = library.geometry.VoxelGrid.create_from_point_cloud(geometry, scene.voxel_size[0])
     window = library.visualization.Visualizer()
@@ -191,11 +183,10 @@ def show(scene: Scene) -> None:
         )
     window.add_geometry(geometry)
     for outlines in scene.outlines:
-        ends = library.utility.Vector3dVector(outlines.lines.reshape(-1, 3) - middle)
+        ends = vectors(outlines.lines.reshape(-1, 3) - middle)
         pairs = library.utility.Vector2iVector(np.arange(len(ends), dtype=np.int32).reshape(-1, 2))
-        window.add_geometry(
-            library.geometry.LineSet(ends, pairs).paint_uniform_color(outlines.color)
-        )
+        lines = library.geometry.LineSet(ends, pairs)
+        window.add_geometry(lines.paint_uniform_color(outlines.color))
     window.get_render_option().point_size = 2
     window.run()
     window.destroy_window()

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from typing_extensions import Self
 
 from spcli.data import affine
 from spcli.data.boxes import EDGES, Detections
-from spcli.data.cloud import COLORS, Adjustments, PointCloud
+from spcli.data.cloud import COLORS, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor
 from spcli.errors import SpcliError, located, option, suggest
 from spcli.io.arrays import Archive
@@ -20,7 +21,7 @@ from spcli.view.colors import Color, Coloring
 
 _MOST_CLASSES = 40
 _PROFILE_WIDTH = 0.02  # The default, as a share of the profile's length.
-_TOP_LEFT_BACK, _TOP_RIGHT_BACK, _TOP_FRONT = 3, 1, [5, 7]  # Among a box's corners.
+_TOP_BACK, _TOP_FRONT = [3, 1], [5, 7]  # Among a box's corners.
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,8 @@ class Profile:
     width: float
 
     @classmethod
-    def along(cls, line: Array, width: float | None) -> Self:
+    def along(cls, numbers: ArrayLike, width: float | None) -> Self:
+        line = np.asarray(numbers, np.float64)
         if line.shape != (4,) or not np.isfinite(line).all() or (line[:2] == line[2:]).all():
             raise SpcliError(f"{option('profile')} takes two different points: x1,y1,x2,y2")
         if width is not None and not 0 < width < np.inf:
@@ -44,10 +46,8 @@ class Profile:
 
     def place(self, xyz: Array) -> tuple[Array, Array]:
         """Each point's distance along the line, and to the left of it."""
-        (east, north), offset = (
-            (self.ends[1] - self.ends[0]) / self.length,
-            xyz[:, :2] - self.ends[0],
-        )
+        east, north = (self.ends[1] - self.ends[0]) / self.length
+        offset = xyz[:, :2] - self.ends[0]
         return offset @ [east, north], offset @ [-north, east]
 
     def holds(self, xyz: Array) -> Array:
@@ -98,12 +98,13 @@ def cloud_scene(cloud: PointCloud, color: str | None, behind_boxes: bool = False
 
 
 def colored_scene(cloud: PointCloud, coloring: Coloring) -> Scene:
-    xyz, moves = cloud.xyz.astype(np.float64, copy=False), cloud.details.adjustments
-    return Scene(cloud.source, xyz, coloring, input_to_scene=_matrix(moves))
+    moves = cloud.details.adjustments
+    matrix = _matrix(moves.transform, moves.recenter)
+    return Scene(cloud.source, cloud.xyz.astype(np.float64, copy=False), coloring, None, matrix)
 
 
 def _default_field(cloud: PointCloud) -> str:
-    # Codes have names, so they win unless `label` tells more classes apart.
+    # Codes have names, so they win unless `label` has more distinct classes.
     kinds = {n: len(np.unique(cloud[n])) for n in ("classification", "label") if n in cloud.fields}
     if max(kinds.values(), default=0) > 1:
         return max(kinds, key=kinds.__getitem__)
@@ -113,7 +114,7 @@ def _default_field(cloud: PointCloud) -> str:
 def _cloud_coloring(cloud: PointCloud, name: str) -> Coloring:
     if name == "rgb" and cloud.color_scale:
         rgb = np.stack([cloud[channel] for channel in COLORS], axis=1, dtype=np.float32)
-        return Coloring("its own colours", rgb / cloud.color_scale)
+        return Coloring("its own colours", np.nan_to_num(rgb / cloud.color_scale).clip(0, 1))
     with located(cloud.source):
         values = cloud[name]
     is_class = any(word in name.lower() for word in ("label", "class", "scan"))
@@ -122,9 +123,9 @@ def _cloud_coloring(cloud: PointCloud, name: str) -> Coloring:
     return colors.by_value(name, values)
 
 
-def _matrix(moves: Adjustments) -> Array:
-    matrix = np.array(moves.transform or np.eye(4))
-    matrix[:3, 3] -= moves.recenter or 0
+def _matrix(transform: list[list[float]] | None, recenter: list[float] | None) -> Array:
+    matrix = np.array(transform or np.eye(4))
+    matrix[:3, 3] -= recenter or 0
     return matrix
 
 
@@ -170,7 +171,7 @@ def _tensor_coloring(
 def _stored_matrix(meta: dict[str, Any]) -> Array:
     """Results are in metres, and in the frame that their cloud was moved to."""
     moves, units = meta.get("adjustments") or {}, meta.get("units") or {}
-    moved = _matrix(Adjustments(transform=moves.get("transform"), recenter=moves.get("recenter")))
+    moved = _matrix(moves.get("transform"), moves.get("recenter"))
     return affine.compose(np.diag([*(units.get("metres") or (1, 1, 1)), 1]), moved)
 
 
@@ -179,9 +180,7 @@ def with_boxes(scene: Scene, found: Detections, min_score: float = 0.0) -> Scene
     boxes = found.boxes.take(found.boxes.scores >= min_score)
     corners = affine.moved(scene.input_to_scene, boxes.corners().reshape(-1, 3)).reshape(-1, 8, 3)
     tip = corners[:, _TOP_FRONT].mean(axis=1)
-    barbs = [
-        np.stack([corners[:, back], tip], axis=1) for back in (_TOP_LEFT_BACK, _TOP_RIGHT_BACK)
-    ]
+    barbs = [np.stack([corners[:, back], tip], axis=1) for back in _TOP_BACK]
     lines = np.concatenate([corners[:, EDGES], np.stack(barbs, axis=1)], axis=1)
     # The detector's order of classes gives each the same colour in every frame.
     known = [name for cutoffs in found.cutoffs for name in cutoffs.classes]

@@ -134,8 +134,6 @@ def _picture_path(target: Path | None, file_format: str | None) -> Path | None:
 
 
 def _profile(line: str | None, width: float | None) -> "Profile | None":
-    import numpy as np
-
     from spcli.io.matrix import parse_numbers
     from spcli.view.scene import Profile
 
@@ -144,7 +142,7 @@ def _profile(line: str | None, width: float | None) -> "Profile | None":
             raise SpcliError("--width needs --profile")
         return None
     with located("--profile"):
-        numbers = np.array(parse_numbers(line))
+        numbers = parse_numbers(line)
     return Profile.along(numbers, width)
 
 

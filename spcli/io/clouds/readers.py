@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from spcli.data.cloud import PointCloud, canonical_name
+from spcli.data.cloud import CloudDetails, PointCloud, canonical_name
 from spcli.data.crs import Crs
 from spcli.data.tensor import AXIS_NAMES
-from spcli.data.units import Units, parse_units
+from spcli.data.units import parse_units
 from spcli.errors import SpcliError, listing, located, option, suggest, warn
 from spcli.io.clouds import stamps
-from spcli.io.clouds.contents import Contents, ReadOptions
+from spcli.io.clouds.contents import ReadOptions
 from spcli.io.clouds.formats import BAG, detect_format, prj_beside
 from spcli.io.files import PathLike, read_head, read_small_text
 from spcli.io.pipes import is_pipe, standard_input
@@ -96,7 +96,10 @@ def read_cloud_parts(
                 f"{option('topic')} and {option('frame')} are for bags, and this is not one"
             )
         for index, contents in enumerate(found.read(file, options)):
-            cloud = _cloud(contents, name, stated, None if found is BAG or file.is_dir() else file)
+            cloud = contents.cloud(name)
+            cloud.details.units = stated or cloud.details.units
+            if found is not BAG and not file.is_dir():
+                _add_prj_and_stamp(cloud.details, file)
             if index == 0:
                 _check_unused_names(cloud, options.names or ())
             yield cloud
@@ -127,16 +130,12 @@ def _check_unused_names(cloud: PointCloud, names: Sequence[str]) -> None:
         )
 
 
-def _cloud(contents: Contents, name: str, stated: Units | None, file: Path | None) -> PointCloud:
-    cloud = contents.cloud(name)
-    details = cloud.details
-    if details.crs is None and file and (prj := prj_beside(file)):
+def _add_prj_and_stamp(details: CloudDetails, file: Path) -> None:
+    if details.crs is None and (prj := prj_beside(file)):
         with located(prj):
             details.crs = Crs(str(prj), read_small_text(prj, _MAX_PRJ_BYTES).strip())
-    if file and details.stamp is None:
+    if details.stamp is None:
         stamps.restore_stamp(details, read_head(file, stamps.HEAD_BYTES))
-    details.units = stated or details.units
-    return cloud
 
 
 def _checked_names(fields: Sequence[str] | str | None) -> list[str] | None:
