@@ -103,7 +103,7 @@ class Boxes:
         return np.asarray(sum(offsets, self.centers[:, None]))
 
     def transformed(self, matrix: Array) -> Self:
-        """Boxes have no roll or pitch, so each keeps only its heading as seen from above."""
+        """The boxes moved by a 4x4 matrix. They have no roll or pitch, so only headings turn."""
         if (matrix[:3, :3] == np.eye(3)).all():
             return replace(self, centers=self.centers + matrix[:3, 3])
         ahead, left, up = (affine.turned(matrix, axis) for axis in self.axes())

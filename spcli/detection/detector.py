@@ -23,7 +23,7 @@ from spcli.model import CompiledModel
 
 _LOGIT_SPREAD = 4  # Rounding moves a raw value up to this many times as far as a sigmoid of it.
 _LARGEST = float(np.finfo(np.float32).max)
-_MOST_RUNNERS_UP = 4  # Of one box. Empty regions can tie by the thousand.
+_MOST_RUNNERS_UP = 4  # For each kept box. Empty regions can tie by the thousand.
 _WINNERS_AT_ONCE = 64
 _MOST_TILT = 0.985  # The cosine of about ten degrees.
 _OVERFLOW_HINT = "Check the weights and the scale of the features, and run in fp32."
@@ -192,7 +192,9 @@ def detect(model: CompiledModel, tensor: SparseTensor, measured: bool = False) -
         values = [rows[name].astype(np.float64) for name in decoder.branches]
         with np.errstate(all="ignore"):
             boxes, turns = decoder.decode(logits, chosen, values, near_tie)
-        kept, near, lowest = _select(head, chosen, boxes, turns, near_tie)
+            kept, near, lowest = _select(head, chosen, boxes, turns, near_tie)
+        if model.network.stored is not None and not _fit_float32(boxes).all():
+            raise SpcliError("some boxes overflow float32 or are not numbers", _OVERFLOW_HINT)
         groups.append((kept, Cutoffs(decoder.classes, lowest, head.nms_iou, head.max_boxes), near))
     winners, cutoffs, runners_up = zip(*groups, strict=True)
     found = Detections(Boxes.joined(winners), cutoffs, Boxes.joined(runners_up), model.precision)
@@ -207,7 +209,9 @@ def _select(
     selection: Selection, chosen: Candidates, boxes: Boxes, turns: Array, near_tie: float
 ) -> tuple[Boxes, Boxes, float]:
     """The boxes that NMS keeps, the runners-up, and the lowest score that could enter NMS."""
-    usable = _usable(boxes, selection)
+    usable = _fit_float32(boxes)  # Seeded weights may well overflow, and then boxes are left out.
+    if (limits := selection.center_range) is not None:
+        usable &= ((boxes.centers >= limits[:3]) & (boxes.centers <= limits[3:])).all(axis=1)
     entered = np.flatnonzero(usable & chosen.competes)[: selection.nms_candidates]
     winners = entered[suppress(boxes.take(entered), selection.nms_iou, selection.max_boxes)]
     losers = boxes.take(_near_losers(boxes, usable, winners, selection.nms_iou, near_tie))
@@ -221,15 +225,10 @@ def _select(
     return boxes.take(winners), Boxes.joined([losers, turned]), lowest
 
 
-def _usable(boxes: Boxes, selection: Selection) -> Array:
+def _fit_float32(boxes: Boxes) -> Array:
     columns = [boxes.centers, boxes.sizes, boxes.headings]
     columns += [] if boxes.velocities is None else [boxes.velocities]
-    usable = np.asarray((np.abs(np.column_stack(columns)) <= _LARGEST).all(axis=1))
-    if not usable.all():
-        raise SpcliError("some boxes overflow float32 or are not numbers", _OVERFLOW_HINT)
-    if (limits := selection.center_range) is not None:
-        usable &= ((boxes.centers >= limits[:3]) & (boxes.centers <= limits[3:])).all(axis=1)
-    return usable
+    return np.asarray((np.abs(np.column_stack(columns)) <= _LARGEST).all(axis=1))
 
 
 def _near_losers(

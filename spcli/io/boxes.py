@@ -34,7 +34,7 @@ class _Document(msgspec.Struct):
 
 
 def write_boxes(path: Path, found: Detections) -> None:
-    """Write CSV to a `.csv`, and else JSON."""
+    """Write CSV if the suffix is `.csv`, and JSON otherwise."""
     text = _as_csv(found) if path.suffix.lower() == ".csv" else _as_json(found)
     with atomic_write(path) as file:
         file.write(text.encode())

@@ -48,8 +48,9 @@ _COLUMN_NAMES = {
     **{a: rf"(.*\.)?((t|p|pos|position|trans|translation)([._](\w+_)?)?)?{a}" for a in "xyz"},
 }
 _ROTATION_WORDS = re.compile(
-    r"\b(q_?[w0]|q?wxyz|w\W+x|yaw\W+(pitch|roll)|(pitch|roll)\W+yaw|(w|scalar|real)\W(part )?first)"
-    r"\b(?![./]\w)|(quat|ori)\w*[._]?w\b|_w *\[|\bz\W+w\b"
+    r"\b(q_?[w0]|q?wxyz|w\W+x|z\W+w)\b(?![./]\w)|(quat|ori)\w*[._]?w\b|_w *\["  # A quaternion's w.
+    r"|\b(w|scalar|real)\W(part )?first\b"
+    r"|\byaw\W+(pitch|roll)\b|\b(pitch|roll)\W+yaw\b"
 )
 _W_LAST = re.compile(r"x\W*q?y\W*q?z\W*q?w\W*$")
 
@@ -336,7 +337,7 @@ def _count_spikes(stamps: Array, positions: Array) -> int:
         detours = np.minimum(steps[:-1], steps[1:])
         is_far = detours > _SPIKE_METRES + 4 * affine.lengths(positions[2:] - positions[:-2])
         is_fast = 2 * detours > _SPIKE_SPEED * (stamps[2:] - stamps[:-2]) / SECOND
-    return np.count_nonzero(is_far & is_fast)
+    return int(np.count_nonzero(is_far & is_fast))
 
 
 def _between(start: Array, end: Array, share: float) -> Array:

@@ -271,3 +271,13 @@ def test_a_detector_does_not_import_torch(cloud):
     command = ["run", small_detector(), "--seed=0", "scan.bin", "-o", "boxes.json"]
     subprocess.run([sys.executable, "-c", script, *command], check=True)
     assert written()
+
+
+def test_seeded_weights_leave_out_the_boxes_that_overflow(cloud):
+    loud = spcli.adjust_cloud(cloud, fields={"intensity": "intensity*3000"})
+    model = spcli.Model.load(small_detector(), seed=0)
+    sizes = np.array([box["size"] for box in model.detect(loud)])
+    assert len(sizes) and (sizes <= np.finfo("f4").max).all()
+    model.save_weights("w.npz")
+    with pytest.raises(spcli.SpcliError, match="overflow"):
+        spcli.Model.load(small_detector(), "w.npz").detect(loud)

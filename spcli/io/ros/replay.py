@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from mcap.writer import Writer
-from rosbags.convert.converter import default_message
+from rosbags.interfaces import Nodetype
 from rosbags.typesys import Stores, get_typestore
 
 from spcli.data.boxes import Boxes
@@ -137,6 +137,17 @@ def _new(kind: str, *values: Any, **named: Any) -> Any:
     return _types().types[kind.replace("/", "/msg/")](*values, **named)
 
 
+def _blank(msgtype: str) -> Any:
+    """A message in which every number is zero, and every text and list is empty."""
+    values: list[object] = []
+    for _, (node, detail) in _types().fielddefs[msgtype][1]:
+        if node == Nodetype.BASE:
+            values.append("" if detail[0] == "string" else 0)
+        else:
+            values.append(_blank(detail) if node == Nodetype.NAME else np.zeros(0, np.uint8))
+    return _types().types[msgtype](*values)
+
+
 def _header(stamp: int, frame_id: str) -> Any:
     time = _new("builtin_interfaces/Time", *divmod(stamp, SECOND))
     return _new("std_msgs/Header", time, frame_id)
@@ -194,7 +205,7 @@ def _in_ros_types(name: str, values: Array) -> dict[str, Array]:
 
 def _marker_message(boxes: Boxes, classes: Sequence[str], header: Any) -> Any:
     """A marker that clears the previous frame, then a cube for each box, named by its class."""
-    blank: Any = default_message(_types(), "visualization_msgs/msg/Marker")
+    blank = _blank("visualization_msgs/msg/Marker")
     blank.header, blank.pose.orientation.w = header, 1.0
     markers, (sines, cosines) = [replace(blank, action=_DELETE_ALL)], sin_cos(boxes.headings / 2)
     for row, box in enumerate(boxes.records()):
