@@ -14,7 +14,7 @@ from spcli.errors import SpcliError, located, option, warn
 from spcli.evaluate import labels
 from spcli.evaluate.classes import ClassMap
 from spcli.evaluate.confusion import judge
-from spcli.evaluate.labels import LABEL_FIELDS, NO_CLASS, LabelField
+from spcli.evaluate.labels import ASPRS, LABEL_FIELDS, NO_CLASS, LabelField
 from spcli.evaluate.pairing import LIDARSEG_ENDING, RECORD, SAME_POINTS, is_label_file, pair_points
 from spcli.inputs.reader import POINTS_AT_ONCE, CloudReader
 from spcli.io.clouds.raw import read_labels, scan_beside
@@ -24,7 +24,7 @@ from spcli.io.files import file_size
 NOT_COUNTED = WITHHELD, NOT_CLASSIFIED = NO_CLASS + 1, NO_CLASS + 2
 
 _CENTIMETRE_ROUNDING = 0.011
-_MANY_POINTS = 1000  # A real model is hardly ever right on all of them.
+MANY_POINTS = 1000  # A real model is hardly ever right on all of them.
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,9 @@ class LabelledPair:
         in_a, in_b = rules.classes.preferred(a.fields) or (shared, shared)
         self.predicted, self.true = a.field(stated[:1], in_a), b.field(stated[-1:], in_b)
         self.names, self._rules = (predicted, truth), rules
-        self.predicted_is_las = a.first.details.las is not None
+        # As for `run`, the codes have their ASPRS meaning in LAS and in what was converted from it.
+        is_survey = a.first.details.las is not None or "withheld" in a.first.fields
+        self.may_hold_copies = is_survey and self.predicted.kind == ASPRS and not self.predicted.run
         self.differing = 0  # The points, but for ignored ones, with two codes, whoever wrote them.
         self._allowed = rules.classes.of_truth(self.true)
         self._meant = rules.classes.of_prediction(self.predicted)
@@ -167,7 +169,7 @@ class LabelledPair:
         if self.differing or self.predicted.run or self._rules.label_fields:
             return
         cloud, name = self._a.first, self.predicted.name
-        last, is_large = list(cloud.fields)[-1], len(cloud) >= _MANY_POINTS
+        last, is_large = list(cloud.fields)[-1], len(cloud) >= MANY_POINTS
         is_channel = re.fullmatch(".+_[0-9]+", last) and cloud.fields[last].dtype.kind == "f"
         is_result = is_channel or (is_large and labels.may_be_classes(cloud, last))
         equals = f"'{name}' equals the truth in every point"

@@ -11,9 +11,16 @@ from spcli.data.tensor import AXIS_NAMES
 from spcli.errors import SpcliError, listing, option, warn
 from spcli.evaluate.classes import ClassMap, refuse_unmatched
 from spcli.evaluate.confusion import Confusion, Tally, pair_keys, tally_of
-from spcli.evaluate.labels import ASPRS, NO_CLASS
+from spcli.evaluate.labels import NO_CLASS
 from spcli.evaluate.pairing import pair_files
-from spcli.evaluate.reading import NOT_CLASSIFIED, NOT_COUNTED, WITHHELD, LabelledPair, Rules
+from spcli.evaluate.reading import (
+    MANY_POINTS,
+    NOT_CLASSIFIED,
+    NOT_COUNTED,
+    WITHHELD,
+    LabelledPair,
+    Rules,
+)
 from spcli.inputs.features import NOISE_CLASSES
 from spcli.inputs.reader import CloudReader
 from spcli.inputs.sources import Source, Sources
@@ -132,8 +139,8 @@ class Evaluation:
         for true_codes, predicted_codes, _ in pair.parts():
             codes.update(tally_of(true_codes, predicted_codes))
             _check_class_count(codes)
-        if pair.predicted_is_las and pair.predicted.kind == ASPRS and pair.predicted.run is None:
-            _mark_copied_noise(codes)
+        if pair.may_hold_copies:
+            self._handle_copied_codes(pair, codes)
         for both, points in codes.items():
             if (classes := pair.judge(*both))[_TRUE] == NO_CLASS:
                 self._left_out[both] += points
@@ -153,6 +160,22 @@ class Evaluation:
             "mean_iou": confusion.mean_iou,
             "accuracy": confusion.accuracy,
         }
+
+    def _handle_copied_codes(self, pair: LabelledPair, codes: Tally) -> None:
+        """A code that equals the truth's to the last point is probably a copy.
+
+        Classifiers pass noise through, so such noise is marked in `codes`. Other codes are doubted.
+        """
+        wrong = {code for both in codes if both[0] != both[1] != WITHHELD for code in both}
+        for code in sorted({true for true, predicted in codes if true == predicted} - wrong):
+            counts = pair.judge(code, code)[_TRUE] != NO_CLASS
+            if code in NOISE_CLASSES:
+                codes[code, NOT_CLASSIFIED] = codes.pop((code, code))
+            elif counts and pair.differing and codes[code, code] >= MANY_POINTS:
+                warn(
+                    f"{pair.names[0]}: code {code} equals the truth in every point. If it was "
+                    f"copied, leave it out with {option('ignore', [code])}"
+                )
 
     def confusion(self) -> Confusion:
         """The matrix of all the points so far. It is refused if hardly any of them count."""
@@ -201,13 +224,6 @@ def _totals(tally: Tally, side: int) -> Counter[int]:
     for both, points in tally.items():
         totals[both[side]] += points
     return totals
-
-
-def _mark_copied_noise(codes: Tally) -> None:
-    """Classifiers pass noise through. Where it is the truth's to the last point, it is a copy."""
-    for noise in NOISE_CLASSES:
-        if [both for both in codes if noise in both and WITHHELD not in both] == [(noise, noise)]:
-            codes[noise, NOT_CLASSIFIED] = codes.pop((noise, noise))
 
 
 def _check_class_count(tally: Tally) -> None:

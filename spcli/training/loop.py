@@ -23,6 +23,7 @@ from spcli.inputs.reader import CloudReader
 from spcli.inputs.sources import Source, Sources
 from spcli.interop.checkpoint import best_readings
 from spcli.interop.configs import load_config
+from spcli.io.files import resolved
 from spcli.jobs.loop import FileReport, FileTask, run_files
 from spcli.model import Network
 from spcli.progress import progress
@@ -86,6 +87,7 @@ def train(
     names, strict = config.classes.names, bool(start) and not data.trust_input
     arguments = [data.reader.sources([argument]).items for argument in data.training]
     arguments.append(data.reader.sources(data.validation).items if data.validation else [])
+    _warn_of_leaks(list(chain(*arguments[:-1])), arguments[-1])
     with open_folder(target, config) as folder:
         store = Store(folder.scratch, config, data.reader, data.label_field, data.ignored, strict)
         groups, held_out = _read(store, arguments)
@@ -121,6 +123,16 @@ def train(
         ],
         "validations": history.validations,
     }
+
+
+def _warn_of_leaks(training: Sequence[Source], validation: Sequence[Source]) -> None:
+    """Validating on all the training data is plainly meant, but on a part of it seldom is."""
+    seen, held_out = (
+        {(each.path and resolved(each.path), each.frame): each.name for each in sources}
+        for sources in (training, validation)
+    )
+    if seen.keys() != held_out.keys() and (leaks := [held_out[k] for k in held_out if k in seen]):
+        warn(f"the validation scores will flatter, since the training data has {listing(leaks, 3)}")
 
 
 def _read(

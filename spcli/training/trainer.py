@@ -1,4 +1,4 @@
-"""One network being trained: a step, a validation, and the state from which it resumes."""
+"""One network being trained: its steps, its optimizer, and the state from which it resumes."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,11 +17,15 @@ from spcli.model import Network
 from spcli.nn.tensor import sites_of
 from spcli.outputs.labels import rows_of_points
 from spcli.training.crops import Crop
-from spcli.training.optimizer import Optimizer
 
 _WARM_UP = 0.06  # Of the steps.
 _TUNING_RATE = 0.15  # Of the rate, for weights that are trained already.
 _MOST_CLASS_WEIGHT = 5
+_MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.99
+_USUAL_ADAM_STEP = 0.2  # Kernels' steps are scaled to this, so that one rate serves both.
+_NEWTON_SCHULZ = 3.4445, -4.775, 2.0315
+
+Moments = dict[str, Tensor]
 
 
 class Trainer:
@@ -163,3 +167,53 @@ def _torch_device(device: Device) -> torch.device:
     if not torch.cuda.is_available():
         raise DeviceError(f"{device.name} cannot train, since this build of torch finds no GPU")
     return torch.device(device.name)
+
+
+class Optimizer:
+    """Muon for the convolutions' kernels, and AdamW for all other parameters.
+
+    `weights` are the parameters, each with its share of the rate. `decay` is weight decay.
+    """
+
+    def __init__(self, weights: Sequence[tuple[Tensor, float]], decay: float) -> None:
+        self._weights, self._decay = weights, decay
+        self.moments: list[Moments] = [{} for _ in weights]
+
+    @torch.no_grad()
+    def descend(self, rate: float) -> None:
+        """Take one step at this learning rate, and clear the gradients."""
+        for (weight, share), moments in zip(self._weights, self.moments, strict=True):
+            if weight.grad is not None:
+                step = (_muon if weight.ndim > 2 else _adam)(weight.grad, moments)
+                weight.mul_(1 - rate * share * self._decay).sub_(step, alpha=rate * share)
+                weight.grad = None
+
+
+def _running_mean(moments: Moments, key: str, value: Tensor, momentum: float) -> Tensor:
+    return moments.setdefault(key, torch.zeros_like(value)).lerp_(value, 1 - momentum)
+
+
+def _adam(gradient: Tensor, moments: Moments) -> Tensor:
+    steps = moments.setdefault("step", torch.zeros(())).add_(1).item()
+    mean = _running_mean(moments, "exp_avg", gradient, _MOMENTUM) / (1 - _MOMENTUM**steps)
+    squares = _running_mean(moments, "exp_avg_sq", gradient.square(), _SQUARES_MOMENTUM)
+    return mean / ((squares / (1 - _SQUARES_MOMENTUM**steps)).sqrt() + 1e-8)
+
+
+def _muon(gradient: Tensor, moments: Moments) -> Tensor:
+    mean = _running_mean(moments, "exp_avg", gradient, _MOMENTUM)
+    nesterov = gradient.lerp(mean, _MOMENTUM).flatten(1)
+    size = _USUAL_ADAM_STEP * math.sqrt(max(nesterov.shape))
+    return (_orthogonalized(nesterov) * size).reshape(gradient.shape)
+
+
+def _orthogonalized(matrix: Tensor) -> Tensor:
+    """The same singular vectors, with the singular values brought near 1."""
+    if len(matrix) > matrix.shape[1]:
+        return _orthogonalized(matrix.T).T
+    a, b, c = _NEWTON_SCHULZ
+    matrix = matrix / (matrix.norm() + 1e-12)
+    for _ in range(5):
+        gram = matrix @ matrix.T
+        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=b, alpha=c), matrix, beta=a)
+    return matrix

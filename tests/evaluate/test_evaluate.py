@@ -139,6 +139,14 @@ def test_noise_counts_only_where_another_program_classified_it(cli):
     assert by_name(found) == {"2": 2 / 3, "7": 1 / 2}
 
 
+def test_codes_that_were_copied_to_a_format_without_a_record_are_noticed(cli):
+    survey("true.las", [2, 2, 7, *[9] * 1000])
+    cli("convert", survey("ours.las", [2, 6, 7, *[9] * 1000]), "ours.csv")
+    assert "--ignore 9" in cli("evaluate", "ours.csv", "true.las").err
+    report = cli("evaluate", "ours.csv", "true.las", "--ignore", 9, "--json").json
+    assert (report["mean_iou"], report["warnings"]) == (0.5, [])
+
+
 def test_a_copy_of_the_truth_is_suspected(cli):
     data = laspy.read(survey("true.las", [2, 6] * 500))
     data.user_data[:] = 2

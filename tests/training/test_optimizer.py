@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from spcli.training.optimizer import Optimizer
+from spcli.training.trainer import Optimizer
 
 
 def test_all_but_kernels_move_as_under_torchs_adamw():

@@ -70,6 +70,10 @@ def test_it_learns_and_run_takes_the_model_as_it_is(cli):
     assert [each["iou"] for each in report["classes"]] == pytest.approx(ious)
 
 
+def test_validating_on_a_file_of_the_training_folder_is_pointed_out(cli):
+    assert "will flatter" in cli(*TRAIN, "--validate", "data/../data/a.laz", "--steps", 1).err
+
+
 def test_the_best_weights_are_kept_and_not_the_last(cli):
     cli(*TRAIN)
     xyz, codes = scene(3)
