@@ -3,6 +3,7 @@
 import math
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -10,27 +11,22 @@ from typing import Any
 from spcli.data.units import LENGTHS, LONG_NAMES, Units
 from spcli.errors import SpcliError, listing, option, warn
 
-GeoKeys = dict[int, int | tuple[float, ...]]
+GeoKeys = dict[int, int | tuple[float, ...] | str]
 
 # The GeoTIFF keys that are applied.
 _MODEL_TYPE, _GEODETIC_CRS, _ANGULAR_UNITS = 1024, 2048, 2054
 _PROJECTED_CRS, _PROJECTION_METHOD, _LINEAR_UNITS, _UNIT_SIZE = 3072, 3075, 3076, 3077
-_VERTICAL_CRS, _VERTICAL_DATUM, _VERTICAL_UNITS = 4096, 4098, 4099
+_VERTICAL_CRS, VERTICAL_CITATION, _VERTICAL_DATUM, _VERTICAL_UNITS = 4096, 4097, 4098, 4099
 # The raster type, the citations and a marker of GDAL's cannot change a coordinate.
-_HARMLESS_KEYS = {1025, 1026, 2049, 3059, 3073, 4097}
+_HARMLESS_KEYS = {1025, 1026, 2049, 3059, 3073, VERTICAL_CITATION}
 # The others here spell out a datum and a projection, which an EPSG code already gives.
-_KNOWN_KEYS = {
-    _MODEL_TYPE,
-    *_HARMLESS_KEYS,
-    *range(2048, 2063),
-    *range(3072, 3097),
-    *range(4096, 4100),
-}
+_KNOWN_KEYS = {*range(1024, 1027), *range(2048, 2063), 3059, *range(3072, 3097), *range(4096, 4100)}
 
 _PROJECTED_MODEL, _GEOGRAPHIC_MODEL, _GEOCENTRIC_MODEL = 1, 2, 3
 _UNIT_CODES = {9001: "m", 9002: "ft", 9003: "us-ft", 9036: "km"}
 _DEGREES = (9102, 9122)
-_EPSG_CODES = range(1024, 32767)
+_USER_DEFINED = 32767
+_EPSG_CODES = range(1024, _USER_DEFINED)
 _ELLIPSOID_CODES = range(5001, 5034)  # GeoTIFF 1.0's vertical codes for heights above an ellipsoid.
 _OGC_WKT = re.compile(r'(?!.*(DATUM\["D_|VERTCS))(PROJCS|GEO[GC]CS|COMPD_CS|LOCAL_CS)\[', re.DOTALL)
 
@@ -128,7 +124,7 @@ class Crs:
             reason = "it is user-defined or cannot be interpreted"
         raise SpcliError(
             f"LAS 1.4 needs the CRS of {self.source} as OGC WKT 1, but {reason}",
-            f"State it with {option('crs')}, "
+            f"State an equivalent with {option('crs')}, "
             f"or write GeoTIFF keys with {option('las_version', '1.2')}.",
         )
 
@@ -201,13 +197,19 @@ class Crs:
         code, unit = self._code(_VERTICAL_CRS), self._unit(_VERTICAL_UNITS)
         system = _parse(code) if code in _EPSG_CODES else None
         if system is None or not system.is_vertical:
-            # GeoTIFF 1.0 has the codes of datums in the key for the CRS.
-            datum = _datum_name(self._code(_VERTICAL_DATUM) or code)
-            datum = "Ellipsoid" if code in _ELLIPSOID_CODES else datum
+            datum = "Ellipsoid" if system and system.is_geographic else self._datum_of_keys(code)
             if datum is None and (unit is None or math.isclose(unit[1], flat[1], rel_tol=1e-7)):
                 return None
             system, unit = _parse(_height_wkt(datum or "unknown", 2005)), unit or flat
         return _in_unit(system, unit)
+
+    def _datum_of_keys(self, code: int) -> str | None:
+        """Its name, where `code` is no vertical CRS. GeoTIFF 1.0 has a datum's code there."""
+        for each in (self._code(_VERTICAL_DATUM), code):
+            if each in _EPSG_CODES:
+                return "Ellipsoid" if code in _ELLIPSOID_CODES else _datum_name(each)
+        citation = self.keys.get(VERTICAL_CITATION) if code == _USER_DEFINED else None
+        return citation.replace('"', "'") if isinstance(citation, str) and citation else None
 
     def _interpret(self, description: str | int) -> Any:
         if isinstance(description, int) and description not in _EPSG_CODES:
@@ -254,14 +256,14 @@ def _epsg_units() -> dict[int, _Unit]:
     return {int(unit.code): (unit.name, unit.conv_factor) for unit in units}
 
 
-def _datum_name(code: int) -> str | None:
+def _datum_name(code: int) -> str:
     import pyproj
 
-    try:
+    with suppress(pyproj.exceptions.CRSError):
         datum = pyproj.crs.Datum.from_epsg(code)  # type: ignore[attr-defined]
-    except pyproj.exceptions.CRSError:
-        return None
-    return str(datum.name) if "Vertical" in datum.type_name else None
+        if "Vertical" in datum.type_name:
+            return str(datum.name)
+    return f"GeoTIFF code {code}"
 
 
 def _height_wkt(datum: str, kind: int) -> str:

@@ -149,3 +149,10 @@ def test_merge_refuses_what_one_file_cannot_state(cli):
     merged = laspy.read("all.laz")
     assert merged.header.global_encoding.gps_time_type == laspy.header.GpsTimeType.STANDARD
     assert merged.gps_time[::5].tolist() == [0, 209_600_005, 2e8, 3e8]
+
+
+def test_week_time_may_run_past_the_end_of_the_week(cli):
+    saturday, sunday = las("a.las", gps_time=[604_700.0] * 5), las("b.las", gps_time=[6.1e5] * 5)
+    cli("merge", saturday, sunday, "-o", "flight.laz")
+    time_type = laspy.read("flight.laz").header.global_encoding.gps_time_type
+    assert time_type == laspy.header.GpsTimeType.WEEK_TIME

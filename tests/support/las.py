@@ -11,13 +11,19 @@ import pytest
 
 
 def with_geo_keys(data, keys):
-    """GeoTIFF keys as the specification lays them out. A float goes into the record of doubles."""
-    doubles = [value for value in keys.values() if isinstance(value, float)]
-    rows = [
-        (key, 34736, 1, doubles.index(value)) if isinstance(value, float) else (key, 0, 1, value)
-        for key, value in keys.items()
-    ]
-    tables = {34735: np.array([(1, 1, 0, len(keys)), *rows], "<u2"), 34736: np.array(doubles)}
+    """GeoTIFF keys as the specification lays them out. Floats and text have their own records."""
+    doubles, text, rows = [], "", [(1, 1, 0, len(keys))]
+    for key, value in keys.items():
+        if isinstance(value, float):
+            rows.append((key, 34736, 1, len(doubles)))
+            doubles.append(value)
+        elif isinstance(value, str):
+            rows.append((key, 34737, len(value) + 1, len(text)))
+            text += f"{value}|"
+        else:
+            rows.append((key, 0, 1, value))
+    tables = {34735: np.array(rows, "<u2"), 34736: np.array(doubles)}
+    tables[34737] = np.frombuffer(text.encode(), "u1")
     for number, table in tables.items():
         if table.size:
             data.header.vlrs.append(laspy.VLR("LASF_Projection", number, "", table.tobytes()))

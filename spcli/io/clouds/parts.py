@@ -191,9 +191,9 @@ def _better_referenced(first: PointCloud, other: PointCloud) -> PointCloud:
     if a and b and a.states(b) and first.details.units == other.details.units:
         return first
     if not same_lengths(first.units, other.units):
+        units = [f"is in {c.units}" if c.units else "states no units" for c in (first, other)]
         raise SpcliError(
-            f"{first.source} is in {first.units or 'metres'}, but {other.source} is in "
-            f"{other.units or 'metres'}",
+            f"{first.source} {units[0]}, but {other.source} {units[1]}",
             f"Convert one of them, or correct a header with {option('units')} or {option('crs')}.",
         )
     if a is None or b is None:

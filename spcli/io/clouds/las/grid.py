@@ -17,6 +17,7 @@ _MOST_STEPS = 2e9
 # In metres. Rounding to a finer step than the first is not reported, and to a coarser one than the
 # second is refused.
 _HARMLESS_STEP, _COARSEST_STEP = 1.1e-6, 1.1e-4
+_METRES_OF_DEGREES = (1e5, 1e5, 1)
 _SAMPLE = 100  # Most grids fail on the first few points.
 
 
@@ -96,7 +97,7 @@ class _Axis:
         return SpcliError(
             f"a point at {self.name} = {far:.10g} is too far from the others, near {median:.10g}, "
             f"for LAS's 32 bits at a scale of {scale:g}",
-            f"Leave it out with {option('crop')}, or choose a coarser {option('scale')}.",
+            f"Remove it, as `spcli convert --crop` does, or choose a coarser {option('scale')}.",
         )
 
 
@@ -118,7 +119,7 @@ def with_grid(header: Header, parts: Iterable[PointCloud], losses: Losses) -> He
     if scales:
         grids = [_at_scale(axis, scale) for axis, scale in zip(axes, scales, strict=True)]
     else:
-        metres = (part.units and part.units.metres) or (1, 1, 1)
+        metres = (part.units.metres or _METRES_OF_DEGREES) if part.units else (1, 1, 1)
         grids = [_best(axis, axes, unit, losses) for axis, unit in zip(axes, metres, strict=True)]
         # Readers round the axes that have a decimal scale, if that restores the original floats.
         if not any(axis.decimals and not axis.is_rounded for axis in axes):
@@ -150,7 +151,10 @@ def _best(axis: _Axis, axes: list[_Axis], metres: float, losses: Losses) -> _Gri
         return binary
     shared = max(_USUAL_DECIMALS, min(each.most_decimals for each in axes))
     step = 10.0 ** -min(shared, axis.most_decimals)
-    coarsest = max(_COARSEST_STEP / metres, axis.source.scale / 9 if axis.source else 0)
+    if step * metres > _HARMLESS_STEP:
+        step = 10.0**-axis.most_decimals
+    accepted = max(10.0**-_USUAL_DECIMALS, axis.source.scale / 10 if axis.source else 0)
+    coarsest = max(_COARSEST_STEP / metres, 1.1 * accepted)
     if step > coarsest:
         raise axis.too_wide(10.0 ** -(axis.decimals or -math.floor(math.log10(coarsest))))
     if step * metres > _HARMLESS_STEP:

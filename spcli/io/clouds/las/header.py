@@ -20,7 +20,7 @@ import numpy as np
 from laspy.vlrs.known import ExtraBytesStruct
 
 from spcli.data.cloud import EXACT_PREFIX, canonical_name
-from spcli.data.crs import Crs, GeoKeys
+from spcli.data.crs import VERTICAL_CITATION, Crs, GeoKeys
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError
 from spcli.io.clouds.records import count_mismatch
@@ -238,7 +238,8 @@ class Header:
 
     def crs(self, source: str) -> Crs | None:
         texts = [*self.data_of(WKT), *self.data_of(_LIBLAS_WKT), b""]
-        doubles = b"".join(self.data_of(_GEO_DOUBLES)[:1])
+        wkt = as_utf8(texts[0].strip(b"\0 '")).decode()
+        doubles, text = (b"".join(self.data_of(kind)[:1]) for kind in (_GEO_DOUBLES, _GEO_TEXT))
         numbers = np.frombuffer(doubles, "<f8", len(doubles) // 8).tolist()
         keys: GeoKeys = {}
         for data in self.data_of(GEO_KEYS):
@@ -247,7 +248,8 @@ class Header:
                     keys[key] = value
                 elif place == _GEO_DOUBLES[1]:
                     keys[key] = tuple(numbers[value : value + count])
-        wkt = as_utf8(texts[0].strip(b"\0 '")).decode()
+                elif key == VERTICAL_CITATION and not wkt:  # A WKT names the datum better.
+                    keys[key] = as_utf8(text[value : value + count].strip(b"\0| ")).decode()
         crs = Crs(source, wkt, keys, bool(self.encoding & HAS_WKT))
         return None if crs.is_empty else crs
 
@@ -256,16 +258,19 @@ class Header:
         return self.without(CRS_RECORDS).with_record(record).with_encoding(on=HAS_WKT)
 
     def with_geo_keys(self, keys: GeoKeys) -> "Header":
-        entries, doubles = [(1, 1, 0, len(keys))], list[float]()
+        entries, doubles, text = [(1, 1, 0, len(keys))], list[float](), b""
         for key, value in sorted(keys.items()):
             if isinstance(value, tuple):
                 entries.append((key, _GEO_DOUBLES[1], len(value), len(doubles)))
                 doubles += value
+            elif isinstance(value, str):
+                text = f"{value}|".encode()
+                entries.append((key, _GEO_TEXT[1], len(text), 0))
             else:
                 entries.append((key, 0, 1, value))
         records = [Record(GEO_KEYS, b"GeoTIFF keys", np.array(entries, "<u2").tobytes())]
-        if doubles:
-            records.append(Record(_GEO_DOUBLES, b"", np.array(doubles, "<f8").tobytes()))
+        values = {_GEO_DOUBLES: np.array(doubles, "<f8").tobytes(), _GEO_TEXT: text}
+        records += [Record(kind, b"", data) for kind, data in values.items() if data]
         header = self.without(CRS_RECORDS).with_encoding(off=HAS_WKT)
         return replace(header, records=(*header.records, *records))
 
