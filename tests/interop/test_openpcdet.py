@@ -9,6 +9,7 @@ import pytest
 
 import spcli
 from spcli.interop.configs import load_config
+from spcli.io.files import guard_writes, guarding_inputs
 
 DATA = """
 DATASET: YardDataset
@@ -136,7 +137,11 @@ def test_a_centre_head_on_a_base_that_has_a_base():
     assert [name.removeprefix("dense_head.heads_list.0.") for name in biased] == [
         *("hm.2", "center.0", "center_z.0", "dim.0", "rot.0")
     ]
-    assert {Path(CONFIG).name, Path(BASE).name} <= {path.name for path in config.files}
+    with guarding_inputs():
+        load_config("mine.yaml")
+        for base in (CONFIG, BASE):
+            with pytest.raises(spcli.SpcliError, match="overwrite an input"):
+                guard_writes([Path(base)])
 
 
 def test_the_base_is_found_from_a_training_runs_copy_or_beside_the_config(cli):

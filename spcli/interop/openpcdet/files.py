@@ -15,11 +15,11 @@ TOP_KEYS = ("CLASS_NAMES", "DATA_CONFIG", "MODEL", BASE)
 _REQUIRED: Any = object()
 
 
-def with_bases(document: Section, path: Path) -> tuple[Section, list[Path]]:
-    """The document with every base merged in, and the files of those bases."""
-    merged, bases = Section(document.start), list[Path]()
-    _merge(merged, document, path, bases)
-    return merged, bases
+def with_bases(document: Section, path: Path) -> Section:
+    """The document with every base merged in."""
+    merged = Section(document.start)
+    _merge(merged, document, path, bases=[])
+    return merged
 
 
 def _merge(merged: Section, stated: Section, path: Path, bases: list[Path]) -> None:

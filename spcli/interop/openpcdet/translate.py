@@ -74,14 +74,13 @@ def read_config(text: str, source: str, overrides: Sequence[str], path: Path) ->
         document = parse_document(text)
         if not isinstance(document, Section) or document.keys().isdisjoint(TOP_KEYS):
             return None
-        merged, bases = with_bases(document, path)
+        merged = with_bases(document, path)
         for assignment in openpcdet_keys:
             apply_override(merged, assignment)
         translation = json.dumps(_config(Module(merged)), ensure_ascii=False)
     spcli_keys = [each for each in overrides if each not in openpcdet_keys]
     config = config_from_text(translation, source, spcli_keys, path)
-    places = dict.fromkeys(config.places, "MODEL")
-    return replace(config, places=places, bases=(*config.bases, *bases))
+    return replace(config, places=dict.fromkeys(config.places, "MODEL"))
 
 
 def _config(root: Module) -> _Entry:
