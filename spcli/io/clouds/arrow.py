@@ -146,8 +146,15 @@ def _numbers(column: Any) -> Array | None:
 
 
 def _table(column: Any) -> Array | None:
-    flat, lengths = _numbers(column.flatten()), column.value_lengths().unique().to_pylist()
+    flat = _numbers(column.flatten())
+    lengths = column.drop_null().value_lengths().unique().to_pylist()
     lengths = lengths or [getattr(column.type, "list_size", 0)]
     if flat is None or flat.ndim != 1 or len(lengths) != 1 or not lengths[0]:
         return None
-    return flat.reshape(len(column), lengths[0])
+    if not column.null_count:
+        return flat.reshape(-1, lengths[0])
+    table = np.full(
+        (len(column), lengths[0]), np.nan, flat.dtype if flat.dtype.kind == "f" else "f8"
+    )
+    table[np.asarray(column.is_valid())] = flat.reshape(-1, lengths[0])
+    return table

@@ -22,6 +22,7 @@ class ReadOptions:
     topic: str | None = None
     frame: int | None = None
     at_once: int | None = None  # The points in each part. None asks for the whole cloud.
+    are_units_stated: bool = False  # By the user, so that the file's do not matter.
 
 
 @dataclass(frozen=True)

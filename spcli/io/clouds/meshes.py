@@ -12,9 +12,10 @@ from spcli.data.tensor import AXIS_NAMES
 from spcli.errors import SpcliError
 from spcli.io.clouds import records
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
-from spcli.io.text import as_utf8
+from spcli.io.text import as_utf8, is_text
 
 _TRIANGLE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("attribute", "<u2")])
+_NORMALS, _RGBA = ("nx", "ny", "nz"), ("r", "g", "b", "alpha")
 _FACES = ("the faces",)
 
 
@@ -52,8 +53,8 @@ def read_off(path: Path, _: ReadOptions) -> Contents:
         raise records.count_mismatch(vertices + faces, len(lines), "vertices and faces")
     if not faces:
         records.warn_of_cut_number(path, text)
-    three = ["nx", "ny", "nz"] if header[1] == b"N" else "rgb"
-    columns = _rows(lines[:vertices], {6: three, 7: ["r", "g", "b", "alpha"]})
+    three = _NORMALS if header[1] == b"N" else "rgb"
+    columns = _rows(lines[:vertices], {6: three, 7: _RGBA, 10: (*_NORMALS, *_RGBA)})
     return Contents(columns, CloudDetails(unread=_FACES if faces else ()))
 
 
@@ -63,10 +64,12 @@ def read_stl(path: Path, _: ReadOptions) -> Contents:
     count = struct.unpack_from("<I", data, 80)[0] if len(data) >= 84 else 0
     if len(data) == 84 + count * _TRIANGLE.itemsize:
         corners = np.frombuffer(data, _TRIANGLE, offset=84)["corners"].reshape(-1, 3)
-    elif data.lstrip().startswith(b"solid") and b"\0" not in data:
-        if b"endsolid" not in data[-1000:]:
-            raise SpcliError("the STL text ends before 'endsolid'")
-        lines = re.findall(rb"vertex[ \t]+([^\r\n]*)", data)
+    elif not data or (is_text(data[:512]) and b"\0" not in data):
+        text = as_utf8(data).lower()
+        if b"endsolid" not in text[-1000:]:
+            raise SpcliError("the STL file ends before 'endsolid'")
+        without_names = re.sub(rb"solid((?!facet)[^\r\n])*", b"", text)
+        lines = re.findall(rb"vertex[ \t]+([^\r\n]*)", without_names)
         corners = records.parse_lines(lines, {"xyz": np.dtype(("f8", 3))})["xyz"]
     else:
         present = max(len(data) - 84, 0) // _TRIANGLE.itemsize

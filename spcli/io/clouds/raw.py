@@ -115,8 +115,10 @@ def _checked_count(path: Path, names: Sequence[str], dtype: np.dtype[Any], insis
     data = np.frombuffer(mapped(path), np.uint8)
     size, head = len(data), data[:_JUDGED_BYTES]
     if size % (record := dtype.itemsize * len(names)):
+        count, stray = divmod(size, dtype.itemsize)
+        held = f"{size:,} bytes" if stray else f"{count:,} {dtype.name} values"
         raise SpcliError(
-            f"its {size:,} bytes are not a whole number of {len(names)}-field {dtype.name} points",
+            f"its {held} are not a whole number of {len(names)}-field points",
             _advice(head, size, dtype),
         )
     if doubt := _doubt(head[: len(head) // record * record].view(dtype), names):

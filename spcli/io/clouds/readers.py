@@ -79,10 +79,8 @@ def read_cloud_parts(
     one part. All parts have the same fields and types, but a colour scale that the file does not
     state is inferred from each part alone.
     """
-    options = ReadOptions(
-        _checked_names(fields), _checked_dtype(dtype), decimal, topic, frame, at_once
-    )
-    stated = None if units is None else parse_units(units)
+    names, stated = _checked_names(fields), None if units is None else parse_units(units)
+    options = ReadOptions(names, _checked_dtype(dtype), decimal, topic, frame, at_once, bool(units))
     if decimal not in (None, ".", ","):
         raise SpcliError(f"{option('decimal', decimal)} is not a point or a comma")
     if frame is not None and frame < 0:
@@ -101,7 +99,7 @@ def read_cloud_parts(
             if found is not BAG and not file.is_dir():
                 _add_prj_and_stamp(cloud.details, file)
             if index == 0:
-                _check_unused_names(cloud, options.names or ())
+                _check_unused_names(cloud, names or ())
             yield cloud
 
 

@@ -274,9 +274,7 @@ def _bad_line(lines: Iterable[bytes], width: int, otherwise: str) -> SpcliError:
     for number, line in enumerate(lines, 1):
         words = line.decode(errors="replace").split()
         if len(words) != width:
-            return SpcliError(
-                f"point {number:,} has {len(words)} values, but the header declares {width}"
-            )
+            return SpcliError(f"point {number:,} has {len(words)} values, but needs {width}")
         for word in words:
             try:
                 float(word)

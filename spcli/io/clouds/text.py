@@ -16,8 +16,7 @@ import pyarrow.csv
 
 from spcli.data.cloud import CloudDetails
 from spcli.data.tensor import AXIS_NAMES
-from spcli.data.units import parse_units
-from spcli.errors import SpcliError, listing, option
+from spcli.errors import SpcliError, option
 from spcli.io.clouds.columns import Losses, columns_of, flattened, widened
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.formats import TEXT
@@ -33,12 +32,14 @@ from spcli.io.clouds.records import (
 from spcli.io.clouds.text_layout import (
     COMMENT,
     COUNT,
+    SPACE,
     TextLayout,
     column_names,
     find_layout,
     is_blank,
     is_missing,
     split_cells,
+    stated_units,
 )
 from spcli.io.files import read_head
 from spcli.io.text import as_utf8
@@ -54,29 +55,36 @@ def needs_whole(path: Path) -> bool:
 
 
 def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
-    is_utf16 = needs_whole(path)
-    first = as_utf8(path.read_bytes()) if is_utf16 else next(_blocks(path), b"")
-    layout = find_layout(_head(first), options.decimal)
+    utf16 = as_utf8(path.read_bytes()) if needs_whole(path) else None
+
+    def blocks() -> Iterator[bytes]:
+        return _blocks(path) if utf16 is None else iter([utf16])
+
+    all_lines = (line.decode() for block in blocks() for line in block.splitlines())
+    layout = find_layout(_head(next(blocks(), b"")), all_lines, options.decimal)
     # A pipe has no extension, and there a line with the count marks Leica's PTS.
     suffix = path.suffix.lower()
     is_pts = suffix == ".pts" or (suffix not in TEXT.extensions and bool(layout.counts))
     names = column_names(layout, options.names, is_pts)
-    units = parse_units(layout.units) if layout.units else None
-    named = zip(names, layout.numeric, strict=False)
-    unread = tuple(f"the column '{n}'" for n, numeric in named if n.strip("_") and not numeric)
+    units = None if options.are_units_stated else stated_units(layout, path)
+    named = [(index, name) for index, name in enumerate(names) if name not in ("", "_")]
+    unread = tuple(f"the column '{name}'" for index, name in named if not layout.numeric[index])
+    numeric = {name: index for index, name in named if layout.numeric[index]}
 
-    def blocks() -> Iterator[Columns]:
-        for index, table in enumerate(_tables([first] if is_utf16 else _blocks(path), layout)):
+    def columns() -> Iterator[Columns]:
+        for index, table in enumerate(_tables(blocks(), layout)):
             if index == 0 and layout.header is None and options.names is None:
                 _refuse_numbered_rows(table.slice(0, _JUDGED_ROWS))
-                del names[_filled_width(table, 3) :]  # A separator may end each row.
             if index == 0 or len(table):
-                yield _fields(table, names, layout)
+                yield {
+                    name: np.asarray(table[i], np.float64 if name in tuple(AXIS_NAMES) else None)
+                    for name, i in numeric.items()
+                }
 
-    for columns in regrouped(blocks, options.at_once):
-        yield Contents(columns, CloudDetails(units=units, unread=unread))
+    for part in regrouped(columns, options.at_once):
+        yield Contents(part, CloudDetails(units=units, unread=unread))
     if layout.numeric[-1]:
-        warn_of_cut_number(path, first if is_utf16 else mapped(path))
+        warn_of_cut_number(path, utf16 or mapped(path))
 
 
 def _blocks(path: Path) -> Iterator[bytes]:
@@ -111,6 +119,9 @@ def _tables(blocks: Iterable[bytes], layout: TextLayout) -> Iterator[Any]:
         if table is None or not _is_clean(table, layout):
             rows = _tidy_rows(block[start:].decode(), line, layout, counts)
             table = _parse(pa.py_buffer("\n".join(rows).encode()), layout, "\t", ".")
+        for i, column in enumerate(table.columns):
+            if column.null_count:  # Empty cells are NaN.
+                table = table.set_column(i, str(i), column.cast(pa.float64(), safe=False))
         line += block.count(b"\n", start) or block.count(b"\r", start)
         points += len(table)
         yield table
@@ -132,11 +143,15 @@ def _parse(body: Any, layout: TextLayout, separator: str, decimal: str) -> Any:
 
 
 def _is_clean(table: Any, layout: TextLayout) -> bool:
-    """Whether the rows need no tidying. Empty cells or leading text may be blanks or remarks."""
-    columns = compress(table.columns, layout.numeric)
-    return layout.numeric[0] and all(
-        column.type in (pa.float64(), pa.int64()) and not column.null_count for column in columns
-    )
+    """Whether the rows need no tidying.
+
+    A row that starts with no number may be blank or a remark, and two spaces are no empty cell.
+    """
+    needed = table.columns if layout.separator == SPACE else [table[0]]
+    if not layout.numeric[0] or any(column.null_count for column in needed):
+        return False
+    types = set(compress(table.schema.types, layout.numeric))
+    return types <= {pa.float64(), pa.int64(), pa.null()}
 
 
 def _refuse_numbered_rows(table: Any) -> None:
@@ -180,6 +195,8 @@ def _tidy_rows(text: str, first: int, layout: TextLayout, counts: list[int]) -> 
             counts.append(int(count[1]))
             continue
         cells = split_cells(re.sub(r"\s+(#(?!N/A)|//).*", "", line), layout.separator)
+        if len(cells) < width:  # The mark may be in a cell of text.
+            cells = split_cells(line, layout.separator)
         if header and [cell.lower() for cell in cells] == header:
             continue  # Files that were joined repeat their header.
         while len(cells) > width and not cells[-1]:
@@ -199,34 +216,6 @@ def _tidy_rows(text: str, first: int, layout: TextLayout, counts: list[int]) -> 
             if not sound:
                 raise SpcliError(f"line {number:,} has '{cell[:40]}', which is not a number")
         yield "\t".join(cells)
-
-
-def _filled_width(table: Any, least: int) -> int:
-    """The number of columns, without the empty ones at the end, but at least `least`."""
-    width: int = table.num_columns
-    while width > least and len(table) and (last := table[width - 1]).type == pa.float64():
-        if not np.isnan(last.to_numpy()).all():
-            break
-        width -= 1
-    return width
-
-
-def _fields(table: Any, names: list[str], layout: TextLayout) -> Columns:
-    if (width := _filled_width(table, len(names))) != len(names):
-        hint = f"Name each with {option('fields')}, or correct the header."
-        if layout.separator == "," and width > len(names):
-            hint += " Are its commas decimal commas too?"
-        raise SpcliError(
-            f"the rows have {width} values, but {len(names)} are named: {listing(names)}", hint
-        )
-    fields: Columns = {}
-    for name, column, numeric in zip(names, table.columns, layout.numeric, strict=False):
-        if name in fields:
-            raise SpcliError(f"two columns are named '{name}'")
-        if numeric and name not in ("", "_"):
-            kind = np.float64 if name in tuple(AXIS_NAMES) else None
-            fields[name] = np.asarray(column.to_numpy(), kind)
-    return fields
 
 
 def write(file: BinaryIO, parts: Parts, path: Path) -> Losses:

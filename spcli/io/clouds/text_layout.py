@@ -4,11 +4,13 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import compress
+from pathlib import Path
 
 from spcli.data.tensor import AXIS_NAMES
-from spcli.data.units import short_name
-from spcli.errors import SpcliError, listing, option
+from spcli.data.units import Units, parse_units, short_name
+from spcli.errors import SpcliError, listing, option, warn
 
 SPACE = " "
 # A spreadsheet's #REF! or ##### starts a bad row, and not a comment.
@@ -36,8 +38,9 @@ class TextLayout:
     numeric: tuple[bool, ...]  # Whether each column holds numbers.
     above: Sequence[str]  # The lines before the first point.
     header: list[str] | None = None
-    units: str | None = None
+    units: dict[str, str] = field(default_factory=dict)  # What the header says of x, y and z.
     decimal: str = "."
+    empty: frozenset[int] = frozenset()  # The columns without a value in the whole file.
 
     @property
     def counts(self) -> list[int]:
@@ -67,7 +70,8 @@ def is_blank(line: str) -> bool:
     return not line.strip(' \t\r\n,;|"\0\x1a')
 
 
-def find_layout(lines: Sequence[str], decimal: str | None) -> TextLayout:
+def find_layout(lines: Sequence[str], all_lines: Iterable[str], decimal: str | None) -> TextLayout:
+    """Infer the layout from the first `lines`. A column that is empty there needs `all_lines`."""
     rows = {i: line for i, line in enumerate(lines) if not (is_blank(line) or COMMENT.match(line))}
     fits = {separator: _fit(rows.values(), separator) for separator in _SEPARATORS}
     separator = max(fits, key=lambda each: fits[each][0])
@@ -80,8 +84,33 @@ def find_layout(lines: Sequence[str], decimal: str | None) -> TextLayout:
     header, units = _find_header(lines[:first], separator, numeric)
     if header is None:
         _refuse_ambiguous_columns(sample, separator, first)
+    elif units and not any(units.values()):  # They may have a row below the header.
+        below = split_cells(lines[first - 1], separator)
+        units = {
+            n: cell.strip("()[]") for n, cell in zip(header, below, strict=False) if n in units
+        }
     decimal = decimal or _decimal_mark(sample)
-    return TextLayout(separator, numeric, lines[:first], header, units, decimal)
+    has_numbers = [any(map(is_number, column)) for column in zip(*sample, strict=True)]
+    unknown = {i for i, found in enumerate(has_numbers) if numeric[i] and not found}
+    values = _first_values(all_lines, separator, numeric, unknown)
+    numeric = tuple(is_number(values[i]) if i in values else n for i, n in enumerate(numeric))
+    empty = frozenset(unknown - values.keys())
+    return TextLayout(separator, numeric, lines[:first], header, units, decimal, empty)
+
+
+def _first_values(
+    lines: Iterable[str], separator: str, numeric: Sequence[bool], columns: set[int]
+) -> dict[int, str]:
+    """The first value of each of these columns that has one."""
+    values: dict[int, str] = {}
+    for line in lines if columns else ():
+        cells = split_cells(line, separator)
+        filled = [i for i in columns if len(cells) == len(numeric) and not is_missing(cells[i])]
+        if filled and _is_point(cells, numeric) and not COMMENT.match(line):
+            values |= {i: cells[i] for i in filled}
+            if not (columns := columns - values.keys()):
+                break
+    return values
 
 
 def _fit(rows: Iterable[str], separator: str) -> tuple[int, tuple[bool, ...]]:
@@ -135,7 +164,7 @@ def _header_cells(line: str, separator: str) -> list[str]:
     return split_cells(line, separator)
 
 
-def _names(cells: Sequence[str]) -> tuple[list[str], str | None]:
+def _names(cells: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """A header's names, with aliases such as "easting" as x, y and z, and their units."""
     names, units = list(cells), {}
     for aliases in ({axis: axis for axis in AXIS_NAMES}, _ALIASES):
@@ -144,13 +173,13 @@ def _names(cells: Sequence[str]) -> tuple[list[str], str | None]:
             word, unit = (found[1], found[2] or found[3]) if found else (cell, "")
             axis, others = aliases.get(word.lower()), names[:index] + names[index + 1 :]
             if axis and axis not in others:
-                names[index], units[axis] = axis, short_name(unit)
-    return names, units.get("x") and f"{units['x']},{units.get('z') or units['x']}"
+                names[index], units[axis] = axis, unit
+    return names, units
 
 
 def _find_header(
     above: Sequence[str], separator: str, numeric: Sequence[bool]
-) -> tuple[list[str] | None, str | None]:
+) -> tuple[list[str] | None, dict[str, str]]:
     width, unnamed = len(numeric), None
     for line in reversed(above):
         for tried in dict.fromkeys((separator, *_SEPARATORS)):
@@ -168,7 +197,7 @@ def _find_header(
                 known = _FIELD_WORDS & {name.lower() for name in names}
                 plain = separator != SPACE and all(names[1:]) and not COMMENT.match(line)
                 unnamed = unnamed or (names if known or plain else None)
-    return unnamed, None
+    return unnamed, {}
 
 
 def _refuse_ambiguous_columns(sample: Sequence[Sequence[str]], separator: str, first: int) -> None:
@@ -209,22 +238,54 @@ def _decimal_mark(sample: Sequence[Sequence[str]]) -> str:
     return ","
 
 
+def stated_units(layout: TextLayout, path: Path) -> Units | None:
+    """The units that the header gives, with a warning if they do not settle every axis."""
+    words = [layout.units.get(axis, "") for axis in AXIS_NAMES]
+    x, y, z = map(short_name, words)
+    if words[0].lower() in ("deg", "degree", "degrees"):
+        return Units("degree", words[2] or "metre", None)
+    if x and y in (x, None):
+        return parse_units(f"{x},{z or x}")
+    if {x, y, z} - {"m", None}:
+        stated = (f"{a} in {unit}" for a, unit in zip(AXIS_NAMES, (x, y, z), strict=True) if unit)
+        warn(
+            f"{path}: its header has {listing(stated)}, which gives x and y no common unit. "
+            f"The header's units are not applied: pass {option('units')}"
+        )
+    return None
+
+
 def column_names(layout: TextLayout, stated: Sequence[str] | None, is_pts: bool) -> list[str]:
     """The name of each column: from the header, `stated` or its position. "" or _ skips one."""
     header, width = layout.header, len(layout.numeric)
-    has_axes = header is not None and set(AXIS_NAMES) <= set(header)
+    filled = width  # A separator at the end of each row leaves a column that needs no name.
+    while filled - 1 in layout.empty:
+        filled -= 1
+    has_axes = set(AXIS_NAMES) <= set(header or ())
     if stated is not None and not (has_axes and len(header or ()) >= width - 1):
-        return list(stated)
-    if header is None:
-        leica = _PTS_FIELDS.get(width) if is_pts else None
+        names = list(stated)
+    elif header is None:
         labels = layout.numeric.index(True)  # Names of points may stand before their coordinates.
-        rest = leica or [f"column{index}" for index in range(labels + 3, width)]
-        return [*(f"column{index}" for index in range(labels)), *AXIS_NAMES, *rest]
-    if not has_axes:
+        names = [f"column{index}" for index in range(filled)]
+        known = [*AXIS_NAMES, *_PTS_FIELDS.get(filled, ())] if is_pts else AXIS_NAMES
+        names[labels : labels + len(known)] = known
+    elif has_axes:
+        names = header
+    else:
         hint = f"Name the columns with {option('fields')}."
         if _ANGLES & {name.lower() for name in header}:
             hint = f"Reproject degrees to metres first. {hint}"
         raise SpcliError(
             f"the header does not say which columns are x, y and z: {listing(header)}", hint
         )
-    return header
+    if not filled <= len(names) <= width:
+        hint = f"Name each with {option('fields')}, or correct the header."
+        if layout.separator == "," and filled > len(names):
+            hint += " Are its commas decimal commas too?"
+        raise SpcliError(
+            f"the rows have {filled} values, but {len(names)} are named: {listing(names)}", hint
+        )
+    counts = Counter(name for name in compress(names, layout.numeric) if name not in ("", "_"))
+    if twice := [name for name, count in counts.items() if count > 1]:
+        raise SpcliError(f"two columns are named '{twice[0]}'")
+    return names

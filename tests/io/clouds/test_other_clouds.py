@@ -125,6 +125,13 @@ def test_the_vertices_of_a_mesh(cli, name):
     cli.refuses("info", name, says=[name])
 
 
+def test_an_stl_in_capitals_whose_name_is_a_keyword():
+    Path("a.stl").write_bytes(
+        b"\xef\xbb\xbf" + MESHES["a.stl"].replace(b"d a", b"d vertex a").upper()
+    )
+    assert spcli.read_cloud("a.stl").xyz.tolist() == CORNERS
+
+
 @pytest.mark.parametrize("place", ["velodyne", "labels"])
 def test_labels_beside_a_scan(cli, place):
     for folder in ("velodyne", "labels"):

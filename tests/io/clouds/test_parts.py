@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 from support.clouds import CASES
@@ -72,6 +73,15 @@ def test_a_late_fraction_or_gap_makes_a_column_float_in_every_part():
     rows = [f"{x};{y};{z};{n}\r\n# é\r\n" for n, (x, y, z, _) in enumerate(TABLE.tolist())]
     Path("a.csv").write_bytes(f"x;y;z;n\r\n{''.join(rows[:-1])}1;2;3;0.5\r\n".encode("cp1252"))
     assert_parts_hold("a.csv", {"n": [*counts[:-1], 0.5]})
+
+
+def test_a_null_list_is_nan_in_every_part():
+    pairs = pa.array([[1, 2]] * (COUNT - 1) + [None], pa.list_(pa.int8(), 2))
+    pyarrow.feather.write_feather(pa.table(XYZ | {"pair": pairs}), "a.feather")
+    expected = [[1, 2]] * (COUNT - 1) + [[np.nan, np.nan]]
+    np.testing.assert_array_equal(spcli.read_cloud("a.feather").fields["pair"], expected)
+    pyarrow.parquet.write_table(pa.table(XYZ | {"pair": pairs}), "a.parquet")
+    assert_parts_hold("a.parquet", {"pair": expected})
 
 
 def test_exact_values_replace_a_field_in_all_parts_or_in_none():

@@ -86,10 +86,31 @@ def test_several_scans_in_a_pts_and_units_in_a_header():
     assert len(read("x,y,z\n")) == 0
 
 
+def test_units_in_a_row_in_degrees_or_on_too_few_axes(cli):
+    assert read("x,y,z\n[ft],[ft],[m]\n1,2,3\n").units.metres == (0.3048, 0.3048, 1)
+    read("x (deg),y (deg),z (m)\n1,2,3\n")
+    cli.refuses("voxelize", "a.txt", "--size", 1, says=["degrees"])
+    assert read("x,y,z (m)\n1,2,3\n").units is None
+    for header in ("x,y,z (ft)", "x (m),y (ft),z (m)"):
+        with pytest.warns(spcli.SpcliWarning, match="in ft.*no common unit"):
+            read(f"{header}\n1,2,3\n")
+        assert read(f"{header}\n1,2,3\n", units="ft").units.metres == (0.3048,) * 3
+
+
+@pytest.mark.parametrize("empty_rows", [3, 300])
+def test_a_mostly_empty_column_is_judged_by_its_first_value(empty_rows):
+    cloud = read("x,y,z,note,n\n" + "1,2,3,,\n" * empty_rows + "4,5,6,tree #1,7\n4,5,6,,NA\n")
+    assert cloud.details.unread == ("the column 'note'",)
+    np.testing.assert_array_equal(cloud["n"][-3:], [np.nan, 7, np.nan])
+    assert list(read("1.5,2,3,\n" * empty_rows).fields) == ["x", "y", "z"]
+    assert read("1.5,2,3,\n" * empty_rows + "4,5,6,7\n")["column3"][-1] == 7
+
+
 @pytest.mark.parametrize(
     ("content", "says"),
     [
         (text() + "1,2", "line 5 has 2 values"),
+        (text(" ") + "1  2 3\n", "line 5 has 3 values"),
         (text() + "1,2,3,4,5\n", "line 5 has 5 values"),
         (text().replace("8.75", "8.7S"), "line 4 has '8.7S'"),
         (text(header=False).replace("-2.5", "abc"), "line 1 has 'abc'"),
