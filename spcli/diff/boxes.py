@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from spcli.data.precision import Precision, coarsest
 from spcli.detection.matching import RUNNER_UP, Matching, match
 from spcli.diff.report import BoxCounts, DiffReport, Finding
 from spcli.errors import SpcliError, listing, located
-from spcli.io import boxes as box_files
+from spcli.io.boxes import holds_boxes, parse_boxes, read_boxes
 from spcli.progress import progress
 
 _MOST_LISTED = 8
@@ -28,33 +27,27 @@ _NO_CUTOFFS = (
 )
 
 
-def holds_boxes(side: object) -> bool:
-    """`side` may be a path, what `Model.detect` returns, or the content of a JSON file."""
-    if isinstance(side, str | os.PathLike):
-        return box_files.holds_boxes(Path(side)) or bool(_files_in(Path(side)))
-    records = side.get("boxes") if isinstance(side, dict) else side
-    return isinstance(records, list) and all(isinstance(r, dict) and "score" in r for r in records)
+def box_frames(side: object) -> dict[str, object]:
+    """A side's frames of boxes by name, not yet read. There are none if it holds tensors.
 
-
-def _files_in(folder: Path) -> dict[str, Path]:
-    """A folder's files of boxes, by stem. There are none if it also holds tensors."""
-    files = sorted(folder.rglob("*.*")) if folder.is_dir() else []
+    `side` may be a file, a folder, what `Model.detect` returns, or the content of a JSON file.
+    """
+    if not isinstance(side, str | os.PathLike):
+        boxes = side.get("boxes") if isinstance(side, dict) else side
+        are_boxes = isinstance(boxes, list) and all(
+            isinstance(b, dict) and "score" in b for b in boxes
+        )
+        return {"boxes": side} if are_boxes else {}
+    if not (root := Path(side)).is_dir():
+        return {"boxes": root} if holds_boxes(root) else {}
+    files = sorted(root.rglob("*.*"))
     if any(path.suffix.lower() in (".npz", ".npy", ".tensor", ".pt", ".pth") for path in files):
         return {}
-    found = filter(box_files.holds_boxes, files)
-    return {path.relative_to(folder).with_suffix("").as_posix(): path for path in found}
+    return {p.relative_to(root).with_suffix("").as_posix(): p for p in files if holds_boxes(p)}
 
 
-def compare_boxes(first: Any, second: Any, precision: Precision) -> DiffReport:
-    """The tolerances follow the coarsest of `precision` and those that the files state."""
-    if not (holds_boxes(first) and holds_boxes(second)):
-        letter, side = ("B", second) if holds_boxes(first) else ("A", first)
-        name = side if isinstance(side, str | os.PathLike) else letter
-        with located(name):
-            if isinstance(side, str | os.PathLike):
-                Path(side).stat()
-            raise SpcliError("it holds no boxes, and the other side does")
-    a, b = _frames(first), _frames(second)
+def compare_boxes(a: dict[str, object], b: dict[str, object], precision: Precision) -> DiffReport:
+    """Compare two `box_frames`, in the coarsest of `precision` and those that the files state."""
     if a.keys().isdisjoint(b):
         raise SpcliError("no file of boxes has the same name on both sides")
     report = DiffReport(compared=len(a | b), details={"boxes": []})
@@ -85,15 +78,8 @@ def _judge_all_frames(report: DiffReport) -> None:
         report.notes.append("Neither side has any box, so the verdict says little.")
 
 
-def _frames(side: Any) -> dict[str, Any]:
-    if not isinstance(side, str | os.PathLike):
-        return {"boxes": side}
-    return dict(_files_in(Path(side))) or {"boxes": Path(side)}
-
-
-def _read(frame: Any) -> Detections:
-    is_file = isinstance(frame, Path)
-    return box_files.read_boxes(frame) if is_file else box_files.parse_boxes(frame)
+def _read(frame: object) -> Detections:
+    return read_boxes(frame) if isinstance(frame, Path) else parse_boxes(frame)
 
 
 def _compare_frame(
@@ -150,13 +136,9 @@ def _ties(found: Matching, sides: tuple[Boxes, Boxes]) -> Iterator[str]:
 
 def _differences(found: Matching, sides: tuple[Boxes, Boxes]) -> Iterator[str]:
     for change in found.changed:
-        a, b = (
-            x.take(np.array([row])).records()[0]
-            for x, row in zip(sides, (change.a, change.b), strict=True)
-        )
-        values = (
-            f"{key} {_value(a.get(key))} against {_value(b.get(key))}" for key in change.fields
-        )
+        (a,) = sides[0].take(np.array([change.a])).records()
+        (b,) = sides[1].take(np.array([change.b])).records()
+        values = (f"{k} {_value(a.get(k))} against {_value(b.get(k))}" for k in change.fields)
         yield f"A's {_described(sides[0], change.a)} differs in B: {listing(values)}."
     for letter, boxes, rows in zip("AB", sides, found.unexplained, strict=True):
         yield from (f"Only {letter} has {_described(boxes, row)}." for row in rows)

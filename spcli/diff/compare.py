@@ -9,16 +9,13 @@ from typing_extensions import Unpack
 
 from spcli.data.precision import Precision, coarsest
 from spcli.diff.align import Aligned, align_as_declared, align_both, sorted_unique, with_zeros
-from spcli.diff.boxes import compare_boxes, holds_boxes
+from spcli.diff.boxes import box_frames, compare_boxes
 from spcli.diff.judge import drift, judge
 from spcli.diff.layout import Declared, Layout, TheirKeywords, declare, declared_rows
-from spcli.diff.report import (
-    DiffReport,
-    missing_tensor,
-)
-from spcli.errors import SpcliError, listing, option
+from spcli.diff.report import DiffReport, missing_tensor
+from spcli.errors import SpcliError, listing, located, option
 from spcli.io.files import guard_writes
-from spcli.io.tensors.dumps import UNNAMED, Dump, Entry, Saved, open_saved
+from spcli.io.tensors.dumps import UNNAMED, Dump, Entry, Saved, is_path, open_saved
 from spcli.io.tensors.names import exact_targets, renamed, renaming_hint, with_name
 from spcli.io.tensors.results import INPUT
 from spcli.progress import progress
@@ -58,12 +55,19 @@ def compare_sides(
     plot: Path | None = None,
 ) -> DiffReport:
     guard_writes([plot])
-    if holds_boxes(first) or holds_boxes(second):
+    frames_a, frames_b = box_frames(first), box_frames(second)
+    if frames_a or frames_b:
+        if not (frames_a and frames_b):
+            letter, side = ("B", second) if frames_a else ("A", first)
+            with located(side if is_path(side) else letter):
+                if is_path(side):
+                    Path(side).stat()  # Report a missing file as missing.
+                raise SpcliError("it holds no boxes, and the other side does")
         if taps or declared != Declared(precision=declared.precision):
             raise SpcliError(
                 f"of the options for tensors, boxes take only {option('their_precision')}"
             )
-        report = compare_boxes(first, second, declared.precision or Precision.FP32)
+        report = compare_boxes(frames_a, frames_b, declared.precision or Precision.FP32)
     else:
         report = _compare_tensors(first, second, declared, taps)
     if plot is not None:
@@ -113,7 +117,7 @@ def _compare_tensors(
                 sides = align_as_declared(
                     partial(_aligned, a[key], b[key]), declared.layout, likely
                 )
-                stated = Declared().precision_of(a[key]), declared.precision_of(b[key])
+                stated = a[key].precision, declared.precision or b[key].precision
                 finding, likely = judge(key or "tensor", sides, coarsest(*stated)), sides.layout
                 finding.drift = drift(sides.a, sides.b)
                 if not report.agrees:  # Only the first is plotted.
@@ -157,12 +161,10 @@ def _aligned(first: Entry, second: Entry, layout: Layout, likely: Layout) -> Ali
 
 
 def _notes(a: Entry, b: Entry) -> list[str]:
-    def stated(entry: Entry, key: str) -> object:
-        value = entry.meta.get(key)
-        return value.get("sha256") if isinstance(value, dict) and key != "config" else value
-
-    return [
-        f"The two sides were made with different {what}."
-        for key, what in (("input", "input files"), ("config", "configs"), ("weights", "weights"))
-        if None not in (values := (stated(a, key), stated(b, key))) and values[0] != values[1]
-    ]
+    made_with = {
+        "input files": (a.hash_of("input"), b.hash_of("input")),
+        "configs": (a.config, b.config),
+        "weights": (a.hash_of("weights"), b.hash_of("weights")),
+    }
+    different = (what for what, (x, y) in made_with.items() if x and y and x != y)
+    return [f"The two sides were made with different {what}." for what in different]

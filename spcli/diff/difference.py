@@ -28,9 +28,6 @@ _OUTLIER = 16  # A row is an outlier if its error is this many times the 90th pe
 _CLIPPED_ROW = 0.3  # The row error that int8's clipping may cause. A lost row has about 0.5.
 _LOST = 0.9  # A channel's error over its spread. Zeros give 1, shuffled rows 1.4, a wrong sign 2.
 _FEWEST_VALUES_TO_JUDGE = 32
-_SAMPLED_ROWS = 4096
-
-Tolerance = Array | float
 
 
 @dataclass(frozen=True)
@@ -71,9 +68,9 @@ class Difference:
 
     @property
     def relative_l2(self) -> float:
-        return self.l2 and self.l2 / (
-            norm(finite_part(self.expected)) or norm(finite_part(self.found))
-        )
+        if self.l2 == 0:
+            return 0.0
+        return self.l2 / (norm(finite_part(self.expected)) or norm(finite_part(self.found)))
 
     @cached_property
     def largest(self) -> float:
@@ -81,10 +78,16 @@ class Difference:
         sides = (finite_part(side) for side in (self.expected, self.found))
         return min(max(float(s.max(initial=0)), -float(s.min(initial=0))) for s in sides)
 
+    def sample(self, most_rows: int = 4096) -> tuple[Array, Array]:
+        """Evenly spaced rows of both sides in float64, with zeros for NaN and infinity."""
+        step = 1 + len(self.expected) // most_rows
+        a, b = (finite_part(s[::step]).astype(np.float64) for s in (self.expected, self.found))
+        return a, b
+
     def end_to_end_tolerance(self, precision: Precision) -> float:
         return END_TO_END[precision] * self.largest + 2.0**-126
 
-    def within(self, tolerance: Tolerance) -> bool:
+    def within(self, tolerance: Array | float) -> bool:
         return bool((self.error <= tolerance).all())
 
     def has_outliers(self, precision: Precision = Precision.FP32) -> bool:
@@ -103,8 +106,7 @@ class Difference:
         A tolerance that follows the largest value cannot see these beside a larger channel, a
         large mean or a few huge rows.
         """
-        step = 1 + len(self.expected) // _SAMPLED_ROWS
-        a, b = (finite_part(s[::step]).astype(np.float64) for s in (self.expected, self.found))
+        a, b = self.sample()
         if len(a) < _FEWEST_VALUES_TO_JUDGE:
             return []
         peaks = np.minimum(np.abs(a), np.abs(b)).max(axis=1, initial=0)
@@ -125,8 +127,7 @@ class Difference:
         """Whether the error is spread like rounding: over all rows and channels, unpatterned."""
         if self.error.size < _FEWEST_VALUES_TO_JUDGE or np.isinf(self.error).any():
             return False
-        step = 1 + len(self.error) // _SAMPLED_ROWS
-        a, b = (finite_part(s[::step]).astype(np.float64) for s in (self.expected, self.found))
+        a, b = self.sample()
         live = (a != 0) & (b != 0)  # A ReLU's zeros have no error.
         if self.has_outliers() or not live.any():
             return False

@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar, Protocol
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -25,25 +25,15 @@ from spcli.nn.autograd import AutogradBackend
 from spcli.nn.bridge import Bridge
 from spcli.ops.bounds import BLOCK_TERMS, Curved
 from spcli.ops.layer import Node
+from spcli.reference.interpreter import Interpreter
 
 _PARAMETERS = ("weight", "bias")
 _SHORT_TERMS = 8
 
 
-class Differentiable(Protocol):
-    """A side that can run one layer on torch tensors."""
-
-    def as_leaf(self, values: Array) -> torch.Tensor: ...
-
-    def differentiate(
-        self,
-        name: str,
-        inputs: Mapping[str, tuple[Array, torch.Tensor]],
-        weights: Mapping[str, torch.Tensor],
-    ) -> tuple[Array, torch.Tensor]: ...
-
-
 class _OnCore:
+    """Runs one layer of the compiled core on torch tensors, as an `Interpreter` does."""
+
     def __init__(self, graph: Graph, core: Backend) -> None:
         assert isinstance(core, CompiledBackend)
         self._nodes, self._backend = graph.nodes, AutogradBackend(Bridge(core))
@@ -67,7 +57,7 @@ class _OnCore:
 
 
 def layer_gradients(
-    side: Differentiable,
+    side: _OnCore | Interpreter,
     node: Node,
     weights: Mapping[str, Array],
     inputs: Tensors,
@@ -81,7 +71,8 @@ def layer_gradients(
     held = {name: (tensor.coords, side.as_leaf(tensor.features)) for name, tensor in inputs.items()}
     sources = list(dict.fromkeys(node.sources))
     keys = ["input"] if len(sources) == 1 else [f"input{i}" for i in range(len(sources))]
-    leaves = {key: held[source][1] for key, source in zip(keys, sources, strict=True)}
+    source_of = dict(zip(keys, sources, strict=True))
+    leaves = {key: held[source][1] for key, source in source_of.items()}
     leaves |= {key: stored[key] for key in _PARAMETERS if key in stored}
     for leaf in leaves.values():
         leaf.requires_grad_()
@@ -95,9 +86,7 @@ def layer_gradients(
         for key, leaf in leaves.items()
     }
     return {
-        key: _as_rows(values)
-        if key in stored
-        else with_values(inputs[sources[keys.index(key)]], values)
+        key: _as_rows(values) if key in stored else with_values(inputs[source_of[key]], values)
         for key, values in found.items()
     }
 
@@ -141,9 +130,8 @@ class GradientReplay(Replay):
             size = bound.gradient_size(self.last_point(), upstream.features, key)
             sizes = _as_rows(size) if key in _PARAMETERS else with_values(upstream, size)
         else:
-            sizes = replace(
-                self if bound.selects else self.on_magnitudes(), upstream=upstream
-            ).run()
+            replay = self if bound.selects else self.on_magnitudes()
+            sizes = replace(replay, upstream=upstream).run()
         over_rows = key in _PARAMETERS and not isinstance(bound, Curved)
         terms = _SHORT_TERMS + (BLOCK_TERMS if over_rows else bound.gradient_terms)
         rounded = 0 if precision == Precision.FP32 else 3 * precision.unit
@@ -155,7 +143,7 @@ def judge_gradients(
     forward: Replay,
     output: SparseTensor,
     ours: Program,
-    theirs: Program | Differentiable,
+    theirs: Program | Interpreter,
     precision: Precision,
 ) -> list[Finding]:
     """Judge a layer's gradients, from a normal output gradient seeded by the layer's name."""

@@ -1,6 +1,7 @@
-"""The verdict on one tensor: first its sites, then its values."""
+"""The verdict on one tensor: first its sites, then its values, and the causes of a difference."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -8,16 +9,30 @@ from spcli.data.precision import Precision
 from spcli.data.rows import Rows, common_rows
 from spcli.data.tensor import Array, SparseTensor
 from spcli.diff.align import Aligned, align, align_both
-from spcli.diff.causes.evidence import Evidence
-from spcli.diff.causes.explain import Explanation, explain_values
+from spcli.diff.causes import layers, rounding, values
+from spcli.diff.causes.evidence import Evidence, Hypothesis
 from spcli.diff.difference import FP32_NOISE, Difference
 from spcli.diff.layout import Layout
 from spcli.diff.replay import Replay, Segment, replay_backend
-from spcli.diff.report import Finding, Places, WorstSite
+from spcli.diff.report import Causes, Finding, Places, WorstSite
 from spcli.engine.binding import Graph
+from spcli.errors import listing
 from spcli.ops.layer import Node
 
 _WORST_SITES = 5
+# Inside the bound, only an error this large and this varied is searched for a fault.
+_LEAST_HIDDEN_ERROR = 1e-5
+_FEWEST_DISTINCT_VALUES = 64
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The verdict on the values at the shared sites."""
+
+    verdict: str
+    causes: Causes = field(default_factory=dict)
+    is_complete: bool = True  # Whether the causes account for all of the difference.
+    observations: tuple[str, ...] = ()  # What was seen of the rest.
 
 
 def judge(
@@ -50,10 +65,9 @@ def judge(
     if a.channels != b.channels:
         finding.remarks.append(f"The sides have {a.channels} and {b.channels} channels.")
     elif len(coords):
-        values = a.values[in_a], b.values[in_b]
-        evidence = Evidence(coords, *values, precision, replay, whole_run)
+        evidence = Evidence(coords, a.values[in_a], b.values[in_b], precision, replay, whole_run)
         ratios = _measure(finding, evidence)
-        explanation = explain_values(_oriented(evidence) if suspect_either else evidence)
+        explanation = _explain_values(_oriented(evidence) if suspect_either else evidence)
         finding.fixes |= explanation.causes
     else:
         explanation, finding.max_abs, finding.relative_l2 = Explanation("identical"), 0.0, 0.0
@@ -83,9 +97,9 @@ def _count_sites(finding: Finding, sides: Aligned, only_a: Array, only_b: Array)
 
 def _measure(finding: Finding, evidence: Evidence) -> Array:
     """Fill in the finding's figures, and return each row's worst error over its tolerance."""
-    difference, values = evidence.difference, evidence.expected
+    difference, expected = evidence.difference, evidence.expected
     finding.bounded = evidence.is_bounded
-    finding.has_finite_values = any(np.isfinite(v).any() for v in (values[:1], values))
+    finding.has_finite_values = any(np.isfinite(v).any() for v in (expected[:1], expected))
     if difference.is_identical:
         finding.max_abs = finding.relative_l2 = finding.error_over_bound = 0.0
         return np.zeros(len(evidence.coords))
@@ -137,9 +151,109 @@ def _unexplained(finding: Finding, explanation: Explanation, ratios: Array) -> s
         return f"{the} error is spread as rounding is, but no type's rounding was found to give it."
     if (beyond := int((ratios > 1).sum())) == 0:
         return f"{the} error is within the tolerance at each site, but is not rounding."
-    return (
-        f"{the} values differ at {beyond:,} of {len(ratios):,} sites, for none of the known causes."
-    )
+    sites = f"{beyond:,} of {len(ratios):,} sites"
+    return f"{the} values differ at {sites}, for none of the known causes."
+
+
+def _explain_values(evidence: Evidence) -> Explanation:
+    difference = evidence.difference
+    if difference.is_identical:
+        return Explanation("identical")
+    if evidence.agrees and difference.relative_l2 <= FP32_NOISE:
+        return Explanation("rounding")
+    # Without a replay, nothing says which of the two sides is right.
+    suspects = [evidence] if evidence.replay else [evidence, evidence.swapped()]
+    suspects = [replace(s, stored_as=rounding.storage_type(s.found)) for s in suspects]
+
+    if not (evidence.agrees and evidence.precision != Precision.FP32):
+        for suspect in suspects:
+            if (kind := rounding.low_precision(suspect)) is not None:
+                return Explanation("precision", rounding.cause(kind, suspect.side))
+    if evidence.agrees:
+        causes = _first_confirmed(suspects, within_tolerance=True)
+        return Explanation("mismatch", causes) if causes else Explanation("rounding")
+    return _explain_mismatch(suspects)
+
+
+def _explain_mismatch(suspects: list[Evidence]) -> Explanation:
+    evidence, causes = suspects[0], {}
+    if (odd := np.isinf(evidence.difference.error)).any():
+        causes["non_finite"] = (
+            f"{odd.sum():,} values are NaN or infinite on one side only: look for an overflow, "
+            "a variance of zero or memory that is never written."
+        )
+        if replace(evidence, found=np.where(odd, evidence.expected, evidence.found)).agrees:
+            return Explanation("mismatch", causes)
+    if confirmed := _first_confirmed(suspects, within_tolerance=False):
+        return Explanation("mismatch", causes | confirmed)
+    for suspect in suspects:
+        if suspect.precision is not Precision.INT8 and rounding.int8_step(suspect) is not None:
+            seen = f"{suspect.side}'s values have at most 256 evenly spaced levels, as int8 has."
+            return Explanation("mismatch", causes, False, (seen,))
+    if evidence.lost_channels and evidence.difference.within(evidence.tolerance):
+        seen = f"No signal is left in these channels: {listing(evidence.lost_channels, 8)}."
+        return Explanation("mismatch", causes, False, (seen,))
+    verdict = "precision" if rounding.resembles_rounding(evidence) else "mismatch"
+    return Explanation(verdict, causes, is_complete=False)
+
+
+def _first_confirmed(suspects: list[Evidence], within_tolerance: bool) -> Causes:
+    for suspect in suspects:
+        for hypothesis in (_small_faults if within_tolerance else _all_faults)(suspect):
+            if causes := _confirmed(hypothesis, suspect.difference):
+                return causes
+    return {}
+
+
+def _all_faults(evidence: Evidence) -> Iterator[Hypothesis]:
+    """Every known fault, the likeliest first, since several may fit a small tensor."""
+    replay = evidence.replay
+    if replay is not None and replay.is_forward:
+        yield from layers.norm_faults(evidence, replay)
+    yield from rounding.int8_results(evidence)
+    yield from values.value_faults(evidence)
+    if replay is None:
+        return
+    for causes, changed in layers.misread_weights(evidence, replay):
+        yield Hypothesis(causes, changed)
+        for more, corrected in values.channel_faults(changed):
+            yield Hypothesis(causes | more, corrected)
+    if replay.is_forward:
+        yield from layers.batch_leak(evidence, replay)
+    yield from layers.missing_offsets(evidence, replay)
+    if replay.is_forward:
+        yield from rounding.int8_operands(evidence, replay)
+        yield from layers.scaled_layers(evidence, replay)
+        yield from layers.clipped_layers(evidence, replay)
+
+
+def _small_faults(evidence: Evidence) -> Iterator[Hypothesis]:
+    """The faults that can hide inside the tolerance of a long sum or of a low precision."""
+    yield from rounding.int8_results(evidence)
+    usual_error = max(_LEAST_HIDDEN_ERROR, 4 * evidence.precision.unit)
+    if evidence.is_one_chain and evidence.difference.relative_l2 > usual_error:
+        # Equal sums round alike, which would look like a constant factor.
+        sample = evidence.expected[:: 1 + len(evidence.expected) // 1024]
+        if len(np.unique(sample)) >= _FEWEST_DISTINCT_VALUES:
+            if evidence.replay is not None and evidence.replay.is_forward:
+                yield from layers.norm_faults(evidence, evidence.replay)
+            yield from values.scale(evidence)
+
+
+def _confirmed(hypothesis: Hypothesis, before: Difference) -> Causes:
+    """The causes, if correcting for them removes the difference. Else none."""
+    causes, evidence = hypothesis
+    if not (finite := np.isfinite(evidence.found)).all():  # `non_finite` covers these.
+        evidence = replace(evidence, found=np.where(finite, evidence.found, evidence.expected))
+    rest = evidence.difference
+    # A correction that only nudges an error under the tolerance has not explained it.
+    shrunk = rest.l2 <= before.l2 / 10
+    only_rounding = rest.relative_l2 <= max(FP32_NOISE, 4 * evidence.precision.unit)
+    if (shrunk or (only_rounding and rest.max_abs <= before.max_abs / 4)) and evidence.agrees:
+        return causes
+    if shrunk and (kind := rounding.remaining_precision(evidence)) is not None:
+        return causes | rounding.cause(kind, evidence.side)
+    return {}
 
 
 def drift(a: Rows, b: Rows) -> float | None:

@@ -23,7 +23,7 @@ LEAST_OVERLAP = 0.75  # So that some missing sites do not hide a layout.
 
 @dataclass(frozen=True)
 class Layout:
-    """Their coordinates are ours * scale + offset, with the columns in another order."""
+    """Side B's coordinates are A's * scale + offset, with the columns in another order."""
 
     axes: str = AXIS_NAMES  # The axis in each of their columns.
     batch: str = "first"  # Or last, or none.
@@ -76,15 +76,11 @@ class Declared:
 
     def override_notes(self, entry: Entry) -> list[str]:
         """For a difference that comes from declaring a finer precision than the file states."""
-        stored = Declared().precision_of(entry)
+        stored = entry.precision
         if self.precision is None or coarsest(self.precision, stored) is self.precision:
             return []
         declared = option("their_precision", str(self.precision))
         return [f"B states that it is {stored}, and {declared} overrides that: remove it."]
-
-    def precision_of(self, entry: Entry) -> Precision:
-        stated = self.precision or entry.meta.get("precision")
-        return Precision(stated) if stated in NAMED_PRECISIONS else Precision.FP32
 
 
 def declare(
@@ -120,12 +116,8 @@ def _parse_scale(stated: Scale) -> tuple[float, ...] | str:
     if stated == "stride":
         return "stride"
     with located(option("their_scale", stated)):
-        if isinstance(stated, str):
-            factors = tuple(parse_numbers(stated))
-        else:
-            factors = (
-                tuple(map(float, stated)) if isinstance(stated, Sequence) else (float(stated),)
-            )
+        numbers = parse_numbers(stated) if isinstance(stated, str) else np.ravel(stated)
+        factors = tuple(map(float, numbers))
         if not factors or not all(0 < factor < 2**31 for factor in factors):
             raise SpcliError("give a positive number, one for each axis, or 'stride'")
     return factors
@@ -202,9 +194,8 @@ def detect_layout(ours: Rows, theirs: Rows, likely: Layout) -> Layout:
             continue
         rows = ours.find(coords)
         found = rows >= 0
+        overlap = min(1.0, found.mean() / min(1, len(ours) / len(theirs)))
         # A few sites fit anywhere among many, so a shift or a scale needs similar site counts.
-        share = min(1, len(ours) / len(theirs)) if len(theirs) > len(ours) else 1
-        overlap = min(1.0, found.mean() / share)
         if any(layout.offset) or layout.scale not in ((1,), ours.stride):
             similar_counts = 2 * min(len(ours), len(theirs)) > max(len(ours), len(theirs))
             overlap = overlap if similar_counts else 0.0
@@ -212,13 +203,9 @@ def detect_layout(ours: Rows, theirs: Rows, likely: Layout) -> Layout:
             continue
         error = _typical_error(ours.values[rows[found]], sample.values[found])
         # Where the sites fit in several ways, as a full grid's do, only the values can tell.
-        if overlap > best_overlap + 0.1 or (overlap > best_overlap and best_overlap == 0):
-            better = True
-        else:
-            better = error < best_error / 10 or (
-                overlap == 1 > best_overlap and error <= best_error
-            )
-        if better:
+        more_sites = overlap > best_overlap + 0.1 or overlap > best_overlap == 0
+        all_sites = overlap == 1 > best_overlap and error <= best_error
+        if more_sites or all_sites or error < best_error / 10:
             best, best_overlap, best_error = layout, overlap, error
         if best_overlap >= LEAST_OVERLAP and best_error < 0.01:
             break
@@ -262,11 +249,10 @@ def _candidates(ours: Rows, theirs: Rows, likely: Layout) -> Iterator[Layout]:
         for scale in dict.fromkeys([(1,), stride, tuple(ratio.tolist())]):
             if scale == (1,) or set(scale) != {1}:
                 factors = np.array([1, *np.broadcast_to(scale, columns - 1)])
-                scaled.append(
-                    (layout, scale, their_low - low * factors, their_high - high * factors)
-                )
-    yield from (replace(layout, scale=scale) for layout, scale, *_ in scaled if scale != (1,))
-    for layout, scale, *offsets in scaled:
+                offsets = their_low - low * factors, their_high - high * factors
+                scaled.append((layout, scale, offsets))
+    yield from (replace(layout, scale=scale) for layout, scale, _ in scaled if scale != (1,))
+    for layout, scale, offsets in scaled:
         for offset in dict.fromkeys(tuple(map(int, offset)) for offset in offsets):
             if any(offset):
                 yield replace(layout, scale=scale, offset=offset)

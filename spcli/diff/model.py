@@ -11,10 +11,7 @@ from spcli.data.precision import DEVICE_PRECISIONS, Precision, coarsest
 from spcli.data.tensor import SparseTensor
 from spcli.diff.difference import END_TO_END
 from spcli.diff.layout import Declared, Layout, TheirKeywords, declare
-from spcli.diff.report import (
-    DiffReport,
-    missing_tensor,
-)
+from spcli.diff.report import DiffReport, missing_tensor
 from spcli.diff.shrink import FILES, write_smallest_case
 from spcli.diff.sides import USUAL_SIDES, default_side, is_runnable, open_side
 from spcli.diff.walk import FirstDifference, NetworkWalk, against_backend, against_dump
@@ -92,11 +89,9 @@ def diff_files(
             ours = f"{model.device.name}, {model.precision}"
             plot_comparison(report, (ours, report.details["against"]), plot)
         if shrink is not None:
-            report.details["shrunk"] = None
-            if first is not None:
-                report.details["shrunk"] = write_smallest_case(
-                    shrink, model, read.tensor, first, against, request.declared
-                )
+            report.details["shrunk"] = first and write_smallest_case(
+                shrink, model, read.tensor, first, against, request.declared
+            )
         return report
 
     return judge_files(model, sources, reader, judge_input, on_file)
@@ -122,28 +117,19 @@ def _diff(
 ) -> tuple[DiffReport, FirstDifference | None]:
     model.config.select(request.taps)
     request = replace(request, taps=[]) if ALL in request.taps else request
-    against = request.against
     tensor, program = model.prepare(tensor)
-    if isinstance(against, str) and is_runnable(against):
-        return _against_runnable(model, program, tensor, request)
-    if isinstance(against, str) and not split_pair(against) and not os.path.lexists(against):
-        raise SpcliError(
-            f"{option('against', against)}: there is no such file or device",
-            suggest(against, USUAL_SIDES, "choices besides a file"),
-        )
-    if request.grad:
-        raise SpcliError(
-            f"{option('grad', True)} runs both sides, and {against if is_path(against) else 'B'} "
-            f"is {'a file' if is_path(against) else 'only tensors'}",
-            f"Try {option('against', 'dense')}.",
-        )
-    return _against_saved(model, program, tensor, request)
+    walk = NetworkWalk(program, model.device.threads)
+    can_run = isinstance(request.against, str) and is_runnable(request.against)
+    report = (_against_runnable if can_run else _against_saved)(model, walk, tensor, request)
+    report.compared = len(walk.compared)
+    report.not_compared = [name for name in program.graph.nodes if name not in walk.compared]
+    return report, walk.first_difference
 
 
 def _against_runnable(
-    model: CompiledModel, program: Program, tensor: SparseTensor, request: DiffRequest
-) -> tuple[DiffReport, FirstDifference | None]:
-    against, declared, grad = str(request.against), request.declared, request.grad
+    model: CompiledModel, walk: NetworkWalk, tensor: SparseTensor, request: DiffRequest
+) -> DiffReport:
+    against, declared, program = str(request.against), request.declared, walk.program
     if declared.layout != Layout() or declared.names:
         raise SpcliError(
             f"the options for names and layout describe a file, and {against} is not one",
@@ -154,31 +140,30 @@ def _against_runnable(
     if not layers:
         raise SpcliError(f"{config.source} has no layers to compare")
     with open_side(against, model, program, tensor, declared.precision) as side:
-        computed_in = {model.precision, *(() if side.is_oracle else side.precisions.values())}
-        if Precision.INT8 in side.precisions.values():
-            computed_in.add(Precision.INT8)
-        if grad and computed_in & set(DEVICE_PRECISIONS) != {Precision.FP32}:
+        theirs = set(side.precisions.values())
+        # An oracle's gradients may round their operands, but not to int8.
+        computed_in = {model.precision, *(theirs & {Precision.INT8} if side.is_oracle else theirs)}
+        if request.grad and computed_in & set(DEVICE_PRECISIONS) != {Precision.FP32}:
             raise SpcliError("gradients are computed in fp32 only", "Leave out the precision.")
-        with progress("layers", len(layers)) as advance:
-            walk = NetworkWalk(program, model.device.threads, advance)
-            report = DiffReport(against_backend(walk, tensor, side, layers, grad))
+        findings = against_backend(walk, tensor, side, layers, request.grad)
+    report = DiffReport(findings, details={"against": side.label})
+    report.require_values()
     if side.name == model.device.name and side.precisions == program.precisions:
         report.notes.append(
             "B is the same device in the same precision as A, so this shows only that a run "
             f"repeats. {option('against', 'dense')} judges the values."
         )
-    _conclude(report, walk, side.label)
-    _judge_drift(report, coarsest(*program.precisions.values(), *side.precisions.values()))
-    return report, walk.first_difference
+    _judge_drift(report, walk, coarsest(*program.precisions.values(), *theirs))
+    return report
 
 
-def _judge_drift(report: DiffReport, precision: Precision) -> None:
+def _judge_drift(report: DiffReport, walk: NetworkWalk, precision: Precision) -> None:
     """Layers that agree one by one may still lie far apart in the two sides' whole runs."""
     worst = max(report.tensors, key=lambda finding: finding.drift or 0)
     if report.first_difference or (worst.drift or 0) <= max(_FAR_APART, END_TO_END[precision]):
         return
     seen = f"End to end, '{worst.name}' differs by {worst.drift:.0%} of its largest value"
-    if report.not_compared:
+    if walk.program.graph.nodes.keys() - walk.compared:
         worst.verdict = "mismatch"
         worst.remarks = [f"{seen}. To find the earlier layer at fault, leave out {option('taps')}."]
     else:
@@ -186,9 +171,18 @@ def _judge_drift(report: DiffReport, precision: Precision) -> None:
 
 
 def _against_saved(
-    model: CompiledModel, program: Program, tensor: SparseTensor, request: DiffRequest
-) -> tuple[DiffReport, FirstDifference | None]:
+    model: CompiledModel, walk: NetworkWalk, tensor: SparseTensor, request: DiffRequest
+) -> DiffReport:
     config, against, declared, taps = model.config, request.against, request.declared, request.taps
+    if isinstance(against, str) and not split_pair(against) and not os.path.lexists(against):
+        raise SpcliError(
+            f"{option('against', against)}: there is no such file or device",
+            suggest(against, USUAL_SIDES, "choices besides a file"),
+        )
+    if request.grad:
+        what = f"{against} is a file" if is_path(against) else "B is only tensors"
+        hint = f"Try {option('against', 'dense')}."
+        raise SpcliError(f"{option('grad', True)} runs both sides, and {what}", hint)
     saved, source = open_saved(against, "B")
     named = [*taps, *exact_targets(saved, declared.names)]
     config.select(named)
@@ -202,8 +196,8 @@ def _against_saved(
             f"{renaming_hint(saved, ours, declared.names)} Ours are: {listing(ours, 12)}.",
         )
     last = dump[matched[-1]]
-    notes = _check_weights(model, program, last, source, may_be_ours=not is_path(against))
-    precision = declared.precision_of(last)
+    notes = _check_weights(model, walk.program, last, source, may_be_ours=not is_path(against))
+    precision = declared.precision or last.precision
     if config.own_weights and not (declared.precision or last.meta):
         precision = coarsest(model.network.own_precision, Precision.FP16)
         notes.append(f"B is taken to be {precision}, as libspconv is.")
@@ -213,20 +207,22 @@ def _against_saved(
     entries: dict[str, dict[str, Entry]] = defaultdict(dict)
     for name in (*matched, *stand_ins):
         entries[config.results[name]][name] = dump[name]
+    report = DiffReport(notes=notes, details={"against": source})
+    findings = report.tensors
     with progress("tensors", len(matched) + len(stand_ins)) as advance:
-        walk = NetworkWalk(program, model.device.threads, advance)
-        findings = against_dump(walk, tensor, entries, declared.layout, precision)
-    findings = [finding for finding in findings if finding.name not in stand_ins]
+        for finding in against_dump(walk, tensor, entries, declared.layout, precision):
+            if finding.name not in stand_ins:
+                findings.append(finding)
+            advance()
     if not taps:
         findings += [walk.untraced_finding(n, n) for n in walk.untraced if n not in entries]
-    report = DiffReport(findings, notes=notes)
     if report.first_difference:
         notes += declared.override_notes(last)
+    report.require_values()
 
     report.tensors_only_b = [name for name in dump if name not in config.results]
     asked = dict.fromkeys([*named, *config.outputs])
     report.tensors_only_a = [n for n in asked if n not in dump and config.results[n] not in entries]
-    _conclude(report, walk, source)
     same_config = last.meta.get("config") == config.resolved() and not taps
     for name in report.tensors_only_a:
         if name in named or same_config:
@@ -234,14 +230,7 @@ def _against_saved(
             findings.append(missing_tensor(name, source, reason))
     order = list(config.results)
     findings.sort(key=lambda f: (order.index(config.results[f.name]), order.index(f.name)))
-    return report, walk.first_difference
-
-
-def _conclude(report: DiffReport, walk: NetworkWalk, other: str) -> None:
-    report.require_values()
-    report.compared = len(walk.compared)
-    report.not_compared = [n for n in walk.program.graph.nodes if n not in walk.compared]
-    report.details["against"] = other
+    return report
 
 
 def _check_weights(

@@ -73,11 +73,6 @@ class Segment:
         curved = any(is_curved(node) for node in self.nodes[:-1])
         return depth[self.last.name] <= 1 and not curved
 
-    @property
-    def matrices(self) -> list[str]:
-        """The keys of the weights that a precision applies to."""
-        return [f"{node.name}.weight" for node in self.weighted]
-
     @cached_property
     def subgraph(self) -> Graph:
         specs = self.graph.specs | {node.name: node.output for node in self.nodes}
@@ -110,6 +105,11 @@ class Replay:
     def with_weights(self, weights: Mapping[str, Array]) -> Self:
         return replace(self, weights={**self.weights, **weights})
 
+    def with_matrices(self, nodes: Sequence[Node], change: Callable[[Array], Array]) -> Self:
+        """The same with `change` applied to the weight matrix of each of these layers."""
+        keys = (f"{node.name}.weight" for node in nodes)
+        return self.with_weights({k: np.ascontiguousarray(change(self.weights[k])) for k in keys})
+
     def with_inputs(self, inputs: Tensors) -> Self:
         return replace(self, inputs={**self.inputs, **inputs})
 
@@ -135,8 +135,7 @@ class Replay:
 
     def run_rounded(self, precision: Precision, stored: bool = False) -> SparseTensor:
         """Run with rounded matrix operands, and if `stored`, with every tensor rounded."""
-        matrices = {key: precision.round(self.weights[key]) for key in self.segment.matrices}
-        return self.with_weights(matrices).run_changing(
+        return self.with_matrices(self.segment.weighted, precision.round).run_changing(
             lambda node, values: precision.round(values) if stored or node.is_weighted else values
         )
 

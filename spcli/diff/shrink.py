@@ -73,7 +73,7 @@ def write_smallest_case(
         with open_side(against, model, program, source, declared.precision) as side:
 
             def shows(part: SparseTensor) -> bool:
-                (found,) = against_backend(NetworkWalk(program, 1), part, side, [name])
+                (found,) = against_backend(NetworkWalk(program), part, side, [name])
                 return _is_like(found, first.finding)
 
             smallest, reproduces = _fewest_sites(source, nearest, shows)
@@ -132,7 +132,7 @@ def _dump_test(
     theirs: dict[str, Array],
     precision: Precision,
 ) -> Callable[[SparseTensor], bool]:
-    """A dump cannot be rerun, but its value holds for any input that leaves ours unchanged."""
+    """A dump cannot be rerun, but its value holds for any input that leaves A's value unchanged."""
     entries = {name: {name: Entry(THEIRS, name, {role: a.copy for role, a in theirs.items()})}}
 
     def at_site(part: SparseTensor) -> bytes:
@@ -140,7 +140,7 @@ def _dump_test(
         return result.values[[row for row in result.find(theirs["judged"]) if row >= 0]].tobytes()
 
     def judged(part: SparseTensor) -> Finding:
-        return against_dump(NetworkWalk(program, 1), part, entries, Layout(), precision)[0]
+        return next(against_dump(NetworkWalk(program), part, entries, Layout(), precision))
 
     whole = _part(source, np.arange(len(source)))
     unchanged, finding = at_site(whole), judged(whole)
@@ -179,9 +179,7 @@ def _network(
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     names, first = {node.name for node in segment.nodes}, INPUT
     layers: list[dict[str, Any]] = []
-    weights = {
-        key: values for key, values in whole.weights.items() if key.rpartition(".")[0] in names
-    }
+    weights = {key: w for key, w in whole.weights.items() if key.rpartition(".")[0] in names}
     is_low = not {model.precision, their_precision}.isdisjoint({Precision.FP16, Precision.BF16})
     rounds = whole.graph.precisions(Precision.FP16)
     if is_low and any(rounds[node.name] != Precision.FP32 for node in segment.weighted):
@@ -194,13 +192,9 @@ def _network(
             sources = [name if name in names else first for name in layer["from"]]
             stated = {key: value for key, value in layer.items() if value is not None}
             layers.append({"name": layer["name"], **stated, "from": sources})
-    input_section = {"channels": source.channels, "axes": source.axes}
-    return {
-        "version": FORMAT_VERSION,
-        "weights": WEIGHTS,
-        "input": input_section,
-        "layers": layers,
-    }, weights
+    inputs = {"channels": source.channels, "axes": source.axes}
+    config = {"version": FORMAT_VERSION, "weights": WEIGHTS, "input": inputs, "layers": layers}
+    return config, weights
 
 
 def _by_distance(source: SparseTensor, site: Array, spec: TensorSpec) -> Array:

@@ -1,6 +1,6 @@
 """Going through a network layer by layer, against a side that runs or against a dump."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -21,6 +21,7 @@ from spcli.errors import DeviceError, SpcliError
 from spcli.io.tensors.dumps import Entry
 from spcli.ops.layer import INPUT
 from spcli.ops.untraced import untraced_steps
+from spcli.progress import progress
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,8 @@ class FirstDifference:
 class NetworkWalk:
     """The order of a program's layers, and what has been found on the way through them."""
 
-    def __init__(
-        self, program: Program, threads: int, advance: Callable[[], None] = lambda: None
-    ) -> None:
-        graph = program.graph
-        self.program, self.advance = program, advance
+    def __init__(self, program: Program, threads: int = 1) -> None:
+        self.program, graph = program, program.graph
         self.run_order = [node.name for step in program.steps for node in step]
         self.position = {name: index for index, name in enumerate(graph.specs)}
         self.first_difference: FirstDifference | None = None
@@ -65,7 +63,10 @@ class NetworkWalk:
         if finding.differs and (not first or position < self.position[first.segment.last.name]):
             self.first_difference = FirstDifference(finding, segment, replay.inputs, theirs)
 
-    def untraced_finding(self, name: str, stand_in: str, sites: int | None = None) -> Finding:
+    def untraced_finding(self, name: str, layer: str, sites: int | None = None) -> Finding:
+        """For the tensor of a layer that is an untraced step, or depends on one."""
+        earlier = Segment.ending_at(self.program.graph, layer, ()).names
+        stand_in = [step for step in earlier if step in self.untraced][-1]
         fix = (
             f"The config has only a stand-in, '{stand_in}', for a step that was not traced "
             f"({self.untraced[stand_in]}): write that step as layers."
@@ -114,22 +115,23 @@ def against_backend(
     their_run = _until_refused(theirs.stream(tensor, [INPUT, *layers]))
     findings = [walk.untraced_finding(name, name) for name in walk.untraced if name in names]
     gradients: dict[str, list[Finding]] = {}
-    for name, mine in ours.stream(tensor, [INPUT, *layers]):
-        from_their_run = next(their_run, None)
-        if name in names and name != INPUT:
-            replay = walk.replay(segments[name], held.inputs(segments[name]))
-            precision = _tolerated(ours.precisions[name], side.precisions[name])
-            findings.append(
-                _judge_layer(walk, side, replay, mine, from_their_run, their_held, precision)
-            )
-            if grad:
-                from spcli.diff.gradients import judge_gradients  # It imports torch.
+    with progress("layers", len(names)) as advance:
+        for name, mine in ours.stream(tensor, [INPUT, *layers]):
+            from_their_run = next(their_run, None)
+            if name in names and name != INPUT:
+                replay = walk.replay(segments[name], held.inputs(segments[name]))
+                precision = _tolerated(ours.precisions[name], side.precisions[name])
+                findings.append(
+                    _judge_layer(walk, side, replay, mine, from_their_run, their_held, precision)
+                )
+                if grad:
+                    from spcli.diff.gradients import judge_gradients  # It imports torch.
 
-                gradients[name] = judge_gradients(replay, mine, ours, theirs, precision)
-            walk.advance()
-        held.add(name, mine)
-        if from_their_run is not None and not side.is_oracle:
-            their_held.add(name, from_their_run)
+                    gradients[name] = judge_gradients(replay, mine, ours, theirs, precision)
+                advance()
+            held.add(name, mine)
+            if from_their_run is not None and not side.is_oracle:
+                their_held.add(name, from_their_run)
     findings.sort(key=lambda finding: walk.position[finding.name])
     return findings + [f for name in reversed(graph.nodes) for f in gradients.get(name, ())]
 
@@ -165,7 +167,7 @@ def _judge_layer(
     finding = judged(replay, mine, side.runner.rerun(segment.names, replay.inputs))
     if from_their_run is None or finding.differs or side.is_oracle:
         return finding
-    # Only their whole run shows what their fused steps give.
+    # Side B fuses layers only in its whole run, so judge that too, from B's earlier tensors.
     from_theirs = replay.with_inputs(their_held.inputs(segment))
     again = walk.program.rerun(segment.names, from_theirs.inputs)
     second = judged(from_theirs, again, from_their_run)
@@ -177,91 +179,59 @@ def _until_refused(run: Iterator[tuple[str, SparseTensor]]) -> Iterator[SparseTe
         yield from (tensor for _, tensor in run)
 
 
-@dataclass(frozen=True)
-class _Ours:
-    """Our values of one tensor."""
-
-    expected: SparseTensor  # From the dump's earlier tensors, or else from our own run.
-    replay: Replay | None  # None where `expected` is from our own run.
-    whole_run: Rows | None  # From the network's input. None after an untraced step.
-    stand_in: str | None  # The untraced step that keeps it from being computed.
-
-
 def against_dump(
     walk: NetworkWalk,
     tensor: SparseTensor,
     entries: Mapping[str, Mapping[str, Entry]],
     declared: Layout,
     precision: Precision,
-) -> list[Finding]:
+) -> Iterator[Finding]:
     """Judge saved tensors, each computed again from the saved tensors before it.
 
     `entries` has, for each layer, the dump's tensors under any of that layer's names.
     """
-    graph = walk.program.graph
+    program, graph = walk.program, walk.program.graph
     complete = {n for n in entries if any("judged" not in e.parts for e in entries[n].values())}
     segments = {n: Segment.ending_at(graph, n, complete) for n in walk.run_order if n in entries}
     wanted = {*entries, *(name for segment in segments.values() for name in segment.inputs)}
-    our_run = walk.program.stream(tensor, wanted - walk.after_untraced)
+    our_run = program.stream(tensor, wanted - walk.after_untraced)
     held, likely = HeldTensors(segments), Layout()
     doubted: set[str] = set()  # Saved tensors that differ, and those computed from them.
-    findings: list[tuple[int, Finding]] = []
     for layer in (name for name in (INPUT, *walk.run_order) if name in wanted):
         mine = None if layer in walk.after_untraced else next(our_run)[1]
         segment = segments.get(layer)
-        inputs = {} if segment is None else held.inputs(segment)
-        ours = _compute(walk, layer, segment, inputs, mine)
-        carried = ours.expected if mine is None else mine
+        names, inputs = (segment.names, held.inputs(segment)) if segment else ([], {})
+        expected, replay = _empty(graph.specs[layer]) if mine is None else mine, None
+        if segment and walk.untraced.keys().isdisjoint(names):
+            with unless_refused():
+                expected, replay = program.rerun(names, inputs), walk.replay(segment, inputs)
+        carried = expected if mine is None else mine
         doubts_inputs = not doubted.isdisjoint(inputs)
-        our_precisions = [walk.program.precisions[n] for n in (segment.names if segment else ())]
+        lowest = coarsest(precision, *(program.precisions[name] for name in names))
         for name, entry in entries.get(layer, {}).items():
-            sides = _aligned(entry, Rows.of(ours.expected), declared, likely)
-            if ours.stand_in is not None:
-                finding = walk.untraced_finding(name, ours.stand_in, len(sides.saved_b))
+            sides = _aligned(entry, Rows.of(expected), declared, likely)
+            if mine is None and replay is None:
+                finding = walk.untraced_finding(name, layer, len(sides.saved_b))
             else:
-                lowest = coarsest(precision, *our_precisions)
-                finding = _judge_saved(name, sides, ours, lowest, doubts_inputs)
-            if ours.replay is not None:
+                finding = _judge_saved(name, sides, lowest, replay, mine, doubts_inputs)
+                walk.compared.update(names)
+            if replay is not None:
                 if not finding.bounded:
-                    sources = ours.replay.segment.sources
-                    finding.judged_from = [[*entries.get(n, [n])][-1] for n in sources]
-                walk.record(finding, ours.replay, sides.b)
-            elif segment is not None and ours.stand_in is None:
-                walk.compared.update(segment.names)
-            findings.append((walk.position[layer], finding))
+                    finding.judged_from = [
+                        [*entries.get(n, [n])][-1] for n in replay.segment.sources
+                    ]
+                walk.record(finding, replay, sides.b)
             if finding.differs or doubts_inputs:
                 doubted.add(layer)
             if "judged" not in entry.parts:
                 likely, carried = sides.layout, _as_input(sides.b, carried)
-            walk.advance()
+            yield finding
         held.add(layer, carried)
-    return [finding for _, finding in sorted(findings, key=lambda pair: pair[0])]
-
-
-def _compute(
-    walk: NetworkWalk,
-    layer: str,
-    segment: Segment | None,
-    inputs: Tensors,
-    mine: SparseTensor | None,
-) -> _Ours:
-    whole_run = None if mine is None else Rows.of(mine)
-    if segment is not None and walk.untraced.keys().isdisjoint(segment.names):
-        with unless_refused():
-            result = walk.program.rerun(segment.names, inputs)
-            return _Ours(result, walk.replay(segment, inputs), whole_run, None)
-    if mine is not None:
-        return _Ours(mine, None, whole_run, None)
-    graph = walk.program.graph
-    stand_in = [n for n in Segment.ending_at(graph, layer, ()).names if n in walk.untraced][-1]
-    return _Ours(_empty(graph.specs[layer]), None, None, stand_in)
 
 
 def _empty(spec: TensorSpec) -> SparseTensor:
-    coords, values = (
-        np.zeros((0, 1 + spec.axes), np.int32),
-        np.zeros((0, spec.channels), np.float32),
-    )
+    coords = np.zeros((0, 1 + spec.axes), np.int32)
+    values = np.zeros((0, spec.channels), np.float32)
     return trusted_tensor(coords, values, spec.shape, spec.stride, spec.offset)
 
 
@@ -276,22 +246,29 @@ def _aligned(entry: Entry, expected: Rows, declared: Layout, likely: Layout) -> 
 
 
 def _judge_saved(
-    name: str, sides: Aligned, ours: _Ours, precision: Precision, doubts_inputs: bool
+    name: str,
+    sides: Aligned,
+    precision: Precision,
+    replay: Replay | None,
+    mine: SparseTensor | None,
+    doubts_inputs: bool,
 ) -> Finding:
-    finding = judge(name, sides, precision, ours.replay, whole_run=ours.whole_run)
-    if ours.whole_run is None:
+    """`mine` is the tensor as computed from the network's input, unless a step is untraced."""
+    whole_run = None if mine is None else Rows.of(mine)
+    finding = judge(name, sides, precision, replay, whole_run=whole_run)
+    if whole_run is None:
         return finding
     if finding.differs and doubts_inputs:
-        # Their saved input is wrong, but perhaps not the one that they computed from.
-        direct = judge(name, replace(sides, a=ours.whole_run), precision)
+        # B's saved input is wrong, but B may have computed from a right one.
+        direct = judge(name, replace(sides, a=whole_run), precision)
         if not direct.differs or (finding.remarks and not direct.remarks):
             finding = direct
-    finding.drift = drift(ours.whole_run, sides.b)
+    finding.drift = drift(whole_run, sides.b)
     return finding
 
 
 def _as_input(theirs: Rows, ours: SparseTensor) -> SparseTensor:
-    """Their tensor, if later layers can take it, and else ours."""
+    """Side B's tensor, if later layers can take it, and else side A's."""
     coords = theirs.coords
     if coords.shape[1] != 1 + ours.axes or theirs.channels != ours.channels:
         return ours

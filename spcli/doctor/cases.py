@@ -2,16 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
 
-import msgspec
 import numpy as np
 
 from spcli.config.config import Config, config_from_text
 from spcli.data.tensor import SparseTensor
 from spcli.io.tensors.random_tensor import random_tensor
-from spcli.ops import LAYERS
-from spcli.ops.layer import Layer
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,7 @@ _WIDTHS = "".join(
 _DOWN = "{name: down, op: conv, out: 8, kernel: 3, stride: 2, padding: 1}"
 _UP = "{op: inverse_conv, undo: down, out: 4}"
 
-NETWORKS = {
+NETWORKS = {  # Between them they have every layer type, as a test checks.
     "fused epilogues": Network(_BLOCK),
     "1 to 131 channels": Network(_WIDTHS, "shape=4x4x9,density=0.9,channels=3"),
     "strided and inverse": Network(f"{_DOWN}, {_UP}"),
@@ -123,24 +119,3 @@ GRIDS = {
     "voxels, 2-D": "{size: [0.5, 0.4], features: [value], reduce: max}",
     "voxels, none in range": "{size: 1, range: [50, 50, 50, 60, 60, 60], reduce: sum}",
 }
-
-
-def all_networks() -> dict[str, Network]:
-    """NETWORKS, and a plain network for each layer type that none of them has."""
-    covered = {layer.op for name, case in NETWORKS.items() for layer in case.config(name).layers}
-    covered.add("untraced")  # It marks a gap in a config, and runs on no device.
-    return NETWORKS | {op: plain_network(op) for op in LAYERS if op not in covered}
-
-
-def plain_network(op: str) -> Network:
-    """The layer after a convolution, with 2, 3, ... for the settings that have no default."""
-    kind = LAYERS[op]
-    unset = [
-        field.encode_name
-        for field in msgspec.structs.fields(kind)
-        if field.required and field.name not in Layer.__struct_fields__
-    ]
-    settings = {"op": op, "from": ["conv", "input"][: kind.input_counts[0]]}
-    layer = msgspec.json.encode(settings | dict(zip(unset, count(2)))).decode()
-    convolution = "{name: conv, op: subm_conv, out: 18, kernel: [3, 1, 1]}"
-    return Network(f"{convolution}, {layer}", "shape=9x8x7,batch=2,density=0.15,channels=18")

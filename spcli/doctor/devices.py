@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import sys
-import warnings
 from collections.abc import Sequence
 from importlib import metadata
 from typing import Final, Literal, TypedDict
@@ -22,14 +21,15 @@ from spcli.data.precision import DEVICE_PRECISIONS, Precision
 from spcli.diff.replay import with_values
 from spcli.diff.sides import RunnableSide
 from spcli.diff.walk import NetworkWalk, against_backend
-from spcli.doctor.cases import GRIDS, Network, all_networks
+from spcli.doctor.cases import GRIDS, NETWORKS
 from spcli.engine.binding import build_graph
 from spcli.engine.executor import Program
 from spcli.engine.weights import seeded_weights
-from spcli.errors import SpcliError, SpcliWarning
+from spcli.errors import SpcliError, collecting_warnings
 from spcli.inputs.voxelize import voxelize
 from spcli.io.tensors.random_tensor import random_tensor
 from spcli.machine import processor_name
+from spcli.progress import progress
 from spcli.quantize.calibration import Calibration, reasons_for_fp32
 
 REFERENCE = "cpu:portable"
@@ -155,32 +155,30 @@ def _test_convolution(device: Device) -> tuple[bool, float, str]:
 def run_table(
     device: Device, reference: Device, precisions: Sequence[Precision]
 ) -> list[CaseReport]:
-    devices, networks = (device, reference), all_networks().items()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", SpcliWarning)
-        outcomes = [_voxelize(case, device, reference) for case in GRIDS]
-        outcomes += [_run(*case, devices, each) for case in networks for each in precisions]
-        outcomes += [_run(*case, devices, Precision.FP32, grad=True) for case in networks]
+    outcomes = [_voxelize(case, device, reference) for case in GRIDS]
+    runs = [(name, precision, False) for name in NETWORKS for precision in precisions]
+    runs += [(name, Precision.FP32, True) for name in NETWORKS]
+    with collecting_warnings(), progress(device.name, len(runs)) as advance:
+        for name, precision, grad in runs:
+            outcomes.append(_run(name, device, reference, precision, grad))
+            advance()
     return outcomes
 
 
 def _run(
-    name: str,
-    network: Network,
-    devices: tuple[Device, Device],
-    precision: Precision,
-    grad: bool = False,
+    name: str, device: Device, reference: Device, precision: Precision, grad: bool
 ) -> CaseReport:
+    network = NETWORKS[name]
     tensor = network.input()
     graph = build_graph(network.config(name), TensorSpec.of(tensor))
     weights = seeded_weights(graph, 0)
     if precision is Precision.INT8:  # Plain values calibrate it, so that extreme ones are clipped.
         calibration = Calibration(graph, reasons_for_fp32(graph, ()))
         plain = with_values(tensor, np.nan_to_num(tensor.features).clip(-1, 1))
-        calibration.observe(Program(graph, weights, devices[1]), plain)
+        calibration.observe(Program(graph, weights, reference), plain)
         weights |= calibration.ranges(weights)
-    tested, trusted = (Program(graph, weights, device, precision) for device in devices)
-    walk = NetworkWalk(tested, 1)
+    tested, trusted = (Program(graph, weights, each, precision) for each in (device, reference))
+    walk = NetworkWalk(tested)
     findings = against_backend(walk, tensor, RunnableSide.of(trusted), graph.nodes, grad)
     case = f"{name}, gradients" if grad else name
     report = CaseReport(case=case, precision=precision, verdict="identical", layer=None)

@@ -10,7 +10,7 @@ from spcli.ops import LAYERS
 
 
 def covered():
-    networks = cases.all_networks().items()
+    networks = cases.NETWORKS.items()
     return {layer.op for name, network in networks for layer in network.config(name).layers}
 
 
@@ -24,11 +24,9 @@ class WrongSums(CpuBackend):
 
 
 @pytest.mark.slow
-def test_a_layer_without_an_entry_gets_one_that_catches_a_fault(monkeypatch):
-    newer = ("sum_channels", "multiply", "gelu")
-    monkeypatch.setattr(cases, "NETWORKS", {})
-    monkeypatch.setattr(cases, "LAYERS", {op: LAYERS[op] for op in newer})
-    assert covered() == {"subm_conv", *newer}
+def test_it_catches_a_fault_in_one_layer_type(monkeypatch):
+    networks = {name: cases.NETWORKS[name] for name in ("layers on rows", "gates that broadcast")}
+    monkeypatch.setattr(devices, "NETWORKS", networks)
     table = devices.run_table(WrongSums("portable", 1), open_device(), [Precision.FP32])
     wrong = [outcome["case"] for outcome in table if outcome["verdict"] != "identical"]
-    assert wrong == ["sum_channels", "sum_channels, gradients"]
+    assert wrong == ["layers on rows", "layers on rows, gradients"]

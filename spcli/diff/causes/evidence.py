@@ -11,15 +11,7 @@ from typing_extensions import Self
 from spcli.data.precision import Precision
 from spcli.data.rows import Rows
 from spcli.data.tensor import Array, SparseTensor
-from spcli.diff.difference import (
-    INT8_NETWORK,
-    ONE_LAYER,
-    Difference,
-    Tolerance,
-    dot,
-    finite_part,
-    norm,
-)
+from spcli.diff.difference import INT8_NETWORK, ONE_LAYER, Difference, dot, finite_part, norm
 from spcli.diff.replay import Replay
 from spcli.diff.report import Causes
 from spcli.ops.layer import Node
@@ -42,7 +34,7 @@ class Evidence:
     whole_run: Rows | None = None  # The tensor as computed from the network's input.
     side: str = "B"  # The side that gave `found`.
     stored_as: Precision = Precision.FP32  # The coarsest type that holds `found` exactly.
-    slack: Tolerance = 0.0  # The rounding that a correction brings in.
+    slack: Array | float = 0.0  # The rounding that a correction brings in.
 
     @cached_property
     def difference(self) -> Difference:
@@ -58,7 +50,7 @@ class Evidence:
         return self.replay is not None and self.replay.segment.is_one_chain
 
     @cached_property
-    def tolerance(self) -> Tolerance:
+    def tolerance(self) -> Array | float:
         if self.replay is None or not self.is_bounded:
             return self.difference.end_to_end_tolerance(self.precision) + self.slack
         bound = self.at_sites(self.replay.bound(self.precision))

@@ -1,6 +1,8 @@
-"""Layers that the other side runs with another setting, in training mode, or across samples."""
+"""Faults inside the layers, which `diff` finds by running them again with the fault put in."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,17 +10,21 @@ import msgspec
 import numpy as np
 
 from spcli.data.rows import site_keys
-from spcli.data.tensor import Array, SparseTensor, trusted_tensor
+from spcli.data.tensor import AXIS_NAMES, Array, Shape, SparseTensor, trusted_tensor
 from spcli.diff.causes.evidence import (
     Evidence,
     Hypothesis,
     Setting,
+    affordable_layers,
+    change_under,
     fitted_values,
     layer_groups,
+    likeness,
     place_of,
 )
 from spcli.diff.difference import END_TO_END, Difference, finite_part
 from spcli.diff.replay import Replay
+from spcli.diff.report import Causes
 from spcli.errors import SpcliError, listing
 from spcli.ops.activations import Clamp
 from spcli.ops.bounds import Summed
@@ -27,12 +33,12 @@ from spcli.ops.layer import Node
 _LARGEST_EPS = 1.0
 _LARGEST_FACTOR = 1024.0
 _MOST_LEAKING_VALUES = 1 << 27
+_MOST_OFFSETS_TRIED = 27
+
+_Change = Callable[[Array], Array]
 
 
-def norm_faults(evidence: Evidence) -> Iterator[Hypothesis]:
-    replay = evidence.replay
-    if replay is None or not replay.is_forward:
-        return
+def norm_faults(evidence: Evidence, replay: Replay) -> Iterator[Hypothesis]:
     norms = [node for node in replay.segment.nodes if node.layer.norm_eps() is not None]
     yield from _other_eps(evidence, replay, norms)
     for group in layer_groups(norms):
@@ -83,11 +89,8 @@ def _with_eps(replay: Replay, norms: Sequence[Node], eps: float) -> Replay:
     return replace(replay, segment=segment)
 
 
-def scaled_layers(evidence: Evidence) -> Iterator[Hypothesis]:
+def scaled_layers(evidence: Evidence, replay: Replay) -> Iterator[Hypothesis]:
     """A constant factor inside the segment, which a bias or a norm then hides."""
-    replay = evidence.replay
-    if replay is None or not replay.is_forward:
-        return
     settings = [
         Setting(group, partial(_scaled, replay, group), 1.0, 1.5, _LARGEST_FACTOR)
         for group in layer_groups(replay.segment.weighted)
@@ -98,11 +101,8 @@ def scaled_layers(evidence: Evidence) -> Iterator[Hypothesis]:
             yield Hypothesis({"scale": fix}, evidence.replayed(setting.replay_with(factor)))
 
 
-def clipped_layers(evidence: Evidence) -> Iterator[Hypothesis]:
+def clipped_layers(evidence: Evidence, replay: Replay) -> Iterator[Hypothesis]:
     """An activation with an upper limit inside the segment, where no saved tensor shows it."""
-    replay = evidence.replay
-    if replay is None or not replay.is_forward:
-        return
     rectifiers = [node for node in replay.segment.nodes if _is_rectifier(node)]
     if rectifiers in ([], [replay.segment.last]):
         return
@@ -132,8 +132,7 @@ def _is_rectifier(node: Node) -> bool:
 
 
 def _scaled(replay: Replay, nodes: Sequence[Node], factor: float) -> Replay:
-    keys = [f"{node.name}.weight" for node in nodes]
-    return replay.with_weights({key: replay.weights[key] * np.float32(factor) for key in keys})
+    return replay.with_matrices(nodes, lambda matrix: matrix * np.float32(factor))
 
 
 def _clipped(replay: Replay, nodes: Sequence[Node], limit: float) -> Replay:
@@ -145,11 +144,8 @@ def _clipped(replay: Replay, nodes: Sequence[Node], limit: float) -> Replay:
     return replace(replay, segment=segment)
 
 
-def batch_leak(evidence: Evidence) -> Iterator[Hypothesis]:
+def batch_leak(evidence: Evidence, replay: Replay) -> Iterator[Hypothesis]:
     """Neighbours are looked up without regard to their sample."""
-    replay = evidence.replay
-    if replay is None or not replay.is_forward:
-        return
     windowed = [node.sources[0] for node in replay.segment.nodes if node.geometry]
     sources = [name for name in windowed if name in replay.inputs] or replay.segment.sources
     if not windowed or not any(_is_batch(replay.inputs[name]) for name in sources):
@@ -192,3 +188,105 @@ def _mixed(tensor: SparseTensor, merge: str) -> SparseTensor:
         [np.repeat(samples, len(first)), np.tile(positions[first], (len(samples), 1))]
     )
     return trusted_tensor(coords, values, tensor.shape, tensor.stride, tensor.offset)
+
+
+def misread_weights(evidence: Evidence, replay: Replay) -> Iterator[Hypothesis]:
+    for group in layer_groups(replay.segment.weighted, affordable_layers(replay)):
+        keys, subject = [f"{node.name}.weight" for node in group], place_of(group, evidence.side)
+        axes = max(replay.weights[key].ndim for key in keys) - 2
+        tried = [replay.weights]
+        for causes, change in _changes(axes):
+            changed = replay.with_matrices(group, change)
+            if not any(
+                all(np.array_equal(changed.weights[k], old[k]) for k in keys) for old in tried
+            ):
+                tried.append(changed.weights)
+                causes = {cause: f"{subject} {fix}" for cause, fix in causes.items()}
+                yield Hypothesis(causes, evidence.replayed(changed))
+    yield from _lost_biases(evidence, replay)
+
+
+def _lost_biases(evidence: Evidence, replay: Replay) -> Iterator[Hypothesis]:
+    biased = [node for node in replay.segment.nodes if "bias" in node.parameters]
+    singly = len(replay.segment.weighted) <= affordable_layers(replay)
+    groups = [[node] for node in biased] if singly else []
+    groups.append([node for node in biased if node.is_weighted])
+    for keys in dict.fromkeys(tuple(f"{node.name}.bias" for node in g) for g in groups if g):
+        fix = f"{evidence.side} leaves out {listing(keys, 3)}: check that biases are applied."
+        zeros = {key: np.zeros_like(replay.weights[key]) for key in keys}
+        yield Hypothesis({"channel_offset": fix}, evidence.replayed(replay.with_weights(zeros)))
+
+
+def _changes(axes: int) -> Iterator[tuple[Causes, _Change]]:
+    """Each way to misread a weight `w` of [out, in, *kernel], the commonest first."""
+
+    def kernel_axes(w: Array, which: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(2 + axis for axis in which if 2 + axis < w.ndim)
+
+    def flip(which: tuple[int, ...]) -> tuple[Causes, _Change]:
+        names = ", ".join(AXIS_NAMES[axis] for axis in which)
+        fix = f"reads the kernel backwards along {names}: flip its weights there."
+        return {"kernel_flip": fix}, lambda w: np.flip(w, kernel_axes(w, which))
+
+    def reorder(order: tuple[int, ...]) -> tuple[Causes, _Change]:
+        names = ", ".join(AXIS_NAMES[axis] for axis in order)
+        fix = f"takes the kernel's axes as {names}: permute its weights to match."
+        causes = {"kernel_axis_order": fix}
+        return causes, lambda w: w.transpose(0, 1, *kernel_axes(w, order)).reshape(w.shape)
+
+    def x_fastest(w: Array) -> Array:
+        """Kernel offsets that were stored with x fastest, and are read with z fastest."""
+        return w.reshape(*w.shape[:2], *w.shape[:1:-1]).transpose(0, 1, *range(w.ndim - 1, 1, -1))
+
+    every = tuple(range(axes))
+    flips = [flip(w) for n in range(axes, 0, -1) for w in itertools.combinations(every, n)]
+    orders = [reorder(order) for order in reversed(list(itertools.permutations(every)))]
+    swapped = {
+        "weight_transposed": "takes the weights' input channels for their output "
+        "channels: transpose them there, and do not reshape."
+    }
+    yield from flips[:1] + orders[:1]
+    yield swapped, lambda w: w.swapaxes(0, 1).reshape(w.shape)
+    yield swapped, lambda w: w.reshape(w.shape[1], w.shape[0], *w.shape[2:]).swapaxes(0, 1)
+    yield from flips[1:] + orders[1:]
+    if flips:
+        (flipped, flip_all), (reversed_axes, reverse) = flips[0], orders[0]
+        yield flipped | reversed_axes, lambda w: flip_all(reverse(w))
+        yield reversed_axes, x_fastest
+
+
+def missing_offsets(evidence: Evidence, replay: Replay) -> Iterator[Hypothesis]:
+    """One kernel offset is left out, in one layer or in all with the same kernel size."""
+    kernels = {node.name: node.parameters["weight"][2:] for node in replay.segment.weighted}
+    for kernel in dict.fromkeys(k for k in kernels.values() if math.prod(k) > 1):
+        alike = [node for node in replay.segment.weighted if kernels[node.name] == kernel]
+        for group in layer_groups(alike, affordable_layers(replay)):
+            for offset in _likely_offsets(evidence, replay, group, kernel):
+                fix = (
+                    f"{place_of(group, evidence.side)} leaves out the kernel offset "
+                    f"{list(offset)}: look at its table of offsets and at the end of its loop."
+                )
+                changed = _without(replay, group, offset)
+                yield Hypothesis({"missing_tap": fix}, evidence.replayed(changed))
+
+
+def _without(replay: Replay, group: list[Node], offsets: tuple[int | slice, ...]) -> Replay:
+    is_kept = np.ones(group[0].parameters["weight"][2:], bool)
+    is_kept[offsets] = False
+    return replay.with_matrices(group, lambda matrix: np.where(is_kept, matrix, 0))
+
+
+def _likely_offsets(
+    evidence: Evidence, replay: Replay, group: list[Node], kernel: Shape
+) -> list[Shape]:
+    """Rank a large kernel's offsets by the effect of leaving out each plane through them."""
+    offsets = list(np.ndindex(kernel))[::-1]
+    if len(offsets) <= _MOST_OFFSETS_TRIED:
+        return offsets
+    scores = np.zeros(kernel)
+    for axis, size in enumerate(kernel):
+        for index in range(size):
+            plane: tuple[int | slice, ...] = (*[slice(None)] * axis, index)
+            change = change_under(evidence, _without(replay, group, plane))
+            scores[plane] += likeness(evidence, change)
+    return sorted(offsets, key=lambda offset: -scores[offset])[:_MOST_OFFSETS_TRIED]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,16 +16,19 @@ from spcli.diff.causes.evidence import (
     place_of,
 )
 from spcli.diff.difference import FP32_NOISE, Difference, finite_part, norm
+from spcli.diff.replay import Replay
 from spcli.diff.report import Causes
 from spcli.errors import option
 from spcli.ops.layer import Node
 
 _MOST_NOISE = 8 * Precision.BF16.unit  # The relative error above which even bf16 is no excuse.
+_LOW_FLOATS = (Precision.TF32, Precision.FP16, Precision.BF16)
 _TF32_ROUNDINGS = (Precision.TF32, Precision.TF32_AWAY, Precision.TF32_CUT)
 _FIXES = {
     Precision.TF32: "turn it off there (in torch, allow_tf32 = False)",
     Precision.FP16: "run and save it in float32",
     Precision.BF16: "run and save it in float32",
+    Precision.INT8: "run it in a floating-point type",
 }
 _MOST_STEPS = 255
 _FEWEST_STEPS = 16  # With fewer, the values are those of a smaller type.
@@ -32,15 +36,16 @@ _FEWEST_LEVELS = 12  # Fewer could be evenly spaced by chance.
 
 
 def cause(kind: Precision, side: str) -> Causes:
-    declaration = option("their_precision", str(kind))
-    return {
-        str(kind): f"{side} rounds to {kind}: {_FIXES[kind]}, or declare it with {declaration}."
-    }
+    return {str(kind): f"{side} rounds to {kind}: {_advice(kind)}"}
+
+
+def _advice(kind: Precision) -> str:
+    return f"{_FIXES[kind]}, or declare it with {option('their_precision', str(kind))}."
 
 
 def storage_type(values: Array) -> Precision:
     """The coarsest type that holds every one of the values exactly."""
-    for kind in (Precision.BF16, Precision.FP16, Precision.TF32):
+    for kind in reversed(_LOW_FLOATS):
         if _holds(kind, values[:16]) and _holds(kind, values):
             return kind
     return Precision.FP32
@@ -56,7 +61,7 @@ def low_precision(evidence: Evidence) -> Precision | None:
     if not FP32_NOISE < difference.relative_l2 < 0.5 or np.isinf(difference.error).any():
         return None
     found, best, least = finite_part(evidence.found), None, difference.l2 / 10
-    for kind in sorted(_FIXES, key=lambda kind: kind != stored_as):
+    for kind in sorted(_LOW_FLOATS, key=lambda kind: kind != stored_as):
         is_stored = stored_as != Precision.FP32 and _holds(kind, found)
         slack = kind.half_spacing(found) if is_stored else np.zeros(1)
         for rerun in _rounded_runs(evidence, kind, is_stored):
@@ -109,12 +114,6 @@ def resembles_rounding(evidence: Evidence) -> bool:
     return difference.l2 <= 3 * Difference(evidence.expected, Precision.BF16.round(in_bf16)).l2
 
 
-def _int8_advice() -> str:
-    return (
-        f"run it in a floating-point type, or declare it with {option('their_precision', 'int8')}."
-    )
-
-
 def int8_results(evidence: Evidence) -> Iterator[Hypothesis]:
     """The values lie on a grid, and the expected ones round to them."""
     if evidence.precision is Precision.INT8 or (step := int8_step(evidence)) is None:
@@ -125,7 +124,8 @@ def int8_results(evidence: Evidence) -> Iterator[Hypothesis]:
         full = np.abs(b).max(axis=axis) >= 126.5 * step
         a = np.where(full, np.clip(a, b.min(axis=axis), b.max(axis=axis)), a)
     size = f"{step.max():.3g}" if step.size == 1 else f"up to {step.max():.3g}"
-    causes = {"int8": f"{evidence.side} is rounded to int8, in steps of {size}: {_int8_advice()}"}
+    seen = f"{evidence.side} is rounded to int8, in steps of {size}"
+    causes = {"int8": f"{seen}: {_advice(Precision.INT8)}"}
     to_nearest = np.clip(b - a, -step / 2, step / 2)
     towards_zero = np.clip(b - a, -step * (a > 0), step * (a < 0))
     for move in (to_nearest, towards_zero):
@@ -173,24 +173,19 @@ def _even_step(levels: Array, stored_as: Precision) -> float | None:
     return float(steps[fitting[0]]) if steps[fitting[0]] > 1.5 * spacing.min() else None
 
 
-def int8_operands(evidence: Evidence) -> Iterator[Hypothesis]:
+def int8_operands(evidence: Evidence, replay: Replay) -> Iterator[Hypothesis]:
     """Weights, inputs or both are quantized, each with its largest magnitude as 127."""
-    replay = evidence.replay
-    if replay is None or not replay.is_forward or evidence.difference.relative_l2 > 0.25:
-        return
-    if evidence.precision is Precision.INT8:  # It was declared, so it is not a fault.
+    if evidence.precision is Precision.INT8 or evidence.difference.relative_l2 > 0.25:
         return
     for group in layer_groups(replay.segment.weighted, affordable_layers(replay)):
-        matrices = {f"{node.name}.weight": replay.weights[f"{node.name}.weight"] for node in group}
-        variants = [replay]
-        for per_channel in (True, False):
-            quantized = {key: round_to_int8(w, per_channel) for key, w in matrices.items()}
-            variants.append(replay.with_weights(quantized))
+        roundings = partial(round_to_int8, per_channel=True), round_to_int8
+        variants = [replay, *(replay.with_matrices(group, rounding) for rounding in roundings)]
 
         def on_entry(node: Node, values: Array, group: list[Node] = group) -> Array:
             return round_to_int8(values) if node in group else values
 
-        causes = {"int8": f"{place_of(group, evidence.side)} multiplies in int8: {_int8_advice()}"}
+        subject = place_of(group, evidence.side)
+        causes = {"int8": f"{subject} multiplies in int8: {_advice(Precision.INT8)}"}
         results = [variant.run() for variant in variants[1:]]
         for result in (*results, *(variant.run_changing(on_entry) for variant in variants)):
             corrected = replace(evidence, expected=evidence.at_sites(result), whole_run=None)

@@ -52,9 +52,8 @@ def clipped(evidence: Evidence) -> Iterator[Hypothesis]:
             limits[word] = limit
     if limits:
         ends = " and ".join(f"{word} at {limit:.6g}" for word, limit in limits.items())
-        fix = (
-            f"{evidence.side} is clipped {ends}: look for a ReLU6, a clamp or a missing activation."
-        )
+        suspects = "a ReLU6, a clamp or a missing activation"
+        fix = f"{evidence.side} is clipped {ends}: look for {suspects}."
         low, high = limits.get("below", -np.inf), limits.get("above", np.inf)
         expected = np.clip(evidence.expected, low, high)
         yield Hypothesis({"clipped": fix}, replace(evidence, expected=expected))
@@ -78,8 +77,7 @@ def scale(evidence: Evidence) -> Iterator[Hypothesis]:
 
 def channel_faults(evidence: Evidence) -> Iterator[Hypothesis]:
     """The channels are permuted, off by constants, or both."""
-    step = 1 + len(evidence.found) // _SAMPLED_ROWS
-    a, b = (finite_part(s[::step]).astype(np.float64) for s in (evidence.expected, evidence.found))
+    a, b = evidence.difference.sample(_SAMPLED_ROWS)
     causes = {}
     if (order := _channel_order(a, b)) is not None:
         evidence, b = replace(evidence, found=evidence.found[:, order]), b[:, order]
@@ -123,8 +121,8 @@ def misaligned_rows(evidence: Evidence) -> Iterator[Hypothesis]:
     """The feature rows are right, but in another order than their coordinates."""
     if (order := _row_order(evidence)) is not None:
         fix = (
-            f"{evidence.side} has the right rows of values, but not beside their own coordinates: "
-            "reorder its features and its coordinates together."
+            f"{evidence.side} has the right rows of values, but in another order than its "
+            "coordinates: reorder its features and its coordinates together."
         )
         yield Hypothesis({"rows_misaligned": fix}, replace(evidence, found=evidence.found[order]))
 
@@ -160,9 +158,8 @@ def _partners(a: Array, b: Array, rows: Array, share: float) -> Array | None:
     for shift in sorted(range(-farthest, farthest + 1), key=abs):
         pending = rows[waiting]
         partners[waiting] = np.clip(pending + shift, 0, len(b) - 1)
-        waiting = waiting[
-            np.linalg.norm(a[pending] - b[partners[waiting]], axis=1) > allowed[pending]
-        ]
+        gaps = np.linalg.norm(a[pending] - b[partners[waiting]], axis=1)
+        waiting = waiting[gaps > allowed[pending]]
         if len(waiting) == 0:
             return partners
     return None

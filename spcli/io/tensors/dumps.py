@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
+from spcli.data.precision import NAMED_PRECISIONS, Precision
 from spcli.data.rows import Rows
 from spcli.data.tensor import Array, SparseTensor, real_numbers, whole_numbers
 from spcli.errors import SpcliError, listing, located
@@ -49,6 +50,16 @@ class Entry:
     def is_output(self) -> bool:
         config = self.meta.get("config")
         return isinstance(config, dict) and self.name in config.get("outputs", ())
+
+    @property
+    def precision(self) -> Precision:
+        stated = self.meta.get("precision")
+        return Precision(stated) if stated in NAMED_PRECISIONS else Precision.FP32
+
+    def hash_of(self, key: str) -> object:
+        """The hash of the "input" or "weights" that made it, if the file states one."""
+        stated = self.meta.get(key)
+        return stated.get("sha256") if isinstance(stated, dict) else stated
 
     def __str__(self) -> str:
         return f"{self.source}: '{self.name}'" if self.name else self.source
@@ -202,15 +213,18 @@ def _open_archive(path: Path) -> Dump:
 
 def _open_folder(folder: Path) -> Dump:
     with located(folder):
-        files = _files_in(folder)
-    note_inputs(folder / file for file in files)
+        files = [path.relative_to(folder) for path in sorted(folder.rglob("*"))]
+        files = [file for file in files if not any(part.startswith(".") for part in file.parts)]
+        archives = [file for file in files if file.suffix.lower() == ".npz"]
+        arrays = [f for f in files if f.suffix.lower() != ".npz" and is_array_file(folder / f)]
+    note_inputs(folder / file for file in archives + arrays)
     readers: dict[str, _Reader] = {}
-    for file in (file for file in files if file.suffix.lower() != ".npz"):
+    for file in arrays:
         if (key := _key_of_file(file)) in readers:
             raise SpcliError(f"{folder}: two files are named '{key}'")
         readers[key] = partial(_read_named, folder / file)
     dump = _grouped_by_tensor(folder, readers, {})
-    for file in (file for file in files if file.suffix.lower() == ".npz"):
+    for file in archives:
         for name, entry in _open_archive(folder / file).items():
             key = "/".join(filter(None, [file.with_suffix("").as_posix(), name]))
             if dump.setdefault(key, entry) is not entry:
@@ -221,14 +235,7 @@ def _open_folder(folder: Path) -> Dump:
     return dump
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """The tensor files that are not hidden, relative to the folder."""
-    relative = (path.relative_to(folder) for path in sorted(folder.rglob("*")))
-    shown = (path for path in relative if not any(part.startswith(".") for part in path.parts))
-    return [path for path in shown if path.suffix.lower() == ".npz" or is_array_file(folder / path)]
-
-
-def is_path(saved: object) -> bool:
+def is_path(saved: object) -> TypeGuard[PathLike]:
     return isinstance(saved, str | os.PathLike)
 
 

@@ -4,10 +4,11 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
+from spcli.data.geometry import TensorSpec
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
 from spcli.errors import SpcliError, listing, located, option
 from spcli.io.arrays import Archive, Streamed, write_npz
@@ -24,18 +25,8 @@ class Results:
     meta: dict[str, Any]
 
 
-class Placed(Protocol):
-    """The grid on which a tensor's sites lie."""
-
-    @property
-    def shape(self) -> tuple[int, ...] | None: ...
-    @property
-    def stride(self) -> tuple[float, ...]: ...
-    @property
-    def offset(self) -> tuple[float, ...]: ...
-
-
-TensorArrays = tuple[Array | Streamed, Array | Streamed, Placed]  # Coords and features first.
+# A tensor's coords, its features, and what states the shape, stride and offset of its grid.
+TensorArrays = tuple[Array | Streamed, Array | Streamed, SparseTensor | TensorSpec]
 
 
 def write_results(path: Path, results: Results) -> None:
@@ -50,13 +41,13 @@ def write_result_arrays(
     meta: Mapping[str, Any],
 ) -> None:
     arrays = {}
-    for name, (coords, features, placed) in tensors.items():
+    for name, (coords, features, grid) in tensors.items():
         arrays[f"{name}/coords"] = coords
         arrays[f"{name}/features"] = features
-        arrays[f"{name}/stride"] = np.array(placed.stride, np.float64)
-        arrays[f"{name}/offset"] = np.array(placed.offset, np.float64)
-        if placed.shape is not None:
-            arrays[f"{name}/shape"] = np.array(placed.shape, np.int32)
+        arrays[f"{name}/stride"] = np.array(grid.stride, np.float64)
+        arrays[f"{name}/offset"] = np.array(grid.offset, np.float64)
+        if grid.shape is not None:
+            arrays[f"{name}/shape"] = np.array(grid.shape, np.int32)
     if point_voxel is not None:
         arrays["point_voxel"] = point_voxel
     arrays["meta"] = np.array(json.dumps({"format_version": FORMAT_VERSION, **meta}))
@@ -123,21 +114,17 @@ def read_tensor(archive: Archive, prefix: str) -> SparseTensor:
         raise SpcliError(f"there is '{prefix}coords', but no '{prefix}features'")
     coords, features = archive[f"{prefix}coords"], archive[f"{prefix}features"]
     tensor = SparseTensor(coords, features, archive.get(f"{prefix}shape"))
-    stride, offset = (
-        read_per_axis(archive, prefix + key, tensor.axes) for key in ("stride", "offset")
-    )
+    stride = _read_per_axis(archive, f"{prefix}stride", tensor.axes)
+    offset = _read_per_axis(archive, f"{prefix}offset", tensor.axes)
     return trusted_tensor(tensor.coords, tensor.features, tensor.shape, stride, offset)
 
 
-def read_per_axis(archive: Archive, name: str, axes: int) -> list[float] | None:
+def _read_per_axis(archive: Archive, name: str, axes: int) -> list[float] | None:
     if name not in archive:
         return None
     values = archive[name]
-    if (
-        values.dtype.kind not in "iuf"
-        or values.shape not in ((), (axes,))
-        or not np.isfinite(values).all()
-    ):
+    are_numbers = values.dtype.kind in "iuf" and np.isfinite(values).all()
+    if not are_numbers or values.shape not in ((), (axes,)):
         raise SpcliError(f"'{name}' is not one number for each of {axes} axes")
     return [float(value) for value in np.broadcast_to(values, axes)]
 
@@ -159,14 +146,12 @@ def list_tensors(archive: Archive) -> list[TensorSizes]:
         features = archive.shape(f"{prefix}features") if f"{prefix}features" in archive else ()
         if len(coords) != 2 or len(features) != 2:
             raise SpcliError(f"the tensor '{name}' needs coords and features with a row per site")
-        shape = read_per_axis(archive, f"{prefix}shape", coords[1] - 1)
+        shape = _read_per_axis(archive, f"{prefix}shape", coords[1] - 1)
+        stride = _read_per_axis(archive, f"{prefix}stride", coords[1] - 1)
+        cells = None if shape is None else [int(size) for size in shape]
         listed.append(
-            {
-                "name": name,
-                "sites": coords[0],
-                "channels": features[1],
-                "stride": read_per_axis(archive, f"{prefix}stride", coords[1] - 1),
-                "shape": None if shape is None else [int(size) for size in shape],
-            }
+            TensorSizes(
+                name=name, sites=coords[0], channels=features[1], stride=stride, shape=cells
+            )
         )
     return listed
