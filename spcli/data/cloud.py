@@ -207,10 +207,9 @@ class PointCloud:
         details = taken.details
         if details.selected is not None:
             details.selected = details.selected[points]
-        if details.organized and not np.array_equal(
-            np.arange(len(self))[points], np.arange(len(self))
-        ):
-            details.organized = None
+        if details.organized:
+            order = np.arange(len(self))
+            details.organized = details.organized if np.array_equal(order[points], order) else None
         return taken
 
     def with_fields(self, fields: Mapping[str, Array]) -> "PointCloud":

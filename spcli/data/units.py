@@ -5,25 +5,10 @@ from dataclasses import dataclass
 
 from spcli.errors import SpcliError, option, suggest
 
-_US_FOOT = 1200 / 3937
-LENGTHS = {
-    "m": 1.0,
-    "cm": 0.01,
-    "mm": 0.001,
-    "km": 1000.0,
-    "in": 0.0254,
-    "ft": 0.3048,
-    "us-ft": _US_FOOT,
-}
-_WORDS = {
-    "metre": "m",
-    "metres": "m",
-    "meter": "m",
-    "meters": "m",
-    "foot": "ft",
-    "feet": "ft",
-    "ftus": "us-ft",
-}
+LENGTHS = {"m": 1.0, "cm": 0.01, "mm": 0.001, "km": 1000.0}
+LENGTHS |= {"in": 0.0254, "ft": 0.3048, "us-ft": 1200 / 3937}
+_WORDS = dict.fromkeys(("metre", "metres", "meter", "meters"), "m")
+_WORDS |= {"foot": "ft", "feet": "ft", "ftus": "us-ft"}
 LONG_NAMES = {"m": "metre", "ft": "foot", "us-ft": "US survey foot"}
 
 
@@ -60,8 +45,5 @@ def parse_units(text: str) -> Units:
     if len(keys) > 2 or keys[0] is None or keys[-1] is None:
         raise SpcliError(f"{option('units', text)} is not a unit", suggest(text, LENGTHS, "units"))
     flat, up = keys[0], keys[-1]
-    return Units(
-        LONG_NAMES.get(flat, flat),
-        LONG_NAMES.get(up, up),
-        (LENGTHS[flat], LENGTHS[flat], LENGTHS[up]),
-    )
+    metres = LENGTHS[flat], LENGTHS[flat], LENGTHS[up]
+    return Units(LONG_NAMES.get(flat, flat), LONG_NAMES.get(up, up), metres)

@@ -56,14 +56,14 @@ def differs(values: Array, copied: Array) -> bool:
 
 def rounding_error(values: Array, copied: Array) -> float:
     """The most by which a value has changed. It is infinite where a NaN came or went."""
-    if not differs(values, copied):
+    are_floats = values.dtype.kind == copied.dtype.kind == "f"
+    if copied is values or not (are_floats or differs(values, copied)):
         return 0
     if (np.isnan(values) != np.isnan(copied)).any():
         return np.inf
-    are_floats = values.dtype.kind == copied.dtype.kind == "f"
     with np.errstate(all="ignore"):
         errors = np.subtract(copied, values, dtype=np.float64 if are_floats else np.longdouble)
-    return float(np.nanmax(np.abs(errors)))
+    return float(np.fmax.reduce(np.abs(errors, out=errors), axis=None, initial=0))
 
 
 def converted(values: Array, kind: Any) -> Array:

@@ -97,7 +97,10 @@ class _Differences:
         ours, theirs = cloud.details.las, copy.details.las
         if ours and theirs and ours.records is theirs.records:
             return
-        before, after = flattened(dict(cloud.fields)), flattened(dict(copy.fields))
+        # The copy's other fields are decoded only to find out what a missing one is named.
+        names = cloud.fields if cloud.fields.keys() <= copy.fields.keys() else copy.fields
+        before = flattened(dict(cloud.fields))
+        after = flattened({name: copy.fields[name] for name in names})
         details = cloud.details
         was_moved = (
             details.adjustments.moves_points or details.las_layout.scales or (ours and theirs)

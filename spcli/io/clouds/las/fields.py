@@ -51,6 +51,7 @@ _OTHER_NAMES = {
 
 
 def _plain(name: str) -> str:
+    """A name without its letter case, separators and CloudCompare's prefix."""
     return re.sub(r"[\s_]", "", name.lower().removeprefix("scalar_"))
 
 
@@ -85,6 +86,7 @@ class FieldEncoder:
         self._standard = standard_names(first, self._format)
         self._factors: dict[str, float] = {}  # For the fields that LAS has on a scale of 16 bits.
         self._exact: list[str] = []  # The fields that also get an `exact_NAME`.
+        # Angles in degrees, for a point format that has finer steps. They are kept as extra bytes.
         self._degrees = next((n for n, s in self._standard.items() if s == _SCAN_DEGREES), None)
         if self._degrees and self._format.id >= 6:
             del self._standard[self._degrees]
@@ -94,6 +96,7 @@ class FieldEncoder:
         self._lay_out(first, losses)
 
     def _survey(self, first: PointCloud, parts: Iterable[PointCloud], losses: Losses) -> None:
+        """Find the values that do not fit their standard fields, and decide how to keep them."""
         misfits, beyond_one, beyond_bytes = set[str](), set[str](), False
         for part in parts if self._standard else ():
             for name, standard in self._standard.items():
@@ -192,7 +195,8 @@ class FieldEncoder:
         record = laspy.PackedPointRecord(points, self.header.point_format)
         start = self._format.num_standard_bytes
         if (source := cloud.details.las) is None:
-            record["return_number"] = record["number_of_returns"] = np.ones(len(cloud), np.uint8)
+            # Each point is return 1 of 1.
+            points["bit_fields"] = 0b0001_0001 if self._format.id >= 6 else 0b001_001
             if self._degrees and "scan_angle" not in self._standard.values():
                 degrees = cloud.fields[self._degrees]
                 record["scan_angle"] = quantized(degrees, 1 / DEGREES_PER_SCAN_ANGLE, "i2")

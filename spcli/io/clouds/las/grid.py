@@ -73,7 +73,7 @@ class _Axis:
         with np.errstate(over="ignore"):
             if self.decimals and self.is_rounded:
                 self.is_rounded = np.array_equal(values.round(self.decimals), values)
-        for some in (values[:_SAMPLE], values):
+        for some in (values[::10], values):  # A tenth of the points rules out most clouds.
             if self.fits(_Grid(self.binary_step, self.middle)):
                 self.binary_step = min(self.binary_step, _lowest_bit(some))
 

@@ -163,7 +163,7 @@ class Header:
         )
 
     def with_format(self, version: str, point_format: int, extra_bytes: int) -> "Header":
-        fixed, layout = copy.deepcopy(self.fixed), laspy.PointFormat(point_format)
+        fixed, layout = self.with_fixed(vlrs=[]).fixed, laspy.PointFormat(point_format)
         if extra_bytes:
             kind = laspy.DimensionKind.UnsignedInteger
             extra = laspy.DimensionInfo(UNDESCRIBED, kind, 8 * extra_bytes, extra_bytes, False)

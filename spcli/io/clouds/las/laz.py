@@ -6,8 +6,7 @@ import multiprocessing
 import os
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import lazrs
 import numpy as np
@@ -26,8 +25,7 @@ _SCANNER_CHANNEL = 0b110000
 _CODER_SLACK = 4  # Bytes that an encoder may write beyond what its decoder reads.
 
 
-@dataclass(frozen=True)
-class Chunk:
+class _Chunk(NamedTuple):
     start: int
     length: int
     room: int  # The most points that it holds. The last chunk is seldom full.
@@ -80,16 +78,15 @@ def _decompress(
     make = lazrs.ParLasZipDecompressor if is_parallel else lazrs.LasZipDecompressor
     decompressor = make(file, settings)
     for begin in range(0, header.point_count, at_once):
-        end, parts = min(header.point_count, begin + at_once), []
-        for first in range(begin, end, _MOST_POINTS_AT_ONCE):
-            parts.append(
-                np.zeros(min(_MOST_POINTS_AT_ONCE, end - first) * dtype.itemsize, np.uint8)
-            )
-            decompressor.decompress_many(parts[-1])
-        yield (parts[0] if len(parts) == 1 else np.concatenate(parts)).view(dtype)
+        count, blocks = min(at_once, header.point_count - begin), []
+        for done in range(0, count, _MOST_POINTS_AT_ONCE):
+            block = np.zeros(min(_MOST_POINTS_AT_ONCE, count - done) * dtype.itemsize, np.uint8)
+            decompressor.decompress_many(block)
+            blocks.append(block)
+        yield (block if len(blocks) == 1 else np.concatenate(blocks)).view(dtype)
 
 
-def _checked_chunks(file: BinaryIO, header: Any, settings: bytes, size: int) -> list[Chunk]:
+def _checked_chunks(file: BinaryIO, header: Any, settings: bytes, size: int) -> list[_Chunk]:
     if header.point_count == 0 and size <= header.offset_to_point_data + 8:
         return []
     (compressor,) = struct.unpack_from("<H", settings)
@@ -113,10 +110,8 @@ def _checked_chunks(file: BinaryIO, header: Any, settings: bytes, size: int) -> 
             f"but the compressed chunks have room for {room:,}"
         )
     # Pointwise chunks have no count. If the header's counts disagree, the last chunk is decoded.
-    doubted = (
-        compressor != _LAYERED and sum(header.number_of_points_by_return) != header.point_count
-    )
-    if doubted and chunks and last <= _MOST_POINTS_AT_ONCE:
+    is_doubted = sum(header.number_of_points_by_return) != header.point_count
+    if compressor != _LAYERED and is_doubted and chunks and last <= _MOST_POINTS_AT_ONCE:
         file.seek(chunks[-1].start)
         shortened = file.read(chunks[-1].length - _CODER_SLACK)
         points, table = bytearray(last * header.point_format.size), [(last, len(shortened))]
@@ -126,7 +121,7 @@ def _checked_chunks(file: BinaryIO, header: Any, settings: bytes, size: int) -> 
     return chunks
 
 
-def _read_table(file: BinaryIO, header: Any, settings: bytes, size: int) -> list[Chunk]:
+def _read_table(file: BinaryIO, header: Any, settings: bytes, size: int) -> list[_Chunk]:
     file.seek(header.offset_to_point_data)
     (table_start,) = struct.unpack("<q", file.read(8))
     if table_start == -1:  # A writer that could not seek put the offset at the end.
@@ -145,14 +140,14 @@ def _read_table(file: BinaryIO, header: Any, settings: bytes, size: int) -> list
     chunks, start = [], header.offset_to_point_data + 8
     for room, length in lazrs.read_chunk_table(file, lazrs.LazVlr(settings)):
         if length > header.point_format.size and room:  # Some writers end with an empty one.
-            chunks.append(Chunk(start, length, room))
+            chunks.append(_Chunk(start, length, room))
         start += length
     if start > table_start:
         raise SpcliError("the table of compressed chunks lists more bytes than lie before it")
     return chunks
 
 
-def _layered_count(file: BinaryIO, header: Any, settings: bytes, chunk: Chunk) -> int:
+def _layered_count(file: BinaryIO, header: Any, settings: bytes, chunk: _Chunk) -> int:
     """A layered chunk holds its first point, its count, each layer's size, and the layers."""
     items = struct.iter_unpack("<3H", settings[34 : 34 + 6 * settings[32]])
     layers = sum(_LAYERS_OF_ITEM.get(kind, length) for kind, length, _ in items)
