@@ -159,7 +159,7 @@ class Model:
         """Give a table's columns, which `PointCloud` numbers, the names that the config uses."""
         cloud = points if isinstance(points, PointCloud) else PointCloud(points)
         config, columns = self._compiled.config, len(cloud.fields)
-        used = [name for each in config.grid_for(cloud.source).expressions for name in each.names]
+        used = config.grid_for(cloud.source).field_names
         is_table = all(name.startswith("column") for name in list(cloud.fields)[3:])
         if cloud.source != _IN_MEMORY or not is_table or all(map(cloud.field_name, used)):
             return cloud

@@ -58,7 +58,7 @@ class Network:
         overrides: Sequence[str] = (),
         allow_untraced: bool = False,
     ) -> Self:
-        """A captured draft with untraced steps is refused, unless its values will not be used."""
+        """`allow_untraced` accepts a captured draft with untraced steps, to read its weights."""
         loaded = load_config(config, overrides)
         if not allow_untraced:
             with located(loaded.source):
@@ -181,14 +181,6 @@ def fit_spec(config: Config, actual: TensorSpec) -> TensorSpec:
     return actual
 
 
-def fit_input(config: Config, tensor: SparseTensor) -> SparseTensor:
-    shape = fit_spec(config, TensorSpec.of(tensor)).shape
-    if shape is None or shape == tensor.shape:
-        return tensor
-    shape = checked_shape(shape, tensor.coords)
-    return trusted_tensor(tensor.coords, tensor.features, shape, tensor.stride, tensor.offset)
-
-
 class CompiledModel:
     """A network on a device. The latest program is cached, so weights are packed only once."""
 
@@ -214,8 +206,7 @@ class CompiledModel:
 
     def intake(self, source: str) -> Intake:
         """What voxelizes and checks one cloud for this model."""
-        config = self.config
-        grid = config.grid_for(source)
+        config, grid = self.config, self.config.grid_for(source)
         return Intake(grid, config.dataset, config.sweeps, config.expects, self.strict)
 
     def voxelize(self, cloud: PointCloud) -> Voxels:
@@ -256,8 +247,11 @@ class CompiledModel:
 
     def prepare(self, tensor: SparseTensor) -> tuple[SparseTensor, Program]:
         """The tensor on the config's grid, and the program that takes it."""
-        tensor = fit_input(self.config, tensor)
-        return tensor, self._program_for(TensorSpec.of(tensor))
+        spec = fit_spec(self.config, TensorSpec.of(tensor))
+        if spec.shape is not None and tensor.shape is None:
+            shape = checked_shape(spec.shape, tensor.coords)
+            tensor = trusted_tensor(tensor.coords, tensor.features, shape, spec.stride, spec.offset)
+        return tensor, self._program_for(spec)
 
     def stated_program(self) -> Program:
         """The program for the input that the config states, or else the latest one that ran."""

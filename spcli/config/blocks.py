@@ -48,6 +48,15 @@ def substitute(value: Any, params: Mapping[str, Any]) -> Any:
     return int(result) if result == int(result) else result
 
 
+def substituted(section: Section, params: Mapping[str, Any]) -> dict[str, Any]:
+    """A section's values with the parameters filled in. A group's layers wait for their turn."""
+    values = {}
+    for key, value in section.items():
+        with located(section.place(key)):
+            values[key] = value if key == "layers" else substitute(value, params)
+    return values
+
+
 def section_at(parent: Section, key: str) -> Section:
     """The mapping under a key that may be left out."""
     value = parent.get(key)
@@ -97,10 +106,7 @@ class Expansion:
 
     def _expand_entry(self, entry: Section, position: int, latest: str, scope: _Scope) -> str:
         self._count(entry)
-        values = {}
-        for key, value in entry.items():
-            with located(entry.place(key)):
-                values[key] = value if key == "layers" else substitute(value, scope.params)
+        values = substituted(entry, scope.params)
         local = str(values.pop("name", position))
         name = scope.prefixes[0] + local
         subject = f"layer '{name}'"

@@ -5,18 +5,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from spcli.config import schema
-from spcli.config.blocks import Expansion, section_at, substitute
+from spcli.config.blocks import Expansion, section_at, substitute, substituted
 from spcli.config.boxes import Head, check_channels, read_head
 from spcli.config.checking import convert, refuse_unknown_keys
 from spcli.config.document import Section
 from spcli.config.extends import read_document
 from spcli.config.overrides import apply_override
 from spcli.config.schema import FORMAT_VERSION, InputSettings
+from spcli.data.settings import Settings
 from spcli.errors import SettingError, SpcliError, located, suggest
 from spcli.inputs.dataset import Dataset
 from spcli.inputs.grid import Grid, ScanKind, VoxelSettings, make_grid
@@ -24,6 +25,7 @@ from spcli.io.weights.files import WeightsFile
 from spcli.ops.layer import INPUT, Layer
 
 ALL = "all"
+_S = TypeVar("_S", bound=Settings)
 
 _KEYS = ["version", "description", "extends", "weights", "params", "voxelize", "input"]
 _KEYS += ["blocks", "layers", "aliases", "outputs", "classes", "boxes", "sweeps", "checkpoint"]
@@ -95,11 +97,8 @@ class Config:
 
     def expectations(self) -> dict[str, Any]:
         """The keys that describe the expected inputs, which `resolved` leaves out."""
-        stated: dict[str, Any] = {
-            "sweeps": self.sweeps if self.sweeps > 1 else None,
-            "expects": self.expects,
-        }
-        stated["sweep_period"] = self.sweep_period
+        sweeps = self.sweeps if self.sweeps > 1 else None
+        stated = {"sweeps": sweeps, "expects": self.expects, "sweep_period": self.sweep_period}
         return {key: value for key, value in stated.items() if value}
 
     def resolved(self) -> dict[str, Any]:
@@ -164,20 +163,21 @@ def _interpret(document: Section, source: str, path: Path | None) -> Config:
     expansion = Expansion(section_at(document, "blocks"), params)
     if document.get("layers") is not None:
         expansion.expand(document)
-    results = expansion.results
+    results, last = expansion.results, next(reversed(expansion.results))
     for name, layer in (aliases := section_at(document, "aliases")).items():
         with located(aliases.place(name)):
             if name in results or name == ALL or "/" in name:
                 raise SpcliError(f"'{name}' is taken or has a slash, so it cannot be an alias")
             results[name] = results[_known(layer, results)]
 
-    plain = {
-        k: document[k] for k in schema.General.__struct_fields__ if document.get(k) is not None
-    }
+    def settings(kind: type[_S], key: str) -> _S:
+        return convert(kind, section := section_at(document, key), section, key)
+
+    plain = {k: v for k in schema.General.__struct_fields__ if (v := document.get(k)) is not None}
     general = convert(schema.General, plain, document, "config")
-    grid, checkpoint = _grid(document, params), section_at(document, "checkpoint")
-    boxes, training = _boxes(document, params, grid, expansion), section_at(document, "training")
-    dataset = section_at(document, "dataset")
+    grid = _grid(document, params)
+    boxes = _boxes(section_at(document, "boxes"), params, grid, expansion)
+    outputs = _outputs(document, results)
     return Config(
         source=source,
         path=path,
@@ -188,50 +188,17 @@ def _interpret(document: Section, source: str, path: Path | None) -> Config:
         layers=tuple(expansion.layers),
         places=expansion.places,
         results=results,
-        outputs=_outputs(document, results, boxes),
-        classes=_classes(document, results),
-        checkpoint=convert(schema.Checkpoint, checkpoint, checkpoint, "checkpoint"),
+        outputs=outputs or (tuple(dict.fromkeys(boxes.tensors)) if boxes else (last,)),
+        classes=_classes(section_at(document, "classes"), results, (last, *outputs)[-1]),
+        checkpoint=settings(schema.Checkpoint, "checkpoint"),
         params=params,
-        training=convert(schema.Training, training, training, "training"),
+        training=settings(schema.Training, "training"),
         boxes=boxes,
         sweeps=general.sweeps,
         expects=general.expects,
-        dataset=convert(Dataset, dataset, dataset, "dataset") if dataset else None,
+        dataset=settings(Dataset, "dataset") if section_at(document, "dataset") else None,
         sweep_period=general.sweep_period,
     )
-
-
-def _boxes(
-    document: Section, params: dict[str, Any], grid: Grid | None, expansion: Expansion
-) -> Head | None:
-    if not (section := section_at(document, "boxes")):
-        return None
-    head = read_head(_substituted(section, params), section)
-    stated = {layer.name: layer.stated_channels for layer in expansion.layers}
-    with located(section.place()):
-        if grid is None or grid.cells is None or grid.settings.origin != "zero":
-            raise SpcliError("boxes need a fixed grid", "Give 'voxelize' a range, and no origin.")
-        results = expansion.results
-        check_channels(head, {n: stated.get(results[_known(n, results)]) for n in head.tensors})
-    return head
-
-
-def _classes(document: Section, results: dict[str, str]) -> schema.Classes | None:
-    section = section_at(document, "classes")
-    if not section:
-        return None
-    values = {"from": _outputs(document, results)[-1], **section}
-    classes = convert(schema.Classes, values, section, "classes")
-    with located(f"{section.place()}: classes"):
-        _known(classes.source, results)
-        for key, codes in (
-            ("asprs", classes.asprs),
-            ("ids", classes.ids),
-            ("lists in truth", classes.truth or None),
-        ):
-            if codes is not None and len(codes) != len(classes.names):
-                raise SpcliError(f"there are {len(classes.names)} names, but {len(codes)} {key}")
-    return classes
 
 
 def _known(name: Any, results: dict[str, str]) -> str:
@@ -240,38 +207,50 @@ def _known(name: Any, results: dict[str, str]) -> str:
     return str(name)
 
 
-def _outputs(
-    document: Section, results: dict[str, str], boxes: Head | None = None
-) -> tuple[str, ...]:
-    stated = document.get("outputs") or (boxes and list(boxes.tensors))
-    if not stated:
-        aliases = section_at(document, "aliases")
-        return (next((name for name in reversed(results) if name not in aliases), INPUT),)
+def _outputs(document: Section, results: dict[str, str]) -> tuple[str, ...]:
+    stated = document.get("outputs") or []
     with located(f"{document.place('outputs')}: outputs"):
         names = stated if isinstance(stated, list) else [stated]
         return tuple(dict.fromkeys(_known(name, results) for name in names))
 
 
-def _substituted(section: Section, params: dict[str, Any]) -> dict[str, Any]:
-    values = {}
-    for key, value in section.items():
-        with located(section.place(key)):
-            values[key] = substitute(value, params)
-    return values
+def _boxes(
+    section: Section, params: dict[str, Any], grid: Grid | None, expansion: Expansion
+) -> Head | None:
+    if not section:
+        return None
+    head, results = read_head(substituted(section, params), section), expansion.results
+    stated = {layer.name: layer.stated_channels for layer in expansion.layers}
+    with located(section.place()):
+        if grid is None or grid.cells is None or grid.settings.origin != "zero":
+            raise SpcliError("boxes need a fixed grid", "Give 'voxelize' a range, and no origin.")
+        check_channels(head, {n: stated.get(results[_known(n, results)]) for n in head.tensors})
+    return head
+
+
+def _classes(section: Section, results: dict[str, str], output: str) -> schema.Classes | None:
+    if not section:
+        return None
+    classes = convert(schema.Classes, {"from": output, **section}, section, "classes")
+    lists = {"asprs": classes.asprs, "ids": classes.ids, "lists in truth": classes.truth or None}
+    with located(f"{section.place()}: classes"):
+        _known(classes.source, results)
+        for key, codes in lists.items():
+            if codes is not None and len(codes) != len(classes.names):
+                raise SpcliError(f"there are {len(classes.names)} names, but {len(codes)} {key}")
+    return classes
 
 
 def _grid(document: Section, params: dict[str, Any]) -> Grid | None:
     if document.get("voxelize") is None:
         return None
-    section = section_at(document, "voxelize")
-    values = _substituted(section, params)
+    values = substituted(section := section_at(document, "voxelize"), params)
     if isinstance(features := values.get("features"), str):
         values["features"] = [features]
     elif isinstance(features, list):  # A number is a constant feature.
         values["features"] = [str(f) if type(f) in (int, float) else f for f in features]
-    settings = convert(VoxelSettings, values, section, "voxelize")
     try:
-        return make_grid(settings)
+        return make_grid(convert(VoxelSettings, values, section, "voxelize"))
     except SettingError as error:
         place = section.place(error.key)
         raise SpcliError(f"{place}: voxelize: {error.message}", error.hint) from None
@@ -279,7 +258,7 @@ def _grid(document: Section, params: dict[str, Any]) -> Grid | None:
 
 def _input(document: Section, params: dict[str, Any], grid: Grid | None) -> InputSettings:
     section = section_at(document, "input")
-    stated = convert(InputSettings, _substituted(section, params), section, "input")
+    stated = convert(InputSettings, substituted(section, params), section, "input")
     if grid is not None and section:
         raise SpcliError(
             f"{document.place('input')}: 'voxelize' settles the input already", "Remove 'input'."

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,18 +16,27 @@ AXIS_NAMES = "xyz"
 INT32_MAX = 2**31 - 1
 
 
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class SparseTensor:
     """Features at unique integer sites, sorted by (batch, x, y, z). Immutable.
 
     A site's centre, in input voxels, is coordinate * stride + offset.
 
     Args:
-        coords: [N, 1 + axes] integers with the batch index first, in any order of rows.
+        coords: [N, 1 + axes] integers with the batch index first, in any order. Stored as int32.
         features: [N, channels], stored as float32.
         shape: The grid's size along each axis, without the batch. None leaves it unbounded.
+
+    Attributes:
+        stride: The distance between neighbouring sites, in input voxels.
+        offset: The centre of site 0, in input voxels.
     """
 
-    __slots__ = ("_coords", "_features", "_offset", "_shape", "_stride")
+    coords: Array
+    features: Array
+    shape: Shape | None
+    stride: tuple[float, ...]
+    offset: tuple[float, ...]
 
     def __init__(
         self, coords: ArrayLike, features: ArrayLike, shape: ArrayLike | None = None
@@ -37,59 +47,20 @@ class SparseTensor:
         order = site_order(sites)
         sites = sites[order]
         refuse_duplicates(sites)
-        self._fill(sites, _as_float32(values[order]), extent, None, None)
-
-    def _fill(
-        self,
-        coords: Array,
-        features: Array,
-        shape: Shape | None,
-        stride: Sequence[float] | None,
-        offset: Sequence[float] | None,
-    ) -> None:
-        axes = coords.shape[1] - 1
-        self._coords, self._features = read_only(coords), read_only(features)
-        self._shape = shape
-        self._stride = (1.0,) * axes if stride is None else tuple(map(float, stride))
-        self._offset = (0.0,) * axes if offset is None else tuple(map(float, offset))
-
-    @property
-    def coords(self) -> Array:
-        """[N, 1 + axes] int32, with the batch index first."""
-        return self._coords
-
-    @property
-    def features(self) -> Array:
-        """[N, channels] float32."""
-        return self._features
-
-    @property
-    def shape(self) -> Shape | None:
-        """The grid's size along each axis, or None if it is unbounded."""
-        return self._shape
-
-    @property
-    def stride(self) -> tuple[float, ...]:
-        """The distance between neighbouring sites, in input voxels."""
-        return self._stride
-
-    @property
-    def offset(self) -> tuple[float, ...]:
-        """The centre of site 0, in input voxels."""
-        return self._offset
+        vars(self).update(vars(trusted_tensor(sites, _as_float32(values[order]), extent)))
 
     @property
     def axes(self) -> int:
         """The count of spatial axes: 2 or 3."""
-        return int(self._coords.shape[1]) - 1
+        return int(self.coords.shape[1]) - 1
 
     @property
     def channels(self) -> int:
         """The count of features at each site."""
-        return int(self._features.shape[1])
+        return int(self.features.shape[1])
 
     def __len__(self) -> int:
-        return len(self._coords)
+        return len(self.coords)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return trusted_tensor, (self.coords, self.features, self.shape, self.stride, self.offset)
@@ -107,8 +78,14 @@ def trusted_tensor(
     offset: Sequence[float] | None = None,
 ) -> SparseTensor:
     """Wrap sorted, unique rows that nothing else will write to. Oracles keep float64."""
-    tensor = SparseTensor.__new__(SparseTensor)
-    tensor._fill(coords, features, shape, stride, offset)
+    tensor, axes = SparseTensor.__new__(SparseTensor), coords.shape[1] - 1
+    vars(tensor).update(
+        coords=read_only(coords),
+        features=read_only(features),
+        shape=shape,
+        stride=(1.0,) * axes if stride is None else tuple(map(float, stride)),
+        offset=(0.0,) * axes if offset is None else tuple(map(float, offset)),
+    )
     return tensor
 
 

@@ -61,9 +61,7 @@ def adjust_cloud(
     selected, outliers = None if box is None else inside_box(columns, box), None
     if remove_outliers or normals:
         xyz = np.stack([columns[axis] for axis in AXIS_NAMES], axis=1, dtype=np.float64)
-        usable: Array = np.logical_and.reduce(np.isfinite(xyz).T) & (
-            True if selected is None else selected
-        )
+        usable = _finite(columns) if selected is None else _finite(columns) & selected
         if remove_outliers:
             stray = np.flatnonzero(usable)[~surfaces.inliers(xyz[usable])]
             selected = np.ones(len(xyz), bool) if selected is None else selected
@@ -193,24 +191,32 @@ def _multiply(rows: Array, vector: list[Array]) -> list[Array]:
 
 
 def transformed_columns(columns: Mapping[str, Array], matrix: Array) -> dict[str, Array]:
-    linear = matrix[:3, :3]
-    turned = _multiply(linear, [columns[axis] for axis in AXIS_NAMES])
+    """The coordinates, and any normals, after a 4x4 transform."""
+    turned = _multiply(matrix[:3, :3], [columns[axis] for axis in AXIS_NAMES])
     moved = {axis: turned[i] + matrix[i, 3] for i, axis in enumerate(AXIS_NAMES)}
-    # The cofactors keep normals perpendicular to their surface under any scaling.
+    return moved | turned_normals(columns, matrix[:3, :3])
+
+
+def turned_normals(columns: Mapping[str, Array], linear: Array) -> dict[str, Array]:
+    """The matrix's cofactors keep normals perpendicular to their surface under any scaling."""
     cofactors = np.cross(np.roll(linear, -1, axis=0), np.roll(linear, -2, axis=0))
     cofactors *= np.sign((linear[0] * cofactors[0]).sum())
+    turned = {}
     for names in NORMALS:
         if all(name in columns and columns[name].ndim == 1 for name in names):
             x, y, z = _multiply(cofactors, [columns[name] for name in names])
             length = np.sqrt(x * x + y * y + z * z)
             length[length == 0] = 1
-            moved |= dict(zip(names, (x / length, y / length, z / length), strict=True))
-    return moved
+            turned |= dict(zip(names, (x / length, y / length, z / length), strict=True))
+    return turned
+
+
+def _finite(columns: Mapping[str, Array]) -> Array:
+    return np.asarray(np.logical_and.reduce([np.isfinite(columns[axis]) for axis in AXIS_NAMES]))
 
 
 def _median_point(columns: Mapping[str, Array]) -> list[float]:
-    finite = np.logical_and.reduce([np.isfinite(columns[axis]) for axis in AXIS_NAMES])
-    if not finite.any():
+    if not (finite := _finite(columns)).any():
         return [0.0, 0.0, 0.0]
     return [float(np.median(columns[axis][finite].astype(np.float64))) + 0.0 for axis in AXIS_NAMES]
 

@@ -8,8 +8,7 @@ import operator
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any, NoReturn
 
@@ -18,15 +17,24 @@ import numpy as np
 from spcli.data.elementary import atan2
 from spcli.errors import SpcliError
 
+MAX_TOKENS = 200
 
-@dataclass(frozen=True)
-class Function:
-    compute: Callable[..., Any]
-    arguments: int
-    takes_more: bool = False
+Lookup = Callable[[str], Any]
+_Function = Callable[..., Any]
+_Term = int | float | str | tuple[Any, ...]  # A number, a name, or a function and its arguments.
 
 
-def remainder(value: Any, divisor: Any) -> Any:
+def _checked_divisor(divisor: Any) -> Any:
+    if np.ndim(divisor) == 0 and divisor == 0:
+        raise ZeroDivisionError("division by zero")
+    return divisor
+
+
+def _divide(value: Any, divisor: Any) -> Any:
+    return value / _checked_divisor(divisor)
+
+
+def _remainder(value: Any, divisor: Any) -> Any:
     """Python's `%`. By a power of two, plain arithmetic gives the same bits much faster."""
     if np.ndim(value) and isinstance(divisor, int | float) and math.frexp(divisor)[0] == 0.5:
         with suppress(FloatingPointError), np.errstate(over="raise", under="raise"):
@@ -34,7 +42,7 @@ def remainder(value: Any, divisor: Any) -> Any:
             np.floor(multiple, out=multiple)
             multiple *= divisor
             return np.subtract(value, multiple, out=multiple)
-    return value % divisor
+    return value % _checked_divisor(divisor)
 
 
 def _truncate(value: Any) -> Any:
@@ -47,48 +55,36 @@ def _sqrt(value: Any) -> Any:
     return np.sqrt(value) if np.ndim(value) else math.sqrt(value)
 
 
-def _choose(condition: Any, if_true: Any, if_false: Any) -> Any:
-    if np.ndim(condition):
-        return np.where(condition, if_true, if_false)
-    return if_true if condition else if_false
+def _extreme(beats: _Function, *values: Any) -> Any:
+    """As np.minimum or np.maximum, whose choice between 0.0 and -0.0 depends on the processor."""
+
+    def better(a: Any, b: Any) -> Any:
+        takes_b = beats(b, a) | (b != b)
+        return np.where(takes_b, b, a) if np.ndim(takes_b) else b if takes_b else a
+
+    return reduce(better, values)
 
 
-# Which of 0.0 and -0.0 np.minimum returns depends on the processor. A NaN stays, as it does there.
-def _minimum(*values: Any) -> Any:
-    return reduce(lambda a, b: _choose((b < a) | (b != b), b, a), values)
+def _compare(signs: list[str], *values: Any) -> Any:
+    """As in mathematics, `a < b < c` holds where both comparisons do."""
+    holds = True
+    for sign, (left, right) in zip(signs, pairwise(values), strict=True):
+        holds = holds & _COMPARISONS[sign](left, right)
+    return np.asarray(holds, np.float64) if np.ndim(holds) else int(holds)
 
 
-def _maximum(*values: Any) -> Any:
-    return reduce(lambda a, b: _choose((b > a) | (b != b), b, a), values)
-
-
-FUNCTIONS = {
-    "int": Function(_truncate, 1),
-    "sqrt": Function(_sqrt, 1),
-    "abs": Function(abs, 1),
-    "atan2": Function(atan2, 2),
-    "min": Function(_minimum, 2, takes_more=True),
-    "max": Function(_maximum, 2, takes_more=True),
+# Each with its count of arguments, and whether it takes more.
+_FUNCTIONS: dict[str, tuple[_Function, int, bool]] = {
+    "int": (_truncate, 1, False),
+    "sqrt": (_sqrt, 1, False),
+    "abs": (abs, 1, False),
+    "atan2": (atan2, 2, False),
+    "min": (partial(_extreme, operator.lt), 2, True),
+    "max": (partial(_extreme, operator.gt), 2, True),
 }
-
-
-MAX_TOKENS = 200
-
-_TOKEN = re.compile(
-    r"""\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)
-            |(?P<name>\$?[^\W\d]\w*)
-            |(?P<quoted>"[^"]+"|'[^']+')
-            |(?P<sign>[<>=!]=|[-+*/%(),<>]))""",
-    re.VERBOSE,
-)
-_OPERATORS = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "/": operator.truediv,
-    "%": remainder,
-}
-_COMPARISONS = {
+_SUMS: dict[str, _Function] = {"+": operator.add, "-": operator.sub}
+_PRODUCTS: dict[str, _Function] = {"*": operator.mul, "/": _divide, "%": _remainder}
+_COMPARISONS: dict[str, _Function] = {
     "<": operator.lt,
     "<=": operator.le,
     ">": operator.gt,
@@ -96,9 +92,14 @@ _COMPARISONS = {
     "==": operator.eq,
     "!=": operator.ne,
 }
-
-Lookup = Callable[[str], Any]
-_Term = Callable[[Lookup], Any]
+_TOKEN = re.compile(
+    r"""(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)
+       |(?P<name>\$?[^\W\d]\w*)
+       |(?P<quoted>"[^"]+"|'[^']+')
+       |(?P<sign>[<>=!]=|[-+*/%(),<>])
+       |(?P<other>\S)""",
+    re.VERBOSE,
+)
 
 
 class Expression:
@@ -110,16 +111,23 @@ class Expression:
     def __init__(self, text: str) -> None:
         self.text = text
         self.names: list[str] = []
-        self._tokens = self._split(text.rstrip())
+        self._tokens: list[tuple[str | None, str]] = []  # The kind and text of those still unread.
+        for token in _TOKEN.finditer(text):
+            if token["other"]:
+                self._refuse(f"'{token[0]}' is not allowed")
+            if len(self._tokens) == MAX_TOKENS or len(token[0]) > 300:
+                self._refuse(f"it is longer than the limit of {MAX_TOKENS} parts")
+            self._tokens.append((token.lastgroup, token[0]))
         self.is_name = len(self._tokens) == 1 and self._tokens[0][0] in ("name", "quoted")
         self._term = self._comparison()
         if self._tokens:
             self._refuse(f"'{self._tokens[0][1]}' is out of place")
 
     def evaluate(self, lookup: Lookup) -> Any:
+        """The value, where `lookup` gives each name's: a number or an array."""
         try:
             with np.errstate(all="ignore"):
-                return self._term(lookup)
+                return _value(self._term, lookup)
         except ArithmeticError as error:
             raise SpcliError(f"cannot compute '{self.text}': {error}") from None
 
@@ -127,67 +135,34 @@ class Expression:
         raise SpcliError(
             f"cannot read the expression '{self.text[:80]}': {cause}",
             "An expression, such as reflectivity/255, has numbers, names, + - * / %, brackets, "
-            f"{' '.join(_COMPARISONS)} and the functions {', '.join(FUNCTIONS)}.",
+            f"{' '.join(_COMPARISONS)} and the functions {', '.join(_FUNCTIONS)}.",
         )
 
-    def _split(self, text: str) -> list[tuple[str, str]]:
-        tokens: list[tuple[str, str]] = []
-        position = 0
-        while position < len(text):
-            match = _TOKEN.match(text, position)
-            if match is None:
-                self._refuse(f"'{text[position:].lstrip()[0]}' is not allowed")
-            if len(tokens) == MAX_TOKENS or len(match[0]) > 300:
-                self._refuse(f"it is longer than the limit of {MAX_TOKENS} parts")
-            tokens.append((str(match.lastgroup), match[0].strip()))
-            position = match.end()
-        return tokens
-
     def _take(self, *signs: str) -> str | None:
-        if self._tokens and self._tokens[0][0] == "sign" and self._tokens[0][1] in signs:
-            return self._tokens.pop(0)[1]
-        return None
+        return self._tokens.pop(0)[1] if self._tokens and self._tokens[0][1] in signs else None
 
     def _comparison(self) -> _Term:
         sides, signs = [self._sum()], []
         while sign := self._take(*_COMPARISONS):
             signs.append(sign)
             sides.append(self._sum())
-        return _compare(signs, sides) if signs else sides[0]
+        return (partial(_compare, signs), *sides) if signs else sides[0]
 
     def _sum(self) -> _Term:
         term = self._product()
-        while sign := self._take("+", "-"):
-            term = _combine(sign, term, self._product())
+        while sign := self._take(*_SUMS):
+            term = (_SUMS[sign], term, self._product())
         return term
 
     def _product(self) -> _Term:
         term = self._factor()
-        while sign := self._take("*", "/", "%"):
-            term = _combine(sign, term, self._factor())
+        while sign := self._take(*_PRODUCTS):
+            term = (_PRODUCTS[sign], term, self._factor())
         return term
 
-    def _close_bracket(self) -> None:
-        if not self._take(")"):
-            self._refuse("a bracket is not closed")
-
-    def _call(self, name: str) -> _Term:
-        if (function := FUNCTIONS.get(name)) is None:
-            self._refuse(f"there is no function '{name}'")
-        arguments = [self._comparison()]
-        while self._take(","):
-            arguments.append(self._comparison())
-        self._close_bracket()
-        surplus = len(arguments) - function.arguments
-        if surplus < 0 or (surplus and not function.takes_more):
-            wanted = "1 argument" if function.arguments == 1 else f"{function.arguments} arguments"
-            more = " or more" if function.takes_more else ""
-            self._refuse(f"{name} takes {wanted}{more}, not {len(arguments)}")
-        return lambda lookup: function.compute(*(argument(lookup) for argument in arguments))
-
     def _factor(self) -> _Term:
-        if sign := self._take("+", "-"):
-            return _combine(sign, lambda _: 0, self._factor())
+        if sign := self._take(*_SUMS):
+            return (_SUMS[sign], 0, self._factor())
         if self._take("("):
             inner = self._comparison()
             self._close_bracket()
@@ -198,32 +173,33 @@ class Expression:
         if kind == "sign":
             self._refuse(f"'{text}' is out of place")
         if kind == "number":
-            number = int(text) if text.isdigit() else float(text)
-            return lambda _: number
+            return int(text) if text.isdigit() else float(text)
         if kind == "name" and self._take("("):
             return self._call(text)
-        name = text[1:-1] if kind == "quoted" else text
-        self.names.append(name)
-        return lambda lookup: lookup(name)
+        self.names.append(text[1:-1] if kind == "quoted" else text)
+        return self.names[-1]
+
+    def _call(self, name: str) -> _Term:
+        if name not in _FUNCTIONS:
+            self._refuse(f"there is no function '{name}'")
+        function, count, takes_more = _FUNCTIONS[name]
+        arguments = [self._comparison()]
+        while self._take(","):
+            arguments.append(self._comparison())
+        self._close_bracket()
+        if len(arguments) < count or (len(arguments) > count and not takes_more):
+            wanted = "1 argument" if count == 1 else f"{count} arguments"
+            more = " or more" if takes_more else ""
+            self._refuse(f"{name} takes {wanted}{more}, not {len(arguments)}")
+        return (function, *arguments)
+
+    def _close_bracket(self) -> None:
+        if not self._take(")"):
+            self._refuse("a bracket is not closed")
 
 
-def _combine(sign: str, left: _Term, right: _Term) -> _Term:
-    def term(lookup: Lookup) -> Any:
-        divisor = right(lookup)
-        if sign in "/%" and np.ndim(divisor) == 0 and divisor == 0:
-            raise ZeroDivisionError("division by zero")
-        return _OPERATORS[sign](left(lookup), divisor)
-
-    return term
-
-
-def _compare(signs: list[str], sides: list[_Term]) -> _Term:
-    """As in mathematics, `a < b < c` holds where both comparisons do."""
-
-    def term(lookup: Lookup) -> Any:
-        values, holds = [side(lookup) for side in sides], True
-        for sign, (left, right) in zip(signs, pairwise(values), strict=True):
-            holds = holds & _COMPARISONS[sign](left, right)
-        return np.asarray(holds, np.float64) if np.ndim(holds) else int(holds)
-
-    return term
+def _value(term: _Term, lookup: Lookup) -> Any:
+    if isinstance(term, tuple):
+        function, *arguments = term
+        return function(*(_value(argument, lookup) for argument in arguments))
+    return lookup(term) if isinstance(term, str) else term

@@ -7,8 +7,8 @@ import numpy as np
 from spcli.data.cloud import COLORS, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import located
-from spcli.inputs.expression import Lookup
-from spcli.inputs.grid import Grid
+from spcli.inputs.expression import Expression, Lookup
+from spcli.inputs.grid import Feature, Grid
 from spcli.inputs.levelling import in_metres
 
 NOISE_CLASSES = (7, 18)  # Low and high noise, in ASPRS's codes.
@@ -21,27 +21,23 @@ def feature_columns(cloud: PointCloud, grid: Grid) -> list[Array]:
         cloud = clamped(in_metres(cloud), grid)
         same_scale = cloud.color_scale == grid.settings.color_scale
         colors = set() if same_scale else rescaled_colors(cloud, grid)
-        ready = [_ready_column(cloud, grid, index, colors) for index in range(len(grid.features))]
-        missing = [index for index, column in enumerate(ready) if column is None]
-        table = np.empty((len(missing), len(cloud)))
-        for first in range(0, max(len(cloud), 1), _POINTS_AT_ONCE) if missing else ():
+        columns, computed = [], []
+        for feature, expression in zip(grid.features, grid.expressions, strict=True):
+            names, is_plain = expression.names, (feature.scale, feature.shift) == (1, 0)
+            if not names:
+                constant = _evaluate(feature, expression, cloud.__getitem__)
+                columns.append(np.broadcast_to(constant, len(cloud)))
+            elif is_plain and expression.is_name and cloud.field_name(names[0]) not in colors:
+                columns.append(as_float(cloud[names[0]]))
+            else:
+                columns.append(np.empty(len(cloud)))
+                computed.append((columns[-1], feature, expression))
+        for first in range(0, max(len(cloud), 1), _POINTS_AT_ONCE) if computed else ():
             points = slice(first, first + _POINTS_AT_ONCE)
             lookup = _lookup(cloud, grid, points, colors)
-            for row, index in zip(table, missing, strict=True):
-                row[points] = _evaluate(grid, index, lookup)
-    computed = iter(table)
-    return [next(computed) if column is None else column for column in ready]
-
-
-def _ready_column(cloud: PointCloud, grid: Grid, index: int, colors: set[str]) -> Array | None:
-    """The column of a feature that needs no arithmetic: a constant, or a stored field."""
-    feature, expression = grid.features[index], grid.expressions[index]
-    if not expression.names:
-        return np.broadcast_to(_evaluate(grid, index, cloud.__getitem__), len(cloud))
-    name, is_plain = expression.names[0], (feature.scale, feature.shift) == (1, 0)
-    if is_plain and expression.is_name and cloud.field_name(name) not in colors:
-        return as_float(cloud[name])
-    return None
+            for column, feature, expression in computed:
+                column[points] = _evaluate(feature, expression, lookup)
+    return columns
 
 
 def _lookup(cloud: PointCloud, grid: Grid, points: slice, colors: set[str]) -> Lookup:
@@ -55,9 +51,8 @@ def _lookup(cloud: PointCloud, grid: Grid, points: slice, colors: set[str]) -> L
     return field
 
 
-def _evaluate(grid: Grid, index: int, lookup: Lookup) -> Array:
-    feature = grid.features[index]
-    values = np.asarray(grid.expressions[index].evaluate(lookup), np.float64)
+def _evaluate(feature: Feature, expression: Expression, lookup: Lookup) -> Array:
+    values = np.asarray(expression.evaluate(lookup), np.float64)
     if (feature.scale, feature.shift) == (1, 0):
         return values
     with np.errstate(all="ignore"):
@@ -66,9 +61,8 @@ def _evaluate(grid: Grid, index: int, lookup: Lookup) -> Array:
 
 def rescaled_colors(cloud: PointCloud, grid: Grid) -> set[str]:
     """The colours in use that come from the file, and so are brought to the config's scale."""
-    used = {cloud.field_name(name) for expression in grid.expressions for name in expression.names}
-    stored = set(COLORS) - set(cloud.details.adjustments.fields) if cloud.color_scale else set()
-    return {name for name in stored if name in used}
+    used = set(map(cloud.field_name, grid.field_names)) if cloud.color_scale else set()
+    return {name for name in COLORS if name in used} - set(cloud.details.adjustments.fields)
 
 
 def clamped(cloud: PointCloud, grid: Grid) -> PointCloud:
@@ -77,8 +71,9 @@ def clamped(cloud: PointCloud, grid: Grid) -> PointCloud:
         return cloud
     moved = {}
     for axis, low, high in zip(AXIS_NAMES, limits.min, limits.max, strict=True):
-        values = cloud[axis].astype(np.float64)
-        moved[axis] = np.where(np.isfinite(values), values.clip(low, high), values)
+        moved[axis] = values = cloud[axis].astype(np.float64)
+        is_finite = np.isfinite(values)
+        values.clip(low, high, out=values, where=bool(is_finite.all()) or is_finite)
     return cloud.with_fields(cloud.fields | moved)
 
 

@@ -57,8 +57,10 @@ class Grid:
     features: tuple[Feature, ...]
     expressions: tuple[Expression, ...]
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return make_grid, (self.settings,)  # Expressions hold closures.
+    @property
+    def field_names(self) -> list[str]:
+        """The fields that the features use, in their order."""
+        return list(dict.fromkeys(name for each in self.expressions for name in each.names))
 
     @property
     def axes(self) -> int:
@@ -85,15 +87,13 @@ def make_grid(settings: VoxelSettings) -> Grid:
         raise SettingError.about(
             "shape", "'shape' enlarges the grid of a 'range', and there is none", "Add range:."
         )
-    if shape is not None and cells is not None:
-        fits = len(shape) == axes and all(s >= c for s, c in zip(shape, cells, strict=True))
-        if not fits:
-            raise SettingError.about(
-                "shape",
-                f"'shape' is {sizes(shape)}, which does not hold the range's {sizes(cells)} cells",
-                "Axes are x, y, z. Enlarge it, or drop it with "
-                f"{option('overrides', ['voxelize.shape=null'])}.",
-            )
+    if cells and shape is not None and (len(shape) != axes or np.less(shape, cells).any()):
+        raise SettingError.about(
+            "shape",
+            f"'shape' is {sizes(shape)}, which does not hold the range's {sizes(cells)} cells",
+            "Axes are x, y, z. Enlarge it, or drop it with "
+            f"{option('overrides', ['voxelize.shape=null'])}.",
+        )
     if settings.limits and np.greater(settings.limits.min, settings.limits.max).any():
         raise SettingError.about("limits", "'limits' has a min above its max")
     features = tuple(Feature(field=f) if isinstance(f, str) else f for f in settings.features)

@@ -1,10 +1,11 @@
-"""The way of a cloud into a model, and the checks that the model was trained for such a cloud.
+"""Voxelizing a cloud for a model, and checking that the model was trained on such clouds.
 
 Where the result is sure to be wrong, trained weights refuse the cloud. A suspicion is a warning.
 """
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
@@ -113,16 +114,18 @@ class Intake:
             f"{self._source}: {'most' if counts.kept else 'all'} points were dropped, "
             f"{counts.total - counts.kept:,} of {counts.total:,}: {causes}"
         )
-        if not (counts.out_of_range or counts.cropped):
+        xyz = xyz[np.isfinite(xyz).all(axis=1)]
+        if not (len(xyz) and (counts.out_of_range or counts.cropped)):
             warn(problem)
             return
-        if len(xyz := xyz[np.isfinite(xyz).all(axis=1)]):
-            about = "about " if self._step > 1 else ""
-            problem += f". The cloud spans {about}{_numbers([*xyz.min(axis=0), *xyz.max(axis=0)])}"
-            if counts.out_of_range and self.grid.settings.range:
-                problem += f" and the range is {_numbers(self.grid.settings.range)}"
-        misses_range = counts.kept == 0 and counts.out_of_range > 0
-        _refuse_or_warn(self.strict and misses_range, problem, _move_it())
+        about, is_elsewhere = "about " if self._step > 1 else "", False
+        problem += f". The cloud spans {about}{_numbers([*xyz.min(axis=0), *xyz.max(axis=0)])}"
+        if counts.out_of_range and (bounds := self.grid.settings.range):
+            problem += f" and the range is {_numbers(bounds)}"
+            # Points that only miss the range, such as those behind the car, are in the right frame.
+            is_far = _is_far(xyz[:, : self.grid.axes], *np.reshape(bounds, (2, -1)))
+            is_elsewhere = counts.kept == 0 and bool(is_far.any(axis=1).all())
+        _refuse_or_warn(self.strict and is_elsewhere, problem, _move_it())
 
     def _check_limits(self, xyz: Array) -> None:
         """Clamping a cloud that lies elsewhere would flatten it onto the sides of the box."""
@@ -167,8 +170,8 @@ def _scan_kind(xy: Array) -> ScanKind | None:
     """A sweep crowds around its sensor, and a survey covers its ground evenly."""
     if len(xy) < _FEWEST_POINTS_TO_JUDGE:
         return None
-    x, y = (axis - np.sort(axis)[len(xy) // 2] for axis in xy.T)
-    if (reach := np.sort(np.hypot(x, y))[len(xy) * 9 // 10]) == 0:
+    x, y = ((axis - np.sort(axis)[len(xy) // 2]).clip(-1e30, 1e30) for axis in xy.T)
+    if (reach := np.sqrt(np.sort(x * x + y * y)[len(xy) * 9 // 10])) == 0:
         return None
     column, row = np.floor(np.array([x, y]) / (reach / 6)).clip(-(2**30), 2**30).astype(np.int64)
     counts = np.sort(np.unique((column << 32) + row, return_counts=True)[1])
@@ -178,19 +181,22 @@ def _scan_kind(xy: Array) -> ScanKind | None:
     return "survey" if crowding < _SURVEY_CROWDING and reach > _NARROWEST_SURVEY else None
 
 
+def _is_far(values: Array, low: Any, high: Any) -> Array:
+    """Whether each value is outside a range by more than the range's width."""
+    return np.asarray((values < 2 * low - high) | (values > 2 * high - low))
+
+
 def check_features(source: str, grid: Grid, features: Array, strict: bool) -> None:
-    """Check rows of features against `expect`. Far outside is by more than the range's width."""
-    if len(features) == 0:
-        return
+    """Check rows of features against the ranges that the config expects."""
     sample = features[:: 1 + len(features) // _SAMPLES]
     for feature, expression, values in zip(grid.features, grid.expressions, sample.T, strict=False):
         if feature.expect is None:
             continue
         low, high = feature.expect
-        least, most = 2 * low - high, 2 * high - low
+        is_far = _is_far(values, low, high)
         if grid.settings.reduce == "sum":  # A point is only a part of its voxel's sum.
-            least, most = min(least, 0), max(most, 0)
-        if ((values < least) | (values > most)).mean() > _MOST_OUTLYING:
+            is_far &= (values < min(low, 0)) | (values > max(high, 0))
+        if np.count_nonzero(is_far) > _MOST_OUTLYING * len(values):
             fix = _feature_fix(next(iter(expression.names), "NAME"), float(values.max()), high)
             _refuse_or_warn(
                 strict,

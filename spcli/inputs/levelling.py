@@ -15,7 +15,7 @@ from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.data.units import parse_units
 from spcli.errors import SpcliError, option, warn
-from spcli.inputs.adjust import NORMALS, transformed_columns
+from spcli.inputs.adjust import turned_normals
 
 # National grids, UTM and state planes stay well below this scale error, and are used as they are.
 _MOST_SCALE_ERROR = 0.02
@@ -51,14 +51,12 @@ def in_metres(cloud: PointCloud, levelling: Levelling | None = None) -> PointClo
     if cloud.units is None or cloud.units is _METRES:
         return cloud
     levelling = levelling or levelling_of(cloud) or Levelling()
-    xyz = [cloud[axis] for axis in AXIS_NAMES]
-    moved = dict(zip(AXIS_NAMES, _levelled(cloud, levelling, xyz), strict=True))
-    if levelling != Levelling() and (normals := _normals(cloud)):
-        matrix = np.eye(4)
-        matrix[:3, :3] = metres_per_unit(cloud, levelling)
-        moved = transformed_columns(moved | normals, matrix) | moved
-    changed = {name: values for name, values in moved.items() if values is not cloud[name]}
-    metric = cloud.with_fields(cloud.fields | changed)
+    columns, xyz = cloud.fields, [cloud[axis] for axis in AXIS_NAMES]
+    if levelling != Levelling():
+        columns |= turned_normals(columns, metres_per_unit(cloud, levelling))
+    if (levelled := _levelled(cloud, levelling, xyz)) is not xyz:
+        columns |= dict(zip(AXIS_NAMES, levelled, strict=True))
+    metric = cloud.with_fields(columns)
     metric.details.crs, metric.details.units = None, _METRES
     return metric
 
@@ -68,19 +66,14 @@ def metres_per_unit(cloud: PointCloud, levelling: Levelling | None = None) -> Ar
     levelling = levelling or levelling_of(cloud) or Levelling()
     anchor = _anchor(cloud) if levelling.utm_zone else None
     if anchor is None:
-        return np.diag(_unit_lengths(cloud) * [1, 1, -1 if levelling.z_is_depth else 1])
+        return np.diag(_unit_lengths(cloud, levelling.z_is_depth))
     step, start = 100, anchor - (cloud.details.adjustments.recenter or 0)
     ends = start[:, None] + step * np.hstack([np.eye(3), -np.eye(3)])
     levelled = np.array(_levelled(cloud, levelling, list(ends)))
     return np.asarray((levelled[:, :3] - levelled[:, 3:]) / (2 * step))
 
 
-def _normals(cloud: PointCloud) -> dict[str, Array]:
-    names = [name for trio in NORMALS for name in trio if name in cloud.fields]
-    return {name: cloud.fields[name] for name in names if cloud.fields[name].ndim == 1}
-
-
-def _unit_lengths(cloud: PointCloud) -> Array:
+def _unit_lengths(cloud: PointCloud, z_is_depth: bool = False) -> Array:
     units = cloud.units or _METRES
     if units.metres is None:
         raise SpcliError(
@@ -89,19 +82,16 @@ def _unit_lengths(cloud: PointCloud) -> Array:
             "reprojection --filters.reprojection.out_srs=EPSG:326NN\n"
             f"If the CRS is wrong, pass {option('units')}.",
         )
-    return np.array(units.metres, np.float64)
+    return np.array(units.metres, np.float64) * [1, 1, -1 if z_is_depth else 1]
 
 
 def _levelled(cloud: PointCloud, levelling: Levelling, xyz: list[Array]) -> list[Array]:
-    scales = _unit_lengths(cloud) * [1, 1, -1 if levelling.z_is_depth else 1]
+    scales = _unit_lengths(cloud, levelling.z_is_depth)
     if levelling.utm_zone is None or (system := _system(cloud)) is None:
         return xyz if (scales == 1).all() else [v * s for v, s in zip(xyz, scales, strict=True)]
-
-    import pyproj
-
     source, zone = _horizontal(system), levelling.utm_zone
     # PROJ refuses UTM on a sphere, so the false easting and northing are added here.
-    utm = pyproj.Proj(f"+proj=tmerc +lon_0={6 * abs(zone) - 183} +k=0.9996 {_ellipsoid(source)}")
+    utm = _projection(f"+proj=tmerc +lon_0={6 * abs(zone) - 183} +k=0.9996 {_ellipsoid(source)}")
     centre = np.array(cloud.details.adjustments.recenter or (0, 0, 0), np.float64)
 
     def projected(points: Any) -> list[Array]:
@@ -117,10 +107,10 @@ def _levelled(cloud: PointCloud, levelling: Levelling, xyz: list[Array]) -> list
 
 
 @lru_cache(maxsize=8)
-def _projection(source: Any) -> Any:
+def _projection(definition: str) -> Any:
     import pyproj
 
-    return pyproj.Proj(source)
+    return pyproj.Proj(definition)
 
 
 def _geodetic(source: Any, xyz: Any, scales: Array) -> Any:
@@ -130,7 +120,7 @@ def _geodetic(source: Any, xyz: Any, scales: Array) -> Any:
     if source.is_geocentric:
         inverse = pyproj.Transformer.from_pipeline(f"+inv +proj=cart {_ellipsoid(source)}")
         return inverse.transform(*(v * s for v, s in zip(xyz, scales, strict=True)))
-    return *_projection(source)(xyz[0], xyz[1], inverse=True), xyz[2] * scales[2]
+    return *_projection(source.srs)(xyz[0], xyz[1], inverse=True), xyz[2] * scales[2]
 
 
 def _utm_zone(cloud: PointCloud, source: Any, anchor: Array) -> int | None:
@@ -144,7 +134,7 @@ def _utm_zone(cloud: PointCloud, source: Any, anchor: Array) -> int | None:
     try:
         longitude, latitude, height = _geodetic(source, anchor, scales)
         if source.is_projected:
-            scale = _projection(source).get_factors(longitude, latitude)
+            scale = _projection(source.srs).get_factors(longitude, latitude)
             errors = abs(scale.tissot_semimajor - 1), abs(scale.tissot_semiminor - 1)
             if max(errors) <= _MOST_SCALE_ERROR:
                 return None
@@ -199,7 +189,6 @@ def _anchor(cloud: PointCloud) -> Array | None:
     """A typical point, in the file's coordinates."""
     if (centre := cloud.details.adjustments.recenter) is not None:
         return np.array(centre)
-    head = cloud.take(slice(_ANCHOR_POINTS))
-    if not head.finite.all():
-        head = cloud.take(np.flatnonzero(cloud.finite)[:_ANCHOR_POINTS])
-    return np.median(head.xyz.astype(np.float64), axis=0) if len(head) else None
+    rows = np.flatnonzero(cloud.finite)[:_ANCHOR_POINTS]
+    head = np.sort([cloud[axis][rows] for axis in AXIS_NAMES]).astype(np.float64)
+    return head[:, len(rows) // 2] if len(rows) else None

@@ -1,7 +1,8 @@
 """From a cloud to a sparse tensor, accounting for every point."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, dataclass
 from typing import Protocol
 
 import numpy as np
@@ -54,7 +55,7 @@ class PointCounts:
 
     @property
     def total(self) -> int:
-        return sum(astuple(self))
+        return sum(vars(self).values())
 
 
 FATES = {
@@ -157,4 +158,4 @@ def _check_resolution(
 
 
 def _gap(magnitude: float, fraction_bits: int) -> float:
-    return float(2.0 ** (np.frexp(magnitude)[1] - 1 - fraction_bits))
+    return math.ldexp(1, math.frexp(magnitude)[1] - 1 - fraction_bits)

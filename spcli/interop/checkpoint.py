@@ -87,30 +87,26 @@ def _match_either_way(graph: Graph, stored: WeightsFile, reading: Reading) -> Re
 def match_keys(graph: Graph, stored: WeightsFile, reading: Reading) -> Reading:
     """The reading with its keys and its faults filled in."""
     reading = replace(reading, keys={}, layouts={}, missing=[], misshapen=[])
-    for ours, forms in _wanted(graph, reading):
-        present = [form for form in forms if form.key in stored.arrays]
-        fitting = [form for form in present if stored.arrays[form.key].shape in form.shapes]
-        form = (fitting or present or forms)[0]
-        reading.keys[ours] = form.key
-        if form.layout is not None:
-            reading.layouts[ours] = form.layout
-        if not present:
-            reading.missing.append(form.key)
-        elif not fitting:
-            reading.misshapen.append((form.key, form.shapes[0], stored.arrays[form.key].shape))
+    for node in graph.nodes.values():
+        for parameter in node.parameters:
+            if not (forms := _forms(node, parameter, reading)):
+                continue
+            present = [form for form in forms if form.key in stored.arrays]
+            fitting = [form for form in present if stored.arrays[form.key].shape in form.shapes]
+            form, ours = (fitting or present or forms)[0], f"{node.name}.{parameter}"
+            reading.keys[ours] = form.key
+            if form.layout is not None:
+                reading.layouts[ours] = form.layout
+            if not present:
+                reading.missing.append(form.key)
+            elif not fitting:
+                reading.misshapen.append((form.key, form.shapes[0], stored.arrays[form.key].shape))
     return reading
 
 
-def _wanted(graph: Graph, reading: Reading) -> Iterator[tuple[str, list[_Form]]]:
-    """Each parameter's key, and the forms that it may have in the file, the likeliest first."""
-    for node in graph.nodes.values():
-        is_dense = node.output.dense and reading.convention is not conventions.NATIVE
-        for key in node.parameters:
-            if forms := _forms(node, key, reading, is_dense):
-                yield f"{node.name}.{key}", forms
-
-
-def _forms(node: Node, key: str, reading: Reading, is_dense: bool) -> list[_Form]:
+def _forms(node: Node, key: str, reading: Reading) -> list[_Form]:
+    """The forms that a parameter may have in the file, the likeliest first."""
+    is_dense = node.output.dense and reading.convention is not conventions.NATIVE
     module, shape = reading.prefix + _their_name(node.name, reading.naming), node.parameters[key]
     is_minkowski = reading.convention is conventions.MINKOWSKI
     plain = _Form(f"{module}.{key}", [shape])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from spcli.config.config import Config
 from spcli.config.extends import presets
@@ -67,7 +67,7 @@ def _warn_of_unused_keys(
         gained = len(unused) - len(fit.reading.unused_keys(stored))
         if gained > 0:
             share = "them all" if gained == len(unused) else f"{gained:,} of them"
-            needs = f", {fit}" if fit.has_changes else ""
+            needs = f", {fit}" if fit.params or fit.channels else ""
             message += f". The preset {name} uses {share}{needs}"
     warn(f"{stored.source}: {message}")
 
@@ -79,10 +79,6 @@ class Fit:
     reading: Reading
     params: dict[str, object]
     channels: int | None = None  # Of the input, where the config has other ones.
-
-    @property
-    def has_changes(self) -> bool:
-        return bool(self.params) or self.channels is not None
 
     def __str__(self) -> str:
         changes = []
@@ -111,8 +107,7 @@ def closest_fit(config: Config, spec: TensorSpec, stored: WeightsFile) -> Fit:
 
     def tried(params: dict[str, object], channels: int | None) -> Fit:
         changed = config.with_params(params) if params else config
-        changed_input = TensorSpec(channels or spec.channels, spec.shape, spec.stride, spec.offset)
-        graph = build_graph(changed, changed_input)
+        graph = build_graph(changed, replace(spec, channels=channels or spec.channels))
         return Fit(best_readings(graph, stored, changed.checkpoint)[0], params, channels)
 
     best = tried({}, None)

@@ -88,3 +88,12 @@ def test_an_array_has_the_columns_that_the_features_name():
         model.detect(points[:, :3])
     with pytest.raises(spcli.SpcliError, match="not a SparseTensor"):
         model.run(points)
+
+
+def test_a_cloud_that_only_misses_the_range_is_empty_and_not_refused(cli):
+    Path("clouds").mkdir()
+    write_las("clouds/behind.las", terrain(0, 3, (5, 5)), corner=(-10, 0, 0))
+    write_las("clouds/ahead.las", terrain(0, 300, (5, 5)), corner=(10, 0, 0))
+    config, _, *weights = trained(range=[0, -20, -50, 40, 20, 50])
+    report = cli("run", config, "clouds", *weights, "--field", "intensity=0", "-o", "out", "--json")
+    assert [file["status"] for file in report.json["files"]] == ["ok", "empty"]

@@ -24,9 +24,40 @@ from spcli.io.weights.lazy import LazyArray, decode, item_size
 
 MAX_DEPTH = 100
 MAX_OBJECTS = 5_000_000
+MAX_PICKLE_BYTES = 1 << 30
 
 # Where a pickled module keeps what its state dict would hold.
 _MODULE_CONTAINERS = ("_modules", "_parameters", "_buffers")
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_NAME_LENGTHS_AT = 26  # In a zip member's header: the lengths of its name and its extra field.
+_STORAGE_TYPES = {
+    "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16",
+    "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8",
+    "Bool": "bool", "Untyped": "uint8", "ComplexFloat": "complex64", "ComplexDouble": "complex128",
+    "QInt32": "int32", "QInt8": "int8", "QUInt8": "uint8", "QUInt4x2": "uint8", "QUInt2x4": "uint8",
+}  # fmt: skip
+_UNSIGNED_TYPES = ("uint16", "uint32", "uint64")  # Newer types have no storage class of their own.
+
+
+def is_torch_file(head: bytes) -> bool:
+    if head.startswith(b"PK\x03\x04"):
+        return b".npy" not in head[30 : 30 + int.from_bytes(head[26:28], "little")]
+    return _LEGACY_MAGIC.to_bytes(10, "little") in head[:24]
+
+
+def read_torch_file(path: Path) -> dict[str, LazyArray]:
+    """Each torch tensor and NumPy array, under the dotted path that leads to it."""
+    storages = _Storages(path)
+    try:
+        with path.open("rb") as file:
+            read = _read_zip if file.peek(2).startswith(b"PK") else _read_legacy
+            return dict(_named_arrays(read(file, storages)))
+    except (SpcliError, OSError):
+        raise
+    except Exception as error:  # A pickle can raise nearly anything.
+        raise SpcliError(
+            f"cannot read this torch file ({type(error).__name__}: {str(error)[:100]})"
+        ) from None
 
 
 class StandIn(dict[Any, Any]):
@@ -37,11 +68,7 @@ class StandIn(dict[Any, Any]):
 
     def __init__(self, *arguments: Any, **_: Any) -> None:
         pairs = arguments[0] if arguments and isinstance(arguments[0], list) else ()
-        self.update(
-            (pair[0], pair[1])
-            for pair in pairs
-            if isinstance(pair, list | tuple) and len(pair) == 2
-        )
+        self.update(pair for pair in pairs if isinstance(pair, list | tuple) and len(pair) == 2)
 
     def __setstate__(self, state: Any) -> None:
         self.update(state if isinstance(state, dict) else {})
@@ -85,25 +112,7 @@ def _numbers(data: Any, kind: Any, shape: Any, order: str, axes: Any = None) -> 
     return LazyArray.of(array if axes is None else array.transpose(axes))
 
 
-# The unpickler in C sizes its memo by an index that the file gives, so this is the one in Python.
-class InertUnpickler(PythonUnpickler):
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file, encoding="latin1")
-
-    def find_class(self, module: str, name: str) -> Any:
-        match module.partition(".")[0], name:
-            case "numpy", "dtype":
-                return lambda *arguments: _NumpyType(*arguments)
-            case "numpy", "_reconstruct":
-                return lambda *_: _NumpyArray()
-            case "numpy", "_frombuffer":
-                return lambda *arguments: _numbers(*arguments)
-            case "_codecs", "encode":
-                return lambda text, *_: text
-        return type("StandIn", (StandIn,), {"label": name})
-
-
-def named_arrays(content: Any) -> Iterator[tuple[str, LazyArray]]:
+def _named_arrays(content: Any) -> Iterator[tuple[str, LazyArray]]:
     """Each array in what was unpickled, under the dotted path that leads to it."""
     pending: list[tuple[tuple[str, ...], tuple[int, ...], Any]] = [((), (), content)]
     for _ in range(MAX_OBJECTS):
@@ -126,42 +135,6 @@ def named_arrays(content: Any) -> Iterator[tuple[str, LazyArray]]:
                 and isinstance(item, LazyArray | _NumpyArray | dict | list | tuple)
             ]
     raise SpcliError(f"it holds more than the limit of {MAX_OBJECTS:,} objects")
-
-
-MAX_PICKLE_BYTES = 1 << 30
-
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_NAME_LENGTHS_AT = 26  # In a zip member's header: the lengths of its name and its extra field.
-_STORAGE_TYPES = {
-    "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16",
-    "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8",
-    "Bool": "bool", "Untyped": "uint8", "ComplexFloat": "complex64", "ComplexDouble": "complex128",
-    "QInt32": "int32", "QInt8": "int8", "QUInt8": "uint8", "QUInt4x2": "uint8", "QUInt2x4": "uint8",
-}  # fmt: skip
-_UNSIGNED_TYPES = ("uint16", "uint32", "uint64")  # Newer types have no storage class of their own.
-
-
-def is_torch_file(head: bytes) -> bool:
-    if head.startswith(b"PK\x03\x04"):
-        return b".npy" not in head[30 : 30 + int.from_bytes(head[26:28], "little")]
-    return _LEGACY_MAGIC.to_bytes(10, "little") in head[:24]
-
-
-def read_torch_file(path: Path) -> dict[str, LazyArray]:
-    """Each torch tensor and NumPy array, under the dotted path that leads to it."""
-    storages = _Storages(path)
-    try:
-        with path.open("rb") as file:
-            zipped = file.read(2) == b"PK"
-            file.seek(0)
-            content = _read_zip(file, storages) if zipped else _read_legacy(file, storages)
-        return dict(named_arrays(content))
-    except (SpcliError, OSError):
-        raise
-    except Exception as error:  # A pickle can raise nearly anything.
-        raise SpcliError(
-            f"cannot read this torch file ({type(error).__name__}: {str(error)[:100]})"
-        ) from None
 
 
 class _Storages:
@@ -246,13 +219,23 @@ def _read_legacy(file: IO[bytes], storages: _Storages) -> Any:
     return content
 
 
-class _TorchUnpickler(InertUnpickler):
+class _TorchUnpickler(PythonUnpickler):
+    """Based on Python's unpickler, since the one in C sizes its memo by an index in the file."""
+
     def __init__(self, file: IO[bytes], storages: _Storages) -> None:
-        super().__init__(file)
+        super().__init__(file, encoding="latin1")
         self._storages = storages
 
     def find_class(self, module: str, name: str) -> Any:
-        match module, name:
+        match "numpy" if module.startswith("numpy.") else module, name:
+            case "numpy", "dtype":
+                return lambda *arguments: _NumpyType(*arguments)
+            case "numpy", "_reconstruct":
+                return lambda *_: _NumpyArray()
+            case "numpy", "_frombuffer":
+                return lambda *arguments: _numbers(*arguments)
+            case "_codecs", "encode":
+                return lambda text, *_: text
             case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
                 return lambda storage, *view: self._tensor(*storage, *view[:3])
             case "torch._utils", "_rebuild_tensor_v3":
@@ -261,7 +244,7 @@ class _TorchUnpickler(InertUnpickler):
                 return lambda tensor, *_: tensor
             case "torch._tensor", "_rebuild_from_type_v2":
                 return lambda rebuild, _, arguments, __: rebuild(*arguments)
-        return super().find_class(module, name)
+        return type("StandIn", (StandIn,), {"label": name})
 
     def persistent_load(self, identity: Any) -> Any:
         if identity[0] != "storage":
