@@ -15,7 +15,7 @@ from spcli.inputs.sources import Sources
 from spcli.inputs.sweeps import TIME, placed, with_time
 from spcli.io.clouds.formats import SUFFIXES
 from spcli.io.clouds.parts import Parts
-from spcli.io.clouds.writers import write_cloud_parts
+from spcli.io.clouds.writers import format_to_write, write_cloud_parts
 from spcli.io.pipes import is_pipe
 from spcli.io.poses import SECOND
 from spcli.jobs.loop import FileReport, FileTask, run_files
@@ -72,6 +72,8 @@ def convert_files(
 
 
 def merge_target(posed: Sequence[PosedSource], target: Path, file_format: str | None) -> Targets:
+    if not is_pipe(target):
+        format_to_write(target)
     return plan_targets(Sources([posed[0].source], is_batch=False), target, file_format, SUFFIXES)
 
 
