@@ -10,10 +10,9 @@ from spcli.backends.protocol import Device
 from spcli.config.schema import Training
 from spcli.data.tensor import Array, trusted_tensor
 from spcli.evaluate.confusion import Tally
-from spcli.inputs.features import feature_columns
 from spcli.inputs.grid import Grid
 from spcli.inputs.store import CELL_VOXELS
-from spcli.inputs.voxelize import Voxels, voxels_of
+from spcli.inputs.voxelize import Voxels, voxelize
 from spcli.training.store import TARGET, StoredCloud
 
 _FEWEST_POINTS_IN_A_CELL = 12  # A cloud that is sparse already is not thinned further.
@@ -35,7 +34,7 @@ class Crop:
 def _voxelized(stored: StoredCloud, fields: dict[str, Array], grid: Grid, device: Device) -> Crop:
     targets = fields.pop(TARGET)
     cloud = stored.blank.with_fields(fields)
-    return Crop(voxels_of(cloud, grid, device, feature_columns(cloud, grid))[0], targets)
+    return Crop(voxelize(cloud, grid, device), targets)
 
 
 def _fields_of(records: Array) -> dict[str, Array]:
