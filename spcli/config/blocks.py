@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from spcli.config.checking import convert, refuse_unknown_keys
 from spcli.config.document import Section
+from spcli.config.schema import convert, refuse_unknown_keys
 from spcli.errors import SpcliError, located, suggest
 from spcli.inputs.expression import Expression
 from spcli.ops import LAYERS

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from spcli.config.checking import convert
 from spcli.config.document import Section
+from spcli.config.schema import convert
 from spcli.data.geometry import TensorSpec
 from spcli.data.settings import Length, Number, Settings
 from spcli.errors import SpcliError, sizes, suggest

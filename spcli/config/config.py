@@ -12,11 +12,10 @@ import msgspec
 from spcli.config import schema
 from spcli.config.blocks import Expansion, section_at, substitute, substituted
 from spcli.config.boxes import Head, check_channels, read_head
-from spcli.config.checking import convert, refuse_unknown_keys
 from spcli.config.document import Section
 from spcli.config.extends import read_document
 from spcli.config.overrides import apply_override
-from spcli.config.schema import FORMAT_VERSION, InputSettings
+from spcli.config.schema import FORMAT_VERSION, InputSettings, convert, refuse_unknown_keys
 from spcli.data.settings import Settings
 from spcli.errors import SettingError, SpcliError, located, suggest
 from spcli.inputs.dataset import Dataset
@@ -55,13 +54,7 @@ class Config:
     sweep_period: float | None = None  # In seconds, for poses without times.
     text: str = ""
     overrides: tuple[str, ...] = ()
-    bases: tuple[Path, ...] = ()  # The files that the config extends.
     own_weights: WeightsFile | None = None  # The weights inside an ONNX graph.
-
-    @property
-    def files(self) -> list[Path]:
-        """Every file that the config was read from."""
-        return [*([self.path] if self.path else []), *self.bases]
 
     def with_params(self, params: Mapping[str, object]) -> "Config":
         changes = (f"params.{name}={value}" for name, value in params.items())
