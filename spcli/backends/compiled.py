@@ -215,22 +215,22 @@ class CompiledBackend(Int8Operations):
         """gradient * terms[0] + (features - terms[1]) * terms[2] + terms[3]"""
         return self._device.norm_gradient(features, gradient, terms)
 
+    def softmax_gradient(self, result: Features, gradient: Features) -> Features:
+        return self._device.softmax_gradient(result, gradient)
+
+    # Each method below takes `gradient` and then the arguments of the operation that it is named
+    # after. It returns the gradient of the features among those, or a tuple if there are several.
+
     def layer_norm_gradient(
-        self, features: Features, weight: Features, gradient: Features, eps: float
+        self, gradient: Features, features: Features, weight: Features, bias: Features, eps: float
     ) -> tuple[Features, Features, Features]:
-        """The gradients of the features, the weight and the bias."""
         device, channels = self._device, features.shape[1]
         by_features, normalized = device.layer_norm_gradient(features, weight, gradient, eps)
         zeros = self.load_features(np.zeros((2, channels), np.float32))
         sums = device.channel_sums(gradient, normalized, zeros)
         return by_features, device.take_row(sums, 1), device.take_row(sums, 0)
 
-    def softmax_gradient(self, result: Features, gradient: Features) -> Features:
-        return self._device.softmax_gradient(result, gradient)
-
-    def multiply_gradient(
-        self, a: Features, b: Features, gradient: Features
-    ) -> tuple[Features, Features]:
+    def multiply_gradient(self, gradient: Features, a: Features, b: Features) -> Features:
         def of(operand: Features, other: Features) -> Features:
             product = self._device.multiply(gradient, other)
             group = gradient.shape[1] // operand.shape[1]
@@ -238,31 +238,31 @@ class CompiledBackend(Int8Operations):
 
         return of(a, b), of(b, a)
 
-    def sum_channels_gradient(self, gradient: Features, group: int) -> Features:
+    def sum_channels_gradient(self, gradient: Features, features: Features, group: int) -> Features:
         return self._device.repeat_channels(gradient, group)
 
     def spread_samples_gradient(
-        self, pooled_sites: Sites, sites: Sites, gradient: Features
+        self, gradient: Features, pooled_sites: Sites, pooled: Features, sites: Sites
     ) -> Features:
         samples, sums = self._device.pool_samples(sites.keys, gradient, "sum")
         return self._device.spread_samples(samples, sums, pooled_sites.keys)
 
     def pool_gradient(
-        self, features: Features, gradient: Features, pairs: Pairs, reduce: str
+        self, gradient: Features, features: Features, pairs: Pairs, reduce: str
     ) -> Features:
         return self._device.pool_gradient(features, gradient, pairs.map, pairs.reversed.map, reduce)
 
     def pool_samples_gradient(
-        self, sites: Sites, features: Features, gradient: Features, reduce: str
+        self, gradient: Features, sites: Sites, features: Features, reduce: str
     ) -> Features:
         return self._device.group_gradient(features, gradient, sites.keys, False, reduce)
 
     def pool_columns_gradient(
-        self, sites: Sites, features: Features, gradient: Features, reduce: str
+        self, gradient: Features, sites: Sites, features: Features, reduce: str
     ) -> Features:
         return self._device.group_gradient(features, gradient, sites.keys, True, reduce)
 
     def stack_columns_gradient(
-        self, sites: Sites, features: Features, gradient: Features
+        self, gradient: Features, sites: Sites, features: Features, depth: int
     ) -> Features:
         return self._device.stack_gradient(features, gradient, sites.keys)

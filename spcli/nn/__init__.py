@@ -6,14 +6,20 @@ from spcli.nn import functional
 from spcli.nn.layers import (
     GELU,
     Add,
+    AvgPool,
     BatchNorm,
     Bev,
     Clamp,
     Concat,
+    Conv,
+    ConvTranspose,
     Densify,
     GlobalPool,
+    InverseConv,
     LayerNorm,
     LeakyReLU,
+    Linear,
+    MaxPool,
     Multiply,
     Rearrange,
     ReLU,
@@ -22,12 +28,12 @@ from spcli.nn.layers import (
     SiLU,
     SliceChannels,
     Softmax,
+    SubmConv,
     SumChannels,
     SyncBatchNorm,
 )
 from spcli.nn.network import Network
 from spcli.nn.tensor import SparseTensor
-from spcli.nn.windows import AvgPool, Conv, ConvTranspose, InverseConv, Linear, MaxPool, SubmConv
 
 __all__ = [
     "GELU",
@@ -67,6 +73,8 @@ __all__ = [
 _MOVED_MODULES = {
     "spcli.graph.binding": "spcli.engine.binding",
     "spcli.nn.norms": "spcli.nn.layers",
+    "spcli.nn.windows": "spcli.nn.layers",
+    "spcli.ops.channels": "spcli.ops.joins",
     "spcli.ops.densify": "spcli.ops.rearrange",
     "spcli.ops.rescale": "spcli.ops.rearrange",
     "spcli.preprocess.grid": "spcli.inputs.grid",

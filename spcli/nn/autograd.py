@@ -1,14 +1,14 @@
 """The differentiable backend: a compiled core whose features are float32 torch tensors."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, is_grad_enabled
 
-from spcli.backends.protocol import Epilogue, Held, Stages
+from spcli.backends.protocol import Epilogue, Features, Stages
 from spcli.backends.sites import Pairs, Sites
 from spcli.data.geometry import Geometry
 from spcli.data.precision import Precision
@@ -17,9 +17,9 @@ from spcli.nn.bridge import Arrange, Bridge, as_stored, bridge_to, load_kernel
 from spcli.nn.derivatives import (
     NO_EPILOGUE,
     ApplyEpilogue,
-    Computed,
     Convolution,
     Norm,
+    Operation,
     Softmax,
     Statistics,
     run_convolution,
@@ -47,7 +47,7 @@ class AutogradBackend:
         return weight, bias
 
     def load_norm(self, weights: Mapping[str, Any], eps: float) -> Norm:
-        return Norm(**weights, eps=eps)
+        return Norm(**{"eps": eps, **weights})  # A module also passes its mode, as `vars(norm)`.
 
     def values(self, features: Tensor) -> Array:
         return features.detach().cpu().numpy()
@@ -98,26 +98,34 @@ class AutogradBackend:
     def softmax(self, features: Tensor) -> Tensor:
         return _apply(Softmax, features, self._bridge)
 
-    def layer_norm(self, features: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        core, bridge = self._core, self._bridge
-        return _apply(
-            Computed,
-            lambda: bridge.call(core.layer_norm, features, weight, bias, eps),
-            lambda dy, x, w, _: bridge.call_for_several(core.layer_norm_gradient, x, w, dy, eps),
-            features,
-            weight,
-            bias,
-        )
+    def layer_norm(self, features: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Features:
+        return self._record("layer_norm", features, weight, bias, eps)
 
-    def multiply(self, a: Tensor, b: Tensor) -> Tensor:
-        core, bridge = self._core, self._bridge
-        return _apply(
-            Computed,
-            lambda: bridge.call(core.multiply, a, b),
-            lambda dy, x, y: bridge.call_for_several(core.multiply_gradient, x, y, dy),
-            a,
-            b,
-        )
+    def multiply(self, a: Tensor, b: Tensor) -> Features:
+        return self._record("multiply", a, b)
+
+    def sum_channels(self, features: Tensor, group: int) -> Features:
+        return self._record("sum_channels", features, group)
+
+    def pool(self, features: Tensor, pairs: Pairs, reduce: str) -> Features:
+        return self._record("pool", features, pairs, reduce)
+
+    def spread_samples(self, pooled_sites: Sites, pooled: Tensor, sites: Sites) -> Features:
+        return self._record("spread_samples", pooled_sites, pooled, sites)
+
+    def pool_samples(self, sites: Sites, features: Tensor, reduce: str) -> Features:
+        return self._record("pool_samples", sites, features, reduce)
+
+    def pool_columns(self, sites: Sites, features: Tensor, reduce: str) -> Features:
+        return self._record("pool_columns", sites, features, reduce)
+
+    def stack_columns(self, sites: Sites, features: Tensor, depth: int) -> Features:
+        return self._record("stack_columns", sites, features, depth)
+
+    def _record(self, name: str, *arguments: object) -> Features:
+        """Run the core's method of this name. Autograd will call the core's `NAME_gradient`."""
+        method, derive = getattr(self._core, name), getattr(self._core, f"{name}_gradient")
+        return _apply(Operation, self._bridge, method, derive, *arguments)
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
@@ -125,60 +133,10 @@ class AutogradBackend:
     def slice_channels(self, features: Tensor, start: int, stop: int) -> Tensor:
         return features[:, start:stop].clone(memory_format=torch.contiguous_format)
 
-    def sum_channels(self, features: Tensor, group: int) -> Tensor:
-        core, call = self._core, self._bridge.call
-        return _apply(
-            Computed,
-            lambda: call(core.sum_channels, features, group),
-            lambda dy, _: call(core.sum_channels_gradient, dy, group),
-            features,
-        )
-
     def scatter(self, features: Tensor, places: Array, shape: Shape) -> Tensor:
         index = torch.from_numpy(places).to(features.device)
         flat = features.new_zeros(shape).flatten()
         return flat.index_put((index,), features.flatten()).view(shape)
-
-    def pool(self, features: Tensor, pairs: Pairs, reduce: str) -> Tensor:
-        core, call = self._core, self._bridge.call
-        return _apply(
-            Computed,
-            lambda: call(core.pool, features, pairs, reduce),
-            lambda dy, x: call(core.pool_gradient, x, dy, pairs, reduce),
-            features,
-        )
-
-    def spread_samples(self, pooled_sites: Sites, pooled: Tensor, sites: Sites) -> Tensor:
-        core, call = self._core, self._bridge.call
-        return _apply(
-            Computed,
-            lambda: call(core.spread_samples, pooled_sites, pooled, sites),
-            lambda dy, _: call(core.spread_samples_gradient, pooled_sites, sites, dy),
-            pooled,
-        )
-
-    def pool_samples(self, sites: Sites, features: Tensor, reduce: str) -> Held:
-        pooled = self._core.pool_samples(sites, self._bridge.enter(features), reduce)
-        return self._grouped(pooled, self._core.pool_samples_gradient, sites, features, reduce)
-
-    def pool_columns(self, sites: Sites, features: Tensor, reduce: str) -> Held:
-        pooled = self._core.pool_columns(sites, self._bridge.enter(features), reduce)
-        return self._grouped(pooled, self._core.pool_columns_gradient, sites, features, reduce)
-
-    def stack_columns(self, sites: Sites, features: Tensor, depth: int) -> Held:
-        stacked = self._core.stack_columns(sites, self._bridge.enter(features), depth)
-        return self._grouped(stacked, self._core.stack_columns_gradient, sites, features)
-
-    def _grouped(
-        self, result: Held, derive: Callable[..., Any], sites: Sites, features: Tensor, *how: str
-    ) -> Held:
-        bridge = self._bridge
-        return result[0], _apply(
-            Computed,
-            lambda: bridge.leave(result[1]),
-            lambda dy, x: bridge.call(derive, sites, x, dy, *how),
-            features,
-        )
 
 
 def backend_on(device: torch.device) -> AutogradBackend:

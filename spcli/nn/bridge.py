@@ -38,14 +38,9 @@ class Bridge:
 
     def call(self, method: Callable[..., Features], *arguments: object) -> Tensor:
         """Call one of the core's methods, with torch's tensors in place of its features."""
-        return self.leave(method(*self._entered(arguments)))
+        return self.leave(method(*self.entered(arguments)))
 
-    def call_for_several(
-        self, method: Callable[..., Any], *arguments: object
-    ) -> tuple[Tensor, ...]:
-        return tuple(map(self.leave, method(*self._entered(arguments))))
-
-    def _entered(self, arguments: Iterable[object]) -> list[object]:
+    def entered(self, arguments: Iterable[object]) -> list[object]:
         return [self.enter(each) if isinstance(each, Tensor) else each for each in arguments]
 
 
@@ -159,20 +154,23 @@ class _Packed(NamedTuple):
 _packed: WeakKeyDictionary[UntypedStorage, dict[object, _Packed]] = WeakKeyDictionary()
 
 
-def pack(bridge: Bridge, weight: Tensor, mirrored: bool = False) -> Any:
+def pack(bridge: Bridge, weight: Tensor, bias: Tensor | None, mirrored: bool = False) -> Kernel:
     """`weight` is [out, in, *kernel], with any strides. `mirrored` reverses the kernel offsets."""
     core, by_offset = bridge.core, weight.detach().float().reshape(*weight.shape[:2], -1)
     if isinstance(core, CpuBackend):
-        return core.pack_strided_weights(by_offset.numpy()[..., :: -1 if mirrored else 1])
-    flat = (by_offset.flip(2) if mirrored else by_offset).flatten(1)
-    return core.pack_weights(bridge.enter(flat), by_offset.shape[2], Precision.FP32)
+        packed = core.pack_strided_weights(by_offset.numpy()[..., :: -1 if mirrored else 1])
+    else:
+        flat = (by_offset.flip(2) if mirrored else by_offset).flatten(1)
+        packed = core.pack_weights(bridge.enter(flat), by_offset.shape[2], Precision.FP32)
+    row = None if bias is None else bridge.enter(bias.detach()[None].to(torch.float32, copy=True))
+    return Kernel(packed, row, Precision.FP32)
 
 
 def load_kernel(
     bridge: Bridge, weight: Tensor, bias: Tensor | None, arrange: Arrange = as_stored
 ) -> Kernel:
     if not weight.is_cpu:  # Comparing would make the host wait, and a GPU packs quickly.
-        return _load_anew(bridge, arrange(weight), bias)
+        return pack(bridge, arrange(weight), bias)
     views = _packed.setdefault(weight.untyped_storage(), {})
     view = bridge.core.name, weight.storage_offset(), arrange, bias is None
     known = views.get(view)
@@ -181,12 +179,7 @@ def load_kernel(
         or not known.weight.matches(weight)
         or (known.bias is not None and bias is not None and not known.bias.matches(bias))
     ):
-        kernel = _load_anew(bridge, arrange(weight), bias)
+        kernel = pack(bridge, arrange(weight), bias)
         known = _Packed(Snapshot(weight), None if bias is None else Snapshot(bias), kernel)
         views[view] = known
     return known.kernel
-
-
-def _load_anew(bridge: Bridge, weight: Tensor, bias: Tensor | None) -> Kernel:
-    row = None if bias is None else bridge.enter(bias.detach()[None].to(torch.float32, copy=True))
-    return Kernel(pack(bridge, weight), row, Precision.FP32)

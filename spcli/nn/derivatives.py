@@ -12,11 +12,11 @@ from torch.autograd.function import once_differentiable
 from spcli.backends.compiled import Kernel
 from spcli.backends.protocol import Activation, Epilogue, Features
 from spcli.backends.sites import Pairs
-from spcli.data.precision import Precision
 from spcli.errors import SpcliError
 from spcli.nn.bridge import Bridge, load_kernel, pack
 
 Gradients = tuple[Tensor | None, ...]
+Method = Callable[..., Any]
 
 NO_EPILOGUE = Epilogue()
 
@@ -55,11 +55,9 @@ class Convolution(torch.autograd.Function):
         gradient, by_features, by_weight, by_bias = gradient.contiguous(), None, None, None
         if ctx.needs_input_grad[0]:
             mirrored = pairs.link.is_mirrored
-            packed = pack(bridge, weight.transpose(0, 1), mirrored=mirrored)
+            kernel = pack(bridge, weight.transpose(0, 1), None, mirrored)
             back = pairs if mirrored else pairs.reversed
-            by_features = run_convolution(
-                bridge, gradient, back, Kernel(packed, None, Precision.FP32)
-            )
+            by_features = run_convolution(bridge, gradient, back, kernel)
         if ctx.needs_input_grad[1]:
             flat = bridge.call(bridge.core.weight_gradient, features, gradient, pairs)
             by_weight = flat.view(weight.shape)
@@ -68,25 +66,27 @@ class Convolution(torch.autograd.Function):
         return by_features, by_weight, by_bias, None, None
 
 
-class Computed(torch.autograd.Function):
-    """Connects a result that `make` computes to its inputs.
-
-    `derive(gradient, *inputs)` returns the gradient of the one input, or a tuple with that of each.
-    """
+class Operation(torch.autograd.Function):
+    """A method of the core, with the method that derives it. The last result is the features."""
 
     @staticmethod
-    def forward(
-        ctx: Any, make: Callable[[], Tensor], derive: Callable[..., Any], *inputs: Tensor
-    ) -> Tensor:
-        ctx.derive = derive
-        ctx.save_for_backward(*inputs)
-        return make()
+    def forward(ctx: Any, bridge: Bridge, method: Method, derive: Method, *arguments: Any) -> Any:
+        ctx.save_for_backward(*[each for each in arguments if isinstance(each, Tensor)])
+        ctx.others = [None if isinstance(each, Tensor) else each for each in arguments]
+        ctx.bridge, ctx.derive = bridge, derive
+        result = method(*bridge.entered(arguments))
+        if isinstance(result, tuple):
+            return result[0], bridge.leave(result[1])
+        return bridge.leave(result)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> Gradients:
-        found = ctx.derive(gradient, *ctx.saved_tensors)
-        return None, None, *(found if isinstance(found, tuple) else (found,))
+    def backward(ctx: Any, *gradients: Tensor) -> Gradients:
+        bridge, saved = ctx.bridge, iter(ctx.saved_tensors)
+        arguments = [next(saved) if other is None else other for other in ctx.others]
+        found = ctx.derive(*bridge.entered([gradients[-1], *arguments]))
+        by_tensor = map(bridge.leave, found if isinstance(found, tuple) else [found])
+        return None, None, None, *[next(by_tensor) if x is None else None for x in ctx.others]
 
 
 class Softmax(torch.autograd.Function):
@@ -103,7 +103,7 @@ class Softmax(torch.autograd.Function):
         return bridge.call(bridge.core.softmax_gradient, result, gradient), None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Norm:
     """A batch norm's parameters and mode for one call."""
 
@@ -112,9 +112,7 @@ class Norm:
     running_mean: Tensor
     running_var: Tensor
     eps: float
-    momentum: float | None = (
-        None  # None = None | If set, the batch's statistics are used and recorded.
-    )
+    momentum: float | None = None  # If set, the batch's statistics are used and recorded.
     group: Any = None  # The process group whose rows together make the batch.
 
 
@@ -145,6 +143,7 @@ class Statistics:
     scale: Tensor
     shift: Tensor
     rows: int  # The rows in the batch, or zero if the running statistics are used.
+    group: Any
 
     @classmethod
     def of(cls, bridge: Bridge, features: Tensor, norm: Norm) -> "Statistics":
@@ -155,7 +154,7 @@ class Statistics:
             _record(norm.running_var, variance * (rows / (rows - 1)), norm.momentum)
         deviation = _root(variance + norm.eps)
         scale = norm.weight.double() / deviation
-        return cls(mean, deviation, scale, norm.bias.double() - mean * scale, rows)
+        return cls(mean, deviation, scale, norm.bias.double() - mean * scale, rows, norm.group)
 
     def for_epilogue(self, bridge: Bridge) -> list[Features]:
         return _as_rows(bridge, self.scale, self.shift)
@@ -219,7 +218,7 @@ class ApplyEpilogue(torch.autograd.Function):
     ) -> Tensor:
         core, terms = bridge.core, None
         if norm is not None:
-            ctx.statistics, ctx.group = Statistics.of(bridge, features, norm), norm.group
+            ctx.statistics = Statistics.of(bridge, features, norm)
             terms = ctx.statistics.for_epilogue(bridge)
         added = None if residual is None else bridge.enter(residual)
         activated = None  # What the activation's gradient is computed from.
@@ -239,21 +238,18 @@ class ApplyEpilogue(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
         (features, activated), bridge = ctx.saved_tensors, ctx.bridge
-        gradient = gradient.contiguous()
+        gradient, core = gradient.contiguous(), bridge.core
         if ctx.activation is not None:
-            derive = bridge.core.activation_gradient
-            gradient = bridge.call(derive, activated, gradient, ctx.activation)
+            gradient = bridge.call(core.activation_gradient, activated, gradient, ctx.activation)
         by_residual = gradient if ctx.needs_input_grad[1] else None
         if features is None:
             return gradient, by_residual, None, None, None, None, None
-        by_features, *learnt = _norm_gradients(
-            bridge, features, gradient, ctx.statistics, ctx.group
-        )
+        by_features, *learnt = _norm_gradients(bridge, features, gradient, ctx.statistics)
         return by_features, by_residual, *learnt, None, None, None
 
 
 def _norm_gradients(
-    bridge: Bridge, features: Tensor, gradient: Tensor, statistics: Statistics, group: Any
+    bridge: Bridge, features: Tensor, gradient: Tensor, statistics: Statistics
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the features, weight and bias. The last two are this process's share."""
     scale, mean, deviation = statistics.scale, statistics.mean, statistics.deviation
@@ -262,10 +258,10 @@ def _norm_gradients(
     by_bias, moment = channel_sums(bridge, gradient, features, centres).double()
     by_weight = (moment - by_bias * (mean - centre)) / deviation
     if statistics.rows:
-        all_by_weight, all_by_bias = _summed_over(group, torch.stack([by_weight, by_bias]))
+        weight_sum, bias_sum = _summed_over(statistics.group, torch.stack([by_weight, by_bias]))
         share = scale * (-1 / statistics.rows)
-        slope = share * all_by_weight / deviation
-        terms = torch.stack([scale, mean, slope, share * all_by_bias - slope * (mean - centre)])
+        slope = share * weight_sum / deviation
+        terms = torch.stack([scale, mean, slope, share * bias_sum - slope * (mean - centre)])
         by_features = bridge.call(bridge.core.norm_gradient, features, gradient, terms.float())
     else:
         scaling = Epilogue(_as_rows(bridge, scale, zero))

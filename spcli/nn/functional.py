@@ -7,16 +7,14 @@ A weight is [out, in, *kernel], with any strides, and a bias is [out]. `stride`,
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 
-from spcli.backends.protocol import Backend, Loaded
-from spcli.errors import SpcliError, listing, suggest
+from spcli.errors import SpcliError, listing
 from spcli.nn.derivatives import Norm
-from spcli.nn.tensor import SparseTensor, check_weights, load_weights, make_layer, run_layer
+from spcli.nn.tensor import SparseTensor, run_layer
 from spcli.nn.torch_integration import eager
-from spcli.ops import LAYERS
-from spcli.ops.layer import Layer, Node
+from spcli.ops import make_layer
+from spcli.ops.layer import Node
 
 __all__ = [
     "add", "apply", "avg_pool", "batch_norm", "bev", "clamp", "concat", "conv", "conv_transpose",
@@ -43,25 +41,17 @@ def apply(
         weights: Its parameters by name, such as "weight" and "bias".
         settings: Its settings, as in a config.
     """
-    return run_layer(_layer(op, **settings), inputs, partial(_load, weights or {}))
+    return run_layer(make_layer(op, op, **settings), inputs, partial(_checked, weights or {}))
 
 
-def _load(
-    weights: Mapping[str, Tensor | None], node: Node, backend: Backend, device: torch.device
-) -> Loaded:
+def _checked(weights: Mapping[str, Tensor | None], node: Node) -> dict[str, Tensor]:
     present = {key: values for key, values in weights.items() if values is not None}
     if present.keys() != node.parameters.keys():
         raise SpcliError(
             f"with these settings {node.name} has the weights {listing(node.parameters)}, "
             f"but it was passed {listing(present)}"
         )
-    return load_weights(present, node, backend, device)
-
-
-def _layer(op: str, **settings: object) -> Layer:
-    if op not in LAYERS:
-        raise SpcliError(f"there is no layer '{op}'", suggest(op, LAYERS, "layers"))
-    return make_layer(LAYERS[op], op, **settings)
+    return present
 
 
 def _weighted(
@@ -112,9 +102,8 @@ def conv_transpose(
 ) -> SparseTensor:
     """The transposed convolution of `tensor` with `weight`, plus `bias`, at every site reached."""
     window = {"stride": stride, "padding": padding, "dilation": dilation}
-    return _weighted(
-        "conv_transpose", tensor, weight, bias, output_padding=output_padding, **window
-    )
+    window["output_padding"] = output_padding
+    return _weighted("conv_transpose", tensor, weight, bias, **window)
 
 
 def inverse_conv(
@@ -129,10 +118,11 @@ def inverse_conv(
 ) -> SparseTensor:
     """Convolve back onto the sites of `fine`, through the window that led from it to `tensor`."""
     window = {"stride": stride, "padding": padding, "dilation": dilation}
-    undone = _layer("conv", out=1, kernel=tuple(weight.shape[2:]), **window)
-    layer = _layer("inverse_conv", out=len(weight), bias=bias is not None, undo=undone.name)
-    load = partial(_load, {"weight": weight, "bias": bias})
-    return run_layer(layer, (tensor, fine), load, undone)
+    undone = make_layer("conv", "conv", out=1, kernel=tuple(weight.shape[2:]), **window)
+    settings = {"out": len(weight), "bias": bias is not None, "undo": undone.name}
+    layer = make_layer("inverse_conv", "inverse_conv", **settings)
+    weights = partial(_checked, {"weight": weight, "bias": bias})
+    return run_layer(layer, (tensor, fine), weights, undone)
 
 
 def linear(tensor: SparseTensor, weight: Tensor, bias: Tensor | None = None) -> SparseTensor:
@@ -152,12 +142,8 @@ def batch_norm(
 ) -> SparseTensor:
     """As `torch.nn.functional.batch_norm`, with the same arguments, over the tensor's sites."""
     norm = Norm(weight, bias, running_mean, running_var, eps, momentum if training else None)
-
-    def load(node: Node, backend: Backend, device: torch.device) -> Norm:
-        check_weights(node, vars(norm), device)
-        return norm
-
-    return run_layer(_layer("batch_norm", eps=eps), (tensor,), load)
+    layer = make_layer("batch_norm", "batch_norm", eps=eps)
+    return run_layer(layer, [tensor], lambda _: vars(norm))
 
 
 def layer_norm(

@@ -1,32 +1,36 @@
-"""The base of all layer modules, and the layers without a window: norms, activations, joins.
+"""A module for each layer type. Its arguments are the layer's settings in a config."""
 
-A module's arguments are its layer's settings in a config.
-"""
-
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import msgspec
 import torch
 
-from spcli.backends.protocol import Backend, Loaded
-from spcli.nn.derivatives import Norm, norm_of
+from spcli.errors import SpcliError
+from spcli.nn.derivatives import norm_of
 from spcli.nn.functional import Steps
-from spcli.nn.tensor import SparseTensor, check_weights, load_weights, make_layer, run_layer
+from spcli.nn.tensor import SparseTensor, run_layer
 from spcli.nn.torch_integration import keep_sparse_when_synchronized
-from spcli.ops import activations, channels, joins, norms, pooling, rearrange
+from spcli.ops import make_layer
 from spcli.ops.layer import Layer, Node
 
 
 class LayerModule(torch.nn.Module):
-    """A module that runs one layer of `spcli.ops`."""
+    """A module that runs one layer of `spcli.ops`. A subclass names its type by `op=`."""
 
+    _op: ClassVar[str]
     _layer: Layer
     _undone: Layer | None = None  # For an inverse convolution, the layer that it undoes.
 
-    def __init__(self, kind: type[Layer], **settings: object) -> None:
+    def __init_subclass__(cls, op: str | None = None, **more: Any) -> None:
+        super().__init_subclass__(**more)
+        if op is not None:
+            cls._op = op
+
+    def __init__(self, **settings: object) -> None:
         super().__init__()
-        self._layer = make_layer(kind, type(self).__name__, **settings)
+        self._layer = make_layer(self._op, type(self).__name__, **settings)
 
     def _current_layer(self) -> Layer:
         """The layer with the changes that torch's users make later, such as adding a bias."""
@@ -36,12 +40,11 @@ class LayerModule(torch.nn.Module):
         # A parametrized or pruned bias is an attribute, but no longer a parameter.
         return msgspec.structs.replace(layer, bias=getattr(self, "bias", None) is not None)
 
-    def _load(self, node: Node, backend: Backend, device: torch.device) -> Loaded:
-        weights = {key: getattr(self, key) for key in node.parameters}
-        return load_weights(weights, node, backend, device)
+    def _weights(self, node: Node) -> Mapping[str, Any]:
+        return {key: getattr(self, key) for key in node.parameters}
 
     def _run(self, *tensors: SparseTensor) -> SparseTensor:
-        return run_layer(self._current_layer(), tensors, self._load, self._undone)
+        return run_layer(self._current_layer(), tensors, self._weights, self._undone)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Older pickles hold the layer under the name `layer`."""
@@ -60,7 +63,157 @@ class SingleInput(LayerModule):
         return self._run(tensor)
 
 
-class GlobalPool(SingleInput):
+class _Weighted(LayerModule):
+    def __init__(self, channels: tuple[int, int], size: Steps, axes: int, **settings: Any) -> None:
+        """`channels` is (in, out). The parameters start as those of torch's dense layers do."""
+        super().__init__(out=channels[1], **settings)
+        weight = torch.empty(*channels[::-1], *((size,) * axes if isinstance(size, int) else size))
+        bound = 1 / math.sqrt(weight[0].numel())
+        self.weight = torch.nn.Parameter(weight.uniform_(-bound, bound))
+        bias = torch.empty(len(weight)).uniform_(-bound, bound)
+        self.register_parameter("bias", torch.nn.Parameter(bias) if settings["bias"] else None)
+
+
+class SubmConv(_Weighted, SingleInput, op="subm_conv"):
+    """A submanifold convolution: its output has exactly the sites of its input.
+
+    The arguments are those of `Conv`, but `padding` can only move an even kernel. An odd kernel is
+    always centred.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel: Steps,
+        *,
+        padding: Steps | None = None,
+        dilation: Steps = 1,
+        bias: bool = False,
+        axes: int = 3,
+    ) -> None:
+        window = {"kernel": kernel, "padding": padding, "dilation": dilation}
+        super().__init__((in_channels, out_channels), kernel, axes, bias=bias, **window)
+
+
+class Conv(_Weighted, SingleInput, op="conv"):
+    """A sparse convolution that makes new sites. Its weight is [out, in, *kernel].
+
+    Args:
+        in_channels: The input's channels.
+        out_channels: The output's channels.
+        kernel: The window's size. This and the next three take one number, or one for each axis.
+        stride: The step between windows.
+        padding: The empty cells added on both sides of each axis.
+        dilation: The spacing of the kernel's offsets.
+        sites: "touched" makes a site wherever the window covers an input, as spconv does. "floor"
+            divides the input's coordinates by the stride, as MinkowskiEngine does.
+        bias: Whether to add a learnt bias.
+        axes: 2 or 3, if `kernel` is one number.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel: Steps,
+        stride: Steps = 1,
+        padding: Steps = 0,
+        *,
+        dilation: Steps = 1,
+        sites: str = "touched",
+        bias: bool = False,
+        axes: int = 3,
+    ) -> None:
+        window = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
+        super().__init__(
+            (in_channels, out_channels), kernel, axes, bias=bias, sites=sites, **window
+        )
+
+
+class ConvTranspose(_Weighted, SingleInput, op="conv_transpose"):
+    """A transposed convolution, with a site wherever an input's window reaches.
+
+    The arguments are those of `Conv`. `output_padding` adds cells at the end of each axis of the
+    output's grid. The weight is [out, in, *kernel], unlike torch's.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel: Steps,
+        stride: Steps = 1,
+        padding: Steps = 0,
+        *,
+        dilation: Steps = 1,
+        output_padding: Steps = 0,
+        bias: bool = False,
+        axes: int = 3,
+    ) -> None:
+        window = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
+        window["output_padding"] = output_padding
+        super().__init__((in_channels, out_channels), kernel, axes, bias=bias, **window)
+
+
+class InverseConv(_Weighted, op="inverse_conv"):
+    """A transposed convolution that returns to the sites of an earlier layer's input.
+
+    `undo` is that layer: a convolution or a pool, whose window this one uses. The other arguments
+    are those of `Conv`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        undo: torch.nn.Module,
+        *,
+        bias: bool = False,
+        axes: int = 3,
+    ) -> None:
+        if not isinstance(undo, Conv | SubmConv | _Pool):
+            raise SpcliError(f"InverseConv undoes a conv or a pool, not {type(undo).__name__}")
+        undone: Any = undo._layer  # noqa: SLF001
+        kernel = undone.kernel if isinstance(undo, _Pool) else undo.weight.shape[2:]
+        super().__init__((in_channels, out_channels), kernel, axes, bias=bias, undo=undone.name)
+        self._undone = undone
+
+    def forward(self, tensor: SparseTensor, fine: SparseTensor) -> SparseTensor:
+        """Convolve `tensor` onto the sites of `fine`, which was the input of `undo`."""
+        return self._run(tensor, fine)
+
+
+class Linear(_Weighted, SingleInput, op="linear"):
+    """Map each site's `in_channels` to `out_channels` by one matrix, with a `bias` if asked."""
+
+    def __init__(self, in_channels: int, out_channels: int, *, bias: bool = False) -> None:
+        super().__init__((in_channels, out_channels), (), 0, bias=bias)
+
+
+class _Pool(SingleInput):
+    def __init__(
+        self,
+        kernel: Steps,
+        stride: Steps = 1,
+        padding: Steps = 0,
+        *,
+        dilation: Steps = 1,
+        sites: str = "touched",
+    ) -> None:
+        window = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
+        super().__init__(sites=sites, **window)
+
+
+class MaxPool(_Pool, op="max_pool"):
+    """The maximum of the sites present in each window. The arguments are those of `Conv`."""
+
+
+class AvgPool(_Pool, op="avg_pool"):
+    """The mean of the sites present in each window. The arguments are those of `Conv`."""
+
+
+class GlobalPool(SingleInput, op="global_pool"):
     """Reduce each sample to one site at the origin.
 
     Args:
@@ -68,10 +221,10 @@ class GlobalPool(SingleInput):
     """
 
     def __init__(self, reduce: str = "mean") -> None:
-        super().__init__(pooling.GlobalPool, reduce=reduce)
+        super().__init__(reduce=reduce)
 
 
-class Bev(SingleInput):
+class Bev(SingleInput, op="bev"):
     """Drop the z axis, for a bird's-eye view.
 
     Args:
@@ -80,10 +233,10 @@ class Bev(SingleInput):
     """
 
     def __init__(self, reduce: str = "stack") -> None:
-        super().__init__(pooling.Bev, reduce=reduce)
+        super().__init__(reduce=reduce)
 
 
-class Rescale(SingleInput):
+class Rescale(SingleInput, op="rescale"):
     """Multiply the coordinates, which puts the same rows on a finer grid.
 
     Args:
@@ -91,10 +244,10 @@ class Rescale(SingleInput):
     """
 
     def __init__(self, factor: Steps) -> None:
-        super().__init__(rearrange.Rescale, factor=factor)
+        super().__init__(factor=factor)
 
 
-class Rearrange(SingleInput):
+class Rearrange(SingleInput, op="rearrange"):
     """Transpose and then reshape each sample, as a dense [channels, *shape] array.
 
     Args:
@@ -105,106 +258,81 @@ class Rearrange(SingleInput):
     def __init__(
         self, order: Sequence[int] | None = None, shape: Sequence[int] | None = None
     ) -> None:
-        super().__init__(rearrange.Rearrange, order=order, shape=shape)
+        super().__init__(order=order, shape=shape)
 
 
-class LeakyReLU(SingleInput):
+class LeakyReLU(SingleInput, op="leaky_relu"):
     """x where it is positive, and `slope` * x elsewhere."""
 
     def __init__(self, slope: float = 0.01) -> None:
-        super().__init__(activations.LeakyRelu, slope=slope)
+        super().__init__(slope=slope)
 
 
-class Clamp(SingleInput):
+class Clamp(SingleInput, op="clamp"):
     """Limit each feature to the range from `min` to `max`. Either may be None."""
 
     def __init__(self, min: float | None = None, max: float | None = None) -> None:
-        super().__init__(activations.Clamp, min=min, max=max)
+        super().__init__(min=min, max=max)
 
 
-class SliceChannels(SingleInput):
+class SliceChannels(SingleInput, op="slice_channels"):
     """Keep the channels from `start` up to but excluding `stop`."""
 
     def __init__(self, start: int = 0, stop: int | None = None) -> None:
-        super().__init__(channels.SliceChannels, start=start, stop=stop)
+        super().__init__(start=start, stop=stop)
 
 
-class SumChannels(SingleInput):
+class SumChannels(SingleInput, op="sum_channels"):
     """Sum each run of `group` adjacent channels into one."""
 
     def __init__(self, group: int) -> None:
-        super().__init__(channels.SumChannels, group=group)
+        super().__init__(group=group)
 
 
-class _Plain(LayerModule):
-    _kind: type[Layer]
-
-    def __init__(self) -> None:
-        super().__init__(self._kind)
-
-
-class ReLU(_Plain, SingleInput):
+class ReLU(SingleInput, op="relu"):
     """max(x, 0) of each feature."""
 
-    _kind = activations.Relu
 
-
-class GELU(_Plain, SingleInput):
+class GELU(SingleInput, op="gelu"):
     """The Gaussian error linear unit, in its exact form with erf."""
 
-    _kind = activations.Gelu
 
-
-class SiLU(_Plain, SingleInput):
+class SiLU(SingleInput, op="silu"):
     """x * sigmoid(x) of each feature."""
 
-    _kind = activations.Silu
 
-
-class Sigmoid(_Plain, SingleInput):
+class Sigmoid(SingleInput, op="sigmoid"):
     """1 / (1 + exp(-x)) of each feature."""
 
-    _kind = activations.Sigmoid
 
-
-class Softmax(_Plain, SingleInput):
+class Softmax(SingleInput, op="softmax"):
     """Softmax over the channels of each site."""
 
-    _kind = activations.Softmax
 
-
-class Densify(_Plain, SingleInput):
+class Densify(SingleInput, op="densify"):
     """Give every cell of a bounded grid a site, with zeros where there was none."""
 
-    _kind = rearrange.Densify
 
-
-class Multiply(_Plain):
+class Multiply(LayerModule, op="multiply"):
     """The product of two tensors on the same sites."""
-
-    _kind = joins.Multiply
 
     def forward(self, first: SparseTensor, second: SparseTensor) -> SparseTensor:
         """`first` or `second` is broadcast if it has one channel, or comes from `GlobalPool`."""
         return self._run(first, second)
 
 
-class _Joining(_Plain):
+class _Joining(LayerModule):
     def forward(self, first: SparseTensor, *others: SparseTensor) -> SparseTensor:
         """Join `first` with one or more `others`."""
         return self._run(first, *others)
 
 
-class Add(_Joining):
+class Add(_Joining, op="add"):
     """The sum of tensors by coordinate, on the union of their sites."""
 
-    _kind = joins.Add
 
-
-class Concat(_Joining):
+class Concat(_Joining, op="concat"):
     """Concatenate the channels of tensors that have the same sites."""
-
-    _kind = joins.Concat
 
 
 class BatchNorm(SingleInput, torch.nn.BatchNorm1d):  # type: ignore[misc]
@@ -218,12 +346,10 @@ class BatchNorm(SingleInput, torch.nn.BatchNorm1d):  # type: ignore[misc]
 
     def __init__(self, channels: int, eps: float = 1e-5, momentum: float | None = 0.1) -> None:
         torch.nn.BatchNorm1d.__init__(self, channels, eps, momentum)
-        self._layer = make_layer(norms.BatchNorm, type(self).__name__, eps=eps)
+        self._layer = make_layer("batch_norm", type(self).__name__, eps=eps)
 
-    def _load(self, node: Node, backend: Backend, device: torch.device) -> Norm:
-        norm = norm_of(self)
-        check_weights(node, vars(norm), device)
-        return norm
+    def _weights(self, node: Node) -> Mapping[str, Any]:
+        return vars(norm_of(self))
 
 
 class SyncBatchNorm(BatchNorm):
@@ -250,7 +376,7 @@ class LayerNorm(SingleInput, torch.nn.LayerNorm):  # type: ignore[misc]
 
     def __init__(self, channels: int, eps: float = 1e-5) -> None:
         torch.nn.LayerNorm.__init__(self, channels, eps)
-        self._layer = make_layer(norms.LayerNorm, type(self).__name__, eps=eps)
+        self._layer = make_layer("layer_norm", type(self).__name__, eps=eps)
 
     def _current_layer(self) -> Layer:
         return msgspec.structs.replace(self._layer, eps=self.eps)

@@ -4,7 +4,7 @@
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from spcli.io.files import PathLike
 from spcli.io.weights.files import write_weights
 from spcli.nn.autograd import backend_on
 from spcli.nn.layers import BatchNorm, LayerModule, SingleInput
-from spcli.nn.tensor import SparseTensor, on_sites, sites_of, spec_of
+from spcli.nn.tensor import SparseTensor, load_weights, on_sites, sites_of, spec_of
 from spcli.nn.torch_integration import children_of, eager, only_runs
 from spcli.ops.convolutions import Weighted
 from spcli.ops.layer import INPUT, Layer, Node
@@ -111,8 +111,10 @@ class Network(torch.nn.Module):
     def _run_fused(self, graph: Graph, source: SparseTensor, wanted: set[str]) -> Tensors:
         device = source.features.device
         backend, steps = backend_on(device), needed_steps(plan_steps(graph), wanted)
-        nodes = (node for step in steps for node in step)
-        loaded = {n.name: self._child(n.name)._load(n, backend, device) for n in nodes}
+        loaded = {
+            node.name: load_weights(self._child(node.name)._weights, node, backend, device)
+            for node in chain(*steps)
+        }
         plan = plan_run(steps, loaded, wanted, graph.precisions(Precision.FP32))
         results = Run(backend, loaded).execute(plan, {INPUT: (sites_of(source), source.features)})
         return {name: on_sites(*held, graph.specs[name], [source]) for name, held in results}
@@ -132,9 +134,8 @@ class Network(torch.nn.Module):
         """A block's inputs are the tensors that its layers read from outside it."""
         members = [node.name for node in nodes]
         reads = list(dict.fromkeys(name for n in nodes for name in n.reads if name not in members))
-        result = (
-            self._config.results[path] if self._config.results.get(path) in members else members[-1]
-        )
+        results_of = self._config.results
+        result = results_of[path] if results_of.get(path) in members else members[-1]
 
         def run(*inputs: SparseTensor) -> SparseTensor:
             outside = dict(zip(reads, inputs, strict=True))

@@ -22,7 +22,7 @@ from spcli.engine.executor import warn_of_sites
 from spcli.errors import SpcliError, located
 from spcli.nn.autograd import backend_on
 from spcli.nn.torch_integration import FLOAT_TYPES, check_floats, eager
-from spcli.ops.joins import Add
+from spcli.ops import make_layer
 from spcli.ops.layer import Layer, Node
 
 
@@ -153,7 +153,7 @@ class SparseTensor:
         """The sum by coordinate, on the union of the sites."""
         if not isinstance(other, SparseTensor):
             return NotImplemented
-        return run_layer(_ADD, (self, other), lambda *_: None)
+        return run_layer(_ADD, (self, other), lambda _: {})
 
     def __len__(self) -> int:
         return len(self._sites)
@@ -199,18 +199,10 @@ def _check(features: Any, rows: int) -> None:
         raise SpcliError(f"features has shape {list(features.shape)}, not [{rows}, channels]")
 
 
-Load = Callable[[Node, Backend, torch.device], Loaded]
+# Gives a layer's parameters by name, once its node says which those are.
+Weights = Callable[[Node], Mapping[str, Any]]
 
-
-def make_layer(kind: type[Layer], name: str, **settings: object) -> Layer:
-    """A layer of this type, whose settings are checked as those of a config are."""
-    try:
-        return msgspec.convert({"name": name, "from": [], **settings}, kind)
-    except msgspec.ValidationError as error:
-        raise SpcliError(f"{name}: {str(error).replace('$.', '')}") from None
-
-
-_ADD = make_layer(Add, "add")
+_ADD = make_layer("add", "add")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -226,26 +218,21 @@ def _bind(layer: Layer, specs: tuple[TensorSpec, ...], undone: Layer | None) -> 
         return layer.bind(specs, earlier)
 
 
-def check_weights(node: Node, weights: Mapping[str, Tensor], device: torch.device) -> None:
+def load_weights(source: Weights, node: Node, backend: Backend, device: torch.device) -> Loaded:
+    weights = source(node)
     for key, shape in node.parameters.items():
         name, found = f"'{node.name}.{key}'", weights[key]
         if found.shape != shape:
             raise SpcliError(f"{name} is {list(found.shape)}, and this input needs {list(shape)}")
         check_floats(name, found, device)
-
-
-def load_weights(
-    weights: Mapping[str, Any], node: Node, backend: Backend, device: torch.device
-) -> Loaded:
-    check_weights(node, weights, device)
     return node.layer.load(node, backend, weights, Precision.FP32)
 
 
 @eager
 def run_layer(
-    layer: Layer, inputs: Sequence[SparseTensor], load: Load, undone: Layer | None = None
+    layer: Layer, inputs: Sequence[SparseTensor], weights: Weights, undone: Layer | None = None
 ) -> SparseTensor:
-    """Run a layer with gradients. `load` supplies its parameters.
+    """Run a layer with gradients.
 
     For an inverse convolution, `undone` is the earlier layer, and the last input is that layer's.
     """
@@ -257,7 +244,7 @@ def run_layer(
         if (other := tensor.features.device) != first.device:
             raise SpcliError(f"one input is on {first.device}, and another on {other}")
     node, backend = _bind(layer, tuple(t._spec for t in inputs), undone), backend_on(first.device)
-    loaded = load(node, backend, first.device)
+    loaded = load_weights(weights, node, backend, first.device)
     held = [(tensor._sites, tensor.features.float()) for tensor in inputs]
     try:
         sites, features = node.layer.run(node, backend, loaded, held)

@@ -3,8 +3,11 @@
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import msgspec
+
+from spcli.errors import SpcliError, suggest
 from spcli.ops.layer import Layer
 
 
@@ -30,3 +33,13 @@ for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
 
 LAYERS = layer_types(Layer)  # type: ignore[type-abstract]
+
+
+def make_layer(op: str, name: str, sources: Sequence[str] = (), /, **settings: object) -> Layer:
+    """A layer of this type, whose settings are checked as those of a config are."""
+    if op not in LAYERS:
+        raise SpcliError(f"there is no layer '{op}'", suggest(op, LAYERS, "layers"))
+    try:
+        return msgspec.convert({"name": name, "from": sources, **settings}, LAYERS[op])
+    except msgspec.ValidationError as error:
+        raise SpcliError(f"{name}: {str(error).replace('$.', '')}") from None

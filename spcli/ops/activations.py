@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
@@ -31,8 +30,8 @@ class ActivationLayer(SiteWise, frozen=True, kw_only=True):
     """An activation that the core implements under the `op`'s name, and can fuse as an epilogue."""
 
     @property
-    @abstractmethod
-    def activation(self) -> Activation: ...
+    def activation(self) -> Activation:
+        return Activation(self.op)
 
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
         return Node(self, inputs, inputs[0])
@@ -41,17 +40,14 @@ class ActivationLayer(SiteWise, frozen=True, kw_only=True):
         ((sites, features),) = inputs
         return sites, backend.apply(features, Epilogue(activation=self.activation))
 
+    def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
+        """By default, torch's function of the same name."""
+        return inputs[0].with_values(getattr(oracle.functional, self.op)(inputs[0].values))
+
 
 class Relu(ActivationLayer, frozen=True, kw_only=True, tag="relu"):
-    @property
-    def activation(self) -> Activation:
-        return Activation("relu")
-
     def error_bound(self, node: Node) -> Summed:
         return Summed(0, selects=True)
-
-    def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
-        return inputs[0].with_values(inputs[0].values.relu())
 
 
 class LeakyRelu(ActivationLayer, frozen=True, kw_only=True, tag="leaky_relu"):
@@ -95,34 +91,25 @@ class Clamp(ActivationLayer, frozen=True, kw_only=True, tag="clamp"):
         return inputs[0].with_values(inputs[0].values.clamp(low, high))
 
 
-class Gelu(ActivationLayer, frozen=True, kw_only=True, tag="gelu"):
-    @property
-    def activation(self) -> Activation:
-        return Activation("gelu")
+class Gated(ActivationLayer, frozen=True, kw_only=True):
+    """x times a gate between 0 and 1. The slope of such a function is below 1.13."""
 
     def error_bound(self, node: Node) -> Curved:
-        return Curved(_gated_error, _as_upstream, 2 * _EXP_TERMS)
+        def result_error(at: Point, error: Array, unit: float) -> Array:
+            rounding = _EXP_TERMS * Precision.FP32.unit * np.abs(at.given) + unit * np.abs(
+                at.result
+            )
+            return np.asarray(1.13 * error + rounding + _UNDERFLOW)
 
-    def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
-        return inputs[0].with_values(oracle.functional.gelu(inputs[0].values))
-
-
-class Silu(ActivationLayer, frozen=True, kw_only=True, tag="silu"):
-    @property
-    def activation(self) -> Activation:
-        return Activation("silu")
-
-    def error_bound(self, node: Node) -> Curved:
-        return Curved(_gated_error, _as_upstream, 2 * _EXP_TERMS)
-
-    def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
-        return inputs[0].with_values(oracle.functional.silu(inputs[0].values))
+        return Curved(result_error, _as_upstream, 2 * _EXP_TERMS)
 
 
-def _gated_error(at: Point, error: Array, unit: float) -> Array:
-    """The error of x times a gate between 0 and 1. The slope of such a function is below 1.13."""
-    rounding = _EXP_TERMS * Precision.FP32.unit * np.abs(at.given) + unit * np.abs(at.result)
-    return np.asarray(1.13 * error + rounding + _UNDERFLOW)
+class Gelu(Gated, frozen=True, kw_only=True, tag="gelu"):
+    """The gate is the normal distribution function, in its exact form with erf."""
+
+
+class Silu(Gated, frozen=True, kw_only=True, tag="silu"):
+    """The gate is the sigmoid."""
 
 
 def _as_upstream(at: Point, upstream: Array, key: str) -> Array:
@@ -131,10 +118,6 @@ def _as_upstream(at: Point, upstream: Array, key: str) -> Array:
 
 class Sigmoid(ActivationLayer, frozen=True, kw_only=True, tag="sigmoid"):
     gives_probabilities: ClassVar[bool] = True
-
-    @property
-    def activation(self) -> Activation:
-        return Activation("sigmoid")
 
     def error_bound(self, node: Node) -> Curved:
         def result_error(at: Point, error: Array, unit: float) -> Array:
@@ -145,9 +128,6 @@ class Sigmoid(ActivationLayer, frozen=True, kw_only=True, tag="sigmoid"):
             return np.asarray(at.result * upstream + 2.0**-90)
 
         return Curved(result_error, gradient_size, _EXP_GRADIENT_TERMS + node.output.channels)
-
-    def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
-        return inputs[0].with_values(inputs[0].values.sigmoid())
 
 
 class Softmax(SiteWise, frozen=True, kw_only=True, tag="softmax"):

@@ -15,14 +15,7 @@ from spcli.data.settings import Channels, Count, Margins, Steps
 from spcli.errors import SpcliError, listing, sizes
 from spcli.ops.bounds import Summed
 from spcli.ops.layer import Node
-from spcli.ops.windows import (
-    SiteRule,
-    Windowed,
-    bind_strided,
-    per_axis,
-    resampled,
-    stated_geometry,
-)
+from spcli.ops.windows import SiteRule, Windowed, bind_strided, per_axis, resampled, window_of
 
 if TYPE_CHECKING:
     from spcli.reference.dense import Oracle
@@ -91,7 +84,7 @@ class SubmConv(Weighted, frozen=True, kw_only=True, tag="subm_conv"):
     def bind_window(self, source: TensorSpec, earlier: Mapping[str, Node]) -> Node:
         kernel, dilation = (per_axis(self, key, source.axes) for key in ("kernel", "dilation"))
         centred = tuple((k - 1) // 2 * d for k, d in zip(kernel, dilation, strict=True))
-        geometry = stated_geometry(self, source.axes, centred if self.padding is None else None)
+        geometry = window_of(self, source.axes, centred if self.padding is None else None)
         if max(geometry.stride) > 1:
             raise SpcliError(
                 "subm_conv keeps its sites, so its stride is 1", "To stride, use op: conv."
@@ -134,7 +127,7 @@ class ConvTranspose(Weighted, frozen=True, kw_only=True, tag="conv_transpose"):
     output_padding: Margins = 0
 
     def bind_window(self, source: TensorSpec, earlier: Mapping[str, Node]) -> Node:
-        geometry = replace(stated_geometry(self, source.axes), transposed=True)
+        geometry = replace(window_of(self, source.axes), transposed=True)
         output = resampled(source, geometry, per_axis(self, "output_padding", source.axes))
         return Node(self, (source,), output, geometry=geometry, site_rule=geometry)
 
@@ -171,9 +164,8 @@ class InverseConv(Weighted, frozen=True, kw_only=True, tag="inverse_conv"):
                 f"its kernel is that of '{self.undo}', {sizes(kernel)}", "Remove 'kernel'."
             )
         geometry = replace(undone.geometry, transposed=True)
-        return Node(
-            self, (source,), undone.inputs[0], geometry=geometry, sites_of=undone.sources[0]
-        )
+        fine, fine_name = undone.inputs[0], undone.sources[0]
+        return Node(self, (source,), fine, geometry=geometry, sites_of=fine_name)
 
     def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
         x, fine = inputs

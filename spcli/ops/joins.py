@@ -1,4 +1,4 @@
-"""The layers with several inputs. They combine tensors by coordinate, never by row."""
+"""The layers that join tensors, by coordinate and never by row, and that split or sum channels."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 from spcli.backends.protocol import Backend, Epilogue, Features, Held, Loaded
 from spcli.backends.sites import Sites
 from spcli.data.geometry import Box, Geometry, TensorSpec
+from spcli.data.settings import Channels
 from spcli.errors import SpcliError
 from spcli.ops.background import Background, joined
 from spcli.ops.bounds import BLOCK_TERMS, Summed
@@ -103,9 +104,8 @@ class Concat(SiteWise, frozen=True, kw_only=True, tag="concat"):
         return inputs[0][0], backend.concatenate([features for _, features in inputs])
 
     def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
-        return oracle.shared_grid(inputs).with_values(
-            oracle.torch.cat([x.values for x in inputs], 1)
-        )
+        values = oracle.torch.cat([x.values for x in inputs], 1)
+        return oracle.shared_grid(inputs).with_values(values)
 
 
 class Multiply(SiteWise, frozen=True, kw_only=True, tag="multiply"):
@@ -183,3 +183,58 @@ def _require_equal_sites(layer: Layer, backend: Backend, inputs: Sequence[Held])
                 f"and '{name}' has {len(sites):,} that are not the same",
                 "Return to the earlier sites with inverse_conv, or join them with add.",
             )
+
+
+class SliceChannels(SiteWise, frozen=True, kw_only=True, tag="slice_channels"):
+    """As `features[:, start:stop]`, but an end beyond the channels is refused."""
+
+    start: int = 0
+    stop: int | None = None
+
+    def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
+        (source,) = inputs
+        kept = range(source.channels)[self.start : self.stop]
+        if not kept or max(abs(self.start), abs(self.stop or 0)) > source.channels:
+            stop = source.channels if self.stop is None else self.stop
+            raise SpcliError(
+                f"channels {self.start} to {stop} are not a range of the input's {source.channels}",
+                "'start' is the first channel to keep, and 'stop' is the one after the last.",
+            )
+        return Node(self, inputs, replace(source, channels=len(kept)))
+
+    def error_bound(self, node: Node) -> Summed:
+        return Summed(0)
+
+    def run(self, node: Node, backend: Backend, loaded: Loaded, inputs: Sequence[Held]) -> Held:
+        ((sites, features),) = inputs
+        kept = range(node.inputs[0].channels)[self.start : self.stop]
+        return sites, backend.slice_channels(features, kept.start, kept.stop)
+
+    def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
+        return inputs[0].with_values(inputs[0].values[:, self.start : self.stop])
+
+
+class SumChannels(SiteWise, frozen=True, kw_only=True, tag="sum_channels"):
+    """Sums each run of `group` adjacent channels."""
+
+    group: Channels
+
+    def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
+        (source,) = inputs
+        if source.channels % self.group:
+            raise SpcliError(
+                f"the input's {source.channels} channels do not divide into groups of {self.group}"
+            )
+        return Node(self, inputs, replace(source, channels=source.channels // self.group))
+
+    def error_bound(self, node: Node) -> Summed:
+        return Summed(self.group)
+
+    def run(self, node: Node, backend: Backend, loaded: Loaded, inputs: Sequence[Held]) -> Held:
+        ((sites, features),) = inputs
+        return sites, backend.sum_channels(features, self.group)
+
+    def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
+        (x,) = inputs
+        groups = x.values.reshape(len(x.values), x.channels // self.group, self.group)
+        return x.with_values(groups.sum(dim=2))

@@ -25,10 +25,21 @@ if TYPE_CHECKING:
     from spcli.reference.dense import Oracle
     from spcli.reference.values import Exact, ExactWeights
 
+_BYTES_OF_A_SITE = 48  # A site's coordinates on the host, its key and its kernel map entry.
 _BYTES_OF_A_VALUE = 160  # The indices that `placement` makes and sorts for each value.
 
 
-class Rearrange(Layer, frozen=True, kw_only=True, tag="rearrange"):
+class WholeGrid(Layer, frozen=True, kw_only=True):
+    """A layer that rounds nothing, and any of whose sites may depend on a point anywhere."""
+
+    def reach(self, node: Node, box: Box) -> None:
+        return None
+
+    def error_bound(self, node: Node) -> Summed:
+        return Summed(0)
+
+
+class Rearrange(WholeGrid, frozen=True, kw_only=True, tag="rearrange"):
     """Transposes and then reshapes each sample, as a dense [channels, x, y[, z]] array."""
 
     order: tuple[Annotated[int, Meta(ge=0, le=3)], ...] | None = None
@@ -80,12 +91,6 @@ class Rearrange(Layer, frozen=True, kw_only=True, tag="rearrange"):
     def working_bytes(self, node: Node, inputs: Sequence[int], sites: int) -> int:
         return _BYTES_OF_A_VALUE * inputs[0] * node.inputs[0].channels if self._move(node) else 0
 
-    def reach(self, node: Node, box: Box) -> None:
-        return None
-
-    def error_bound(self, node: Node) -> Summed:
-        return Summed(0)
-
     def run(self, node: Node, backend: Backend, loaded: Loaded, inputs: Sequence[Held]) -> Held:
         ((sites, features),) = inputs
         if (move := self._move(node)) is None:
@@ -121,14 +126,7 @@ def placement(coords: Array, before: Shape, order: Shape, after: Shape) -> tuple
     return sites.astype(np.int32), rows * after[0] + channel
 
 
-if TYPE_CHECKING:
-    from spcli.reference.dense import Oracle
-    from spcli.reference.values import Exact, ExactWeights
-
-_BYTES_OF_A_SITE = 48  # A site's coordinates on the host, its key and its kernel map entry.
-
-
-class Densify(Layer, frozen=True, kw_only=True, tag="densify"):
+class Densify(WholeGrid, frozen=True, kw_only=True, tag="densify"):
     """Gives every cell of a bounded grid a site, with zeros where there was none.
 
     A sample without any site stays absent, as it does in every other layer.
@@ -155,13 +153,6 @@ class Densify(Layer, frozen=True, kw_only=True, tag="densify"):
     def working_bytes(self, node: Node, inputs: Sequence[int], sites: int) -> int:
         return _BYTES_OF_A_SITE * sites
 
-    def reach(self, node: Node, box: Box) -> None:
-        """One point anywhere gives the whole grid its sites."""
-        return
-
-    def error_bound(self, node: Node) -> Summed:
-        return Summed(0)
-
     def run(self, node: Node, backend: Backend, loaded: Loaded, inputs: Sequence[Held]) -> Held:
         grid = self.find_sites(node, backend, [inputs[0][0]])
         return grid, spread_over(backend, inputs[0], grid, node.output.axes)
@@ -170,11 +161,6 @@ class Densify(Layer, frozen=True, kw_only=True, tag="densify"):
         (x,) = inputs
         cells = x.cells(x.shape or ())
         return replace(x, coords=cells, values=x.at(cells), dense=True)
-
-
-if TYPE_CHECKING:
-    from spcli.reference.dense import Oracle
-    from spcli.reference.values import Exact, ExactWeights
 
 
 class Rescale(Windowed, frozen=True, kw_only=True, tag="rescale"):

@@ -11,18 +11,18 @@ from msgspec import Meta
 
 from spcli.backends.protocol import Backend, Held, Loaded
 from spcli.backends.sites import Sites
-from spcli.data.geometry import Box, TensorSpec
+from spcli.data.geometry import TensorSpec
 from spcli.data.settings import Channels, Count, Length
 from spcli.errors import SpcliError, listing
-from spcli.ops.bounds import Summed
 from spcli.ops.layer import Layer, Node, SiteBound
+from spcli.ops.rearrange import WholeGrid
 
 if TYPE_CHECKING:
     from spcli.reference.dense import Oracle
     from spcli.reference.values import Exact, ExactWeights
 
 
-class Untraced(Layer, frozen=True, kw_only=True, tag="untraced"):
+class Untraced(WholeGrid, frozen=True, kw_only=True, tag="untraced"):
     """Gives zeros, so that `diff` can go on to the later layers. Other commands refuse it."""
 
     step: str = ""  # What the model did here.
@@ -51,12 +51,6 @@ class Untraced(Layer, frozen=True, kw_only=True, tag="untraced"):
 
     def working_bytes(self, node: Node, inputs: Sequence[int], sites: int) -> int:
         return 0
-
-    def reach(self, node: Node, box: Box) -> None:
-        return None
-
-    def error_bound(self, node: Node) -> Summed:
-        return Summed(0)
 
     def run(self, node: Node, backend: Backend, loaded: Loaded, inputs: Sequence[Held]) -> Held:
         sites = self.find_sites(node, backend, [inputs[0][0]])

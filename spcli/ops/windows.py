@@ -90,7 +90,7 @@ def per_axis(layer: Layer, key: str, axes: int) -> Shape:
     return values
 
 
-def stated_geometry(layer: Layer, axes: int, padding: Shape | None = None) -> Geometry:
+def window_of(layer: Layer, axes: int, padding: Shape | None = None) -> Geometry:
     geometry = Geometry(
         per_axis(layer, "kernel", axes),
         per_axis(layer, "stride", axes),
@@ -105,7 +105,7 @@ def stated_geometry(layer: Layer, axes: int, padding: Shape | None = None) -> Ge
 
 
 def bind_strided(layer: Layer, source: TensorSpec, sites: SiteRule) -> Node:
-    rule = geometry = stated_geometry(layer, source.axes)
+    rule = geometry = window_of(layer, source.axes)
     if sites == "floor":
         pointwise = Geometry.pointwise(source.axes)
         rule = replace(pointwise, kernel=geometry.stride, stride=geometry.stride)

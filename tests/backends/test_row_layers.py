@@ -83,7 +83,7 @@ def test_multiply(core, widths):
     expected, gradient, slopes = exact(torch.mul, a, b)
     a, b, gradient = map(core.load_features, (a, b, gradient))
     assert_rounded(core, core.multiply(a, b), expected)
-    for found, wanted in zip(core.multiply_gradient(a, b, gradient), slopes, strict=True):
+    for found, wanted in zip(core.multiply_gradient(gradient, a, b), slopes, strict=True):
         assert_rounded(core, found, wanted, atol=8 * ULP)
 
 
@@ -95,7 +95,8 @@ def test_layer_norm_of_values_far_from_zero(core, channels):
     )
     features, weight, bias, gradient = map(core.load_features, (*arrays, gradient))
     assert_rounded(core, core.layer_norm(features, weight, bias, 1e-3), expected, atol=1e-9)
-    by_features, by_weight, by_bias = core.layer_norm_gradient(features, weight, gradient, 1e-3)
+    derive = core.layer_norm_gradient
+    by_features, by_weight, by_bias = derive(gradient, features, weight, None, 1e-3)
     assert_rounded(core, by_features, slopes[0], atol=1e-6)
     assert_rounded(core, by_weight, slopes[1], atol=600 * ULP)
     assert_rounded(core, by_bias, slopes[2], atol=600 * ULP)
@@ -108,7 +109,7 @@ def test_slicing_and_summing_channels(core):
     assert_rounded(core, core.slice_channels(features, 2, 9), expected)
     expected, gradient, (slopes,) = exact(lambda x: x.view(41, 4, 3).sum(2), values)
     assert_rounded(core, core.sum_channels(features, 3), expected)
-    assert_rounded(core, core.sum_channels_gradient(core.load_features(gradient), 3), slopes)
+    assert_rounded(core, core.sum_channels_gradient(core.load_features(gradient), None, 3), slopes)
 
 
 def test_spreading_gives_zeros_to_a_sample_that_was_not_pooled(core):
@@ -120,5 +121,5 @@ def test_spreading_gives_zeros_to_a_sample_that_was_not_pooled(core):
     spread = core.spread_samples(pooled_sites, pooled, sites)
     assert core.values(spread).tolist() == [[0, 0], [1, 2], [1, 2], [0, 0], [5, 6], [0, 0]]
     gradient = core.load_features(np.arange(12).reshape(6, 2))
-    back = core.spread_samples_gradient(pooled_sites, sites, gradient)
+    back = core.spread_samples_gradient(gradient, pooled_sites, None, sites)
     assert core.values(back).tolist() == [[6, 8], [0, 0], [8, 9]]
