@@ -70,12 +70,17 @@ class Adapter(ABC):
     def layer(self, module: Any, tensor: Any) -> SparseLayer | None:
         """What the module does to this input, or None if it is no convolution or pool."""
 
+    def stride(self, tensor: Any) -> Shape:
+        """The tensor's stride. It is zero if the library keeps none."""
+        return (0,)
+
     def rows(self, tensor: Any) -> Rows:
         coords, shape = self.sites(tensor)
         if coords.shape[1] not in (3, 4):
             axes = coords.shape[1] - 1
             raise SpcliError(f"a sparse tensor has {axes} axes, and spcli takes 2 or 3")
-        return Rows(coords, as_array(self.features(tensor)), shape=shape)
+        stride = self.stride(tensor)
+        return Rows(coords, as_array(self.features(tensor)), stride if all(stride) else None, shape)
 
     def version(self, default: str) -> tuple[int, ...]:
         version = getattr(sys.modules.get(self.name), "__version__", default)
@@ -160,6 +165,6 @@ def is_a(value: object, *class_names: str) -> bool:
     return any(kind.__name__ in class_names for kind in type(value).__mro__)
 
 
-def window_settings(*values: Sequence[int]) -> dict[str, list[int]]:
+def window_settings(*values: Sequence[int]) -> dict[str, Any]:
     keys = ("kernel", "stride", "padding", "dilation")
-    return {key: [int(n) for n in value] for key, value in zip(keys, values, strict=True)}
+    return {key: [int(n) for n in value] for key, value in zip(keys, values, strict=False)}

@@ -6,24 +6,21 @@ Nothing here imports torch or NumPy, since a script may first set their environm
 
 import ctypes
 import functools
-import importlib
 import os
 import sys
+from collections.abc import Sequence
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
-from spcli.compat.messages import unsupported_module
+from spcli.compat.stand_ins import unsupported
 from spcli.errors import SpcliError, option
 
 TORCHSPARSE_VERSIONS = ("2.1", "1.4")
 
-# Each library's package here has `has_module(name)` and `load(name)`.
-_PROVIDERS = {
-    "spconv": "spcli.compat.spconv",
-    "cumm": "spcli.compat.spconv",
-    "torchsparse": "spcli.compat.torchsparse",
-}
+_LIBRARIES = ("spconv", "cumm", "torchsparse")
 
 _STARTUP = str(Path(__file__).absolute().with_name("startup"))
 _PREFIX = "SPCLI_EXEC_PREFIX"
@@ -38,28 +35,25 @@ class _Importer:
 
     def __init__(self, torchsparse: str) -> None:
         self.torchsparse = torchsparse
+        self._modules: dict[str, ModuleType] = {}
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        library = name.partition(".")[0]
-        if library not in _PROVIDERS:
+        if (library := name.partition(".")[0]) not in _LIBRARIES:
             return None
-        if name != library and not self._ask("has_module", name):
-            raise unsupported_module(name)
+        if name != library and name not in self._modules:
+            raise ModuleNotFoundError(unsupported(name))
         return ModuleSpec(name, self, origin="spcli", is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         _keep_freed_memory()
-        module = self._ask("load", spec.name)
-        assert isinstance(module, ModuleType)
-        return module
+        if spec.name == "torchsparse":
+            self._modules |= import_module("spcli.compat.torchsparse").modules(self.torchsparse)
+        elif spec.name in _LIBRARIES:
+            self._modules |= import_module("spcli.compat.spconv").modules()
+        return self._modules[spec.name]
 
     def exec_module(self, module: ModuleType) -> None:
         pass
-
-    def _ask(self, function: str, name: str) -> object:
-        library = name.partition(".")[0]
-        version = [self.torchsparse] if library == "torchsparse" else []
-        return getattr(importlib.import_module(_PROVIDERS[library]), function)(name, *version)
 
 
 @functools.cache
@@ -84,7 +78,7 @@ def install(torchsparse: str | None = None) -> None:
     installed = next((each for each in sys.meta_path if isinstance(each, _Importer)), None)
     version = _checked_version(torchsparse or (installed.torchsparse if installed else None))
     if installed is None:
-        if imported := [name for name in _PROVIDERS if sys.modules.get(name) is not None]:
+        if imported := [name for name in _LIBRARIES if sys.modules.get(name) is not None]:
             raise SpcliError(
                 f"the real {imported[0]} has been imported already",
                 "Call spcli.compat.install() before any import of it, or use spcli exec.",
@@ -94,7 +88,7 @@ def install(torchsparse: str | None = None) -> None:
         if "torchsparse" in sys.modules:
             raise SpcliError(f"torchsparse has been imported already, as {installed.torchsparse}")
         installed.torchsparse = version
-    install_in_children(version)
+    _install_in_children(version)
 
 
 def _checked_version(version: str | None) -> str:
@@ -112,9 +106,23 @@ def _startup_variables() -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join([_STARTUP, *others]), _PREFIX: sys.prefix}
 
 
-def install_in_children(torchsparse: str | None) -> None:
+def _install_in_children(torchsparse: str | None) -> None:
     """Each Python that this process starts from now on calls `install` first."""
     os.environ.update(_startup_variables() | {_TORCHSPARSE: _checked_version(torchsparse)})
+
+
+def python_command(words: Sequence[str], is_module: bool) -> list[str]:
+    """A script runs in a new Python, so that it meets exactly what `python` would give it."""
+    if not is_module and words[0] != "-" and not Path(words[0]).exists():
+        raise SpcliError(f"{words[0]}: there is no such script")
+    return [sys.executable, "-m" if is_module else "--", *words]
+
+
+def become_script(words: Sequence[str], is_module: bool, torchsparse: str | None) -> NoReturn:
+    """Replace this process with the script, in which both libraries are spcli's."""
+    command = python_command(words, is_module)
+    _install_in_children(torchsparse)
+    os.execv(sys.executable, command)
 
 
 def shadow_environment(journal: str) -> dict[str, str]:

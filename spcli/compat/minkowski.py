@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from spcli.compat.adapter import Adapter, SparseLayer, is_a, window_settings
-from spcli.data.tensor import Array
+from spcli.data.tensor import Array, Shape
 from spcli.interop import conventions
 
 
@@ -21,6 +21,9 @@ class MinkowskiAdapter(Adapter):
         stride = np.maximum([1, *tensor.tensor_stride], 1)  # A global pool's result has stride 0.
         return coords // stride.astype(coords.dtype), None
 
+    def stride(self, tensor: Any) -> Shape:
+        return tuple(tensor.tensor_stride)
+
     def layer(self, module: Any, tensor: Any) -> SparseLayer | None:
         if not hasattr(module, "kernel_generator"):
             return None
@@ -28,7 +31,7 @@ class MinkowskiAdapter(Adapter):
         kernel, stride = generator.kernel_size, generator.kernel_stride
         dilation = generator.kernel_dilation
         padding = [k // 2 * d if k % 2 else 0 for k, d in zip(kernel, dilation, strict=True)]
-        window: dict[str, Any] = window_settings(kernel, stride, padding, dilation)
+        window = window_settings(kernel, stride, padding, dilation)
         transposed = getattr(module, "is_transpose", False)
         fine = np.array(tensor.tensor_stride) // (stride if transposed else 1)
         key = (*fine.tolist(), *kernel, *stride)
@@ -39,13 +42,10 @@ class MinkowskiAdapter(Adapter):
             return SparseLayer({"op": op, **window, "sites": "floor"}, key)
         if not is_a(module, "MinkowskiConvolutionBase"):
             return None
-        if transposed:
-            generates = generator.expand_coordinates
-            settings = (
-                {"op": "conv_transpose", **window}
-                if generates
-                else {"op": "inverse_conv", "kernel": window["kernel"]}
-            )
+        if transposed and generator.expand_coordinates:
+            settings = {"op": "conv_transpose", **window}
+        elif transposed:
+            settings = {"op": "inverse_conv", "kernel": window["kernel"]}
         elif generator.expand_coordinates or max(stride) > 1:
             sites = "touched" if generator.expand_coordinates else "floor"
             settings = {"op": "conv", **window, "sites": sites}

@@ -3,18 +3,17 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
-from typing_extensions import Self
 
 from spcli.backends.cpu import CpuBackend
 from spcli.backends.protocol import Epilogue
 from spcli.backends.sites import Sites
-from spcli.compat.messages import warn_once
+from spcli.compat.stand_ins import warn_once
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Array, Shape, repeated_rows, site_order, unique_rows, whole_numbers
 from spcli.errors import SpcliError
@@ -26,6 +25,14 @@ _FEW_ROWS = 16  # Up to here Python's lists are quicker than calls of NumPy.
 
 # Keyed by the id of `coords`, which each RowIndex keeps alive.
 _known: WeakValueDictionary[int, "RowIndex"] = WeakValueDictionary()
+
+
+def group_rows(coords: Array) -> tuple[Array, Array]:
+    """The first row at each site, in the sites' sorted order, and the site of each row."""
+    order = site_order(coords)
+    is_first, site_of_row = ~repeated_rows(coords.take(order, axis=0)), np.empty_like(order)
+    site_of_row[order] = np.cumsum(is_first) - 1
+    return order[is_first], site_of_row
 
 
 class RowIndex:
@@ -40,8 +47,7 @@ class RowIndex:
         self._state = Snapshot(coords) if coords.is_cpu else _version_of(coords)
         self.duplicates = 0
         self.derived: dict[object, Any] = {}  # A cache for what a library derives from them.
-        self._first_rows: Tensor | None = None  # The first row at each site.
-        self._site_of_row: Tensor | None = None
+        self._order: tuple[Tensor, Tensor] | None = None  # From `group_rows`, unless sorted.
         self.sites = self._load() if sites is None else sites
         _known[id(coords)] = self
 
@@ -50,13 +56,6 @@ class RowIndex:
         known = _known.get(id(coords))
         return known if known is not None and known.is_current() else cls(coords)
 
-    @classmethod
-    def of_sites(cls, sites: Sites, device: torch.device, axes: int | None = None) -> Self:
-        coords = backend_on(device).coords(sites)
-        return cls(
-            torch.from_numpy(coords[:, :2].copy() if axes == 1 else coords).to(device), sites
-        )
-
     def is_current(self) -> bool:
         """Whether the coordinates have not been changed in place."""
         if isinstance(self._state, Snapshot):
@@ -64,21 +63,21 @@ class RowIndex:
         return self._state == _version_of(self.coords)
 
     def _load(self) -> Sites:
-        coords = self.host_coords
+        coords, device = self.host_coords, self.coords.device
         if coords.shape[1] == 2:  # The core has no 1-D sites.
             coords = np.pad(coords, ((0, 0), (0, 1)))
         if not _is_ascending(coords):
-            order = site_order(coords)
-            coords = coords.take(order, axis=0)
-            is_first, site_of_row = ~repeated_rows(coords), np.empty_like(order)
-            site_of_row[order] = np.cumsum(is_first) - 1
-            if not is_first.all():
-                self.duplicates = len(order) - int(is_first.sum())
-                _warn_of_duplicates(self.duplicates, coords[~is_first][0])
-                order, coords = order[is_first], coords[is_first]
-            self._first_rows = torch.from_numpy(order).to(self.coords.device)
-            self._site_of_row = torch.from_numpy(site_of_row).to(self.coords.device)
-        return backend_on(self.coords.device).load_sites(coords)
+            first, sites = group_rows(coords)
+            self._order = torch.from_numpy(first).to(device), torch.from_numpy(sites).to(device)
+            coords, self.duplicates = coords.take(first, axis=0), len(coords) - len(first)
+            if self.duplicates:
+                warn_once(
+                    "duplicates",
+                    f"the coordinates have duplicate sites: {self.duplicates:,} rows repeat "
+                    f"another, first {coords[np.bincount(sites) > 1][0].tolist()}. The result is "
+                    "repeatable, but depends on the order of those rows",
+                )
+        return backend_on(device).load_sites(coords)
 
     @property
     def host_coords(self) -> Array:
@@ -90,7 +89,8 @@ class RowIndex:
         return np.ascontiguousarray(coords)
 
     @functools.cached_property
-    def _limits(self) -> tuple[Shape, Shape]:
+    def limits(self) -> tuple[Shape, Shape]:
+        """The minimum and the maximum of each column."""
         coords = self.host_coords
         if len(coords) > _FEW_ROWS:
             columns = np.ascontiguousarray(coords.T)
@@ -98,18 +98,9 @@ class RowIndex:
         few = [column or [0] for column in coords.T.tolist()]
         return tuple(map(min, few)), tuple(map(max, few))
 
-    @property
-    def lowest(self) -> Shape:
-        """The minimum of each column."""
-        return self._limits[0]
-
-    @property
-    def highest(self) -> Shape:
-        return self._limits[1]
-
     def is_within(self, sizes: Sequence[int]) -> bool:
         """Whether each column runs from zero to below its size."""
-        lowest, highest = self._limits
+        lowest, highest = self.limits
         return min(lowest) >= 0 and all(map(operator.lt, highest, sizes))
 
     def has_sites_of(self, other: "RowIndex") -> bool:
@@ -119,29 +110,33 @@ class RowIndex:
     def sort(self, features: Tensor, merge: str = "first") -> Tensor:
         """One row for each site. `merge` is `first`, `sum`, `mean` or `max`, for duplicates."""
         if features.shape[0] != self._count:
-            raise SpcliError(
-                f"{len(self.coords):,} coordinates have {len(features):,} rows of features"
-            )
-        if self._first_rows is None or self._site_of_row is None:
+            raise SpcliError(f"{self._count:,} coordinates have {len(features):,} rows of features")
+        if self._order is None:
             return features
-        if not self.duplicates:
-            return permute_rows(features, self._first_rows, self._site_of_row)
-        if merge == "first":
-            return features.index_select(0, self._first_rows)
-        return merge_rows(features, self._site_of_row, merge)
+        first_rows, site_of_row = self._order
+        if merge == "first" or not self.duplicates:
+            return self._take(features, first_rows, site_of_row)
+        return merge_rows(features, site_of_row, merge)
 
     def unsort(self, features: Tensor) -> Tensor:
         """Each of the caller's rows gets the features of its site."""
-        if self._first_rows is None or self._site_of_row is None:
-            return features
-        if not self.duplicates:
-            return permute_rows(features, self._site_of_row, self._first_rows)
-        return features.index_select(0, self._site_of_row)
+        return features if self._order is None else self._take(features, *self._order[::-1])
+
+    def _take(self, features: Tensor, rows: Tensor, inverse: Tensor) -> Tensor:
+        if self.duplicates:
+            return features.index_select(0, rows)
+        if not (features.requires_grad and torch.is_grad_enabled()):
+            return _gather(features, rows)
+        return cast(Tensor, _Permute.apply(features, rows, inverse))  # type: ignore[no-untyped-call]
 
     def reached(self, geometry: Geometry, shape: Shape | None) -> "RowIndex":
         """The sorted sites inside `shape` that a window joins to these."""
-        sites = backend_on(self.coords.device).output_sites(self.sites, geometry, shape)
-        return self.of_sites(sites, self.coords.device, self.coords.shape[1] - 1)
+        backend = backend_on(self.coords.device)
+        sites = backend.output_sites(self.sites, geometry, shape)
+        coords = backend.coords(sites)
+        if self.coords.shape[1] == 2:
+            coords = coords[:, :2].copy()
+        return RowIndex(torch.from_numpy(coords).to(self.coords.device), sites)
 
     @functools.cached_property
     def _one_site_for_each_row(self) -> Sites:
@@ -191,14 +186,6 @@ def _is_ascending(coords: Array) -> bool:
     return bool(ascending.all())
 
 
-def _warn_of_duplicates(count: int, first: Array) -> None:
-    warn_once(
-        "duplicates",
-        f"the coordinates have duplicate sites: {count:,} rows repeat another, first "
-        f"{first.tolist()}. The result is repeatable, but depends on the order of those rows",
-    )
-
-
 def add_by_site(tensors: Sequence[tuple[RowIndex, Tensor]]) -> tuple[RowIndex, Tensor]:
     """The sum on the union of the sites, which is sorted."""
     features = torch.cat([values for _, values in tensors])
@@ -208,6 +195,8 @@ def add_by_site(tensors: Sequence[tuple[RowIndex, Tensor]]) -> tuple[RowIndex, T
 
 
 class _Permute(torch.autograd.Function):
+    """Unlike that of `index_select`, its gradient is a gather too."""
+
     @staticmethod
     def forward(ctx: Any, features: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
         ctx.inverse = inverse
@@ -219,18 +208,11 @@ class _Permute(torch.autograd.Function):
         return _gather(gradient, ctx.inverse), None, None
 
 
-def permute_rows(features: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    if not (features.requires_grad and torch.is_grad_enabled()):
-        return _gather(features, order)
-    permuted: Tensor = _Permute.apply(features, order, inverse)  # type: ignore[no-untyped-call]
-    return permuted
-
-
 def _gather(features: Tensor, rows: Tensor) -> Tensor:
     core = bridge_to(features.device).core
     if not isinstance(core, CpuBackend) or features.dtype != torch.float32:
         return features.index_select(0, rows)
-    pooled = torch.from_numpy(core.empty(len(rows), features.shape[1]))
+    pooled = torch.from_numpy(core.empty(rows.shape[0], features.shape[1]))
     return torch.index_select(features.detach(), 0, rows, out=pooled)
 
 
@@ -240,7 +222,6 @@ def merge_rows(features: Tensor, groups: Tensor, reduce: str) -> Tensor:
     columns = np.zeros((len(order), 4), np.int32)
     columns[:, 2], columns[:, 3] = groups[order].numpy(force=True), np.arange(len(order))
     backend = backend_on(features.device)
-    merged: Tensor = backend.pool_columns(
-        backend.load_sites(columns), features[order].float(), reduce
-    )[1]
+    sites = backend.load_sites(columns)
+    merged: Tensor = backend.pool_columns(sites, features[order].float(), reduce)[1]
     return merged.to(features.dtype)

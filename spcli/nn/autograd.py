@@ -123,9 +123,9 @@ class AutogradBackend:
         return self._record("stack_columns", sites, features, depth)
 
     def _record(self, name: str, *arguments: object) -> Features:
-        """Run the core's method of this name. Autograd will call the core's `NAME_gradient`."""
-        method, derive = getattr(self._core, name), getattr(self._core, f"{name}_gradient")
-        return _apply(Operation, self._bridge, method, derive, *arguments)
+        tensors = [each for each in arguments if isinstance(each, Tensor)]
+        others = [None if isinstance(each, Tensor) else each for each in arguments]
+        return _apply(Operation, (self._bridge, name, others), *tensors)
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
@@ -174,7 +174,8 @@ def pool(features: Tensor, source: Sites, target: Sites, geometry: Geometry, red
     check_floats("the input", features, features.device)
     backend = backend_on(features.device)
     pairs = backend.kernel_map(source, target, geometry)
-    return backend.pool(features.float(), pairs, reduce).to(features.dtype)
+    pooled: Tensor = backend.pool(features.float(), pairs, reduce)
+    return pooled.to(features.dtype)
 
 
 def _needs_gradient(norm: Norm | None, *tensors: Tensor | None) -> bool:

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -38,10 +38,8 @@ class Bridge:
 
     def call(self, method: Callable[..., Features], *arguments: object) -> Tensor:
         """Call one of the core's methods, with torch's tensors in place of its features."""
-        return self.leave(method(*self.entered(arguments)))
-
-    def entered(self, arguments: Iterable[object]) -> list[object]:
-        return [self.enter(each) if isinstance(each, Tensor) else each for each in arguments]
+        entered = [self.enter(each) if isinstance(each, Tensor) else each for each in arguments]
+        return self.leave(method(*entered))
 
 
 class CudaBridge(Bridge):

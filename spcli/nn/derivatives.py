@@ -1,6 +1,6 @@
 """The core's kernels as autograd functions."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,6 @@ from spcli.errors import SpcliError
 from spcli.nn.bridge import Bridge, load_kernel, pack
 
 Gradients = tuple[Tensor | None, ...]
-Method = Callable[..., Any]
 
 NO_EPILOGUE = Epilogue()
 
@@ -67,14 +66,17 @@ class Convolution(torch.autograd.Function):
 
 
 class Operation(torch.autograd.Function):
-    """A method of the core, with the method that derives it. The last result is the features."""
+    """The core's method `name`, whose gradient comes from its method `NAME_gradient`.
+
+    `call` is (bridge, name, arguments), whose arguments have None in the place of each tensor.
+    The result is features, or sites and features.
+    """
 
     @staticmethod
-    def forward(ctx: Any, bridge: Bridge, method: Method, derive: Method, *arguments: Any) -> Any:
-        ctx.save_for_backward(*[each for each in arguments if isinstance(each, Tensor)])
-        ctx.others = [None if isinstance(each, Tensor) else each for each in arguments]
-        ctx.bridge, ctx.derive = bridge, derive
-        result = method(*bridge.entered(arguments))
+    def forward(ctx: Any, call: tuple[Bridge, str, list[object]], *tensors: Tensor) -> Any:
+        ctx.call = bridge, name, arguments = call
+        ctx.save_for_backward(*tensors)
+        result = getattr(bridge.core, name)(*_filled(bridge, arguments, tensors))
         if isinstance(result, tuple):
             return result[0], bridge.leave(result[1])
         return bridge.leave(result)
@@ -82,11 +84,15 @@ class Operation(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> Gradients:
-        bridge, saved = ctx.bridge, iter(ctx.saved_tensors)
-        arguments = [next(saved) if other is None else other for other in ctx.others]
-        found = ctx.derive(*bridge.entered([gradients[-1], *arguments]))
-        by_tensor = map(bridge.leave, found if isinstance(found, tuple) else [found])
-        return None, None, None, *[next(by_tensor) if x is None else None for x in ctx.others]
+        bridge, name, arguments = ctx.call
+        derive = getattr(bridge.core, f"{name}_gradient")
+        found = derive(bridge.enter(gradients[-1]), *_filled(bridge, arguments, ctx.saved_tensors))
+        return None, *map(bridge.leave, found if isinstance(found, tuple) else [found])
+
+
+def _filled(bridge: Bridge, arguments: list[object], tensors: Iterable[Tensor]) -> list[object]:
+    features = map(bridge.enter, tensors)
+    return [next(features) if each is None else each for each in arguments]
 
 
 class Softmax(torch.autograd.Function):

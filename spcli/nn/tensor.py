@@ -19,7 +19,7 @@ from spcli.data import tensor as plain
 from spcli.data.geometry import TensorSpec
 from spcli.data.precision import Precision
 from spcli.engine.executor import warn_of_sites
-from spcli.errors import SpcliError, located
+from spcli.errors import SpcliError, listing, located
 from spcli.nn.autograd import backend_on
 from spcli.nn.torch_integration import FLOAT_TYPES, check_floats, eager
 from spcli.ops import make_layer
@@ -236,23 +236,23 @@ def run_layer(
 
     For an inverse convolution, `undone` is the earlier layer, and the last input is that layer's.
     """
-    if not all(isinstance(tensor, SparseTensor) for tensor in inputs):
-        found = ", ".join(type(tensor).__qualname__ for tensor in inputs)
+    if not inputs or not all(isinstance(tensor, SparseTensor) for tensor in inputs):
+        found = listing(type(tensor).__qualname__ for tensor in inputs)
         raise SpcliError(f"{layer.name} takes spcli.nn.SparseTensor, and was given {found}")
-    first = inputs[0].features
+    device = inputs[0]._features.device
     for tensor in inputs[1:]:
-        if (other := tensor.features.device) != first.device:
-            raise SpcliError(f"one input is on {first.device}, and another on {other}")
-    node, backend = _bind(layer, tuple(t._spec for t in inputs), undone), backend_on(first.device)
-    loaded = load_weights(weights, node, backend, first.device)
-    held = [(tensor._sites, tensor.features.float()) for tensor in inputs]
+        if (other := tensor.features.device) != device:
+            raise SpcliError(f"one input is on {device}, and another on {other}")
+    node, backend = _bind(layer, tuple(t._spec for t in inputs), undone), backend_on(device)
+    loaded = load_weights(weights, node, backend, device)
+    held = [(tensor._sites, tensor._features.float()) for tensor in inputs]
     try:
         sites, features = node.layer.run(node, backend, loaded, held)
     except (SpcliError, MemoryError):
         with located(f"layer '{node.name}'"):
             raise
     warn_of_sites(node, held, len(sites))
-    types = (tensor.features.dtype for tensor in inputs[: len(node.sources)])
+    types = [tensor._features.dtype for tensor in inputs[: len(node.sources)]]
     if (dtype := functools.reduce(torch.promote_types, types)) is not torch.float32:
         features = features.to(dtype)
     return on_sites(sites, features, node.output, inputs)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from spcli.compat.spconv import load
+from spcli.compat.spconv import modules
 
-ours = load("spconv.pytorch")
+ours = modules()["spconv.pytorch"]
 SHAPE = [9, 7, 6]
 
 

@@ -4,10 +4,10 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from spcli import nn
-from spcli.compat.spconv import load
+from spcli.compat.spconv import modules
 from support.networks import scattered, write_config
 
-spconv = load("spconv.pytorch")
+spconv = modules()["spconv.pytorch"]
 APIS = ("modules", "network", "spconv")
 SHAPE = (9, 7, 6)
 

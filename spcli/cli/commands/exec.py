@@ -7,7 +7,7 @@ from spcli.cli import output
 from spcli.errors import SpcliError
 
 if TYPE_CHECKING:
-    from spcli.compat.launch import ShadowRun
+    from spcli.compat.shadow.script import ShadowRun
 
 Script = Annotated[
     list[str],
@@ -50,7 +50,7 @@ def exec(
       spcli exec --torchsparse 1.4 -m tools.test
       spcli exec --shadow --report layers.json infer.py scan.bin
     """
-    from spcli.compat.launch import become_script, shadow_script
+    from spcli.compat.importing import become_script
 
     if shadow and torchsparse:
         raise SpcliError("--shadow uses the installed TorchSparse", "Leave out --torchsparse.")
@@ -58,6 +58,9 @@ def exec(
         raise SpcliError("--report holds the verdicts of --shadow", "Add --shadow.")
     if not shadow:
         become_script(script, is_module, torchsparse)
+
+    from spcli.compat.shadow.script import shadow_script
+
     return _report(script[0], shadow_script(script, is_module, report_file), report_file)
 
 

@@ -1,7 +1,7 @@
 """Tracking which layer of the draft each of the model's torch tensors holds."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from spcli.compat.adapter import as_array, tensor_adapter
-from spcli.compat.capture import moves
+from spcli.compat.capture.moves import Search
 from spcli.compat.capture.recording import (
     DraftLayer,
     Origin,
@@ -18,7 +18,6 @@ from spcli.compat.capture.recording import (
     Recording,
     Traced,
     is_image,
-    leaves,
 )
 from spcli.data.rows import Rows
 from spcli.data.settings import MAX_CHANNELS
@@ -96,8 +95,8 @@ class Follower:
         if origin.only_moves and _holds_features(tensor):
             coords = None if sparse is None else sparse.coords
             tolerance = max(1e-4, 4 * torch.finfo(tensor.dtype).eps)
-            observed = moves.Observed(np.atleast_2d(as_array(tensor)), coords, tolerance)
-            if (found := moves.recognize(self.recording, origin, observed)) is not None:
+            values = np.atleast_2d(as_array(tensor))
+            if found := Search(self.recording, origin, values, coords, tolerance).add_layers():
                 return self.follow(tensor, *found)
         return origin
 
@@ -108,7 +107,7 @@ class Follower:
         origin = self.recognized(features, module, sparse)
         if isinstance(origin, Traced):
             return origin
-        return self._mark(features, origin, sparse.coords, sparse.shape)
+        return self._mark(features, origin, sparse.coords, sparse.shape, sparse.stride)
 
     def as_input(self, tensor: Tensor, module: str, may_wait: bool) -> Traced | None:
         """The layer that gives this tensor. With `may_wait`, pending moves stay unmarked."""
@@ -130,9 +129,8 @@ class Follower:
             return self._mark(tensor, pending, None, self.recording.axes.sizes(tensor.shape[2:]))
         for source in pending.sources:
             if tensor.ndim == 2 and source.coords is not None and len(source.coords) == len(tensor):
-                return self._mark(
-                    tensor, pending, source.coords, self.recording.specs[source.name].shape
-                )
+                shape = self.recording.specs[source.name].shape
+                return self._mark(tensor, pending, source.coords, shape)
         return None
 
     def mark_output(self, pending: Pending) -> str:
@@ -140,18 +138,25 @@ class Follower:
         return self.recording.append(self._untraced(pending, pending.sources, {"out": 1}), None)
 
     def _mark(
-        self, tensor: Tensor, pending: Pending, coords: Array | None, shape: Shape | None
+        self,
+        tensor: Tensor,
+        pending: Pending,
+        coords: Array | None,
+        shape: Shape | None,
+        stride: Sequence[float] | None = None,
     ) -> Traced:
         sources = sorted(pending.sources, key=lambda source: source.coords is not coords)
         spec = self.recording.specs[sources[0].name]
         settings: dict[str, Any] = {"out": tensor.shape[1]}
         axes = len(shape or ()) if coords is None else coords.shape[1] - 1
         is_spread = spec.pooled and coords is not sources[0].coords
-        if axes != spec.axes or shape not in (None, spec.shape) or is_spread:
-            stride = np.resize(spec.stride, axes)
-            if shape and spec.shape:  # A grid with half the cells has twice the stride.
-                stride = stride * 2.0 ** np.round(np.log2(np.resize(spec.shape, axes) / shape))
-            settings |= {"stride": stride.tolist(), **({"shape": list(shape)} if shape else {})}
+        steps = np.resize(spec.stride, axes)
+        if stride and (first := self.recording.tensors[INPUT].stride) and len(first) == axes:
+            steps = np.divide(stride, first)
+        elif shape and spec.shape:  # A grid with half the cells has twice the stride.
+            steps = steps * 2.0 ** np.round(np.log2(np.resize(spec.shape, axes) / shape))
+        if tuple(steps) != spec.stride or shape not in (None, spec.shape) or is_spread:
+            settings |= {"stride": steps.tolist(), **({"shape": list(shape)} if shape else {})}
         return self.add(self._untraced(pending, sources, settings), tensor, coords)
 
     def _untraced(
@@ -160,7 +165,7 @@ class Follower:
         step = " ".join(str(pending).replace("$", "_").split())
         names = [source.name for source in sources]
         layers = self.recording.bind(
-            [Proposal({"op": "untraced", "step": step, **settings}, names)], ""
+            [Proposal({"op": "untraced", "step": step, **settings}, names)]
         )
         assert layers is not None
         return layers
@@ -176,11 +181,11 @@ def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(np.ascontiguousarray(as_array(tensor)).data)
 
 
-def output_names(follower: Follower, result: Any) -> list[str]:
+def output_names(follower: Follower, results: Iterable[Any]) -> list[str]:
     """The draft's outputs: a layer for everything that the model returns, traced or not."""
     names: list[str] = []
     without_sites = []
-    for value in leaves(result):
+    for value in results:
         tensor, sparse = follower.split(value)
         if sparse is not None and tensor not in follower:
             follower.follow_unseen(tensor, "")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -38,13 +38,54 @@ class Step:
 
     settings: Settings
     inputs: list[Tensor]
-    parameters: dict[str, Tensor] = field(default_factory=dict)
+    parameters: dict[str, Tensor]
 
     def proposal(self, sources: list[str], is_module: bool) -> Proposal:
         weights = {key: as_array(values) for key, values in self.parameters.items()}
         if self.settings["op"] == "conv_transpose":
             weights["weight"] = weights["weight"].swapaxes(0, 1)
         return Proposal(self.settings, sources, weights, self.parameters.get("weight"), is_module)
+
+
+def as_step(call: Call) -> Step | None:
+    if (translate := _TRANSLATIONS.get(call.name)) is None:
+        return None
+    inputs = list(call.get(0, "tensors")) if translate is _concat else [call.input]
+    if translate in (_add, _multiply):
+        inputs.append(call.get(1, "other"))
+    if not all(map(_is_features, inputs)) or (settings := translate(call)) is None:
+        return None
+    return Step(settings, inputs, _parameters(call, settings["op"]))
+
+
+def _is_features(value: Any) -> bool:
+    """Whether it may be one row, a row for each site, or an image."""
+    return isinstance(value, Tensor) and value.is_floating_point() and value.ndim in (1, 2, 4, 5)
+
+
+# Where torch's function for each `op` takes the layer's parameters.
+_POSITIONS = {
+    **{op: {"weight": 1, "bias": 2} for op in ("linear", "conv", "conv_transpose")},
+    "batch_norm": {"weight": 3, "bias": 4, "running_mean": 1, "running_var": 2},
+    "layer_norm": {"weight": 2, "bias": 3},
+}
+
+
+def _parameters(call: Call, op: str) -> dict[str, Tensor]:
+    passed = {key: call.get(position, key) for key, position in _POSITIONS.get(op, {}).items()}
+    defaults = {}
+    if op.endswith("norm"):  # A config's norm always has a weight and a bias.
+        ones = call.input.new_ones(call.input.shape[_channel_axis(call.input)])
+        defaults = {"weight": ones, "bias": ones * 0}
+    return defaults | {key: values for key, values in passed.items() if values is not None}
+
+
+def _channel_axis(tensor: Tensor) -> int:
+    return 1 if is_image(tensor) else tensor.ndim - 1
+
+
+def _is_channel_axis(dim: Any, tensor: Tensor) -> bool:
+    return isinstance(dim, int) and dim % tensor.ndim == _channel_axis(tensor)
 
 
 def _clamp(low: Any, high: Any) -> Settings | None:
@@ -55,13 +96,84 @@ def _clamp(low: Any, high: Any) -> Settings | None:
     return {"op": "clamp", **finite}
 
 
-def _is_channel_axis(dim: Any, tensor: Tensor) -> bool:
-    channel_axis = 1 if is_image(tensor) else tensor.ndim - 1
-    return isinstance(dim, int) and dim % tensor.ndim == channel_axis
+def _softmax(call: Call) -> Settings | None:
+    return {"op": "softmax"} if _is_channel_axis(call.get(1, "dim"), call.input) else None
+
+
+def _concat(call: Call) -> Settings | None:
+    parts, dim = call.get(0, "tensors"), call.get(1, "dim", call.kwargs.get("axis", 0))
+    fits = len(parts) > 1 and all(_is_channel_axis(dim, part) for part in parts)
+    return {"op": "concat"} if fits else None
+
+
+def _add(call: Call) -> Settings | None:
+    fits = call.get(1, "other").shape == call.input.shape and call.kwargs.get("alpha", 1) == 1
+    return {"op": "add"} if fits else None
+
+
+def _multiply(call: Call) -> Settings | None:
+    return {"op": "multiply"} if is_image(call.get(1, "other")) == is_image(call.input) else None
+
+
+def _weighted(call: Call, op: str, **window: object) -> Settings:
+    out = call.get(1, "weight").shape[1 if op == "conv_transpose" else 0]
+    bias = {} if call.get(2, "bias") is None else {"bias": True}
+    return {"op": op, "out": out, **window, **bias}
+
+
+def _batch_norm(call: Call) -> Settings | None:
+    is_fixed = "eps" in call.kwargs and not call.kwargs["training"]
+    return {"op": "batch_norm", "eps": float(call.kwargs["eps"])} if is_fixed else None
+
+
+def _layer_norm(call: Call) -> Settings | None:
+    fits = not is_image(call.input) and np.size(call.get(1, "normalized_shape")) == 1
+    return {"op": "layer_norm", "eps": float(call.get(4, "eps", 1e-5))} if fits else None
+
+
+def _conv(call: Call) -> Settings | None:
+    weight = call.get(1, "weight")
+    if weight.ndim != call.input.ndim or call.get(6, "groups", 1) != 1:
+        return None
+    kernel, padding = np.array(weight.shape[2:]), call.get(4, "padding", 0)
+    window = {"kernel": kernel, "stride": call.per_axis(3, "stride", 1)}
+    if "transpose" in call.name:
+        window["padding"] = call.per_axis(4, "padding", 0)
+        window["output_padding"] = call.per_axis(5, "output_padding", 0)
+        return _weighted(call, "conv_transpose", **window, dilation=call.per_axis(7, "dilation", 1))
+    dilation = call.per_axis(5, "dilation", 1)
+    if isinstance(padding, str):
+        padding, uneven = np.divmod((kernel - 1) * dilation * (padding == "same"), 2)
+        if uneven.any():
+            return None
+    window["padding"] = np.broadcast_to(padding, len(kernel)) + call.padding
+    return _weighted(call, "conv", **window, dilation=dilation)
+
+
+def _pool(call: Call) -> Settings | None:
+    if call.input.ndim != 2 + int(call.name[-2]):
+        return None
+    if call.name.startswith("adaptive"):
+        pool = {"op": "global_pool", "reduce": "max" if "max" in call.name else "mean"}
+        return pool if all(call.per_axis(1, "output_size") == 1) else None
+    kernel, padding = call.per_axis(1, "kernel_size"), call.per_axis(3, "padding", 0)
+    stride = call.per_axis(2, "stride") if call.get(2, "stride") else kernel
+    window: Settings = {
+        "op": call.name[:-2],
+        "kernel": kernel,
+        "stride": stride,
+        "padding": padding,
+    }
+    if call.name.startswith("max"):
+        window["dilation"] = call.per_axis(4, "dilation", 1)
+        return None if call.get(5, "ceil_mode") else window
+    counts_padding = padding.any() and call.get(5, "count_include_pad", True)
+    differs = counts_padding or call.get(4, "ceil_mode") or call.get(6, "divisor_override")
+    return None if differs else window
 
 
 # By the name of torch's function: the layer's settings, or None if there is no such layer.
-ACTIVATIONS: dict[str, Callable[[Call], Settings | None]] = {
+_TRANSLATIONS: dict[str, Callable[[Call], Settings | None]] = {
     "relu": lambda call: {"op": "relu"},
     "sigmoid": lambda call: {"op": "sigmoid"},
     "silu": lambda call: {"op": "silu"},
@@ -76,153 +188,17 @@ ACTIVATIONS: dict[str, Callable[[Call], Settings | None]] = {
     "clamp_max": lambda call: _clamp(None, call.get(1, "max")),
     "hardtanh": lambda call: _clamp(call.get(1, "min_val", -1), call.get(2, "max_val", 1)),
     "relu6": lambda call: _clamp(0, 6),
-    "softmax": lambda call: (
-        {"op": "softmax"} if _is_channel_axis(call.get(1, "dim"), call.input) else None
-    ),
-}
-
-
-def as_step(call: Call) -> Step | None:
-    if call.name in ("cat", "concat", "concatenate"):
-        return _concat(call)
-    if not _is_features(call.input):
-        return None
-    if call.name in ACTIVATIONS:
-        settings = ACTIVATIONS[call.name](call)
-        return None if settings is None else Step(settings, [call.input])
-    return _LAYERS[call.name](call) if call.name in _LAYERS else None
-
-
-def _is_features(value: Any) -> bool:
-    """Whether it may be one row, a row for each site, or an image."""
-    return isinstance(value, Tensor) and value.is_floating_point() and value.ndim in (1, 2, 4, 5)
-
-
-def _concat(call: Call) -> Step | None:
-    parts, dim = list(call.get(0, "tensors")), call.get(1, "dim", call.kwargs.get("axis", 0))
-    if len(parts) > 1 and all(_is_features(p) and _is_channel_axis(dim, p) for p in parts):
-        return Step({"op": "concat"}, parts)
-    return None
-
-
-def _add(call: Call) -> Step | None:
-    other = call.get(1, "other")
-    if _is_features(other) and other.shape == call.input.shape and call.kwargs.get("alpha", 1) == 1:
-        return Step({"op": "add"}, [call.input, other])
-    return None
-
-
-def _multiply(call: Call) -> Step | None:
-    other = call.get(1, "other")
-    if _is_features(other) and (is_image(other) == is_image(call.input)):
-        return Step({"op": "multiply"}, [call.input, other])
-    return None
-
-
-def _weighted(call: Call, settings: Settings, out: int) -> Step:
-    parameters = {"weight": call.get(1, "weight")}
-    if (bias := call.get(2, "bias")) is not None:
-        parameters["bias"], settings = bias, {**settings, "bias": True}
-    return Step({"op": settings["op"], "out": out, **settings}, [call.input], parameters)
-
-
-def _linear(call: Call) -> Step | None:
-    if is_image(call.input):
-        return None
-    return _weighted(call, {"op": "linear"}, len(call.get(1, "weight")))
-
-
-def _batch_norm(call: Call) -> Step | None:
-    if "eps" not in call.kwargs or call.kwargs["training"]:
-        return None
-    statistics = {
-        "running_mean": call.get(1, "running_mean"),
-        "running_var": call.get(2, "running_var"),
-    }
-    parameters = _affine(call, 3, len(statistics["running_mean"])) | statistics
-    return Step({"op": "batch_norm", "eps": float(call.kwargs["eps"])}, [call.input], parameters)
-
-
-def _layer_norm(call: Call) -> Step | None:
-    if is_image(call.input) or np.size(call.get(1, "normalized_shape")) != 1:
-        return None
-    settings = {"op": "layer_norm", "eps": float(call.get(4, "eps", 1e-5))}
-    return Step(settings, [call.input], _affine(call, 2, call.input.shape[-1]))
-
-
-def _affine(call: Call, position: int, channels: int) -> dict[str, Tensor]:
-    weight, bias = call.get(position, "weight"), call.get(position + 1, "bias")
-    return {
-        "weight": call.input.new_ones(channels) if weight is None else weight,
-        "bias": call.input.new_zeros(channels) if bias is None else bias,
-    }
-
-
-def _conv(call: Call) -> Step | None:
-    weight, padding = call.get(1, "weight"), call.get(4, "padding", 0)
-    if weight.ndim != call.input.ndim or call.get(6, "groups", 1) != 1:
-        return None
-    kernel, dilation = np.array(weight.shape[2:]), call.per_axis(5, "dilation", 1)
-    if isinstance(padding, str):
-        padding, uneven = np.divmod((kernel - 1) * dilation * (padding == "same"), 2)
-        if uneven.any():
-            return None
-    window = {
-        "kernel": kernel,
-        "stride": call.per_axis(3, "stride", 1),
-        "padding": np.broadcast_to(padding, len(kernel)) + call.padding,
-        "dilation": dilation,
-    }
-    return _weighted(call, {"op": "conv", **window}, len(weight))
-
-
-def _conv_transpose(call: Call) -> Step | None:
-    weight = call.get(1, "weight")
-    if weight.ndim != call.input.ndim or call.get(6, "groups", 1) != 1:
-        return None
-    window = {
-        "kernel": weight.shape[2:],
-        "stride": call.per_axis(3, "stride", 1),
-        "padding": call.per_axis(4, "padding", 0),
-        "output_padding": call.per_axis(5, "output_padding", 0),
-        "dilation": call.per_axis(7, "dilation", 1),
-    }
-    return _weighted(call, {"op": "conv_transpose", **window}, weight.shape[1])
-
-
-def _pool(call: Call) -> Step | None:
-    if call.input.ndim != 2 + int(call.name[-2]):
-        return None
-    kernel, padding = call.per_axis(1, "kernel_size"), call.per_axis(3, "padding", 0)
-    stride = call.per_axis(2, "stride") if call.get(2, "stride") else kernel
-    window = {"kernel": kernel, "stride": stride, "padding": padding}
-    if call.name.startswith("max"):
-        settings = {"op": "max_pool", **window, "dilation": call.per_axis(4, "dilation", 1)}
-        return None if call.get(5, "ceil_mode") else Step(settings, [call.input])
-    counts_padding = padding.any() and call.get(5, "count_include_pad", True)
-    if counts_padding or call.get(4, "ceil_mode") or call.get(6, "divisor_override"):
-        return None
-    return Step({"op": "avg_pool", **window}, [call.input])
-
-
-def _global_pool(call: Call) -> Step | None:
-    if call.input.ndim != 2 + int(call.name[-2]) or any(call.per_axis(1, "output_size") != 1):
-        return None
-    reduce = "max" if "max" in call.name else "mean"
-    return Step({"op": "global_pool", "reduce": reduce}, [call.input])
-
-
-_LAYERS: dict[str, Callable[[Call], Step | None]] = {
-    **dict.fromkeys(("add", "iadd", "radd"), _add),
-    **dict.fromkeys(("mul", "imul", "rmul", "multiply"), _multiply),
-    **dict.fromkeys(("conv2d", "conv3d"), _conv),
-    **dict.fromkeys(("conv_transpose2d", "conv_transpose3d"), _conv_transpose),
-    **dict.fromkeys(("max_pool2d", "max_pool3d", "avg_pool2d", "avg_pool3d"), _pool),
-    **dict.fromkeys(("adaptive_avg_pool2d", "adaptive_avg_pool3d"), _global_pool),
-    **dict.fromkeys(("adaptive_max_pool2d", "adaptive_max_pool3d"), _global_pool),
-    "linear": _linear,
+    "softmax": _softmax,
+    "linear": lambda call: None if is_image(call.input) else _weighted(call, "linear"),
     "batch_norm": _batch_norm,
     "layer_norm": _layer_norm,
+    **dict.fromkeys(("cat", "concat", "concatenate"), _concat),
+    **dict.fromkeys(("add", "iadd", "radd"), _add),
+    **dict.fromkeys(("mul", "imul", "rmul", "multiply"), _multiply),
+    **dict.fromkeys(("conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"), _conv),
+    **dict.fromkeys(("max_pool2d", "max_pool3d", "avg_pool2d", "avg_pool3d"), _pool),
+    **dict.fromkeys(("adaptive_avg_pool2d", "adaptive_avg_pool3d"), _pool),
+    **dict.fromkeys(("adaptive_max_pool2d", "adaptive_max_pool3d"), _pool),
 }
 
 
@@ -276,13 +252,12 @@ def _main_layer(layer: SparseLayer, source: str, into: int, out: int) -> Proposa
 def _generative_by_gathering(main: Proposal, source: str) -> list[Proposal]:
     """TorchSparse 2.1 makes a transposed convolution's sites, but fills them by a forward one."""
     kernel, padding = main.settings["kernel"], main.settings["padding"]
-    gather = {
-        key: value for key, value in main.settings.items() if key in ("out", "kernel", "bias")
-    }
+    gather = {key: value for key, value in main.settings.items() if key in ("out", "bias")}
+    window = {"op": "subm_conv", "kernel": kernel, "padding": padding}
     return [
         Proposal({"op": "rescale", "factor": main.settings["stride"]}, [source]),
         Proposal({"op": "max_pool", "kernel": kernel, "padding": [k // 2 for k in kernel]}),
         Proposal({"op": "clamp", "min": 0, "max": 0}),  # Only the pool's sites are wanted.
         Proposal({"op": "add"}, [0, 2]),
-        replace(main, settings={"op": "subm_conv", **gather, "padding": padding}, sources=()),
+        replace(main, settings=window | gather, sources=()),
     ]

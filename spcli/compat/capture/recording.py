@@ -1,11 +1,10 @@
 """What a capture has seen so far: the draft's layers, and the origin of the model's tensors."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import msgspec
 import numpy as np
 from typing_extensions import Self
 
@@ -18,21 +17,13 @@ from spcli.data.tensor import AXIS_NAMES, Array, Shape, SparseTensor, site_order
 from spcli.engine.binding import Graph
 from spcli.engine.executor import Program
 from spcli.errors import SpcliError, listing
-from spcli.ops import LAYERS
+from spcli.ops import make_layer
 from spcli.ops.layer import INPUT, Node
 
 
 def is_image(tensor: Any) -> bool:
     """Whether the tensor is [batch, channels, *grid], rather than a table of rows."""
     return tensor.ndim in (4, 5)
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from leaves(item)
-    else:
-        yield value
 
 
 @dataclass(frozen=True)
@@ -46,13 +37,14 @@ class AxisOrder:
         theirs = [axis for axis in self.letters if axis in AXIS_NAMES[:count]]
         return [theirs.index(axis) for axis in AXIS_NAMES[:count]]
 
-    def sizes(self, values: Sequence[int]) -> Shape:
+    def sizes(self, values: Sequence[float]) -> Shape:
         return tuple(int(values[axis]) for axis in self.positions(len(values)))
 
     def rows(self, rows: Rows) -> Rows:
         columns = [0, *(1 + axis for axis in self.positions(rows.coords.shape[1] - 1))]
         coords = np.ascontiguousarray(rows.coords[:, columns], np.int32)
-        return Rows(coords, rows.values, shape=rows.shape and self.sizes(rows.shape))
+        stride = rows.stride and self.sizes(rows.stride)
+        return Rows(coords, rows.values, stride, rows.shape and self.sizes(rows.shape))
 
     def grid(self, array: Array) -> Array:
         """An image or a kernel, whose axes follow its first two dimensions."""
@@ -112,13 +104,12 @@ class Recording:
         self.specs[INPUT] = TensorSpec.of_input(rows.channels, rows.coords.shape[1] - 1, rows.shape)
         self._keep(INPUT, rows)
 
-    def bind(self, chain: Sequence[Proposal], module: str) -> list[DraftLayer] | None:
+    def bind(self, chain: Sequence[Proposal], module: str = "") -> list[DraftLayer] | None:
         """The chain as named layers, or None if a config could not hold it."""
         specs, bound = dict(self.specs), list[DraftLayer]()
         nodes = {name: layer.node for name, layer in self.layers.items()}
         for proposal in chain:
-            settings = dict(proposal.settings)
-            op = settings.pop("op")
+            settings, op = proposal.settings, proposal.settings["op"]
             wanted = module if proposal.is_module else f"{module}.{op}"
             name = _free_name(wanted.lstrip(".") or op, specs)
             sources = [
@@ -126,9 +117,9 @@ class Recording:
                 for source in proposal.sources or [-1]
             ]
             try:
-                layer = msgspec.convert({"name": name, "from": sources, **settings}, LAYERS[op])
+                layer = make_layer(op, name, sources, **settings)
                 node = layer.bind(tuple(specs[source] for source in sources), nodes)
-            except (SpcliError, msgspec.ValidationError, KeyError):
+            except (SpcliError, KeyError):
                 return None
             shapes = {key: values.shape for key, values in proposal.weights.items()}
             if shapes != node.parameters or node.output.channels > MAX_CHANNELS:
@@ -152,15 +143,17 @@ class Recording:
         """Run these layers on the model's recorded tensors. None if spcli refuses those."""
         nodes = {layer.node.name: layer.node for layer in layers}
         graph = Graph(self.specs | {name: node.output for name, node in nodes.items()}, nodes)
-        read = {n: self.tensors[n] for node in nodes.values() for n in node.reads if n not in nodes}
+        read = {name for node in nodes.values() for name in node.reads if name not in nodes}
         try:
-            inputs = {
-                n: SparseTensor(r.coords, r.values, graph.specs[n].shape) for n, r in read.items()
-            }
+            inputs = {name: self._as_tensor(name) for name in read}
             program = Program(graph, weights_of(layers), open_device())
             return Rows.of(program.rerun(list(nodes), inputs))
         except SpcliError:
             return None
+
+    def _as_tensor(self, name: str) -> SparseTensor:
+        rows = self.tensors[name]
+        return SparseTensor(rows.coords, rows.values, self.specs[name].shape)
 
 
 def weights_of(layers: Sequence[DraftLayer]) -> dict[str, Array]:
@@ -185,7 +178,7 @@ class Traced:
     """The origin of a tensor that is the result of a layer of the draft."""
 
     name: str
-    coords: Array | None  # None  # | The site of each row, in the model's order. None for an image.
+    coords: Array | None  # The site of each row, in the model's order. None for an image.
     checksum: int  # Detects a change that was made through a view.
 
 

@@ -3,7 +3,7 @@
 Hooks see its sparse layers, and a torch function mode sees every call on their features.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +17,7 @@ from spcli.compat.adapter import SparseLayer, adapter_for, layer_of, overridden
 from spcli.compat.capture import moves
 from spcli.compat.capture.follower import Follower, output_names
 from spcli.compat.capture.functions import Call, Step, as_step, chains_of, zero_padding
-from spcli.compat.capture.recording import DraftLayer, Origin, Pending, Recording, Traced, leaves
+from spcli.compat.capture.recording import DraftLayer, Origin, Pending, Proposal, Recording, Traced
 from spcli.data.rows import Rows
 from spcli.data.tensor import Array
 from spcli.errors import warn
@@ -32,6 +32,14 @@ _IGNORED = {
     "zeros_like", "ones_like", "empty_like", "full_like",
 }  # fmt: skip
 _LOOSE_TOLERANCE = 0.02  # Enough to tell a module's possible meanings apart, in any precision.
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
+    else:
+        yield value
 
 
 @dataclass
@@ -80,7 +88,7 @@ class Tracer(TorchFunctionMode):
         frame = _Frame(name, module, [])
         if self._is_watching:
             with self._paused():
-                self._begin(frame, list(leaves((args, kwargs))))
+                self._begin(frame, list(_leaves((args, kwargs))))
         self._stack.append(frame)
 
     def leave(self, module: Any, args: Any, result: Any) -> None:
@@ -94,7 +102,7 @@ class Tracer(TorchFunctionMode):
             elif frame.is_leaf:
                 self._follow_opaque_module(frame, features)
             if not self._stack:
-                self.outputs += output_names(self._follower, result)
+                self.outputs += output_names(self._follower, _leaves(result))
 
     def _begin(self, frame: _Frame, arguments: list[Any]) -> None:
         split = [(value, *self._follower.split(value)) for value in arguments]
@@ -111,16 +119,10 @@ class Tracer(TorchFunctionMode):
     ) -> None:
         op, sources = layer.settings["op"], [source.name for source in frame.sources]
         if op == "inverse_conv":
-            layer = replace(
-                layer, settings=layer.settings | {"undo": self._partners.get(layer.key)}
-            )
+            layer.settings["undo"] = self._partners.get(layer.key)
         channels = self.recording.specs[sources[0]].channels, result.channels
-        chains = [
-            self.recording.bind(
-                [p.in_xyz(self.recording.axes) for p in chain], frame.name or "layer"
-            )
-            for chain in chains_of(layer, sources, channels)
-        ]
+        proposed = chains_of(layer, sources, channels)
+        chains = [self._bind(chain, frame.name or "layer") for chain in proposed]
         if (layers := self._choose(frame, chains, result)) is None:
             kind = type(frame.module).__name__
             self._follower[features] = Pending.after(frame.sources, kind, frame.name, False)
@@ -134,6 +136,9 @@ class Tracer(TorchFunctionMode):
         if layer.weight is not None:
             self.layout = layer.convention.name
 
+    def _bind(self, chain: list[Proposal], module: str) -> list[DraftLayer] | None:
+        return self.recording.bind([each.in_xyz(self.recording.axes) for each in chain], module)
+
     def _choose(
         self, frame: _Frame, chains: list[list[DraftLayer] | None], result: Rows
     ) -> list[DraftLayer] | None:
@@ -142,10 +147,9 @@ class Tracer(TorchFunctionMode):
         is_custom = any(overridden(frame.module, name) for name in ("forward", "_conv_forward"))
         if not possible or (len(chains) == 1 and not is_custom):
             return chains[0]
-        observed = moves.Observed(result.values, result.coords, _LOOSE_TOLERANCE)
         for chain in possible:
             ours = self.recording.compute(chain)
-            if ours is not None and observed.equals(result.coords, ours):
+            if ours is not None and moves.same_rows(result, ours, _LOOSE_TOLERANCE):
                 return chain
         if is_custom:
             return None
@@ -159,10 +163,7 @@ class Tracer(TorchFunctionMode):
             return
         origins = [self._follower[tensor] for tensor in frame.inputs if tensor in self._follower]
         if origins and output.is_floating_point() and not any(output is x for x in frame.inputs):
-            kind, may_move = (
-                type(frame.module).__name__,
-                adapter_for(frame.module) is not None,
-            )
+            kind, may_move = type(frame.module).__name__, adapter_for(frame.module) is not None
             self._follower[output] = Pending.after(origins, kind, frame.name, may_move)
 
     def __torch_function__(
@@ -180,7 +181,7 @@ class Tracer(TorchFunctionMode):
         if step is not None and step.parameters and call.input not in follower:
             follower.follow_unseen(call.input, frame.name)
         arguments = call.args[:1] if call.name in _COPIES else (call.args, kwargs)
-        if not (read := [value for value in leaves(arguments) if value in follower]):
+        if not (read := [value for value in _leaves(arguments) if value in follower]):
             return func(*args, **kwargs)
         # The inputs are read before the call, which may overwrite them.
         layers, coords = (step and self._bind_step(frame, step, read)) or (None, None)
@@ -206,7 +207,7 @@ class Tracer(TorchFunctionMode):
                 return None
             sources.append(source)
         proposal = step.proposal([source.name for source in sources], frame.is_leaf)
-        if not (layers := self.recording.bind([proposal.in_xyz(self.recording.axes)], frame.name)):
+        if not (layers := self._bind([proposal], frame.name)):
             return None
         unpooled = [s for s in sources if not self.recording.specs[s.name].pooled] or sources
         first, *others = (source.coords for source in unpooled)
@@ -218,10 +219,10 @@ class Tracer(TorchFunctionMode):
         return layers, first
 
     def _follow_call(self, call: Call, origins: list[Origin], result: Any) -> None:
-        is_learnt = any(isinstance(value, Parameter) for value in leaves((call.args, call.kwargs)))
+        is_learnt = any(isinstance(value, Parameter) for value in _leaves((call.args, call.kwargs)))
         only_moves = call.name in moves.MOVES and not is_learnt
         pending = Pending.after(origins, call.name, self._stack[-1].name, only_moves)
-        for output in leaves(result):
+        for output in _leaves(result):
             if not isinstance(output, Tensor):
                 continue
             if call.name in _COPIES and output.is_floating_point():

@@ -4,11 +4,11 @@ import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 
 from spcli.compat.adapter import ShadowAdapter, SparseLayer
+from spcli.compat.rows import group_rows
 from spcli.data.geometry import TensorSpec
 from spcli.data.precision import Precision
 from spcli.data.rows import Rows
@@ -16,7 +16,7 @@ from spcli.data.tensor import Array, SparseTensor, trusted_tensor, unique_rows
 from spcli.diff.judge import judge_layer, judge_tensors
 from spcli.diff.report import Finding
 from spcli.interop.conventions import Kernel
-from spcli.ops import LAYERS
+from spcli.ops import make_layer
 from spcli.ops.layer import INPUT, Node
 
 
@@ -61,8 +61,8 @@ def _as_our_layer(call: Call, rows: Rows) -> tuple[Node, dict[str, Array], list[
 
     Of rows that share a site, the first counts.
     """
-    layer, (sites, site_of_row) = call.layer, unique_rows(rows.coords)
-    features = rows.values[np.unique(site_of_row, return_index=True)[1]]
+    layer, first = call.layer, group_rows(rows.coords)[0]
+    sites, features = rows.coords[first], rows.values[first]
     if layer.starts_from_zero:
         features = np.maximum(features, 0)
     if (planned := call.adapter.output_sites(call.module, layer, call.input, sites)) is None:
@@ -77,10 +77,8 @@ def _as_our_layer(call: Call, rows: Rows) -> tuple[Node, dict[str, Array], list[
     if layer.weight is None:
         return node, {}, inputs
     assert node.geometry is not None
-    is_strided = max(node.geometry.stride) > 1
-    weights = layer.native_weights(
-        Kernel(node.output.channels, rows.channels, node.geometry.kernel, is_strided)
-    )
+    window = node.geometry.kernel, max(node.geometry.stride) > 1
+    weights = layer.native_weights(Kernel(node.output.channels, rows.channels, *window))
     weight = np.flip(weights["weight"], (2, 3, 4)) if layer.is_generative else weights["weight"]
     return node, weights | {"weight": np.ascontiguousarray(weight)}, inputs
 
@@ -88,8 +86,9 @@ def _as_our_layer(call: Call, rows: Rows) -> tuple[Node, dict[str, Array], list[
 def _bind(call: Call, settings: dict[str, Any], input: SparseTensor) -> Node:
     if call.layer.weight is not None:
         settings = settings | {"out": call.module.out_channels, "bias": call.layer.bias is not None}
-    layer = msgspec.convert({"name": "layer", "from": [INPUT], **settings}, LAYERS[settings["op"]])
-    return layer.bind((TensorSpec.of(input),), {})
+    return make_layer(settings["op"], "layer", [INPUT], **settings).bind(
+        (TensorSpec.of(input),), {}
+    )
 
 
 def _is_consistent(rows: Rows) -> bool:
@@ -112,6 +111,7 @@ def judge_call(name: str, call: Call) -> Finding:
             _blame(finding, "row_count", fix)
             return finding
     node, weights, inputs = _as_our_layer(call, input)
+    result = replace(result, stride=None)  # The layer is bound on its own, at stride 1.
     finding = judge_layer(name, node, weights, inputs, result, call.precision)
     finding.fixes.pop("row_order", None)  # Each library orders its rows differently.
     if finding.differs:
@@ -140,7 +140,8 @@ def _blame_input(finding: Finding, call: Call, input: Rows, duplicates: int) -> 
             _blame(finding, "outside_shape", fix)
 
 
-def _differ(a: Rows, b: Rows, call: Call) -> bool:
+def _results_differ(call: Call, repeated: Call) -> bool:
+    a, b = call.adapter.rows(call.result), call.adapter.rows(repeated.result)
     if np.array_equal(a.coords, b.coords) and np.array_equal(a.values, b.values, True):
         return False
     if not (_is_consistent(a) and _is_consistent(b)):
@@ -153,9 +154,7 @@ def with_second_call(finding: Finding, call: Call) -> Finding:
     repeated = call.again()
     second = judge_call(finding.name, repeated)
     worse = second if second.differs and not finding.differs else finding
-    if worse.differs and _differ(
-        call.adapter.rows(call.result), call.adapter.rows(repeated.result), call
-    ):
+    if worse.differs and _results_differ(call, repeated):
         fix = "A second call on the same input gave other rows, as a race or a stale cache would."
         _blame(worse, "not_repeatable", f"{fix} {call.adapter.advice_on_races(call.input)}".strip())
     return worse

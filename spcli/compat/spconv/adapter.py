@@ -32,11 +32,7 @@ class SpconvAdapter(ShadowAdapter):
         name = "spconv1" if version < (2, 0) else "spconv2.1" if version == (2, 1) else "spconv2"
         settings: dict[str, Any] = {"op": "conv", **window}
         if module.subm or module.conv1x1:
-            settings = {
-                "op": "subm_conv",
-                "kernel": window["kernel"],
-                "dilation": window["dilation"],
-            }
+            settings = {"op": "subm_conv"} | {key: window[key] for key in ("kernel", "dilation")}
         elif module.inverse:
             settings = {"op": "inverse_conv", "kernel": window["kernel"]}
         elif module.transposed:

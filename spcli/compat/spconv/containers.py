@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from typing_extensions import Self
 
+from spcli.compat.rows import group_rows
 from spcli.compat.spconv.conv import FORWARD, SparseConvolution, call_with_epilogue
 from spcli.compat.spconv.tensor import SparseConvTensor, add_on_union
 from spcli.compat.spconv.windows import SparseModule
-from spcli.data.tensor import unique_rows
 from spcli.errors import SpcliError
 from spcli.nn.torch_integration import children_of, eager
 
@@ -113,13 +113,8 @@ class RemoveDuplicate(SparseModule):
 
     @eager
     def forward(self, x: SparseConvTensor) -> SparseConvTensor:
-        first = np.unique(unique_rows(x.indices.numpy(force=True))[1], return_index=True)[1]
+        first = group_rows(x.indices.numpy(force=True))[0]
         return x.select_by_index(torch.from_numpy(np.sort(first)))
-
-
-@eager
-def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
-    return add_on_union(*tens)
 
 
 class AddTable(SparseModule):
@@ -129,7 +124,7 @@ class AddTable(SparseModule):
 
 class AddTableMisaligned(SparseModule):
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
-        return sparse_add(*input)
+        return add_on_union(*input)
 
 
 class JoinTable(SparseModule):

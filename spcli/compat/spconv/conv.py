@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spcli.compat.messages import UnsupportedError, warn_once
-from spcli.compat.rows import RowIndex
+from spcli.compat.rows import RowIndex, group_rows
 from spcli.compat.spconv import cumm
 from spcli.compat.spconv.epilogue import (
     NO_MODULES,
@@ -21,15 +20,9 @@ from spcli.compat.spconv.epilogue import (
     take_epilogue,
 )
 from spcli.compat.spconv.tensor import IndiceData, SparseConvTensor, expand_nd
-from spcli.compat.spconv.windows import (
-    ConvAlgo,
-    Sizes,
-    WindowedModule,
-    deconv_output_size,
-    for_each_ndim,
-)
+from spcli.compat.spconv.windows import ConvAlgo, WindowedModule, for_each_ndim
+from spcli.compat.stand_ins import UnsupportedError, warn_once
 from spcli.data.geometry import Geometry
-from spcli.data.tensor import unique_rows
 from spcli.errors import SpcliError, listing, sizes
 from spcli.nn.autograd import convolve
 from spcli.nn.bridge import Arrange
@@ -201,12 +194,6 @@ class SparseConvolution(WindowedModule):
             self._record_key(input, output, geometry)
         return output
 
-    def _output_shape(self, shape: Sizes) -> list[int]:
-        if not self.transposed:
-            return super()._output_shape(shape)
-        window = self.kernel_size, self.stride, self.padding, self.dilation
-        return deconv_output_size(shape, *window, self.output_padding)
-
     def _subm_window(self, shared: IndiceData | None, weight: Tensor) -> tuple[Geometry, Tensor]:
         geometry = self._window()
         if shared is not None and shared.geometry is not geometry and shared.geometry != geometry:
@@ -280,26 +267,10 @@ class Regular(SparseConvolution):
         large_kernel_fast_algo: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(
-            *(self.ndim, in_channels, out_channels, kernel_size, stride, padding, dilation),
-            groups=groups,
-            bias=bias,
-            subm=self.subm,
-            transposed=self.transposed,
-            indice_key=indice_key,
-            algo=algo,
-            fp32_accum=fp32_accum,
-            record_voxel_count=record_voxel_count,
-            name=name,
-        )
-
-
-class _Transposed(Regular):
-    transposed = True
-
-
-class _Submanifold(Regular):
-    subm = True
+        layer = self.ndim, in_channels, out_channels, kernel_size, stride, padding, dilation
+        kind: dict[str, Any] = {"subm": self.subm, "transposed": self.transposed}
+        kind |= {"indice_key": indice_key, "record_voxel_count": record_voxel_count}
+        super().__init__(*layer, groups, bias, **kind, algo=algo, fp32_accum=fp32_accum, name=name)
 
 
 class Inverse(SparseConvolution):
@@ -315,24 +286,17 @@ class Inverse(SparseConvolution):
         large_kernel_fast_algo: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(
-            *(self.ndim, in_channels, out_channels, kernel_size),
-            bias=bias,
-            inverse=True,
-            indice_key=indice_key,
-            algo=algo,
-            fp32_accum=fp32_accum,
-            name=name,
-        )
+        layer = self.ndim, in_channels, out_channels, kernel_size
+        kind: dict[str, Any] = {"inverse": True, "indice_key": indice_key}
+        super().__init__(*layer, bias=bias, **kind, algo=algo, fp32_accum=fp32_accum, name=name)
 
 
-CLASSES = for_each_ndim(
-    globals(),
-    SparseConv=Regular,
-    SparseConvTranspose=_Transposed,
-    SparseInverseConv=Inverse,
-    SubMConv=_Submanifold,
-)
+CLASSES = {
+    **for_each_ndim(__name__, "SparseConv", Regular),
+    **for_each_ndim(__name__, "SparseConvTranspose", Regular, transposed=True),
+    **for_each_ndim(__name__, "SparseInverseConv", Inverse),
+    **for_each_ndim(__name__, "SubMConv", Regular, subm=True),
+}
 
 
 def _irregular_subm_conv(
@@ -371,6 +335,7 @@ def _findable_rows(rows: RowIndex, shape: tuple[int, ...]) -> tuple[RowIndex, Te
     position = coords[:, 1:].astype(np.int64) @ np.array(steps)
     candidates = np.flatnonzero((position >= 0) & (position < math.prod(shape)))
     columns = coords[candidates, 0], *np.unravel_index(position[candidates], shape)
-    places, place_of_row = unique_rows(np.stack(columns, axis=1).astype(np.int32))
-    first = candidates[np.unique(place_of_row, return_index=True)[1]]
-    return RowIndex(torch.from_numpy(places).to(device)), torch.from_numpy(first).to(device)
+    places = np.stack(columns, axis=1).astype(np.int32)
+    first = group_rows(places)[0]
+    found = torch.from_numpy(candidates[first]).to(device)
+    return RowIndex(torch.from_numpy(places[first]).to(device)), found

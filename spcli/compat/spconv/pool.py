@@ -1,16 +1,17 @@
 """spconv's pools."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from spcli.compat.messages import UnsupportedError
 from spcli.compat.rows import RowIndex, merge_rows
 from spcli.compat.spconv.tensor import SparseConvTensor
 from spcli.compat.spconv.windows import ConvAlgo, SparseModule, WindowedModule, for_each_ndim
+from spcli.compat.stand_ins import UnsupportedError
 from spcli.data.geometry import Geometry
 from spcli.errors import SpcliError
 from spcli.nn.autograd import pool
@@ -18,6 +19,8 @@ from spcli.nn.torch_integration import eager
 
 
 class _Pool(WindowedModule):
+    _reduce: Callable[[Tensor, RowIndex, RowIndex, Geometry], Tensor]
+
     def __init__(
         self,
         ndim: int,
@@ -36,11 +39,6 @@ class _Pool(WindowedModule):
         window = kernel_size, kernel_size if stride is None else stride, padding, dilation
         super().__init__(ndim, window, indice_key, algo, record_voxel_count, name)
 
-    def _reduce(
-        self, features: Tensor, rows: RowIndex, target: RowIndex, geometry: Geometry
-    ) -> Tensor:
-        raise NotImplementedError
-
     @eager
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         rows, geometry = self._rows_of(input), self._window()
@@ -48,21 +46,6 @@ class _Pool(WindowedModule):
         output = input.on_rows(self._reduce(input.features, rows, target, geometry), target, shape)
         self._record_key(input, output, geometry)
         return output
-
-
-class SparseAvgPool(_Pool):
-    def _reduce(
-        self, features: Tensor, rows: RowIndex, target: RowIndex, geometry: Geometry
-    ) -> Tensor:
-        return pool(rows.sort(features, "mean"), rows.sites, target.sites, geometry, "mean")
-
-
-class SparseMaxPool(_Pool):
-    def _reduce(
-        self, features: Tensor, rows: RowIndex, target: RowIndex, geometry: Geometry
-    ) -> Tensor:
-        pooled: Tensor = _Maximum.apply(features, rows, target, geometry)  # type: ignore[no-untyped-call]
-        return pooled
 
 
 class _Maximum(torch.autograd.Function):
@@ -94,6 +77,16 @@ class _Maximum(torch.autograd.Function):
         return total, None, None, None
 
 
+class SparseMaxPool(_Pool):
+    _reduce = staticmethod(_Maximum.apply)
+
+
+class SparseAvgPool(_Pool):
+    @staticmethod
+    def _reduce(features: Tensor, rows: RowIndex, target: RowIndex, geometry: Geometry) -> Tensor:
+        return pool(rows.sort(features, "mean"), rows.sites, target.sites, geometry, "mean")
+
+
 class _Sized(_Pool):
     def __init__(
         self,
@@ -110,15 +103,10 @@ class _Sized(_Pool):
         super().__init__(self.ndim, *window, indice_key, False, algo, record_voxel_count, name)
 
 
-class _SizedAverage(_Sized, SparseAvgPool):
-    pass
-
-
-class _SizedMaximum(_Sized, SparseMaxPool):
-    pass
-
-
-CLASSES = for_each_ndim(globals(), SparseAvgPool=_SizedAverage, SparseMaxPool=_SizedMaximum)
+CLASSES = {
+    **for_each_ndim(__name__, "SparseAvgPool", _Sized, SparseAvgPool),
+    **for_each_ndim(__name__, "SparseMaxPool", _Sized, SparseMaxPool),
+}
 
 
 class _GlobalPool(SparseModule):

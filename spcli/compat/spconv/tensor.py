@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.fx import Proxy
 from typing_extensions import Self
 
-from spcli.compat.messages import unsupported_names, warn_once
-from spcli.compat.rows import RowIndex, add_by_site
+from spcli.compat.rows import RowIndex, add_by_site, group_rows
+from spcli.compat.stand_ins import refuse_attribute, warn_once
 from spcli.data.geometry import Geometry
-from spcli.data.tensor import Array, unique_rows
+from spcli.data.tensor import Array
 from spcli.errors import SpcliError, sizes
 from spcli.nn.torch_integration import eager, refuse_tracing
 
@@ -45,7 +45,7 @@ class IndiceData:
     def __getattr__(self, name: str) -> Any:
         if name in ("stride", "padding", "dilation"):
             return list(getattr(self.geometry, name)[: len(self.spatial_shape)])
-        return unsupported_names("IndiceData")(name)
+        return refuse_attribute("IndiceData", name)
 
 
 class SparseConvTensor:
@@ -149,11 +149,12 @@ class SparseConvTensor:
         if rows.is_within(limits):
             return 0
         count = len(rows.coords) - int(self._inside(rows.host_coords).sum())
+        lowest, highest = map(list, rows.limits)
         warn_once(
             "outside",
             f"{count:,} of {len(rows.coords):,} sites lie outside the spatial_shape "
             f"{sizes(self.spatial_shape)} with batch_size {self.batch_size}: the indices run from "
-            f"{list(rows.lowest)} to {list(rows.highest)}, and a size must be above every index",
+            f"{lowest} to {highest}, and a size must be above every index",
         )
         return count
 
@@ -169,7 +170,7 @@ class SparseConvTensor:
             self.count_outside(rows := self.rows()) or rows.duplicates
         ):
             inside = np.flatnonzero(self._inside(rows.host_coords))[::-1]
-            last = np.unique(unique_rows(rows.host_coords[inside])[1], return_index=True)[1]
+            last = group_rows(rows.host_coords[inside])[0]
             indices, features = indices[inside[last]], features[inside[last]]
         shape = [self.batch_size, *self.spatial_shape]
         shape.insert(1 if channels_first else len(shape), features.shape[1])
@@ -217,6 +218,7 @@ _BY_COORDINATE = (
 )
 
 
+@eager
 def add_on_union(*tensors: SparseConvTensor) -> SparseConvTensor:
     """The sum on the sorted union of the sites. Inverse convolutions still work on the result."""
     shapes = [list(tensor.spatial_shape) for tensor in tensors]

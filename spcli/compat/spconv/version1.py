@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spcli.compat.messages import UnsupportedError, warn_once
 from spcli.compat.spconv.conv import Inverse, Regular, SparseConvolution
 from spcli.compat.spconv.pool import SparseMaxPool
 from spcli.compat.spconv.tensor import IndiceData
 from spcli.compat.spconv.windows import for_each_ndim
+from spcli.compat.stand_ins import UnsupportedError, warn_once
 from spcli.data.geometry import Geometry
 from spcli.errors import sizes
 from spcli.nn.bridge import Arrange
@@ -65,18 +65,6 @@ class _Regular(_Version1, Regular):
         super().__init__(*args, **kwargs)
 
 
-class _Transposed(_Regular):
-    transposed = True
-
-
-class _Submanifold(_Regular):
-    subm = True
-
-
-class _Inverse(_Version1, Inverse):
-    pass
-
-
 class _MaxPool(SparseMaxPool):
     def __init__(
         self, kernel_size: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, **more: Any
@@ -85,11 +73,10 @@ class _MaxPool(SparseMaxPool):
         super().__init__(self.ndim, kernel_size, stride, padding, dilation, **more)
 
 
-CLASSES = for_each_ndim(
-    globals(),
-    SparseConv=_Regular,
-    SparseConvTranspose=_Transposed,
-    SparseInverseConv=_Inverse,
-    SparseMaxPool=_MaxPool,
-    SubMConv=_Submanifold,
-)
+CLASSES = {
+    **for_each_ndim(__name__, "SparseConv", _Regular),
+    **for_each_ndim(__name__, "SparseConvTranspose", _Regular, transposed=True),
+    **for_each_ndim(__name__, "SparseInverseConv", _Version1, Inverse),
+    **for_each_ndim(__name__, "SparseMaxPool", _MaxPool),
+    **for_each_ndim(__name__, "SubMConv", _Regular, subm=True),
+}

@@ -110,7 +110,7 @@ class _ForArrays(_Voxelizer):
         return tuple(map(cumm.Tensor, self._voxelize(points.numpy_view(), True)[:3]))
 
 
-CLASSES = for_each_ndim(globals(), Point2VoxelCPU=_ForArrays)
+CLASSES = for_each_ndim(__name__, "Point2VoxelCPU", _ForArrays)
 
 
 def gather_features_by_pc_voxel_id(

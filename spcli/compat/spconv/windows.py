@@ -1,6 +1,7 @@
 """The base classes of spconv's modules, and what its convolutions and pools share."""
 
 import functools
+import sys
 from collections.abc import Sequence
 from enum import Enum
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spcli.compat.messages import UnsupportedError
 from spcli.compat.rows import RowIndex
 from spcli.compat.spconv.tensor import IndiceData, SparseConvTensor, expand_nd
+from spcli.compat.stand_ins import UnsupportedError
 from spcli.data.geometry import Geometry
 from spcli.data.settings import MAX_STEP
 from spcli.data.tensor import Shape
@@ -27,16 +28,11 @@ class SparseModule(torch.nn.Module):
         self.name = name
 
 
-def for_each_ndim(namespace: dict[str, Any], **bases: type) -> dict[str, type]:
-    """Add `NAME1d` to `NAME4d` to a module's namespace, where pickle looks for them."""
-    classes = {
-        f"{name}{ndim}d": type(
-            f"{name}{ndim}d", (base,), {"ndim": ndim, "__module__": namespace["__name__"]}
-        )
-        for name, base in bases.items()
-        for ndim in (1, 2, 3, 4)
-    }
-    namespace.update(classes)
+def for_each_ndim(home: str, name: str, *bases: type, **attributes: object) -> dict[str, type]:
+    """Add the classes `NAME1d` to `NAME4d` to the module `home`, where pickle looks for them."""
+    members, names = {"__module__": home, **attributes}, {n: f"{name}{n}d" for n in (1, 2, 3, 4)}
+    classes = {full: type(full, bases, members | {"ndim": n}) for n, full in names.items()}
+    vars(sys.modules[home]).update(classes)
     return classes
 
 
@@ -53,7 +49,7 @@ class ConvAlgo(Enum):
     MaskSplitImplicitGemm = 2
 
 
-def conv_output_size(
+def get_conv_output_size(
     input_size: Sizes, kernel_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
 ) -> list[int]:
     per_axis = zip(input_size, kernel_size, stride, padding, dilation, strict=True)
@@ -62,7 +58,7 @@ def conv_output_size(
     ]
 
 
-def deconv_output_size(
+def get_deconv_output_size(
     input_size: Sizes,
     kernel_size: Sizes,
     stride: Sizes,
@@ -93,6 +89,7 @@ class WindowedModule(SparseModule):
     """A convolution or a pool. Its settings are plain attributes, read again at each call."""
 
     ndim: int
+    output_padding: list[int]
     subm = transposed = False
 
     def __init__(
@@ -131,14 +128,9 @@ class WindowedModule(SparseModule):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _window(self) -> Geometry:
-        return _geometry(
-            tuple(self.kernel_size),
-            tuple(self.stride),
-            tuple(self.padding),
-            tuple(self.dilation),
-            self.subm,
-            self.transposed,
-        )
+        kernel, stride = tuple(self.kernel_size), tuple(self.stride)
+        padding, dilation = tuple(self.padding), tuple(self.dilation)
+        return _geometry(kernel, stride, padding, dilation, self.subm, self.transposed)
 
     def _rows_of(self, input: SparseConvTensor) -> RowIndex:
         if not isinstance(input, SparseConvTensor):
@@ -148,12 +140,13 @@ class WindowedModule(SparseModule):
             raise SpcliError(f"{type(self).__name__} was given a tensor with {axes} axes")
         return input.rows()
 
-    def _output_shape(self, shape: Sizes) -> list[int]:
-        return conv_output_size(shape, self.kernel_size, self.stride, self.padding, self.dilation)
-
     def _new_rows(self, input: SparseConvTensor, rows: RowIndex) -> tuple[RowIndex, list[int]]:
         """Every site of the output's shape that the window joins to an input, in sorted order."""
-        shape = self._output_shape(input.spatial_shape)
+        window = input.spatial_shape, self.kernel_size, self.stride, self.padding, self.dilation
+        if self.transposed:
+            shape = get_deconv_output_size(*window, self.output_padding)
+        else:
+            shape = get_conv_output_size(*window)
         if min(shape) < 1:
             raise SpcliError(
                 f"the spatial_shape {sizes(input.spatial_shape)} shrinks to nothing under "

@@ -45,23 +45,21 @@ class TorchSparseAdapter(ShadowAdapter):
         shape = tuple(map(int, extent))[-3:]
         return coords, shape if ((coords[:, 1:] >= 0) & (coords[:, 1:] < shape)).all() else None
 
+    def stride(self, tensor: Any) -> Shape:
+        return tuple(tensor.s)
+
     def layer(self, module: Any, tensor: Any) -> SparseLayer | None:
         if not is_a(module, "Conv3d"):
             return None
         kernel, stride, old = list(module.kernel_size), list(module.stride), self._is_old
         centred = [(k - 1) // 2 if old or math.prod(kernel) % 2 else 0 for k in kernel]
-        padding = (
-            centred if old or max(stride) == 1 else np.broadcast_to(module.padding, 3).tolist()
-        )
-        settings: dict[str, Any] = {
-            "op": "conv",
-            **window_settings(kernel, stride, padding, [1] * 3),
-        }
+        padding = centred if old or max(stride) == 1 else list(make_ntuple(module.padding, 3))
+        settings = {"op": "conv", **window_settings(kernel, stride, padding)}
         fine = np.array(tensor.s) // stride if module.transposed else np.array(tensor.s)
         is_generative = getattr(module, "generative", False) and max(*kernel, *stride) > 1
         if is_generative:  # The window is centred, whatever the padding is.
             padding = [(k - 1) // 2 for k in kernel]
-            settings = {"op": "conv_transpose", **window_settings(kernel, stride, padding, [1] * 3)}
+            settings = {"op": "conv_transpose", **window_settings(kernel, stride, padding)}
             settings["output_padding"] = [
                 max(0, s - k + 2 * p) for k, s, p in zip(kernel, stride, padding, strict=True)
             ]
@@ -87,8 +85,7 @@ class TorchSparseAdapter(ShadowAdapter):
             fine = sites if window.stride == ONES else self._recorded_sites(tensor, window)
             return fine, replace(geometry, transposed=True)
         if self._is_old:
-            target, geometry = v14.plan(source, window)
-            return target.host_coords, geometry
+            return v14.output_sites(source, window).host_coords, window.centred()
         rules = _rules(module, window)
         if layer.is_generative:
             target = rules.generated_sites(source, tensor.spatial_range)
@@ -128,11 +125,8 @@ def _caches_of(tensor: Any) -> Any:
 def _rules(module: Any, window: Window) -> Rules:
     """The rules of 2.1 under the real library's current settings."""
     configs = importlib.import_module("torchsparse.nn.functional").conv_config
-    config = (
-        vars(module)["_config"]
-        or configs.get_global_conv_config()
-        or configs.get_default_conv_config()
-    )
+    shared = configs.get_global_conv_config() or configs.get_default_conv_config()
+    config = vars(module)["_config"] or shared
     negatives = importlib.import_module("torchsparse.tensor").get_allow_negative_coordinates()
     padding = make_ntuple(module.padding, 3)
     return Rules(window, padding, config["kmap_mode"], config["downsample_mode"], negatives)

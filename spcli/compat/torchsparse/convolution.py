@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -33,9 +34,7 @@ class Window:
         if min(*window.kernel, *window.stride) < 1:
             raise SpcliError(f"kernel_size={kernel_size} and stride={stride} must be positive")
         if make_ntuple(dilation, 3) != ONES and window.kernel != ONES:
-            warn(
-                "TorchSparse's Conv3d ignores its dilation, and so does spcli, to give its results"
-            )
+            warn("TorchSparse's Conv3d ignores its dilation, and so does spcli, to match it")
         return window
 
     @property
@@ -89,7 +88,7 @@ def filter_sites(reached: RowIndex, source: RowIndex, keeps: SiteFilter) -> RowI
     return reached if kept.all() else RowIndex.of(reached.coords[kept])
 
 
-def native_weight(kernel: Tensor, size: Shape) -> Tensor:
+def _native_weight(kernel: Tensor, size: Shape) -> Tensor:
     """A view as [out, in, x, y, z]. Offsets run fastest along x in an odd kernel, else along z."""
     volume, channels = math.prod(size), kernel.shape[-2:]
     if kernel.numel() != volume * channels.numel():
@@ -97,43 +96,6 @@ def native_weight(kernel: Tensor, size: Shape) -> Tensor:
     if volume % 2:
         return kernel.reshape(*size[::-1], *channels).permute(4, 3, 2, 1, 0)
     return kernel.reshape(*size, *channels).permute(4, 3, 0, 1, 2)
-
-
-def _check_channels(input: BaseTensor, weight: Tensor) -> None:
-    if input.feats.shape[1:] != weight.shape[1:2]:
-        raise SpcliError(
-            f"Conv3d takes {weight.shape[1]} channels, and feats is {list(input.feats.shape)}"
-        )
-
-
-def multiply(input: BaseTensor, kernel: Tensor, bias: Tensor | None) -> BaseTensor:
-    weight = native_weight(kernel, ONES).flatten(1)
-    _check_channels(input, weight)
-    return input.derive(input.rows().linear(input.feats, weight, bias))
-
-
-def _convolve(
-    input: BaseTensor, target: RowIndex, geometry: Geometry, weight: Tensor, bias: Tensor | None
-) -> Tensor:
-    _check_channels(input, weight)
-    source = input.rows()
-    features = source.sort(input.feats)
-    return target.unsort(convolve(features, source.sites, target.sites, geometry, weight, bias))
-
-
-def convolve_onto(
-    input: BaseTensor,
-    target: RowIndex,
-    stride: Shape,
-    geometry: Geometry,
-    weight: Tensor,
-    bias: Tensor | None,
-) -> BaseTensor:
-    """`stride` is that of the result. On the input's own sites, the rows keep their order."""
-    features = _convolve(input, target, geometry, weight, bias)
-    if target is input.rows() and stride == tuple(input.stride):
-        return input.derive(features)
-    return input.on_rows(features, target, stride)
 
 
 @dataclass(frozen=True)
@@ -144,13 +106,45 @@ class Partner:
     geometry: Geometry
     spatial_range: Shape | None = None
 
-    def record(self, input: BaseTensor, window: Window) -> None:
-        input.kmaps["partner", tuple(input.stride), window] = self
 
-    @staticmethod
-    def find(input: BaseTensor, window: Window) -> "Partner":
+class Convolution:
+    """One call of a layer. Each version chooses the method, and the sites that it leads to."""
+
+    def __init__(
+        self, input: BaseTensor, window: Window, kernel: Tensor, bias: Tensor | None
+    ) -> None:
+        self.input, self.window, self.bias = input, window, bias
+        self.weight, found = _native_weight(kernel, window.kernel), input.feats.shape
+        if found[1:] != (channels := kernel.shape[-2],):
+            raise SpcliError(f"Conv3d takes {channels} channels, and feats is {list(found)}")
+
+    def multiply(self) -> BaseTensor:
+        input = self.input
+        return input.derive(input.rows().linear(input.feats, self.weight.flatten(1), self.bias))
+
+    def _convolve(self, target: RowIndex, geometry: Geometry) -> Tensor:
+        source = self.input.rows()
+        operands = source.sort(self.input.feats), source.sites, target.sites, geometry
+        return target.unsort(convolve(*operands, self.weight, self.bias))
+
+    def onto(self, target: RowIndex, geometry: Geometry, stride: Shape) -> BaseTensor:
+        """`stride` is that of the result. On the input's own sites, the rows keep their order."""
+        input, features = self.input, self._convolve(target, geometry)
+        if target is input.rows() and stride == tuple(input.stride):
+            return input.derive(features)
+        return input.on_rows(features, target, stride)
+
+    def downwards(self, target: RowIndex, partner: Partner) -> BaseTensor:
+        stride = tuple(self.input.stride)
+        result = self.onto(target, partner.geometry, self.window.coarser(stride))
+        self.input.kmaps["partner", stride, self.window] = partner
+        return result
+
+    def upwards(self, itself: Partner) -> tuple[BaseTensor, Partner]:
+        """Return to the input of the partner, which for a layer of stride 1 is `itself`."""
+        input, window = self.input, self.window
         stride = window.finer(input.stride)
-        partner: Partner | None = input.kmaps.get(("partner", stride, window))
+        partner = itself if window.stride == ONES else input.kmaps.get(("partner", stride, window))
         if partner is None:
             raise SpcliError(
                 "a transposed Conv3d returns to the input of an earlier Conv3d, and none with "
@@ -158,21 +152,15 @@ class Partner:
                 f"stride {stride}",
                 "A tensor made by hand needs the kmaps, or the _caches, of the one it comes from.",
             )
-        return partner
-
-    def undo(
-        self, input: BaseTensor, window: Window, kernel: Tensor, bias: Tensor | None
-    ) -> BaseTensor:
-        coords = self.coords.to(input.coords.device)
-        result = input.derive(input.feats.new_empty(len(coords), 0), coords)
-        result.stride = window.finer(input.stride)
-        geometry = replace(self.geometry, transposed=True)
-        weight = native_weight(kernel, window.kernel)
-        result.feats = _convolve(input, result.rows(), geometry, weight, bias)
-        return result
+        coords = partner.coords.to(input.coords.device)
+        result = input.derive(input.feats.new_empty(len(coords), 0), coords, stride)
+        result.feats = self._convolve(result.rows(), replace(partner.geometry, transposed=True))
+        return result, partner
 
 
 class BaseConv3d(torch.nn.Module):
+    # The module in which `forward` looks up `conv3d` at each call, since a script may replace it.
+    functional: ClassVar[Any]
     kernel: torch.nn.Parameter
     bias: torch.nn.Parameter | None
 
@@ -193,9 +181,8 @@ class BaseConv3d(torch.nn.Module):
         self.kernel_volume = math.prod(window.kernel)
         volume = () if is_matrix else (self.kernel_volume,)
         self.kernel = torch.nn.Parameter(torch.empty(*volume, in_channels, out_channels))
-        self.register_parameter(
-            "bias", torch.nn.Parameter(torch.empty(out_channels)) if bias else None
-        )
+        row = torch.nn.Parameter(torch.empty(out_channels)) if bias else None
+        self.register_parameter("bias", row)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from spcli.compat.rows import group_rows
 from spcli.compat.torchsparse import v14, v21
 from spcli.compat.torchsparse.tensor import BaseTensor
 from spcli.data.tensor import INT32_MAX, Array
@@ -26,14 +27,8 @@ def sparse_quantize_v21(
     if not (np.abs(cells) <= INT32_MAX).all():
         raise SpcliError("sparse_quantize was given points that are not finite, or beyond int32")
     cells = cells.astype(np.int32)
-    order = np.lexsort(cells.T[::-1])
-    starts = np.ones(len(cells), bool)
-    starts[1:] = (cells[order[1:]] != cells[order[:-1]]).any(axis=1)
-    first, inverse = order[starts], np.empty_like(order)
-    inverse[order] = np.cumsum(starts) - 1
-    asked = [
-        array for array, wanted in ((first, return_index), (inverse, return_inverse)) if wanted
-    ]
+    first, inverse = group_rows(cells)
+    asked = [first] * return_index + [inverse] * return_inverse
     return [cells[first], *asked] if asked else cells[first]
 
 
@@ -49,16 +44,11 @@ def sparse_collate(inputs: Sequence[BaseTensor]) -> BaseTensor:
     first, coords = inputs[0], []
     for sample, tensor in enumerate(inputs):
         if tensor.stride != first.stride:
-            raise SpcliError(
-                f"samples of strides {first.stride} and {tensor.stride} cannot be batched"
-            )
+            raise SpcliError(f"strides {first.stride} and {tensor.stride} cannot be batched")
         tensor.coords, tensor.feats = _as_tensor(tensor.coords), _as_tensor(tensor.feats)
-        batch = torch.full(
-            (len(tensor.coords), 1), sample, dtype=torch.int32, device=tensor.coords.device
-        )
-        coords.append(
-            torch.cat([tensor.coords, batch] if first.batch_column else [batch, tensor.coords], 1)
-        )
+        batch = tensor.coords.new_full((len(tensor.coords), 1), sample, dtype=torch.int32)
+        columns = [tensor.coords, batch] if first.batch_column else [batch, tensor.coords]
+        coords.append(torch.cat(columns, dim=1))
     kind = v14.SparseTensor if first.batch_column else v21.SparseTensor
     return kind(torch.cat([tensor.feats for tensor in inputs]), torch.cat(coords), first.stride)
 
@@ -76,9 +66,8 @@ def sparse_collate_fn(inputs: list[Any]) -> Any:
 def _collate(values: list[Any]) -> Any:
     if isinstance(values[0], Tensor | np.ndarray):
         return torch.stack([_as_tensor(value) for value in values])
-    return (
-        sparse_collate(values) if isinstance(values[0], BaseTensor) else sparse_collate_fn(values)
-    )
+    collate = sparse_collate if isinstance(values[0], BaseTensor) else sparse_collate_fn
+    return collate(values)
 
 
 def make_tensor(x: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:

@@ -138,9 +138,8 @@ class GPUHashTable:
         used = self._vals > 0
         places = sphashquery(keys, self._keys[used].to(keys.device))
         answers = pad(self._vals[used].to(keys.device), (1, 0))[places + 1]
-        return torch.cat(
-            [answers, answers.new_zeros(-len(keys) % _ROWS_PER_BLOCK, *keys.shape[1:])]
-        )
+        filler = answers.new_zeros(-len(keys) % _ROWS_PER_BLOCK, *keys.shape[1:])
+        return torch.cat([answers, filler])
 
     def insert_coords(self, coords: Tensor) -> None:
         """Here and in `lookup_coords`, the batch is the last column."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import partial
 from typing import Any
 
 from spcli.errors import SpcliError, warn
@@ -37,99 +38,73 @@ class TensorCache:
     hashmaps: dict[Any, Any] = field(default_factory=dict)
 
 
-class Settings:
-    """The global settings. Each getter and setter is TorchSparse's function of that name."""
+def _default_config() -> AttributeDict:
+    tuning: dict[str, Any] = {
+        "dataflow": Dataflow.ImplicitGEMM,
+        "ifsort": False,
+        "FOD_fusion": True,
+    }
+    tuning |= {"split_mask_num": 1, "split_mask_num_bwd": 3, "epsilon": 0.0, "mm_thresh": 0}
+    return AttributeDict({key: choices[0] for key, choices in _MODES.items()}, **tuning)
 
-    def __init__(self) -> None:
-        self._default_config = AttributeDict(
-            {key: choices[0] for key, choices in _MODES.items()},
-            dataflow=Dataflow.ImplicitGEMM,
-            ifsort=False,
-            split_mask_num=1,
-            split_mask_num_bwd=3,
-            epsilon=0.0,
-            mm_thresh=0,
-            FOD_fusion=True,
-        )
-        self._config: dict[str, Any] | None = None
-        self._conv_mode = ConvMode.mode0
-        self._unread_modes = {key: choices[0] for key, choices in _MODES.items()}
-        self._allows_negatives = False
-        self._cache_mode = TensorCacheMode.SEPARATE_TENSOR_CACHE
-        self._cache: TensorCache | None = None
+
+@dataclass
+class Settings:
+    """The global settings. Each setter is TorchSparse's function of that name."""
+
+    default_conv_config: AttributeDict = field(default_factory=_default_config)
+    global_conv_config: dict[str, Any] | None = None
+    conv_mode: ConvMode = ConvMode.mode0
+    kmap_mode: str = _MODES["kmap_mode"][0]  # No layer reads this or the next.
+    downsample_mode: str = _MODES["downsample_mode"][0]
+    allow_negative_coordinates: bool = False
+    tensor_cache_mode: TensorCacheMode = TensorCacheMode.SEPARATE_TENSOR_CACHE
+    global_tensor_cache: TensorCache | None = None
 
     def mode(self, key: str, config: dict[str, Any] | None) -> str:
         """The value of a mode in the layer's `config`, or else in the global config."""
-        config = config or self._config or self._default_config
-        return _checked_mode(key, config.get(key, self._default_config[key]))
+        config = config or self.global_conv_config or self.default_conv_config
+        return _checked_mode(key, config.get(key, self.default_conv_config[key]))
 
     def new_cache(self) -> TensorCache:
-        if self._cache_mode is TensorCacheMode.SEPARATE_TENSOR_CACHE:
+        if self.tensor_cache_mode is TensorCacheMode.SEPARATE_TENSOR_CACHE:
             return TensorCache()
-        self._cache = self._cache or TensorCache()
-        return self._cache
+        self.global_tensor_cache = self.global_tensor_cache or TensorCache()
+        return self.global_tensor_cache
 
     def get_default_conv_config(self, conv_mode: Any = None, training: bool = False) -> Any:
         """The default itself, so that a change to it takes effect, as in TorchSparse."""
-        return self._default_config
-
-    def get_global_conv_config(self) -> dict[str, Any] | None:
-        return self._config
+        return self.default_conv_config
 
     def set_global_conv_config(self, conv_config: dict[str, Any]) -> None:
-        for key, value in self._default_config.items():
-            conv_config.setdefault(key, value)
-        self._config = conv_config
-
-    def clear_global_conv_config(self) -> None:
-        self._config = None
-
-    def get_conv_mode(self) -> ConvMode:
-        return self._conv_mode
+        conv_config.update(self.default_conv_config | conv_config)
+        self.global_conv_config = conv_config
 
     def set_conv_mode(self, conv_mode: int | ConvMode) -> None:
-        self._conv_mode = ConvMode(conv_mode)
-
-    def get_kmap_mode(self) -> str:
-        return self._unread_modes["kmap_mode"]
+        self.conv_mode = ConvMode(conv_mode)
 
     def set_kmap_mode(self, kmap_mode: str) -> None:
         self._set_unread_mode("kmap_mode", kmap_mode)
-
-    def get_downsample_mode(self) -> str:
-        return self._unread_modes["downsample_mode"]
 
     def set_downsample_mode(self, downsample_mode: str) -> None:
         self._set_unread_mode("downsample_mode", downsample_mode)
 
     def _set_unread_mode(self, key: str, mode: str) -> None:
-        self._unread_modes[key] = _checked_mode(key, mode)
+        setattr(self, key, _checked_mode(key, mode))
         if mode != self.mode(key, None):
             warn(
                 f"set_{key} has no effect in the source of TorchSparse 2.1, nor here. To choose "
                 f"the mode, write: F.conv_config.get_default_conv_config().{key} = {mode!r}"
             )
 
-    def get_allow_negative_coordinates(self) -> bool:
-        return self._allows_negatives
-
     def set_allow_negative_coordinates(self, allow_negative_coordinates: bool) -> None:
-        self._allows_negatives = allow_negative_coordinates
-
-    def get_tensor_cache_mode(self) -> TensorCacheMode:
-        return self._cache_mode
+        self.allow_negative_coordinates = allow_negative_coordinates
 
     def set_tensor_cache_mode(self, mode: TensorCacheMode) -> None:
-        self._cache_mode = TensorCacheMode(mode)
-
-    def get_global_tensor_cache(self) -> TensorCache | None:
-        return self._cache
+        self.tensor_cache_mode = TensorCacheMode(mode)
 
     def set_global_tensor_cache(self, tensor_cache: TensorCache | None) -> None:
-        self._cache = tensor_cache
-
-    def clear_global_tensor_cache(self) -> None:
-        self._cache = None
+        self.global_tensor_cache = tensor_cache
 
 
 def _checked_mode(key: str, mode: str) -> str:
@@ -139,3 +114,15 @@ def _checked_mode(key: str, mode: str) -> str:
 
 
 SETTINGS = Settings()
+
+
+def accessors(*names: str) -> dict[str, object]:
+    """TorchSparse's functions that get, set and clear these settings."""
+    functions: dict[str, object] = {}
+    for name in names:
+        functions[f"get_{name}"] = partial(getattr, SETTINGS, name)
+        if name.startswith("global_"):
+            functions[f"clear_{name}"] = partial(setattr, SETTINGS, name, None)
+        methods = (key for key in (f"get_{name}", f"set_{name}") if hasattr(SETTINGS, key))
+        functions |= {key: getattr(SETTINGS, key) for key in methods}
+    return functions

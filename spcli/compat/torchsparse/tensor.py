@@ -13,26 +13,61 @@ from typing_extensions import Self
 from spcli.compat.rows import RowIndex, add_by_site
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, warn
-from spcli.nn.autograd import backend_on
 from spcli.nn.torch_integration import eager
 
 Steps = int | Sequence[int] | Tensor
 
 
 def make_ntuple(x: Steps, ndim: int) -> Shape:
+    if isinstance(x, tuple) and len(x) == ndim:
+        return x
     if isinstance(x, Integral):
         return (int(x),) * ndim
-    numbers = tuple(x.flatten().tolist() if isinstance(x, Tensor) else cast(Sequence[int], x))
+    numbers = tuple(x.flatten().tolist() if isinstance(x, Tensor) else cast("Sequence[int]", x))
     if len(numbers) != ndim:
         raise SpcliError(f"{x} is neither one number nor {ndim} numbers")
     return numbers
 
 
-def _alias(name: str) -> Any:
-    return property(attrgetter(name), lambda self, value: setattr(self, name, value))
+def alias(path: str) -> Any:
+    """A property that stands for another attribute, such as `_caches.kmaps`."""
+    holder, _, name = path.rpartition(".")
+
+    def assign(self: object, value: object) -> None:
+        setattr(getattr(self, holder) if holder else self, name, value)
+
+    return property(attrgetter(path), assign)
 
 
-class BaseTensor(ABC):
+class _Movable:
+    """Features and coordinates, which these methods replace in place."""
+
+    F: Tensor
+    C: Tensor
+
+    def to(self, device: torch.device | str, non_blocking: bool = True) -> Self:
+        # A copy to the host that does not block could be read before it has arrived.
+        non_blocking = non_blocking and not self.F.is_cuda
+        self.F, self.C = (part.to(device, non_blocking=non_blocking) for part in (self.F, self.C))
+        return self
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self) -> Self:
+        self.F, self.C = self.F.cuda(), self.C.cuda()
+        return self
+
+    def half(self) -> Self:
+        self.F = self.F.half()
+        return self
+
+    def detach(self) -> Self:
+        self.F, self.C = self.F.detach(), self.C.detach()
+        return self
+
+
+class BaseTensor(_Movable, ABC):
     """As in TorchSparse, a tensor is mutable, and shares two dicts with those derived from it."""
 
     batch_column: ClassVar[int]
@@ -43,7 +78,7 @@ class BaseTensor(ABC):
     cmaps: dict[Shape, Any]  # For scripts to read: the coordinates at each stride.
     kmaps: dict[Any, Any]  # spcli's entries: each RowIndex, and each transposed layer's Partner.
 
-    F, C = _alias("feats"), _alias("coords")
+    F, C = alias("feats"), alias("coords")
 
     @property
     def s(self) -> Shape:
@@ -52,28 +87,6 @@ class BaseTensor(ABC):
     @s.setter
     def s(self, stride: Steps) -> None:
         self.stride = make_ntuple(stride, 3)
-
-    def to(self, device: torch.device | str, non_blocking: bool = True) -> Self:
-        # A copy to the host that does not block could be read before it has arrived.
-        non_blocking = non_blocking and not self.feats.is_cuda
-        self.coords = self.coords.to(device, non_blocking=non_blocking)
-        self.feats = self.feats.to(device, non_blocking=non_blocking)
-        return self
-
-    def cpu(self) -> Self:
-        return self.to("cpu")
-
-    def cuda(self) -> Self:
-        self.coords, self.feats = self.coords.cuda(), self.feats.cuda()
-        return self
-
-    def half(self) -> Self:
-        self.feats = self.feats.half()
-        return self
-
-    def detach(self) -> Self:
-        self.coords, self.feats = self.coords.detach(), self.feats.detach()
-        return self
 
     def __add__(self, other: "BaseTensor") -> "BaseTensor":
         """The sum by coordinate. Rows keep their order, unless `other` brings new sites."""
@@ -134,7 +147,7 @@ class _KnownRows(NamedTuple):
 
 
 def _rows_key(tensor: BaseTensor) -> tuple[object, ...]:
-    return "rows", tuple(tensor.stride), len(tensor.coords), tensor.coords.device
+    return "rows", tuple(tensor.stride), tensor.coords.shape[0], tensor.coords.device
 
 
 def _remember(tensor: BaseTensor, rows: RowIndex) -> RowIndex:
@@ -171,7 +184,7 @@ def _in_order_of(first: BaseTensor, other: BaseTensor) -> Tensor:
         return other.feats
     _check_strides(first, other)
     wanted, present = first.rows(), other.rows()
-    if not backend_on(first.coords.device).same_sites(wanted.sites, present.sites):
+    if not wanted.has_sites_of(present):
         raise SpcliError(
             f"cat needs tensors on the same sites, and these differ: "
             f"they have {len(first.feats):,} and {len(other.feats):,} rows"
@@ -183,7 +196,7 @@ def fapply(input: BaseTensor, fn: Callable[..., Tensor], *args: Any, **kwargs: A
     return input.derive(fn(input.feats, *args, **kwargs))
 
 
-class PointTensor:
+class PointTensor(_Movable):
     """Features at points. Point-voxel networks keep their look-ups in its dicts."""
 
     def __init__(
@@ -197,20 +210,6 @@ class PointTensor:
         self.idx_query = {} if idx_query is None else idx_query
         self.weights = {} if weights is None else weights
         self.additional_features: dict[str, Any] = {"idx_query": {}, "counts": {}}
-
-    def _apply(self, change: Callable[[Tensor], Tensor]) -> Self:
-        self.F, self.C = change(self.F), change(self.C)
-        return self
-
-    def to(self, device: torch.device | str, non_blocking: bool = True) -> Self:
-        non_blocking = non_blocking and not self.F.is_cuda
-        return self._apply(lambda values: values.to(device, non_blocking=non_blocking))
-
-    def cuda(self) -> Self:
-        return self._apply(Tensor.cuda)
-
-    def detach(self) -> Self:
-        return self._apply(Tensor.detach)
 
     def __add__(self, other: "PointTensor") -> "PointTensor":
         total = PointTensor(self.F + other.F, self.C, self.idx_query, self.weights)

@@ -1,23 +1,14 @@
 """TorchSparse 1.4 and 2.0: the batch is the last column, and sites are multiples of the stride."""
 
+import sys
 from typing import Any
 
 from torch import Tensor
 
 from spcli.compat.rows import RowIndex
-from spcli.compat.torchsparse import layers
-from spcli.compat.torchsparse.convolution import (
-    ONES,
-    BaseConv3d,
-    Partner,
-    Window,
-    convolve_onto,
-    filter_sites,
-    multiply,
-    native_weight,
-)
+from spcli.compat.torchsparse import convolution, layers
+from spcli.compat.torchsparse.convolution import ONES, BaseConv3d, Convolution, Partner, Window
 from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
-from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError
 from spcli.nn.torch_integration import eager
@@ -33,9 +24,8 @@ class SparseTensor(BaseTensor):
     def derive(
         self, feats: Tensor, coords: Tensor | None = None, stride: Shape | None = None
     ) -> "SparseTensor":
-        result = SparseTensor(
-            feats, self.coords if coords is None else coords, stride or self.stride
-        )
+        coords = self.coords if coords is None else coords
+        result = SparseTensor(feats, coords, stride or self.stride)
         result.cmaps, result.kmaps = self.cmaps, self.kmaps
         return result
 
@@ -53,17 +43,15 @@ class SparseTensor(BaseTensor):
         return (coords * coords.new_tensor([1, *stride])).roll(-1, dims=1)
 
 
-def plan(source: RowIndex, window: Window) -> tuple[RowIndex, Geometry]:
-    """The output's sites, and which input sites each of them reads."""
+def output_sites(source: RowIndex, window: Window) -> RowIndex:
     if window.stride == ONES:
-        return source, window.centred()
+        return source
     if window.is_tiling:
-        return window.divided_sites(source), window.centred()
+        return window.divided_sites(source)
     # TorchSparse adds the kernel's offsets to the input's sites, which mirrors an even kernel.
     reached = source.reached(window.geometry(tuple(size // 2 for size in window.kernel)), None)
     stride = source.coords.new_tensor(window.stride)
-    target = filter_sites(reached, source, lambda sites, lowest, _: sites * stride >= lowest)
-    return target, window.centred()
+    return convolution.filter_sites(reached, source, lambda sites, low, _: sites * stride >= low)
 
 
 @eager
@@ -77,17 +65,14 @@ def conv3d(
     transposed: bool = False,
 ) -> BaseTensor:
     window = Window.checked(kernel_size, stride, dilation)
+    call = Convolution(input, window, weight, bias)
     if window.is_product:
-        result = multiply(input, weight, bias)
+        result = call.multiply()
     elif transposed:
-        itself = Partner(input.coords, window.centred())
-        partner = itself if window.stride == ONES else Partner.find(input, window)
-        result = partner.undo(input, window, weight, bias)
+        result = call.upwards(Partner(input.coords, window.centred()))[0]
     else:
-        target, geometry = plan(input.rows(), window)
-        weight = native_weight(weight, window.kernel)
-        result = convolve_onto(input, target, window.coarser(input.stride), geometry, weight, bias)
-        Partner(input.coords, geometry).record(input, window)
+        target = output_sites(input.rows(), window)
+        result = call.downwards(target, Partner(input.coords, window.centred()))
     result.cmaps.setdefault(result.stride, result.coords)
     return result
 
@@ -98,11 +83,13 @@ def spdownsample(
     window = Window.checked(kernel_size, stride)
     tensor = SparseTensor(coords, coords, tensor_stride)
     source = tensor.rows()
-    target = window.divided_sites(source) if window.is_tiling else plan(source, window)[0]
+    target = window.divided_sites(source) if window.is_tiling else output_sites(source, window)
     return tensor.from_grid_coords(target.coords, window.coarser(tensor.stride))
 
 
 class Conv3d(BaseConv3d):
+    functional = sys.modules[__name__]
+
     def __init__(
         self,
         in_channels: int,
@@ -119,9 +106,10 @@ class Conv3d(BaseConv3d):
         super().__init__(in_channels, out_channels, window, dilation, bias, transposed, is_matrix)
         self.config = config or {}  # 2.0's config only tunes the speed.
 
-    def forward(self, input: SparseTensor) -> BaseTensor:
-        settings = self.stride, self.dilation, self.transposed
-        return conv3d(input, self.kernel, self.kernel_size, self.bias, *settings)
+    def forward(self, input: SparseTensor) -> Any:
+        window = {"kernel_size": self.kernel_size, "stride": self.stride, "dilation": self.dilation}
+        kind = {"bias": self.bias, "transposed": self.transposed}
+        return self.functional.conv3d(input, self.kernel, **window, **kind)
 
 
 class SparseConvBlock(layers.ConvBlock):

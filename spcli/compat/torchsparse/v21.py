@@ -1,6 +1,7 @@
 """TorchSparse 2.1: the batch is the first column, and a strided layer divides the coordinates."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,22 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spcli.compat.messages import warn_once
 from spcli.compat.rows import RowIndex
-from spcli.compat.torchsparse import layers, tensor
-from spcli.compat.torchsparse.convolution import (
-    ONES,
-    BaseConv3d,
-    Partner,
-    Window,
-    convolve_onto,
-    filter_sites,
-    multiply,
-    native_weight,
-)
+from spcli.compat.stand_ins import warn_once
+from spcli.compat.torchsparse import convolution, layers, tensor
+from spcli.compat.torchsparse.convolution import ONES, BaseConv3d, Convolution, Partner, Window
 from spcli.compat.torchsparse.points import get_kernel_offsets
 from spcli.compat.torchsparse.settings import SETTINGS
-from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
+from spcli.compat.torchsparse.tensor import BaseTensor, Steps, alias, make_ntuple
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, warn
@@ -47,10 +39,9 @@ class Rules:
         return self.kmap_mode != "hashmap" or not (divides or self.downsample_mode == "minkowski")
 
     def output_range(self, input_range: Shape | None) -> Shape | None:
-        return input_range and (
-            input_range[0],
-            *self.window.geometry(self.padding).output_shape(input_range[1:]),
-        )
+        if input_range is None:
+            return None
+        return input_range[0], *self.window.geometry(self.padding).output_shape(input_range[1:])
 
     def geometry(self) -> Geometry:
         window = self.window
@@ -77,7 +68,8 @@ class Rules:
                 high = sites.new_tensor(output_range[1:]) - 1
             return torch.logical_and(sites >= (low if self.allows_negatives else 0), sites <= high)
 
-        return filter_sites(source.reached(window.geometry(self.padding), None), source, keeps)
+        reached = source.reached(window.geometry(self.padding), None)
+        return convolution.filter_sites(reached, source, keeps)
 
     def generated_sites(self, source: RowIndex, input_range: Shape | None) -> RowIndex:
         if self.kmap_mode != "hashmap" or input_range is None:
@@ -104,6 +96,7 @@ class Rules:
 
 class SparseTensor(BaseTensor):
     batch_column = 0
+    cmaps, kmaps = alias("_caches.cmaps"), alias("_caches.kmaps")
 
     def __init__(
         self, feats: Tensor, coords: Tensor, stride: Steps = 1, spatial_range: Steps | None = None
@@ -112,22 +105,6 @@ class SparseTensor(BaseTensor):
         # The batch's size, then the grid's.
         self.spatial_range = None if spatial_range is None else make_ntuple(spatial_range, 4)
         self._caches = SETTINGS.new_cache()
-
-    @property
-    def cmaps(self) -> dict[Shape, Any]:
-        return self._caches.cmaps
-
-    @cmaps.setter
-    def cmaps(self, cmaps: dict[Shape, Any]) -> None:
-        self._caches.cmaps = cmaps
-
-    @property
-    def kmaps(self) -> dict[Any, Any]:
-        return self._caches.kmaps
-
-    @kmaps.setter
-    def kmaps(self, kmaps: dict[Any, Any]) -> None:
-        self._caches.kmaps = kmaps
 
     def derive(
         self, feats: Tensor, coords: Tensor | None = None, stride: Shape | None = None
@@ -194,42 +171,39 @@ def conv3d(
 ) -> SparseTensor:
     window, input_range = Window.checked(kernel_size, stride, dilation), input.spatial_range
     modes = SETTINGS.mode("kmap_mode", config), SETTINGS.mode("downsample_mode", config)
-    allows_negatives = SETTINGS.get_allow_negative_coordinates()
-    rules = Rules(window, make_ntuple(padding, 3), *modes, allows_negatives)
-    output_range = rules.output_range(input_range)
+    rules = Rules(window, make_ntuple(padding, 3), *modes, SETTINGS.allow_negative_coordinates)
+    call, output_range = Convolution(input, window, weight, bias), rules.output_range(input_range)
     if window.is_product:
-        output, output_range = multiply(input, weight, bias), input_range
+        output, output_range = call.multiply(), input_range
     elif transposed and generative:
         target = rules.generated_sites(input.rows(), input_range)
-        geometry = rules.generating_geometry()
-        weight = native_weight(weight, window.kernel).flip(2, 3, 4)
-        output = convolve_onto(input, target, window.finer(input.stride), geometry, weight, bias)
+        call.weight = call.weight.flip(2, 3, 4)
+        output = call.onto(target, rules.generating_geometry(), window.finer(input.stride))
         input.cmaps.pop(output.stride, None)
     elif transposed:
-        itself = Partner(input.coords, rules.geometry(), input_range)
-        partner = itself if window.stride == ONES else Partner.find(input, window)
-        output, output_range = partner.undo(input, window, weight, bias), partner.spatial_range
+        output, partner = call.upwards(Partner(input.coords, rules.geometry(), input_range))
+        output_range = partner.spatial_range
     else:
         if rules.is_bounded and not rules.allows_negatives:
             _warn_of_sites_outside(input)
-        target, geometry = rules.sites(input.rows(), input_range), rules.geometry()
-        weight = native_weight(weight, window.kernel)
-        output = convolve_onto(input, target, window.coarser(input.stride), geometry, weight, bias)
-        Partner(input.coords, geometry, input_range).record(input, window)
+        target = rules.sites(input.rows(), input_range)
+        output = call.downwards(target, Partner(input.coords, rules.geometry(), input_range))
     output.cmaps.setdefault(output.stride, (output.coords, output_range))
     return _with_range(output, output_range)
 
 
 def _warn_of_sites_outside(input: SparseTensor) -> None:
-    rows, bounds = input.rows(), input.spatial_range
-    beyond = bounds and any(high >= size for high, size in zip(rows.highest, bounds, strict=True))
-    if (beyond or min(rows.lowest) < 0) and (count := _count_outside(input.coords, bounds)):
+    (lowest, highest), bounds = input.rows().limits, input.spatial_range
+    beyond = bounds and any(high >= size for high, size in zip(highest, bounds, strict=True))
+    if (beyond or min(lowest) < 0) and (count := _count_outside(input.coords, bounds)):
         where = f"lie outside spatial_range={bounds}" if bounds else "have a negative coordinate"
         message = f"{count:,} of {len(input.coords):,} sites {where}"
         warn_once("outside", f"{message}. A strided Conv3d makes no sites there")
 
 
 class Conv3d(BaseConv3d):
+    functional = sys.modules[__name__]
+
     def __init__(
         self,
         in_channels: int,
@@ -254,10 +228,11 @@ class Conv3d(BaseConv3d):
         )
         self.generative, self._config = generative, config
 
-    def forward(self, input: SparseTensor) -> SparseTensor:
-        window = self.stride, self.padding, self.dilation
-        kind = self._config, self.transposed, self.generative
-        return conv3d(input, self.kernel, self.kernel_size, self.bias, *window, *kind)
+    def forward(self, input: SparseTensor) -> Any:
+        window = {"kernel_size": self.kernel_size, "stride": self.stride, "padding": self.padding}
+        kind = {"dilation": self.dilation, "transposed": self.transposed, "bias": self.bias}
+        mode = {"generative": self.generative, "config": self._config, "training": self.training}
+        return self.functional.conv3d(input, weight=self.kernel, **window, **kind, **mode)
 
 
 class SparseConvBlock(layers.ConvBlock):

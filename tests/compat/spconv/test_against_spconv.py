@@ -9,7 +9,7 @@ from support.spconv_pair import SHAPE, assert_close, ours, shuffled
 from torch import nn
 
 from spcli import SpcliWarning
-from spcli.compat.spconv import load
+from spcli.compat.spconv import modules
 
 STEPS = {"stride": (2, 1, 3), "padding": (1, 0, 1)}
 
@@ -174,7 +174,7 @@ def test_the_torch_voxelizer(real, most_voxels, dtype):
     from spconv.pytorch import utils
 
     results = []
-    for module in (load("spconv.pytorch.utils"), utils):
+    for module in (modules()["spconv.pytorch.utils"], utils):
         voxelizer = module.PointToVoxel(*GRID, 4, most_voxels, 3)
         *voxels, ids = voxelizer.generate_voxel_with_id(torch.from_numpy(points(dtype)))
         on_points = module.gather_features_by_pc_voxel_id(voxels[0][:, 0], ids, -7)
@@ -188,8 +188,10 @@ def test_the_array_voxelizer(real):
     from spconv import utils
 
     cloud = points()  # The real tensors own neither this nor their voxelizer's memory.
-    voxelizers = [each.Point2VoxelCPU3d(*GRID, 4, 90, 2) for each in (load("spconv.utils"), utils)]
-    found = voxelizers[0].point_to_voxel(load("cumm.tensorview").from_numpy(cloud))
+    voxelizers = [
+        each.Point2VoxelCPU3d(*GRID, 4, 90, 2) for each in (modules()["spconv.utils"], utils)
+    ]
+    found = voxelizers[0].point_to_voxel(modules()["cumm.tensorview"].from_numpy(cloud))
     expected = voxelizers[1].point_to_voxel(tensorview.from_numpy(cloud))
     for a, b in zip(found, expected, strict=True):
         np.testing.assert_array_equal(a.numpy(), b.numpy(), strict=True)

@@ -13,10 +13,10 @@ from torch import nn
 from torch.nn import functional as dense
 
 from spcli import SpcliError, SpcliWarning
-from spcli.compat.spconv import load
+from spcli.compat.spconv import modules
 from spcli.nn import bridge
 
-version1 = load("spconv")
+version1 = modules()["spconv"]
 
 
 def block():
@@ -157,7 +157,7 @@ def test_a_tensor_without_rows_passes_through():
 def test_an_activation_of_the_layers_own():
     layer, tensor = ours.SubMConv3d(3, 4, 3), shuffled(ours)
     plain = layer(tensor).features
-    layer.act_type = load("cumm.tensorview").gemm.Activation.Sigmoid
+    layer.act_type = modules()["cumm.tensorview"].gemm.Activation.Sigmoid
     assert torch.equal(ours.SparseSequential(layer)(tensor).features, plain.sigmoid())
 
 
@@ -167,7 +167,7 @@ def test_a_1x1_kernel_ignores_its_activation_and_add_input_as_in_spconv(real):
     theirs, layer = real.SubMConv3d(3, 3, 1).eval(), ours.SubMConv3d(3, 3, 1)
     layer.load_state_dict(theirs.state_dict())
     theirs.act_type = tensorview.gemm.Activation.ReLU
-    layer.act_type = load("cumm.tensorview").gemm.Activation.ReLU
+    layer.act_type = modules()["cumm.tensorview"].gemm.Activation.ReLU
     x = shuffled(ours)
     y = real.SparseConvTensor(x.features, x.indices, x.spatial_shape, x.batch_size)
     with pytest.warns(SpcliWarning, match="ignores its act_type and add_input"):

@@ -36,3 +36,14 @@ def test_tracing_is_refused(ts, tensor, name):
     x = tensor(sites())
     with pytest.raises(SpcliError, match=r"torch\.jit\.trace.* is not supported"):
         torch.jit.trace(lambda feats: layer(type(x)(feats, x.C)), x.F)
+
+
+def test_conv3d_calls_a_function_that_the_script_has_replaced(ts, tensor):
+    layer, x = ts.nn.Conv3d(1, 2, 3), tensor(sites())
+    plain, original = layer(x).F, ts.nn.functional.conv3d
+
+    def doubled(input, weight, **settings):
+        return original(input, 2 * weight, **settings)
+
+    ts.nn.functional.conv3d = doubled
+    assert plain.any() and torch.equal(layer(x).F, 2 * plain)

@@ -45,3 +45,22 @@ def test_a_generative_layer(ts21, tensor, size):
     with torch.no_grad(), spcli.capture(model, "dump.npz"):
         model(given)
     assert_draft_runs(model)
+
+
+def test_the_layers_after_an_untraced_step_to_another_stride_are_traced(ts, tensor):
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.randn(8, 3, 4))
+            self.down = ts.nn.Conv3d(3, 4, 2, 2)
+            self.last = ts.nn.Conv3d(8, 2, 1)
+            self.other = ts.nn.Conv3d(4, 4, 3)
+
+        def forward(self, x):
+            unknown = ts.nn.functional.conv3d(x, self.weight, 2, stride=2)
+            return self.last(ts.cat([self.other(unknown), self.down(x)]))
+
+    model = Network()
+    with torch.no_grad(), pytest.warns(match="stand-ins"), spcli.capture(model, "dump.npz"):
+        model(tensor(sites(), torch.randn(len(sites()), 3)))
+    assert drafted_ops() == ["untraced", "subm_conv", "conv", "concat", "subm_conv"]
