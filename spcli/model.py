@@ -262,20 +262,17 @@ class CompiledModel:
     def move_to(self, device: Device) -> None:
         self.device = device
         if (old := self._program) is not None:
-            self._compile(BoundNetwork(old.graph, dict(old.weights), self.reading))
+            self._program = Program(old.graph, dict(old.weights), device, self.precision)
 
     def _program_for(self, spec: TensorSpec) -> Program:
-        program = self._program
-        if program is not None and program.graph.specs[INPUT] == spec:
-            return program
-        return self._compile(self.network.bind(spec))
-
-    def _compile(self, bound: BoundNetwork) -> Program:
-        with located(self.network.weights_path or self.config.source):
-            if self.precision is Precision.INT8:
-                require_ranges(bound.weights)
-            program = Program(bound.graph, bound.weights, self.device, self.precision)
-        self._program, self.reading = program, bound.reading
+        program = self._program  # Another thread may replace it meanwhile.
+        if program is None or program.graph.specs[INPUT] != spec:
+            bound = self.network.bind(spec)
+            with located(self.network.weights_path or self.config.source):
+                if self.precision is Precision.INT8:
+                    require_ranges(bound.weights)
+                program = Program(bound.graph, bound.weights, self.device, self.precision)
+            self._program, self.reading = program, bound.reading
         return program
 
     def __getstate__(self) -> dict[str, Any]:

@@ -6,37 +6,33 @@ import numpy as np
 
 from spcli.data.cloud import COLORS, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
-from spcli.errors import located
 from spcli.inputs.expression import Expression, Lookup
 from spcli.inputs.grid import Feature, Grid
-from spcli.inputs.levelling import in_metres
 
 NOISE_CLASSES = (7, 18)  # Low and high noise, in ASPRS's codes.
 _POINTS_AT_ONCE = 16_000  # So that the steps of an expression stay in the cache.
 
 
 def feature_columns(cloud: PointCloud, grid: Grid) -> list[Array]:
-    """One column for each of the config's features, with a value for each point."""
-    with located(cloud.source):
-        cloud = clamped(in_metres(cloud), grid)
-        same_scale = cloud.color_scale == grid.settings.color_scale
-        colors = set() if same_scale else rescaled_colors(cloud, grid)
-        columns, computed = [], []
-        for feature, expression in zip(grid.features, grid.expressions, strict=True):
-            names, is_plain = expression.names, (feature.scale, feature.shift) == (1, 0)
-            if not names:
-                constant = _evaluate(feature, expression, cloud.__getitem__)
-                columns.append(np.broadcast_to(constant, len(cloud)))
-            elif is_plain and expression.is_name and cloud.field_name(names[0]) not in colors:
-                columns.append(as_float(cloud[names[0]]))
-            else:
-                columns.append(np.empty(len(cloud)))
-                computed.append((columns[-1], feature, expression))
-        for first in range(0, max(len(cloud), 1), _POINTS_AT_ONCE) if computed else ():
-            points = slice(first, first + _POINTS_AT_ONCE)
-            lookup = _lookup(cloud, grid, points, colors)
-            for column, feature, expression in computed:
-                column[points] = _evaluate(feature, expression, lookup)
+    """One column for each of the config's features, of a cloud in metres."""
+    same_scale = cloud.color_scale == grid.settings.color_scale
+    colors = set() if same_scale else rescaled_colors(cloud, grid)
+    columns, computed = [], []
+    for feature, expression in zip(grid.features, grid.expressions, strict=True):
+        names, is_plain = expression.names, (feature.scale, feature.shift) == (1, 0)
+        if not names:
+            constant = _evaluate(feature, expression, cloud.__getitem__)
+            columns.append(np.broadcast_to(constant, len(cloud)))
+        elif is_plain and expression.is_name and cloud.field_name(names[0]) not in colors:
+            columns.append(as_float(cloud[names[0]]))
+        else:
+            columns.append(np.empty(len(cloud)))
+            computed.append((columns[-1], feature, expression))
+    for first in range(0, max(len(cloud), 1), _POINTS_AT_ONCE) if computed else ():
+        points = slice(first, first + _POINTS_AT_ONCE)
+        lookup = _lookup(cloud, grid, points, colors)
+        for column, feature, expression in computed:
+            column[points] = _evaluate(feature, expression, lookup)
     return columns
 
 

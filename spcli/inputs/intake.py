@@ -13,7 +13,6 @@ from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, located, option, warn
 from spcli.inputs.dataset import Dataset, prepared
-from spcli.inputs.features import feature_columns
 from spcli.inputs.footprint import density
 from spcli.inputs.grid import Grid, ScanKind
 from spcli.inputs.levelling import Levelling, in_metres, levelling_of
@@ -76,8 +75,7 @@ class Intake:
         with located(part.source):
             self.levelling = self.levelling or levelling_of(part)
             part = in_metres(part, self.levelling)
-        features = feature_columns(part, self.grid)
-        voxels, raw = voxels_of(part, grid or self.grid, device, features)
+            voxels, raw, features = voxels_of(part, grid or self.grid, device)
         is_judged = any(feature.expect for feature in self.grid.features)
         self._add_to_sample(part, features if is_judged else [], voxels.point_voxel)
         return voxels, raw, features
@@ -151,7 +149,8 @@ class Intake:
         )
         are_isolated = voxels >= _FEWEST_VOXELS_TO_JUDGE and isolated >= _NEARLY_ALL_ISOLATED
         # The voxels of a sparse survey are isolated in any units, so there its density decides.
-        per_metre = (density(xy) or 0) * self._step if "survey" in (expects, kind) else 0
+        step, is_survey = 1 + len(xy) // _SAMPLES, "survey" in (expects, kind)
+        per_metre = (density(xy[::step]) or 0) * step * self._step if is_survey else 0
         if are_isolated and per_metre < _SPARSEST_SURVEY:
             doubt = f"about {isolated:.0%} of the voxels are isolated, with no neighbour. {units}"
         elif per_metre > _DENSEST_SURVEY:

@@ -90,34 +90,35 @@ class Voxels:
 
 def voxelize(cloud: PointCloud, grid: Grid, device: Voxelizer) -> Voxels:
     """The bare voxels. `Intake` adds a model's dataset steps and its checks."""
-    return voxels_of(cloud, grid, device, feature_columns(cloud, grid))[0]
+    with located(cloud.source):
+        return voxels_of(in_metres(cloud), grid, device)[0]
 
 
 def voxels_of(
-    cloud: PointCloud, grid: Grid, device: Voxelizer, features: Sequence[Array]
-) -> tuple[Voxels, RawVoxels]:
-    """Voxelize a cloud whose `feature_columns` are known."""
-    with located(cloud.source):
-        cloud = clamped(in_metres(cloud), grid)
-        position = [as_float(cloud[axis]) for axis in AXIS_NAMES[: grid.axes]]
-        selected, held_back = _selection(cloud, [*position, *features])
-        try:
-            raw = device.voxelize(position, features, selected, grid)
-        except DeviceError:
-            raise
-        except SpcliError as error:
-            hint = (
-                f"Use {option('recenter', True)} for a distant cloud, {option('crop')} for stray "
-                "points, or larger voxels."
-            )
-            raise SpcliError(f"at this voxel size {error.message}", hint) from None
-        tensor = trusted_tensor(raw.coords, raw.features, grid.shape)
-        held_back = min(held_back, raw.counts["cropped"])  # The core counts them as cropped.
-        fates = raw.counts | {"cropped": raw.counts["cropped"] - held_back, "held_back": held_back}
-        counts, origin = PointCounts(**fates), grid_origin(grid, raw.shift)
-        voxels = Voxels(tensor, read_only(raw.point_voxel), counts, origin, grid.size)
-        _check_resolution(cloud, grid, voxels, raw.extent)
-    return voxels, raw
+    cloud: PointCloud, grid: Grid, device: Voxelizer
+) -> tuple[Voxels, RawVoxels, list[Array]]:
+    """The voxels of a cloud in metres, and its points' features."""
+    cloud = clamped(cloud, grid)
+    features = feature_columns(cloud, grid)
+    position = [as_float(cloud[axis]) for axis in AXIS_NAMES[: grid.axes]]
+    selected, held_back = _selection(cloud, [*position, *features])
+    try:
+        raw = device.voxelize(position, features, selected, grid)
+    except DeviceError:
+        raise
+    except SpcliError as error:
+        hint = (
+            f"Use {option('recenter', True)} for a distant cloud, {option('crop')} for stray "
+            "points, or larger voxels."
+        )
+        raise SpcliError(f"at this voxel size {error.message}", hint) from None
+    tensor = trusted_tensor(raw.coords, raw.features, grid.shape)
+    held_back = min(held_back, raw.counts["cropped"])  # The core counts them as cropped.
+    fates = raw.counts | {"cropped": raw.counts["cropped"] - held_back, "held_back": held_back}
+    counts, origin = PointCounts(**fates), grid_origin(grid, raw.shift)
+    voxels = Voxels(tensor, read_only(raw.point_voxel), counts, origin, grid.size)
+    _check_resolution(cloud, grid, voxels, raw.extent)
+    return voxels, raw, features
 
 
 def _selection(cloud: PointCloud, columns: Sequence[Array]) -> tuple[Array | None, int]:

@@ -136,9 +136,7 @@ def refuse_library_quirks(config: Config, graph: Graph, reading: Reading) -> Non
         if layout is None or (geometry := node.geometry) is None:
             continue
         key, is_spconv1 = reading.keys[f"{node.name}.weight"], layout is conventions.SPCONV1
-        dilated = any(
-            k > 1 and d > 1 for k, d in zip(geometry.kernel, geometry.dilation, strict=True)
-        )
+        dilated = geometry.reach != tuple(size - 1 for size in geometry.kernel)
         if is_spconv1 and node.layer.op == "subm_conv" and (dilated or geometry.taps % 2 == 0):
             raise SpcliError(
                 f"'{key}' is a dilated or even submanifold kernel, for which spconv 1.x and "

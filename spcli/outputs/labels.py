@@ -59,9 +59,12 @@ class LabelledCloud(PointOutput):
         self.config.select(self.tensors())
 
     @property
+    def _asprs(self) -> tuple[int, ...]:
+        return (self.config.classes and self.config.classes.asprs) or ()
+
+    @property
     def _class_field(self) -> str:
-        has_codes = self.config.classes and self.config.classes.asprs
-        return self.label_field or ("classification" if has_codes else "label")
+        return self.label_field or ("classification" if self._asprs else "label")
 
     def tensors(self, has_points: bool = True) -> list[str]:
         classes = self.config.classes
@@ -112,11 +115,8 @@ class LabelledCloud(PointOutput):
         if self.channels:  # An empty field says that no class here is a prediction.
             labelled.details.labelling = cloud.details.labelling or Labelling("")
         else:
-            codes = (self.config.classes.asprs if self.config.classes else None) or ()
-            kept = cloud.details.kept_classes or ()
-            labelled.details.labelling = Labelling(
-                self._class_field, codes, kept, self.delivery.box
-            )
+            kept, box = cloud.details.kept_classes or (), self.delivery.box
+            labelled.details.labelling = Labelling(self._class_field, self._asprs, kept, box)
         return labelled
 
     def _kept_classes(self, cloud: PointCloud, added: dict[str, Array]) -> dict[str, Array]:
@@ -191,10 +191,7 @@ class LabelledCloud(PointOutput):
 
     def _classes(self, scores: SparseTensor, voxels: Voxels, suffix: str) -> dict[str, Array]:
         classes, name = self.config.classes, self.tensors()[0]
-        if classes is None and (scores.axes, scores.stride) != (
-            voxels.tensor.axes,
-            voxels.tensor.stride,
-        ):
+        if classes is None and scores.stride != voxels.tensor.stride:
             raise SpcliError(
                 f"{self.config.source} names no classes, and '{name}' is not on the input's grid",
                 f"Choose values with {option('channels', 'NAME:0,1,2')}, "
@@ -219,16 +216,14 @@ class LabelledCloud(PointOutput):
 
     def _class_fields(self, best: Array, suffix: str) -> dict[str, Array]:
         """The fields for `best`: each row's highest channel, or -1 for no class."""
-        classes = self.config.classes
+        classes, label = self.config.classes, best.astype(np.int32)
         if classes is not None and classes.ids is not None:
             label = np.array([*classes.ids, 0], np.uint16)[best]
-        else:
-            label = (
-                np.where(best < 0, _NO_LABEL, best) if suffix == ".label" else best.astype(np.int32)
-            )
-        if classes is None or classes.asprs is None:
+        elif suffix == ".label":
+            label = np.where(best < 0, _NO_LABEL, best)
+        if not self._asprs:
             return {self._class_field: label}
-        codes = np.array([*classes.asprs, UNCLASSIFIED], np.uint8)[best]
+        codes = np.array([*self._asprs, UNCLASSIFIED], np.uint8)[best]
         return {"label": label, self._class_field: codes}
 
 
