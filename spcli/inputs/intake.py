@@ -14,7 +14,7 @@ from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, located, option, warn
 from spcli.inputs.dataset import Dataset, prepared
 from spcli.inputs.footprint import density
-from spcli.inputs.grid import Grid, ScanKind
+from spcli.inputs.grid import Grid, Limits, ScanKind
 from spcli.inputs.levelling import Levelling, in_metres, levelling_of
 from spcli.inputs.sweeps import check_sweeps
 from spcli.inputs.voxelize import FATES, PointCounts, RawVoxels, Voxelizer, Voxels, voxels_of
@@ -88,15 +88,17 @@ class Intake:
         rows = slice(-self._points % self._step, None, self._step)
         columns = [*(part[axis][rows] for axis in AXIS_NAMES), point_voxel[rows] >= 0]
         added = np.array([*columns, *(column[rows] for column in features)], float)
-        self._sample, self._points = np.hstack([sample, added]), self._points + len(part)
+        self._sample = np.hstack([sample, added]) if self._points else added
+        self._points += len(part)
 
     def check_points(self, counts: PointCounts) -> None:
         """The checks that may refuse the cloud, once all its parts are added."""
         assert self._sample is not None
-        kept = self._sample.compress(self._sample[3] == 1, axis=1).T
-        self._check_dropped_points(counts, self._sample[:3].T)
-        self._check_limits(kept[:, :3])
-        check_features(self._source, self.grid, kept[:, 4:], self.strict)
+        xyz, is_kept, features = self._sample[:3].T, self._sample[3] == 1, self._sample[4:]
+        self._check_dropped_points(counts, xyz)
+        if (limits := self.grid.settings.limits) and limits.clamp is not False and is_kept.any():
+            self._check_limits(xyz[is_kept], limits)
+        check_features(self._source, self.grid, features.compress(is_kept, axis=1).T, self.strict)
 
     def _check_dropped_points(self, counts: PointCounts, xyz: Array) -> None:
         if counts.total == 0:
@@ -125,10 +127,8 @@ class Intake:
             is_elsewhere = counts.kept == 0 and bool(is_far.any(axis=1).all())
         _refuse_or_warn(self.strict and is_elsewhere, problem, _move_it())
 
-    def _check_limits(self, xyz: Array) -> None:
+    def _check_limits(self, xyz: Array, limits: Limits) -> None:
         """Clamping a cloud that lies elsewhere would flatten it onto the sides of the box."""
-        if not (limits := self.grid.settings.limits) or limits.clamp is False or len(xyz) == 0:
-            return
         beyond = ((xyz < limits.min) | (xyz > limits.max)).any(axis=1).mean()
         if beyond > _MOST_CLAMPED:
             _refuse_or_warn(
