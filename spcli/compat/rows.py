@@ -20,6 +20,7 @@ from spcli.errors import SpcliError
 from spcli.nn.autograd import backend_on, convolve
 from spcli.nn.bridge import Arrange, Snapshot, as_stored, bridge_to
 from spcli.nn.derivatives import NO_EPILOGUE
+from spcli.nn.torch_integration import in_forward_mode
 
 _FEW_ROWS = 16  # Up to here Python's lists are quicker than calls of NumPy.
 
@@ -123,7 +124,7 @@ class RowIndex:
         return features if self._order is None else self._take(features, *self._order[::-1])
 
     def _take(self, features: Tensor, rows: Tensor, inverse: Tensor) -> Tensor:
-        if self.duplicates:
+        if self.duplicates or in_forward_mode():
             return features.index_select(0, rows)
         if not (features.requires_grad and torch.is_grad_enabled()):
             return _gather(features, rows)

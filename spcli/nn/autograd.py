@@ -24,7 +24,7 @@ from spcli.nn.derivatives import (
     Statistics,
     run_convolution,
 )
-from spcli.nn.torch_integration import check_floats
+from spcli.nn.torch_integration import check_floats, in_forward_mode
 
 
 class AutogradBackend:
@@ -76,9 +76,8 @@ class AutogradBackend:
         """Apply the epilogue in the same pass, unless gradients or statistics need the sums."""
         bridge, norm, residual = self._bridge, epilogue.norm, epilogue.residual
         trains_norm = norm is not None and norm.momentum is not None
-        if trains_norm or (
-            is_grad_enabled() and _needs_gradient(norm, features, weight, bias, residual)
-        ):
+        records = is_grad_enabled() and _needs_gradient(norm, features, weight, bias, residual)
+        if trains_norm or records or in_forward_mode():
             summed = _apply(Convolution, features, arrange(weight), bias, bridge, pairs)
             return self.apply(summed, epilogue)
         if epilogue is not NO_EPILOGUE:

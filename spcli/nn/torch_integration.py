@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._C import _is_tracing as _is_jit_tracing
 from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.fx import _symbolic_trace as fx_tracer
 from torch.nn.modules import module as torch_modules
@@ -110,6 +111,11 @@ def refuse_tracing(tool: str) -> NoReturn:
         "graph would hold this input's results as constants",
         "Trace only the dense part of the model. spcli.capture writes the sparse part as a config.",
     )
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, which a call that bypasses autograd would drop."""
+    return forward_ad._current_level >= 0  # noqa: SLF001
 
 
 def check_floats(name: str, values: Tensor, device: torch.device) -> None:

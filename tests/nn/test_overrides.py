@@ -9,6 +9,7 @@ import pytest
 import torch
 from support.scripts import spcli_exec, write_script
 from support.three_apis import APIS, model, spconv, tensor_of
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrize, prune
 
@@ -234,3 +235,16 @@ def test_each_public_name_has_a_docstring_of_its_own():
         "weight",
         "bias",
     }
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # Torch scripts its own rules for these.
+@pytest.mark.parametrize("rows", [[0, 1], [1, 0]])
+def test_a_frozen_convolution_refuses_a_tangent_and_does_not_drop_it(rows):
+    coords = torch.tensor([[0, 1, 1, 1], [0, 1, 1, 2]], dtype=torch.int32)[rows]
+    layer, features = spconv.SubMConv3d(2, 2, 3).requires_grad_(False), torch.eye(2)
+    expected = layer(spconv.SparseConvTensor(features, coords, [4, 4, 4], 1)).features
+    with forward_ad.dual_level():
+        plain = layer(spconv.SparseConvTensor(features, coords, [4, 4, 4], 1))
+        assert torch.equal(plain.features, expected)
+        with pytest.raises(NotImplementedError, match="forward mode"):
+            layer(plain.replace_feature(forward_ad.make_dual(features, features)))
