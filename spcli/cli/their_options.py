@@ -17,7 +17,9 @@ Only = Annotated[
 ]
 Plot = Annotated[
     Path | None,
-    Option(metavar="FILE.png", help="Plot each layer's error, and where the first lies."),
+    Option(
+        metavar="FILE.png", help="Plot each layer's error, and where the first difference lies."
+    ),
 ]
 
 

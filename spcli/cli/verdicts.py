@@ -87,11 +87,12 @@ def print_tensors(report: DiffReport, kind: str = "layer", with_drift: bool = Tr
     for side, names in (("A", report.tensors_only_a), ("B", report.tensors_only_b)):
         if names:
             output.say(f"Only in {side}: {listing(names, 12)}.")
-    for note in report.notes:
-        output.say(note)
 
 
 def print_conclusion(report: DiffReport, kind: str = "layer") -> None:
+    """The notes, the first difference and the verdict."""
+    for note in report.notes:
+        output.say(note)
     differing = [t for t in report.tensors if t.differs]
     if differing:
         _print_difference("The first difference", differing[0])

@@ -22,6 +22,7 @@ _NEIGHBOURS = 32  # Only this many of a box's nearest are tested for overlap. NM
 _SAME_OBJECT = 0.1  # The least IoU of two boxes that are reported as one that changed.
 _RARE = 0.05  # The share of boxes that may swap without a record of runners-up.
 _FEWEST_FOR_STATISTICS = 5
+_WEAK_SCORE = 0.25  # Below it, a detector may predict almost no direction.
 _TWIN = 0.02  # The share of the tolerances within which two boxes have one place and score.
 
 
@@ -83,6 +84,8 @@ def match(a: Detections, b: Detections, precision: Precision) -> Matching:
         changed = _changes(*sides, allowed)
     if a.runners_up is None and b.runners_up is None:
         changed = _without_swaps(changed, *sides)
+    if precision is Precision.INT8:
+        changed = _without_weak_turn(changed, a.boxes.classes[agreeing[:, 0]], *sides)
     return Matching(
         agreeing,
         max(float(each.max(initial=0)) for each in ratios.values()),
@@ -152,12 +155,13 @@ def _score_margin(errors: Array, tolerance: float) -> float:
 
 
 def _shifted(classes: Array, ratios: dict[str, Array]) -> dict[str, list[str]]:
-    """A tolerance is for the rare worst box, so a class's median error must be within a third."""
+    """A tolerance is for the rare worst box, so most of a class must be within a third of it."""
     shifted = {}
     names, counts = np.unique(classes, return_counts=True)
-    for name in names[counts >= _FEWEST_FOR_STATISTICS]:
-        rows = classes == name
-        if fields := [field for field, ratio in ratios.items() if np.median(ratio[rows]) > 1 / 3]:
+    for name, count in zip(names, counts, strict=True):
+        most = (count + math.sqrt(count)) / 2  # More than half, by more than chance gives.
+        fields = [f for f, ratio in ratios.items() if (ratio[classes == name] > 1 / 3).sum() > most]
+        if fields and count >= _FEWEST_FOR_STATISTICS:
             shifted[name] = fields
     return shifted
 
@@ -292,3 +296,17 @@ def _without_swaps(changed: list[Change], a: _Side, b: _Side) -> list[Change]:
     for swap in swaps:
         a.ties[swap.a] = b.ties[swap.b] = "its score ties with that of an overlapping box"
     return [change for change in changed if not is_swap(change)]
+
+
+def _without_weak_turn(changed: list[Change], agreeing: Array, a: _Side, b: _Side) -> list[Change]:
+    """A heading is the angle of a predicted vector, and int8 can turn a short one by any angle.
+
+    So one weak box may turn in a frame, if other boxes of its class are among the `agreeing`.
+    """
+    if len(changed) != 1 or (turn := changed[0]).fields != ["heading"]:
+        return changed
+    is_weak = max(a.boxes.scores[turn.a], b.boxes.scores[turn.b]) < _WEAK_SCORE
+    if not is_weak or (agreeing == a.boxes.classes[turn.a]).sum() < _FEWEST_FOR_STATISTICS:
+        return changed
+    a.ties[turn.a] = b.ties[turn.b] = "it is too weak to keep its heading in int8"
+    return []

@@ -89,9 +89,11 @@ def diff_files(
             ours = f"{model.device.name}, {model.precision}"
             plot_comparison(report, (ours, report.details["against"]), plot)
         if shrink is not None:
-            report.details["shrunk"] = first and write_smallest_case(
-                shrink, model, read.tensor, first, against, request.declared
-            )
+            report.details["shrunk"] = None
+            if first is not None:
+                report.details["shrunk"] = write_smallest_case(
+                    shrink, model, read.tensor, first, against, request.declared
+                )
         return report
 
     return judge_files(model, sources, reader, judge_input, on_file)

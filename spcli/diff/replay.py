@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -14,6 +14,7 @@ from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
 from spcli.engine.binding import Graph
 from spcli.engine.executor import Program
+from spcli.engine.ranges import InputRanges
 from spcli.engine.weights import layer_weights
 from spcli.ops.bounds import Curved, Point, Summed
 from spcli.ops.layer import Node
@@ -99,6 +100,7 @@ class Replay:
     weights: Mapping[str, Array]
     inputs: Tensors
     backend: CpuBackend
+    ranges: InputRanges = field(default_factory=dict, kw_only=True)  # For int8, if calibrated.
 
     is_forward: ClassVar[bool] = True  # False where `run` gives a gradient.
 
@@ -135,9 +137,17 @@ class Replay:
 
     def run_rounded(self, precision: Precision, stored: bool = False) -> SparseTensor:
         """Run with rounded matrix operands, and if `stored`, with every tensor rounded."""
-        return self.with_matrices(self.segment.weighted, precision.round).run_changing(
-            lambda node, values: precision.round(values) if stored or node.is_weighted else values
-        )
+
+        def rounded(node: Node, values: Array) -> Array:
+            if not (stored or node.is_weighted):
+                return values
+            if precision is not Precision.INT8 or node.name not in self.ranges:
+                return precision.round(values)
+            # A range may be far above these values, as where a concat shares it with larger ones.
+            widest = np.full((1, values.shape[1]), max(self.ranges[node.name]), np.float32)
+            return precision.round(np.concatenate([values, widest]))[:-1]
+
+        return self.with_matrices(self.segment.weighted, precision.round).run_changing(rounded)
 
     def _program(self) -> Program:
         return Program(self.segment.subgraph, self.weights, self.backend)

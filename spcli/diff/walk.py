@@ -17,6 +17,7 @@ from spcli.diff.replay import Replay, Segment, Tensors, replay_backend
 from spcli.diff.report import Finding
 from spcli.diff.sides import RunnableSide
 from spcli.engine.executor import Program
+from spcli.engine.ranges import input_ranges
 from spcli.errors import DeviceError, SpcliError
 from spcli.io.tensors.dumps import Entry
 from spcli.ops.layer import INPUT
@@ -54,7 +55,8 @@ class NetworkWalk:
 
     def replay(self, segment: Segment, inputs: Tensors) -> Replay:
         weights = {key: self.program.weights[key] for key in segment.subgraph.parameters}
-        return Replay(segment, weights, inputs, self._backend)
+        ranges = input_ranges(segment.subgraph, self.program.weights)
+        return Replay(segment, weights, inputs, self._backend, ranges=ranges)
 
     def record(self, finding: Finding, replay: Replay, theirs: Rows) -> None:
         segment, first = replay.segment, self.first_difference

@@ -195,6 +195,29 @@ def test_broken_boxes_are_a_mismatch_in_every_precision(precision, highest):
         assert counts(a, b)[0] == "mismatch", name
 
 
+@pytest.mark.parametrize(
+    ("scores", "others", "precision", "verdict"),
+    [
+        ([0.2], 9, "int8", "rounding"),
+        ([0.4], 9, "int8", "mismatch"),
+        ([0.2, 0.2], 9, "int8", "mismatch"),
+        ([0.2], 3, "int8", "mismatch"),
+        ([0.2], 9, "bf16", "mismatch"),
+    ],
+)
+def test_only_one_weak_box_among_many_may_turn_in_int8(scores, others, precision, verdict):
+    weak = [box(score=score, center=(9 * n, -9, 0)) for n, score in enumerate(scores)]
+    a, b = (street(others) + boxes for boxes in (weak, turned(math.pi / 2)(weak)))
+    assert counts(a, b, their_precision=precision)[0] == verdict
+
+
+@pytest.mark.parametrize(("larger", "verdict"), [(5, "rounding"), (6, "mismatch")])
+def test_a_class_is_shifted_if_clearly_more_than_half_of_it_is(larger, verdict):
+    a = [box(center=(9 * n, 0, 0)) for n in range(8)]
+    b = [each | {"size": [4.1, 2, 1.5]} for each in a[:larger]] + a[larger:]
+    assert counts(a, b, their_precision="int8")[0] == verdict
+
+
 def test_ties_in_each_frame_do_not_add_up_to_a_whole_sequence(cli):
     for side, boxes in (("a", [CAR | {"score": 0.301}]), ("b", [])):
         Path(side).mkdir()

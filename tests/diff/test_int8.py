@@ -94,3 +94,15 @@ def test_our_own_int8_results_state_their_precision(cli, engine):
 def test_an_int8_side_needs_ranges_and_has_no_gradients(cli, engine, other):
     cli.refuses(*DIFF, "--against", other, says=["spcli quantize"])
     cli.refuses(*IN_INT8[:5], "--against", other, "--grad", says=["fp32 only"])
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(12, "rounding"), (0.55, "mismatch")])
+def test_a_wide_range_only_rounds_and_a_narrow_one_clips(cli, engine, factor, verdict):
+    """The inputs of a concat share a range, so the smaller input's is far above its values."""
+    weights = dict(np.load("q.npz"))
+    weights["mid.input_range"] *= factor
+    np.savez("q.npz", **weights)
+    report = cli(*IN_INT8, "--against", "fp32", code=int(verdict == "mismatch")).json
+    (mid,) = (tensor for tensor in report["tensors"] if tensor["name"] == "mid")
+    assert mid["verdict"] == verdict
+    assert 0.1 < mid["relative_l2"] < 0.3

@@ -37,7 +37,5 @@ def check(
         headers = ("check", "verdict", "tensors>", "first difference", "detail")
         rows = (list(trial.values()) for trial in report.details["checks"])
         output.print_table(headers, rows, styles=verdicts.STYLES)
-        for note in report.notes:
-            output.say(note)
         verdicts.print_conclusion(report)
     return verdicts.files_exit_code(files)

@@ -83,11 +83,9 @@ def _print_shrunk(shrunk: "ShrunkCase | None") -> None:
     if shrunk is None:
         output.say("No layer's result differs, so there is nothing to shrink.")
         return
-    layers, sites = (
-        output.counted(shrunk["layers"], "layer"),
-        output.counted(shrunk["sites"], "site"),
-    )
-    shows = "There" if shrunk["reproduces"] else "The difference did not recur. To retry there"
+    layers = output.counted(shrunk["layers"], "layer")
+    sites = output.counted(shrunk["sites"], "site")
+    there = "There" if shrunk["reproduces"] else "The difference did not recur. To retry there"
     output.say(
-        f"Wrote {layers} and {sites} to {shrunk['folder']}. {shows}, run: {shrunk['command']}"
+        f"Wrote {layers} and {sites} to {shrunk['folder']}. {there}, run: {shrunk['command']}"
     )
