@@ -1,7 +1,7 @@
 """A config: what its text says, checked and expanded."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -63,6 +63,14 @@ class Config:
     def without_layers(self) -> "Config":
         bare = replace(self, layers=(), results={INPUT: INPUT}, outputs=(INPUT,))
         return replace(bare, weights=None, own_weights=None, classes=None, boxes=None)
+
+    def without_expected_ranges(self, fields: Collection[str]) -> "Config":
+        """For weights that were trained on other values of these features than `expect` says."""
+        if self.grid is None or not fields:
+            return self
+        change = msgspec.structs.replace
+        features = [change(f, expect=None) if f.field in fields else f for f in self.grid.features]
+        return replace(self, grid=make_grid(change(self.grid.settings, features=tuple(features))))
 
     def grid_for(self, cloud: str) -> Grid:
         if self.grid is None:

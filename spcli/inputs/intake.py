@@ -91,14 +91,18 @@ class Intake:
         self._sample = np.hstack([sample, added]) if self._points else added
         self._points += len(part)
 
-    def check_points(self, counts: PointCounts) -> None:
-        """The checks that may refuse the cloud, once all its parts are added."""
+    def check_points(self, counts: PointCounts) -> set[str]:
+        """The checks that may refuse the cloud, once all its parts are added.
+
+        Returns the features that were accepted although they are far outside their range.
+        """
         assert self._sample is not None
         xyz, is_kept, features = self._sample[:3].T, self._sample[3] == 1, self._sample[4:]
         self._check_dropped_points(counts, xyz)
         if (limits := self.grid.settings.limits) and limits.clamp is not False and is_kept.any():
             self._check_limits(xyz[is_kept], limits)
-        check_features(self._source, self.grid, features.compress(is_kept, axis=1).T, self.strict)
+        rows = features.compress(is_kept, axis=1).T
+        return check_features(self._source, self.grid, rows, self.strict)
 
     def _check_dropped_points(self, counts: PointCounts, xyz: Array) -> None:
         if counts.total == 0:
@@ -185,9 +189,9 @@ def _is_far(values: Array, low: Any, high: Any) -> Array:
     return np.asarray((values < 2 * low - high) | (values > 2 * high - low))
 
 
-def check_features(source: str, grid: Grid, features: Array, strict: bool) -> None:
-    """Check rows of features against the ranges that the config expects."""
-    sample = features[:: 1 + len(features) // _SAMPLES]
+def check_features(source: str, grid: Grid, features: Array, strict: bool) -> set[str]:
+    """Check rows of features against their expected ranges, and return those far outside."""
+    sample, outlying = features[:: 1 + len(features) // _SAMPLES], set()
     for feature, expression, values in zip(grid.features, grid.expressions, sample.T, strict=False):
         if feature.expect is None:
             continue
@@ -204,6 +208,8 @@ def check_features(source: str, grid: Grid, features: Array, strict: bool) -> No
                 "expects",
                 f"Bring it there, for example with {fix}",
             )
+            outlying.add(feature.field)
+    return outlying
 
 
 def _feature_fix(name: str, largest: float, expected: float) -> str:
