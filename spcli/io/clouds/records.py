@@ -289,9 +289,14 @@ def _as_declared(table: Any, record: Record) -> Columns:
     for name, dtype in without_padding(record).items():
         values = np.ascontiguousarray(table[name])
         typed = converted(values, dtype.base)
-        # Survey coordinates are often declared as float32 and printed with more digits.
-        allowed = 1e-4 if name.lower() in tuple(AXIS_NAMES) else np.finfo("f8").max
-        with np.errstate(all="ignore"):
-            lost = np.abs(typed - values) > allowed if typed.dtype.kind == "f" else typed != values
-        columns[name] = values if lost.any() else typed
+        columns[name] = typed if typed is values or _holds(typed, values, name) else values
     return columns
+
+
+def _holds(typed: Array, values: Array, name: str) -> bool:
+    if typed.dtype.kind != "f":
+        return bool((typed == values).all())
+    # Survey coordinates are often declared as float32 and printed with more digits.
+    allowed = 1e-4 if name.lower() in tuple(AXIS_NAMES) else np.finfo("f8").max
+    with np.errstate(all="ignore"):
+        return not (np.abs(typed - values) > allowed).any()

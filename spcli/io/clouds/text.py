@@ -38,7 +38,7 @@ from spcli.io.clouds.text_layout import (
     find_layout,
     is_blank,
     is_missing,
-    split_cells,
+    row_cells,
     stated_units,
 )
 from spcli.io.files import read_head
@@ -194,13 +194,9 @@ def _tidy_rows(text: str, first: int, layout: TextLayout, counts: list[int]) -> 
         if counts and (count := COUNT.fullmatch(line)):  # A PTS file counts each of its scans.
             counts.append(int(count[1]))
             continue
-        cells = split_cells(re.sub(r"\s+(#(?!N/A)|//).*", "", line), layout.separator)
-        if len(cells) < width:  # The mark may be in a cell of text.
-            cells = split_cells(line, layout.separator)
+        cells = row_cells(line, layout.separator, width)
         if header and [cell.lower() for cell in cells] == header:
             continue  # Files that were joined repeat their header.
-        while len(cells) > width and not cells[-1]:
-            cells.pop()
         if len(cells) != width:
             raise _wrong_width(number, len(cells), width)
         for index, (cell, numeric) in enumerate(zip(cells, layout.numeric, strict=True)):

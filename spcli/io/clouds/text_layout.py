@@ -23,6 +23,7 @@ _NUMBER = re.compile(
     r"|nan|inf|infinity)",
     re.IGNORECASE,
 )
+_REMARK = re.compile(r"(?<=\s)(#(?!N/A)|//).*")
 _MISSING = ("", "na", "n/a", "null", "none", "#n/a")
 _ALIASES = {"easting": "x", "east": "x", "northing": "y", "north": "y", "elevation": "z"}
 _ALIASES |= {"elev": "z", "height": "z", "points:0": "x", "points:1": "y", "points:2": "z"}
@@ -58,6 +59,16 @@ def split_cells(line: str, separator: str) -> list[str]:
     return [cell.strip().strip("'") for cell in cells]
 
 
+def row_cells(line: str, separator: str, width: int) -> list[str]:
+    """A row's cells, without a remark after them or empty ones beyond `width`."""
+    cells = split_cells(_REMARK.sub("", line) if "#" in line or "/" in line else line, separator)
+    if len(cells) < width:  # The mark may be in a cell of text.
+        cells = split_cells(line, separator)
+    while len(cells) > width and not cells[-1]:
+        cells.pop()
+    return cells
+
+
 def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
 
@@ -76,10 +87,10 @@ def find_layout(lines: Sequence[str], all_lines: Iterable[str], decimal: str | N
     fits = {separator: _fit(rows.values(), separator) for separator in _SEPARATORS}
     separator = max(fits, key=lambda each: fits[each][0])
     numeric = fits[separator][1]
-    if not numeric:
+    table = {i: split_cells(line, separator) for i, line in rows.items() if numeric}
+    first = next((i for i, cells in table.items() if _is_point(cells, numeric)), None)
+    if first is None:
         return _without_points(lines)
-    table = {i: split_cells(line, separator) for i, line in rows.items()}
-    first = next(i for i, cells in table.items() if _is_point(cells, numeric))
     sample = [cells for i, cells in table.items() if i >= first and len(cells) == len(numeric)]
     header, units = _find_header(lines[:first], separator, numeric)
     if header is None:
@@ -103,8 +114,9 @@ def _first_values(
 ) -> dict[int, str]:
     """The first value of each of these columns that has one."""
     values: dict[int, str] = {}
+    numeric = [holds and index not in columns for index, holds in enumerate(numeric)]
     for line in lines if columns else ():
-        cells = split_cells(line, separator)
+        cells = row_cells(line, separator, len(numeric))
         filled = [i for i in columns if len(cells) == len(numeric) and not is_missing(cells[i])]
         if filled and _is_point(cells, numeric) and not COMMENT.match(line):
             values |= {i: cells[i] for i in filled}
@@ -122,10 +134,7 @@ def _fit(rows: Iterable[str], separator: str) -> tuple[int, tuple[bool, ...]]:
     width = Counter(map(len, table)).most_common(1)[0][0]
     columns = list(zip(*(cells for cells in table if len(cells) == width), strict=True))
     numbers = [sum(map(is_number, column)) for column in columns]
-    numeric = tuple(
-        2 * (count + sum(map(is_missing, column))) > len(column)
-        for count, column in zip(numbers, columns, strict=True)
-    )
+    numeric = tuple(map(_holds_numbers, columns))
     if sum(count > 0 for count in numbers) < 3:
         return 0, ()
     # Decimal commas also split on commas, but leave pieces such as "5 2" between them.
@@ -135,13 +144,22 @@ def _fit(rows: Iterable[str], separator: str) -> tuple[int, tuple[bool, ...]]:
     return (0 if broken else sum(numbers)), numeric
 
 
+def _holds_numbers(column: Sequence[str]) -> bool:
+    """Whether a column is empty, or has numbers and at most some bad cells."""
+    column = [_REMARK.sub("", f" {cell}").strip() for cell in column]
+    numbers, gaps = sum(map(is_number, column)), sum(map(is_missing, column))
+    return 2 * (numbers + gaps) > len(column) if numbers else gaps == len(column)
+
+
 def _is_point(cells: Sequence[str], numeric: Sequence[bool]) -> bool:
-    """A row that is mostly numbers is a point, and is refused later if it is a bad one."""
-    numbers = sum(map(is_number, cells))
+    """Whether a row is a point and not a title. A point with a bad cell is refused later."""
+    if (numbers := sum(map(is_number, cells))) < 2:
+        return False
     if len(cells) != len(numeric):
-        return 2 <= numbers == sum(not is_missing(cell) for cell in cells)
-    starts_well = is_number(cells[0]) or not numeric[0] or numbers + 1 >= sum(numeric)
-    return numbers >= 2 and 2 * numbers > sum(numeric) and starts_well
+        return numbers == sum(not is_missing(cell) for cell in cells)
+    words = sum(not (is_number(cell) or is_missing(cell)) for cell in compress(cells, numeric))
+    starts_as_title = numeric[0] and not (is_number(cells[0]) or is_missing(cells[0]))
+    return words < numbers and (not starts_as_title or numbers + 1 >= sum(numeric))
 
 
 def _without_points(lines: Sequence[str]) -> TextLayout:

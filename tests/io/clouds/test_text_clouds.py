@@ -97,9 +97,17 @@ def test_units_in_a_row_in_degrees_or_on_too_few_axes(cli):
         assert read(f"{header}\n1,2,3\n", units="ft").units.metres == (0.3048,) * 3
 
 
+def test_a_row_with_many_empty_cells_is_a_point_and_no_title():
+    assert read("1.5;2;3;;;\n").xyz.tolist() == [[1.5, 2, 3]]
+    assert read("x,y,z,a,b,c\n1,2,3,,,\n4,5,6,7,8,9\n")["x"].tolist() == [1, 4]
+    assert read("a,b,x,y,z\nNA,,1,2,3\ntree,,4,5,\n,8,7,8,9\n")["x"].tolist() == [1, 4, 7]
+
+
 @pytest.mark.parametrize("empty_rows", [3, 300])
 def test_a_mostly_empty_column_is_judged_by_its_first_value(empty_rows):
-    cloud = read("x,y,z,note,n\n" + "1,2,3,,\n" * empty_rows + "4,5,6,tree #1,7\n4,5,6,,NA\n")
+    cloud = read(
+        "x,y,z,note,n\n" + "1,2,3,,\n" * empty_rows + "4,5,6,tree #1,7\n4,5,6,,NA # A remark\n"
+    )
     assert cloud.details.unread == ("the column 'note'",)
     np.testing.assert_array_equal(cloud["n"][-3:], [np.nan, 7, np.nan])
     assert list(read("1.5,2,3,\n" * empty_rows).fields) == ["x", "y", "z"]
