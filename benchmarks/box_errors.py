@@ -1,7 +1,7 @@
 """How far low precisions move a detector's boxes. `compare` takes its tolerances from this.
 
     python benchmarks/box_errors.py train FOLDER [--scenes 500]
-    python benchmarks/box_errors.py measure CONFIG INPUT... -w QUANTIZED [options of `spcli run`]
+    python benchmarks/box_errors.py measure CONFIG FOLDER -w QUANTIZED [options of `spcli run`]
 
 `train` fits a small detector to simulated scenes of cars and people, and calibrates it for int8. It
 writes detector.yaml, int8.safetensors and scenes/, which has only scenes that it has not seen.

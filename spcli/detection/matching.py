@@ -37,13 +37,15 @@ class Tolerances(NamedTuple):
 
 
 def tolerances(precision: Precision) -> Tolerances:
-    """docs/diffing.md has the measured errors from which those of low precisions come."""
-    others = {
-        Precision.FP32: (2e-4, 1e-4, 3e-3, 5e-4),
-        Precision.BF16: (0.04, 0.025, 0.6, 0.2),
-        Precision.INT8: (0.1, 0.0625, 0.7, 0.3),
+    """docs/diffing.md has the measured errors behind these, from benchmarks/box_errors.py."""
+    score = score_tolerance(precision)
+    table = {
+        Precision.FP32: Tolerances(score, center=2e-4, size=1e-4, heading=3e-3, velocity=5e-4),
+        Precision.FP16: Tolerances(score, center=5e-3, size=3e-3, heading=0.15, velocity=0.025),
+        Precision.BF16: Tolerances(score, center=0.04, size=0.025, heading=0.6, velocity=0.2),
+        Precision.INT8: Tolerances(score, center=0.1, size=0.0625, heading=0.7, velocity=0.3),
     }
-    return Tolerances(score_tolerance(precision), *others.get(precision, (5e-3, 3e-3, 0.15, 0.025)))
+    return table.get(precision, table[Precision.FP16])  # TF32 has as many digits as fp16.
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from spcli.doctor.cases import GRIDS, NETWORKS
 from spcli.engine.binding import build_graph
 from spcli.engine.executor import Program
 from spcli.engine.weights import seeded_weights
-from spcli.errors import SpcliError, collecting_warnings
+from spcli.errors import SpcliError, collecting_warnings, sizes
 from spcli.inputs.voxelize import voxelize
 from spcli.io.tensors.random_tensor import random_tensor
 from spcli.machine import processor_name
@@ -127,10 +127,8 @@ def _test_device(name: str, threads: int | None, full: bool) -> DeviceReport:
 
 
 def _test_convolution(device: Device) -> tuple[bool, float, str]:
-    """Whether it is within its error bound of NumPy's float64, its worst error, and its hash."""
-    tensor = random_tensor(
-        f"random:shape={'x'.join(map(str, _SHAPE))},channels={_CHANNELS},density=0.5"
-    )
+    """Whether the result is within its bound of NumPy's float64, its worst error and its hash."""
+    tensor = random_tensor(f"random:shape={sizes(_SHAPE)},channels={_CHANNELS},density=0.5")
     graph = build_graph(config_from_text(_CONFIG, "the self-test"), TensorSpec.of(tensor))
     weights = seeded_weights(graph, 0)
     result = Program(graph, weights, device).run(tensor, ["conv"]).tensors["conv"]

@@ -46,7 +46,7 @@ class LayerReport(TypedDict):
 
 
 class QuantizeReport(TypedDict):
-    """Errors are relative L2 against fp32, on the inputs. They are None where all values are 0."""
+    """Errors are relative L2 against fp32 on the inputs, or None where all values are zero."""
 
     inputs: list[str]
     voxels: int
@@ -155,7 +155,7 @@ def _kept_layers(graph: Graph, patterns: Sequence[str]) -> set[str]:
 
 
 def _judge_errors(report: QuantizeReport) -> None:
-    """Refuse weights that are useless in int8, and warn of those that may be."""
+    """Refuse weights that are useless in int8, and warn of those that may be useless."""
     errors = {name: error for name, error in report["outputs"].items() if error is not None}
     if not errors or not all(map(math.isfinite, errors.values())):
         raise SpcliError(

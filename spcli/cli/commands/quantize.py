@@ -91,7 +91,7 @@ def _print_report(report: "QuantizeReport") -> None:
         for layer in report["layers"]
     ]
     output.print_table(("layer", "type", "input range>", "own error>", "accumulated>"), rows)
-    output.say("", "Errors are relative L2 against fp32, on the inputs that calibrated it.")
+    output.say("", "Errors are relative L2 against fp32, on the calibration inputs.")
     output.say("A layer's own error is measured from exact inputs.")
     for name, error in report["outputs"].items():
         state = "all zero" if error is None else f"off by {percent(error)}"
