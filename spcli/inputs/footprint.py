@@ -99,9 +99,11 @@ def density(xy: Array) -> float | None:
     """Points per unit of the area that they cover, so gaps and stray points do not count."""
     if len(xy) < 2:
         return None
-    xy = xy.astype(np.float64) - xy.min(axis=0)
-    extent = xy.max(axis=0) * (1 + 1e-9)
-    if not 0 < (area := float(extent.prod())) < np.inf:
+    with np.errstate(all="ignore"):
+        xy = xy.astype(np.float64) - xy.min(axis=0)
+        extent = xy.max(axis=0) * (1 + 1e-9)
+        area = float(extent.prod())
+    if not 0 < area < np.inf:
         return None
     for _ in range(8):
         cells = np.maximum(np.round(extent / np.sqrt(area / len(xy) * _POINTS_IN_A_CELL)), 1)

@@ -26,6 +26,7 @@ _MARGIN = 1.08
 _LEAST_SHARE = 0.3  # A picture closes in on its boxes, but shows this much of the cloud's width.
 _LARGEST_DOT = 24
 _POINTS_AT_ONCE = 200_000
+_FARTHEST = 1e100  # Matplotlib's arithmetic overflows on far larger coordinates.
 _IN_FRONT = 1e12  # A nearness beyond that of any point.
 _OUTLIER_PERCENT = 0.5  # At each end. A few far points would otherwise shrink the rest to a speck.
 
@@ -92,7 +93,12 @@ def _draw_view(axes: Axes, scene: Scene, camera: Array) -> None:
     points = scene.xyz[:: 1 + len(scene.xyz) // _POINTS_AT_ONCE] @ camera.T
     lines = [(outlines.lines @ camera.T)[..., :2] for outlines in scene.outlines]
     outliers = _OUTLIER_PERCENT if len(points) > 1000 else 0
-    ends = np.percentile(points[:, :2], [outliers, 100 - outliers], axis=0)
+    ends = np.percentile(points[:, :2], [outliers, 100 - outliers], axis=0, method="nearest")
+    if np.abs(ends).max() > _FARTHEST:
+        raise SpcliError(
+            f"{scene.name}: it has points beyond {_FARTHEST:g}, too far away to draw",
+            f"Leave them out with {option('crop')}.",
+        )
     least = _LEAST_SHARE * float(np.ptp(ends, axis=0).max())
     if lines:
         ends = np.vstack(lines).reshape(-1, 2)

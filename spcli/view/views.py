@@ -128,7 +128,9 @@ class GatheredPoints:
         self._frames.setdefault(crs and (crs.wkt, *crs.keys.items()), part.take(np.arange(0)))
 
     def _add(self, part: PointCloud) -> None:
-        names = [n for n in self._fields if self._fields != _USUAL_FIELDS or part.field_name(n)]
+        names = self._fields
+        if names == _USUAL_FIELDS:  # The user has not asked for them, so any may be missing.
+            names = [n for n in names if (key := part.field_name(n)) and part.fields[key].ndim == 1]
         with located(part.source):
             columns = {name: part[name] for name in (*AXIS_NAMES, *names)}
         if part.color_scale and set(COLORS) <= columns.keys():

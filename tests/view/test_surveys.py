@@ -92,6 +92,14 @@ def test_a_name_that_is_not_utf8_or_has_no_glyphs(cli, suffix):
     assert cli("view", name, "-o", f"a.{suffix}").err == ""
 
 
+def test_a_table_of_labels_is_no_obstacle_and_absurd_points_are_refused(cli):
+    np.savez("a.npz", points=np.eye(3), label=np.eye(3, 2))
+    assert cli("view", "a.npz", "-o", "a.png", "--json").json["color"] == "z"
+    np.save("b.npy", [[1e308, 0, 0], [-1e308, 1, 1]])
+    cli.refuses("view", "b.npy", "-o", "b.png", says=["b.npy", "--crop"])
+    assert cli("info", "b.npy").err == ""
+
+
 def test_a_picture_through_pipes(cli):
     terrain(0, 50).tofile("a.bin")
     command = [sys.executable, "-m", "spcli", "view", "-", "-o", "-"]
