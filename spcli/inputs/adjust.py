@@ -201,7 +201,7 @@ def turned_normals(columns: Mapping[str, Array], linear: Array) -> dict[str, Arr
     """The matrix's cofactors keep normals perpendicular to their surface under any scaling."""
     cofactors = np.cross(np.roll(linear, -1, axis=0), np.roll(linear, -2, axis=0))
     cofactors *= np.sign((linear[0] * cofactors[0]).sum())
-    turned = {}
+    turned: dict[str, Array] = {}
     for names in NORMALS:
         if all(name in columns and columns[name].ndim == 1 for name in names):
             x, y, z = _multiply(cofactors, [columns[name] for name in names])

@@ -216,7 +216,8 @@ class LabelledCloud(PointOutput):
 
     def _class_fields(self, best: Array, suffix: str) -> dict[str, Array]:
         """The fields for `best`: each row's highest channel, or -1 for no class."""
-        classes, label = self.config.classes, best.astype(np.int32)
+        classes = self.config.classes
+        label: Array = best.astype(np.int32)
         if classes is not None and classes.ids is not None:
             label = np.array([*classes.ids, 0], np.uint16)[best]
         elif suffix == ".label":

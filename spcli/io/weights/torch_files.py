@@ -68,7 +68,7 @@ class StandIn(dict[Any, Any]):
 
     def __init__(self, *arguments: Any, **_: Any) -> None:
         pairs = arguments[0] if arguments and isinstance(arguments[0], list) else ()
-        self.update(pair for pair in pairs if isinstance(pair, list | tuple) and len(pair) == 2)
+        self.update((p[0], p[1]) for p in pairs if isinstance(p, list | tuple) and len(p) == 2)
 
     def __setstate__(self, state: Any) -> None:
         self.update(state if isinstance(state, dict) else {})
