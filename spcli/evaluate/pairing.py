@@ -4,7 +4,7 @@ import glob
 import itertools
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -41,16 +41,24 @@ def pair_files(predicted: str, truth: str) -> list[tuple[str, str]]:
 
     Two single files may have any names.
     """
-    is_many = _is_many(predicted) or _is_many(truth)
-    pairs = _paired_by_name(predicted, truth) if is_many else [(predicted, truth)]
+    pairs = [(predicted, truth)]
+    if is_many(predicted) or is_many(truth):
+        a, b = _labelled_files(predicted, "predictions"), _labelled_files(truth, "labels")
+        pairs = pair_by_name(a, b, predicted, truth)
     for name in (name for pair in pairs for name in pair):
         with located(name):
             note_inputs(files_read(Path(name)))
     return pairs
 
 
-def _paired_by_name(predicted: str, truth: str) -> list[tuple[str, str]]:
-    a, b = _labelled_files(predicted, "predictions"), _labelled_files(truth, "labels")
+def pair_by_name(
+    a: list[Path],
+    b: list[Path],
+    predicted: str,
+    truth: str,
+    how_to_select: str = "name its folder or a glob on both sides",
+) -> list[tuple[str, str]]:
+    """Pair up the files that two arguments stand for. A file without a partner is refused."""
     # One folder may lie inside the other.
     shared = {*map(resolved, a)} & {*map(resolved, b)}
     a, b = ([path for path in side if resolved(path) not in shared] or side for side in (a, b))
@@ -69,20 +77,22 @@ def _paired_by_name(predicted: str, truth: str) -> list[tuple[str, str]]:
         if lone := [path for name, path in side.items() if name not in other]:
             raise SpcliError(
                 f"{where} has no file that pairs with {listing(lone, 3)}",
-                "Files pair up by name. To score a part, name its folder or a glob on both sides.",
+                f"Files pair up by name. To score a part, {how_to_select}.",
             )
     return [(str(path), str(named_b[name])) for name, path in named_a.items()]
 
 
-def _is_many(argument: str) -> bool:
+def is_many(argument: str) -> bool:
+    """Whether the argument is a folder of files, or a glob."""
     with located(argument):
         if (path := Path(argument)).is_dir():
             return not is_cloud_folder(path)
         return not path.exists() and any(mark in argument for mark in "*?[")
 
 
-def _labelled_files(argument: str, kitti_folder: str) -> list[Path]:
-    if not _is_many(argument):
+def files_of(argument: str, suffixes: Collection[str]) -> list[Path]:
+    """The one file that is named, or those with these suffixes in a folder or a glob."""
+    if not is_many(argument):
         return [Path(argument)]
     names = [argument] if Path(argument).is_dir() else glob.glob(argument, recursive=True)  # noqa: PTH207
     with located(argument):
@@ -90,11 +100,14 @@ def _labelled_files(argument: str, kitti_folder: str) -> list[Path]:
             file
             for path in map(Path, names)
             for file in (walk(path) if path.is_dir() and not is_cloud_folder(path) else [path])
-            if file.suffix.lower() in (*EXTENSIONS, ".label") or file.is_dir()
+            if file.suffix.lower() in suffixes or file.is_dir()
         }
-        if not found:
-            raise SpcliError("there are no clouds or .label files")
-    files = sorted(found)
+    return sorted(found)
+
+
+def _labelled_files(argument: str, kitti_folder: str) -> list[Path]:
+    if not (files := files_of(argument, (*EXTENSIONS, ".label"))):
+        raise SpcliError(f"{argument}: there are no clouds or .label files")
     files = [p for p in files if p.suffix.lower() not in INCIDENTAL_EXTENSIONS] or files
     if labels := [path for path in files if is_label_file(path.name)]:
         in_folder = [path for path in labels if path.parent.name == kitti_folder]

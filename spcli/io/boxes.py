@@ -87,14 +87,19 @@ def holds_boxes(path: Path) -> bool:
     if path.suffix.lower() == ".json":
         return True
     header = read_head(path).replace(b"\0", b"").partition(b"\n")[0].decode("latin-1")
-    return set(_COLUMNS) <= set(re.findall("[a-z]+", header))
+    return set(_COLUMNS) - {"score"} <= set(re.findall("[a-z]+", header))
 
 
-def read_boxes(path: Path) -> Detections:
-    """Read a `.csv` or a JSON file of boxes."""
+def read_boxes(path: Path, as_truth: bool = False) -> Detections:
+    """Read a `.csv` or a JSON file of boxes. Of true boxes, scores and velocities are not read."""
     with located(path):
         text = read_small_text(path, MAX_BYTES)
-        return parse_boxes(_from_csv(text) if path.suffix.lower() == ".csv" else _from_json(text))
+        content = _from_csv(text, as_truth) if path.suffix.lower() == ".csv" else _from_json(text)
+        boxes = content.get("boxes") if isinstance(content, dict) else content
+        for box in boxes if as_truth and isinstance(boxes, list) else ():
+            if isinstance(box, dict):
+                box.update(score=1, velocity=None)
+        return parse_boxes(content)
 
 
 def parse_boxes(content: object) -> Detections:
@@ -133,7 +138,7 @@ def _from_json(text: str) -> object:
         raise SpcliError(f"this is not valid JSON: {error}") from None
 
 
-def _from_csv(text: str) -> object:
+def _from_csv(text: str, as_truth: bool) -> object:
     lines = [line for line in text.splitlines(keepends=True) if line.strip()]
     delimiter = max(",;\t", key="".join(lines[:1]).count)
     try:
@@ -141,13 +146,14 @@ def _from_csv(text: str) -> object:
     except csv.Error as error:
         raise SpcliError(f"this is not valid CSV: {error}") from None
     header = [name.strip() for name in header]
-    if not set(_COLUMNS) <= set(header):
-        raise SpcliError(f"a table of boxes has the columns {', '.join(_COLUMNS)}")
+    unread = {"score": "1", "vx": "0", "vy": "0"} if as_truth else {}
+    if not set(needed := [name for name in _COLUMNS if name not in unread]) <= set(header):
+        raise SpcliError(f"a table of boxes has the columns {', '.join(needed)}")
     boxes = []
     for number, row in enumerate(rows, 1):
         if len(row) != len(header):
             raise SpcliError(f"box {number} has {len(row)} values for {len(header)} columns")
-        boxes.append(_from_row(dict(zip(header, row, strict=True)), number))
+        boxes.append(_from_row(dict(zip(header, row, strict=True)) | unread, number))
     return boxes
 
 

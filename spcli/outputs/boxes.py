@@ -12,13 +12,15 @@ from spcli.data.boxes import Detections
 from spcli.data.cloud import Adjustments
 from spcli.data.units import Units
 from spcli.detection.detector import DetectorOutcome, head_of, in_cloud_frame, in_input_frame
+from spcli.io.box_labels import LABEL_SUFFIX, write_kitti_labels
 from spcli.io.boxes import write_boxes
+from spcli.io.kitti import camera_for_labels
 from spcli.outputs.kind import OutputKind, RunResult
 
 
 @dataclass(frozen=True)
 class BoxFile(OutputKind):
-    """One frame's boxes as JSON or CSV."""
+    """One frame's boxes as JSON, as CSV, or as KITTI's labels in a .txt file."""
 
     config: Config
 
@@ -38,7 +40,12 @@ class BoxFile(OutputKind):
         return "1 box" if report["boxes"] == 1 else f"{report['boxes']:,} boxes"
 
     def write(self, target: Path, result: RunResult) -> None:
-        write_boxes(target, detections_of(result))
+        found = detections_of(result)
+        if target.suffix.lower() == LABEL_SUFFIX:
+            scan = result.source.path or Path(result.source.name)
+            write_kitti_labels(target, camera_for_labels(scan), found.boxes)
+        else:
+            write_boxes(target, found)
 
 
 def detections_of(result: RunResult) -> Detections:

@@ -59,14 +59,15 @@ def _box_file(config: Config, suffix: str, labels: bool) -> "BoxFile | None":
     from spcli.io.boxes import SUFFIXES  # Other runs start faster without the detectors.
     from spcli.outputs.boxes import BoxFile
 
-    if suffix in (*SUFFIXES, ".mcap"):
+    if suffix in (*SUFFIXES, ".mcap") or (suffix == ".txt" and config.classes is None):
         if labels:
             raise SpcliError(f"{option('channels')} and {option('label_field')} are not for boxes")
         return BoxFile(config)
     if config.classes is None:
         raise SpcliError(
             f"{config.source} gives boxes, which a {suffix} file cannot hold",
-            f"Write .json, .csv or .mcap, or put a layer on the points with {option('channels')}.",
+            "Write .json, .csv, KITTI's .txt or .mcap, or put a layer on the points with "
+            f"{option('channels')}.",
         )
     return None
 

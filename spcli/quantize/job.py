@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypedDict
@@ -12,6 +12,7 @@ import numpy as np
 
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor
+from spcli.detection.detector import detect
 from spcli.diff.difference import INT8_NETWORK, dot
 from spcli.diff.replay import Segment
 from spcli.diff.walk import HeldTensors
@@ -19,10 +20,12 @@ from spcli.engine.binding import Graph
 from spcli.engine.executor import Program
 from spcli.engine.ranges import input_ranges, without_ranges
 from spcli.errors import SpcliError, listing, located, option, suggest, warn
+from spcli.evaluate.protocols import ByIou, Precisions
 from spcli.inputs.reader import CloudReader, read_input
 from spcli.inputs.sources import Source
+from spcli.io.box_labels import Labels
 from spcli.io.files import guard_writes
-from spcli.io.weights.files import check_weights_suffix, write_weights
+from spcli.io.weights.files import WeightsFile, check_weights_suffix, write_weights
 from spcli.model import CompiledModel
 from spcli.ops.layer import INPUT
 from spcli.progress import progress
@@ -32,6 +35,7 @@ from spcli.quantize.calibration import Calibration, reasons_for_fp32
 FEWEST_VOXELS = 200
 _USELESS_ERROR = 0.9  # An output of zeros has the error 1.
 _USELESS_RELABELLED, _DOUBTFUL_RELABELLED = 0.5, 0.1
+_DOUBTFUL_AP = 0.5
 
 _Prepared = tuple[str, SparseTensor, Program]  # An input's name, its voxels and its fp32 program.
 
@@ -54,6 +58,7 @@ class QuantizeReport(TypedDict):
     layers: list[LayerReport]
     outputs: dict[str, float | None]
     relabelled: float | None  # The share of voxels whose class changes.
+    boxes: Precisions | None  # Of a detector: its int8 boxes, with those of fp32 as the truth.
 
 
 def quantize_model(
@@ -80,9 +85,15 @@ def quantize_model(
     names, config = [source.name for source in sources], model.config
     graph, weights, reasons = _calibrate(prepared("calibrating"), keep, listing(names, 3))
     errors, ranges = _Errors(model, weights), input_ranges(graph, weights)
+    agreement, detector = ByIou(), _in_int8(model, weights, target) if config.boxes else None
     for name, tensor, exact in prepared("measuring"):
         with located(name):
             errors.observe(exact, tensor)
+            if detector is not None:
+                agreement.add(
+                    *(Labels(detect(m, tensor).detections.boxes) for m in (detector, model))
+                )
+    boxes = agreement.scores()
     layers = [
         LayerReport(
             name=name,
@@ -102,10 +113,17 @@ def quantize_model(
         layers=layers,
         outputs={name: errors.accumulated[config.results[name]].value for name in config.outputs},
         relabelled=errors.relabelled / errors.classified if errors.classified else None,
+        boxes=None if math.isnan(boxes["mean_ap"]) else boxes,
     )
     _judge_errors(report)
     write_weights(target, weights)
     return report
+
+
+def _in_int8(model: CompiledModel, weights: dict[str, Array], target: Path) -> CompiledModel:
+    """The model as it will run from the written weights."""
+    network = replace(model.network, stored=WeightsFile.of(str(target), weights, is_ours=True))
+    return CompiledModel(network, model.device, Precision.INT8)
 
 
 def _calibrate(
@@ -165,12 +183,14 @@ def _judge_errors(report: QuantizeReport) -> None:
     worst, relabelled = max(errors, key=errors.__getitem__), report["relabelled"] or 0
     cost = f"in int8, the output '{worst}' is off by {errors[worst]:.0%}"
     cost += f", and {relabelled:.0%} of the voxels get another class" if relabelled else ""
+    mean_ap = report["boxes"]["mean_ap"] if report["boxes"] else 1
+    cost += f", and the boxes have a mean AP of {mean_ap:.2f} against fp32's" if mean_ap < 1 else ""
     ranked = sorted(report["layers"], key=lambda layer: -(layer["error"] or 0))
     names = [layer["name"] for layer in ranked[:3] if layer["error"]]
     fix = f"Leave the layers with the largest errors in fp32: {option('keep', names)}"
     if errors[worst] > _USELESS_ERROR or relabelled > _USELESS_RELABELLED:
         raise SpcliError(f"{cost}, so no weights were written", fix)
-    if errors[worst] > INT8_NETWORK or relabelled > _DOUBTFUL_RELABELLED:
+    if errors[worst] > INT8_NETWORK or relabelled > _DOUBTFUL_RELABELLED or mean_ap < _DOUBTFUL_AP:
         warn(f"{cost}. {fix}")
 
 

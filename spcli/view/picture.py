@@ -40,7 +40,7 @@ def _camera(azimuth_degrees: float, elevation_degrees: float) -> Array:
     return np.stack([right, up, np.cross(right, up)])
 
 
-def _drawable(text: str) -> str:
+def drawable(text: str) -> str:
     """A file's name need not be UTF-8, and fonts have no glyphs for control characters."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
@@ -48,7 +48,7 @@ def _drawable(text: str) -> str:
 def draw(scene: Scene, path: Path, profile: Profile | None = None) -> None:
     """Write a picture of a top view, beside an oblique view or the profile."""
     figure = Figure(figsize=(15, 7), dpi=110, layout="constrained")
-    figure.suptitle(_drawable(f"{scene.title}, by {scene.coloring.title}"), parse_math=False)
+    figure.suptitle(drawable(f"{scene.title}, by {scene.coloring.title}"), parse_math=False)
     top, side = figure.subplots(1, 2, width_ratios=[1, 2 if profile else 1])
     _draw_view(top, scene, np.eye(3))
     top.set(title="From above", xlabel="x", ylabel="y")
@@ -60,6 +60,11 @@ def draw(scene: Scene, path: Path, profile: Profile | None = None) -> None:
         _draw_line(top, profile)
         _draw_profile(side, scene.take(profile.holds(scene.xyz)), profile)
     _draw_legend(figure, side, scene)
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
+    """Write a figure in the format of the path's suffix."""
     with atomic_write(path) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # A title's letter becomes a box.
         figure.savefig(file, format=path.suffix[1:].lower())
@@ -159,13 +164,13 @@ def _draw_legend(figure: Figure, beside: Axes, scene: Scene) -> None:
     keys += [Patch(edgecolor=each.color, fill=False, linewidth=2) for each in scene.outlines]
     labels = [*coloring.classes, *(f"{each.name} ({each.count:,})" for each in scene.outlines)]
     if keys:
-        legend = figure.legend(keys, [*map(_drawable, labels)], loc="outside right center")
+        legend = figure.legend(keys, [*map(drawable, labels)], loc="outside right center")
         for text in legend.get_texts():
             text.set_parse_math(False)
     if coloring.span:
         scale = ScalarMappable(Normalize(*coloring.span), COLOR_MAP)
         bar = figure.colorbar(scale, ax=beside, shrink=0.7)
-        bar.set_label(_drawable(coloring.title), parse_math=False)
+        bar.set_label(drawable(coloring.title), parse_math=False)
 
 
 def has_screen() -> bool:
@@ -183,7 +188,7 @@ def show(scene: Scene) -> None:
     if scene.voxel_size and len(set(scene.voxel_size)) == 1:  # Its voxels are cubes.
         geometry = library.geometry.VoxelGrid.create_from_point_cloud(geometry, scene.voxel_size[0])
     window = library.visualization.Visualizer()
-    if not window.create_window(_drawable(f"spcli: {scene.title}"), 1280, 800):
+    if not window.create_window(drawable(f"spcli: {scene.title}"), 1280, 800):
         raise SpcliError(
             "Open3D cannot open a window", f"Draw a picture with {option('output', 'FILE.png')}."
         )

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from typing_extensions import Self
 
 from spcli.data import affine
-from spcli.data.boxes import EDGES, Detections
+from spcli.data.boxes import EDGES, Boxes, Detections
 from spcli.data.cloud import COLORS, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor
 from spcli.errors import SpcliError, located, option, suggest
@@ -176,18 +176,32 @@ def _stored_matrix(meta: dict[str, Any]) -> Array:
 
 
 def with_boxes(scene: Scene, found: Detections, min_score: float = 0.0) -> Scene:
-    """Each box gets its twelve edges, and on its top an arrowhead that points along its heading."""
+    """Add found boxes, with a colour for each class."""
     boxes = found.boxes.take(found.boxes.scores >= min_score)
-    corners = affine.moved(scene.input_to_scene, boxes.corners().reshape(-1, 3)).reshape(-1, 8, 3)
-    tip = corners[:, _TOP_FRONT].mean(axis=1)
-    barbs = [np.stack([corners[:, back], tip], axis=1) for back in _TOP_BACK]
-    lines = np.concatenate([corners[:, EDGES], np.stack(barbs, axis=1)], axis=1)
     # The detector's order of classes gives each the same colour in every frame.
     known = [name for cutoffs in found.cutoffs for name in cutoffs.classes]
-    counts = Counter(boxes.classes)
+    counts, lines = Counter(boxes.classes), _box_lines(scene, boxes)
     outlines = tuple(
         Outlines(name, counts[name], colors.box_color(n), np.vstack(lines[boxes.classes == name]))
         for n, name in enumerate(dict.fromkeys([*known, *sorted(counts)]))
         if name in counts
     )
-    return replace(scene, outlines=outlines)
+    return replace(scene, outlines=scene.outlines + outlines)
+
+
+def with_true_boxes(scene: Scene, boxes: Boxes) -> Scene:
+    """Add true boxes in black. Boxes that are added later are drawn over them."""
+    counts, lines = Counter(boxes.classes), _box_lines(scene, boxes)
+    outlines = tuple(
+        Outlines(f"true {name}", count, (0, 0, 0), np.vstack(lines[boxes.classes == name]))
+        for name, count in sorted(counts.items())
+    )
+    return replace(scene, outlines=scene.outlines + outlines)
+
+
+def _box_lines(scene: Scene, boxes: Boxes) -> Array:
+    """Each box gets its twelve edges, and on its top an arrowhead that points along its heading."""
+    corners = affine.moved(scene.input_to_scene, boxes.corners().reshape(-1, 3)).reshape(-1, 8, 3)
+    tip = corners[:, _TOP_FRONT].mean(axis=1)
+    barbs = [np.stack([corners[:, back], tip], axis=1) for back in _TOP_BACK]
+    return np.concatenate([corners[:, EDGES], np.stack(barbs, axis=1)], axis=1)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from spcli.cli import output
+from spcli.cli.commands.evaluate import print_precisions
 from spcli.cli.options import (
     CloudOptions,
     ConfigArgument,
@@ -51,7 +52,8 @@ def quantize(
     """Calibrate a network for int8 on your own clouds, and show each layer's error.
 
     The weights are written with each layer's ranges, for --precision int8. A few typical clouds
-    are enough. Layers that read the raw features stay in fp32.
+    are enough. Layers that read the raw features stay in fp32. For a detector, the AP of its int8
+    boxes against its fp32 ones is shown too.
 
     \b
     Examples:
@@ -98,4 +100,10 @@ def _print_report(report: "QuantizeReport") -> None:
         output.say(f"The output '{name}' is {state}.")
     if report["relabelled"] is not None:
         output.say(f"{percent(report['relabelled'])} of the voxels get another class.")
+    if boxes := report["boxes"]:
+        output.say(
+            "", f"With fp32's boxes as the truth, int8's have this AP {boxes['criterion']}:", ""
+        )
+        print_precisions(boxes)
+        output.say()
     output.say(f"Wrote {report['output']}. Pass it with -w, and --precision int8.")

@@ -41,13 +41,16 @@ Tensor = Annotated[
     str | None, Option("--tap", metavar="NAME", help="The tensor of a results file to show.")
 ]
 BoxesFile = Annotated[
-    Path | None, Option(metavar="FILE", help="Draw these boxes too: a .json or .csv from `run`.")
+    Path | None,
+    Option(metavar="FILE", help="Draw these boxes too: a .json, .csv or .txt from `run`."),
 ]
 MinScore = Annotated[float, Option(metavar="S", help="Leave out the boxes that score less.")]
 Truth = Annotated[
     str | None,
     Option(
-        metavar="FILES", help="Show where the classes differ from these: a file, folder or glob."
+        metavar="FILES",
+        help="Show where the classes differ from these: a file, folder or glob. "
+        "A file of boxes is drawn in black.",
     ),
 ]
 Line = Annotated[
@@ -82,10 +85,11 @@ def view(
       spcli view tile.laz --color intensity
       spcli view out.npz --tap conv2 --color features -o conv2.png
       spcli view scan.bin --boxes boxes.json -o boxes.png
+      spcli view scan.bin --boxes boxes.json --truth label_2/scan.txt -o boxes.png
       spcli view classified/ --truth reference/ --classes asprs -o errors.png
       spcli view tile.laz --profile 770500,6277520,770550,6277530 -o profile.png
     """
-    from spcli.io.boxes import read_boxes
+    from spcli.io.box_labels import holds_labels, read_in_lidar_frame
     from spcli.view import picture, scene, views
 
     path = _picture_path(target, file_format)
@@ -93,19 +97,27 @@ def view(
         raise SpcliError("there is no screen for a window", "Draw a picture with -o FILE.png.")
     if min_score and boxes is None:
         raise SpcliError("--min-score needs --boxes")
+    scan, true_boxes = Path(files[0]), None
+    with located(truth):
+        has_true_boxes = truth is not None and holds_labels(Path(truth))
+    if truth is not None and has_true_boxes:
+        true_boxes, truth = read_in_lidar_frame(Path(truth), scan, as_truth=True).boxes, None
+    has_boxes = boxes is not None or has_true_boxes
     if truth is None and scoring != TruthOptions():
-        raise SpcliError("--classes, --label-field and --ignore need --truth")
+        raise SpcliError("--classes, --label-field and --ignore need --truth with true classes")
     if truth is not None and (len(files) > 1 or color or name):
         raise SpcliError("--truth takes one file, folder or quoted glob, and no --color or --tap")
     reader, profile = clouds.reader(), _profile(line, width)
-    detections = None if boxes is None else read_boxes(boxes)
+    detections = None if boxes is None else read_in_lidar_frame(boxes, scan)
     if truth is None:
         shown = views.files_scene(
-            reader, files, path, color=color, tap=name, profile=profile, behind_boxes=bool(boxes)
+            reader, files, path, color=color, tap=name, profile=profile, behind_boxes=has_boxes
         )
     else:
         evaluation = scoring.evaluation(reader.names)
         shown = views.error_scene(reader, evaluation, files[0], truth, path, profile)
+    if true_boxes is not None:
+        shown = scene.with_true_boxes(shown, true_boxes)
     if detections is not None:
         shown = scene.with_boxes(shown, detections, min_score)
     if path is not None:
@@ -113,9 +125,9 @@ def view(
     elif profile is not None:
         shown = shown.take(profile.holds(shown.xyz))
     if as_json:
-        _print_report(shown, files[0], target, boxes is not None)
+        _print_report(shown, files[0], target, has_boxes)
     else:
-        _print_summary(shown, target, boxes is not None)
+        _print_summary(shown, target, has_boxes)
     if target is None:
         sys.stdout.flush()
         picture.show(shown)
