@@ -74,7 +74,7 @@ class TrainingFolder:
 
     def __init__(self, path: Path, config: Config) -> None:
         self.scratch = path / _SCRATCH
-        self._path, self._config = path, config
+        self._path, self.config = path, config
         self.history, self._is_state_foreign = History(""), False
 
     @property
@@ -128,25 +128,25 @@ class TrainingFolder:
         names = [CURVES] if (self._path / CURVES).is_file() else []
         prefix, weights = "best" if history.validations else "weights", self._weights_in_place()
         held = [(arrays.get(f"{prefix}/{key}"), values) for key, values in weights.items()]
-        may_lag = is_same and len(history.losses) < self._config.training.steps
+        may_lag = is_same and len(history.losses) < self.config.training.steps
         if held and all(a is not None and (may_lag or np.array_equal(a, b)) for a, b in held):
             names.append(WEIGHTS)
-        finished = msgspec.structs.replace(self._config.training, steps=len(history.losses))
-        texts = map(_config_text, (self._config, replace(self._config, training=finished)))
+        finished = msgspec.structs.replace(self.config.training, steps=len(history.losses))
+        texts = map(_config_text, (self.config, replace(self.config, training=finished)))
         hashes = {name: [file_hash(self._path / name)] for name in names}
         return hashes | {CONFIG: [hashlib.sha256(text.encode()).hexdigest() for text in texts]}
 
     def save_model(self, arrays: Mapping[str, Array], weights: Mapping[str, Array]) -> None:
         """Write the model with `weights`, its curves, and the state with `arrays`."""
         history, path = self.history, self._path
-        assert history.hashes is not None and self._config.classes is not None
+        assert history.hashes is not None and self.config.classes is not None
         with staging_writes() as staged:
             write_weights(path / WEIGHTS, weights)
-            _draw_curves(history, self._config.classes.names, path / CURVES)
+            _draw_curves(history, self.config.classes.names, path / CURVES)
             # A training's config never changes, so any edits to it stay in place.
             if not (history.has_model and (path / CONFIG).exists()):
                 with atomic_write(path / CONFIG) as file:
-                    file.write(_config_text(self._config).encode())
+                    file.write(_config_text(self.config).encode())
         files = dict(zip((WEIGHTS, CURVES, CONFIG), staged, strict=False))
         # Until the renames are done a file may have either hash, so the state first lists both.
         for name, written in files.items():

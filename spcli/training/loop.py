@@ -91,6 +91,7 @@ def train(
     with open_folder(target, config) as folder:
         store = Store(folder.scratch, config, data.reader, data.label_field, data.ignored, strict)
         groups, held_out = _read(store, arguments)
+        folder.config = config.without_expected_ranges(store.outlying)
         labels = [cloud.labels for group in groups for cloud in group]
         points = [sum(each.points[index] for each in labels) for index in range(len(names))]
         if absent := [name for name, count in zip(names, points, strict=True) if not count]:

@@ -86,8 +86,8 @@ class Store:
         self._classes, self._grid = self.config.classes, self.config.grid_for("the training data")
         self.sets: list[tuple[int, ...]] = [(index,) for index in range(len(self._classes.names))]
         self.digest = hashlib.sha256()
-        used = (name for expression in self._grid.expressions for name in expression.names)
-        self._fields = list(dict.fromkeys([*AXIS_NAMES, *used]))
+        self.outlying: set[str] = set()  # The features that are far outside their `expect`.
+        self._fields = list(dict.fromkeys([*AXIS_NAMES, *self._grid.field_names]))
         kinds = [(name, "f8" if name in tuple(AXIS_NAMES) else "f4") for name in self._fields]
         self._record = np.dtype([*kinds, (TARGET, "i4")])
 
@@ -118,7 +118,7 @@ class Store:
                 blocks.append(block := store_rows(self.folder, coords, voxels.point_voxel, columns))
                 self.digest.update(block.columns["records"].open().data)
                 cells.append(_cell_table(block, voxels))
-        intake.check_points(PointCounts(*np.sum(counts, axis=0).tolist()))
+        self.outlying |= intake.check_points(PointCounts(*np.sum(counts, axis=0).tolist()))
         table = np.concatenate(cells)
         points, voxel_counts, labelled = table[:, 2:].astype(int).T
         blank = PointCloud(dict.fromkeys(AXIS_NAMES, np.empty(0)), source.name)

@@ -274,3 +274,10 @@ def test_a_folder_of_the_first_format_runs_resumes_and_is_replaced(cli):
     assert losses[2:] == pytest.approx([0.9557749, 0.9460621], rel=1e-5)  # As the release gave.
     cli("train", "net.yaml", "data.laz", *options, "--steps", 1, "--force")
     assert model_files().keys() == before.keys()
+
+
+def test_a_model_accepts_the_feature_values_that_it_was_trained_on(cli):
+    features = "[{field: z, expect: [0, 0.1]}, {field: z/1000, expect: [0, 1]}]"
+    cli(*TRAIN, "--steps", 1, "--set", f"voxelize.features={features}")
+    assert cli("run", "model/model.yaml", "held.laz", "-o", "out.laz").err == ""
+    cli.refuses("run", "model/model.yaml", "held.laz", "--field", "z=z+5000", says=["z/1000"])
