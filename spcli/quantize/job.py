@@ -3,20 +3,21 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypedDict
 
 import numpy as np
 
+from spcli.data.geometry import TensorSpec
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor
 from spcli.detection.detector import detect
 from spcli.diff.difference import INT8_NETWORK, dot
 from spcli.diff.replay import Segment
 from spcli.diff.walk import HeldTensors
-from spcli.engine.binding import Graph
+from spcli.engine.binding import Graph, build_graph
 from spcli.engine.executor import Program
 from spcli.engine.ranges import input_ranges, without_ranges
 from spcli.errors import SpcliError, listing, located, option, suggest, warn
@@ -25,8 +26,8 @@ from spcli.inputs.reader import CloudReader, read_input
 from spcli.inputs.sources import Source
 from spcli.io.box_labels import Labels
 from spcli.io.files import guard_writes
-from spcli.io.weights.files import WeightsFile, check_weights_suffix, write_weights
-from spcli.model import CompiledModel
+from spcli.io.weights.files import check_weights_suffix, write_weights
+from spcli.model import BoundNetwork, CompiledModel, Network
 from spcli.ops.layer import INPUT
 from spcli.progress import progress
 from spcli.quantize.calibration import Calibration, reasons_for_fp32
@@ -85,11 +86,12 @@ def quantize_model(
     names, config = [source.name for source in sources], model.config
     graph, weights, reasons = _calibrate(prepared("calibrating"), keep, listing(names, 3))
     errors, ranges = _Errors(model, weights), input_ranges(graph, weights)
-    agreement, detector = ByIou(), _in_int8(model, weights, target) if config.boxes else None
+    agreement, detector = ByIou(), _in_int8(model, weights) if config.boxes else None
     for name, tensor, exact in prepared("measuring"):
         with located(name):
             errors.observe(exact, tensor)
-            if detector is not None:
+            # Boxes are decoded for one sample, and a file of tensors may hold several.
+            if detector is not None and len(np.unique(tensor.coords[:, 0])) == 1:
                 agreement.add(
                     *(Labels(detect(m, tensor).detections.boxes) for m in (detector, model))
                 )
@@ -120,10 +122,16 @@ def quantize_model(
     return report
 
 
-def _in_int8(model: CompiledModel, weights: dict[str, Array], target: Path) -> CompiledModel:
-    """The model as it will run from the written weights."""
-    network = replace(model.network, stored=WeightsFile.of(str(target), weights, is_ours=True))
-    return CompiledModel(network, model.device, Precision.INT8)
+def _in_int8(model: CompiledModel, weights: dict[str, Array]) -> CompiledModel:
+    """The model with calibrated weights. Seeded ones stay so, since their boxes may overflow."""
+
+    class Calibrated(Network):
+        def bind(self, spec: TensorSpec) -> BoundNetwork:
+            return BoundNetwork(build_graph(self.config, spec), weights, None)
+
+    return CompiledModel(
+        Calibrated(model.config, model.network.stored), model.device, Precision.INT8
+    )
 
 
 def _calibrate(

@@ -113,7 +113,9 @@ def _draw_view(axes: Axes, scene: Scene, camera: Array) -> None:
     image = _rasterized(scene, camera, corner, side / _PIXELS)
     axes.imshow(image, origin="lower", extent=(left, left + side, bottom, bottom + side))
     for outlines, projected in zip(scene.outlines, lines, strict=True):
-        collection = LineCollection(list(projected), colors=[outlines.color], linewidths=0.7)
+        collection = LineCollection(
+            list(projected), colors=[outlines.color], linewidths=outlines.width
+        )
         axes.add_collection(collection, autolim=False)
 
 

@@ -63,6 +63,7 @@ class Outlines:
     count: int
     color: Color
     lines: Array  # [N, 2, 3]
+    width: float = 0.7  # In a picture, in typographic points.
 
 
 @dataclass(frozen=True)
@@ -190,10 +191,10 @@ def with_boxes(scene: Scene, found: Detections, min_score: float = 0.0) -> Scene
 
 
 def with_true_boxes(scene: Scene, boxes: Boxes) -> Scene:
-    """Add true boxes in black. Boxes that are added later are drawn over them."""
+    """Add true boxes in black. They are thick, so as to show under boxes that are added later."""
     counts, lines = Counter(boxes.classes), _box_lines(scene, boxes)
     outlines = tuple(
-        Outlines(f"true {name}", count, (0, 0, 0), np.vstack(lines[boxes.classes == name]))
+        Outlines(f"true {name}", count, (0, 0, 0), np.vstack(lines[boxes.classes == name]), 2)
         for name, count in sorted(counts.items())
     )
     return replace(scene, outlines=scene.outlines + outlines)
