@@ -49,8 +49,8 @@ def run(
     """Run a network on clouds or tensors.
 
     To an .npz it writes tensors. To a cloud it writes the input's points with their classes. A
-    detector writes boxes to a .json or .csv. An .mcap takes all frames, as a bag to replay. A job
-    that writes to a folder resumes when it is run again.
+    detector writes boxes to a .json or .csv, or as KITTI's labels to a .txt. An .mcap takes all
+    frames, as a bag to replay. A job that writes to a folder resumes when it is run again.
 
     \b
     Examples:
