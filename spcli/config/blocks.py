@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
+
 from spcli.config.document import Section
 from spcli.config.schema import convert, refuse_unknown_keys
-from spcli.errors import SpcliError, located, suggest
+from spcli.errors import SpcliError, located, option, suggest
 from spcli.inputs.expression import Expression
 from spcli.ops import LAYERS
 from spcli.ops.layer import INPUT, Layer
@@ -78,6 +80,7 @@ class _Scope:
 class Expansion:
     blocks: Section
     params: Mapping[str, Any]
+    changes: dict[str, dict[str, Any]]  # The overrides not yet applied, by their layer's name.
     layers: list[Layer] = field(default_factory=list)
     places: dict[str, str] = field(default_factory=dict)
     # Every name, a block's too, and the layer whose result it stands for.
@@ -86,6 +89,11 @@ class Expansion:
 
     def expand(self, document: Section) -> None:
         self._expand_list(document, _Scope(("",), INPUT, self.params))
+        for name in self.changes:
+            names = [layer.name for layer in self.layers]
+            raise SpcliError(
+                f"{option('overrides')}: there is no layer '{name}'", suggest(name, names, "layers")
+            )
 
     def _expand_list(self, owner: Section, scope: _Scope) -> str:
         entries = owner.get("layers")
@@ -139,6 +147,8 @@ class Expansion:
     ) -> str:
         subject = f"layer '{name}'"
         if "block" not in values and "layers" not in values:
+            if name in self.changes:
+                return self._expand_changed(self._layer(entry, values, name, sources, scope))
             self.layers.append(self._layer(entry, values, name, sources, scope))
             return self._define(name, name, entry)
         if len(sources) > 1:
@@ -152,6 +162,13 @@ class Expansion:
             return self._define(name, self._expand_list(entry, inner), entry)
         block, params = self._bind_block(entry, values, subject)
         return self._define(name, self._expand_list(block, replace(inner, params=params)), entry)
+
+    def _expand_changed(self, layer: Layer) -> str:
+        """Apply overrides to one layer. The names in them are whole, as at the top level."""
+        entry = Section(option("overrides"))
+        entry.update(msgspec.json.decode(msgspec.json.encode(layer)))
+        entry.update(self.changes.pop(layer.name))
+        return self._expand_entry(entry, 0, INPUT, _Scope(("",), INPUT, self.params))
 
     def _bind_block(
         self, entry: Section, values: dict[str, Any], subject: str
@@ -192,6 +209,9 @@ class Expansion:
                 f"{entry.place('op')}: {subject}: unknown op '{op}'",
                 suggest(op, LAYERS, "ops"),
             )
+        # An override that changes the op removes the old op's settings with null.
+        known = LAYERS[op].__struct_encode_fields__
+        settings = {k: v for k, v in settings.items() if v is not None or k in known}
         for key in settings.keys() & LAYERS[op].layer_settings:
             with located(f"{entry.place(key)}: {subject}"):
                 settings[key] = self._resolve(settings[key], scope)

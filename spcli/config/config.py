@@ -14,7 +14,7 @@ from spcli.config.blocks import Expansion, section_at, substitute, substituted
 from spcli.config.boxes import Head, check_channels, read_head
 from spcli.config.document import Section
 from spcli.config.extends import read_document
-from spcli.config.overrides import apply_override
+from spcli.config.overrides import INNER_LAYERS, apply_override
 from spcli.config.schema import FORMAT_VERSION, InputSettings, convert, refuse_unknown_keys
 from spcli.data.settings import Settings
 from spcli.errors import SettingError, SpcliError, located, suggest
@@ -155,13 +155,14 @@ def _overridden(original: Section, overrides: Sequence[str]) -> Section:
 
 
 def _interpret(document: Section, source: str, path: Path | None) -> Config:
+    inner_changes = document.pop(INNER_LAYERS, {})
     refuse_unknown_keys(document, _KEYS, document, "config")
     params: dict[str, Any] = {}
     for key, value in (stated := section_at(document, "params")).items():
         with located(stated.place(key)):
             params[key] = substitute(value, params)
 
-    expansion = Expansion(section_at(document, "blocks"), params)
+    expansion = Expansion(section_at(document, "blocks"), params, inner_changes)
     if document.get("layers") is not None:
         expansion.expand(document)
     results, last = expansion.results, next(reversed(expansion.results))

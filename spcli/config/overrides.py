@@ -5,6 +5,9 @@ from typing import Any
 from spcli.config.document import Section, parse_value
 from spcli.errors import SpcliError, located, option, suggest
 
+# Where a document keeps the overrides of layers inside blocks, until those layers are expanded.
+INNER_LAYERS = "overrides of inner layers"
+
 
 def apply_override(document: Section, assignment: str) -> None:
     """Change the document in place. In a list, a step of the path is a name or a position."""
@@ -19,6 +22,10 @@ def apply_override(document: Section, assignment: str) -> None:
             text = f"[{text}]"
         value = parse_value(text, steps[-1], place)
         node: Any = document
+        if _names_inner_layer(document, steps):
+            changes = document.setdefault(INNER_LAYERS, {})
+            changes.setdefault(".".join(steps[1:-1]), {})[steps[-1]] = value
+            return
         while True:
             key, steps = _next_key(node, steps)
             if not steps:
@@ -30,6 +37,20 @@ def apply_override(document: Section, assignment: str) -> None:
         node[key] = value
         if isinstance(node, Section):
             node.places[key] = place
+
+
+def _names_inner_layer(document: Section, steps: list[str]) -> bool:
+    """Whether the path is `layers.NAME.key`, for a layer that a block, group or repeat makes."""
+    entries = document.get("layers")
+    if steps[0] != "layers" or len(steps) < 3 or not isinstance(entries, list):
+        return False
+    try:
+        index, rest = _next_key(entries, steps[1:])
+    except SpcliError:
+        return True
+    if len(rest) < 2 or not isinstance(entry := entries[index], Section):
+        return False
+    return not isinstance(entry.get(rest[0]), list | Section)
 
 
 def _next_key(node: Any, steps: list[str]) -> tuple[Any, list[str]]:

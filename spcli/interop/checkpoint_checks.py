@@ -167,6 +167,8 @@ def refuse_unused_biases(
     for name, node in graph.nodes.items():
         if "weight" not in node.parameters or "bias" in node.parameters:
             continue
+        if f"layers.{name}.bias=false" in config.overrides:  # Left out on purpose, as by `diff`.
+            continue
         key = reading.keys[f"{name}.weight"].rpartition(".")[0] + ".bias"
         if key in stored.arrays and key not in used and stored.read(key).any():
             raise SpcliError(
