@@ -29,7 +29,7 @@ COMMANDS = {
     "describe": "Check a config and show its layers, or list the presets.",
     "run": "Run a network on clouds or tensors.",
     "train": "Train or tune a network on labelled clouds.",
-    "evaluate": "Score predicted classes against the truth.",
+    "evaluate": "Score predicted classes or boxes against the truth.",
     "diff": "Say where and why a network's run differs from another.",
     "compare": "Compare two saved results, dumps or labelled clouds.",
     "check": "Test that this device's bits survive what must not change them.",

@@ -75,7 +75,7 @@ class LabelledCloud(PointOutput):
         return self.channels, self.label_field, astuple(self.delivery)
 
     def contents(self, report: Mapping[str, Any]) -> str:
-        return listing(self.tensors(), 8)
+        return listing(self.tensors(), 8) if self.channels else "the points with their classes"
 
     def point_values(
         self, voxels: Voxels, tensors: Mapping[str, SparseTensor], target: Path

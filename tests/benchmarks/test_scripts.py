@@ -21,6 +21,11 @@ SCANS = runpy.run_path(FOLDER / "scan_files.py")["SCANS"]
 SWEEP = f"scans/{SCANS['minkunet'][0]}"
 # Each script's arguments, the peer that it needs, and words that it prints only at its end.
 SCRIPTS = {
+    "box_errors.py": (
+        f"measure second_detector {SWEEP} scans/{SCANS['second'][0]} --seed 0 --precisions bf16",
+        None,
+        "Pairs",
+    ),
     "compat.py": ("scans --rounds 1", "spconv", "three sites"),
     "airborne_quality.py": ("surveys", "pdal", "Kappa"),
     "detectors.py": ("scans --rounds 1 --half-width 9.6", "spconv", "`voxelnext_detector`"),
