@@ -13,7 +13,7 @@ from spcli.errors import SpcliError, collecting_warnings, listing, located, opti
 from spcli.inputs.adjust import transformed_columns
 from spcli.inputs.grid import Grid
 from spcli.inputs.sources import EarlierSweep, Source
-from spcli.io.clouds.joining import concatenate
+from spcli.io.clouds.parts import Parts
 
 TIME = "time"
 MAX_SWEEPS = 256
@@ -74,7 +74,7 @@ def _join(
         cloud = placed(cloud, np.reshape(sweep.matrix, (4, 4)))
         cloud = cloud.with_fields(cloud.fields | {a: cloud[a].astype(stored) for a in AXIS_NAMES})
         parts.append(cloud if sweep.lag is None else with_time(cloud, sweep.lag))
-    joined = concatenate(_with_shared_fields(parts))
+    joined = Parts(_with_shared_fields(parts)).whole()
     details = joined.details
     details.own_sweep, details.kept_classes = newest, newest.details.kept_classes
     details.stamp, details.frame_id = newest.details.stamp, newest.details.frame_id

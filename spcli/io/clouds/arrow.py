@@ -112,7 +112,7 @@ def _parts(
 
 def _numeric_columns(table: Any) -> Columns:
     table.validate(full=True)
-    columns = {name: _numbers(table[name].combine_chunks()) for name in table.column_names}
+    columns = {name: _numbers(table[name].combine_chunks(), name) for name in table.column_names}
     return {name: values for name, values in columns.items() if values is not None}
 
 
@@ -126,18 +126,31 @@ def _crs(path: Path, metadata: dict[bytes, bytes]) -> Crs | None:
     return None
 
 
-def _numbers(column: Any) -> Array | None:
+def nulls_as_nan(column: Any, name: str) -> Any:
+    """The column as float64, which must hold its integers exactly."""
+    try:
+        return column.cast(pa.float64())
+    except pa.ArrowInvalid:
+        raise SpcliError(
+            f"the column {name} has empty cells, and integers too large for a float",
+            "Fill the empty cells, or remove the column.",
+        ) from None
+
+
+def _numbers(column: Any, name: str) -> Array | None:
     """A column's numbers, or None. A null is NaN, and lists of one length become a table."""
     kinds = pa.types
     if kinds.is_dictionary(column.type):
-        return _numbers(column.dictionary_decode())
+        return _numbers(column.dictionary_decode(), name)
     lists = kinds.is_list, kinds.is_large_list, kinds.is_fixed_size_list
     if any(test(column.type) for test in lists):
-        return _table(column)
+        return _table(column, name)
     if kinds.is_timestamp(column.type) or kinds.is_duration(column.type):
         column = column.cast(pa.int64())
     elif kinds.is_decimal(column.type) or (kinds.is_boolean(column.type) and column.null_count):
         column = column.cast(pa.float64())
+    if kinds.is_integer(column.type) and column.null_count:
+        column = nulls_as_nan(column, repr(name))
     numeric = kinds.is_integer, kinds.is_floating, kinds.is_boolean
     if not any(test(column.type) for test in numeric):
         return None
@@ -145,8 +158,8 @@ def _numbers(column: Any) -> Array | None:
     return values
 
 
-def _table(column: Any) -> Array | None:
-    flat = _numbers(column.flatten())
+def _table(column: Any, name: str) -> Array | None:
+    flat = _numbers(column.flatten(), name)
     lengths = column.drop_null().value_lengths().unique().to_pylist()
     lengths = lengths or [getattr(column.type, "list_size", 0)]
     if flat is None or flat.ndim != 1 or len(lengths) != 1 or not lengths[0]:

@@ -17,6 +17,7 @@ import pyarrow.csv
 from spcli.data.cloud import CloudDetails
 from spcli.data.tensor import AXIS_NAMES
 from spcli.errors import SpcliError, option
+from spcli.io.clouds.arrow import nulls_as_nan
 from spcli.io.clouds.columns import Losses, columns_of, flattened, widened
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.formats import TEXT
@@ -120,8 +121,8 @@ def _tables(blocks: Iterable[bytes], layout: TextLayout) -> Iterator[Any]:
             rows = _tidy_rows(block[start:].decode(), line, layout, counts)
             table = _parse(pa.py_buffer("\n".join(rows).encode()), layout, "\t", ".")
         for i, column in enumerate(table.columns):
-            if column.null_count:  # Empty cells are NaN.
-                table = table.set_column(i, str(i), column.cast(pa.float64(), safe=False))
+            if column.null_count:
+                table = table.set_column(i, str(i), nulls_as_nan(column, f"number {i + 1}"))
         line += block.count(b"\n", start) or block.count(b"\r", start)
         points += len(table)
         yield table
@@ -201,7 +202,7 @@ def _tidy_rows(text: str, first: int, layout: TextLayout, counts: list[int]) -> 
             raise _wrong_width(number, len(cells), width)
         for index, (cell, numeric) in enumerate(zip(cells, layout.numeric, strict=True)):
             if not numeric or is_missing(cell):
-                cells[index] = "nan"
+                cells[index] = "" if numeric else "-"
                 continue
             cells[index] = cell.translate(plain)
             try:

@@ -165,3 +165,15 @@ def test_stated_names_that_contradict_the_header_are_refused():
     assert read(text(), fields="x,y,z,intensity", dtype="f2")["x"][0] == ROWS[0][0]
     with pytest.warns(spcli.SpcliWarning, match="read by its header"):
         read(text(), fields="x,y,z,intensity,ring")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "tidied.csv", "a.parquet"])
+def test_large_integers_beside_an_empty_cell_are_never_rounded(cli, name):
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    rows = "x,y,z,stamp\n1.5,2,3,1700000000123456789\n4.5,5,6,\n"
+    Path("a.csv").write_text(rows)
+    Path("tidied.csv").write_text(rows + "# A remark.\n")
+    pyarrow.parquet.write_table(pyarrow.csv.read_csv("a.csv"), "a.parquet")
+    cli.refuses("convert", name, "out.ply", says=[name, "integers too large"])
