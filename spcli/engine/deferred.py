@@ -11,8 +11,7 @@ import numpy as np
 from spcli.backends.protocol import Backend, Held, Loaded
 from spcli.backends.sites import Sites
 from spcli.data.tensor import Array, unique_rows
-from spcli.engine.fusion import FusedConvolution, Step, fuse
-from spcli.engine.plan import needed_steps
+from spcli.engine.plan import FusedConvolution, Step, fuse, needed_steps
 from spcli.errors import SpcliError
 from spcli.ops.layer import Node
 

@@ -15,9 +15,8 @@ from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
 from spcli.engine.binding import Graph
 from spcli.engine.deferred import DeferredTensors, find_branches
-from spcli.engine.fusion import Step, plan_steps
 from spcli.engine.halo import inside, owned
-from spcli.engine.plan import PlannedStep, needed_steps, plan_run
+from spcli.engine.plan import PlannedStep, Step, needed_steps, plan_run, plan_steps
 from spcli.engine.ranges import NO_RANGES, WEIGHT_RANGE, input_ranges, int8_precisions
 from spcli.engine.weights import layer_weights
 from spcli.errors import SpcliError, located, warn

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from spcli.data.geometry import Box, TensorSpec, hull
 from spcli.data.tensor import Array
 from spcli.engine.binding import Graph
-from spcli.engine.fusion import Step
-from spcli.engine.plan import needed_steps
+from spcli.engine.plan import Step, needed_steps
 from spcli.errors import SpcliError
 from spcli.ops.layer import INPUT
 

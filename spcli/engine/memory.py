@@ -8,8 +8,7 @@ from spcli.backends.protocol import Backend
 from spcli.data.precision import Precision
 from spcli.data.tensor import SparseTensor
 from spcli.engine.executor import Program
-from spcli.engine.fusion import Step
-from spcli.engine.plan import needed_steps
+from spcli.engine.plan import Step, needed_steps
 from spcli.ops.layer import Node, SiteBound
 
 TOO_MUCH = 2**62  # Stands for a size that was too large to finish counting.

@@ -148,7 +148,7 @@ def _frames(source: Source, topic: str | None, is_batch: bool) -> list[Source]:
             return [source]
     except (SpcliError, OSError):
         return [source]  # Reading it will say what is wrong.
-    from spcli.io.ros.clouds import count_frames
+    from spcli.io.ros.bags import count_frames
 
     try:
         with located(source.name):

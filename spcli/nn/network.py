@@ -17,8 +17,7 @@ from spcli.data.precision import Precision
 from spcli.data.tensor import Array, checked_shape
 from spcli.engine.binding import Graph, build_graph
 from spcli.engine.executor import Run
-from spcli.engine.fusion import plan_steps
-from spcli.engine.plan import needed_steps, plan_run
+from spcli.engine.plan import needed_steps, plan_run, plan_steps
 from spcli.engine.weights import checked_weights, layer_weights
 from spcli.errors import located
 from spcli.inputs.intake import Intake

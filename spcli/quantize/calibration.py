@@ -9,7 +9,7 @@ from spcli.data.tensor import Array, SparseTensor
 from spcli.engine import ranges
 from spcli.engine.binding import Graph
 from spcli.engine.executor import Program
-from spcli.engine.fusion import plan_steps
+from spcli.engine.plan import plan_steps
 from spcli.errors import SpcliError
 
 # Magnitudes are counted by their leading bits as float32, so a bin is at most 1.6% wide.

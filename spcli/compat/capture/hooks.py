@@ -21,7 +21,7 @@ from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.engine.binding import Graph
 from spcli.errors import SpcliError, listing, warn
 from spcli.interop.checkpoint import best_readings
-from spcli.interop.checkpoint_checks import choose_reading
+from spcli.interop.fitting import choose_reading
 from spcli.io.arrays import write_npz
 from spcli.io.files import (
     PathLike,

@@ -14,8 +14,8 @@ from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook
 
 from spcli.compat.adapter import ShadowAdapter, layer_of, overridden, tensor_adapter
+from spcli.compat.shadow.journal import Entry, is_worse, write_entry
 from spcli.compat.shadow.judge import Call, judge_call, with_sample_alone, with_second_call
-from spcli.compat.shadow.script import Entry, is_worse, write_entry
 from spcli.diff.report import Finding
 from spcli.errors import SpcliError, collecting_warnings
 from spcli.nn.torch_integration import eager

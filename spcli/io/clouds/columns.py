@@ -17,6 +17,7 @@ from spcli.errors import SpcliError, listing
 from spcli.io.clouds.contents import Columns
 
 Losses = list[str]  # What a format could not hold, in sentences.
+SECONDS_IN_A_WEEK = 604_800
 
 # The factors between the full scales 1, 255 and 65535.
 _FACTORS = (1, 65535, 255, 257, 255 / 65535)
@@ -165,3 +166,8 @@ def lost_georeference(cloud: PointCloud) -> Losses:
     if units is not None and units.metres != (1, 1, 1):
         losses.append(f"it does not say that the units are {units}")
     return losses
+
+
+def is_standard_time(times: Array) -> bool:
+    """Whether GPS times cannot be seconds of the week, even of a flight that ran past its end."""
+    return bool(((times < 0) | (times > 2 * SECONDS_IN_A_WEEK)).any())

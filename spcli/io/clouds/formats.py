@@ -50,7 +50,7 @@ _PCD_START = rb"(?i:# ?\.PCD|%b(VERSION[ \t]+[0.]|FIELDS[ \t].*\n(SIZE|TYPE|WIDT
 _TORCH_START = rb"(?s:PK\x03\x04.{26}[^/]{1,255}/data\.pkl|\x80.{1,12}l\xfc\x9cF\xf9 j\xa8P\x19)"
 
 LAS = Format("clouds.las", (".las", ".laz"), rb"LASF", (".las", ".laz"), streams=True)
-BAG = Format("ros.clouds", (".bag", ".mcap", ".db3"), rb"#ROSBAG|\x89MCAP|SQLite format 3")
+BAG = Format("ros.bags", (".bag", ".mcap", ".db3"), rb"#ROSBAG|\x89MCAP|SQLite format 3")
 NPZ = Format("clouds.numpy_files", (".npz",), rb"PK(\x03\x04|\x05\x06)", (".npz",), "read_archive")
 SCENE = Format("clouds.numpy_files", (".pth",), _TORCH_START, reader="read_scene")
 _TEXT_EXTENSIONS = (".csv", ".xyz", ".txt", ".pts", ".tsv", ".asc")

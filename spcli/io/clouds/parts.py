@@ -10,12 +10,10 @@ from typing import IO, Any
 import numpy as np
 
 from spcli.data.cloud import COLORS, CloudDetails, Fields, PointCloud
-from spcli.data.tensor import Array
 from spcli.data.units import same_lengths
 from spcli.errors import SpcliError, listing, option
-from spcli.io.clouds.columns import Losses, converted, differs
+from spcli.io.clouds.columns import SECONDS_IN_A_WEEK, Losses, converted, differs, is_standard_time
 
-_SECONDS_IN_A_WEEK = 604_800
 # For a cloud that lacks the field. Other floats are NaN there, and other integers 0.
 _FILLS = {"return_number": 1, "number_of_returns": 1, **dict.fromkeys(("gps_time", *COLORS), 0)}
 
@@ -207,15 +205,10 @@ def _better_referenced(first: PointCloud, other: PointCloud) -> PointCloud:
     return other if b.has_vertical_datum and not a.has_vertical_datum else first
 
 
-def is_standard_time(times: Array) -> bool:
-    """Whether GPS times cannot be seconds of the week, even of a flight that ran past its end."""
-    return bool(((times < 0) | (times > 2 * _SECONDS_IN_A_WEEK)).any())
-
-
 def _check_same_times(is_standard: dict[str, bool]) -> None:
     sources = {kind: source for source, kind in is_standard.items()}
     if len(sources) > 1:
-        formula = {"gps_time": f"gps_time+WEEK*{_SECONDS_IN_A_WEEK}-1e9"}
+        formula = {"gps_time": f"gps_time+WEEK*{SECONDS_IN_A_WEEK}-1e9"}
         raise SpcliError(
             f"{sources[False]} has GPS week time, but {sources[True]} has standard GPS time",
             f"Convert the first with {option('fields', formula)}, where WEEK is its GPS week.",

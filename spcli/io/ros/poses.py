@@ -13,8 +13,16 @@ from spcli.data import affine
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError, listing, located, option, suggest, warn
 from spcli.io.poses import SECOND, Trajectory, has_distinct_stamps, rigid_pose
-from spcli.io.ros.bags import TRANSFORM_TYPES, Bag, Connection, on_topic, stamp_of, topics_of
-from spcli.io.ros.clouds import cloud_connections, cloud_messages
+from spcli.io.ros.bags import (
+    TRANSFORM_TYPES,
+    Bag,
+    Connection,
+    cloud_connections,
+    cloud_messages,
+    on_topic,
+    stamp_of,
+    topics_of,
+)
 
 STATIC_SUFFIX = "_static"
 _SMOOTH_WORLD = "odom"  # Unlike `map`, it does not jump when the robot relocalizes.

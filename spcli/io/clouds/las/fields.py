@@ -17,6 +17,7 @@ from spcli.io.clouds.columns import (
     converted,
     differs,
     flattened,
+    is_standard_time,
     nearest_integers,
     quantized,
     widened,
@@ -32,7 +33,6 @@ from spcli.io.clouds.las.header import (
     new_descriptor,
 )
 from spcli.io.clouds.las.reader import COLOR_NAMES
-from spcli.io.clouds.parts import is_standard_time
 
 DEGREES_PER_SCAN_ANGLE = 0.006
 _SCAN_DEGREES = "scan_angle_rank"  # Point formats from 6 on have `scan_angle` in its place.
