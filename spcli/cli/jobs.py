@@ -73,6 +73,8 @@ def print_results(file: "RunReport") -> None:
         rows = [(c["name"], c["points"], f"{c['points'] / total:.1%}") for c in classes]
         output.say()
         output.print_table(("predicted class", "points>", "share>"), rows)
+        if (others := file["points"] - sum(each["points"] for each in classes)) > 0:
+            output.say(f"The model gave no class to the other {others:,} points.")
     if boxes := sorted(file.get("detections", ()), key=lambda box: -box["score"]):
         numbers = [
             (b["score"], *b["center"], *b["size"], b["heading"]) for b in boxes[:_MOST_BOXES]

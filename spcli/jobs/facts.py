@@ -12,7 +12,7 @@ from spcli.inputs.grid import Grid
 from spcli.inputs.reader import FrameFacts, Input, frame_facts
 from spcli.jobs.loop import FileReport
 from spcli.model import CompiledModel
-from spcli.outputs.kind import RunResult
+from spcli.outputs.kind import ClassTally, RunResult
 
 
 class ModelFacts(TypedDict):
@@ -62,7 +62,7 @@ class RunReport(FileReport, FrameFacts, total=False):
     tensors: Sequence[str]
     layers: Sequence[LayerReport]
     seconds: float  # In the network.
-    classes: Sequence[ClassCount]  # As the network predicts them.
+    classes: Sequence[ClassCount]  # Without the points that keep their own class in the output.
     boxes: int
     detections: Sequence[BoxRecord]
     losses: Sequence[str]  # What the output's format cannot hold.
@@ -134,5 +134,8 @@ def box_report(result: RunResult, lists_them: bool) -> RunReport:
     return report | {"detections": boxes.records()} if lists_them else report
 
 
-def with_losses(report: RunReport, losses: Sequence[str] | None) -> RunReport:
+def as_written(report: RunReport, losses: Sequence[str] | None, tally: ClassTally) -> RunReport:
+    """The report with what the output lost, and with its classes in place of the network's."""
+    if tally and "classes" in report:
+        report["classes"] = [{**each, "points": tally[each["name"]]} for each in report["classes"]]
     return report | {"losses": losses} if losses else report

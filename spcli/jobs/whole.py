@@ -87,7 +87,7 @@ class WholeFile:
             return FileResult(report, sequence_part=output.encode(target, result))
         return write_output(
             task,
-            lambda: facts.with_losses(report, output.write(target, result)),
+            lambda: facts.as_written(report, output.write(target, result), result.tally),
             self.snapshot.digest,
         )
 

@@ -1,9 +1,10 @@
 """What every kind of output declares: what it needs from a run, and how it is written."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,6 +15,8 @@ from spcli.errors import located
 from spcli.inputs.sources import Source
 from spcli.inputs.voxelize import Voxels
 from spcli.io.clouds.writers import write_cloud_parts
+
+ClassTally = Counter[str]  # How many points were written with each of the model's classes.
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class RunResult:
     cloud: PointCloud | None  # As it was voxelized, after adjusting.
     voxels: Voxels | None
     meta: Callable[[], dict[str, Any]]  # How the result was made. The call hashes the input.
+    tally: ClassTally = field(default_factory=Counter)  # Filled as the output is written.
 
 
 class OutputKind(ABC):
@@ -68,8 +72,13 @@ class PointOutput(OutputKind):
         """Decode the tensors into arrays with one value for each point."""
 
     @abstractmethod
-    def apply(self, cloud: PointCloud, values: dict[str, Array], target: Path) -> PointCloud:
-        """The points to write, from the whole cloud or a part of it and that part's values."""
+    def apply(
+        self, cloud: PointCloud, values: dict[str, Array], target: Path, tally: ClassTally
+    ) -> PointCloud:
+        """The points to write, from the whole cloud or a part of it and that part's values.
+
+        An output of classes adds those that it gives to `tally`.
+        """
 
     @abstractmethod
     def values_per_point(self, channels: int) -> int:
@@ -79,7 +88,7 @@ class PointOutput(OutputKind):
         assert result.original is not None and result.voxels is not None
         with located(result.source.name):
             values = self.point_values(result.voxels, result.outcome.tensors, target)
-            return self.apply(result.original, values, target)
+            return self.apply(result.original, values, target, result.tally)
 
     def write(self, target: Path, result: RunResult) -> Sequence[str]:
         return write_cloud_parts(target, [self.output_cloud(target, result)])

@@ -16,7 +16,7 @@ from spcli.inputs.adjust import inside_box
 from spcli.inputs.features import held_back_points, plain_column
 from spcli.inputs.sweeps import own_sweep
 from spcli.inputs.voxelize import Voxels
-from spcli.outputs.kind import PointOutput
+from spcli.outputs.kind import ClassTally, PointOutput
 
 UNCLASSIFIED = 1  # In ASPRS's codes.
 _LAST_LEGACY_CODE = 31  # In LAS point formats 0 to 5.
@@ -91,7 +91,9 @@ class LabelledCloud(PointOutput):
     def values_per_point(self, channels: int) -> int:
         return channels if self.channels else 3
 
-    def apply(self, cloud: PointCloud, values: dict[str, Array], target: Path) -> PointCloud:
+    def apply(
+        self, cloud: PointCloud, values: dict[str, Array], target: Path, tally: ClassTally
+    ) -> PointCloud:
         suffix, cloud = target.suffix.lower(), own_sweep(cloud)
         added = {name: column[: len(cloud)] for name, column in values.items()}
         if suffix in (".las", ".laz"):
@@ -108,6 +110,7 @@ class LabelledCloud(PointOutput):
             return cloud.with_fields({axis: cloud[axis] for axis in AXIS_NAMES} | added)
         if not self.channels:
             added |= self._kept_classes(cloud, added)
+            tally.update(self._counted(added))
             if not self.delivery.adds_fields:
                 added = {self._class_field: added[self._class_field]}
         labelled = cloud.with_fields(cloud.fields | self._with_originals(cloud, added))
@@ -134,6 +137,16 @@ class LabelledCloud(PointOutput):
             name: np.where(kept, before, added[name]),
             "confidence": np.where(kept, np.float32(0), added["confidence"]),
         }
+
+    def _counted(self, added: dict[str, Array]) -> dict[str, int]:
+        """The points of each class. Those that the model did not classify have no confidence."""
+        if (classes := self.config.classes) is None:
+            return {}
+        labels = added["label" if self._asprs else self._class_field][added["confidence"] > 0]
+        ids = classes.ids or range(len(classes.names))
+        name_of = dict(zip(ids, classes.names, strict=True))
+        counts = np.bincount(np.maximum(labels, 0).astype(np.intp), minlength=max(ids) + 1)
+        return {name: int(counts[code]) for code, name in name_of.items()}
 
     def _codes(self) -> Sequence[int]:
         """All the codes that the model can write to its field of classes."""

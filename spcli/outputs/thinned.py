@@ -10,7 +10,7 @@ from spcli.data.cloud import PointCloud
 from spcli.data.tensor import Array, SparseTensor
 from spcli.inputs.voxelize import Voxels
 from spcli.io.tensors.results import INPUT
-from spcli.outputs.kind import PointOutput
+from spcli.outputs.kind import ClassTally, PointOutput
 
 
 class ThinnedCloud(PointOutput):
@@ -34,5 +34,7 @@ class ThinnedCloud(PointOutput):
     def values_per_point(self, channels: int) -> int:
         return 1
 
-    def apply(self, cloud: PointCloud, values: dict[str, Array], target: Path) -> PointCloud:
+    def apply(
+        self, cloud: PointCloud, values: dict[str, Array], target: Path, tally: ClassTally
+    ) -> PointCloud:
         return cloud.take(values["kept"])

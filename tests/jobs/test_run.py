@@ -5,7 +5,7 @@ from pathlib import Path
 import laspy
 import numpy as np
 import pytest
-from support.jobs import terrain, unet, write_sweeps
+from support.jobs import terrain, unet, write_las, write_sweeps
 
 from spcli.jobs import compute
 
@@ -49,3 +49,14 @@ def test_a_bag_is_written_whole_or_not_at_all(cli, monkeypatch, cause):
         monkeypatch.setattr(compute, "compute_tile", replacing)
     cli.refuses(*run, says=["002.bin failed" if cause == "corrupt" else "000.bin: it changed"])
     assert Path("out.mcap").read_bytes() == good
+
+
+@pytest.mark.parametrize("options", [[], ["--tile", 9], ["--extra-fields", "none"]])
+def test_points_that_keep_their_class_are_not_counted_as_predicted(cli, options):
+    write_las("a.laz", terrain(0, 900), classification=np.repeat([1, 9], [600, 300]))
+    run = "run", "airborne", "a.laz", "-o", "out.laz", *options
+    (file,) = cli(*run, "--json").json["files"]
+    counts = {each["name"]: each["points"] for each in file["classes"]}
+    assert sum(counts.values()) == 600
+    assert counts["ground"] == (laspy.read("out.laz").classification == 2).sum()
+    assert "no class to the other 300 points" in cli(*run).out

@@ -17,13 +17,13 @@ from spcli.inputs.voxelize import Voxels, grid_origin
 from spcli.io.arrays import Streamed
 from spcli.io.clouds.writers import write_cloud_parts
 from spcli.io.tensors.results import INPUT, write_result_arrays
-from spcli.jobs.facts import LayerReport, RunReport, input_report, with_losses
+from spcli.jobs.facts import LayerReport, RunReport, as_written, input_report
 from spcli.jobs.hashes import InputChangedError, InputSnapshot
 from spcli.jobs.loop import FileResult, FileTask, write_output
 from spcli.jobs.recipe import Recipe
 from spcli.jobs.tiling.stored import StoredFile, parts_to_write
 from spcli.jobs.workers import overlapped
-from spcli.outputs.kind import PointOutput
+from spcli.outputs.kind import ClassTally, PointOutput
 
 POINT_VOXEL = "point_voxel"
 
@@ -96,8 +96,9 @@ def write_merged(
 
     def write() -> RunReport:
         if isinstance(output, PointOutput):
-            parts = _output_parts(recipe, output, target, stored, empty, tiles, snapshot)
-            return with_losses(report, write_cloud_parts(target, parts))
+            tally = ClassTally()
+            parts = _output_parts(recipe, output, target, stored, empty, tiles, snapshot, tally)
+            return as_written(report, write_cloud_parts(target, parts), tally)
         meta = recipe.meta(empty, snapshot.own_digest(), recipe.model.stated_program())
         _write_tensors(recipe, target, stored, tiles, meta, scratch)
         return report
@@ -185,6 +186,7 @@ def _output_parts(
     empty: Input,
     tiles: Sequence[TileResult],
     snapshot: InputSnapshot,
+    tally: ClassTally,
 ) -> Iterator[PointCloud]:
     assert empty.voxels is not None
     points = [tile.points for tile in tiles if tile.points]
@@ -197,7 +199,7 @@ def _output_parts(
         snapshot.require_unchanged()
         values = _point_values(points, of_dropped_point, index * stored.at_once, len(part))
         with located(empty.source.name):
-            return output.apply(part, values, target)
+            return output.apply(part, values, target, tally)
 
     return overlapped(
         recipe, with_values, enumerate(parts_to_write(recipe, empty.source, stored)), 1
