@@ -1,4 +1,4 @@
-"""Voxelize point clouds and run sparse convolution networks, with the same bits on every device.
+"""Voxelize point clouds and run sparse convolution networks, with the same bits on every CPU.
 
 The names in `__all__` are the public interface. Submodules are private and may change.
 """
