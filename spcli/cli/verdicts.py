@@ -1,5 +1,6 @@
 """Printing the reports of diff, compare and check, and their exit codes."""
 
+import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,13 @@ def files_json(files: Sequence["JudgedFile"], is_batch: bool) -> dict[str, Any]:
 
 def _reports(files: Sequence["JudgedFile"]) -> list[DiffReport]:
     return [file["report"] for file in files if "report" in file]
+
+
+def add_confirming_command(report: DiffReport, arguments: Sequence[str]) -> None:
+    """`arguments` are those of the diff that made the report."""
+    if overrides := dict.fromkeys(each for tensor in report.tensors for each in tensor.reproduce):
+        sets = (word for each in overrides for word in ("--set", each))
+        report.details["confirm"] = shlex.join(["spcli", *arguments, *sets])
 
 
 def exit_code(report: DiffReport, allow: bool = False) -> int:
@@ -102,6 +110,8 @@ def print_conclusion(report: DiffReport, kind: str = "layer") -> None:
         if deeper and deeper[0] is not differing[0]:
             apart = "untraced steps" if "untraced" in differing[0].causes else "the layout"
             _print_difference(f"Apart from {apart}, the first difference", deeper[0])
+    if "confirm" in report.details:
+        output.say(f"To confirm, run: {report.details['confirm']}")
     _print_verdict([report], kind)
 
 

@@ -47,17 +47,14 @@ class Precision(str, Enum):
                 return single
             if self is Precision.FP16:
                 return single.astype(np.float16).astype(np.float32)
-            if self is Precision.BF16:
-                from ml_dtypes import bfloat16  # Most commands never need it.
+        return self._drop_bits(single, 16 if self is Precision.BF16 else 13)
 
-                return single.astype(bfloat16).astype(np.float32)
-        return self._round_to_tf32(single)
-
-    def _round_to_tf32(self, single: Array) -> Array:
-        bits, dropped = single.view(np.uint32), 13
+    def _drop_bits(self, single: Array, dropped: int) -> Array:
+        """bf16 and TF32 have float32's exponent. ml_dtypes would take half a second to import."""
+        bits = single.view(np.uint32)
         if self is not Precision.TF32_CUT:
             bits = bits + (1 << (dropped - 1))
-        if self is Precision.TF32:
+        if self in (Precision.TF32, Precision.BF16):
             bits = bits - (~single.view(np.uint32) >> dropped & 1)
         return np.where(np.isnan(single), single, (bits >> dropped << dropped).view(np.float32))
 

@@ -42,6 +42,15 @@ class Rows:
         at = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
         return np.where(keys[at] == wanted, order[at], -1)
 
+    def at(self, coords: Array, channels: int) -> Array:
+        """The values at these sites. They are zeros where there is no row of that many channels."""
+        if len(self) == 0 or self.channels != channels:
+            return np.zeros((len(coords), channels), np.float32)
+        if np.array_equal(self.coords, coords):
+            return self.values
+        rows = self.find(coords)
+        return np.where(rows[:, None] >= 0, self.values[rows], 0)
+
     def take(self, rows: Array) -> "Rows":
         return Rows(self.coords[rows], self.values[rows], self.stride, self.shape)
 

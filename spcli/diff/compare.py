@@ -1,6 +1,7 @@
 """`compare`: two saved results or dumps, with no config and so with no error bound."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,14 +9,16 @@ from pathlib import Path
 from typing_extensions import Unpack
 
 from spcli.data.precision import Precision, coarsest
+from spcli.data.rows import Rows
 from spcli.diff.align import Aligned, align_as_declared, align_both, sorted_unique, with_zeros
 from spcli.diff.boxes import box_frames, compare_boxes
 from spcli.diff.judge import drift, judge
 from spcli.diff.layout import Declared, Layout, TheirKeywords, declare, declared_rows
-from spcli.diff.report import DiffReport, missing_tensor
+from spcli.diff.malformed import row_count_finding
+from spcli.diff.report import DiffReport, Finding, missing_tensor
 from spcli.errors import SpcliError, listing, located, option
 from spcli.io.files import guard_writes
-from spcli.io.tensors.dumps import UNNAMED, Dump, Entry, Saved, is_path, open_saved
+from spcli.io.tensors.dumps import UNNAMED, Dump, Entry, RowCountError, Saved, is_path, open_saved
 from spcli.io.tensors.names import exact_targets, renamed, renaming_hint, with_name
 from spcli.io.tensors.results import INPUT
 from spcli.progress import progress
@@ -114,12 +117,16 @@ def _compare_tensors(
             entry = ordered[key]
             lacking, configs = (source_b, configs_b) if key in a else (source_a, configs_a)
             if key in a and key in b:
-                sides = align_as_declared(
-                    partial(_aligned, a[key], b[key]), declared.layout, likely
-                )
-                stated = a[key].precision, declared.precision or b[key].precision
-                finding, likely = judge(key or "tensor", sides, coarsest(*stated)), sides.layout
-                finding.drift = drift(sides.a, sides.b)
+                precision = coarsest(a[key].precision, declared.precision or b[key].precision)
+                try:
+                    sides = align_as_declared(
+                        partial(_aligned, a[key], b[key]), declared.layout, likely
+                    )
+                except RowCountError as error:
+                    finding = _malformed(key, error, a, b, declared.layout, precision)
+                else:
+                    finding, likely = judge(key or "tensor", sides, precision), sides.layout
+                    finding.drift = drift(sides.a, sides.b)
                 if not report.agrees:  # Only the first is plotted.
                     finding = replace(finding, places=None)
                 elif finding.differs:
@@ -137,6 +144,21 @@ def _compare_tensors(
             findings.append(missing_tensor(name, "Each side", "which you named"))
     report.require_values()
     return report
+
+
+def _malformed(
+    key: str, error: RowCountError, a: Dump, b: Dump, layout: Layout, precision: Precision
+) -> Finding:
+    def readable(dump: Dump, keys: Iterable[str]) -> Iterator[tuple[str, Rows]]:
+        for each in keys:
+            with suppress(SpcliError):
+                if not dump[each].is_dense:
+                    yield each, dump[each].read()
+
+    side, other = ("A", b) if error.entry is a[key] else ("B", a)
+    expected = dict(readable(other, [key])).get(key)
+    others = ((name, rows.coords) for dump in (a, b) for name, rows in readable(dump, dump))
+    return row_count_finding(key or "tensor", side, error, layout, expected, others, precision)
 
 
 def _is_ours(dump: Dump) -> bool:

@@ -1,7 +1,9 @@
 """The verdict on one tensor: first its sites, then its values, and the causes of a difference."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -9,17 +11,20 @@ from spcli.data.precision import Precision
 from spcli.data.rows import Rows, common_rows
 from spcli.data.tensor import Array, SparseTensor
 from spcli.diff.align import Aligned, align, align_both
-from spcli.diff.causes import layers, rounding, values
-from spcli.diff.causes.evidence import Evidence, Hypothesis
+from spcli.diff.causes import batches, neighbours, rounding, values, weights
+from spcli.diff.causes.evidence import Evidence, Hypothesis, screened
 from spcli.diff.difference import FP32_NOISE, Difference
 from spcli.diff.layout import Layout
 from spcli.diff.replay import Replay, Segment, replay_backend
 from spcli.diff.report import Causes, Finding, Places, WorstSite
+from spcli.diff.trials import OutOfWork
 from spcli.engine.binding import Graph
-from spcli.errors import listing
+from spcli.errors import SpcliError, listing
 from spcli.ops.layer import Node
+from spcli.progress import progress
 
 _WORST_SITES = 5
+_FEW_ROWS = 8  # So few may be equal by design.
 # Inside the bound, only an error this large and this varied is searched for a fault.
 _LEAST_HIDDEN_ERROR = 1e-5
 _FEWEST_DISTINCT_VALUES = 64
@@ -33,6 +38,8 @@ class Explanation:
     causes: Causes = field(default_factory=dict)
     is_complete: bool = True  # Whether the causes account for all of the difference.
     observations: tuple[str, ...] = ()  # What was seen of the rest.
+    layers: Sequence[str] = ()
+    overrides: Sequence[str] = ()
 
 
 def judge(
@@ -62,17 +69,27 @@ def judge(
     explanation, ratios = Explanation("mismatch"), np.zeros(len(coords))
     _count_sites(finding, sides, only_a, only_b)
 
+    by_config = (
+        _explain_by_config(sides, precision, replay) if replay and replay.is_forward else None
+    )
+
     if a.channels != b.channels:
         finding.remarks.append(f"The sides have {a.channels} and {b.channels} channels.")
     elif len(coords):
         evidence = Evidence(coords, a.values[in_a], b.values[in_b], precision, replay, whole_run)
         ratios = _measure(finding, evidence)
-        explanation = _explain_values(_oriented(evidence) if suspect_either else evidence)
+        if by_config is None:
+            explanation = _explain_values(_oriented(evidence) if suspect_either else evidence)
         finding.fixes |= explanation.causes
     else:
         explanation, finding.max_abs, finding.relative_l2 = Explanation("identical"), 0.0, 0.0
 
     finding.places = Places(coords, ratios, only_a, only_b)
+    finding.layers = list((by_config or explanation).layers)
+    finding.reproduce = list((by_config or explanation).overrides)
+    if by_config is not None:
+        finding.fixes, finding.remarks = by_config.causes, []
+        return finding
     if "rows_misaligned" in finding.fixes or not explanation.is_complete:
         finding.fixes.pop("row_order", None)  # It is harmless only where the values agree.
     _explain_sites(finding, finding.places, explanation)
@@ -170,8 +187,7 @@ def _explain_values(evidence: Evidence) -> Explanation:
             if (kind := rounding.low_precision(suspect)) is not None:
                 return Explanation("precision", rounding.cause(kind, suspect.side))
     if evidence.agrees:
-        causes = _first_confirmed(suspects, within_tolerance=True)
-        return Explanation("mismatch", causes) if causes else Explanation("rounding")
+        return _first_confirmed(suspects, within_tolerance=True) or Explanation("rounding")
     return _explain_mismatch(suspects)
 
 
@@ -185,7 +201,7 @@ def _explain_mismatch(suspects: list[Evidence]) -> Explanation:
         if replace(evidence, found=np.where(odd, evidence.expected, evidence.found)).agrees:
             return Explanation("mismatch", causes)
     if confirmed := _first_confirmed(suspects, within_tolerance=False):
-        return Explanation("mismatch", causes | confirmed)
+        return replace(confirmed, causes=causes | confirmed.causes)
     for suspect in suspects:
         if suspect.precision is not Precision.INT8 and rounding.int8_step(suspect) is not None:
             seen = f"{suspect.side}'s values have at most 256 evenly spaced levels, as int8 has."
@@ -197,63 +213,106 @@ def _explain_mismatch(suspects: list[Evidence]) -> Explanation:
     return Explanation(verdict, causes, is_complete=False)
 
 
-def _first_confirmed(suspects: list[Evidence], within_tolerance: bool) -> Causes:
+def _first_confirmed(suspects: list[Evidence], within_tolerance: bool) -> Explanation | None:
     for suspect in suspects:
-        for hypothesis in (_small_faults if within_tolerance else _all_faults)(suspect):
-            if causes := _confirmed(hypothesis, suspect.difference):
-                return causes
-    return {}
+        methods = (_small_faults if within_tolerance else _all_faults)(suspect)
+        with progress("causes", len(methods)) as advance:
+            for method in methods:
+                with suppress(OutOfWork):
+                    for hypothesis in method():
+                        if causes := _confirmed(hypothesis, suspect):
+                            return Explanation("mismatch", causes, True, (), *hypothesis[2:])
+                advance()
+    return None
 
 
-def _all_faults(evidence: Evidence) -> Iterator[Hypothesis]:
-    """Every known fault, the likeliest first, since several may fit a small tensor."""
-    replay = evidence.replay
-    if replay is not None and replay.is_forward:
-        yield from layers.norm_faults(evidence, replay)
-    yield from rounding.int8_results(evidence)
-    yield from values.value_faults(evidence)
-    if replay is None:
-        return
-    for causes, changed in layers.misread_weights(evidence, replay):
-        yield Hypothesis(causes, changed)
-        for more, corrected in values.channel_faults(changed):
-            yield Hypothesis(causes | more, corrected)
-    if replay.is_forward:
-        yield from layers.batch_leak(evidence, replay)
-    yield from layers.missing_offsets(evidence, replay)
-    if replay.is_forward:
-        yield from rounding.int8_operands(evidence, replay)
-        yield from layers.scaled_layers(evidence, replay)
-        yield from layers.clipped_layers(evidence, replay)
+_Method = Callable[[], Iterable[Hypothesis]]
 
 
-def _small_faults(evidence: Evidence) -> Iterator[Hypothesis]:
+def _all_faults(evidence: Evidence) -> list[_Method]:
+    """The ways to find a fault, the simplest first, since several may fit a small tensor."""
+    replay, side, found = evidence.replay, evidence.side, evidence.found
+    in_int8, in_values = (
+        partial(f, evidence) for f in (rounding.int8_results, values.value_faults)
+    )
+    # Values that do not vary, such as zeros, could come from a fault in any layer.
+    if replay is None or (len(found) > _FEW_ROWS and (found == found[0]).all()):
+        return [in_int8, in_values]
+    in_weights: list[_Method] = [
+        lambda: screened(evidence, neighbours.misread_weights(replay, side)),
+        lambda: neighbours.misread_weights_and_channels(evidence, replay),
+        lambda: screened(evidence, weights.fitted(evidence, replay)),
+        lambda: screened(evidence, neighbours.misread_weights(replay, side, usual=False)),
+    ]
+    if not replay.is_forward:
+        return [in_int8, in_values, *in_weights]
+    return [
+        in_int8,
+        partial(neighbours.config_faults, evidence, replay),
+        in_values,
+        lambda: screened(evidence, batches.norms_in_training(replay, side)),
+        lambda: batches.batch_leak(evidence, replay),
+        *in_weights,
+        lambda: screened(evidence, weights.solved(evidence, replay)),
+        lambda: rounding.int8_operands(evidence, replay),
+    ]
+
+
+def _small_faults(evidence: Evidence) -> list[_Method]:
     """The faults that can hide inside the tolerance of a long sum or of a low precision."""
-    yield from rounding.int8_results(evidence)
-    usual_error = max(_LEAST_HIDDEN_ERROR, 4 * evidence.precision.unit)
-    if evidence.is_one_chain and evidence.difference.relative_l2 > usual_error:
+    methods: list[_Method] = [partial(rounding.int8_results, evidence)]
+    usual_error, replay = max(_LEAST_HIDDEN_ERROR, 4 * evidence.precision.unit), evidence.replay
+    if replay and evidence.is_one_chain and evidence.difference.relative_l2 > usual_error:
         # Equal sums round alike, which would look like a constant factor.
         sample = evidence.expected[:: 1 + len(evidence.expected) // 1024]
         if len(np.unique(sample)) >= _FEWEST_DISTINCT_VALUES:
-            if evidence.replay is not None and evidence.replay.is_forward:
-                yield from layers.norm_faults(evidence, evidence.replay)
-            yield from values.scale(evidence)
+            if replay.is_forward:
+                methods.append(partial(neighbours.config_faults, evidence, replay))
+            methods.append(partial(values.scale, evidence))
+    return methods
 
 
-def _confirmed(hypothesis: Hypothesis, before: Difference) -> Causes:
+def _confirmed(hypothesis: Hypothesis, suspect: Evidence) -> Causes:
     """The causes, if correcting for them removes the difference. Else none."""
-    causes, evidence = hypothesis
+    causes, evidence, before = hypothesis.causes, hypothesis.corrected, suspect.difference
     if not (finite := np.isfinite(evidence.found)).all():  # `non_finite` covers these.
         evidence = replace(evidence, found=np.where(finite, evidence.found, evidence.expected))
     rest = evidence.difference
     # A correction that only nudges an error under the tolerance has not explained it.
     shrunk = rest.l2 <= before.l2 / 10
     only_rounding = rest.relative_l2 <= max(FP32_NOISE, 4 * evidence.precision.unit)
-    if (shrunk or (only_rounding and rest.max_abs <= before.max_abs / 4)) and evidence.agrees:
+    is_removed = shrunk or (only_rounding and rest.max_abs <= before.max_abs / 4)
+    if hypothesis.layers and evidence.precision is Precision.FP32:
+        # Among so many changes to the layers, some come near a small error by chance.
+        is_removed &= rest.relative_l2 <= _LEAST_HIDDEN_ERROR or rest.l2 <= before.l2 / 1000
+    if is_removed and evidence.agrees:
         return causes
     if shrunk and (kind := rounding.remaining_precision(evidence)) is not None:
         return causes | rounding.cause(kind, evidence.side)
     return {}
+
+
+def _explain_by_config(sides: Aligned, precision: Precision, replay: Replay) -> Explanation | None:
+    """A config next to ours that gives B's sites and channels, and its values too."""
+    a, readings = sides.a, []
+    if a.channels != sides.b.channels or not np.array_equal(a.coords, sides.b.coords):
+        readings.append(sides.b)
+    # Another padding or stride can look like another layout.
+    if (readings and sides.causes) or sides.causes.keys() & {
+        "coordinate_offset",
+        "coordinate_scale",
+    }:
+        readings.append(sides.saved_b.sorted())
+    if not any(map(len, readings)):
+        return None
+    for candidate, theirs in neighbours.other_sites(replay, readings):
+        with suppress(SpcliError):
+            expected = candidate.replay.run().features
+            if Evidence(theirs.coords, expected, theirs.values, precision, candidate.replay).agrees:
+                layout = sides.causes if theirs is sides.b else {}
+                causes, _, layers, overrides = candidate
+                return Explanation("mismatch", layout | causes, layers=layers, overrides=overrides)
+    return None
 
 
 def drift(a: Rows, b: Rows) -> float | None:
@@ -271,7 +330,7 @@ def drift(a: Rows, b: Rows) -> float | None:
 def judge_layer(
     name: str,
     node: Node,
-    weights: Mapping[str, Array],
+    parameters: Mapping[str, Array],
     inputs: Sequence[SparseTensor],
     theirs: Rows,
     precision: Precision = Precision.FP32,
@@ -281,7 +340,7 @@ def judge_layer(
     graph = Graph({node.name: node.output}, {node.name: node})
     replay = Replay(
         Segment(graph, (node,)),
-        {f"{node.name}.{key}": weights[key] for key in node.parameters},
+        {f"{node.name}.{key}": parameters[key] for key in node.parameters},
         dict(zip(node.reads, inputs, strict=True)),
         replay_backend(threads),
     )

@@ -148,6 +148,8 @@ def _against_runnable(
         if request.grad and computed_in & set(DEVICE_PRECISIONS) != {Precision.FP32}:
             raise SpcliError("gradients are computed in fp32 only", "Leave out the precision.")
         findings = against_backend(walk, tensor, side, layers, request.grad)
+    for finding in findings:
+        finding.reproduce = []  # An override would change both sides.
     report = DiffReport(findings, details={"against": side.label})
     report.require_values()
     if side.name == model.device.name and side.precisions == program.precisions:

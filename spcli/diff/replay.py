@@ -1,23 +1,27 @@
 """Running some layers again on the CPU: to bound their error, or with a fault injected."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
+from msgspec import structs
 from typing_extensions import Self
 
 from spcli.backends.cpu import CpuBackend, instruction_sets
+from spcli.data.geometry import TensorSpec
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
+from spcli.diff.difference import finite_part
 from spcli.engine.binding import Graph
 from spcli.engine.executor import Program
 from spcli.engine.ranges import InputRanges
 from spcli.engine.weights import layer_weights
+from spcli.errors import SpcliError
 from spcli.ops.bounds import Curved, Point, Summed
-from spcli.ops.layer import Node
+from spcli.ops.layer import Layer, Node
 
 Tensors = Mapping[str, SparseTensor]
 
@@ -79,9 +83,29 @@ class Segment:
         specs = self.graph.specs | {node.name: node.output for node in self.nodes}
         return Graph(specs, {node.name: node for node in self.nodes})
 
-    def replacing(self, old: Node, new: Sequence[Node]) -> "Segment":
-        index = self.names.index(old.name)
-        return Segment(self.graph, (*self.nodes[:index], *new, *self.nodes[index + 1 :]))
+    @property
+    def site_rules(self) -> list[object]:
+        """What decides the result's sites and channels."""
+        making = (n for n in self.nodes if n.site_rule or n.sites_of or len(n.sources) > 1)
+        return [
+            self.last.output,
+            *((n.site_rule, n.output, n.reads[1:] and n.reads) for n in making),
+        ]
+
+    @property
+    def specs(self) -> dict[str, TensorSpec]:
+        """Of the tensors that the layers read."""
+        return {
+            name: spec for n in self.nodes for name, spec in zip(n.sources, n.inputs, strict=True)
+        }
+
+
+def layer_groups(nodes: Sequence[Node], most_singly: int) -> Iterator[list[Node]]:
+    """All the layers at once, and then, unless they are too many, each by itself."""
+    if nodes:
+        yield list(nodes)
+    if 1 < len(nodes) <= most_singly:
+        yield from ([node] for node in nodes)
 
 
 def is_curved(node: Node) -> bool:
@@ -112,6 +136,34 @@ class Replay:
         keys = (f"{node.name}.weight" for node in nodes)
         return self.with_weights({k: np.ascontiguousarray(change(self.weights[k])) for k in keys})
 
+    def with_layers(self, chains: Mapping[str, Sequence[Layer]]) -> Self:
+        """The same with a chain of layers in the place of each named one.
+
+        Each layer of a chain reads the one before, and has the weights of its own name.
+        """
+        nodes: dict[str, Node] = {}
+        specs, weights = self.segment.specs, dict(self.weights)
+        for old in self.segment.nodes:
+            chain = chains.get(old.name, [old.layer])
+            for index, layer in enumerate(chain):
+                owner, name = layer.name, old.name + "/inner" * (len(chain) - 1 - index)
+                sources = (f"{name}/inner", *layer.sources[1:]) if index else layer.sources
+                inputs, node = tuple(specs[source] for source in sources), old
+                if layer is not old.layer or inputs != old.inputs or layer.layer_settings:
+                    node = layer.bind(inputs, self.segment.graph.nodes | nodes)
+                    node = old if node == old else node
+                if (name, sources) != (owner, layer.sources):
+                    node = replace(node, layer=structs.replace(layer, name=name, sources=sources))
+                for key, shape in node.parameters.items():
+                    if np.shape(self.weights.get(f"{owner}.{key}", ())) != shape:
+                        raise SpcliError(f"'{owner}.{key}' does not fit the changed layers")
+                    weights[f"{name}.{key}"] = self.weights[f"{owner}.{key}"]
+                nodes[name], specs[name] = node, node.output
+        segment = Segment(self.segment.graph, tuple(nodes.values()))
+        if not self.inputs.keys() >= set(segment.inputs):
+            raise SpcliError("the changed layers read a tensor that is not held")
+        return replace(self, segment=segment, weights=weights)
+
     def with_inputs(self, inputs: Tensors) -> Self:
         return replace(self, inputs={**self.inputs, **inputs})
 
@@ -124,6 +176,32 @@ class Replay:
         if name not in names:
             return self.inputs[name]
         return self._program().rerun(names[: names.index(name) + 1], self.inputs)
+
+    def sites(self) -> Array:
+        """The result's coordinates, without computing its values."""
+        found = {name: self.backend.load_sites(t.coords) for name, t in self.inputs.items()}
+        for node in self.segment.nodes:
+            read = [found[name] for name in node.reads]
+            found[node.name] = node.layer.find_sites(node, self.backend, read)
+        return self.backend.coords(found[self.segment.last.name])
+
+    def batch_statistics(self, are_used: bool) -> dict[str, Array]:
+        """The parameters that training mode takes from each layer's input.
+
+        If they `are_used`, each layer runs with them, which changes the later layers' inputs.
+        """
+        statistics: dict[str, Array] = {}
+        tensors, nodes = dict(self.inputs), self.segment.nodes
+        last_reader = {name: node for node in nodes for name in node.reads}
+        for node in nodes:
+            read = {name: tensors[name] for name in node.reads}
+            if len(values := read[node.sources[0]].features) > 1:
+                found = node.layer.batch_statistics(finite_part(values))
+                statistics |= {f"{node.name}.{key}": found[key] for key in found}
+            layer = replace(self, segment=Segment(self.segment.graph, (node,)), inputs=read)
+            tensors = {n: t for n, t in tensors.items() if last_reader.get(n) is not node}
+            tensors[node.name] = layer.with_weights(statistics if are_used else {}).run()
+        return statistics
 
     def run_changing(self, change: Callable[[Node, Array], Array]) -> SparseTensor:
         """Run with `change` applied to the values that each layer reads."""

@@ -49,6 +49,8 @@ class Finding:
     bounded: bool = False  # Whether the tolerance is the arithmetic's bound.
     judged_from: list[str] = field(default_factory=list)  # The inputs of unbounded layers.
     fixes: Causes = field(default_factory=dict)
+    layers: list[str] = field(default_factory=list)  # Those that the causes lie in, if known.
+    reproduce: list[str] = field(default_factory=list)  # Overrides that give side B's values.
     remarks: list[str] = field(default_factory=list)  # What the causes leave unexplained.
     worst_sites: list[WorstSite] = field(default_factory=list, repr=False)
     places: Places | None = field(default=None, repr=False, compare=False)
@@ -112,6 +114,7 @@ class Details(TypedDict, total=False):
     against: str
     boxes: list[BoxCounts]
     checks: list[TrialReport]
+    confirm: str  # The command that runs the diff again with every tensor's `reproduce`.
     shrunk: ShrunkCase | None
 
 

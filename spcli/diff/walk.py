@@ -9,17 +9,18 @@ import numpy as np
 from spcli.data.geometry import TensorSpec
 from spcli.data.precision import Precision, coarsest
 from spcli.data.rows import Rows
-from spcli.data.tensor import SparseTensor, trusted_tensor
+from spcli.data.tensor import Array, SparseTensor, trusted_tensor
 from spcli.diff.align import Aligned, align, align_as_declared
 from spcli.diff.judge import drift, judge
 from spcli.diff.layout import Layout, declared_rows
+from spcli.diff.malformed import row_count_finding
 from spcli.diff.replay import Replay, Segment, Tensors, replay_backend
 from spcli.diff.report import Finding
 from spcli.diff.sides import RunnableSide
 from spcli.engine.executor import Program
 from spcli.engine.ranges import input_ranges
 from spcli.errors import DeviceError, SpcliError
-from spcli.io.tensors.dumps import Entry
+from spcli.io.tensors.dumps import Entry, RowCountError
 from spcli.ops.layer import INPUT
 from spcli.ops.untraced import untraced_steps
 from spcli.progress import progress
@@ -199,6 +200,7 @@ def against_dump(
     our_run = program.stream(tensor, wanted - walk.after_untraced)
     held, likely = HeldTensors(segments), Layout()
     doubted: set[str] = set()  # Saved tensors that differ, and those computed from them.
+    overrides: list[str] = []
     for layer in (name for name in (INPUT, *walk.run_order) if name in wanted):
         mine = None if layer in walk.after_untraced else next(our_run)[1]
         segment = segments.get(layer)
@@ -211,7 +213,15 @@ def against_dump(
         doubts_inputs = not doubted.isdisjoint(inputs)
         lowest = coarsest(precision, *(program.precisions[name] for name in names))
         for name, entry in entries.get(layer, {}).items():
-            sides = _aligned(entry, Rows.of(expected), declared, likely)
+            try:
+                sides = _aligned(entry, Rows.of(expected), declared, likely)
+            except RowCountError as error:
+                layout = likely if declared == Layout() else declared
+                others = _every_layers_sites(walk, tensor, layer)
+                walk.compared.update(names)
+                doubted.add(layer)
+                yield row_count_finding(name, "B", error, layout, Rows.of(expected), others, lowest)
+                continue
             if mine is None and replay is None:
                 finding = walk.untraced_finding(name, layer, len(sides.saved_b))
             else:
@@ -223,12 +233,24 @@ def against_dump(
                         [*entries.get(n, [n])][-1] for n in replay.segment.sources
                     ]
                 walk.record(finding, replay, sides.b)
+            if finding.reproduce:  # From the network's input, the earlier faults count too.
+                finding.reproduce = overrides = list(dict.fromkeys(overrides + finding.reproduce))
             if finding.differs or doubts_inputs:
                 doubted.add(layer)
             if "judged" not in entry.parts:
                 likely, carried = sides.layout, _as_input(sides.b, carried)
             yield finding
         held.add(layer, carried)
+
+
+def _every_layers_sites(
+    walk: NetworkWalk, tensor: SparseTensor, layer: str
+) -> Iterator[tuple[str, Array]]:
+    """Each layer's coordinates. Of layers that share theirs, the nearest to `layer` comes first."""
+    names = [name for name in walk.position if name not in walk.after_untraced]
+    sites = {name: result.coords for name, result in walk.program.stream(tensor, names)}
+    for name in sorted(sites, key=lambda name: abs(walk.position[name] - walk.position[layer])):
+        yield name, sites[name]
 
 
 def _empty(spec: TensorSpec) -> SparseTensor:

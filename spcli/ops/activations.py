@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -15,7 +15,7 @@ from spcli.data.settings import Number
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError
 from spcli.ops.bounds import Curved, Point, Summed
-from spcli.ops.layer import Node, SiteWise
+from spcli.ops.layer import Fitted, Node, SiteWise, Variant
 
 if TYPE_CHECKING:
     from spcli.reference.dense import Oracle
@@ -35,6 +35,11 @@ class ActivationLayer(SiteWise, frozen=True, kw_only=True):
 
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
         return Node(self, inputs, inputs[0])
+
+    def variants(self, node: Node) -> Iterable[Variant]:
+        yield from ({"op": op} for op in ("relu", "gelu", "silu", "sigmoid"))
+        yield {"op": "leaky_relu", "slope": Fitted(0.1)}
+        yield {"op": "clamp", "min": 0.0, "max": Fitted(0.5, of_peak=True)}
 
     def run(self, node: Node, backend: Backend, loaded: Loaded, inputs: Sequence[Held]) -> Held:
         ((sites, features),) = inputs
@@ -79,6 +84,10 @@ class Clamp(ActivationLayer, frozen=True, kw_only=True, tag="clamp"):
         if self.min is not None and self.max is not None and self.min > self.max:
             raise SpcliError(f"'min' is {self.min:g}, above the 'max' of {self.max:g}")
         return Node(self, inputs, inputs[0])
+
+    def variants(self, node: Node) -> Iterable[Variant]:
+        yield from ({"min": None}, {"max": None}, {"max": Fitted(0.5, of_peak=True)})
+        yield from super().variants(node)
 
     def error_bound(self, node: Node) -> Curved:
         return Curved(lambda at, error, unit: error + unit * np.abs(at.result), _as_upstream, 0)
@@ -132,6 +141,9 @@ class Sigmoid(ActivationLayer, frozen=True, kw_only=True, tag="sigmoid"):
 
 class Softmax(SiteWise, frozen=True, kw_only=True, tag="softmax"):
     gives_probabilities: ClassVar[bool] = True
+
+    def variants(self, node: Node) -> Iterable[Variant]:
+        return [{"op": "sigmoid"}]
 
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
         return Node(self, inputs, inputs[0])

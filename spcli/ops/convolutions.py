@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -14,8 +14,17 @@ from spcli.data.precision import Precision
 from spcli.data.settings import Channels, Count, Margins, Steps
 from spcli.errors import SpcliError, listing, sizes
 from spcli.ops.bounds import Summed
-from spcli.ops.layer import Node
-from spcli.ops.windows import SiteRule, Windowed, bind_strided, per_axis, resampled, window_of
+from spcli.ops.layer import Node, Variant
+from spcli.ops.windows import (
+    SiteRule,
+    Windowed,
+    bind_strided,
+    centred_padding,
+    per_axis,
+    resampled,
+    window_of,
+    window_variants,
+)
 
 if TYPE_CHECKING:
     from spcli.reference.dense import Oracle
@@ -48,6 +57,11 @@ class Weighted(Windowed, frozen=True, kw_only=True):
             parameters=parameters,
             seeded_ranges={"weight": (-limit, limit), "bias": (-0.1, 0.1)},
         )
+
+    def variants(self, node: Node) -> Iterable[Variant]:
+        yield {"bias": False}
+        if node.geometry is not None:
+            yield from window_variants(node.geometry)
 
     def error_bound(self, node: Node) -> Summed:
         _, channels, *kernel = node.parameters["weight"]
@@ -83,7 +97,7 @@ class SubmConv(Weighted, frozen=True, kw_only=True, tag="subm_conv"):
 
     def bind_window(self, source: TensorSpec, earlier: Mapping[str, Node]) -> Node:
         kernel, dilation = (per_axis(self, key, source.axes) for key in ("kernel", "dilation"))
-        centred = tuple((k - 1) // 2 * d for k, d in zip(kernel, dilation, strict=True))
+        centred = centred_padding(kernel, dilation)
         geometry = window_of(self, source.axes, centred if self.padding is None else None)
         if max(geometry.stride) > 1:
             raise SpcliError(
@@ -95,6 +109,10 @@ class SubmConv(Weighted, frozen=True, kw_only=True, tag="subm_conv"):
                 "Remove 'padding'.",
             )
         return Node(self, (source,), source, geometry=geometry)
+
+    def variants(self, node: Node) -> Iterable[Variant]:
+        assert node.geometry is not None
+        return *super().variants(node), {"op": "conv", "padding": node.geometry.padding}
 
     def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
         (x,) = inputs
@@ -111,6 +129,10 @@ class Conv(Weighted, frozen=True, kw_only=True, tag="conv"):
 
     def bind_window(self, source: TensorSpec, earlier: Mapping[str, Node]) -> Node:
         return replace(bind_strided(self, source, self.sites), site_limit=self.output_bound)
+
+    def variants(self, node: Node) -> Iterable[Variant]:
+        yield from super().variants(node)
+        yield from ({"sites": "touched"}, {"sites": "floor"}, {"op": "subm_conv", "padding": None})
 
     def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
         (x,) = inputs
@@ -130,6 +152,9 @@ class ConvTranspose(Weighted, frozen=True, kw_only=True, tag="conv_transpose"):
         geometry = replace(window_of(self, source.axes), transposed=True)
         output = resampled(source, geometry, per_axis(self, "output_padding", source.axes))
         return Node(self, (source,), output, geometry=geometry, site_rule=geometry)
+
+    def variants(self, node: Node) -> Iterable[Variant]:
+        return *super().variants(node), {"output_padding": 0}, {"output_padding": 1}
 
     def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
         (x,) = inputs
@@ -166,6 +191,11 @@ class InverseConv(Weighted, frozen=True, kw_only=True, tag="inverse_conv"):
         geometry = replace(undone.geometry, transposed=True)
         fine, fine_name = undone.inputs[0], undone.sources[0]
         return Node(self, (source,), fine, geometry=geometry, sites_of=fine_name)
+
+    def variants(self, node: Node) -> Iterable[Variant]:
+        keys = ("kernel", "stride", "padding", "dilation")
+        window = {key: getattr(node.geometry, key) for key in keys}
+        return {"bias": False}, {"op": "conv_transpose", **window}
 
     def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
         x, fine = inputs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
@@ -14,7 +14,7 @@ from spcli.data.settings import Channels
 from spcli.errors import SpcliError
 from spcli.ops.background import Background, joined
 from spcli.ops.bounds import BLOCK_TERMS, Summed
-from spcli.ops.layer import Layer, Node, SiteBound, SiteWise
+from spcli.ops.layer import Layer, Node, SiteBound, SiteWise, Variant
 from spcli.ops.windows import KEY_BYTES, PAIR_BYTES
 
 if TYPE_CHECKING:
@@ -37,6 +37,12 @@ class Add(Layer, frozen=True, kw_only=True, tag="add"):
                     "Project one of them with a convolution of kernel 1.",
                 )
         return Node(self, inputs, output)
+
+    def variants(self, node: Node) -> Iterable[Variant]:
+        yield {"op": "multiply"}
+        for index, source in enumerate(self.sources):
+            yield {"from": (*self.sources, source)}
+            yield {"from": self.sources[:index] + self.sources[index + 1 :]}
 
     def find_sites(self, node: Node, backend: Backend, inputs: Sequence[Sites]) -> Sites:
         union, *others = inputs
@@ -96,6 +102,9 @@ class Concat(SiteWise, frozen=True, kw_only=True, tag="concat"):
         channels = sum(spec.channels for spec in inputs)
         return Node(self, inputs, replace(_common_grid(self, inputs), channels=channels))
 
+    def variants(self, node: Node) -> Iterable[Variant]:
+        return [{"from": self.sources[::-1]}]
+
     def error_bound(self, node: Node) -> Summed:
         return Summed(0)
 
@@ -125,6 +134,9 @@ class Multiply(SiteWise, frozen=True, kw_only=True, tag="multiply"):
         else:
             grid = b if a.pooled else a
         return Node(self, inputs, replace(grid, channels=max(a.channels, b.channels)))
+
+    def variants(self, node: Node) -> Iterable[Variant]:
+        return [{"op": "add"}]
 
     def find_sites(self, node: Node, backend: Backend, inputs: Sequence[Sites]) -> Sites:
         return inputs[1] if node.inputs[0].pooled else inputs[0]
@@ -201,6 +213,11 @@ class SliceChannels(SiteWise, frozen=True, kw_only=True, tag="slice_channels"):
                 "'start' is the first channel to keep, and 'stop' is the one after the last.",
             )
         return Node(self, inputs, replace(source, channels=len(kept)))
+
+    def variants(self, node: Node) -> Iterable[Variant]:
+        width, channels = node.output.channels, node.inputs[0].channels
+        starts = dict.fromkeys([0, channels - width, self.start - 1, self.start + 1])
+        return [{"start": start, "stop": start + width} for start in starts]
 
     def error_bound(self, node: Node) -> Summed:
         return Summed(0)

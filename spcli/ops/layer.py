@@ -2,7 +2,7 @@
 
 import math
 from abc import ABCMeta, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -71,6 +71,17 @@ class SiteBound:
 
     count: int
     samples: int
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """Stands in a variant for a number that `diff` fits to the other side's values."""
+
+    start: float
+    of_peak: bool = False  # Whether `start` is a share of the layer's largest input.
+
+
+Variant = Mapping[str, object]  # Changed settings as a config writes them, `op` and `from` too.
 
 
 class _AbstractStruct(msgspec.StructMeta, ABCMeta):
@@ -143,9 +154,9 @@ class Layer(Settings, frozen=True, kw_only=True, tag_field="op", metaclass=_Abst
     def check_weights(self, weights: Mapping[str, Array]) -> None:
         """Refuse stored values that are finite but unusable, such as a negative variance."""
 
-    def norm_eps(self) -> float | None:
-        """A norm's `eps`, for which `diff` tries other values."""
-        return None
+    def variants(self, node: Node) -> Iterable[Variant]:
+        """How another engine might have read this layer. `diff` tries each that can be bound."""
+        return ()
 
     def batch_statistics(self, features: Array) -> dict[str, Array]:
         """The parameters that training mode takes from the input, in place of the stored ones."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from spcli.data.settings import LARGEST
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError
 from spcli.ops.bounds import BLOCK_TERMS, Curved, Point, Summed
-from spcli.ops.layer import Node, SiteWise
+from spcli.ops.layer import Fitted, Node, SiteWise, Variant
 
 if TYPE_CHECKING:
     from spcli.reference.dense import Oracle
@@ -30,8 +30,9 @@ _STATISTICS = {"running_mean": (-0.2, 0.2), "running_var": (0.8, 1.2)}
 class Norm(SiteWise, frozen=True, kw_only=True):
     eps: Annotated[float, Meta(ge=0, le=LARGEST)] = 1e-5
 
-    def norm_eps(self) -> float:
-        return self.eps
+    def variants(self, node: Node) -> Iterable[Variant]:
+        other = 1e-3 if self.eps < 3e-4 else 1e-5  # These two are by far the commonest.
+        return {"eps": other}, {"eps": Fitted(other)}, {"op": "layer_norm"}
 
 
 class BatchNorm(Norm, frozen=True, kw_only=True, tag="batch_norm"):

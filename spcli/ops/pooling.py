@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 
@@ -15,8 +15,8 @@ from spcli.data.settings import Margins, Steps
 from spcli.data.tensor import unique_rows
 from spcli.errors import SpcliError
 from spcli.ops.bounds import Summed
-from spcli.ops.layer import Layer, Node, SiteBound
-from spcli.ops.windows import KEY_BYTES, SiteRule, Windowed, bind_strided
+from spcli.ops.layer import Layer, Node, SiteBound, Variant
+from spcli.ops.windows import KEY_BYTES, SiteRule, Windowed, bind_strided, window_variants
 
 if TYPE_CHECKING:
     from spcli.reference.dense import Oracle
@@ -37,6 +37,11 @@ class Pool(Windowed, frozen=True, kw_only=True):
 
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
         return bind_strided(self, inputs[0], self.sites)
+
+    def variants(self, node: Node) -> Iterable[Variant]:
+        assert node.geometry is not None
+        yield from ({"op": "max_pool"}, {"op": "avg_pool"}, {"kernel": 2}, {"kernel": 3})
+        yield from ({"sites": "touched"}, {"sites": "floor"}, *window_variants(node.geometry))
 
     def error_bound(self, node: Node) -> Summed:
         assert node.geometry is not None
@@ -68,6 +73,9 @@ class GlobalPool(Layer, frozen=True, kw_only=True, tag="global_pool"):
     """Gives each sample one site, at the origin."""
 
     reduce: Literal["mean", "max"] = "mean"
+
+    def variants(self, node: Node) -> Iterable[Variant]:
+        return {"reduce": "mean"}, {"reduce": "max"}
 
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
         (source,) = inputs
@@ -104,6 +112,9 @@ class Bev(Layer, frozen=True, kw_only=True, tag="bev"):
     """Drops z, for a bird's-eye view."""
 
     reduce: Literal["stack", "sum", "mean", "max"] = "stack"
+
+    def variants(self, node: Node) -> Iterable[Variant]:
+        return [{"reduce": reduce} for reduce in ("sum", "mean", "max", "stack")]
 
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
         (source,) = inputs

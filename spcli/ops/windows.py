@@ -1,7 +1,7 @@
 """What convolutions and pools share: a window that joins fine sites to coarse ones."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -13,7 +13,7 @@ from spcli.data.geometry import Box, Geometry, TensorSpec, hull
 from spcli.data.tensor import AXIS_NAMES, INT32_MAX, Shape
 from spcli.errors import SpcliError, sizes
 from spcli.ops.background import Background
-from spcli.ops.layer import Layer, Node, SiteBound
+from spcli.ops.layer import Layer, Node, SiteBound, Variant
 
 MAX_KERNEL_VOLUME = 32_768
 MAX_CELLS = 2**28  # The limit for a dense tensor, over all its samples.
@@ -102,6 +102,24 @@ def window_of(layer: Layer, axes: int, padding: Shape | None = None) -> Geometry
             f"the kernel has {geometry.taps:,} offsets, over the limit of {MAX_KERNEL_VOLUME:,}"
         )
     return geometry
+
+
+def window_variants(window: Geometry) -> Iterator[Variant]:
+    """A dilation, padding or stride that is ignored, assumed, or read with its axes reversed."""
+    ones, twos = ((n,) * len(window.kernel) for n in (1, 2))
+    for dilation in sorted({ones, twos, window.dilation[::-1]} - {window.dilation}):
+        yield {"dilation": dilation}
+        yield {"dilation": dilation, "padding": centred_padding(window.kernel, dilation)}
+    halves = tuple(size // 2 for size in window.kernel)
+    centred = centred_padding(window.kernel, window.dilation)
+    paddings = [(0,) * len(ones), centred, halves, ones, window.padding[::-1]]
+    yield from ({"padding": p} for p in dict.fromkeys(paddings) if p != window.padding)
+    strides = [ones, twos, window.kernel, window.stride[::-1]]
+    yield from ({"stride": s} for s in dict.fromkeys(strides) if s != window.stride)
+
+
+def centred_padding(kernel: Shape, dilation: Shape) -> Shape:
+    return tuple((size - 1) // 2 * step for size, step in zip(kernel, dilation, strict=True))
 
 
 def bind_strided(layer: Layer, source: TensorSpec, sites: SiteRule) -> Node:

@@ -36,6 +36,7 @@ SCRIPTS = {
     "large_clouds.py": ("--points 3000 --rounds 1", None, "--max-memory 1G"),
     "networks.py": ("scans --rounds 1", "spconv", "`minkunet`"),
     "on_gpu.py": ("scans --device cpu --rounds 1 --only torch", None, '"minkunet"'),
+    "planted_faults.py": ("--cases 1", None, "0 false"),
     "python_time.py": ("", None, "`minkunet`"),
     "readers.py": ("--points 2000", "open3d", "binary.ply"),
     "spconv_script.py": (f"{SWEEP} out.npz 1", "spconv", ""),

@@ -194,7 +194,7 @@ SIDES = [("--device", "cpu:portable"), ("--against", "cpu:portable")]
     ("faulty", "layer", "causes"),
     [
         (Flipping, "mid", {"kernel_flip"}),
-        (WrongWhenFused, "act", set()),
+        (WrongWhenFused, "act", {"layer_skipped"}),
         (DropsASite, "down", {"missing_sites"}),
     ],
 )

@@ -256,9 +256,7 @@ UNRELATED = [
     lambda rng, v: noise(rng, np.zeros_like(v) + v.mean(), 1) + noise(rng, v, 1) - v,
     lambda rng, v: np.tanh(v),
     lambda rng, v: v * np.abs(v),
-    lambda rng, v: v * rng.uniform(0.5, 2, v.shape[1]),
     lambda rng, v: v * rng.uniform(0.5, 2, (len(v), 1)),
-    lambda rng, v: v @ rng.standard_normal((v.shape[1],) * 2),
     lambda rng, v: rng.permuted(v, axis=0),
     lambda rng, v: v * (rng.random(v.shape) > 0.1),
     lambda rng, v: np.rint(v / np.abs(v).max() * 7) * np.abs(v).max() / 7,  # Four bits.

@@ -151,7 +151,6 @@ def test_tensors_that_one_side_lacks(cli, tensors, command):
         ({"x/coords": [[0] * 4], "x/features": [[1]]}, ["nothing to compare", "--map"]),
         ({"head/coords": [[0] * 4]}, ["'head'", "no features"]),
         ({"head/features": np.ones((4, 5))}, ["'head'", "no coords"]),
-        ({"head/coords": [[0] * 4], "head/features": np.ones((2, 5))}, ["1 rows", "has 2"]),
         ({"head/coords": [[0.5] * 4], "head/features": [[1]]}, ["not whole numbers"]),
         ({"head/coords": [[0] * 4], "head/features": [["a"]]}, ["not real numbers"]),
         ({"head/coords": [[0] * 4], "head/features": [[{}]]}, ["pickled"]),

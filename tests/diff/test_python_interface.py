@@ -77,8 +77,8 @@ def test_options_are_keywords_in_calls_and_in_messages(engine, model):
         model.diff(engine.tensor, theirs)
     with pytest.raises(spcli.SpcliError, match="their_batch='middle'"):
         spcli.compare(ours, ours, their_batch="middle")
-    with pytest.raises(spcli.SpcliError, match="B: 'head': coords has 1 rows"):
-        spcli.compare(ours, {"head": ([[0, 0, 0, 0]], np.ones((2, 5)))})
+    with pytest.raises(spcli.SpcliError, match="B: 'head': coords has shape"):
+        spcli.compare(ours, {"head": ([0, 0, 0, 0], np.ones((2, 5)))})
 
 
 @pytest.mark.slow

@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -62,6 +63,8 @@ def diff(
     request = DiffRequest(other, theirs.declared(), taps or (), grad)
     heading = reports.model_report(model)
     files = diff_files(model, sources, reader, request, output.file_printer(), shrink, plot)
+    if not sources.is_batch:
+        verdicts.add_confirming_command(files[0]["report"], sys.argv[1:])
     if as_json:
         judged = verdicts.files_json(files, sources.is_batch)
         output.print_json({**heading, "default_against": against is None, **judged})
@@ -81,7 +84,7 @@ def diff(
 
 def _print_shrunk(shrunk: "ShrunkCase | None") -> None:
     if shrunk is None:
-        output.say("No layer's result differs, so there is nothing to shrink.")
+        output.say("No layer's values can be shown to differ, so there is nothing to shrink.")
         return
     layers = output.counted(shrunk["layers"], "layer")
     sites = output.counted(shrunk["sites"], "site")

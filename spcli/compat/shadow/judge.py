@@ -56,7 +56,9 @@ class Call:
             return replace(self, input=input, result=module.forward(input))
 
 
-def _as_our_layer(call: Call, rows: Rows) -> tuple[Node, dict[str, Array], list[SparseTensor]]:
+def _as_our_layer(
+    name: str, call: Call, rows: Rows
+) -> tuple[Node, dict[str, Array], list[SparseTensor]]:
     """The call's layer, weights and inputs, with the library's intended quirks.
 
     Of rows that share a site, the first counts.
@@ -67,12 +69,12 @@ def _as_our_layer(call: Call, rows: Rows) -> tuple[Node, dict[str, Array], list[
         features = np.maximum(features, 0)
     if (planned := call.adapter.output_sites(call.module, layer, call.input, sites)) is None:
         inputs = [trusted_tensor(sites, features, rows.shape)]
-        node = _bind(call, layer.settings, inputs[0])
+        node = _bind(name, call, layer.settings, inputs[0])
     else:
         target, geometry = unique_rows(planned[0].astype(np.int32))[0], planned[1]
         zeros = np.zeros((len(target), 1), np.float32)
         inputs = [trusted_tensor(sites, features), trusted_tensor(target, zeros)]
-        node = _bind(call, {"op": "subm_conv", "kernel": geometry.kernel}, inputs[0])
+        node = _bind(name, call, {"op": "subm_conv", "kernel": geometry.kernel}, inputs[0])
         node = replace(node, geometry=geometry, sites_of="sites")
     if layer.weight is None:
         return node, {}, inputs
@@ -83,10 +85,10 @@ def _as_our_layer(call: Call, rows: Rows) -> tuple[Node, dict[str, Array], list[
     return node, weights | {"weight": np.ascontiguousarray(weight)}, inputs
 
 
-def _bind(call: Call, settings: dict[str, Any], input: SparseTensor) -> Node:
+def _bind(name: str, call: Call, settings: dict[str, Any], input: SparseTensor) -> Node:
     if call.layer.weight is not None:
         settings = settings | {"out": call.module.out_channels, "bias": call.layer.bias is not None}
-    return make_layer(settings["op"], "layer", [INPUT], **settings).bind(
+    return make_layer(settings["op"], name if name != INPUT else "layer", [INPUT], **settings).bind(
         (TensorSpec.of(input),), {}
     )
 
@@ -110,10 +112,11 @@ def judge_call(name: str, call: Call) -> Finding:
             finding = Finding(name, sites_b=len(result.coords))
             _blame(finding, "row_count", fix)
             return finding
-    node, weights, inputs = _as_our_layer(call, input)
+    node, weights, inputs = _as_our_layer(name, call, input)
     result = replace(result, stride=None)  # The layer is bound on its own, at stride 1.
     finding = judge_layer(name, node, weights, inputs, result, call.precision)
     finding.fixes.pop("row_order", None)  # Each library orders its rows differently.
+    finding.reproduce = []  # A script has no config to override.
     if finding.differs:
         _blame_input(finding, call, input, len(input.coords) - len(inputs[0]))
     return finding

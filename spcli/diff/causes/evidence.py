@@ -1,6 +1,7 @@
-"""The two sides' values, hypotheses about a fault, and the search for a fault's setting."""
+"""The two sides' values, and hypotheses about a fault."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -11,15 +12,13 @@ from typing_extensions import Self
 from spcli.data.precision import Precision
 from spcli.data.rows import Rows
 from spcli.data.tensor import Array, SparseTensor
-from spcli.diff.difference import INT8_NETWORK, ONE_LAYER, Difference, dot, finite_part, norm
+from spcli.diff.difference import INT8_NETWORK, ONE_LAYER, Difference, norm
 from spcli.diff.replay import Replay
 from spcli.diff.report import Causes
-from spcli.ops.layer import Node
+from spcli.diff.trials import OutOfWork, Trials
+from spcli.errors import SpcliError
 
-_FEW_LAYERS, _MOST_LAYERS = 4, 16
-_AFFORDABLE_WORK = 4e9  # Layers times sites times parameters. This takes a few seconds.
-_HALVINGS = 24
-_SMALLEST_SHARE = 1e-9  # Of the way from our value of a setting to the end of its range.
+_MOST_CLOSE = 2
 
 
 @dataclass(frozen=True)
@@ -91,12 +90,12 @@ class Evidence:
     def at_sites(self, tensor: SparseTensor | Rows) -> Array:
         """The tensor's values in the order of `coords`, with zeros where it has no site."""
         rows = Rows.of(tensor) if isinstance(tensor, SparseTensor) else tensor
-        if len(rows) == 0 or rows.channels != self.found.shape[1]:
-            return np.zeros_like(self.expected)
-        if np.array_equal(rows.coords, self.coords):
-            return rows.values
-        at = rows.find(self.coords)
-        return np.where(at[:, None] >= 0, rows.values[at], 0)
+        return rows.at(self.coords, self.found.shape[1])
+
+    @cached_property
+    def trials(self) -> Trials:
+        assert self.replay is not None
+        return Trials(self.replay, Rows(self.coords, self.expected), self.found)
 
     def swapped(self) -> Self:
         """The same evidence, with the other side under suspicion."""
@@ -111,96 +110,35 @@ class Evidence:
 class Hypothesis(NamedTuple):
     causes: Causes
     corrected: Evidence  # The two sides once the causes are corrected for.
+    layers: Sequence[str] = ()  # The layers at fault, if they are known.
+    overrides: Sequence[str] = ()  # What makes our config do the same, if anything does.
 
 
-def layer_groups(nodes: Sequence[Node], most_singly: int = _MOST_LAYERS) -> Iterator[list[Node]]:
-    """All the layers at once, and then, unless they are too many, each by itself."""
-    if nodes:
-        yield list(nodes)
-    if 1 < len(nodes) <= most_singly:
-        yield from ([node] for node in nodes)
+class Candidate(NamedTuple):
+    """Changed layers that may give the other side's values."""
+
+    causes: Causes
+    replay: Replay
+    layers: Sequence[str]
+    overrides: Sequence[str] = ()
 
 
-def affordable_layers(replay: Replay) -> int:
-    """How many layers can be tried singly for a fault that takes dozens of runs for each."""
-    sites = max(len(tensor) for tensor in replay.inputs.values())
-    work = sites * sum(values.size for values in replay.weights.values())
-    return int(np.clip(_AFFORDABLE_WORK // max(work, 1), _FEW_LAYERS, _MOST_LAYERS))
+def screened(evidence: Evidence, candidates: Iterable[Candidate]) -> Iterator[Hypothesis]:
+    """The candidates that are right on a patch, and then the few that come closest."""
+    trials, close = evidence.trials, []
 
+    def hypothesis(candidate: Candidate) -> Hypothesis:
+        return Hypothesis(candidate.causes, evidence.replayed(candidate.replay), *candidate[2:])
 
-def place_of(group: Sequence[Node], side: str) -> str:
-    """The subject of a sentence on what one side does in these layers."""
-    if len(group) == 1:
-        return f"In '{group[0].name}', {side}"
-    return f"From '{group[0].name}' to '{group[-1].name}', {side}"
-
-
-def change_under(evidence: Evidence, replay: Replay) -> Array:
-    """How these changed layers move the expected values."""
-    with np.errstate(all="ignore"):
-        return finite_part(evidence.at_sites(replay.run()) - evidence.finite_values[0])
-
-
-def likeness(evidence: Evidence, change: Array) -> float:
-    """The cosine between a change and the error that is to be explained."""
-    a, b = evidence.finite_values
-    return dot(b - a, change) / (norm(b - a) * norm(change) or 1.0)
-
-
-@dataclass(frozen=True)
-class Setting:
-    """A numeric setting of some layers, in which the other side may differ."""
-
-    nodes: list[Node]
-    replay_with: Callable[[float], Replay]
-    ours: float
-    probe: float  # Another value, to see what the setting does.
-    largest: float  # The smallest is zero.
-
-
-def fitted_values(
-    evidence: Evidence, replay: Replay, settings: Sequence[Setting]
-) -> Iterator[tuple[Setting, float]]:
-    """The best value of each setting that moves the result along the error, the closest first."""
-    a, b = evidence.finite_values
-    probed = []
-    for setting in settings:
-        change = change_under(evidence, setting.replay_with(setting.probe))
-        if norm(b - a - change) < 0.003 * norm(change):
-            yield setting, setting.probe
-        if abs(cosine := likeness(evidence, change)) > 0.2:
-            probed.append((cosine, setting))
-    probed.sort(key=lambda pair: -abs(pair[0]))
-    for cosine, setting in probed[: affordable_layers(replay)]:
-        upwards = (cosine > 0) == (setting.probe > setting.ours)
-        value = _bisect(evidence, setting, setting.largest if upwards else 0.0)
-        if value is not None:
-            yield setting, _shortest(evidence, setting, value)
-
-
-def _error_left(evidence: Evidence, setting: Setting, value: float) -> Array:
-    a, b = evidence.finite_values
-    return np.asarray(b - a - change_under(evidence, setting.replay_with(value)))
-
-
-def _bisect(evidence: Evidence, setting: Setting, end: float) -> float | None:
-    """The value that leaves nothing along the error's direction. None if it leaves much else."""
-    a, b = evidence.finite_values
-    error, near, far = b - a, _SMALLEST_SHARE, 1.0
-    for halving in range(_HALVINGS):
-        share = (near * far) ** 0.5  # The distance may be of any order of magnitude.
-        rest = _error_left(evidence, setting, setting.ours + share * (end - setting.ours))
-        if halving == _HALVINGS // 2 and norm(rest) > norm(error) / 2:
-            return None
-        near, far = (share, far) if dot(rest, error) > 0 else (near, share)
-    return float(setting.ours + far * (end - setting.ours))
-
-
-def _shortest(evidence: Evidence, setting: Setting, value: float) -> float:
-    """The value with the fewest digits that fits about as well, since people choose round ones."""
-    allowed = 1.5 * norm(_error_left(evidence, setting, value))
-    allowed += Precision.FP32.unit * norm(evidence.finite_values[0])
-    rounded = [float(f"{value:.{digits}g}") for digits in range(1, 7)]
-    candidates = dict.fromkeys([0.0, *rounded] if value < setting.ours / 100 else rounded)
-    fitting = (c for c in candidates if norm(_error_left(evidence, setting, c)) <= allowed)
-    return next(fitting, value)
+    with suppress(OutOfWork):
+        for candidate in candidates:
+            with suppress(SpcliError):  # A concat may refuse the changed layers' sites.
+                if trials.is_exact(rest := trials.error_left(candidate.replay), evidence.precision):
+                    yield hypothesis(candidate)
+                elif norm(rest) < norm(trials.error) / 4:
+                    close.append((norm(rest), candidate))
+    # A simpler candidate comes earlier, and wins unless a later one is clearly closer.
+    least = min((left for left, _ in close), default=0)
+    for candidate in [c for left, c in close if left <= 1.5 * least][:_MOST_CLOSE]:
+        with suppress(SpcliError):
+            yield hypothesis(candidate)

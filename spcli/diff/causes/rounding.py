@@ -7,17 +7,12 @@ from functools import partial
 import numpy as np
 
 from spcli.data.precision import Precision, round_to_int8
-from spcli.data.tensor import Array
-from spcli.diff.causes.evidence import (
-    Evidence,
-    Hypothesis,
-    affordable_layers,
-    layer_groups,
-    place_of,
-)
-from spcli.diff.difference import FP32_NOISE, Difference, finite_part, norm
-from spcli.diff.replay import Replay
+from spcli.data.tensor import Array, SparseTensor
+from spcli.diff.causes.evidence import Evidence, Hypothesis
+from spcli.diff.difference import FP32_NOISE, Difference, dot, finite_part, norm
+from spcli.diff.replay import Replay, layer_groups
 from spcli.diff.report import Causes
+from spcli.diff.variants import place_of
 from spcli.errors import option
 from spcli.ops.layer import Node
 
@@ -30,6 +25,7 @@ _FIXES = {
     Precision.BF16: "run and save it in float32",
     Precision.INT8: "run it in a floating-point type",
 }
+_MANY_VALUES = 1 << 16
 _MOST_STEPS = 255
 _FEWEST_STEPS = 16  # With fewer, the values are those of a smaller type.
 _FEWEST_LEVELS = 12  # Fewer could be evenly spaced by chance.
@@ -65,6 +61,8 @@ def low_precision(evidence: Evidence) -> Precision | None:
         is_stored = stored_as != Precision.FP32 and _holds(kind, found)
         slack = kind.half_spacing(found) if is_stored else np.zeros(1)
         for rerun in _rounded_runs(evidence, kind, is_stored):
+            if not is_stored and 100 * Difference(rerun, evidence.expected).l2 < difference.l2:
+                break  # Another way of rounding would not cost so much more.
             excess = np.maximum(Difference(rerun, evidence.found).error - slack, 0)
             usual = Difference(rerun, evidence.expected).max_abs + slack.max()
             # TF32 and fp16 differ only in tiny values, so a later type must do clearly better.
@@ -177,17 +175,24 @@ def int8_operands(evidence: Evidence, replay: Replay) -> Iterator[Hypothesis]:
     """Weights, inputs or both are quantized, each with its largest magnitude as 127."""
     if evidence.precision is Precision.INT8 or evidence.difference.relative_l2 > 0.25:
         return
-    for group in layer_groups(replay.segment.weighted, affordable_layers(replay)):
-        roundings = partial(round_to_int8, per_channel=True), round_to_int8
+    weighted, is_large = replay.segment.weighted, evidence.found.size > _MANY_VALUES
+    roundings = partial(round_to_int8, per_channel=True), round_to_int8
+
+    def with_rounded_inputs(variant: Replay, group: list[Node]) -> SparseTensor:
+        return variant.run_changing(lambda node, v: round_to_int8(v) if node in group else v)
+
+    if is_large:  # Any layer's rounding is a part of that of all, which is quicker to rule out.
+        a, b = evidence.finite_values
+        runs = (with_rounded_inputs(replay.with_matrices(weighted, r), weighted) for r in roundings)
+        changes = (finite_part(evidence.at_sites(run) - a) for run in runs)
+        if not any(dot(change, b - a) > 0.05 * norm(change) * norm(b - a) for change in changes):
+            return
+    for group in layer_groups(weighted, 4 if is_large else 16):
         variants = [replay, *(replay.with_matrices(group, rounding) for rounding in roundings)]
-
-        def on_entry(node: Node, values: Array, group: list[Node] = group) -> Array:
-            return round_to_int8(values) if node in group else values
-
-        subject = place_of(group, evidence.side)
-        causes = {"int8": f"{subject} multiplies in int8: {_advice(Precision.INT8)}"}
+        place = place_of([node.name for node in group])
+        causes = {"int8": f"{evidence.side} multiplies in int8 {place}: {_advice(Precision.INT8)}"}
         results = [variant.run() for variant in variants[1:]]
-        for result in (*results, *(variant.run_changing(on_entry) for variant in variants)):
+        for result in (*results, *(with_rounded_inputs(variant, group) for variant in variants)):
             corrected = replace(evidence, expected=evidence.at_sites(result), whole_run=None)
             yield Hypothesis(causes, corrected)
-            yield from (Hypothesis(causes, both) for _, both in int8_results(corrected))
+            yield from (Hypothesis(causes, both.corrected) for both in int8_results(corrected))

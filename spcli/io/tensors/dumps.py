@@ -32,6 +32,16 @@ _ROLES = {
 _Reader = Callable[[], Array]
 
 
+class RowCountError(SpcliError):
+    """A tensor's coordinates and features have different lengths, which a diff reports."""
+
+    def __init__(self, entry: "Entry", coords: Array, values: Array) -> None:
+        super().__init__(
+            f"{entry}: coords has {len(coords):,} rows, but features has {len(values):,}"
+        )
+        self.entry, self.coords, self.values = entry, coords, values
+
+
 @dataclass(frozen=True)
 class Entry:
     """One tensor of a dump: sparse rows, or a dense array."""
@@ -86,11 +96,9 @@ class Entry:
                     f"coords has shape {list(coords.shape)} and features {list(values.shape)}",
                     "They must be [N, 4] or [N, 3], and [N, channels].",
                 )
-            if len(coords) != len(values):
-                raise SpcliError(
-                    f"coords has {len(coords):,} rows, but features has {len(values):,}"
-                )
             stride = self._part("stride").ravel().tolist() if "stride" in self.parts else []
+        if len(coords) != len(values):
+            raise RowCountError(self, coords, values)
         return Rows(coords, values, tuple(stride) or None)
 
     def judged_sites(self) -> Array | None:

@@ -75,6 +75,29 @@ def test_spconv_agrees_on_one_thread_and_the_script_notices_nothing(cli):
 
 
 @needs_spconv
+def test_a_misread_setting_and_other_weights_are_explained_as_in_diff():
+    source = """
+    class Faulty(sp.SubMConv3d):
+        def forward(self, x):
+            inner = sp.SubMConv3d(3, 3, 3, dilation=1 if self.name == "dilated" else 2)
+            inner.load_state_dict(self.state_dict())
+            if self.name == "centre":
+                inner.weight.data[:, 1, 1, 1] *= 2
+            return super(Faulty, self).forward(x) and inner.forward(x)
+
+    names = "dilated", "centre"
+    net = torch.nn.ModuleDict({n: Faulty(3, 3, 3, dilation=2, name=n) for n in names})
+    for layer in net.values():
+        layer(x)
+    """
+    _, _, layers = shadow(PRELUDE + source, code=1)
+    assert layers["dilated"]["mends"] == [
+        "B uses dilation 1, where the config has dilation 2, in 'dilated'."
+    ]
+    assert "offset [1, 1, 1] 2 times as large in 'centre'" in layers["centre"]["mends"][0]
+
+
+@needs_spconv
 def test_each_planted_fault_is_named_at_its_own_layer():
     source = """
     class Faulty(sp.SubMConv3d):
