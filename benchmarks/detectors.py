@@ -66,7 +66,7 @@ def measure(preset: str, given: argparse.Namespace, targets: Targets) -> list[st
     flags += [f"--set={change}" for change in changes] + ([f"-w{weights}"] if weights else [])
     with tempfile.TemporaryDirectory() as folder:
         flags += [f"--threads={given.threads}", f"-o{folder}/boxes.json"]
-        cost = command_cost([SPCLI, "run", preset, given.scans / scan, *flags])
+        cost = command_cost([SPCLI, "run", preset, given.scans / scan, "--seed=0", *flags])
     targets.require(theirs >= LEAST_RATIO * ours, f"{preset} {LEAST_RATIO}x as fast")
     targets.require(cost.megabytes <= MOST_MEGABYTES, f"{preset} within {MOST_MEGABYTES} MB")
     times = (f"{seconds * 1e3:,.0f} ms" for seconds in (ours, every_map, theirs))

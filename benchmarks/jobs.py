@@ -94,7 +94,18 @@ def survey(scans: Path, scratch: Path, points: int, targets: Targets) -> None:
     for count in (points // 8, points // 4, points):
         write_survey(source, sweep, count)
         cost = command_cost(
-            [SPCLI, "run", "minkunet", source, *fit, "--max-memory", "2G", "-o", labelled]
+            [
+                SPCLI,
+                "run",
+                "minkunet",
+                source,
+                "--seed=0",
+                *fit,
+                "--max-memory",
+                "2G",
+                "-o",
+                labelled,
+            ]
         )
         with laspy.open(labelled) as written:
             targets.require(written.header.point_count == count, "every point written")

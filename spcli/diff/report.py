@@ -155,10 +155,12 @@ class DiffReport:
 
     @property
     def verdict(self) -> str:
+        """The worst of the tensors' verdicts."""
         return worst_verdict(tensor.verdict for tensor in self.tensors)
 
     @property
     def first_difference(self) -> str | None:
+        """The name of the first tensor that differs, if any does."""
         return next((tensor.name for tensor in self.tensors if tensor.differs), None)
 
     @property

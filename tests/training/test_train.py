@@ -253,11 +253,13 @@ def test_semantic_kittis_ids_train_the_classes_that_they_name(cli):
 
 
 def test_tuning_refuses_features_that_the_weights_never_saw(cli):
-    far = ("--steps", 1, "--set", "voxelize.features=['1', {field: z, expect: [100, 101]}]")
-    assert "far outside" in cli(*TRAIN, *far).err
-    tune = ("train", "model/model.yaml", "data", "--steps", 1, "-o", "tuned")
+    expected = "voxelize.features=['1', {field: z, expect: [0, 50]}]"
+    assert "far outside" not in cli(*TRAIN, "--steps", 1, "--set", expected).err
+    far = "--field", "z=z+1000"
+    tune = ("train", "model/model.yaml", "data", *far, "--steps", 1, "-o", "tuned")
     cli.refuses(*tune, says=["far outside", "--trust-input"])
     cli(*tune, "--trust-input")
+    cli("run", "tuned/model.yaml", "data", *far, "-o", "out")  # It has seen them now.
 
 
 def test_a_folder_of_the_first_format_runs_resumes_and_is_replaced(cli):
