@@ -23,7 +23,7 @@ from scan_files import SCANS
 
 MOST_BYTES = 55 << 20
 # The dependencies of spcli that the report's commands import. The rest read other file formats.
-NEEDED = "charset-normalizer filelock ml-dtypes msgspec psutil pyyaml rich safetensors typer"
+NEEDED = "chardet filelock ml-dtypes msgspec psutil pyyaml rich safetensors typer"
 TOOLS = ("pybind11", "pytest")
 PEERS = {"cuda": "spconv-cu126==2.3.8", "cpu": "spconv==2.3.8"}
 BESIDE_TORCH = ("numpy", "sympy", "mpmath")  # Large, and present wherever torch is.

@@ -24,7 +24,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 KIT, ARCHIVE, CONTENTS = ROOT / ".gpu-kit", "kit.tar.xz", "contents.json"
 TESTS = [f"backends/test_{name}.py" for name in ("cuda", "cuda_int8", "numerics", "row_layers")]
-TESTS += ["compat/spconv/test_on_cuda.py", "graph/test_promises.py", "ops"]
+TESTS += ["compat/spconv/test_on_cuda.py", "engine/test_promises.py", "ops"]
 KEPT_OUTPUT = 200_000  # Characters, from the end.
 
 

@@ -81,6 +81,10 @@ def test_a_null_list_is_nan_in_every_part():
     expected = [[1, 2]] * (COUNT - 1) + [[np.nan, np.nan]]
     np.testing.assert_array_equal(spcli.read_cloud("a.feather").fields["pair"], expected)
     pyarrow.parquet.write_table(pa.table(XYZ | {"pair": pairs}), "a.parquet")
+    try:
+        pyarrow.parquet.read_table("a.parquet")
+    except pa.ArrowInvalid:
+        pytest.skip("this pyarrow cannot read its own null list of a fixed size")
     assert_parts_hold("a.parquet", {"pair": expected})
 
 
