@@ -49,10 +49,16 @@ def command_cost(command: Sequence[object]) -> Cost:
 
 
 def command_costs(commands: Sequence[Sequence[object]], rounds: int) -> list[Cost]:
-    """The median wall time and the highest resident memory of each command, run in turns."""
+    """The median wall time and the highest resident memory of each command, run in turns.
+
+    A first round warms up, and is timed only if `rounds` is 0.
+    """
     costs = zip(*([command_cost(c) for c in commands] for _ in range(1 + rounds)), strict=True)
     return [
-        Cost(median(cost.seconds for cost in taken[1:]), max(cost.megabytes for cost in taken))
+        Cost(
+            median(cost.seconds for cost in taken[1:] or taken),
+            max(cost.megabytes for cost in taken),
+        )
         for taken in costs
     ]
 
