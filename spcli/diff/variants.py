@@ -114,6 +114,8 @@ def rewirings(segment: Segment) -> Iterator[Edit]:
     by_op = defaultdict(list)
     for node in segment.nodes:
         name, layer, op = node.name, node.layer, node.layer.op
+        if op == "rearrange":  # It computes nothing, so a skip could fit only int8's rounding.
+            continue
         by_op[op].append(node)
         for source in node.sources:
             is_join = len(node.sources) > 1

@@ -127,7 +127,7 @@ def test_torch_compile_works_around_the_layers(ts, network):
 @pytest.mark.slow
 def test_two_processes_train_as_one_does_on_both_samples():
     write_script("""
-        import torch, torchsparse
+        import os, torch, torchsparse
         import torch.distributed as distributed
         import torchsparse.nn as spnn
 
@@ -150,7 +150,8 @@ def test_two_processes_train_as_one_does_on_both_samples():
             distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
             expected = gradients([0, 1], lambda model: model)
             torch.testing.assert_close(gradients([rank], in_parallel), expected)
-            distributed.destroy_process_group()
+            distributed.barrier()
+            os._exit(0)  # The threads of gloo sometimes abort an interpreter that shuts down.
 
         if __name__ == "__main__":
             torch.multiprocessing.spawn(work, nprocs=2)
