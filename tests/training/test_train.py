@@ -264,7 +264,9 @@ def test_tuning_refuses_features_that_the_weights_never_saw(cli):
 
 def test_a_folder_of_the_first_format_runs_resumes_and_is_replaced(cli):
     """The release a68ff32 wrote it, and was stopped after two of four steps."""
-    shutil.copytree(Path(__file__).parents[1] / "fixtures/training1", ".", dirs_exist_ok=True)
+    shutil.copytree(
+        Path(__file__).parents[1] / "fixtures/training1_folder", ".", dirs_exist_ok=True
+    )
     before = model_files()
     cli("run", "model/model.yaml", "data.laz", "-o", "out.laz")
     options = ("--validate", "data.laz", "-o", "model", "--threads", 1, "--json")
@@ -283,3 +285,10 @@ def test_a_model_accepts_the_feature_values_that_it_was_trained_on(cli):
     cli(*TRAIN, "--steps", 1, "--set", f"voxelize.features={features}")
     assert cli("run", "model/model.yaml", "held.laz", "-o", "out.laz").err == ""
     cli.refuses("run", "model/model.yaml", "held.laz", "--field", "z=z+5000", says=["z/1000"])
+
+
+def test_a_stored_state_of_version_1_opens_whole():
+    history, arrays = read_state(Path(__file__).parents[1] / "fixtures/training1")[:2]
+    assert len(history.losses) == 4
+    assert [each["step"] for each in history.validations] == [1, 2, 3, 4]
+    assert arrays["moments/0/exp_avg"].shape == arrays["best/stem.weight"].shape == (8, 2, 3, 3, 3)
