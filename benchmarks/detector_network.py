@@ -94,7 +94,7 @@ class DetectorNetwork:
             kind = getattr(self._spconv, f"SparseConv{axes}d")
             module = kind(*sizes, geometry.stride, geometry.padding, bias=bias)
         # spconv reads a 1x1 kernel's memory as [in, out], whatever its shape says.
-        stored = weight.flatten(1).T if geometry.taps == 1 else weight.movedim(1, -1)
+        stored = weight.flatten(1).T if geometry.volume == 1 else weight.movedim(1, -1)
         module.load_state_dict(weights | {"weight": stored.reshape(module.weight.shape)})
         trained: Layer = module.train()  # In eval() the CPU build refuses a bias.
         return trained

@@ -40,7 +40,7 @@ def _convolution(spconv: Any, node: Node, weights: dict[str, torch.Tensor]) -> C
                 *sizes, geometry.stride, geometry.padding, bias=bias, indice_key=node.name
             )
     # spconv reads a 1x1x1 kernel's memory as [in, out], whatever its shape says.
-    stored = weight.flatten(1).T if geometry.taps == 1 else weight.movedim(1, -1)
+    stored = weight.flatten(1).T if geometry.volume == 1 else weight.movedim(1, -1)
     module.to(weight).load_state_dict(weights | {"weight": stored.reshape(module.weight.shape)})
     # In eval() the CPU build refuses a bias.
     trained: Callable[..., Any] = module.train(not weight.is_cuda)

@@ -29,7 +29,7 @@ struct Geometry {
   std::array<Window, kAxes> windows;
   bool transposed = false;  // The input is the coarse side.
 
-  SPCLI_ANYWHERE int64_t taps() const {
+  SPCLI_ANYWHERE int64_t volume() const {
     return windows[0].kernel * windows[1].kernel * windows[2].kernel;
   }
 

@@ -61,7 +61,7 @@ bool is_centred(const Geometry& geometry) {
 }
 
 KernelMap build_submanifold_map(Device& device, const Sites& sites, const Geometry& geometry) {
-  const int64_t centre = geometry.taps() / 2;
+  const int64_t centre = geometry.volume() / 2;
   const KernelMap half = search_pairs(device, sites, sites, geometry, centre + 1);
   const Reverser reverser(half);
   const auto write = [&](int64_t tile, int64_t rows, MapWriter& writer, int) {
@@ -82,7 +82,7 @@ KernelMap build_submanifold_map(Device& device, const Sites& sites, const Geomet
       writer.close_tap(count);
     }
   };
-  return write_map(device, sites.size(), sites.size(), geometry.taps(), write);
+  return write_map(device, sites.size(), sites.size(), geometry.volume(), write);
 }
 
 }  // namespace

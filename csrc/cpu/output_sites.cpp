@@ -122,7 +122,7 @@ Sites output_sites(Device& device, const Sites& input, const Geometry& geometry,
   std::vector<std::vector<Key>> parts(cuts.size() - 1);
   std::vector<std::optional<KeySet>> slabs(device.threads.size());
   std::atomic<int64_t> found{0};
-  const int64_t most_insertions = input.size() * geometry.taps();
+  const int64_t most_insertions = input.size() * geometry.volume();
   const int64_t rows_between_checks =
       1 + (1 << 18) / (geometry.windows[1].kernel * geometry.windows[2].kernel);
   device.threads.run(parts.size(), [&](int64_t task, int worker) {

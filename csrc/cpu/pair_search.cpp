@@ -199,12 +199,12 @@ KernelMap search_pairs(Device& device, const Sites& input, const Sites& output,
                        const Geometry& geometry, int64_t first_tap) {
   std::vector<std::unique_ptr<TileSearch>> searches(device.threads.size());
   const auto write = [&](int64_t tile, int64_t rows, MapWriter& writer, int worker) {
-    if (first_tap == geometry.taps()) return;
+    if (first_tap == geometry.volume()) return;
     auto& search = searches[worker];
     if (!search) search = std::make_unique<TileSearch>(input, output, geometry);
     search->write_tile(tile * kTileRows, rows, first_tap, writer);
   };
-  return write_map(device, input.size(), output.size(), geometry.taps() - first_tap, write);
+  return write_map(device, input.size(), output.size(), geometry.volume() - first_tap, write);
 }
 
 }  // namespace spcli::cpu

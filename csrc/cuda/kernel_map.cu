@@ -22,7 +22,7 @@ bool is_symmetric(const Sites& input, const Sites& output, const Geometry& geome
 template <class Fill>
 KernelMap make_map(Device& device, int64_t input_rows, int64_t rows, const Geometry& geometry,
                    const Fill& fill) {
-  const int taps = geometry.taps();
+  const int taps = geometry.volume();
   KernelMap map{input_rows, {nullptr, nullptr, nullptr, rows, taps, 0}, geometry, {}};
   if (rows == 0) return map;
   while ((taps - 1) >> map.view.taps_per_bit_log2 >= kMaskBits) ++map.view.taps_per_bit_log2;
@@ -43,7 +43,7 @@ void search(Device& device, const Sites& input, const Sites& output, const Geome
   const AxisLookup x(geometry, 0), y(geometry, 1), z(geometry, 2);
   const KeyLayout from = output.layout, to = input.layout;
   const Key *outputs = output.keys.data(), *inputs = input.keys.data();
-  const int taps = geometry.taps(), depth = z.window.kernel, across = y.window.kernel;
+  const int taps = geometry.volume(), depth = z.window.kernel, across = y.window.kernel;
   const bool symmetric = is_symmetric(input, output, geometry);
   const int searched = symmetric ? (taps + 1) / 2 : taps;
   for_each(device, rows * divide_up(searched, depth), [=] __device__(int64_t i) {

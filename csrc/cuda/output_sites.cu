@@ -74,12 +74,12 @@ Sites output_sites(Device& device, const Sites& input, const Geometry& geometry,
                     input.size(),
                     input.size() / 32 + 1};
   check_site_count(reach.candidates());
-  if (geometry.taps() * input.size() > kMostTapsPerChoice * reach.candidates()) {
+  if (geometry.volume() * input.size() > kMostTapsPerChoice * reach.candidates()) {
     const Sites sites = sort_candidates(device, reach, input.axes);
     check_site_limit(sites.size(), limit);
     return sites;
   }
-  const int taps = geometry.taps();
+  const int taps = geometry.volume();
   const int64_t words = taps * reach.words;
   const Buffer<uint32_t> scratch = zeros<uint32_t>(device, 2 * words + 1);
   uint32_t *claims = scratch.data(), *counts = claims + words;

@@ -75,7 +75,8 @@ class Link:
         """Whether `up` is `down` with its kernel offsets reversed, and so need not be built."""
         geometry = self.geometry
         centred = geometry.reach == tuple(2 * padding for padding in geometry.padding)
-        return self.fine is self.coarse and centred and max(geometry.stride) == 1
+        is_box = geometry.offsets is None
+        return self.fine is self.coarse and is_box and centred and max(geometry.stride) == 1
 
 
 @dataclass(slots=True)

@@ -1,6 +1,7 @@
 """How a layer's fine sites relate to its coarse ones, and what is known of a tensor beforehand."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from typing_extensions import Self
@@ -27,14 +28,43 @@ class Geometry:
     padding: Shape
     dilation: Shape
     transposed: bool = False  # The input is the coarse side.
+    # The cells j of the box `kernel` that are used, in the weight's order. None uses them all.
+    offsets: tuple[Shape, ...] | None = None
 
     @classmethod
     def pointwise(cls, axes: int) -> Self:
         return cls((1,) * axes, (1,) * axes, (0,) * axes, (1,) * axes)
 
+    @classmethod
+    def of_offsets(
+        cls,
+        offsets: Sequence[Sequence[int]],
+        stride: Shape,
+        dilation: Shape,
+        transposed: bool = False,
+    ) -> Self:
+        """From signed offsets, through each of which fine = coarse * stride + offset * dilation."""
+        lows = [min(values) for values in zip(*offsets, strict=True)]
+        cells = tuple(tuple(j - low for j, low in zip(each, lows, strict=True)) for each in offsets)
+        kernel = tuple(max(values) + 1 for values in zip(*cells, strict=True))
+        padding = tuple(-low * step for low, step in zip(lows, dilation, strict=True))
+        return cls(kernel, stride, padding, dilation, transposed, cells)
+
     @property
-    def taps(self) -> int:
-        return math.prod(self.kernel)
+    def weight_shape(self) -> Shape:
+        """The axes of a weight that follow its channels."""
+        return self.kernel if self.offsets is None else (len(self.offsets),)
+
+    @property
+    def volume(self) -> int:
+        """The number of kernel offsets."""
+        return math.prod(self.weight_shape)
+
+    def only(self, offset: Shape) -> "Geometry":
+        """The geometry of one cell of the kernel."""
+        per_axis = zip(self.padding, offset, self.dilation, strict=True)
+        padding, ones = tuple(p - j * d for p, j, d in per_axis), (1,) * len(offset)
+        return Geometry(ones, self.stride, padding, ones, self.transposed)
 
     @property
     def reach(self) -> Shape:

@@ -152,7 +152,7 @@ def refuse_library_quirks(config: Config, graph: Graph, reading: Reading) -> Non
             continue
         key, is_spconv1 = reading.keys[f"{node.name}.weight"], layout is conventions.SPCONV1
         dilated = geometry.reach != tuple(size - 1 for size in geometry.kernel)
-        if is_spconv1 and node.layer.op == "subm_conv" and (dilated or geometry.taps % 2 == 0):
+        if is_spconv1 and node.layer.op == "subm_conv" and (dilated or geometry.volume % 2 == 0):
             raise SpcliError(
                 f"'{key}' is a dilated or even submanifold kernel, for which spconv 1.x and "
                 "mmcv compute no convolution that spcli can match",
@@ -160,7 +160,7 @@ def refuse_library_quirks(config: Config, graph: Graph, reading: Reading) -> Non
             )
         if layout is conventions.TORCHSPARSE and dilated:
             library, ignored = "TorchSparse", "dilation"
-        elif is_spconv1 and geometry.taps == 1 and max(geometry.stride) > 1:
+        elif is_spconv1 and geometry.volume == 1 and max(geometry.stride) > 1:
             library, ignored = "spconv 1.x", "stride"
         else:
             continue

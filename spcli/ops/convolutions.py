@@ -82,7 +82,7 @@ class Weighted(Windowed, frozen=True, kw_only=True):
 
 def _seeded_limit(source: TensorSpec, geometry: Geometry) -> float:
     """He's scaling, for a window with a third of its neighbours present, as on a surface."""
-    window = geometry.taps
+    window = geometry.volume
     if geometry.transposed:
         window = max(1, window // math.prod(geometry.stride))
     present = window if source.dense else 1 + (window - 1) / 3

@@ -45,7 +45,7 @@ class Pool(Windowed, frozen=True, kw_only=True):
 
     def error_bound(self, node: Node) -> Summed:
         assert node.geometry is not None
-        volume = node.geometry.taps
+        volume = node.geometry.volume
         if self.reduce == "max":
             return Summed(0, gradient_terms=volume, selects=True)
         return Summed(volume + 1, gradient_terms=volume)

@@ -46,14 +46,14 @@ class Windowed(Layer, frozen=True, kw_only=True):
             return source
         per_axis = zip(rule.kernel, rule.reach, rule.stride, strict=True)
         windows = math.prod(min(kernel, reach // step + 1) for kernel, reach, step in per_axis)
-        count = source.count * (rule.taps if rule.transposed else windows)
+        count = source.count * (rule.volume if rule.transposed else windows)
         if node.output.shape is not None:
             cells = source.samples * math.prod(node.output.shape)
             count = cells if node.output.dense else min(count, cells)
         return SiteBound(count, source.samples)
 
     def working_bytes(self, node: Node, inputs: Sequence[int], sites: int) -> int:
-        volume = node.geometry.taps if node.geometry else 1
+        volume = node.geometry.volume if node.geometry else 1
         return KEY_BYTES * sites + PAIR_BYTES * volume * min(sites, inputs[0])
 
     def reach(self, node: Node, box: Box) -> Sequence[Box] | None:
@@ -97,9 +97,9 @@ def window_of(layer: Layer, axes: int, padding: Shape | None = None) -> Geometry
         padding or per_axis(layer, "padding", axes),
         per_axis(layer, "dilation", axes),
     )
-    if geometry.taps > MAX_KERNEL_VOLUME:
+    if geometry.volume > MAX_KERNEL_VOLUME:
         raise SpcliError(
-            f"the kernel has {geometry.taps:,} offsets, over the limit of {MAX_KERNEL_VOLUME:,}"
+            f"the kernel has {geometry.volume:,} offsets, over the limit of {MAX_KERNEL_VOLUME:,}"
         )
     return geometry
 

@@ -58,7 +58,7 @@ void check_output_sites(const Sites& input, const Sites& output, const Geometry&
                         const std::optional<Extent>& shape) {
   std::set<Site> expected;
   for (const auto& [site, row] : rows_of(input)) {
-    for (int64_t tap = 0; tap < geometry.taps(); ++tap) {
+    for (int64_t tap = 0; tap < geometry.volume(); ++tap) {
       auto reached = across(geometry, site, tap, geometry.transposed);
       for (int axis = 0; reached && shape && axis < kAxes; ++axis) {
         if ((*reached)[1 + axis] < 0 || (*reached)[1 + axis] >= (*shape)[axis]) reached.reset();
@@ -103,7 +103,7 @@ void test_windowed_layers(int seed, const std::vector<const Kernels*>& kernel_se
   check_output_sites(input, made, geometry, shape);
   const Sites& output = submanifold ? input : made;
 
-  const int64_t in = random.between(1, many_sites ? 3 : 75), taps = geometry.taps();
+  const int64_t in = random.between(1, many_sites ? 3 : 75), taps = geometry.volume();
   const int64_t out = random.between(1, many_sites ? 20 : 130);
   std::vector<float> features = random.values(input.size() * in);
   if (random.coin()) {

@@ -318,8 +318,8 @@ def _irregular_subm_conv(
     if shape not in rows.derived:
         rows.derived[shape] = _findable_rows(rows, shape)
     places, found = rows.derived[shape]
-    centre = geometry.taps // 2
-    offset = torch.arange(geometry.taps, device=weight.device).view(weight.shape[2:])
+    centre = geometry.volume // 2
+    offset = torch.arange(geometry.volume, device=weight.device).view(weight.shape[2:])
     before, after = weight * (offset < centre), weight * (offset > centre)
     values = features.float()
     to_found = convolve(rows.sort(values, "sum"), rows.sites, places.sites, geometry, before)

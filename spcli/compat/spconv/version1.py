@@ -46,7 +46,7 @@ class _Version1(SparseConvolution):
         if shared is None or shared.geometry == window:
             return window, weight
         first = shared.geometry
-        if not shared.is_subm or first.taps > window.taps:
+        if not shared.is_subm or first.volume > window.volume:
             raise UnsupportedError(
                 f"a kernel of {sizes(self.kernel_size)} cannot use the map of {self.indice_key!r}",
                 "Give this layer an indice_key of its own.",
@@ -56,7 +56,7 @@ class _Version1(SparseConvolution):
             f"a kernel of {sizes(self.kernel_size)} shares the indice_key {self.indice_key!r} with "
             f"one of {sizes(shared.ksize)}. As in spconv 1, it reads the first one's neighbours",
         )
-        return first, torch.unflatten(weight.flatten(0, -3)[: first.taps], 0, shared.ksize)
+        return first, torch.unflatten(weight.flatten(0, -3)[: first.volume], 0, shared.ksize)
 
 
 class _Regular(_Version1, Regular):
