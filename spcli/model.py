@@ -93,6 +93,16 @@ class Network:
             )
 
     @property
+    def fits(self) -> bool:
+        """Whether the weights have the keys and the shapes that the config needs."""
+        from spcli.interop.checkpoint import best_readings
+
+        if self.stored is None:
+            return True
+        graph = build_graph(self.config, self.stated_input())
+        return not best_readings(graph, self.stored, self.config.checkpoint)[0].faults
+
+    @property
     def has_ranges(self) -> bool:
         stored = self.stored
         return stored is not None and not stored.is_torch and any(map(is_range, stored.arrays))

@@ -4,31 +4,26 @@ import hashlib
 import math
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import TypedDict
 
-import msgspec
 import numpy as np
 
 from spcli.backends.protocol import Device
-from spcli.config.extends import presets
-from spcli.engine.binding import build_graph
-from spcli.engine.ranges import without_ranges
-from spcli.engine.weights import Weights, weights_hash
+from spcli.engine.weights import weights_hash
 from spcli.errors import SpcliError, listing, option, warn
 from spcli.evaluate.confusion import Confusion
 from spcli.inputs.reader import CloudReader
 from spcli.inputs.sources import Source, Sources
-from spcli.interop.checkpoint import best_readings
-from spcli.interop.configs import load_config
 from spcli.io.files import resolved
 from spcli.jobs.loop import FileReport, FileTask, run_files
 from spcli.model import Network
 from spcli.progress import progress
 from spcli.training.crops import CropSampler, ValidationPieces
 from spcli.training.folder import CONFIG, CURVES, History, TrainingFolder, Validation, open_folder
+from spcli.training.start import Start
 from spcli.training.store import Store, StoredCloud, check_labels
 from spcli.training.trainer import Trainer
 
@@ -71,20 +66,21 @@ class TrainingReport(TypedDict):
 
 
 def train(
-    network: Network, data: TrainingData, target: Path, device: Device, force: bool = False
+    network: Network, start: Start, data: TrainingData, target: Path, device: Device, force: bool
 ) -> TrainingReport:
     """Train a network, or resume the same training.
 
     Args:
-        network: The config, with the weights to start from, if any, and the seed.
+        network: The config and the seed.
+        start: The trained weights to start from, if any.
         data: The labelled clouds.
         target: The folder for the model and for the state from which it resumes.
         device: Where to train.
         force: Start again, and replace the folder's model once the new one is finished.
     """
-    config, start = network.config, _starting_weights(network)
+    config = network.config
     assert config.classes is not None and config.grid is not None
-    names, strict = config.classes.names, bool(start) and not data.trust_input
+    names, strict = config.classes.names, bool(start.weights) and not data.trust_input
     arguments = [data.reader.sources([argument]).items for argument in data.training]
     arguments.append(data.reader.sources(data.validation).items if data.validation else [])
     _warn_of_leaks(list(chain(*arguments[:-1])), arguments[-1])
@@ -99,7 +95,7 @@ def train(
 
         # Folders hold this hash, so the text must stay the same for the same training.
         settings = network.seed, [len(g) for g in groups], config.resolved(), config.training
-        text = f"{settings}{weights_hash(start)}{store.digest.hexdigest()}"
+        text = f"{settings}{weights_hash(start.weights)}{store.digest.hexdigest()}"
         state = folder.resume(hashlib.sha256(text.encode()).hexdigest(), force)
         history, resumed_at = folder.history, len(folder.history.losses)
 
@@ -206,53 +202,3 @@ def _validate(trainer: Trainer, validation: ValidationPieces, history: History) 
     if history.best is entry:
         trainer.best = trainer.weights()
     return confusion.mean_iou
-
-
-def network_to_train(
-    config: str, start: str | None, seed: int, overrides: Sequence[str]
-) -> Network:
-    """Load a config that can be trained.
-
-    Args:
-        config: A preset or a file, with classes.
-        start: A weights file, or a preset or config that names one. None takes the config's own.
-        seed: For the weights that `start` lacks, and for the crops.
-        overrides: Changes to the config, as `--set` takes them.
-    """
-    weights = None if start is None else Path(start)
-    if start is not None and (start in presets() or start.endswith((".yaml", ".yml"))):
-        weights = load_config(start).weights
-        if weights is None:
-            raise SpcliError(f"{option('weights', start)}: that config has no trained weights")
-    network = Network.load(config, weights, seed, overrides)
-    if network.config.classes is None:
-        raise SpcliError(
-            f"{config} has no 'classes', so there is nothing to train",
-            "Add them, such as classes: {names: [ground, other], truth: [[2], [1, 6]]}.",
-        )
-    network.config.grid_for("the training data")
-    return network
-
-
-def _starting_weights(network: Network) -> Weights:
-    """The network's trained weights, without the last layer's if they are for other classes."""
-    config, stored, spec = network.config, network.stored, network.stated_input()
-    if stored is None:
-        return {}
-    assert config.classes is not None
-    graph = build_graph(config, spec)
-    reading = best_readings(graph, stored, config.checkpoint)[0]
-    head = graph.nodes.get(config.results[config.classes.source])
-    while head is not None and not head.is_weighted:
-        head = graph.nodes.get(head.sources[0])
-    # Any size in a weight that does not fit may be the checkpoint's count of classes.
-    for count in sorted({size for *_, found in reading.misshapen for size in found}):
-        if head is None:
-            break
-        resized = msgspec.structs.replace(head.layer, out=count)
-        layers = tuple(resized if layer is head.layer else layer for layer in config.layers)
-        theirs = replace(config, layers=layers)
-        if not best_readings(build_graph(theirs, spec), stored, config.checkpoint)[0].faults:
-            weights, shapes = replace(network, config=theirs).bind(spec).weights, graph.parameters
-            return {key: weights[key] for key in shapes if weights[key].shape == shapes[key]}
-    return without_ranges(network.bind(spec).weights)  # This names what does not fit.

@@ -17,6 +17,7 @@ from spcli.model import Network
 from spcli.nn.tensor import sites_of
 from spcli.outputs.labels import rows_of_points
 from spcli.training.crops import Crop
+from spcli.training.start import Start
 
 _WARM_UP = 0.06  # Of the steps.
 _TUNING_RATE = 0.15  # Of the rate, for weights that are trained already.
@@ -42,7 +43,7 @@ class Trainer:
     def __init__(
         self,
         network: Network,
-        start: Weights,
+        start: Start,
         sets: Sequence[tuple[int, ...]],
         points: Array,
         device: Device,
@@ -53,15 +54,16 @@ class Trainer:
         module = nn.Network(config.source, seed=network.seed, overrides=overrides)
         self._module, self._settings, self._sets = module.to(self._device), config.training, sets
         self._scores, self.classes = config.classes.source, len(config.classes.names)
-        self.starts_trained = all(key in start for key, _ in module.named_parameters())
+        self.starts_trained = bool(start.known_classes)
         last = next(la for la in config.layers if la.name == config.results[self._scores])
         self._gives_probabilities = last.gives_probabilities
-        module.load_state_dict({key: torch.tensor(v) for key, v in start.items()}, strict=False)
+        module.load_state_dict({k: torch.tensor(v) for k, v in start.weights.items()}, strict=False)
         # Trained norms keep their statistics, which a few files would spoil.
-        self._learns_statistics = not start
+        self._learns_statistics = not start.weights
         self.best: Weights = {}  # The weights that scored best, if there has been a validation.
+        trained = start.weights.keys() - start.grown
         shares = [
-            (weight, _TUNING_RATE if key in start else 1)
+            (weight, _TUNING_RATE if key in trained else 1)
             for key, weight in module.named_parameters()
         ]
         self._optimizer = Optimizer(shares, self._settings.decay)

@@ -91,11 +91,27 @@ def test_it_starts_from_weights_for_other_classes(cli):
     three = {"names": ["a", "b", "c"], "truth": [[2], [6], [9]]}
     layers = [*LAYERS[:-1], LAYERS[-1] | {"out": 3}, {"op": "softmax"}]
     more = ("train", configure(layers, three, "three.yaml"), "data", "--steps", 2, "-o", "three")
-    cli(*more, "-w", "model/model.safetensors")
+    cli(*more, "-w", shutil.copy("model/model.safetensors", "bare.safetensors"))
     before, after = (load_file(f"{name}/model.safetensors") for name in ("model", "three"))
     assert after["scores.weight"].shape == (3, 8)
     assert 0 < np.abs(after["stem.weight"] - before["stem.weight"]).max() < 0.01
     np.testing.assert_array_equal(after["norm.running_var"], before["norm.running_var"])
+
+
+@pytest.mark.parametrize("start", ["model/model.safetensors", "model/model.yaml"])
+def test_a_network_with_more_classes_features_and_channels_starts_with_the_same_scores(cli, start):
+    cli(*TRAIN, "--steps", 2, "--set", "voxelize.features=[1, z % 1]")
+    classes = {"names": ["water", "wall", "floor"], "asprs": [9, 6, 8]}
+    layers = [LAYERS[0] | {"out": 11}, *LAYERS[1:-1], LAYERS[-1] | {"out": 3}]
+    changes = "--set", "voxelize.features=[z % 1, x % 1, 1]", "--set", "training.rate=1e-12"
+    more = configure(layers, classes, "more.yaml")
+    cli("train", more, "data/a.laz", "--steps", 1, "-w", start, *changes, "-o", "more")
+    cloud = spcli.read_cloud("held.laz")
+    before, after = (
+        model.run(model.voxelize(cloud).tensor)["scores"].features
+        for model in map(spcli.Model.load, ("model/model.yaml", "more/model.yaml"))
+    )
+    np.testing.assert_allclose(after, np.c_[before.mean(axis=1), before[:, ::-1]], atol=1e-5)
 
 
 def test_a_code_that_two_classes_list_teaches_neither_against_the_other(cli):

@@ -77,13 +77,14 @@ def train(
     """
     from spcli.backends.devices import open_device
     from spcli.training import loop
+    from spcli.training.start import load_start
 
     changes = [*(overrides or ()), *([f"training.steps={steps}"] if steps else [])]
-    network = loop.network_to_train(config, start, seed, changes)
+    network, trained = load_start(config, start, seed, changes)
     labelled = loop.TrainingData(
         data, validate or (), clouds.reader(), label_field, ignore or (), trust_input
     )
-    report = loop.train(network, labelled, target, open_device(device, threads), force)
+    report = loop.train(network, trained, labelled, target, open_device(device, threads), force)
     (output.print_json if as_json else _print_summary)(report)
 
 

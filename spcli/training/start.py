@@ -1,0 +1,148 @@
+"""The trained model from which tuning starts, carried over to the network that is trained."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from spcli.config.config import Config
+from spcli.config.extends import presets
+from spcli.config.schema import Classes
+from spcli.engine.binding import Graph, build_graph
+from spcli.engine.ranges import without_ranges
+from spcli.engine.weights import Weights, seeded_weights
+from spcli.errors import SpcliError, option
+from spcli.interop.checkpoint import best_readings
+from spcli.interop.configs import load_config
+from spcli.model import Network
+from spcli.ops.layer import INPUT, Node
+
+
+@dataclass(frozen=True)
+class Start:
+    """The weights that a training starts from. Without any, it starts from the seed."""
+
+    weights: Weights = field(default_factory=dict)
+    grown: frozenset[str] = frozenset()  # The weights that have entries for something new.
+    known_classes: tuple[int, ...] = ()  # The classes that the weights can score already.
+
+
+def load_start(
+    config: str, start: str | None, seed: int, overrides: Sequence[str]
+) -> tuple[Network, Start]:
+    """Load a config that can be trained, and the weights to start from.
+
+    Args:
+        config: A preset or a file, with classes.
+        start: A weights file, or a preset or config that names one. None takes the config's own.
+        seed: For the weights that `start` lacks, and for the crops.
+        overrides: Changes to the config, as `--set` takes them.
+    """
+    weights, trained = None if start is None else Path(start), None
+    if start is not None and (start in presets() or start.endswith((".yaml", ".yml"))):
+        trained = load_config(start)
+        if (weights := trained.weights) is None:
+            raise SpcliError(f"{option('weights', start)}: that config has no trained weights")
+    network = Network.load(config, weights, seed, overrides)
+    if network.config.classes is None:
+        raise SpcliError(
+            f"{config} has no 'classes', so there is nothing to train",
+            "Add them, such as classes: {names: [ground, other], truth: [[2], [1, 6]]}.",
+        )
+    network.config.grid_for("the training data")
+    if network.stored is None:
+        return network, Start()
+    for theirs in (trained, _config_beside(Path(network.stored.source))):
+        if theirs and (carried := _carried_over(replace(network, config=theirs), network)):
+            return network, carried
+    return network, _by_shape(network)
+
+
+def _config_beside(weights: Path) -> Config | None:
+    """The config that these weights were trained with, as in a training's folder or a preset."""
+    with suppress(SpcliError):
+        config = load_config(weights.with_suffix(".yaml"))
+        if config.weights is not None and config.weights.resolve() == weights.resolve():
+            return config
+    return None
+
+
+def _carried_over(trained: Network, network: Network) -> Start | None:
+    """Weights with which `network` answers as `trained` does, if it is the same network or larger.
+
+    Classes and input features are matched by name. New features and new channels get zero weight.
+    A new class gets the mean of the others' scores, which never wins until it is trained.
+    """
+    theirs, ours = trained.config, network.config
+    if not (theirs.classes and theirs.grid and ours.classes and ours.grid and trained.fits):
+        return None
+    graph = build_graph(ours, network.stated_input())
+    head, seeded = _scoring_layer(ours, graph), seeded_weights(graph, network.seed)
+    classes = _matches(_class_keys(ours.classes), _class_keys(theirs.classes))
+    features = _matches(*([(each,) for each in config.grid.features] for config in (ours, theirs)))
+    weights, grown = {}, set()
+    for key, old in without_ranges(trained.bind(trained.stated_input()).weights).items():
+        if key not in seeded:
+            return None
+        node, values = graph.nodes[key.rpartition(".")[0]], old
+        if node is head:
+            values = np.concatenate([values, values.mean(axis=0, keepdims=True)])[classes]
+        if node.sources == (INPUT,) and values.ndim > 1:
+            values = np.concatenate([values, np.zeros_like(values[:, :1])], axis=1)[:, features]
+        new = weights[key] = seeded[key]
+        if values.shape[2:] != new.shape[2:] or np.greater(values.shape, new.shape).any():
+            return None
+        new[: len(values)] = 0
+        new[tuple(map(slice, values.shape))] = values
+        if new.shape != old.shape:
+            grown.add(key)
+    known = tuple(index for index, match in enumerate(classes) if match >= 0)
+    return Start(weights, frozenset(grown), known if weights.keys() == seeded.keys() else ())
+
+
+def _class_keys(classes: Classes) -> list[tuple[object, ...]]:
+    return list(zip(classes.names, classes.asprs or classes.names, strict=True))
+
+
+def _matches(ours: Sequence[tuple[object, ...]], theirs: Sequence[tuple[object, ...]]) -> list[int]:
+    """For each of our entries, the index of the same one among theirs, or -1.
+
+    An entry has keys, the surest first. In lists of one length, what is left over was renamed.
+    """
+    found: dict[int, int] = {}
+    for level in range(len(ours[0])):
+        for index, keys in enumerate(ours):
+            same = (i for i, other in enumerate(theirs) if other[level] == keys[level])
+            if (match := next((i for i in same if i not in found.values()), None)) is not None:
+                found.setdefault(index, match)
+    renamed = {*range(len(theirs))} - {*found.values()} if len(ours) == len(theirs) else ()
+    return [found.get(index, index if index in renamed else -1) for index in range(len(ours))]
+
+
+def _scoring_layer(config: Config, graph: Graph) -> Node | None:
+    assert config.classes is not None
+    head = graph.nodes.get(config.results[config.classes.source])
+    while head is not None and not head.is_weighted:
+        head = graph.nodes.get(head.sources[0])
+    return head
+
+
+def _by_shape(network: Network) -> Start:
+    """Weights without their config. If they are for other classes, the last layer starts anew."""
+    config, stored, spec = network.config, network.stored, network.stated_input()
+    assert stored is not None and config.classes is not None
+    graph = build_graph(config, spec)
+    misshapen = best_readings(graph, stored, config.checkpoint)[0].misshapen
+    if head := _scoring_layer(config, graph):
+        # Any size in a weight that does not fit may be the checkpoint's count of classes.
+        for count in sorted({size for *_, found in misshapen for size in found}):
+            resized = msgspec.structs.replace(head.layer, out=count)
+            layers = tuple(resized if layer is head.layer else layer for layer in config.layers)
+            if (theirs := replace(network, config=replace(config, layers=layers))).fits:
+                weights, shapes = theirs.bind(spec).weights, graph.parameters
+                return Start({k: weights[k] for k in shapes if weights[k].shape == shapes[k]})
+    weights = without_ranges(network.bind(spec).weights)  # This names what does not fit.
+    return Start(weights, known_classes=tuple(range(len(config.classes.names))))
