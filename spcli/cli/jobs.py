@@ -73,6 +73,8 @@ def print_results(file: "RunReport") -> None:
         rows = [(c["name"], c["points"], f"{c['points'] / total:.1%}") for c in classes]
         output.say()
         output.print_table(("predicted class", "points>", "share>"), rows)
+        if "mean_confidence" in file:
+            output.say(f"The mean confidence is {file['mean_confidence']:.3f}.")
         if (others := file["points"] - sum(each["points"] for each in classes)) > 0:
             output.say(f"The model gave no class to the other {others:,} points.")
     if boxes := sorted(file.get("detections", ()), key=lambda box: -box["score"]):
@@ -98,6 +100,7 @@ def print_written(kind: "OutputKind", file: "RunReport") -> None:
 
 def print_summary(files: Sequence["RunReport"], started: float) -> None:
     """A long job lists only the files that failed or were empty."""
+    from spcli.jobs.facts import to_review
     from spcli.jobs.loop import label, status
 
     shown = files if len(files) <= _MOST_ROWS else [f for f in files if f["status"] != "ok"]
@@ -121,3 +124,10 @@ def print_summary(files: Sequence["RunReport"], started: float) -> None:
         output.say(f"In {output.counted(count, 'output')}: {loss}")
     if tally["skipped"]:
         output.say("Skipped files were done before, in the same way. --force redoes them.")
+    if doubtful := to_review(files):
+        output.say("", "Most worth a review, since the model is least sure of them:")
+        ranked = [
+            (file["output"] or label(file), file["points"], f"{file['mean_confidence']:.3f}")
+            for file in doubtful
+        ]
+        output.print_table(("file", "points>", "mean confidence>"), ranked)

@@ -14,6 +14,8 @@ from spcli.jobs.loop import FileReport
 from spcli.model import CompiledModel
 from spcli.outputs.kind import ClassTally, RunResult
 
+_MOST_TO_REVIEW = 5
+
 
 class ModelFacts(TypedDict):
     device: str
@@ -63,6 +65,7 @@ class RunReport(FileReport, FrameFacts, total=False):
     layers: Sequence[LayerReport]
     seconds: float  # In the network.
     classes: Sequence[ClassCount]  # Without the points that keep their own class in the output.
+    mean_confidence: float  # Over the points that `classes` counts.
     boxes: int
     detections: Sequence[BoxRecord]
     losses: Sequence[str]  # What the output's format cannot hold.
@@ -134,8 +137,18 @@ def box_report(result: RunResult, lists_them: bool) -> RunReport:
     return report | {"detections": boxes.records()} if lists_them else report
 
 
-def as_written(report: RunReport, losses: Sequence[str] | None, tally: ClassTally) -> RunReport:
-    """The report with what the output lost, and with its classes in place of the network's."""
-    if tally and "classes" in report:
-        report["classes"] = [{**each, "points": tally[each["name"]]} for each in report["classes"]]
-    return report | {"losses": losses} if losses else report
+def result_report(tally: ClassTally, losses: Sequence[str] | None = None) -> RunReport:
+    """The points' classes, and what the output's format could not hold."""
+    report: RunReport = {"losses": losses} if losses else {}
+    if tally.points:
+        report["classes"] = [{"name": name, "points": n} for name, n in tally.points.items()]
+    if classified := tally.points.total():
+        report["mean_confidence"] = round(tally.millionths / classified / 1e6, 4)
+    return report
+
+
+def to_review(files: Sequence[RunReport]) -> list[RunReport]:
+    """The files of a job in whose classes the model has the least confidence, the lowest first."""
+    rated = [file for file in files if isinstance(file.get("mean_confidence"), float)]
+    rated.sort(key=lambda file: file["mean_confidence"])
+    return rated[: min(_MOST_TO_REVIEW, len(rated) // 2)]

@@ -25,7 +25,10 @@ from spcli.jobs.targets import Targets
 from spcli.progress import Advance, progress
 
 # The keys of a report that the manifest keeps, and that a skipped file reports again.
-_RECORDED = ("status", "points", "point_counts", "voxels", "stamp", "frame_id", "losses")
+_RECORDED = (
+    *("status", "points", "point_counts", "voxels", "stamp", "frame_id"),
+    *("classes", "mean_confidence", "losses"),
+)
 _ONLY_IN_MANIFEST = ("path", "frame", "tiles", "error", "input_sha256", "output_sha256")
 
 

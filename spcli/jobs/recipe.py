@@ -6,11 +6,9 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from spcli.backends.protocol import Device
 from spcli.config.config import config_from_text
-from spcli.data.tensor import Array, SparseTensor
+from spcli.data.tensor import SparseTensor
 from spcli.engine.binding import stated_input
 from spcli.engine.executor import Program
 from spcli.engine.halo import Halo, Stage
@@ -26,8 +24,8 @@ from spcli.jobs.facts import LayerReport, RunReport, model_facts
 from spcli.jobs.memory import working_memory
 from spcli.model import CompiledModel, Network
 from spcli.ops.layer import INPUT
-from spcli.outputs.kind import OutputKind, PointOutput
-from spcli.outputs.labels import rows_of_points
+from spcli.outputs.kind import ClassTally, OutputKind, PointOutput
+from spcli.outputs.labels import LabelledCloud
 from spcli.outputs.tensors import Tensors
 
 
@@ -101,31 +99,23 @@ class Recipe:
             hint = f"Lift the cap with {option('overrides', ['voxelize.max_voxels=null'])}."
         return SpcliError(f"it cannot be tiled, since {cause}", hint)
 
-    def class_counts(
-        self, voxels: Voxels | None, tensors: Mapping[str, SparseTensor]
-    ) -> Array | None:
-        """How many points the network puts in each class, if the report is to say so."""
-        classes = self.model.config.classes
-        if not (self.summarizes and voxels and classes) or self.model.network.is_meaningless:
-            return None
+    def class_tally(self, voxels: Voxels | None, tensors: Mapping[str, SparseTensor]) -> ClassTally:
+        """The points' classes, unless the output holds them and so counts them as it is written."""
+        classes, output = self.model.config.classes, self.output
+        if output.holds_classes or not (voxels and classes) or self.model.network.is_meaningless:
+            return ClassTally()
         if (scores := tensors.get(classes.source)) is None or scores.channels != len(classes.names):
-            return None
-        points_in_row = np.bincount(rows_of_points(scores, voxels) + 1, minlength=len(scores) + 1)
-        counts = np.bincount(scores.features.argmax(axis=1), points_in_row[1:], scores.channels)
-        return counts.astype(np.int64)
+            return ClassTally()
+        labelled = LabelledCloud(self.model.config)
+        return labelled.tally(labelled.point_values(voxels, tensors, Path()))
 
-    def run_report(
-        self, tensors: Sequence[str], layers: Sequence[LayerReport], class_counts: Array | None
-    ) -> RunReport:
+    def run_report(self, tensors: Sequence[str], layers: Sequence[LayerReport]) -> RunReport:
         """The network's part of a file's report."""
         if not self.runs_network:
             return {}
         report: RunReport = {"tensors": tensors}
         if layers or self.times_layers:
             report |= {"layers": layers, "seconds": sum(layer["seconds"] for layer in layers)}
-        if class_counts is not None and (classes := self.model.config.classes):
-            pairs = zip(classes.names, class_counts.tolist(), strict=True)
-            report["classes"] = [{"name": name, "points": points} for name, points in pairs]
         return report
 
     def meta(self, read: Input, input_hash: str | None, program: Program) -> dict[str, Any]:

@@ -75,19 +75,20 @@ class WholeFile:
             read.cloud,
             read.voxels,
             meta=lambda: recipe.meta(read, self.snapshot.own_digest(), self.program),
+            tally=recipe.class_tally(read.voxels, outcome.tensors),
         )
         report = facts.input_report(read, recipe.model.config.grid)
-        counts = recipe.class_counts(read.voxels, outcome.tensors)
-        report |= recipe.run_report(list(self.layers), facts.layer_reports(outcome.steps), counts)
+        report |= recipe.run_report(list(self.layers), facts.layer_reports(outcome.steps))
         if output.needs_boxes:
             report |= facts.box_report(result, recipe.summarizes)
         if (target := task.target) is None:
-            return FileResult(report)
+            return FileResult(report | facts.result_report(result.tally))
         if isinstance(output, SequenceOutput) and not task.is_recorded:
-            return FileResult(report, sequence_part=output.encode(target, result))
+            part = output.encode(target, result)
+            return FileResult(report | facts.result_report(result.tally), sequence_part=part)
         return write_output(
             task,
-            lambda: facts.as_written(report, output.write(target, result), result.tally),
+            lambda: report | facts.result_report(result.tally, output.write(target, result)),
             self.snapshot.digest,
         )
 

@@ -30,6 +30,10 @@ class LabelledBag(SequenceOutput):
     def needs_boxes(self) -> bool:
         return isinstance(self.inner, BoxFile)
 
+    @property
+    def holds_classes(self) -> bool:
+        return self.inner.holds_classes
+
     def tensors(self, has_points: bool = True) -> list[str]:
         return self.inner.tensors(has_points)
 

@@ -16,7 +16,17 @@ from spcli.inputs.sources import Source
 from spcli.inputs.voxelize import Voxels
 from spcli.io.clouds.writers import write_cloud_parts
 
-ClassTally = Counter[str]  # How many points were written with each of the model's classes.
+
+@dataclass
+class ClassTally:
+    """The points that the model put in each class, and the sum of its confidence in them."""
+
+    points: Counter[str] = field(default_factory=Counter)
+    millionths: int = 0  # An integer, so that the sum is the same however a file is cut.
+
+    def update(self, other: "ClassTally") -> None:
+        self.points.update(other.points)
+        self.millionths += other.millionths
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,7 @@ class RunResult:
     cloud: PointCloud | None  # As it was voxelized, after adjusting.
     voxels: Voxels | None
     meta: Callable[[], dict[str, Any]]  # How the result was made. The call hashes the input.
-    tally: ClassTally = field(default_factory=Counter)  # Filled as the output is written.
+    tally: ClassTally = field(default_factory=ClassTally)  # Filled as the output is written.
 
 
 class OutputKind(ABC):
@@ -53,6 +63,11 @@ class OutputKind(ABC):
     @property
     def needs_boxes(self) -> bool:
         """Whether the job decodes boxes, so that a result's `outcome` is a DetectorOutcome."""
+        return False
+
+    @property
+    def holds_classes(self) -> bool:
+        """Whether the output gives each point its class, and counts them as it is written."""
         return False
 
     @abstractmethod

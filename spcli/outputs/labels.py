@@ -1,6 +1,7 @@
 """A labelled cloud: the input's points, with a network's classes or values as new fields."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
@@ -59,6 +60,10 @@ class LabelledCloud(PointOutput):
         self.config.select(self.tensors())
 
     @property
+    def holds_classes(self) -> bool:
+        return not self.channels
+
+    @property
     def _asprs(self) -> tuple[int, ...]:
         return (self.config.classes and self.config.classes.asprs) or ()
 
@@ -107,10 +112,11 @@ class LabelledCloud(PointOutput):
         if self.delivery.box is not None:
             added = self._only_inside_box(cloud, added, suffix)
         if suffix == ".label":
-            return cloud.with_fields({axis: cloud[axis] for axis in AXIS_NAMES} | added)
+            tally.update(self.tally(added))
+            return cloud.with_fields({a: cloud[a] for a in AXIS_NAMES} | {"label": added["label"]})
         if not self.channels:
             added |= self._kept_classes(cloud, added)
-            tally.update(self._counted(added))
+            tally.update(self.tally(added))
             if not self.delivery.adds_fields:
                 added = {self._class_field: added[self._class_field]}
         labelled = cloud.with_fields(cloud.fields | self._with_originals(cloud, added))
@@ -138,15 +144,17 @@ class LabelledCloud(PointOutput):
             "confidence": np.where(kept, np.float32(0), added["confidence"]),
         }
 
-    def _counted(self, added: dict[str, Array]) -> dict[str, int]:
-        """The points of each class. Those that the model did not classify have no confidence."""
+    def tally(self, values: Mapping[str, Array]) -> ClassTally:
+        """Count `point_values`. Points that the model did not classify have no confidence."""
         if (classes := self.config.classes) is None:
-            return {}
-        labels = added["label" if self._asprs else self._class_field][added["confidence"] > 0]
+            return ClassTally()
+        confidence = values["confidence"]
+        labels = values["label" if self._asprs else self._class_field][confidence > 0]
         ids = classes.ids or range(len(classes.names))
         name_of = dict(zip(ids, classes.names, strict=True))
         counts = np.bincount(np.maximum(labels, 0).astype(np.intp), minlength=max(ids) + 1)
-        return {name: int(counts[code]) for code, name in name_of.items()}
+        points = Counter({name: int(counts[code]) for code, name in name_of.items()})
+        return ClassTally(points, int(np.rint(confidence * 1e6).sum(dtype=np.float64)))
 
     def _codes(self) -> Sequence[int]:
         """All the codes that the model can write to its field of classes."""
@@ -220,8 +228,6 @@ class LabelledCloud(PointOutput):
         best[~np.isfinite(top)] = -1
         # The last entry serves the points that have no row.
         fields = self._class_fields(np.append(best, -1), suffix)
-        if suffix == ".label":
-            return {"label": fields["label"].take(rows)}
         last = next((la for la in self.config.layers if la.name == self.config.results[name]), None)
         confidence = top if last and last.gives_probabilities else _softmax_of(top, values)
         fields["confidence"] = np.append(np.where(best < 0, 0, confidence), 0).astype(np.float32)

@@ -1,5 +1,6 @@
 """What `run` shows after one file, and one bag for all the inputs."""
 
+import json
 from pathlib import Path
 
 import laspy
@@ -22,6 +23,26 @@ def test_the_classes_are_counted_and_the_layers_wait_for_verbose(cli):
     assert "time, ms" not in shown
     assert "time, ms" in cli(*run, "--verbose").out
     assert "predicted" not in cli("run", "minkunet", run[2], "--set", "params.width=0.125").out
+
+
+@pytest.mark.parametrize("options", ["--format laz", "--format label", "--format npz --tile 9"])
+def test_a_job_records_classes_and_confidence_and_names_the_doubtful_files(cli, options):
+    Path("in").mkdir()
+    for seed in range(4):
+        write_las(f"in/{seed}.laz", terrain(seed, 300 + 200 * seed))
+    cli("run", "airborne", "in", "--format", "laz", "-o", "expected")
+    expected = [laspy.read(f"expected/{seed}.laz") for seed in range(4)]
+    means = [np.mean(each["confidence"], dtype=float) for each in expected]
+    run = "run", "airborne", "in", "-o", "out", *options.split()
+    shown = cli(*run).out.partition("review")[2]
+    entries = map(json.loads, Path("out/manifest.jsonl").read_text().splitlines())
+    for entry, cloud, mean in zip(entries, expected, means, strict=True):
+        counts = np.bincount(cloud["label"], minlength=len(entry["classes"]))
+        assert [each["points"] for each in entry["classes"]] == counts.tolist()
+        assert entry["mean_confidence"] == pytest.approx(mean, abs=1e-4)
+    doubtful = [f"out/{seed}.{options.split()[1]}" for seed in np.argsort(means)[:2]]
+    assert [word for word in shown.split() if word.startswith("out/")] == doubtful
+    assert cli(*run, "--json").json["review"] == doubtful  # From the manifest alone.
 
 
 def test_a_detector_shows_its_boxes_without_an_output(cli):

@@ -62,7 +62,7 @@ def run(
       spcli run street survey/ --mosaic --max-memory 2G --format laz -o labelled/
     """
     from spcli.cli import reports
-    from spcli.jobs.facts import model_facts
+    from spcli.jobs.facts import model_facts, to_review
     from spcli.jobs.recipe import Recipe
     from spcli.jobs.targets import RUN_SUFFIXES, plan_targets
 
@@ -84,7 +84,8 @@ def run(
     report["device"] = network.device if job.cluster else report["device"]
     if as_json:
         cluster = {"cluster": job.cluster} if job.cluster else {}
-        output.print_json({**report, **cluster, "files": files})
+        review = [file["output"] or file["path"] for file in to_review(files)]
+        output.print_json({**report, **cluster, "files": files, "review": review})
     elif sources.is_batch:
         output.say(reports.model_line(report), "")
         print_summary(files, started)

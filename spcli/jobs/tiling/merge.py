@@ -1,7 +1,7 @@
 """Merging a file's tiles into its output and its report, a part at a time."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from spcli.inputs.voxelize import Voxels, grid_origin
 from spcli.io.arrays import Streamed
 from spcli.io.clouds.writers import write_cloud_parts
 from spcli.io.tensors.results import INPUT, write_result_arrays
-from spcli.jobs.facts import LayerReport, RunReport, as_written, input_report
+from spcli.jobs.facts import LayerReport, RunReport, input_report, result_report
 from spcli.jobs.hashes import InputChangedError, InputSnapshot
 from spcli.jobs.loop import FileResult, FileTask, write_output
 from spcli.jobs.recipe import Recipe
@@ -71,7 +71,7 @@ class TileResult:
     sites: Mapping[str, TileSites]  # By layer.
     totals: TileTotals
     points: TilePoints | None = None
-    class_counts: Array | None = None
+    tally: ClassTally = field(default_factory=ClassTally)
 
 
 def write_merged(
@@ -87,8 +87,11 @@ def write_merged(
     totals = TileTotals(*map(sum, zip(*(tile.totals for tile in tiles), strict=True)))
     empty = _input_without_points(recipe, task, stored, shift, totals)
     report, output = _report(recipe, stored, empty, totals, results), recipe.output
+    tally = ClassTally()
+    for tile in tiles:
+        tally.update(tile.tally)
     if (target := task.target) is None:
-        return FileResult(report)
+        return FileResult(report | result_report(tally))
     recipe.model.device.limit_memory(0)
     snapshot = InputSnapshot(task.source)
     if snapshot.digest() != stored.input_hash:  # The file is read more than once.
@@ -96,12 +99,11 @@ def write_merged(
 
     def write() -> RunReport:
         if isinstance(output, PointOutput):
-            tally = ClassTally()
             parts = _output_parts(recipe, output, target, stored, empty, tiles, snapshot, tally)
-            return as_written(report, write_cloud_parts(target, parts), tally)
+            return report | result_report(tally, write_cloud_parts(target, parts))
         meta = recipe.meta(empty, snapshot.own_digest(), recipe.model.stated_program())
         _write_tensors(recipe, target, stored, tiles, meta, scratch)
-        return report
+        return report | result_report(tally)
 
     return write_output(task, write, lambda: stored.input_hash)
 
@@ -133,15 +135,13 @@ def _report(
     )
     stored.intake.check_spacing(totals.voxels, isolated)
     recipe.limits.check_kept(source, counts)
-    per_tile = [tile.class_counts for tile in tiles if tile.class_counts is not None]
-    classes = np.sum(per_tile, axis=0) if per_tile else None
     report = input_report(empty, config.grid) | {
         "status": "ok" if totals.voxels else "empty",
         "voxels": totals.voxels,
         "tiles": len(tiles),
         "tiled_voxels": totals.voxels_with_halo,
     }
-    return report | recipe.run_report(list(recipe.layers()), _layer_totals(results), classes)
+    return report | recipe.run_report(list(recipe.layers()), _layer_totals(results))
 
 
 def _layer_totals(results: Sequence[Sequence[TileResult]]) -> list[LayerReport]:

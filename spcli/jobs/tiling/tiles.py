@@ -128,8 +128,8 @@ class StoredTile:
         of_file = points >= 0 if recipe.limits.mosaic else slice(None)
         values = {name: column[of_file] for name, column in values.items()}
         kept = TilePoints.save(self.scratch, points[of_file], values)
-        counts = recipe.class_counts(replace(voxels, point_voxel=rows[of_file]), tensors)
-        return TileResult(layers, sites, self.voxels.totals, kept, counts)
+        tally = recipe.class_tally(replace(voxels, point_voxel=rows[of_file]), tensors)
+        return TileResult(layers, sites, self.voxels.totals, kept, tally)
 
     def _save_sites(self, tensor: SparseTensor) -> TileSites:
         box = owned(self.box, TensorSpec.of(tensor))
