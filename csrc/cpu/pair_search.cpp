@@ -59,7 +59,7 @@ class alignas(64) TileSearch {
 
     const Window& last = geometry_.windows[2];
     const bool adjacent = !geometry_.transposed && last.dilation == 1;
-    const int64_t taps = geometry_.taps(), ys = geometry_.windows[1].kernel;
+    const int64_t taps = geometry_.volume(), ys = geometry_.windows[1].kernel;
     for (int64_t tap = first_tap, run; tap < taps; tap += run) {
       if (taps > 1000) ThreadPool::checkpoint();
       const int64_t column = tap / last.kernel, z = tap % last.kernel;
