@@ -1,6 +1,7 @@
 """Mapping a script's rows, which come in any order and may repeat, to the core's sorted sites."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any, cast
@@ -12,15 +13,15 @@ from torch import Tensor
 
 from spcli.backends.cpu import CpuBackend
 from spcli.backends.protocol import Epilogue
-from spcli.backends.sites import Sites
+from spcli.backends.sites import Pairs, Sites
 from spcli.compat.stand_ins import warn_once
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Array, Shape, repeated_rows, site_order, unique_rows, whole_numbers
 from spcli.errors import SpcliError
-from spcli.nn.autograd import backend_on, convolve
-from spcli.nn.bridge import Arrange, Snapshot, as_stored, bridge_to
+from spcli.nn.autograd import backend_on
+from spcli.nn.bridge import Filter, Snapshot, bridge_to
 from spcli.nn.derivatives import NO_EPILOGUE
-from spcli.nn.torch_integration import in_forward_mode
+from spcli.nn.torch_integration import check_floats, in_forward_mode
 
 _FEW_ROWS = 16  # Up to here Python's lists are quicker than calls of NumPy.
 
@@ -56,6 +57,12 @@ class RowIndex:
     def of(cls, coords: Tensor) -> "RowIndex":
         known = _known.get(id(coords))
         return known if known is not None and known.is_current() else cls(coords)
+
+    @staticmethod
+    def unique(coords: Tensor) -> tuple[Tensor, Tensor]:
+        """As `group_rows`, on the device of the coordinates."""
+        first, sites = group_rows(coords.numpy(force=True))
+        return torch.from_numpy(first).to(coords.device), torch.from_numpy(sites).to(coords.device)
 
     def is_current(self) -> bool:
         """Whether the coordinates have not been changed in place."""
@@ -130,7 +137,7 @@ class RowIndex:
             return _gather(features, rows)
         return cast(Tensor, _Permute.apply(features, rows, inverse))  # type: ignore[no-untyped-call]
 
-    def reached(self, geometry: Geometry, shape: Shape | None) -> "RowIndex":
+    def reached(self, geometry: Geometry, shape: Shape | None = None) -> "RowIndex":
         """The sorted sites inside `shape` that a window joins to these."""
         backend = backend_on(self.coords.device)
         sites = backend.output_sites(self.sites, geometry, shape)
@@ -139,30 +146,60 @@ class RowIndex:
             coords = coords[:, :2].copy()
         return RowIndex(torch.from_numpy(coords).to(self.coords.device), sites)
 
-    @functools.cached_property
-    def _one_site_for_each_row(self) -> Sites:
-        line = np.zeros((len(self.coords), 3), np.int32)
-        line[:, 2] = np.arange(len(line))
-        return backend_on(self.coords.device).load_sites(line)
-
-    def linear(
+    def convolve(
         self,
         features: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
+        target: "RowIndex",
+        geometry: Geometry,
+        filter: Filter,
         epilogue: Epilogue = NO_EPILOGUE,
-        arrange: Arrange = as_stored,
+        merge: str = "first",
     ) -> Tensor:
-        """A 1x1 convolution, which keeps the caller's order of rows."""
-        sites = self._one_site_for_each_row if self.duplicates else self.sites
-        geometry = _POINTWISE[2 if self.duplicates else max(2, self.coords.shape[1] - 1)]
-        return convolve(features, sites, sites, geometry, weight, bias, epilogue, arrange)
+        """Convolve from these rows to those of `target`. `merge` is as for `sort`."""
+        pairs = self._pairs(target, geometry)
+        return target.unsort(_convolve(self.sort(features, merge), pairs, filter, epilogue))
+
+    def pool(self, features: Tensor, target: "RowIndex", geometry: Geometry, reduce: str) -> Tensor:
+        """As `convolve`, with the `max`, `mean` or `sum` of the inputs that are present."""
+        check_floats("the input", features, features.device)
+        backend, pairs = backend_on(features.device), self._pairs(target, geometry)
+        pooled: Tensor = backend.pool(self.sort(features, reduce).float(), pairs, reduce)
+        return target.unsort(pooled.to(features.dtype))
+
+    def _pairs(self, target: "RowIndex", geometry: Geometry) -> Pairs:
+        if self._count and not len(target.sites):
+            message = f"a layer leaves no sites of its input's {self._count:,}"
+            warn_once("emptied", f"{message}: none reaches its output grid")
+        return backend_on(self.coords.device).kernel_map(self.sites, target.sites, geometry)
+
+    def count_pairs(self, target: "RowIndex", geometry: Geometry) -> list[int]:
+        """For each kernel offset, the number of sites of `target` that have an input there."""
+        backend = backend_on(self.coords.device)
+        cells = geometry.offsets or itertools.product(*map(range, geometry.kernel))
+        maps = (backend.kernel_map(self.sites, target.sites, geometry.only(j)) for j in cells)
+        return [backend.count_pairs(pairs) for pairs in maps]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _nothing, ()
 
 
-_POINTWISE = {axes: Geometry.pointwise(axes) for axes in (2, 3)}
+def linear(features: Tensor, filter: Filter, epilogue: Epilogue = NO_EPILOGUE) -> Tensor:
+    """A 1x1 convolution, which needs no sites."""
+    line = np.zeros((len(features), 3), np.int32)
+    line[:, 2] = np.arange(len(line))
+    backend = backend_on(features.device)
+    sites = backend.load_sites(line)
+    pairs = backend.kernel_map(sites, sites, Geometry.pointwise(2))
+    return _convolve(features, pairs, filter, epilogue)
+
+
+def _convolve(features: Tensor, pairs: Pairs, filter: Filter, epilogue: Epilogue) -> Tensor:
+    device, dtype = features.device, features.dtype
+    check_floats("the input", features, device)
+    check_floats("the weight", filter.weight, device)
+    if dtype is torch.float32:
+        return backend_on(device).convolve_fused(features, pairs, filter, epilogue)
+    return backend_on(device).convolve_fused(features.float(), pairs, filter, epilogue).to(dtype)
 
 
 def _nothing() -> None:

@@ -10,10 +10,9 @@ from torch import Tensor, is_grad_enabled
 
 from spcli.backends.protocol import Epilogue, Features, Stages
 from spcli.backends.sites import Pairs, Sites
-from spcli.data.geometry import Geometry
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, Shape
-from spcli.nn.bridge import Arrange, Bridge, as_stored, bridge_to, load_kernel
+from spcli.nn.bridge import Bridge, Filter, bridge_to, load_kernel
 from spcli.nn.derivatives import (
     NO_EPILOGUE,
     ApplyEpilogue,
@@ -24,7 +23,7 @@ from spcli.nn.derivatives import (
     Statistics,
     run_convolution,
 )
-from spcli.nn.torch_integration import check_floats, in_forward_mode
+from spcli.nn.torch_integration import in_forward_mode
 
 
 class AutogradBackend:
@@ -43,8 +42,8 @@ class AutogradBackend:
     def load_row(self, values: Tensor) -> Tensor:
         return values.float()[None]
 
-    def load_kernel(self, weight: Tensor, bias: Tensor | None, precision: Precision) -> Any:
-        return weight, bias
+    def load_kernel(self, weight: Tensor, bias: Tensor | None, precision: Precision) -> Filter:
+        return Filter(weight, bias)
 
     def load_norm(self, weights: Mapping[str, Any], eps: float) -> Norm:
         return Norm(**{"eps": eps, **weights})  # A module also passes its mode, as `vars(norm)`.
@@ -52,12 +51,12 @@ class AutogradBackend:
     def values(self, features: Tensor) -> Array:
         return features.detach().cpu().numpy()
 
-    def convolve(self, features: Tensor, pairs: Pairs, kernel: Any, epilogue: Epilogue) -> Stages:
-        weight, bias = kernel
+    def convolve(
+        self, features: Tensor, pairs: Pairs, kernel: Filter, epilogue: Epilogue
+    ) -> Stages:
         if not any(epilogue.keep):
-            result = self.convolve_fused(features, pairs, weight, bias, epilogue)
-            return None, None, None, result
-        summed = _apply(Convolution, features, weight, bias, self._bridge, pairs)
+            return None, None, None, self.convolve_fused(features, pairs, kernel, epilogue)
+        summed = self.convolve_fused(features, pairs, kernel, NO_EPILOGUE)
         if not any(epilogue.keep[1:]):
             return summed, None, None, self.apply(summed, epilogue)
         normed = self.apply(summed, Epilogue(epilogue.norm))
@@ -65,16 +64,11 @@ class AutogradBackend:
         return summed, normed, added, self.apply(added, Epilogue(activation=epilogue.activation))
 
     def convolve_fused(
-        self,
-        features: Tensor,
-        pairs: Pairs,
-        weight: Tensor,
-        bias: Tensor | None,
-        epilogue: Epilogue,
-        arrange: Arrange = as_stored,
+        self, features: Tensor, pairs: Pairs, filter: Filter, epilogue: Epilogue
     ) -> Tensor:
         """Apply the epilogue in the same pass, unless gradients or statistics need the sums."""
         bridge, norm, residual = self._bridge, epilogue.norm, epilogue.residual
+        weight, bias, arrange, _ = filter
         trains_norm = norm is not None and norm.momentum is not None
         records = is_grad_enabled() and _needs_gradient(norm, features, weight, bias, residual)
         if trains_norm or records or in_forward_mode():
@@ -84,8 +78,7 @@ class AutogradBackend:
             terms = norm and Statistics.of(bridge, features, norm).for_epilogue(bridge)
             added = None if residual is None else bridge.enter(residual)
             epilogue = Epilogue(terms, added, epilogue.activation)
-        kernel = load_kernel(bridge, weight, bias, arrange)
-        return run_convolution(bridge, features, pairs, kernel, epilogue)
+        return run_convolution(bridge, features, pairs, load_kernel(bridge, filter), epilogue)
 
     def apply(self, features: Tensor, epilogue: Epilogue) -> Tensor:
         norm, residual, activation = epilogue.norm, epilogue.residual, epilogue.activation
@@ -144,37 +137,6 @@ def backend_on(device: torch.device) -> AutogradBackend:
 
 
 _backend_over = functools.lru_cache(maxsize=8)(AutogradBackend)
-
-
-def convolve(
-    features: Tensor,
-    source: Sites,
-    target: Sites,
-    geometry: Geometry,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    epilogue: Epilogue = NO_EPILOGUE,
-    arrange: Arrange = as_stored,
-) -> Tensor:
-    """Convolve between any two sets of sites, for libraries with their own rules for sites."""
-    device, dtype = features.device, features.dtype
-    if dtype is not torch.float32:
-        check_floats("the input", features, device)
-        features = features.float()
-    check_floats("the weight", weight, device)
-    backend = backend_on(device)
-    pairs = backend.kernel_map(source, target, geometry)
-    result = backend.convolve_fused(features, pairs, weight, bias, epilogue, arrange)
-    return result if dtype is torch.float32 else result.to(dtype)
-
-
-def pool(features: Tensor, source: Sites, target: Sites, geometry: Geometry, reduce: str) -> Tensor:
-    """As `convolve`, with the `max`, `mean` or `sum` of the inputs that are present."""
-    check_floats("the input", features, features.device)
-    backend = backend_on(features.device)
-    pairs = backend.kernel_map(source, target, geometry)
-    pooled: Tensor = backend.pool(features.float(), pairs, reduce)
-    return pooled.to(features.dtype)
 
 
 def _needs_gradient(norm: Norm | None, *tensors: Tensor | None) -> bool:

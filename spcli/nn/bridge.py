@@ -134,12 +134,21 @@ def _layout_of(values: Tensor) -> tuple[int, Sequence[int], Sequence[int], objec
     return values.data_ptr(), values.shape, values.stride(), values.dtype
 
 
-# Views a stored weight as [out, in, *kernel]. Called only when that view is needed.
+# Views a stored weight as [out, in / groups, *kernel]. Called only when that view is needed.
 Arrange = Callable[[Tensor], Tensor]
 
 
 def as_stored(weight: Tensor) -> Tensor:
     return weight
+
+
+class Filter(NamedTuple):
+    """A convolution's parameters, as a module stores them."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    arrange: Arrange = as_stored
+    groups: int = 1
 
 
 class _Packed(NamedTuple):
@@ -164,9 +173,8 @@ def pack(bridge: Bridge, weight: Tensor, bias: Tensor | None, mirrored: bool = F
     return Kernel(packed, row, Precision.FP32)
 
 
-def load_kernel(
-    bridge: Bridge, weight: Tensor, bias: Tensor | None, arrange: Arrange = as_stored
-) -> Kernel:
+def load_kernel(bridge: Bridge, filter: Filter) -> Kernel:
+    weight, bias, arrange, _ = filter
     if not weight.is_cpu:  # Comparing would make the host wait, and a GPU packs quickly.
         return pack(bridge, arrange(weight), bias)
     views = _packed.setdefault(weight.untyped_storage(), {})

@@ -13,7 +13,7 @@ from spcli.backends.compiled import Kernel
 from spcli.backends.protocol import Activation, Epilogue, Features
 from spcli.backends.sites import Pairs
 from spcli.errors import SpcliError
-from spcli.nn.bridge import Bridge, load_kernel, pack
+from spcli.nn.bridge import Bridge, Filter, load_kernel, pack
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -45,7 +45,7 @@ class Convolution(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(features, weight)
         ctx.bridge, ctx.pairs = bridge, pairs
-        return run_convolution(bridge, features, pairs, load_kernel(bridge, weight, bias))
+        return run_convolution(bridge, features, pairs, load_kernel(bridge, Filter(weight, bias)))
 
     @staticmethod
     @once_differentiable

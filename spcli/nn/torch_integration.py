@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch._C import _is_tracing as _is_jit_tracing
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.fx import Proxy
 from torch.fx import _symbolic_trace as fx_tracer
 from torch.nn.modules import module as torch_modules
 
@@ -44,14 +45,20 @@ def only_runs(module: torch.nn.Module, forward: object) -> bool:
 
     Every fused path must ask this before it does a module's work without calling the module.
     """
-    kind, state = type(module), vars(module)
+    kind = type(module)
     return (
         kind.forward is forward
         and kind.__call__ is _MODULE_CALL
         and kind._call_impl is _MODULE_CALL_IMPL  # noqa: SLF001
-        and state.keys().isdisjoint(_INSTANCE_OVERRIDES)
-        and not any(_GLOBAL_HOOKS)
-        and not any(_hooks_in(state))
+        and _is_untouched(module)
+    )
+
+
+def _is_untouched(module: torch.nn.Module) -> bool:
+    """Whether the instance has no hooks and no methods of its own."""
+    state = vars(module)
+    return state.keys().isdisjoint(_INSTANCE_OVERRIDES) and not (
+        any(_GLOBAL_HOOKS) or any(_hooks_in(state))
     )
 
 
@@ -98,6 +105,25 @@ def eager(
     # The compiler counts its attempts for each code object, and warns when there are many.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
     return functools.wraps(function)(call)
+
+
+def fx_leaf(forward: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Mark a module's `forward` as one that `torch.fx` records, and does not trace into."""
+
+    @functools.wraps(forward)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) < 2 or not isinstance(arguments[1], Proxy):
+            return forward(*arguments, **keywords)
+        module, tracer = arguments[0], cast(Any, arguments[1].tracer)
+        if module is tracer.root:
+            raise SpcliError("torch.fx cannot trace a sparse layer alone", "Put it in a module.")
+        if type(module).forward is call and _is_untouched(module):
+            path = tracer.path_of_module(module)
+            return tracer.create_proxy("call_module", path, arguments[1:], keywords)
+        # The graph already holds the work of its hooks and overrides, which must not run twice.
+        return tracer.create_proxy("call_function", call, arguments, keywords)
+
+    return call
 
 
 # Before torch 2.7 an export looks like a compilation, and fails at the graph break instead.

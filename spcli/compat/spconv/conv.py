@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spcli.compat.rows import RowIndex, group_rows
+from spcli.compat.rows import RowIndex, group_rows, linear
 from spcli.compat.spconv import cumm
 from spcli.compat.spconv.epilogue import (
     NO_MODULES,
@@ -24,8 +24,7 @@ from spcli.compat.spconv.windows import ConvAlgo, WindowedModule, for_each_ndim
 from spcli.compat.stand_ins import UnsupportedError, warn_once
 from spcli.data.geometry import Geometry
 from spcli.errors import SpcliError, listing, sizes
-from spcli.nn.autograd import convolve
-from spcli.nn.bridge import Arrange
+from spcli.nn.bridge import Arrange, Filter
 from spcli.nn.derivatives import NO_EPILOGUE
 from spcli.nn.torch_integration import eager, only_runs
 
@@ -169,7 +168,7 @@ class SparseConvolution(WindowedModule):
             )
         if self.conv1x1:
             epilogue = as_epilogue(after, features, len(features), self.out_channels)
-            result = rows.linear(features, weight, bias, epilogue, arrange)
+            result = linear(features, Filter(weight, bias, arrange), epilogue)
             is_fused = epilogue is not NO_EPILOGUE
             return input.replace_feature(result if is_fused else call_unfused(after, result))
         if self.inverse:
@@ -185,8 +184,8 @@ class SparseConvolution(WindowedModule):
         else:
             if after is not NO_MODULES and not target.duplicates:  # A norm counts every row.
                 epilogue = as_epilogue(after, features, len(target.sites), self.out_channels)
-            arguments = rows.sort(features, "sum"), rows.sites, target.sites, geometry, weight, bias
-            result = target.unsort(convolve(*arguments, epilogue, arrange))
+            filter = Filter(weight, bias, arrange)
+            result = rows.convolve(features, target, geometry, filter, epilogue, "sum")
         if after is not NO_MODULES and epilogue is NO_EPILOGUE:
             result = call_unfused(after, result)
         output = input.on_rows(result, target, shape)
@@ -322,10 +321,10 @@ def _irregular_subm_conv(
     offset = torch.arange(geometry.volume, device=weight.device).view(weight.shape[2:])
     before, after = weight * (offset < centre), weight * (offset > centre)
     values = features.float()
-    to_found = convolve(rows.sort(values, "sum"), rows.sites, places.sites, geometry, before)
-    to_searching = convolve(values[found], places.sites, rows.sites, geometry, after)
-    centred = rows.linear(values, weight.flatten(2)[:, :, centre], bias)
-    return (centred + rows.unsort(to_searching)).index_add(0, found, to_found).to(features.dtype)
+    to_found = rows.convolve(values, places, geometry, Filter(before), merge="sum")
+    to_searching = places.convolve(values[found], rows, geometry, Filter(after))
+    centred = linear(values, Filter(weight.flatten(2)[:, :, centre], bias))
+    return (centred + to_searching).index_add(0, found, to_found).to(features.dtype)
 
 
 def _findable_rows(rows: RowIndex, shape: tuple[int, ...]) -> tuple[RowIndex, Tensor]:

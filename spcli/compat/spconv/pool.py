@@ -14,7 +14,6 @@ from spcli.compat.spconv.windows import ConvAlgo, SparseModule, WindowedModule, 
 from spcli.compat.stand_ins import UnsupportedError
 from spcli.data.geometry import Geometry
 from spcli.errors import SpcliError
-from spcli.nn.autograd import pool
 from spcli.nn.torch_integration import eager
 
 
@@ -55,7 +54,7 @@ class _Maximum(torch.autograd.Function):
     def forward(
         ctx: Any, features: Tensor, rows: RowIndex, target: RowIndex, geometry: Geometry
     ) -> Tensor:
-        largest = pool(rows.sort(features, "max"), rows.sites, target.sites, geometry, "max")
+        largest = rows.pool(features, target, geometry, "max")
         result = largest.clamp(min=0)
         ctx.save_for_backward(features, result)
         ctx.window = rows, target, geometry
@@ -71,7 +70,7 @@ class _Maximum(torch.autograd.Function):
             per_axis = zip(geometry.padding, offset, geometry.dilation, strict=True)
             padding = tuple(margin - index * step for margin, index, step in per_axis)
             back = Geometry(ones, geometry.stride, padding, ones, transposed=True)
-            spread = rows.unsort(pool(both, target.sites, rows.sites, back, "sum"))
+            spread = target.pool(both, rows, back, "sum")
             largest, share = spread.chunk(2, dim=1)
             total += torch.where(largest == features, share, 0)
         return total, None, None, None
@@ -84,7 +83,7 @@ class SparseMaxPool(_Pool):
 class SparseAvgPool(_Pool):
     @staticmethod
     def _reduce(features: Tensor, rows: RowIndex, target: RowIndex, geometry: Geometry) -> Tensor:
-        return pool(rows.sort(features, "mean"), rows.sites, target.sites, geometry, "mean")
+        return rows.pool(features, target, geometry, "mean")
 
 
 class _Sized(_Pool):

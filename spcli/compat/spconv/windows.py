@@ -52,7 +52,8 @@ class ConvAlgo(Enum):
 def get_conv_output_size(
     input_size: Sizes, kernel_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
 ) -> list[int]:
-    per_axis = zip(input_size, kernel_size, stride, padding, dilation, strict=True)
+    """As in spconv, numbers beyond the axes of `input_size` are ignored."""
+    per_axis = zip(input_size, kernel_size, stride, padding, dilation, strict=False)
     return [
         1 if k == -1 else (int(n) + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in per_axis
     ]
@@ -67,7 +68,9 @@ def get_deconv_output_size(
     output_padding: Sizes,
 ) -> list[int]:
     """As in spconv, and unlike torch, the dilation does not count."""
-    per_axis = zip(input_size, kernel_size, stride, padding, output_padding, strict=True)
+    if -1 in kernel_size:
+        raise ValueError("a transposed convolution cannot have a kernel_size of -1")
+    per_axis = zip(input_size, kernel_size, stride, padding, output_padding, strict=False)
     return [(int(n) - 1) * s - 2 * p + k + extra for n, k, s, p, extra in per_axis]
 
 

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from spcli.compat.rows import RowIndex
+from spcli.compat.rows import RowIndex, linear
 from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, warn
-from spcli.nn.autograd import convolve
+from spcli.nn.bridge import Filter
 
 ONES = (1, 1, 1)
 
@@ -119,13 +119,12 @@ class Convolution:
             raise SpcliError(f"Conv3d takes {channels} channels, and feats is {list(found)}")
 
     def multiply(self) -> BaseTensor:
-        input = self.input
-        return input.derive(input.rows().linear(input.feats, self.weight.flatten(1), self.bias))
+        self.input.rows()  # Checks the coordinates.
+        return self.input.derive(linear(self.input.feats, Filter(self.weight, self.bias)))
 
     def _convolve(self, target: RowIndex, geometry: Geometry) -> Tensor:
-        source = self.input.rows()
-        operands = source.sort(self.input.feats), source.sites, target.sites, geometry
-        return target.unsort(convolve(*operands, self.weight, self.bias))
+        filter = Filter(self.weight, self.bias)
+        return self.input.rows().convolve(self.input.feats, target, geometry, filter)
 
     def onto(self, target: RowIndex, geometry: Geometry, stride: Shape) -> BaseTensor:
         """`stride` is that of the result. On the input's own sites, the rows keep their order."""

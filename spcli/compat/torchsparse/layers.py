@@ -68,7 +68,7 @@ def silu(input: BaseTensor, inplace: bool = True) -> BaseTensor:
 
 @eager
 def _rows_by_sample(tensor: BaseTensor) -> Sequence[Tensor]:
-    samples = tensor.coords[:, tensor.batch_column].long()
+    samples = tensor.rows().coords[:, 0].long()
     return torch.split(samples.argsort(stable=True), samples.bincount().tolist())
 
 
