@@ -52,19 +52,21 @@ class Network:
     @classmethod
     def load(
         cls,
-        config: PathLike,
+        config: PathLike | Config,
         weights: PathLike | None = None,
         seed: int | None = None,
         overrides: Sequence[str] = (),
         allow_untraced: bool = False,
     ) -> Self:
         """`allow_untraced` accepts a captured draft with untraced steps, to read its weights."""
-        loaded = load_config(config, overrides)
+        stored = None if weights is None else read_weights(Path(weights))
+        loaded = config if isinstance(config, Config) else load_config(config, overrides, stored)
         if not allow_untraced:
             with located(loaded.source):
                 refuse_untraced(loaded.layers)
-        path = loaded.weights if weights is None else Path(weights)
-        return cls(loaded, loaded.own_weights if path is None else read_weights(path), seed)
+        if stored is None and loaded.weights is not None:
+            stored = read_weights(loaded.weights)
+        return cls(loaded, stored or loaded.own_weights, seed)
 
     @property
     def seeded(self) -> bool:
@@ -91,16 +93,6 @@ class Network:
                 f"Load a checkpoint with {option('weights', 'FILE')}, or ask for random weights "
                 f"with {option('seed', 0)}.",
             )
-
-    @property
-    def fits(self) -> bool:
-        """Whether the weights have the keys and the shapes that the config needs."""
-        from spcli.interop.checkpoint import best_readings
-
-        if self.stored is None:
-            return True
-        graph = build_graph(self.config, self.stated_input())
-        return not best_readings(graph, self.stored, self.config.checkpoint)[0].faults
 
     @property
     def has_ranges(self) -> bool:

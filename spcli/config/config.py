@@ -54,11 +54,13 @@ class Config:
     sweep_period: float | None = None  # In seconds, for poses without times.
     text: str = ""
     overrides: tuple[str, ...] = ()
+    edition: str = ""  # Of the preset that it is or extends, if that has several.
     own_weights: WeightsFile | None = None  # The weights inside an ONNX graph.
 
     def with_params(self, params: Mapping[str, object]) -> "Config":
         changes = (f"params.{name}={value}" for name, value in params.items())
-        return config_from_text(self.text, self.source, [*self.overrides, *changes], self.path)
+        overrides = [*self.overrides, *changes]
+        return config_from_text(self.text, self.source, overrides, self.path, self.edition)
 
     def without_layers(self) -> "Config":
         bare = replace(self, layers=(), results={INPUT: INPUT}, outputs=(INPUT,))
@@ -119,12 +121,17 @@ class Config:
 
 
 def config_from_text(
-    text: str, source: str, overrides: Sequence[str] = (), path: Path | None = None
+    text: str,
+    source: str,
+    overrides: Sequence[str] = (),
+    path: Path | None = None,
+    edition: str = "",
 ) -> Config:
     with located(source):
-        original = read_document(text, path)
+        original = read_document(text, path, edition)
         document = _overridden(original, overrides)
-        config = replace(_interpret(document, source, path), text=text, overrides=tuple(overrides))
+        config = _interpret(document, source, path)
+        config = replace(config, text=text, overrides=tuple(overrides), edition=edition)
         classes, channels = config.classes, _class_channels(config)
         if classes is None or channels in (None, len(classes.names)):
             return config

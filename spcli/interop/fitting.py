@@ -282,7 +282,7 @@ def fitting_presets(stored: WeightsFile, names: Iterable[str]) -> dict[str, Fit]
     """The named presets that the file fits, starting with the one that uses most of its keys."""
     fits = {}
     for name in names:
-        config = load_config(name)
+        config = load_config(name, stored=stored)
         spec = stated_input(config)
         if spec is not None and not (fit := closest_fit(config, spec, stored)).reading.faults:
             fits[name] = fit

@@ -12,6 +12,7 @@ import torch
 
 from spcli import model
 from spcli.backends.devices import open_device
+from spcli.config.config import Config
 from spcli.data.cloud import PointCloud
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, checked_shape
@@ -41,7 +42,7 @@ class Network(torch.nn.Module):
     overridden or replaced, and give the same bits either way.
 
     Args:
-        config: A preset's name, or the path of a YAML or ONNX file.
+        config: A preset's name, the path of a YAML or ONNX file, or a loaded config.
         weights: A weights file or checkpoint. By default the config's own, or else seeded weights.
         seed: The seed of those random weights.
         overrides: Changes to the config, as `--set` takes them.
@@ -49,7 +50,7 @@ class Network(torch.nn.Module):
 
     def __init__(
         self,
-        config: PathLike,
+        config: PathLike | Config,
         weights: PathLike | None = None,
         *,
         seed: int = 0,

@@ -33,7 +33,7 @@ from spcli.io.files import (
     staging_writes,
     writing,
 )
-from spcli.io.weights.files import write_weights
+from spcli.io.weights.files import WeightsFile, write_weights
 from spcli.jobs.folders import locked, move_aside
 
 _FORMAT_VERSION = 1
@@ -214,6 +214,15 @@ def read_state(folder: Path) -> tuple[History, dict[str, Array]] | None:
             f"it has version {version}, and this spcli reads version {_FORMAT_VERSION}",
             "Upgrade spcli.",
         )
+
+
+def latest_weights(folder: Path) -> WeightsFile | None:
+    """The weights in the folder's state, if it has one that can be read."""
+    with suppress(SpcliError):
+        if saved := read_state(folder):
+            named = {key.removeprefix("weights/"): values for key, values in saved[1].items()}
+            return WeightsFile.of(str(folder / STATE), named, is_ours=True)
+    return None
 
 
 def _start_again() -> str:

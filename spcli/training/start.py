@@ -9,16 +9,18 @@ import msgspec
 import numpy as np
 
 from spcli.config.config import Config
-from spcli.config.extends import presets
+from spcli.config.extends import find_preset
 from spcli.config.schema import Classes
 from spcli.engine.binding import Graph, build_graph
 from spcli.engine.ranges import without_ranges
 from spcli.engine.weights import Weights, seeded_weights
 from spcli.errors import SpcliError, option
 from spcli.interop.checkpoint import best_readings
-from spcli.interop.configs import load_config
+from spcli.interop.configs import load_config, misfit
+from spcli.io.weights.files import WeightsFile, read_weights
 from spcli.model import Network
 from spcli.ops.layer import INPUT, Node
+from spcli.training.folder import latest_weights
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Start:
 
 
 def load_start(
-    config: str, start: str | None, seed: int, overrides: Sequence[str]
+    config: str, start: str | None, seed: int, overrides: Sequence[str], resumed: Path | None
 ) -> tuple[Network, Start]:
     """Load a config that can be trained, and the weights to start from.
 
@@ -40,13 +42,17 @@ def load_start(
         start: A weights file, or a preset or config that names one. None takes the config's own.
         seed: For the weights that `start` lacks, and for the crops.
         overrides: Changes to the config, as `--set` takes them.
+        resumed: The folder to resume, if it holds a training. That keeps its preset's edition.
     """
+    so_far = None if resumed is None else latest_weights(resumed)
     weights, trained = None if start is None else Path(start), None
-    if start is not None and (start in presets() or start.endswith((".yaml", ".yml"))):
-        trained = load_config(start)
+    if start is not None and (find_preset(start) or start.endswith((".yaml", ".yml"))):
+        trained = load_config(start, stored=so_far)
         if (weights := trained.weights) is None:
             raise SpcliError(f"{option('weights', start)}: that config has no trained weights")
-    network = Network.load(config, weights, seed, overrides)
+    stored = None if weights is None else read_weights(weights)
+    loaded = load_config(config, overrides, so_far or stored, to_train=True)
+    network = Network.load(loaded, weights, seed)
     if network.config.classes is None:
         raise SpcliError(
             f"{config} has no 'classes', so there is nothing to train",
@@ -55,16 +61,17 @@ def load_start(
     network.config.grid_for("the training data")
     if network.stored is None:
         return network, Start()
-    for theirs in (trained, _config_beside(Path(network.stored.source))):
+    for theirs in (trained, _config_beside(network.stored)):
         if theirs and (carried := _carried_over(replace(network, config=theirs), network)):
             return network, carried
     return network, _by_shape(network)
 
 
-def _config_beside(weights: Path) -> Config | None:
+def _config_beside(stored: WeightsFile) -> Config | None:
     """The config that these weights were trained with, as in a training's folder or a preset."""
+    weights = Path(stored.source)
     with suppress(SpcliError):
-        config = load_config(weights.with_suffix(".yaml"))
+        config = load_config(weights.with_suffix(".yaml"), stored=stored)
         if config.weights is not None and config.weights.resolve() == weights.resolve():
             return config
     return None
@@ -77,7 +84,9 @@ def _carried_over(trained: Network, network: Network) -> Start | None:
     A new class gets the mean of the others' scores, which never wins until it is trained.
     """
     theirs, ours = trained.config, network.config
-    if not (theirs.classes and theirs.grid and ours.classes and ours.grid and trained.fits):
+    if not (theirs.classes and theirs.grid and ours.classes and ours.grid):
+        return None
+    if misfit(theirs, trained.stored)[0]:
         return None
     graph = build_graph(ours, network.stated_input())
     head, seeded = _scoring_layer(ours, graph), seeded_weights(graph, network.seed)
@@ -141,7 +150,8 @@ def _by_shape(network: Network) -> Start:
         for count in sorted({size for *_, found in misshapen for size in found}):
             resized = msgspec.structs.replace(head.layer, out=count)
             layers = tuple(resized if layer is head.layer else layer for layer in config.layers)
-            if (theirs := replace(network, config=replace(config, layers=layers))).fits:
+            theirs = replace(network, config=replace(config, layers=layers))
+            if not misfit(theirs.config, stored)[0]:
                 weights, shapes = theirs.bind(spec).weights, graph.parameters
                 return Start({k: weights[k] for k in shapes if weights[k].shape == shapes[k]})
     weights = without_ranges(network.bind(spec).weights)  # This names what does not fit.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -50,8 +51,7 @@ class Trainer:
     ) -> None:
         config, self._device = network.config, _torch_device(device)
         assert config.classes is not None
-        overrides = [*config.overrides, "weights=null"]
-        module = nn.Network(config.source, seed=network.seed, overrides=overrides)
+        module = nn.Network(replace(config, weights=None, own_weights=None), seed=network.seed)
         self._module, self._settings, self._sets = module.to(self._device), config.training, sets
         self._scores, self.classes = config.classes.source, len(config.classes.names)
         self.starts_trained = bool(start.known_classes)

@@ -80,7 +80,7 @@ def train(
     from spcli.training.start import load_start
 
     changes = [*(overrides or ()), *([f"training.steps={steps}"] if steps else [])]
-    network, trained = load_start(config, start, seed, changes)
+    network, trained = load_start(config, start, seed, changes, None if force else target)
     labelled = loop.TrainingData(
         data, validate or (), clouds.reader(), label_field, ignore or (), trust_input
     )
