@@ -268,13 +268,16 @@ class CompiledModel:
 
     def _program_for(self, spec: TensorSpec) -> Program:
         program = self._program  # Another thread may replace it meanwhile.
-        if program is None or program.graph.specs[INPUT] != spec:
+        if program is not None and program.graph.specs[INPUT] != spec:
+            program = program.with_graph(build_graph(self.config, spec))
+        if program is None:
             bound = self.network.bind(spec)
             with located(self.network.weights_path or self.config.source):
                 if self.precision is Precision.INT8:
                     require_ranges(bound.weights)
                 program = Program(bound.graph, bound.weights, self.device, self.precision)
-            self._program, self.reading = program, bound.reading
+            self.reading = bound.reading
+        self._program = program
         return program
 
     def __getstate__(self) -> dict[str, Any]:

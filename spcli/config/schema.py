@@ -34,6 +34,12 @@ class Naming(Settings, frozen=True, kw_only=True):
 
     rename: dict[str, str] = field(default_factory=dict)  # From our names' prefixes to theirs.
     biases: bool = True  # Else its convolutions have none, and ours are zero.
+    endings: dict[str, str] = field(default_factory=dict)  # As `rename`, for the names' last parts.
+
+    def __repr__(self) -> str:
+        """Jobs' manifests hash this text, so `endings` stays out of it where there are none."""
+        endings = f", endings={self.endings!r}" if self.endings else ""
+        return f"Naming(rename={self.rename!r}, biases={self.biases}{endings})"
 
 
 class Checkpoint(Settings, frozen=True, kw_only=True):
@@ -48,7 +54,7 @@ class Checkpoint(Settings, frozen=True, kw_only=True):
     ) = None  # fmt: skip
     axes: Literal["xyz", "xzy", "yxz", "yzx", "zxy", "zyx"] = "xyz"
     prefix: str | None = None
-    names: dict[str, Naming] = field(default_factory=dict)
+    names: dict[str, Naming | None] = field(default_factory=dict)
     keep_geometry: bool = False  # Apply a dilation or stride that the checkpoint's library ignored.
 
     def __repr__(self) -> str:

@@ -12,7 +12,8 @@ from spcli.errors import SpcliError, sizes
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
-AXIS_NAMES = "xyz"
+AXIS_NAMES = "xyz"  # Of a point.
+GRID_AXES = "xyzt"  # Of a tensor, which has the first two, three or all four.
 INT32_MAX = 2**31 - 1
 
 
@@ -51,7 +52,7 @@ class SparseTensor:
 
     @property
     def axes(self) -> int:
-        """The count of spatial axes: 2 or 3."""
+        """The count of spatial axes: 2, 3 or 4."""
         return int(self.coords.shape[1]) - 1
 
     @property
@@ -132,10 +133,10 @@ def whole_numbers(values: ArrayLike, name: str) -> Array:
 
 def checked_coords(coords: ArrayLike) -> Array:
     sites = whole_numbers(coords, "coords")
-    if sites.ndim != 2 or sites.shape[1] not in (3, 4):
+    if sites.ndim != 2 or sites.shape[1] not in (3, 4, 5):
         raise SpcliError(
             f"coords has shape {list(sites.shape)}",
-            "It must be [N, 4] (batch, x, y, z) or [N, 3] (batch, x, y).",
+            "It must be [N, 4] (batch, x, y, z), or have 3 columns or 5 for two axes or four.",
         )
     if len(sites) and sites[:, 0].min() < 0:
         raise SpcliError(
@@ -175,7 +176,7 @@ def checked_shape(shape: ArrayLike, coords: Array) -> Shape:
         raise SpcliError(
             f"{len(outside):,} sites lie outside the shape {sizes(extent)}, "
             f"first {coords[outside[0]].tolist()}",
-            f"The columns must be batch, {', '.join(AXIS_NAMES[:axes])}.",
+            f"The columns must be batch, {', '.join(GRID_AXES[:axes])}.",
         )
     return tuple(extent.tolist())
 

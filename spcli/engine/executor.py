@@ -1,5 +1,6 @@
 """The one executor, which runs a graph's plan on a backend."""
 
+import copy
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -64,6 +65,14 @@ class Program:
         self.steps = plan_steps(graph, self.ranges)
         self.loaded = {name: self._load(node) for name, node in graph.nodes.items()}
         self._plans: dict[tuple[frozenset[str], frozenset[str]], list[PlannedStep]] = {}
+
+    def with_graph(self, graph: Graph) -> "Program | None":
+        """The same loaded weights for the config on another grid, or None if they do not fit."""
+        if graph.parameters != self.graph.parameters:
+            return None
+        program = copy.copy(self)
+        vars(program).update(graph=graph, steps=plan_steps(graph, self.ranges), _plans={})
+        return program
 
     def _load(self, node: Node) -> Loaded:
         weights, precision = layer_weights(node, self.weights), self.precisions[node.name]

@@ -35,7 +35,7 @@ class Limits(Settings, frozen=True, kw_only=True):
 class VoxelSettings(Settings, frozen=True, kw_only=True):
     size: Length | tuple[Length, ...]
     range: tuple[Number, ...] | None = None
-    shape: tuple[Count, ...] | None = None
+    shape: tuple[Count, ...] | Literal["occupied"] | None = None
     features: Annotated[tuple[str | Feature, ...], Meta(min_length=1)] = ("x", "y", "z")
     color_scale: Length = 255.0
     reduce: Literal["mean", "first", "max", "sum"] = "mean"
@@ -82,7 +82,9 @@ def make_grid(settings: VoxelSettings) -> Grid:
             "range", f"'range' has {len(bounds)} numbers, not {2 * axes}", f"Give {order}."
         )
     cells = None if bounds is None else _count_cells(bounds, size, settings.arithmetic)
-    shape = settings.shape
+    if settings.shape == "occupied" and (settings.origin != "min" or cells):
+        raise SettingError.about("shape", "'shape: occupied' needs origin: min, and no 'range'")
+    shape = None if settings.shape == "occupied" else settings.shape
     if shape is not None and cells is None:
         raise SettingError.about(
             "shape", "'shape' enlarges the grid of a 'range', and there is none", "Add range:."

@@ -112,7 +112,10 @@ def voxels_of(
             "points, or larger voxels."
         )
         raise SpcliError(f"at this voxel size {error.message}", hint) from None
-    tensor = trusted_tensor(raw.coords, raw.features, grid.shape)
+    shape = grid.shape
+    if grid.settings.shape == "occupied" and len(raw.coords):
+        shape = tuple((raw.coords[:, 1:].max(axis=0) + 1).tolist())
+    tensor = trusted_tensor(raw.coords, raw.features, shape)
     held_back = min(held_back, raw.counts["cropped"])  # The core counts them as cropped.
     fates = raw.counts | {"cropped": raw.counts["cropped"] - held_back, "held_back": held_back}
     counts, origin = PointCounts(**fates), grid_origin(grid, raw.shift)

@@ -65,7 +65,7 @@ def best_readings(graph: Graph, stored: WeightsFile, settings: schema.Checkpoint
         candidates = [stated] if stated else list(conventions.GUESSED)
     found = [
         _match_either_way(graph, stored, Reading(convention, settings.axes, prefix, naming))
-        for naming in (schema.Naming(), *settings.names.values())
+        for naming in (schema.Naming(), *filter(None, settings.names.values()))
         for prefix in _prefixes(graph, stored, naming, settings.prefix)
         for convention in candidates
     ]
@@ -131,6 +131,10 @@ def _forms(node: Node, key: str, reading: Reading) -> list[_Form]:
 
 
 def _their_name(name: str, naming: schema.Naming) -> str:
+    for ours, ending in naming.endings.items():
+        if name.endswith(f".{ours}"):
+            name = name.removesuffix(ours) + ending
+            break
     parts = name.split(".")
     for taken in range(len(parts), 0, -1):
         if (theirs := naming.rename.get(".".join(parts[:taken]))) is not None:

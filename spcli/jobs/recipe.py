@@ -93,10 +93,13 @@ class Recipe:
                 self.halo()
             except SpcliError as error:
                 return error
-            if not config.grid.settings.max_voxels:
+            if config.grid.settings.shape == "occupied":
+                cause = "'shape: occupied' depends on the whole cloud"
+            elif config.grid.settings.max_voxels:
+                cause = "max_voxels counts the voxels of the whole cloud"
+                hint = f"Lift the cap with {option('overrides', ['voxelize.max_voxels=null'])}."
+            else:
                 return None
-            cause = "max_voxels counts the voxels of the whole cloud"
-            hint = f"Lift the cap with {option('overrides', ['voxelize.max_voxels=null'])}."
         return SpcliError(f"it cannot be tiled, since {cause}", hint)
 
     def class_tally(self, voxels: Voxels | None, tensors: Mapping[str, SparseTensor]) -> ClassTally:

@@ -59,6 +59,7 @@ def test_a_checkpoint_gives_its_own_librarys_numbers(cli, outside, preset):
         ("second", [], 711_872),
         ("centerpoint", [], 2_695_312),
         ("voxelnext", [], 7_368_720),
+        ("minkunet34", [], 37_875_123),
         (
             "spunet",
             ["--set", "params.classes=20", "--set", "voxelize.features=r,g,b,nx,ny,nz"],
