@@ -79,26 +79,33 @@ target_compile_definitions(_core PRIVATE
   SPCLI_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 
 # The CUDA core is a module of its own, built whenever nvcc is found. SPCLI_CUDA=OFF leaves it out,
-# and ON insists on it.
-if(NOT "$ENV{SPCLI_CUDA}" MATCHES "^(OFF|off|0)$")
-  set(requested "$ENV{CUDAARCHS}")
-  unset(ENV{CUDAARCHS})  # Else CMake would read "all" from a list of its own, which ages.
-  include(CheckLanguage)
-  check_language(CUDA)
+# and ON insists on it. Otherwise pyproject.toml repeats a failed build with SPCLI_CPU_ONLY.
+string(TOUPPER "$ENV{SPCLI_CUDA}" cuda_setting)
+if(NOT SPCLI_CPU_ONLY AND NOT cuda_setting MATCHES "^(OFF|0|FALSE|NO)$")
+  include(csrc/cuda/compiler.cmake)
+  if(NOT CMAKE_CUDA_COMPILER AND DEFINED ENV{CUDACXX})
+    set(CMAKE_CUDA_COMPILER $ENV{CUDACXX})
+  elseif(NOT CMAKE_CUDA_COMPILER)
+    choose_cuda_compiler(CMAKE_CUDA_COMPILER no_compiler)
+  endif()
   if(CMAKE_CUDA_COMPILER)
+    set(requested "$ENV{CUDAARCHS}")
+    unset(ENV{CUDAARCHS})  # Else CMake would read "all" from a list of its own, which ages.
     include(csrc/cuda/architectures.cmake)
     if(NOT CMAKE_CUDA_ARCHITECTURES)
       choose_cuda_architectures("${requested}" CMAKE_CUDA_ARCHITECTURES)
     endif()
-    message(STATUS "CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")
+    message(STATUS "CUDA: ${CMAKE_CUDA_COMPILER}, for ${CMAKE_CUDA_ARCHITECTURES}")
+    get_filename_component(toolkit "${CMAKE_CUDA_COMPILER}/../.." ABSOLUTE)
+    if(EXISTS "${toolkit}/lib/libcudart_static.a")  # PyPI's nvcc looks for it in lib64.
+      set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -L${toolkit}/lib")
+    endif()
     enable_language(CUDA)
-  endif()
-  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 11.8)
     add_subdirectory(csrc/cuda)
-  elseif("$ENV{SPCLI_CUDA}" MATCHES "^(ON|on|1)$")
-    message(FATAL_ERROR "SPCLI_CUDA is on, but no working nvcc of CUDA 11.8 or later was found")
+  elseif(cuda_setting MATCHES "^(ON|1|TRUE|YES)$")
+    message(FATAL_ERROR "SPCLI_CUDA is on, but ${no_compiler}")
   else()
-    message(STATUS "No working nvcc of CUDA 11.8 or later: building for the CPU alone")
+    message(STATUS "Building for the CPU alone, since ${no_compiler}")
   endif()
 endif()
 

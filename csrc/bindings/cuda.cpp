@@ -97,6 +97,7 @@ py::object owner_of(const Matrix& matrix) {
 }
 
 // Finished values that another library reads in place, on streams that the core does not know.
+// So freeing them waits for the whole GPU.
 struct Exported {
   Exported(std::shared_ptr<Block> given, Device& device)
       : block(std::move(given)), gpu(device.index()) {
@@ -104,6 +105,7 @@ struct Exported {
   }
   Exported(const Exported&) = delete;
   ~Exported() {
+    const py::gil_scoped_release release;
     const CurrentGpu current(gpu);
     cudaDeviceSynchronize();
   }

@@ -78,7 +78,9 @@ Device::Device(int index, std::optional<Host> host)
     throw DeviceError("the " + name_ + " has the architecture sm_" + std::to_string(capability) +
                       ", and spcli needs sm_75 or later");
   }
-  if (!host_ && !properties.memoryPoolsSupported) {
+  int has_pools = 0;
+  SPCLI_CUDA(cudaDeviceGetAttribute(&has_pools, cudaDevAttrMemoryPoolsSupported, index));
+  if (!host_ && !has_pools) {
     throw DeviceError("the " + name_ + " has no stream-ordered memory pools under this driver");
   }
   const CurrentGpu current(index);

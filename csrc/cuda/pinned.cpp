@@ -20,9 +20,14 @@ PinnedPool::~PinnedPool() {
 }
 
 std::shared_ptr<void> PinnedPool::allocate(size_t bytes, std::optional<cudaStream_t> reader) {
-  // For a small copy, the driver's own staging is as fast.
-  const std::optional<Block> block = bytes < kSmallestBlock ? std::nullopt : take(bytes);
-  if (!block) return std::shared_ptr<char[]>(new char[bytes]);
+  // For a small download, the driver's own staging is as fast.
+  const std::optional<Block> block = bytes < kSmallestBlock && !reader ? std::nullopt : take(bytes);
+  if (!block) {
+    return {new char[bytes], [reader](char* pageable) {
+              if (reader) cudaStreamSynchronize(*reader);  // The copy may not have read it yet.
+              delete[] pageable;
+            }};
+  }
   return {block->data, [pool = shared_from_this(), block = *block, reader](void*) {
             if (reader) cudaEventRecord(block.read, *reader);
             const std::lock_guard lock(pool->mutex_);

@@ -15,7 +15,8 @@ class PinnedPool : public std::enable_shared_from_this<PinnedPool> {
   ~PinnedPool();
 
   // Past the pool's limit this is ordinary memory, which copies accept too, more slowly. A block
-  // that is to be read by a copy names its stream, and is not reused until that has got this far.
+  // that is to be read by a copy names its stream, and is not reused or freed until that has got
+  // this far.
   std::shared_ptr<void> allocate(size_t bytes, std::optional<cudaStream_t> reader = std::nullopt);
 
  private:

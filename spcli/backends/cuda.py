@@ -1,5 +1,8 @@
 """The CUDA core. Sites, features and maps stay on the GPU, and calls are asynchronous."""
 
+import json
+import shlex
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -26,12 +29,12 @@ class Host(NamedTuple):
 class DeviceArray:
     """Values on a GPU, which `torch.as_tensor` or `cupy.asarray` takes without a copy."""
 
-    def __init__(self, memory: "Exported", shape: tuple[int, int], dtype: type) -> None:
-        self._memory, self.shape = memory, shape
+    def __init__(self, address: int, shape: tuple[int, int], dtype: type) -> None:
+        self.shape = shape
         self.__cuda_array_interface__ = {
             "shape": shape,
             "typestr": np.dtype(dtype).str,
-            "data": (memory.address(), False),
+            "data": (address, False),
             "version": 2,
         }
 
@@ -55,14 +58,29 @@ def gpu_count() -> int:
         return 0
 
 
+def _installed_from() -> str:
+    """The argument that pip installed spcli from, or else "." for a checkout."""
+    from importlib import metadata
+
+    try:
+        origin = json.loads(metadata.distribution("spcli").read_text("direct_url.json") or "{}")
+    except metadata.PackageNotFoundError:
+        return "."
+    if vcs := origin.get("vcs_info"):
+        return shlex.quote(f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}")
+    url = origin.get("url", ".")
+    editable = "-e " if origin.get("dir_info", {}).get("editable") else ""
+    return "." if url.endswith(".whl") else editable + shlex.quote(url)
+
+
 def _open(index: int, host: Host | None) -> "Device":
     try:
         from spcli._cuda import open_device, open_guest_device
     except ModuleNotFoundError:
         raise SpcliError(
             "spcli was installed without its CUDA core",
-            "Put nvcc (CUDA 11.8 or later) on the PATH, and install spcli again with "
-            "pip install --force-reinstall --no-deps --no-cache-dir.",
+            "This builds it, and fetches nvcc for that: SPCLI_CUDA=ON pip install "
+            f"--force-reinstall --no-deps --no-cache-dir {_installed_from()}",
         ) from None
     except ImportError as error:
         raise SpcliError(f"the CUDA core does not load: {error}") from None
@@ -79,6 +97,9 @@ class CudaBackend(CompiledBackend):
             raise UnavailableDeviceError.of(f"cuda:{index}", error.message, error.hint) from None
         super().__init__(f"cuda:{index}", threads, device)
         self.model = device.name()
+        # The memory of exported arrays that are gone. Freeing it waits for the whole GPU, so that
+        # is put off until the end of the next run, which has just waited anyway.
+        self._dropped: list[Exported] = []
         self.precisions = [
             each for each in DEVICE_PRECISIONS if each is not Precision.BF16 or device.has_bf16()
         ]
@@ -91,7 +112,9 @@ class CudaBackend(CompiledBackend):
         return self._device.borrow(owner, address, rows, channels)
 
     def values(self, features: Features) -> Array:
-        return self._device.download(features)
+        values = self._device.download(features)
+        self._dropped.clear()
+        return values
 
     def synchronize(self) -> None:
         self._device.synchronize()
@@ -99,10 +122,15 @@ class CudaBackend(CompiledBackend):
     def export(self, sites: Sites, features: Features) -> tuple[DeviceArray, DeviceArray]:
         """A tensor's coordinates and features, left on the GPU. Waits until they are ready."""
         shape = len(sites), 1 + len(sites.keys.extent())
-        return (
-            DeviceArray(self._device.export_coords(sites.keys), shape, np.int32),
-            DeviceArray(self._device.export_features(features), features.shape, np.float32),
-        )
+        coords = self._lend(self._device.export_coords(sites.keys), shape, np.int32)
+        values = self._lend(self._device.export_features(features), features.shape, np.float32)
+        self._dropped.clear()
+        return coords, values
+
+    def _lend(self, memory: "Exported", shape: tuple[int, int], dtype: type) -> DeviceArray:
+        array = DeviceArray(memory.address(), shape, dtype)
+        weakref.finalize(array, self._dropped.append, memory)
+        return array
 
     def record_event(self) -> "Event":
         """An event that marks the end of the work started so far. This does not wait."""

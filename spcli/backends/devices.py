@@ -20,6 +20,14 @@ def gpu_devices() -> list[str]:
     return [f"cuda:{index}" for index in range(cuda.gpu_count())]
 
 
+def can_open(name: str) -> bool:
+    try:
+        open_device(name)
+    except UnavailableDeviceError:
+        return False
+    return True
+
+
 def full_name(name: str) -> str:
     return {"cpu": cpu_devices()[0], "cuda": "cuda:0"}.get(name, name)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from typing_extensions import Self
 
-from spcli.backends.devices import gpu_devices, open_device
+from spcli.backends.devices import can_open, gpu_devices, open_device
 from spcli.data.precision import DEVICE_PRECISIONS, NAMED_PRECISIONS, Precision, coarsest
 from spcli.data.tensor import SparseTensor
 from spcli.engine.executor import Program
@@ -41,10 +41,10 @@ class RunnableSide:
 
 
 def default_side(model: CompiledModel) -> str:
-    """The other kind of device where there is a GPU, and else the oracle."""
+    """The other kind of device where a GPU is usable, and else the oracle."""
     if model.device.name.startswith("cuda"):
         return "cpu"
-    return "cuda" if gpu_devices() else "dense"
+    return next(filter(can_open, gpu_devices()), "dense")
 
 
 def is_runnable(against: str) -> bool:

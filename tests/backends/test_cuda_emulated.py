@@ -91,6 +91,12 @@ def test_a_fault_of_the_machine_is_named(emulator, fault, flags, says):
     assert not Path("out.npz").exists()
 
 
+def test_diff_passes_over_a_gpu_that_is_too_old(emulator):
+    Path("net.yaml").write_text("layers: [{op: conv, out: 5, kernel: 3}]")
+    done = emulator.run("spcli", "diff", "net.yaml", SMALL[0], "--json", fault="sm_61")
+    assert json.loads(done.stdout)["against"] == "dense"
+
+
 def test_the_second_gpu_makes_no_context_on_the_first(emulator):
     Path("net.yaml").write_text("layers: [{op: conv, out: 5, kernel: 3}]")
     run = "spcli", "run", "net.yaml", SMALL[0], "--device"

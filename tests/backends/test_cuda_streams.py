@@ -53,11 +53,29 @@ def test_results_are_torchs_own_memory(monkeypatch):
     assert bridge.call(bridge.core.sum_channels, torch.ones(0, 4), 2).shape == (0, 2)
 
 
+def test_dropping_an_exported_array_waits_only_at_the_end_of_the_next_run(calls):
+    core = open_device("cuda")
+    features = core.load_features(np.ones((1, 4), np.float32))
+    arrays = core.export(core.load_sites(np.int32([[0, 0, 0]])), features)
+    calls()
+    del arrays
+    assert calls() == []
+    core.values(features)
+    assert calls()[2:] == [("synchronize", 0, 0)] * 2  # The whole GPU, for each array.
+
+
+def test_an_upload_outlives_its_copy_where_no_memory_can_be_pinned(monkeypatch):
+    monkeypatch.setenv("EMULATOR_FAULT", "no pinning")
+    core, values = open_device("cuda"), np.arange(12, dtype=np.float32).reshape(3, 4)
+    np.testing.assert_array_equal(core.values(core.load_features(values)), values)
+
+
 def test_an_upload_is_staged_in_pinned_memory_on_its_own_stream(calls):
     core, values = open_device("cuda"), np.ones((9000, 4), np.float32)
     features = core.load_features(values)
     (pin, *_), (upload, uploading, _), (wait, computing, awaited) = calls()
     assert (pin, upload, wait) == ("pin", "upload", "wait")
     assert computing != uploading == awaited
+    core.synchronize()
     np.testing.assert_array_equal(core.values(features), values)
-    assert calls() == [("download", computing, 0), ("synchronize", computing, 0)]  # No new pin.
+    assert [name for name, _, _ in calls()] == ["synchronize", "download", "synchronize"]  # No pin.

@@ -1,6 +1,8 @@
 // Memory, streams, contexts and the machine's faults. EMULATOR_FAULT names a fault to act out.
-// Work is done at once, so the order among streams shows only in the log.
+// Work is done at once, so the order among streams shows only in the log. The exception is an
+// upload, which reads the host's memory as late as it may.
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 
 #include <atomic>
 #include <chrono>
@@ -8,7 +10,9 @@
 #include <cstdlib>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
+#include <vector>
 
 #include "cuda/contexts.hpp"
 
@@ -24,6 +28,20 @@ namespace {
 std::map<const char*, size_t, std::greater<>> allocations;
 size_t allocated = 0;
 std::mutex allocations_mutex;
+
+struct Upload {
+  void* to;
+  const void* from;
+  size_t bytes;
+};
+std::vector<Upload> uploads;
+std::mutex uploads_mutex;
+
+void finish_uploads() {
+  const std::lock_guard lock(uploads_mutex);
+  for (const Upload& upload : uploads) std::memcpy(upload.to, upload.from, upload.bytes);
+  uploads.clear();
+}
 
 bool has_fault(const std::string& name) {
   const char* chosen = std::getenv("EMULATOR_FAULT");
@@ -59,7 +77,7 @@ cudaError_t cudaGetDeviceCount(int* count) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   const int capability = has_fault("sm_61") ? 61 : has_fault("sm_75") ? 75 : 90;
-  *properties = {"emulator", capability / 10, capability % 10, 1, 2};
+  *properties = {"emulator", capability / 10, capability % 10, 132};  // As many as an H100.
   return cudaSuccess;
 }
 
@@ -80,6 +98,7 @@ cudaError_t cudaMallocFromPoolAsync(void** data, size_t bytes, cudaMemPool_t, cu
 }
 
 cudaError_t cudaFreeAsync(void* data, cudaStream_t) {
+  finish_uploads();
   const std::lock_guard lock(allocations_mutex);
   allocated -= allocations.extract(static_cast<char*>(data)).mapped();
   std::free(data);
@@ -90,7 +109,13 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                             cudaStream_t stream) {
   emulator::log(kind == cudaMemcpyHostToDevice ? "upload" : "download", stream);
   emulator::require_on_device(kind == cudaMemcpyHostToDevice ? to : from, bytes);
-  std::memcpy(to, from, bytes);
+  if (kind == cudaMemcpyHostToDevice) {
+    const std::lock_guard lock(uploads_mutex);
+    uploads.push_back({to, from, bytes});
+  } else {
+    finish_uploads();
+    std::memcpy(to, from, bytes);
+  }
   return cudaSuccess;
 }
 
@@ -103,6 +128,7 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stre
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   emulator::log("synchronize", stream);
+  finish_uploads();
   return has_fault("kernel fails") ? cudaErrorLaunchFailure : cudaSuccess;
 }
 
@@ -113,6 +139,19 @@ void emulator::log(const char* call, cudaStream_t stream, cudaStream_t other) {
   if (!path) return;
   std::FILE* file = std::fopen(path, "a");
   std::fprintf(file, "%s %zu %zu\n", call, size_t(stream), size_t(other));
+  std::fclose(file);
+}
+
+void emulator::start_kernel(cudaStream_t stream, const void* kernel) {
+  log("launch", stream);
+  finish_uploads();
+  static std::set<const void*> launched;
+  const char* path = std::getenv("EMULATOR_KERNELS");
+  const std::lock_guard lock(uploads_mutex);
+  Dl_info library;
+  if (!path || !launched.insert(kernel).second || !dladdr(kernel, &library)) return;
+  std::FILE* file = std::fopen(path, "a");
+  std::fprintf(file, "%zx\n", size_t(kernel) - size_t(library.dli_fbase));
   std::fclose(file);
 }
 
@@ -145,8 +184,11 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, int) {
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int) {
   return *event = new Event{}, cudaSuccess;
 }
-cudaError_t cudaEventQuery(cudaEvent_t) { return cudaSuccess; }
-cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
+cudaError_t cudaEventQuery(cudaEvent_t) {
+  const std::lock_guard lock(uploads_mutex);
+  return uploads.empty() ? cudaSuccess : cudaErrorNotReady;
+}
+cudaError_t cudaEventSynchronize(cudaEvent_t) { return finish_uploads(), cudaSuccess; }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
@@ -161,6 +203,7 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
 
 cudaError_t cudaMallocHost(void** data, size_t bytes) {
   emulator::log("pin", nullptr);
+  if (has_fault("no pinning")) return cudaErrorMemoryAllocation;
   return (*data = std::malloc(bytes)) ? cudaSuccess : cudaErrorMemoryAllocation;
 }
 

@@ -13,7 +13,7 @@
 #define __global__
 #define __device__
 #define __host__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 enum cudaError_t {
   cudaSuccess,
@@ -33,6 +33,7 @@ enum {
   cudaStreamNonBlocking,
   cudaMemAllocationTypePinned,
   cudaMemLocationTypeDevice,
+  cudaDevAttrMemoryPoolsSupported,
   cudaMemPoolReuseAllowInternalDependencies,
   cudaMemPoolAttrReleaseThreshold
 };
@@ -58,7 +59,7 @@ struct alignas(16) uint4 {
 };
 struct cudaDeviceProp {
   const char* name;
-  int major, minor, memoryPoolsSupported, multiProcessorCount;
+  int major, minor, multiProcessorCount;
 };
 struct cudaFuncAttributes {
   int ptxVersion;
@@ -101,6 +102,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event);
 cudaError_t cudaMallocHost(void** data, size_t bytes);
 cudaError_t cudaFreeHost(void* data);
 inline const char* cudaGetErrorString(cudaError_t) { return "an emulated failure"; }
+inline cudaError_t cudaDeviceGetAttribute(int* value, int, int) { return *value = 1, cudaSuccess; }
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
 inline cudaError_t cudaMemPoolCreate(cudaMemPool_t*, const cudaMemPoolProps*) {
@@ -137,6 +139,10 @@ void wait_for_copies(size_t pending);
 // Appends a line to the file that EMULATOR_LOG names, if any: the call, and the streams' numbers.
 void log(const char* call, cudaStream_t stream, cudaStream_t other = nullptr);
 
+// Logs a launch, once earlier uploads have arrived. The first launch of each kernel also appends
+// its address in this library to the file that EMULATOR_KERNELS names, if any.
+void start_kernel(cudaStream_t stream, const void* kernel = nullptr);
+
 // Ends the process unless the bytes lie inside one allocation of the device.
 void require_on_device(const void* data, size_t bytes);
 
@@ -146,7 +152,7 @@ template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
   static_assert((std::is_trivially_copyable_v<Parameters> && ...), "arguments are copied as bytes");
-  emulator::log("launch", config->stream);
+  emulator::start_kernel(config->stream, reinterpret_cast<const void*>(kernel));
   return emulator::run_grid(config->gridDim, config->blockDim, [&] { kernel(arguments...); });
 }
 

@@ -20,7 +20,7 @@ struct DeviceRadixSort {
     // As CUB 3 does for a large input: two steps of counting, and a pass for every eight bits.
     for (int step = 0; step < 2 + (end_bit + 7) / 8; ++step) {
       emulator::log("memset", stream);
-      emulator::log("launch", stream);
+      emulator::start_kernel(stream);
     }
     std::vector<int> order(count);
     std::iota(order.begin(), order.end(), 0);

@@ -13,7 +13,7 @@ struct DeviceScan {
                                   cudaStream_t stream) {
     if (!scratch) return bytes = 64, cudaSuccess;
     emulator::require_on_device(values, count * sizeof(T));
-    for (int step = 0; step < 2; ++step) emulator::log("launch", stream);
+    for (int step = 0; step < 2; ++step) emulator::start_kernel(stream);
     T total = 0;
     for (int i = 0; i < count; ++i) sums[i] = std::exchange(total, total + values[i]);
     return cudaSuccess;
