@@ -1,22 +1,12 @@
 """Timing that keeps ratios fair on a machine whose speed drifts."""
 
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 SPCLI = Path(sys.executable).with_name("spcli")
-
-# A child's peak memory starts at its parent's, so a small process of its own starts each command.
-_LAUNCHER = """
-import resource, subprocess, sys, time
-started = time.perf_counter()
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
 
 
 def alternate(
@@ -31,36 +21,6 @@ def alternate(
             call()
             taken.append(time.perf_counter() - started)
     return [median(taken[1:]) for taken in seconds]
-
-
-@dataclass(frozen=True)
-class Cost:
-    seconds: float
-    megabytes: float
-
-
-def command_cost(command: Sequence[object]) -> Cost:
-    launch = [sys.executable, "-c", _LAUNCHER, *map(str, command)]
-    done = subprocess.run(launch, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    seconds, peak = map(float, done.stdout.split())
-    return Cost(seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6)
-
-
-def command_costs(commands: Sequence[Sequence[object]], rounds: int) -> list[Cost]:
-    """The median wall time and the highest resident memory of each command, run in turns.
-
-    A first round warms up, and is timed only if `rounds` is 0.
-    """
-    costs = zip(*([command_cost(c) for c in commands] for _ in range(1 + rounds)), strict=True)
-    return [
-        Cost(
-            median(cost.seconds for cost in taken[1:] or taken),
-            max(cost.megabytes for cost in taken),
-        )
-        for taken in costs
-    ]
 
 
 class Targets:

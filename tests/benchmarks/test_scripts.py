@@ -26,23 +26,11 @@ SCRIPTS = {
         None,
         "Pairs",
     ),
-    "compat.py": ("scans --rounds 1", "spconv", "three sites"),
     "airborne_quality.py": ("surveys", "pdal", "Kappa"),
-    "detectors.py": ("scans --rounds 1 --half-width 9.6", "spconv", "`voxelnext_detector`"),
-    "cpu_layers.py": ("--rounds 1 --grid 4 4", None, "Dense"),
     "cuda_counts.py": ("scans", None, "Executed"),
-    "int8.py": ("scans --rounds 1", None, "`street`"),
-    "jobs.py": ("scans --sweeps 10 --points 8000 --rounds 1", "spconv", "For each million"),
-    "large_clouds.py": ("--points 3000 --rounds 1", None, "--max-memory 1G"),
-    "networks.py": ("scans --rounds 1", "spconv", "`minkunet`"),
     "on_gpu.py": ("scans --device cpu --rounds 1 --only torch", None, '"minkunet"'),
     "planted_faults.py": ("--cases 1", None, "0 false"),
-    "python_time.py": ("", None, "`minkunet`"),
-    "readers.py": ("--points 2000", "open3d", "binary.ply"),
-    "spconv_script.py": (f"{SWEEP} out.npz 1", "spconv", ""),
-    "start_to_finish.py": ("scans --rounds 1", "open3d", "--help"),
     "street_quality.py": (SWEEP, None, "vehicle"),
-    "training.py": (f"{SWEEP} --rounds 1", "spconv", "Ratio"),
 }
 REHEARSED_BY_CI = ("gpu_pack.py", "gpu_report.py")
 
@@ -73,7 +61,7 @@ def script(name, arguments, **environment):
 
 def test_no_script_is_left_out():
     scripts = {path.name for path in FOLDER.glob("*.py") if "__main__" in path.read_text()}
-    assert scripts == {*SCRIPTS, *REHEARSED_BY_CI}
+    assert scripts == {*SCRIPTS, *REHEARSED_BY_CI, "speed.py", "spconv_script.py"}
 
 
 @pytest.mark.slow
@@ -83,8 +71,24 @@ def test_a_script_runs_to_its_end(name):
     if peer and not (find_spec(peer) or shutil.which(peer)):
         pytest.skip(f"{peer} is not installed")
     done = script(name, arguments)
-    assert done.returncode in ((0, 1) if last_words else (0,)), done.stderr  # 1 is a missed target.
+    assert done.returncode in (0, 1), done.stderr  # 1 is a missed target.
     assert "Traceback" not in done.stderr and last_words in done.stdout, done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tables", "last_row"),
+    [
+        ("layers", "avg_pool"),
+        ("networks precisions cores scripts detectors", "`voxelnext_detector`"),
+        ("sweeps surveys", "`train airborne"),
+        ("voxelizing reading", "points.csv"),
+    ],
+)
+def test_the_speed_tables_agree_with_their_peers_and_run_to_their_end(tables, last_row):
+    done = script("speed.py", f"scans --only {tables} --scale 0.0003 --rounds 1")
+    assert done.returncode in (0, 1) and "Traceback" not in done.stderr, done.stderr
+    assert last_row in done.stdout and "The worst first" in done.stdout, done.stderr
 
 
 REPORT = "-o report --work work --kit none --scans scans --device cpu --rounds 1"
