@@ -23,7 +23,7 @@ def write_random(kind: str, folder: Path, seed: int, index: int) -> None:
     fields: dict[str, Any] = {"x": ()}
     while len(fields["x"]) < FEWEST_POINTS:
         if kind == "street":
-            fields = sweep(random_scene(rng), Sensor.random(rng), rng)
+            fields = sweep(random_scene(rng, fenced=0.35), Sensor.random(rng), rng)
         else:
             fields = survey(FLIGHTS[kind](rng), rng)
     np.savez(folder / f"{index:05}.npz", **fields)

@@ -74,6 +74,25 @@ def _boundaries(scene: Scene, rng: Random, side: int, beside: float, rural: bool
         x += 3 * pieces + rng.uniform(0, 5)
 
 
+def _gardens(scene: Scene, rng: Random, side: int, beside: float) -> None:
+    """Long fences close to the pavement, with plants that stand behind them and grow over them."""
+    x = -REACH
+    while x < REACH:
+        pieces, fence = int(rng.integers(3, 14)), objects.Fence.random(rng)
+        planted, density = rng.uniform(-0.3, 1.2), 0.02 + rng.uniform(0, 0.48) ** 2
+        has_hedge, rise = rng.random() < 0.3, rng.uniform(0.2, 1.6)
+        for at in (x + 3 * piece for piece in range(pieces)):
+            scene.place(fence.panel(rng, 3.05), at, side, beside)
+            if has_hedge:
+                hedge = objects.hedge(rng, 3.1, fence.height + rise, density)
+                scene.place(hedge, at, side, beside + 0.6)
+            elif rng.random() < planted:
+                scene.place(objects.bush(rng), at, side, beside + rng.uniform(0.6, 2))
+            if rng.random() < planted / 4:  # Weeds at its foot.
+                scene.place(objects.undergrowth(rng), at, side, beside + rng.uniform(0, 0.6))
+        x += 3 * pieces + rng.exponential(2)
+
+
 def _vehicles(scene: Scene, rng: Random, side: int, rural: bool) -> None:
     def vehicle() -> Iterator[Solid]:
         return objects.car(rng) if rng.random() < 0.92 else objects.lorry(rng)
@@ -92,12 +111,14 @@ def _vehicles(scene: Scene, rng: Random, side: int, rural: bool) -> None:
         scene.place(vehicle(), x, side, 3.5 + rng.exponential(5), rng.normal(math.pi / 2, 0.5))
 
 
-def _roadside(scene: Scene, rng: Random, side: int, rural: bool) -> None:
+def _roadside(scene: Scene, rng: Random, side: int, rural: bool, fenced: bool) -> None:
     paved, terraced = scene.terrain.sides[side].paved, not rural and rng.random() < 0.35
     front = paved + (rng.uniform(0.2, 1.5) if terraced else rng.uniform(1.5, 25 if rural else 8))
     _houses(scene, rng, side, front, 60 if rural else 1.5 if terraced else rng.uniform(3, 14))
     _houses(scene, rng, side, front + rng.uniform(20, 35), 90 if rural else 12)
-    if not terraced:
+    if fenced and not terraced:
+        _gardens(scene, rng, side, paved + rng.exponential(0.4))
+    elif not terraced:
         _boundaries(scene, rng, side, paved + rng.exponential(0.7), rural)
     _vehicles(scene, rng, side, rural)
     green = rng.uniform(0.1, 0.5) if terraced else rng.uniform(0.3, 2.2)
@@ -119,9 +140,10 @@ def _roadside(scene: Scene, rng: Random, side: int, rural: bool) -> None:
             scene.place(make(rng), x, side, nearest + rng.exponential(usual), turn)
 
 
-def random_scene(rng: Random) -> Scene:
+def random_scene(rng: Random, fenced: float = 0) -> Scene:
+    """`fenced` is the chance that gardens with long fences line a side of the street."""
     rural = rng.random() < 0.25
     scene = Scene(Terrain(rng, rural))
     for side in (-1, 1):
-        _roadside(scene, rng, side, rural)
+        _roadside(scene, rng, side, rural, fenced > 0 and rng.random() < fenced)
     return scene
