@@ -94,7 +94,7 @@ std::optional<std::string> bf16_unit(Device& device) {
 }
 
 PackedWeights pack_strided_weights(Device& device, const py::array_t<float, 0>& weights) {
-  require(weights.ndim() == 3, "weights are [out, in, taps]");
+  require(weights.ndim() == 3, "weights are [out, in, volume]");
   const auto step = [&](int axis) { return weights.strides(axis) / py::ssize_t{sizeof(float)}; };
   return method(pack_fp32_weights)(device, {weights.data(), weights.shape(0), weights.shape(1),
                                             weights.shape(2), step(0), step(1), step(2)});
@@ -137,6 +137,11 @@ void bind_module(py::module_& module) {
       .def("int8_unit", [](Device& self) { return available_int8_products(self.kernels)[0]->name; })
       .def("pack_strided_weights", &pack_strided_weights)
       .def("count_skipped_products", method(count_skipped_products))
+      .def("convolve_depthwise", method(convolve_with<Matrix, convolve_depthwise>))
+      .def("depthwise_weight_gradient", method(depthwise_weight_gradient))
+      .def("sort_sites", method(sort_sites))
+      .def("start_recording", [](Device& self) { self.threads.start_recording(); })
+      .def("stop_recording", [](Device& self) { return self.threads.stop_recording(); })
       .def("empty", &empty)
       .def("limit_memory", [](Device& self, size_t bytes) { self.memory->limit(bytes); })
       .def("cancel", [](Device& self) { self.threads.cancel(); });

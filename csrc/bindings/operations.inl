@@ -21,11 +21,12 @@ auto method(Pooled (*function)(Device&, Arguments...)) {
 
 using Optional = const std::optional<Matrix>&;
 
+template <class Weights, auto Convolve>
 Stages convolve_with(Device& device, const Matrix& input, const KernelMap& map,
-                     const PackedWeights& weights, Optional bias, Optional scale, Optional shift,
+                     const Weights& weights, Optional bias, Optional scale, Optional shift,
                      Optional residual, Activation activation, std::array<bool, 3> keep,
                      Precisions read_as) {
-  return convolve(device, input, map, weights,
+  return Convolve(device, input, map, weights,
                   {bias, scale, shift, residual, activation, keep, read_as});
 }
 
@@ -76,12 +77,13 @@ auto voxelize_columns(Device& device, const std::vector<py::array>& position,
                          PerAxis(voxels.shift.begin(), voxels.shift.begin() + grid.axes));
 }
 
-std::vector<std::pair<int64_t, int64_t>> extent(const Sites& sites) {
-  std::vector<std::pair<int64_t, int64_t>> spans;
-  for (int column = kColumns - axes_of(sites); column < kColumns; ++column) {
-    spans.emplace_back(box_of(sites).low[column], box_of(sites).high[column]);
-  }
-  return spans;
+std::pair<PerAxis, PerAxis> bounds(const Sites& sites) {
+  const auto used_columns = [axes = axes_of(sites)](const Site& corner) {
+    PerAxis values(corner.end() - axes - 1, corner.end());
+    values[0] = corner[0];
+    return values;
+  };
+  return {used_columns(box_of(sites).low), used_columns(box_of(sites).high)};
 }
 
 // Both modules raise the exception classes of `_core`, which is always built.
@@ -100,7 +102,7 @@ void bind_types(py::module_& module) {
     }
   });
   const py::module_local local;
-  py::class_<Sites>(module, "Sites", local).def("__len__", &Sites::size).def("extent", &extent);
+  py::class_<Sites>(module, "Sites", local).def("__len__", &Sites::size).def("bounds", &bounds);
   py::class_<KernelMap>(module, "KernelMap", local);
   py::class_<PackedWeights>(module, "PackedWeights", local);
 }
@@ -119,7 +121,7 @@ void bind_operations(DeviceClass& device) {
       .def("count_pairs", method(count_pairs));
 
   device.def("pack_weights", method(pack_weights))
-      .def("convolve", method(convolve_with))
+      .def("convolve", method(convolve_with<PackedWeights, convolve>))
       .def("apply", method(apply_with))
       .def("softmax", method(softmax))
       .def("concatenate", method(concatenate))
@@ -129,7 +131,7 @@ void bind_operations(DeviceClass& device) {
       .def("shift_channels", method(shift_channels))
       .def("sum_channels", method(sum_channels))
       .def("repeat_channels", method(repeat_channels))
-      .def("take_row", method(take_row))
+      .def("slice_rows", method(slice_rows))
       .def("pool", method(pool))
       .def("pool_samples", method(pool_samples))
       .def("pool_columns", method(pool_columns))

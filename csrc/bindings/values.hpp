@@ -39,7 +39,7 @@ template <>
 struct FromPython<Reduction> {
   static constexpr char kName[] = "str";
   static Reduction read(py::handle given) {
-    return from_name<Reduction>(given, {"mean", "sum", "max", "first"});
+    return from_name<Reduction>(given, {"mean", "sum", "max", "first", "max_from_zero"});
   }
 };
 
@@ -86,8 +86,9 @@ template <>
 struct FromPython<Geometry> {
   static constexpr char kName[] = "Geometry";
   static Geometry read(py::handle given) {
-    static const py::handle fields[] = {interned("kernel"), interned("stride"), interned("padding"),
-                                        interned("dilation"), interned("transposed")};
+    static const py::handle fields[] = {interned("kernel"),     interned("stride"),
+                                        interned("padding"),    interned("dilation"),
+                                        interned("transposed"), interned("offsets")};
     const auto field = [&](int index) { return given.attr(fields[index]).cast<PerAxis>(); };
     const PerAxis kernel = field(0), stride = field(1), padding = field(2), dilation = field(3);
     const size_t axes = kernel.size();
@@ -100,6 +101,17 @@ struct FromPython<Geometry> {
       geometry.windows[kAxes - axes + axis] = {kernel[axis], stride[axis], padding[axis],
                                                dilation[axis]};
     }
+    const py::object listed = given.attr(fields[5]);
+    if (listed.is_none()) return geometry;
+    for (const PerAxis& cell : listed.cast<std::vector<PerAxis>>()) {
+      require(cell.size() == axes, "an offset has one value for each axis");
+      Extent& offset = geometry.offsets.emplace_back();
+      for (size_t axis = 0; axis < axes; ++axis) {
+        require(cell[axis] >= 0 && cell[axis] < kernel[axis], "offsets lie inside the kernel");
+        offset[kAxes - axes + axis] = cell[axis];
+      }
+    }
+    require(!geometry.offsets.empty(), "a kernel needs an offset");
     return geometry;
   }
 };
@@ -131,7 +143,7 @@ struct FromPython<VoxelGrid> {
 
   template <class T>
   static std::array<T, kAxes> per_axis(py::handle given) {
-    std::array<T, kAxes> values{1, 1, 1};
+    std::array<T, kAxes> values{};
     size_t axis = 0;
     for (py::handle value : given) values.at(axis++) = value.cast<T>();
     return values;
@@ -141,7 +153,8 @@ struct FromPython<VoxelGrid> {
 inline std::optional<Extent> to_extent(const std::optional<PerAxis>& shape, int axes) {
   if (!shape) return std::nullopt;
   require(shape->size() == static_cast<size_t>(axes), "one size for each axis");
-  Extent extent{1, 1, 1};
+  Extent extent;
+  extent.fill(1);
   std::copy_backward(shape->begin(), shape->end(), extent.end());
   return extent;
 }

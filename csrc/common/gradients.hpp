@@ -32,14 +32,17 @@ SPCLI_ANYWHERE static inline void through_softmax(const float* output, const flo
   }
 }
 
-// What a pool's gradient needs of each window: for a maximum the first row that holds it, and
-// otherwise the divisor.
+// What a pool's gradient needs of each window: for kMax the first row that holds the maximum, for
+// kMaxFromZero the maximum's bits, and otherwise the divisor.
 struct PoolNote {
   float best = 0;
   int32_t note = -1;
 
   SPCLI_ANYWHERE void see(Reduction reduction, int32_t row, float value) {
-    if (reduction != Reduction::kMax) {
+    if (reduction == Reduction::kMaxFromZero) {
+      best = max_keeping_nan(best, value);
+      note = to_bits(best);
+    } else if (reduction != Reduction::kMax) {
       note = reduction == Reduction::kMean && note > 0 ? note + 1 : 1;
     } else if (note < 0 || value > best || (value != value && best == best)) {
       best = value;
@@ -49,7 +52,8 @@ struct PoolNote {
 };
 
 SPCLI_ANYWHERE static inline double pool_share(Reduction reduction, int32_t note, int64_t row,
-                                               float gradient) {
+                                               float value, float gradient) {
+  if (reduction == Reduction::kMaxFromZero) return from_bits(note) == value ? gradient : 0.0;
   if (reduction == Reduction::kMax) return note == row ? gradient : 0.0;
   return double{gradient} / note;
 }
@@ -58,6 +62,15 @@ SPCLI_ANYWHERE static inline double pool_share(Reduction reduction, int32_t note
 SPCLI_ANYWHERE static inline void spread_over_group(Reduction reduction, const float* input,
                                                     float* result, int64_t rows, int64_t step,
                                                     float gradient) {
+  if (reduction == Reduction::kMaxFromZero) {
+    PoolNote seen;
+    for (int64_t row = 0; row < rows; ++row) seen.see(reduction, row, input[row * step]);
+    for (int64_t row = 0; row < rows; ++row) {
+      result[row * step] =
+          canonical(pool_share(reduction, seen.note, row, input[row * step], gradient));
+    }
+    return;
+  }
   const bool is_max = reduction == Reduction::kMax;
   float best = input[0];
   int64_t sharers = reduction == Reduction::kMean ? rows : !is_max;

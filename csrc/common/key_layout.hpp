@@ -25,7 +25,11 @@ struct Box {
   Site low = filled(std::numeric_limits<int64_t>::max());
   Site high = filled(std::numeric_limits<int64_t>::min());
 
-  static constexpr Site filled(int64_t value) { return {value, value, value, value}; }
+  static constexpr Site filled(int64_t value) {
+    Site site{};
+    for (int c = 0; c < kColumns; ++c) site[c] = value;
+    return site;
+  }
 
   bool empty() const {
     for (int c = 0; c < kColumns; ++c) {
@@ -48,19 +52,23 @@ struct Box {
   }
 };
 
-// Packs the sites of one box into keys that sort as (batch, x, y, z) does. Each column gets the
-// bits that its span needs: 21 on every axis cover 104 km at 5 cm.
+// Packs the sites of one box into keys that sort as (batch, x, y, z, t) does. Each column gets
+// the bits that its span needs: 21 on each of three axes cover 104 km at 5 cm.
 class KeyLayout {
  public:
-  KeyLayout(const Box& box, int axes) : box_(box.empty() ? Box{Site{}, Site{}} : box) {
+  KeyLayout(const Box& box, int axes) : KeyLayout(box.empty() ? Box{Site{}, Site{}} : box) {
+    for (int c = kColumns - 1; c >= 0; --c) check_int32(c, axes);
+    if (bits_ > kKeyBits) throw InputError(describe_overflow(axes));
+  }
+
+  // Unchecked, for a GPU, which cannot throw. The box must not be empty.
+  SPCLI_ANYWHERE explicit KeyLayout(const Box& box) : box_(box) {
     for (int c = kColumns - 1; c >= 0; --c) {
-      check_int32(c, axes);
-      const uint64_t top = box_.high[c] - box_.low[c];
+      const uint64_t top = static_cast<uint64_t>(box_.high[c]) - box_.low[c];
       shift_[c] = bits_;
-      width_[c] = top == 0 ? 0 : 64 - __builtin_clzll(top);
+      while (width_[c] < 64 && top >> width_[c] != 0) ++width_[c];
       bits_ += width_[c];
     }
-    if (bits_ > kKeyBits) throw InputError(describe_overflow(axes));
   }
 
   SPCLI_ANYWHERE const Box& box() const { return box_; }
@@ -79,7 +87,9 @@ class KeyLayout {
   }
 
   SPCLI_ANYWHERE Key pack(const Site& site) const {
-    return field(0, site[0]) | field(1, site[1]) | field(2, site[2]) | field(3, site[3]);
+    Key key = 0;
+    for (int c = 0; c < kColumns; ++c) key |= field(c, site[c]);
+    return key;
   }
 
   SPCLI_ANYWHERE int64_t unpack(Key key, int column) const {
@@ -88,12 +98,14 @@ class KeyLayout {
   }
 
   SPCLI_ANYWHERE Site unpack(Key key) const {
-    return {unpack(key, 0), unpack(key, 1), unpack(key, 2), unpack(key, 3)};
+    Site site;
+    for (int c = 0; c < kColumns; ++c) site[c] = unpack(key, c);
+    return site;
   }
 
  private:
   static std::string column_name(int column, int axes) {
-    return column == 0 ? "batch" : std::string(1, 'x' + column - (kColumns - axes));
+    return column == 0 ? "batch" : std::string(1, "xyzt"[column - (kColumns - axes)]);
   }
 
   void check_int32(int column, int axes) const {

@@ -38,11 +38,13 @@ struct SampleFinder {
 SPCLI_ANYWHERE inline bool has_neighbour(const KeyLayout& layout, const Key* keys, int64_t size,
                                          int64_t row) {
   const Site site = layout.unpack(keys[row]);
-  const Key below = layout.field(3, std::max(site[3] - 1, layout.box().low[3]));
-  const Key above = layout.field(3, std::min(site[3] + 1, layout.box().high[3]));
-  for (int cell = 0; cell < 9; ++cell) {
-    const Key column = layout.field(0, site[0]) | layout.field_or_none(1, site[1] + cell / 3 - 1) |
-                       layout.field_or_none(2, site[2] + cell % 3 - 1);
+  const Key below = layout.field(kAxes, std::max(site[kAxes] - 1, layout.box().low[kAxes]));
+  const Key above = layout.field(kAxes, std::min(site[kAxes] + 1, layout.box().high[kAxes]));
+  for (int cell = 0; cell < 27; ++cell) {  // The adjacent cells on all axes but the last.
+    Key column = layout.field(0, site[0]);
+    for (int c = 1, rest = cell; c < kAxes; ++c, rest /= 3) {
+      column |= layout.field_or_none(c, site[c] + rest % 3 - 1);
+    }
     if (column == kNoKey) continue;
     int64_t found = first_not_below(keys, size, column | below);
     found += found == row;
@@ -56,10 +58,10 @@ inline Box reached_box(Box box, const Geometry& geometry, const std::optional<Ex
   for (int axis = 0; axis < kAxes; ++axis) {
     const Window& window = geometry.windows[axis];
     const FloorDivider divide(window.stride);
-    const int64_t last_tap = window.kernel - 1;
+    const int64_t last_offset = window.kernel - 1;
     int64_t &low = box.low[1 + axis], &high = box.high[1 + axis];
-    low = geometry.transposed ? window.fine(low, 0) : -divide(window.fine(0, last_tap) - low);
-    high = geometry.transposed ? window.fine(high, last_tap) : divide(high + window.padding);
+    low = geometry.transposed ? window.fine(low, 0) : -divide(window.fine(0, last_offset) - low);
+    high = geometry.transposed ? window.fine(high, last_offset) : divide(high + window.padding);
     if (shape) {
       low = std::max<int64_t>(low, 0);
       high = std::min(high, (*shape)[axis] - 1);
@@ -71,20 +73,28 @@ inline Box reached_box(Box box, const Geometry& geometry, const std::optional<Ex
 // Coordinates are [rows][1 + axes].
 SPCLI_ANYWHERE inline Site read_site(const int32_t* coords, int64_t row, int axes) {
   const int32_t* at = coords + row * (1 + axes);
-  return axes == 3 ? Site{at[0], at[1], at[2], at[3]} : Site{at[0], 0, at[1], at[2]};
+  Site site{at[0]};
+  for (int c = 1; c < kColumns; ++c) site[c] = c > kAxes - axes ? at[c - (kAxes - axes)] : 0;
+  return site;
 }
 
 SPCLI_ANYWHERE inline void write_site(const Site& site, int32_t* coords, int64_t row, int axes) {
   int32_t* at = coords + row * (1 + axes);
   at[0] = site[0];
-  at[axes] = site[3];
-  at[axes - 1] = site[2];
-  if (axes == 3) at[1] = site[1];
+  for (int c = 1; c < kColumns; ++c) {
+    if (c > kAxes - axes) at[c - (kAxes - axes)] = site[c];
+  }
 }
 
 // The site that stands for a whole sample, or for a column of a 3-D tensor.
 SPCLI_ANYWHERE inline Site group_site(const Site& site, bool by_column) {
-  return by_column ? Site{site[0], 0, site[1], site[2]} : Site{site[0], 0, 0, 0};
+  Site group{site[0]};
+  for (int c = 2; by_column && c < kColumns; ++c) group[c] = site[c - 1];
+  return group;
+}
+
+inline void check_axes(int axes) {
+  require(axes >= 1 && axes <= kAxes, "sites have one to four axes");
 }
 
 inline void check_site_limit(int64_t count, int64_t limit) {

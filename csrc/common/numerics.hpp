@@ -11,10 +11,16 @@
 
 namespace spcli {
 
-enum class Reduction { kMean, kSum, kMax, kFirst };
+// kMaxFromZero is spconv's: it is never below zero, and each input that equals it gets its whole
+// gradient.
+enum class Reduction { kMean, kSum, kMax, kFirst, kMaxFromZero };
 enum class Precision { kFp32, kFp16, kBf16, kInt8 };
 
 constexpr uint32_t kCanonicalNan = 0x7fc00000;
+
+SPCLI_ANYWHERE static inline bool is_maximum(Reduction reduction) {
+  return reduction == Reduction::kMax || reduction == Reduction::kMaxFromZero;
+}
 
 SPCLI_ANYWHERE static inline uint32_t to_bits(float value) {
   uint32_t bits;

@@ -16,7 +16,7 @@ struct Reducer {
   }
 
   SPCLI_ANYWHERE double add(double total, double value) const {
-    return reduction == Reduction::kMax ? max_keeping_nan(total, value) : total + value;
+    return is_maximum(reduction) ? max_keeping_nan(total, value) : total + value;
   }
 
   // An empty group gives zero.

@@ -15,7 +15,7 @@ Matrix shift_channels(Device& device, const Matrix& input, int64_t start, int64_
 Matrix sum_channels(Device& device, const Matrix& input, int64_t group);
 Matrix repeat_channels(Device& device, const Matrix& input, int64_t group);
 
-Matrix take_row(Device& device, const Matrix& input, int64_t row);
+Matrix slice_rows(Device& device, const Matrix& input, int64_t start, int64_t rows);
 
 Matrix layer_norm(Device& device, const Matrix& input, const Matrix& weight, const Matrix& bias,
                   double eps);

@@ -41,6 +41,12 @@ Matrix shift_channels(Device& device, const Matrix& input, int64_t start, int64_
   const int64_t width = input.channels;
   const float* from = input.data();
   float* to = result.data();
+  if (start >= 0 && start + channels <= width) {  // Without a test for each value, this vectorizes.
+    for_each_value(device, result, [=] SPCLI_ON_DEVICE(int64_t row, int64_t c) {
+      to[row * channels + c] = canonical(from[row * width + start + c]);
+    });
+    return result;
+  }
   for_each_value(device, result, [=] SPCLI_ON_DEVICE(int64_t row, int64_t c) {
     const bool inside = start + c >= 0 && start + c < width;
     to[row * channels + c] = inside ? canonical(from[row * width + start + c]) : 0.0f;
@@ -77,12 +83,15 @@ Matrix repeat_channels(Device& device, const Matrix& input, int64_t group) {
   return result;
 }
 
-Matrix take_row(Device& device, const Matrix& input, int64_t row) {
-  require(row >= 0 && row < input.rows, "there is no such row");
-  const Matrix result(device, 1, input.channels);
-  const float* from = input.data() + row * input.channels;
+Matrix slice_rows(Device& device, const Matrix& input, int64_t start, int64_t rows) {
+  require(start >= 0 && rows >= 0 && start + rows <= input.rows, "there are no such rows");
+  const int64_t channels = input.channels;
+  const Matrix result(device, rows, channels);
+  const float* from = input.data() + start * channels;
   float* to = result.data();
-  for_each_value(device, result, [=] SPCLI_ON_DEVICE(int64_t, int64_t c) { to[c] = from[c]; });
+  for_each_value(device, result, [=] SPCLI_ON_DEVICE(int64_t row, int64_t c) {
+    to[row * channels + c] = from[row * channels + c];
+  });
   return result;
 }
 

@@ -34,7 +34,7 @@ struct Column {
 
 // Per-axis settings are in the user's order of axes, with any unused axis last.
 struct VoxelGrid {
-  int axes = kAxes;
+  int axes = 3;
   std::array<double, kAxes> size{};
   std::array<double, kAxes> low{};
   std::optional<Extent> cells;  // Absent for an unbounded grid.
@@ -71,7 +71,7 @@ struct Points {
 };
 
 inline void check_points(const Points& points, const VoxelGrid& grid) {
-  require(grid.axes == 2 || grid.axes == 3, "a grid has two or three axes");
+  require(grid.axes >= 2 && grid.axes <= kAxes, "a grid has two to four axes");
   require(points.position.size() == static_cast<size_t>(grid.axes), "one column for each axis");
   require(grid.max_points > 0 && grid.max_voxels > 0, "caps must be positive");
   if (points.count > INT32_MAX) {
@@ -103,7 +103,7 @@ SPCLI_ANYWHERE inline Fate place_point(const VoxelGrid& grid, const Column* posi
   if (!finite) return Fate::kNonFinite;
   if (selected && !selected[point]) return Fate::kCropped;
   if (!inside) return Fate::kOutOfRange;
-  cell = {int64_t(cells[0]), int64_t(cells[1]), int64_t(cells[2])};
+  for (int axis = 0; axis < kAxes; ++axis) cell[axis] = static_cast<int64_t>(cells[axis]);
   return Fate::kOnGrid;
 }
 

@@ -16,8 +16,9 @@ struct Located {
 };
 
 // Cells are held modulo 2^32, which is enough for any box that a key layout accepts.
+template <int Axes>
 struct Slot {
-  uint32_t cell[kAxes];  // In the core's order of axes.
+  uint32_t cell[Axes];
   uint32_t point;
 };
 
@@ -31,7 +32,7 @@ void read_block(const Column column, int64_t first, int64_t count, double* value
 
 // `place_point` for a block of points, an axis at a time so that it vectorizes. Flags are 0 or 1.
 struct Block {
-  double cells[kAxes][kBlockPoints] = {};
+  double cells[kAxes][kBlockPoints];
   double non_finite[kBlockPoints], outside[kBlockPoints];
 
   void place(const Points& points, const VoxelGrid& grid, int64_t first, int64_t count) {
@@ -57,7 +58,7 @@ struct Block {
       const double least = grid.cells ? 0 : 1 - kFarthestCell;
       const double beyond = grid.cells ? (*grid.cells)[axis] : kFarthestCell;
       const bool float32 = grid.float32, nearest = grid.nearest;
-      double* cell = cells[kAxes - grid.axes + axis];
+      double* cell = cells[axis];
       for (int64_t i = 0; i < count; ++i) values[i] = in_cells(values[i], low, size, float32);
       for (int64_t i = 0; i < count; ++i) {
         cell[i] = round_to_cell(values[i], nearest);
@@ -67,12 +68,14 @@ struct Block {
   }
 };
 
+template <int Axes>
 Located locate(const Points& points, const VoxelGrid& grid, int64_t begin, int64_t end,
-               Slot* slots) {
+               Slot<Axes>* slots) {
   Block block;
   PointCounts dropped;
-  double low[kAxes] = {INFINITY, INFINITY, INFINITY},
-         high[kAxes] = {-INFINITY, -INFINITY, -INFINITY};
+  double low[Axes], high[Axes];
+  std::fill_n(low, Axes, INFINITY);
+  std::fill_n(high, Axes, -INFINITY);
   int64_t found = 0;
   for (int64_t first = begin; first < end; first += kBlockPoints) {
     const int64_t count = std::min(kBlockPoints, end - first);
@@ -85,7 +88,7 @@ Located locate(const Points& points, const VoxelGrid& grid, int64_t begin, int64
       } else if (block.outside[i] > 0) {
         ++dropped.out_of_range;
       } else {
-        for (int axis = 0; axis < kAxes; ++axis) {
+        for (int axis = 0; axis < Axes; ++axis) {
           const double cell = block.cells[axis][i];
           low[axis] = std::min(low[axis], cell);
           high[axis] = std::max(high[axis], cell);
@@ -98,16 +101,16 @@ Located locate(const Points& points, const VoxelGrid& grid, int64_t begin, int64
   if (dropped.out_of_range > 0 && !grid.cells) throw InputError(kTooFar);
   Box box;
   if (found > 0) {
-    box = {{0, int64_t(low[0]), int64_t(low[1]), int64_t(low[2])},
-           {0, int64_t(high[0]), int64_t(high[1]), int64_t(high[2])}};
+    box = {Site{}, Site{}};
+    std::copy_n(low, Axes, box.low.end() - Axes);
+    std::copy_n(high, Axes, box.high.end() - Axes);
   }
   return {box, found, dropped};
 }
 
-}  // namespace
-
-SortedPoints sort_into_cells(Device& device, const Points& points, const VoxelGrid& grid) {
-  const auto slots = device.buffer<Slot>(points.count);
+template <int Axes>
+SortedPoints sort_along_axes(Device& device, const Points& points, const VoxelGrid& grid) {
+  const auto slots = device.buffer<Slot<Axes>>(points.count);
   std::vector<Located> parts((points.count + kTaskPoints - 1) / kTaskPoints);
   device.threads.run_ranges(points.count, kTaskPoints, [&](int64_t begin, int64_t end, int) {
     parts[begin / kTaskPoints] = locate(points, grid, begin, end, &slots[begin]);
@@ -128,16 +131,17 @@ SortedPoints sort_into_cells(Device& device, const Points& points, const VoxelGr
   const KeyLayout layout(box, grid.axes);
   KeyedRows items{device.buffer<Key>(starts.back()), device.buffer<uint32_t>(starts.back())};
   device.threads.run(parts.size(), [&](int64_t part, int) {
-    const Slot* from = &slots[part * kTaskPoints];
+    const Slot<Axes>* from = &slots[part * kTaskPoints];
     Key* keys = items.keys.data() + starts[part];
     uint32_t* rows = items.rows.data() + starts[part];
     const KeyLayout fields = layout;  // A copy cannot alias the stores.
     const Site low = corner;
     for (int64_t i = 0, count = parts[part].count; i < count; ++i) {
       Key key = 0;
-      for (int axis = 0; axis < kAxes; ++axis) {
-        const uint32_t offset = from[i].cell[axis] - static_cast<uint32_t>(low[1 + axis]);
-        key |= Key{offset} << fields.shift(1 + axis);
+      for (int axis = 0; axis < Axes; ++axis) {
+        const int column = kColumns - Axes + axis;
+        const uint32_t cell = from[i].cell[axis] - static_cast<uint32_t>(low[column]);
+        key |= Key{cell} << fields.shift(column);
       }
       keys[i] = key;
       rows[i] = from[i].point;
@@ -145,6 +149,14 @@ SortedPoints sort_into_cells(Device& device, const Points& points, const VoxelGr
   });
   return {layout, sort_by_key(device, std::move(items), layout.bits()), counts,
           real_axes_first(shift, grid.axes)};
+}
+
+}  // namespace
+
+SortedPoints sort_into_cells(Device& device, const Points& points, const VoxelGrid& grid) {
+  if (grid.axes == 2) return sort_along_axes<2>(device, points, grid);
+  if (grid.axes == 3) return sort_along_axes<3>(device, points, grid);
+  return sort_along_axes<4>(device, points, grid);
 }
 
 }  // namespace spcli::cpu

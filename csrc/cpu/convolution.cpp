@@ -68,24 +68,39 @@ Matrix to_words(Device& device, const Bf16Kernels& unit, const Matrix& input) {
   return words;
 }
 
+template <class Accumulate>
+Stages sum_with_epilogue(Device& device, const Matrix& input, const KernelMap& map,
+                         const TileWeights& weights, int64_t out_channels,
+                         const Accumulate& accumulate, const EpilogueRequest& request) {
+  Stages stages;
+  const Epilogue epilogue =
+      request.prepare(Matrix(device, map.output_rows, out_channels), device, stages);
+  const auto run_epilogue = [&](const float* sums, int64_t first, int64_t rows) {
+    device.kernels.run_epilogue(epilogue, sums, weights.width, first, rows);
+  };
+  sum_tiles(device, input, map, weights, accumulate, run_epilogue,
+            {{{epilogue.output, out_channels}, {epilogue.residual, out_channels}}});
+  return stages;
+}
+
 }  // namespace
 
 PackedWeights pack_fp32_weights(Device& device, const StridedWeights& weights) {
   const int64_t out_channels = weights.out_channels, in_channels = weights.in_channels;
-  const int64_t taps = weights.taps;
-  require(out_channels > 0 && in_channels > 0 && taps > 0, "weights cannot be empty");
+  const int64_t volume = weights.volume;
+  require(out_channels > 0 && in_channels > 0 && volume > 0, "weights cannot be empty");
   const Kernels& kernels = device.kernels;
   const int64_t width = round_up(out_channels, kernels.lanes);
   const auto pack = [&](int (*panel_vectors)(int64_t)) {
     return in_panels(
-        device, kernels.lanes, panel_vectors, out_channels, in_channels, taps,
-        [=](int64_t out, int64_t in, int64_t tap) {
+        device, kernels.lanes, panel_vectors, out_channels, in_channels, volume,
+        [=](int64_t out, int64_t in, int64_t offset) {
           return weights
-              .data[out * weights.out_step + in * weights.in_step + tap * weights.tap_step];
+              .data[out * weights.out_step + in * weights.in_step + offset * weights.offset_step];
         });
   };
   PackedWeights packed{
-      &kernels, out_channels, in_channels, taps, width, pack(kernels.panel_vectors), {}};
+      &kernels, out_channels, in_channels, volume, width, pack(kernels.panel_vectors), {}};
   if (kernels.skipping && in_channels >= kFewestSkippingInputs) {
     const int64_t vectors = width / kernels.lanes;
     const bool is_one_panel = kernels.panel_vectors(vectors) == vectors;
@@ -94,46 +109,46 @@ PackedWeights pack_fp32_weights(Device& device, const StridedWeights& weights) {
   return packed;
 }
 
-PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t taps,
+PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t volume,
                            Precision precision) {
-  require(weights.values.size() > 0 && taps > 0 && weights.channels % taps == 0,
-          "weights are [out, in * taps]");
+  require(weights.values.size() > 0 && volume > 0 && weights.channels % volume == 0,
+          "weights are [out, in * volume]");
   if (precision == Precision::kInt8) {
-    return pack_int8_weights(device, *available_int8_products(device.kernels)[0], weights, taps);
+    return pack_int8_weights(device, *available_int8_products(device.kernels)[0], weights, volume);
   }
   const Matrix rounded = round_values(device, weights, precision);
   if (precision == Precision::kBf16) {
     for (const Bf16Kernels* unit : available_bf16_kernels(device.kernels)) {
-      if ((weights.channels / taps + 1) / 2 > unit->most_words) continue;
-      return pack_bf16_weights(device, *unit, rounded, taps);
+      if ((weights.channels / volume + 1) / 2 > unit->most_words) continue;
+      return pack_bf16_weights(device, *unit, rounded, volume);
     }
   }
-  PackedWeights packed = pack_fp32_weights(
-      device,
-      {rounded.data(), rounded.rows, rounded.channels / taps, taps, rounded.channels, taps, 1});
+  PackedWeights packed =
+      pack_fp32_weights(device, {rounded.data(), rounded.rows, rounded.channels / volume, volume,
+                                 rounded.channels, volume, 1});
   packed.precision = precision;
   return packed;
 }
 
 PackedWeights pack_bf16_weights(Device& device, const Bf16Kernels& unit, const Matrix& native,
-                                int64_t taps) {
+                                int64_t volume) {
   const float* weights = native.data();
-  const int64_t out_channels = native.rows, in_channels = native.channels / taps;
+  const int64_t out_channels = native.rows, in_channels = native.channels / volume;
   const int64_t words = words_of(unit, in_channels), lanes = device.kernels.lanes;
   require(lanes == 16 && words <= unit.most_words, "these bf16 kernels do not fit");
-  const auto word_at = [&](int64_t out, int64_t word, int64_t tap) {
+  const auto word_at = [&](int64_t out, int64_t word, int64_t offset) {
     float two[2] = {}, both;
     for (int64_t in = 2 * word; in < std::min(in_channels, 2 * word + 2); ++in) {
-      two[in % 2] = weights[(out * in_channels + in) * taps + tap];
+      two[in % 2] = weights[(out * in_channels + in) * volume + offset];
     }
     unit.to_words(two, 1, 2, 1, &both);
     return both;
   };
   const auto packed =
-      in_panels(device, lanes, unit.panel_vectors, out_channels, words, taps, word_at);
+      in_panels(device, lanes, unit.panel_vectors, out_channels, words, volume, word_at);
   const int64_t width = round_up(out_channels, lanes);
-  return {&device.kernels, out_channels,    in_channels, taps, width, packed, {},
-          &unit,           Precision::kBf16};
+  return {&device.kernels, out_channels, in_channels, volume,          width,
+          packed,          {},           &unit,       Precision::kBf16};
 }
 
 Stages convolve(Device& device, const Matrix& features, const KernelMap& map,
@@ -141,14 +156,11 @@ Stages convolve(Device& device, const Matrix& features, const KernelMap& map,
   const Kernels& kernels = device.kernels;
   require(weights.kernels == &kernels && !weights.int8,
           "the weights were packed for other kernels");
-  require(weights.taps == map.taps, "the weights and the map must have the same taps");
+  require(weights.volume == map.volume, "the weights and the map must have the same volume");
   require_shape(features, map.input_rows, weights.in_channels);
   const Bf16Kernels* bf16 = weights.bf16;
   const Matrix operand =
       bf16 ? to_words(device, *bf16, features) : round_values(device, features, weights.precision);
-  Stages stages;
-  const Epilogue epilogue =
-      request.prepare(Matrix(device, map.output_rows, weights.out_channels), device, stages);
   const bool skip = skips_zeros(weights, operand, map);
   const float* packed = (skip ? weights.for_skipping : weights.values).data();
   const auto masks = skip ? find_nonzero(device, operand) : Buffer<Mask>();
@@ -156,12 +168,25 @@ Stages convolve(Device& device, const Matrix& features, const KernelMap& map,
     if (skip) return kernels.skipping->accumulate(product, {masks.data(), operand.rows});
     (bf16 ? bf16->accumulate : kernels.accumulate)(product);
   };
-  const auto finish = [&](const float* sums, int64_t first, int64_t rows) {
-    kernels.finish(epilogue, sums, weights.width, first, rows);
-  };
-  sum_tiles(device, operand, map, packed, weights.width, accumulate, finish,
-            {{{epilogue.output, epilogue.channels}, {epilogue.residual, epilogue.channels}}});
-  return stages;
+  return sum_with_epilogue(device, operand, map,
+                           {packed, weights.width, operand.channels * weights.width},
+                           weights.out_channels, accumulate, request);
+}
+
+Stages convolve_depthwise(Device& device, const Matrix& input, const KernelMap& map,
+                          const Matrix& weights, const EpilogueRequest& request) {
+  require(input.rows == map.input_rows && input.channels > 0, "rows must fit the map");
+  require_shape(weights, input.channels, map.volume);
+  const Matrix operand = in_whole_vectors(device, input);
+  const int64_t width = operand.channels;
+  const auto packed = device.buffer<float>(map.volume * width);
+  for (int64_t offset = 0; offset < map.volume; ++offset) {
+    for (int64_t c = 0; c < width; ++c) {
+      packed[offset * width + c] = c < weights.rows ? weights.row(c)[offset] : 0;
+    }
+  }
+  return sum_with_epilogue(device, operand, map, {packed.data(), width, width}, input.channels,
+                           device.kernels.accumulate_depthwise, request);
 }
 
 int64_t count_skipped_products(Device& device, const Matrix& features, const KernelMap& map,
@@ -172,9 +197,9 @@ int64_t count_skipped_products(Device& device, const Matrix& features, const Ker
   const int64_t block_rows = skipping_rows(weights);
   int64_t zeros = 0;
   for (const TilePairs& tile : map.tiles) {
-    for (int64_t tap = 0; tap < map.taps; ++tap) {
-      const int64_t end = tile.tap_starts[tap + 1];
-      for (int64_t first = tile.tap_starts[tap]; first < end; first += block_rows) {
+    for (int64_t offset = 0; offset < map.volume; ++offset) {
+      const int64_t end = tile.offset_starts[offset + 1];
+      for (int64_t first = tile.offset_starts[offset]; first < end; first += block_rows) {
         const int64_t rows = std::min(block_rows, end - first);
         const auto row_at = [&](int64_t row) { return input.row(tile.sources[first + row]); };
         zeros += rows * count_common_zeros(rows, input.channels, row_at);

@@ -10,7 +10,7 @@ struct PackedWeights {
   const Kernels* kernels;
   int64_t out_channels;
   int64_t in_channels;
-  int64_t taps;
+  int64_t volume;
   int64_t width;
   Buffer<float> values;
   Buffer<float> for_skipping;  // Empty unless skipping zeros can pay.
@@ -22,23 +22,27 @@ struct PackedWeights {
 // A strided view of weights. The steps count floats, and may be negative.
 struct StridedWeights {
   const float* data;
-  int64_t out_channels, in_channels, taps;
-  int64_t out_step, in_step, tap_step;
+  int64_t out_channels, in_channels, volume;
+  int64_t out_step, in_step, offset_step;
 };
 
 PackedWeights pack_fp32_weights(Device& device, const StridedWeights& weights);
 
-// `weights` is [out_channels][in_channels * taps]. bf16 uses the processor's own products, if it
+// `weights` is [out_channels][in_channels * volume]. bf16 uses the processor's own products, if it
 // has any. Otherwise a low precision rounds the operands and multiplies them as float32.
 // For int8 the weights are already codes.
-PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t taps,
+PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t volume,
                            Precision precision);
 
 PackedWeights pack_bf16_weights(Device& device, const Bf16Kernels& unit, const Matrix& weights,
-                                int64_t taps);
+                                int64_t volume);
 
 Stages convolve(Device& device, const Matrix& input, const KernelMap& map,
                 const PackedWeights& weights, const EpilogueRequest& request);
+
+// Each channel reads only itself. `weights` is [channels][volume].
+Stages convolve_depthwise(Device& device, const Matrix& input, const KernelMap& map,
+                          const Matrix& weights, const EpilogueRequest& request);
 
 // The multiply-adds that convolve() leaves out, because their input is zero.
 int64_t count_skipped_products(Device& device, const Matrix& input, const KernelMap& map,

@@ -14,23 +14,11 @@ static_assert(kTileRows % kSumBlockRows == 0);
 // those stay in the cache.
 constexpr int64_t kValuesAtOnce = 1 << 19;
 
-// Pads the rows, since kernels read whole vectors.
-Buffer<float> padded(Device& device, const Matrix& matrix, int64_t width) {
-  const auto wide = device.buffer<float>(matrix.rows * width);
-  for_row_ranges(device, matrix, [&](int64_t first, int64_t rows) {
-    for (int64_t row = first; row < first + rows; ++row) {
-      float* end = std::copy(matrix.row(row), matrix.row(row + 1), &wide[row * width]);
-      std::fill_n(end, width - matrix.channels, 0.0f);
-    }
-  });
-  return wide;
-}
-
 // One kernel offset's pairs in some tiles, a block at a time.
 struct BlockWalk {
   const TilePairs* tile;
   const TilePairs* end;
-  int64_t tap;
+  int64_t offset;
   const float* input;
   int64_t input_width;
   const float* gradient;
@@ -40,7 +28,8 @@ struct BlockWalk {
   // After the last block, `block` is left empty.
   void next(BlockPairs& block) {
     for (block.count = 0; tile < end; ++tile, taken = 0, gradient += kTileRows * width) {
-      const uint32_t first = tile->tap_starts[tap] + taken, stop = tile->tap_starts[tap + 1];
+      const uint32_t first = tile->offset_starts[offset] + taken,
+                     stop = tile->offset_starts[offset + 1];
       if (first == stop) continue;
       const int64_t block_end = (tile->targets[first] / kSumBlockRows + 1) * kSumBlockRows;
       int64_t count = 0;
@@ -54,63 +43,98 @@ struct BlockWalk {
   }
 };
 
-}  // namespace
-
-Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                       const KernelMap& map) {
-  require(input.rows == map.input_rows && gradient.rows == map.output_rows,
-          "rows must fit the map");
-  const int64_t ins = input.channels, outs = gradient.channels, taps = map.taps;
-  const int64_t width =
-      (outs + device.kernels.lanes - 1) / device.kernels.lanes * device.kernels.lanes;
-  const auto wide = width == outs ? Buffer<float>() : padded(device, gradient, width);
-  const float* slopes = width == outs ? gradient.data() : wide.data();
-  const auto totals = device.buffer<double>(taps * ins * width);
-  device.threads.run_ranges(totals.size(), kValueGrain, [&](int64_t begin, int64_t end, int) {
-    std::fill(totals.data() + begin, totals.data() + end, 0.0);
-  });
-  // A task owns its totals, so it adds their blocks in order.
-  const int64_t wanted =
-      std::max((ins - 1) / kSliceInputs, (2 * device.threads.size() - 1) / taps) + 1;
-  const int64_t slice = ((ins - 1) / wanted / 8 + 1) * 8;
-  const int64_t slices = (ins + slice - 1) / slice, tiles = map.tiles.size();
-  const int64_t tiles_at_once = 4 + kValuesAtOnce / (kTileRows * (ins + width));
-  const bool is_large = map.pairs * ins * width >= kFewestSharedProducts;
+// Calls add(block, next block, kernel offset, first input channel) for each block of pairs and each
+// slice of input channels. One task takes a kernel offset's slice, so it adds the blocks in order.
+template <class Add>
+void for_each_block(Device& device, const Matrix& input, const Matrix& slopes, const KernelMap& map,
+                    int64_t slice, int64_t products_per_pair, const Add& add) {
+  require(input.rows == map.input_rows && slopes.rows == map.output_rows, "rows must fit the map");
+  const int64_t slices = (input.channels + slice - 1) / slice, tiles = map.tiles.size();
+  const int64_t tiles_at_once =
+      4 + kValuesAtOnce / (kTileRows * (input.channels + slopes.channels));
+  const bool is_large = map.pairs * products_per_pair >= kFewestSharedProducts;
   for (int64_t first = 0; first < tiles; first += tiles_at_once) {
-    device.threads.run_if(is_large, taps * slices, [&](int64_t task, int) {
+    device.threads.run_if(is_large, map.volume * slices, [&](int64_t task, int) {
       // Start at the centre kernel offset, which has the most pairs, so that no thread is left with
       // it at the end.
-      const int64_t tap = (task / slices + taps / 2) % taps, in = task % slices * slice;
+      const int64_t offset = (task / slices + map.volume / 2) % map.volume,
+                    in = task % slices * slice;
       const TilePairs* all = map.tiles.data();
-      BlockWalk walk{
-          all + first, all + std::min(tiles, first + tiles_at_once), tap,  input.data() + in,
-          ins,         slopes + first * kTileRows * width,           width};
+      BlockWalk walk{all + first,    all + std::min(tiles, first + tiles_at_once),
+                     offset,         input.data() + in,
+                     input.channels, slopes.row(first * kTileRows),
+                     slopes.channels};
       BlockPairs blocks[2];
       walk.next(blocks[0]);
       for (int turn = 0; blocks[turn].count > 0; turn ^= 1) {
         walk.next(blocks[turn ^ 1]);
-        device.kernels.gradients.add_outer_products({blocks[turn], blocks[turn ^ 1],
-                                                     std::min(slice, ins - in), width,
-                                                     &totals[(tap * ins + in) * width]});
+        add(blocks[turn], blocks[turn ^ 1], offset, in);
       }
     });
   }
-  const auto result = device.buffer<float>(outs * ins * taps);
-  const int64_t grain = std::max<int64_t>(4, kValueGrain / (taps * width));
+}
+
+Buffer<double> zero_totals(Device& device, int64_t count) {
+  const auto totals = device.buffer<double>(count);
+  device.threads.run_ranges(count, kValueGrain, [&](int64_t begin, int64_t end, int) {
+    std::fill(totals.data() + begin, totals.data() + end, 0.0);
+  });
+  return totals;
+}
+
+}  // namespace
+
+Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                       const KernelMap& map) {
+  const Matrix slopes = in_whole_vectors(device, gradient);
+  const int64_t ins = input.channels, outs = gradient.channels, width = slopes.channels;
+  const int64_t volume = map.volume;
+  const auto totals = zero_totals(device, volume * ins * width);
+  const int64_t slices =
+      std::max((ins - 1) / kSliceInputs, (2 * device.threads.size() - 1) / volume) + 1;
+  const int64_t slice = ((ins - 1) / slices / 8 + 1) * 8;
+  const auto add = [&](const BlockPairs& block, const BlockPairs& next, int64_t offset,
+                       int64_t in) {
+    device.kernels.gradients.add_outer_products(
+        {block, next, std::min(slice, ins - in), width, &totals[(offset * ins + in) * width]});
+  };
+  for_each_block(device, input, slopes, map, slice, ins * width, add);
+  const auto result = device.buffer<float>(outs * ins * volume);
+  const int64_t grain = std::max<int64_t>(4, kValueGrain / (volume * width));
   device.threads.run_ranges(ins, grain, [&](int64_t begin, int64_t end, int) {
     for (int64_t in = begin; in < end; ++in) {
       // A cache line of each kernel offset's totals.
       for (int64_t first = 0; first < outs; first += 8) {
-        for (int64_t tap = 0; tap < taps; ++tap) {
-          const double* row = &totals[(tap * ins + in) * width];
+        for (int64_t offset = 0; offset < volume; ++offset) {
+          const double* row = &totals[(offset * ins + in) * width];
           for (int64_t out = first; out < std::min(outs, first + 8); ++out) {
-            result[(out * ins + in) * taps + tap] = canonical(row[out]);
+            result[(out * ins + in) * volume + offset] = canonical(row[out]);
           }
         }
       }
     }
   });
-  return {result, outs, ins * taps};
+  return {result, outs, ins * volume};
+}
+
+Matrix depthwise_weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                                 const KernelMap& map) {
+  require(input.channels == gradient.channels && input.channels > 0, "the channels must agree");
+  const Matrix values = in_whole_vectors(device, input),
+               slopes = in_whole_vectors(device, gradient);
+  const int64_t width = values.channels, volume = map.volume;
+  const auto totals = zero_totals(device, volume * width);
+  const auto add = [&](const BlockPairs& block, const BlockPairs&, int64_t offset, int64_t) {
+    device.kernels.gradients.add_channel_products(block, width, &totals[offset * width]);
+  };
+  for_each_block(device, values, slopes, map, width, width, add);
+  const Matrix result(device, 1, input.channels * volume);
+  for (int64_t c = 0; c < input.channels; ++c) {
+    for (int64_t offset = 0; offset < volume; ++offset) {
+      result.values[c * volume + offset] = canonical(totals[offset * width + c]);
+    }
+  }
+  return result;
 }
 
 Matrix channel_sums(Device& device, const Matrix& a, const Matrix& b, const Matrix& centres) {
@@ -164,7 +188,7 @@ Matrix pool_gradient(Device& device, const Matrix& input, const Matrix& gradient
   std::vector<PoolNote> notes(gradient.rows * channels);
   device.threads.run(map.tiles.size(), [&](int64_t tile, int) {
     const TilePairs& pairs = map.tiles[tile];
-    for (uint32_t pair = 0; pair < pairs.tap_starts[map.taps]; ++pair) {
+    for (uint32_t pair = 0; pair < pairs.offset_starts[map.volume]; ++pair) {
       PoolNote* note = &notes[(tile * kTileRows + pairs.targets[pair]) * channels];
       const uint32_t row = pairs.sources[pair];
       for (int64_t c = 0; c < channels; ++c) note[c].see(reduction, row, input.row(row)[c]);
@@ -174,11 +198,12 @@ Matrix pool_gradient(Device& device, const Matrix& input, const Matrix& gradient
   device.threads.run(reversed.tiles.size(), [&](int64_t tile, int) {
     const TilePairs& pairs = reversed.tiles[tile];
     std::vector<double> totals(reversed.tile_rows(tile) * channels);
-    for (uint32_t pair = 0; pair < pairs.tap_starts[reversed.taps]; ++pair) {
+    for (uint32_t pair = 0; pair < pairs.offset_starts[reversed.volume]; ++pair) {
       const int64_t row = pairs.targets[pair], from = pairs.sources[pair] * channels;
       for (int64_t c = 0; c < channels; ++c) {
-        totals[row * channels + c] += pool_share(reduction, notes[from + c].note,
-                                                 tile * kTileRows + row, gradient.data()[from + c]);
+        totals[row * channels + c] +=
+            pool_share(reduction, notes[from + c].note, tile * kTileRows + row,
+                       input.row(tile * kTileRows + row)[c], gradient.data()[from + c]);
       }
     }
     std::transform(totals.begin(), totals.end(), &result[tile * kTileRows * channels],
@@ -218,7 +243,7 @@ Matrix stack_gradient(Device& device, const Matrix& input, const Matrix& gradien
   device.threads.run_ranges(gradient.rows, kTileRows, [&](int64_t begin, int64_t end, int) {
     for (int64_t column = begin; column < end; ++column) {
       for (int64_t row = columns.starts[column]; row < columns.starts[column + 1]; ++row) {
-        const int64_t z = sites.site(row)[3];
+        const int64_t z = sites.site(row)[kAxes];
         require(z >= 0 && z < depth, "a site lies outside the depth to stack");
         for (int64_t c = 0; c < channels; ++c) {
           result[row * channels + c] = canonical(gradient.row(column)[c * depth + z]);

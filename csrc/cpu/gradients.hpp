@@ -7,9 +7,13 @@
 
 namespace spcli::cpu {
 
-// [out_channels][in_channels][taps], summed over blocks of output rows.
+// [out_channels][in_channels][volume], summed over blocks of output rows.
 Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
                        const KernelMap& map);
+
+// One row of [channels][volume], summed in the same way.
+Matrix depthwise_weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                                 const KernelMap& map);
 
 // Two rows: the sums of (a - centres[0]), and of that times (b - centres[1]).
 Matrix channel_sums(Device& device, const Matrix& a, const Matrix& b, const Matrix& centres);

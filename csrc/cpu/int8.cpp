@@ -80,13 +80,13 @@ Matrix concatenate_codes(Device& device, const std::vector<Matrix>& parts,
 }
 
 PackedWeights pack_int8_weights(Device& device, const Int8Products& products, const Matrix& codes,
-                                int64_t taps) {
+                                int64_t volume) {
   require(codes.channels <= kMostInt8Terms, "an int8 sum of so many terms could overflow");
-  const int64_t outs = codes.rows, ins = codes.channels / taps;
-  const auto word_at = [&](int64_t out, int64_t word, int64_t tap) {
+  const int64_t outs = codes.rows, ins = codes.channels / volume;
+  const auto word_at = [&](int64_t out, int64_t word, int64_t offset) {
     int8_t four[kCodesInWord] = {};
     for (int64_t in = word * kCodesInWord; in < std::min(ins, (word + 1) * kCodesInWord); ++in) {
-      four[in % kCodesInWord] = to_code(codes.row(out)[in * taps + tap], 1);
+      four[in % kCodesInWord] = to_code(codes.row(out)[in * volume + offset], 1);
     }
     float all;
     memcpy(&all, four, sizeof all);
@@ -95,10 +95,10 @@ PackedWeights pack_int8_weights(Device& device, const Int8Products& products, co
   PackedWeights packed{&device.kernels,
                        outs,
                        ins,
-                       taps,
+                       volume,
                        round_up(outs, device.kernels.lanes),
                        in_panels(device, products.lanes, products.panel_vectors, outs,
-                                 words_for(ins), taps, word_at),
+                                 words_for(ins), volume, word_at),
                        {}};
   packed.precision = Precision::kInt8;
   packed.int8 = &products;
@@ -111,7 +111,7 @@ Matrix convolve_int8(Device& device, const Matrix& words, const KernelMap& map,
                      float output_factor) {
   require(weights.kernels == &device.kernels && weights.int8,
           "the weights were packed for other kernels");
-  require(weights.taps == map.taps, "the weights and the map must have the same taps");
+  require(weights.volume == map.volume, "the weights and the map must have the same volume");
   const int64_t channels = weights.out_channels;
   const auto stride_for = [&](float scale) { return scale == 0 ? channels : words_for(channels); };
   require_shape(words, map.input_rows, words_for(weights.in_channels));
@@ -126,14 +126,15 @@ Matrix convolve_int8(Device& device, const Matrix& words, const KernelMap& map,
     require_shape(*residual, result.rows, stride_for(residual_step));
     epilogue.residual = {residual->data(), residual->channels, residual_step};
   }
-  const auto finish = [&](float* sums, int64_t first, int64_t rows) {
-    device.kernels.int8.finish(epilogue, sums, weights.width, first, rows);
+  const auto run_epilogue = [&](float* sums, int64_t first, int64_t rows) {
+    device.kernels.int8.run_epilogue(epilogue, sums, weights.width, first, rows);
     if (output_factor != 0) clear_padding(result, channels, first, rows);
   };
   const Int8Products& products = *weights.int8;
   const auto sum = [&](const auto& accumulate) {
     sum_tiles(
-        device, words, map, weights.values.data(), weights.width, accumulate, finish,
+        device, words, map, {weights.values.data(), weights.width, words.channels * weights.width},
+        accumulate, run_epilogue,
         {{{result.data(), result.channels}, {epilogue.residual.data, epilogue.residual.stride}}});
   };
   const ShortSums* short_sums = products.short_sums;

@@ -12,9 +12,9 @@ Matrix dequantize(Device& device, const Matrix& words, int64_t channels, float s
 Matrix concatenate_codes(Device& device, const std::vector<Matrix>& parts,
                          const std::vector<int64_t>& channels);
 
-// `codes` is [out_channels][in_channels * taps], as whole floats.
+// `codes` is [out_channels][in_channels * volume], as whole floats.
 PackedWeights pack_int8_weights(Device& device, const Int8Products& products, const Matrix& codes,
-                                int64_t taps);
+                                int64_t volume);
 
 // `terms` is [multiplier, bias, scale, shift][out_channels]. The residual is floats if its step is
 // zero, and so is the result if its factor is.

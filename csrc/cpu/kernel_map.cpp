@@ -15,25 +15,26 @@ namespace {
 class Reverser {
  public:
   explicit Reverser(const KernelMap& map)
-      : map_(map), tiles_(map.tiles.size()), ends_(map.taps * tiles_) {
+      : map_(map), tiles_(map.tiles.size()), ends_(map.volume * tiles_) {
     for (int64_t tile = 0; tile < tiles_; ++tile) {
       const TilePairs& pairs = map.tiles[tile];
-      for (int64_t tap = 0; tap < map.taps; ++tap) {
-        const uint32_t start = pairs.tap_starts[tap], stop = pairs.tap_starts[tap + 1];
-        uint32_t* end = &ends_[tap * tiles_ + tile];
+      for (int64_t offset = 0; offset < map.volume; ++offset) {
+        const uint32_t start = pairs.offset_starts[offset], stop = pairs.offset_starts[offset + 1];
+        uint32_t* end = &ends_[offset * tiles_ + tile];
         *end = start < stop ? pairs.sources[stop - 1] + 1 : tile > 0 ? end[-1] : 0;
       }
     }
   }
 
   // Writes the reversed pairs of one kernel offset whose input is among these rows.
-  void write_tap(int64_t tap, uint32_t first, uint32_t rows, MapWriter& writer) const {
-    const uint32_t* ends = ends_.data() + tap * tiles_;
-    const auto [sources, targets] = writer.open_tap(rows);
+  void write_offset(int64_t offset, uint32_t first, uint32_t rows, MapWriter& writer) const {
+    const uint32_t* ends = ends_.data() + offset * tiles_;
+    const auto [sources, targets] = writer.open_offset(rows);
     int64_t count = 0;
     for (int64_t tile = first_not_below(ends, tiles_, first + 1); tile < tiles_; ++tile) {
       const TilePairs& pairs = map_.tiles[tile];
-      const int64_t start = pairs.tap_starts[tap], size = pairs.tap_starts[tap + 1] - start;
+      const int64_t start = pairs.offset_starts[offset],
+                    size = pairs.offset_starts[offset + 1] - start;
       const uint32_t* inputs = pairs.sources + start;
       const uint16_t* outputs = pairs.targets + start;
       const int64_t stop = first_not_below(inputs, size, first + rows);
@@ -43,17 +44,18 @@ class Reverser {
       }
       if (ends[tile] >= first + rows) break;
     }
-    writer.close_tap(count);
+    writer.close_offset(count);
   }
 
  private:
   const KernelMap& map_;
   int64_t tiles_;
-  std::vector<uint32_t> ends_;  // [tap][tile]: one past the last input row read up to that tile.
+  std::vector<uint32_t> ends_;  // [offset][tile]: one past the last input row read up to that tile.
 };
 
 // Whether reversing the order of the kernel offsets gives the transposed map.
 bool is_centred(const Geometry& geometry) {
+  if (!geometry.offsets.empty()) return false;
   return std::all_of(geometry.windows.begin(), geometry.windows.end(), [](const Window& window) {
     const bool has_centre = window.kernel % 2 == 1 && window.stride == 1;
     return has_centre && window.fine(0, window.kernel / 2) == 0;
@@ -66,20 +68,22 @@ KernelMap build_submanifold_map(Device& device, const Sites& sites, const Geomet
   const Reverser reverser(half);
   const auto write = [&](int64_t tile, int64_t rows, MapWriter& writer, int) {
     const int64_t first = tile * kTileRows;
-    for (int64_t tap = half.taps; tap-- > 0;) reverser.write_tap(tap, first, rows, writer);
+    for (int64_t offset = half.volume; offset-- > 0;)
+      reverser.write_offset(offset, first, rows, writer);
 
-    const MapWriter::Room own = writer.open_tap(rows);
+    const MapWriter::Room own = writer.open_offset(rows);
     std::iota(own.sources, own.sources + rows, uint32_t(first));
     std::iota(own.targets, own.targets + rows, uint16_t{0});
-    writer.close_tap(rows);
+    writer.close_offset(rows);
 
     const TilePairs& found = half.tiles[tile];
-    for (int64_t tap = 0; tap < half.taps; ++tap) {
-      const int64_t start = found.tap_starts[tap], count = found.tap_starts[tap + 1] - start;
-      const MapWriter::Room room = writer.open_tap(count);
+    for (int64_t offset = 0; offset < half.volume; ++offset) {
+      const int64_t start = found.offset_starts[offset],
+                    count = found.offset_starts[offset + 1] - start;
+      const MapWriter::Room room = writer.open_offset(count);
       std::copy_n(found.sources + start, count, room.sources);
       std::copy_n(found.targets + start, count, room.targets);
-      writer.close_tap(count);
+      writer.close_offset(count);
     }
   };
   return write_map(device, sites.size(), sites.size(), geometry.volume(), write);
@@ -99,11 +103,11 @@ KernelMap build_kernel_map(Device& device, const Sites& input, const Sites& outp
 KernelMap reverse_kernel_map(Device& device, const KernelMap& map) {
   const Reverser reverser(map);
   const auto write = [&](int64_t tile, int64_t rows, MapWriter& writer, int) {
-    for (int64_t tap = 0; tap < map.taps; ++tap) {
-      reverser.write_tap(tap, tile * kTileRows, rows, writer);
+    for (int64_t offset = 0; offset < map.volume; ++offset) {
+      reverser.write_offset(offset, tile * kTileRows, rows, writer);
     }
   };
-  return write_map(device, map.output_rows, map.input_rows, map.taps, write);
+  return write_map(device, map.output_rows, map.input_rows, map.volume, write);
 }
 
 }  // namespace spcli::cpu

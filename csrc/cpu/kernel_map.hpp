@@ -16,7 +16,7 @@ constexpr int64_t kTileRows = 512;
 struct KernelMap {
   int64_t input_rows = 0;
   int64_t output_rows = 0;
-  int64_t taps = 0;
+  int64_t volume = 0;
   int64_t pairs = 0;
   std::vector<TilePairs> tiles;
   std::vector<Buffer<char>> storage;

@@ -17,11 +17,12 @@ class alignas(64) MapWriter {
   };
 
   MapWriter(Device& device, const KernelMap& map)
-      : device_(device), block_bytes_(std::min<size_t>(map.output_rows * map.taps * 2, 2 << 20)) {}
+      : device_(device),
+        block_bytes_(std::min<size_t>(map.output_rows * map.volume * 2, 2 << 20)) {}
 
   // Where the next kernel offset's pairs go, of which there are at most `most`.
-  Room open_tap(size_t most) {
-    const size_t used = tap_starts_.back();
+  Room open_offset(size_t most) {
+    const size_t used = offset_starts_.back();
     if (used + most > sources_.size()) {
       sources_.resize(2 * (used + most));
       targets_.resize(2 * (used + most));
@@ -29,14 +30,14 @@ class alignas(64) MapWriter {
     return {sources_.data() + used, targets_.data() + used};
   }
 
-  void close_tap(int64_t count) { tap_starts_.push_back(tap_starts_.back() + count); }
+  void close_offset(int64_t count) { offset_starts_.push_back(offset_starts_.back() + count); }
 
   TilePairs close_tile() {
-    const size_t count = tap_starts_.back();
-    const TilePairs tile{keep(tap_starts_, tap_starts_.size()), keep(sources_, count),
+    const size_t count = offset_starts_.back();
+    const TilePairs tile{keep(offset_starts_, offset_starts_.size()), keep(sources_, count),
                          keep(targets_, count)};
     pairs_ += count;
-    tap_starts_.resize(1);
+    offset_starts_.resize(1);
     return tile;
   }
 
@@ -65,7 +66,7 @@ class alignas(64) MapWriter {
   std::vector<Buffer<char>> storage_;
   size_t used_ = 0;
   int64_t pairs_ = 0;
-  std::vector<uint32_t> tap_starts_{0};
+  std::vector<uint32_t> offset_starts_{0};
   std::vector<uint32_t> sources_;
   std::vector<uint16_t> targets_;
 };
@@ -73,12 +74,12 @@ class alignas(64) MapWriter {
 // Calls write(tile, its rows, writer, worker) for each tile. That must write every kernel offset,
 // in order.
 template <class Write>
-KernelMap write_map(Device& device, int64_t input_rows, int64_t output_rows, int64_t taps,
+KernelMap write_map(Device& device, int64_t input_rows, int64_t output_rows, int64_t volume,
                     const Write& write) {
   KernelMap map;
   map.input_rows = input_rows;
   map.output_rows = output_rows;
-  map.taps = taps;
+  map.volume = volume;
   map.tiles.resize((output_rows + kTileRows - 1) / kTileRows);
   std::vector<std::optional<MapWriter>> writers(device.threads.size());
   device.threads.run(map.tiles.size(), [&](int64_t tile, int worker) {

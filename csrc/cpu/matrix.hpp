@@ -39,4 +39,20 @@ Matrix map_rows(Device& device, const Matrix& matrix, const Body& body) {
   return output;
 }
 
+inline int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
+
+// The rows, padded with zeros to whole vectors.
+inline Matrix in_whole_vectors(Device& device, const Matrix& matrix) {
+  const int64_t width = round_up(matrix.channels, device.kernels.lanes);
+  if (width == matrix.channels) return matrix;
+  const Matrix wide(device, matrix.rows, width);
+  for_row_ranges(device, wide, [&](int64_t first, int64_t rows) {
+    std::fill_n(wide.row(first), rows * width, 0.0f);
+    for (int64_t row = first; row < first + rows; ++row) {
+      std::copy(matrix.row(row), matrix.row(row + 1), wide.row(row));
+    }
+  });
+  return wide;
+}
+
 }  // namespace spcli::cpu

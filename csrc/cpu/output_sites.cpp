@@ -21,10 +21,10 @@ class AxisReach {
     step_ = window.dilation / (transposed ? 1 : std::gcd(window.dilation, window.stride));
     if (transposed) return;
     by_remainder_.resize(window.stride);
-    for (int64_t tap = 0; tap < window.kernel; ++tap) {
-      Taps& taps = by_remainder_[tap * window.dilation % window.stride];
-      taps.back = tap * window.dilation / window.stride;
-      ++taps.count;
+    for (int64_t offset = 0; offset < window.kernel; ++offset) {
+      Outputs& outputs = by_remainder_[offset * window.dilation % window.stride];
+      outputs.back = offset * window.dilation / window.stride;
+      ++outputs.count;
     }
   }
 
@@ -36,9 +36,9 @@ class AxisReach {
       count = window_.kernel;
     } else {
       const int64_t shifted = input + window_.padding, quotient = divide_(shifted);
-      const Taps& taps = by_remainder_[shifted - quotient * window_.stride];
-      output = quotient - taps.back;
-      count = taps.count;
+      const Outputs& outputs = by_remainder_[shifted - quotient * window_.stride];
+      output = quotient - outputs.back;
+      count = outputs.count;
     }
     for (; count > 0; --count, output += step_) {
       if (output >= low_ && output <= high_) visit(output);
@@ -46,7 +46,7 @@ class AxisReach {
   }
 
  private:
-  struct Taps {
+  struct Outputs {
     int64_t back = 0;  // How many outputs before the quotient the last of them lands.
     int64_t count = 0;
   };
@@ -56,7 +56,7 @@ class AxisReach {
   FloorDivider divide_;
   int64_t low_;
   int64_t high_;
-  std::vector<Taps> by_remainder_;
+  std::vector<Outputs> by_remainder_;
   int64_t step_;
 };
 
@@ -71,15 +71,16 @@ std::vector<Contribution> find_contributions(const Sites& input, const AxisReach
                                              const KeyLayout& layout) {
   std::vector<Contribution> found;
   const Key* keys = input.keys();
-  const Key within_slab = (Key{1} << input.layout().shift(1)) - 1;
+  const int x_column = kColumns - input.axes();
+  const Key within_slab = (Key{1} << input.layout().shift(x_column)) - 1;
   for (int64_t begin = 0, end; begin < input.size(); begin = end) {
     const Key last = keys[begin] | within_slab;
     int64_t step = 1;
     while (begin + step < input.size() && keys[begin + step] <= last) step *= 4;
     end = std::upper_bound(keys + begin, keys + std::min(begin + step, input.size()), last) - keys;
     const Site site = input.site(begin);
-    reach.for_each(site[1], [&](int64_t x) {
-      found.push_back({layout.field(0, site[0]) | layout.field(1, x), begin, end});
+    reach.for_each(site[x_column], [&](int64_t x) {
+      found.push_back({layout.field(0, site[0]) | layout.field(x_column, x), begin, end});
     });
   }
   std::sort(found.begin(), found.end(),
@@ -103,11 +104,37 @@ std::vector<size_t> cut_into_tasks(const std::vector<Contribution>& contribution
   return cuts;
 }
 
+// Inserts each key that a site reaches along the axes from `Axis` on.
+template <int Axis>
+void insert_reached(const Site& site, const AxisReach* reach, const KeyLayout& layout, Key key,
+                    KeySet& slab) {
+  if constexpr (Axis == kAxes) {
+    slab.insert(key);
+  } else {
+    reach[Axis].for_each(site[1 + Axis], [&](int64_t cell) {
+      insert_reached<Axis + 1>(site, reach, layout, key | layout.field(1 + Axis, cell), slab);
+    });
+  }
+}
+
+template <int Axis = 1>
+void insert_rows(int first_axis, const Sites& input, int64_t begin, int64_t end,
+                 const AxisReach* reach, const KeyLayout layout, KeySet& slab) {
+  if constexpr (Axis < kAxes) {
+    if (Axis < first_axis)
+      return insert_rows<Axis + 1>(first_axis, input, begin, end, reach, layout, slab);
+  }
+  for (int64_t row = begin; row < end; ++row) {
+    insert_reached<Axis>(input.site(row), reach, layout, 0, slab);
+  }
+}
+
 }  // namespace
 
 Sites output_sites(Device& device, const Sites& input, const Geometry& geometry,
                    const std::optional<Extent>& shape, int64_t limit) {
-  const int axes = input.axes();
+  require(geometry.offsets.empty(), "the sites of listed offsets are found one offset at a time");
+  const int axes = input.axes(), x_axis = kAxes - axes;
   const Box box = reached_box(input.layout().box(), geometry, shape);
   std::vector<AxisReach> reach;
   for (int axis = 0; axis < kAxes; ++axis) {
@@ -117,30 +144,23 @@ Sites output_sites(Device& device, const Sites& input, const Geometry& geometry,
   if (input.size() == 0 || box.empty()) return Sites(device, KeyLayout(Box{}, axes), axes, 0);
 
   const KeyLayout layout(box, axes);
-  const std::vector<Contribution> contributions = find_contributions(input, reach[0], layout);
+  const std::vector<Contribution> contributions = find_contributions(input, reach[x_axis], layout);
   const std::vector<size_t> cuts = cut_into_tasks(contributions);
   std::vector<std::vector<Key>> parts(cuts.size() - 1);
   std::vector<std::optional<KeySet>> slabs(device.threads.size());
   std::atomic<int64_t> found{0};
   const int64_t most_insertions = input.size() * geometry.volume();
   const int64_t rows_between_checks =
-      1 + (1 << 18) / (geometry.windows[1].kernel * geometry.windows[2].kernel);
+      1 + (1 << 18) * geometry.windows[x_axis].kernel / geometry.volume();
   device.threads.run(parts.size(), [&](int64_t task, int worker) {
-    if (!slabs[worker]) slabs[worker].emplace(layout.shift(1), most_insertions);
+    if (!slabs[worker]) slabs[worker].emplace(layout.shift(1 + x_axis), most_insertions);
     KeySet& slab = *slabs[worker];
     std::vector<Key> keys;
     for (size_t i = cuts[task]; i < cuts[task + 1]; ++i) {
       const Contribution& from = contributions[i];
       for (int64_t first = from.begin; first < from.end; first += rows_between_checks) {
         const int64_t end = std::min(from.end, first + rows_between_checks);
-        for (int64_t row = first; row < end; ++row) {
-          const Site site = input.site(row);
-          reach[1].for_each(site[2], [&](int64_t y) {
-            const Key column = layout.field(2, y);
-            reach[2].for_each(site[3],
-                              [&](int64_t z) { slab.insert(column | layout.field(3, z)); });
-          });
-        }
+        insert_rows(x_axis + 1, input, first, end, reach.data(), layout, slab);
         check_site_limit(found + slab.known_size(), limit);
         ThreadPool::checkpoint();
       }

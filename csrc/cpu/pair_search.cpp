@@ -3,6 +3,7 @@
 // branches or store addresses, for which many virtual machines stall every later load.
 #include "cpu/pair_search.hpp"
 
+#include <map>
 #include <memory>
 
 #include "cpu/map_writer.hpp"
@@ -37,9 +38,13 @@ RowMask mask_rows(int64_t rows, const Passes& passes) {
   return mask;
 }
 
-// One kernel offset along one axis.
-struct AxisTap {
-  Key offset;       // The difference from the key of a row's first neighbour, modulo 2^64.
+void intersect(RowMask& mask, const RowMask& other) {
+  for (size_t word = 0; word < mask.size(); ++word) mask[word] &= other[word];
+}
+
+// A kernel offset along one axis, or along several together.
+struct AxisOffset {
+  Key step;         // The difference from the key of a row's first neighbour, modulo 2^64.
   RowMask present;  // The rows whose neighbour lies inside the input's box.
 };
 
@@ -47,32 +52,52 @@ struct AxisTap {
 class alignas(64) TileSearch {
  public:
   TileSearch(const Sites& input, const Sites& output, const Geometry& geometry)
-      : input_(input), output_(output), geometry_(geometry) {
-    for (int axis = 0; axis < kAxes; ++axis) taps_[axis].resize(geometry.windows[axis].kernel);
+      : input_(input), output_(output), geometry_(geometry), first_axis_(kAxes - input.axes()) {
+    for (int64_t offset = 0, volume = geometry.volume(); offset < volume; ++offset) {
+      const Extent cell = geometry.offset(offset);
+      for (int axis = first_axis_; axis < kAxes; ++axis) offsets_[axis].try_emplace(cell[axis]);
+    }
   }
 
-  void write_tile(int64_t first_row, int64_t rows, int64_t first_tap, MapWriter& writer) {
+  void write_tile(int64_t first_row, int64_t rows, int64_t first_offset, MapWriter& writer) {
     rows_ = rows;
     const Key* keys = output_.keys() + first_row;
     start_with_batches(keys);
-    for (int axis = 0; axis < kAxes; ++axis) add_axis(axis, keys);
+    for (int axis = first_axis_; axis < kAxes; ++axis) add_axis(axis, keys);
 
-    const Window& last = geometry_.windows[2];
-    const bool adjacent = !geometry_.transposed && last.dilation == 1;
-    const int64_t taps = geometry_.volume(), ys = geometry_.windows[1].kernel;
-    for (int64_t tap = first_tap, run; tap < taps; tap += run) {
-      if (taps > 1000) ThreadPool::checkpoint();
-      const int64_t column = tap / last.kernel, z = tap % last.kernel;
-      const AxisTap &x = taps_[0][column / ys], &y = taps_[1][column % ys];
-      run = adjacent ? std::min<int64_t>(kLongestRun, last.kernel - z) : 1;
-      if (run == 3) write_run<3>(x, y, &taps_[2][z], writer);
-      if (run == 2) write_run<2>(x, y, &taps_[2][z], writer);
-      if (run == 1) write_run<1>(x, y, &taps_[2][z], writer);
+    const int64_t volume = geometry_.volume();
+    for (int64_t offset = first_offset, run; offset < volume; offset += run) {
+      if (volume > 1000) ThreadPool::checkpoint();
+      const Extent cell = geometry_.offset(offset);
+      AxisOffset column{0, in_batch_};
+      for (int axis = first_axis_; axis < kLastAxis; ++axis) {
+        const AxisOffset& along = offsets_[axis].at(cell[axis]);
+        column.step += along.step;
+        intersect(column.present, along.present);
+      }
+      run = run_from(offset, volume);
+      const AxisOffset* last[kLongestRun];
+      for (int t = 0; t < run; ++t) last[t] = &offsets_[kLastAxis].at(cell[kLastAxis] + t);
+      if (run == 3) write_run<3>(column, last, writer);
+      if (run == 2) write_run<2>(column, last, writer);
+      if (run == 1) write_run<1>(column, last, writer);
     }
   }
 
  private:
-  static constexpr int kLongestRun = 3;
+  static constexpr int kLongestRun = 3, kLastAxis = kAxes - 1;
+
+  // How many kernel offsets from this one on read consecutive keys.
+  int run_from(int64_t offset, int64_t volume) const {
+    if (geometry_.transposed || geometry_.windows[kLastAxis].dilation != 1) return 1;
+    Extent next = geometry_.offset(offset);
+    int run = 1;
+    for (; run < kLongestRun && offset + run < volume; ++run) {
+      ++next[kLastAxis];
+      if (geometry_.offset(offset + run) != next) break;
+    }
+    return run;
+  }
 
   // Adds one column's bit field to each row's first key. Returns the least and greatest cell.
   std::pair<int64_t, int64_t> add_cells(int column) {
@@ -126,35 +151,34 @@ class alignas(64) TileSearch {
       }
     }
     const auto extremes = add_cells(column);
-    for (int64_t index = 0; index < window.kernel; ++index) {
-      AxisTap& tap = taps_[axis][index];
+    for (auto& [index, offset] : offsets_[axis]) {
       const int64_t reach = index * window.dilation;
       const int64_t step = geometry_.transposed ? -divide(reach) : reach;
-      tap.offset = static_cast<Key>(step) << input_.layout().shift(column);
-      tap.present = rows_inside(column, extremes, step);
+      offset.step = static_cast<Key>(step) << input_.layout().shift(column);
+      offset.present = rows_inside(column, extremes, step);
       if (!geometry_.transposed) continue;
       const int64_t remainder = reach % window.stride;
-      const RowMask fits = mask_rows(rows, [&](int64_t r) { return remainders[r] == remainder; });
-      for (size_t word = 0; word < fits.size(); ++word) tap.present[word] &= fits[word];
+      intersect(offset.present,
+                mask_rows(rows, [&](int64_t r) { return remainders[r] == remainder; }));
     }
   }
 
   // Kernel offsets whose keys are consecutive share one cursor. Where one of them leaves the box,
   // it may hit a site of another column, which `present` then masks.
   template <int Run>
-  [[gnu::noinline]] void write_run(const AxisTap& x, const AxisTap& y, const AxisTap* z,
+  [[gnu::noinline]] void write_run(const AxisOffset& column, const AxisOffset* const* last,
                                    MapWriter& writer) {
     const Key *keys = input_.keys(), *end = keys + input_.size(), *cursor = keys;
-    const Key offset = x.offset + y.offset + z[0].offset;
+    const Key step = column.step + last[0]->step;
     const int64_t words = (rows_ + kWord - 1) / kWord;
     RowMask hits[Run];
     for (int64_t word = 0; word < words; ++word) {
       uint64_t asking = 0, found[Run] = {};
-      for (int t = 0; t < Run; ++t) asking |= z[t].present[word];
-      asking &= in_batch_[word] & x.present[word] & y.present[word];
+      for (int t = 0; t < Run; ++t) asking |= last[t]->present[word];
+      asking &= column.present[word];
       for (; asking != 0; asking &= asking - 1) {
         const int64_t row = word * kWord + __builtin_ctzll(asking);
-        const Key wanted = first_keys_[row] + offset;
+        const Key wanted = first_keys_[row] + step;
         cursor = seek(cursor, end, wanted < kEndKey ? wanted : 0);
         int64_t source = cursor - keys;
         for (int t = 0; t < Run; ++t) {
@@ -164,10 +188,10 @@ class alignas(64) TileSearch {
           source += hit;
         }
       }
-      for (int t = 0; t < Run; ++t) hits[t][word] = found[t] & z[t].present[word];
+      for (int t = 0; t < Run; ++t) hits[t][word] = found[t] & last[t]->present[word];
     }
     for (int t = 0; t < Run; ++t) {
-      const auto [sources, targets] = writer.open_tap(rows_);
+      const auto [sources, targets] = writer.open_offset(rows_);
       int64_t count = 0;
       for (int64_t word = 0; word < words; ++word) {
         for (uint64_t left = hits[t][word]; left != 0; left &= left - 1, ++count) {
@@ -176,17 +200,18 @@ class alignas(64) TileSearch {
           targets[count] = row;
         }
       }
-      writer.close_tap(count);
+      writer.close_offset(count);
     }
   }
 
   const Sites& input_;
   const Sites& output_;
   const Geometry& geometry_;
+  int first_axis_;  // Those before it are unused.
   int64_t rows_ = 0;
   RowMask all_rows_;
   RowMask in_batch_;
-  std::array<std::vector<AxisTap>, kAxes> taps_;
+  std::array<std::map<int64_t, AxisOffset>, kAxes> offsets_;  // By their cell in the window.
   int64_t cells_[kTileRows];  // Each row's first neighbour in one column, from the box's corner.
   // The packed key of each row's first neighbour. Valid only inside the box.
   Key first_keys_[kTileRows];
@@ -196,15 +221,15 @@ class alignas(64) TileSearch {
 }  // namespace
 
 KernelMap search_pairs(Device& device, const Sites& input, const Sites& output,
-                       const Geometry& geometry, int64_t first_tap) {
+                       const Geometry& geometry, int64_t first_offset) {
   std::vector<std::unique_ptr<TileSearch>> searches(device.threads.size());
   const auto write = [&](int64_t tile, int64_t rows, MapWriter& writer, int worker) {
-    if (first_tap == geometry.volume()) return;
+    if (first_offset == geometry.volume()) return;
     auto& search = searches[worker];
     if (!search) search = std::make_unique<TileSearch>(input, output, geometry);
-    search->write_tile(tile * kTileRows, rows, first_tap, writer);
+    search->write_tile(tile * kTileRows, rows, first_offset, writer);
   };
-  return write_map(device, input.size(), output.size(), geometry.volume() - first_tap, write);
+  return write_map(device, input.size(), output.size(), geometry.volume() - first_offset, write);
 }
 
 }  // namespace spcli::cpu

@@ -36,7 +36,7 @@ Matrix apply_epilogue(Device& device, const Matrix& input, const EpilogueRequest
   const Matrix result(device, input.rows, input.channels);
   const Epilogue epilogue = request.prepare(result, device, stages);
   for_row_ranges(device, input, [&](int64_t first, int64_t rows) {
-    device.kernels.finish(epilogue, input.row(first), input.channels, first, rows);
+    device.kernels.run_epilogue(epilogue, input.row(first), input.channels, first, rows);
   });
   return result;
 }

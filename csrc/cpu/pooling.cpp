@@ -38,7 +38,8 @@ Pooled pool_groups(Device& device, const Groups& groups, const Matrix& input, Re
 
 Groups group_rows(Device& device, const Sites& sites, bool by_column) {
   require(!by_column || sites.axes() == 3, "only 3-D sites have columns");
-  const int shift = sites.layout().shift(by_column ? 2 : 0), axes = by_column ? 2 : sites.axes();
+  const int shift = sites.layout().shift(by_column ? kAxes - 1 : 0),
+            axes = by_column ? 2 : sites.axes();
   const Key* keys = sites.keys();
   const auto starts = device.buffer<int64_t>(sites.size() + 1);
   const int64_t groups = select(
@@ -70,7 +71,7 @@ Matrix pool(Device& device, const Matrix& input, const KernelMap& map, Reduction
     scratch[worker].assign(rows * channels, reducer.start());
     double* totals = scratch[worker].data();
     int64_t counts[kTileRows] = {};
-    for (uint32_t pair = 0; pair < pairs.tap_starts[map.taps]; ++pair) {
+    for (uint32_t pair = 0; pair < pairs.offset_starts[map.volume]; ++pair) {
       const int64_t row = pairs.targets[pair];
       add_row(reducer, totals + row * channels, input.row(pairs.sources[pair]), channels);
       ++counts[row];
@@ -103,7 +104,7 @@ Pooled stack_columns(Device& device, const Sites& sites, const Matrix& input, in
       float* stacked = &output[column * width];
       std::fill_n(stacked, width, 0.0f);
       for (int64_t row = columns.starts[column]; row < columns.starts[column + 1]; ++row) {
-        const int64_t z = sites.site(row)[3];
+        const int64_t z = sites.site(row)[kAxes];
         require(z >= 0 && z < depth, "a site lies outside the depth to stack");
         const float* values = input.row(row);
         for (int64_t c = 0; c < channels; ++c) stacked[c * depth + z] = canonical(values[c]);

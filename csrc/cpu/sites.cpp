@@ -1,10 +1,13 @@
 #include "cpu/sites.hpp"
 
 #include <algorithm>
+#include <atomic>
+#include <numeric>
 #include <utility>
 #include <vector>
 
 #include "common/neighbours.hpp"
+#include "cpu/sort.hpp"
 
 namespace spcli::cpu {
 namespace {
@@ -15,17 +18,9 @@ std::vector<Key> repack(const Sites& sites, const KeyLayout& layout) {
   return keys;
 }
 
-}  // namespace
-
-Sites::Sites(Device& device, const KeyLayout& layout, int axes, int64_t size)
-    : layout_(layout), axes_(axes), size_(size) {
-  check_site_count(size);
-  keys_ = device.buffer<Key>(size + kLookahead);
-  std::fill_n(keys_.data() + size, kLookahead, kEndKey);
-}
-
-Sites pack_sites(Device& device, const int32_t* coords, int64_t rows, int axes) {
-  require(axes == 2 || axes == 3, "sites have two or three axes");
+// The keys in the order of the rows, and whether they ascend, without which they are not yet sites.
+std::pair<Sites, bool> pack_rows(Device& device, const int32_t* coords, int64_t rows, int axes) {
+  check_axes(axes);
   std::vector<Box> boxes(device.threads.size());
   device.threads.run_ranges(rows, kRowGrain, [&](int64_t begin, int64_t end, int worker) {
     Box box;
@@ -38,6 +33,7 @@ Sites pack_sites(Device& device, const int32_t* coords, int64_t rows, int axes) 
   const KeyLayout layout(whole, axes);
   Sites sites(device, layout, axes, rows);
   Key* keys = sites.keys();
+  std::atomic<bool> all_ascend{true};
   device.threads.run_ranges(rows, kRowGrain, [&](int64_t begin, int64_t end, int) {
     const KeyLayout own = layout;  // A copy cannot alias the stores.
     bool ascending = true;
@@ -46,9 +42,47 @@ Sites pack_sites(Device& device, const int32_t* coords, int64_t rows, int axes) 
       const int64_t key = keys[row] = own.pack(read_site(coords, row, axes));
       ascending &= std::exchange(before, key) < key;
     }
-    require(ascending, "sites must be sorted and unique");
+    if (!ascending) all_ascend = false;
   });
+  return {sites, all_ascend};
+}
+
+}  // namespace
+
+Sites::Sites(Device& device, const KeyLayout& layout, int axes, int64_t size)
+    : layout_(layout), axes_(axes), size_(size) {
+  check_site_count(size);
+  keys_ = device.buffer<Key>(size + kLookahead);
+  std::fill_n(keys_.data() + size, kLookahead, kEndKey);
+}
+
+Sites pack_sites(Device& device, const int32_t* coords, int64_t rows, int axes) {
+  const auto [sites, ascending] = pack_rows(device, coords, rows, axes);
+  require(ascending, "sites must be sorted and unique");
   return sites;
+}
+
+SortedSites sort_sites(Device& device, const Matrix& coords) {
+  const auto integers = [](const Matrix& bits) { return reinterpret_cast<int32_t*>(bits.data()); };
+  const int64_t rows = coords.rows;
+  auto [unsorted, ascending] = pack_rows(device, integers(coords), rows, coords.channels - 1);
+  if (ascending) return {unsorted, std::nullopt, std::nullopt};
+
+  KeyedRows items{Buffer<Key>(unsorted.keys(), rows), device.buffer<uint32_t>(rows)};
+  std::iota(items.rows.data(), items.rows.data() + rows, 0u);
+  items = sort_by_key(device, items, unsorted.layout().bits());
+  const Runs runs = find_runs(device, items.keys);
+  Sites sites(device, unsorted.layout(), unsorted.axes(), runs.count);
+  const Matrix first_rows(device, runs.count, 1), site_of_row(device, rows, 1);
+  device.threads.run_ranges(runs.count, kRowGrain, [&](int64_t begin, int64_t end, int) {
+    for (int64_t site = begin; site < end; ++site) {
+      const int64_t first = runs.starts[site], stop = runs.starts[site + 1];
+      sites.keys()[site] = items.keys[first];
+      integers(first_rows)[site] = items.rows[first];
+      for (int64_t i = first; i < stop; ++i) integers(site_of_row)[items.rows[i]] = site;
+    }
+  });
+  return {sites, first_rows, site_of_row};
 }
 
 Buffer<int32_t> unpack_sites(Device& device, const Sites& sites) {

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <tuple>
 
 #include "common/key_layout.hpp"
-#include "cpu/device.hpp"
+#include "cpu/matrix.hpp"
 
 namespace spcli::cpu {
 
@@ -32,6 +34,12 @@ class Sites {
 // Coordinates are [rows][1 + axes], sorted and unique.
 Sites pack_sites(Device& device, const int32_t* coords, int64_t rows, int axes);
 Buffer<int32_t> unpack_sites(Device& device, const Sites& sites);
+
+// The sites, the first row at each, and the site of each row. The last two are absent if the rows
+// were sorted and unique. Every matrix holds the bits of int32 values, and `coords` is [rows][1 +
+// axes].
+using SortedSites = std::tuple<Sites, std::optional<Matrix>, std::optional<Matrix>>;
+SortedSites sort_sites(Device& device, const Matrix& coords);
 
 bool same_sites(Device& device, const Sites& a, const Sites& b);
 Sites unite_sites(Device& device, const Sites& a, const Sites& b);

@@ -4,6 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/select.hpp"
+
 namespace spcli::cpu {
 
 // A radix sort from the lowest digit up, in which each thread moves its own share of the items.
@@ -48,6 +50,16 @@ KeyedRows sort_by_key(Device& device, KeyedRows items, int bits) {
     std::swap(items, spare);
   }
   return items;
+}
+
+Runs find_runs(Device& device, const Buffer<Key>& sorted) {
+  const auto starts = device.buffer<uint32_t>(sorted.size() + 1);
+  const Key* keys = sorted.data();
+  const int64_t count = select(
+      device, sorted.size(), [keys](int64_t i) { return i == 0 || keys[i] != keys[i - 1]; },
+      [to = starts.data()](int64_t run, int64_t i) { to[run] = i; });
+  starts[count] = sorted.size();
+  return {starts, count};
 }
 
 }  // namespace spcli::cpu

@@ -13,4 +13,12 @@ struct KeyedRows {
 // Sorts by the low `bits` of the keys. Equal keys keep their order.
 KeyedRows sort_by_key(Device& device, KeyedRows items, int bits);
 
+// Where each run of equal keys starts in a sorted list, and then the list's end.
+struct Runs {
+  Buffer<uint32_t> starts;
+  int64_t count;
+};
+
+Runs find_runs(Device& device, const Buffer<Key>& sorted);
+
 }  // namespace spcli::cpu

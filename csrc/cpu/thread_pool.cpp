@@ -194,9 +194,29 @@ void ThreadPool::checkpoint() {
   if (current_job) current_job->checkpoint();
 }
 
+std::vector<ThreadPool::Region> ThreadPool::stop_recording() {
+  return std::exchange(regions_, std::nullopt).value_or(std::vector<Region>());
+}
+
+void ThreadPool::run_recorded(int64_t count, const Task& task) {
+  const auto now = [] {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch())
+        .count();
+  };
+  std::vector<double> durations(count);
+  const double start = now();
+  run_if(false, count, [&](int64_t index, int worker) {
+    const double before = now();
+    task(index, worker);
+    durations[index] = now() - before;
+  });
+  regions_->emplace_back(start, now(), std::move(durations));
+}
+
 void ThreadPool::run_if(bool share, int64_t count, const Task& task) {
   // A signal handler may re-enter while its thread is running a job.
   const bool alone = !share || count <= 1 || current_job != nullptr;
+  if (regions_ && !alone) return run_recorded(count, task);
   Job job(count, alone ? 1 : threads_, task, poll_, cancelled_);
   if (job.stretches.size() == 1) {
     job.work(0);

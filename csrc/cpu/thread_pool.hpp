@@ -5,6 +5,9 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <tuple>
+#include <vector>
 
 namespace spcli::cpu {
 
@@ -41,6 +44,16 @@ class ThreadPool {
   // Ends the running calls, and every later one. Any thread may call it.
   void cancel() { cancelled_ = true; }
 
+  // One call that threads would share: its start and end on the steady clock, and how long each of
+  // its tasks took, all in seconds.
+  using Region = std::tuple<double, double, std::vector<double>>;
+
+  // While recording, the caller runs every task itself, but work is still cut up for size()
+  // threads. That predicts how a run scales on more cores than there are. Only one thread may use
+  // the pool.
+  void start_recording() { regions_.emplace(); }
+  std::vector<Region> stop_recording();
+
   // Calls body(begin, end, worker) on ranges of `grain` items.
   template <class Body>
   void run_ranges(int64_t items, int64_t grain, const Body& body) {
@@ -52,6 +65,7 @@ class ThreadPool {
  private:
   class Crew;
   Crew& crew();
+  void run_recorded(int64_t count, const Task& task);
 
   int threads_;
   Team team_;
@@ -59,6 +73,7 @@ class ThreadPool {
   std::atomic<bool> cancelled_{false};
   std::unique_ptr<Crew> crew_;  // Started on first use, and again after a fork.
   uint64_t crew_forks_ = 0;
+  std::optional<std::vector<Region>> regions_;
 };
 
 }  // namespace spcli::cpu

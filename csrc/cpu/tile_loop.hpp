@@ -13,23 +13,21 @@ namespace spcli::cpu {
 constexpr int64_t kMostTileParts = 8;
 constexpr int64_t kProductsBetweenCheckpoints = 1 << 26;
 
-inline int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
-
-// `at(out, in, tap)` gives a weight. Each task reads whole cache lines of a few output channels.
+// `at(out, in, offset)` gives a weight. Each task reads whole cache lines of a few output channels.
 template <class At>
 Buffer<float> in_panels(Device& device, int lanes, int (*panel_vectors)(int64_t), int64_t outs,
-                        int64_t ins, int64_t taps, const At& at) {
+                        int64_t ins, int64_t volume, const At& at) {
   const int64_t width = round_up(outs, device.kernels.lanes);
-  const auto packed = device.buffer<float>(taps * ins * width);
-  const int64_t grain = std::max<int64_t>(8, kValueGrain / (taps * width));
+  const auto packed = device.buffer<float>(volume * ins * width);
+  const int64_t grain = std::max<int64_t>(8, kValueGrain / (volume * width));
   device.threads.run_ranges(ins, grain, [&](int64_t begin, int64_t end, int) {
     for (int64_t first = 0, count; first < width; first += count) {
       count = panel_vectors((width - first) / lanes) * lanes;
       const int64_t real = std::min(count, outs - first);
-      for (int64_t tap = 0; tap < taps; ++tap) {
-        float* next = &packed[(tap * width + first) * ins + begin * count];
+      for (int64_t offset = 0; offset < volume; ++offset) {
+        float* next = &packed[(offset * width + first) * ins + begin * count];
         for (int64_t in = begin; in < end; ++in, next += count) {
-          for (int64_t out = 0; out < real; ++out) next[out] = at(first + out, in, tap);
+          for (int64_t out = 0; out < real; ++out) next[out] = at(first + out, in, offset);
           std::fill(next + real, next + count, 0.0f);
         }
       }
@@ -40,11 +38,11 @@ Buffer<float> in_panels(Device& device, int lanes, int (*panel_vectors)(int64_t)
 
 // The pairs of a tile whose outputs lie in a range of its rows.
 struct TilePart {
-  TilePart(const TilePairs& whole, int64_t taps, int64_t first, int64_t end) {
+  TilePart(const TilePairs& whole, int64_t volume, int64_t first, int64_t end) {
     for (const int64_t row : {first, end}) {
-      for (int64_t tap = 0; tap < taps; ++tap) {
+      for (int64_t offset = 0; offset < volume; ++offset) {
         const uint16_t* targets = whole.targets;
-        const auto* starts = whole.tap_starts + tap;
+        const auto* starts = whole.offset_starts + offset;
         bounds.push_back(std::lower_bound(targets + starts[0], targets + starts[1], row) - targets);
       }
     }
@@ -53,18 +51,25 @@ struct TilePart {
   std::vector<uint32_t> bounds;  // Each kernel offset's start, and then each one's end.
 };
 
-// Calls accumulate(product) for each tile, and then finish(sums, first output row, rows).
-template <class Accumulate, class Finish>
-void sum_tiles(Device& device, const Matrix& input, const KernelMap& map, const float* packed,
-               int64_t width, const Accumulate& accumulate, const Finish& finish,
-               const FinishedRows& finished) {
+// Packed weights, as the walk over tiles needs them.
+struct TileWeights {
+  const float* values;
+  int64_t width;       // Output channels, padded to whole vectors.
+  int64_t per_offset;  // The floats for each kernel offset, which are a pair's multiply-adds too.
+};
+
+// Calls accumulate(product) for each tile, and then run_epilogue(sums, first output row, rows).
+template <class Accumulate, class RunEpilogue>
+void sum_tiles(Device& device, const Matrix& input, const KernelMap& map,
+               const TileWeights& weights, const Accumulate& accumulate,
+               const RunEpilogue& run_epilogue, const EpilogueRows& epilogue_rows) {
   // A coarse layer has too few tiles to keep many threads busy, so they share them.
-  const int64_t tiles = map.tiles.size(), threads = device.threads.size(),
-                channels = input.channels;
+  const int64_t tiles = map.tiles.size(), threads = device.threads.size(), width = weights.width;
   int64_t parts = 1;
-  const bool is_large = map.pairs * channels * width >= kFewestSharedProducts;
+  const bool is_large = map.pairs * weights.per_offset >= kFewestSharedProducts;
   while (is_large && parts < kMostTileParts && parts * tiles < 4 * (threads - 1)) parts *= 2;
-  const int64_t taps_at_once = 1 + kProductsBetweenCheckpoints / (kTileRows * channels * width);
+  const int64_t offsets_at_once =
+      1 + kProductsBetweenCheckpoints / (kTileRows * weights.per_offset);
   // Sums stay in the worker's cache until the epilogue writes each output row, once.
   std::vector<Buffer<float>> scratch(threads);
   device.threads.run(tiles * parts, [&](int64_t task, int worker) {
@@ -75,22 +80,24 @@ void sum_tiles(Device& device, const Matrix& input, const KernelMap& map, const 
     if (!sums.data()) sums = device.buffer<float>(map.tile_rows(0) * width);
     std::fill_n(&sums[first * width], rows * width, 0.0f);
     const TilePairs& whole = map.tiles[tile];
-    const TilePart part(whole, parts > 1 ? map.taps : 0, first, first + rows);
-    Lookahead ahead = parts > 1 ? Lookahead{} : plan_lookahead(input, map, tile, width, finished);
-    for (int64_t tap = 0; tap < map.taps; tap += taps_at_once) {
-      if (tap > 0) ThreadPool::checkpoint();
-      const uint32_t* starts = parts > 1 ? part.bounds.data() : whole.tap_starts;
-      accumulate(TileProduct{{starts + tap, whole.sources, whole.targets},
-                             starts + tap + (parts > 1 ? map.taps : 1),
-                             std::min(taps_at_once, map.taps - tap),
+    const TilePart part(whole, parts > 1 ? map.volume : 0, first, first + rows);
+    Lookahead ahead = parts > 1
+                          ? Lookahead{}
+                          : plan_lookahead(input, map, tile, weights.per_offset, epilogue_rows);
+    for (int64_t offset = 0; offset < map.volume; offset += offsets_at_once) {
+      if (offset > 0) ThreadPool::checkpoint();
+      const uint32_t* starts = parts > 1 ? part.bounds.data() : whole.offset_starts;
+      accumulate(TileProduct{{starts + offset, whole.sources, whole.targets},
+                             starts + offset + (parts > 1 ? map.volume : 1),
+                             std::min(offsets_at_once, map.volume - offset),
                              input.data(),
-                             channels,
-                             packed + tap * channels * width,
+                             input.channels,
+                             weights.values + offset * weights.per_offset,
                              width,
                              sums.data(),
                              &ahead});
     }
-    finish(&sums[first * width], tile * kTileRows + first, rows);
+    run_epilogue(&sums[first * width], tile * kTileRows + first, rows);
   });
 }
 

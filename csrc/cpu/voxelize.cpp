@@ -17,22 +17,6 @@ namespace {
 constexpr int64_t kPointGrain = 4096;
 constexpr int64_t kChannelsAtOnce = 8;  // Bounds the memory for totals.
 
-// Where each voxel's points start in the sorted list, and then the list's end.
-struct Runs {
-  Buffer<uint32_t> starts;
-  int64_t count;
-};
-
-Runs find_runs(Device& device, const Buffer<Key>& sorted) {
-  const auto starts = device.buffer<uint32_t>(sorted.size() + 1);
-  const Key* keys = sorted.data();
-  const int64_t count = select(
-      device, sorted.size(), [keys](int64_t i) { return i == 0 || keys[i] != keys[i - 1]; },
-      [to = starts.data()](int64_t run, int64_t i) { to[run] = i; });
-  starts[count] = sorted.size();
-  return {starts, count};
-}
-
 // The runs of the `limit` voxels whose first points come earliest in the file.
 Buffer<uint32_t> earliest_runs(Device& device, const Buffer<uint32_t>& sorted_points,
                                int64_t point_count, const Runs& runs, int64_t limit) {

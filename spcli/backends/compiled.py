@@ -1,6 +1,6 @@
 """The operations that the two compiled cores share, with their gradient kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,7 +21,14 @@ from spcli.inputs.voxelize import RawVoxels
 if TYPE_CHECKING:
     from spcli._operations import Operations, PackedWeights
 
-__all__ = ["CompiledBackend", "Kernel", "SiteLimitError", "UnavailableDeviceError"]
+__all__ = [
+    "CompiledBackend",
+    "DepthwiseWeights",
+    "GroupedWeights",
+    "Kernel",
+    "SiteLimitError",
+    "UnavailableDeviceError",
+]
 
 _ISOLATION_SAMPLES = 200
 
@@ -36,8 +43,17 @@ class UnavailableDeviceError(DeviceError):
         return error
 
 
+class GroupedWeights(NamedTuple):
+    parts: Sequence["PackedWeights"]  # Each group is a convolution of its own.
+
+
+class DepthwiseWeights(NamedTuple):
+    values: Features  # [out, kernel volume]
+    multiplier: int  # The output channels for each input channel.
+
+
 class Kernel(NamedTuple):
-    weights: "PackedWeights"
+    weights: "PackedWeights | GroupedWeights | DepthwiseWeights"
     bias: Features | None
     precision: Precision
 
@@ -61,17 +77,45 @@ class CompiledBackend(Int8Operations):
     def load_sites(self, coords: Array) -> Sites:
         return Sites(self._device.load_sites(coords))
 
+    def sort_sites(self, coords: Features) -> tuple[Sites, Features | None, Features | None]:
+        """The sites of rows in any order, the first row at each site, and the site of each row.
+
+        The last two are single columns, or None if the rows were sorted and unique. They and
+        `coords` are features that hold the bits of int32 values, so that they stay on the device.
+        """
+        keys, first_rows, site_of_row = self._device.sort_sites(coords)
+        return Sites(keys), first_rows, site_of_row
+
+    def identity_pairs(self, rows: int) -> Pairs:
+        """Each row reads itself, as in a 1x1 convolution, which needs no coordinates."""
+        line = np.zeros((rows, 3), np.int32)
+        line[:, 2] = np.arange(rows)
+        sites = self.load_sites(line)
+        return self.kernel_map(sites, sites, Geometry.pointwise(2))
+
     def load_row(self, values: Array) -> Features:
         return self.load_features(values[None])
 
-    def pack_weights(self, weights: Features, volume: int, precision: Precision) -> "PackedWeights":
-        """Pack weights of shape [out, in * volume], where `volume` counts the kernel offsets."""
-        return self._device.pack_weights(weights, volume, precision)
+    def pack_weights(
+        self, weights: Features, volume: int, precision: Precision, groups: int = 1
+    ) -> "PackedWeights | GroupedWeights | DepthwiseWeights":
+        """Pack weights of shape [out, in / groups * volume]. `volume` counts the kernel offsets."""
+        device, outs = self._device, weights.shape[0] // groups
+        if groups == 1:
+            return device.pack_weights(weights, volume, precision)
+        if precision != Precision.FP32:
+            raise ValueError("a convolution with groups computes in fp32")
+        if weights.shape[1] == volume:
+            return DepthwiseWeights(device.slice_rows(weights, 0, outs * groups), outs)
+        parts = (device.slice_rows(weights, group * outs, outs) for group in range(groups))
+        return GroupedWeights([device.pack_weights(part, volume, precision) for part in parts])
 
-    def load_kernel(self, weight: Array, bias: Array | None, precision: Precision) -> Kernel:
+    def load_kernel(
+        self, weight: Array, bias: Array | None, precision: Precision, groups: int = 1
+    ) -> Kernel:
         flat = self.load_features(weight.reshape(len(weight), -1))
         row = None if bias is None else self.load_row(bias)
-        return Kernel(self.pack_weights(flat, weight[0, 0].size, precision), row, precision)
+        return Kernel(self.pack_weights(flat, weight[0, 0].size, precision, groups), row, precision)
 
     def load_norm(self, weights: Mapping[str, Array], eps: float) -> list[Features]:
         return [self.load_row(term) for term in norm_terms(weights, eps)]
@@ -85,9 +129,25 @@ class CompiledBackend(Int8Operations):
         """Raises SiteLimitError past `limit` sites, having used about 24 bytes for each."""
         if (reached := sites.reached.get((geometry, shape))) is None:
             limit = self.site_limit if limit is None else limit
-            keys = self._device.output_sites(sites.keys, geometry, shape, limit)
+            keys = self._output_keys(sites.keys, geometry, shape, limit)
             reached = sites.reached[geometry, shape] = Sites(keys)
         return reached
+
+    def _output_keys(
+        self, keys: Keys, geometry: Geometry, shape: Shape | None, limit: int | None
+    ) -> Keys:
+        """The cores take only whole boxes, so a list of offsets is halved until one is left."""
+        if (offsets := geometry.offsets) is None:
+            return self._device.output_sites(keys, geometry, shape, limit)
+        if (half := len(offsets) // 2) == 0:
+            return self._output_keys(keys, geometry.only(offsets[0]), shape, limit)
+        halves = (replace(geometry, offsets=part) for part in (offsets[:half], offsets[half:]))
+        united = self._device.unite_sites(
+            *(self._output_keys(keys, each, shape, limit) for each in halves)
+        )
+        if limit is not None and len(united) > limit:
+            raise SiteLimitError(f"it would make more than {limit} sites")
+        return united
 
     def same_sites(self, a: Sites, b: Sites) -> bool:
         return a is b or self._device.same_sites(a.keys, b.keys)
@@ -116,14 +176,42 @@ class CompiledBackend(Int8Operations):
     ) -> Stages:
         if isinstance(kernel, Int8Kernel):
             return self.convolve_int8(features, pairs, kernel, epilogue)
+        device, weights = self._device, kernel.weights
+        if isinstance(weights, GroupedWeights):
+            summed = self._convolve_groups(features, pairs, weights, kernel.bias)
+            return self.apply_in_stages(summed, epilogue)
         scale, shift = epilogue.norm or (None, None)
         residual = self.rounded(epilogue.residual, epilogue.residual_range)
         steps = kernel.bias, scale, shift, residual, epilogue.activation, epilogue.keep
-        stages = self._device.convolve(
-            features, pairs.map, kernel.weights, *steps, epilogue.read_as
-        )
+        if isinstance(weights, DepthwiseWeights):
+            features = self._repeated(features, weights.multiplier)
+            stages = device.convolve_depthwise(
+                features, pairs.map, weights.values, *steps, epilogue.read_as
+            )
+        else:
+            stages = device.convolve(features, pairs.map, weights, *steps, epilogue.read_as)
         stages[-1] = self.to_codes(stages[-1], epilogue.result_range)
         return stages
+
+    def _convolve_groups(
+        self, features: Features, pairs: Pairs, weights: GroupedWeights, bias: Features | None
+    ) -> Features:
+        groups, sums = len(weights.parts), []
+        biases = [None] * groups if bias is None else self._split(bias, groups)
+        for inputs, part, row in zip(
+            self._split(features, groups), weights.parts, biases, strict=True
+        ):
+            kernel = Kernel(part, row, Precision.FP32)
+            sums.append(self.convolve(inputs, pairs, kernel, Epilogue())[-1])
+        return self.concatenate(sums)
+
+    def _split(self, features: Features, groups: int) -> Iterator[Features]:
+        width = features.shape[1] // groups
+        for group in range(groups):
+            yield self._device.shift_channels(features, group * width, width)
+
+    def _repeated(self, features: Features, times: int) -> Features:
+        return features if times == 1 else self._device.repeat_channels(features, times)
 
     def apply(self, features: Features, epilogue: Epilogue) -> Features:
         scale, shift = epilogue.norm or (None, None)
@@ -189,14 +277,23 @@ class CompiledBackend(Int8Operations):
         )
         isolated = device.isolated_share(keys, _ISOLATION_SAMPLES)
         coords, values = device.coords(keys), self.values(values)
-        return RawVoxels(coords, values, point_voxel, counts, shift, keys.extent(), isolated)
+        extent = list(zip(*keys.bounds(), strict=True))[1:]
+        return RawVoxels(coords, values, point_voxel, counts, shift, extent, isolated)
 
     # In the methods below, `gradient` is the gradient of the layer's result. The gradient of a
     # convolution's input comes from `convolve`, on the reversed pairs.
 
-    def weight_gradient(self, features: Features, gradient: Features, pairs: Pairs) -> Features:
-        """The weight's gradient, as [out, in * kernel volume]."""
-        return self._device.weight_gradient(features, gradient, pairs.map)
+    def weight_gradient(
+        self, features: Features, gradient: Features, pairs: Pairs, groups: int = 1
+    ) -> Features:
+        """The weight's gradient, as [out / groups, groups * (in / groups) * kernel volume]."""
+        device = self._device
+        if groups == 1:
+            return device.weight_gradient(features, gradient, pairs.map)
+        if groups == features.shape[1] == gradient.shape[1]:
+            return device.depthwise_weight_gradient(features, gradient, pairs.map)
+        parts = zip(self._split(features, groups), self._split(gradient, groups), strict=True)
+        return device.concatenate([device.weight_gradient(*each, pairs.map) for each in parts])
 
     def channel_sums(self, a: Features, b: Features, centres: Features) -> Features:
         """Two rows: the sums of (a - centres[0]), and of that times (b - centres[1])."""
@@ -228,7 +325,7 @@ class CompiledBackend(Int8Operations):
         by_features, normalized = device.layer_norm_gradient(features, weight, gradient, eps)
         zeros = self.load_features(np.zeros((2, channels), np.float32))
         sums = device.channel_sums(gradient, normalized, zeros)
-        return by_features, device.take_row(sums, 1), device.take_row(sums, 0)
+        return by_features, device.slice_rows(sums, 1, 1), device.slice_rows(sums, 0, 1)
 
     def multiply_gradient(self, gradient: Features, a: Features, b: Features) -> Features:
         def of(operand: Features, other: Features) -> Features:

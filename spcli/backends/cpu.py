@@ -1,11 +1,12 @@
 """The CPU core. Features are float32 NumPy arrays."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from spcli import _core
-from spcli.backends.compiled import CompiledBackend, Kernel
+from spcli.backends.compiled import CompiledBackend, DepthwiseWeights, GroupedWeights, Kernel
 from spcli.backends.sites import Pairs, Sites
 from spcli.data.tensor import Array
 
@@ -56,7 +57,22 @@ class CpuBackend(CompiledBackend):
 
     def count_skipped_products(self, features: Array, pairs: Pairs, kernel: Kernel) -> int:
         """The multiply-adds that `convolve` leaves out, because their input is zero."""
+        if isinstance(kernel.weights, (GroupedWeights, DepthwiseWeights)):
+            return 0
         return self._device.count_skipped_products(features, pairs.map, kernel.weights)
+
+    def record_regions(self, work: Callable[[], object]) -> list[tuple[float, float, list[float]]]:
+        """Call `work`, and return each parallel region's start, end and durations of tasks.
+
+        The times are seconds of `time.monotonic`. Tasks are cut for this backend's threads, but all
+        run on the calling thread, so the record does not depend on the cores that are present.
+        """
+        self._device.start_recording()
+        try:
+            work()
+        finally:
+            regions = self._device.stop_recording()
+        return regions
 
     def limit_memory(self, size: int) -> None:
         self._device.limit_memory(max(size, 0))

@@ -121,7 +121,7 @@ class CudaBackend(CompiledBackend):
 
     def export(self, sites: Sites, features: Features) -> tuple[DeviceArray, DeviceArray]:
         """A tensor's coordinates and features, left on the GPU. Waits until they are ready."""
-        shape = len(sites), 1 + len(sites.keys.extent())
+        shape = len(sites), len(sites.bounds[0])
         coords = self._lend(self._device.export_coords(sites.keys), shape, np.int32)
         values = self._lend(self._device.export_features(features), features.shape, np.float32)
         self._dropped.clear()

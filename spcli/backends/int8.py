@@ -95,7 +95,8 @@ class Int8Operations:
     ) -> Stages:
         activation = epilogue.activation
         if any(epilogue.keep) or (activation is not None and activation.kind != "relu"):
-            return self._convolve_in_stages(features, pairs, kernel, epilogue)
+            summed = self.convolve_int8(features, pairs, kernel, Epilogue())[-1]
+            return self.apply_in_stages(summed, epilogue)
         residual = epilogue.residual
         if residual is not None and epilogue.residual_range:
             residual = self.to_codes(residual, epilogue.residual_range).words
@@ -113,11 +114,9 @@ class Int8Operations:
             result = Codes(result, len(kernel.bias), epilogue.result_range)
         return None, None, None, result
 
-    def _convolve_in_stages(
-        self, features: Features, pairs: Pairs, kernel: Int8Kernel, epilogue: Epilogue
-    ) -> Stages:
-        """The arithmetic of `convolve_int8`, one operation at a time, keeping each stage."""
-        summed = normed = self.convolve_int8(features, pairs, kernel, Epilogue())[-1]
+    def apply_in_stages(self, summed: Features, epilogue: Epilogue) -> Stages:
+        """The arithmetic of a fused epilogue, one operation at a time, keeping each stage."""
+        normed = summed
         if epilogue.norm is not None:
             normed = self.apply(summed, Epilogue(epilogue.norm))
         result = added = normed

@@ -67,8 +67,10 @@ class Backend(Protocol):
     def load_row(self, values: Any) -> Features:
         """A parameter with one value for each channel."""
 
-    def load_kernel(self, weight: Any, bias: Any | None, precision: Precision) -> Loaded:
-        """`weight` is [out, in, *kernel]."""
+    def load_kernel(
+        self, weight: Any, bias: Any | None, precision: Precision, groups: int = 1
+    ) -> Loaded:
+        """`weight` is [out, in / groups, *kernel]. With several groups the precision is fp32."""
 
     def load_norm(self, weights: Mapping[str, Any], eps: float) -> Loaded: ...
 

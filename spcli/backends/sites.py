@@ -29,6 +29,15 @@ class Sites:
         return len(self.keys)
 
     @property
+    def bounds(self) -> tuple[Shape, Shape]:
+        """The least and greatest value of each column, batch first. Zeros if there are no sites.
+
+        They are exact for loaded sites. For a layer's new sites they may be wider.
+        """
+        low, high = self.keys.bounds()
+        return tuple(low), tuple(high)
+
+    @property
     def reached(self) -> WeakValueDictionary[tuple[Geometry, Shape | None], "Sites"]:
         if self._reached is None:
             self._reached = WeakValueDictionary()

@@ -43,10 +43,14 @@ class Geometry:
         dilation: Shape,
         transposed: bool = False,
     ) -> Self:
-        """From signed offsets, through each of which fine = coarse * stride + offset * dilation."""
-        lows = [min(values) for values in zip(*offsets, strict=True)]
+        """From signed offsets, through each of which fine = coarse * stride + offset * dilation.
+
+        The kernel is the smallest box that holds them and the origin.
+        """
+        per_axis = list(zip(*offsets, strict=True))
+        lows = [min(0, *values) for values in per_axis]
+        kernel = tuple(max(0, *values) - min(0, *values) + 1 for values in per_axis)
         cells = tuple(tuple(j - low for j, low in zip(each, lows, strict=True)) for each in offsets)
-        kernel = tuple(max(values) + 1 for values in zip(*cells, strict=True))
         padding = tuple(-low * step for low, step in zip(lows, dilation, strict=True))
         return cls(kernel, stride, padding, dilation, transposed, cells)
 

@@ -26,26 +26,32 @@ Rows rows_of(const Sites& sites) {
   return rows;
 }
 
-Sites random_sites(Device& device, Random& random, int64_t count, int64_t low) {
+Sites random_sites(Device& device, Random& random, int64_t count, int64_t low, int axes = 3) {
   std::set<Site> unique;
   const auto near = [&](int64_t span) { return low + random.between(0, span); };
-  while (count-- > 0) unique.insert({random.between(0, 1), near(11), near(8), near(6)});
+  while (count-- > 0) {
+    Site site{random.between(0, 1), near(2), near(11), near(8), near(6)};
+    std::fill(site.begin() + 1, site.end() - axes, 0);
+    unique.insert(site);
+  }
   std::vector<int32_t> coords;
-  for (const Site& site : unique) coords.insert(coords.end(), site.begin(), site.end());
-  const Sites sites = pack_sites(device, coords.data(), unique.size(), kAxes);
+  for (const Site& site : unique) {
+    coords.push_back(site[0]);
+    coords.insert(coords.end(), site.end() - axes, site.end());
+  }
+  const Sites sites = pack_sites(device, coords.data(), unique.size(), axes);
   CHECK(std::equal(coords.begin(), coords.end(), unpack_sites(device, sites).data()));
   return sites;
 }
 
-// The site that `tap` joins to this one, if it lies on the other side's grid.
-std::optional<Site> across(const Geometry& geometry, Site site, int64_t tap, bool from_coarse) {
+// The site that `offset` joins to this one, if it lies on the other side's grid.
+std::optional<Site> across(const Geometry& geometry, Site site, int64_t offset, bool from_coarse) {
   for (int axis = kAxes - 1; axis >= 0; --axis) {
     const Window& w = geometry.windows[axis];
-    const int64_t offset = tap % w.kernel * w.dilation - w.padding;
-    tap /= w.kernel;
+    const int64_t step = geometry.offset(offset)[axis] * w.dilation - w.padding;
     int64_t& value = site[1 + axis];
-    if (!from_coarse && (value - offset) % w.stride != 0) return std::nullopt;
-    value = from_coarse ? value * w.stride + offset : (value - offset) / w.stride;
+    if (!from_coarse && (value - step) % w.stride != 0) return std::nullopt;
+    value = from_coarse ? value * w.stride + step : (value - step) / w.stride;
   }
   return site;
 }
@@ -58,8 +64,8 @@ void check_output_sites(const Sites& input, const Sites& output, const Geometry&
                         const std::optional<Extent>& shape) {
   std::set<Site> expected;
   for (const auto& [site, row] : rows_of(input)) {
-    for (int64_t tap = 0; tap < geometry.volume(); ++tap) {
-      auto reached = across(geometry, site, tap, geometry.transposed);
+    for (int64_t offset = 0; offset < geometry.volume(); ++offset) {
+      auto reached = across(geometry, site, offset, geometry.transposed);
       for (int axis = 0; reached && shape && axis < kAxes; ++axis) {
         if ((*reached)[1 + axis] < 0 || (*reached)[1 + axis] >= (*shape)[axis]) reached.reset();
       }
@@ -74,8 +80,8 @@ void check_same_pairs(const KernelMap& a, const KernelMap& b) {
   CHECK(a.input_rows == b.input_rows && a.output_rows == b.output_rows && a.pairs == b.pairs);
   for (size_t tile = 0; tile < a.tiles.size(); ++tile) {
     const TilePairs &left = a.tiles[tile], &right = b.tiles[tile];
-    CHECK(std::equal(left.tap_starts, left.tap_starts + a.taps + 1, right.tap_starts));
-    const int64_t count = left.tap_starts[a.taps];
+    CHECK(std::equal(left.offset_starts, left.offset_starts + a.volume + 1, right.offset_starts));
+    const int64_t count = left.offset_starts[a.volume];
     CHECK(std::equal(left.sources, left.sources + count, right.sources));
     CHECK(std::equal(left.targets, left.targets + count, right.targets));
   }
@@ -85,47 +91,58 @@ void test_windowed_layers(int seed, const std::vector<const Kernels*>& kernel_se
   Random random(seed);
   Device plain(portable::kKernels, 1 + seed % 3);
   const bool many_sites = seed % 8 == 0, submanifold = seed % 3 == 0;
-  const Sites input =
-      random_sites(plain, random, many_sites ? 1400 : random.between(0, 30), random.between(-3, 0));
+  const int axes = seed % 5 < 2 ? 3 : random.between(1, 4);
+  const Sites input = random_sites(plain, random, many_sites ? 1400 : random.between(0, 30),
+                                   random.between(-3, 0), axes);
   Geometry geometry;
   geometry.transposed = !submanifold && random.coin();
-  for (Window& w : geometry.windows) {
-    w = {random.between(1, 4), submanifold ? 1 : random.between(1, 3), random.between(0, 2),
-         random.between(1, 2)};
+  for (int axis = kAxes - axes; axis < kAxes; ++axis) {
+    geometry.windows[axis] = {random.between(1, axes < 4 ? 4 : 3),
+                              submanifold ? 1 : random.between(1, 3), random.between(0, 2),
+                              random.between(1, 2)};
   }
   for (Window& w : geometry.windows) {
     if (!submanifold || seed % 2) break;
     w.kernel |= 1;  // Half of such a map is found by turning the other half round.
     w.padding = w.kernel / 2 * w.dilation;
   }
-  const auto shape = random.coin() ? std::optional<Extent>({7, 9, 5}) : std::nullopt;
+  const auto shape = random.coin() ? std::optional<Extent>({3, 7, 9, 5}) : std::nullopt;
   const Sites made = output_sites(plain, input, geometry, shape, INT64_MAX);
   check_output_sites(input, made, geometry, shape);
   const Sites& output = submanifold ? input : made;
+  if (seed % 7 < 2) {
+    std::vector<Extent> listed(random.between(1, 9));
+    for (Extent& cell : listed) cell = geometry.offset(random.between(0, geometry.volume() - 1));
+    geometry.offsets = listed;
+  }
 
-  const int64_t in = random.between(1, many_sites ? 3 : 75), taps = geometry.volume();
+  const int64_t in = random.between(1, many_sites ? 3 : 75), volume = geometry.volume();
   const int64_t out = random.between(1, many_sites ? 20 : 130);
   std::vector<float> features = random.values(input.size() * in);
   if (random.coin()) {
     for (float& value : features) value = std::max(value, 0.0f);
   }
-  const auto weights = random.values(out * in * taps),
+  const auto weights = random.values(out * in * volume),
              residual = random.values(output.size() * out);
   const auto bias = random.values(out), scale = random.values(out), shift = random.values(out);
 
   const Rows sources = rows_of(input);
   std::vector<float> normed(residual.size()), results(residual.size()), maxima(output.size() * in);
+  std::vector<float> depthwise(
+      maxima.size());  // Its weights are those of the first output channel.
   for (const auto& [site, row] : rows_of(output)) {
     std::vector<float> sums(out);
     bool first = true;
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      const auto read = across(geometry, site, tap, !geometry.transposed);
+    for (int64_t offset = 0; offset < volume; ++offset) {
+      const auto read = across(geometry, site, offset, !geometry.transposed);
       if (!read || !sources.count(*read)) continue;
       const float* values = &features[sources.at(*read) * in];
       for (int64_t i = 0; i < in; ++i) {
         maxima[row * in + i] = first ? values[i] : std::max(maxima[row * in + i], values[i]);
+        float& own = depthwise[row * in + i];
+        own = std::fma(values[i], weights[i * volume + offset], own) + 0.0f;
         for (int64_t o = 0; o < out; ++o) {
-          sums[o] = std::fma(values[i], weights[(o * in + i) * taps + tap], sums[o]);
+          sums[o] = std::fma(values[i], weights[(o * in + i) * volume + offset], sums[o]);
         }
       }
       first = false;
@@ -153,10 +170,13 @@ void test_windowed_layers(int seed, const std::vector<const Kernels*>& kernel_se
                                   {false, true, false},
                                   {}};
     const auto packed =
-        pack_weights(device, {weights.data(), out, in * taps}, taps, Precision::kFp32);
+        pack_weights(device, {weights.data(), out, in * volume}, volume, Precision::kFp32);
     const Stages stages = convolve(device, matrix, map, packed, request);
     CHECK(same_bits(stages[1]->data(), normed));
     CHECK(same_bits(stages[3]->data(), results));
+    const Stages channelwise =
+        convolve_depthwise(device, matrix, map, {weights.data(), in, volume}, {});
+    CHECK(same_bits(channelwise[3]->data(), depthwise));
   }
 }
 
@@ -181,8 +201,8 @@ void test_regrouping(int seed) {
   std::vector<float> heights(columns.size() * kDepth), maxima(samples.sites.size(), -9);
   std::vector<double> sums(columns.size());
   for (const auto& [site, row] : rows_of(sites)) {
-    const int64_t column = columns.at({site[0], 0, site[1], site[2]});
-    sums[column] += heights[column * kDepth + site[3]] = features[row];
+    const int64_t column = columns.at({site[0], 0, 0, site[2], site[3]});
+    sums[column] += heights[column * kDepth + site[4]] = features[row];
     maxima.at(site[0]) = std::max(maxima.at(site[0]), features[row]);
   }
   CHECK(same_bits(stacked.features.data(), heights));
@@ -219,7 +239,8 @@ uint32_t hash_of_smooth_layers(const Kernels& kernels) {
   for (float& value : features) value *= 8;
   const auto slopes = random.values(features.size());
   const Matrix matrix{features.data(), 300, 19}, gradient{slopes.data(), 300, 19};
-  const Matrix weight = take_row(device, gradient, 0), bias = take_row(device, gradient, 1);
+  const Matrix weight = slice_rows(device, gradient, 0, 1),
+               bias = slice_rows(device, gradient, 1, 1);
   std::vector<Matrix> results{layer_norm(device, matrix, weight, bias, 1e-5),
                               layer_norm_gradient(device, matrix, weight, gradient, 1e-5).first};
   for (const ActivationKind kind : {ActivationKind::kGelu, ActivationKind::kSilu}) {

@@ -32,17 +32,17 @@ struct Line {
       coords.insert(coords.end(), {0, 0, 0, at});
       rows[at] = row;
     }
-    const Sites sites = pack_sites(device, coords.data(), count, kAxes);
+    const Sites sites = pack_sites(device, coords.data(), count, 3);
     Geometry geometry;
-    geometry.windows[2] = {3, 1, 1, 1};
+    geometry.windows.back() = {3, 1, 1, 1};
     map = build_kernel_map(device, sites, sites, geometry);
   }
 
   template <class Visit>
   void for_each_pair(const Visit& visit) const {
     for (const auto& [at, row] : rows) {
-      for (int tap = 0; tap < 3; ++tap) {
-        if (rows.count(at + tap - 1)) visit(rows.at(at + tap - 1), row, tap);
+      for (int offset = 0; offset < 3; ++offset) {
+        if (rows.count(at + offset - 1)) visit(rows.at(at + offset - 1), row, offset);
       }
     }
   }
@@ -64,9 +64,9 @@ void test_weight_gradient(int seed, const Kernels& kernels) {
 
   const int64_t count = outs * ins * 3, blocks = rows / 256 + 1;
   std::vector<float> sums(blocks * count);
-  line.for_each_pair([&](int64_t source, int64_t target, int tap) {
+  line.for_each_pair([&](int64_t source, int64_t target, int offset) {
     for (int64_t i = 0; i < outs * ins; ++i) {
-      float& sum = sums[target / 256 * count + i * 3 + tap];
+      float& sum = sums[target / 256 * count + i * 3 + offset];
       sum = std::fma(input[source * ins + i % ins], gradient[target * outs + i / ins], sum);
     }
   });
@@ -92,10 +92,10 @@ void test_skipping(int seed, const Kernels& kernels) {
   input[random.between(0, rows * ins - 1)] = NAN;
   const auto weights = random.values(outs * ins * 3);
   std::vector<float> sums(rows * outs);
-  line.for_each_pair([&](int64_t source, int64_t target, int tap) {
+  line.for_each_pair([&](int64_t source, int64_t target, int offset) {
     for (int64_t i = 0; i < outs * ins; ++i) {
       float& sum = sums[target * outs + i / ins];
-      sum = std::fma(input[source * ins + i % ins], weights[i * 3 + tap], sum);
+      sum = std::fma(input[source * ins + i % ins], weights[i * 3 + offset], sum);
     }
   });
   const Matrix features{input.data(), rows, ins};
@@ -113,10 +113,10 @@ void test_bf16(int seed, const Bf16Kernels& unit) {
   const Line line(device, random, rows);
   const auto input = random.values(rows * ins), weights = random.values(outs * ins * 3);
   std::vector<double> exact(rows * outs), sizes(exact.size());
-  line.for_each_pair([&](int64_t source, int64_t target, int tap) {
+  line.for_each_pair([&](int64_t source, int64_t target, int offset) {
     for (int64_t i = 0; i < outs * ins; ++i) {
       const double term = double{round_to_bf16(input[source * ins + i % ins])} *
-                          round_to_bf16(weights[i * 3 + tap]);
+                          round_to_bf16(weights[i * 3 + offset]);
       exact[target * outs + i / ins] += term;
       sizes[target * outs + i / ins] += std::fabs(term);
     }
@@ -155,10 +155,10 @@ void test_int8(int seed, const Kernels& kernels, const Int8Products& products) {
   auto terms = random.values(4 * outs);
   for (int64_t c = 0; c < outs; ++c) terms[c] /= 9000;
   std::vector<int64_t> sums(rows * outs);
-  line.for_each_pair([&](int64_t source, int64_t target, int tap) {
+  line.for_each_pair([&](int64_t source, int64_t target, int offset) {
     for (int64_t i = 0; i < outs * ins; ++i) {
       sums[target * outs + i / ins] +=
-          std::lround(input[source * ins + i % ins]) * std::lround(weights[i * 3 + tap]);
+          std::lround(input[source * ins + i % ins]) * std::lround(weights[i * 3 + offset]);
     }
   });
 

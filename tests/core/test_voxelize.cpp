@@ -31,7 +31,7 @@ void test_voxelize(int seed) {
   unaligned.insert(unaligned.end(), reinterpret_cast<char*>(xyz.data()),
                    reinterpret_cast<char*>(xyz.data() + xyz.size()));
   Points points{count, {}, {}, nullptr};
-  for (int axis = 0; axis < kAxes; ++axis) {
+  for (int axis = 0; axis < grid.axes; ++axis) {
     points.position.push_back({unaligned.data() + (count ? 1 + 4 * axis : 0), 12, false});
   }
   points.features = {points.position[1]};
@@ -42,10 +42,10 @@ void test_voxelize(int seed) {
   for (int64_t point = 0; point < count; ++point) {
     Site site{};
     bool keep = true;
-    for (int axis = 0; axis < kAxes; ++axis) {
+    for (int axis = 0; axis < grid.axes; ++axis) {
       const double cell = std::floor((xyz[3 * point + axis] - grid.low[axis]) / grid.size[axis]);
       keep &= std::isfinite(cell) && (!grid.cells || (cell >= 0 && cell < (*grid.cells)[axis]));
-      if (keep) site[1 + axis] = cell;
+      if (keep) site[kColumns - grid.axes + axis] = cell;
     }
     keep = keep && (expected.count(site) || int64_t(expected.size()) < grid.max_voxels) &&
            int64_t(expected[site].size()) < grid.max_points;

@@ -115,13 +115,13 @@ inline void add_panel(int vectors, const Panel& panel, const uint32_t* sources,
 
 void accumulate(const TileProduct& product) {
   const TilePairs& pairs = product.pairs;
-  for (int64_t tap = 0; tap < product.taps; ++tap) {
-    const int64_t end = product.tap_ends[tap];
-    for (int64_t first = pairs.tap_starts[tap]; first < end; first += kChunkPairs) {
+  for (int64_t offset = 0; offset < product.volume; ++offset) {
+    const int64_t end = product.offset_ends[offset];
+    for (int64_t first = pairs.offset_starts[offset]; first < end; first += kChunkPairs) {
       const int64_t count = end - first < kChunkPairs ? end - first : kChunkPairs;
       Panel panel{product.input,
                   product.in_channels,
-                  product.weights + tap * product.in_channels * product.width,
+                  product.weights + offset * product.in_channels * product.width,
                   product.sums,
                   product.width,
                   product.ahead};

@@ -56,10 +56,10 @@ void accumulate(const TileProduct& product) {
   __builtin_memset(rows, 0, 2 * kEdge * words * sizeof(float));
   expose(&kConfig);
   _tile_loadconfig(&kConfig);
-  for (int64_t tap = 0; tap < product.taps; ++tap) {
-    const float* weights = product.weights + tap * words * width;
-    for (int64_t first = pairs.tap_starts[tap], end = product.tap_ends[tap]; first < end;
-         first += 2 * kEdge) {
+  for (int64_t offset = 0; offset < product.volume; ++offset) {
+    const float* weights = product.weights + offset * words * width;
+    for (int64_t first = pairs.offset_starts[offset], end = product.offset_ends[offset];
+         first < end; first += 2 * kEdge) {
       const int64_t count = end - first < 2 * kEdge ? end - first : 2 * kEdge;
       for (int64_t row = 0; row < count; ++row) {
         const float* from = product.input + pairs.sources[first + row] * words;

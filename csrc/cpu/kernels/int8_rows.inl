@@ -38,8 +38,8 @@ void quantize_rows(const float* values, Int8Rows output, int64_t rows, int64_t c
 }
 
 // For fewer channels than a vector has.
-void finish_narrow_rows(const Int8Epilogue& steps, const float* sums, int64_t width,
-                        int64_t first_row, int64_t rows) {
+void epilogue_narrow_rows(const Int8Epilogue& steps, const float* sums, int64_t width,
+                          int64_t first_row, int64_t rows) {
   const auto& [terms, residual, floor, output, channels] = steps;
   for (int64_t row = first_row; row < first_row + rows; ++row, sums += width) {
     float* from = residual.data + row * residual.stride;
@@ -60,9 +60,9 @@ void finish_narrow_rows(const Int8Epilogue& steps, const float* sums, int64_t wi
   }
 }
 
-void finish_int8(const Int8Epilogue& steps, const float* sums, int64_t width, int64_t first_row,
-                 int64_t rows) {
-  if (steps.channels < kLanes) return finish_narrow_rows(steps, sums, width, first_row, rows);
+void epilogue_int8(const Int8Epilogue& steps, const float* sums, int64_t width, int64_t first_row,
+                   int64_t rows) {
+  if (steps.channels < kLanes) return epilogue_narrow_rows(steps, sums, width, first_row, rows);
   const auto [terms, residual, floor, output, channels] = steps;  // A copy cannot alias the stores.
   for (int64_t row = first_row; row < first_row + rows; ++row, sums += width) {
     float* from = residual.data + row * residual.stride;

@@ -63,9 +63,10 @@ void accumulate_by_size(const TileProduct& product, const bool* is_small) {
   uint32_t sources[kAtOnce];
   uint16_t targets[kAtOnce];
   const TilePairs& pairs = product.pairs;
-  for (int64_t tap = 0; tap < product.taps; ++tap) {
-    const float* weights = product.weights + tap * product.in_channels * product.width;
-    for (uint32_t next = pairs.tap_starts[tap], end = product.tap_ends[tap]; next < end;) {
+  for (int64_t offset = 0; offset < product.volume; ++offset) {
+    const float* weights = product.weights + offset * product.in_channels * product.width;
+    for (uint32_t next = pairs.offset_starts[offset], end = product.offset_ends[offset];
+         next < end;) {
       const uint32_t count = end - next < kAtOnce ? end - next : kAtOnce;
       uint32_t small = 0, large = count;
       for (; small < large; ++next) {

@@ -13,9 +13,9 @@ namespace spcli::cpu {
 
 // The pairs that end in one tile of output rows, grouped by kernel offset.
 struct TilePairs {
-  const uint32_t* tap_starts;  // One more than there are kernel offsets.
-  const uint32_t* sources;     // Input rows.
-  const uint16_t* targets;     // Output rows, counted from the tile's first.
+  const uint32_t* offset_starts;  // One more than there are kernel offsets.
+  const uint32_t* sources;        // Input rows.
+  const uint16_t* targets;        // Output rows, counted from the tile's first.
 };
 
 // Memory to prefetch. Kernels fetch it in steps, so that the wait overlaps their sums.
@@ -33,11 +33,11 @@ struct Lookahead {
 
 struct TileProduct {
   TilePairs pairs;
-  const uint32_t* tap_ends;
-  int64_t taps;
+  const uint32_t* offset_ends;
+  int64_t volume;
   const float* input;
   int64_t in_channels;
-  const float* weights;  // [tap][panel][input channel][the panel's output channels]
+  const float* weights;  // [offset][panel][input channel][the panel's output channels]
   int64_t width;         // Output channels, padded to whole vectors.
   float* sums;           // [tile row][width], added to.
   Lookahead* ahead;
@@ -79,6 +79,8 @@ struct OuterProducts {
 
 struct GradientKernels {
   void (*add_outer_products)(const OuterProducts& products);
+  // For a depthwise layer: adds each channel's sum of input * gradient to its total.
+  void (*add_channel_products)(const BlockPairs& pairs, int64_t channels, double* totals);
   void (*sum_block)(const float* a, const float* b, const float* centres, int64_t rows,
                     int64_t channels, float* sums);
   void (*activation)(Activation activation, const float* values, const float* gradient,
@@ -89,9 +91,9 @@ struct GradientKernels {
 
 struct Int8RowKernels {
   void (*quantize)(const float* values, Int8Rows output, int64_t rows, int64_t channels);
-  // As Kernels::finish, from sums that are 32-bit integers.
-  void (*finish)(const Int8Epilogue& epilogue, const float* sums, int64_t width, int64_t first_row,
-                 int64_t rows);
+  // As Kernels::run_epilogue, from sums that are 32-bit integers.
+  void (*run_epilogue)(const Int8Epilogue& epilogue, const float* sums, int64_t width,
+                       int64_t first_row, int64_t rows);
 };
 
 struct Kernels {
@@ -100,10 +102,12 @@ struct Kernels {
   // How many vectors of output channels the next panel takes, of those that remain.
   int (*panel_vectors)(int64_t remaining);
   void (*accumulate)(const TileProduct& product);
+  // Its weights are [offset][width], and its inputs are padded to that width.
+  void (*accumulate_depthwise)(const TileProduct& product);
   const ZeroSkipping* skipping;  // Null where skipping has not been measured to be faster.
   // `values` starts at the output's row `first_row`, and its rows are `width` apart.
-  void (*finish)(const Epilogue& epilogue, const float* values, int64_t width, int64_t first_row,
-                 int64_t rows);
+  void (*run_epilogue)(const Epilogue& epilogue, const float* values, int64_t width,
+                       int64_t first_row, int64_t rows);
   void (*softmax)(const float* input, float* output, int64_t rows, int64_t channels);
   void (*round)(const float* input, float* output, int64_t count, Precision precision);
   GradientKernels gradients;

@@ -13,11 +13,12 @@ namespace {
 #include "cpu/kernels/gradients.inl"
 #include "cpu/kernels/outer_products.inl"
 #include "cpu/kernels/pointwise.inl"
-// This file uses pointwise.inl.
+// These use outer_products.inl and pointwise.inl.
+#include "cpu/kernels/depthwise.inl"
 #include "cpu/kernels/int8_rows.inl"
-constexpr GradientKernels kGradients{add_outer_products, sum_block, activation_gradient,
-                                     norm_gradient};
-constexpr Int8RowKernels kInt8Rows{quantize_rows, finish_int8};
+constexpr GradientKernels kGradients{add_outer_products, add_channel_products, sum_block,
+                                     activation_gradient, norm_gradient};
+constexpr Int8RowKernels kInt8Rows{quantize_rows, epilogue_int8};
 #ifdef SPCLI_SKIP_ZEROS
 #include "cpu/kernels/skip_zeros.inl"
 constexpr const ZeroSkipping* kSkipping = &kZeroSkipping;
@@ -27,5 +28,6 @@ constexpr const ZeroSkipping* kSkipping = nullptr;
 
 }  // namespace
 
-extern const Kernels kKernels{kName,  kLanes,  panel_vectors, accumulate, kSkipping,
-                              finish, softmax, round_all,     kGradients, kInt8Rows};
+extern const Kernels kKernels{
+    kName,   kLanes,    panel_vectors, accumulate, accumulate_depthwise, kSkipping, run_epilogue,
+    softmax, round_all, kGradients,    kInt8Rows};

@@ -20,9 +20,9 @@ inline void store_canonical(float* to, Vector value, int64_t count) {
 }
 
 template <bool Whole, class Functor>
-[[gnu::always_inline]] inline void finish_vector(const Epilogue& steps, Functor functor,
-                                                 const float* from, int64_t channel, int64_t at,
-                                                 int64_t count) {
+[[gnu::always_inline]] inline void epilogue_vector(const Epilogue& steps, Functor functor,
+                                                   const float* from, int64_t channel, int64_t at,
+                                                   int64_t count) {
   const auto read = [count](const float* source) {
     return Whole ? load(source) : load_first(source, count);
   };
@@ -40,8 +40,8 @@ template <bool Whole, class Functor>
 
 // The template arguments remove the branches from the loop.
 template <class Functor, bool Known = false, bool Norm = false, bool Residual = false>
-[[gnu::noinline]] void finish_rows(const Epilogue& epilogue, Functor functor, const float* values,
-                                   int64_t width, int64_t first_row, int64_t rows) {
+[[gnu::noinline]] void epilogue_rows(const Epilogue& epilogue, Functor functor, const float* values,
+                                     int64_t width, int64_t first_row, int64_t rows) {
   Epilogue steps = epilogue;  // A copy cannot alias the stores.
   if constexpr (Known) {
     steps.after_bias = steps.after_norm = steps.after_residual = nullptr;
@@ -55,14 +55,14 @@ template <class Functor, bool Known = false, bool Norm = false, bool Residual = 
     const int64_t at = (first_row + row) * channels;
     int64_t c = 0;
     for (; c + kLanes <= channels; c += kLanes) {
-      finish_vector<true>(steps, functor, from + c, c, at + c, kLanes);
+      epilogue_vector<true>(steps, functor, from + c, c, at + c, kLanes);
     }
     if (c == channels) continue;
     if (channels < kLanes) {
-      finish_vector<false>(steps, functor, from, 0, at, channels);
+      epilogue_vector<false>(steps, functor, from, 0, at, channels);
     } else {  // Doing some channels twice is faster than a short vector.
       c = channels - kLanes;
-      finish_vector<true>(steps, functor, from + c, c, at + c, kLanes);
+      epilogue_vector<true>(steps, functor, from + c, c, at + c, kLanes);
     }
   }
 }
@@ -70,19 +70,19 @@ template <class Functor, bool Known = false, bool Norm = false, bool Residual = 
 // The commonest epilogues have loops of their own.
 template <class Functor>
 auto choose_loop(const Epilogue& steps) {
-  if (steps.after_bias || steps.after_norm || steps.after_residual) return finish_rows<Functor>;
+  if (steps.after_bias || steps.after_norm || steps.after_residual) return epilogue_rows<Functor>;
   if constexpr (std::is_same_v<Functor, Relu>) {
-    if (steps.scale && steps.residual) return finish_rows<Relu, true, true, true>;
-    if (steps.scale) return finish_rows<Relu, true, true>;
+    if (steps.scale && steps.residual) return epilogue_rows<Relu, true, true, true>;
+    if (steps.scale) return epilogue_rows<Relu, true, true>;
   } else if constexpr (std::is_same_v<Functor, Identity>) {
-    if (steps.scale && !steps.residual) return finish_rows<Identity, true, true>;
-    if (!steps.residual) return finish_rows<Identity, true>;
+    if (steps.scale && !steps.residual) return epilogue_rows<Identity, true, true>;
+    if (!steps.residual) return epilogue_rows<Identity, true>;
   }
-  return finish_rows<Functor>;
+  return epilogue_rows<Functor>;
 }
 
-void finish(const Epilogue& steps, const float* values, int64_t width, int64_t first_row,
-            int64_t rows) {
+void run_epilogue(const Epilogue& steps, const float* values, int64_t width, int64_t first_row,
+                  int64_t rows) {
   with_functor(steps.activation, [&](auto functor) {
     using Functor = decltype(functor);
     if constexpr (Functor::kTakesVectors) {

@@ -73,10 +73,10 @@ inline void add_strip(int vectors, const Strip& strip, const uint32_t* sources,
 void accumulate_nonzero(const TileProduct& product, NonzeroMasks masks) {
   const TilePairs& pairs = product.pairs;
   const int64_t ins = product.in_channels;
-  for (int64_t tap = 0; tap < product.taps; ++tap) {
-    const int64_t first = pairs.tap_starts[tap], count = product.tap_ends[tap] - first;
+  for (int64_t offset = 0; offset < product.volume; ++offset) {
+    const int64_t first = pairs.offset_starts[offset], count = product.offset_ends[offset] - first;
     if (count == 0) continue;
-    const float* weights = product.weights + tap * ins * product.width;
+    const float* weights = product.weights + offset * ins * product.width;
     for (int64_t out = 0, vectors; out < product.width; out += vectors * kLanes) {
       vectors = strip_vectors((product.width - out) / kLanes);
       for (int64_t in = 0; in < ins; in += kMaskChannels) {
