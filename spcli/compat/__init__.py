@@ -1,4 +1,4 @@
-"""The APIs of spconv and TorchSparse, on spcli. Importing this package changes nothing."""
+"""The APIs of spconv, TorchSparse and MinkowskiEngine, on spcli. Importing this changes nothing."""
 
 from spcli.compat.importing import install
 

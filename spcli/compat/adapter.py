@@ -115,7 +115,9 @@ def _library_of(kind: type) -> str | None:
     """A project's own copy of a library counts too, as in `mmcv.ops.spconv`."""
     for package in kind.__module__.split("."):
         # MinkowskiEngine has a top-level module for each class.
-        if (library := "Minkowski" if package.startswith("Minkowski") else package) in _HOMES:
+        if (
+            library := "Minkowski" if package.lower().startswith("minkowski") else package
+        ) in _HOMES:
             return library
     return None
 

@@ -1,9 +1,12 @@
 """What spcli's stand-in libraries share: building their modules, refusals and warnings."""
 
 import inspect
+import pkgutil
 import traceback
+import typing
 import warnings
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from functools import partial
 from types import ModuleType
 from typing import NoReturn
@@ -31,15 +34,79 @@ def pick(home: object, names: str) -> dict[str, object]:
     return {name: getattr(home, name) for name in names.split()}
 
 
-def build_modules(contents: Mapping[str, Mapping[str, object]]) -> dict[str, ModuleType]:
-    """Modules with these contents, each an attribute of its parent. This installs nothing."""
+class Lacking(ModuleType):
+    """A module, class or function that the original library has, and spcli does not.
+
+    A script may import it, derive a class from it, and name it in annotations and `isinstance`.
+    Any other use raises an error.
+    """
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise UnsupportedError(f"{self.__name__} is not supported by spcli")
+
+    __call__ = __bool__ = __iter__ = __index__ = __float__ = __fspath__ = _refuse
+
+    def __getattr__(self, name: str) -> "Lacking":
+        if name.startswith("__"):
+            refuse_attribute(self.__name__, name)
+        return Lacking(f"{self.__name__}.{name}")
+
+    def __mro_entries__(self, bases: object) -> tuple[type]:
+        return (type(self.__name__, (), {"__new__": self._refuse}),)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return False
+
+    __subclasscheck__ = __instancecheck__
+
+    def __or__(self, other: object) -> object:
+        return other
+
+    __ror__ = __or__
+
+
+# What the libraries' modules import for their own use, and so let others import from them.
+_FOREIGN_PATHS = (
+    "functools math os sys time unittest contextlib.nullcontext enum.Enum pathlib.Path torch "
+    "torch.nn torch.autograd.Function torch.nn.Module torch.nn.Parameter torch.nn.init"
+)
+_FOREIGN = {"np": "numpy"} | {path.rpartition(".")[2]: path for path in _FOREIGN_PATHS.split()}
+
+
+def build_modules(
+    contents: Mapping[str, Mapping[str, object]], lacking: str = ""
+) -> dict[str, ModuleType]:
+    """A library's modules, each an attribute of its parent. This installs nothing.
+
+    The original's modules import from each other, so each also offers the names of all the others.
+
+    Args:
+        contents: For each module's full name, the names that it defines.
+        lacking: The original's other names and submodules, bare or in full, with spaces between
+            them. `*` stands for any text. A name that the original does not have stays an error,
+            since scripts probe for versions that way.
+    """
     modules = {name: ModuleType(name, "spcli's stand-in.") for name in contents}
+
+    def find_elsewhere(owner: str, name: str) -> object:
+        if name.startswith("__"):
+            refuse_attribute(owner, name)
+        full = f"{owner}.{name}"
+        if any(fnmatchcase(full if "." in each else name, each) for each in lacking.split()):
+            return Lacking(full)
+        package = owner.split(".")[:2]
+        for other in sorted(modules, key=lambda other: other.split(".")[:2] != package):
+            if name in vars(modules[other]):
+                return vars(modules[other])[name]
+        if name in _FOREIGN:
+            return pkgutil.resolve_name(_FOREIGN[name])
+        return getattr(typing, name) if name in typing.__all__ else refuse_attribute(owner, name)
+
     for name, module in modules.items():
-        refuse = partial(refuse_attribute, name)
-        vars(module).update(contents[name], __path__=[], __getattr__=refuse)
+        vars(module).update(contents[name], __path__=[], __getattr__=partial(find_elsewhere, name))
         parent, _, child = name.rpartition(".")
         if parent:
-            setattr(modules[parent], child, module)
+            vars(modules[parent]).setdefault(child, module)
     return modules
 
 

@@ -28,14 +28,18 @@ from cumm import tensorview
 import spconv as top
 assert issubclass(spconv.SubMConv3d, SparseConvolution) and top.pytorch is spconv
 print(top.__version__, spconv.SubMConv3d.__module__)
+from spconv.pytorch.quantization.intrinsic.modules import SpconvReLUNd
+from spconv.__version__ import __version__
+import spconv.pytorch.hash, spconv.ops, cumm.gemm.layout
+assert top.__version__ == __version__
 try:
-    import spconv.pytorch.quantization
+    import spconv.pytorch.nonsense
 except ImportError as error:
     print(error, flush=True)
 subprocess.run([sys.executable, "-c", "import cumm; print(cumm.__spec__.origin)"], check=True)
 """)
     assert printed[0] == "2.3.8 spcli.compat.spconv.conv"
-    assert printed[1].startswith("spconv.pytorch.quantization is not supported by spcli")
+    assert printed[1].startswith("spconv.pytorch.nonsense is not supported by spcli")
     assert printed[2] == "spcli"
 
 

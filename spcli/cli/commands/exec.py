@@ -21,6 +21,10 @@ TorchSparse = Annotated[
         help="The TorchSparse that the script expects. 1.4 also stands for 2.0.  [default: 2.1]",
     ),
 ]
+Device = Annotated[
+    str | None,
+    Option("--device", metavar="cpu", help="Keep on the CPU whatever the script puts on CUDA."),
+]
 Shadow = Annotated[
     bool, Option("--shadow", help="Run on the installed library, and judge each sparse layer.")
 ]
@@ -34,19 +38,21 @@ def exec(
     script: Script,
     *,
     is_module: IsModule = False,
+    device: Device = None,
     torchsparse: TorchSparse = None,
     shadow: Shadow = False,
     report_file: ReportFile = None,
 ) -> int:
-    """Run a script that was written for spconv or TorchSparse on spcli, unchanged.
+    """Run a script that was written for spconv, TorchSparse or MinkowskiEngine, unchanged.
 
-    It behaves as under `python`, and neither library needs to be installed. With --shadow it runs
-    on the installed library instead, while spcli computes each sparse layer again from the same
-    input. The exit code is then 1 if a layer differs.
+    It behaves as under `python`, but computes on spcli, and none of those libraries needs to be
+    installed. With --shadow it runs on the installed library instead, while spcli computes each
+    sparse layer again from the same input. The exit code is then 1 if a layer differs.
 
     \b
     Examples:
       spcli exec train.py --epochs 10
+      spcli exec --device cpu demo.py
       spcli exec --torchsparse 1.4 -m tools.test
       spcli exec --shadow --report layers.json infer.py scan.bin
     """
@@ -57,18 +63,18 @@ def exec(
     if report_file and not shadow:
         raise SpcliError("--report holds the verdicts of --shadow", "Add --shadow.")
     if not shadow:
-        become_script(script, is_module, torchsparse)
+        become_script(script, is_module, torchsparse, device)
 
     from spcli.compat.shadow.script import shadow_script
 
-    return _report(script[0], shadow_script(script, is_module, report_file), report_file)
+    return _report(script[0], shadow_script(script, is_module, device, report_file), report_file)
 
 
 def _report(script: str, run: "ShadowRun", report_file: Path | None) -> int:
     if not run.has_verdict:
         hint = "\n".join(run.report.notes) or (
-            "--shadow needs spconv 2 or TorchSparse installed, and a call such as layer(x). "
-            "Without --shadow, spcli stands in for them."
+            "--shadow needs spconv 2, TorchSparse or MinkowskiEngine installed, and a call such as "
+            "layer(x). Without --shadow, spcli stands in for them."
         )
         output.print_error(SpcliError(f"{script}: no sparse layer was judged", hint))
         return run.exit_code or 2

@@ -29,7 +29,9 @@ class ShadowRun:
         return any(finding.sites_a or finding.sites_b for finding in self.report.tensors)
 
 
-def shadow_script(words: Sequence[str], is_module: bool, report_file: Path | None) -> ShadowRun:
+def shadow_script(
+    words: Sequence[str], is_module: bool, device: str | None, report_file: Path | None
+) -> ShadowRun:
     """Run the script on the real libraries, and collect a verdict on each sparse layer.
 
     `report_file` is only checked here: it must not be the script, or a file among its arguments.
@@ -39,7 +41,7 @@ def shadow_script(words: Sequence[str], is_module: bool, report_file: Path | Non
     guard_writes([report_file])
     with tempfile.TemporaryDirectory(prefix="spcli-shadow-") as journal:
         start = time.perf_counter()
-        exit_code = _run_forwarding_signals(command, shadow_environment(journal))
+        exit_code = _run_forwarding_signals(command, shadow_environment(journal, device))
         return ShadowRun(*read_journal(Path(journal)), exit_code, time.perf_counter() - start)
 
 

@@ -42,7 +42,8 @@ class Watcher:
 
     def _see(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         input, *others = [a for a in (*args, *kwargs.values()) if a is not None] or [None]
-        adapter = tensor_adapter(input) if hasattr(module, "kernel_size") else None
+        has_window = hasattr(module, "kernel_size") or hasattr(module, "kernel_generator")
+        adapter = tensor_adapter(input) if has_window else None
         if not isinstance(adapter, ShadowAdapter):
             return
         with self._lock:

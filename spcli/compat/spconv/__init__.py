@@ -9,7 +9,17 @@ import sys
 from collections.abc import Mapping
 from types import ModuleType
 
-from spcli.compat.spconv import containers, conv, cumm, pool, tensor, version1, voxelizers, windows
+from spcli.compat.spconv import (
+    containers,
+    conv,
+    cumm,
+    pool,
+    tensor,
+    test_utils,
+    version1,
+    voxelizers,
+    windows,
+)
 from spcli.compat.spconv.conv import SparseConvolution
 from spcli.compat.spconv.tensor import add_on_union
 from spcli.compat.stand_ins import UnsupportedError, build_modules, pick
@@ -39,6 +49,7 @@ _MODULES: dict[str, Mapping[str, object]] = {
         **pool.CLASSES,
         **version1.CLASSES,
     },
+    "spconv.__version__": {"__version__": VERSION},
     # The first two say how weights are laid out. The others choose among spconv's own kernels.
     "spconv.constants": {
         "ALL_WEIGHT_IS_KRSC": True,
@@ -50,6 +61,7 @@ _MODULES: dict[str, Mapping[str, object]] = {
     "spconv.conv": {"SparseConvolution": SparseConvolution, **version1.CLASSES},
     "spconv.core": _ALGO,
     "spconv.modules": pick(containers, "SparseModule SparseSequential is_spconv_module"),
+    "spconv.test_utils": pick(test_utils, "TestCase generate_sparse_data params_grid"),
     "spconv.utils": voxelizers.CLASSES,
     "spconv.pytorch": {**_SHARED_BY_BOTH_VERSIONS, **_CONTAINERS, **_POOLS, **conv.CLASSES},
     "spconv.pytorch.conv": {"SparseConvolution": SparseConvolution, **conv.CLASSES},
@@ -74,6 +86,22 @@ _MODULES: dict[str, Mapping[str, object]] = {
     "cumm.tensorview.gemm": pick(cumm, "Activation"),
 }
 
+_LACKING = """
+    algo algocore benchmark build core_cc cppconstants cppcore csrc debug_utils gencode hash
+    interpreter quantization tools cumm.*
+    HashTable ImplicitGemmIndiceData SparseConvolutionBase SparseGlobalMaxOrAvgPool Print*
+    scatter_nd get_indice_pairs* indice_*conv* indice_*pool* fused_indice_conv implicit_gemm*
+    ?*Function global_pool_rearrange maximum_value_int_ *_stride
+    BoxOps *non_max_suppression* rbbox_* Point2VoxelGPU?d
+    SPCONV_* ALL_* DEBUG* DEFAULT_* PACKAGE_* *_PARAMS *_CPP *_BUILD BOOST_ROOT CONV DISABLE_JIT
+    EDITABLE_INSTALLED GEMM INT32_MAX KRSC NCHW NDIM_DONT_CARE NHWC PYTORCH_VERSION SAVED_*
+    AlgoHint AllocKeys CUDAKernelTimer Conv?wd* ConvGemm* ConvIter* ConvLayout* ConvMode ConvOpType
+    Gemm* NVRTCMode Shuffle* TensorOp *Allocator *Ops *Meta TorchSpconvMatmul
+    AbstractContextManager F Fsp amp calculate_gain codeops div_up enum gen_*_params get_arch
+    get_current_stream identity_decorator kernel namedtuple once_differentiable pickle platform
+    project_is_* reduce spconv spconv_save_debug_data torch_tensor_to_tv tv
+"""
+
 
 # Models that were pickled whole name the modules that held their classes at the time.
 sys.modules[f"{__name__}.base"] = windows
@@ -89,4 +117,4 @@ def modules() -> dict[str, ModuleType]:
                 f"{variable} is not supported by spcli",
                 "Unset it, and convert the checkpoint's layout with spcli weights.",
             )
-    return build_modules(_MODULES)
+    return build_modules(_MODULES, _LACKING)

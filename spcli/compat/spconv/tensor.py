@@ -88,6 +88,9 @@ class SparseConvTensor:
     @classmethod
     def from_dense(cls, x: Tensor) -> Self:
         """From [batch, *shape, channels]. A site is wherever any channel is not zero."""
+        if x.is_sparse:  # Then the sites are those that it stores.
+            x = x.coalesce()
+            return cls(x.values(), x.indices().T.int().contiguous(), x.shape[1:-1], x.shape[0])
         present = x.ne(0).any(dim=-1)
         return cls(x[present], present.nonzero().int().contiguous(), x.shape[1:-1], x.shape[0])
 

@@ -6,7 +6,7 @@ Scripts and pickles use the full module paths, so each name is where TorchSparse
 from types import ModuleType
 
 from spcli.compat.stand_ins import build_modules, pick
-from spcli.compat.torchsparse import data, layers, points, settings, tensor, v14, v21
+from spcli.compat.torchsparse import backbones, data, layers, points, settings, tensor, v14, v21
 from spcli.compat.torchsparse.settings import accessors
 
 Modules = dict[str, dict[str, object]]
@@ -18,22 +18,36 @@ _GATHERED = {
     "nn.functional": "activation conv count devoxelize downsample hash pooling query voxelize",
     "nn.utils": "apply kernel",
     "backbones.modules": "blocks",
-    "backbones": "",
+    "backbones": "resnet unet",
     "utils": "utils",
     "": "operators version",
 }
 
+_LACKING = """
+    backend torchsparse.backend.* bev crop ToBEV* ToDenseBEVConvolution SparseCrop spcrop ravel_hash
+    tune profile_model recursive_apply torchsparse.backends.init build_kmap build_kernel_map
+    ?*Function custom_?wd buffer repeat F spnn torchsparse
+"""
+_LACKING_IN_V21 = """
+    func kmap downsample spdownsample spupsample_generative transpose_kernel_map *Funtion
+    convert_transposed_out_in_map torchsparse.nn.functional.conv.utils AttributeDict keys_check
+    broadcast scatter_sum copy lru_cache
+"""
+
 
 def _in_both(version: ModuleType) -> Modules:
+    backbones.add_to(version)
     blocks = "SparseConvBlock SparseConvTransposeBlock SparseResBlock"
     # 2.1 has PointTensor in `torchsparse.tensor` alone, but scripts look for it at the top.
     tensors = {"SparseTensor": version.SparseTensor, "PointTensor": tensor.PointTensor}
     return {
         "": tensors,
         "tensor": dict(tensors),
-        "operators": pick(tensor, "cat"),
+        "operators": pick(version, "cat"),
         "backends": {"benchmark": False},
         "backbones.modules.blocks": pick(version, blocks),
+        "backbones.resnet": pick(version, "SparseResNet SparseResNet21D"),
+        "backbones.unet": pick(version, "SparseResUNet SparseResUNet42"),
         "nn.modules.activation": pick(layers, "ReLU LeakyReLU"),
         "nn.modules.conv": pick(version, "Conv3d"),
         "nn.modules.norm": pick(layers, "BatchNorm GroupNorm"),
@@ -69,19 +83,21 @@ def _only_in_v21() -> Modules:
     return {
         "version": {"__version__": "2.1.0"},
         "tensor": accessors("allow_negative_coordinates"),
-        "operators": pick(v21, "cat") | pick(tensor, "generative_add"),
+        "operators": pick(tensor, "generative_add"),
         "backend": pick(points, "GPUHashTable"),
         "backends": {"allow_tf32": False, "allow_fp16": True, "hash_rsv_ratio": 2},
         "nn.modules.activation": pick(layers, "SiLU"),
         "nn.modules.norm": pick(layers, "InstanceNorm"),
         "nn.functional.activation": pick(layers, "silu"),
         "nn.functional.conv": modes | pick(settings, "Dataflow"),
+        "nn.functional.conv.conv": {},
         "nn.functional.conv.conv_config": config,
         "nn.functional.conv.conv_mode": modes,
         "nn.functional.conv_config": config,
         "nn.functional.devoxelize": {"calc_ti_weights": points.calc_ti_weights_v21},
         "nn.functional.hash": {"sphash": points.sphash_v21},
         "utils": pick(v21, "to_dense"),
+        "utils.to_dense": pick(v21, "to_dense"),
         "utils.quantize": {"sparse_quantize": data.sparse_quantize_v21},
         "utils.tensor_cache": caches | pick(settings, "TensorCache TensorCacheMode"),
         "utils.utils": pick(data, "make_tensor make_divisible"),
@@ -97,6 +113,7 @@ def modules(version: str) -> dict[str, ModuleType]:
         names = paths.setdefault(package, {})
         for child in children.split():
             names.update(paths.get(f"{package}.{child}".lstrip("."), {}))
-    built = build_modules({f"torchsparse.{path}".rstrip("."): paths[path] for path in paths})
+    contents = {f"torchsparse.{path}".rstrip("."): paths[path] for path in paths}
+    built = build_modules(contents, _LACKING if version == "1.4" else _LACKING + _LACKING_IN_V21)
     home.Conv3d.functional = built["torchsparse.nn.functional"]
     return built

@@ -60,6 +60,7 @@ class Settings:
     allow_negative_coordinates: bool = False
     tensor_cache_mode: TensorCacheMode = TensorCacheMode.SEPARATE_TENSOR_CACHE
     global_tensor_cache: TensorCache | None = None
+    has_shown_batch_first: bool = False  # spcli's own: some input could only be meant for 2.1.
 
     def mode(self, key: str, config: dict[str, Any] | None) -> str:
         """The value of a mode in the layer's `config`, or else in the global config."""

@@ -6,12 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from spcli.compat.rows import RowIndex
-from spcli.compat.torchsparse import convolution, layers
+from spcli.compat.torchsparse import convolution, layers, tensor
 from spcli.compat.torchsparse.convolution import ONES, BaseConv3d, Convolution, Partner, Window
 from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError
 from spcli.nn.torch_integration import eager
+
+cat = tensor.cat
 
 
 class SparseTensor(BaseTensor):

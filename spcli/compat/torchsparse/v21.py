@@ -13,6 +13,7 @@ from spcli.compat.rows import RowIndex
 from spcli.compat.stand_ins import warn_once
 from spcli.compat.torchsparse import convolution, layers, tensor
 from spcli.compat.torchsparse.convolution import ONES, BaseConv3d, Convolution, Partner, Window
+from spcli.compat.torchsparse.layout import check_batch_is_first
 from spcli.compat.torchsparse.points import get_kernel_offsets
 from spcli.compat.torchsparse.settings import SETTINGS
 from spcli.compat.torchsparse.tensor import BaseTensor, Steps, alias, make_ntuple
@@ -115,6 +116,8 @@ class SparseTensor(BaseTensor):
         return output
 
     def grid_coords(self) -> Tensor:
+        if self.spatial_range is None:
+            check_batch_is_first(self.coords)
         return self.coords.clone()
 
     def from_grid_coords(self, coords: Tensor, stride: Shape) -> Tensor:

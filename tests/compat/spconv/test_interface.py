@@ -249,8 +249,3 @@ def test_private_attributes_can_be_copied_and_set():
 def test_misuse_is_named(attempt, says):
     with pytest.raises(SpcliError, match=says):
         attempt()
-
-
-def test_a_name_that_is_not_supported_says_so():
-    with pytest.raises(AttributeError, match=r"ops\.get_indice_pairs is not supported by spcli"):
-        _ = ours.ops.get_indice_pairs

@@ -210,10 +210,8 @@ def test_what_cannot_be_computed_is_refused(ts, tensor):
         ts.nn.Conv3d(1, 1)(tensor(along_x([0, 1]), [[1]]))
     with pytest.raises(SpcliError, match="channels"):
         ts.nn.Conv3d(2, 1)(tensor(along_x([0])))
-    with pytest.raises(AttributeError, match="ToBEVReduction is not supported"):
+    with pytest.raises(SpcliError, match="ToBEVReduction is not supported"):
         ts.nn.ToBEVReduction()
-    with pytest.raises(ImportError, match="tune is not supported"):
-        from torchsparse import tune  # noqa: F401
 
 
 def test_1_4_refuses_coordinates_between_its_strides(ts14, tensor):
