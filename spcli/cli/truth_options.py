@@ -21,7 +21,7 @@ class TruthOptions:
     classes: Annotated[
         str | None,
         Option(
-            metavar="asprs|semantickitti|nuscenes|CONFIG",
+            metavar="asprs|ground|semantickitti|nuscenes|CONFIG",
             help="What the codes stand for.  [default: each code is a class]",
         ),
     ] = None

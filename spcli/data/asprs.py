@@ -1,5 +1,6 @@
 """The standard class codes of LAS files, as the ASPRS defines them."""
 
+GROUND = 2
 VEGETATION = (3, 4, 5)
 ASPRS_NAMES = {
     0: "never classified",

@@ -1,11 +1,12 @@
 """Which classes a code stands for, in the truth and in a prediction."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 from spcli.config.schema import Classes
-from spcli.data.asprs import ASPRS_NAMES, VEGETATION
+from spcli.data.asprs import ASPRS_NAMES, GROUND, VEGETATION
 from spcli.errors import SpcliError, listing, option
-from spcli.evaluate.labels import ASPRS, LABEL, LABEL_FIELDS, LabelField
+from spcli.evaluate.labels import ASPRS, LABEL, LABEL_FIELDS, SPARE_FIELDS, UNCLASSIFIED, LabelField
 
 Lookup = Callable[[int], tuple[int, ...]]  # From a code to its classes: none, one or several.
 _Kinds = tuple[Sequence[str], Sequence[str]]  # For a prediction and for its truth, best first.
@@ -100,6 +101,16 @@ class _Asprs(ClassMap):
         return "vegetation" if key in VEGETATION else ASPRS_NAMES.get(key, str(key))
 
 
+class Ground(_Asprs):
+    """Ground against all the rest, as ground filters are scored."""
+
+    def of_truth(self, field: LabelField) -> Lookup:
+        return lambda code: (0 if code == GROUND else 1,)
+
+    def name(self, key: int) -> str:
+        return ("ground", "other")[key]
+
+
 class ConfigClasses(ClassMap):
     """The classes of a config, by their index."""
 
@@ -133,6 +144,9 @@ class ConfigClasses(ClassMap):
         return lambda code: classes.get(code, ())
 
     def of_prediction(self, field: LabelField) -> Lookup:
+        codes = self._classes.asprs or ()
+        if codes and field.kind in SPARE_FIELDS and field.first_codes <= {*codes, UNCLASSIFIED}:
+            field = replace(field, kind=ASPRS)  # `run` writes them there, and its record is lost.
         classes = _by_code(self.truth_codes(field)) | _by_code(self._written_codes(field))
         return lambda code: classes.get(code, ())
 
@@ -179,12 +193,14 @@ def _by_code(codes_of_classes: Sequence[Sequence[int]]) -> dict[int, tuple[int, 
 
 
 def class_map(name: str | None) -> ClassMap:
-    """The classes that `--classes` names: asprs, semantickitti, nuscenes or a config."""
+    """The classes that `--classes` names: asprs, ground, semantickitti, nuscenes or a config."""
     if name is None:
         return ClassMap()
     match name.lower():
         case "asprs":
             return _Asprs()
+        case "ground":
+            return Ground()
         case "semantickitti":
             firsts = [codes[0] for codes in _SEMANTIC_KITTI.values()]
             return _Benchmark(_SEMANTIC_KITTI, firsts, {*_KITTI_IDS, *_KITTI_UNLABELLED})
@@ -195,7 +211,7 @@ def class_map(name: str | None) -> ClassMap:
     try:
         classes = load_config(name).classes
     except SpcliError as error:
-        also = f"{option('classes')} takes asprs, semantickitti, nuscenes or a config."
+        also = f"{option('classes')} takes asprs, ground, semantickitti, nuscenes or a config."
         raise SpcliError(error.message, f"{error.hint} {also}".strip()) from None
     if classes is None:
         raise SpcliError(f"{name} has no 'classes' section")

@@ -58,3 +58,5 @@ class Confusion:
             self.precision, self.recall = right / self.predicted, right / self.points
             self.mean_iou = float(self.iou[occurs].sum() / occurs.sum())
             self.accuracy = float(right.sum() / self.points.sum())
+            chance = (self.points / self.points.sum()) @ (self.predicted / self.points.sum())
+            self.kappa = float((self.accuracy - chance) / (1 - chance))  # Cohen's.

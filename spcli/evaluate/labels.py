@@ -13,6 +13,7 @@ from spcli.inputs.features import held_back_points
 
 ASPRS, LABEL = "classification", "label"
 LABEL_FIELDS = (ASPRS, LABEL, "class")
+SPARE_FIELDS = ("user_data", "point_source_id")  # LAS's other fields that `run` can write to.
 NO_CLASS = -(2**31)
 
 # The origin of a point's code.
@@ -21,7 +22,7 @@ DROPPED = 1  # The model gave no answer, as outside its range.
 KEPT = 2  # The model was not asked, and the code is the input's.
 KEPT_OR_CLASSIFIED = 3  # The file does not say which.
 
-_UNCLASSIFIED = 1  # The ASPRS code of a dropped point.
+UNCLASSIFIED = 1  # The ASPRS code of a dropped point.
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class LabelField:
         outside = np.False_ if run.box is None else ~inside_box(part.fields, np.array(run.box))
         model_codes = run.codes if self.name.lower() == ASPRS else ()
         if model_codes:
-            kept |= ~np.isin(codes, [*model_codes, _UNCLASSIFIED])
+            kept |= ~np.isin(codes, [*model_codes, UNCLASSIFIED])
         if not self.has_confidence:
             either = kept & np.isin(codes, model_codes)
             return np.select([outside, either, kept], [KEPT, KEPT_OR_CLASSIFIED, KEPT], CLASSIFIED)

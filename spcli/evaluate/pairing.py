@@ -159,17 +159,14 @@ def pair_points(
         return _scaled(records, tolerance)[:, axis]
 
     with tempfile.TemporaryDirectory(prefix="spcli-") as folder:
-        runs_a, runs_b = [], []
+        runs_a, runs_b = SortedRuns(Path(folder)), SortedRuns(Path(folder))
         for part_a, part_b in itertools.chain([(a, b)], parts):
-            runs_a.append(_sorted_run(Path(folder), along(part_a), part_a))
-            runs_b.append(_sorted_run(Path(folder), along(part_b), part_b))
-        sample = np.concatenate([keys.open()[::_SAMPLE_STEP].copy() for keys, _ in runs_a])
-        step = max(at_once // _SAMPLE_STEP, 1)
-        edges = np.unique(np.sort(sample)[step::step])
+            runs_a.add(along(part_a), part_a)
+            runs_b.add(along(part_b), part_b)
         a = b = np.empty(0, RECORD)
-        for low, high in itertools.pairwise([-np.inf, *edges, np.inf]):
-            a = np.concatenate([a, *(_between(run, low, high) for run in runs_a)])
-            b = np.concatenate([b, *(_between(run, low, high) for run in runs_b)])
+        for low, high in itertools.pairwise([-np.inf, *runs_a.edges(at_once), np.inf]):
+            a = np.concatenate([a, runs_a.between(low, high)])
+            b = np.concatenate([b, runs_b.between(low, high)])
             with located(names):
                 rows, partners = _match(a, b, tolerance)
             # A point near the edge may have a nearer partner in the next slab, so it waits.
@@ -187,14 +184,28 @@ def pair_points(
                     )
 
 
-def _sorted_run(folder: Path, keys: Array, records: Array) -> list[DiskArray]:
-    order = np.argsort(keys)
-    return save_arrays(folder, keys[order], records[order])
+class SortedRuns:
+    """Records that wait in a scratch folder, and are read back in slabs along a key."""
 
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._runs: list[list[DiskArray]] = []
 
-def _between(run: list[DiskArray], low: float, high: float) -> Array:
-    keys, records = (each.open() for each in run)
-    return np.array(records[slice(*keys.searchsorted([low, high]))])
+    def add(self, keys: Array, records: Array) -> None:
+        order = np.argsort(keys)
+        self._runs.append(save_arrays(self._folder, keys[order], records[order]))
+
+    def edges(self, at_once: int) -> Array:
+        """The keys that divide the records into slabs of about `at_once`."""
+        sample = np.concatenate([keys.open()[::_SAMPLE_STEP].copy() for keys, _ in self._runs])
+        step = max(at_once // _SAMPLE_STEP, 1)
+        return np.unique(np.sort(sample)[step::step])
+
+    def between(self, low: float, high: float) -> Array:
+        """The records whose keys are at least `low`, and below `high`."""
+        spans = (slice(*keys.open().searchsorted([low, high])) for keys, _ in self._runs)
+        runs = zip(self._runs, spans, strict=True)
+        return np.concatenate([records.open()[span].copy() for (_, records), span in runs])
 
 
 def _scaled(records: Array, tolerance: Array) -> Array:

@@ -1,6 +1,7 @@
 """Reading a prediction and its truth side by side, in parts, so that memory stays bounded."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from spcli.data.asprs import GROUND
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, located, option, warn
@@ -16,6 +18,9 @@ from spcli.evaluate.classes import ClassMap
 from spcli.evaluate.confusion import judge
 from spcli.evaluate.labels import ASPRS, LABEL_FIELDS, NO_CLASS, LabelField
 from spcli.evaluate.pairing import LIDARSEG_ENDING, RECORD, SAME_POINTS, is_label_file, pair_points
+from spcli.evaluate.terrain import Terrains
+from spcli.inputs.features import plain_column
+from spcli.inputs.levelling import in_metres, levelling_of
 from spcli.inputs.reader import POINTS_AT_ONCE, CloudReader
 from spcli.io.clouds.raw import read_labels, scan_beside
 from spcli.io.files import file_size
@@ -60,6 +65,7 @@ class _LabelledFile:
                 self.first = PointCloud(dict(zip(AXIS_NAMES, xyz.T, strict=True)) | columns, name)
         with located(name):
             self.fields = labels.label_fields(self.first)
+        self.spare_sums = Counter[str]()  # Of each of SPARE_FIELDS, in the records read so far.
 
     def field(self, stated: Sequence[str], kinds: Sequence[str]) -> LabelField:
         """The stated field, or else the first of these kinds that the file has."""
@@ -82,6 +88,9 @@ class _LabelledFile:
                 with located(self.name):
                     records["code"], records["origin"] = field.codes(part), field.origins(part)
                     records["withheld"] = part["withheld"] if part.field_name("withheld") else 0
+                for name in labels.SPARE_FIELDS:
+                    if (column := plain_column(part, name)) is not None:
+                        self.spare_sums[name] += int(np.nan_to_num(column).sum(dtype=np.int64))
                 yield records
 
     def rounding(self) -> Array:
@@ -125,10 +134,13 @@ class LabelledPair:
             return NO_CLASS, NO_CLASS
         return judge(self._allowed(true), self._meant(predicted))
 
-    def parts(self) -> Iterator[tuple[Array, Array, Array | None]]:
+    def parts(
+        self, terrains: Terrains | None = None
+    ) -> Iterator[tuple[Array, Array, Array | None]]:
         """The points' true codes, their predicted codes, and their positions if a file has any.
 
-        A predicted code is the model's, or NO_CLASS, WITHHELD or NOT_CLASSIFIED.
+        A predicted code is the model's, or NO_CLASS, WITHHELD or NOT_CLASSIFIED. `terrains`
+        gets the ground of both files as it stands there, whoever classified it.
         """
         a, b, parts = self._a, self._b, self._in_step()
         if a.has_positions and b.has_positions:
@@ -146,7 +158,19 @@ class LabelledPair:
             ] = NOT_CLASSIFIED
             codes[true["withheld"] != 0] = WITHHELD
             xyz = predicted["xyz"] if a.has_positions else true["xyz"] if b.has_positions else None
+            if terrains and xyz is not None:
+                is_wanted = ~np.isin(true["code"], [*self._rules.ignored])
+                is_ground = ((side["code"] == GROUND) & is_wanted for side in (true, predicted))
+                terrains.add(self._in_metres(xyz), *is_ground)
             yield true["code"], codes, xyz
+
+    def _in_metres(self, xyz: Array) -> Array:
+        """Positions in the units of the file that states them. Degrees become NaN."""
+        cloud = self._b.first if self._b.first.units else self._a.first
+        if cloud.units and cloud.units.metres is None:
+            return np.full_like(xyz, np.nan)
+        points = cloud.with_fields(dict(zip(AXIS_NAMES, xyz.T, strict=True)))
+        return in_metres(points, levelling_of(cloud)).xyz
 
     def _in_step(self) -> Iterator[tuple[Array, Array]]:
         a, b, done = self._a.records(self.predicted), self._b.records(self.true), 0
@@ -164,7 +188,7 @@ class LabelledPair:
     def check_for_copy(self) -> None:
         """Once `parts` is read, doubt a prediction that has no mark of `run` and no error at all.
 
-        It is refused if the real result seems to be in a field that was appended to the truth's.
+        It is refused if the real result seems to be in a field that was appended or rewritten.
         """
         if self.differing or self.predicted.run or self._rules.label_fields:
             return
@@ -175,6 +199,9 @@ class LabelledPair:
         equals = f"'{name}' equals the truth in every point"
         if is_result and last != name and not self._b.first.field_name(last):
             raise self._only_copied(f"{equals} and '{last}' was added, so '{name}' is a copy")
+        for spare, total in self._a.spare_sums.items():
+            if total not in (0, self._b.spare_sums[spare]):
+                raise self._only_copied(f"{equals} and '{spare}' does not, so '{name}' is a copy")
         if is_large:
             fix = f"name the predicted field with {option('label_field')}"
             warn(f"{self._a.name}: {equals}. If it is a copy, {fix}")
@@ -182,6 +209,6 @@ class LabelledPair:
     def _only_copied(self, cause: str) -> SpcliError:
         return SpcliError(
             f"{self._a.name}: {cause}",
-            "Run the model without --channels, or name the field to score: "
-            f"{option('label_field', 'NAME')}.",
+            f"Name the field to score with {option('label_field', 'NAME')}, "
+            "or run the model again without --channels.",
         )

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Literal, TypedDict
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES
 from spcli.errors import SpcliError, listing, option, warn
-from spcli.evaluate.classes import ClassMap, refuse_unmatched
+from spcli.evaluate.classes import ClassMap, Ground, refuse_unmatched
 from spcli.evaluate.confusion import Confusion, Tally, pair_keys, tally_of
 from spcli.evaluate.labels import NO_CLASS
 from spcli.evaluate.pairing import pair_files
@@ -21,6 +22,7 @@ from spcli.evaluate.reading import (
     LabelledPair,
     Rules,
 )
+from spcli.evaluate.terrain import TerrainError, Terrains
 from spcli.inputs.features import NOISE_CLASSES
 from spcli.inputs.reader import CloudReader
 from spcli.inputs.sources import Source, Sources
@@ -33,7 +35,17 @@ _MOST_FOREIGN = 0.5
 _TRUE, _PREDICTED = 0, 1  # The two places in a tally's keys.
 
 
-class FileScores(FileReport, total=False):
+class GroundScores(TypedDict, total=False):
+    """What `--classes ground` adds to a report. docs/evaluating.md describes the keys."""
+
+    kappa: float
+    type_1: float
+    type_2: float
+    terrain_rmse: float
+    terrain_coverage: float
+
+
+class FileScores(FileReport, GroundScores, total=False):
     """The scores of one pair of files. `fields` are the predicted and the true one."""
 
     truth: str
@@ -60,7 +72,7 @@ class LeftOut(TypedDict):
     points: int
 
 
-class Scores(TypedDict):
+class Scores(GroundScores):
     """The report of `evaluate`. docs/evaluating.md describes its keys."""
 
     mean_iou: float
@@ -100,6 +112,7 @@ class Evaluation:
     def __init__(self, rules: Rules) -> None:
         self.rules, self.classes, self.pooled = rules, rules.classes, Tally()
         self._left_out = Tally()  # By true and predicted code.
+        self._terrain_error = TerrainError()
 
     def score(self, predicted: str, truth: str) -> Scores:
         """Score two arguments, each a file, a folder or a glob. One bad file ends the work."""
@@ -131,14 +144,18 @@ class Evaluation:
             "withheld": reasons[WITHHELD],
             "not_classified": reasons[NOT_CLASSIFIED],
             "files": files,
+            **self._ground_scores(self.pooled, self._terrain_error),
         }
 
     def add(self, pair: LabelledPair) -> FileScores:
         """Score one pair of files, and add it to `pooled`."""
         codes, counted = Tally(), Tally()
-        for true_codes, predicted_codes, _ in pair.parts():
-            codes.update(tally_of(true_codes, predicted_codes))
-            _check_class_count(codes)
+        with Terrains() if isinstance(self.classes, Ground) else nullcontext() as terrains:
+            for true_codes, predicted_codes, _ in pair.parts(terrains):
+                codes.update(tally_of(true_codes, predicted_codes))
+                _check_class_count(codes)
+            terrain_error = terrains.error() if terrains else TerrainError()
+        self._terrain_error += terrain_error
         if pair.may_hold_copies:
             self._handle_copied_codes(pair, codes)
         for both, points in codes.items():
@@ -159,6 +176,20 @@ class Evaluation:
             "points": counted.total(),
             "mean_iou": confusion.mean_iou,
             "accuracy": confusion.accuracy,
+            **self._ground_scores(counted, terrain_error),
+        }
+
+    def _ground_scores(self, tally: Tally, terrain: TerrainError) -> GroundScores:
+        if not isinstance(self.classes, Ground):
+            return {}
+        confusion = Confusion(tally, range(2))
+        type_1, type_2 = (1 - confusion.recall).tolist()
+        return {
+            "kappa": confusion.kappa,
+            "type_1": type_1,
+            "type_2": type_2,
+            "terrain_rmse": terrain.rmse,
+            "terrain_coverage": terrain.coverage,
         }
 
     def _handle_copied_codes(self, pair: LabelledPair, codes: Tally) -> None:

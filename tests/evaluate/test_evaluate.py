@@ -149,9 +149,10 @@ def test_codes_that_were_copied_to_a_format_without_a_record_are_noticed(cli):
 
 def test_a_copy_of_the_truth_is_suspected(cli):
     data = laspy.read(survey("true.las", [2, 6] * 500))
-    data.user_data[:] = 2
     data.write("ours.las")
     assert "If it is a copy" in cli("evaluate", "ours.las", "true.las").err
+    data.user_data[:] = 2
+    data.write("ours.las")
     fields = ("--label-field", "user_data", "--label-field", "classification")
     report = cli("evaluate", "ours.las", "true.las", *fields, "--json").json
     assert (report["mean_iou"], report["warnings"]) == (0.25, [])

@@ -140,3 +140,12 @@ def test_files_without_a_record_of_the_run_are_scored_alike(cli, name):
     assert ious(cli, "out.laz", "--classes", "net.yaml") == {"ground": 1 / 2, "building": 0}
     if name != "no_asprs":
         assert ious(cli, "out.laz") == {"2": 6 / 14, "6": 0, "9": 0}
+
+
+@pytest.mark.parametrize("field", ["user_data", "point_source_id"])
+def test_copied_classes_are_refused_where_a_standard_field_holds_the_result(cli, field):
+    cli(*RUN, "-o", "out.las", "--label-field", field, *ONLY_STANDARD)
+    Path("out.las").write_bytes(Path("out.las").read_bytes().replace(b"labelling=", b"_" * 10))
+    cli.refuses("evaluate", "out.las", "true.las", says=[f"'{field}'", "a copy", "--label-field"])
+    fields = "--label-field", field, "--label-field", "classification"
+    assert ious(cli, "out.las", *fields, "--classes", "net.yaml")["ground"] == 1 / 2

@@ -72,6 +72,7 @@ def evaluate(
     \b
     Examples:
       spcli evaluate classified/ reference/ --classes asprs
+      spcli evaluate classified/ reference/ --classes ground
       spcli evaluate predictions/sequences/08 dataset/sequences/08 --classes semantickitti
       spcli evaluate 'out/*.laz' 'held_out/*.laz' --classes tuned/model.yaml --min-iou 0.8
       spcli evaluate boxes/ true_boxes/ --iou 0.5 --plot curves.png
@@ -161,6 +162,8 @@ def _print_scores(report: "Scores") -> None:
     total = ("mean", _share(report["mean_iou"]), "", "", report["points"])
     output.print_table(("class", "IoU>", "precision>", "recall>", "points>"), rows, total)
     output.say("", f"Accuracy is {report['accuracy']:.2%}.")
+    if "kappa" in report:
+        _print_ground(report)
     if absent := [each["name"] for each in classes if not each["points"]]:
         output.say(f"The mean leaves out the classes that the truth lacks: {listing(absent)}.")
     if missed := [each["name"] for each in classes if math.isnan(each["precision"])]:
@@ -172,6 +175,20 @@ def _print_scores(report: "Scores") -> None:
         output.say(f"Of these, the truth marks {report['withheld']:,} as withheld.")
     if report["not_classified"]:
         output.say(f"Of these, the model was not asked to classify {report['not_classified']:,}.")
+
+
+def _print_ground(report: "Scores") -> None:
+    rows = [
+        ("Cohen's kappa", report["kappa"]),
+        ("type I error: the share of the ground that was missed", report["type_1"]),
+        ("type II error: the share of the rest that was taken for ground", report["type_2"]),
+        ("RMSE of the terrain, in metres", report["terrain_rmse"]),
+        ("share of the true terrain that the predicted one covers", report["terrain_coverage"]),
+    ]
+    output.say()
+    output.print_table(("ground", "score>"), [(name, _share(value)) for name, value in rows])
+    if math.isnan(report["terrain_rmse"]):
+        output.say("A terrain needs ground on both sides, with positions that are not in degrees.")
 
 
 def print_confusion(names: Sequence[object], rows: Sequence[Sequence[int]], corner: str) -> None:
@@ -195,7 +212,18 @@ def print_confusion(names: Sequence[object], rows: Sequence[Sequence[int]], corn
 
 
 def _print_worst(files: "list[FileScores]") -> None:
-    if len(files) > 1:
+    if len(files) > 1 and "terrain_rmse" in files[0]:
+        scored = [file for file in files if not math.isnan(file["terrain_coverage"])]
+        scored.sort(
+            key=lambda file: -file["terrain_rmse"] if file["terrain_coverage"] else -math.inf
+        )
+        ground_rows = [
+            (file["path"], _share(file["terrain_rmse"]), _share(file["kappa"]), file["points"])
+            for file in scored[:_WORST_FILES]
+        ]
+        output.say()
+        output.print_table(("worst files", "terrain RMSE>", "kappa>", "points>"), ground_rows)
+    elif len(files) > 1:
         worst = sorted((f for f in files if f["points"]), key=lambda file: file["mean_iou"])
         rows = [
             (file["path"], _share(file["mean_iou"]), _share(file["accuracy"]), file["points"])
