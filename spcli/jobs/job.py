@@ -13,11 +13,11 @@ from spcli.errors import SpcliError, located
 from spcli.jobs.compute import run_file
 from spcli.jobs.facts import RunReport
 from spcli.jobs.hashes import InputSnapshot
-from spcli.jobs.loop import FileTask, Job, open_job
+from spcli.jobs.loop import FileResult, FileTask, Job, open_job
 from spcli.jobs.memory import TooLargeError
 from spcli.jobs.recipe import Recipe
 from spcli.jobs.targets import Targets
-from spcli.jobs.workers import Lanes, Placement, Workers
+from spcli.jobs.workers import Lanes, Placement, Workers, files_side_by_side
 from spcli.outputs.kind import SequenceOutput
 
 
@@ -72,17 +72,36 @@ def run_job(
             job.for_each(tasks, partial(_on_cluster, workers, job), workers.files_at_once)
         else:
             if len(tasks) > 1 and not (limits.tile or limits.max_memory):
-                with Lanes(recipe, tasks) as lanes:
-                    job.for_each(tasks, partial(_in_a_lane, lanes, job), lanes.files_at_once)
+                _run_small_files(recipe, job, tasks)
             alone = job.unfinished(tasks)
             job.for_each(alone, lambda task: job.finish(task, run_file(recipe, task, workers)))
     return cast(list[RunReport], job.reports)
 
 
-def _in_a_lane(lanes: Lanes, job: Job, task: FileTask) -> None:
-    """A file that is too large to share the memory is left unfinished."""
-    with lanes.running(task), suppress(TooLargeError):
-        job.finish(task, run_file(lanes.recipe, task, lanes))
+def _run_small_files(recipe: Recipe, job: Job, tasks: Sequence[FileTask]) -> None:
+    """Side by side. A file that is too large to share the memory is left unfinished."""
+
+    def attempt(run: Callable[[FileTask], FileResult], task: FileTask) -> None:
+        with suppress(TooLargeError):
+            job.finish(task, run(task))
+
+    def in_a_lane(task: FileTask) -> FileResult:
+        with lanes.running(task):
+            return run_file(recipe, task, lanes)
+
+    count = files_side_by_side(recipe, len(tasks))
+    # The frames of a bag, and joined sweeps, are read in order by one reader.
+    is_ordered = any(task.source.frame is not None or task.source.earlier for task in tasks)
+    if count == 1 or is_ordered or not recipe.model.device.name.startswith("cpu"):
+        with Lanes(recipe, tasks, count) as lanes:
+            job.for_each(tasks, partial(attempt, in_a_lane), lanes.files_at_once)
+        return
+    from spcli.jobs.processes import Processes
+
+    # The first file loads the weights and the imports, once for all the processes.
+    job.for_each(tasks[:1], partial(attempt, partial(run_file, recipe)))
+    with Processes(recipe, count) as processes:
+        job.for_each(tasks[1:], partial(attempt, processes.run_file), processes.files_at_once)
 
 
 def _on_cluster(cluster: Workers, job: Job, task: FileTask) -> None:

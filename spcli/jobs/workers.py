@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 _LARGEST_SHARED_FILE = 128 << 20  # In memory.
 _LANE_MEMORY = 512 << 20
-_FEWEST_FILES_PER_LANE = 4
+_FEWEST_FILES_PER_LANE = 3
 _GPU_LANES = 2  # One file is uploaded while another is computed.
 
 
@@ -107,31 +107,43 @@ class Workers:
         return nullcontext()
 
 
-class Lanes(Workers):
-    """Small files on several threads: while some are computed, others are read and written.
+class SharedMemory(Workers):
+    """Several files are held at once, so each must be small. A large one raises TooLargeError."""
 
-    A lane computes one file at a time. A long job on a CPU has a single-threaded lane for each
-    core, which is faster than sharing each file among the cores. Use it as a context manager.
-    """
-
-    def __init__(self, recipe: Recipe, tasks: Sequence[FileTask]) -> None:
+    def __init__(self, recipe: Recipe, files_in_memory: int) -> None:
         super().__init__(recipe, makes_tiles=False)
-        self._device = recipe.model.device
-        on_cpu = self._device.name.startswith("cpu")
-        wanted = self._device.threads if on_cpu else _GPU_LANES
-        most = min(len(tasks) // _FEWEST_FILES_PER_LANE, recipe.memory // _LANE_MEMORY)
-        lanes = wanted if wanted <= most else 1
-        self._is_single_threaded = on_cpu and lanes > 1
-        self.files_in_memory = lanes + 1  # One more is being written,
-        self.files_at_once = lanes + 2  # and one more is being read.
-        self._free_lanes, self._is_stopped = threading.Semaphore(lanes), False
-        self._has_read = {task.index: threading.Event() for task in tasks}
-        self._previous = dict(zip(list(self._has_read)[1:], self._has_read.values(), strict=False))
-        self._running: set[int] = set()
+        self.files_in_memory = files_in_memory
+        self.files_at_once = files_in_memory + 1  # One more is being read.
 
     @property
     def reading_room(self) -> int:
         return min(self.recipe.memory // (10 * self.files_at_once), _LARGEST_SHARED_FILE)
+
+
+def files_side_by_side(recipe: Recipe, files: int) -> int:
+    """How many to compute at once. On a CPU, a file for each core is faster than sharing each."""
+    device = recipe.model.device
+    wanted = device.threads if device.name.startswith("cpu") else _GPU_LANES
+    return max(1, min(wanted, files // _FEWEST_FILES_PER_LANE, recipe.memory // _LANE_MEMORY))
+
+
+class Lanes(SharedMemory):
+    """Small files on several threads: while some are computed, others are read and written.
+
+    A lane computes one file at a time. On a CPU there is one lane, or a single-threaded one for
+    each core. Use it as a context manager.
+    """
+
+    def __init__(self, recipe: Recipe, tasks: Sequence[FileTask], lanes: int) -> None:
+        self._device = recipe.model.device
+        on_cpu = self._device.name.startswith("cpu")
+        lanes = 1 if on_cpu and lanes < self._device.threads else lanes
+        super().__init__(recipe, lanes + 1)  # One more is being written.
+        self._is_single_threaded = on_cpu and lanes > 1
+        self._free_lanes, self._is_stopped = threading.Semaphore(lanes), False
+        self._has_read = {task.index: threading.Event() for task in tasks}
+        self._previous = dict(zip(list(self._has_read)[1:], self._has_read.values(), strict=False))
+        self._running: set[int] = set()
 
     def __enter__(self) -> "Lanes":
         if self._is_single_threaded:

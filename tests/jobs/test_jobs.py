@@ -9,6 +9,7 @@ from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from support.jobs import manifest, outputs, redone, start, terrain, unet, wait_until, write_sweeps
 
@@ -41,20 +42,21 @@ def test_a_batch_has_the_bytes_of_single_runs_and_a_true_manifest(cli):
 
 
 @pytest.mark.slow
-def test_a_file_for_each_thread_and_one_too_large_for_that(cli, monkeypatch):
+def test_a_file_for_each_process_and_one_too_large_for_that(cli, monkeypatch):
     write_sweeps(13)
     terrain(0, 9000).tofile("in/drive0/002.bin")
     cli("run", "net.yaml", "in", "--seed", 0, "-o", "calm", "--threads", 1)
     monkeypatch.setattr("spcli.jobs.workers._LARGEST_SHARED_FILE", 200_000)
-    threads, compute_tile = [], compute.compute_tile
+    compute_tile = compute.compute_tile
 
     def watched(recipe, *arguments):
-        threads.append(recipe.model.device.threads)
+        with Path("threads").open("a") as log:
+            print(recipe.model.device.threads, file=log)
         return compute_tile(recipe, *arguments)
 
     monkeypatch.setattr(compute, "compute_tile", watched)
     cli(*JOB, "--threads", 3)
-    assert threads == [1] * 12 + [3]
+    assert Path("threads").read_text().split() == ["3", *["1"] * 11, "3"]
     assert outputs("out") == outputs("calm")
 
 
@@ -184,14 +186,30 @@ def test_a_job_that_is_stopped_while_it_writes(cli, number, options):
         record = Path("out/manifest.jsonl")
         wait_until(lambda: record.exists() and record.read_text().count("\n") >= 2)
         assert "another job" in cli(*JOB, code=2).err
+        children = psutil.Process(job.pid).children()
         job.send_signal(number)
         if number != signal.SIGKILL:
             Path("go").touch()
-        errors = job.communicate()[1]
+        errors = job.communicate()[1]  # This also waits for every child to close the pipe.
     assert job.returncode in (-number, 128 + number)
     assert "Traceback" not in errors
-    assert any(Path("out").rglob("*.partial")) == (number == signal.SIGKILL)
+    assert len(children) == (0 if options else 2)
+    if not (children and number == signal.SIGKILL):  # Forked processes may have cleared up.
+        assert any(Path("out").rglob("*.partial")) == (number == signal.SIGKILL)
     assert_resumes(cli, *options, most=count - 2)
+
+
+@pytest.mark.slow
+def test_a_job_whose_process_is_killed_ends_and_resumes(cli):
+    write_sweeps(12)
+    with start(*JOB, "--threads", 2, prelude=STALLING) as job:
+        wait_until(Path("stalled").exists)
+        psutil.Process(job.pid).children()[0].kill()
+        errors = job.communicate()[1]
+    assert job.returncode == 2
+    assert "a process of the job was killed" in errors
+    assert not any(Path("out").rglob(".*"))
+    assert_resumes(cli, most=11)
 
 
 # From the third file on, writes beyond the first kilobyte fail as they do on a full disk.
