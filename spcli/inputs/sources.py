@@ -20,6 +20,7 @@ from spcli.io.clouds.formats import (
 )
 from spcli.io.clouds.readers import SAMPLE_PREFIX, locate
 from spcli.io.files import note_inputs, resolved
+from spcli.io.kitti import camera_files
 from spcli.io.pipes import is_pipe, standard_input
 from spcli.io.tensors import libspconv, random_tensor
 from spcli.io.tensors.dumps import split_pair
@@ -82,7 +83,7 @@ class Source:
         """Every file that reading the source may open, with its sidecars and earlier sweeps."""
         with located(self.name):
             paths = filter(None, (self.path, self.partner))
-            files = [file for path in paths for file in files_read(path)]
+            files = [file for path in paths for file in (*files_read(path), *camera_files(path))]
         if self.own_output is not None:
             files = [path for path in files if resolved(path) != self.own_output]
         return files + [path for sweep in self.earlier or () for path in sweep.source.files]

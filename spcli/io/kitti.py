@@ -95,17 +95,21 @@ def _placed(boxes: Boxes, matrix: Array, turn: float) -> Boxes:
     return replace(boxes, centers=centers, headings=boxes.headings + turn, velocities=None)
 
 
-def find_camera(file: Path) -> Camera | None:
-    """The camera of a scan or of its labels, or None without a calibration.
-
-    For `FOLDER/NAME.EXT` this reads `calib/NAME.txt` or `calib.txt`, and `image_2/NAME.png`.
-    """
+def camera_files(file: Path) -> list[Path]:
+    """For `FOLDER/NAME.EXT`, those of `calib/NAME.txt` and `calib.txt`, and `image_2/NAME.png`."""
     root = Path(os.path.abspath(file)).parent.parent  # noqa: PTH100 (Links must not be followed.)
-    for path in filter(Path.is_file, [root / "calib" / f"{file.stem}.txt", root / "calib.txt"]):
+    found = list(filter(os.path.isfile, [root / "calib" / f"{file.stem}.txt", root / "calib.txt"]))
+    image = root / "image_2" / f"{file.stem}.png"
+    return [*found, image] if found and image.is_file() else found
+
+
+def find_camera(file: Path) -> Camera | None:
+    """The camera of a scan or of its labels, or None without a calibration."""
+    files = camera_files(file)
+    for path in (path for path in files if path.suffix == ".txt"):
         from_lidar, projection = lidar_to_camera(path), _matrix(path, ("P2",), 4)
         if from_lidar is not None and projection is not None:
-            image = root / "image_2" / f"{file.stem}.png"
-            size = _png_size(image) if image.is_file() else _USUAL_IMAGE_SIZE
+            size = _png_size(files[-1]) if files[-1].suffix == ".png" else _USUAL_IMAGE_SIZE
             return Camera(from_lidar, projection, size)
     return None
 

@@ -116,6 +116,17 @@ def test_other_weights_or_another_version_redo_everything(cli, monkeypatch):
     assert len(redone(cli, *JOB, "-w", "w.npz")) == 4
 
 
+def test_an_edited_calibration_redoes_its_scan(cli):
+    """KITTI's labels, and a crop to the camera's view, depend on it."""
+    Path("in/calib").mkdir()
+    (calibration := Path("in/calib/003.txt")).write_text("P2: 700 0 620 0 0 700 180 0 0 0 1 0")
+    job = "run", "net.yaml", "in/drive1", "--seed", 0, "-o", "out"
+    cli(*job)
+    calibration.write_text("P2: 720 0 620 0 0 720 180 0 0 0 1 0")
+    files = cli(*job, "--json").json["files"]
+    assert [file["path"] for file in files if not file.get("skipped")] == ["in/drive1/003.bin"]
+
+
 def test_only_what_changed_is_redone(cli):
     cli(*JOB)
     before, changed = outputs("out"), Path("in/drive0/000.bin")
