@@ -35,7 +35,6 @@ add_library(spcli_cpu STATIC
   csrc/cpu/kernels/int8_portable.cpp
   csrc/cpu/kernels/portable.cpp)
 target_include_directories(spcli_cpu PUBLIC csrc)
-target_compile_definitions(spcli_cpu PUBLIC SPCLI_AXES=4)
 target_link_libraries(spcli_cpu PUBLIC Threads::Threads)
 # The same bits everywhere: the compiler may neither fuse nor reorder arithmetic. That nothing traps
 # lets it vectorize comparisons, and changes no value.

@@ -9,6 +9,24 @@
 #include "cuda/pooling.hpp"
 #include "cuda/voxelize.hpp"
 
+template <>
+struct spcli::bindings::FromPython<spcli::cuda::Strided> {
+  static constexpr char kName[] = "Strided | None";
+  static cuda::Strided read(py::handle given) {
+    if (given.is_none()) return {};
+    const auto [address, type, strides] = given.cast<std::tuple<uintptr_t, Precision, PerAxis>>();
+    require(strides.size() <= 3 && type != Precision::kInt8,
+            "a parameter is floats on up to 3 axes");
+    cuda::Strided values{reinterpret_cast<const void*>(address), type};
+    std::copy(strides.begin(), strides.end(), values.strides);
+    return values;
+  }
+};
+
+template <>
+struct pybind11::detail::type_caster<spcli::cuda::Strided> : ReadFromPython<spcli::cuda::Strided> {
+};
+
 namespace spcli::bindings {
 namespace {
 
@@ -84,16 +102,29 @@ std::shared_ptr<Device> make_guest_device(int index, uintptr_t stream, py::funct
   return std::make_shared<Device>(index, Host{stream, lend});
 }
 
-Matrix borrow(Device&, py::object owner, uintptr_t address, int64_t rows, int64_t channels) {
+Matrix borrow(Device& device, py::object owner, uintptr_t address, int64_t rows, int64_t channels,
+              Precision precision) {
   require(address % 16 == 0, "kernels read features sixteen bytes at a time");
-  float* data = reinterpret_cast<float*>(address);
-  return {Buffer<float>(data, rows * channels, hold(std::move(owner))), rows, channels};
+  const auto held = hold(std::move(owner));
+  if (precision == Precision::kFp32) {
+    return {Buffer<float>(reinterpret_cast<float*>(address), rows * channels, held), rows,
+            channels};
+  }
+  const Buffer<uint16_t> values(reinterpret_cast<uint16_t*>(address), rows * channels, held);
+  return method(rounded_features)(device, values, rows, channels, precision);
 }
 
-py::object owner_of(const Matrix& matrix) {
-  const std::shared_ptr<Block>& block = matrix.values.block();
-  if (!block || !block->lender()) return py::none();
-  return *static_cast<py::object*>(block->lender().get());
+// The object that owns the values, if a host allocated them, and the name of their precision.
+std::pair<py::object, std::string> stored(const Matrix& matrix) {
+  const bool is_half = matrix.is_only_rounded();
+  const std::shared_ptr<Block>& block = is_half ? matrix.rounded.block() : matrix.values.block();
+  const auto* owner = block ? static_cast<py::object*>(block->lender().get()) : nullptr;
+  const char* half_name = matrix.rounded_to == Precision::kFp16 ? "fp16" : "bf16";
+  return {owner ? *owner : py::none(), is_half ? half_name : "fp32"};
+}
+
+Matrix device_coords(Device& device, const Sites& sites) {
+  return {Buffer<float>(unpack_sites(device, sites)), sites.size(), 1 + sites.axes};
 }
 
 // Finished values that another library reads in place, on streams that the core does not know.
@@ -120,10 +151,6 @@ std::unique_ptr<Exported> export_features(Device& device, const Matrix& matrix) 
   return std::make_unique<Exported>(matrix.as_fp32().block(), device);
 }
 
-std::unique_ptr<Exported> export_coords(Device& device, const Sites& sites) {
-  return std::make_unique<Exported>(unpack_sites(device, sites).block(), device);
-}
-
 Event record_event(Device& device) { return Event(device); }
 
 double milliseconds_between(Device&, const Event& start, const Event& end) {
@@ -143,12 +170,13 @@ void bind_module(py::module_& module) {
   py::class_<Matrix>(module, "Matrix", local)
       .def_property_readonly("shape",
                              [](const Matrix& m) { return std::make_pair(m.rows, m.channels); })
-      .def("owner", &owner_of);
+      .def("stored", &stored);
   py::class_<Exported>(module, "Exported", local).def("address", &Exported::address);
   py::class_<Event>(module, "Event", local);
   py::class_<Device, std::shared_ptr<Device>> device(module, "Device", local);
   device.def("name", &Device::name)
       .def("has_bf16", &Device::has_bf16)
+      .def_readwrite("narrows_tiles", &Device::narrows_tiles)
       .def("synchronize", [](Device& self) { run_on(self, [&] { self.synchronize(); }); })
       .def("record_event", method(record_event))
       .def("milliseconds_between", method(milliseconds_between))
@@ -156,7 +184,9 @@ void bind_module(py::module_& module) {
       .def("download", &download_matrix)
       .def("borrow", &borrow)
       .def("export_features", method(export_features))
-      .def("export_coords", method(export_coords))
+      .def("device_coords", method(device_coords))
+      .def("pack_layer", method(pack_layer))
+      .def("renumber_kernel_map", method(renumber_kernel_map))
       .def("count_executed", method(count_executed));
   bind_operations(device);
   module.def(

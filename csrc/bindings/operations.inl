@@ -111,6 +111,7 @@ template <class DeviceClass>
 void bind_operations(DeviceClass& device) {
   device.def("voxelize", &voxelize_columns)
       .def("load_sites", &load_sites)
+      .def("sort_sites", method(sort_sites))
       .def("coords", &coordinates)
       .def("same_sites", method(same_sites))
       .def("unite_sites", method(unite_sites))
@@ -122,6 +123,7 @@ void bind_operations(DeviceClass& device) {
 
   device.def("pack_weights", method(pack_weights))
       .def("convolve", method(convolve_with<PackedWeights, convolve>))
+      .def("convolve_depthwise", method(convolve_with<Matrix, convolve_depthwise>))
       .def("apply", method(apply_with))
       .def("softmax", method(softmax))
       .def("concatenate", method(concatenate))
@@ -143,6 +145,7 @@ void bind_operations(DeviceClass& device) {
       .def("convolve_int8", method(convolve_int8));
 
   device.def("weight_gradient", method(weight_gradient))
+      .def("depthwise_weight_gradient", method(depthwise_weight_gradient))
       .def("channel_sums", method(channel_sums))
       .def("gradient_reads_output", &gradient_reads_output)
       .def("activation_gradient", method(activation_gradient))

@@ -10,10 +10,7 @@ namespace spcli {
 
 // The core always has four axes. A tensor with fewer leaves the first ones at zero, which keeps the
 // order of sites and kernel offsets, and keeps a real axis last, where neighbours are adjacent.
-#ifndef SPCLI_AXES
-#define SPCLI_AXES 3
-#endif
-constexpr int kAxes = SPCLI_AXES;
+constexpr int kAxes = 4;
 using Extent = std::array<int64_t, kAxes>;
 
 // Through kernel offset j on one axis: fine = coarse * stride - padding + j * dilation.

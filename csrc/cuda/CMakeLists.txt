@@ -1,4 +1,4 @@
-option(SPCLI_FAIL_ON_SPILLS "Fail if a convolution kernel spills registers" OFF)
+option(SPCLI_FAIL_ON_SPILLS "Fail if a kernel of ours spills registers" OFF)
 
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
@@ -20,7 +20,7 @@ set(nvcc_flags --fmad=false --extended-lambda --expt-relaxed-constexpr --threads
   -Wno-deprecated-gpu-targets)
 target_compile_options(_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
 if(SPCLI_FAIL_ON_SPILLS)
-  set_source_files_properties(convolution.cu
+  set_source_files_properties(convolution.cu small_kernels.cu
     PROPERTIES COMPILE_OPTIONS "-Xptxas=--warn-on-spills,--warning-as-error")
 endif()
 install(TARGETS _cuda DESTINATION spcli)

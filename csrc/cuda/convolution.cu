@@ -20,10 +20,11 @@ int channels_at_once(Precision precision) {
   return precision == Precision::kInt8 ? 2 * kTensorCoreChannels : kTensorCoreChannels;
 }
 
-// Word `index` of a row, whose values are `step` apart, with zeros beyond its channels.
-__device__ uint32_t word_of(const float* row, int64_t step, int64_t channels, int64_t index,
+// Word `index` of a row whose channels `read` gives, with zeros beyond them.
+template <class Read>
+__device__ uint32_t word_of(const Read& read, int64_t channels, int64_t index,
                             Precision precision) {
-  const auto value = [&](int64_t c) { return c < channels ? row[c * step] : 0.0f; };
+  const auto value = [&](int64_t c) { return c < channels ? read(c) : 0.0f; };
   if (precision == Precision::kFp32) return to_bits(value(index));
   if (precision == Precision::kInt8) {
     const int64_t c = index * kCodesInWord;
@@ -32,14 +33,15 @@ __device__ uint32_t word_of(const float* row, int64_t step, int64_t channels, in
   return pack_pair_as(precision, value(2 * index), value(2 * index + 1));
 }
 
-Buffer<uint32_t> in_chunks(Device& device, const Matrix& input, const PackedWeights& weights) {
-  const Precision precision = weights.precision;
-  const int64_t channels = input.channels, words = weights.chunks * kChunkWords;
-  const Buffer<uint32_t> copy(device, input.rows * words);
-  const float* from = input.data();
+Buffer<uint32_t> in_chunks(Device& device, const void* data, Precision type, int64_t rows,
+                           int64_t channels, Precision precision) {
+  const int64_t words = count_chunks(channels, precision) * kChunkWords;
+  const Buffer<uint32_t> copy(device, rows * words);
+  const Strided from{data, type, {channels, 1}};
   uint32_t* to = copy.data();
-  for_each(device, input.rows * words, [=] __device__(int64_t i) {
-    to[i] = word_of(from + i / words * channels, 1, channels, i % words, precision);
+  for_each(device, copy.size(), [=] __device__(int64_t i) {
+    to[i] =
+        word_of([&](int64_t c) { return from.at(i / words, c); }, channels, i % words, precision);
   });
   return copy;
 }
@@ -48,21 +50,27 @@ Buffer<uint32_t> in_chunks(Device& device, const Matrix& input, const PackedWeig
 // needed padding. A rounded copy stays with the input, for its next reader.
 const void* as_operand(Device& device, const Matrix& input, const PackedWeights& weights,
                        Buffer<uint32_t>& padded) {
+  const auto copy = [&] {
+    return in_chunks(device, input.data(), Precision::kFp32, input.rows, input.channels,
+                     weights.precision);
+  };
   if (weights.precision == Precision::kFp32) {
     if (input.channels % 4 == 0) return input.data();
-    return (padded = in_chunks(device, input, weights)).data();
+    return (padded = copy()).data();
   }
   if (input.rounded_to != weights.precision) {
-    input.rounded = in_chunks(device, input, weights);
+    input.rounded = copy();
     input.rounded_to = weights.precision;
   }
   return input.rounded.data();
 }
 
-// Each block gathers its rows anew, which costs about as much as 16 more columns.
-int choose_columns(int64_t channels) {
+// Each block gathers its rows anew, which costs about as much as 16 more columns. float32 is
+// limited by its arithmetic, and has no registers for more than 64.
+int choose_columns(int64_t channels, Precision precision) {
   const auto cost = [&](int columns) { return divide_up(channels, columns) * (columns + 16); };
-  return std::min({64, 48, 32, 16}, [&](int a, int b) { return cost(a) < cost(b); });
+  const int widest = precision == Precision::kFp32 ? 64 : 128;
+  return std::min({widest, 64, 48, 32, 16}, [&](int a, int b) { return cost(a) < cost(b); });
 }
 
 template <int Columns>
@@ -73,7 +81,7 @@ auto kernel_of_width(Precision precision, const FusedEpilogue&) {
   if (precision == Precision::kBf16) {
     return convolve_tile<TensorCoreSums<Precision::kBf16, Columns>, FusedEpilogue>;
   }
-  return convolve_tile<Fp32Sums<Columns>, FusedEpilogue>;
+  return convolve_tile<Fp32Sums<std::min(Columns, 64)>, FusedEpilogue>;
 }
 
 template <int Columns>
@@ -90,14 +98,33 @@ template <class Steps>
 void launch_tiles(Device& device, const Product& product, const PackedWeights& weights,
                   const Steps& epilogue) {
   const int64_t tiles = divide_up(product.map.rows, kTileRows);
+  int columns = weights.columns;
   // A coarse layer has too few wide blocks to fill the GPU.
-  const bool too_few = tiles * (weights.width / weights.columns) < device.multiprocessors();
-  const int columns = weights.columns == 64 && too_few ? 32 : weights.columns;
+  while (device.narrows_tiles && columns >= 64 &&
+         tiles * (weights.width / columns) < device.multiprocessors()) {
+    columns /= 2;
+  }
   const auto kernel = columns == 16   ? kernel_of_width<16>(weights.precision, epilogue)
                       : columns == 32 ? kernel_of_width<32>(weights.precision, epilogue)
                       : columns == 48 ? kernel_of_width<48>(weights.precision, epilogue)
-                                      : kernel_of_width<64>(weights.precision, epilogue);
+                      : columns == 64 ? kernel_of_width<64>(weights.precision, epilogue)
+                                      : kernel_of_width<128>(weights.precision, epilogue);
   launch(device, kernel, dim3(tiles, weights.width / columns), kTileRows, product, epilogue);
+}
+
+// A thread sums one value. A warp reads adjacent channels, and skips the same absent neighbours.
+__global__ void convolve_channels(MapView map, const float* input, const float* weights,
+                                  ValueEpilogue epilogue) {
+  const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  const int64_t channels = epilogue.steps.channels, row = index / channels, c = index % channels;
+  if (row >= map.rows) return;
+  float sum = 0;
+  for (int offset = 0; offset < map.volume; ++offset) {
+    const int source = map.source(row, offset);
+    if (source >= 0)
+      sum = fmaf(input[source * channels + c], weights[c * map.volume + offset], sum);
+  }
+  epilogue.finish(row, c, sum);
 }
 
 bool can_fuse(const Epilogue& steps, const PackedWeights& weights, const Matrix& result) {
@@ -115,14 +142,12 @@ FusedEpilogue fuse(const Epilogue& steps, const PackedWeights& weights, const Ma
   if (result.rows * (result.channels / 4) > UINT32_MAX) {
     throw InputError("the result has more than the limit of 2^34 values");
   }
-  const uint32_t* ones = weights.words.data() + weights.words.size() - weights.width;
-  const uint32_t* zeros = ones - weights.width;
-  const auto in_fours = [](const void* given, const void* otherwise) {
-    return static_cast<const float4*>(given ? given : otherwise);
+  const auto in_fours = [&](const float* given, int term) {
+    return reinterpret_cast<const float4*>(given ? given : weights.terms() + term * weights.width);
   };
-  return {in_fours(steps.bias, zeros),
-          in_fours(steps.scale, ones),
-          in_fours(steps.shift, zeros),
+  return {in_fours(steps.bias, 0),
+          in_fours(steps.scale, 1),
+          in_fours(steps.shift, 2),
           steps.residual,
           result.values.data(),
           result.rounded.data(),
@@ -133,39 +158,70 @@ FusedEpilogue fuse(const Epilogue& steps, const PackedWeights& weights, const Ma
 
 }  // namespace
 
-PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t taps,
+PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t volume,
                            Precision precision) {
-  require(weights.values.size() > 0 && taps > 0 && weights.channels % taps == 0,
-          "weights are [out, in * taps]");
-  const int64_t outs = weights.rows, ins = weights.channels / taps;
-  if (precision == Precision::kBf16 && !device.has_bf16()) {
-    throw DeviceError("there are no bf16 tensor cores on the " + device.name() +
-                      ": they need a GPU and a build for sm_80 or later");
-  }
-  require(precision != Precision::kInt8 || weights.channels <= kMostInt8Terms,
+  require(volume > 0 && weights.channels % volume == 0, "weights are [out, in * volume]");
+  const Strided weight{weights.data(), Precision::kFp32, {weights.channels, volume, 1}};
+  return pack_layer(device, weight, {weights.rows, weights.channels / volume, volume}, precision,
+                    {}, {}, 0, false);
+}
+
+PackedWeights pack_layer(Device& device, Strided weight, std::array<int64_t, 3> shape,
+                         Precision precision, Strided bias, std::array<Strided, 4> norm, double eps,
+                         bool float32_terms) {
+  const int64_t outs = shape[0], ins = shape[1], volume = shape[2];
+  require(outs > 0 && ins > 0 && volume > 0, "weights cannot be empty");
+  if (precision == Precision::kBf16) device.require_bf16();
+  require(precision != Precision::kInt8 || ins * volume <= kMostInt8Terms,
           "an int8 sum of so many terms could overflow");
-  const int columns = choose_columns(outs), width = divide_up(outs, columns) * columns;
+  const int columns = choose_columns(outs, precision), width = divide_up(outs, columns) * columns;
   const int chunks = count_chunks(ins, precision);
-  const int64_t size = taps * chunks * width * kChunkWords;
-  const Buffer<uint32_t> words(device, size + 2 * width);
-  const float* from = weights.data();
+  const int64_t size = volume * chunks * width * kChunkWords;
+  const Buffer<uint32_t> words(device, size + 3 * width);
   uint32_t* to = words.data();
-  for_each(device, words.size(), [=] __device__(int64_t i) {
-    if (i >= size) {
-      to[i] = to_bits(i < size + width ? 0.0f : 1.0f);
+  for_each(device, size + width, [=] __device__(int64_t i) {
+    if (i < size) {
+      const int64_t out = i / kChunkWords % width, line = i / kChunkWords / width;
+      const auto read = [&](int64_t in) { return weight.at(out, in, line / chunks); };
+      const int64_t index = line % chunks * kChunkWords + i % kChunkWords;
+      to[i] = out < outs ? word_of(read, ins, index, precision) : 0;
       return;
     }
-    const int64_t out = i / kChunkWords % width, line = i / kChunkWords / width;
-    const int64_t tap = line / chunks, index = line % chunks * kChunkWords + i % kChunkWords;
-    to[i] = out < outs ? word_of(from + out * ins * taps + tap, taps, ins, index, precision) : 0;
+    const int64_t c = i - size;
+    float scale = 1, shift = 0;
+    if (c < outs && norm[0].data) {
+      const float gain = norm[0].at(c), centre = norm[1].at(c);
+      const float mean = norm[2].at(c), variance = norm[3].at(c);
+      const double exact = gain / sqrt(variance + eps);
+      scale = float32_terms ? 1 / sqrtf(variance + float(eps)) * gain : exact;
+      shift = float32_terms ? fmaf(-mean, scale, centre) : centre - mean * exact;
+    }
+    to[i] = to_bits(c < outs && bias.data ? bias.at(c) : 0);
+    to[i + width] = to_bits(scale);
+    to[i + 2 * width] = to_bits(shift);
   });
-  return {precision, outs, ins, taps, columns, width, chunks, words};
+  return {precision, outs, ins, volume, columns, width, chunks, words, bias.data || norm[0].data};
+}
+
+Matrix rounded_features(Device& device, const Buffer<uint16_t>& values, int64_t rows,
+                        int64_t channels, Precision precision) {
+  require(precision == Precision::kFp16 || precision == Precision::kBf16, "not a half precision");
+  if (precision == Precision::kBf16) device.require_bf16();
+  const Matrix features(Buffer<float>(), rows, channels);
+  features.rounded_to = precision;
+  features.rounded = channels % kTensorCoreChannels == 0
+                         ? Buffer<uint32_t>(values)
+                         : in_chunks(device, values.data(), precision, rows, channels, precision);
+  return features;
 }
 
 Stages convolve(Device& device, const Matrix& input, const KernelMap& map,
                 const PackedWeights& weights, const EpilogueRequest& request) {
   require(weights.precision != Precision::kInt8, "the weights were packed for other kernels");
-  require(weights.taps == map.view.taps, "the weights and the map must have the same taps");
+  require(weights.volume == map.view.volume,
+          "the weights and the map must have as many kernel offsets");
+  require(!weights.has_terms || !(request.bias || request.scale || request.keep[0]),
+          "these weights were packed with their bias and norm");
   require_shape(input, map.input_rows, weights.in_channels);
   const Matrix result(device, map.view.rows, weights.out_channels, request.read_as);
   Stages stages;
@@ -182,12 +238,27 @@ Stages convolve(Device& device, const Matrix& input, const KernelMap& map,
   return stages;
 }
 
+Stages convolve_depthwise(Device& device, const Matrix& input, const KernelMap& map,
+                          const Matrix& weights, const EpilogueRequest& request) {
+  require_shape(input, map.input_rows, weights.rows);
+  require_shape(weights, input.channels, map.view.volume);
+  const Matrix result(device, map.view.rows, input.channels, request.read_as);
+  Stages stages;
+  const ValueEpilogue epilogue{request.prepare(result, device, stages), result.rounded.data(),
+                               result.rounded_to};
+  constexpr int kThreads = 256;
+  launch(device, convolve_channels, dim3(divide_up(result.rows * result.channels, kThreads)),
+         kThreads, map.view, input.data(), weights.data(), epilogue);
+  return stages;
+}
+
 Matrix convolve_int8(Device& device, const Matrix& words, const KernelMap& map,
                      const PackedWeights& weights, const Matrix& terms,
                      const std::optional<Matrix>& residual, float residual_step, bool relu,
                      float output_factor) {
   require(weights.precision == Precision::kInt8, "the weights were packed for other kernels");
-  require(weights.taps == map.view.taps, "the weights and the map must have the same taps");
+  require(weights.volume == map.view.volume,
+          "the weights and the map must have as many kernel offsets");
   const int64_t channels = weights.out_channels;
   const auto stride_for = [&](float scale) { return scale == 0 ? channels : words_for(channels); };
   require_shape(words, map.input_rows, words_for(weights.in_channels));

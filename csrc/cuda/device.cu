@@ -116,6 +116,12 @@ void Device::create_streams_and_pool() {
   SPCLI_CUDA(cudaMemPoolSetAttribute(pool_, cudaMemPoolReuseAllowInternalDependencies, &allowed));
 }
 
+void Device::require_bf16() const {
+  if (has_bf16_) return;
+  throw DeviceError("there are no bf16 tensor cores on the " + name_ +
+                    ": they need a GPU and a build for sm_80 or later");
+}
+
 Device::~Device() { release(); }
 
 void Device::release() {

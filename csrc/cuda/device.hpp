@@ -66,7 +66,11 @@ class Device : public std::enable_shared_from_this<Device> {
   int index() const { return index_; }
   const std::string& name() const { return name_; }
   bool has_bf16() const { return has_bf16_; }  // Needs support in the GPU and in the build.
+  void require_bf16() const;
   int multiprocessors() const { return multiprocessors_; }
+  // Whether a layer with too few blocks to fill the GPU takes narrower ones. The self-test turns
+  // this off, so that small inputs reach the wide kernels.
+  bool narrows_tiles = true;
 
   cudaStream_t stream() const { return stream_; }
   // Uploads have a separate stream, so that they overlap the kernels of other threads.

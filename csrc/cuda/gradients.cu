@@ -1,6 +1,7 @@
 // Blocks of rows are summed side by side, and then one thread adds each value's blocks in order.
+#include "common/neighbours.hpp"
 #include "cuda/gradients.hpp"
-#include "cuda/kernels/launch.cuh"
+#include "cuda/kernels/weight_gradient.cuh"
 #include "cuda/pooling.hpp"
 
 namespace spcli::cuda {
@@ -11,8 +12,8 @@ constexpr int kPatch = 4;  // A thread sums this many input channels against as 
 
 // Steps through the blocks of rows, as many at once as `partials` has room for.
 struct BlockSums {
-  BlockSums(Device& device, int64_t rows, int64_t count)
-      : end(divide_up(rows, kSumBlockRows)),
+  BlockSums(Device& device, int64_t rows, int64_t count, int64_t block_rows = kSumBlockRows)
+      : end(divide_up(rows, block_rows)),
         at_once(std::min(end, divide_up(kPartialsAtOnce, count))),
         totals(zeros<double>(device, count)),
         partials(device, at_once * count) {}
@@ -42,27 +43,45 @@ struct BlockSums {
   int64_t blocks = 0;
 };
 
-}  // namespace
+// Both of these give the weight's gradient as [kernel offset][input channel][output channel].
+Buffer<double> sum_on_tensor_cores(Device& device, const Matrix& input, const Matrix& gradient,
+                                   const MapView view) {
+  require(input.rounded_to == gradient.rounded_to, "the operands must have the same precision");
+  const auto rows_of = [](const Matrix& matrix) {
+    return RoundedRows{reinterpret_cast<const uint4*>(matrix.rounded.data()),
+                       int(divide_up(matrix.channels, kTensorCoreChannels) * 2),
+                       int(matrix.channels)};
+  };
+  const RoundedRows ins = rows_of(input), outs = rows_of(gradient);
+  const auto kernel = input.rounded_to == Precision::kFp16 ? sum_outer_products<Precision::kFp16>
+                                                           : sum_outer_products<Precision::kBf16>;
+  BlockSums sums(device, view.rows, view.volume * input.channels * gradient.channels, kSpanRows);
+  for (; sums.next(); sums.add(device)) {
+    const dim3 blocks(sums.blocks * view.volume, divide_up(ins.chunks, kPatchChunks),
+                      divide_up(outs.chunks, kPatchChunks));
+    launch(device, kernel, blocks, kTileRows,
+           OuterProducts{view, ins, outs, sums.partials.data(), sums.first});
+  }
+  return sums.totals;
+}
 
-Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                       const KernelMap& map) {
-  const MapView view = map.view;
-  require(input.rows == map.input_rows && gradient.rows == view.rows, "rows must fit the map");
-  const int64_t ins = input.channels, outs = gradient.channels, taps = view.taps;
+Buffer<double> sum_in_float32(Device& device, const Matrix& input, const Matrix& gradient,
+                              const MapView view) {
+  const int64_t ins = input.channels, outs = gradient.channels, volume = view.volume;
   const int64_t down = divide_up(ins, kPatch), across = divide_up(outs, kPatch);
   const float *values = input.data(), *slopes = gradient.data();
-  BlockSums sums(device, view.rows, taps * ins * outs);
+  BlockSums sums(device, view.rows, volume * ins * outs);
   for (; sums.next(); sums.add(device)) {
     const int64_t first_block = sums.first;
     float* partial = sums.partials.data();
-    for_each(device, sums.blocks * taps * down * across, [=] __device__(int64_t i) {
+    for_each(device, sums.blocks * volume * down * across, [=] __device__(int64_t i) {
       // A thread's outputs are `across` apart, so that a warp's reads are coalesced.
       const int64_t out = i % across, in = i / across % down * kPatch, slab = i / across / down;
-      const int64_t first = (first_block + slab / taps) * kSumBlockRows;
-      const int tap = slab % taps;
+      const int64_t first = (first_block + slab / volume) * kSumBlockRows;
+      const int offset = slab % volume;
       float patch[kPatch][kPatch] = {};
       for (int64_t row = first; row < first + kSumBlockRows && row < view.rows; ++row) {
-        const int64_t source = view.source(row, tap);
+        const int64_t source = view.source(row, offset);
         if (source < 0) continue;
         float x[kPatch], y[kPatch];
         for (int k = 0; k < kPatch; ++k) {
@@ -81,13 +100,58 @@ Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradie
       }
     });
   }
-  const Matrix result(device, outs, ins * taps);
-  const double* totals = sums.totals.data();
+  return sums.totals;
+}
+
+Matrix round_totals(Device& device, const Buffer<double>& sums, int64_t rows) {
+  const Matrix result(device, rows, sums.size() / rows);
+  const double* totals = sums.data();
+  float* to = result.data();
+  for_each(device, sums.size(), [=] __device__(int64_t i) { to[i] = canonical(totals[i]); });
+  return result;
+}
+
+}  // namespace
+
+Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                       const KernelMap& map) {
+  require(input.rows == map.input_rows && gradient.rows == map.view.rows, "rows must fit the map");
+  const int64_t ins = input.channels, outs = gradient.channels, volume = map.view.volume;
+  const auto sum =
+      input.is_only_rounded() && gradient.is_only_rounded() ? sum_on_tensor_cores : sum_in_float32;
+  const Buffer<double> sums = sum(device, input, gradient, map.view);
+  const Matrix result(device, outs, ins * volume);
+  const double* totals = sums.data();
   float* to = result.data();
   for_each(device, result.values.size(), [=] __device__(int64_t i) {
-    to[i] = canonical(totals[(i % taps * ins + i / taps % ins) * outs + i / taps / ins]);
+    to[i] = canonical(totals[(i % volume * ins + i / volume % ins) * outs + i / volume / ins]);
   });
   return result;
+}
+
+Matrix depthwise_weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                                 const KernelMap& map) {
+  const MapView view = map.view;
+  const int64_t channels = input.channels, volume = view.volume;
+  require_shape(input, map.input_rows, channels);
+  require_shape(gradient, view.rows, channels);
+  const float *values = input.data(), *slopes = gradient.data();
+  BlockSums sums(device, view.rows, channels * volume);
+  for (; sums.next(); sums.add(device)) {
+    const int64_t first_block = sums.first;
+    float* partial = sums.partials.data();
+    for_each(device, sums.blocks * volume * channels, [=] __device__(int64_t i) {
+      const int64_t c = i % channels, offset = i / channels % volume, block = i / channels / volume;
+      const int64_t first = (first_block + block) * kSumBlockRows;
+      float sum = 0;
+      for (int64_t row = first; row < first + kSumBlockRows && row < view.rows; ++row) {
+        const int64_t source = view.source(row, offset);
+        if (source >= 0) sum = fmaf(values[source * channels + c], slopes[row * channels + c], sum);
+      }
+      partial[(block * channels + c) * volume + offset] = sum;
+    });
+  }
+  return round_totals(device, sums.totals, 1);
 }
 
 Matrix channel_sums(Device& device, const Matrix& a, const Matrix& b, const Matrix& centres) {
@@ -112,11 +176,7 @@ Matrix channel_sums(Device& device, const Matrix& a, const Matrix& b, const Matr
       partial[(2 * block + 1) * channels + c] = product;
     });
   }
-  const Matrix result(device, 2, channels);
-  const double* totals = sums.totals.data();
-  float* to = result.data();
-  for_each(device, 2 * channels, [=] __device__(int64_t i) { to[i] = canonical(totals[i]); });
-  return result;
+  return round_totals(device, sums.totals, 2);
 }
 
 Matrix activation_gradient(Device& device, const Matrix& values, const Matrix& gradient,
@@ -162,18 +222,18 @@ Matrix pool_gradient(Device& device, const Matrix& input, const Matrix& gradient
   float* to = result.data();
   for_each(device, notes.size(), [=] __device__(int64_t i) {
     PoolNote note;
-    for (int tap = 0; tap < forth.taps; ++tap) {
-      const int source = forth.source(i / channels, tap);
+    for (int offset = 0; offset < forth.volume; ++offset) {
+      const int source = forth.source(i / channels, offset);
       if (source >= 0) note.see(reduction, source, from[source * channels + i % channels]);
     }
     noted[i] = note.note;
   });
   for_each(device, result.values.size(), [=] __device__(int64_t i) {
     double total = 0;
-    for (int tap = 0; tap < back.taps; ++tap) {
-      const int source = back.source(i / channels, tap);
+    for (int offset = 0; offset < back.volume; ++offset) {
+      const int source = back.source(i / channels, offset);
       const int64_t at = source * channels + i % channels;
-      if (source >= 0) total += pool_share(reduction, noted[at], i / channels, slopes[at]);
+      if (source >= 0) total += pool_share(reduction, noted[at], i / channels, from[i], slopes[at]);
     }
     to[i] = canonical(total);
   });
@@ -186,15 +246,31 @@ Matrix group_gradient(Device& device, const Matrix& input, const Matrix& gradien
   const int64_t channels = input.channels;
   require_shape(input, sites.size(), channels);
   require_shape(gradient, groups.sites.size(), channels);
+  const bool is_max = reduction == Reduction::kMax;
+  const Matrix maxima =
+      is_maximum(reduction) ? pool_groups(device, groups, input, reduction) : gradient;
+  const Buffer<uint32_t> counts = zeros<uint32_t>(device, is_max ? gradient.values.size() : 0);
   const Matrix result(device, input.rows, channels);
+  const int64_t size = groups.sites.size();
   const uint32_t* starts = groups.starts.data();
-  const float *from = input.data(), *slopes = gradient.data();
+  const float *from = input.data(), *slopes = gradient.data(), *best = maxima.data();
+  uint32_t* sharers = counts.data();
   float* to = result.data();
-  for_each(device, gradient.values.size(), [=] __device__(int64_t i) {
-    const int64_t first = starts[i / channels], rows = starts[i / channels + 1] - first;
-    const int64_t at = first * channels + i % channels;
-    spread_over_group(reduction, from + at, to + at, rows, channels, slopes[i]);
-  });
+  // Equal maxima share the gradient of kMax, so a first pass counts them.
+  for (int pass = is_max ? 0 : 1; pass < 2; ++pass) {
+    for_each(device, result.values.size(), [=] __device__(int64_t i) {
+      const int64_t group = first_not_below(starts, size, uint32_t(i / channels + 1)) - 1;
+      const int64_t at = group * channels + i % channels;
+      const bool shares =
+          !is_maximum(reduction) || from[i] == best[at] || (is_max && from[i] != from[i]);
+      if (pass == 0) {
+        if (shares) atomicAdd(sharers + at, 1u);
+        return;
+      }
+      const uint32_t rows = reduction == Reduction::kMean ? starts[group + 1] - starts[group] : 1;
+      to[i] = shares ? canonical(double{slopes[at]} / (is_max ? sharers[at] : rows)) : 0;
+    });
+  }
   return result;
 }
 
@@ -205,7 +281,7 @@ Matrix stack_gradient(Device& device, const Matrix& input, const Matrix& gradien
   const int64_t channels = input.channels, depth = gradient.channels / channels;
   require_shape(input, sites.size(), channels);
   require_shape(gradient, columns.sites.size(), channels * depth);
-  require(layout.box().low[3] >= 0 && layout.box().high[3] < depth,
+  require(layout.box().low[kAxes] >= 0 && layout.box().high[kAxes] < depth,
           "a site lies outside the depth to stack");
   const Matrix result(device, input.rows, channels);
   const Key* keys = sites.keys.data();
@@ -215,7 +291,7 @@ Matrix stack_gradient(Device& device, const Matrix& input, const Matrix& gradien
   for_each(device, gradient.rows * channels, [=] __device__(int64_t i) {
     const int64_t column = i / channels, c = i % channels;
     for (int64_t row = starts[column]; row < starts[column + 1]; ++row) {
-      to[row * channels + c] = canonical(slopes[i * depth + layout.unpack(keys[row], 3)]);
+      to[row * channels + c] = canonical(slopes[i * depth + layout.unpack(keys[row], kAxes)]);
     }
   });
   return result;

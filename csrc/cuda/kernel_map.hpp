@@ -5,7 +5,7 @@
 namespace spcli::cuda {
 
 // A bit for each kernel offset. Kernels of over 32 offsets share each bit among several.
-using TapMask = uint32_t;
+using OffsetMask = uint32_t;
 constexpr int kMaskBits = 32;
 
 // A convolution skips a kernel offset for this many adjacent slots at a time, if none of them has
@@ -15,25 +15,30 @@ constexpr int kGroupRows = 8;
 // A kernel map as the GPU reads it. Rows are ordered into slots, so that rows with similar sets of
 // neighbours are adjacent.
 struct MapView {
-  const int32_t* neighbours;  // [output row][tap]: the input row + 1. Null if each reads itself.
-  const uint32_t* order;      // The row in each slot.
-  const TapMask* masks;       // The kernel offsets that each row has.
+  const int32_t*
+      neighbours;  // [output row][kernel offset]: the input row + 1. Null if each reads itself.
+  const uint32_t* order;    // The row in each slot.
+  const OffsetMask* masks;  // The kernel offsets that each row has.
   int64_t rows;
-  int taps;
-  int taps_per_bit_log2;
+  int volume;
+  int offsets_per_bit_log2;
 
   // The last tile has slots beyond the rows. They have the row -1, which has no kernel offsets.
   SPCLI_ANYWHERE int row(int64_t slot) const {
     if (slot >= rows) return -1;
     return order ? order[slot] : slot;
   }
-  SPCLI_ANYWHERE TapMask mask(int row) const { return row < 0 ? 0 : masks ? masks[row] : 1; }
-  SPCLI_ANYWHERE int entry(int row, int tap) const {
-    return !neighbours ? row + 1 : neighbours[int64_t{row} * taps + tap];
+  SPCLI_ANYWHERE OffsetMask mask(int row) const { return row < 0 ? 0 : masks ? masks[row] : 1; }
+  SPCLI_ANYWHERE int entry(int row, int offset) const {
+    return !neighbours ? row + 1 : neighbours[int64_t{row} * volume + offset];
   }
   // -1 where there is no neighbour.
-  SPCLI_ANYWHERE int source(int row, int tap) const { return row < 0 ? -1 : entry(row, tap) - 1; }
-  SPCLI_ANYWHERE TapMask bit(int tap) const { return TapMask{1} << (tap >> taps_per_bit_log2); }
+  SPCLI_ANYWHERE int source(int row, int offset) const {
+    return row < 0 ? -1 : entry(row, offset) - 1;
+  }
+  SPCLI_ANYWHERE OffsetMask bit(int offset) const {
+    return OffsetMask{1} << (offset >> offsets_per_bit_log2);
+  }
 };
 
 struct KernelMap {
@@ -48,6 +53,12 @@ KernelMap build_kernel_map(Device& device, const Sites& input, const Sites& outp
 
 // The map from the output's sites back to the input's, with no search.
 KernelMap reverse_kernel_map(Device& device, const KernelMap& map);
+
+// The same pairs for rows in another order, in which row r has the number `rows[r]`. Either side
+// may keep its order. The numbers are int32 bits, as sort_sites gives them.
+KernelMap renumber_kernel_map(Device& device, const KernelMap& map,
+                              const std::optional<Matrix>& input_rows,
+                              const std::optional<Matrix>& output_rows);
 
 // Counts the pairs as if each group of slots had every kernel offset that any of its rows has. Only
 // reports need these counts, and they wait for the GPU.

@@ -29,6 +29,8 @@ struct Matrix {
     }
   }
 
+  bool is_only_rounded() const { return rounded_to != Precision::kFp32 && values.size() == 0; }
+
   const Buffer<float>& as_fp32() const {
     require(values.size() == rows * channels, "these features were not kept as float32");
     return values;
@@ -38,7 +40,8 @@ struct Matrix {
   Buffer<float> values;
   int64_t rows;
   int64_t channels;
-  // Pairs of values. A convolution that finds none makes them, and leaves them here.
+  // Pairs of values, in rows that are padded for the tensor cores. A convolution that finds none
+  // makes them, and leaves them here.
   mutable Buffer<uint32_t> rounded;
   mutable Precision rounded_to = Precision::kFp32;
 };

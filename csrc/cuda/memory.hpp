@@ -46,6 +46,11 @@ class Buffer {
   Buffer(T* data, size_t size, std::shared_ptr<void> owner = nullptr)
       : block_(std::make_shared<Block>(Loan{data, std::move(owner)})), size_(size) {}
 
+  // The same memory, as values of another type.
+  template <class Other>
+  explicit Buffer(const Buffer<Other>& other)
+      : block_(other.block()), size_(other.size() * sizeof(Other) / sizeof(T)) {}
+
   T* data() const { return block_ ? static_cast<T*>(block_->data()) : nullptr; }
   int64_t size() const { return size_; }
   const std::shared_ptr<Block>& block() const { return block_; }

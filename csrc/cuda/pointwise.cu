@@ -32,24 +32,11 @@ static SampleFinder sample_finder(const Sites& sites) {
 
 void run_epilogue(Device& device, const Matrix& sums, const Epilogue& epilogue,
                   const Matrix& result) {
-  const Epilogue steps = epilogue;
-  uint16_t* rounded = reinterpret_cast<uint16_t*>(result.rounded.data());
-  const Precision low = result.rounded_to;
+  const ValueEpilogue each{epilogue, result.rounded.data(), result.rounded_to};
   const float* from = sums.data();
   const int64_t width = sums.channels;
   for_each_value(device, result, [=] __device__(int64_t row, int64_t c) {
-    const int64_t at = row * steps.channels + c;
-    float value = from[row * width + c];
-    if (steps.bias) value += steps.bias[c];
-    if (steps.after_bias) steps.after_bias[at] = canonical(value);
-    if (steps.scale) value = fmaf(value, steps.scale[c], steps.shift[c]);
-    if (steps.after_norm) steps.after_norm[at] = canonical(value);
-    if (steps.residual) value += steps.residual[at];
-    if (steps.after_residual) steps.after_residual[at] = canonical(value);
-    with_functor(steps.activation, [&](auto functor) { value = functor.forward(value); });
-    value = canonical(value);
-    if (steps.output) steps.output[at] = value;
-    if (rounded) rounded[at] = pack_pair_as(low, value, 0);
+    each.finish(row, c, from[row * width + c]);
   });
 }
 

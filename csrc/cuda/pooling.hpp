@@ -14,6 +14,9 @@ struct Groups {
 // Groups the rows by column if `by_column`, and otherwise by sample.
 Groups group_rows(Device& device, const Sites& sites, bool by_column);
 
+// One row for each group.
+Matrix pool_groups(Device& device, const Groups& groups, const Matrix& input, Reduction reduction);
+
 struct Pooled {
   Sites sites;
   Matrix features;

@@ -19,13 +19,12 @@ constexpr int kStretchRows = 2 * kOrderThreads;
 // offsets far from the centre, which are the rarest, count most. Keys fill their word from the top.
 struct SortKey {
   SortKey(const Geometry& geometry, const MapView& map)
-      : bits(((map.taps - 1) >> map.taps_per_bit_log2) + 1) {
+      : bits(((map.volume - 1) >> map.offsets_per_bit_log2) + 1) {
     const auto distance = [&](int bit) {
-      int64_t tap = bit << map.taps_per_bit_log2, total = 0;
-      for (int axis = kAxes - 1; axis >= 0; --axis) {
-        const int64_t size = geometry.windows[axis].kernel;
-        total += std::abs(2 * (tap % size) - (size - 1));
-        tap /= size;
+      const Extent cell = geometry.offset(bit << map.offsets_per_bit_log2);
+      int64_t total = 0;
+      for (int axis = 0; axis < kAxes; ++axis) {
+        total += std::abs(2 * cell[axis] - (geometry.windows[axis].kernel - 1));
       }
       return total;
     };
@@ -36,7 +35,7 @@ struct SortKey {
     for (int rank = 0; rank < bits; ++rank) places[by_distance[rank]] = kMaskBits - bits + rank;
   }
 
-  __device__ uint32_t operator()(TapMask mask) const {
+  __device__ uint32_t operator()(OffsetMask mask) const {
     uint32_t key = 0;
 #pragma unroll
     for (int bit = 0; bit < kMaskBits; ++bit) key |= (mask >> bit & 1) << places[bit];
@@ -52,16 +51,16 @@ __device__ uint32_t bucket_of(uint32_t key) { return key >> (kMaskBits - kBucket
 
 // Gives each row its mask, and its key and its place within its bucket as a ticket.
 __global__ void __launch_bounds__(kOrderThreads)
-    take_tickets(MapView map, SortKey key_of, TapMask* masks, uint32_t* counts, uint2* tickets) {
+    take_tickets(MapView map, SortKey key_of, OffsetMask* masks, uint32_t* counts, uint2* tickets) {
   auto& block_counts = shared<struct Counts, uint32_t[kBuckets]>();
   for (int bucket = threadIdx.x; bucket < kBuckets; bucket += kOrderThreads)
     block_counts[bucket] = 0;
   __syncthreads();
   const int64_t row = int64_t{blockIdx.x} * kOrderThreads + threadIdx.x;
   const bool exists = row < map.rows;
-  TapMask mask = 0;
-  for (int tap = 0; exists && tap < map.taps; ++tap) {
-    if (map.source(row, tap) >= 0) mask |= map.bit(tap);
+  OffsetMask mask = 0;
+  for (int offset = 0; exists && offset < map.volume; ++offset) {
+    if (map.source(row, offset) >= 0) mask |= map.bit(offset);
   }
   const uint32_t key = key_of(mask), bucket = bucket_of(key);
   const uint32_t in_block = exists ? atomicAdd(&block_counts[bucket], 1u) : 0;
@@ -129,7 +128,7 @@ __global__ void __launch_bounds__(kOrderThreads)
 
 }  // namespace
 
-void order_rows(Device& device, const KernelMap& map, TapMask* masks, uint32_t* order,
+void order_rows(Device& device, const KernelMap& map, OffsetMask* masks, uint32_t* order,
                 uint32_t* counts) {
   const int64_t rows = map.view.rows;
   const SortKey key(map.geometry, map.view);

@@ -1,5 +1,5 @@
 #include "common/neighbours.hpp"
-#include "cuda/kernels/launch.cuh"
+#include "cuda/kernels/bounds.cuh"
 #include "cuda/sites.hpp"
 #include "cuda/sort.hpp"
 
@@ -11,6 +11,18 @@ void repack(Device& device, const Sites& sites, KeyLayout to, Key* packed) {
   const Key* keys = sites.keys.data();
   for_each(device, sites.size(),
            [=] __device__(int64_t row) { packed[row] = to.pack(from.unpack(keys[row])); });
+}
+
+// All that the host needs to know of a caller's rows.
+struct RowSurvey {
+  Box box;
+  int64_t sites = 0;
+  int is_unsorted = 0;
+};
+
+__global__ void survey_rows(const int32_t* coords, int64_t rows, int axes, RowSurvey* survey) {
+  const int64_t row = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  include_in_box(survey->box, row < rows ? read_site(coords, row, axes) : Site{}, row < rows);
 }
 
 }  // namespace
@@ -27,7 +39,7 @@ Sites unique_sites(Device& device, const KeyLayout& layout, int axes, const Buff
 }
 
 Sites pack_sites(Device& device, const int32_t* coords, int64_t rows, int axes) {
-  require(axes == 2 || axes == 3, "sites have two or three axes");
+  check_axes(axes);
   check_site_count(rows);
   Box box;  // Computed on the host, to avoid a read-back.
   for (int64_t row = 0; row < rows; ++row) box.include(read_site(coords, row, axes));
@@ -36,6 +48,53 @@ Sites pack_sites(Device& device, const int32_t* coords, int64_t rows, int axes) 
             for (int64_t row = 0; row < rows; ++row)
               keys[row] = layout.pack(read_site(coords, row, axes));
           })};
+}
+
+SortedSites sort_sites(Device& device, const Matrix& coords) {
+  const auto integers = [](const Matrix& bits) { return reinterpret_cast<int32_t*>(bits.data()); };
+  const int64_t rows = coords.rows;
+  const int axes = coords.channels - 1;
+  if (rows == 0) return {pack_sites(device, nullptr, 0, axes), std::nullopt, std::nullopt};
+  check_axes(axes);
+  RowSurvey found;
+  const Buffer<RowSurvey> surveyed = upload(device, &found, 1);
+  RowSurvey* survey = surveyed.data();
+  const int32_t* given = integers(coords);
+  constexpr int kThreads = 256;
+  launch(device, survey_rows, dim3(divide_up(rows, kThreads)), kThreads, given, rows, axes, survey);
+
+  // The host does not know the keys' layout yet. So each thread derives it, and all bits are
+  // sorted.
+  const Buffer<Key> unsorted(device, rows);
+  Key* keys = unsorted.data();
+  for_each(device, rows, [=] __device__(int64_t row) {
+    const KeyLayout layout(survey->box);
+    keys[row] = layout.bits() > kKeyBits ? 0 : layout.pack(read_site(given, row, axes));
+  });
+  const KeyedRows items = sort_by_key(device, unsorted, kKeyBits);
+  const MarkedRuns runs = mark_runs(device, items.keys, 0, kEndKey);
+  const uint32_t *order = items.rows.data(), *before = runs.before.data();
+  const Matrix site_of_row(device, rows, 1);
+  int32_t* site_of = integers(site_of_row);
+  for_each(device, rows, [=] __device__(int64_t i) {
+    site_of[order[i]] = before[i + 1] - 1;
+    if (i == 0) survey->sites = before[rows];
+    if (i > 0 && keys[i - 1] >= keys[i]) survey->is_unsorted = 1;
+  });
+  download(device, surveyed, &found);
+
+  const KeyLayout layout(found.box, axes);  // It refuses a box that needs too many bits.
+  if (!found.is_unsorted) return {Sites{layout, axes, unsorted}, std::nullopt, std::nullopt};
+  const Sites sites{layout, axes, Buffer<Key>(device, found.sites)};
+  const Matrix first_rows(device, found.sites, 1);
+  const uint32_t* starts = runs.starts.data();
+  Key* unique = sites.keys.data();
+  int32_t* first = integers(first_rows);
+  for_each(device, found.sites, [=] __device__(int64_t site) {
+    first[site] = order[starts[site]];
+    unique[site] = keys[first[site]];
+  });
+  return {sites, first_rows, site_of_row};
 }
 
 Buffer<int32_t> unpack_sites(Device& device, const Sites& sites) {

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <tuple>
+
 #include "common/key_layout.hpp"
-#include "cuda/memory.hpp"
+#include "cuda/matrix.hpp"
 
 namespace spcli::cuda {
 
@@ -23,6 +25,10 @@ Sites unique_sites(Device& device, const KeyLayout& layout, int axes, const Buff
 // The host's coordinates are [rows][1 + axes], sorted and unique.
 Sites pack_sites(Device& device, const int32_t* coords, int64_t rows, int axes);
 Buffer<int32_t> unpack_sites(Device& device, const Sites& sites);
+
+// As in cpu/sites.hpp, with one wait for the GPU.
+using SortedSites = std::tuple<Sites, std::optional<Matrix>, std::optional<Matrix>>;
+SortedSites sort_sites(Device& device, const Matrix& coords);
 
 bool same_sites(Device& device, const Sites& a, const Sites& b);
 Sites unite_sites(Device& device, const Sites& a, const Sites& b);

@@ -43,7 +43,7 @@ void sum_before(Device& device, const Buffer<uint32_t>& counts) {
   });
 }
 
-Runs find_runs(Device& device, const Buffer<Key>& sorted, int shift, Key end) {
+MarkedRuns mark_runs(Device& device, const Buffer<Key>& sorted, int shift, Key end) {
   const int64_t size = sorted.size();
   const Buffer<uint32_t> ranks(device, size + 1), starts(device, size + 1);
   const Key* keys = sorted.data();
@@ -57,7 +57,12 @@ Runs find_runs(Device& device, const Buffer<Key>& sorted, int shift, Key end) {
     const bool follows_last = !inside && (i == 0 || keys[i - 1] < end);
     if (follows_last || (inside && rank[i + 1] != rank[i])) start[rank[i]] = i;
   });
-  return {starts, read_back(device, rank + size)};
+  return {starts, ranks};
+}
+
+Runs find_runs(Device& device, const Buffer<Key>& sorted, int shift, Key end) {
+  const MarkedRuns runs = mark_runs(device, sorted, shift, end);
+  return {runs.starts, read_back(device, runs.before.data() + sorted.size())};
 }
 
 }  // namespace spcli::cuda

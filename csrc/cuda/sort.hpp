@@ -25,4 +25,12 @@ struct Runs {
 };
 Runs find_runs(Device& device, const Buffer<Key>& sorted, int shift, Key end);
 
+// The same without the wait. `before` holds the number of runs that start before each key, and then
+// the count.
+struct MarkedRuns {
+  Buffer<uint32_t> starts;
+  Buffer<uint32_t> before;
+};
+MarkedRuns mark_runs(Device& device, const Buffer<Key>& sorted, int shift, Key end);
+
 }  // namespace spcli::cuda

@@ -1,7 +1,7 @@
 // As on the CPU, a stable sort by cell puts each voxel's points together in the order of the file.
 // Atomics only count, so caps and reductions do not depend on which thread comes first.
 #include "common/reducer.hpp"
-#include "cuda/kernels/launch.cuh"
+#include "cuda/kernels/bounds.cuh"
 #include "cuda/sort.hpp"
 #include "cuda/voxelize.hpp"
 
@@ -51,35 +51,33 @@ class Uploaded {
 };
 
 struct Survey {
-  long long low[kAxes];
-  long long high[kAxes];
-  Word fates[kFates];
+  Box box;
+  Word fates[kFates] = {};
 };
 
 // The cell of a point that is outside the grid.
 constexpr int64_t kNowhere = INT64_MAX;
 
+__device__ Site site_of(const Extent& cell, const Extent& shift) {
+  Site site{};
+  for (int axis = 0; axis < kAxes; ++axis) site[1 + axis] = cell[axis] - shift[axis];
+  return site;
+}
+
 __global__ void locate(VoxelGrid grid, const Column* columns, int64_t channels,
                        const bool* selected, int64_t count, Extent* cells, Survey* survey) {
   const int64_t point = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  Extent cell{kNowhere, kNowhere, kNowhere};
+  Extent cell{kNowhere, kNowhere, kNowhere, kNowhere};
   int fate = kFates;
   if (point < count) {
     fate = static_cast<int>(
         place_point(grid, columns, columns + grid.axes, channels, selected, point, cell));
     cells[point] = cell;
   }
-  const bool leads = threadIdx.x % kWarpLanes == 0;
-  for (int axis = 0; axis < kAxes; ++axis) {
-    const long long at = cell[axis];
-    const long long low = across_warp(at, Least{});
-    const long long high = across_warp<long long>(at == kNowhere ? INT64_MIN : at, Greatest{});
-    if (leads) atomicMin(&survey->low[axis], low);
-    if (leads) atomicMax(&survey->high[axis], high);
-  }
+  include_in_box(survey->box, site_of(cell, {}), cell[0] != kNowhere);
   for (int each = 0; each < kFates; ++each) {
     const Word found = __popc(__ballot_sync(kWholeWarp, fate == each));
-    if (leads && found > 0) atomicAdd(&survey->fates[each], found);
+    if (lane_index() == 0 && found > 0) atomicAdd(&survey->fates[each], found);
   }
 }
 
@@ -148,7 +146,7 @@ Voxels voxelize(Device& device, const Points& points, const VoxelGrid& grid) {
   const int64_t count = points.count, channels = points.features.size();
   const Uploaded cloud(device, points);
   const Buffer<Extent> located(device, count);
-  Survey survey{{INT64_MAX, INT64_MAX, INT64_MAX}, {INT64_MIN, INT64_MIN, INT64_MIN}, {}};
+  Survey survey;
   const Buffer<Survey> surveyed = upload(device, &survey, 1);
   launch(device, locate, dim3(divide_up(count, kLocateThreads)), kLocateThreads, grid,
          cloud.columns.data(), channels, cloud.selected.data(), count, located.data(),
@@ -159,8 +157,7 @@ Voxels voxelize(Device& device, const Points& points, const VoxelGrid& grid) {
   const PointCounts counts{with_fate(Fate::kOnGrid), with_fate(Fate::kNonFinite),
                            with_fate(Fate::kCropped), with_fate(Fate::kOutOfRange)};
   if (counts.out_of_range > 0 && !grid.cells) throw InputError(kTooFar);
-  Box box{{0, survey.low[0], survey.low[1], survey.low[2]},
-          {0, survey.high[0], survey.high[1], survey.high[2]}};
+  Box box = survey.box;
   const Extent shift = shift_box(box, grid);
   const KeyLayout layout(box, grid.axes);
 
@@ -170,10 +167,7 @@ Voxels voxelize(Device& device, const Points& points, const VoxelGrid& grid) {
   Key* keys = unsorted.data();
   for_each(device, count, [=] __device__(int64_t point) {
     const Extent cell = cells[point];
-    keys[point] =
-        cell[0] == kNowhere
-            ? end
-            : layout.pack({0, cell[0] - shift[0], cell[1] - shift[1], cell[2] - shift[2]});
+    keys[point] = cell[0] == kNowhere ? end : layout.pack(site_of(cell, shift));
   });
   const KeyedRows items = sort_by_key(device, unsorted, layout.bits() + 1);
   const Runs runs = find_runs(device, items.keys, 0, end);

@@ -3,14 +3,14 @@
 import json
 import shlex
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from spcli.backends.compiled import CompiledBackend, Kernel, UnavailableDeviceError
 from spcli.backends.protocol import Features
-from spcli.backends.sites import Pairs, Sites
+from spcli.backends.sites import KernelMap, Pairs, Sites
 from spcli.data.precision import DEVICE_PRECISIONS, Precision
 from spcli.data.tensor import Array
 from spcli.errors import DeviceError, SpcliError
@@ -24,6 +24,14 @@ class Host(NamedTuple):
 
     stream: int
     allocate: Callable[[int], tuple[object, int]]  # allocate(bytes) gives (owner, address).
+
+
+class Strided(NamedTuple):
+    """A parameter in another library's memory on the GPU."""
+
+    address: int
+    precision: Precision
+    strides: Sequence[int]  # They count values, and may be negative.
 
 
 class DeviceArray:
@@ -107,9 +115,53 @@ class CudaBackend(CompiledBackend):
     def load_features(self, features: Array) -> Features:
         return self._device.upload(np.ascontiguousarray(features, np.float32))
 
-    def borrow(self, owner: object, address: int, rows: int, channels: int) -> Features:
-        """Another library's float32 rows on this GPU. The result keeps `owner` alive."""
-        return self._device.borrow(owner, address, rows, channels)
+    def borrow(
+        self,
+        owner: object,
+        address: int,
+        rows: int,
+        channels: int,
+        precision: Precision = Precision.FP32,
+    ) -> Features:
+        """Another library's rows on this GPU. The result keeps `owner` alive.
+
+        Rows of fp16 or bf16 serve only as the input of `convolve` and as both operands of
+        `weight_gradient`, which then run on the tensor cores.
+        """
+        return self._device.borrow(owner, address, rows, channels, precision)
+
+    def pack_layer(
+        self,
+        weight: Strided,
+        shape: Sequence[int],
+        precision: Precision,
+        bias: Strided | None = None,
+        norm: Sequence[Strided] | None = None,
+        eps: float = 0.0,
+        float32_terms: bool = False,
+    ) -> Kernel:
+        """Pack another library's convolution, with its bias and batch norm inside, in one launch.
+
+        `shape` is the weight's [out, in, kernel volume]. `norm` is weight, bias, mean and variance.
+        Its scale and shift are found in float64, or with `float32_terms` as torch does on a CPU.
+        """
+        terms = norm or (None,) * 4
+        packed = self._device.pack_layer(weight, shape, precision, bias, terms, eps, float32_terms)
+        return Kernel(packed, None, precision)
+
+    def renumber_pairs(
+        self, pairs: Pairs, source_rows: Features | None, target_rows: Features | None
+    ) -> KernelMap:
+        """The map for rows in a caller's order. The rows at the sites come from `sort_sites`."""
+        return self._device.renumber_kernel_map(pairs.map, source_rows, target_rows)
+
+    def device_coords(self, sites: Sites) -> Features:
+        """The coordinates, as features that hold the bits of int32 values. This does not wait."""
+        return self._device.device_coords(sites.keys)
+
+    def narrow_tiles(self, allowed: bool) -> None:
+        """Whether a layer with too few tiles to fill the GPU takes narrower ones, as by default."""
+        self._device.narrows_tiles = allowed
 
     def values(self, features: Features) -> Array:
         values = self._device.download(features)
@@ -121,14 +173,13 @@ class CudaBackend(CompiledBackend):
 
     def export(self, sites: Sites, features: Features) -> tuple[DeviceArray, DeviceArray]:
         """A tensor's coordinates and features, left on the GPU. Waits until they are ready."""
-        shape = len(sites), len(sites.bounds[0])
-        coords = self._lend(self._device.export_coords(sites.keys), shape, np.int32)
-        values = self._lend(self._device.export_features(features), features.shape, np.float32)
+        arrays = self._lend(self.device_coords(sites), np.int32), self._lend(features, np.float32)
         self._dropped.clear()
-        return coords, values
+        return arrays
 
-    def _lend(self, memory: "Exported", shape: tuple[int, int], dtype: type) -> DeviceArray:
-        array = DeviceArray(memory.address(), shape, dtype)
+    def _lend(self, features: Features, dtype: type) -> DeviceArray:
+        memory = self._device.export_features(features)
+        array = DeviceArray(memory.address(), features.shape, dtype)
         weakref.finalize(array, self._dropped.append, memory)
         return array
 

@@ -15,6 +15,7 @@ class Network:
     layers: str
     random_input: str = "shape=9x8x7,batch=2,density=0.15,channels=5"
     change: Callable[[SparseTensor], SparseTensor] = lambda tensor: tensor
+    narrows_tiles: bool = True  # A GPU gives so few sites its wide kernels only if told to.
 
     def config(self, name: str) -> Config:
         return config_from_text(f"layers: [{self.layers}]", name)
@@ -53,12 +54,15 @@ _WIDTHS = "".join(
     f"{{op: subm_conv, out: {out}, kernel: [1, 1, 3]}}, {{op: relu}},"
     for out in (1, 16, 17, 32, 33, 64, 96, 131, 3)
 )
+_WIDE = "{op: linear, out: 61}, {op: relu}, {op: linear, out: 256}, {op: relu}"
 _DOWN = "{name: down, op: conv, out: 8, kernel: 3, stride: 2, padding: 1}"
 _UP = "{op: inverse_conv, undo: down, out: 4}"
 
 NETWORKS = {  # Between them they have every layer type, as a test checks.
     "fused epilogues": Network(_BLOCK),
     "1 to 131 channels": Network(_WIDTHS, "shape=4x4x9,density=0.9,channels=3"),
+    "wide tiles": Network(_WIDE, "shape=4x4x9,density=0.95,channels=40", narrows_tiles=False),
+    "wide layers on few sites": Network(_WIDE, "shape=3x3x3,density=0.9,channels=8"),
     "strided and inverse": Network(f"{_DOWN}, {_UP}"),
     "negative coordinates": Network(
         f"{_DOWN}, {{op: conv_transpose, out: 2, kernel: 2, stride: 2}}",

@@ -167,6 +167,8 @@ def _run(
     name: str, device: Device, reference: Device, precision: Precision, grad: bool
 ) -> CaseReport:
     network = NETWORKS[name]
+    if isinstance(device, cuda.CudaBackend):
+        device.narrow_tiles(network.narrows_tiles)
     tensor = network.input()
     graph = build_graph(network.config(name), TensorSpec.of(tensor))
     weights = seeded_weights(graph, 0)

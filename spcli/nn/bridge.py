@@ -67,7 +67,7 @@ class CudaBridge(Bridge):
 
     def leave(self, features: Features) -> Tensor:
         result = self._new_floats(0)
-        memory: Tensor | None = features.owner()
+        memory: Tensor | None = features.stored()[0]
         if memory is None:
             return result.resize_(features.shape)
         # Not a view, which autograd would not let later layers change in place.

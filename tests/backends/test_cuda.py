@@ -1,13 +1,14 @@
 """Where there is a GPU. test_cuda_emulated.py runs these on the emulator too."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from support.diffing import DIFF, LAYERS, OtherEngine
+from support.gpu import EMULATED, torch_gpu
 from support.networks import assert_same_bits, load, random_network, scattered, write_config
 
 from spcli import nn
@@ -17,9 +18,6 @@ from spcli.backends.protocol import Activation, Epilogue
 from spcli.data.geometry import Geometry
 from spcli.data.precision import Precision
 from spcli.diff import sides
-from spcli.nn.bridge import CudaBridge
-
-EMULATED = "EMULATOR_ORDER" in os.environ
 
 pytestmark = [
     pytest.mark.skipif(not gpu_devices(), reason="there is no GPU"),
@@ -37,16 +35,22 @@ def test_a_random_network_has_the_cpus_bits(seed):
 @pytest.mark.parametrize("seed", range(60))
 def test_sites_and_maps_of_a_random_geometry(seed):
     rng = np.random.default_rng(seed)
-    axes = 2 + seed % 2
+    axes = (2, 3, 2, 3, 1, 3, 4, 3, 2, 4)[seed % 10]
     drawn = (tuple(rng.integers(*span, axes).tolist()) for span in ((1, 5), (1, 4), (0, 3), (1, 4)))
     geometry = Geometry(*drawn, transposed=seed % 3 == 0)
-    if seed % 10 == 1:  # So many taps that the sites are sorted instead.
+    if seed % 10 == 1:  # So many kernel offsets that the sites are sorted instead.
         geometry = Geometry((4, 5, 3), (4, 6, 3), (1, 0, 0), (1, 1, 1))
-    shape = (9, 14, 6)[:axes] if seed % 4 == 0 else None
-    tensor = scattered(seed, [1, 32, 150][seed // 3 % 3], (13, 17, 8)[:axes], 1, batch=2, low=-4)
+    if seed % 5 == 3 or seed % 20 == 6:
+        listed = rng.permutation(list(np.ndindex(geometry.kernel)))[:6].tolist()
+        geometry = replace(geometry, offsets=tuple(map(tuple, listed)))
+    shape = (9, 14, 6, 5)[:axes] if seed % 4 == 0 else None
+    rows = [1, 32, 150 if axes < 4 else 9][seed // 3 % 3]
+    cells = rng.integers((0, -4, -4, -4, -1), (2, 9, 13, 4, 2), (rows, 5))[:, : 1 + axes]
+    coords = np.int32(np.unique(cells, axis=0))
+    values = rng.standard_normal((len(coords), 1), np.float32)
 
     def through(core):
-        sites, features = core.load_sites(tensor.coords), core.load_features(tensor.features)
+        sites, features = core.load_sites(coords), core.load_features(values)
         reached = core.output_sites(sites, geometry, shape)
         pairs = core.kernel_map(sites, reached, geometry)
         there = core.pool(features, pairs, "sum")
@@ -87,15 +91,53 @@ def two_convolutions(core, channels, precision, read_as):
 
 
 @pytest.mark.parametrize("precision", [Precision.FP32, Precision.FP16, Precision.BF16])
-@pytest.mark.parametrize("channels", [16, 20, 32, 48, 64, 80, 96])
+@pytest.mark.parametrize("channels", [16, 20, 32, 48, 64, 80, 128])
 def test_every_tile_width_with_its_fused_epilogue(channels, precision):
     gpu, cpu = open_device("cuda"), open_device("cpu")
     if precision not in gpu.precisions:
         pytest.skip(f"this GPU has no {precision}")
+    gpu.narrow_tiles(False)
     arguments = channels, precision, {Precision.FP32, precision}
     (between, found), expected = (two_convolutions(core, *arguments) for core in (gpu, cpu))
     np.testing.assert_array_equal(gpu.values(between), expected[0])
     np.testing.assert_array_equal(found, expected[1])
+
+
+@pytest.mark.parametrize(("ins", "outs", "groups"), [(19, 19, 19), (3, 6, 3), (6, 9, 3)])
+def test_groups_and_their_weight_gradient(ins, outs, groups):
+    def through(core):
+        rng, tensor = np.random.default_rng(0), scattered(0, 400, (9, 8, 9), ins)
+        sites, features = core.load_sites(tensor.coords), core.load_features(tensor.features)
+        pairs = core.kernel_map(sites, sites, Geometry((1, 3, 2), (1, 1, 1), (0, 1, 0), (1, 1, 1)))
+        weight, bias = rng.standard_normal((outs, ins // groups, 6)), rng.standard_normal(outs)
+        other = core.load_features(rng.standard_normal((len(sites), outs)))
+        epilogue = Epilogue(None, other, Activation("silu"), keep=(True, False, False))
+        kernel = core.load_kernel(weight, bias, Precision.FP32, groups)
+        summed, _, _, result = core.convolve(features, pairs, kernel, epilogue)
+        found = summed, result, core.weight_gradient(features, other, pairs, groups)
+        return [core.values(each).tobytes() for each in found]
+
+    assert through(open_device("cuda")) == through(open_device("cpu"))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "max_from_zero"])
+def test_a_global_pool_in_parts_has_the_bits_of_one_pass(reduce):
+    rng = np.random.default_rng(0)
+    coords = np.int32([[sample, i] for sample, n in enumerate((900, 3, 600)) for i in range(n)])
+    values = np.float32(rng.standard_normal((len(coords), 7)))
+    values[:, 1] = values[:, 1].round()  # Ties.
+    values[:, 2] = -np.abs(values[:, 2])
+    values[[5, 800], 3] = 1e18, -1e18  # One pass loses what lies between, and parts would not.
+    values[[300, 400, 700, 1200], [4, 5, 6, 6]] = np.nan, np.inf, -np.inf, np.inf
+    gradient = rng.standard_normal((3, 7))
+
+    def through(core):
+        sites, features = core.load_sites(coords), core.load_features(values)
+        pooled = core.pool_samples(sites, features, reduce)[1]
+        spread = core.pool_samples_gradient(core.load_features(gradient), sites, features, reduce)
+        return [core.values(each).tobytes() for each in (pooled, spread)]
+
+    assert through(open_device("cuda")) == through(open_device("cpu"))
 
 
 def test_no_float32_copy_is_stored_that_nothing_reads():
@@ -106,7 +148,7 @@ def test_no_float32_copy_is_stored_that_nothing_reads():
         gpu.values(between)
 
 
-def test_rows_are_ordered_so_that_absent_taps_are_skipped():
+def test_rows_are_ordered_so_that_absent_offsets_are_skipped():
     core = open_device("cuda")
     # Two thirds of the sites are pairs along y, and between them lie lone ones.
     cells = [[0, 3 * x, y, 0] for x in range(1504) for y in (0, 1, 5)]
@@ -114,7 +156,7 @@ def test_rows_are_ordered_so_that_absent_taps_are_skipped():
     pairs = core.kernel_map(sites, sites, CUBE)
     kernel = core.load_kernel(np.ones((48, 16, 3, 3, 3), np.float32), None, Precision.FP16)
     assert core.count_pairs(pairs) == 1504 * 5
-    # In their own order, every group of eight rows would have all three taps: 1.8 times the work.
+    # In their own order, every group of eight rows would have all three offsets: 1.8x the work.
     assert 1 <= core.count_executed(pairs, kernel) / (1504 * 5 * 48 * 16) < 1.02
 
 
@@ -171,17 +213,10 @@ def trained_once(place):
 
 def test_torch_modules_have_the_cpus_bits(monkeypatch):
     expected = trained_once("cpu")
-    if EMULATED:  # Its memory is the host's, so torch needs no GPU.
-        monkeypatch.setenv("EMULATOR_HOST_ALLOCATES", "1")
-        bridge = CudaBridge(0, 0, lambda count: torch.full([count], np.nan))
-        monkeypatch.setattr("spcli.nn.autograd.bridge_to", lambda _: bridge)
-        assert trained_once("cpu") == expected
-    elif torch.cuda.is_available():
-        for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
-            with torch.cuda.stream(stream):
-                assert trained_once("cuda") == expected
-    else:
-        pytest.skip("this torch has no CUDA")
+    assert trained_once(torch_gpu(monkeypatch)) == expected
+    if not EMULATED:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert trained_once("cuda") == expected
 
 
 @pytest.mark.parametrize("preset", ["second", "centerpoint", "minkunet"])

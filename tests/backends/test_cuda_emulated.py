@@ -4,6 +4,7 @@ This shows that the indexing, the barriers and the arithmetic are right. It says
 of CUB itself, or of the PTX in primitives.cuh, which test_ptx.py runs.
 """
 
+import functools
 import json
 import shutil
 import sys
@@ -27,25 +28,35 @@ def emulator(tmp_path_factory):
     return Emulator(tmp_path_factory.mktemp("emulator"))
 
 
+@pytest.fixture(scope="module")
+def examine(emulator):
+    """Runs the doctor once for each order of threads."""
+    doctor = "spcli", "doctor", "--full", "--require", "cuda", "--json"
+    return functools.cache(lambda order: emulator.run(*doctor, order=order))
+
+
 @pytest.mark.parametrize("order", ["forward", "reverse", "shuffled"])
-def test_the_whole_table(emulator, order):
-    done = emulator.run("spcli", "doctor", "--full", "--require", "cuda", "--json", order=order)
+def test_the_whole_table(emulator, examine, order):
+    done = examine(order)
     assert done.returncode == 0, done.stdout + done.stderr
     gpu = json.loads(done.stdout)["devices"][-1]
     assert (gpu["name"], gpu["status"]) == ("cuda:0", "ok")
     for precision in ("fp32", "int8"):
         assert {c["verdict"] for c in gpu["cases"] if c["precision"] == precision} == {"identical"}
     assert {c["precision"] for c in gpu["cases"] if c["verdict"] == "rounding"} == {"fp16", "bf16"}
+    assert [name for name in emulator.kernels_missed_by(done) if "convolve_" in name] == []
 
 
-def test_what_a_real_gpu_is_tested_on(emulator):
-    names = "numerics", "row_layers", "stubs", "cuda", "cuda_int8", "cuda_streams"
+def test_what_a_real_gpu_is_tested_on_reaches_every_kernel(emulator, examine):
+    names = "numerics", "row_layers", "stubs", "cuda", "cuda_hosted", "cuda_int8", "cuda_streams"
     files = [HERE / f"test_{name}.py" for name in names]
     files.append(HERE.parent / "compat/spconv/test_on_cuda.py")
     chosen = "cuda and not denormals and not full_size"  # Flushing them would reach the emulator.
     done = emulator.run("pytest", *files, "-k", chosen, "-p", "no:cacheprovider", order="shuffled")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout
+    # The one that is left only shows whether the build has code for the GPU.
+    assert emulator.kernels_missed_by(done, examine("forward")) == ["nothing()"]
 
 
 SMALL = ("random:shape=7x6x5,channels=21,density=0.7", "--against", "cuda")

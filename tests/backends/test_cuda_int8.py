@@ -95,9 +95,10 @@ def test_every_residual_and_result(cores, step, relu, factor):
 
 # Rows of one to seven chunks, in blocks of every width, and padding wider than a row of codes.
 @pytest.mark.parametrize(
-    ("ins", "outs"), [(1, 1), (16, 32), (17, 47), (48, 64), (64, 3), (70, 65), (99, 16)]
+    ("ins", "outs"), [(1, 1), (16, 32), (17, 47), (48, 64), (64, 3), (70, 65), (99, 16), (33, 125)]
 )
 def test_every_tile_width(cores, ins, outs):
+    cores[0].backend.narrow_tiles(False)
     check_convolution(cores, 200, ins, outs, 0.0137, False, 41.3)
     check_convolution(cores, 20, ins, outs, 0, True, 0)
 
@@ -193,7 +194,6 @@ def test_a_unet_that_is_calibrated_on_the_gpu(cli):
 
 
 def test_a_preset_at_full_size(cli):
-    """A real GPU gives only large layers the widest tile."""
     cli(
         "quantize", "centerpoint", "sample:street", "--seed", "0", "--device", "cuda", "-o", "q.npz"
     )

@@ -17,13 +17,13 @@ pytestmark = [pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc"),
 
 SOURCES = Path(__file__).parents[2] / "csrc"
 PRECISIONS = {"f32": 0, "f16": 1, "bf16": 2, "s8": 3}
-ROWS, INPUT_ROWS, TAPS = 150, 40, 4
+ROWS, INPUT_ROWS, VOLUME = 150, 40, 4
 
 
 @functools.cache
-def compiled(architecture):
+def compiled(architecture, file="convolution.cu"):
     flags = "-std=c++17 -O3 --fmad=false --extended-lambda --expt-relaxed-constexpr -ptx"
-    source = SOURCES / "cuda/convolution.cu"
+    source = SOURCES / "cuda" / file
     command = ["nvcc", *flags.split(), f"-arch=sm_{architecture}", f"-I{SOURCES}", source]
     subprocess.run([*command, "-o", "kernels.ptx"], check=True)
     return read_kernels(Path("kernels.ptx").read_text())
@@ -40,30 +40,39 @@ def fma(a, b, c):
 
 
 class Launch:
-    """Two by two blocks on a random map. `weights` is [tap, in, out]."""
+    """A kernel's launch on a random map."""
 
-    def __init__(self, rng, features, weights):
-        # The taps are common, absent, rare and everywhere, so blocks, warps and groups skip some.
-        present = rng.random((ROWS, TAPS)) < [0.5, 0, 0.04, 1]
-        self.entries = np.int32(rng.integers(1, INPUT_ROWS + 1, (ROWS, TAPS)) * present)
-        masks, order = np.uint32(present @ (1 << np.arange(TAPS))), np.uint32(rng.permutation(ROWS))
-        chunks, width = features[0].nbytes // 16, weights.shape[2]
-        packed = weights.reshape(TAPS, chunks, -1, width).transpose(0, 1, 3, 2)
-        self._memory = Memory()
-        # Product, of csrc/cuda/kernels.
-        view = struct.pack("QQQqii", *self.place(self.entries, order, masks), ROWS, TAPS, 0)
-        self._product = view + struct.pack("QQii", *self.place(features, packed), chunks, width)
+    def __init__(self, rng):
+        # The offsets are common, absent, rare and everywhere, so blocks, warps and groups skip.
+        present = rng.random((ROWS, VOLUME)) < [0.5, 0, 0.04, 1]
+        self.entries = np.int32(rng.integers(1, INPUT_ROWS + 1, (ROWS, VOLUME)) * present)
+        masks = np.uint32(present @ (1 << np.arange(VOLUME)))
+        self.memory = Memory()
+        arrays = self.place(self.entries, np.uint32(rng.permutation(ROWS)), masks)
+        self.view = struct.pack("QQQqii", *arrays, ROWS, VOLUME, 0)  # MapView.
 
     def place(self, *arrays):
-        return [self._memory.add(each.tobytes()) for each in arrays]
+        return [self.memory.add(each.tobytes()) for each in arrays]
 
-    def run(self, text, epilogue):
+    def gathered(self, features):
+        """As [row, kernel offset, channel], with zeros for absent neighbours."""
+        return np.pad(np.float64(features), [(1, 0), (0, 0)])[self.entries]
+
+    def run(self, text, grid, *arguments):
         kernel = Kernel(text)
-        for index in np.ndindex(2, 2):
-            Block(kernel, self._memory, [self._product, epilogue], 128, index).run()
+        for index in np.ndindex(grid):
+            Block(kernel, self.memory, arguments, 128, index).run()
+
+    def run_tiles(self, text, features, weights, epilogue):
+        """Two by two blocks. `weights` is [kernel offset, in, out]."""
+        chunks, width = features[0].nbytes // 16, weights.shape[2]
+        packed = weights.reshape(VOLUME, chunks, -1, width).transpose(0, 1, 3, 2)
+        # Product, of csrc/cuda/kernels.
+        product = self.view + struct.pack("QQii", *self.place(features, packed), chunks, width)
+        self.run(text, (2, 2, 1), product, epilogue)
 
     def rows(self, address, dtype, channels):
-        return np.frombuffer(self._memory.bytes, dtype, ROWS * channels, address).reshape(ROWS, -1)
+        return np.frombuffer(self.memory.bytes, dtype, ROWS * channels, address).reshape(ROWS, -1)
 
 
 def convolve(text, precision, columns):
@@ -77,10 +86,10 @@ def convolve(text, precision, columns):
     def draw(*shape):
         return rng.standard_normal(shape, np.float32)
 
-    features, weights = draw(INPUT_ROWS, ins).astype(dtype), draw(TAPS, ins, width).astype(dtype)
+    features, weights = draw(INPUT_ROWS, ins).astype(dtype), draw(VOLUME, ins, width).astype(dtype)
     bias, scale, shift, residual = draw(outs), draw(outs), draw(outs), draw(ROWS, outs)
     residual[3, 5] = -np.nan
-    launch = Launch(rng, features, weights)
+    launch = Launch(rng)
 
     # FusedEpilogue, of csrc/cuda/kernels.
     low = "f16" if precision == "f32" else precision
@@ -88,13 +97,13 @@ def convolve(text, precision, columns):
     epilogue = struct.pack("QQQ", *launch.place(bias, scale, shift))
     epilogue += b"".join(struct.pack("Qi4x", address, 0) for address in rows)
     epilogue += struct.pack("ifI4x", PRECISIONS[low], 0, outs // 4)
-    launch.run(text, epilogue)
+    launch.run_tiles(text, features, weights, epilogue)
 
     sums = np.zeros((ROWS, outs), np.float32)
-    padded = np.float32([np.zeros(ins), *features])
-    for tap, channel in np.ndindex(TAPS, ins):
-        values = padded[launch.entries[:, tap], channel, None]
-        sums = fma(values, np.float32(weights[tap, channel, :outs]), sums)
+    gathered = launch.gathered(features)
+    for offset, channel in np.ndindex(VOLUME, ins):
+        values = gathered[:, offset, channel, None]
+        sums = fma(values, np.float32(weights[offset, channel, :outs]), sums)
     expected = np.maximum(fma(sums + bias, scale, shift) + residual, 0)
     found = launch.rows(rows[1], np.float32, outs)
     return found, launch.rows(rows[2], LOW_TYPES[low], outs), expected
@@ -110,10 +119,13 @@ def check(text, precision, columns):
     np.testing.assert_array_equal(np.float32(rounded), np.float32(found.astype(rounded.dtype)))
 
 
-@pytest.mark.parametrize("columns", [16, 32, 48, 64])
+TENSOR_CORES = [(80, "f16"), (80, "bf16"), (75, "f16")]
+
+
 @pytest.mark.parametrize(
-    ("architecture", "precision"),
-    [(80, "f32"), (80, "f16"), (80, "bf16"), (75, "f32"), (75, "f16")],
+    ("architecture", "precision", "columns"),
+    [(*each, columns) for each in TENSOR_CORES for columns in (16, 32, 48, 64, 128)]
+    + [(architecture, "f32", columns) for architecture in (75, 80) for columns in (16, 32, 48, 64)],
 )
 def test_a_kernel_computes_the_convolution(architecture, precision, columns):
     check(kernel_text(architecture, precision, columns), precision, columns)
@@ -122,10 +134,9 @@ def test_a_kernel_computes_the_convolution(architecture, precision, columns):
 def check_int8(text, columns, step, relu, factor):
     rng = np.random.default_rng(columns)
     ins, outs = 7 * 16, 2 * columns - 5  # The last step has three chunks.
-    features, weights = random_codes(rng, INPUT_ROWS, ins), random_codes(rng, TAPS, ins, outs + 5)
-    launch = Launch(rng, features, weights)
-    gathered = np.int64([np.zeros(ins), *features])[launch.entries]
-    sums = np.tensordot(gathered, weights[..., :outs], 2)
+    features, weights = random_codes(rng, INPUT_ROWS, ins), random_codes(rng, VOLUME, ins, outs + 5)
+    launch = Launch(rng)
+    sums = np.tensordot(np.int64(launch.gathered(features)), weights[..., :outs], 2)
     terms, residual = random_terms(rng, sums), random_residual(rng, sums.shape, step)
 
     def padded(rows):
@@ -139,7 +150,7 @@ def check_int8(text, columns, step, relu, factor):
     written = int8_rows(np.ones_like(expected), factor)
     # Int8Epilogue, of csrc/common/int8.hpp.
     steps = *launch.place(terms), *read, 0 if relu else -np.inf, *written, outs
-    launch.run(text, struct.pack("Q Qqf4x f4x Qqf4x q", *steps))
+    launch.run_tiles(text, features, weights, struct.pack("Q Qqf4x f4x Qqf4x q", *steps))
     found = launch.rows(written[0], expected.dtype, expected.shape[1])
     np.testing.assert_array_equal(found.view(np.uint8), expected.view(np.uint8))
 
@@ -147,7 +158,13 @@ def check_int8(text, columns, step, relu, factor):
 @pytest.mark.parametrize("architecture", [75, 80])
 @pytest.mark.parametrize(
     ("columns", "step", "relu", "factor"),
-    [(16, 0, False, 41.3), (32, 0.0137, False, 0), (48, None, True, 41.3), (64, 0, True, 0)],
+    [
+        (16, 0, False, 41.3),
+        (32, 0.0137, False, 0),
+        (48, None, True, 41.3),
+        (64, 0, True, 0),
+        (128, 0.0137, True, 41.3),
+    ],
 )
 def test_an_int8_kernel_has_the_chains_bits(architecture, columns, step, relu, factor):
     text = kernel_text(architecture, "s8", columns)
@@ -157,7 +174,54 @@ def test_an_int8_kernel_has_the_chains_bits(architecture, columns, step, relu, f
 
 
 def test_those_are_all_the_kernels():
-    assert sum("convolve_tile" in name for name in compiled(80)) == 4 * 4
+    assert sum("convolve_tile" in name for name in compiled(80)) == 4 + 3 * 5
+
+
+def test_two_blocks_fit_the_64_kb_of_a_multiprocessor_on_sm_75():
+    kernels = compiled(75) | compiled(75, "gradients.cu")
+    assert max(sum(Kernel(text).shared.values()) for text in kernels.values()) == 32 << 10
+
+
+@pytest.mark.parametrize("architecture", [75, 80])
+def test_the_depthwise_kernel_has_the_chains_bits(architecture):
+    (text,) = (t for name, t in compiled(architecture).items() if "convolve_channels" in name)
+    rng, channels = np.random.default_rng(0), 3
+    shapes = (INPUT_ROWS, channels), (channels, VOLUME), (3, channels), (ROWS, channels)
+    features, weights, terms, residual = (rng.standard_normal(s, np.float32) for s in shapes)
+    launch = Launch(rng)
+    bias, scale, shift, added, result = launch.place(*terms, residual, np.ones_like(residual))
+    # ValueEpilogue, of csrc/cuda/kernels, with a ReLU.
+    steps = bias, 0, scale, shift, 0, added, 0, 1, result, channels
+    operands = (struct.pack("Q", each) for each in launch.place(features, weights))
+    launch.run(text, (4, 1, 1), launch.view, *operands, struct.pack("7Q i12x Qq 16x", *steps))
+    sums = np.zeros_like(residual)
+    for offset in range(VOLUME):
+        sums = fma(launch.gathered(features)[:, offset], weights[:, offset], sums)
+    expected = np.maximum(fma(sums + terms[0], *terms[1:]) + residual, 0)
+    np.testing.assert_array_equal(launch.rows(result, np.float32, channels), expected)
+
+
+def check_weight_gradient(text, precision):
+    rng, ins, outs = np.random.default_rng(0), 43, 70
+    features = rng.standard_normal((INPUT_ROWS, 48)).astype(LOW_TYPES[precision])
+    gradient = rng.standard_normal((ROWS, 80)).astype(LOW_TYPES[precision])
+    launch = Launch(rng)
+    left, right, partials = launch.place(features, gradient, np.ones((VOLUME, ins, outs), "f4"))
+    # OuterProducts, of csrc/cuda/kernels.
+    job = struct.pack("Qii Qii Qq", left, 6, ins, right, 10, outs, partials, 0)
+    launch.run(text, (VOLUME, 1, 2), launch.view + job)
+    expected = np.einsum("rki,ro->kio", launch.gathered(features), np.float64(gradient))
+    found = np.frombuffer(launch.memory.bytes, np.float32, VOLUME * ins * outs, partials)
+    np.testing.assert_allclose(found, expected[:, :ins, :outs].ravel(), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(("architecture", "precision"), TENSOR_CORES)
+def test_the_weight_gradient_on_the_tensor_cores(architecture, precision):
+    wanted = f"sum_outer_productsILNS_9PrecisionE{PRECISIONS[precision]}E"
+    (text,) = (t for name, t in compiled(architecture, "gradients.cu").items() if wanted in name)
+    check_weight_gradient(text, precision)
+    with pytest.raises(AssertionError, match="Mismatched elements"):
+        check_weight_gradient(text.replace(".trans", ""), precision)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ python emulator.py spcli|pytest|SCRIPT.py ARGUMENTS...
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -58,9 +59,25 @@ class Emulator:
             )
             environment["ASAN_OPTIONS"] = "detect_leaks=0:detect_stack_use_after_return=0"
         command = [sys.executable, HERE / "emulated.py", module or self.module, *arguments]
-        return subprocess.run(
-            list(map(str, command)), env=environment, capture_output=capture, text=True
-        )
+        with tempfile.NamedTemporaryFile("r") as launched:
+            environment["EMULATOR_KERNELS"] = launched.name
+            done = subprocess.run(
+                list(map(str, command)), env=environment, capture_output=capture, text=True
+            )
+            done.kernels = {int(address, 16) for address in launched}
+        return done
+
+    def kernels_missed_by(self, *runs):
+        """The compiled kernels, with each instance of a template, that no run launched."""
+        sources = "".join(path.read_text() for path in (SOURCES / "cuda").rglob("*.cu*"))
+        names = re.findall(r"__global__ void(?: __launch_bounds__\(.*?\))?\s+(\w+)", sources)
+        mangled = "|".join(f"{len(name)}{name}" for name in names)
+        symbols = subprocess.check_output(["nm", self.module], text=True)
+        pattern = rf"^(\w+) \w (_ZN5spcli4cuda(?:12_GLOBAL__N_1)?(?:{mangled})\w+)$"
+        launched = set().union(*(run.kernels for run in runs))
+        missed = [n for at, n in re.findall(pattern, symbols, re.M) if int(at, 16) not in launched]
+        readable = subprocess.check_output(["c++filt"], input="\n".join(missed), text=True)
+        return re.sub(r"spcli::(cuda::)?(\(anonymous namespace\)::)?", "", readable).splitlines()
 
 
 def _compile(path, flags, sources, folder):

@@ -125,15 +125,16 @@ void run_block(unsigned threads) {
 }  // namespace
 
 cudaError_t emulator::run_grid(dim3 blocks, dim3 threads, const std::function<void()>& thread) {
-  const bool fits = blocks.x > 0 && blocks.y > 0 && blocks.y <= 65535 && threads.x <= kMostThreads;
+  const bool fits = std::min({blocks.x, blocks.y, blocks.z}) > 0 &&
+                    std::max(blocks.y, blocks.z) <= 65535 && threads.x <= kMostThreads;
   if (!fits || threads.x % 32 != 0 || threads.y != 1) return cudaErrorInvalidConfiguration;
   static std::mutex one_at_a_time;
   const std::lock_guard lock(one_at_a_time);
   gridDim = blocks;
   blockDim = threads;
   kernel = &thread;
-  for (const unsigned block : in_order(blocks.x * blocks.y)) {
-    blockIdx = dim3(block % blocks.x, block / blocks.x);
+  for (const unsigned block : in_order(blocks.x * blocks.y * blocks.z)) {
+    blockIdx = dim3(block % blocks.x, block / blocks.x % blocks.y, block / blocks.x / blocks.y);
     run_block(threads.x);
   }
   return cudaSuccess;

@@ -24,6 +24,8 @@ ARITHMETIC = {
     "neg": operator.neg,
     "mul": operator.mul,
     "mad": lambda a, b, c: a * b + c,
+    "div": lambda a, b: (a - np.fmod(a, b)) // b,  # Of integers.
+    "rem": np.fmod,
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
@@ -57,7 +59,7 @@ class Instruction(NamedTuple):
 
 class Kernel:
     def __init__(self, text):
-        self.parameters = re.findall(r"\.param .* (\w+)\[", text)
+        self.parameters = re.findall(r"^\s*\.param .* (\w+)", text, re.MULTILINE)
         self.shared = {n: int(size) for n, size in re.findall(r"\.shared .* (\w+)\[(\d+)\]", text)}
         self.labels, self.code = {}, []
         body = re.sub(r"//.*", "", text[text.index("{") :])
@@ -106,7 +108,9 @@ class Block:
         self._spaces = {"global": memory, "param": Memory(), "shared": Memory()}
         self._registers = defaultdict(lambda: np.zeros(threads, np.uint64))
         self._registers["%tid.x"][:] = np.arange(threads)
-        self._registers["%ctaid.x"][:], self._registers["%ctaid.y"][:] = index
+        self._registers["%ntid.x"][:] = threads
+        for axis, place in zip("xyz", index, strict=True):
+            self._registers[f"%ctaid.{axis}"][:] = place
         for name, argument in zip(kernel.parameters, arguments, strict=True):
             self._registers[name][:] = self._spaces["param"].add(argument)
         for name, size in kernel.shared.items():
@@ -252,9 +256,14 @@ class Block:
         self._write(target, "b32", warps.ballot(self._read(votes, "pred")))
 
     def _ldmatrix(self, modifiers, targets, address):
-        assert modifiers[2:] == ["m8n8", "x4", "shared", "b16"]
+        assert [each for each in modifiers[2:] if each != "trans"] == [
+            "m8n8",
+            "x4",
+            "shared",
+            "b16",
+        ]
         lines = self._load("shared", address, 16, self._active)
-        self._write_all(targets, "b32", warps.load_matrices(lines))
+        self._write_all(targets, "b32", warps.load_matrices(lines, "trans" in modifiers))
 
     def _mma(self, modifiers, targets, a, b, c):
         a, b, c = map(self._words, (a, b, c))

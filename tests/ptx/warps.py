@@ -25,9 +25,10 @@ def ballot(votes):
     return (votes.reshape(-1, 32).astype(np.int64) << np.arange(32)).sum(axis=1).repeat(32)
 
 
-def load_matrices(lines):
+def load_matrices(lines, transposed):
     """ldmatrix.x4: lanes 8m to 8m + 7 name the rows of matrix m, and four lanes share each row."""
-    pairs = lines.view(np.uint32).reshape(-1, 4, 8, 4)  # [warp, matrix, row, pair]
+    matrices = lines.view(np.uint16).reshape(-1, 4, 8, 8)  # [warp, matrix, row, column]
+    pairs = (matrices.swapaxes(2, 3) if transposed else matrices).copy().view(np.uint32)
     return pairs[:, np.arange(4), GROUP, MEMBER].reshape(-1, 4)
 
 

@@ -1,5 +1,5 @@
 // The convolution, as an implicit GEMM in which a block owns a tile of the output. While the warps
-// multiply one step's operands, those of the next two are on their way to shared memory.
+// multiply one step's operands, those of the next are on their way to shared memory.
 #pragma once
 
 #include "cuda/kernels/epilogue.cuh"
@@ -8,10 +8,10 @@
 
 namespace spcli::cuda {
 
-constexpr int kBuffers = 3;
-
+// On sm_75 this takes at most 32 KB, so that a multiprocessor holds two blocks.
 template <class Sums>
 union TileMemory {
+  OffsetMask masks[kTileWarps];
   Operands<Sums::kColumns> operands[kBuffers];
   typename Sums::Stored sums[kTileWarps];
 };
@@ -19,16 +19,16 @@ union TileMemory {
 template <class Sums, class Steps>
 __global__ void __launch_bounds__(kTileRows) convolve_tile(Product product, Steps epilogue) {
   auto& memory = shared<Sums, TileMemory<Sums>>();
-  auto& masks = shared<struct Masks, TapMask[kTileWarps]>();
   const int row = product.map.row(int64_t{blockIdx.x} * kTileRows + threadIdx.x);
 
-  const TapMask warp_mask = across_warp(product.map.mask(row), Either{});
+  auto& masks = memory.masks;
+  const OffsetMask warp_mask = across_warp(product.map.mask(row), Either{});
   if (lane_index() == 0) masks[warp_index()] = warp_mask;
   __syncthreads();  // Every warp's mask is stored.
   Fetcher<Sums::kColumns> fetcher(product, row, masks[0] | masks[1] | masks[2] | masks[3]);
 
   Sums sums;
-  Step ready{1, 0}, under_way{1, 0};  // Two steps with no rows, while the first copies arrive.
+  Step ready{1, 0}, under_way{1, 0};  // Steps with no rows, while the first copies arrive.
 #pragma unroll 1
   for (int vacant = 0;;) {
     wait_for_copies<1>();
@@ -38,13 +38,18 @@ __global__ void __launch_bounds__(kTileRows) convolve_tile(Product product, Step
     close_copies();
     vacant = vacant + 1 == kBuffers ? 0 : vacant + 1;
     if (ready.present) sums.add(memory.operands[vacant], ready);
-    ready = under_way;
+    ready = kBuffers == 2 ? fetched : under_way;
     under_way = fetched;
   }
 
-  sums.store(memory.sums[warp_index()]);
-  __syncwarp();  // The warp's sums are stored.
-  finish_rows<Sums>(epilogue, memory.sums[warp_index()], row);
+  auto& stored = memory.sums[warp_index()];
+#pragma unroll 1
+  for (unsigned group = 0; group < kGroups; ++group) {
+    sums.store(stored, group);
+    __syncwarp();  // The group's sums are stored.
+    finish_rows<Sums>(epilogue, stored, group, row);
+    __syncwarp();  // They have been read.
+  }
 }
 
 }  // namespace spcli::cuda

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/epilogue.hpp"
 #include "cuda/kernels/tiles.cuh"
 
 namespace spcli::cuda {
@@ -8,6 +9,27 @@ __device__ inline uint32_t pack_pair_as(Precision precision, float first, float 
   return precision == Precision::kFp16 ? pack_pair<Precision::kFp16>(first, second)
                                        : pack_pair<Precision::kBf16>(first, second);
 }
+
+// Any epilogue, on one value.
+struct ValueEpilogue {
+  __device__ void finish(int64_t row, int64_t c, float value) const {
+    const int64_t at = row * steps.channels + c;
+    if (steps.bias) value += steps.bias[c];
+    if (steps.after_bias) steps.after_bias[at] = canonical(value);
+    if (steps.scale) value = fmaf(value, steps.scale[c], steps.shift[c]);
+    if (steps.after_norm) steps.after_norm[at] = canonical(value);
+    if (steps.residual) value += steps.residual[at];
+    if (steps.after_residual) steps.after_residual[at] = canonical(value);
+    with_functor(steps.activation, [&](auto functor) { value = functor.forward(value); });
+    value = canonical(value);
+    if (steps.output) steps.output[at] = value;
+    if (rounded) static_cast<uint16_t*>(rounded)[at] = pack_pair_as(rounded_to, value, 0);
+  }
+
+  Epilogue steps;
+  void* rounded;
+  Precision rounded_to;
+};
 
 // An optional array. One comparison detects both its absence and the row -1. Testing the pointer
 // instead would make the compiler clone the loop.
@@ -37,10 +59,10 @@ struct FusedEpilogue {
   unsigned quads;  // The output channels, in fours.
 };
 
-// Each lane keeps four channels, and the warp passes down its rows. `row` is the lane's own.
+// Each lane keeps four channels, and the warp passes down a group's rows. `row` is the lane's own.
 template <class Sums>
 __device__ void finish_rows(const FusedEpilogue& steps, const typename Sums::Stored& sums,
-                            int row) {
+                            unsigned group, int row) {
   constexpr unsigned kQuads = Sums::kColumns / 4, kRowsAtOnce = kWarpLanes / kQuads;
   const unsigned lane = lane_index(), own = lane % kQuads, quad = blockIdx.y * kQuads + own;
   const bool works = lane < kQuads * kRowsAtOnce && quad < steps.quads;
@@ -54,9 +76,9 @@ __device__ void finish_rows(const FusedEpilogue& steps, const typename Sums::Sto
   };
   const Precision low = Sums::kPrecision == Precision::kFp32 ? steps.rounded_to : Sums::kPrecision;
 #pragma unroll 1
-  for (unsigned first = 0; first < kWarpLanes; first += kRowsAtOnce) {
+  for (unsigned first = 0; first < kGroupRows; first += kRowsAtOnce) {
     const unsigned slot = first + lane / kQuads % kRowsAtOnce;
-    const int target = __shfl_sync(kWholeWarp, row, slot) | (works ? 0 : -1);
+    const int target = __shfl_sync(kWholeWarp, row, group * kGroupRows + slot) | (works ? 0 : -1);
     const unsigned at = target * steps.quads + quad;
     if (steps.residual.has(target)) residual = steps.residual.data[at];
     const float4 sum = Sums::load(sums, slot, own);

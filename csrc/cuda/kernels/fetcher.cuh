@@ -7,18 +7,18 @@ namespace spcli::cuda {
 struct Product {
   MapView map;
   const uint4* input;    // [row][chunk]
-  const uint4* weights;  // [tap][chunk][output channel]
+  const uint4* weights;  // [offset][chunk][output channel]
   int chunks;
   int width;  // The output channels, padded to whole blocks.
 };
 
-// The first kernel offset from `tap` on whose bit is in the mask, or at least `map.taps` if there
-// is none.
-__device__ inline int first_tap_in(const MapView& map, TapMask mask, int tap) {
-  const int first_bit = tap >> map.taps_per_bit_log2;
-  const TapMask rest = first_bit < kMaskBits ? mask >> first_bit : 0;
-  if (rest == 0) return map.taps;
-  return rest & 1 ? tap : (first_bit + lowest_bit(rest)) << map.taps_per_bit_log2;
+// The first kernel offset from `offset` on whose bit is in the mask, or at least `map.volume` if
+// there is none.
+__device__ inline int first_offset_in(const MapView& map, OffsetMask mask, int offset) {
+  const int first_bit = offset >> map.offsets_per_bit_log2;
+  const OffsetMask rest = first_bit < kMaskBits ? mask >> first_bit : 0;
+  if (rest == 0) return map.volume;
+  return rest & 1 ? offset : (first_bit + lowest_bit(rest)) << map.offsets_per_bit_log2;
 }
 
 // Walks the kernel offsets that any row of the block has, and starts the copies of each step's
@@ -26,15 +26,15 @@ __device__ inline int first_tap_in(const MapView& map, TapMask mask, int tap) {
 template <int Columns>
 class Fetcher {
  public:
-  __device__ Fetcher(const Product& product, int row, TapMask block_mask)
+  __device__ Fetcher(const Product& product, int row, OffsetMask block_mask)
       : product_(product), row_(row), block_mask_(block_mask) {
     look_ahead(0);
   }
 
   __device__ Step fetch(Operands<Columns>& operands) {
     if (chunks_left_ <= 0) {
-      if (next_tap_ >= product_.map.taps) return {};
-      enter_next_tap();
+      if (next_offset_ >= product_.map.volume) return {};
+      enter_next_offset();
     }
     const Step step{chunks_left_ < kStepChunks ? chunks_left_ : kStepChunks, present_};
     // Each warp copies one chunk of the weights, and four lanes copy each row.
@@ -60,15 +60,15 @@ class Fetcher {
  private:
   // The map is read one kernel offset early, so that no copy waits for its address. No branch here
   // may differ among lanes, or the compiler would guard each of the warp's instructions.
-  __device__ void look_ahead(int first_tap) {
-    next_tap_ = first_tap_in(product_.map, block_mask_, first_tap);
-    if (next_tap_ < product_.map.taps)
-      next_entry_ = product_.map.entry(row_ < 0 ? 0 : row_, next_tap_);
+  __device__ void look_ahead(int first_offset) {
+    next_offset_ = first_offset_in(product_.map, block_mask_, first_offset);
+    if (next_offset_ < product_.map.volume)
+      next_entry_ = product_.map.entry(row_ < 0 ? 0 : row_, next_offset_);
   }
 
-  __device__ void enter_next_tap() {
+  __device__ void enter_next_offset() {
     const unsigned lane = lane_index(), chunks = chunks_left_ = product_.chunks;
-    const uint64_t line = next_tap_ * chunks + warp_index();
+    const uint64_t line = next_offset_ * chunks + warp_index();
     weights_ = product_.weights + (line * unsigned(product_.width) + blockIdx.y * Columns + lane);
     present_ = __ballot_sync(kWholeWarp, (row_ >= 0) & (next_entry_ > 0));
     const unsigned own_source = next_entry_ > 0 ? next_entry_ - 1 : 0;
@@ -77,17 +77,17 @@ class Fetcher {
       const uint64_t source = __shfl_sync(kWholeWarp, own_source, group * kGroupRows + lane / 4);
       inputs_[group] = product_.input + (source * chunks + lane % 4);
     }
-    look_ahead(next_tap_ + 1);
+    look_ahead(next_offset_ + 1);
   }
 
   const Product& product_;
   const int row_;
-  const TapMask block_mask_;
+  const OffsetMask block_mask_;
   int chunks_left_ = 0;  // Of the present kernel offset.
   unsigned present_ = 0;
   const uint4* weights_ = nullptr;  // What this lane copies next.
   const uint4* inputs_[kGroups] = {};
-  int next_tap_ = 0;
+  int next_offset_ = 0;
   int next_entry_ = 0;
 };
 

@@ -13,8 +13,8 @@ class Fp32Sums {
  public:
   static constexpr int kColumns = Columns;
   static constexpr Precision kPrecision = Precision::kFp32;
-  // A warp's finished sums, in shared memory. The padding spreads its stores over the banks.
-  using Stored = float[kWarpLanes][Columns + 8];
+  // One group's finished sums, in shared memory. The padding spreads its stores over the banks.
+  using Stored = float[kGroupRows][Columns + 8];
 
   __device__ void add(Operands<Columns>& operands, Step step) {
     const unsigned lane = lane_index();
@@ -36,12 +36,13 @@ class Fp32Sums {
     }
   }
 
-  __device__ void store(Stored& to) const {
+  __device__ void store(Stored& to, unsigned group) const {
     const unsigned lane = lane_index();
 #pragma unroll
-    for (int r = 0; r < kDown; ++r) {
+    for (unsigned r = 0; r < kDown; ++r) {
+      if (r / 2 != group) continue;  // Registers cannot be indexed.
 #pragma unroll
-      for (int c = 0; c < kAcross; ++c) to[4 * r + lane / 8][8 * c + lane % 8] = sums_[r][c];
+      for (int c = 0; c < kAcross; ++c) to[r % 2 * 4 + lane / 8][8 * c + lane % 8] = sums_[r][c];
     }
   }
 

@@ -45,10 +45,11 @@ __device__ inline void store_result(const Int8Epilogue& steps, int row, int quad
   reinterpret_cast<uint32_t*>(to)[quad] = to_codes(values, output.scale);
 }
 
-// Each lane keeps one quad, and the warp passes down its rows. `row` is the lane's own. The terms
-// of the padding are zeros, and so are its codes.
+// Each lane keeps one quad, and the warp passes down a group's rows. `row` is the lane's own. The
+// terms of the padding are zeros, and so are its codes.
 template <class Sums>
-__device__ void finish_rows(const Int8Epilogue& steps, const typename Sums::Stored& sums, int row) {
+__device__ void finish_rows(const Int8Epilogue& steps, const typename Sums::Stored& sums,
+                            unsigned group, int row) {
   constexpr unsigned kQuads = Sums::kColumns / 4, kRowsAtOnce = kWarpLanes / kQuads;
   const unsigned lane = lane_index(), own = lane % kQuads, quad = blockIdx.y * kQuads + own;
   const bool works = lane < kQuads * kRowsAtOnce && quad < words_for(steps.channels);
@@ -57,9 +58,9 @@ __device__ void finish_rows(const Int8Epilogue& steps, const typename Sums::Stor
   };
   const float4 multiplier = term(0), bias = term(1), scale = term(2), shift = term(3);
 #pragma unroll 1
-  for (unsigned first = 0; first < kWarpLanes; first += kRowsAtOnce) {
+  for (unsigned first = 0; first < kGroupRows; first += kRowsAtOnce) {
     const unsigned slot = first + lane / kQuads % kRowsAtOnce;
-    const int target = __shfl_sync(kWholeWarp, row, slot);
+    const int target = __shfl_sync(kWholeWarp, row, group * kGroupRows + slot);
     if (!works || target < 0) continue;
     const float4 residual = load_residual(steps, target, quad);
     const int4 sum = Sums::load(sums, slot, own);

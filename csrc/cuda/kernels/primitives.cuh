@@ -43,6 +43,14 @@ __device__ inline float at_least(float value, float floor) {
 #endif
 }
 
+// How many steps' operands a convolution holds in shared memory. Before sm_80 a copy is done when
+// it returns, so a third would only cost room.
+#if __CUDA_ARCH__ >= 800
+constexpr int kBuffers = 3;
+#else
+constexpr int kBuffers = 2;
+#endif
+
 // Starts to copy 16 bytes to shared memory, or to zero them, with no read, unless `present`.
 __device__ inline void start_copy(uint4* to, const uint4* from, bool present) {
 #if __CUDA_ARCH__ >= 800
@@ -76,6 +84,15 @@ __device__ void wait_for_copies() {
 __device__ inline void load_fragments(uint32_t (&fragments)[4], const uint4* line) {
   const uint32_t address = __cvta_generic_to_shared(line);
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+               : "r"(address)
+               : "memory");
+}
+
+// The same, but lane l gets value l / 4 of lines 2 * (l % 4) and the next.
+__device__ inline void load_transposed_fragments(uint32_t (&fragments)[4], const uint4* line) {
+  const uint32_t address = __cvta_generic_to_shared(line);
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
                : "r"(address)
                : "memory");

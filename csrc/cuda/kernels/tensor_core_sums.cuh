@@ -16,13 +16,13 @@ class TensorCoreSums {
   using Value = std::conditional_t<Type == Precision::kInt8, int32_t, float>;
   using Quad = std::conditional_t<Type == Precision::kInt8, int4, float4>;
 
-  // A warp's finished sums in shared memory, as whole fragments: two rows of channels c and c + 8.
+  // A group's finished sums in shared memory, as whole fragments: two rows of channels c and c + 8.
   // The order and the padding spread both the stores and the loads over the banks.
   struct RowPair {
     Quad fragments[4][Columns / 8 + 1];  // [c % 4][c / 16 * 2 + c / 4 % 2]
     Quad padding[2];
   };
-  using Stored = RowPair[kWarpLanes / 2];
+  using Stored = RowPair[kGroupRows / 2];
 
   // One instruction takes two chunks. If a step has one or three, the fetcher has zeroed the next.
   __device__ void add(Operands<Columns>& operands, Step step) {
@@ -52,15 +52,15 @@ class TensorCoreSums {
     }
   }
 
-  __device__ void store(Stored& to) const {
+  __device__ void store(Stored& to, unsigned wanted) const {
     const unsigned pair = lane_index() % 4, channel = lane_index() / 4;
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
+    for (unsigned group = 0; group < kGroups; ++group) {
+      if (group != wanted) continue;  // Registers cannot be indexed.
 #pragma unroll
       for (int c = 0; c < kAcross; ++c) {
         const Value(&sums)[4] = sums_[group][c];
-        to[4 * group + pair].fragments[channel % 4][2 * c + channel / 4] = {sums[0], sums[1],
-                                                                            sums[2], sums[3]};
+        to[pair].fragments[channel % 4][2 * c + channel / 4] = {sums[0], sums[1], sums[2], sums[3]};
       }
     }
   }

@@ -1,7 +1,8 @@
 // The shapes that the convolution's kernels share.
 //
-// A block makes 128 rows of up to 64 output channels, and each of its warps 32 of those rows. A row
-// of input is read in chunks of 16 bytes: 4 channels of float32, 8 of fp16 or bf16, or 16 of int8.
+// A block makes 128 rows of up to 128 output channels, and each of its warps 32 of those rows. A
+// row of input is read in chunks of 16 bytes: 4 channels of float32, 8 of fp16 or bf16, or 16 of
+// int8.
 #pragma once
 
 #include "cuda/kernel_map.hpp"

@@ -42,8 +42,8 @@ using cudaEvent_t = struct Event*;
 using cudaMemPool_t = struct Pool*;
 
 struct dim3 {
-  dim3(unsigned x = 1, unsigned y = 1) : x(x), y(y) {}
-  unsigned x, y;
+  dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+  unsigned x, y, z;
 };
 struct alignas(16) float4 {
   float x, y, z, w;

@@ -30,6 +30,8 @@ uint32_t pack_pair(float first, float second) {
 
 inline float at_least(float value, float floor) { return value < floor ? floor : value; }
 
+constexpr int kBuffers = 3;
+
 inline void start_copy(uint4* to, const uint4* from, bool present) {
   emulator::start_copy(to, present ? *from : uint4{});
 }
@@ -48,6 +50,17 @@ inline void load_fragments(uint32_t (&fragments)[4], const uint4* line) {
   for (int matrix = 0; matrix < 4; ++matrix) {
     std::memcpy(&fragments[matrix], lines[8 * matrix + lane / 4] + lane % 4 * 4, 4);
   }
+}
+
+inline void load_transposed_fragments(uint32_t (&fragments)[4], const uint4* line) {
+  const uint4 own = *line;
+  const emulator::Offers& lines = emulator::exchange(&own, sizeof own);
+  const int lane = threadIdx.x % 32;
+  uint16_t values[8];
+  for (int i = 0; i < 8; ++i) {
+    std::memcpy(&values[i], lines[i / 2 * 8 + lane % 4 * 2 + i % 2] + lane / 4 * 2, 2);
+  }
+  std::memcpy(fragments, values, sizeof values);
 }
 
 template <Precision Type>
