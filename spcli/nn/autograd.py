@@ -1,4 +1,8 @@
-"""The differentiable backend: a compiled core whose features are float32 torch tensors."""
+"""The differentiable backend: a compiled core whose features are torch tensors.
+
+Results have the type of the input. Only a GPU's convolutions compute in half precision, and under
+autocast they return that.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -12,29 +16,35 @@ from spcli.backends.protocol import Epilogue, Features, Stages
 from spcli.backends.sites import Pairs, Sites
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, Shape
-from spcli.nn.bridge import Bridge, Filter, bridge_to, load_kernel
+from spcli.nn.bridge import Bridge, CudaBridge, Filter, Norm, bridge_to
 from spcli.nn.derivatives import (
     NO_EPILOGUE,
     ApplyEpilogue,
     Convolution,
-    Norm,
     Operation,
+    Permutation,
     Softmax,
-    Statistics,
+    fixed_terms,
     run_convolution,
 )
+from spcli.nn.packing import load_kernel, pack_on_gpu
 from spcli.nn.torch_integration import in_forward_mode
 
 
 class AutogradBackend:
     def __init__(self, bridge: Bridge) -> None:
         core = bridge.core
-        self._bridge, self._core, self.name = bridge, core, core.name
+        self.bridge, self.name = bridge, core.name
         # Sites and kernel maps have no gradients, so these operations are the core's.
         self.load_sites, self.coords = core.load_sites, core.coords
         self.same_sites, self.unite_sites = core.same_sites, core.unite_sites
         self.output_sites, self.kernel_map = core.output_sites, core.kernel_map
         self.count_pairs, self.synchronize = core.count_pairs, core.synchronize
+
+    def working_copy(self, features: Tensor) -> Tensor:
+        """Half-precision features stay so only where convolutions can use that."""
+        is_wide = features.dtype is torch.float32
+        return features if is_wide or isinstance(self.bridge, CudaBridge) else features.float()
 
     def load_features(self, features: Array) -> Tensor:
         return torch.from_numpy(features.astype(np.float32))
@@ -42,8 +52,10 @@ class AutogradBackend:
     def load_row(self, values: Tensor) -> Tensor:
         return values.float()[None]
 
-    def load_kernel(self, weight: Tensor, bias: Tensor | None, precision: Precision) -> Filter:
-        return Filter(weight, bias)
+    def load_kernel(
+        self, weight: Tensor, bias: Tensor | None, precision: Precision, groups: int = 1
+    ) -> Filter:
+        return Filter(weight, bias, groups=groups)
 
     def load_norm(self, weights: Mapping[str, Any], eps: float) -> Norm:
         return Norm(**{"eps": eps, **weights})  # A module also passes its mode, as `vars(norm)`.
@@ -67,28 +79,54 @@ class AutogradBackend:
         self, features: Tensor, pairs: Pairs, filter: Filter, epilogue: Epilogue
     ) -> Tensor:
         """Apply the epilogue in the same pass, unless gradients or statistics need the sums."""
-        bridge, norm, residual = self._bridge, epilogue.norm, epilogue.residual
-        weight, bias, arrange, _ = filter
-        trains_norm = norm is not None and norm.momentum is not None
-        records = is_grad_enabled() and _needs_gradient(norm, features, weight, bias, residual)
-        if trains_norm or records or in_forward_mode():
-            summed = _apply(Convolution, features, arrange(weight), bias, bridge, pairs)
-            return self.apply(summed, epilogue)
+        bridge, (weight, bias, arrange, groups) = self.bridge, filter
+        precision = bridge.precision_for(features) if groups == 1 else Precision.FP32
+        if is_inference(features, filter, epilogue):
+            result = self._infer(features, pairs, filter, precision, epilogue)
+        else:
+            call = bridge, pairs, groups, precision
+            result = self.apply(
+                _apply(Convolution, features, arrange(weight), bias, call), epilogue
+            )
+        return _like(features, result)
+
+    def _infer(
+        self,
+        features: Tensor,
+        pairs: Pairs,
+        filter: Filter,
+        precision: Precision,
+        epilogue: Epilogue,
+    ) -> Tensor:
+        bridge, norm, terms = self.bridge, epilogue.norm, None
+        if isinstance(bridge, CudaBridge) and filter.groups == 1:
+            kernel = pack_on_gpu(bridge, filter, precision, norm)
+        else:
+            kernel = load_kernel(bridge, filter, precision)
+            terms = norm and fixed_terms(bridge, features, norm)
         if epilogue is not NO_EPILOGUE:
-            terms = norm and Statistics.of(bridge, features, norm).for_epilogue(bridge)
-            added = None if residual is None else bridge.enter(residual)
+            added = None if epilogue.residual is None else bridge.enter(epilogue.residual)
             epilogue = Epilogue(terms, added, epilogue.activation)
-        return run_convolution(bridge, features, pairs, load_kernel(bridge, filter), epilogue)
+        return run_convolution(bridge, features, pairs, kernel, epilogue)
 
     def apply(self, features: Tensor, epilogue: Epilogue) -> Tensor:
         norm, residual, activation = epilogue.norm, epilogue.residual, epilogue.activation
         if norm is None and residual is None and activation is None:
             return features
         learnt = (None, None) if norm is None else (norm.weight, norm.bias)
-        return _apply(ApplyEpilogue, features, residual, *learnt, self._bridge, norm, activation)
+        steps = residual, *learnt, self.bridge, norm, activation
+        return _like(features, _apply(ApplyEpilogue, features.float(), *steps))
 
     def softmax(self, features: Tensor) -> Tensor:
-        return _apply(Softmax, features, self._bridge)
+        return _like(features, _apply(Softmax, features, self.bridge))
+
+    def permute(self, features: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        """Row i of the result is row order[i]. `inverse` is the order that undoes that."""
+        if in_forward_mode():
+            return features.index_select(0, order)
+        if features.requires_grad and is_grad_enabled():
+            return _apply(Permutation, features, order, inverse, self.bridge)
+        return self.bridge.take_rows(features, order)
 
     def layer_norm(self, features: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Features:
         return self._record("layer_norm", features, weight, bias, eps)
@@ -117,7 +155,10 @@ class AutogradBackend:
     def _record(self, name: str, *arguments: object) -> Features:
         tensors = [each for each in arguments if isinstance(each, Tensor)]
         others = [None if isinstance(each, Tensor) else each for each in arguments]
-        return _apply(Operation, (self._bridge, name, others), *tensors)
+        result: Any = _apply(Operation, (self.bridge, name, others), *tensors)
+        if isinstance(result, tuple):
+            return result[0], _like(tensors[0], result[1])
+        return _like(tensors[0], result)
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
@@ -139,9 +180,22 @@ def backend_on(device: torch.device) -> AutogradBackend:
 _backend_over = functools.lru_cache(maxsize=8)(AutogradBackend)
 
 
-def _needs_gradient(norm: Norm | None, *tensors: Tensor | None) -> bool:
+def is_inference(features: Tensor, filter: Filter, epilogue: Epilogue) -> bool:
+    """Whether a convolution needs neither gradients nor a batch's statistics."""
+    norm = epilogue.norm
+    if in_forward_mode() or (norm is not None and norm.momentum is not None):
+        return False
+    if not is_grad_enabled():
+        return True
     learnt = () if norm is None else (norm.weight, norm.bias)
-    return any(each is not None and each.requires_grad for each in (*tensors, *learnt))
+    tensors = features, filter.weight, filter.bias, epilogue.residual, *learnt
+    return not any(each is not None and each.requires_grad for each in tensors)
+
+
+def _like(input: Tensor, result: Tensor) -> Tensor:
+    """A float32 result in the type of the input."""
+    is_wider = result.dtype is torch.float32 and input.dtype is not torch.float32
+    return result.to(input.dtype) if is_wider else result
 
 
 def _apply(function: Any, *arguments: object) -> Tensor:

@@ -1,24 +1,71 @@
-"""Calling a compiled core with torch tensors, and packing torch's weights into its layout."""
+"""Calling a compiled core with torch tensors."""
 
 import ctypes
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch._C as torch_extension
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
-from spcli.backends.compiled import CompiledBackend, Kernel
+from spcli.backends.compiled import CompiledBackend
 from spcli.backends.cpu import CpuBackend, instruction_sets
 from spcli.backends.cuda import CudaBackend, Host
 from spcli.backends.protocol import Features
+from spcli.backends.sites import Sites
 from spcli.data.precision import Precision
-from spcli.errors import DeviceError
+from spcli.data.tensor import INT32_MAX, whole_numbers
+from spcli.errors import DeviceError, SpcliError
 
+PRECISIONS = {
+    torch.float32: Precision.FP32,
+    torch.float16: Precision.FP16,
+    torch.bfloat16: Precision.BF16,
+}
+_TYPES = {precision: dtype for dtype, precision in PRECISIONS.items()}
 _FIRST_PROCESS = os.getpid()
+
+# Views a stored weight as [out, in / groups, *kernel]. Called only when that view is needed.
+Arrange = Callable[[Tensor], Tensor]
+
+
+def as_stored(weight: Tensor) -> Tensor:
+    return weight
+
+
+class Filter(NamedTuple):
+    """A convolution's parameters, as a module stores them."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    arrange: Arrange = as_stored
+    groups: int = 1
+
+
+@dataclass
+class Norm:
+    """A batch norm's parameters and mode for one call."""
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+    eps: float
+    momentum: float | None = None  # If set, the batch's statistics are used and recorded.
+    group: Any = None  # The process group whose rows together make the batch.
+    rounds_as_torch: bool = False  # In inference, find the scale and shift in float32.
+
+    @property
+    def state(self) -> tuple[Tensor, ...]:
+        return self.weight, self.bias, self.running_mean, self.running_var
+
+
+class Watch(Protocol):
+    def matches(self, values: Tensor) -> bool:
+        """Whether `values` is the watched tensor, and has not been changed in place."""
 
 
 class Bridge:
@@ -27,10 +74,10 @@ class Bridge:
     def __init__(self, core: CompiledBackend) -> None:
         self.core = core
 
-    def enter(self, values: Tensor) -> Features:
-        """A torch tensor as the core's features."""
+    def enter(self, values: Tensor, precision: Precision = Precision.FP32) -> Features:
+        """A torch tensor as the core's features. Only convolutions take another precision."""
         values = values.detach() if values.requires_grad else values
-        return self.core.load_features(values.contiguous().numpy())
+        return self.core.load_features(values.float().contiguous().numpy())
 
     def leave(self, features: Features) -> Tensor:
         """The core's features as a torch tensor."""
@@ -40,6 +87,54 @@ class Bridge:
         """Call one of the core's methods, with torch's tensors in place of its features."""
         entered = [self.enter(each) if isinstance(each, Tensor) else each for each in arguments]
         return self.leave(method(*entered))
+
+    def precision_for(self, features: Tensor) -> Precision:
+        """The precision in which a convolution without groups multiplies these features."""
+        return Precision.FP32
+
+    def coords(self, sites: Sites) -> Tensor:
+        return torch.from_numpy(self.core.coords(sites))
+
+    def sort_sites(self, coords: Tensor) -> tuple[Sites, tuple[Tensor, Tensor] | None]:
+        """The sites, and unless the rows were sorted and unique, the order of the rows.
+
+        That is the first row at each site and the site of each row, as int32.
+        """
+        narrow = coords
+        if coords.dtype is torch.int64:  # Checked below, so that a GPU is waited for only once.
+            narrow = coords.clamp(-INT32_MAX, INT32_MAX).int()
+        elif coords.dtype is not torch.int32:
+            narrow = torch.from_numpy(_as_int32(coords)).to(coords.device)
+        try:
+            sites, *order = self.core.sort_sites(
+                self.enter(narrow.contiguous().view(torch.float32))
+            )
+        except SpcliError:
+            _as_int32(coords)
+            raise
+        if narrow is not coords and INT32_MAX in map(abs, sum(sites.bounds, ())):
+            _as_int32(coords)
+        if order[0] is None:
+            return sites, None
+        first_rows, site_of_row = (self.leave(each).view(torch.int32)[:, 0] for each in order)
+        return sites, (first_rows, site_of_row)
+
+    def take_rows(self, features: Tensor, rows: Tensor) -> Tensor:
+        if not isinstance(self.core, CpuBackend) or features.dtype is not torch.float32:
+            return features.index_select(0, rows)
+        pooled = torch.from_numpy(self.core.empty(rows.shape[0], features.shape[1]))
+        return torch.index_select(features.detach(), 0, rows, out=pooled)
+
+    def watch(self, values: Tensor) -> Watch:
+        return _Snapshot(values)
+
+    def watchable(self, values: Tensor) -> Tensor:
+        """The tensor, or a copy if `watch` could not tell whether it changes."""
+        return values
+
+
+def _as_int32(coords: Tensor) -> Any:
+    return whole_numbers(coords.numpy(force=True), "the tensor of coordinates")
 
 
 class CudaBridge(Bridge):
@@ -59,20 +154,44 @@ class CudaBridge(Bridge):
         super().__init__(CudaBackend(index, 1, Host(stream, allocate)))
         self._new_floats = new_floats
 
-    def enter(self, values: Tensor) -> Features:
-        values = values.detach().contiguous()
+    def enter(self, values: Tensor, precision: Precision = Precision.FP32) -> Features:
+        if values.dtype is not _TYPES[precision] or not values.is_contiguous():
+            values = values.detach().to(_TYPES[precision]).contiguous()
         if values.data_ptr() % 16:  # A slice of rows. Kernels read sixteen bytes at a time.
-            values = values.clone()
-        return self.core.borrow(values, values.data_ptr(), *values.shape)
+            values = values.detach().clone()
+        rows, channels = values.shape
+        return self.core.borrow(values, values.data_ptr(), rows, channels, precision)
 
     def leave(self, features: Features) -> Tensor:
-        result = self._new_floats(0)
-        memory: Tensor | None = features.stored()[0]
-        if memory is None:
-            return result.resize_(features.shape)
-        # Not a view, which autograd would not let later layers change in place.
-        strides = features.shape[1], 1
-        return result.set_(memory.untyped_storage(), 0, features.shape, strides)
+        owner, precision = features.stored()
+        memory: Tensor = self._new_floats(0) if owner is None else owner
+        if precision != Precision.FP32:
+            memory = memory.view(_TYPES[Precision(precision)])
+        # Not a reshaped view, which autograd would not let later layers change in place.
+        return memory.resize_(features.shape)
+
+    def precision_for(self, features: Tensor) -> Precision:
+        kind = features.device.type
+        dtype = (
+            torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else features.dtype
+        )
+        return PRECISIONS[dtype] if PRECISIONS[dtype] in self.core.precisions else Precision.FP32
+
+    def coords(self, sites: Sites) -> Tensor:
+        return self.leave(self.core.device_coords(sites)).view(torch.int32)
+
+    def watch(self, values: Tensor) -> Watch:
+        return _Version(values)
+
+    def watchable(self, values: Tensor) -> Tensor:
+        if not values.is_inference():
+            return values
+        with torch.inference_mode(False):
+            return values.clone()
+
+
+def in_precision(values: Tensor, precision: Precision) -> Tensor:
+    return values if values.dtype is _TYPES[precision] else values.to(_TYPES[precision])
 
 
 def bridge_to(device: torch.device) -> Bridge:
@@ -112,7 +231,7 @@ def _on_gpu(stream: torch.cuda.Stream) -> Bridge:
 _AnySize = ctypes.c_char * 2**46  # One ctypes type for all sizes: making a type is slow.
 
 
-class Snapshot:
+class _Snapshot:
     """A copy of a CPU tensor's bytes, to detect changes in place.
 
     Torch's version counter misses a change that is made through `.data` or NumPy.
@@ -134,58 +253,16 @@ def _layout_of(values: Tensor) -> tuple[int, Sequence[int], Sequence[int], objec
     return values.data_ptr(), values.shape, values.stride(), values.dtype
 
 
-# Views a stored weight as [out, in / groups, *kernel]. Called only when that view is needed.
-Arrange = Callable[[Tensor], Tensor]
+class _Version:
+    """A GPU tensor's version counter, since reading its values would make the host wait."""
 
+    def __init__(self, values: Tensor) -> None:
+        self._values, self._state = values, self._state_of(values)
 
-def as_stored(weight: Tensor) -> Tensor:
-    return weight
+    def matches(self, values: Tensor) -> bool:
+        return values is self._values and self._state_of(values) == self._state
 
-
-class Filter(NamedTuple):
-    """A convolution's parameters, as a module stores them."""
-
-    weight: Tensor
-    bias: Tensor | None = None
-    arrange: Arrange = as_stored
-    groups: int = 1
-
-
-class _Packed(NamedTuple):
-    weight: Snapshot
-    bias: Snapshot | None
-    kernel: Kernel
-
-
-# The packed weights of each view of a storage. They are packed again when the bytes change.
-_packed: WeakKeyDictionary[UntypedStorage, dict[object, _Packed]] = WeakKeyDictionary()
-
-
-def pack(bridge: Bridge, weight: Tensor, bias: Tensor | None, mirrored: bool = False) -> Kernel:
-    """`weight` is [out, in, *kernel], with any strides. `mirrored` reverses the kernel offsets."""
-    core, by_offset = bridge.core, weight.detach().float().reshape(*weight.shape[:2], -1)
-    if isinstance(core, CpuBackend):
-        packed = core.pack_strided_weights(by_offset.numpy()[..., :: -1 if mirrored else 1])
-    else:
-        flat = (by_offset.flip(2) if mirrored else by_offset).flatten(1)
-        packed = core.pack_weights(bridge.enter(flat), by_offset.shape[2], Precision.FP32)
-    row = None if bias is None else bridge.enter(bias.detach()[None].to(torch.float32, copy=True))
-    return Kernel(packed, row, Precision.FP32)
-
-
-def load_kernel(bridge: Bridge, filter: Filter) -> Kernel:
-    weight, bias, arrange, _ = filter
-    if not weight.is_cpu:  # Comparing would make the host wait, and a GPU packs quickly.
-        return pack(bridge, arrange(weight), bias)
-    views = _packed.setdefault(weight.untyped_storage(), {})
-    view = bridge.core.name, weight.storage_offset(), arrange, bias is None
-    known = views.get(view)
-    if (
-        known is None
-        or not known.weight.matches(weight)
-        or (known.bias is not None and bias is not None and not known.bias.matches(bias))
-    ):
-        kernel = pack(bridge, arrange(weight), bias)
-        known = _Packed(Snapshot(weight), None if bias is None else Snapshot(bias), kernel)
-        views[view] = known
-    return known.kernel
+    @staticmethod
+    def _state_of(values: Tensor) -> object:
+        # A tensor that was made under inference_mode has no counter, and so never matches.
+        return object() if values.is_inference() else (_layout_of(values), values._version)  # noqa: SLF001

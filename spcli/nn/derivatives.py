@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn.functional import batch_norm
 
 from spcli.backends.compiled import Kernel
 from spcli.backends.protocol import Activation, Epilogue, Features
 from spcli.backends.sites import Pairs
+from spcli.data.precision import Precision
 from spcli.errors import SpcliError
-from spcli.nn.bridge import Bridge, Filter, load_kernel, pack
+from spcli.nn.bridge import Bridge, Filter, Norm, in_precision
+from spcli.nn.packing import kept, load_kernel, pack
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -24,7 +27,12 @@ def run_convolution(
     bridge: Bridge, features: Tensor, pairs: Pairs, kernel: Kernel, epilogue: Epilogue = NO_EPILOGUE
 ) -> Tensor:
     """Convolve without recording a gradient. `epilogue` holds the core's features, not tensors."""
-    return bridge.leave(bridge.core.convolve(bridge.enter(features), pairs, kernel, epilogue)[-1])
+    core, precision = bridge.core, kernel.precision
+    if precision is Precision.FP32:
+        return bridge.leave(core.convolve(bridge.enter(features), pairs, kernel, epilogue)[-1])
+    epilogue = epilogue._replace(read_as=frozenset({precision}))
+    result = core.convolve(bridge.enter(features, precision), pairs, kernel, epilogue)[-1]
+    return in_precision(bridge.leave(result), precision)
 
 
 def channel_sums(bridge: Bridge, a: Tensor, b: Tensor, centres: Tensor | None = None) -> Tensor:
@@ -34,35 +42,56 @@ def channel_sums(bridge: Bridge, a: Tensor, b: Tensor, centres: Tensor | None = 
 
 
 class Convolution(torch.autograd.Function):
+    """`weight` is [out, in / groups, *kernel], and `call` is (bridge, pairs, groups, precision)."""
+
     @staticmethod
     def forward(
         ctx: Any,
         features: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        bridge: Bridge,
-        pairs: Pairs,
+        call: tuple[Bridge, Pairs, int, Precision],
     ) -> Tensor:
         ctx.save_for_backward(features, weight)
-        ctx.bridge, ctx.pairs = bridge, pairs
-        return run_convolution(bridge, features, pairs, load_kernel(bridge, Filter(weight, bias)))
+        ctx.call = bridge, pairs, groups, precision = call
+        kernel = load_kernel(bridge, Filter(weight, bias, groups=groups), precision)
+        return run_convolution(bridge, features, pairs, kernel)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
-        (features, weight), bridge, pairs = ctx.saved_tensors, ctx.bridge, ctx.pairs
+        (features, weight), (bridge, pairs, groups, precision) = ctx.saved_tensors, ctx.call
         gradient, by_features, by_weight, by_bias = gradient.contiguous(), None, None, None
         if ctx.needs_input_grad[0]:
+            turned = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
             mirrored = pairs.link.is_mirrored
-            kernel = pack(bridge, weight.transpose(0, 1), None, mirrored)
+            kernel = pack(bridge, Filter(turned, groups=groups), precision, mirrored)
             back = pairs if mirrored else pairs.reversed
             by_features = run_convolution(bridge, gradient, back, kernel)
         if ctx.needs_input_grad[1]:
-            flat = bridge.call(bridge.core.weight_gradient, features, gradient, pairs)
-            by_weight = flat.view(weight.shape)
+            operands = (bridge.enter(each, precision) for each in (features, gradient))
+            flat = bridge.leave(bridge.core.weight_gradient(*operands, pairs, groups))
+            by_weight = flat.view(len(flat), groups, -1).transpose(0, 1).reshape(weight.shape)
         if ctx.needs_input_grad[2]:
-            by_bias = channel_sums(bridge, gradient, gradient)[0]
-        return by_features, by_weight, by_bias, None, None
+            wide = gradient.float()
+            by_bias = channel_sums(bridge, wide, wide)[0]
+        return by_features, by_weight, by_bias, None
+
+
+class Permutation(torch.autograd.Function):
+    """Row i of the result is row order[i]. Unlike that of `index_select`, its gradient gathers."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, features: Tensor, order: Tensor, inverse: Tensor, bridge: Bridge
+    ) -> Tensor:
+        ctx.inverse, ctx.bridge = inverse, bridge
+        return bridge.take_rows(features, order)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        return ctx.bridge.take_rows(gradient, ctx.inverse), None, None, None
 
 
 class Operation(torch.autograd.Function):
@@ -109,19 +138,6 @@ class Softmax(torch.autograd.Function):
         return bridge.call(bridge.core.softmax_gradient, result, gradient), None
 
 
-@dataclass
-class Norm:
-    """A batch norm's parameters and mode for one call."""
-
-    weight: Tensor
-    bias: Tensor
-    running_mean: Tensor
-    running_var: Tensor
-    eps: float
-    momentum: float | None = None  # If set, the batch's statistics are used and recorded.
-    group: Any = None  # The process group whose rows together make the batch.
-
-
 def norm_of(module: torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm) -> Norm:
     """A module's state for one call. In training, this counts the batch as the module would."""
     weight, mean, variance = module.weight, module.running_mean, module.running_var
@@ -164,6 +180,21 @@ class Statistics:
 
     def for_epilogue(self, bridge: Bridge) -> list[Features]:
         return _as_rows(bridge, self.scale, self.shift)
+
+
+def fixed_terms(bridge: Bridge, features: Tensor, norm: Norm) -> list[Features]:
+    """The scale and shift of a norm that uses its running statistics."""
+
+    def find() -> list[Features]:
+        if not norm.rounds_as_torch:
+            return Statistics.of(bridge, features, norm).for_epilogue(bridge)
+        weight, bias, mean, variance = (each.detach().float() for each in norm.state)
+        zeros = torch.zeros_like(weight)
+        scale = batch_norm(zeros[None] + 1, zeros, variance, weight, eps=norm.eps)
+        shift = batch_norm(zeros[None], mean, variance, weight, bias, eps=norm.eps)
+        return _as_rows(bridge, scale[0], shift[0])
+
+    return kept(bridge, norm.state, (norm.eps, norm.rounds_as_torch), find)
 
 
 def _as_rows(bridge: Bridge, *terms: Tensor) -> list[Features]:

@@ -1,7 +1,8 @@
-"""The layers as functions, with gradients. They compute in float32 and return their input's type.
+"""The layers as functions, with gradients. Each returns its input's type.
 
-A weight is [out, in, *kernel], with any strides, and a bias is [out]. `stride`, `padding`,
-`dilation` and `sites` are those of the module of the same name, such as `spcli.nn.Conv`.
+A weight is [out, in / groups, *kernel], with any strides, and a bias is [out]. The settings are
+those of the module of the same name, such as `spcli.nn.Conv`. The weight gives `kernel`, unless
+that is a list of offsets.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,7 @@ from functools import partial
 from torch import Tensor
 
 from spcli.errors import SpcliError, listing
-from spcli.nn.derivatives import Norm
+from spcli.nn.bridge import Norm
 from spcli.nn.tensor import SparseTensor, run_layer
 from spcli.nn.torch_integration import eager
 from spcli.ops import make_layer
@@ -24,6 +25,7 @@ __all__ = [
 ]  # fmt: skip
 
 Steps = int | Sequence[int]
+KernelSize = Steps | Sequence[Sequence[int]]  # A box, or a list of offsets.
 
 
 @eager
@@ -58,7 +60,7 @@ def _weighted(
     op: str, tensor: SparseTensor, weight: Tensor, bias: Tensor | None, **settings: object
 ) -> SparseTensor:
     if weight.ndim > 2:
-        settings["kernel"] = tuple(weight.shape[2:])
+        settings.setdefault("kernel", tuple(weight.shape[2:]))
     weights = {"weight": weight, "bias": bias}
     return apply(op, tensor, weights=weights, out=len(weight), bias=bias is not None, **settings)
 
@@ -67,12 +69,10 @@ def subm_conv(
     tensor: SparseTensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    *,
-    padding: Steps | None = None,
-    dilation: Steps = 1,
+    **settings: object,
 ) -> SparseTensor:
     """Convolve `tensor` with `weight` and add `bias`, at the tensor's own sites."""
-    return _weighted("subm_conv", tensor, weight, bias, padding=padding, dilation=dilation)
+    return _weighted("subm_conv", tensor, weight, bias, **settings)
 
 
 def conv(
@@ -81,13 +81,10 @@ def conv(
     bias: Tensor | None = None,
     stride: Steps = 1,
     padding: Steps = 0,
-    *,
-    dilation: Steps = 1,
-    sites: str = "touched",
+    **settings: object,
 ) -> SparseTensor:
     """Convolve `tensor` with `weight` and add `bias`, at the new sites that `sites` chooses."""
-    window = {"stride": stride, "padding": padding, "dilation": dilation}
-    return _weighted("conv", tensor, weight, bias, sites=sites, **window)
+    return _weighted("conv", tensor, weight, bias, stride=stride, padding=padding, **settings)
 
 
 def conv_transpose(
@@ -96,14 +93,11 @@ def conv_transpose(
     bias: Tensor | None = None,
     stride: Steps = 1,
     padding: Steps = 0,
-    *,
-    dilation: Steps = 1,
-    output_padding: Steps = 0,
+    **settings: object,
 ) -> SparseTensor:
     """The transposed convolution of `tensor` with `weight`, plus `bias`, at every site reached."""
-    window = {"stride": stride, "padding": padding, "dilation": dilation}
-    window["output_padding"] = output_padding
-    return _weighted("conv_transpose", tensor, weight, bias, **window)
+    settings |= {"stride": stride, "padding": padding}
+    return _weighted("conv_transpose", tensor, weight, bias, **settings)
 
 
 def inverse_conv(
@@ -114,12 +108,14 @@ def inverse_conv(
     stride: Steps = 1,
     padding: Steps = 0,
     *,
-    dilation: Steps = 1,
+    groups: int = 1,
+    **window: object,
 ) -> SparseTensor:
     """Convolve back onto the sites of `fine`, through the window that led from it to `tensor`."""
-    window = {"stride": stride, "padding": padding, "dilation": dilation}
-    undone = make_layer("conv", "conv", out=1, kernel=tuple(weight.shape[2:]), **window)
+    window = {"kernel": tuple(weight.shape[2:]), "stride": stride, "padding": padding} | window
+    undone = make_layer("conv", "conv", out=1, **window)
     settings = {"out": len(weight), "bias": bias is not None, "undo": undone.name}
+    settings |= {} if groups == 1 else {"groups": groups}
     layer = make_layer("inverse_conv", "inverse_conv", **settings)
     weights = partial(_checked, {"weight": weight, "bias": bias})
     return run_layer(layer, (tensor, fine), weights, undone)

@@ -5,15 +5,42 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import msgspec
+import numpy as np
 import torch
 
+from spcli.data.tensor import Shape, whole_numbers
 from spcli.errors import SpcliError
 from spcli.nn.derivatives import norm_of
-from spcli.nn.functional import Steps
+from spcli.nn.functional import KernelSize, Steps
 from spcli.nn.tensor import SparseTensor, run_layer
-from spcli.nn.torch_integration import keep_sparse_when_synchronized
+from spcli.nn.torch_integration import fx_leaf, keep_sparse_when_synchronized
 from spcli.ops import make_layer
 from spcli.ops.layer import Layer, Node
+
+
+def listed_offsets(kernel: Any, axes: int | None = None) -> tuple[Shape, ...] | None:
+    """The offsets of a kernel that is given as a list of them, or None for a box."""
+    entries = kernel.tolist() if hasattr(kernel, "tolist") else kernel
+    if not isinstance(entries, list | tuple) or all(
+        type(each) is int or not np.ndim(each) for each in entries
+    ):
+        return None
+    listed = whole_numbers(kernel, "the list of offsets")
+    if listed.ndim != 2 or listed.shape[1] != (axes or listed.shape[1]):
+        raise SpcliError(f"each offset of the kernel needs {axes or 'its'} numbers: {kernel}")
+    offsets = tuple(map(tuple, listed.tolist()))
+    if len(set(offsets)) < len(offsets):
+        raise SpcliError(f"the kernel lists an offset twice: {listed.tolist()}")
+    return offsets
+
+
+def channels_in_group(in_channels: int, out_channels: int, groups: int) -> int:
+    """The input channels that each output channel reads."""
+    if groups < 1 or in_channels % groups or out_channels % groups:
+        raise SpcliError(
+            f"groups={groups} must divide both {in_channels} and {out_channels} channels"
+        )
+    return in_channels // groups
 
 
 class LayerModule(torch.nn.Module):
@@ -58,16 +85,20 @@ class LayerModule(torch.nn.Module):
 
 
 class SingleInput(LayerModule):
+    @fx_leaf
     def forward(self, tensor: SparseTensor) -> SparseTensor:
         """Run the layer on `tensor`."""
         return self._run(tensor)
 
 
 class _Weighted(LayerModule):
-    def __init__(self, channels: tuple[int, int], size: Steps, axes: int, **settings: Any) -> None:
-        """`channels` is (in, out). The parameters start as those of torch's dense layers do."""
-        super().__init__(out=channels[1], **settings)
-        weight = torch.empty(*channels[::-1], *((size,) * axes if isinstance(size, int) else size))
+    def __init__(self, in_channels: int, size: KernelSize, axes: int, **settings: Any) -> None:
+        """The parameters start as those of torch's dense layers do."""
+        super().__init__(**{k: v for k, v in settings.items() if (k, v) != ("groups", 1)})
+        out, offsets = settings["out"], listed_offsets(size)
+        box: Any = (size,) * axes if isinstance(size, int) else size
+        read = channels_in_group(in_channels, out, settings.get("groups", 1))
+        weight = torch.empty(out, read, *(box if offsets is None else [len(offsets)]))
         bound = 1 / math.sqrt(weight[0].numel())
         self.weight = torch.nn.Parameter(weight.uniform_(-bound, bound))
         bias = torch.empty(len(weight)).uniform_(-bound, bound)
@@ -85,75 +116,84 @@ class SubmConv(_Weighted, SingleInput, op="subm_conv"):
         self,
         in_channels: int,
         out_channels: int,
-        kernel: Steps,
+        kernel: KernelSize,
         *,
         padding: Steps | None = None,
         dilation: Steps = 1,
+        groups: int = 1,
         bias: bool = False,
         axes: int = 3,
     ) -> None:
         window = {"kernel": kernel, "padding": padding, "dilation": dilation}
-        super().__init__((in_channels, out_channels), kernel, axes, bias=bias, **window)
+        weights = {"out": out_channels, "groups": groups, "bias": bias}
+        super().__init__(in_channels, kernel, axes, **window, **weights)
 
 
 class Conv(_Weighted, SingleInput, op="conv"):
-    """A sparse convolution that makes new sites. Its weight is [out, in, *kernel].
+    """A sparse convolution that makes new sites. Its weight is [out, in / groups, *kernel].
 
     Args:
         in_channels: The input's channels.
         out_channels: The output's channels.
         kernel: The window's size. This and the next three take one number, or one for each axis.
+            Or a list of offsets, such as [[0, 0], [1, 0], [-1, 0]]: the weight is then
+            [out, in / groups, offsets].
         stride: The step between windows.
         padding: The empty cells added on both sides of each axis.
         dilation: The spacing of the kernel's offsets.
+        groups: Splits the channels into this many separate convolutions. A depthwise layer has as
+            many groups as input channels.
         sites: "touched" makes a site wherever the window covers an input, as spconv does. "floor"
             divides the input's coordinates by the stride, as MinkowskiEngine does.
         bias: Whether to add a learnt bias.
-        axes: 2 or 3, if `kernel` is one number.
+        axes: 2, 3 or 4, if `kernel` is one number.
     """
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        kernel: Steps,
+        kernel: KernelSize,
         stride: Steps = 1,
         padding: Steps = 0,
         *,
         dilation: Steps = 1,
+        groups: int = 1,
         sites: str = "touched",
         bias: bool = False,
         axes: int = 3,
     ) -> None:
         window = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
-        super().__init__(
-            (in_channels, out_channels), kernel, axes, bias=bias, sites=sites, **window
-        )
+        weights = {"out": out_channels, "groups": groups, "bias": bias}
+        super().__init__(in_channels, kernel, axes, sites=sites, **window, **weights)
 
 
 class ConvTranspose(_Weighted, SingleInput, op="conv_transpose"):
     """A transposed convolution, with a site wherever an input's window reaches.
 
     The arguments are those of `Conv`. `output_padding` adds cells at the end of each axis of the
-    output's grid. The weight is [out, in, *kernel], unlike torch's.
+    output's grid. The weight is [out, in / groups, *kernel], unlike torch's.
     """
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        kernel: Steps,
+        kernel: KernelSize,
         stride: Steps = 1,
         padding: Steps = 0,
         *,
         dilation: Steps = 1,
+        groups: int = 1,
         output_padding: Steps = 0,
         bias: bool = False,
         axes: int = 3,
     ) -> None:
         window = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
-        window["output_padding"] = output_padding
-        super().__init__((in_channels, out_channels), kernel, axes, bias=bias, **window)
+        weights = {"out": out_channels, "groups": groups, "bias": bias}
+        super().__init__(
+            in_channels, kernel, axes, output_padding=output_padding, **window, **weights
+        )
 
 
 class InverseConv(_Weighted, op="inverse_conv"):
@@ -169,6 +209,7 @@ class InverseConv(_Weighted, op="inverse_conv"):
         out_channels: int,
         undo: torch.nn.Module,
         *,
+        groups: int = 1,
         bias: bool = False,
         axes: int = 3,
     ) -> None:
@@ -176,9 +217,11 @@ class InverseConv(_Weighted, op="inverse_conv"):
             raise SpcliError(f"InverseConv undoes a conv or a pool, not {type(undo).__name__}")
         undone: Any = undo._layer  # noqa: SLF001
         kernel = undone.kernel if isinstance(undo, _Pool) else undo.weight.shape[2:]
-        super().__init__((in_channels, out_channels), kernel, axes, bias=bias, undo=undone.name)
+        weights = {"out": out_channels, "groups": groups, "bias": bias}
+        super().__init__(in_channels, kernel, axes, undo=undone.name, **weights)
         self._undone = undone
 
+    @fx_leaf
     def forward(self, tensor: SparseTensor, fine: SparseTensor) -> SparseTensor:
         """Convolve `tensor` onto the sites of `fine`, which was the input of `undo`."""
         return self._run(tensor, fine)
@@ -188,13 +231,13 @@ class Linear(_Weighted, SingleInput, op="linear"):
     """Map each site's `in_channels` to `out_channels` by one matrix, with a `bias` if asked."""
 
     def __init__(self, in_channels: int, out_channels: int, *, bias: bool = False) -> None:
-        super().__init__((in_channels, out_channels), (), 0, bias=bias)
+        super().__init__(in_channels, (), 0, out=out_channels, bias=bias)
 
 
 class _Pool(SingleInput):
     def __init__(
         self,
-        kernel: Steps,
+        kernel: KernelSize,
         stride: Steps = 1,
         padding: Steps = 0,
         *,
@@ -316,12 +359,14 @@ class Densify(SingleInput, op="densify"):
 class Multiply(LayerModule, op="multiply"):
     """The product of two tensors on the same sites."""
 
+    @fx_leaf
     def forward(self, first: SparseTensor, second: SparseTensor) -> SparseTensor:
         """`first` or `second` is broadcast if it has one channel, or comes from `GlobalPool`."""
         return self._run(first, second)
 
 
 class _Joining(LayerModule):
+    @fx_leaf
     def forward(self, first: SparseTensor, *others: SparseTensor) -> SparseTensor:
         """Join `first` with one or more `others`."""
         return self._run(first, *others)

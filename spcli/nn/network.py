@@ -28,7 +28,7 @@ from spcli.io.weights.files import write_weights
 from spcli.nn.autograd import backend_on
 from spcli.nn.layers import BatchNorm, LayerModule, SingleInput
 from spcli.nn.tensor import SparseTensor, load_weights, on_sites, sites_of, spec_of
-from spcli.nn.torch_integration import children_of, eager, only_runs
+from spcli.nn.torch_integration import children_of, eager, fx_leaf, only_runs
 from spcli.ops.convolutions import Weighted
 from spcli.ops.layer import INPUT, Layer, Node
 
@@ -78,6 +78,7 @@ class Network(torch.nn.Module):
         )
         return intake.voxelize(cloud, open_device("cpu", 1))
 
+    @fx_leaf
     @eager
     def forward(self, tensor: SparseTensor, taps: Iterable[str] = ()) -> dict[str, SparseTensor]:
         """Run on `tensor`. Returns by name the config's outputs, and layers or blocks in `taps`."""
@@ -86,7 +87,8 @@ class Network(torch.nn.Module):
             checked_shape(spec.shape, tensor.coords.cpu().numpy())
         graph = self._graph if spec == self._graph.specs[INPUT] else build_graph(self._config, spec)
         layers = {name: self._config.results[name] for name in self._config.select(taps)}
-        source = on_sites(sites_of(tensor), tensor.features.float(), spec, [tensor])
+        features = backend_on(tensor.features.device).working_copy(tensor.features)
+        source = on_sites(sites_of(tensor), features, spec, [tensor])
         wanted, tensors = set(layers.values()), {INPUT: source}
         if _can_fuse(self, "", graph):
             tensors |= self._run_fused(graph, source, wanted)

@@ -2,6 +2,7 @@
 # ruff: noqa: SLF001 (The functions here are the package's access to a tensor's private parts.)
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,14 +22,14 @@ from spcli.data.precision import Precision
 from spcli.engine.executor import warn_of_sites
 from spcli.errors import SpcliError, listing, located
 from spcli.nn.autograd import backend_on
-from spcli.nn.torch_integration import FLOAT_TYPES, check_floats, eager
+from spcli.nn.torch_integration import FLOAT_TYPES, FxConstructible, check_floats, eager
 from spcli.ops import make_layer
 from spcli.ops.layer import Layer, Node
 
 
 # DistributedDataParallel looks for a module's results in dataclasses, and in no other objects.
 @dataclass(init=False, repr=False, eq=False)
-class SparseTensor:
+class SparseTensor(FxConstructible):
     """An immutable sparse tensor whose features are a torch tensor, on the CPU or a GPU.
 
     Rows are sorted by site. If they arrive sorted, `features` is the tensor that was passed.
@@ -45,17 +46,15 @@ class SparseTensor:
     def __init__(
         self, coords: Tensor | ArrayLike, features: Tensor, shape: ArrayLike | None = None
     ) -> None:
-        sites = plain.checked_coords(coords.cpu() if isinstance(coords, Tensor) else coords)
-        _check(features, len(sites))
-        extent = None if shape is None else plain.checked_shape(shape, sites)
-        order = plain.site_order(sites)
-        plain.refuse_duplicates(sites[order])
-        self._order = None
-        if (order[1:] < order[:-1]).any():
-            self._order = torch.from_numpy(order)
-            sites, features = sites[order], features[self._order]
-        self._spec = TensorSpec.of_input(features.shape[1], sites.shape[1] - 1, extent)
-        self._features, self._sites = features, backend_on(features.device).load_sites(sites)
+        if not isinstance(coords, Tensor) or coords.ndim != 2 or not 3 <= coords.shape[1] <= 5:
+            coords = torch.from_numpy(plain.checked_coords(_on_host(coords)))
+        _check(features, len(coords))
+        backend = backend_on(features.device)
+        self._sites, order = backend.bridge.sort_sites(coords.to(features.device))
+        extent = _checked_shape(coords, self._sites, shape)
+        self._spec = TensorSpec.of_input(features.shape[1], coords.shape[1] - 1, extent)
+        self._order = None if order is None else order[0]
+        self._features = features if order is None else backend.permute(features, *order)
 
     @classmethod
     @eager
@@ -81,7 +80,11 @@ class SparseTensor:
     @cached_property
     def coords(self) -> Tensor:
         """int32 [N, 1 + axes], the batch index first, on the device of the features."""
-        return torch.from_numpy(self._host_coords()).to(self.features.device)
+        return self._device_coords()
+
+    @eager
+    def _device_coords(self) -> Tensor:
+        return backend_on(self.features.device).bridge.coords(self._sites)
 
     @eager
     def _host_coords(self) -> plain.Array:
@@ -111,7 +114,7 @@ class SparseTensor:
     def permutation(self) -> Tensor:
         """Row i is row `permutation[i]` of the input, also after layers that keep the sites."""
         order = torch.arange(len(self)) if self._order is None else self._order
-        return order.to(self.features.device)
+        return order.to(self.features.device, torch.int64)
 
     @eager
     def with_features(self, features: Tensor) -> "SparseTensor":
@@ -183,10 +186,24 @@ def on_sites(
     sites: Sites, features: Tensor, spec: TensorSpec, inputs: Iterable[SparseTensor] = ()
 ) -> SparseTensor:
     """A layer's result. It keeps the permutation of an input that has the same sites."""
-    result = SparseTensor.__new__(SparseTensor)
+    result = object.__new__(SparseTensor)
     result._sites, result._features, result._spec = sites, features, spec
     result._order = next((tensor._order for tensor in inputs if tensor._sites is sites), None)
     return result
+
+
+def _on_host(coords: Tensor | ArrayLike) -> ArrayLike:
+    return coords.numpy(force=True) if isinstance(coords, Tensor) else coords
+
+
+def _checked_shape(coords: Tensor, sites: Sites, shape: ArrayLike | None) -> plain.Shape | None:
+    """Check the coordinates by their bounds. Only to word an error are they read on the host."""
+    (low, high), no_rows = sites.bounds, np.zeros((0, coords.shape[1]))
+    extent = None if shape is None else plain.checked_shape(shape, no_rows)
+    is_outside = extent and (min(low) < 0 or any(map(operator.ge, high[1:], extent)))
+    if is_outside or low[0] < 0 or len(sites) < len(coords):
+        plain.SparseTensor(_on_host(coords), np.zeros((len(coords), 1)), shape)
+    return extent
 
 
 def _check(features: Any, rows: int) -> None:
@@ -245,7 +262,7 @@ def run_layer(
             raise SpcliError(f"one input is on {device}, and another on {other}")
     node, backend = _bind(layer, tuple(t._spec for t in inputs), undone), backend_on(device)
     loaded = load_weights(weights, node, backend, device)
-    held = [(tensor._sites, tensor._features.float()) for tensor in inputs]
+    held = [(tensor._sites, backend.working_copy(tensor._features)) for tensor in inputs]
     try:
         sites, features = node.layer.run(node, backend, loaded, held)
     except (SpcliError, MemoryError):
@@ -253,6 +270,7 @@ def run_layer(
             raise
     warn_of_sites(node, held, len(sites))
     types = [tensor._features.dtype for tensor in inputs[: len(node.sources)]]
-    if (dtype := functools.reduce(torch.promote_types, types)) is not torch.float32:
+    dtype = functools.reduce(torch.promote_types, types)
+    if dtype is not torch.float32 and features.dtype is torch.float32:
         features = features.to(dtype)
     return on_sites(sites, features, node.output, inputs)

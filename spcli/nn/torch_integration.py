@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn, ParamSpec, TypeVar, cast
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 from torch.fx import Proxy
 from torch.fx import _symbolic_trace as fx_tracer
 from torch.nn.modules import module as torch_modules
+from torch.utils._pytree import tree_leaves
 
 from spcli.errors import SpcliError
 
@@ -98,7 +99,7 @@ def eager(
             return uncompiled(*arguments, **keywords)
         if _is_jit_tracing() and not allow_tracing:
             refuse_tracing("torch.jit.trace or torch.onnx.export")
-        if getattr(fx_tracer, "_is_fx_tracing_flag", False) and not allow_tracing:
+        if _is_fx_tracing() and not allow_tracing:
             refuse_tracing("torch.fx")
         return function(*arguments, **keywords)
 
@@ -112,9 +113,9 @@ def fx_leaf(forward: Callable[Arguments, Result]) -> Callable[Arguments, Result]
 
     @functools.wraps(forward)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        if len(arguments) < 2 or not isinstance(arguments[1], Proxy):
+        if not _is_fx_tracing() or (tracer := _tracer_of(arguments, keywords)) is None:
             return forward(*arguments, **keywords)
-        module, tracer = arguments[0], cast(Any, arguments[1].tracer)
+        module = arguments[0]
         if module is tracer.root:
             raise SpcliError("torch.fx cannot trace a sparse layer alone", "Put it in a module.")
         if type(module).forward is call and _is_untouched(module):
@@ -124,6 +125,24 @@ def fx_leaf(forward: Callable[Arguments, Result]) -> Callable[Arguments, Result]
         return tracer.create_proxy("call_function", call, arguments, keywords)
 
     return call
+
+
+def _is_fx_tracing() -> bool:
+    return getattr(fx_tracer, "_is_fx_tracing_flag", False)
+
+
+def _tracer_of(*values: Any) -> Any:
+    """The tracer of the first `torch.fx` proxy among nested values, or None."""
+    return next((each.tracer for each in tree_leaves(values) if isinstance(each, Proxy)), None)
+
+
+class FxConstructible:
+    """A base for sparse tensors: `torch.fx` records their construction from proxies."""
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        if _is_fx_tracing() and (tracer := _tracer_of(arguments, keywords)) is not None:
+            return tracer.create_proxy("call_function", cls, arguments, keywords)
+        return object.__new__(cls)
 
 
 # Before torch 2.7 an export looks like a compilation, and fails at the graph break instead.

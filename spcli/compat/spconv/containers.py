@@ -6,16 +6,15 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from typing_extensions import Self
 
-from spcli.compat.rows import group_rows
+from spcli.compat.rows import RowIndex
 from spcli.compat.spconv.conv import FORWARD, SparseConvolution, call_with_epilogue
 from spcli.compat.spconv.tensor import SparseConvTensor, add_on_union
 from spcli.compat.spconv.windows import SparseModule
 from spcli.errors import SpcliError
-from spcli.nn.torch_integration import children_of, eager
+from spcli.nn.torch_integration import children_of, eager, fx_leaf
 
 
 class SparseSequential(SparseModule):
@@ -70,6 +69,7 @@ def assign_name_for_sparse_modules(module: torch.nn.Module) -> None:
 
 
 class _OnFeatures:
+    @fx_leaf
     def forward(self, input: Any) -> Any:
         dense = super().forward  # type: ignore[misc]
         if isinstance(input, SparseConvTensor):
@@ -111,10 +111,10 @@ class RemoveGrid(SparseModule):
 class RemoveDuplicate(SparseModule):
     """Keeps the first row of each site."""
 
+    @fx_leaf
     @eager
     def forward(self, x: SparseConvTensor) -> SparseConvTensor:
-        first = group_rows(x.indices.numpy(force=True))[0]
-        return x.select_by_index(torch.from_numpy(np.sort(first)))
+        return x.select_by_index(RowIndex.unique(x.indices)[0].sort().values)
 
 
 class AddTable(SparseModule):
@@ -123,11 +123,13 @@ class AddTable(SparseModule):
 
 
 class AddTableMisaligned(SparseModule):
+    @fx_leaf
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
         return add_on_union(*input)
 
 
 class JoinTable(SparseModule):
+    @fx_leaf
     @eager
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
         parts = []

@@ -1,4 +1,7 @@
-"""spconv 2's convolutions, such as `SubMConv3d`. A weight is stored as [out, *kernel, in]."""
+"""spconv 2's convolutions, such as `SubMConv3d`. A weight is stored as [out, *kernel, in].
+
+Unlike spconv's, they take `groups`, and a list of offsets as `kernel_size`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +29,8 @@ from spcli.data.geometry import Geometry
 from spcli.errors import SpcliError, listing, sizes
 from spcli.nn.bridge import Arrange, Filter
 from spcli.nn.derivatives import NO_EPILOGUE
-from spcli.nn.torch_integration import eager, only_runs
+from spcli.nn.layers import channels_in_group
+from spcli.nn.torch_integration import eager, fx_leaf, only_runs
 
 
 def _inputs_second(weight: Tensor) -> Tensor:
@@ -69,14 +73,14 @@ class SparseConvolution(WindowedModule):
         window = kernel_size, stride, padding, dilation
         records = record_voxel_count and not subm and not inverse
         super().__init__(ndim, window, indice_key, algo, records, name)
-        if groups != 1:
-            raise UnsupportedError(f"groups={groups} is not supported by spcli, nor by spconv")
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.subm, self.transposed, self.inverse = subm, transposed, inverse
         self.output_padding, self.fp32_accum = expand_nd(ndim, output_padding), fp32_accum
         self.act_type, self.act_alpha, self.act_beta = act_type, act_alpha, act_beta
-        self.conv1x1 = self._is_pointwise()
-        self.weight_shape = self._weight_shape()
+        self.conv1x1 = not self.offsets and self._is_pointwise()
+        kernel = [len(self.offsets)] if self.offsets else self.kernel_size
+        read = channels_in_group(in_channels, out_channels, groups)
+        self.weight_shape = self._weight_shape(kernel, read)
         self.weight = torch.nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=dtype))
         row = torch.nn.Parameter(self.weight.new_empty(out_channels)) if bias else None
         self.bias: torch.nn.Parameter | None
@@ -89,15 +93,15 @@ class SparseConvolution(WindowedModule):
             raise UnsupportedError("a padded 1x1 kernel is not supported by spcli, nor by spconv")
         return pointwise
 
-    def _weight_shape(self) -> list[int]:
-        return [self.out_channels, *self.kernel_size, self.in_channels]
+    def _weight_shape(self, kernel: list[int], in_channels: int) -> list[int]:
+        return [self.out_channels, *kernel, in_channels]
 
     def _layout(self) -> Arrange:
-        return _misread_matrix if self.conv1x1 else _inputs_second
+        return _misread_matrix if self.conv1x1 and self.groups == 1 else _inputs_second
 
     def reset_parameters(self) -> None:
         """One seed gives the parameters that it gives in spconv."""
-        fan_in = self.in_channels * math.prod(self.kernel_size)
+        fan_in = self.weight.numel() // self.out_channels
         gain = torch.nn.init.calculate_gain("leaky_relu", math.sqrt(5))
         bound = math.sqrt(3) * (gain / math.sqrt(fan_in))
         torch.nn.init.uniform_(self.weight, -bound, bound)
@@ -110,6 +114,7 @@ class SparseConvolution(WindowedModule):
     def is_inverseable(self) -> bool:
         return self.indice_key is not None and not self.subm
 
+    @fx_leaf
     @eager
     def forward(
         self, input: SparseConvTensor, add_input: SparseConvTensor | None = None
@@ -159,8 +164,8 @@ class SparseConvolution(WindowedModule):
         self, input: SparseConvTensor, weight: Tensor, bias: Tensor | None, after: EpilogueModules
     ) -> SparseConvTensor:
         """The convolution, and then the modules in `after`, which are fused where possible."""
-        rows, arrange = self._rows_of(input), self._layout()
-        features = input.features
+        self._check_input(input)
+        features, filter = input.features, Filter(weight, bias, self._layout(), self.groups)
         if features.shape[-1] != self.in_channels:
             raise SpcliError(
                 f"{type(self).__name__} takes {self.in_channels} channels, and was given features "
@@ -168,23 +173,21 @@ class SparseConvolution(WindowedModule):
             )
         if self.conv1x1:
             epilogue = as_epilogue(after, features, len(features), self.out_channels)
-            result = linear(features, Filter(weight, bias, arrange), epilogue)
+            result = linear(features, filter, epilogue)
             is_fused = epilogue is not NO_EPILOGUE
             return input.replace_feature(result if is_fused else call_unfused(after, result))
+        rows, epilogue = input.rows(), NO_EPILOGUE
         if self.inverse:
             geometry, target, shape = self._undone(input)
-        elif self.subm:
-            geometry, weight = self._subm_window(input.indice_dict.get(self.indice_key), weight)
-            target, shape = rows, input.spatial_shape
         else:
-            geometry, (target, shape) = self._window(), self._new_rows(input, rows)
-        epilogue = NO_EPILOGUE
-        if self.subm and (input.count_outside(rows) or rows.duplicates):
-            result = _irregular_subm_conv(features, rows, shape, geometry, arrange(weight), bias)
+            geometry, (target, shape) = self._window(), self._output_rows(input, rows)
+        if self.subm and (shared := input.indice_dict.get(self.indice_key)) is not None:
+            geometry, filter = self._under_shared_key(shared, geometry, filter)
+        if self.subm and (input.count_outside(rows) or rows.duplicates) and not self.offsets:
+            result = _irregular_subm_conv(features, rows, shape, geometry, filter)
         else:
             if after is not NO_MODULES and not target.duplicates:  # A norm counts every row.
                 epilogue = as_epilogue(after, features, len(target.sites), self.out_channels)
-            filter = Filter(weight, bias, arrange)
             result = rows.convolve(features, target, geometry, filter, epilogue, "sum")
         if after is not NO_MODULES and epilogue is NO_EPILOGUE:
             result = call_unfused(after, result)
@@ -193,16 +196,18 @@ class SparseConvolution(WindowedModule):
             self._record_key(input, output, geometry)
         return output
 
-    def _subm_window(self, shared: IndiceData | None, weight: Tensor) -> tuple[Geometry, Tensor]:
-        geometry = self._window()
-        if shared is not None and shared.geometry is not geometry and shared.geometry != geometry:
+    def _under_shared_key(
+        self, shared: IndiceData, geometry: Geometry, filter: Filter
+    ) -> tuple[Geometry, Filter]:
+        """What a submanifold layer computes when an earlier layer has its `indice_key`."""
+        if shared.geometry is not geometry and shared.geometry != geometry:
             warn_once(
                 "shared key",
                 f"layers with different windows share the indice_key {self.indice_key!r}, which "
                 "spconv 2 refuses. Each uses its own. Weights from spconv 1 have learnt the first "
                 "layer's window, which the classes of `import spconv` give them",
             )
-        return geometry, weight
+        return geometry, filter
 
     def _undone(self, input: SparseConvTensor) -> tuple[Geometry, RowIndex, list[int]]:
         """The reversed window of the layer with the same key, and that layer's input sites."""
@@ -219,6 +224,8 @@ class SparseConvolution(WindowedModule):
                 f"{self.indice_key!r} has {sizes(entry.ksize)} and gave "
                 f"{sizes(entry.out_spatial_shape)}"
             )
+        if entry.geometry.offsets != (self.offsets and self._window().offsets):
+            raise SpcliError(f"{name} must list the offsets of {self.indice_key!r}, in their order")
         back = replace(entry.geometry, transposed=not entry.geometry.transposed)
         return back, RowIndex.of(entry.indices.to(input.features.device)), entry.spatial_shape
 
@@ -303,8 +310,7 @@ def _irregular_subm_conv(
     rows: RowIndex,
     shape: Sequence[int],
     geometry: Geometry,
-    weight: Tensor,
-    bias: Tensor | None,
+    filter: Filter,
 ) -> Tensor:
     """A submanifold convolution of duplicate or out-of-range sites, as spconv computes it.
 
@@ -317,13 +323,14 @@ def _irregular_subm_conv(
     if shape not in rows.derived:
         rows.derived[shape] = _findable_rows(rows, shape)
     places, found = rows.derived[shape]
-    centre = geometry.volume // 2
-    offset = torch.arange(geometry.volume, device=weight.device).view(weight.shape[2:])
-    before, after = weight * (offset < centre), weight * (offset > centre)
-    values = features.float()
-    to_found = rows.convolve(values, places, geometry, Filter(before), merge="sum")
-    to_searching = places.convolve(values[found], rows, geometry, Filter(after))
-    centred = linear(values, Filter(weight.flatten(2)[:, :, centre], bias))
+    weight, centre = filter.arrange(filter.weight).flatten(2), geometry.volume // 2
+    offset, values = torch.arange(geometry.volume, device=weight.device), features.float()
+    before, after = (
+        Filter(weight * half, groups=filter.groups) for half in (offset < centre, offset > centre)
+    )
+    to_found = rows.convolve(values, places, geometry, before, merge="sum")
+    to_searching = places.convolve(values[found], rows, geometry, after)
+    centred = linear(values, Filter(weight[:, :, centre], filter.bias, groups=filter.groups))
     return (centred + to_searching).index_add(0, found, to_found).to(features.dtype)
 
 

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack as _count_dispatch_modes
 from torch.nn import functional
-from torch.nn.functional import batch_norm
 from torch.overrides import has_torch_function
 
 from spcli.backends.protocol import Activation, Epilogue
-from spcli.nn.derivatives import NO_EPILOGUE, Norm, norm_of
+from spcli.data.precision import Precision
+from spcli.nn.bridge import PRECISIONS, bridge_to
+from spcli.nn.derivatives import NO_EPILOGUE, norm_of
 from spcli.nn.torch_integration import only_runs, unpatched
 
 EpilogueModules = tuple[Any, Any]  # A norm and an activation. Either may be None.
@@ -55,7 +56,8 @@ def as_epilogue(modules: EpilogueModules, features: Tensor, rows: int, channels:
         return NO_EPILOGUE
     norm = activation = None
     if norm_module is not None:
-        norm = norm_of(norm_module) if norm_module.training else _with_torchs_terms(norm_module)
+        norm = norm_of(norm_module)
+        norm.rounds_as_torch = True  # So that fusing changes no bit of an inference.
     if isinstance(activation_module, torch.nn.LeakyReLU):
         activation = Activation("leaky_relu", (activation_module.negative_slope,))
     elif activation_module is not None:
@@ -68,7 +70,13 @@ def _can_fuse(modules: EpilogueModules, features: Tensor, rows: int, channels: i
     # A tensor subclass or a torch mode expects to see each call.
     is_intercepted = has_torch_function((features,)) or _count_dispatch_modes()
     is_known = activation is None or type(activation) in _ACTIVATIONS
-    if features.dtype != torch.float32 or is_intercepted or not is_known:
+    if features.dtype not in PRECISIONS or is_intercepted or not is_known:
+        return False
+    if bridge_to(features.device).precision_for(features) is not Precision.FP32:
+        # Apart from the convolution's own pass, torch's half-precision kernels are the faster.
+        if torch.is_grad_enabled() or (norm is not None and norm.training):
+            return False
+    elif features.dtype is not torch.float32:
         return False
     if norm is None:
         return True
@@ -80,18 +88,9 @@ def _can_fuse(modules: EpilogueModules, features: Tensor, rows: int, channels: i
 
 
 def _is_complete(norm: Any, features: Tensor, channels: int) -> bool:
-    expected = (channels,), features.dtype, features.device
+    expected, types = ((channels,), features.device), (features.dtype, torch.float32)
     state = norm.weight, norm.bias, norm.running_mean, norm.running_var
     return norm.track_running_stats and all(
-        each is not None and (each.shape, each.dtype, each.device) == expected for each in state
+        each is not None and (each.shape, each.device) == expected and each.dtype in types
+        for each in state
     )
-
-
-def _with_torchs_terms(norm: Any) -> Norm:
-    """Torch's own rounded scale and shift, so that fusing changes no bit of an inference."""
-    zeros = torch.zeros_like(norm.weight)
-    ones, variance = zeros + 1, norm.running_var
-    scale = batch_norm(ones[None], zeros, variance, norm.weight, eps=norm.eps)
-    learnt = norm.weight, norm.bias
-    shift = batch_norm(zeros[None], norm.running_mean, variance, *learnt, eps=norm.eps)
-    return Norm(scale[0], shift[0], zeros, ones, eps=0)

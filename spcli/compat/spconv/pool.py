@@ -1,24 +1,20 @@
 """spconv's pools."""
 
-import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from spcli.compat.rows import RowIndex, merge_rows
+from spcli.compat.rows import merge_rows
 from spcli.compat.spconv.tensor import SparseConvTensor
 from spcli.compat.spconv.windows import ConvAlgo, SparseModule, WindowedModule, for_each_ndim
-from spcli.compat.stand_ins import UnsupportedError
-from spcli.data.geometry import Geometry
 from spcli.errors import SpcliError
-from spcli.nn.torch_integration import eager
+from spcli.nn.layers import listed_offsets
+from spcli.nn.torch_integration import eager, fx_leaf
 
 
 class _Pool(WindowedModule):
-    _reduce: Callable[[Tensor, RowIndex, RowIndex, Geometry], Tensor]
+    _reduction: str
 
     def __init__(
         self,
@@ -33,57 +29,32 @@ class _Pool(WindowedModule):
         record_voxel_count: bool = False,
         name: str | None = None,
     ) -> None:
-        if subm:
-            raise UnsupportedError("a pool with subm=True is not supported by spcli")
-        window = kernel_size, kernel_size if stride is None else stride, padding, dilation
-        super().__init__(ndim, window, indice_key, algo, record_voxel_count, name)
+        if stride is None:
+            stride = 1 if listed_offsets(kernel_size) else kernel_size
+        window = kernel_size, stride, padding, dilation
+        super().__init__(ndim, window, indice_key, algo, record_voxel_count and not subm, name)
+        self.subm = subm
 
+    @fx_leaf
     @eager
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        rows, geometry = self._rows_of(input), self._window()
-        target, shape = self._new_rows(input, rows)
-        output = input.on_rows(self._reduce(input.features, rows, target, geometry), target, shape)
+        self._check_input(input)
+        rows, geometry = input.rows(), self._window()
+        target, shape = self._output_rows(input, rows)
+        pooled = rows.pool(input.features, target, geometry, self._reduction)
+        output = input.on_rows(pooled, target, shape)
         self._record_key(input, output, geometry)
         return output
 
 
-class _Maximum(torch.autograd.Function):
+class SparseMaxPool(_Pool):
     """As in spconv, the maximum starts from zero, and tied inputs each get the whole gradient."""
 
-    @staticmethod
-    def forward(
-        ctx: Any, features: Tensor, rows: RowIndex, target: RowIndex, geometry: Geometry
-    ) -> Tensor:
-        largest = rows.pool(features, target, geometry, "max")
-        result = largest.clamp(min=0)
-        ctx.save_for_backward(features, result)
-        ctx.window = rows, target, geometry
-        return result
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (features, result), (rows, target, geometry) = ctx.saved_tensors, ctx.window
-        both, total = torch.cat([result, gradient], dim=1), torch.zeros_like(features)
-        ones = (1,) * len(geometry.kernel)
-        for offset in itertools.product(*map(range, geometry.kernel)):
-            per_axis = zip(geometry.padding, offset, geometry.dilation, strict=True)
-            padding = tuple(margin - index * step for margin, index, step in per_axis)
-            back = Geometry(ones, geometry.stride, padding, ones, transposed=True)
-            spread = target.pool(both, rows, back, "sum")
-            largest, share = spread.chunk(2, dim=1)
-            total += torch.where(largest == features, share, 0)
-        return total, None, None, None
-
-
-class SparseMaxPool(_Pool):
-    _reduce = staticmethod(_Maximum.apply)
+    _reduction = "max_from_zero"
 
 
 class SparseAvgPool(_Pool):
-    @staticmethod
-    def _reduce(features: Tensor, rows: RowIndex, target: RowIndex, geometry: Geometry) -> Tensor:
-        return rows.pool(features, target, geometry, "mean")
+    _reduction = "mean"
 
 
 class _Sized(_Pool):
@@ -111,6 +82,7 @@ CLASSES = {
 class _GlobalPool(SparseModule):
     reduce: str
 
+    @fx_leaf
     @eager
     def forward(self, input: SparseConvTensor) -> Tensor:
         """[batch, channels]. A sample without sites gives zeros."""

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fx import Proxy
 from typing_extensions import Self
 
 from spcli.compat.rows import RowIndex, add_by_site, group_rows
@@ -16,7 +15,7 @@ from spcli.compat.stand_ins import refuse_attribute, warn_once
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError, sizes
-from spcli.nn.torch_integration import eager, refuse_tracing
+from spcli.nn.torch_integration import FxConstructible, eager
 
 
 def expand_nd(ndim: int, val: Any) -> list[int]:
@@ -40,15 +39,24 @@ class IndiceData:
 
     @property
     def ksize(self) -> list[int]:
-        return list(self.geometry.kernel[: len(self.spatial_shape)])
+        return list(self.geometry.kernel)
+
+    @property
+    def indice_pair_num(self) -> Tensor:
+        """The pairs at each kernel offset. As in spconv, a submanifold box counts only half."""
+        source, target = (RowIndex.of(each) for each in (self.indices, self.out_indices))
+        counts = self.indices.new_tensor(source.count_pairs(target, self.geometry)).int()
+        if self.is_subm and not self.geometry.offsets:
+            counts[len(counts) // 2 :] = 0
+        return counts
 
     def __getattr__(self, name: str) -> Any:
         if name in ("stride", "padding", "dilation"):
-            return list(getattr(self.geometry, name)[: len(self.spatial_shape)])
+            return list(getattr(self.geometry, name))
         return refuse_attribute("IndiceData", name)
 
 
-class SparseConvTensor:
+class SparseConvTensor(FxConstructible):
     """Rows are in the caller's order. As in spconv 1, `features` can be assigned."""
 
     # Code copies these from one tensor to another, and nothing here reads them.
@@ -69,8 +77,6 @@ class SparseConvTensor:
         enable_timer: bool = False,
         force_algo: object = None,
     ) -> None:
-        if isinstance(features, Proxy):
-            refuse_tracing("torch.fx")
         self.spatial_shape = [int(size) for size in spatial_shape]
         if features.ndim != 2 or indices.shape[1:] != (1 + len(self.spatial_shape),):
             raise SpcliError(
@@ -114,7 +120,7 @@ class SparseConvTensor:
         return self.replace_feature(self._features)
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
-        result = SparseConvTensor.__new__(SparseConvTensor)
+        result = object.__new__(SparseConvTensor)
         result.__dict__.update(self.__dict__)
         result.features, result.spatial_shape = feature, list(self.spatial_shape)
         return result
@@ -169,7 +175,7 @@ class SparseConvTensor:
     def dense(self, channels_first: bool = True) -> Tensor:
         """The dense grid. The last duplicate row wins, and rows outside the shape are dropped."""
         indices, features = self.indices.to(self.features.device), self.features
-        if len(self.spatial_shape) <= 3 and (
+        if len(self.spatial_shape) <= 4 and (
             self.count_outside(rows := self.rows()) or rows.duplicates
         ):
             inside = np.flatnonzero(self._inside(rows.host_coords))[::-1]

@@ -13,7 +13,7 @@ from spcli.compat.spconv.windows import for_each_ndim
 from spcli.compat.stand_ins import UnsupportedError, warn_once
 from spcli.data.geometry import Geometry
 from spcli.errors import sizes
-from spcli.nn.bridge import Arrange
+from spcli.nn.bridge import Arrange, Filter
 
 
 def _channels_first(weight: Tensor) -> Tensor:
@@ -25,8 +25,8 @@ class _Version1(SparseConvolution):
         """spconv 1 ignores the stride of a 1x1 kernel."""
         return max(self.kernel_size) == 1
 
-    def _weight_shape(self) -> list[int]:
-        return [*self.kernel_size, self.in_channels, self.out_channels]
+    def _weight_shape(self, kernel: list[int], in_channels: int) -> list[int]:
+        return [*kernel, in_channels, self.out_channels]
 
     def _layout(self) -> Arrange:
         return _channels_first
@@ -35,18 +35,22 @@ class _Version1(SparseConvolution):
         super().reset_parameters()
         torch.nn.init.kaiming_uniform_(self.weight, a=math.sqrt(5))
 
-    def _subm_window(self, shared: IndiceData | None, weight: Tensor) -> tuple[Geometry, Tensor]:
-        """spconv 1 reuses a key's kernel map for any kernel, and reads only that map's offsets."""
-        window = self._window()
-        if max(window.dilation) > 1:
+    def _window(self) -> Geometry:
+        if self.subm and max(self.dilation) > 1:
             raise UnsupportedError(
                 "spconv 1's dilated submanifold layers, which are off centre, are not supported",
                 "Those of spconv.pytorch are centred.",
             )
-        if shared is None or shared.geometry == window:
-            return window, weight
+        return super()._window()
+
+    def _under_shared_key(
+        self, shared: IndiceData, geometry: Geometry, filter: Filter
+    ) -> tuple[Geometry, Filter]:
+        """spconv 1 reuses a key's kernel map for any kernel, and reads only that map's offsets."""
+        if shared.geometry == geometry:
+            return geometry, filter
         first = shared.geometry
-        if not shared.is_subm or first.volume > window.volume:
+        if not shared.is_subm or first.volume > geometry.volume:
             raise UnsupportedError(
                 f"a kernel of {sizes(self.kernel_size)} cannot use the map of {self.indice_key!r}",
                 "Give this layer an indice_key of its own.",
@@ -56,7 +60,7 @@ class _Version1(SparseConvolution):
             f"a kernel of {sizes(self.kernel_size)} shares the indice_key {self.indice_key!r} with "
             f"one of {sizes(shared.ksize)}. As in spconv 1, it reads the first one's neighbours",
         )
-        return first, torch.unflatten(weight.flatten(0, -3)[: first.volume], 0, shared.ksize)
+        return first, filter._replace(weight=filter.weight.flatten(0, -3)[: first.volume])
 
 
 class _Regular(_Version1, Regular):

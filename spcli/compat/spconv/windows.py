@@ -1,8 +1,10 @@
 """The base classes of spconv's modules, and what its convolutions and pools share."""
 
 import functools
+import operator
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum
 from typing import Any
 
@@ -16,6 +18,7 @@ from spcli.data.geometry import Geometry
 from spcli.data.settings import MAX_STEP
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, sizes
+from spcli.nn.layers import listed_offsets
 
 
 class SparseModule(torch.nn.Module):
@@ -75,17 +78,22 @@ def get_deconv_output_size(
 
 
 @functools.lru_cache(maxsize=1024)
-def _geometry(
-    kernel: Shape, stride: Shape, padding: Shape, dilation: Shape, subm: bool, transposed: bool
-) -> Geometry:
+def _geometry(subm: bool, *settings: Any) -> Geometry:
+    """From a module's settings, in which listed offsets are signed, to the core's geometry."""
+    window = Geometry(*settings)
+    stride, padding = window.stride, window.padding
     if subm:  # spconv ignores a submanifold layer's stride and padding.
-        if any(size % 2 == 0 for size in kernel):
-            raise SpcliError(f"a submanifold kernel has odd sizes, and this is {sizes(kernel)}")
-        stride = (1,) * len(kernel)
-        padding = tuple(size // 2 * step for size, step in zip(kernel, dilation, strict=True))
-    if len(kernel) == 1:  # The core has no 1-D sites.
-        return Geometry((*kernel, 1), (*stride, 1), (*padding, 0), (*dilation, 1), transposed)
-    return Geometry(kernel, stride, padding, dilation, transposed)
+        stride, padding = (1,) * len(stride), (0,) * len(stride)
+    if window.offsets is not None:
+        listed = Geometry.of_offsets(window.offsets, stride, window.dilation, window.transposed)
+        return replace(listed, padding=tuple(map(operator.add, listed.padding, padding)))
+    if subm:
+        if any(size % 2 == 0 for size in window.kernel):
+            raise SpcliError(
+                f"a submanifold kernel has odd sizes, and this is {sizes(window.kernel)}"
+            )
+        padding = tuple(reach // 2 for reach in window.reach)
+    return replace(window, stride=stride, padding=padding)
 
 
 class WindowedModule(SparseModule):
@@ -94,6 +102,7 @@ class WindowedModule(SparseModule):
     ndim: int
     output_padding: list[int]
     subm = transposed = False
+    offsets: tuple[Shape, ...] | None = None  # If they are listed, `kernel_size` is their box.
 
     def __init__(
         self,
@@ -104,11 +113,14 @@ class WindowedModule(SparseModule):
         record_voxel_count: bool,
         name: str | None,
     ) -> None:
-        """`window` is the kernel's size, the stride, the padding and the dilation."""
+        """`window` is the kernel's size or offsets, the stride, the padding and the dilation."""
         super().__init__(name)
-        if not 1 <= ndim <= 3:
+        if not 1 <= ndim <= 4:
             raise UnsupportedError(f"{ndim}-D layers are not supported by spcli")
         self.ndim, self.indice_key, self.algo = ndim, indice_key, algo or ConvAlgo.Native
+        if offsets := listed_offsets(window[0], ndim):
+            box = Geometry.of_offsets(offsets, (1,) * ndim, (1,) * ndim).kernel
+            self.offsets, window = offsets, (box, *window[1:])
         self.kernel_size, self.stride, self.padding, self.dilation = (
             expand_nd(ndim, value) for value in window
         )
@@ -133,30 +145,35 @@ class WindowedModule(SparseModule):
     def _window(self) -> Geometry:
         kernel, stride = tuple(self.kernel_size), tuple(self.stride)
         padding, dilation = tuple(self.padding), tuple(self.dilation)
-        return _geometry(kernel, stride, padding, dilation, self.subm, self.transposed)
+        return _geometry(
+            self.subm, kernel, stride, padding, dilation, self.transposed, self.offsets
+        )
 
-    def _rows_of(self, input: SparseConvTensor) -> RowIndex:
+    def _check_input(self, input: SparseConvTensor) -> None:
         if not isinstance(input, SparseConvTensor):
             kinds = type(self).__name__, type(input).__name__
             raise SpcliError("{} takes a SparseConvTensor, and was given a {}".format(*kinds))
         if (axes := len(input.spatial_shape)) != self.ndim:
             raise SpcliError(f"{type(self).__name__} was given a tensor with {axes} axes")
-        return input.rows()
 
-    def _new_rows(self, input: SparseConvTensor, rows: RowIndex) -> tuple[RowIndex, list[int]]:
-        """Every site of the output's shape that the window joins to an input, in sorted order."""
-        window = input.spatial_shape, self.kernel_size, self.stride, self.padding, self.dilation
+    def _output_rows(self, input: SparseConvTensor, rows: RowIndex) -> tuple[RowIndex, list[int]]:
+        """The output's sites and shape. New sites are all that the window reaches, sorted."""
+        if self.subm:
+            return rows, input.spatial_shape
+        window = self._window()
+        steps = window.stride, window.padding, window.dilation
         if self.transposed:
-            shape = get_deconv_output_size(*window, self.output_padding)
+            kernel = [reach + 1 for reach in window.reach] if self.offsets else window.kernel
+            shape = get_deconv_output_size(input.spatial_shape, kernel, *steps, self.output_padding)
         else:
-            shape = get_conv_output_size(*window)
+            shape = get_conv_output_size(input.spatial_shape, window.kernel, *steps)
         if min(shape) < 1:
             raise SpcliError(
                 f"the spatial_shape {sizes(input.spatial_shape)} shrinks to nothing under "
                 f"{WindowedModule.extra_repr(self)}"
             )
         input.count_outside(rows)
-        reached = rows.reached(self._window(), (*shape, 1) if self.ndim == 1 else tuple(shape))
+        reached = rows.reached(window, tuple(shape))
         if self.record_voxel_count:
             getattr(self, _VOXEL_COUNT).clamp_(min=len(reached.coords))
         return reached, shape
@@ -168,8 +185,10 @@ class WindowedModule(SparseModule):
         key, known = self.indice_key, input.indice_dict
         if key is None or (self.subm and key in known):
             return
-        ends = input.indices, output.indices, input.spatial_shape, output.spatial_shape
-        entry = IndiceData(*ends, self.subm, geometry, (input.held_rows, output.held_rows))
+        rows = input.held_rows, output.held_rows
+        indices = input.indices if rows[0] is None else rows[0].coords
+        ends = indices, output.indices, input.spatial_shape, output.spatial_shape
+        entry = IndiceData(*ends, self.subm, geometry, rows)
         output.indice_dict = known | {key: entry}
 
     def extra_repr(self) -> str:

@@ -49,7 +49,7 @@ def _in_both(version: ModuleType) -> Modules:
         "backbones.resnet": pick(version, "SparseResNet SparseResNet21D"),
         "backbones.unet": pick(version, "SparseResUNet SparseResUNet42"),
         "nn.modules.activation": pick(layers, "ReLU LeakyReLU"),
-        "nn.modules.conv": pick(version, "Conv3d"),
+        "nn.modules.conv": pick(version, "Conv3d Conv4d"),
         "nn.modules.norm": pick(layers, "BatchNorm GroupNorm"),
         "nn.modules.pooling": pick(layers, "GlobalAvgPool GlobalMaxPool"),
         "nn.functional.activation": pick(layers, "relu leaky_relu"),

@@ -13,7 +13,7 @@ import torch
 from spcli.compat.adapter import ShadowAdapter, SparseLayer, copy_rows, is_a, window_settings
 from spcli.compat.rows import RowIndex
 from spcli.compat.torchsparse import v14
-from spcli.compat.torchsparse.convolution import ONES, Window
+from spcli.compat.torchsparse.convolution import Window
 from spcli.compat.torchsparse.tensor import make_ntuple
 from spcli.compat.torchsparse.v21 import Rules
 from spcli.data.geometry import Geometry
@@ -82,7 +82,7 @@ class TorchSparseAdapter(ShadowAdapter):
             return sites, window.centred()
         if layer.is_inverse:
             geometry = window.centred() if self._is_old else self._partners[layer.key]
-            fine = sites if window.stride == ONES else self._recorded_sites(tensor, window)
+            fine = self._recorded_sites(tensor, window) if window.is_strided else sites
             return fine, replace(geometry, transposed=True)
         if self._is_old:
             return v14.output_sites(source, window).host_coords, window.centred()

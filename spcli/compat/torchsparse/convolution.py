@@ -1,4 +1,7 @@
-"""What the convolutions of both TorchSparse versions share."""
+"""What the convolutions of both TorchSparse versions share.
+
+Unlike TorchSparse's, they take `groups`, four axes, and a list of offsets as `kernel_size`.
+"""
 
 import math
 from collections.abc import Callable
@@ -13,9 +16,9 @@ from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, warn
-from spcli.nn.bridge import Filter
-
-ONES = (1, 1, 1)
+from spcli.nn.bridge import Filter, bridge_to
+from spcli.nn.layers import channels_in_group, listed_offsets
+from spcli.nn.torch_integration import fx_leaf
 
 # Says which sites to keep, from their x, y, z and the input's lowest and highest coordinates.
 SiteFilter = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -27,35 +30,61 @@ class Window:
 
     kernel: Shape
     stride: Shape
+    offsets: tuple[Shape, ...] | None = None  # If they are listed, `kernel` is their box.
 
     @classmethod
-    def checked(cls, kernel_size: Steps, stride: Steps, dilation: Steps = 1) -> "Window":
-        window = cls(make_ntuple(kernel_size, 3), make_ntuple(stride, 3))
+    def checked(
+        cls, kernel_size: Any, stride: Steps, dilation: Steps = 1, axes: int = 3
+    ) -> "Window":
+        if offsets := listed_offsets(kernel_size, axes):
+            kernel_size = Geometry.of_offsets(offsets, (1,) * axes, (1,) * axes).kernel
+        window = cls(make_ntuple(kernel_size, axes), make_ntuple(stride, axes), offsets)
         if min(*window.kernel, *window.stride) < 1:
             raise SpcliError(f"kernel_size={kernel_size} and stride={stride} must be positive")
-        if make_ntuple(dilation, 3) != ONES and window.kernel != ONES:
+        if dilation != 1 and set(make_ntuple(dilation, axes)) != {1} and max(window.kernel) > 1:
             warn("TorchSparse's Conv3d ignores its dilation, and so does spcli, to match it")
         return window
 
     @property
+    def volume(self) -> int:
+        return len(self.offsets) if self.offsets else math.prod(self.kernel)
+
+    @property
+    def is_strided(self) -> bool:
+        return max(self.stride) > 1
+
+    @property
     def is_product(self) -> bool:
         """Whether the layer is a plain matrix product."""
-        return self.kernel == self.stride == ONES
+        return max(*self.kernel, *self.stride) == 1 and not self.offsets
 
     @property
     def is_tiling(self) -> bool:
         """Whether TorchSparse finds the output's sites by dividing the input's."""
-        return all(step in (1, size) for size, step in zip(self.kernel, self.stride, strict=True))
+        per_axis = zip(self.kernel, self.stride, strict=True)
+        return bool(self.offsets) or all(step in (1, size) for size, step in per_axis)
 
-    def geometry(self, padding: Shape) -> Geometry:
-        return Geometry(self.kernel, self.stride, padding, ONES)
+    def geometry(self, padding: Shape | None = None) -> Geometry:
+        return Geometry(self.kernel, self.stride, padding or self._all(0), self._all(1))
 
     def centred(self) -> Geometry:
         """An even kernel reaches one site further up than down."""
+        if self.offsets:
+            return Geometry.of_offsets(self.offsets, self.stride, self._all(1))
         return self.geometry(tuple((size - 1) // 2 for size in self.kernel))
 
     def divided_sites(self, source: RowIndex) -> RowIndex:
-        return source.reached(Geometry(self.stride, self.stride, (0, 0, 0), ONES), None)
+        return source.reached(Window(self.stride, self.stride).geometry())
+
+    def _all(self, value: int) -> Shape:
+        return (value,) * len(self.stride)
+
+    def arrange(self, kernel: Tensor) -> Tensor:
+        """A view as [out, in, *kernel]. Offsets run fastest along x in an odd box, else along z."""
+        size, channels = [self.volume] if self.offsets else self.kernel, kernel.shape[-2:]
+        if self.volume % 2:
+            return kernel.reshape(*size[::-1], *channels).permute(*reversed(range(len(size) + 2)))
+        return kernel.reshape(*size, *channels).movedim((-1, -2), (0, 1))
 
     def coarser(self, stride: Shape) -> Shape:
         return tuple(fine * step for fine, step in zip(stride, self.stride, strict=True))
@@ -70,9 +99,9 @@ def filter_sites(reached: RowIndex, source: RowIndex, keeps: SiteFilter) -> RowI
         return reached
     sites, coords = reached.coords.long(), source.coords.long()
     samples, sample_of_row = torch.unique(coords[:, 0], return_inverse=True)
-    index = sample_of_row[:, None].expand(-1, 3)
+    index = sample_of_row[:, None].expand_as(coords[:, 1:])
     lowest, highest = (
-        coords.new_zeros(len(samples), 3).scatter_reduce(
+        coords.new_zeros(len(samples), index.shape[1]).scatter_reduce(
             0, index, coords[:, 1:], reduce, include_self=False
         )
         for reduce in ("amin", "amax")
@@ -88,16 +117,6 @@ def filter_sites(reached: RowIndex, source: RowIndex, keeps: SiteFilter) -> RowI
     return reached if kept.all() else RowIndex.of(reached.coords[kept])
 
 
-def _native_weight(kernel: Tensor, size: Shape) -> Tensor:
-    """A view as [out, in, x, y, z]. Offsets run fastest along x in an odd kernel, else along z."""
-    volume, channels = math.prod(size), kernel.shape[-2:]
-    if kernel.numel() != volume * channels.numel():
-        raise SpcliError(f"a weight of shape {list(kernel.shape)} needs {volume} kernel offsets")
-    if volume % 2:
-        return kernel.reshape(*size[::-1], *channels).permute(4, 3, 2, 1, 0)
-    return kernel.reshape(*size, *channels).permute(4, 3, 0, 1, 2)
-
-
 @dataclass(frozen=True)
 class Partner:
     """What a layer records in `kmaps`, for the transposed layer that undoes it."""
@@ -111,26 +130,30 @@ class Convolution:
     """One call of a layer. Each version chooses the method, and the sites that it leads to."""
 
     def __init__(
-        self, input: BaseTensor, window: Window, kernel: Tensor, bias: Tensor | None
+        self, input: BaseTensor, window: Window, kernel: Tensor, bias: Tensor | None, groups: int
     ) -> None:
-        self.input, self.window, self.bias = input, window, bias
-        self.weight, found = _native_weight(kernel, window.kernel), input.feats.shape
-        if found[1:] != (channels := kernel.shape[-2],):
+        self.input, self.window, found = input, window, input.feats.shape
+        if kernel.numel() != window.volume * kernel.shape[-2:].numel():
+            raise SpcliError(
+                f"a weight of shape {list(kernel.shape)} needs {window.volume} kernel offsets"
+            )
+        if found[1:] != (channels := kernel.shape[-2] * groups,):
             raise SpcliError(f"Conv3d takes {channels} channels, and feats is {list(found)}")
+        self.filter = Filter(kernel, bias, window.arrange, groups)
 
     def multiply(self) -> BaseTensor:
         self.input.rows()  # Checks the coordinates.
-        return self.input.derive(linear(self.input.feats, Filter(self.weight, self.bias)))
+        return self._on_the_inputs_sites(linear(self.input.feats, self.filter))
 
-    def _convolve(self, target: RowIndex, geometry: Geometry) -> Tensor:
-        filter = Filter(self.weight, self.bias)
-        return self.input.rows().convolve(self.input.feats, target, geometry, filter)
+    def _on_the_inputs_sites(self, features: Tensor) -> BaseTensor:
+        return self.input.derive(features, bridge_to(features.device).watchable(self.input.coords))
 
     def onto(self, target: RowIndex, geometry: Geometry, stride: Shape) -> BaseTensor:
         """`stride` is that of the result. On the input's own sites, the rows keep their order."""
-        input, features = self.input, self._convolve(target, geometry)
-        if target is input.rows() and stride == tuple(input.stride):
-            return input.derive(features)
+        input, source = self.input, self.input.rows()
+        features = source.convolve(input.feats, target, geometry, self.filter)
+        if target is source and stride == tuple(input.stride):
+            return self._on_the_inputs_sites(features)
         return input.on_rows(features, target, stride)
 
     def downwards(self, target: RowIndex, partner: Partner) -> BaseTensor:
@@ -143,7 +166,7 @@ class Convolution:
         """Return to the input of the partner, which for a layer of stride 1 is `itself`."""
         input, window = self.input, self.window
         stride = window.finer(input.stride)
-        partner = itself if window.stride == ONES else input.kmaps.get(("partner", stride, window))
+        partner = input.kmaps.get(("partner", stride, window)) if window.is_strided else itself
         if partner is None:
             raise SpcliError(
                 "a transposed Conv3d returns to the input of an earlier Conv3d, and none with "
@@ -153,33 +176,38 @@ class Convolution:
             )
         coords = partner.coords.to(input.coords.device)
         result = input.derive(input.feats.new_empty(len(coords), 0), coords, stride)
-        result.feats = self._convolve(result.rows(), replace(partner.geometry, transposed=True))
+        back = replace(partner.geometry, transposed=True)
+        result.feats = input.rows().convolve(input.feats, result.rows(), back, self.filter)
         return result, partner
 
 
 class BaseConv3d(torch.nn.Module):
     # The module in which `forward` looks up `conv3d` at each call, since a script may replace it.
     functional: ClassVar[Any]
+    axes: ClassVar[int] = 3
     kernel: torch.nn.Parameter
     bias: torch.nn.Parameter | None
+    groups = 1
+    offsets: tuple[Shape, ...] | None = None
 
     def __init__(
         self,
-        in_channels: int,
-        out_channels: int,
+        channels: tuple[int, int],
         window: Window,
         dilation: Steps,
+        groups: int,
         bias: bool,
         transposed: bool,
         is_matrix: bool,
     ) -> None:
         super().__init__()
-        self.in_channels, self.out_channels = in_channels, out_channels
-        self.kernel_size, self.stride = window.kernel, window.stride
-        self.dilation, self.transposed = dilation, transposed
-        self.kernel_volume = math.prod(window.kernel)
-        volume = () if is_matrix else (self.kernel_volume,)
-        self.kernel = torch.nn.Parameter(torch.empty(*volume, in_channels, out_channels))
+        self.in_channels, self.out_channels = _, out_channels = channels
+        self.kernel_size, self.stride, self.offsets = window.kernel, window.stride, window.offsets
+        self.dilation, self.groups, self.transposed = dilation, groups, transposed
+        self.kernel_volume = window.volume
+        volume = () if is_matrix and not window.offsets else (window.volume,)
+        read = channels_in_group(*channels, groups)
+        self.kernel = torch.nn.Parameter(torch.empty(*volume, read, out_channels))
         row = torch.nn.Parameter(torch.empty(out_channels)) if bias else None
         self.register_parameter("bias", row)
         self.reset_parameters()
@@ -187,13 +215,32 @@ class BaseConv3d(torch.nn.Module):
     def reset_parameters(self) -> None:
         """A seed gives the weights that it gives in TorchSparse."""
         channels = self.out_channels if self.transposed else self.in_channels
-        limit = 1 / math.sqrt(channels * self.kernel_volume)
+        limit = 1 / math.sqrt(channels // self.groups * self.kernel_volume)
         for parameter in (self.kernel, self.bias):
             if parameter is not None:
                 torch.nn.init.uniform_(parameter, -limit, limit)
 
+    @fx_leaf
+    def forward(self, input: BaseTensor) -> Any:
+        settings = {name: getattr(self, name) for name in ("stride", "dilation", "transposed")}
+        settings |= {"kernel_size": self.offsets or self.kernel_size, **self._own_settings()}
+        if self.groups != 1:  # A script's own conv3d does not know of it.
+            settings["groups"] = self.groups
+        return self.functional.conv3d(input, weight=self.kernel, bias=self.bias, **settings)
+
+    def _own_settings(self) -> dict[str, Any]:
+        """The arguments of `conv3d` that only one version has."""
+        return {}
+
     def extra_repr(self) -> str:
-        usual = {"stride": ONES, "dilation": 1, "bias": True, "transposed": False}
-        actual = vars(self) | {"bias": self.bias is not None}
+        usual = {
+            "stride": (1,) * self.axes,
+            "dilation": 1,
+            "groups": 1,
+            "bias": True,
+            "transposed": False,
+        }
+        actual = vars(self) | {"bias": self.bias is not None, "groups": self.groups}
         unusual = "".join(f", {key}={actual[key]}" for key in usual if actual[key] != usual[key])
-        return f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}{unusual}"
+        kernel = self.offsets or self.kernel_size
+        return f"{self.in_channels}, {self.out_channels}, kernel_size={kernel}{unusual}"

@@ -50,7 +50,9 @@ def sparse_collate(inputs: Sequence[BaseTensor]) -> BaseTensor:
         columns = [tensor.coords, batch] if first.batch_column else [batch, tensor.coords]
         coords.append(torch.cat(columns, dim=1))
     kind = v14.SparseTensor if first.batch_column else v21.SparseTensor
-    return kind(torch.cat([tensor.feats for tensor in inputs]), torch.cat(coords), first.stride)
+    # Without its batch column, a sample on four axes was taken to have three.
+    stride = first.stride if len(set(first.stride)) > 1 else first.stride[0]
+    return kind(torch.cat([tensor.feats for tensor in inputs]), torch.cat(coords), stride)
 
 
 def _as_tensor(values: Tensor | Array) -> Tensor:

@@ -10,12 +10,13 @@ from spcli.backends.protocol import Epilogue
 from spcli.compat.torchsparse.tensor import BaseTensor, Steps, fapply, make_ntuple
 from spcli.nn.autograd import backend_on
 from spcli.nn.derivatives import norm_of
-from spcli.nn.torch_integration import eager, keep_sparse_when_synchronized
+from spcli.nn.torch_integration import eager, fx_leaf, keep_sparse_when_synchronized
 
 
 class _OnFeatures(nn.Module):
     """A first base class that passes the features to the torch layer after it."""
 
+    @fx_leaf
     def forward(self, input: Any) -> Any:
         return fapply(input, super().forward)
 
@@ -39,6 +40,7 @@ class BatchNorm(_OnFeatures, nn.BatchNorm1d):
 class SyncBatchNorm(nn.SyncBatchNorm):
     """TorchSparse has none. Unlike torch's, it also trains across processes on a CPU."""
 
+    @fx_leaf
     def forward(self, input: Any) -> Any:
         feats = input.feats
         if feats.is_cuda or not (self.training and self.affine and self.track_running_stats):
@@ -75,6 +77,7 @@ def _rows_by_sample(tensor: BaseTensor) -> Sequence[Tensor]:
 class GroupNorm(nn.GroupNorm):
     """Normalizes each sample separately."""
 
+    @fx_leaf
     def forward(self, input: Any) -> Any:
         result = torch.empty_like(input.feats)
         for rows in filter(len, _rows_by_sample(input)):
@@ -100,11 +103,13 @@ def global_max_pool(inputs: BaseTensor) -> Tensor:
 
 
 class GlobalAvgPool(nn.Module):
+    @fx_leaf
     def forward(self, input: BaseTensor) -> Tensor:
         return global_avg_pool(input)
 
 
 class GlobalMaxPool(nn.Module):
+    @fx_leaf
     def forward(self, input: BaseTensor) -> Tensor:
         return global_max_pool(input)
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from numbers import Integral
 from operator import attrgetter
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ from typing_extensions import Self
 from spcli.compat.rows import RowIndex, add_by_site
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, warn
-from spcli.nn.torch_integration import eager
+from spcli.nn.bridge import bridge_to
+from spcli.nn.torch_integration import FxConstructible, eager
 
 Steps = int | Sequence[int] | Tensor
 
@@ -27,6 +28,11 @@ def make_ntuple(x: Steps, ndim: int) -> Shape:
     if len(numbers) != ndim:
         raise SpcliError(f"{x} is neither one number nor {ndim} numbers")
     return numbers
+
+
+def stride_of(coords: Any, stride: Steps) -> Shape:
+    """A number for each axis. There are three, unless the coordinates have five columns."""
+    return make_ntuple(stride, 4 if getattr(coords, "shape", ())[1:] == (5,) else 3)
 
 
 def alias(path: str) -> Any:
@@ -67,7 +73,7 @@ class _Movable:
         return self
 
 
-class BaseTensor(_Movable, ABC):
+class BaseTensor(_Movable, FxConstructible, ABC):
     """As in TorchSparse, a tensor is mutable, and shares two dicts with those derived from it."""
 
     batch_column: ClassVar[int]
@@ -86,7 +92,7 @@ class BaseTensor(_Movable, ABC):
 
     @s.setter
     def s(self, stride: Steps) -> None:
-        self.stride = make_ntuple(stride, 3)
+        self.stride = stride_of(self.coords, stride)
 
     def __add__(self, other: "BaseTensor") -> "BaseTensor":
         """The sum by coordinate. Rows keep their order, unless `other` brings new sites."""
@@ -122,28 +128,27 @@ class BaseTensor(_Movable, ABC):
         coords = self.coords
         if not isinstance(coords, Tensor) or not isinstance(self.feats, Tensor):
             raise SpcliError("feats and coords must be torch tensors", "Use sparse_collate.")
-        if coords.shape != (len(self.feats), 4) or coords.is_floating_point():
+        shape = len(self.feats), 1 + len(self.stride)
+        if coords.shape != shape or coords.is_floating_point():
             raise SpcliError(
-                f"coords must be integers of shape [{len(self.feats)}, 4], a row for each row of "
+                f"coords must be integers of shape {list(shape)}, a row for each row of "
                 f"feats, and is {coords.dtype} of shape {list(coords.shape)}"
             )
         if coords.device != self.feats.device:
             raise SpcliError(f"coords is on {coords.device}, and feats on {self.feats.device}")
-        known: _KnownRows | None = self.kmaps.get(_rows_key(self))
-        if known is None or known.rows is None or not torch.equal(known.coords, coords):
-            return _remember(self, RowIndex.of(self.grid_coords()))
-        return known.rows
+        known: RowIndex | None = self.kmaps.get(_rows_key(self))
+        if known is not None and known.derived["shown as"].matches(coords):
+            return known
+        on_grid = self.grid_coords()
+        is_known = known is not None and torch.equal(known.coords, on_grid)
+        return _remember(self, known if known and is_known else RowIndex.of(on_grid))
 
     def on_rows(self, feats: Tensor, rows: RowIndex, stride: Shape) -> "BaseTensor":
         """As `derive`, on sites that a layer has made."""
-        result = self.derive(feats, self.from_grid_coords(rows.coords, stride), stride)
+        coords = bridge_to(feats.device).watchable(self.from_grid_coords(rows.coords, stride))
+        result = self.derive(feats, coords, stride)
         _remember(result, rows)
         return result
-
-
-class _KnownRows(NamedTuple):
-    rows: RowIndex | None  # None in a copy or a pickle.
-    coords: Tensor  # A copy, since a script may change them in place.
 
 
 def _rows_key(tensor: BaseTensor) -> tuple[object, ...]:
@@ -151,7 +156,8 @@ def _rows_key(tensor: BaseTensor) -> tuple[object, ...]:
 
 
 def _remember(tensor: BaseTensor, rows: RowIndex) -> RowIndex:
-    tensor.kmaps[_rows_key(tensor)] = _KnownRows(rows, tensor.coords.clone())
+    rows.derived["shown as"] = bridge_to(tensor.coords.device).watch(tensor.coords)
+    tensor.kmaps[_rows_key(tensor)] = rows
     return rows
 
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from spcli.compat.rows import RowIndex
 from spcli.compat.torchsparse import convolution, layers, tensor
-from spcli.compat.torchsparse.convolution import ONES, BaseConv3d, Convolution, Partner, Window
-from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
+from spcli.compat.torchsparse.convolution import BaseConv3d, Convolution, Partner, Window
+from spcli.compat.torchsparse.tensor import BaseTensor, Steps, stride_of
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError
 from spcli.nn.torch_integration import eager
@@ -20,7 +20,7 @@ class SparseTensor(BaseTensor):
     batch_column = 3
 
     def __init__(self, feats: Tensor, coords: Tensor, stride: Steps = 1) -> None:
-        self.feats, self.coords, self.stride = feats, coords, make_ntuple(stride, 3)
+        self.feats, self.coords, self.stride = feats, coords, stride_of(coords, stride)
         self.cmaps, self.kmaps = {}, {}
 
     def derive(
@@ -46,7 +46,7 @@ class SparseTensor(BaseTensor):
 
 
 def output_sites(source: RowIndex, window: Window) -> RowIndex:
-    if window.stride == ONES:
+    if not window.is_strided:
         return source
     if window.is_tiling:
         return window.divided_sites(source)
@@ -65,9 +65,10 @@ def conv3d(
     stride: Steps = 1,
     dilation: Steps = 1,
     transposed: bool = False,
+    groups: int = 1,
 ) -> BaseTensor:
-    window = Window.checked(kernel_size, stride, dilation)
-    call = Convolution(input, window, weight, bias)
+    window = Window.checked(kernel_size, stride, dilation, len(input.stride))
+    call = Convolution(input, window, weight, bias, groups)
     if window.is_product:
         result = call.multiply()
     elif transposed:
@@ -102,16 +103,16 @@ class Conv3d(BaseConv3d):
         bias: bool = False,
         transposed: bool = False,
         config: dict[str, Any] | None = None,
+        groups: int = 1,
     ) -> None:
-        window = Window.checked(kernel_size, stride, dilation)
-        is_matrix = window.kernel == ONES
-        super().__init__(in_channels, out_channels, window, dilation, bias, transposed, is_matrix)
+        window = Window.checked(kernel_size, stride, dilation, self.axes)
+        channels, is_matrix = (in_channels, out_channels), window.volume == 1
+        super().__init__(channels, window, dilation, groups, bias, transposed, is_matrix)
         self.config = config or {}  # 2.0's config only tunes the speed.
 
-    def forward(self, input: SparseTensor) -> Any:
-        window = {"kernel_size": self.kernel_size, "stride": self.stride, "dilation": self.dilation}
-        kind = {"bias": self.bias, "transposed": self.transposed}
-        return self.functional.conv3d(input, self.kernel, **window, **kind)
+
+class Conv4d(Conv3d):
+    axes = 4
 
 
 class SparseConvBlock(layers.ConvBlock):

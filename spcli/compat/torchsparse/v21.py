@@ -1,6 +1,5 @@
 """TorchSparse 2.1: the batch is the first column, and a strided layer divides the coordinates."""
 
-import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,14 +11,15 @@ from torch import Tensor
 from spcli.compat.rows import RowIndex
 from spcli.compat.stand_ins import warn_once
 from spcli.compat.torchsparse import convolution, layers, tensor
-from spcli.compat.torchsparse.convolution import ONES, BaseConv3d, Convolution, Partner, Window
+from spcli.compat.torchsparse.convolution import BaseConv3d, Convolution, Partner, Window
 from spcli.compat.torchsparse.layout import check_batch_is_first
 from spcli.compat.torchsparse.points import get_kernel_offsets
 from spcli.compat.torchsparse.settings import SETTINGS
-from spcli.compat.torchsparse.tensor import BaseTensor, Steps, alias, make_ntuple
+from spcli.compat.torchsparse.tensor import BaseTensor, Steps, alias, make_ntuple, stride_of
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, warn
+from spcli.nn.bridge import Filter
 from spcli.nn.torch_integration import eager
 
 
@@ -36,28 +36,41 @@ class Rules:
     @property
     def is_bounded(self) -> bool:
         """Whether TorchSparse keeps to a grid. If not, it only divides the coordinates."""
-        divides = self.window.is_tiling or self.window.stride == ONES
+        if self.window.offsets:
+            return False
+        divides = self.window.is_tiling or not self.window.is_strided
         return self.kmap_mode != "hashmap" or not (divides or self.downsample_mode == "minkowski")
 
     def output_range(self, input_range: Shape | None) -> Shape | None:
         if input_range is None:
             return None
+        if self.window.offsets:
+            per_axis = zip(input_range[1:], self.window.stride, strict=True)
+            return input_range[0], *(-(-size // step) for size, step in per_axis)
         return input_range[0], *self.window.geometry(self.padding).output_shape(input_range[1:])
 
     def geometry(self) -> Geometry:
         window = self.window
-        if self.kmap_mode == "hashmap":
+        if self.kmap_mode == "hashmap" or window.offsets:
             return window.centred()
-        if window.stride != ONES:
+        if window.is_strided:
             return window.geometry(self.padding)
-        return window.centred() if math.prod(window.kernel) % 2 else window.geometry((0, 0, 0))
+        return window.centred() if window.volume % 2 else window.geometry()
 
     def sites(self, source: RowIndex, input_range: Shape | None) -> RowIndex:
         window = self.window
-        if window.stride == ONES:
+        if not window.is_strided:
             return source
         if not self.is_bounded:
             return window.divided_sites(source)
+        geometry, (lowest, highest) = window.geometry(self.padding), source.limits
+        if not self.allows_negatives and (input_range or lowest[0] == highest[0]):
+            # No sample's bounds depend on another's, so the core can apply them.
+            shape = geometry.output_shape(
+                input_range[1:] if input_range else tuple(n + 1 for n in highest[1:])
+            )
+            if min(shape) > 0:
+                return source.reached(geometry, shape)
         settings = window.stride, window.kernel, self.padding
         stride, kernel, padding = source.coords.new_tensor(settings)
         margin, output_range = 2 * padding - (kernel - 1), self.output_range(input_range)
@@ -69,12 +82,13 @@ class Rules:
                 high = sites.new_tensor(output_range[1:]) - 1
             return torch.logical_and(sites >= (low if self.allows_negatives else 0), sites <= high)
 
-        reached = source.reached(window.geometry(self.padding), None)
-        return convolution.filter_sites(reached, source, keeps)
+        return convolution.filter_sites(source.reached(geometry), source, keeps)
 
     def generated_sites(self, source: RowIndex, input_range: Shape | None) -> RowIndex:
         if self.kmap_mode != "hashmap" or input_range is None:
             raise SpcliError("generative=True needs kmap_mode='hashmap' and a spatial_range")
+        if self.window.offsets or len(self.window.kernel) != 3:
+            raise SpcliError("generative=True needs a box as its kernel, and three axes")
         coords = source.coords
         offsets = torch.nn.functional.pad(get_kernel_offsets(self.window.kernel), (1, 0))
         sites = coords * coords.new_tensor([1, *self.window.stride])
@@ -102,9 +116,11 @@ class SparseTensor(BaseTensor):
     def __init__(
         self, feats: Tensor, coords: Tensor, stride: Steps = 1, spatial_range: Steps | None = None
     ) -> None:
-        self.feats, self.coords, self.stride = feats, coords, make_ntuple(stride, 3)
+        self.feats, self.coords, self.stride = feats, coords, stride_of(coords, stride)
         # The batch's size, then the grid's.
-        self.spatial_range = None if spatial_range is None else make_ntuple(spatial_range, 4)
+        self.spatial_range = (
+            None if spatial_range is None else make_ntuple(spatial_range, 1 + len(self.stride))
+        )
         self._caches = SETTINGS.new_cache()
 
     def derive(
@@ -171,16 +187,19 @@ def conv3d(
     transposed: bool = False,
     generative: bool = False,
     training: bool = False,
+    groups: int = 1,
 ) -> SparseTensor:
-    window, input_range = Window.checked(kernel_size, stride, dilation), input.spatial_range
+    axes, input_range = len(input.stride), input.spatial_range
+    window = Window.checked(kernel_size, stride, dilation, axes)
     modes = SETTINGS.mode("kmap_mode", config), SETTINGS.mode("downsample_mode", config)
-    rules = Rules(window, make_ntuple(padding, 3), *modes, SETTINGS.allow_negative_coordinates)
-    call, output_range = Convolution(input, window, weight, bias), rules.output_range(input_range)
+    rules = Rules(window, make_ntuple(padding, axes), *modes, SETTINGS.allow_negative_coordinates)
+    call = Convolution(input, window, weight, bias, groups)
+    output_range = rules.output_range(input_range)
     if window.is_product:
         output, output_range = call.multiply(), input_range
     elif transposed and generative:
         target = rules.generated_sites(input.rows(), input_range)
-        call.weight = call.weight.flip(2, 3, 4)
+        call.filter = Filter(window.arrange(weight).flip(2, 3, 4), bias, groups=groups)
         output = call.onto(target, rules.generating_geometry(), window.finer(input.stride))
         input.cmaps.pop(output.stride, None)
     elif transposed:
@@ -219,23 +238,28 @@ class Conv3d(BaseConv3d):
         transposed: bool = False,
         generative: bool = False,
         config: dict[str, Any] | None = None,
+        groups: int = 1,
     ) -> None:
         if generative and not transposed:
             raise SpcliError("generative=True needs transposed=True")
-        window = Window.checked(kernel_size, stride, dilation)
-        is_matrix = window.is_product
-        super().__init__(in_channels, out_channels, window, dilation, bias, transposed, is_matrix)
-        per_axis = zip(window.kernel, window.stride, make_ntuple(padding, 3), strict=True)
+        window = Window.checked(kernel_size, stride, dilation, self.axes)
+        channels, margins = (in_channels, out_channels), make_ntuple(padding, self.axes)
+        if window.offsets and any(margins):
+            raise SpcliError("a list of offsets takes no padding", "Move the offsets instead.")
+        super().__init__(channels, window, dilation, groups, bias, transposed, window.is_product)
+        per_axis = zip(window.kernel, window.stride, margins, strict=True)
         self.padding = tuple(
             size // 2 if size % 2 and step == 1 else asked for size, step, asked in per_axis
         )
         self.generative, self._config = generative, config
 
-    def forward(self, input: SparseTensor) -> Any:
-        window = {"kernel_size": self.kernel_size, "stride": self.stride, "padding": self.padding}
-        kind = {"dilation": self.dilation, "transposed": self.transposed, "bias": self.bias}
+    def _own_settings(self) -> dict[str, Any]:
         mode = {"generative": self.generative, "config": self._config, "training": self.training}
-        return self.functional.conv3d(input, weight=self.kernel, **window, **kind, **mode)
+        return {"padding": self.padding, **mode}
+
+
+class Conv4d(Conv3d):
+    axes = 4
 
 
 class SparseConvBlock(layers.ConvBlock):

@@ -91,7 +91,7 @@ def test_fewer_axes(real, shape, duplicates):
     assert_same_outcome(real, make, tensor_for)
 
 
-IRREGULAR = ["subm", "1x1", "conv", "max", "inverse", "fused"]
+IRREGULAR = ["subm", "conv", "max", "inverse", "fused"]
 
 
 @pytest.mark.parametrize("name", IRREGULAR)

@@ -14,7 +14,7 @@ from torch.nn import functional as dense
 
 from spcli import SpcliError, SpcliWarning
 from spcli.compat.spconv import modules
-from spcli.nn import bridge
+from spcli.nn import packing
 
 version1 = modules()["spconv"]
 
@@ -53,9 +53,9 @@ def test_weights_are_packed_again_only_when_they_change(monkeypatch):
         ours.SubMConv3d(3, 4, 3, bias=False),
         shuffled(ours),
         [],
-        bridge.pack,
+        packing.pack,
     )
-    monkeypatch.setattr(bridge, "pack", lambda *given: packs.append(1) or pack(*given))
+    monkeypatch.setattr(packing, "pack", lambda *given: packs.append(1) or pack(*given))
     first = layer(tensor).features
     assert torch.equal(layer(tensor).features, first)
     assert len(packs) == 1
@@ -229,8 +229,9 @@ def test_private_attributes_can_be_copied_and_set():
 @pytest.mark.parametrize(
     ("attempt", "says"),
     [
-        (lambda: ours.SubMConv4d(3, 4, 3), "4-D layers are not supported"),
-        (lambda: ours.SubMConv3d(4, 4, 3, groups=2), "groups=2 is not supported"),
+        (lambda: ours.SubMConv2d(3, 4, [[0, 1], [0, 1]]), "an offset twice"),
+        (lambda: ours.SubMConv3d(3, 4, [[0, 1], [1, 0]]), "needs 3 numbers"),
+        (lambda: ours.SubMConv3d(4, 6, 3, groups=4), "groups=4 must divide"),
         (lambda: ours.SparseConv3d(3, 4, (-1, 3, 3)), "is not supported"),
         (lambda: ours.SparseConv3d(3, 4, (3, 3)), "3 axes"),
         (lambda: ours.SubMConv3d(3, 4, 2)(shuffled(ours)), "odd sizes"),
