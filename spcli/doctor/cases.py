@@ -94,6 +94,7 @@ NETWORKS = {  # Between them they have every layer type, as a test checks.
         """{op: bev}, {op: bev, from: input, reduce: mean}, {op: rescale, factor: [2, 3]},
         {op: rearrange, from: input, order: [0, 3, 1, 2], shape: [-1, 9, 8]}"""
     ),
+    "heights above the floor": Network("{op: height_above_floor, widths: [1, 5], fill: 3}"),
     "layers on rows": Network(
         _ROW_LAYERS, "shape=5x4x3,density=0.7,channels=5", change=_wide_values
     ),
