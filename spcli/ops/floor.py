@@ -12,6 +12,7 @@ from msgspec import Meta
 
 from spcli.backends.protocol import Backend, Held, Loaded
 from spcli.data.geometry import Box, TensorSpec
+from spcli.data.precision import Precision
 from spcli.data.raster import sliding, windows
 from spcli.data.settings import Length
 from spcli.data.tensor import Array
@@ -62,7 +63,7 @@ class HeightAboveFloor(SiteWise, frozen=True, kw_only=True, tag="height_above_fl
 
     def error_bound(self, node: Node) -> Curved:
         return Curved(
-            lambda point, _, unit: np.abs(point.result) * unit,
+            lambda point, _, unit: np.abs(point.result) * (Precision.FP32.unit + unit),
             lambda point, *_: np.zeros_like(point.given),
             0,
         )
