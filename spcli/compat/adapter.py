@@ -21,7 +21,7 @@ from spcli.interop.conventions import NATIVE, Convention, Kernel
 _HOMES = {
     "spconv": "spcli.compat.spconv.adapter",
     "torchsparse": "spcli.compat.torchsparse.adapter",
-    "Minkowski": "spcli.compat.minkowski",
+    "Minkowski": "spcli.compat.minkowski.adapter",
 }
 
 

@@ -1,0 +1,176 @@
+"""A coordinate map: the sites or points that tensors share, and the searches among them."""
+
+import itertools
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from spcli.compat.rows import RowIndex, group_rows, merge_rows
+from spcli.data.tensor import Shape
+from spcli.errors import SpcliError
+
+CORE_AXES = 4  # The core's sites have up to this many axes.
+
+
+def _sorted_sites(coords: Tensor) -> tuple[Tensor, Tensor]:
+    """The first row at each site, in the sites' sorted order, and the site of each row."""
+    if coords.shape[1] <= 1 + CORE_AXES:
+        return RowIndex.unique(coords)
+    first_rows, site_of_row = group_rows(coords.numpy(force=True))
+    return tuple(torch.from_numpy(rows).to(coords.device) for rows in (first_rows, site_of_row))  # type: ignore[return-value]
+
+
+def first_seen(coords: Tensor) -> tuple[Tensor, Tensor]:
+    """The first row at each site, in the rows' order, and each row's position among those."""
+    first_rows, site_of_row = _sorted_sites(coords)
+    is_first = torch.zeros_like(site_of_row, dtype=torch.bool).index_fill_(0, first_rows, True)
+    positions = is_first.cumsum(0).index_select(0, first_rows) - 1
+    return is_first.nonzero()[:, 0], positions.index_select(0, site_of_row)
+
+
+def floor_to_int(values: Tensor) -> Tensor:
+    """Coordinates as int32, rounded down. A cast would turn NaN or a large value into a site."""
+    if values.dtype != torch.int32 and values.numel():
+        lowest, highest = (value.item() for value in torch.aminmax(values))
+        if not -(2**31) <= lowest <= highest < 2**31:
+            raise SpcliError(f"the coordinates run from {lowest} to {highest}, beyond int32")
+    return (values.floor() if values.is_floating_point() else values).int()
+
+
+def voxel_corners(coords: Tensor, stride: Shape) -> Tensor:
+    """The lowest corner of each row's voxel. At stride 0 a voxel is a whole sample."""
+    if coords.is_floating_point():
+        coords = floor_to_int(torch.cat([coords[:, :1].round(), coords[:, 1:]], dim=1))
+    if set(stride) == {1}:
+        return coords
+    steps = coords.new_tensor([1, *stride])
+    return coords // steps.clamp(min=1) * steps
+
+
+def reduce_rows(values: Tensor, groups: Tensor, count: int, reduce: str) -> Tensor:
+    """The `sum`, `mean` or `max` of the rows in each of `count` groups, or zeros if it has none."""
+    result, groups = values.new_zeros(count, values.shape[1]), groups.long()
+    if values.dtype != torch.float32:
+        index, name = groups[:, None].expand_as(values), "amax" if reduce == "max" else reduce
+        return result.scatter_reduce(0, index, values, name, include_self=False)
+    present, merged = groups.bincount().nonzero()[:, 0], merge_rows(values, groups, reduce)
+    return merged if len(present) == count else result.index_copy(0, present, merged)
+
+
+def take_rows(values: Tensor, rows: Tensor) -> Tensor:
+    """These rows of the values, with zeros for row -1."""
+    if (rows < 0).any():
+        values, rows = torch.nn.functional.pad(values, (0, 0, 1, 0)), rows + 1
+    return values.index_select(0, rows)
+
+
+class CoordinateMap:
+    """Distinct int32 sites, or the float32 points of a field: [N, 1 + axes], with the batch first.
+
+    Coordinates are not divided by the tensor stride. `samples` are the batch indices of the input
+    that the map comes from, so a sample keeps its place after all its sites are pruned.
+    """
+
+    def __init__(self, coords: Tensor, stride: Shape, samples: Shape | None = None) -> None:
+        self.coords, self.stride = coords, stride
+        if samples is None:
+            samples = tuple(sorted(set(self._batches.unique_consecutive().tolist())))
+        self.samples = samples
+        self._rows: dict[bool, RowIndex | None] = {}
+        self._voxels: dict[CoordinateMap, Tensor] = {}
+
+    def __len__(self) -> int:
+        return self.coords.shape[0]
+
+    @classmethod
+    def of_distinct(cls, coords: Tensor, stride: Shape, samples: Shape) -> "CoordinateMap":
+        """The distinct rows of the coordinates, sorted."""
+        return cls(coords.index_select(0, _sorted_sites(coords)[0]), stride, samples)
+
+    @cached_property
+    def is_aligned(self) -> bool:
+        """Whether the sites are multiples of the stride. A caller's own sites need not be."""
+        corners = voxel_corners(self.coords, self.stride)
+        return min(self.stride) > 0 and torch.equal(corners, self.coords)
+
+    def rows(self, divided: bool) -> RowIndex:
+        """The core's view of the sites, which it searches fastest when divided by the stride."""
+        if (rows := self._rows.get(divided)) is None:
+            steps = self.coords.new_tensor([1, *self.stride]) if divided else 1
+            rows = self._rows[divided] = RowIndex.of(self.coords // steps)
+        return rows
+
+    def check_rows(self, features: Tensor) -> None:
+        if features.shape[0] != len(self):
+            raise SpcliError(f"{len(self):,} coordinates have {len(features):,} rows of features")
+
+    def find(self, queries: Tensor) -> Tensor:
+        """The row at each of these int32 coordinates, or -1."""
+        if not len(self):
+            return queries.new_full([len(queries)], -1, dtype=torch.int64)
+        first_rows, site_of_row = _sorted_sites(torch.cat([self.coords, queries]))
+        rows = first_rows.index_select(0, site_of_row[len(self) :])
+        return rows.masked_fill_(rows >= len(self), -1)
+
+    def voxels_in(self, sites: "CoordinateMap") -> Tensor:
+        """For each row, the row of `sites` whose voxel holds it, or -1."""
+        if sites not in self._voxels:
+            self._voxels[sites] = sites.find(voxel_corners(self.coords, sites.stride))
+        return self._voxels[sites]
+
+    def corners_around(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The pairs that interpolate linearly at the points: own rows, points' rows and weights."""
+        if points.shape[1:] != self.coords.shape[1:]:
+            raise SpcliError(
+                f"the points are {list(points.shape)}, not [N, 1 + {len(self.stride)}]"
+            )
+        corners = cell_corners(points.detach(), self.stride)
+        distances = (points.detach()[:, None, 1:] - corners[..., 1:]).abs()
+        weights = (1 - distances / points.new_tensor(self.stride)).prod(dim=2)
+        rows = self.find(corners.flatten(0, 1))
+        found = (rows >= 0).nonzero()[:, 0]
+        return rows[found], found // corners.shape[1], weights.flatten()[found]
+
+    @property
+    def _batches(self) -> Tensor:
+        column = self.coords[:, 0]
+        return floor_to_int(column.round()) if column.is_floating_point() else column.contiguous()
+
+    @cached_property
+    def sample_of_row(self) -> Tensor:
+        """Each row's position in `samples`."""
+        batches = self._batches
+        return torch.searchsorted(batches.new_tensor(self.samples), batches)
+
+    @cached_property
+    def _by_sample(self) -> tuple[Tensor | None, list[int]]:
+        """The order that groups the rows by sample, unless they are grouped, and the counts."""
+        samples = self.sample_of_row
+        order = samples.argsort(stable=True) if (samples[1:] < samples[:-1]).any() else None
+        return order, samples.bincount(minlength=len(self.samples)).tolist()
+
+    def split(self, features: Tensor) -> Sequence[Tensor]:
+        """The rows of each of `samples`."""
+        self.check_rows(features)
+        order, counts = self._by_sample
+        return torch.split(features if order is None else features.index_select(0, order), counts)
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """The reverse of `split`."""
+        order, joined = self._by_sample[0], torch.cat(list(parts))
+        return joined if order is None else joined.index_select(0, order.argsort())
+
+    @cached_property
+    def rows_by_batch(self) -> list[Tensor]:
+        """The rows of each batch index from 0 to the highest."""
+        rows = torch.arange(len(self), device=self.coords.device)
+        parts = dict(zip(self.samples, self.split(rows), strict=True))
+        return [parts.get(batch, rows[:0]) for batch in range(max(self.samples, default=-1) + 1)]
+
+
+def cell_corners(points: Tensor, stride: Shape) -> Tensor:
+    """The corners of the voxel around each point, as [N, 2 ** axes, 1 + axes]."""
+    lowest = voxel_corners(points, stride)
+    return lowest[:, None] + lowest.new_tensor([*itertools.product([0], *((0, s) for s in stride))])
