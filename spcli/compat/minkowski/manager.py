@@ -242,7 +242,7 @@ class CoordinateManager:
         is_transpose: bool = False,
         is_pool: bool = False,
     ) -> dict[int, Tensor]:
-        """For each kernel offset that has pairs: their input rows and output rows, as [2, pairs]."""
+        """For each kernel offset that has pairs: their input and output rows, as [2, pairs]."""
         window = kernel_size, stride, dilation, is_transpose, region_type, region_offset
         region = Region.of(KernelGenerator(*window, dimension=self.D), is_transpose, is_pool)
         listed = Window(region, self.sites(in_key), self.sites(out_key)).pairs()

@@ -107,7 +107,7 @@ def sparse_quantize(
 def batched_coordinates(
     coords: Sequence[Any], dtype: torch.dtype = torch.int32, device: Any = None
 ) -> Tensor:
-    """Each sample's coordinates after its batch index. For an integer type they are rounded down."""
+    """Each sample's coordinates after its batch index, rounded down for an integer type."""
     parts = []
     for batch, sample in enumerate(map(_as_tensor, coords)):
         if sample.ndim != 2:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spcli.compat.minkowski.maps import CORE_AXES, CoordinateMap, reduce_rows, voxel_corners
+from spcli.compat.minkowski.maps import CORE_AXES, CoordinateMap, reduce_rows
 from spcli.compat.rows import RowIndex, linear
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
@@ -86,7 +86,9 @@ class Region:
         strides = (stride, source.stride) if self.transposed else (source.stride, stride)
         coords = (source.coords[:, None] + self.shifts(*strides).to(source.coords)).flatten(0, 1)
         if not self.transposed:
-            coords = coords[(voxel_corners(coords, stride) == coords).all(dim=1)]
+            # MinkowskiEngine divides as unsigned, which matters unless the stride is a power of 2.
+            remainders = coords[:, 1:].long() % 2**32 % coords.new_tensor(stride)
+            coords = coords[~remainders.any(dim=1)]
         return CoordinateMap.of_distinct(coords, stride, source.samples)
 
 

@@ -45,8 +45,13 @@ def pattern(tensor):
 
 def gradients(result, *leaves):
     weights = torch.arange(result.numel()).view(result.shape).cos()
-    found = torch.autograd.grad((result * weights).sum(), leaves, retain_graph=True, allow_unused=True)
-    return [torch.cat([each.flatten() for each in part if each is not None]) for part in (found[:1], found)]
+    found = torch.autograd.grad(
+        (result * weights).sum(), leaves, retain_graph=True, allow_unused=True
+    )
+    return [
+        torch.cat([each.flatten() for each in part if each is not None])
+        for part in (found[:1], found)
+    ]
 
 
 class RandomNetwork:
@@ -86,7 +91,9 @@ class RandomNetwork:
     def expand(self, x):
         stride = self.steps(x, 1, 2)
         window = {"kernel_size": self.steps(x, 2, 3), "stride": stride, "dimension": x.D}
-        return self.run(ME.MinkowskiConvolution(x.shape[1], 3, expand_coordinates=True, **window), x)
+        return self.run(
+            ME.MinkowskiConvolution(x.shape[1], 3, expand_coordinates=True, **window), x
+        )
 
     def up(self, x):
         return self.weighted(ME.MinkowskiConvolutionTranspose, x, self.up_stride(x))
@@ -96,7 +103,9 @@ class RandomNetwork:
 
     def channelwise(self, x):
         window = self.steps(x, 1, 2, 3), self.steps(x, 1, 2), self.steps(x, 1, 2)
-        return self.run(ME.MinkowskiChannelwiseConvolution(x.shape[1], *window, True, dimension=x.D), x)
+        return self.run(
+            ME.MinkowskiChannelwiseConvolution(x.shape[1], *window, True, dimension=x.D), x
+        )
 
     def pool(self, x):
         kind = self.rng.choice([ME.MinkowskiSumPooling, ME.MinkowskiAvgPooling])
@@ -180,10 +189,16 @@ def samples():
 
 def fields():
     features, coords = points()
+    positive = features.exp()  # In MinkowskiEngine's CPU build, MAX_POOL starts from zero.
     for mode in ("RANDOM_SUBSAMPLE", "UNWEIGHTED_AVERAGE", "UNWEIGHTED_SUM", "MAX_POOL"):
-        field = ME.TensorField(features, coords, quantization_mode=getattr(Quantization, mode))
+        field = ME.TensorField(positive, coords, quantization_mode=getattr(Quantization, mode))
         x = field.sparse()
-        yield from (x.C, x.F, field.inverse_mapping(x.coordinate_map_key), *gradients(x.F, features))
+        yield from (
+            x.C,
+            x.F,
+            field.inverse_mapping(x.coordinate_map_key),
+            *gradients(x.F, features),
+        )
     field = ME.MinkowskiSinusoidal(3, 4)(ME.TensorField(features, coords))
     yield ME.MinkowskiGlobalMaxPooling()(field).F
     for stride in (1, 2):
@@ -201,7 +216,12 @@ def interpolation():
     coarse = ME.MinkowskiAvgPooling(2, 2, dimension=3)(splat)
     queries = coords * torch.tensor([1, 2.5, 1, 1])
     result, (_, point_rows), weights = ME.MinkowskiInterpolation(True, True)(coarse, queries)
-    yield from (result, point_rows.sort().values, weights.sort().values, *gradients(result, features))
+    yield from (
+        result,
+        point_rows.sort().values,
+        weights.sort().values,
+        *gradients(result, features),
+    )
     yield coarse.features_at_coordinates(queries)
 
 
@@ -255,7 +275,11 @@ def dense():
     yield from x.dense(torch.Size([3, 1, 9, 10]), lowest, contract_stride=False)
     grid, *others = SparseTensor(features, coords + torch.IntTensor([0, 5, 4])).dense()
     yield from (grid, *others, *gradients(grid, features))
-    for made in (ME.to_sparse(grid), ME.to_sparse(grid, "BXXC"), ME.MinkowskiToSparseTensor()(grid)):
+    for made in (
+        ME.to_sparse(grid),
+        ME.to_sparse(grid, "BXXC"),
+        ME.MinkowskiToSparseTensor()(grid),
+    ):
         yield from (made.C, made.F)
     matrix, *others = x.sparse()
     yield from (matrix.to_dense(), *others)
@@ -314,7 +338,9 @@ def main(path, networks):
         torch.manual_seed(seed)
         for index, value in enumerate(run()):
             is_tensor = isinstance(value, torch.Tensor)
-            saved[f"{name}/{index}"] = value.numpy(force=True).copy() if is_tensor else np.array(value)
+            saved[f"{name}/{index}"] = (
+                value.numpy(force=True).copy() if is_tensor else np.array(value)
+            )
     np.savez_compressed(path, **saved)
 
 
