@@ -71,7 +71,7 @@ class MinkowskiAdapter(ShadowAdapter):
         region, stride = _region(module), self.stride(tensor)
         after = region.stride_after(stride)
         if _expands(module):
-            source = CoordinateMap(torch.from_numpy(sites * np.int32([1, *stride])), stride)
+            source = CoordinateMap(torch.tensor(sites) * torch.IntTensor([1, *stride]), stride)
             coords = region.grow(source).coords
         else:
             name = "" if region.transposed else tensor.coordinate_map_key.get_key()[1]

@@ -28,10 +28,18 @@ class MinkowskiModuleBase(Module):
 class _WindowLayer(MinkowskiModuleBase):
     is_transpose: ClassVar[bool] = False
 
-    def __init__(self, generator: KernelGenerator | None, dimension: Any, *window: Any) -> None:
-        """`window` is the kernel size, stride and dilation, which a given generator overrides."""
+    def __init__(
+        self,
+        kernel_size: Any = -1,
+        stride: Any = 1,
+        dilation: Any = 1,
+        kernel_generator: KernelGenerator | None = None,
+        dimension: int | None = None,
+    ) -> None:
+        """A `kernel_generator` overrides the other arguments."""
         super().__init__()
-        self.kernel_generator = generator or KernelGenerator(*window, dimension=dimension)
+        window = kernel_size, stride, dilation
+        self.kernel_generator = kernel_generator or KernelGenerator(*window, dimension=dimension)
         self.dimension = self.kernel_generator.dimension
 
     def _check(self, input: SparseTensor, channels: int | None = None) -> None:
@@ -103,7 +111,7 @@ class MinkowskiConvolutionBase(_Weighted):
         convolution_mode: object = ConvolutionMode.DEFAULT,
         dimension: int | None = None,
     ) -> None:
-        super().__init__(kernel_generator, dimension, kernel_size, stride, dilation)
+        super().__init__(kernel_size, stride, dilation, kernel_generator, dimension)
         self.in_channels, self.out_channels = in_channels, out_channels
         self.convolution_mode, window = convolution_mode, self.kernel_generator
         window.expand_coordinates = expand_coordinates
@@ -156,7 +164,7 @@ class MinkowskiChannelwiseConvolution(_Weighted):
         kernel_generator: KernelGenerator | None = None,
         dimension: int = -1,
     ) -> None:
-        super().__init__(kernel_generator, dimension, kernel_size, stride, dilation)
+        super().__init__(kernel_size, stride, dilation, kernel_generator, dimension)
         self.in_channels = self.out_channels = in_channels
         self._add_parameters((self.kernel_generator.kernel_volume, in_channels), bias)
 
@@ -171,16 +179,6 @@ class MinkowskiChannelwiseConvolution(_Weighted):
 
 class MinkowskiPoolingBase(_WindowLayer):
     pooling_mode: ClassVar[Any]
-
-    def __init__(
-        self,
-        kernel_size: Any = -1,
-        stride: Any = 1,
-        dilation: Any = 1,
-        kernel_generator: KernelGenerator | None = None,
-        dimension: int | None = None,
-    ) -> None:
-        super().__init__(kernel_generator, dimension, kernel_size, stride, dilation)
 
     @fx_leaf
     @eager

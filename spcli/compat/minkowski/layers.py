@@ -105,7 +105,7 @@ class MinkowskiBatchNorm(nn.Module):
 
 
 class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
-    NORM = nn.SyncBatchNorm
+    NORM: ClassVar[Any] = nn.SyncBatchNorm
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:

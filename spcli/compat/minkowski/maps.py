@@ -18,8 +18,8 @@ def _sorted_sites(coords: Tensor) -> tuple[Tensor, Tensor]:
     """The first row at each site, in the sites' sorted order, and the site of each row."""
     if coords.shape[1] <= 1 + CORE_AXES:
         return RowIndex.unique(coords)
-    first_rows, site_of_row = group_rows(coords.numpy(force=True))
-    return tuple(torch.from_numpy(rows).to(coords.device) for rows in (first_rows, site_of_row))  # type: ignore[return-value]
+    first_rows, site_of_row = map(torch.from_numpy, group_rows(coords.numpy(force=True)))
+    return first_rows.to(coords.device), site_of_row.to(coords.device)
 
 
 def first_seen(coords: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,7 +76,7 @@ class CoordinateMap:
     def __init__(self, coords: Tensor, stride: Shape, samples: Shape | None = None) -> None:
         self.coords, self.stride = coords, stride
         if samples is None:
-            samples = tuple(sorted(set(self._batches.unique_consecutive().tolist())))
+            samples = tuple(sorted(set(torch.unique_consecutive(self._batches).tolist())))
         self.samples = samples
         self._rows: dict[bool, RowIndex | None] = {}
         self._voxels: dict[CoordinateMap, Tensor] = {}

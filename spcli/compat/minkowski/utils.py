@@ -19,7 +19,9 @@ _FNV_OFFSET, _FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
 def _as_tensor(values: Any) -> Tensor:
     """Torch cannot view every array: some are read-only, or have negative strides."""
     return (
-        values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, None, "CW"))
+        values
+        if isinstance(values, Tensor)
+        else torch.from_numpy(np.require(values, None, ["C", "W"]))
     )
 
 
@@ -143,7 +145,7 @@ def batch_sparse_collate(
 ) -> tuple[Any, ...]:
     """As `sparse_collate`, from a list of samples."""
     coords, feats, *labels = zip(*data, strict=True)
-    return sparse_collate(coords, feats, *labels or [None], dtype=dtype, device=device)  # type: ignore[misc]
+    return sparse_collate(coords, feats, labels[0] if labels else None, dtype, device)
 
 
 @dataclass
@@ -178,8 +180,6 @@ def kaiming_normal_(
     return torch.nn.init.normal_(tensor, 0, gain / fan**0.5)
 
 
-def gradcheck(func: Any, inputs: Any, *args: Any, **kwargs: Any) -> bool:
+def gradcheck(func: Any, inputs: Any, **settings: Any) -> bool:
     """Torch's `gradcheck`, for one of MinkowskiEngine's function classes."""
-    return torch.autograd.gradcheck(
-        func.apply, inputs, **dict(zip(("eps", "atol", "rtol"), args, strict=False)), **kwargs
-    )
+    return torch.autograd.gradcheck(func.apply, inputs, **settings)
