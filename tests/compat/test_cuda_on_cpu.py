@@ -1,7 +1,9 @@
 """`--device cpu` patches a whole process, so each case has its own."""
 
+import importlib.util
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support.scripts import python, spcli_exec, write_script
@@ -47,3 +49,14 @@ def test_without_the_option_a_script_that_needs_a_gpu_is_told_of_it(line, is_tol
 def test_another_device_is_refused():
     done = spcli_exec("--device", "cuda", write_script(""), code=2)
     assert "--device cuda is not supported" in done.stderr
+
+
+def test_the_recipe_for_point_transformer_v3():
+    """It runs where a clone of that project is on the path."""
+    if not all(map(importlib.util.find_spec, ("PointTransformerV3", "addict"))):
+        pytest.skip("needs PointTransformerV3 and addict")
+    page = (Path(__file__).parents[2] / "docs/ptv3.md").read_text()
+    np.random.default_rng(0).random((900, 4), np.float32).tofile("scan.bin")
+    spcli_exec("--device", "cpu", write_script(page.split("```")[3][len("python") :]), "scan.bin")
+    features = np.load("features.npy")
+    assert features.shape == (900, 64) and features.std(axis=0).min() > 0
