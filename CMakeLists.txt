@@ -89,6 +89,7 @@ if(NOT SPCLI_CPU_ONLY AND NOT cuda_setting MATCHES "^(OFF|0|FALSE|NO)$")
     choose_cuda_compiler(CMAKE_CUDA_COMPILER no_compiler)
   endif()
   if(CMAKE_CUDA_COMPILER)
+    set(CMAKE_CUDA_COMPILER "${CMAKE_CUDA_COMPILER}" CACHE FILEPATH "nvcc")
     set(requested "$ENV{CUDAARCHS}")
     unset(ENV{CUDAARCHS})  # Else CMake would read "all" from a list of its own, which ages.
     include(csrc/cuda/architectures.cmake)

@@ -21,9 +21,8 @@ import tomllib
 from gpu_report import ARCHIVE, CONTENTS, KIT, ROOT
 from scan_files import SCANS
 
-MOST_BYTES = 55 << 20
 # The dependencies of spcli that the report's commands import. The rest read other file formats.
-NEEDED = "chardet filelock ml-dtypes msgspec psutil pyyaml rich safetensors typer"
+NEEDED = "filelock ml-dtypes msgspec psutil pyyaml rich safetensors typer"
 TOOLS = ("pybind11", "pytest")
 PEERS = {"cuda": "spconv-cu126==2.3.8", "cpu": "spconv==2.3.8"}
 BESIDE_TORCH = ("numpy", "sympy", "mpmath")  # Large, and present wherever torch is.
@@ -63,10 +62,20 @@ def simulate_scans(folder: Path) -> None:
 
 def compress(folder: Path, target: Path) -> None:
     """spconv repeats its kernels for each architecture, which only a long window can see."""
-    window = {"id": lzma.FILTER_LZMA2, "preset": 2, "dict_size": 256 << 20}
+    window = {"id": lzma.FILTER_LZMA2, "preset": 4, "dict_size": 128 << 20}
+    window |= {"lc": 2, "lp": 2, "pb": 4}  # Its instructions have 16 bytes each.
     with lzma.open(target, "wb", filters=[window]) as file, tarfile.open(None, "w|", file) as tar:
         for part in sorted(folder.iterdir()):
             tar.add(part, part.name)
+
+
+def checkout_bytes() -> int:
+    """Of the files that git does not ignore, which are sent along with the kit."""
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    files = (
+        ROOT / name for name in subprocess.check_output(command, cwd=ROOT, text=True).split("\0")
+    )
+    return sum(file.stat().st_size for file in files if file.is_file())
 
 
 def main() -> None:
@@ -76,7 +85,9 @@ def main() -> None:
     parser.add_argument("--machine", default="x86_64", choices=["x86_64", "aarch64"])
     parser.add_argument("--scans", type=Path, help="real scans; else a sweep is simulated")
     parser.add_argument("--device", default="cuda", choices=PEERS, help="cpu is for a rehearsal")
+    parser.add_argument("--most-mib", type=int, default=64, help="of the kit and the checkout")
     given = parser.parse_args()
+    room = (given.most_mib << 20) - checkout_bytes()
     with tempfile.TemporaryDirectory() as scratch:
         contents, archive = Path(scratch, "contents"), Path(scratch, ARCHIVE)
         (contents / "scans").mkdir(parents=True)
@@ -89,8 +100,10 @@ def main() -> None:
             with zipfile.ZipFile(wheel) as zipped:
                 zipped.extractall(contents / "packages")
         compress(contents, archive)
-        if (size := archive.stat().st_size) > MOST_BYTES:
-            sys.exit(f"The kit takes {size / 2**20:.1f} MiB, over the limit of {MOST_BYTES >> 20}.")
+        if (size := archive.stat().st_size) > room:
+            sys.exit(
+                f"The kit takes {size / 2**20:.1f} MiB, and --most-mib leaves {room / 2**20:.1f}."
+            )
         given.output.mkdir(parents=True, exist_ok=True)
         shutil.move(archive, given.output / ARCHIVE)
     described = {

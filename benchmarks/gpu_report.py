@@ -23,8 +23,13 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 KIT, ARCHIVE, CONTENTS = ROOT / ".gpu-kit", "kit.tar.xz", "contents.json"
-TESTS = [f"backends/test_{name}.py" for name in ("cuda", "cuda_int8", "numerics", "row_layers")]
-TESTS += ["compat/spconv/test_on_cuda.py", "engine/test_promises.py", "ops"]
+TESTS = [f"backends/test_{name}.py" for name in ("cuda", "cuda_hosted", "cuda_int8", "numerics")]
+TESTS += [
+    "backends/test_row_layers.py",
+    "compat/spconv/test_on_cuda.py",
+    "engine/test_promises.py",
+    "ops",
+]
 KEPT_OUTPUT = 200_000  # Characters, from the end.
 
 
@@ -33,7 +38,8 @@ class Report:
         self.device, self.on_gpu = given.device, given.device.startswith("cuda")
         self._folder, self._work = given.output.resolve(), given.work.resolve()
         self._scans = (given.scans or self._work / "kit/scans").resolve()
-        self._rounds, self._deadline = given.rounds, time.monotonic() + given.seconds
+        self._rounds, self._seconds = given.rounds, given.seconds
+        self._deadline = time.monotonic() + given.seconds
         own = [self._work / "site", self._work / "kit/packages"]
         paths = [*map(str, own), *filter(None, [os.environ.get("PYTHONPATH")])]
         self._environment = os.environ | {
@@ -58,12 +64,17 @@ class Report:
                 tar.extractall(stamp.parent, filter="data")
             stamp.write_text(f"{status.st_size} {status.st_mtime}")
 
-    def run_stage(self, name: str) -> bool:
-        seconds, work = STAGES[name]
-        self._stage, self._steps = name, []
-        self._stage_ends = min(time.monotonic() + seconds, self._deadline)
-        work(self)
-        return bool(self.summary["stages"][name] == "passed")
+    def run_stages(self, names: list[str]) -> None:
+        """A stage may use all the time that is left, but for the shares of the later ones."""
+        reserved = total = sum(STAGES[name][0] for name in names)
+        for name in names:
+            share, work = STAGES[name]
+            reserved -= share
+            self._stage, self._steps = name, []
+            self._stage_ends = self._deadline - self._seconds * reserved / total
+            work(self)
+            if name == "build" and self.summary["stages"][name] != "passed":
+                return
 
     def step(self, name: str, *command: object) -> bool:
         """Lines of JSON that the command appends to the file RESULTS count even if it is killed."""
@@ -166,6 +177,9 @@ class Report:
         for peer in ("spconv", "torch", *(["spconv-triton"] if self.on_gpu else [])):
             self.step(peer, *self._timer(peer, self._rounds))
 
+    def scripts(self) -> None:
+        self.step("spconv", *self._timer("scripts", self._rounds))
+
     def profile(self) -> None:
         sections = ("SpeedOfLight", "Occupancy", "LaunchStats")
         profiler = "ncu", "--clock-control", "none", "--print-summary", "per-kernel"
@@ -176,15 +190,16 @@ class Report:
         )
 
 
-# In their order, with the seconds that each may take.
+# In their order, with each one's share of the default 570 seconds.
 STAGES: dict[str, tuple[int, Callable[[Report], None]]] = {
-    "build": (240, Report.build),
-    "doctor": (60, Report.doctor),
-    "timings": (90, Report.timings),
-    "tests": (90, Report.tests),
-    "sanitizers": (120, Report.sanitizers),
-    "peers": (150, Report.peers),
-    "profile": (90, Report.profile),
+    "build": (150, Report.build),
+    "doctor": (30, Report.doctor),
+    "timings": (50, Report.timings),
+    "peers": (100, Report.peers),
+    "scripts": (60, Report.scripts),
+    "tests": (80, Report.tests),
+    "sanitizers": (70, Report.sanitizers),
+    "profile": (30, Report.profile),
 }
 
 
@@ -205,15 +220,13 @@ def main() -> int:
     if unknown := [name for name in chosen if name not in STAGES]:
         parser.error(f"there is no stage {unknown[0]}. The stages are {', '.join(STAGES)}")
     packed = (given.kit / CONTENTS).exists()
-    if not (packed or given.scans) and {"timings", "peers", "profile"} & set(chosen):
+    if not (packed or given.scans) and {"timings", "peers", "scripts", "profile"} & set(chosen):
         parser.error(f"there is no kit in {given.kit}: run gpu_pack.py, or give --scans")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     report = Report(given)
     if packed:
         report.unpack(given.kit)
-    for name in (name for name in STAGES if name in chosen):
-        if not report.run_stage(name) and name == "build":
-            break
+    report.run_stages([name for name in STAGES if name in chosen])
     print(f"The results are in {given.output}.")
     return int(set(report.summary["stages"].values()) != {"passed"})
 

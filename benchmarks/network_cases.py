@@ -159,7 +159,7 @@ def train_in_nn(setup: Setup, preset: str) -> Prepared:
     return partial(gradient, scores, network.get_parameter("stem.1.weight"))
 
 
-def spconv_script(setup: Setup, preset: str, trains: bool) -> Prepared:
+def spconv_script(setup: Setup, preset: str, trains: bool, **options: Any) -> Prepared:
     """Rows are as spconv's voxelizer gives them: z, y, x, in the order of their first points."""
     from spconv_models import Script
 
@@ -169,7 +169,7 @@ def spconv_script(setup: Setup, preset: str, trains: bool) -> Prepared:
     order = np.argsort(np.unique(seen, return_index=True)[1])
     shape = tensor.shape or (tensor.coords[:, 1:].max(axis=0) // 32 + 1) * 32
     indices = np.ascontiguousarray(tensor.coords[order][:, [0, 3, 2, 1]])
-    script = Script(preset, tensor.features[order], indices, list(shape[::-1]))
+    script = Script(preset, tensor.features[order], indices, list(shape[::-1]), **options)
     return (lambda: script.train().reshape(-1, 1)) if trains else (lambda: script.infer()[1])
 
 

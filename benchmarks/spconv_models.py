@@ -3,7 +3,6 @@
 import timeit
 from typing import Any
 
-import numpy as np
 import spconv.pytorch as spconv
 import torch
 from torch import nn
@@ -88,37 +87,55 @@ class MinkUNet(nn.Module):
 
 
 class Script:
-    """Each call starts from a new tensor, and so builds every kernel map."""
+    """Each call starts from a new tensor, and so builds every kernel map. `half` is autocast."""
 
-    def __init__(self, name: str, features: Any, indices: Any, shape: list[int]) -> None:
+    def __init__(
+        self,
+        name: str,
+        features: Any,
+        indices: Any,
+        shape: list[int],
+        device: str = "cpu",
+        half: bool = False,
+    ) -> None:
         torch.manual_seed(0)
         spconv.ops.get_current_stream = lambda: 0  # spconv's CPU build asks for one even so.
-        self._given = torch.tensor(features), torch.tensor(indices), shape
+        self._given = torch.tensor(features).to(device), torch.tensor(indices).to(device), shape
+        self._half = half
         channels = features.shape[1]
         self._network = (
-            MinkUNet(channels) if name == "minkunet" else backbone(channels, name == "centerpoint")
-        ).eval()
+            (
+                MinkUNet(channels)
+                if name == "minkunet"
+                else backbone(channels, name == "centerpoint")
+            )
+            .to(device)
+            .eval()
+        )
         for module in self._network.modules():  # In eval() its CPU build refuses a bias.
-            if isinstance(module, spconv.conv.SparseConvolution):
+            if device == "cpu" and isinstance(module, spconv.conv.SparseConvolution):
                 module.train()
 
     def _forward(self) -> Any:
         features, indices, shape = self._given
-        return self._network(spconv.SparseConvTensor(features, indices.clone(), shape, 1))
+        with torch.autocast(features.device.type, torch.float16, self._half):
+            return self._network(spconv.SparseConvTensor(features, indices.clone(), shape, 1))
 
     @torch.no_grad()
     def infer(self) -> tuple[Any, Any]:
         result = self._forward()
-        return result.indices.numpy(), result.features.numpy()
+        return result.indices.numpy(force=True), result.features.numpy(force=True)
 
     def train(self) -> Any:
         """One step, which changes every weight. It returns the first weight's gradient."""
-        optimizer = torch.optim.SGD(self._network.train().parameters(), 1e-4)
+        scale = 1024 if self._half else 1  # Of the loss, so that no gradient underflows.
+        optimizer = torch.optim.SGD(self._network.train().parameters(), 1e-4 / scale)
         optimizer.zero_grad()
-        scores = self._forward().features
-        torch.autograd.backward(nn.functional.cross_entropy(scores, torch.arange(len(scores)) % 19))
+        scores = self._forward().features.float()
+        labels = torch.arange(len(scores), device=scores.device) % 19
+        torch.autograd.backward(scale * nn.functional.cross_entropy(scores, labels))
         optimizer.step()
-        return np.asarray(next(self._network.parameters()).grad)
+        return next(self._network.parameters()).grad.numpy(force=True)
 
     @torch.no_grad()
     def small_layer_seconds(self, fresh: bool) -> float:

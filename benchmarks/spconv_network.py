@@ -23,6 +23,15 @@ class SpconvNetwork(PeerNetwork):
     def convolution(self, node: Node, weights: dict[str, torch.Tensor]) -> Callable[..., Any]:
         return _convolution(self._library, node, weights)
 
+    def take_relu(self, convolution: Any) -> bool:
+        is_spconv = (
+            isinstance(convolution, torch.nn.Module) and self._library.__name__ == "spconv.pytorch"
+        )
+        if not is_spconv or convolution.training or convolution.conv1x1:
+            return False
+        convolution.act_type = type(convolution.act_type).ReLU
+        return True
+
 
 def _convolution(spconv: Any, node: Node, weights: dict[str, torch.Tensor]) -> Callable[..., Any]:
     assert node.geometry is not None

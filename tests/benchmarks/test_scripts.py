@@ -110,8 +110,9 @@ def test_a_stage_that_hangs_is_stopped_and_keeps_what_it_printed():
     Path("own/spcli").mkdir(parents=True)
     Path("own/spcli/__init__.py").write_text("import time\nprint('so far')\ntime.sleep(60)")
     own = str(Path("own").resolve())  # The report must also keep the caller's PYTHONPATH.
-    done = script("gpu_report.py", f"{REPORT} --stages doctor,tests --seconds 1", PYTHONPATH=own)
+    done = script("gpu_report.py", f"{REPORT} --stages doctor,tests --seconds 3", PYTHONPATH=own)
     assert done.returncode == 1
     (step,) = json.loads(Path("report/doctor.json").read_text())["steps"]
     assert (step["status"], step["output"]) == ("out of time", "so far\n")
-    assert json.loads(Path("report/tests.json").read_text())["status"] == "out of time"
+    (step,) = json.loads(Path("report/tests.json").read_text())["steps"]
+    assert step["status"] == "out of time" and step["seconds"] > 0  # It still had its share.
