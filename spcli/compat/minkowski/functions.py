@@ -50,8 +50,9 @@ def _pool(transposed: bool, features: Tensor, mode: Any, generator: Any, *keys: 
 def _pool_samples(
     features: Tensor, mode: Any, key: Key, out_key: Key | None, manager: Manager
 ) -> Tensor:
-    _report(out_key, manager.origin_of(manager.sites(key)))
-    return samples.pool_samples(manager.sites(key), features, reduction_of(mode))
+    source = manager.sites_or_field(key)
+    _report(out_key, manager.origin_of(source))
+    return samples.pool_samples(source, features, reduction_of(mode))
 
 
 def _broadcast(

@@ -98,6 +98,9 @@ class CoordinateManager:
         """As `sites`, for a field's points."""
         return self._look_up(self._fields, key)
 
+    def sites_or_field(self, key: CoordinateMapKey) -> CoordinateMap:
+        return self._look_up(self._sites if key in self._sites else self._fields, key)
+
     def _look_up(self, maps: Maps, key: Any) -> CoordinateMap:
         if isinstance(key, CoordinateMapKey):
             found = maps.get(key)
@@ -216,7 +219,7 @@ class CoordinateManager:
         return self.size(self.origin())
 
     def size(self, coordinate_map_key: CoordinateMapKey) -> int:
-        return len(self._look_up(self._fields | self._sites, coordinate_map_key))
+        return len(self.sites_or_field(coordinate_map_key))
 
     def get_coordinates(self, coords_key_or_tensor_strides: Any) -> Tensor:
         return self.sites(coords_key_or_tensor_strides).coords.clone()

@@ -8,7 +8,7 @@ from torch.nn import Parameter
 
 from spcli.compat.minkowski.convolution import MinkowskiModuleBase
 from spcli.compat.minkowski.maps import CoordinateMap, take_rows
-from spcli.compat.minkowski.settings import PoolingMode, reduction_of
+from spcli.compat.minkowski.settings import BroadcastMode, PoolingMode, reduction_of
 from spcli.compat.minkowski.tensor import BaseTensor, SparseTensor
 from spcli.nn.torch_integration import eager
 
@@ -86,11 +86,15 @@ class MinkowskiBroadcast(MinkowskiModuleBase):
 
 
 class MinkowskiBroadcastAddition(MinkowskiBroadcast):
+    operation_type = BroadcastMode.ELEMENTWISE_ADDITON
+
     def _join(self, own: Tensor, spread: Tensor) -> Tensor:
         return own + spread
 
 
 class MinkowskiBroadcastMultiplication(MinkowskiBroadcast):
+    operation_type = BroadcastMode.ELEMENTWISE_MULTIPLICATION
+
     def _join(self, own: Tensor, spread: Tensor) -> Tensor:
         return own * spread
 

@@ -259,7 +259,7 @@ def spmm(
 ) -> Tensor:
     """A sparse matrix times `mat`. Further arguments choose a CUDA algorithm."""
     return reduce_rows(
-        mat.index_select(0, cols) * vals.to(mat.dtype)[:, None], rows, size[0], "sum"
+        mat.index_select(0, cols.long()) * vals.to(mat.dtype)[:, None], rows, size[0], "sum"
     )
 
 
