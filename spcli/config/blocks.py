@@ -9,6 +9,7 @@ import msgspec
 
 from spcli.config.document import Section
 from spcli.config.schema import convert, refuse_unknown_keys
+from spcli.data.tensor import GRID_AXES
 from spcli.errors import SpcliError, located, option, suggest
 from spcli.inputs.expression import Expression
 from spcli.ops import LAYERS
@@ -36,8 +37,8 @@ def substitute(value: Any, params: Mapping[str, Any]) -> Any:
             known = [f"${known}" for known in params]
             raise SpcliError(f"there is no parameter {name}", suggest(name, known, "parameters"))
         found = params[name[1:]]
-        if isinstance(found, list) and any(isinstance(item, list) for item in found):
-            raise SpcliError(f"{name} is a list of lists, which a parameter cannot be")
+        if isinstance(found, list) and not all(map(_is_value_or_offset, found)):
+            raise SpcliError(f"{name} is a list of lists, and they are not kernel offsets")
         if not expression.is_name and not isinstance(found, int | float):
             raise SpcliError(f"{name} is {found!r}, and '{value}' needs a number")
         return found
@@ -48,6 +49,13 @@ def substitute(value: Any, params: Mapping[str, Any]) -> Any:
     if not abs(result) < 2**53:
         raise SpcliError(f"'{value}' is too large")
     return int(result) if result == int(result) else result
+
+
+def _is_value_or_offset(item: Any) -> bool:
+    """Any deeper or longer lists would let a few parameters expand without limit."""
+    if not isinstance(item, list):
+        return True
+    return len(item) <= len(GRID_AXES) and all(isinstance(number, int) for number in item)
 
 
 def substituted(section: Section, params: Mapping[str, Any]) -> dict[str, Any]:

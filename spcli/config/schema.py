@@ -8,6 +8,7 @@ from msgspec import UNSET, Meta, UnsetType, field, inspect
 
 from spcli.config.document import Section
 from spcli.data.settings import LARGEST, Channels, Count, Length, Settings
+from spcli.data.tensor import AXIS_NAMES, GRID_AXES
 from spcli.errors import SpcliError, listing, suggest
 from spcli.inputs.grid import ScanKind
 
@@ -25,8 +26,8 @@ class General(Settings, frozen=True, kw_only=True):
 
 class InputSettings(Settings, frozen=True, kw_only=True):
     channels: Channels | None = None
-    axes: Literal[2, 3] | None = None
-    shape: Annotated[tuple[Count, ...], Meta(min_length=2, max_length=3)] | None = None
+    axes: Literal[2, 3, 4] | None = None
+    shape: Annotated[tuple[Count, ...], Meta(min_length=2, max_length=4)] | None = None
 
 
 class Naming(Settings, frozen=True, kw_only=True):
@@ -52,10 +53,14 @@ class Checkpoint(Settings, frozen=True, kw_only=True):
         ]
         | None
     ) = None  # fmt: skip
-    axes: Literal["xyz", "xzy", "yxz", "yzx", "zxy", "zyx"] = "xyz"
+    axes: str = "xyz"
     prefix: str | None = None
     names: dict[str, Naming | None] = field(default_factory=dict)
     keep_geometry: bool = False  # Apply a dilation or stride that the checkpoint's library ignored.
+
+    def __post_init__(self) -> None:
+        if sorted(self.axes) not in (sorted(AXIS_NAMES), sorted(GRID_AXES)):
+            raise ValueError(f"'axes' is {self.axes[:60]}, not an order such as zyx or txyz")
 
     def __repr__(self) -> str:
         """Jobs' manifests hash this text, so `keep_geometry`, which changes no value, stays out."""

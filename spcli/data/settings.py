@@ -16,6 +16,8 @@ _Step = Annotated[int, Meta(ge=1, le=MAX_STEP)]
 _Margin = Annotated[int, Meta(ge=0, le=MAX_STEP)]
 Steps = _Step | tuple[_Step, ...]  # One number, or one for each axis.
 Margins = _Margin | tuple[_Margin, ...]
+_Offset = tuple[Annotated[int, Meta(ge=-MAX_STEP, le=MAX_STEP)], ...]
+Kernel = _Step | tuple[_Step | _Offset, ...]  # The sizes of a box, or a list of offsets.
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -9,7 +9,7 @@ import numpy as np
 
 from spcli.data.precision import NAMED_PRECISIONS, Precision, coarsest
 from spcli.data.rows import Rows
-from spcli.data.tensor import AXIS_NAMES, INT32_MAX, Array
+from spcli.data.tensor import AXIS_NAMES, GRID_AXES, INT32_MAX, Array
 from spcli.diff.report import Causes
 from spcli.errors import SpcliError, located, option, suggest
 from spcli.io.matrix import parse_numbers
@@ -25,7 +25,7 @@ LEAST_OVERLAP = 0.75  # So that some missing sites do not hide a layout.
 class Layout:
     """Side B's coordinates are A's * scale + offset, with the columns in another order."""
 
-    axes: str = AXIS_NAMES  # The axis in each of their columns.
+    axes: str = AXIS_NAMES  # The axis in each of their columns. Without a t, that comes last.
     batch: str = "first"  # Or last, or none.
     scale: tuple[float, ...] | str = (1,)  # Or "stride".
     offset: tuple[int, ...] = (0,)
@@ -36,10 +36,13 @@ class Layout:
         if self.batch != "first":
             coords = np.pad(coords, ((0, 0), (0, 1 if self.batch == "none" else 0)))
             coords = np.roll(coords, 1, axis=1)
-        ours = AXIS_NAMES[: coords.shape[1] - 1]
-        if len(theirs := [axis for axis in self.axes if axis in ours]) != coords.shape[1] - 1:
+        if len(theirs := self.order(coords.shape[1] - 1)) != coords.shape[1] - 1:
             return coords
-        return coords[:, [0, *(1 + theirs.index(axis) for axis in ours)]]
+        return coords[:, [0, *(1 + theirs.index(axis) for axis in GRID_AXES[: len(theirs)])]]
+
+    def order(self, axes: int) -> str:
+        """Their axes, for a tensor that has this many."""
+        return "".join(axis for axis in dict.fromkeys(self.axes + "t") if axis in GRID_AXES[:axes])
 
     def convert(self, coords: Array) -> Array | None:
         """Their coordinates as ours, or None if those are not whole numbers."""
@@ -107,9 +110,14 @@ def declare(
 
 def _parse_axes(stated: str) -> str:
     axes = stated.lower().replace(",", "")
-    if sorted(axes) not in (["x", "y"], ["x", "y", "z"]):
-        raise SpcliError(f"{option('their_axes', stated)} is not an order such as zyx or yx")
-    return axes if "z" in axes else f"{axes}z"
+    if len(axes) < 2 or sorted(axes) != sorted(GRID_AXES[: len(axes)]):
+        raise SpcliError(f"{option('their_axes', stated)} is not an order such as zyx, yx or txyz")
+    return _completed(axes)
+
+
+def _completed(axes: str) -> str:
+    """The one spelling of an order of axes, so that equal layouts compare as equal."""
+    return (axes + AXIS_NAMES[len(axes) :]).removesuffix("t")
 
 
 def _parse_scale(stated: Scale) -> tuple[float, ...] | str:
@@ -228,8 +236,8 @@ def _candidates(ours: Rows, theirs: Rows, likely: Layout) -> Iterator[Layout]:
     """The layouts to try, from the simplest on."""
     columns = ours.coords.shape[1]
     batches = {0: ("first", "last"), 1: ("none",)}.get(columns - theirs.coords.shape[1], ())
-    names = AXIS_NAMES[: columns - 1] if columns <= 4 else ""
-    orders = ["".join(order) + AXIS_NAMES[len(names) :] for order in itertools.permutations(names)]
+    names = GRID_AXES[: columns - 1] if columns <= 5 else ""
+    orders = [_completed("".join(order)) for order in itertools.permutations(names)]
     orders.insert(1, orders[-1])  # Reversed is by far the commonest.
     plain = [Layout(axes, batch) for batch in batches for axes in dict.fromkeys(orders)]
     plain.sort(key=lambda layout: (layout.axes, layout.batch) != (likely.axes, likely.batch))
@@ -283,8 +291,8 @@ def layout_causes(found: Layout, coords: Array, declared: Layout) -> Causes:
         fix = advice("batch", found.batch, declared.batch)
         causes["batch_column"] = f"B's batch column is {where}{fix}."
     if differs("axes"):
-        names = AXIS_NAMES[: found.columns(coords).shape[1] - 1]
-        axes, stated = ("".join(a for a in each.axes if a in names) for each in (found, declared))
+        count = found.columns(coords).shape[1] - 1
+        axes, stated = found.order(count), declared.order(count)
         causes["axis_order"] = f"B's axes are {', '.join(axes)}{advice('axes', axes, stated)}."
     if found.scale != declared.scale and len({*found.scale, *declared.scale}) > 1:
         scale = _scale_text(found)

@@ -10,7 +10,7 @@ from functools import partial
 import msgspec
 import numpy as np
 
-from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.data.tensor import GRID_AXES, Array
 from spcli.diff.replay import Segment
 from spcli.diff.report import Causes
 from spcli.ops import LAYERS, make_layer
@@ -114,8 +114,6 @@ def rewirings(segment: Segment) -> Iterator[Edit]:
     by_op = defaultdict(list)
     for node in segment.nodes:
         name, layer, op = node.name, node.layer, node.layer.op
-        if op == "rearrange":  # It computes nothing, so a skip could fit only int8's rounding.
-            continue
         by_op[op].append(node)
         for source in node.sources:
             is_join = len(node.sources) > 1
@@ -177,12 +175,12 @@ def usual_misreadings(axes: int) -> Iterator[tuple[Causes, WeightChange]]:
         return tuple(2 + axis for axis in which if 2 + axis < w.ndim)
 
     def flip(which: tuple[int, ...]) -> tuple[Causes, WeightChange]:
-        names = ", ".join(AXIS_NAMES[axis] for axis in which)
+        names = ", ".join(GRID_AXES[axis] for axis in which) if axes > 1 else "its list of offsets"
         fix = f"reads the kernel backwards along {names} {{}}: flip its weights there."
         return {"kernel_flip": fix}, lambda w: np.flip(w, kernel_axes(w, which))
 
     def reorder(order: tuple[int, ...]) -> tuple[Causes, WeightChange]:
-        names = ", ".join(AXIS_NAMES[axis] for axis in order)
+        names = ", ".join(GRID_AXES[axis] for axis in order)
         causes = {"kernel_axis_order": f"takes the kernel's axes as {names} {{}}: permute them."}
         return causes, lambda w: w.transpose(0, 1, *kernel_axes(w, order)).reshape(w.shape)
 

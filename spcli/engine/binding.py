@@ -34,7 +34,7 @@ class Graph:
         raw, chosen = {INPUT}, {}
         for name, node in self.nodes.items():
             reads_raw = not raw.isdisjoint(node.sources)
-            chosen[name] = asked if node.is_weighted and not reads_raw else Precision.FP32
+            chosen[name] = asked if node.takes_precision and not reads_raw else Precision.FP32
             if reads_raw and not node.is_weighted:
                 raw.add(name)
         return chosen

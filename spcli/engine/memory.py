@@ -1,7 +1,8 @@
 """How much memory a run will hold at once, found without computing any value."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
 
 from spcli.backends.compiled import CompiledBackend, SiteLimitError
 from spcli.backends.protocol import Backend
@@ -60,9 +61,8 @@ def _is_sure_to_outgrow(nodes: Sequence[Node], start: str, tensor: SparseTensor,
         count = 0
         if rule is not None and rule.transposed and node.output.shape is None:
             # Kernel offsets that differ modulo the stride never reach the same site.
-            per_axis = zip(rule.kernel, rule.stride, rule.dilation, strict=True)
-            offsets = math.prod(min(k, step // math.gcd(step, d)) for k, step, d in per_axis)
-            count = inputs[0].count * offsets
+            cells = np.array(rule.offsets or [*np.ndindex(rule.kernel)])
+            count = inputs[0].count * len(np.unique(cells * rule.dilation % rule.stride, axis=0))
         elif (same := node.layer.most_sites(node, inputs)) in inputs:
             count = same.count
         if 4 * count * node.output.channels > room:
@@ -123,6 +123,8 @@ def _peak(
             passing += sizes[head.name] + sizes[step[-1].name]
         if program.precisions[head.name] is not Precision.FP32:  # It rounds a copy of its input.
             passing += sizes[head.sources[0]]
+        if head.groups > 1:  # A copy of its input, its groups' sums, and then their concatenation.
+            passing += sizes[head.sources[0]] + 2 * sizes[head.name]
         alive |= {step[-1].name, *(node.name for node in step if node.name in kept)}
         peak = max(peak, sum(sizes[name] for name in alive) + sum(maps.values()) + passing)
         alive = {name for name in alive if name in kept or last_read.get(name, -1) > index}

@@ -72,6 +72,8 @@ def read_ranges(graph: Graph, stored: WeightsFile) -> dict[str, Array]:
             shapes[f"{name}.{WEIGHT_RANGE}"] = (node.output.channels,)
         if stored.arrays.keys().isdisjoint(shapes):
             continue
+        if node.groups > 1:
+            raise SpcliError(f"'{name}' has int8 ranges, but a layer with groups runs in fp32")
         ranges |= {key: _read_range(stored, key, shape) for key, shape in shapes.items()}
         if node.is_weighted and not ranges[f"{name}.{INPUT_RANGE}"].all():
             raise SpcliError(f"'{name}.{INPUT_RANGE}' is zero, but int8 products need a range")

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import UNSET, Meta, UnsetType
 
 from spcli.data.settings import Count, Length, Number, Settings
-from spcli.data.tensor import AXIS_NAMES, INT32_MAX, Shape
+from spcli.data.tensor import AXIS_NAMES, GRID_AXES, INT32_MAX, Shape
 from spcli.errors import SettingError, SpcliError, option, sizes
 from spcli.inputs.expression import Expression
 
@@ -45,6 +45,7 @@ class VoxelSettings(Settings, frozen=True, kw_only=True):
     max_points: Count | None = None
     max_voxels: Count | None = None
     limits: Limits | UnsetType | None = UNSET  # UNSET keeps it out of jobs' hashes.
+    fourth_axis: str | UnsetType | None = UNSET  # The field that a fourth size divides.
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,14 @@ class Grid:
 
     @property
     def field_names(self) -> list[str]:
-        """The fields that the features use, in their order."""
-        return list(dict.fromkeys(name for each in self.expressions for name in each.names))
+        """The fields that the features use, in their order, and that of a fourth axis."""
+        used = (name for each in self.expressions for name in each.names)
+        return list(dict.fromkeys([*used, *self.axis_fields[3:]]))
+
+    @property
+    def axis_fields(self) -> tuple[str, ...]:
+        """The field that gives a point's position along each axis."""
+        return (*AXIS_NAMES, self.settings.fourth_axis or "")[: self.axes]
 
     @property
     def axes(self) -> int:
@@ -72,12 +79,18 @@ def make_grid(settings: VoxelSettings) -> Grid:
     if not isinstance(size, tuple):
         size = (size,) * (2 if bounds is not None and len(bounds) == 4 else 3)
     axes = len(size)
-    if axes not in (2, 3):
+    if axes not in (2, 3, 4):
         raise SettingError.about(
-            "size", f"'size' has {axes} numbers", "Give one, or one for each of 2 or 3 axes."
+            "size", f"'size' has {axes} numbers", "Give one, or one for each of 2 to 4 axes."
+        )
+    if (axes == 4) != bool(settings.fourth_axis):
+        raise SettingError.about(
+            "size",
+            "four axes need both four sizes and 'fourth_axis', the field along the last of them",
+            "For example: size: [0.1, 0.1, 0.1, 0.05] and fourth_axis: time.",
         )
     if bounds is not None and len(bounds) != 2 * axes:
-        order = ", ".join(f"{axis}{end}" for end in ("min", "max") for axis in AXIS_NAMES[:axes])
+        order = ", ".join(f"{axis}{end}" for end in ("min", "max") for axis in GRID_AXES[:axes])
         raise SettingError.about(
             "range", f"'range' has {len(bounds)} numbers, not {2 * axes}", f"Give {order}."
         )
@@ -115,7 +128,7 @@ def _count_cells(bounds: tuple[float, ...], size: tuple[float, ...], arithmetic:
         if not 0.5 <= cells < INT32_MAX:
             raise SettingError.about(
                 "range",
-                f"'range' runs from {low[axis]:g} to {high[axis]:g} along {AXIS_NAMES[axis]}, "
+                f"'range' runs from {low[axis]:g} to {high[axis]:g} along {GRID_AXES[axis]}, "
                 f"which is {cells:.3g} cells of {size[axis]:g}",
                 "Give all the minima, then all the maxima, from 1 to 2^31 cells apart.",
             )

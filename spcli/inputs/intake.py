@@ -127,7 +127,7 @@ class Intake:
         if counts.out_of_range and (bounds := self.grid.settings.range):
             problem += f" and the range is {_numbers(bounds)}"
             # Points that only miss the range, such as those behind the car, are in the right frame.
-            is_far = _is_far(xyz[:, : self.grid.axes], *np.reshape(bounds, (2, -1)))
+            is_far = _is_far(xyz[:, : self.grid.axes], *np.reshape(bounds, (2, -1))[:, :3])
             is_elsewhere = counts.kept == 0 and bool(is_far.any(axis=1).all())
         _refuse_or_warn(self.strict and is_elsewhere, problem, _move_it())
 

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from spcli.data.cloud import PointCloud
-from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, read_only, trusted_tensor
+from spcli.data.tensor import Array, SparseTensor, read_only, trusted_tensor
 from spcli.errors import DeviceError, SpcliError, located, option, warn
 from spcli.inputs.features import as_float, clamped, feature_columns, held_back_points
 from spcli.inputs.grid import Grid
@@ -100,7 +100,7 @@ def voxels_of(
     """The voxels of a cloud in metres, and its points' features."""
     cloud = clamped(cloud, grid)
     features = feature_columns(cloud, grid)
-    position = [as_float(cloud[axis]) for axis in AXIS_NAMES[: grid.axes]]
+    position = [as_float(cloud[name]) for name in grid.axis_fields]
     selected, held_back = _selection(cloud, [*position, *features])
     try:
         raw = device.voxelize(position, features, selected, grid)
@@ -144,7 +144,7 @@ def _check_resolution(
     cloud: PointCloud, grid: Grid, voxels: Voxels, extent: Sequence[tuple[int, int]]
 ) -> None:
     """Far from the origin, floats may lie further apart than voxels do."""
-    for axis, name in enumerate(AXIS_NAMES[: grid.axes] if len(voxels.tensor) else ""):
+    for axis, name in enumerate(grid.axis_fields if len(voxels.tensor) else ()):
         size, stored, (first, last) = grid.size[axis], cloud[name].dtype, extent[axis]
         farthest = max(abs(voxels.origin[axis] + end * size) for end in (first, last + 1))
         if grid.settings.arithmetic == "float32" and (gap := _gap(farthest, 23)) > size:

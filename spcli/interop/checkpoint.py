@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from spcli.config import schema
-from spcli.data.tensor import AXIS_NAMES, Array, Shape
+from spcli.data.tensor import AXIS_NAMES, GRID_AXES, Array, Shape
 from spcli.engine.binding import Graph
 from spcli.interop import conventions
 from spcli.interop.conventions import Convention, Kernel
@@ -166,11 +166,12 @@ def kernel_of(node: Node, axes: str) -> Kernel:
     assert node.geometry is not None
     out, into, *size = node.parameters["weight"]
     theirs = tuple(size[axis] for axis in _axis_order(axes, len(size)))
-    return Kernel(out, into, theirs, strided=max(node.geometry.stride) > 1)
+    return Kernel(out, into, theirs, max(node.geometry.stride) > 1, node.groups)
 
 
 def _axis_order(axes: str, count: int) -> list[int]:
-    return [AXIS_NAMES.index(axis) for axis in axes if axis in AXIS_NAMES[:count]]
+    """The index of each of the model's axes among ours. Axes that it does not name come last."""
+    return [GRID_AXES.index(a) for a in dict.fromkeys(axes + GRID_AXES) if a in GRID_AXES[:count]]
 
 
 def native_weights(

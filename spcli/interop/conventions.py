@@ -15,9 +15,10 @@ _MOST_OFFSETS_OF_IMPLICIT_GEMM = 32
 @dataclass(frozen=True)
 class Kernel:
     out: int
-    into: int
-    size: Shape
+    into: int  # For one group.
+    size: Shape  # For a list of offsets, its length.
     strided: bool = False
+    groups: int = 1
 
     @property
     def offsets(self) -> int:
@@ -26,7 +27,7 @@ class Kernel:
     @property
     def is_pointwise(self) -> bool:
         """Whether libraries run it as a plain matrix product."""
-        return self.offsets == 1 and not self.strided
+        return self.offsets == 1 and not self.strided and self.groups == 1
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,13 @@ class Convention:
     def shapes(self, kernel: Kernel) -> list[Shape]:
         """A shape for each order that the library may have used, the likeliest first."""
         sizes = {"o": (kernel.out,), "i": (kernel.into,), "k": kernel.size, "t": (kernel.offsets,)}
+        if self is TORCH_CONV_TRANSPOSE:
+            sizes |= {"i": (kernel.into * kernel.groups,), "o": (kernel.out // kernel.groups,)}
         shapes = [sum((sizes[letter] for letter in order), ()) for order in self._orders(kernel)]
         if self.key == "kernel" and kernel.offsets == 1:
             shapes.append((kernel.into, kernel.out))
+        if self is MINKOWSKI and kernel.groups == kernel.out > kernel.into == 1:
+            shapes.append((kernel.offsets, kernel.out))  # MinkowskiChannelwiseConvolution.
         return shapes
 
     def _orders(self, kernel: Kernel) -> tuple[str, ...]:
@@ -57,6 +62,9 @@ class Convention:
             grid = array.reshape(*(size[::-1] if first_fastest else size), kernel.into, kernel.out)
             spatial = range(axes)[::-1] if first_fastest else range(axes)
             return grid.transpose(axes + 1, axes, *spatial)
+        if self is TORCH_CONV_TRANSPOSE:
+            by_group = array.reshape(kernel.groups, kernel.into, -1, *size).swapaxes(1, 2)
+            return by_group.reshape(kernel.out, kernel.into, *size)
         if self.pointwise and kernel.is_pointwise:
             if self.pointwise == "permuted":  # To spconv 2's shape, and then as spconv 2 reads it.
                 array = array.reshape(kernel.into, kernel.out).T
@@ -117,12 +125,10 @@ def likely_conventions(shapes: Mapping[str, Shape]) -> list[Convention]:
             for wrapper in (".bn.", ".linear.")
         )
         return [MINKOWSKI if has_row_bias or has_wrapped_layer else TORCHSPARSE]
-    kernels = [
-        shape for key, shape in shapes.items() if key.endswith(".weight") and len(shape) == 5
-    ]
+    kernels = [shape for key, shape in shapes.items() if key.endswith(".weight") and len(shape) > 4]
     votes: Counter[str] = Counter()
-    for shape in kernels:  # A kernel's three sizes are smaller than its channel counts.
-        sizes = {"oki": shape[1:4], "kio": shape[:3], "oik": shape[2:]}
+    for shape in kernels:  # A kernel's sizes are smaller than its channel counts.
+        sizes = {"oki": shape[1:-1], "kio": shape[:-2], "oik": shape[2:]}
         votes[min(sizes, key=lambda order: math.prod(sizes[order]))] += 1
     orders = {order for order, count in votes.items() if count * 2 >= len(kernels)}
     if "kio" in orders:

@@ -17,7 +17,9 @@ LayerLink = TypedDict("LayerLink", {"name": str, "op": str, "from": tuple[str, .
 class LayerDescription(LayerLink, total=False):
     """The sizes are present only if the config states its input."""
 
-    kernel: Shape | None
+    kernel: Shape | None  # For a list of offsets, the box around them.
+    offsets: int  # Only for a list of offsets: its length.
+    groups: int  # Only where there are several.
     channels: int
     shape: Shape | None
     stride: tuple[float, ...]
@@ -70,6 +72,10 @@ def describe_config(source: str, overrides: Sequence[str]) -> Description:
     for layer in layers if nodes else ():
         node = nodes[layer["name"]]
         layer["kernel"] = node.geometry.kernel if node.geometry else None
+        if node.geometry and node.geometry.offsets:
+            layer["offsets"] = node.geometry.volume
+        if node.groups > 1:
+            layer["groups"] = node.groups
         layer["channels"], layer["shape"] = node.output.channels, node.output.shape
         layer["stride"], layer["offset"] = node.output.stride, node.output.offset
         layer["parameters"] = node.parameter_count

@@ -8,10 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from msgspec import UNSET, UnsetType
+
 from spcli.backends.protocol import Backend, Epilogue, Held, Loaded
 from spcli.data.geometry import Geometry, TensorSpec
 from spcli.data.precision import Precision
-from spcli.data.settings import Channels, Count, Margins, Steps
+from spcli.data.settings import Channels, Count, Kernel, Margins, Steps
 from spcli.errors import SpcliError, listing, sizes
 from spcli.ops.bounds import Summed
 from spcli.ops.layer import Node, Variant
@@ -20,6 +22,7 @@ from spcli.ops.windows import (
     Windowed,
     bind_strided,
     centred_padding,
+    listed_offsets,
     per_axis,
     resampled,
     window_of,
@@ -39,6 +42,10 @@ class Weighted(Windowed, frozen=True, kw_only=True):
     def stated_channels(self) -> int:
         return self.out
 
+    @property
+    def group_count(self) -> int:
+        return 1
+
     @abstractmethod
     def bind_window(self, source: TensorSpec, earlier: Mapping[str, Node]) -> Node:
         """The node with its geometry and sites. `bind` adds the channels and parameters."""
@@ -46,11 +53,18 @@ class Weighted(Windowed, frozen=True, kw_only=True):
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
         (source,) = inputs
         node = self.bind_window(source, earlier)
-        kernel = node.geometry.kernel if node.geometry else ()
-        parameters = {"weight": (self.out, source.channels, *kernel), "bias": (self.out,)}
+        groups, kernel = self.group_count, node.geometry.weight_shape if node.geometry else ()
+        if source.channels % groups or self.out % groups:
+            raise SpcliError(
+                f"{groups} groups do not divide both the input's {source.channels} channels "
+                f"and the output's {self.out}",
+                f"For a depthwise layer, 'groups' is {source.channels} and 'out' a multiple of it.",
+            )
+        into = source.channels // groups
+        parameters = {"weight": (self.out, into, *kernel), "bias": (self.out,)}
         if not self.bias:
             del parameters["bias"]
-        limit = _seeded_limit(source, node.geometry or Geometry.pointwise(source.axes))
+        limit = _seeded_limit(into, source.dense, node.geometry or Geometry.pointwise(source.axes))
         return replace(
             node,
             output=replace(node.output, channels=self.out),
@@ -61,66 +75,82 @@ class Weighted(Windowed, frozen=True, kw_only=True):
     def variants(self, node: Node) -> Iterable[Variant]:
         yield {"bias": False}
         if node.geometry is not None:
-            yield from window_variants(node.geometry)
+            yield from window_variants(self, node.geometry)
 
     def error_bound(self, node: Node) -> Summed:
         _, channels, *kernel = node.parameters["weight"]
         volume = math.prod(kernel)
-        return Summed(channels * volume + self.bias, gradient_terms=self.out * volume)
+        return Summed(
+            channels * volume + self.bias, gradient_terms=self.out // node.groups * volume
+        )
 
     def load(
         self, node: Node, backend: Backend, weights: Mapping[str, Any], precision: Precision
     ) -> Loaded:
         if precision is not Precision.FP32 and not precision.holds(weights["weight"]):
             raise SpcliError(f"'{self.name}.weight' holds values too large for {precision}")
-        return backend.load_kernel(weights["weight"], weights.get("bias"), precision)
+        return backend.load_kernel(weights["weight"], weights.get("bias"), precision, node.groups)
 
     def run(self, node: Node, backend: Backend, loaded: Loaded, inputs: Sequence[Held]) -> Held:
         sites, pairs = self.find_pairs(node, backend, inputs)
         return sites, backend.convolve(inputs[0][1], pairs, loaded, Epilogue())[-1]
 
 
-def _seeded_limit(source: TensorSpec, geometry: Geometry) -> float:
+def _seeded_limit(channels: int, is_dense: bool, geometry: Geometry) -> float:
     """He's scaling, for a window with a third of its neighbours present, as on a surface."""
     window = geometry.volume
     if geometry.transposed:
         window = max(1, window // math.prod(geometry.stride))
-    present = window if source.dense else 1 + (window - 1) / 3
-    return math.sqrt(4 / (source.channels * present))
+    present = window if is_dense else 1 + (window - 1) / 3
+    return math.sqrt(4 / (channels * present))
 
 
-class SubmConv(Weighted, frozen=True, kw_only=True, tag="subm_conv"):
-    kernel: Steps
+class Convolution(Weighted, frozen=True, kw_only=True):
+    groups: Channels | UnsetType | None = UNSET  # UNSET keeps it out of jobs' hashes.
+
+    @property
+    def group_count(self) -> int:
+        return self.groups or 1
+
+
+class SubmConv(Convolution, frozen=True, kw_only=True, tag="subm_conv"):
+    kernel: Kernel
     stride: Steps = 1
     padding: Margins | None = None
     dilation: Steps = 1
 
     def bind_window(self, source: TensorSpec, earlier: Mapping[str, Node]) -> Node:
-        kernel, dilation = (per_axis(self, key, source.axes) for key in ("kernel", "dilation"))
+        # A list of offsets lies around the site already, as a kernel of size 1 does.
+        is_listed = listed_offsets(self, source.axes) is not None
+        kernel = (1,) * source.axes if is_listed else per_axis(self, "kernel", source.axes)
+        dilation = per_axis(self, "dilation", source.axes)
         centred = centred_padding(kernel, dilation)
         geometry = window_of(self, source.axes, centred if self.padding is None else None)
         if max(geometry.stride) > 1:
             raise SpcliError(
                 "subm_conv keeps its sites, so its stride is 1", "To stride, use op: conv."
             )
-        if any(k % 2 and p != c for k, p, c in zip(kernel, geometry.padding, centred, strict=True)):
+        padding = centred if self.padding is None else per_axis(self, "padding", source.axes)
+        if any(k % 2 and p != c for k, p, c in zip(kernel, padding, centred, strict=True)):
+            kind = "a list of offsets" if is_listed else "an odd kernel"
             raise SpcliError(
-                f"subm_conv centres an odd kernel, so its padding is {list(centred)}",
+                f"subm_conv centres {kind}, so its padding is {list(centred)}",
                 "Remove 'padding'.",
             )
         return Node(self, (source,), source, geometry=geometry)
 
     def variants(self, node: Node) -> Iterable[Variant]:
         assert node.geometry is not None
-        return *super().variants(node), {"op": "conv", "padding": node.geometry.padding}
+        padding = 0 if node.geometry.offsets else node.geometry.padding
+        return *super().variants(node), {"op": "conv", "padding": padding}
 
     def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
         (x,) = inputs
         return x.with_values(oracle.convolve_in_place(x, x.window(self), weights))
 
 
-class Conv(Weighted, frozen=True, kw_only=True, tag="conv"):
-    kernel: Steps
+class Conv(Convolution, frozen=True, kw_only=True, tag="conv"):
+    kernel: Kernel
     stride: Steps = 1
     padding: Margins = 0
     dilation: Steps = 1
@@ -141,8 +171,8 @@ class Conv(Weighted, frozen=True, kw_only=True, tag="conv"):
         return coarse.with_values(oracle.convolve(x, coarse.coords, window, weights))
 
 
-class ConvTranspose(Weighted, frozen=True, kw_only=True, tag="conv_transpose"):
-    kernel: Steps
+class ConvTranspose(Convolution, frozen=True, kw_only=True, tag="conv_transpose"):
+    kernel: Kernel
     stride: Steps = 1
     padding: Margins = 0
     dilation: Steps = 1
@@ -163,9 +193,9 @@ class ConvTranspose(Weighted, frozen=True, kw_only=True, tag="conv_transpose"):
         return fine.with_values(oracle.convolve(x, fine.coords, window, weights))
 
 
-class InverseConv(Weighted, frozen=True, kw_only=True, tag="inverse_conv"):
+class InverseConv(Convolution, frozen=True, kw_only=True, tag="inverse_conv"):
     undo: str
-    kernel: Steps | None = None  # If stated, it must be that of the layer undone.
+    kernel: Kernel | None = None  # If stated, it must be that of the layer undone.
 
     layer_settings: ClassVar[tuple[str, ...]] = ("undo",)
 
@@ -183,19 +213,21 @@ class InverseConv(Weighted, frozen=True, kw_only=True, tag="inverse_conv"):
                 f"{undone.output.stride_text}",
                 "Undo strided layers in the reverse of their order.",
             )
-        kernel = undone.geometry.kernel
-        if self.kernel is not None and per_axis(self, "kernel", source.axes) != kernel:
-            raise SpcliError(
-                f"its kernel is that of '{self.undo}', {sizes(kernel)}", "Remove 'kernel'."
-            )
+        offsets, box = listed_offsets(undone.layer, source.axes), undone.geometry.kernel
+        if self.kernel is not None and (offsets or box) != (
+            listed_offsets(self, source.axes) or per_axis(self, "kernel", source.axes)
+        ):
+            kernel = "a list of offsets" if offsets else sizes(box)
+            raise SpcliError(f"its kernel is that of '{self.undo}', {kernel}", "Remove 'kernel'.")
         geometry = replace(undone.geometry, transposed=True)
         fine, fine_name = undone.inputs[0], undone.sources[0]
         return Node(self, (source,), fine, geometry=geometry, sites_of=fine_name)
 
     def variants(self, node: Node) -> Iterable[Variant]:
-        keys = ("kernel", "stride", "padding", "dilation")
-        window = {key: getattr(node.geometry, key) for key in keys}
-        return {"bias": False}, {"op": "conv_transpose", **window}
+        yield {"bias": False}
+        if node.geometry and not node.geometry.offsets:
+            keys = ("kernel", "stride", "padding", "dilation")
+            yield {"op": "conv_transpose"} | {key: getattr(node.geometry, key) for key in keys}
 
     def reference(self, oracle: Oracle, inputs: Sequence[Exact], weights: ExactWeights) -> Exact:
         x, fine = inputs

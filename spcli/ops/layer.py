@@ -55,8 +55,17 @@ class Node:
 
     @property
     def is_weighted(self) -> bool:
-        """Whether the layer multiplies by matrices, which is the work that a precision affects."""
+        """Whether the layer multiplies by matrices."""
         return len(self.parameters.get("weight", ())) > 1
+
+    @property
+    def groups(self) -> int:
+        return self.inputs[0].channels // self.parameters["weight"][1] if self.is_weighted else 1
+
+    @property
+    def takes_precision(self) -> bool:
+        """Whether the layer can run in fp16, bf16 or int8. A grouped convolution is always fp32."""
+        return self.is_weighted and self.groups == 1
 
     @property
     def parameter_count(self) -> int:

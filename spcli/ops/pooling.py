@@ -11,7 +11,7 @@ import numpy as np
 from spcli.backends.protocol import Backend, Held, Loaded
 from spcli.backends.sites import Sites
 from spcli.data.geometry import Box, TensorSpec
-from spcli.data.settings import Margins, Steps
+from spcli.data.settings import Kernel, Margins, Steps
 from spcli.data.tensor import unique_rows
 from spcli.errors import SpcliError
 from spcli.ops.bounds import Summed
@@ -27,7 +27,7 @@ _GROUP_TERMS = 1024
 
 
 class Pool(Windowed, frozen=True, kw_only=True):
-    kernel: Steps
+    kernel: Kernel
     stride: Steps = 1
     padding: Margins = 0
     dilation: Steps = 1
@@ -41,7 +41,8 @@ class Pool(Windowed, frozen=True, kw_only=True):
     def variants(self, node: Node) -> Iterable[Variant]:
         assert node.geometry is not None
         yield from ({"op": "max_pool"}, {"op": "avg_pool"}, {"kernel": 2}, {"kernel": 3})
-        yield from ({"sites": "touched"}, {"sites": "floor"}, *window_variants(node.geometry))
+        yield from ({"sites": "touched"}, {"sites": "floor"})
+        yield from window_variants(self, node.geometry)
 
     def error_bound(self, node: Node) -> Summed:
         assert node.geometry is not None
@@ -119,7 +120,7 @@ class Bev(Layer, frozen=True, kw_only=True, tag="bev"):
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
         (source,) = inputs
         if source.axes != 3:
-            raise SpcliError("bev drops z, and its input has only two axes")
+            raise SpcliError(f"bev drops z from three axes, and its input has {source.axes}")
         channels = source.channels
         if self.reduce == "stack":
             if source.shape is None:

@@ -40,9 +40,9 @@ class WholeGrid(Layer, frozen=True, kw_only=True):
 
 
 class Rearrange(WholeGrid, frozen=True, kw_only=True, tag="rearrange"):
-    """Transposes and then reshapes each sample, as a dense [channels, x, y[, z]] array."""
+    """Transposes and then reshapes each sample, as a dense [channels, x, y, ...] array."""
 
-    order: tuple[Annotated[int, Meta(ge=0, le=3)], ...] | None = None
+    order: tuple[Annotated[int, Meta(ge=0, le=4)], ...] | None = None
     shape: tuple[Annotated[int, Meta(ge=-1, le=INT32_MAX)], ...] | None = None
 
     def bind(self, inputs: tuple[TensorSpec, ...], earlier: Mapping[str, Node]) -> Node:
@@ -58,10 +58,10 @@ class Rearrange(WholeGrid, frozen=True, kw_only=True, tag="rearrange"):
         turned, count = [before[dimension] for dimension in order], math.prod(before)
         known = math.prod(size for size in self.shape or turned if size != -1) or 1
         after = [count // known if size == -1 else size for size in self.shape or turned]
-        if len(after) not in (3, 4) or math.prod(after) != count or count >= 2**62:
+        if len(after) not in (3, 4, 5) or math.prod(after) != count or count >= 2**62:
             raise SpcliError(
                 f"{sizes(turned)} cannot be reshaped to {sizes(after)}",
-                "Give the channels and two or three axes, with as many values.",
+                "Give the channels and two to four axes, with as many values.",
             )
         # The last axes keep their stride and offset as long as they keep their size.
         stride, offset, kept = [], [], True

@@ -1,6 +1,8 @@
 """What convolutions and pools share: a window that joins fine sites to coarse ones."""
 
 import math
+import operator
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -10,7 +12,7 @@ import numpy as np
 from spcli.backends.protocol import Backend, Held
 from spcli.backends.sites import Pairs, Sites
 from spcli.data.geometry import Box, Geometry, TensorSpec, hull
-from spcli.data.tensor import AXIS_NAMES, INT32_MAX, Shape
+from spcli.data.tensor import GRID_AXES, INT32_MAX, Shape
 from spcli.errors import SpcliError, sizes
 from spcli.ops.background import Background
 from spcli.ops.layer import Layer, Node, SiteBound, Variant
@@ -46,7 +48,7 @@ class Windowed(Layer, frozen=True, kw_only=True):
             return source
         per_axis = zip(rule.kernel, rule.reach, rule.stride, strict=True)
         windows = math.prod(min(kernel, reach // step + 1) for kernel, reach, step in per_axis)
-        count = source.count * (rule.volume if rule.transposed else windows)
+        count = source.count * (rule.volume if rule.transposed else min(windows, rule.volume))
         if node.output.shape is not None:
             cells = source.samples * math.prod(node.output.shape)
             count = cells if node.output.dense else min(count, cells)
@@ -90,13 +92,34 @@ def per_axis(layer: Layer, key: str, axes: int) -> Shape:
     return values
 
 
+def listed_offsets(layer: Layer, axes: int) -> tuple[Shape, ...] | None:
+    """The layer's kernel if that is a list of offsets, and None if it gives the sizes of a box."""
+    kernel = getattr(layer, "kernel", None)
+    if not isinstance(kernel, tuple) or not any(isinstance(each, tuple) for each in kernel):
+        return None
+    for offset, count in Counter(kernel).items():
+        shown = list(offset) if isinstance(offset, tuple) else offset
+        if not isinstance(offset, tuple) or len(offset) != axes:
+            raise SpcliError(
+                f"'kernel' lists the offset {shown}, but the input has {axes} axes",
+                f"Give each offset {axes} numbers, such as {[0] * axes}.",
+            )
+        if count > 1:
+            raise SpcliError(f"'kernel' lists the offset {shown} {count} times")
+    return kernel
+
+
 def window_of(layer: Layer, axes: int, padding: Shape | None = None) -> Geometry:
-    geometry = Geometry(
-        per_axis(layer, "kernel", axes),
-        per_axis(layer, "stride", axes),
-        padding or per_axis(layer, "padding", axes),
-        per_axis(layer, "dilation", axes),
-    )
+    """The layer's window. `padding` takes the place of the layer's own."""
+    offsets = listed_offsets(layer, axes)
+    kernel = () if offsets else per_axis(layer, "kernel", axes)
+    stride, dilation = (per_axis(layer, key, axes) for key in ("stride", "dilation"))
+    padding = padding or per_axis(layer, "padding", axes)
+    if offsets:
+        geometry = Geometry.of_offsets(offsets, stride, dilation)
+        geometry = replace(geometry, padding=tuple(map(operator.add, geometry.padding, padding)))
+    else:
+        geometry = Geometry(kernel, stride, padding, dilation)
     if geometry.volume > MAX_KERNEL_VOLUME:
         raise SpcliError(
             f"the kernel has {geometry.volume:,} offsets, over the limit of {MAX_KERNEL_VOLUME:,}"
@@ -104,16 +127,22 @@ def window_of(layer: Layer, axes: int, padding: Shape | None = None) -> Geometry
     return geometry
 
 
-def window_variants(window: Geometry) -> Iterator[Variant]:
+def window_variants(layer: Layer, window: Geometry) -> Iterator[Variant]:
     """A dilation, padding or stride that is ignored, assumed, or read with its axes reversed."""
     ones, twos = ((n,) * len(window.kernel) for n in (1, 2))
+    offsets = listed_offsets(layer, len(ones))
     for dilation in sorted({ones, twos, window.dilation[::-1]} - {window.dilation}):
         yield {"dilation": dilation}
-        yield {"dilation": dilation, "padding": centred_padding(window.kernel, dilation)}
-    halves = tuple(size // 2 for size in window.kernel)
-    centred = centred_padding(window.kernel, window.dilation)
-    paddings = [(0,) * len(ones), centred, halves, ones, window.padding[::-1]]
-    yield from ({"padding": p} for p in dict.fromkeys(paddings) if p != window.padding)
+        if not offsets:
+            yield {"dilation": dilation, "padding": centred_padding(window.kernel, dilation)}
+    if offsets:
+        yield {"kernel": tuple(tuple(-step for step in offset) for offset in offsets)}
+        yield {"kernel": tuple(offset[::-1] for offset in offsets)}
+    else:
+        halves = tuple(size // 2 for size in window.kernel)
+        centred = centred_padding(window.kernel, window.dilation)
+        paddings = [(0,) * len(ones), centred, halves, ones, window.padding[::-1]]
+        yield from ({"padding": p} for p in dict.fromkeys(paddings) if p != window.padding)
     strides = [ones, twos, window.kernel, window.stride[::-1]]
     yield from ({"stride": s} for s in dict.fromkeys(strides) if s != window.stride)
 
@@ -152,11 +181,11 @@ def resampled(source: TensorSpec, geometry: Geometry, extra: Shape | None = None
 
 def _check_extent(axis: int, before: int, after: int, geometry: Geometry) -> None:
     if after > INT32_MAX:
-        raise SpcliError(f"the {AXIS_NAMES[axis]} axis grows to {after:,}, beyond int32")
+        raise SpcliError(f"the {GRID_AXES[axis]} axis grows to {after:,}, beyond int32")
     if after < 1:
         raise SpcliError(
-            f"the {AXIS_NAMES[axis]} axis shrinks from {before} to nothing under kernel "
+            f"the {GRID_AXES[axis]} axis shrinks from {before} to nothing under kernel "
             f"{geometry.kernel[axis]}, stride {geometry.stride[axis]} and padding "
             f"{geometry.padding[axis]}",
-            f"Give the grid more cells along {AXIS_NAMES[axis]}, or change the layer's padding.",
+            f"Give the grid more cells along {GRID_AXES[axis]}, or change the layer's padding.",
         )

@@ -26,6 +26,8 @@ def reasons_for_fp32(graph: Graph, kept: Collection[str]) -> dict[str, str]:
             continue
         if name in kept:
             reasons[name] = "kept"
+        elif node.groups > 1:
+            reasons[name] = "has groups"
         elif low[name] is Precision.FP32:
             reasons[name] = "reads raw features"
         elif ranges.terms_of(node) > ranges.MOST_TERMS:

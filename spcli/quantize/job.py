@@ -161,7 +161,8 @@ def _calibrate(
         )
     if not (ranges := calibration.ranges(weights)):
         raise SpcliError(
-            "no layer can run in int8: each reads raw features, is kept, or saw only zeros"
+            "no layer can run in int8: each reads raw features, has groups, is kept, "
+            "or saw only zeros"
         )
     return graph, weights | ranges, reasons
 

@@ -1,4 +1,7 @@
-"""The oracle: float64 `torch.nn.functional` on dense grids. It shares nothing with the engine."""
+"""The oracle: what torch's dense layers give, in float64. It shares nothing with the engine.
+
+A sweep's grid does not fit in memory, so only the windows around the output's sites are read.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,13 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, Shape
 from spcli.errors import SpcliError
 from spcli.ops.layer import Layer
-from spcli.reference.bricks import Bricks, DenseLayer
-from spcli.reference.values import Exact, ExactWeights, Window, distinct_rows
+from spcli.reference.values import Exact, ExactWeights
+from spcli.reference.window import Window, distinct_rows
+
+_VALUES_AT_ONCE = 1 << 22
+
+# From the input's values, and [volume, sites] of the row in each cell of some windows or -1.
+_Layer = Callable[[Tensor, Array], Tensor]
 
 
 class Oracle:
@@ -41,7 +50,8 @@ class Oracle:
             sites = x.cells(shape or ())
         else:
             sites = x.coords // [1, *window.stride] if floor else self.touched(x.coords, window)
-        unmoved = window.volume == 1 and max(window.stride) == 1 and max(window.padding) == 0
+        unmoved = not window.listed and max(*window.kernel, *window.stride) == 1
+        unmoved = unmoved and not any(window.padding)
         return Exact(_inside(sites, shape), x.values, shape, x.pooled and unmoved, x.dense)
 
     def fine_grid(self, x: Exact, window: Window, extra: int | Shape) -> Exact:
@@ -67,22 +77,13 @@ class Oracle:
         return self.union(inputs)
 
     def touched(self, coords: Array, window: Window) -> Array:
-        """The active output sites: where a kernel of ones on the occupancy grid is nonzero."""
-        bricks = Bricks(coords, window)
-        candidates, ones = bricks.reachable(), self.as_values(np.ones((len(coords), 1)))
-        found = [np.zeros((0, coords.shape[1]), np.int64)]
-        for first, counts in bricks.evaluate(candidates, ones, _window_sum(window)):
-            cells = counts[..., 0].nonzero().numpy()
-            found.append(candidates[first + cells[:, 0]] * [1, *bricks.size])
-            found[-1][:, 1:] += cells[:, 1:]
-        return np.concatenate(found)
+        """The output sites whose window holds an input, in any order."""
+        return window.reached(coords)
 
     def convolve(self, x: Exact, target: Array, window: Window, weights: ExactWeights) -> Tensor:
         def product(values: Tensor, weight: Tensor) -> Tensor:
-            if not (values.isfinite().all() and weight.isfinite().all()):
-                return _by_pairs(x.with_values(values), target, window, weight)
-            layer = _convolution(weight, window)
-            return _at_targets(x.with_values(values), target, window, layer, len(weight))
+            layer = _convolution(weight, groups=x.channels // weight.shape[1])
+            return _on_windows(x.with_values(values), target, window, layer)
 
         return self._multiply(product, x, weights)
 
@@ -96,15 +97,9 @@ class Oracle:
         return self._multiply(self.functional.linear, x, weights)
 
     def pool(self, x: Exact, target: Array, window: Window, reduce: str) -> Tensor:
-        ones = x.with_values(x.values.new_ones(len(x.coords), 1))
-        counts = _at_targets(ones, target, window, _window_sum(window), 1)
-        if reduce == "mean":
-            sums = _at_targets(x, target, window, _window_sum(window), x.channels)
-            return sums / counts.clamp(min=1)
-        pool = getattr(self.functional, f"max_pool{x.axes}d")
-        steps = {"stride": window.stride, "dilation": window.dilation}
-        layer = partial(pool, kernel_size=window.kernel, **steps)
-        return _at_targets(x, target, window, layer, x.channels, -np.inf).where(counts > 0, 0.0)
+        absent = x.values.new_full((1, x.channels), -np.inf if reduce == "max" else 0.0)
+        padded = x.with_values(self.torch.cat([x.values, absent]))
+        return _on_windows(padded, target, window, partial(_pool, reduce=reduce))
 
     def _multiply(
         self, product: Callable[[Tensor, Tensor], Tensor], x: Exact, weights: ExactWeights
@@ -129,75 +124,40 @@ def _inside(sites: Array, shape: Shape | None) -> Array:
     return distinct_rows(sites)[0]
 
 
-def _convolution(weight: Tensor, window: Window) -> DenseLayer:
-    if len(window.kernel) == 3 and not window.transposed:
-        return _by_planes(weight, window)
-    kind = "conv_transpose" if window.transposed else "conv"
-    return partial(
-        getattr(functional, f"{kind}{len(window.kernel)}d"),
-        weight=weight.transpose(0, 1).contiguous() if window.transposed else weight,
-        stride=window.stride,
-        dilation=window.dilation,
-    )
+def _on_windows(x: Exact, target: Array, window: Window, layer: _Layer) -> Tensor:
+    parts, at_once = [], max(1, _VALUES_AT_ONCE // (window.volume * max(x.channels, 16)))
+    for rows in window.rows_read(x.coords, target, at_once):
+        if x.values.requires_grad:  # The windows are too many to keep for the backward pass.
+            parts.append(checkpoint(layer, x.values, rows, use_reentrant=False))
+        else:
+            parts.append(layer(x.values, rows))
+    return torch.cat(parts)
 
 
-def _by_planes(weight: Tensor, window: Window) -> DenseLayer:
-    """conv3d as a sum of conv2d, one per kernel offset along x: twice as fast in float64."""
-    planes = [plane.contiguous(memory_format=torch.channels_last) for plane in weight.unbind(2)]
-    (step, *stride), (gap, *dilation) = window.stride, window.dilation
+def _convolution(weight: Tensor, groups: int) -> _Layer:
+    """A dense layer's sums without the terms of the empty cells, which are zero."""
+    matrices = weight.flatten(2).unflatten(0, (groups, -1)).permute(3, 0, 2, 1).contiguous()
 
-    def convolve(patches: Tensor) -> Tensor:
-        grid, length = patches.movedim(1, -1), patches.shape[2] - int(window.span[0])
-        parts = [
-            functional.conv2d(
-                grid[:, offset * gap : offset * gap + length : step].flatten(0, 1).movedim(-1, 1),
-                plane,
-                stride=stride,
-                dilation=dilation,
-            )
-            for offset, plane in enumerate(planes)
-        ]
-        total = sum(parts[1:], parts[0])
-        return total.reshape(len(grid), -1, *total.shape[1:]).movedim(2, 1)
+    def convolve(values: Tensor, rows: Array) -> Tensor:
+        is_present = rows >= 0
+        read = values.index_select(0, torch.from_numpy(rows[is_present]))
+        cells = torch.split(read.unflatten(1, (groups, -1)), is_present.sum(axis=1).tolist())
+        sums = values.new_zeros(rows.shape[1], len(weight))
+        for present, cell, matrix in zip(is_present, cells, matrices, strict=True):
+            products = (cell.transpose(0, 1) @ matrix).transpose(0, 1).flatten(1)
+            sums.index_add_(0, torch.from_numpy(np.flatnonzero(present)), products)
+        return sums
 
     return convolve
 
 
-def _by_pairs(x: Exact, target: Array, window: Window, weight: Tensor) -> Tensor:
-    """Zero times NaN is NaN, so empty cells are left out. A dense layer still finds the pairs."""
-    numbers = torch.arange(1, len(x.coords) + 1, dtype=torch.float64)[:, None]
-    each_offset = torch.eye(window.volume, dtype=torch.float64).reshape(-1, 1, *window.kernel)
-    layer = _convolution(each_offset, window)
-    sources = _at_targets(x.with_values(numbers), target, window, layer, window.volume).long() - 1
-    sums = x.values.new_zeros(len(target), len(weight))
-    for source, matrix in zip(sources.T, weight.flatten(2).unbind(2), strict=True):
-        rows = (source >= 0).nonzero()[:, 0]
-        sums = sums.index_add(0, rows, x.values[source[rows]] @ matrix.T)
-    return sums
-
-
-def _window_sum(window: Window) -> DenseLayer:
-    def each_channel(grid: Tensor) -> Tensor:
-        add_up = _convolution(grid.new_ones(1, 1, *window.kernel), window)
-        sums = add_up(grid.flatten(0, 1)[:, None])
-        return sums.reshape(*grid.shape[:2], *sums.shape[2:])
-
-    return each_channel
-
-
-def _at_targets(
-    x: Exact, target: Array, window: Window, layer: DenseLayer, channels: int, absent: float = 0.0
-) -> Tensor:
-    bricks = Bricks(x.coords, window)
-    occupied, brick_of = distinct_rows(target // [1, *bricks.size])
-    rows = np.argsort(brick_of, kind="stable")
-    brick_of, cells = brick_of[rows], (target[rows, 1:] % bricks.size).T
-    parts = [x.values.new_empty(0, channels)]
-    for first, dense in bricks.evaluate(occupied, x.values, layer, absent):
-        begin, end = np.searchsorted(brick_of, [first, first + len(dense)])
-        index = np.stack([brick_of[begin:end] - first, *cells[:, begin:end]])
-        parts.append(dense[tuple(torch.from_numpy(index))])
-    return torch.cat(parts)[torch.from_numpy(np.argsort(rows))]
+def _pool(values: Tensor, rows: Array, reduce: str) -> Tensor:
+    """`values` ends with the row that stands in the empty cells."""
+    windows, counts = values[torch.from_numpy(rows)], torch.from_numpy(rows >= 0).sum(0)[:, None]
+    if reduce == "mean":
+        return windows.sum(0) / counts.clamp(min=1)
+    largest = functional.max_pool1d(windows.movedim(0, -1), len(rows))[..., 0]
+    return largest.where(counts > 0, 0.0)
 
 
 def rounded_to_int8(values: Tensor, limit: Tensor) -> Tensor:

@@ -15,7 +15,8 @@ from spcli.data.tensor import INT32_MAX, Array
 from spcli.errors import SpcliError, option
 from spcli.ops.layer import Layer
 from spcli.reference.dense import Oracle
-from spcli.reference.values import Exact, ExactWeights, Window
+from spcli.reference.values import Exact, ExactWeights
+from spcli.reference.window import Window
 
 _KEY = "undone"
 
@@ -26,6 +27,14 @@ class SpconvOracle(Oracle):
     def __init__(self, layers: Sequence[Layer], device: str | None = None) -> None:
         """`device` is `cpu` or `cuda`. By default it is the one that spconv was built for."""
         super().__init__(layers)
+        for layer in layers:
+            has_groups = (getattr(layer, "groups", None) or 1) > 1
+            if has_groups or np.ndim(getattr(layer, "kernel", 0)) == 2:
+                lacked = "groups" if has_groups else "a list of offsets"
+                raise SpcliError(
+                    f"the layer '{layer.name}' has {lacked}, which spconv lacks",
+                    f"Try {option('against', 'dense')}.",
+                )
         # Each spconv tensor makes torch log a remark on a function that spconv calls.
         logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
         try:
@@ -76,7 +85,7 @@ class SpconvOracle(Oracle):
         if reduce == "mean" and self._device == "cpu":
             raise SpcliError("spconv has no average pool on the CPU")
         kind = "SparseMaxPool" if reduce == "max" else "SparseAvgPool"
-        make = getattr(self._library, f"{kind}{x.axes}d")
+        make = self._module_type(kind, x.axes)
         return self._apply(
             make(window.kernel, window.stride, 0, window.dilation), x, target, window
         )
@@ -95,7 +104,7 @@ class SpconvOracle(Oracle):
 
     def _convolution(self, kind: str, window: Window, weight: Tensor) -> Any:
         """Without padding, which the frame accounts for."""
-        make = getattr(self._library, f"{kind}{len(window.kernel)}d")
+        make = self._module_type(kind, len(window.kernel))
         steps = {"stride": window.stride, "dilation": window.dilation}
         steps = {} if kind == "SparseInverseConv" else steps
         module = make(
@@ -107,6 +116,11 @@ class SpconvOracle(Oracle):
         del module.weight  # A plain tensor in its place lets gradients through.
         module.weight = stored.reshape(shape).contiguous().to(self._device)
         return module.train(weight.requires_grad)
+
+    def _module_type(self, kind: str, axes: int) -> Any:
+        if not hasattr(self._library, name := f"{kind}{axes}d"):
+            raise SpcliError(f"spconv has no {name}")
+        return getattr(self._library, name)
 
     def _call(self, module: Any, tensor: Any) -> Any:
         try:

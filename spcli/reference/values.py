@@ -1,4 +1,4 @@
-"""The oracles' own tensor and window. They share no code with the engine's."""
+"""The oracles' own tensor. It shares no code with the engine's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,33 +10,14 @@ from torch import Tensor
 from typing_extensions import Self
 
 from spcli.data.tensor import Array, Shape
+from spcli.reference.window import Window, distinct_rows
 
 ExactWeights = Mapping[str, Any]  # A layer's parameters, as torch tensors.
 
 
 @dataclass(frozen=True)
-class Window:
-    """The arguments of one of torch's dense layers."""
-
-    kernel: Shape
-    stride: Shape
-    padding: Shape
-    dilation: Shape
-    transposed: bool = False
-
-    @property
-    def span(self) -> Array:
-        """The distance from the first kernel offset to the last."""
-        return np.asarray((np.array(self.kernel) - 1) * self.dilation)
-
-    @property
-    def volume(self) -> int:
-        return int(np.prod(self.kernel))
-
-
-@dataclass(frozen=True)
 class Exact:
-    coords: Array  # Sorted rows of (batch, x, y[, z]).
+    coords: Array  # Sorted rows of (batch, x, y, ...).
     values: Tensor
     shape: Shape | None
     pooled: bool = False  # One row for each sample, as after a global pool.
@@ -54,15 +35,7 @@ class Exact:
         return replace(self, values=values)
 
     def window(self, layer: Any, transposed: bool = False) -> Window:
-        """The window of a layer. Without a padding, the kernel is centred."""
-        kernel, stride, dilation = (
-            np.broadcast_to(value, self.axes)
-            for value in (layer.kernel, layer.stride, layer.dilation)
-        )
-        centred = (kernel - 1) // 2 * dilation
-        padding = centred if layer.padding is None else np.broadcast_to(layer.padding, self.axes)
-        sizes = (tuple(each.tolist()) for each in (kernel, stride, padding, dilation))
-        return replace(Window(*sizes), transposed=transposed)  # type: ignore[arg-type]
+        return Window.of(layer, self.axes, transposed)
 
     def cells(self, shape: Shape) -> Array:
         """Every cell of a grid, for each of its samples."""
@@ -92,17 +65,3 @@ class Exact:
         index = torch.tensor(rows), torch.tensor(channels)
         values = self.values.new_zeros(len(sites), shape[0]).index_put(index, self.values.flatten())
         return Exact(sites, values, shape[1:], dense=self.dense)
-
-
-def distinct_rows(rows: Array) -> tuple[Array, Array]:
-    """The distinct rows in order, and where each row went."""
-    rows = rows.astype(np.int64)
-    if len(rows) == 0:
-        return rows, np.zeros(0, np.intp)
-    spans = np.ptp(rows, axis=0) + 1
-    if spans.prod(dtype=np.float64) >= 2**62:
-        sites, inverse = np.unique(rows, axis=0, return_inverse=True)
-        return sites, inverse.ravel()
-    keys = np.ravel_multi_index(tuple((rows - rows.min(axis=0)).T), spans)  # Far quicker to sort.
-    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    return rows[first], inverse

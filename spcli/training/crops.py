@@ -96,7 +96,7 @@ def _augmented(
     pitch, roll = rng.normal(0, settings.tilt * (4 if rng.random() < 0.2 else 1), 2)
     rotation = np.array([[1, 0, -pitch], [0, 1, -roll], [pitch, roll, 1]]) @ turn
     scale = 1 + rng.uniform(-1, 1) * settings.scale
-    shift = rng.uniform(-1, 1, 3) * settings.shift * min(grid.size)
+    shift = rng.uniform(-1, 1, 3) * settings.shift * min(grid.size[:3])
     centred = [fields[axis] - middle for axis, middle in zip("xyz", pivot, strict=True)]
     moved = dict(fields)
     for axis, row, place in zip("xyz", rotation * scale, pivot + shift, strict=True):

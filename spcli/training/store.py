@@ -88,7 +88,8 @@ class Store:
         self.digest = hashlib.sha256()
         self.outlying: set[str] = set()  # The features that are far outside their `expect`.
         self._fields = list(dict.fromkeys([*AXIS_NAMES, *self._grid.field_names]))
-        kinds = [(name, "f8" if name in tuple(AXIS_NAMES) else "f4") for name in self._fields]
+        positions = {*AXIS_NAMES, *self._grid.axis_fields}
+        kinds = [(name, "f8" if name in positions else "f4") for name in self._fields]
         self._record = np.dtype([*kinds, (TARGET, "i4")])
 
     def add(self, source: Source) -> StoredCloud:

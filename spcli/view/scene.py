@@ -138,16 +138,16 @@ def tensor_scene(path: Path, name: str | None, color: str | None) -> Scene:
         if names and name not in names:
             raise SpcliError(f"there is no tensor '{name}'", suggest(name, names, "tensors"))
         tensor = read_tensor(archive, f"{name}/" if names else "")
-    size = np.array(meta.get("voxel_size") or [1.0] * 3)[: tensor.axes]
-    origin = np.array(meta.get("grid_origin") or [0.0] * 3)[: tensor.axes]
+    size = np.array(meta.get("voxel_size") or [1.0] * 4)[: tensor.axes]
+    origin = np.array(meta.get("grid_origin") or [0.0] * 4)[: tensor.axes]
     first = np.isin(tensor.coords[:, 0], tensor.coords[:1, 0])  # Samples would cover each other.
     centres = origin + (tensor.coords[first, 1:] * tensor.stride + tensor.offset + 0.5) * size
-    xyz = np.pad(centres, ((0, 0), (0, 3 - tensor.axes)))
+    xyz = np.pad(centres, ((0, 0), (0, 1)))[:, :3]  # A fourth axis is not shown.
     class_names = classes["names"] if classes.get("from") == name else []
     color = color or ("class" if class_names else "z" if name == INPUT else "features")
     with located(f"{path}: {name}"):
         coloring = _tensor_coloring(tensor, first, xyz, color, class_names)
-    voxel_size = tuple((size * tensor.stride).tolist())
+    voxel_size = tuple((size * tensor.stride)[:3].tolist())
     return Scene(f"{path}: {name}", xyz, coloring, voxel_size, _stored_matrix(meta))
 
 

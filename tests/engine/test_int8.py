@@ -69,9 +69,10 @@ def test_a_random_network_with_any_ranges(seed):
     model, rng = load(layers), np.random.default_rng(seed)
     tensors = model.run(tensor, ["all", "input"])
     weights = int8.with_ranges(layers, weights_of(model), tensors, rng)
-    weights.setdefault("n8.input_range", np.ones(len(layers[-1]["from"]), np.float32))
-    if (last := weights.get("n8.weight", np.zeros(0))).ndim > 1:
-        weights.setdefault("n8.weight_range", np.ones(len(last), np.float32))
+    name, sources = next((n["name"], n["from"]) for n in layers[::-1] if "groups" not in n)
+    weights.setdefault(f"{name}.input_range", np.ones(len(sources), np.float32))
+    if (last := weights.get(f"{name}.weight", np.zeros(0))).ndim > 1:
+        weights.setdefault(f"{name}.weight_range", np.ones(len(last), np.float32))
     expected = assert_matches_oracle(layers, weights, tensor)
     for threads, device in enumerate(DEVICES, 2):
         model = load_int8(layers, weights, device=device, threads=threads)

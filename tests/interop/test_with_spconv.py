@@ -20,7 +20,7 @@ def test_every_spconv_preset_agrees(cli, preset):
 @pytest.mark.filterwarnings("ignore::spcli.SpcliWarning")
 @pytest.mark.parametrize("seed", seeds(4, 40, first=300))
 def test_random_networks_agree(cli, seed):
-    layers, tensor = random_network(seed)
+    layers, tensor = random_network(seed, plain=True)
     for layer in layers:  # Its pools differ from ours, as the next test shows.
         if layer["op"] in ("max_pool", "avg_pool"):
             layer |= {

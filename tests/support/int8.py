@@ -42,7 +42,7 @@ def with_ranges(layers, weights, tensors, rng):
     ranges = {}
     for layer in layers:
         name, weight = layer["name"], weights.get(f"{layer['name']}.weight", np.zeros(0))
-        if rng.random() > (0.8 if weight.ndim > 1 else 0.25):
+        if layer.get("groups", 1) > 1 or rng.random() > (0.8 if weight.ndim > 1 else 0.25):
             continue
         largest = [np.abs(tensors[source].features).max(initial=0.1) for source in layer["from"]]
         shares = [1, 1, 0.6] if weight.ndim > 1 or len(largest) == 1 else [1, 0.6, 0]

@@ -59,12 +59,12 @@ def assert_same_bits(found, expected):
         np.testing.assert_array_equal(*bits, name)
 
 
-def random_network(seed):
-    """Layers of every kind, wired at random, and an input for them."""
+def random_network(seed, plain=False):
+    """Layers of every kind, wired at random, and an input for them. `plain` ones suit spconv."""
     rng = np.random.default_rng(seed)
-    axes, bounded = int(rng.integers(2, 4)), bool(rng.integers(2))
-    extent = rng.integers(5, 13, axes).tolist()
+    axes, bounded = int(rng.integers(2, 4 if plain else 5)), bool(rng.integers(2))
+    extent = rng.integers(*(3, 7) if axes == 4 else (5, 13), axes).tolist()
     low = 0 if bounded else int(rng.choice([-7, -(2**20), 3]))
     sites = int(rng.choice([0, 1, 20, 60, 60, 150]))
     tensor = scattered(seed, sites, extent, int(rng.integers(1, 9)), 3, low, bounded)
-    return random_layers(rng, tensor), tensor
+    return random_layers(rng, tensor, plain=plain), tensor

@@ -35,12 +35,20 @@ class Window:
         def per_axis(key, default):
             return np.broadcast_to(layer.get(key, default), axes)
 
-        self.k, self.s, self.d = (per_axis(key, 1) for key in ("kernel", "stride", "dilation"))
-        centred = (self.k - 1) // 2 * self.d
-        self.p = per_axis("padding", centred if layer["op"] == "subm_conv" else 0)
-        self.extra = per_axis("output_padding", 0)
-        self.taps = list(itertools.product(*map(range, self.k)))
-        self._offsets = {tap: (tap * self.d - self.p).tolist() for tap in self.taps}
+        self.s, self.d = per_axis("stride", 1), per_axis("dilation", 1)
+        self.extra, self.is_listed = per_axis("output_padding", 0), np.ndim(layer["kernel"]) == 2
+        if self.is_listed:
+            offsets, padding = np.array(layer["kernel"]), per_axis("padding", 0)
+            self._offsets = {(i,): (o * self.d - padding).tolist() for i, o in enumerate(offsets)}
+            before, after = -offsets.min(0).clip(max=0), offsets.max(0).clip(min=0)
+            self.k, self.p = before + 1 + after, padding + before * self.d
+        else:
+            self.k = per_axis("kernel", 1)
+            centred = (self.k - 1) // 2 * self.d
+            self.p = per_axis("padding", centred if layer["op"] == "subm_conv" else 0)
+            taps = itertools.product(*map(range, self.k))
+            self._offsets = {tap: (tap * self.d - self.p).tolist() for tap in taps}
+        self.taps = list(self._offsets)
         self._strides = self.s.tolist()
 
     def fine(self, site, tap):
@@ -161,7 +169,8 @@ def window_sites(layer, given, tensors, layers):
         sites = _cells(given, shape)
     elif shape:
         sites = {s for s in sites if all(0 <= c < n for c, n in zip(s[1:], shape, strict=True))}
-    unmoved = op != "conv_transpose" and (w.k * w.s == 1).all() and not w.p.any()
+    is_pointwise = not w.is_listed and (w.k * w.s == 1).all() and not w.p.any()
+    unmoved = op != "conv_transpose" and is_pointwise
     return Tensor(dict.fromkeys(sites), shape, given.axes, given.pooled and unmoved, given.dense)
 
 
@@ -177,10 +186,15 @@ def _windowed(layer, given, own, tensors, layers):
             rows[site] = (np.max if op == "max_pool" else np.mean)(present, axis=0)
         else:
             start = own.get("bias", np.zeros(layer["out"]))
-            rows[site] = sum(
-                (own["weight"][(..., *tap)] @ row for tap, row in found.items()), start
-            )
+            products = (_grouped(own["weight"][(..., *tap)], row) for tap, row in found.items())
+            rows[site] = sum(products, start)
     return replace(result, rows=rows)
+
+
+def _grouped(matrix, row):
+    """Each run of the outputs comes from its own run of the inputs."""
+    groups = len(row) // matrix.shape[1]
+    return (matrix.reshape(groups, -1, matrix.shape[1]) @ row.reshape(groups, -1, 1)).ravel()
 
 
 def error_bound(layer, tensors, weights, layers, exact):

@@ -20,10 +20,11 @@ class _Made:
     stride: tuple
 
 
-def random_layers(rng, tensor, count=9):
+def random_layers(rng, tensor, count=9, plain=False):
+    """`plain` layers have no groups and no lists of offsets, which spconv lacks."""
     made, layers = {"input": _Made(oracle.Tensor.of(tensor), tensor.channels, tensor.stride)}, {}
     while len(layers) < count:
-        layer = {"name": f"n{len(layers)}", **_propose(rng, made, layers)}
+        layer = {"name": f"n{len(layers)}", **_propose(rng, made, layers, plain)}
         if not _is_valid(layer, made, layers):
             continue
         result = _result(layer, made, layers)
@@ -39,7 +40,7 @@ def _is_small(made):
     return not sites or np.log2(np.ptp(sites, axis=0) + 1).sum() < 50  # Keys have 63 bits.
 
 
-def _propose(rng, made, layers):
+def _propose(rng, made, layers, plain):
     def pick(choices):
         return choices[rng.integers(len(choices))]
 
@@ -54,8 +55,15 @@ def _propose(rng, made, layers):
         return layer | ROW_LAYERS[op].settings(pick, given.channels)
     if "conv" in op or op == "linear":
         layer |= {"out": pick([1, 3, 8, 8, 8, 17, 33, 50, 70]), "bias": pick([True, False])}
+    if "conv" in op and not plain and rng.random() < 0.3:
+        groups = pick([n for n in (2, 3, 4, given.channels) if given.channels % n == 0])
+        layer |= {"groups": groups, "out": groups * pick([1, 1, 2, 5])}
     if op in ("subm_conv", "conv_transpose", *_STRIDED):
-        layer |= {"kernel": per_axis(1, 2, 3, 3, 4, 5), "dilation": per_axis(1, 1, 1, 2, 3)}
+        sizes = (1, 2, 3) if given.tensor.axes == 4 else (1, 2, 3, 3, 4, 5)
+        layer |= {"kernel": per_axis(*sizes), "dilation": per_axis(1, 1, 1, 2, 3)}
+        if not plain and rng.random() < 0.25:
+            offsets = (tuple(per_axis(-2, -1, 0, 0, 0, 1, 1)) for _ in range(pick([1, 3, 7])))
+            layer["kernel"] = [*map(list, dict.fromkeys(offsets))]
         if op != "subm_conv":
             layer |= {"stride": per_axis(1, 2, 2, 3), "padding": per_axis(0, 1, 2)}
         if op == "conv_transpose":
@@ -79,7 +87,7 @@ def _propose(rng, made, layers):
             sizes = [given.channels, *map(int, given.tensor.shape)]
             layer["order"] = rng.permutation(len(sizes)).tolist()
             first, *rest = (sizes[dimension] for dimension in layer["order"])
-            merges = len(rest) == 3 and pick([True, False])
+            merges = len(rest) > 2 and pick([True, False])
             layer["shape"] = [first * rest[0], *rest[1:]] if merges else [first, *rest]
     return layer
 

@@ -54,8 +54,10 @@ def _print_description(report: "Description") -> None:
         sources = "" if layer["from"] == (previous,) else ", ".join(layer["from"])
         rows.append([layer["name"], layer["op"], sources])
         if report["input"]:
+            box = sizes(layer["kernel"] or ())
+            kernel = f"{layer['offsets']} of {box}" if "offsets" in layer else box
             rows[-1] += [
-                sizes(layer["kernel"] or ()),
+                f"{kernel}, {layer['groups']} groups" if "groups" in layer else kernel,
                 layer["channels"],
                 sizes(f"{step:g}" for step in layer["stride"]),
                 sizes(layer["shape"]) if layer["shape"] else "unbounded",

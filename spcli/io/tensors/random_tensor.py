@@ -24,8 +24,8 @@ def random_tensor(text: str) -> SparseTensor:
                 raise SpcliError(f"unknown key '{key}'", suggest(key, settings, "keys"))
             settings[key] = value
         shape = tuple(_count("shape", size) for size in settings["shape"].lower().split("x"))
-        if len(shape) not in (2, 3) or math.prod(shape) >= 2**62:
-            raise SpcliError("shape needs two or three sizes, such as 64x64x16, within 2^62 cells")
+        if len(shape) not in (2, 3, 4) or math.prod(shape) >= 2**62:
+            raise SpcliError("shape needs two to four sizes, such as 64x64x16, within 2^62 cells")
         batch, channels = (_count(key, settings[key]) for key in ("batch", "channels"))
         sites = round(_density(settings["density"]) * math.prod(shape))
         if batch * max(sites, 100) * (channels + 4) > MAX_VALUES:

@@ -243,7 +243,7 @@ class PointStore:
     def voxelize(self, box: Box, with_halo: Box, file: int, device: Device) -> BoxOfVoxels:
         """Each voxel's points come in the order of the files, so it has an untiled run's bits."""
         grid, (position, features, points) = self.grid, self._read(with_halo, file)
-        kept = {key: getattr(grid.settings, key) for key in ("reduce", "max_points")}
+        kept = {key: getattr(grid.settings, key) for key in ("reduce", "max_points", "fourth_axis")}
         in_cells = make_grid(VoxelSettings(size=(1.0,) * grid.axes, **kept))
         try:
             raw = device.voxelize(position, features, None, in_cells)

@@ -35,8 +35,11 @@ def test_a_random_network_has_no_seams(cli, seed):
     layers, tensor = random_network(seed)
     grid = {"size": [1] * tensor.axes, "features": ["intensity", "x", "z"] * 3}
     grid["features"] = grid["features"][: tensor.channels]
+    if tensor.axes == 4:
+        grid |= {"size": [1, 1, 1, 0.25], "fourth_axis": "intensity"}
     if tensor.shape:
         grid["range"] = [0] * tensor.axes + list(tensor.shape)
+        grid["range"][-1] *= grid["size"][-1]
     terrain(seed, 250, (20, 20) if tensor.shape else (45, 35)).tofile("in.bin")
     run = "run", unet(layers, **grid), "in.bin", "--tap", "all"
     if any(layer["op"] in ("global_pool", "rearrange", "densify") for layer in layers):
