@@ -157,7 +157,7 @@ def judge_gradients(
     for key in a:
         replay = GradientReplay(segment, weights, inputs, forward.backend, upstream, key)
         name, pair = f"{node.name}.{key}.grad", Aligned.of(a[key], b[key])
-        finding = judge(name, pair, precision, replay, suspect_either=True)
+        finding = judge(name, pair, precision, replay)
         if finding.verdict == "precision" and not finding.fixes:
             # One lost row moves every value of a weight's gradient a little, as rounding does.
             remark = "The error is past the bound, and no lower precision explains it."

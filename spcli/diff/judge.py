@@ -47,19 +47,16 @@ def judge(
     sides: Aligned,
     precision: Precision = Precision.FP32,
     replay: Replay | None = None,
-    *,
     whole_run: Rows | None = None,
-    suspect_either: bool = False,
 ) -> Finding:
     """Compare two aligned tensors, and look for the causes of any difference.
 
     Args:
         name: The tensor's name in the report.
-        sides: Unless `suspect_either`, side A is what `replay` gives.
+        sides: The one that is farther from `replay` is blamed for a difference.
         precision: The coarsest that either side is declared to compute in.
         replay: The layers that gave the tensor. Without it there is no error bound.
         whole_run: The tensor as computed from the network's input.
-        suspect_either: Blame the side that is farther from the replay, instead of side B.
     """
     a, b = sides.a, sides.b
     finding = Finding(name, sites_a=len(a), sites_b=len(sides.saved_b), fixes=dict(sides.causes))
@@ -79,7 +76,7 @@ def judge(
         evidence = Evidence(coords, a.values[in_a], b.values[in_b], precision, replay, whole_run)
         ratios = _measure(finding, evidence)
         if by_config is None:
-            explanation = _explain_values(_oriented(evidence) if suspect_either else evidence)
+            explanation = _explain_values(_oriented(evidence))
         finding.fixes |= explanation.causes
     else:
         explanation, finding.max_abs, finding.relative_l2 = Explanation("identical"), 0.0, 0.0
@@ -137,14 +134,17 @@ def _measure(finding: Finding, evidence: Evidence) -> Array:
 
 
 def _oriented(evidence: Evidence) -> Evidence:
-    """The side that is farther from the replay is the one under suspicion."""
+    """The side that is farther from the replay is the one under suspicion.
+
+    Else any edit that changes nothing would explain the error of side A's own low precision.
+    """
     difference = evidence.difference
     if evidence.replay is None or difference.is_identical:
         return evidence
     if difference.relative_l2 <= FP32_NOISE and evidence.agrees:
         return evidence
-    trusted = evidence.at_sites(evidence.replay.run())
-    a, b = (Difference(trusted, side).error.sum() for side in (evidence.expected, evidence.found))
+    sides = evidence.expected, evidence.found
+    a, b = (Difference(evidence.exact, side).error.sum() for side in sides)
     return evidence.swapped() if a > b else evidence
 
 
@@ -261,20 +261,32 @@ def _all_faults(evidence: Evidence) -> list[_Method]:
 def _small_faults(evidence: Evidence) -> list[_Method]:
     """The faults that can hide inside the tolerance of a long sum or of a low precision."""
     methods: list[_Method] = [partial(rounding.int8_results, evidence)]
-    usual_error, replay = max(_LEAST_HIDDEN_ERROR, 4 * evidence.precision.unit), evidence.replay
-    if replay and evidence.is_one_chain and evidence.difference.relative_l2 > usual_error:
-        # Equal sums round alike, which would look like a constant factor.
-        sample = evidence.expected[:: 1 + len(evidence.expected) // 1024]
-        if len(np.unique(sample)) >= _FEWEST_DISTINCT_VALUES:
-            if replay.is_forward:
-                methods.append(partial(neighbours.config_faults, evidence, replay))
-            methods.append(partial(values.scale, evidence))
+    if evidence.is_one_chain and _stands_out_from_rounding(evidence):
+        if (replay := evidence.replay) and replay.is_forward:
+            methods.append(partial(neighbours.config_faults, evidence, replay))
+        methods.append(partial(values.scale, evidence))
     return methods
+
+
+def _stands_out_from_rounding(evidence: Evidence) -> bool:
+    """Rounding can imitate any edit that is no larger than itself, as it flattens a small slope."""
+    error, precision = evidence.difference.relative_l2, evidence.precision
+    if error <= max(_LEAST_HIDDEN_ERROR, 4 * precision.unit):
+        return False
+    # Equal sums round alike, which would look like a constant factor.
+    sample = evidence.expected[:: 1 + len(evidence.expected) // 1024]
+    if len(np.unique(sample)) < _FEWEST_DISTINCT_VALUES:
+        return False
+    if precision is Precision.FP32:
+        return True
+    return error > 2 * Difference(evidence.exact, precision.round(evidence.rounded)).relative_l2
 
 
 def _confirmed(hypothesis: Hypothesis, suspect: Evidence) -> Causes:
     """The causes, if correcting for them removes the difference. Else none."""
     causes, evidence, before = hypothesis.causes, hypothesis.corrected, suspect.difference
+    if "clipped" in causes and suspect.precision is Precision.INT8 and suspect.agrees:
+        return {}  # int8 itself clips, at its range.
     if not (finite := np.isfinite(evidence.found)).all():  # `non_finite` covers these.
         evidence = replace(evidence, found=np.where(finite, evidence.found, evidence.expected))
     rest = evidence.difference

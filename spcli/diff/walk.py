@@ -157,7 +157,7 @@ def _judge_layer(
 
     def judged(replay: Replay, a: SparseTensor, b: SparseTensor) -> Finding:
         name = segment.last.name
-        finding = judge(name, Aligned.of(a, b), precision, replay, suspect_either=True)
+        finding = judge(name, Aligned.of(a, b), precision, replay)
         finding.drift = end_to_end
         walk.record(finding, replay, Rows.of(b))
         return finding

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
-from support.diffing import DIFF, OtherEngine, each_row, first_of, save_dump
+from support.diffing import DIFF, OtherEngine, each_row, first_of, save_dump, save_input
+from support.networks import scattered, write_config
 
+import spcli
 from spcli.backends.int8 import Int8Operations
 
 IN_INT8 = "diff", "net.yaml", "in.npz", "-w", "q.npz", "--precision", "int8", "--json"
@@ -106,3 +108,39 @@ def test_a_wide_range_only_rounds_and_a_narrow_one_clips(cli, engine, factor, ve
     (mid,) = (tensor for tensor in report["tensors"] if tensor["name"] == "mid")
     assert mid["verdict"] == verdict
     assert 0.1 < mid["relative_l2"] < 0.3
+
+
+def on_grid(values, limit):
+    return (np.clip(np.rint(values * 127 / limit), -127, 127) * (limit / 127)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("layer", "result", "limit"),
+    [
+        ({"op": "leaky_relu", "slope": 0.005}, lambda x: np.maximum(x, 0.005 * x), 8),
+        ({"op": "relu"}, lambda x: np.maximum(x, 0), 2.7),
+    ],
+    ids=["it rounds a slope away", "it clips"],
+)
+def test_no_edit_is_blamed_for_what_int8_does_to_a_result(cli, layer, result, limit):
+    tensor = scattered(0, 900, (12, 12, 12), 16)
+    values = tensor.features - 1.3 * (limit > 4)
+    values[0, 0] = limit
+    values = on_grid(values, limit if limit > 4 else 4)
+    save_input(spcli.SparseTensor(tensor.coords, values))
+    write_config([{"name": "a", **layer}])
+    dump = save_dump("dump.npz", {"a": (tensor.coords, on_grid(result(values), limit))})
+    report = cli("diff", "net.yaml", "in.npz", "--against", dump, "--their-precision", "int8")
+    assert "Verdict: rounding" in report.out
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(3, "rounding"), (0.3, "mismatch")])
+def test_an_exact_dump_is_not_blamed_for_our_own_int8(cli, engine, factor, verdict):
+    """Every edit that changes nothing gives such a dump's values."""
+    weights = dict(np.load("q.npz"))
+    weights["mid.input_range"] *= factor
+    np.savez("q.npz", **weights)
+    cli("run", *IN_INT8[1:5], "--tap", "all", "-o", "exact.npz")
+    report = cli(*IN_INT8, "--against", "exact.npz", code=int(verdict == "mismatch")).json
+    assert report["verdict"] == verdict
+    assert {cause for tensor in report["tensors"] for cause in tensor["causes"]} <= {"unknown"}

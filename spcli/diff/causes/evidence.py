@@ -77,8 +77,19 @@ class Evidence:
         if self.replay is None or not self.is_one_chain or error <= limit:
             return False
         # Where terms cancel or a few values dwarf the rest, rounding costs more than usual.
-        runs = self.replay.run(), self.replay.run_rounded(self.precision, stored=True)
-        return error > (1.5 if is_int8 else 4) * Difference(*map(self.at_sites, runs)).relative_l2
+        return error > (1.5 if is_int8 else 4) * Difference(self.exact, self.rounded).relative_l2
+
+    @cached_property
+    def exact(self) -> Array:
+        """The replay's result in fp32. It is not `expected` if side A has a low precision."""
+        assert self.replay is not None
+        return self.at_sites(self.replay.run())
+
+    @cached_property
+    def rounded(self) -> Array:
+        """The replay's result with its operands rounded to the declared precision."""
+        assert self.replay is not None
+        return self.at_sites(self.replay.run_rounded(self.precision, stored=True))
 
     @cached_property
     def finite_values(self) -> tuple[Array, Array]:
