@@ -7,9 +7,10 @@ import functools
 import importlib
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from spcli.data.geometry import Geometry
 from spcli.data.rows import Rows
@@ -50,7 +51,11 @@ class SparseLayer:
         """Whether the layer needs what an earlier layer has recorded in the tensor."""
         return bool(self.settings["op"] == "inverse_conv")
 
-    def native_weights(self, kernel: Kernel) -> dict[str, Array]:
+    def native_weights(self, in_channels: int, out_channels: int) -> dict[str, Array]:
+        size, groups = self.settings["kernel"], self.settings.get("groups", 1)
+        shape = (len(size),) if np.ndim(size) == 2 else tuple(size)
+        is_strided = max(self.settings.get("stride", [1])) > 1
+        kernel = Kernel(out_channels, in_channels // groups, shape, is_strided, groups)
         weights = {"weight": self.convention.to_native(as_array(self.weight), kernel)}
         return weights if self.bias is None else weights | {"bias": as_array(self.bias).ravel()}
 
@@ -76,9 +81,9 @@ class Adapter(ABC):
 
     def rows(self, tensor: Any) -> Rows:
         coords, shape = self.sites(tensor)
-        if coords.shape[1] not in (3, 4):
+        if coords.shape[1] not in (3, 4, 5):
             axes = coords.shape[1] - 1
-            raise SpcliError(f"a sparse tensor has {axes} axes, and spcli takes 2 or 3")
+            raise SpcliError(f"a sparse tensor has {axes} axes, and a config takes 2 to 4")
         stride = self.stride(tensor)
         return Rows(coords, as_array(self.features(tensor)), stride if all(stride) else None, shape)
 
@@ -167,6 +172,11 @@ def is_a(value: object, *class_names: str) -> bool:
     return any(kind.__name__ in class_names for kind in type(value).__mro__)
 
 
-def window_settings(*values: Sequence[int]) -> dict[str, Any]:
+def window_settings(*values: Any) -> dict[str, Any]:
+    """The kernel, which may be a list of offsets, and then the stride, padding and dilation."""
     keys = ("kernel", "stride", "padding", "dilation")
-    return {key: [int(n) for n in value] for key, value in zip(keys, values, strict=False)}
+    return {key: np.array(value, int).tolist() for key, value in zip(keys, values, strict=False)}
+
+
+def group_settings(module: Any) -> dict[str, int]:
+    return {"groups": module.groups} if getattr(module, "groups", 1) != 1 else {}

@@ -21,7 +21,7 @@ from spcli.errors import SpcliError
 from spcli.nn.autograd import backend_on, is_inference
 from spcli.nn.bridge import CudaBridge, Filter, bridge_to
 from spcli.nn.derivatives import NO_EPILOGUE
-from spcli.nn.torch_integration import check_floats
+from spcli.nn.torch_integration import check_floats, one_torch_call
 
 # Keyed by the id of `coords`, which each RowIndex keeps alive.
 _known: WeakValueDictionary[int, "RowIndex"] = WeakValueDictionary()
@@ -225,6 +225,7 @@ def add_by_site(tensors: Sequence[tuple[RowIndex, Tensor]]) -> tuple[RowIndex, T
     return RowIndex(coords[first_rows]), merge_rows(features, site_of_row, "sum")
 
 
+@one_torch_call
 def merge_rows(features: Tensor, groups: Tensor, reduce: str) -> Tensor:
     """Reduce each group's rows in their order, which torch's atomic sums on a GPU do not keep."""
     columns = groups.new_zeros(len(groups), 4, dtype=torch.int32)

@@ -28,7 +28,7 @@ from spcli.nn.derivatives import (
     run_convolution,
 )
 from spcli.nn.packing import load_kernel, pack_on_gpu
-from spcli.nn.torch_integration import in_forward_mode
+from spcli.nn.torch_integration import in_forward_mode, one_torch_call
 
 
 class AutogradBackend:
@@ -120,6 +120,7 @@ class AutogradBackend:
     def softmax(self, features: Tensor) -> Tensor:
         return _like(features, _apply(Softmax, features, self.bridge))
 
+    @one_torch_call
     def permute(self, features: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
         """Row i of the result is row order[i]. `inverse` is the order that undoes that."""
         if in_forward_mode():

@@ -22,7 +22,13 @@ from spcli.data.precision import Precision
 from spcli.engine.executor import warn_of_sites
 from spcli.errors import SpcliError, listing, located
 from spcli.nn.autograd import backend_on
-from spcli.nn.torch_integration import FLOAT_TYPES, FxConstructible, check_floats, eager
+from spcli.nn.torch_integration import (
+    FLOAT_TYPES,
+    FxConstructible,
+    check_floats,
+    eager,
+    one_torch_call,
+)
 from spcli.ops import make_layer
 from spcli.ops.layer import Layer, Node
 
@@ -246,6 +252,7 @@ def load_weights(source: Weights, node: Node, backend: Backend, device: torch.de
 
 
 @eager
+@one_torch_call
 def run_layer(
     layer: Layer, inputs: Sequence[SparseTensor], weights: Weights, undone: Layer | None = None
 ) -> SparseTensor:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C import _is_torch_function_mode_enabled
 from torch._C import _is_tracing as _is_jit_tracing
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
@@ -106,6 +107,18 @@ def eager(
     # The compiler counts its attempts for each code object, and warns when there are many.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
     return functools.wraps(function)(call)
+
+
+def one_torch_call(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Show a function that computes in the core to a torch function mode, such as `capture`'s."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if _is_torch_function_mode_enabled():
+            return torch.overrides.handle_torch_function(call, (), *arguments, **keywords)
+        return function(*arguments, **keywords)
+
+    return call
 
 
 def fx_leaf(forward: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -22,7 +22,19 @@ from spcli.compat.capture.recording import (
 from spcli.data.rows import Rows
 from spcli.data.settings import MAX_CHANNELS
 from spcli.data.tensor import Array, Shape
+from spcli.nn.tensor import SparseTensor
 from spcli.ops.layer import INPUT
+
+
+def is_sparse(value: object) -> bool:
+    return isinstance(value, SparseTensor) or tensor_adapter(value) is not None
+
+
+def features_of(value: Any) -> Any:
+    """A sparse tensor's torch features. Any other value is returned as it is."""
+    if (adapter := tensor_adapter(value)) is not None:
+        return adapter.features(value)
+    return value.features if isinstance(value, SparseTensor) else value
 
 
 class Follower:
@@ -44,11 +56,12 @@ class Follower:
         self[tensor] = traced = Traced(name, coords, _checksum(tensor))
         return traced
 
-    def split(self, value: Any) -> tuple[Any, Rows | None]:
-        """A sparse tensor's torch features, and its rows in x, y, z. Other values have no rows."""
-        if (adapter := tensor_adapter(value)) is None:
-            return value, None
-        return adapter.features(value), self.recording.axes.rows(adapter.rows(value))
+    def rows_of(self, tensor: Any) -> Rows:
+        """A sparse tensor's rows, in x, y, z."""
+        if (adapter := tensor_adapter(tensor)) is not None:
+            return self.recording.axes.rows(adapter.rows(tensor))
+        coords, values = tensor.coords.cpu().numpy(), as_array(tensor.features)
+        return self.recording.axes.rows(Rows(coords, values, tensor.stride, tensor.shape))
 
     def start(self, features: Tensor, sparse: Rows) -> None:
         self.recording.add_input(sparse)
@@ -186,7 +199,7 @@ def output_names(follower: Follower, results: Iterable[Any]) -> list[str]:
     names: list[str] = []
     without_sites = []
     for value in results:
-        tensor, sparse = follower.split(value)
+        tensor, sparse = features_of(value), follower.rows_of(value) if is_sparse(value) else None
         if sparse is not None and tensor not in follower:
             follower.follow_unseen(tensor, "")
         if tensor not in follower:

@@ -1,17 +1,19 @@
-"""Translating a torch call, or a library's sparse module, into proposals for layers."""
+"""Translating a torch call, or a sparse layer, into proposals for layers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
 import numpy as np
 from torch import Tensor
 
 from spcli.compat.adapter import SparseLayer, as_array
 from spcli.compat.capture.recording import Proposal, Settings, is_image
 from spcli.data.tensor import Array
-from spcli.interop.conventions import Kernel
+from spcli.interop.conventions import TORCH_CONV_TRANSPOSE, Kernel
+from spcli.ops.layer import Node
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,11 @@ class Step:
     def proposal(self, sources: list[str], is_module: bool) -> Proposal:
         weights = {key: as_array(values) for key, values in self.parameters.items()}
         if self.settings["op"] == "conv_transpose":
-            weights["weight"] = weights["weight"].swapaxes(0, 1)
+            weight, groups = weights["weight"], self.settings.get("groups", 1)
+            kernel = Kernel(
+                self.settings["out"], len(weight) // groups, weight.shape[2:], groups=groups
+            )
+            weights["weight"] = TORCH_CONV_TRANSPOSE.to_native(weight, kernel)
         return Proposal(self.settings, sources, weights, self.parameters.get("weight"), is_module)
 
 
@@ -116,9 +122,10 @@ def _multiply(call: Call) -> Settings | None:
 
 
 def _weighted(call: Call, op: str, **window: object) -> Settings:
-    out = call.get(1, "weight").shape[1 if op == "conv_transpose" else 0]
+    weight, groups = call.get(1, "weight"), call.get(6, "groups", 1)
+    out = weight.shape[1] * groups if op == "conv_transpose" else len(weight)
     bias = {} if call.get(2, "bias") is None else {"bias": True}
-    return {"op": op, "out": out, **window, **bias}
+    return {"op": op, "out": out, **window, **({"groups": groups} if groups > 1 else {}), **bias}
 
 
 def _batch_norm(call: Call) -> Settings | None:
@@ -133,7 +140,7 @@ def _layer_norm(call: Call) -> Settings | None:
 
 def _conv(call: Call) -> Settings | None:
     weight = call.get(1, "weight")
-    if weight.ndim != call.input.ndim or call.get(6, "groups", 1) != 1:
+    if weight.ndim != call.input.ndim:
         return None
     kernel, padding = np.array(weight.shape[2:]), call.get(4, "padding", 0)
     window = {"kernel": kernel, "stride": call.per_axis(3, "stride", 1)}
@@ -213,6 +220,17 @@ def zero_padding(call: Call) -> tuple[int, ...] | None:
     return (*[0] * (axes - len(sides) // 2), *reversed(sides[::2]))  # Torch's last axis is first.
 
 
+def own_proposal(node: Node, weights: Mapping[str, Any], sources: list[str]) -> Proposal:
+    """A layer that `spcli.nn` has run, with the settings that are not its defaults."""
+    settings = {"op": node.layer.op}
+    for field in msgspec.structs.fields(node.layer):
+        value = getattr(node.layer, field.name)
+        if field.name not in ("name", "sources") and value != field.default:
+            settings[field.encode_name] = msgspec.to_builtins(value)
+    arrays = {key: as_array(weights[key]) for key in node.parameters}
+    return Proposal(settings, sources[: len(node.sources)], arrays, weights.get("weight"))
+
+
 def chains_of(
     layer: SparseLayer, sources: list[str], channels: tuple[int, int]
 ) -> list[list[Proposal]]:
@@ -241,12 +259,11 @@ def _main_layer(layer: SparseLayer, source: str, into: int, out: int) -> Proposa
     if layer.weight is None:
         return Proposal(layer.settings, [source], is_module=True)
     settings = {"op": layer.settings["op"], "out": out, **layer.settings}
-    strided = max(settings.get("stride", [1])) > 1
-    kernel = Kernel(out, into, tuple(settings["kernel"]), strided)
-    weights = layer.native_weights(kernel)
     if layer.bias is not None:
         settings["bias"] = True
-    return Proposal(settings, [source], weights, layer.weight, is_module=True)
+    return Proposal(
+        settings, [source], layer.native_weights(into, out), layer.weight, is_module=True
+    )
 
 
 def _generative_by_gathering(main: Proposal, source: str) -> list[Proposal]:

@@ -17,7 +17,7 @@ import yaml
 from spcli.compat.adapter import as_array
 from spcli.compat.capture.recording import AxisOrder, Recording, weights_of
 from spcli.config.schema import FORMAT_VERSION, Checkpoint
-from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.data.tensor import AXIS_NAMES, GRID_AXES, Array
 from spcli.engine.binding import Graph
 from spcli.errors import SpcliError, listing, warn
 from spcli.interop.checkpoint import best_readings
@@ -41,7 +41,7 @@ from spcli.ops.untraced import untraced_steps
 
 @contextmanager
 def capture(model: Any, path: PathLike, *, axes: str = "xyz") -> Iterator[None]:
-    """Record one call of a spconv, TorchSparse or MinkowskiEngine model.
+    """Record one call of a model that uses spcli.nn, spconv, TorchSparse or MinkowskiEngine.
 
         with spcli.capture(model, "dump.npz"):
             model(batch)
@@ -53,14 +53,15 @@ def capture(model: Any, path: PathLike, *, axes: str = "xyz") -> Iterator[None]:
     Args:
         model: The torch module, which the block must call as `model(...)`.
         path: The dump's name, which ends in `.npz`.
-        axes: The order of the model's coordinates, such as "zyx". The files have x, y, z.
+        axes: The order of the model's coordinates, such as "zyx", or "txyz" with a fourth
+            axis. The files have x, y, z, t.
     """
     from spcli.compat.capture.tracer import Tracer  # This imports torch.
 
     dump = Path(path)
     if dump.suffix.lower() != ".npz":
         raise SpcliError(f"{dump}: a capture is written to a file that ends in .npz")
-    if sorted(axes) != ["x", "y", "z"]:
+    if sorted(axes) not in (sorted(AXIS_NAMES), sorted(GRID_AXES)):
         raise SpcliError(f"axes='{axes}' is not an order such as xyz or zyx")
     files = dump, dump.with_suffix(".yaml"), dump.with_suffix(".safetensors")
     guard_writes(files)

@@ -26,7 +26,7 @@ MOVES = _MAXIMA | _MEANS | {
     "transpose", "t", "movedim", "expand", "expand_as", "repeat", "repeat_interleave",
     "add", "iadd", "radd", "mul", "imul", "rmul", "multiply", "sum",
     "index_add", "index_put", "index_copy", "index_reduce", "scatter", "scatter_add",
-    "scatter_reduce", "sparse_coo_tensor", "coalesce", "values", "to_dense",
+    "scatter_reduce", "sparse_coo_tensor", "coalesce", "values", "to_dense", "merge_rows",
     "dropout", "dropout1d", "dropout2d", "dropout3d",
 }  # fmt: skip
 

@@ -13,7 +13,7 @@ from spcli.config.config import ALL
 from spcli.data.geometry import TensorSpec
 from spcli.data.rows import Rows
 from spcli.data.settings import MAX_CHANNELS
-from spcli.data.tensor import AXIS_NAMES, Array, Shape, SparseTensor, site_order
+from spcli.data.tensor import GRID_AXES, Array, Shape, SparseTensor, site_order
 from spcli.engine.binding import Graph
 from spcli.engine.executor import Program
 from spcli.errors import SpcliError, listing
@@ -30,12 +30,12 @@ def is_image(tensor: Any) -> bool:
 class AxisOrder:
     """Converts from the model's order of axes to x, y, z."""
 
-    letters: str  # Such as zyx. A 2-D tensor has the same order without z.
+    letters: str  # Such as zyx. A 2-D tensor has that order without z. By default t is last.
 
     def positions(self, count: int) -> list[int]:
         """The positions of x, y and z among the model's axes."""
-        theirs = [axis for axis in self.letters if axis in AXIS_NAMES[:count]]
-        return [theirs.index(axis) for axis in AXIS_NAMES[:count]]
+        theirs = [axis for axis in self.letters + "t" if axis in GRID_AXES[:count]]
+        return [theirs.index(axis) for axis in GRID_AXES[:count]]
 
     def sizes(self, values: Sequence[float]) -> Shape:
         return tuple(int(values[axis]) for axis in self.positions(len(values)))
@@ -43,7 +43,7 @@ class AxisOrder:
     def rows(self, rows: Rows) -> Rows:
         columns = [0, *(1 + axis for axis in self.positions(rows.coords.shape[1] - 1))]
         coords = np.ascontiguousarray(rows.coords[:, columns], np.int32)
-        stride = rows.stride and self.sizes(rows.stride)
+        stride = rows.stride and tuple(rows.stride[column - 1] for column in columns[1:])
         return Rows(coords, rows.values, stride, rows.shape and self.sizes(rows.shape))
 
     def grid(self, array: Array) -> Array:
@@ -78,8 +78,11 @@ class Proposal:
         """This proposal with its settings and kernels converted from the model's order of axes."""
         settings = dict(self.settings)
         for key in settings.keys() & _PER_AXIS:
-            sizes = axes.sizes(settings[key])
-            settings[key] = sizes[0] if len(set(sizes)) == 1 else list(sizes)
+            if np.ndim(settings[key]) == 2:  # A list of offsets.
+                settings[key] = [list(axes.sizes(offset)) for offset in settings[key]]
+            elif np.ndim(settings[key]) == 1:
+                sizes = axes.sizes(settings[key])
+                settings[key] = sizes[0] if len(set(sizes)) == 1 else list(sizes)
             if settings[key] == _DEFAULTS.get(key):
                 del settings[key]
         weights = {key: axes.grid(values).copy() for key, values in self.weights.items()}
@@ -138,6 +141,13 @@ class Recording:
 
     def _keep(self, name: str, rows: Rows) -> None:
         self.tensors[name] = rows.take(site_order(rows.coords))  # A copy: the model may overwrite.
+
+    def layers_on(self, name: str) -> list[str]:
+        """The layers with a window whose input has the same sites as this tensor."""
+        sites = self.tensors[name].coords
+        same = {key for key, rows in self.tensors.items() if np.array_equal(rows.coords, sites)}
+        nodes = (layer.node for layer in self.layers.values())
+        return [node.name for node in nodes if node.geometry and node.sources[0] in same]
 
     def compute(self, layers: Sequence[DraftLayer]) -> Rows | None:
         """Run these layers on the model's recorded tensors. None if spcli refuses those."""

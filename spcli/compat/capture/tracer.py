@@ -1,9 +1,10 @@
 """Following features through a model while it runs.
 
-Hooks see its sparse layers, and a torch function mode sees every call on their features.
+Hooks see a library's sparse layers. A torch function mode sees the layers of `spcli.nn`, and every
+call on the features.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,12 +16,23 @@ from torch.overrides import TorchFunctionMode
 
 from spcli.compat.adapter import SparseLayer, adapter_for, layer_of, overridden
 from spcli.compat.capture import moves
-from spcli.compat.capture.follower import Follower, output_names
-from spcli.compat.capture.functions import Call, Step, as_step, chains_of, zero_padding
+from spcli.compat.capture.follower import Follower, features_of, is_sparse, output_names
+from spcli.compat.capture.functions import (
+    Call,
+    Step,
+    as_step,
+    chains_of,
+    own_proposal,
+    zero_padding,
+)
 from spcli.compat.capture.recording import DraftLayer, Origin, Pending, Proposal, Recording, Traced
 from spcli.data.rows import Rows
 from spcli.data.tensor import Array
 from spcli.errors import warn
+from spcli.interop.conventions import NATIVE
+from spcli.nn.layers import LayerModule
+from spcli.nn.tensor import SparseTensor, Weights, run_layer
+from spcli.ops.layer import Layer, Node
 
 _COPIES = {
     "contiguous", "clone", "detach", "to", "type", "type_as", "requires_grad",
@@ -96,23 +108,28 @@ class Tracer(TorchFunctionMode):
         if not self._is_watching or not self.recording.specs:
             return
         with self._paused():
-            features, rows = self._follower.split(result)
-            if frame.layer is not None and rows is not None:
-                self._add_sparse_layer(frame, frame.layer, features, rows)
+            features = features_of(result)
+            if frame.layer is not None and is_sparse(result):
+                self._add_sparse_layer(frame, frame.layer, features, self._follower.rows_of(result))
             elif frame.is_leaf:
                 self._follow_opaque_module(frame, features)
             if not self._stack:
                 self.outputs += output_names(self._follower, _leaves(result))
 
     def _begin(self, frame: _Frame, arguments: list[Any]) -> None:
-        split = [(value, *self._follower.split(value)) for value in arguments]
-        frame.inputs = [tensor for _, tensor, _ in split if isinstance(tensor, Tensor)]
-        sparse = [(value, tensor, rows) for value, tensor, rows in split if rows is not None]
-        if sparse and not self.recording.specs:
-            self._follower.start(*sparse[0][1:])
-        if sparse and (layer := layer_of(frame.module, sparse[0][0])):
-            frame.sources = tuple(self._follower.settled(t, r, frame.name) for _, t, r in sparse)
-            frame.layer = layer
+        sparse = [value for value in arguments if is_sparse(value)]
+        frame.inputs = [x for x in map(features_of, arguments) if isinstance(x, Tensor)]
+        if sparse and (layer := layer_of(frame.module, sparse[0])):
+            frame.layer, frame.sources = layer, self._sources(sparse, frame.name)
+        elif sparse and not self.recording.specs:
+            self._sources(sparse[:1], frame.name)
+
+    def _sources(self, tensors: Sequence[Any], module: str) -> tuple[Traced, ...]:
+        """The layers that give these sparse tensors. The first that is ever seen is the input."""
+        split = [(features_of(each), self._follower.rows_of(each)) for each in tensors]
+        if not self.recording.specs:
+            self._follower.start(*split[0])
+        return tuple(self._follower.settled(*each, module) for each in split)
 
     def _add_sparse_layer(
         self, frame: _Frame, layer: SparseLayer, features: Tensor, result: Rows
@@ -124,9 +141,7 @@ class Tracer(TorchFunctionMode):
         proposed = chains_of(layer, sources, channels)
         chains = [self._bind(chain, frame.name or "layer") for chain in proposed]
         if (layers := self._choose(frame, chains, result)) is None:
-            kind = type(frame.module).__name__
-            self._follower[features] = Pending.after(frame.sources, kind, frame.name, False)
-            self._follower.settled(features, result, frame.name)
+            self._add_untraced(type(frame.module).__name__, frame, frame.sources, features, result)
             return
         self._follower.add(layers, features, result.coords)
         if op == "subm_conv":
@@ -144,18 +159,63 @@ class Tracer(TorchFunctionMode):
     ) -> list[DraftLayer] | None:
         """The chain that gives the module's result, or None if the module cannot be traced."""
         possible = [chain for chain in chains if chain is not None]
+        if matching := self._matching(possible, result):
+            return matching
         is_custom = any(overridden(frame.module, name) for name in ("forward", "_conv_forward"))
-        if not possible or (len(chains) == 1 and not is_custom):
-            return chains[0]
-        for chain in possible:
-            ours = self.recording.compute(chain)
-            if ours is not None and moves.same_rows(result, ours, _LOOSE_TOLERANCE):
-                return chain
-        if is_custom:
+        if is_custom or not possible:
             return None
         # The library itself may be at fault, which is for `diff` to say.
         warn(f"the draft does not give the values of the module '{frame.name}'. Run spcli diff")
         return possible[0]
+
+    def _matching(
+        self, chains: Iterable[list[DraftLayer] | None], result: Rows
+    ) -> list[DraftLayer] | None:
+        for chain in filter(None, chains):
+            ours = self.recording.compute(chain)
+            if ours is not None and moves.same_rows(result, ours, _LOOSE_TOLERANCE):
+                return chain
+        return None
+
+    def _add_untraced(
+        self, step: str, frame: _Frame, sources: Iterable[Traced], features: Tensor, result: Rows
+    ) -> None:
+        self._follower[features] = Pending.after(sources, step, frame.name, moves=False)
+        self._follower.settled(features, result, frame.name)
+
+    def _run_own_layer(
+        self, layer: Layer, inputs: Sequence[Any], weights: Weights, undone: Layer | None = None
+    ) -> SparseTensor:
+        """Run a layer of `spcli.nn`, as `run_layer` does, and add it to the draft."""
+        bound: list[tuple[Node, Mapping[str, Any]]] = []
+
+        def noted_weights(node: Node) -> Mapping[str, Any]:
+            bound.append((node, weights(node)))
+            return bound[0][1]
+
+        result = run_layer(layer, inputs, noted_weights, undone)
+        frame, (node, parameters) = self._stack[-1], bound[0]
+        sources = self._sources(inputs, frame.name)
+        if result.features in self._follower:  # The layer has only moved the sites.
+            result = result.with_features(result.features.clone())
+        features, rows = result.features, self._follower.rows_of(result)
+        proposal = own_proposal(node, parameters, [source.name for source in sources])
+        proposals = [replace(proposal, is_module=isinstance(frame.module, LayerModule))]
+        if undone is not None:  # Any layer that has read the fine sites may be the one undone.
+            readers = reversed(self.recording.layers_on(sources[-1].name))
+            proposals = [
+                replace(proposals[0], settings=proposal.settings | {"undo": name})
+                for name in readers
+            ]
+        is_training = parameters.get("momentum") is not None
+        chains = (self._bind([each], frame.name) for each in proposals if not is_training)
+        if layers := self._matching(chains, rows):
+            self._follower.add(layers, features, rows.coords)
+            if len(node.parameters.get("weight", ())) > 2:
+                self.layout = NATIVE.name
+        else:
+            self._add_untraced(layer.op, frame, sources[: len(node.sources)], features, rows)
+        return result
 
     def _follow_opaque_module(self, frame: _Frame, output: Any) -> None:
         """A module may compute in a compiled extension, where no torch call is seen."""
@@ -171,8 +231,10 @@ class Tracer(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         call = Call(getattr(func, "__name__", "a function").strip("_"), args, kwargs)
-        is_tracing = self._stack and self.recording.specs and self._is_watching
-        if not is_tracing or call.name in _IGNORED:
+        is_tracing = self._stack and self._is_watching
+        if is_tracing and call.name == run_layer.__name__:
+            return self._run_own_layer(*args, **kwargs)
+        if not is_tracing or not self.recording.specs or call.name in _IGNORED:
             return func(*args, **kwargs)
         if call.name in ("conv2d", "conv3d") and args and id(args[0]) in self._padded:
             image, padding = self._padded[id(args[0])]

@@ -15,7 +15,6 @@ from spcli.data.rows import Rows
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor, unique_rows
 from spcli.diff.judge import judge_layer, judge_tensors
 from spcli.diff.report import Finding
-from spcli.interop.conventions import Kernel
 from spcli.ops import make_layer
 from spcli.ops.layer import INPUT, Node
 
@@ -57,7 +56,7 @@ class Call:
 
 
 def _as_our_layer(
-    name: str, call: Call, rows: Rows
+    name: str, call: Call, rows: Rows, out_channels: int
 ) -> tuple[Node, dict[str, Array], list[SparseTensor]]:
     """The call's layer, weights and inputs, with the library's intended quirks.
 
@@ -67,30 +66,27 @@ def _as_our_layer(
     sites, features = rows.coords[first], rows.values[first]
     if layer.starts_from_zero:
         features = np.maximum(features, 0)
+    settings, weights = layer.settings, {}
+    if layer.weight is not None:
+        settings = settings | {"out": out_channels, "bias": layer.bias is not None}
+        weights = layer.native_weights(rows.channels, out_channels)
+        weight = np.flip(weights["weight"], (2, 3, 4)) if layer.is_generative else weights["weight"]
+        weights["weight"] = np.ascontiguousarray(weight)
     if (planned := call.adapter.output_sites(call.module, layer, call.input, sites)) is None:
-        inputs = [trusted_tensor(sites, features, rows.shape)]
-        node = _bind(name, call, layer.settings, inputs[0])
-    else:
-        target, geometry = unique_rows(planned[0].astype(np.int32))[0], planned[1]
-        zeros = np.zeros((len(target), 1), np.float32)
-        inputs = [trusted_tensor(sites, features), trusted_tensor(target, zeros)]
-        node = _bind(name, call, {"op": "subm_conv", "kernel": geometry.kernel}, inputs[0])
-        node = replace(node, geometry=geometry, sites_of="sites")
-    if layer.weight is None:
-        return node, {}, inputs
-    assert node.geometry is not None
-    window = node.geometry.kernel, max(node.geometry.stride) > 1
-    weights = layer.native_weights(Kernel(node.output.channels, rows.channels, *window))
-    weight = np.flip(weights["weight"], (2, 3, 4)) if layer.is_generative else weights["weight"]
-    return node, weights | {"weight": np.ascontiguousarray(weight)}, inputs
+        input = trusted_tensor(sites, features, rows.shape)
+        return _bind(name, settings, input), weights, [input]
+    # The library has decided the sites and the window, so they replace those of a plain layer.
+    target, geometry = unique_rows(planned[0].astype(np.int32))[0], planned[1]
+    zeros = np.zeros((len(target), 1), np.float32)
+    inputs = [trusted_tensor(sites, features), trusted_tensor(target, zeros)]
+    kept = {key: settings[key] for key in settings.keys() & {"kernel", "out", "bias", "groups"}}
+    node = _bind(name, kept | {"op": "subm_conv" if weights else settings["op"]}, inputs[0])
+    return replace(node, geometry=geometry, site_rule=None, sites_of="sites"), weights, inputs
 
 
-def _bind(name: str, call: Call, settings: dict[str, Any], input: SparseTensor) -> Node:
-    if call.layer.weight is not None:
-        settings = settings | {"out": call.module.out_channels, "bias": call.layer.bias is not None}
-    return make_layer(settings["op"], name if name != INPUT else "layer", [INPUT], **settings).bind(
-        (TensorSpec.of(input),), {}
-    )
+def _bind(name: str, settings: dict[str, Any], input: SparseTensor) -> Node:
+    layer = make_layer(settings["op"], name if name != INPUT else "layer", [INPUT], **settings)
+    return layer.bind((TensorSpec.of(input),), {})
 
 
 def _is_consistent(rows: Rows) -> bool:
@@ -112,7 +108,7 @@ def judge_call(name: str, call: Call) -> Finding:
             finding = Finding(name, sites_b=len(result.coords))
             _blame(finding, "row_count", fix)
             return finding
-    node, weights, inputs = _as_our_layer(name, call, input)
+    node, weights, inputs = _as_our_layer(name, call, input, result.channels)
     result = replace(result, stride=None)  # The layer is bound on its own, at stride 1.
     finding = judge_layer(name, node, weights, inputs, result, call.precision)
     finding.fixes.pop("row_order", None)  # Each library orders its rows differently.

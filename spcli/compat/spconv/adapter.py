@@ -1,10 +1,20 @@
-"""Reading the tensors and modules of the real spconv."""
+"""Reading the tensors and modules of spconv, the real one or spcli's."""
 
 import sys
 from dataclasses import replace
 from typing import Any
 
-from spcli.compat.adapter import ShadowAdapter, SparseLayer, copy_rows, is_a, window_settings
+import numpy as np
+
+from spcli.compat.adapter import (
+    ShadowAdapter,
+    SparseLayer,
+    copy_rows,
+    group_settings,
+    is_a,
+    window_settings,
+)
+from spcli.compat.spconv.conv import SparseConvolution
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Array, Shape
 from spcli.interop import conventions
@@ -22,14 +32,17 @@ class SpconvAdapter(ShadowAdapter):
     def layer(self, module: Any, tensor: Any) -> SparseLayer | None:
         if not is_a(module, "SparseConvolution", "SparseMaxPool", "SparseAvgPool"):
             return None
-        window = window_settings(module.kernel_size, module.stride, module.padding, module.dilation)
+        offsets = getattr(module, "offsets", None)
+        kernel = offsets or module.kernel_size
+        window = window_settings(kernel, module.stride, module.padding, module.dilation)
         if not is_a(module, "SparseConvolution"):
             op = "max_pool" if is_a(module, "SparseMaxPool") else "avg_pool"
-            pool = SparseLayer({"op": op, **window}, module.indice_key)
-            is_subm = getattr(module, "subm", False)
-            return None if is_subm else replace(pool, starts_from_zero=op == "max_pool")
-        version = self.version("1.2")
-        name = "spconv1" if version < (2, 0) else "spconv2.1" if version == (2, 1) else "spconv2"
+            if getattr(module, "subm", False):
+                reach = 0 if offsets else np.array(kernel) // 2
+                centred = kernel, [1] * module.ndim, np.multiply(reach, module.dilation)
+                window |= window_settings(*centred) | {"sites": "floor"}
+            is_max = op == "max_pool"
+            return SparseLayer({"op": op, **window}, module.indice_key, starts_from_zero=is_max)
         settings: dict[str, Any] = {"op": "conv", **window}
         if module.subm or module.conv1x1:
             settings = {"op": "subm_conv"} | {key: window[key] for key in ("kernel", "dilation")}
@@ -37,9 +50,16 @@ class SpconvAdapter(ShadowAdapter):
             settings = {"op": "inverse_conv", "kernel": window["kernel"]}
         elif module.transposed:
             settings |= {"op": "conv_transpose", "output_padding": list(module.output_padding)}
-        convention = conventions.CONVENTIONS[name]
+        settings |= group_settings(module)
+        convention = conventions.CONVENTIONS[self._layout(module)]
         layer = SparseLayer(settings, module.indice_key, module.weight, module.bias, convention)
         return replace(layer, activation=_activation(module), is_matrix_product=module.conv1x1)
+
+    def _layout(self, module: Any) -> str:
+        if isinstance(module, SparseConvolution):  # spcli has the classes of both versions.
+            return "spconv1" if is_a(module, "_Version1") else "spconv2"
+        version = self.version("1.2")
+        return "spconv1" if version < (2, 0) else "spconv2.1" if version == (2, 1) else "spconv2"
 
     def output_sites(
         self, module: Any, layer: SparseLayer, tensor: Any, sites: Array

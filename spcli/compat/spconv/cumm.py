@@ -47,6 +47,10 @@ class Activation:
     Sigmoid: ClassVar["Activation"]
     LeakyReLU: ClassVar["Activation"]
 
+    @property
+    def name(self) -> str:
+        return ("None_", "ReLU", "Sigmoid", "LeakyReLU")[self.value]
+
     def __getstate__(self) -> tuple[int]:
         return (self.value,)
 

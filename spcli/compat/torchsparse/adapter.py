@@ -1,4 +1,4 @@
-"""Reading the tensors and modules of the real TorchSparse, 1.4 to 2.1."""
+"""Reading the tensors and modules of TorchSparse 1.4 to 2.1, the real one or spcli's."""
 
 import copy
 import importlib
@@ -10,7 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from spcli.compat.adapter import ShadowAdapter, SparseLayer, copy_rows, is_a, window_settings
+from spcli.compat.adapter import (
+    ShadowAdapter,
+    SparseLayer,
+    copy_rows,
+    group_settings,
+    is_a,
+    window_settings,
+)
 from spcli.compat.rows import RowIndex
 from spcli.compat.torchsparse import v14
 from spcli.compat.torchsparse.convolution import Window
@@ -42,7 +49,7 @@ class TorchSparseAdapter(ShadowAdapter):
             return _from_old_coords(coords, tensor.s), None
         if (extent := getattr(tensor, "spatial_range", None)) is None:
             return coords, None
-        shape = tuple(map(int, extent))[-3:]
+        shape = tuple(map(int, extent))[1 - coords.shape[1] :]
         return coords, shape if ((coords[:, 1:] >= 0) & (coords[:, 1:] < shape)).all() else None
 
     def stride(self, tensor: Any) -> Shape:
@@ -53,8 +60,12 @@ class TorchSparseAdapter(ShadowAdapter):
             return None
         kernel, stride, old = list(module.kernel_size), list(module.stride), self._is_old
         centred = [(k - 1) // 2 if old or math.prod(kernel) % 2 else 0 for k in kernel]
-        padding = centred if old or max(stride) == 1 else list(make_ntuple(module.padding, 3))
-        settings = {"op": "conv", **window_settings(kernel, stride, padding)}
+        padding = (
+            centred if old or max(stride) == 1 else list(make_ntuple(module.padding, len(stride)))
+        )
+        if offsets := getattr(module, "offsets", None):
+            padding = [0] * len(stride)
+        settings = {"op": "conv", **window_settings(offsets or kernel, stride, padding)}
         fine = np.array(tensor.s) // stride if module.transposed else np.array(tensor.s)
         is_generative = getattr(module, "generative", False) and max(*kernel, *stride) > 1
         if is_generative:  # The window is centred, whatever the padding is.
@@ -64,12 +75,13 @@ class TorchSparseAdapter(ShadowAdapter):
                 max(0, s - k + 2 * p) for k, s, p in zip(kernel, stride, padding, strict=True)
             ]
         elif module.transposed and max(*kernel, *stride) > 1:
-            settings = {"op": "inverse_conv", "kernel": kernel}
+            settings = {"op": "inverse_conv", "kernel": settings["kernel"]}
         elif max(stride) == 1:
             settings["op"] = "subm_conv"
-        elif old and all(s in (1, k) for s, k in zip(stride, kernel, strict=True)):
+        elif offsets or (old and all(s in (1, k) for s, k in zip(stride, kernel, strict=True))):
             settings["sites"] = "floor"
-        key = (*fine.tolist(), *kernel, *stride)
+        key = (*fine.tolist(), *kernel, *stride, offsets)
+        settings |= group_settings(module)
         layer = SparseLayer(settings, key, module.kernel, module.bias, conventions.TORCHSPARSE)
         return replace(layer, is_generative=is_generative)
 

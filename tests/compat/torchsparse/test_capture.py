@@ -64,3 +64,26 @@ def test_the_layers_after_an_untraced_step_to_another_stride_are_traced(ts, tens
     with torch.no_grad(), pytest.warns(match="stand-ins"), spcli.capture(model, "dump.npz"):
         model(tensor(sites(), torch.randn(len(sites()), 3)))
     assert drafted_ops() == ["untraced", "subm_conv", "conv", "concat", "subm_conv"]
+
+
+def test_groups_listed_offsets_and_a_sum_on_different_sites(ts, tensor):
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            listed = [(0, 0, 0), (1, 0, -1)]
+            self.stem, self.down = (
+                ts.nn.Conv3d(4, 4, listed, groups=2),
+                ts.nn.Conv3d(4, 6, listed, 2),
+            )
+            self.shortcut = ts.nn.Conv3d(4, 6, 2, 2, groups=2)
+            self.up = ts.nn.Conv3d(6, 3, listed, 2, transposed=True, groups=3)
+
+        def forward(self, x):
+            x = self.stem(x)
+            return self.up(self.down(x) + self.shortcut(x))
+
+    model = Network()
+    with torch.no_grad(), spcli.capture(model, "dump.npz"):
+        model(tensor(sites(), torch.randn(len(sites()), 4)))
+    assert drafted_ops() == ["subm_conv", "conv", "conv", "add", "inverse_conv"]
+    assert_draft_runs(model)
