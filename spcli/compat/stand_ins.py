@@ -74,7 +74,7 @@ _FOREIGN = {"np": "numpy"} | {path.rpartition(".")[2]: path for path in _FOREIGN
 
 
 def build_modules(
-    contents: Mapping[str, Mapping[str, object]], lacking: str = ""
+    contents: Mapping[str, Mapping[str, object]], lacking: str = "", **aliases: str
 ) -> dict[str, ModuleType]:
     """A library's modules, each an attribute of its parent. This installs nothing.
 
@@ -85,19 +85,23 @@ def build_modules(
         lacking: The original's other names and submodules, bare or in full, with spaces between
             them. `*` stands for any text. A name that the original does not have stays an error,
             since scripts probe for versions that way.
+        aliases: The short names under which its modules import each other, and the full ones.
     """
     modules = {name: ModuleType(name, "spcli's stand-in.") for name in contents}
 
     def find_elsewhere(owner: str, name: str) -> object:
         if name.startswith("__"):
             refuse_attribute(owner, name)
-        full = f"{owner}.{name}"
-        if any(fnmatchcase(full if "." in each else name, each) for each in lacking.split()):
+        if name in aliases:
+            return modules[aliases[name]]
+        full, package = f"{owner}.{name}", owner.split(".")[:2]
+        if any(fnmatchcase(full, pattern) for pattern in lacking.split() if "." in pattern):
             return Lacking(full)
-        package = owner.split(".")[:2]
         for other in sorted(modules, key=lambda other: other.split(".")[:2] != package):
             if name in vars(modules[other]):
                 return vars(modules[other])[name]
+        if any(fnmatchcase(name, pattern) for pattern in lacking.split()):
+            return Lacking(full)
         if name in _FOREIGN:
             return pkgutil.resolve_name(_FOREIGN[name])
         return getattr(typing, name) if name in typing.__all__ else refuse_attribute(owner, name)

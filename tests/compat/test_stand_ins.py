@@ -27,6 +27,7 @@ def test_each_public_name_of_the_real_spconv_can_be_imported(name):
 def test_an_alias_is_the_object_of_the_nearest_module():
     pool, top = OURS["spconv.pytorch.pool"], OURS["spconv.pytorch"]
     assert pool.SubMConv3d is top.SubMConv3d is not OURS["spconv"].SubMConv3d and pool.np is np
+    assert top.conv.tv is OURS["cumm.tensorview"] and top.conv.ALL_WEIGHT_IS_KRSC is True
 
 
 def test_a_name_that_the_original_lacks_too_stays_an_error():

@@ -97,9 +97,9 @@ _LACKING = """
     EDITABLE_INSTALLED GEMM INT32_MAX KRSC NCHW NDIM_DONT_CARE NHWC PYTORCH_VERSION SAVED_*
     AlgoHint AllocKeys CUDAKernelTimer Conv?wd* ConvGemm* ConvIter* ConvLayout* ConvMode ConvOpType
     Gemm* NVRTCMode Shuffle* TensorOp *Allocator *Ops *Meta TorchSpconvMatmul
-    AbstractContextManager F Fsp amp calculate_gain codeops div_up enum gen_*_params get_arch
+    AbstractContextManager F amp calculate_gain codeops div_up enum gen_*_params get_arch
     get_current_stream identity_decorator kernel namedtuple once_differentiable pickle platform
-    project_is_* reduce spconv spconv_save_debug_data torch_tensor_to_tv tv
+    project_is_* reduce spconv_save_debug_data torch_tensor_to_tv
 """
 
 
@@ -117,4 +117,5 @@ def modules() -> dict[str, ModuleType]:
                 f"{variable} is not supported by spcli",
                 "Unset it, and convert the checkpoint's layout with spcli weights.",
             )
-    return build_modules(_MODULES, _LACKING)
+    aliases = {"Fsp": "spconv.pytorch.functional", "spconv": "spconv.pytorch"}
+    return build_modules(_MODULES, _LACKING, tv="cumm.tensorview", **aliases)

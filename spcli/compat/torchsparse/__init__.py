@@ -26,7 +26,7 @@ _GATHERED = {
 _LACKING = """
     backend torchsparse.backend.* bev crop ToBEV* ToDenseBEVConvolution SparseCrop spcrop ravel_hash
     tune profile_model recursive_apply torchsparse.backends.init build_kmap build_kernel_map
-    ?*Function custom_?wd buffer repeat F spnn torchsparse
+    ?*Function custom_?wd buffer repeat
 """
 _LACKING_IN_V21 = """
     func kmap downsample spdownsample spupsample_generative transpose_kernel_map *Funtion
@@ -114,6 +114,8 @@ def modules(version: str) -> dict[str, ModuleType]:
         for child in children.split():
             names.update(paths.get(f"{package}.{child}".lstrip("."), {}))
     contents = {f"torchsparse.{path}".rstrip("."): paths[path] for path in paths}
-    built = build_modules(contents, _LACKING if version == "1.4" else _LACKING + _LACKING_IN_V21)
+    lacking = _LACKING if version == "1.4" else _LACKING + _LACKING_IN_V21
+    aliases = {"F": "torchsparse.nn.functional", "spnn": "torchsparse.nn"}
+    built = build_modules(contents, lacking, torchsparse="torchsparse", **aliases)
     home.Conv3d.functional = built["torchsparse.nn.functional"]
     return built

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.slow
 
 def test_the_five_failures_cannot_happen():
     names = ["full_grid", "batch_leak", "second_output", "strided_shortcut", "second_call"]
-    assert spcli_exec(SCRIPTS / "five_failures.py", *names).stdout.split() == names
+    done = spcli_exec("--device", "cpu", SCRIPTS / "five_failures.py", *names)
+    assert done.stdout.split() == names
 
 
 def test_a_model_that_spconv_pickled_whole_loads(real):

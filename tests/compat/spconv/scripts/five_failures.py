@@ -1,4 +1,4 @@
-"""The reports of docs/five-failures.md, as their authors would have written them for spconv."""
+"""The reports of docs/five-failures.md, as their authors wrote them: for spconv on a GPU."""
 
 import sys
 
@@ -10,14 +10,17 @@ from torch import nn
 def scattered(count, batch=0, size=16):
     cells = torch.stack(torch.unravel_index(torch.randperm(size**3)[:count], [size] * 3), dim=1)
     indices = nn.functional.pad(cells, (1, 0), value=batch).int()
-    return spconv.SparseConvTensor(torch.randn(count, 4), indices, [size] * 3, batch + 1)
+    return spconv.SparseConvTensor(
+        torch.randn(count, 4).cuda(), indices.cuda(), [size] * 3, batch + 1
+    )
 
 
 def full_grid():
     sparse, dense = spconv.SubMConv2d(8, 16, 3, padding=1), nn.Conv2d(8, 16, 3, padding=1).double()
     dense.load_state_dict({"weight": sparse.weight.permute(0, 3, 1, 2), "bias": sparse.bias})
-    image = torch.randn(3, 8, 24, 20, requires_grad=True)
-    upstream = torch.randn(3, 16, 24, 20)
+    sparse, dense = sparse.cuda(), dense.cuda()
+    image = torch.randn(3, 8, 24, 20, device="cuda", requires_grad=True)
+    upstream = torch.randn(3, 16, 24, 20).cuda()
     found = sparse(spconv.SparseConvTensor.from_dense(image.permute(0, 2, 3, 1))).dense()
     expected = dense(image.double())
     ours = torch.autograd.grad(found, [image, sparse.weight, sparse.bias], upstream)
@@ -33,15 +36,15 @@ def batch_leak():
     features, indices = (torch.cat([getattr(x, key) for x in (other, alone)]) for key in KEYS)
     batch = spconv.SparseConvTensor(features, indices, alone.spatial_shape, 2)
     for pool in (spconv.SparseGlobalAvgPool(), spconv.SparseGlobalMaxPool()):
-        network = spconv.SparseSequential(*layers, pool)
+        network = spconv.SparseSequential(*layers, pool).cuda()
         assert torch.equal(network(alone)[0], network(batch)[0])
         assert not torch.equal(network(alone)[0], network(batch)[1])
 
 
 def second_output():
-    down, after = (spconv.SparseConv3d(4, 4, 3, 2, 1) for _ in range(2))
-    line = torch.tensor([[0, x, 2, 2] for x in range(45, 60)]).int()
-    tensor = spconv.SparseConvTensor(torch.randn(15, 4), line, [64, 8, 8], 1)
+    down, after = (spconv.SparseConv3d(4, 4, 3, 2, 1).cuda() for _ in range(2))
+    line = torch.tensor([[0, x, 2, 2] for x in range(45, 60)]).int().cuda()
+    tensor = spconv.SparseConvTensor(torch.randn(15, 4).cuda(), line, [64, 8, 8], 1)
     plain = after(down(tensor))
     middle = down(tensor)
     last = after(middle)
@@ -52,8 +55,8 @@ def second_output():
 def strided_shortcut():
     tensor = scattered(100)
     main, shortcut = (
-        spconv.SparseConv3d(4, 8, 3, 2, 1)(tensor),
-        spconv.SparseConv3d(4, 8, 1, 2)(tensor),
+        spconv.SparseConv3d(4, 8, 3, 2, 1).cuda()(tensor),
+        spconv.SparseConv3d(4, 8, 1, 2).cuda()(tensor),
     )
     assert len(main.indices) > len(shortcut.indices) > 0
     for total in (main + shortcut, spconv.AddTable()([shortcut, main])):
@@ -61,7 +64,7 @@ def strided_shortcut():
 
 
 def second_call():
-    tensor, layer = scattered(100), spconv.SparseConv3d(4, 8, 2, 2, indice_key="down")
+    tensor, layer = scattered(100), spconv.SparseConv3d(4, 8, 2, 2, indice_key="down").cuda()
     before = tensor.dense()
     first, second = layer(tensor), layer(tensor)
     assert len(second.indices) == len(second.features) < 100
