@@ -85,6 +85,8 @@ MINKOWSKI = Convention("minkowski", "MinkowskiEngine", ("tio",), "kernel")
 SPCONV2_PERMUTED = Convention(
     "spconv2-permuted", "spconv 2, permuted to mmcv's shapes", ("kio",), pointwise="permuted"
 )
+# Unlike NATIVE, it follows `checkpoint.axes`, and its dense layers are torch's own.
+TORCH = Convention("torch", "spcli.nn beside torch's dense layers", ("oik",))
 
 # torch's own layers, which a checkpoint of any library may hold after a `densify`.
 TORCH_CONV = Convention("torch", "torch's Conv2d and Conv3d", ("oik",))
@@ -112,7 +114,7 @@ _NEVER_GUESSED = (
         pointwise="memory as out, in",
     ),
 )
-CONVENTIONS = {convention.name: convention for convention in (*GUESSED, *_NEVER_GUESSED)}
+CONVENTIONS = {convention.name: convention for convention in (*GUESSED, *_NEVER_GUESSED, TORCH)}
 
 
 def likely_conventions(shapes: Mapping[str, Shape]) -> list[Convention]:

@@ -20,8 +20,8 @@ from spcli.config.schema import FORMAT_VERSION, Checkpoint
 from spcli.data.tensor import AXIS_NAMES, GRID_AXES, Array
 from spcli.engine.binding import Graph
 from spcli.errors import SpcliError, listing, warn
-from spcli.interop.checkpoint import best_readings
-from spcli.interop.fitting import choose_reading
+from spcli.interop.checkpoint import best_readings, native_weights
+from spcli.interop.fitting import choose_reading, refuse_second_reading
 from spcli.io.arrays import write_npz
 from spcli.io.files import (
     PathLike,
@@ -79,7 +79,7 @@ def capture(model: Any, path: PathLike, *, axes: str = "xyz") -> Iterator[None]:
             f"{dump}: no sparse layer ran, so there is nothing to write",
             "Call the model inside the with block, as model(...).",
         )
-    checkpoint = _checkpoint_section(recording, model, tracer.layout)
+    checkpoint = _checkpoint_section(recording, model, tracer.layouts)
     _write_draft(recording, list(dict.fromkeys(tracer.outputs)), checkpoint, files)
     if tracer.calls > 1:
         warn(f"{dump} holds only the first of the model's {tracer.calls} calls")
@@ -141,8 +141,8 @@ def _keep_users_files(config: Path, weights: Path, new_weights_hash: str) -> Non
             file.write(re.sub(b"(?m)^" + re.escape(old), lambda _: new, text))
 
 
-def _checkpoint_section(recording: Recording, model: Any, layout: str | None) -> dict[str, Any]:
-    """The settings that load the model's own state dict, whose weights have this layout."""
+def _checkpoint_section(recording: Recording, model: Any, layouts: list[str]) -> dict[str, Any]:
+    """The settings that load the model's own state dict, whose weights have one of these layouts."""
     section: dict[str, Any] = {}
     if recording.axes.letters != AXIS_NAMES:
         section["axes"] = recording.axes.letters
@@ -151,23 +151,28 @@ def _checkpoint_section(recording: Recording, model: Any, layout: str | None) ->
     if rename := {name: module for name, module in modules.items() if module and module != name}:
         section["names"] = {"model": {"rename": rename}}
     # Left unstated where it can be, so that checkpoints in other layouts load too.
-    if layout is not None and layout != _guessed_layout(recording, model, section):
-        section["layout"] = layout
-    return section
+    choices = [section | {"layout": name} for name in layouts]
+    fitting = (each for each in (section, *choices) if _loads_state_dict(recording, model, each))
+    return next(fitting, choices[0] if choices else section)
 
 
-def _guessed_layout(recording: Recording, model: Any, section: dict[str, Any]) -> str | None:
+def _loads_state_dict(recording: Recording, model: Any, section: dict[str, Any]) -> bool:
+    """Whether the model's state dict gives the draft's weights under these settings."""
     graph = Graph(recording.specs, {name: layer.node for name, layer in recording.layers.items()})
     tensors = (*model.named_parameters(), *model.named_buffers())
     arrays = {key: LazyArray(tuple(v.shape), partial(as_array, v)) for key, v in tensors}
     stored = WeightsFile("the model", arrays, is_torch=True)
     readings = best_readings(graph, stored, msgspec.convert(section, Checkpoint))
     if readings[0].faults:
-        return None
+        return False
     try:
-        return choose_reading(graph, stored, readings).convention.name
+        reading = choose_reading(graph, stored, readings)
+        if "layout" not in section:
+            refuse_second_reading(graph, stored, reading)
     except SpcliError:
-        return None
+        return False
+    drafted = weights_of(list(recording.layers.values()))
+    return all(np.array_equal(drafted[k], v) for k, v in native_weights(graph, stored, reading))
 
 
 def _config_text(

@@ -29,7 +29,7 @@ from spcli.compat.capture.recording import DraftLayer, Origin, Pending, Proposal
 from spcli.data.rows import Rows
 from spcli.data.tensor import Array
 from spcli.errors import warn
-from spcli.interop.conventions import NATIVE
+from spcli.interop.conventions import NATIVE, TORCH
 from spcli.nn.layers import LayerModule
 from spcli.nn.tensor import SparseTensor, Weights, run_layer
 from spcli.ops.layer import Layer, Node
@@ -73,7 +73,7 @@ class Tracer(TorchFunctionMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self.recording, self.outputs, self.calls = recording, list[str](), 0
-        self.layout: str | None = None  # The layout of the model's sparse weights.
+        self.layouts: list[str] = []  # Those that the model's sparse weights may have.
         self._follower = Follower(recording)
         self._stack: list[_Frame] = []
         self._partners: dict[object, str] = {}  # The layers that an inverse_conv may undo.
@@ -149,7 +149,7 @@ class Tracer(TorchFunctionMode):
         elif op not in ("inverse_conv", "conv_transpose"):
             self._partners[layer.key] = layers[0].node.name
         if layer.weight is not None:
-            self.layout = layer.convention.name
+            self.layouts = [layer.convention.name]
 
     def _bind(self, chain: list[Proposal], module: str) -> list[DraftLayer] | None:
         return self.recording.bind([each.in_xyz(self.recording.axes) for each in chain], module)
@@ -212,7 +212,7 @@ class Tracer(TorchFunctionMode):
         if layers := self._matching(chains, rows):
             self._follower.add(layers, features, rows.coords)
             if len(node.parameters.get("weight", ())) > 2:
-                self.layout = NATIVE.name
+                self.layouts = [NATIVE.name, TORCH.name]
         else:
             self._add_untraced(layer.op, frame, sources[: len(node.sources)], features, rows)
         return result

@@ -91,5 +91,5 @@ def test_a_script_leads_to_tiles_jobs_and_int8(cli):
 
 
 def only_result(path):
-    (tensor,) = spcli.read_results(path).tensors.values()
+    (tensor,) = (v for key, v in spcli.read_results(path).tensors.items() if key != "input")
     return tensor.features
