@@ -48,8 +48,8 @@ class Checkpoint(Settings, frozen=True, kw_only=True):
 
     layout: (
         Literal[
-            "native", "spconv1", "spconv2", "spconv2.1", "spconv2.1-native", "spconv2.1-hwio", "torch",
-            "spconv1-permuted", "spconv2-permuted", "torchsparse", "minkowski",
+            "native", "spconv1", "spconv2", "spconv2.1", "spconv2.1-native", "spconv2.1-hwio",
+            "spconv1-permuted", "spconv2-permuted", "torchsparse", "minkowski", "torch",
         ]
         | None
     ) = None  # fmt: skip

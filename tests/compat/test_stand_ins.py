@@ -6,6 +6,7 @@ from typing import Optional
 
 import numpy as np
 import pytest
+import torch
 
 from spcli.compat.spconv import modules
 from spcli.compat.stand_ins import UnsupportedError
@@ -58,3 +59,9 @@ def test_spconvs_own_test_data_is_the_same_for_a_seed(options):
     utils.TestCase().assertAllClose(*results)
     with pytest.raises(AssertionError):
         utils.TestCase().assertAllClose(results[0], results[1] | {"features": 0})
+
+
+def test_scatter_nd():
+    scatter = OURS["spconv.pytorch.core"].scatter_nd
+    grid = scatter(torch.IntTensor([[1, 0], [0, 2]]), torch.tensor([[5.0], [7.0]]), [2, 3, 1])
+    assert grid[..., 0].tolist() == [[0, 0, 7], [5, 0, 0]]

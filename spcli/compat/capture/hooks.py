@@ -142,7 +142,7 @@ def _keep_users_files(config: Path, weights: Path, new_weights_hash: str) -> Non
 
 
 def _checkpoint_section(recording: Recording, model: Any, layouts: list[str]) -> dict[str, Any]:
-    """The settings that load the model's own state dict, whose weights have one of these layouts."""
+    """The settings that load the model's own state dict, which has one of these layouts."""
     section: dict[str, Any] = {}
     if recording.axes.letters != AXIS_NAMES:
         section["axes"] = recording.axes.letters

@@ -56,7 +56,7 @@ class Call:
 
 
 def _as_our_layer(
-    name: str, call: Call, rows: Rows, out_channels: int
+    name: str, call: Call, rows: Rows
 ) -> tuple[Node, dict[str, Array], list[SparseTensor]]:
     """The call's layer, weights and inputs, with the library's intended quirks.
 
@@ -68,6 +68,7 @@ def _as_our_layer(
         features = np.maximum(features, 0)
     settings, weights = layer.settings, {}
     if layer.weight is not None:
+        out_channels = getattr(call.module, "out_channels", rows.channels)
         settings = settings | {"out": out_channels, "bias": layer.bias is not None}
         weights = layer.native_weights(rows.channels, out_channels)
         weight = np.flip(weights["weight"], (2, 3, 4)) if layer.is_generative else weights["weight"]
@@ -108,7 +109,7 @@ def judge_call(name: str, call: Call) -> Finding:
             finding = Finding(name, sites_b=len(result.coords))
             _blame(finding, "row_count", fix)
             return finding
-    node, weights, inputs = _as_our_layer(name, call, input, result.channels)
+    node, weights, inputs = _as_our_layer(name, call, input)
     result = replace(result, stride=None)  # The layer is bound on its own, at stride 1.
     finding = judge_layer(name, node, weights, inputs, result, call.precision)
     finding.fixes.pop("row_order", None)  # Each library orders its rows differently.

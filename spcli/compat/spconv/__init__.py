@@ -65,7 +65,7 @@ _MODULES: dict[str, Mapping[str, object]] = {
     "spconv.utils": voxelizers.CLASSES,
     "spconv.pytorch": {**_SHARED_BY_BOTH_VERSIONS, **_CONTAINERS, **_POOLS, **conv.CLASSES},
     "spconv.pytorch.conv": {"SparseConvolution": SparseConvolution, **conv.CLASSES},
-    "spconv.pytorch.core": pick(tensor, "IndiceData SparseConvTensor expand_nd") | _ALGO,
+    "spconv.pytorch.core": pick(tensor, "IndiceData SparseConvTensor expand_nd scatter_nd") | _ALGO,
     "spconv.pytorch.functional": dict.fromkeys(
         ("sparse_add", "sparse_add_hash_based"), add_on_union
     ),
@@ -90,7 +90,7 @@ _LACKING = """
     algo algocore benchmark build core_cc cppconstants cppcore csrc debug_utils gencode hash
     interpreter quantization tools cumm.*
     HashTable ImplicitGemmIndiceData SparseConvolutionBase SparseGlobalMaxOrAvgPool Print*
-    scatter_nd get_indice_pairs* indice_*conv* indice_*pool* fused_indice_conv implicit_gemm*
+    get_indice_pairs* indice_*conv* indice_*pool* fused_indice_conv implicit_gemm*
     ?*Function global_pool_rearrange maximum_value_int_ *_stride
     BoxOps *non_max_suppression* rbbox_* Point2VoxelGPU?d
     SPCONV_* ALL_* DEBUG* DEFAULT_* PACKAGE_* *_PARAMS *_CPP *_BUILD BOOST_ROOT CONV DISABLE_JIT

@@ -1,7 +1,7 @@
 """spconv's tensor, and what its layers record in it under their `indice_key`."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,12 @@ def expand_nd(ndim: int, val: Any) -> list[int]:
     if len(values) != ndim:
         raise SpcliError(f"{values} has {len(values)} numbers, but the layer has {ndim} axes")
     return values
+
+
+def scatter_nd(indices: Tensor, updates: Tensor, shape: Sequence[int]) -> Tensor:
+    """Zeros of this shape, with `updates` at the positions that the rows of `indices` give."""
+    result, positions = updates.new_zeros(shape), tuple(indices.long().movedim(-1, 0))
+    return result.index_put_(positions, updates.view(result[positions].shape))
 
 
 @dataclass(eq=False)

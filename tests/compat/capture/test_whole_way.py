@@ -1,4 +1,4 @@
-"""From a script to a config, and on to tiles, a job and int8, with spcli in every library's place."""
+"""From a script to a config, and on to tiles, a job and int8, with no other library."""
 
 from pathlib import Path
 
