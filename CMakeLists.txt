@@ -19,6 +19,7 @@ find_package(Threads REQUIRED)
 add_library(spcli_cpu STATIC
   csrc/cpu/cells.cpp
   csrc/cpu/convolution.cpp
+  csrc/cpu/copying.cpp
   csrc/cpu/device.cpp
   csrc/cpu/gradients.cpp
   csrc/cpu/int8.cpp

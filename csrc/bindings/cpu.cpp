@@ -100,11 +100,6 @@ PackedWeights pack_strided_weights(Device& device, const py::array_t<float, 0>& 
                                             weights.shape(2), step(0), step(1), step(2)});
 }
 
-Matrix empty(Device& device, int64_t rows, int64_t channels) {
-  require(rows >= 0 && channels >= 0, "sizes cannot be negative");
-  return {device, rows, channels};
-}
-
 Array<uint8_t> expand(const Array<uint8_t>& stream, py::ssize_t size) {
   Array<uint8_t> output(size);
   uint8_t* target = output.mutable_data();
@@ -139,7 +134,10 @@ void bind_module(py::module_& module) {
       .def("count_skipped_products", method(count_skipped_products))
       .def("start_recording", [](Device& self) { self.threads.start_recording(); })
       .def("stop_recording", [](Device& self) { return self.threads.stop_recording(); })
-      .def("empty", &empty)
+      .def("ordered_weight_gradient", method(ordered_weight_gradient))
+      .def("identity_kernel_map", method(identity_kernel_map))
+      .def("take_rows", method(take_rows))
+      .def("same_bytes", method(same_bytes))
       .def("limit_memory", [](Device& self, size_t bytes) { self.memory->limit(bytes); })
       .def("cancel", [](Device& self) { self.threads.cancel(); });
   bind_operations(device);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/copying.hpp"
 #include "cpu/int8.hpp"
 #include "cpu/tile_loop.hpp"
 
@@ -92,12 +93,24 @@ PackedWeights pack_fp32_weights(Device& device, const StridedWeights& weights) {
   const Kernels& kernels = device.kernels;
   const int64_t width = round_up(out_channels, kernels.lanes);
   const auto pack = [&](int (*panel_vectors)(int64_t)) {
-    return in_panels(
-        device, kernels.lanes, panel_vectors, out_channels, in_channels, volume,
-        [=](int64_t out, int64_t in, int64_t offset) {
-          return weights
-              .data[out * weights.out_step + in * weights.in_step + offset * weights.offset_step];
-        });
+    const auto values = device.buffer<float>(volume * in_channels * width);
+    const Axes steps{weights.out_step, weights.in_step, weights.offset_step};
+    const int64_t grain = round_up(1 + kValueGrain / (volume * width), 32);
+    device.threads.run_ranges(in_channels, grain, [&](int64_t begin, int64_t end, int) {
+      for (int64_t first = 0, count; first < width; first += count) {
+        count = panel_vectors((width - first) / kernels.lanes) * kernels.lanes;
+        const int64_t real = std::min(count, out_channels - first),
+                      per_offset = in_channels * width;
+        float* panel = &values[first * in_channels + begin * count];
+        for (int64_t offset = 0; offset < volume && real < count; ++offset) {
+          std::fill_n(panel + offset * per_offset, (end - begin) * count, 0.0f);
+        }
+        copy_strided({real, end - begin, volume},
+                     weights.data + first * steps[0] + begin * steps[1], steps, panel,
+                     {1, count, per_offset});
+      }
+    });
+    return values;
   };
   PackedWeights packed{
       &kernels, out_channels, in_channels, volume, width, pack(kernels.panel_vectors), {}};

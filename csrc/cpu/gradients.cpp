@@ -43,78 +43,86 @@ struct BlockWalk {
   }
 };
 
-// Calls add(block, next block, kernel offset, first input channel) for each block of pairs and each
-// slice of input channels. One task takes a kernel offset's slice, so it adds the blocks in order.
+// The sums as [kernel offset][input channel][per_input]. Calls add(block, next block, input
+// channels, totals) for each block of pairs and each slice of input channels. One task takes a
+// kernel offset's slice, so it adds the blocks in order.
 template <class Add>
-void for_each_block(Device& device, const Matrix& input, const Matrix& slopes, const KernelMap& map,
-                    int64_t slice, int64_t products_per_pair, const Add& add) {
+Buffer<float> sum_blocks(Device& device, const Matrix& input, const Matrix& slopes,
+                         const KernelMap& map, int64_t slice, int64_t per_input, const Add& add) {
   require(input.rows == map.input_rows && slopes.rows == map.output_rows, "rows must fit the map");
-  const int64_t slices = (input.channels + slice - 1) / slice, tiles = map.tiles.size();
+  const int64_t ins = input.channels, slices = (ins + slice - 1) / slice, tiles = map.tiles.size();
+  const auto sums = device.buffer<float>(map.volume * ins * per_input);
+  // Where the sums outweigh the rows, it is the sums that should pass through the cache only once.
   const int64_t tiles_at_once =
-      4 + kValuesAtOnce / (kTileRows * (input.channels + slopes.channels));
-  const bool is_large = map.pairs * products_per_pair >= kFewestSharedProducts;
-  for (int64_t first = 0; first < tiles; first += tiles_at_once) {
-    device.threads.run_if(is_large, map.volume * slices, [&](int64_t task, int) {
+      4 + std::max(kValuesAtOnce, sums.size()) / (kTileRows * (ins + slopes.channels));
+  // In a single pass each worker needs only the totals of its own task.
+  const bool is_one_pass = tiles <= tiles_at_once;
+  const auto all_totals =
+      device.buffer<double>(is_one_pass ? device.threads.size() * slice * per_input : sums.size());
+  const bool is_large = map.pairs * ins * per_input >= kFewestSharedProducts;
+  for (int64_t first = 0; first == 0 || first < tiles; first += tiles_at_once) {
+    const int64_t end = std::min(tiles, first + tiles_at_once);
+    device.threads.run_if(is_large, map.volume * slices, [&](int64_t task, int worker) {
       // Start at the centre kernel offset, which has the most pairs, so that no thread is left with
       // it at the end.
-      const int64_t offset = (task / slices + map.volume / 2) % map.volume,
-                    in = task % slices * slice;
+      const int64_t offset = (task / slices + map.volume / 2) % map.volume;
+      const int64_t in = task % slices * slice, channels = std::min(slice, ins - in);
+      const int64_t start = (offset * ins + in) * per_input, count = channels * per_input;
+      double* totals = &all_totals[is_one_pass ? worker * slice * per_input : start];
+      if (first == 0) std::fill_n(totals, count, 0.0);
       const TilePairs* all = map.tiles.data();
-      BlockWalk walk{all + first,    all + std::min(tiles, first + tiles_at_once),
-                     offset,         input.data() + in,
-                     input.channels, slopes.row(first * kTileRows),
+      BlockWalk walk{all + first,       all + end, offset,
+                     input.data() + in, ins,       slopes.row(first * kTileRows),
                      slopes.channels};
       BlockPairs blocks[2];
       walk.next(blocks[0]);
       for (int turn = 0; blocks[turn].count > 0; turn ^= 1) {
         walk.next(blocks[turn ^ 1]);
-        add(blocks[turn], blocks[turn ^ 1], offset, in);
+        add(blocks[turn], blocks[turn ^ 1], channels, totals);
       }
+      if (end < tiles) return;
+      std::transform(totals, totals + count, &sums[start],
+                     [](float sum) { return canonical(sum); });
     });
   }
-}
-
-Buffer<double> zero_totals(Device& device, int64_t count) {
-  const auto totals = device.buffer<double>(count);
-  device.threads.run_ranges(count, kValueGrain, [&](int64_t begin, int64_t end, int) {
-    std::fill(totals.data() + begin, totals.data() + end, 0.0);
-  });
-  return totals;
+  return sums;
 }
 
 }  // namespace
 
-Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                       const KernelMap& map) {
+Matrix ordered_weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                               const KernelMap& map, Axes order) {
+  const Axes natural{0, 1, 2};
+  require(std::is_permutation(order.begin(), order.end(), natural.begin()), "order has three axes");
   const Matrix slopes = in_whole_vectors(device, gradient);
   const int64_t ins = input.channels, outs = gradient.channels, width = slopes.channels;
   const int64_t volume = map.volume;
-  const auto totals = zero_totals(device, volume * ins * width);
   const int64_t slices =
       std::max((ins - 1) / kSliceInputs, (2 * device.threads.size() - 1) / volume) + 1;
   const int64_t slice = ((ins - 1) / slices / 8 + 1) * 8;
-  const auto add = [&](const BlockPairs& block, const BlockPairs& next, int64_t offset,
-                       int64_t in) {
-    device.kernels.gradients.add_outer_products(
-        {block, next, std::min(slice, ins - in), width, &totals[(offset * ins + in) * width]});
+  const auto add = [&](const BlockPairs& block, const BlockPairs& next, int64_t channels,
+                       double* totals) {
+    device.kernels.gradients.add_outer_products({block, next, channels, width, totals});
   };
-  for_each_block(device, input, slopes, map, slice, ins * width, add);
-  const auto result = device.buffer<float>(outs * ins * volume);
-  const int64_t grain = std::max<int64_t>(4, kValueGrain / (volume * width));
+  const auto sums = sum_blocks(device, input, slopes, map, slice, width, add);
+  const Axes sizes{outs, ins, volume}, sum_steps{1, width, ins * width};
+  Axes steps;
+  steps[order[2]] = 1;
+  steps[order[1]] = sizes[order[2]];
+  steps[order[0]] = sizes[order[2]] * sizes[order[1]];
+  if (steps == sum_steps) return {sums, outs, ins * volume};
+  const Matrix result(device, outs, ins * volume);
+  const int64_t grain = round_up(1 + kValueGrain / (volume * width), 16);
   device.threads.run_ranges(ins, grain, [&](int64_t begin, int64_t end, int) {
-    for (int64_t in = begin; in < end; ++in) {
-      // A cache line of each kernel offset's totals.
-      for (int64_t first = 0; first < outs; first += 8) {
-        for (int64_t offset = 0; offset < volume; ++offset) {
-          const double* row = &totals[(offset * ins + in) * width];
-          for (int64_t out = first; out < std::min(outs, first + 8); ++out) {
-            result[(out * ins + in) * volume + offset] = canonical(row[out]);
-          }
-        }
-      }
-    }
+    copy_strided({outs, end - begin, volume}, &sums[begin * width], sum_steps,
+                 result.data() + begin * steps[1], steps);
   });
-  return {result, outs, ins * volume};
+  return result;
+}
+
+Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                       const KernelMap& map) {
+  return ordered_weight_gradient(device, input, gradient, map, {0, 1, 2});
 }
 
 Matrix depthwise_weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
@@ -123,17 +131,13 @@ Matrix depthwise_weight_gradient(Device& device, const Matrix& input, const Matr
   const Matrix values = in_whole_vectors(device, input),
                slopes = in_whole_vectors(device, gradient);
   const int64_t width = values.channels, volume = map.volume;
-  const auto totals = zero_totals(device, volume * width);
-  const auto add = [&](const BlockPairs& block, const BlockPairs&, int64_t offset, int64_t) {
-    device.kernels.gradients.add_channel_products(block, width, &totals[offset * width]);
+  const auto add = [&](const BlockPairs& block, const BlockPairs&, int64_t, double* totals) {
+    device.kernels.gradients.add_channel_products(block, width, totals);
   };
-  for_each_block(device, values, slopes, map, width, width, add);
+  const auto sums = sum_blocks(device, values, slopes, map, width, 1, add);
   const Matrix result(device, 1, input.channels * volume);
-  for (int64_t c = 0; c < input.channels; ++c) {
-    for (int64_t offset = 0; offset < volume; ++offset) {
-      result.values[c * volume + offset] = canonical(totals[offset * width + c]);
-    }
-  }
+  copy_strided({1, input.channels, volume}, sums.data(), {0, 1, width}, result.data(),
+               {0, volume, 1});
   return result;
 }
 

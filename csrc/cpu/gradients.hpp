@@ -2,6 +2,7 @@
 // comes from convolve(), with the map reversed and the weights transposed.
 #pragma once
 
+#include "cpu/copying.hpp"
 #include "cpu/kernel_map.hpp"
 #include "cpu/pointwise.hpp"
 
@@ -10,6 +11,10 @@ namespace spcli::cpu {
 // [out_channels][in_channels][volume], summed over blocks of output rows.
 Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
                        const KernelMap& map);
+
+// The same values with their three axes in another order, slowest first, as a caller stores them.
+Matrix ordered_weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                               const KernelMap& map, Axes order);
 
 // One row of [channels][volume], summed in the same way.
 Matrix depthwise_weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,

@@ -62,6 +62,13 @@ bool is_centred(const Geometry& geometry) {
   });
 }
 
+void write_own_rows(int64_t first, int64_t rows, MapWriter& writer) {
+  const MapWriter::Room own = writer.open_offset(rows);
+  std::iota(own.sources, own.sources + rows, uint32_t(first));
+  std::iota(own.targets, own.targets + rows, uint16_t{0});
+  writer.close_offset(rows);
+}
+
 KernelMap build_submanifold_map(Device& device, const Sites& sites, const Geometry& geometry) {
   const int64_t centre = geometry.volume() / 2;
   const KernelMap half = search_pairs(device, sites, sites, geometry, centre + 1);
@@ -70,12 +77,7 @@ KernelMap build_submanifold_map(Device& device, const Sites& sites, const Geomet
     const int64_t first = tile * kTileRows;
     for (int64_t offset = half.volume; offset-- > 0;)
       reverser.write_offset(offset, first, rows, writer);
-
-    const MapWriter::Room own = writer.open_offset(rows);
-    std::iota(own.sources, own.sources + rows, uint32_t(first));
-    std::iota(own.targets, own.targets + rows, uint16_t{0});
-    writer.close_offset(rows);
-
+    write_own_rows(first, rows, writer);
     const TilePairs& found = half.tiles[tile];
     for (int64_t offset = 0; offset < half.volume; ++offset) {
       const int64_t start = found.offset_starts[offset],
@@ -98,6 +100,13 @@ KernelMap build_kernel_map(Device& device, const Sites& input, const Sites& outp
     return build_submanifold_map(device, input, geometry);
   }
   return search_pairs(device, input, output, geometry, 0);
+}
+
+KernelMap identity_kernel_map(Device& device, int64_t rows) {
+  require(rows >= 0 && rows <= INT32_MAX, "the rows must fit int32");
+  return write_map(device, rows, rows, 1, [](int64_t tile, int64_t count, MapWriter& writer, int) {
+    write_own_rows(tile * kTileRows, count, writer);
+  });
 }
 
 KernelMap reverse_kernel_map(Device& device, const KernelMap& map) {

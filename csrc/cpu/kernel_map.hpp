@@ -29,6 +29,9 @@ struct KernelMap {
 KernelMap build_kernel_map(Device& device, const Sites& input, const Sites& output,
                            const Geometry& geometry);
 
+// Each row reads itself.
+KernelMap identity_kernel_map(Device& device, int64_t rows);
+
 // The same pairs, from the outputs to the inputs.
 KernelMap reverse_kernel_map(Device& device, const KernelMap& map);
 

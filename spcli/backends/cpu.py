@@ -1,13 +1,14 @@
 """The CPU core. Features are float32 NumPy arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from spcli import _core
 from spcli.backends.compiled import CompiledBackend, DepthwiseWeights, GroupedWeights, Kernel
-from spcli.backends.sites import Pairs, Sites
+from spcli.backends.sites import Link, Pairs, Sites
+from spcli.data.geometry import Geometry
 from spcli.data.tensor import Array
 
 if TYPE_CHECKING:
@@ -47,9 +48,23 @@ class CpuBackend(CompiledBackend):
     def export(self, sites: Sites, features: Array) -> tuple[Array, Array]:
         return self.coords(sites), features
 
-    def empty(self, rows: int, channels: int) -> Array:
-        """Uninitialized features from the pool, whose pages need not be faulted in again."""
-        return self._device.empty(rows, channels)
+    def identity_pairs(self, rows: int) -> Pairs:
+        built = self._device.identity_kernel_map(rows)
+        return Pairs(Link(lambda *_: built, None, None, Geometry.pointwise(1)), upwards=False)
+
+    def take_rows(self, features: Array, rows: Array) -> Array:
+        """The features at these rows, which are int32."""
+        return self._device.take_rows(features, rows.view(np.float32)[:, None])
+
+    def same_bytes(self, first: int, second: int, size: int) -> bool:
+        """Compare the memory at two addresses."""
+        return self._device.same_bytes(first, second, size)
+
+    def ordered_weight_gradient(
+        self, features: Array, gradient: Array, pairs: Pairs, order: Sequence[int]
+    ) -> Array:
+        """The values of `weight_gradient`, with the axes [out, in, kernel volume] in this order."""
+        return self._device.ordered_weight_gradient(features, gradient, pairs.map, order)
 
     def pack_strided_weights(self, weights: Array) -> "PackedWeights":
         """Pack a float32 view [out, in, kernel volume] with any strides."""

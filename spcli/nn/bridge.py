@@ -5,8 +5,9 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
+import numpy as np
 import torch
 import torch._C as torch_extension
 from torch import Tensor
@@ -122,8 +123,7 @@ class Bridge:
     def take_rows(self, features: Tensor, rows: Tensor) -> Tensor:
         if not isinstance(self.core, CpuBackend) or features.dtype is not torch.float32:
             return features.index_select(0, rows)
-        pooled = torch.from_numpy(self.core.empty(rows.shape[0], features.shape[1]))
-        return torch.index_select(features.detach(), 0, rows, out=pooled)
+        return self.leave(self.core.take_rows(self.enter(features), rows.numpy()))
 
     def watch(self, values: Tensor) -> Watch:
         return _Snapshot(values)
@@ -228,9 +228,6 @@ def _on_gpu(stream: torch.cuda.Stream) -> Bridge:
     return CudaBridge(device.index, stream.cuda_stream, new_floats)
 
 
-_AnySize = ctypes.c_char * 2**46  # One ctypes type for all sizes: making a type is slow.
-
-
 class _Snapshot:
     """A copy of a CPU tensor's bytes, to detect changes in place.
 
@@ -241,12 +238,17 @@ class _Snapshot:
         self._layout = address, shape, strides, _ = _layout_of(values)
         last = sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         size = (last + 1) * values.element_size() if values.numel() else 0
-        self._memory: Any = memoryview(_AnySize.from_address(address))[:size] if size else b""
-        self._copy = bytearray(self._memory)
+        self._copy = np.empty(size, np.uint8)
+        self._copy_address = self._copy.ctypes.data
+        ctypes.memmove(self._copy_address, address, size)
 
     def matches(self, values: Tensor) -> bool:
-        # The memory is read only once it is known to be that of a living tensor.
-        return _layout_of(values) == self._layout and self._copy == self._memory
+        # The memory is read only once it is known to be that of a living tensor. The core is looked
+        # up each time, since a forked process cannot use its parent's.
+        core = cast(CpuBackend, _on_cpu(torch.get_num_threads()).core)
+        return _layout_of(values) == self._layout and core.same_bytes(
+            self._layout[0], self._copy_address, len(self._copy)
+        )
 
 
 def _layout_of(values: Tensor) -> tuple[int, Sequence[int], Sequence[int], object]:

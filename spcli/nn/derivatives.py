@@ -11,12 +11,13 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import batch_norm
 
 from spcli.backends.compiled import Kernel
+from spcli.backends.cpu import CpuBackend
 from spcli.backends.protocol import Activation, Epilogue, Features
 from spcli.backends.sites import Pairs
 from spcli.data.precision import Precision
 from spcli.errors import SpcliError
 from spcli.nn.bridge import Bridge, Filter, Norm, in_precision
-from spcli.nn.packing import kept, load_kernel, pack
+from spcli.nn.packing import by_offset, kept, load_kernel, pack
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -62,6 +63,7 @@ class Convolution(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
         (features, weight), (bridge, pairs, groups, precision) = ctx.saved_tensors, ctx.call
         gradient, by_features, by_weight, by_bias = gradient.contiguous(), None, None, None
+        shape, weight = weight.shape, by_offset(weight)
         if ctx.needs_input_grad[0]:
             turned = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
             mirrored = pairs.link.is_mirrored
@@ -69,9 +71,16 @@ class Convolution(torch.autograd.Function):
             back = pairs if mirrored else pairs.reversed
             by_features = run_convolution(bridge, gradient, back, kernel)
         if ctx.needs_input_grad[1]:
-            operands = (bridge.enter(each, precision) for each in (features, gradient))
-            flat = bridge.leave(bridge.core.weight_gradient(*operands, pairs, groups))
-            by_weight = flat.view(len(flat), groups, -1).transpose(0, 1).reshape(weight.shape)
+            operands = bridge.enter(features, precision), bridge.enter(gradient, precision), pairs
+            if isinstance(bridge.core, CpuBackend) and groups == 1:
+                # In the weight's own layout, to which torch would otherwise copy it.
+                order = sorted(range(3), key=weight.stride, reverse=True)
+                flat = bridge.leave(bridge.core.ordered_weight_gradient(*operands, order))
+                stored = flat.view([weight.shape[axis] for axis in order])
+                by_weight = stored.movedim((0, 1, 2), order).view(shape)
+            else:
+                flat = bridge.leave(bridge.core.weight_gradient(*operands, groups))
+                by_weight = flat.view(len(flat), groups, -1).transpose(0, 1).reshape(shape)
         if ctx.needs_input_grad[2]:
             wide = gradient.float()
             by_bias = channel_sums(bridge, wide, wide)[0]

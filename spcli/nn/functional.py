@@ -114,8 +114,7 @@ def inverse_conv(
     """Convolve back onto the sites of `fine`, through the window that led from it to `tensor`."""
     window = {"kernel": tuple(weight.shape[2:]), "stride": stride, "padding": padding} | window
     undone = make_layer("conv", "conv", out=1, **window)
-    settings = {"out": len(weight), "bias": bias is not None, "undo": undone.name}
-    settings |= {} if groups == 1 else {"groups": groups}
+    settings = {"out": len(weight), "bias": bias is not None, "groups": groups, "undo": undone.name}
     layer = make_layer("inverse_conv", "inverse_conv", **settings)
     weights = partial(_checked, {"weight": weight, "bias": bias})
     return run_layer(layer, (tensor, fine), weights, undone)

@@ -94,7 +94,7 @@ class SingleInput(LayerModule):
 class _Weighted(LayerModule):
     def __init__(self, in_channels: int, size: KernelSize, axes: int, **settings: Any) -> None:
         """The parameters start as those of torch's dense layers do."""
-        super().__init__(**{k: v for k, v in settings.items() if (k, v) != ("groups", 1)})
+        super().__init__(**settings)
         out, offsets = settings["out"], listed_offsets(size)
         box: Any = (size,) * axes if isinstance(size, int) else size
         read = channels_in_group(in_channels, out, settings.get("groups", 1))

@@ -27,7 +27,7 @@ _kept = WeakKeyDictionary()
 
 def kept(bridge: Bridge, tensors: Sequence[Tensor], key: object, make: Callable[[], Made]) -> Made:
     """The result of `make`, which on the CPU is reused until one of `tensors` changes."""
-    if isinstance(bridge, CudaBridge):
+    if not isinstance(bridge.core, CpuBackend):
         return make()
     entries = _kept.setdefault(tensors[0].untyped_storage(), {})
     key = bridge.core.name, tensors[0].storage_offset(), len(tensors), key
@@ -49,7 +49,11 @@ def pack(bridge: Bridge, filter: Filter, precision: Precision, mirrored: bool = 
     """`mirrored` reverses the kernel offsets."""
     if isinstance(bridge, CudaBridge) and filter.groups == 1:
         return pack_on_gpu(bridge, filter, precision, mirrored=mirrored)
-    core, weight, bias = bridge.core, _by_offset(filter.arrange, filter.weight).float(), filter.bias
+    core, weight, bias = (
+        bridge.core,
+        by_offset(filter.arrange(filter.weight.detach())).float(),
+        filter.bias,
+    )
     packed: Any
     if isinstance(core, CpuBackend) and filter.groups == 1:
         packed = core.pack_strided_weights(weight.numpy()[..., :: -1 if mirrored else 1])
@@ -70,7 +74,7 @@ def pack_on_gpu(
     """Read the parameters where they lie. The kernel then applies the bias and `norm` itself."""
     weight, bias, arrange, _ = filter
     if (view := _view_by_offset(arrange, weight.shape, weight.stride())) is None:
-        weight = _by_offset(arrange, weight)
+        weight = by_offset(arrange(weight.detach()))
         view = weight.shape, weight.stride()
     shape, (*steps, offset_step) = view
     first = weight.data_ptr()
@@ -89,16 +93,18 @@ def _strided(values: Tensor) -> Strided:
     return Strided(values.data_ptr(), PRECISIONS[values.dtype], values.stride())
 
 
-def _by_offset(arrange: Arrange, weight: Tensor) -> Tensor:
-    """The weight as [out, in / groups, kernel volume]."""
-    arranged = arrange(weight.detach())
-    return arranged.reshape(*arranged.shape[:2], -1)
+def by_offset(weight: Tensor) -> Tensor:
+    """From [out, in, *kernel] to [out, in, kernel volume]. A copy keeps the fastest axis."""
+    outs, ins = weight.shape[:2]
+    if weight.stride(0) < weight.stride(1):
+        return weight.movedim((0, 1), (-1, -2)).reshape(-1, ins, outs).permute(2, 1, 0)
+    return weight.reshape(outs, ins, -1)
 
 
 @functools.lru_cache(maxsize=1024)
 def _view_by_offset(arrange: Arrange, shape: Shape, steps: Shape) -> tuple[Shape, Shape] | None:
-    """The shape and strides that `_by_offset` gives such a weight, or None if it must copy."""
+    """The shape and strides that `by_offset` gives such a weight, or None if it must copy."""
     stored = torch.empty_strided(shape, steps, device="meta")
-    view = _by_offset(arrange, stored)
+    view = by_offset(arrange(stored))
     is_view = view.untyped_storage() is stored.untyped_storage() and not view.storage_offset()
     return (view.shape, view.stride()) if is_view else None

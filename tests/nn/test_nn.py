@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import weakref
 
 import numpy as np
@@ -233,6 +234,36 @@ def test_memory_is_shared_and_rows_are_sorted():
     assert features.grad.tolist() == [[7], [5]]
     entered = bridge_to(features.device).enter(features)
     assert entered.ctypes.data == features.data_ptr()
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (5, 3, 9), (37, 70, 3), (16, 16, 1), (150, 41, 5), (2, 90, 7)]
+)
+def test_a_weights_layout_changes_no_bit(shape):
+    tensor, weight = given(channels=shape[1]), torch.randn(*shape, 1, 1)
+
+    def outcome(order):
+        stored = weight.permute(order).contiguous().movedim(tuple(range(5)), order).requires_grad_()
+        features = tensor.features.detach().requires_grad_()
+        result = nn.functional.subm_conv(tensor.with_features(features), stored).features
+        return result, *torch.autograd.grad(result, (features, stored), result.detach())
+
+    expected = outcome((0, 1, 2, 3, 4))
+    dense_result = dense.conv3d(tensor.dense(), weight, padding="same").movedim(1, -1)
+    torch.testing.assert_close(
+        expected[0], dense_result[tuple(tensor.coords.long().T)], rtol=0, atol=1e-4
+    )
+    for order in itertools.permutations(range(3)):
+        assert all(map(torch.equal, outcome((*order, 3, 4)), expected)), order
+
+
+@pytest.mark.parametrize("at", [0, 70_000, -1])
+def test_a_change_to_one_of_many_weights_is_used(at):
+    tensor, layer = given(channels=64), nn.SubmConv(64, 64, 3)
+    layer(tensor)
+    layer.weight.data.view(-1)[at] += 1
+    expected = nn.functional.subm_conv(tensor, layer.weight.clone())
+    assert torch.equal(layer(tensor).features, expected.features)
 
 
 def test_maps_go_with_their_tensor():

@@ -291,9 +291,10 @@ class Inverse(SparseConvolution):
         fp32_accum: bool | None = None,
         large_kernel_fast_algo: bool = False,
         name: str | None = None,
+        groups: int = 1,
     ) -> None:
         layer = self.ndim, in_channels, out_channels, kernel_size
-        kind: dict[str, Any] = {"inverse": True, "indice_key": indice_key}
+        kind: dict[str, Any] = {"inverse": True, "indice_key": indice_key, "groups": groups}
         super().__init__(*layer, bias=bias, **kind, algo=algo, fp32_accum=fp32_accum, name=name)
 
 
@@ -331,7 +332,7 @@ def _irregular_subm_conv(
     to_found = rows.convolve(values, places, geometry, before, merge="sum")
     to_searching = places.convolve(values[found], rows, geometry, after)
     centred = linear(values, Filter(weight[:, :, centre], filter.bias, groups=filter.groups))
-    return (centred + to_searching).index_add(0, found, to_found).to(features.dtype)
+    return torch.index_add(centred + to_searching, 0, found, to_found).to(features.dtype)
 
 
 def _findable_rows(rows: RowIndex, shape: tuple[int, ...]) -> tuple[RowIndex, Tensor]:

@@ -16,7 +16,7 @@ from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, warn
-from spcli.nn.bridge import Filter, bridge_to
+from spcli.nn.bridge import Filter
 from spcli.nn.layers import channels_in_group, listed_offsets
 from spcli.nn.torch_integration import fx_leaf
 
@@ -143,17 +143,14 @@ class Convolution:
 
     def multiply(self) -> BaseTensor:
         self.input.rows()  # Checks the coordinates.
-        return self._on_the_inputs_sites(linear(self.input.feats, self.filter))
-
-    def _on_the_inputs_sites(self, features: Tensor) -> BaseTensor:
-        return self.input.derive(features, bridge_to(features.device).watchable(self.input.coords))
+        return self.input.derive(linear(self.input.feats, self.filter))
 
     def onto(self, target: RowIndex, geometry: Geometry, stride: Shape) -> BaseTensor:
         """`stride` is that of the result. On the input's own sites, the rows keep their order."""
         input, source = self.input, self.input.rows()
         features = source.convolve(input.feats, target, geometry, self.filter)
         if target is source and stride == tuple(input.stride):
-            return self._on_the_inputs_sites(features)
+            return input.derive(features)
         return input.on_rows(features, target, stride)
 
     def downwards(self, target: RowIndex, partner: Partner) -> BaseTensor:

@@ -143,10 +143,16 @@ class BaseTensor(_Movable, FxConstructible, ABC):
         is_known = known is not None and torch.equal(known.coords, on_grid)
         return _remember(self, known if known and is_known else RowIndex.of(on_grid))
 
+    def watchable(self) -> Self:
+        """This tensor, with a copy of `coords` if each check of them would wait for a GPU."""
+        if not isinstance(self.coords, Tensor) or not self.coords.is_inference():
+            return self
+        coords = bridge_to(self.coords.device).watchable(self.coords)
+        return cast(Self, self.derive(self.feats, coords))
+
     def on_rows(self, feats: Tensor, rows: RowIndex, stride: Shape) -> "BaseTensor":
         """As `derive`, on sites that a layer has made."""
-        coords = bridge_to(feats.device).watchable(self.from_grid_coords(rows.coords, stride))
-        result = self.derive(feats, coords, stride)
+        result = self.derive(feats, self.from_grid_coords(rows.coords, stride), stride).watchable()
         _remember(result, rows)
         return result
 

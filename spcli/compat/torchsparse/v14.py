@@ -32,7 +32,10 @@ class SparseTensor(BaseTensor):
         return result
 
     def grid_coords(self) -> Tensor:
-        coords, units = self.coords.roll(1, dims=1), self.coords.new_tensor([1, *self.stride])
+        coords = self.coords.roll(1, dims=1)
+        if max(self.stride) == 1:
+            return coords
+        units = coords.new_tensor([1, *self.stride])
         if (coords % units).any():
             raise SpcliError(
                 f"coordinates that are not multiples of the tensor's stride, {self.stride}, "
@@ -67,6 +70,7 @@ def conv3d(
     transposed: bool = False,
     groups: int = 1,
 ) -> BaseTensor:
+    input = input.watchable()
     window = Window.checked(kernel_size, stride, dilation, len(input.stride))
     call = Convolution(input, window, weight, bias, groups)
     if window.is_product:

@@ -17,7 +17,7 @@ from spcli.compat.torchsparse.points import get_kernel_offsets
 from spcli.compat.torchsparse.settings import SETTINGS
 from spcli.compat.torchsparse.tensor import BaseTensor, Steps, alias, make_ntuple, stride_of
 from spcli.data.geometry import Geometry
-from spcli.data.tensor import Shape
+from spcli.data.tensor import INT32_MAX, Shape
 from spcli.errors import SpcliError, warn
 from spcli.nn.bridge import Filter
 from spcli.nn.torch_integration import eager
@@ -63,14 +63,12 @@ class Rules:
             return source
         if not self.is_bounded:
             return window.divided_sites(source)
-        geometry, (lowest, highest) = window.geometry(self.padding), source.limits
-        if not self.allows_negatives and (input_range or lowest[0] == highest[0]):
-            # No sample's bounds depend on another's, so the core can apply them.
-            shape = geometry.output_shape(
-                input_range[1:] if input_range else tuple(n + 1 for n in highest[1:])
-            )
-            if min(shape) > 0:
-                return source.reached(geometry, shape)
+        geometry, extent = window.geometry(self.padding), input_range and input_range[1:]
+        if not extent and source.limits[0][0] == source.limits[1][0]:
+            extent = tuple(highest + 1 for highest in source.limits[1][1:])
+        # With a stated range or a single sample, no sample's bounds depend on another's.
+        if extent and not self.allows_negatives and min(shape := geometry.output_shape(extent)) > 0:
+            return source.reached(geometry, shape)
         settings = window.stride, window.kernel, self.padding
         stride, kernel, padding = source.coords.new_tensor(settings)
         margin, output_range = 2 * padding - (kernel - 1), self.output_range(input_range)
@@ -189,7 +187,7 @@ def conv3d(
     training: bool = False,
     groups: int = 1,
 ) -> SparseTensor:
-    axes, input_range = len(input.stride), input.spatial_range
+    input, axes, input_range = input.watchable(), len(input.stride), input.spatial_range
     window = Window.checked(kernel_size, stride, dilation, axes)
     modes = SETTINGS.mode("kmap_mode", config), SETTINGS.mode("downsample_mode", config)
     rules = Rules(window, make_ntuple(padding, axes), *modes, SETTINGS.allow_negative_coordinates)
@@ -215,9 +213,9 @@ def conv3d(
 
 
 def _warn_of_sites_outside(input: SparseTensor) -> None:
-    (lowest, highest), bounds = input.rows().limits, input.spatial_range
-    beyond = bounds and any(high >= size for high, size in zip(highest, bounds, strict=True))
-    if (beyond or min(lowest) < 0) and (count := _count_outside(input.coords, bounds)):
+    bounds = input.spatial_range
+    is_within = input.rows().is_within(bounds or [INT32_MAX] * input.coords.shape[1])
+    if not is_within and (count := _count_outside(input.coords, bounds)):
         where = f"lie outside spatial_range={bounds}" if bounds else "have a negative coordinate"
         message = f"{count:,} of {len(input.coords):,} sites {where}"
         warn_once("outside", f"{message}. A strided Conv3d makes no sites there")

@@ -71,10 +71,10 @@ def test_a_seeded_layer_has_spconvs_values_and_gradients(real, name):
     assert_same_outcome(real, LAYERS[name], shuffled)
 
 
-@pytest.mark.parametrize("shape", [[40], [11, 8]])
+@pytest.mark.parametrize("shape", [[40], [11, 8], [4, 5, 6, 7]])
 @pytest.mark.parametrize("duplicates", [0, 2])
 @pytest.mark.filterwarnings("ignore::spcli.SpcliWarning")
-def test_fewer_axes(real, shape, duplicates):
+def test_other_numbers_of_axes(real, shape, duplicates):
     def make(library):
         subm, conv, pool, inverse = (
             getattr(library, f"{name}{len(shape)}d")
@@ -89,6 +89,18 @@ def test_fewer_axes(real, shape, duplicates):
         return tensor
 
     assert_same_outcome(real, make, tensor_for)
+
+
+@pytest.mark.parametrize("kind", ["SubMConv3d", "SparseConv3d", "SparseConvTranspose3d"])
+def test_pairs_are_counted_as_in_spconv(real, kind):
+    found, expected = (
+        getattr(library, kind)(3, 4, (3, 1, 5), **STEPS, indice_key="key")(shuffled(library))
+        .indice_dict["key"]
+        .indice_pair_num
+        for library in (ours, real)
+    )
+    assert found.dtype == expected.dtype
+    assert found.tolist() == expected.tolist()
 
 
 IRREGULAR = ["subm", "conv", "max", "inverse", "fused"]
@@ -156,7 +168,7 @@ def test_constructors_take_spconvs_arguments(real, name):
         [(p.name, p.default) for p in inspect.signature(getattr(library, name)).parameters.values()]
         for library in (ours, real)
     )
-    assert found == expected
+    assert found in (expected, [*expected, ("groups", 1)])
 
 
 GRID = [0.3, 0.5, 0.8], [-1, -2, 0, 3.1, 2, 2]

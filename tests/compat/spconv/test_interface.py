@@ -112,6 +112,24 @@ def test_an_average_pool_counts_the_sites_that_are_present():
     assert_close(result.features, rows_of(means, result))
 
 
+def test_a_submanifold_pool_keeps_its_rows():
+    tensor = shuffled(ours)
+    grid, window = tensor.dense(), ((3, 1, 5), 1, (1, 0, 2))
+    means = dense.avg_pool3d(grid, *window) / dense.avg_pool3d((grid != 0).float(), *window)
+    largest = dense.max_pool3d(grid, *window).clamp(min=0)
+    for kind, expected in ((ours.pool.SparseMaxPool, largest), (ours.pool.SparseAvgPool, means)):
+        result = kind(3, (3, 1, 5), stride=2, subm=True)(tensor)
+        assert result.indices is tensor.indices
+        assert_close(result.features, rows_of(expected, tensor))
+
+
+def test_a_layer_that_empties_a_tensor_says_so():
+    tensor = ours.SparseConvTensor(torch.ones(1, 1), torch.tensor([[0, 4]]).int(), [5], 1)
+    for layer in (ours.SparseConv1d(1, 1, 2, 2), ours.SparseMaxPool1d(2)):
+        with pytest.warns(SpcliWarning, match="leaves no sites of its input's 1"):
+            assert len(layer(tensor).features) == 0
+
+
 def test_global_pools_give_a_row_for_each_sample():
     indices = torch.tensor([[2, 0, 0], [0, 1, 1], [2, 1, 0]]).int()
     tensor = ours.SparseConvTensor(torch.tensor([[-1.0, 4], [5, 6], [-3, 8]]), indices, [2, 2], 3)
