@@ -52,9 +52,9 @@ class Predicted:
         self.cost()
 
     def cost(self) -> Cost:
-        last_end, total = time.monotonic(), 0.0
+        last_end, total = time.thread_time(), 0.0
         regions = self._backend.record_regions(lambda: self._model.run(self._tensor))
-        finished = time.monotonic()
+        finished = time.thread_time()
         for start, end, tasks in regions:
             serial, last_end = start - last_end, end
             waking = _AWAKE_SECONDS if serial < _SPIN_SECONDS else _ASLEEP_SECONDS

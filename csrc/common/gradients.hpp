@@ -32,6 +32,8 @@ SPCLI_ANYWHERE static inline void through_softmax(const float* output, const flo
   }
 }
 
+namespace {  // Internal linkage, for the reason given in numerics.hpp.
+
 // What a pool's gradient needs of each window: for kMax the first row that holds the maximum, for
 // kMaxFromZero the maximum's bits, and otherwise the divisor.
 struct PoolNote {
@@ -44,44 +46,21 @@ struct PoolNote {
       note = to_bits(best);
     } else if (reduction != Reduction::kMax) {
       note = reduction == Reduction::kMean && note > 0 ? note + 1 : 1;
-    } else if (note < 0 || value > best || (value != value && best == best)) {
-      best = value;
-      note = row;
+    } else {
+      const bool wins = (note < 0) | (value > best) | ((value != value) & (best == best));
+      best = wins ? value : best;
+      note = wins ? row : note;
     }
   }
 };
 
-SPCLI_ANYWHERE static inline double pool_share(Reduction reduction, int32_t note, int64_t row,
-                                               float value, float gradient) {
-  if (reduction == Reduction::kMaxFromZero) return from_bits(note) == value ? gradient : 0.0;
-  if (reduction == Reduction::kMax) return note == row ? gradient : 0.0;
-  return double{gradient} / note;
-}
+}  // namespace
 
-// One channel of one group of rows, whose values are `step` apart. Equal maxima share the gradient.
-SPCLI_ANYWHERE static inline void spread_over_group(Reduction reduction, const float* input,
-                                                    float* result, int64_t rows, int64_t step,
-                                                    float gradient) {
-  if (reduction == Reduction::kMaxFromZero) {
-    PoolNote seen;
-    for (int64_t row = 0; row < rows; ++row) seen.see(reduction, row, input[row * step]);
-    for (int64_t row = 0; row < rows; ++row) {
-      result[row * step] =
-          canonical(pool_share(reduction, seen.note, row, input[row * step], gradient));
-    }
-    return;
-  }
-  const bool is_max = reduction == Reduction::kMax;
-  float best = input[0];
-  int64_t sharers = reduction == Reduction::kMean ? rows : !is_max;
-  for (int64_t row = 0; is_max && row < rows; ++row)
-    best = max_keeping_nan(best, input[row * step]);
-  const auto shares = [&](int64_t row) {
-    return !is_max || input[row * step] == best || input[row * step] != input[row * step];
-  };
-  for (int64_t row = 0; is_max && row < rows; ++row) sharers += shares(row);
-  const float share = canonical(static_cast<float>(double{gradient} / sharers));
-  for (int64_t row = 0; row < rows; ++row) result[row * step] = shares(row) ? share : 0;
+SPCLI_ANYWHERE static inline double pool_share(Reduction reduction, int32_t note, int32_t row,
+                                               float value, float gradient) {
+  if (reduction == Reduction::kMaxFromZero) return from_bits(note) == value ? gradient : 0.0f;
+  if (reduction == Reduction::kMax) return note == row ? gradient : 0.0f;
+  return double{gradient} / note;
 }
 
 }  // namespace spcli

@@ -74,6 +74,7 @@ class KeyLayout {
   SPCLI_ANYWHERE const Box& box() const { return box_; }
   SPCLI_ANYWHERE int bits() const { return bits_; }
   SPCLI_ANYWHERE int shift(int column) const { return shift_[column]; }
+  SPCLI_ANYWHERE Key mask(int column) const { return (Key{1} << width_[column]) - 1; }
 
   // One column's bit field in a key. The value must lie in the box.
   SPCLI_ANYWHERE Key field(int column, int64_t value) const {
@@ -93,8 +94,7 @@ class KeyLayout {
   }
 
   SPCLI_ANYWHERE int64_t unpack(Key key, int column) const {
-    const Key mask = (Key{1} << width_[column]) - 1;
-    return static_cast<int64_t>((key >> shift_[column]) & mask) + box_.low[column];
+    return static_cast<int64_t>((key >> shift_[column]) & mask(column)) + box_.low[column];
   }
 
   SPCLI_ANYWHERE Site unpack(Key key) const {

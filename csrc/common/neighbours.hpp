@@ -4,21 +4,9 @@
 #include <optional>
 
 #include "common/key_layout.hpp"
+#include "common/numerics.hpp"
 
 namespace spcli {
-
-// The first of `size` ascending keys that is not below `wanted`.
-template <class T>
-SPCLI_ANYWHERE inline int64_t first_not_below(const T* keys, int64_t size, T wanted) {
-  int64_t low = 0;
-  while (size > 0) {
-    const int64_t half = size / 2;
-    const bool below = keys[low + half] < wanted;
-    low = below ? low + half + 1 : low;
-    size = below ? size - half - 1 : half;
-  }
-  return low;
-}
 
 // Maps a row of sorted keys to its sample, and a sample to its first row.
 struct SampleFinder {

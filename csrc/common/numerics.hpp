@@ -18,7 +18,7 @@ enum class Precision { kFp32, kFp16, kBf16, kInt8 };
 
 constexpr uint32_t kCanonicalNan = 0x7fc00000;
 
-SPCLI_ANYWHERE static inline bool is_maximum(Reduction reduction) {
+SPCLI_ANYWHERE static constexpr bool is_maximum(Reduction reduction) {
   return reduction == Reduction::kMax || reduction == Reduction::kMaxFromZero;
 }
 
@@ -42,6 +42,19 @@ SPCLI_ANYWHERE static inline float canonical(float value) {
 template <class T>
 SPCLI_ANYWHERE static inline T max_keeping_nan(T best, T value) {
   return ((value > best) | (value != value)) ? value : best;
+}
+
+// The first of `size` ascending keys that is not below `wanted`.
+template <class T>
+SPCLI_ANYWHERE static inline int64_t first_not_below(const T* keys, int64_t size, T wanted) {
+  int64_t low = 0;
+  while (size > 0) {
+    const int64_t half = size / 2;
+    const bool below = keys[low + half] < wanted;
+    low = below ? low + half + 1 : low;
+    size = below ? size - half - 1 : half;
+  }
+  return low;
 }
 
 // e^x for x <= 0, which is all that the activations and softmax need.

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "cpu/pooling.hpp"
-
 namespace spcli::cpu {
 namespace {
 
@@ -180,82 +178,6 @@ Matrix norm_gradient(Device& device, const Matrix& input, const Matrix& gradient
     device.kernels.gradients.norm(rows_of, input.row(first), gradient.row(first), result, rows,
                                   input.channels);
   });
-}
-
-Matrix pool_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                     const KernelMap& map, const KernelMap& reversed, Reduction reduction) {
-  const int64_t channels = input.channels;
-  require_shape(gradient, map.output_rows, channels);
-  require(input.rows == map.input_rows && input.rows == reversed.output_rows &&
-              gradient.rows == reversed.input_rows,
-          "rows must fit the maps");
-  std::vector<PoolNote> notes(gradient.rows * channels);
-  device.threads.run(map.tiles.size(), [&](int64_t tile, int) {
-    const TilePairs& pairs = map.tiles[tile];
-    for (uint32_t pair = 0; pair < pairs.offset_starts[map.volume]; ++pair) {
-      PoolNote* note = &notes[(tile * kTileRows + pairs.targets[pair]) * channels];
-      const uint32_t row = pairs.sources[pair];
-      for (int64_t c = 0; c < channels; ++c) note[c].see(reduction, row, input.row(row)[c]);
-    }
-  });
-  const auto result = device.buffer<float>(input.rows * channels);
-  device.threads.run(reversed.tiles.size(), [&](int64_t tile, int) {
-    const TilePairs& pairs = reversed.tiles[tile];
-    std::vector<double> totals(reversed.tile_rows(tile) * channels);
-    for (uint32_t pair = 0; pair < pairs.offset_starts[reversed.volume]; ++pair) {
-      const int64_t row = pairs.targets[pair], from = pairs.sources[pair] * channels;
-      for (int64_t c = 0; c < channels; ++c) {
-        totals[row * channels + c] +=
-            pool_share(reduction, notes[from + c].note, tile * kTileRows + row,
-                       input.row(tile * kTileRows + row)[c], gradient.data()[from + c]);
-      }
-    }
-    std::transform(totals.begin(), totals.end(), &result[tile * kTileRows * channels],
-                   [](double total) { return canonical(total); });
-  });
-  return {result, input.rows, channels};
-}
-
-Matrix group_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                      const Sites& sites, bool by_column, Reduction reduction) {
-  const Groups groups = group_rows(device, sites, by_column);
-  const int64_t channels = input.channels;
-  require_shape(input, sites.size(), channels);
-  require_shape(gradient, groups.sites.size(), channels);
-  const auto result = device.buffer<float>(input.rows * channels);
-  const int64_t grain = groups_per_task(input, gradient.rows);
-  device.threads.run_ranges(gradient.rows, grain, [&](int64_t begin, int64_t end, int) {
-    for (int64_t group = begin; group < end; ++group) {
-      const int64_t first = groups.starts[group], rows = groups.starts[group + 1] - first;
-      for (int64_t c = 0; c < channels; ++c) {
-        if (rows > kRowGrain) ThreadPool::checkpoint();
-        spread_over_group(reduction, input.row(first) + c, &result[first * channels + c], rows,
-                          channels, gradient.row(group)[c]);
-      }
-    }
-  });
-  return {result, input.rows, channels};
-}
-
-Matrix stack_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                      const Sites& sites) {
-  const Groups columns = group_rows(device, sites, true);
-  const int64_t channels = input.channels, depth = gradient.channels / channels;
-  require_shape(input, sites.size(), channels);
-  require_shape(gradient, columns.sites.size(), channels * depth);
-  const auto result = device.buffer<float>(input.rows * channels);
-  device.threads.run_ranges(gradient.rows, kTileRows, [&](int64_t begin, int64_t end, int) {
-    for (int64_t column = begin; column < end; ++column) {
-      for (int64_t row = columns.starts[column]; row < columns.starts[column + 1]; ++row) {
-        const int64_t z = sites.site(row)[kAxes];
-        require(z >= 0 && z < depth, "a site lies outside the depth to stack");
-        for (int64_t c = 0; c < channels; ++c) {
-          result[row * channels + c] = canonical(gradient.row(column)[c * depth + z]);
-        }
-      }
-    }
-  });
-  return {result, input.rows, channels};
 }
 
 }  // namespace spcli::cpu

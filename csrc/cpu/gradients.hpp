@@ -30,14 +30,4 @@ Matrix activation_gradient(Device& device, const Matrix& values, const Matrix& g
 Matrix norm_gradient(Device& device, const Matrix& input, const Matrix& gradient,
                      const Matrix& terms);
 
-Matrix pool_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                     const KernelMap& map, const KernelMap& reversed, Reduction reduction);
-
-// The gradient of pool_columns if `by_column`, and otherwise of pool_samples.
-Matrix group_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                      const Sites& sites, bool by_column, Reduction reduction);
-
-Matrix stack_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                      const Sites& sites);
-
 }  // namespace spcli::cpu

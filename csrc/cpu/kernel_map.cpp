@@ -82,10 +82,7 @@ KernelMap build_submanifold_map(Device& device, const Sites& sites, const Geomet
     for (int64_t offset = 0; offset < half.volume; ++offset) {
       const int64_t start = found.offset_starts[offset],
                     count = found.offset_starts[offset + 1] - start;
-      const MapWriter::Room room = writer.open_offset(count);
-      std::copy_n(found.sources + start, count, room.sources);
-      std::copy_n(found.targets + start, count, room.targets);
-      writer.close_offset(count);
+      writer.add_offset(found.sources + start, found.targets + start, count);
     }
   };
   return write_map(device, sites.size(), sites.size(), geometry.volume(), write);

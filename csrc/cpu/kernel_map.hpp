@@ -8,9 +8,6 @@
 
 namespace spcli::cpu {
 
-// One thread takes a whole tile of output rows, so each row has one writer.
-constexpr int64_t kTileRows = 512;
-
 // Which input row reaches which output row through which kernel offset. Absent neighbours take no
 // room.
 struct KernelMap {

@@ -32,6 +32,13 @@ class alignas(64) MapWriter {
 
   void close_offset(int64_t count) { offset_starts_.push_back(offset_starts_.back() + count); }
 
+  void add_offset(const uint32_t* sources, const uint16_t* targets, int64_t count) {
+    const Room room = open_offset(count);
+    std::copy_n(sources, count, room.sources);
+    std::copy_n(targets, count, room.targets);
+    close_offset(count);
+  }
+
   TilePairs close_tile() {
     const size_t count = offset_starts_.back();
     const TilePairs tile{keep(offset_starts_, offset_starts_.size()), keep(sources_, count),

@@ -83,14 +83,18 @@ std::vector<Contribution> find_contributions(const Sites& input, const AxisReach
       found.push_back({layout.field(0, site[0]) | layout.field(x_column, x), begin, end});
     });
   }
-  std::sort(found.begin(), found.end(),
-            [](const Contribution& a, const Contribution& b) { return a.prefix < b.prefix; });
+  // For most strided layers they are in order already.
+  const auto by_prefix = [](const Contribution& a, const Contribution& b) {
+    return a.prefix < b.prefix;
+  };
+  if (!std::is_sorted(found.begin(), found.end(), by_prefix))
+    std::sort(found.begin(), found.end(), by_prefix);
   return found;
 }
 
 // Where to cut the contributions into tasks of similar work, never inside an output slab.
 std::vector<size_t> cut_into_tasks(const std::vector<Contribution>& contributions) {
-  constexpr int64_t kTaskRows = 4096;
+  constexpr int64_t kTaskRows = 1024;
   std::vector<size_t> cuts{0};
   int64_t rows = 0;
   for (size_t i = 0; i < contributions.size(); ++i) {

@@ -8,19 +8,6 @@ namespace spcli::cpu {
 // Reduces, for each output row, the inputs that are present in its window.
 Matrix pool(Device& device, const Matrix& input, const KernelMap& map, Reduction reduction);
 
-// Runs of consecutive rows, and the site that stands for each.
-struct Groups {
-  Buffer<int64_t> starts;  // One more than there are groups.
-  Sites sites;
-};
-
-// Groups the rows by column if `by_column`, and otherwise by sample.
-Groups group_rows(Device& device, const Sites& sites, bool by_column);
-
-inline int64_t groups_per_task(const Matrix& input, int64_t groups) {
-  return 1 + groups * kValueGrain / (1 + input.rows * input.channels);
-}
-
 struct Pooled {
   Sites sites;
   Matrix features;
@@ -34,5 +21,16 @@ Pooled pool_columns(Device& device, const Sites& sites, const Matrix& input, Red
 
 // The same sites, with channel c of height z in channel c * depth + z.
 Pooled stack_columns(Device& device, const Sites& sites, const Matrix& input, int64_t depth);
+
+// In these, `gradient` is the gradient of the layer's output.
+Matrix pool_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                     const KernelMap& map, const KernelMap& reversed, Reduction reduction);
+
+// The gradient of pool_columns if `by_column`, and otherwise of pool_samples.
+Matrix group_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                      const Sites& sites, bool by_column, Reduction reduction);
+
+Matrix stack_gradient(Device& device, const Matrix& input, const Matrix& gradient,
+                      const Sites& sites);
 
 }  // namespace spcli::cpu

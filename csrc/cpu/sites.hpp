@@ -13,7 +13,7 @@ namespace spcli::cpu {
 class Sites {
  public:
   // How far a scan may read past the last key, where it finds kEndKey.
-  static constexpr int kLookahead = 4;
+  static constexpr int kLookahead = OffsetRun::kLookahead;
 
   Sites(Device& device, const KeyLayout& layout, int axes, int64_t size);
 

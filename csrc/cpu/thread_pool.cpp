@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <ctime>
 #include <exception>
 #include <mutex>
 #include <string>
@@ -200,8 +201,9 @@ std::vector<ThreadPool::Region> ThreadPool::stop_recording() {
 
 void ThreadPool::run_recorded(int64_t count, const Task& task) {
   const auto now = [] {
-    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch())
-        .count();
+    timespec spent;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &spent);
+    return spent.tv_sec + spent.tv_nsec * 1e-9;
   };
   std::vector<double> durations(count);
   const double start = now();

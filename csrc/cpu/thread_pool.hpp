@@ -44,8 +44,8 @@ class ThreadPool {
   // Ends the running calls, and every later one. Any thread may call it.
   void cancel() { cancelled_ = true; }
 
-  // One call that threads would share: its start and end on the steady clock, and how long each of
-  // its tasks took, all in seconds.
+  // One call that threads would share: its start, its end, and how long each of its tasks took. All
+  // are seconds of the calling thread's CPU time.
   using Region = std::tuple<double, double, std::vector<double>>;
 
   // While recording, the caller runs every task itself, but work is still cut up for size()

@@ -79,8 +79,8 @@ class CpuBackend(CompiledBackend):
     def record_regions(self, work: Callable[[], object]) -> list[tuple[float, float, list[float]]]:
         """Call `work`, and return each parallel region's start, end and durations of tasks.
 
-        The times are seconds of `time.monotonic`. Tasks are cut for this backend's threads, but all
-        run on the calling thread, so the record does not depend on the cores that are present.
+        The times are seconds of `time.thread_time`. Tasks are cut for this backend's threads, but
+        all run on the calling thread, so the record does not depend on the cores that are free.
         """
         self._device.start_recording()
         try:

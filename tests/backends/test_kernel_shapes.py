@@ -182,3 +182,26 @@ def test_regions_are_recorded_as_they_would_be_cut_for_more_threads():
         return len(durations)
 
     assert tasks(1) == 2 < tasks(16)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_every_instruction_set_finds_the_same_pairs(seed):
+    """Clusters of sites with wide gaps between them, in keys of up to all 63 bits."""
+    random = np.random.default_rng(seed)
+    geometry = random_geometry(random, 3)
+    corners = random.integers(0, 2 ** [3, 9, 21][seed % 3] - 7, (200, 1, 3))
+    cells = (corners + random.integers(0, 7, (200, 40, 3)) * [1, 1, seed % 4 > 0]).reshape(-1, 3)
+    coords = np.unique(np.pad(cells, ((0, 0), (1, 0))), axis=0).astype(np.int32)
+    weight = random.standard_normal((1, 1, geometry.volume), np.float32)
+    results = []
+    for name in instruction_sets():
+        core = CpuBackend(name, 2)
+        source, kernel = core.load_sites(coords), core.load_kernel(weight, None, Precision.FP32)
+        strides = np.int32([1, *geometry.stride])
+        scaled = coords * strides if geometry.transposed else coords // strides
+        targets = source, core.load_sites(np.unique(scaled[:: 1 + seed % 5 * 20] % 2**21, axis=0))
+        features = np.arange(len(coords), dtype=np.float32)[:, None]
+        for target in targets:
+            pairs = core.kernel_map(source, target, geometry)
+            results.append(core.convolve(features, pairs, kernel, Epilogue())[-1].tobytes())
+    assert results == results[:2] * len(instruction_sets())

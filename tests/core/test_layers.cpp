@@ -159,9 +159,10 @@ void test_windowed_layers(int seed, const std::vector<const Kernels*>& kernel_se
   check_same_pairs(reverse_kernel_map(plain, build_kernel_map(plain, output, input, opposite)),
                    map);
   const Matrix matrix{features.data(), input.size(), in};
-  CHECK(same_bits(pool(plain, matrix, map, Reduction::kMax).data(), maxima));
   for (const Kernels* kernels : kernel_sets) {
     Device device(*kernels, 1 + seed % 5);
+    check_same_pairs(build_kernel_map(device, input, output, geometry), map);
+    CHECK(same_bits(pool(device, matrix, map, Reduction::kMax).data(), maxima));
     const EpilogueRequest request{Matrix(bias.data(), 1, out),
                                   Matrix(scale.data(), 1, out),
                                   Matrix(shift.data(), 1, out),

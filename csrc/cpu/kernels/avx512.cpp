@@ -34,6 +34,9 @@ static void store_nearest_codes(int8_t* to, Vector steps) {
   _mm_storeu_si128((__m128i*)to, _mm512_maskz_cvtepi32_epi8(kAll, codes));
 }
 
+#define SPCLI_VECTOR_SEARCH
+#include "cpu/kernels/avx512_search.inl"
+// This uses everything above.
 #include "cpu/kernels/kernels.inl"
 
 }  // namespace spcli::cpu::avx512

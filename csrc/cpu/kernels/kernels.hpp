@@ -8,14 +8,41 @@
 #include "common/epilogue.hpp"
 #include "common/gradients.hpp"
 #include "common/int8.hpp"
+#include "common/reducer.hpp"
 
 namespace spcli::cpu {
+
+// One thread takes a whole tile of output rows, so each row has one writer.
+constexpr int64_t kTileRows = 512;
 
 // The pairs that end in one tile of output rows, grouped by kernel offset.
 struct TilePairs {
   const uint32_t* offset_starts;  // One more than there are kernel offsets.
   const uint32_t* sources;        // Input rows.
   const uint16_t* targets;        // Output rows, counted from the tile's first.
+};
+
+// Kernel offsets whose neighbours have consecutive keys, which are searched for together.
+struct OffsetRun {
+  static constexpr int kLongest = 3;
+  static constexpr int kLookahead = 16;  // How far a search may read past the last key.
+
+  const uint64_t* keys;  // The input's.
+  int64_t size;
+  const uint64_t*
+      first_keys;  // For each row of the tile. Plus `step`, the first key that it wants.
+  uint64_t step;
+  int64_t rows;
+  int length;
+  // For each kernel offset, a bit for each row whose neighbour lies inside the input's box.
+  uint64_t present[kLongest][kTileRows / 64];
+};
+
+// The pairs of one kernel offset of a run. There is room for a vector past the last.
+struct FoundPairs {
+  int64_t count;
+  uint32_t sources[kTileRows + 8];
+  uint16_t targets[kTileRows + 8];
 };
 
 // Memory to prefetch. Kernels fetch it in steps, so that the wait overlaps their sums.
@@ -89,6 +116,39 @@ struct GradientKernels {
                int64_t rows, int64_t channels);
 };
 
+// Finding a tile's pairs. Cells count from the corner of the input's box.
+struct SearchKernels {
+  // cells[row] = (keys[row] >> shift & mask) * scale + start
+  void (*unpack_cells)(const uint64_t* keys, int64_t rows, int shift, uint64_t mask, int64_t scale,
+                       int64_t start, int64_t* cells);
+  // Adds cells[row] << shift to each key, and sets `extremes` to the least and greatest cell.
+  void (*add_cells)(const int64_t* cells, int64_t rows, int shift, uint64_t* keys,
+                    int64_t* extremes);
+  // Sets a bit for each row whose cell + step runs from 0 to `span`.
+  void (*mask_rows)(const int64_t* cells, int64_t rows, int64_t step, uint64_t span,
+                    uint64_t* mask);
+  void (*search_run)(const OffsetRun& run, FoundPairs* found);
+};
+
+struct PoolTile {
+  Reduction reduction;
+  TilePairs pairs;
+  int64_t count;  // Of the pairs.
+  int64_t first_row;
+  int64_t rows;
+  int64_t channels;
+  void* scratch;  // A double for each row and channel, with the channels padded to whole vectors.
+};
+
+// Each writes the tile's rows of its last argument.
+struct PoolKernels {
+  void (*reduce)(const PoolTile& tile, const float* input, float* output);
+  void (*take_notes)(const PoolTile& tile, const float* input, int32_t* notes);
+  // For a tile of the reversed map.
+  void (*gradient)(const PoolTile& tile, const float* input, const int32_t* notes,
+                   const float* gradient, float* result);
+};
+
 struct Int8RowKernels {
   void (*quantize)(const float* values, Int8Rows output, int64_t rows, int64_t channels);
   // As Kernels::run_epilogue, from sums that are 32-bit integers.
@@ -112,6 +172,8 @@ struct Kernels {
   void (*round)(const float* input, float* output, int64_t count, Precision precision);
   GradientKernels gradients;
   Int8RowKernels int8;
+  PoolKernels pool;
+  SearchKernels search;
 };
 
 // The bf16 kernels, for sixteen lanes. Inputs and weights are words of two channels, held as

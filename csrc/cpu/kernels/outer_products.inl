@@ -1,20 +1,4 @@
 // A weight's gradient. Lanes are output channels, so each value is one chain over a block's pairs.
-// Both operands are gathered first, since rows a power of two apart would evict each other.
-
-// Spreads the fetching of the next block's rows over the work on this one.
-struct Fetcher {
-  const OuterProducts& products;
-  int64_t pair = 0;
-
-  void some(int64_t count) {
-    for (; count > 0 && pair < products.next.count; --count, ++pair) {
-      const float *input = products.next.inputs[pair], *gradient = products.next.gradients[pair];
-      for (int64_t at = 0; at < products.in_channels; at += 16)
-        __builtin_prefetch(input + at, 0, 2);
-      for (int64_t at = 0; at < products.width; at += 16) __builtin_prefetch(gradient + at, 0, 2);
-    }
-  }
-};
 
 template <int Floats>
 inline void add_widened(const float* sums, double* totals) {
@@ -27,6 +11,78 @@ inline void add_widened(const float* sums, double* totals) {
     *reinterpret_cast<Doubles*>(totals + first) += wide;
   }
 }
+
+// Each pass over a block's pairs prefetches one cache line of the rows of the next block.
+struct NextLine {
+  NextLine(const OuterProducts& products, int64_t pass) {
+    const int64_t input_lines = (products.in_channels + 15) / 16;
+    const BlockPairs& next = products.next.count > 0 ? products.next : products.pairs;
+    const bool is_input = pass < input_lines;
+    rows = is_input ? next.inputs : next.gradients;
+    at = 16 * (is_input ? pass : pass - input_lines);
+    last = is_input || at < products.width ? next.count - 1 : 0;
+  }
+
+  void fetch(int64_t pair) const { __builtin_prefetch(rows[pair < last ? pair : last] + at, 0, 2); }
+
+  const float* const* rows;
+  int64_t at;
+  int64_t last;
+};
+
+template <int Inputs, int Vectors>
+[[gnu::noinline]] void add_products(const OuterProducts& products, int64_t in, int64_t out,
+                                    int64_t pass) {
+  const BlockPairs& pairs = products.pairs;
+  const NextLine next(products, pass);
+  Vector sums[Inputs][Vectors] = {};
+  int64_t pair = 0;
+  do {
+    next.fetch(pair);
+    const float *values = opaque(pairs.inputs[pair] + in),
+                *row = opaque(pairs.gradients[pair] + out);
+    Vector slopes[Vectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) slopes[v] = load(row + v * kLanes);
+#pragma GCC unroll 16
+    for (int i = 0; i < Inputs; ++i) {
+      const Vector value = splat(values[i]);
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) {
+        sums[i][v] = fused_multiply_add(value, slopes[v], sums[i][v]);
+      }
+    }
+  } while (++pair < pairs.count);
+  const int64_t width = products.width;
+  double* totals = products.totals + in * width + out;
+  alignas(64) float block[Inputs][Vectors * kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < Inputs; ++i) {
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) store(block[i] + v * kLanes, sums[i][v]);
+  }
+  for (int i = 0; i < Inputs; ++i) add_widened<Vectors * kLanes>(block[i], totals + i * width);
+}
+
+template <int Vectors, int Inputs = kBlockRows[Vectors - 1]>
+inline void add_inputs(const OuterProducts& products, int64_t out, int64_t& pass, int64_t in = 0) {
+  for (; in + Inputs <= products.in_channels; in += Inputs) {
+    add_products<Inputs, Vectors>(products, in, out, pass++);
+  }
+  if constexpr (Inputs > 1) add_inputs<Vectors, Inputs - 1>(products, out, pass, in);
+}
+
+template <int Vectors = kWidestPanel>
+inline void add_product_panel(int vectors, const OuterProducts& products, int64_t out,
+                              int64_t& pass) {
+  if constexpr (Vectors > 1) {
+    if (vectors < Vectors) return add_product_panel<Vectors - 1>(vectors, products, out, pass);
+  }
+  add_inputs<Vectors>(products, out, pass);
+}
+
+#ifdef SPCLI_SKIP_ZEROS
+constexpr int kSkippingVectors = 8;  // With fewer, each sum would wait for its last multiply-add.
 
 // Gathers the block's gradients, and returns whether they are all finite.
 template <int Vectors>
@@ -46,58 +102,6 @@ inline bool gather_gradients(const BlockPairs& pairs, int64_t out, Vector* slope
   return finite;
 }
 
-// Rows of `values` are kSliceInputs apart.
-template <int Inputs, int Vectors>
-[[gnu::noinline]] void add_products(const float* values, const Vector* slopes, int64_t pairs,
-                                    double* totals, int64_t width) {
-  Vector sums[Inputs][Vectors] = {};
-  do {
-#pragma GCC unroll 16
-    for (int i = 0; i < Inputs; ++i) {
-      const Vector value = splat(values[i]);
-#pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) {
-        sums[i][v] = fused_multiply_add(value, slopes[v], sums[i][v]);
-      }
-    }
-    values += kSliceInputs;
-    slopes += Vectors;
-  } while (--pairs > 0);
-  alignas(64) float block[Inputs][Vectors * kLanes];
-#pragma GCC unroll 16
-  for (int i = 0; i < Inputs; ++i) {
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) store(block[i] + v * kLanes, sums[i][v]);
-  }
-  for (int i = 0; i < Inputs; ++i) add_widened<Vectors * kLanes>(block[i], totals + i * width);
-}
-
-template <int Vectors, int Inputs = kBlockRows[Vectors - 1]>
-inline void add_inputs(Fetcher& fetcher, const float* values, const Vector* slopes, double* totals,
-                       int64_t in = 0) {
-  const OuterProducts& products = fetcher.products;
-  for (; in + Inputs <= products.in_channels; in += Inputs) {
-    fetcher.some(1 + products.pairs.count / 16);
-    add_products<Inputs, Vectors>(values + in, slopes, products.pairs.count,
-                                  totals + in * products.width, products.width);
-  }
-  if constexpr (Inputs > 1) add_inputs<Vectors, Inputs - 1>(fetcher, values, slopes, totals, in);
-}
-
-template <int Vectors = kWidestPanel>
-inline void add_product_panel(int vectors, Fetcher& fetcher, const float* values, Vector* slopes,
-                              int64_t out) {
-  if constexpr (Vectors > 1) {
-    if (vectors < Vectors)
-      return add_product_panel<Vectors - 1>(vectors, fetcher, values, slopes, out);
-  }
-  gather_gradients<Vectors>(fetcher.products.pairs, out, slopes);
-  add_inputs<Vectors>(fetcher, values, slopes, fetcher.products.totals + out);
-}
-
-constexpr int kWidestSkip = 8;
-
-#ifdef SPCLI_SKIP_ZEROS
 // For each input channel, the pairs in which it is not zero.
 struct NonzeroPairs {
   alignas(64) uint32_t halves[kSumBlockRows / 32 + 1][kSliceInputs];
@@ -105,7 +109,6 @@ struct NonzeroPairs {
   // Returns whether enough inputs are zero to make skipping them faster.
   bool find(const float* values, int64_t pairs, int64_t channels) {
     using Bits = int32_t __attribute__((vector_size(sizeof(Vector))));
-    if (pairs < 24 || channels % kLanes != 0) return false;
     Bits nonzero{};
     for (int64_t first = 0; first < pairs + 32; first += 32) {
       for (int64_t in = 0; in < channels; in += kLanes) {
@@ -130,14 +133,15 @@ struct NonzeroPairs {
 
 // Zero times a finite gradient changes no sum. 64 pairs' gradients stay in the first-level cache.
 template <int Vectors>
-[[gnu::noinline]] bool add_nonzero(Fetcher& fetcher, const NonzeroPairs& nonzero,
-                                   const float* values, Vector* slopes, int64_t out) {
-  const OuterProducts& products = fetcher.products;
+[[gnu::noinline]] bool add_nonzero(const OuterProducts& products, const NonzeroPairs& nonzero,
+                                   const float* values, int64_t out, int64_t& pass) {
+  Vector slopes[kSumBlockRows * Vectors];
   if (!gather_gradients<Vectors>(products.pairs, out, slopes)) return false;
   alignas(64) float partial[kSliceInputs][Vectors * kLanes];
   for (int64_t first = 0, pairs = products.pairs.count; first < pairs; first += 64) {
     for (int64_t in = 0; in < products.in_channels; ++in) {
-      fetcher.some(1);
+      const NextLine next(products, pass / 8);
+      for (int64_t pair = pass++ % 8; pair <= next.last; pair += 8) next.fetch(pair);
       Vector sums[Vectors];
 #pragma GCC unroll 16
       for (int v = 0; v < Vectors; ++v) sums[v] = first ? load(partial[in] + v * kLanes) : Vector{};
@@ -159,37 +163,36 @@ template <int Vectors>
   }
   return true;
 }
+
+// Skips zeros in as many panels as pay for it, and returns the first output channel that is left.
+int64_t add_nonzero_panels(const OuterProducts& products) {
+  const int64_t pairs = products.pairs.count, channels = products.in_channels;
+  if (products.width < kSkippingVectors * kLanes || pairs < 24 || channels % kLanes != 0) return 0;
+  // The inputs are gathered, since rows a power of two apart would evict each other.
+  alignas(64) float values[kSumBlockRows * kSliceInputs];
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    for (int64_t in = 0; in < channels; in += kLanes) {
+      store(values + pair * kSliceInputs + in, load(products.pairs.inputs[pair] + in));
+      asm("");  // Else the loop becomes a call to memmove.
+    }
+  }
+  NonzeroPairs nonzero;
+  if (!nonzero.find(values, pairs, channels)) return 0;
+  int64_t out = 0, pass = 0;
+  while (out + kSkippingVectors * kLanes <= products.width &&
+         add_nonzero<kSkippingVectors>(products, nonzero, values, out, pass)) {
+    out += kSkippingVectors * kLanes;
+  }
+  return out;
+}
+#else
+int64_t add_nonzero_panels(const OuterProducts&) { return 0; }
 #endif
 
 void add_outer_products(const OuterProducts& products) {
-  alignas(64) float values[kSumBlockRows * kSliceInputs];
-  Vector slopes[kSumBlockRows * kWidestSkip];
-  const int64_t pairs = products.pairs.count, channels = products.in_channels;
-  for (int64_t pair = 0; pair < pairs; ++pair) {
-    const float* row = products.pairs.inputs[pair];
-    float* to = values + pair * kSliceInputs;
-    int64_t in = 0;
-    for (; in + kLanes <= channels; in += kLanes) {
-      store(to + in, load(row + in));
-      asm("");  // Else the loop becomes a call to memmove.
-    }
-    for (; in < channels; ++in) to[in] = row[in];
-  }
-  Fetcher fetcher{products};
-  int64_t out = 0;
-#ifdef SPCLI_SKIP_ZEROS
-  NonzeroPairs nonzero;
-  if (products.width >= 6 * kLanes && nonzero.find(values, pairs, channels)) {
-    for (int64_t left; (left = (products.width - out) / kLanes) >= 6;) {
-      const bool wide = left >= kWidestSkip && left != 12;
-      const auto add = wide ? add_nonzero<kWidestSkip> : add_nonzero<6>;
-      if (!add(fetcher, nonzero, values, slopes, out)) break;
-      out += (wide ? kWidestSkip : 6) * kLanes;
-    }
-  }
-#endif
-  for (int64_t vectors; out < products.width; out += vectors * kLanes) {
+  int64_t out = add_nonzero_panels(products);
+  for (int64_t vectors, pass = 0; out < products.width; out += vectors * kLanes) {
     vectors = panel_vectors((products.width - out) / kLanes);
-    add_product_panel(vectors, fetcher, values, slopes, out);
+    add_product_panel(vectors, products, out, pass);
   }
 }
