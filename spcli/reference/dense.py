@@ -136,13 +136,14 @@ def _on_windows(x: Exact, target: Array, window: Window, layer: _Layer) -> Tenso
 
 def _convolution(weight: Tensor, groups: int) -> _Layer:
     """A dense layer's sums without the terms of the empty cells, which are zero."""
-    matrices = weight.flatten(2).unflatten(0, (groups, -1)).permute(3, 0, 2, 1).contiguous()
+    out, into = weight.shape[:2]
+    matrices = weight.reshape(groups, out // groups, into, -1).permute(3, 0, 2, 1).contiguous()
 
     def convolve(values: Tensor, rows: Array) -> Tensor:
         is_present = rows >= 0
         read = values.index_select(0, torch.from_numpy(rows[is_present]))
-        cells = torch.split(read.unflatten(1, (groups, -1)), is_present.sum(axis=1).tolist())
-        sums = values.new_zeros(rows.shape[1], len(weight))
+        cells = torch.split(read.view(len(read), groups, into), is_present.sum(axis=1).tolist())
+        sums = values.new_zeros(rows.shape[1], out)
         for present, cell, matrix in zip(is_present, cells, matrices, strict=True):
             products = (cell.transpose(0, 1) @ matrix).transpose(0, 1).flatten(1)
             sums.index_add_(0, torch.from_numpy(np.flatnonzero(present)), products)

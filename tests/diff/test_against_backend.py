@@ -126,10 +126,10 @@ def test_tf32_on_the_dense_side_is_the_classic_false_alarm(cli):
 
 
 class Flipping(CpuBackend):
-    def load_kernel(self, weight, bias, precision):
+    def load_kernel(self, weight, *rest):
         if weight.shape in ((8, 8, 3, 3, 3), (4, 6, 3, 2, 2)):  # The layers that are named mid.
             weight = weight[:, :, ::-1, ::-1, ::-1].copy()
-        return super().load_kernel(weight, bias, precision)
+        return super().load_kernel(weight, *rest)
 
 
 class WrongWhenFused(CpuBackend):
