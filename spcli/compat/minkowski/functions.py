@@ -87,13 +87,13 @@ def _unite(keys: Sequence[Key], out_key: Key, manager: Manager, *features: Tenso
 def _max_of_pairs(
     inputs: Tensor, outputs: Tensor, features: Tensor, count: int, *_: object
 ) -> Tensor:
-    return reduce_rows(features[inputs], outputs, count, "max")
+    return reduce_rows(features, outputs, count, "max", inputs)
 
 
 def _mean_of_pairs(
     outputs: Tensor, inputs: Tensor, size: Sequence[int], features: Tensor, *_: object
 ) -> Tensor:
-    return reduce_rows(features[inputs], outputs, size[0], "mean")
+    return reduce_rows(features, outputs, size[0], "mean", inputs)
 
 
 _APPLY: dict[str, Callable[..., Any]] = {

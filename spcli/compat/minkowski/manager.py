@@ -142,8 +142,11 @@ class CoordinateManager:
         sparse_tensor_stride: Any,
         sparse_tensor_string_id: str = "",
     ) -> tuple[CoordinateMapKey, tuple[Tensor, Tensor]]:
-        corners = voxel_corners(self.field(field_map_key).coords, self._steps(sparse_tensor_stride))
-        return self.insert_and_map(corners, sparse_tensor_stride, sparse_tensor_string_id)
+        points, stride = self.field(field_map_key), self._steps(sparse_tensor_stride)
+        corners = voxel_corners(points.coords, stride)
+        key, rows = self.insert_and_map(corners, stride, sparse_tensor_string_id)
+        points.voxels[self._sites[key]] = rows[1]
+        return key, rows
 
     def _reuse_or_add(
         self, stride: Shape, name: str, make: Callable[[], CoordinateMap]

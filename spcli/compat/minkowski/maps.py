@@ -6,8 +6,9 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag, pad
 
-from spcli.compat.rows import RowIndex, group_rows, merge_rows
+from spcli.compat.rows import RowIndex, group_rows
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError
 
@@ -49,20 +50,29 @@ def voxel_corners(coords: Tensor, stride: Shape) -> Tensor:
     return coords // steps.clamp(min=1) * steps
 
 
-def reduce_rows(values: Tensor, groups: Tensor, count: int, reduce: str) -> Tensor:
-    """The `sum`, `mean` or `max` of the rows in each of `count` groups, or zeros if it has none."""
-    result, groups = values.new_zeros(count, values.shape[1]), groups.long()
-    if values.dtype != torch.float32:
-        index, name = groups[:, None].expand_as(values), "amax" if reduce == "max" else reduce
-        return result.scatter_reduce(0, index, values, name, include_self=False)
-    present, merged = groups.bincount().nonzero()[:, 0], merge_rows(values, groups, reduce)
-    return merged if len(present) == count else result.index_copy(0, present, merged)
+def reduce_rows(
+    values: Tensor,
+    groups: Tensor,
+    count: int,
+    reduce: str,
+    rows: Tensor | None = None,
+    weights: Tensor | None = None,
+) -> Tensor:
+    """The `sum`, `mean` or `max` of each of `count` groups, or zeros for an empty one.
+
+    Member i of `groups` is values[rows[i]] * weights[i], and by default values[i].
+    """
+    order, sizes = groups.argsort(stable=True), groups.bincount(minlength=count)
+    members = order if rows is None else rows.long()[order]
+    factors = None if weights is None else weights.to(values.dtype)[order]
+    starts = sizes.cumsum(0) - sizes
+    return embedding_bag(members, values, starts, mode=reduce, per_sample_weights=factors)
 
 
 def take_rows(values: Tensor, rows: Tensor) -> Tensor:
     """These rows of the values, with zeros for row -1."""
     if (rows < 0).any():
-        values, rows = torch.nn.functional.pad(values, (0, 0, 1, 0)), rows + 1
+        values, rows = pad(values, (0, 0, 1, 0)), rows + 1
     return values.index_select(0, rows)
 
 
@@ -79,7 +89,7 @@ class CoordinateMap:
             samples = tuple(sorted(set(torch.unique_consecutive(self._batches).tolist())))
         self.samples = samples
         self._rows: dict[bool, RowIndex | None] = {}
-        self._voxels: dict[CoordinateMap, Tensor] = {}
+        self.voxels: dict[CoordinateMap, Tensor] = {}  # The results of `voxels_in`.
 
     def __len__(self) -> int:
         return self.coords.shape[0]
@@ -110,15 +120,18 @@ class CoordinateMap:
         """The row at each of these int32 coordinates, or -1."""
         if not len(self):
             return queries.new_full([len(queries)], -1, dtype=torch.int64)
-        first_rows, site_of_row = _sorted_sites(torch.cat([self.coords, queries]))
+        # A distant query would widen the box that the core's 64-bit keys must span.
+        lowest, highest = torch.aminmax(self.coords, dim=0)
+        near = queries.clamp(lowest - 1, highest + 1)
+        first_rows, site_of_row = _sorted_sites(torch.cat([self.coords, near]))
         rows = first_rows.index_select(0, site_of_row[len(self) :])
         return rows.masked_fill_(rows >= len(self), -1)
 
     def voxels_in(self, sites: "CoordinateMap") -> Tensor:
         """For each row, the row of `sites` whose voxel holds it, or -1."""
-        if sites not in self._voxels:
-            self._voxels[sites] = sites.find(voxel_corners(self.coords, sites.stride))
-        return self._voxels[sites]
+        if sites not in self.voxels:
+            self.voxels[sites] = sites.find(voxel_corners(self.coords, sites.stride))
+        return self.voxels[sites]
 
     def corners_around(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The pairs that interpolate linearly at the points: own rows, points' rows and weights."""

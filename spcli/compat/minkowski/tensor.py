@@ -258,9 +258,7 @@ def spmm(
     **__: object,
 ) -> Tensor:
     """A sparse matrix times `mat`. Further arguments choose a CUDA algorithm."""
-    return reduce_rows(
-        mat.index_select(0, cols.long()) * vals.to(mat.dtype)[:, None], rows, size[0], "sum"
-    )
+    return reduce_rows(mat, rows.long(), size[0], "sum", cols, vals)
 
 
 class SparseTensor(BaseTensor):
@@ -422,7 +420,7 @@ class TensorField(BaseTensor):
         voxels, count = self.inverse_mapping(key), manager.size(key)
         points = (voxels >= 0).nonzero()[:, 0]
         if mode.name in _REDUCTIONS:
-            merged = reduce_rows(features[points], voxels[points], count, _REDUCTIONS[mode.name])
+            merged = reduce_rows(features, voxels[points], count, _REDUCTIONS[mode.name], points)
         else:
             first = points.new_full([count], -1)
             merged = take_rows(

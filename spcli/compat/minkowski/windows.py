@@ -163,7 +163,7 @@ class Window:
             source, target, geometry = self._for_core()
             return source.pool(features, target, geometry, reduce)
         inputs, outputs = map(torch.cat, zip(*self.pairs(), strict=True))
-        return reduce_rows(features[inputs], outputs, len(self.target), reduce)
+        return reduce_rows(features, outputs, len(self.target), reduce, inputs)
 
     def _fits_core(self, features: Tensor) -> bool:
         self.source.check_rows(features)
