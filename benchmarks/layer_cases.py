@@ -24,7 +24,7 @@ KINDS = (
     *("max_pool", "avg_pool", "subm_conv"),
 )
 CHANNELS = 1, 3, 4, 5, 8, 16, 19, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512
-WEIGHT = 0.05
+WEIGHT = 1 / 16  # Long sums of one value round with a bias, unless it is a power of two.
 # Larger layers take the peers many seconds, or gigabytes.
 _MOST_LOOKUPS, _MOST_VALUES, _MOST_PRODUCTS = 3e7, 2e7, 1e10
 
@@ -204,7 +204,8 @@ def in_torchsparse(layer: Layer, grid: list[int]) -> Built:
     network = torch.nn.Sequential(nn.Conv3d(layer.ins, layer.outs, layer.kernel, stride))
     if "inverse" in layer.kind:
         network.append(nn.Conv3d(layer.outs, layer.ins, layer.kernel, stride, transposed=True))
-    return network, lambda c, f: network(torchsparse.SparseTensor(f, c)).F
+    bounds = layer.samples, *grid
+    return network, lambda c, f: network(torchsparse.SparseTensor(f, c, spatial_range=bounds)).F
 
 
 def in_minkowski(layer: Layer, grid: list[int]) -> Built:

@@ -11,7 +11,8 @@
 namespace spcli::cpu {
 namespace {
 
-using Quad = float __attribute__((vector_size(16), aligned(4), may_alias));
+// Clang ignores `aligned` after a `using` declaration, so unaligned vectors are typedefs.
+typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 
 constexpr int64_t kLineFloats = 16;
 

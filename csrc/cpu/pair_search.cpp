@@ -10,32 +10,8 @@
 namespace spcli::cpu {
 namespace {
 
-// The first key at or after `next` that is not below `wanted`.
-inline const Key* seek(const Key* next, const Key* end, Key wanted) {
-  static_assert(Sites::kLookahead >= 4);
-  for (int round = 0; round < 8; ++round) {
-    const bool is_near = next[3] >= wanted;
-    if (__builtin_expect(is_near, true)) {
-      return next + (int64_t{next[0] < wanted} + (next[1] < wanted) + (next[2] < wanted));
-    }
-    next += 4;
-  }
-  return std::lower_bound(next, end, wanted);
-}
-
 constexpr int64_t kWord = 64;
 using RowMask = std::array<uint64_t, kTileRows / kWord>;
-
-template <class Passes>
-RowMask mask_rows(int64_t rows, const Passes& passes) {
-  RowMask mask{};
-  for (int64_t first = 0; first < rows; first += kWord) {
-    uint64_t word = 0;
-    for (int64_t row = std::min(rows, first + kWord); row-- > first;) word = 2 * word + passes(row);
-    mask[first / kWord] = word;
-  }
-  return mask;
-}
 
 void intersect(RowMask& mask, const RowMask& other) {
   for (size_t word = 0; word < mask.size(); ++word) mask[word] &= other[word];

@@ -1,7 +1,7 @@
 // The merge of pair_search.inl, for eight rows at a time. Sixteen of the input's keys are held in
 // two registers, in which every lane makes its own binary search.
 
-using Keys = uint64_t __attribute__((vector_size(64), aligned(8), may_alias));
+typedef uint64_t Keys __attribute__((vector_size(64), aligned(8), may_alias));
 
 static Keys& keys_at(const uint64_t* first) { return *(Keys*)first; }
 static __mmask8 is_below(Keys a, Keys b) { return _mm512_cmplt_epu64_mask((__m512i)a, (__m512i)b); }
@@ -34,9 +34,8 @@ struct Queries {
   static __m512i present_bit(int t) { return _mm512_set1_epi64(int64_t{1} << (kPresentShift + t)); }
 
   int64_t count = 0;
-  uint64_t
-      wanted[kTileRows + 16];  // The first key of the run. Just outside the box it may be negative.
-  uint64_t tags[kTileRows + 16];  // The row and its present bits, with room for the input row.
+  uint64_t wanted[kTileRows + 16];  // The run's first key, which may be negative outside the box.
+  uint64_t tags[kTileRows + 16];    // The row and its present bits, with room for the input row.
 };
 
 template <int Length>

@@ -29,8 +29,7 @@ struct OffsetRun {
 
   const uint64_t* keys;  // The input's.
   int64_t size;
-  const uint64_t*
-      first_keys;  // For each row of the tile. Plus `step`, the first key that it wants.
+  const uint64_t* first_keys;  // Plus `step`, the first key that each row of the tile wants.
   uint64_t step;
   int64_t rows;
   int length;

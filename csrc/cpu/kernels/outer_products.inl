@@ -2,7 +2,7 @@
 
 template <int Floats>
 inline void add_widened(const float* sums, double* totals) {
-  using Doubles = double __attribute__((vector_size(sizeof(Vector)), aligned(8), may_alias));
+  typedef double Doubles __attribute__((vector_size(sizeof(Vector)), aligned(8), may_alias));
   asm("" : "+r"(sums) : : "memory");  // Widening from memory needs no shuffles.
 #pragma GCC unroll 16
   for (int first = 0; first < Floats; first += kLanes / 2) {
