@@ -13,7 +13,7 @@ from spcli.evaluate.confusion import Tally
 from spcli.inputs.grid import Grid
 from spcli.inputs.store import CELL_VOXELS
 from spcli.inputs.voxelize import Voxels, voxelize
-from spcli.training.store import TARGET, StoredCloud
+from spcli.training.store import TARGET, Labels, StoredCloud
 
 _FEWEST_POINTS_IN_A_CELL = 12  # A cloud that is sparse already is not thinned further.
 _FEWEST_POINTS_IN_A_CROP = 500
@@ -29,12 +29,13 @@ class Crop:
 
     voxels: Voxels
     targets: Array
+    labels: Sequence[Labels]  # Those of each sample's whole cloud.
 
 
 def _voxelized(stored: StoredCloud, fields: dict[str, Array], grid: Grid, device: Device) -> Crop:
     targets = fields.pop(TARGET)
     cloud = stored.blank.with_fields(fields)
-    return Crop(voxelize(cloud, grid, device), targets)
+    return Crop(voxelize(cloud, grid, device), targets, [stored.labels])
 
 
 def _fields_of(records: Array) -> dict[str, Array]:
@@ -42,7 +43,10 @@ def _fields_of(records: Array) -> dict[str, Array]:
 
 
 class CropSampler:
-    """Each group of clouds is drawn equally often, and within it larger clouds more often."""
+    """Each group of clouds is drawn equally often, and within it larger clouds more often.
+
+    Every batch gets one more crop from the clouds in `rehearsed`, if there are any.
+    """
 
     def __init__(
         self,
@@ -50,7 +54,9 @@ class CropSampler:
         grid: Grid,
         settings: Training,
         device: Device,
+        rehearsed: Sequence[StoredCloud],
     ) -> None:
+        self._rehearsed = rehearsed
         self._grid, self._settings, self._device = grid, settings, device
         self._clouds = [stored for group in groups for stored in group]
         sizes = [np.sqrt([s.voxels[s.labelled > 0].sum() for s in group]) for group in groups]
@@ -59,7 +65,10 @@ class CropSampler:
     def batch(self, rng: Generator) -> Crop:
         """One step's crops, as one tensor."""
         chosen = rng.choice(len(self._clouds), self._settings.batch, p=self._shares)
-        return _as_batch([self._crop(self._clouds[index], rng) for index in chosen])
+        crops = [self._crop(self._clouds[index], rng) for index in chosen]
+        if self._rehearsed:
+            crops.append(self._crop(self._rehearsed[rng.integers(len(self._rehearsed))], rng))
+        return _as_batch(crops)
 
     def _crop(self, stored: StoredCloud, rng: Generator) -> Crop:
         settings = self._settings
@@ -123,7 +132,8 @@ def _as_batch(crops: Sequence[Crop]) -> Crop:
     features = np.concatenate([tensor.features for tensor in tensors])
     tensor = trusted_tensor(coords, features, tensors[0].shape)
     voxels = replace(crops[0].voxels, tensor=tensor, point_voxel=np.concatenate(point_voxel))
-    return Crop(voxels, np.concatenate([crop.targets for crop in crops]))
+    labels = [each for crop in crops for each in crop.labels]
+    return Crop(voxels, np.concatenate([crop.targets for crop in crops]), labels)
 
 
 class ValidationPieces:

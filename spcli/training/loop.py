@@ -25,6 +25,7 @@ from spcli.training.crops import CropSampler, ValidationPieces
 from spcli.training.folder import CONFIG, CURVES, History, TrainingFolder, Validation, open_folder
 from spcli.training.start import Start
 from spcli.training.store import Store, StoredCloud, check_labels
+from spcli.training.teacher import Teacher, rehearsal
 from spcli.training.trainer import Trainer
 
 _REPORTS = 10  # How often the model is validated and written.
@@ -41,18 +42,21 @@ class TrainingData:
     label_field: str | None = None
     ignored: Collection[int] = ()  # True codes that are left out.
     trust_input: bool = False  # Accept clouds that the starting weights were not trained for.
+    trust_labels: bool = False  # Tune on the labels as they stand, and hold no class.
 
 
 class ClassReport(TypedDict):
-    """A class's training points, and its IoU in the best validation."""
+    """A class's training points, and its IoU in the best validation and before tuning."""
 
     name: str
     points: int
     iou: float | None
+    start_iou: float | None
+    held: bool  # Whether the starting model's answers stood in, since all the data lacks it.
 
 
 class TrainingReport(TypedDict):
-    """The report of `train`. Without validation, `best_step` and `mean_iou` are None."""
+    """The report of `train`. Without validation, `best_step` and the scores are None."""
 
     config: str
     model: str
@@ -61,6 +65,7 @@ class TrainingReport(TypedDict):
     resumed_at: int
     best_step: int | None
     mean_iou: float | None
+    start_mean_iou: float | None
     classes: list[ClassReport]
     validations: list[Validation]
 
@@ -90,22 +95,27 @@ def train(
         folder.config = config.without_expected_ranges(store.outlying)
         labels = [cloud.labels for group in groups for cloud in group]
         points = [sum(each.points[index] for each in labels) for index in range(len(names))]
-        if absent := [name for name, count in zip(names, points, strict=True) if not count]:
+        teacher, held = None, set[int]()
+        if start.known_classes and not data.trust_labels:
+            teacher = Teacher(config.classes, start.known_classes, store.sets)
+            held = {*start.known_classes}.intersection(*map(teacher.lacking, labels))
+        if absent := [name for i, name in enumerate(names) if not points[i] and i not in held]:
             warn(f"the training data has no point of {listing(absent)}")
 
         # Folders hold this hash, so the text must stay the same for the same training.
         settings = network.seed, [len(g) for g in groups], config.resolved(), config.training
         text = f"{settings}{weights_hash(start.weights)}{store.digest.hexdigest()}"
+        text += "trust_labels" if data.trust_labels else ""
         state = folder.resume(hashlib.sha256(text.encode()).hexdigest(), force)
         history, resumed_at = folder.history, len(folder.history.losses)
 
-        trainer = Trainer(network, start, store.sets, np.array(points), device)
+        trainer = Trainer(network, start, teacher, store.sets, np.array(points), device)
         trainer.restore(state)
-        sampler = CropSampler(groups, config.grid, config.training, device)
+        rehearsed = rehearsal(config, folder.scratch) if teacher else []
+        sampler = CropSampler(groups, config.grid, config.training, device, rehearsed)
         validation = ValidationPieces(held_out, config.grid, device) if held_out else None
         _take_steps(network, trainer, folder, sampler, validation)
-    best = history.best
-    ious = best["iou"] if best else [None] * len(names)
+    best, first = history.best, next((v for v in history.validations if v["step"] == 0), None)
     return {
         "config": config.source,
         "model": str(target / CONFIG),
@@ -114,9 +124,16 @@ def train(
         "resumed_at": resumed_at,
         "best_step": best["step"] if best else None,
         "mean_iou": best["mean_iou"] if best else None,
+        "start_mean_iou": first["mean_iou"] if first else None,
         "classes": [
-            {"name": name, "points": count, "iou": iou}
-            for name, count, iou in zip(names, points, ious, strict=True)
+            {
+                "name": name,
+                "points": points[index],
+                "iou": best["iou"][index] if best else None,
+                "start_iou": first["iou"][index] if first else None,
+                "held": index in held,
+            }
+            for index, name in enumerate(names)
         ],
         "validations": history.validations,
     }

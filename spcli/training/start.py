@@ -28,7 +28,7 @@ class Start:
     """The weights that a training starts from. Without any, it starts from the seed."""
 
     weights: Weights = field(default_factory=dict)
-    grown: frozenset[str] = frozenset()  # The weights that have entries for something new.
+    is_new: Weights = field(default_factory=dict)  # For each weight that grew, its added entries.
     known_classes: tuple[int, ...] = ()  # The classes that the weights can score already.
 
 
@@ -92,24 +92,27 @@ def _carried_over(trained: Network, network: Network) -> Start | None:
     head, seeded = _scoring_layer(ours, graph), seeded_weights(graph, network.seed)
     classes = _matches(_class_keys(ours.classes), _class_keys(theirs.classes))
     features = _matches(*([(each,) for each in config.grid.features] for config in (ours, theirs)))
-    weights, grown = {}, set()
+    weights, is_new = {}, {}
     for key, old in without_ranges(trained.bind(trained.stated_input()).weights).items():
         if key not in seeded:
             return None
-        node, values = graph.nodes[key.rpartition(".")[0]], old
+        node, values, added = graph.nodes[key.rpartition(".")[0]], old, np.zeros(old.shape, bool)
         if node is head:
             values = np.concatenate([values, values.mean(axis=0, keepdims=True)])[classes]
+            added = np.concatenate([added, ~added[:1]])[classes]
         if node.sources == (INPUT,) and values.ndim > 1:
             values = np.concatenate([values, np.zeros_like(values[:, :1])], axis=1)[:, features]
+            added = np.concatenate([added, np.ones_like(added[:, :1])], axis=1)[:, features]
         new = weights[key] = seeded[key]
         if values.shape[2:] != new.shape[2:] or np.greater(values.shape, new.shape).any():
             return None
         new[: len(values)] = 0
         new[tuple(map(slice, values.shape))] = values
-        if new.shape != old.shape:
-            grown.add(key)
+        if added.any() or new.shape != values.shape:
+            is_new[key] = np.ones(new.shape, bool)
+            is_new[key][tuple(map(slice, values.shape))] = added
     known = tuple(index for index, match in enumerate(classes) if match >= 0)
-    return Start(weights, frozenset(grown), known if weights.keys() == seeded.keys() else ())
+    return Start(weights, is_new, known if weights.keys() == seeded.keys() else ())
 
 
 def _class_keys(classes: Classes) -> list[tuple[object, ...]]:

@@ -1,5 +1,6 @@
 """One network being trained: its steps, its optimizer, and the state from which it resumes."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -19,10 +20,11 @@ from spcli.nn.tensor import sites_of
 from spcli.outputs.labels import rows_of_points
 from spcli.training.crops import Crop
 from spcli.training.start import Start
+from spcli.training.teacher import ClassSet, Teacher
 
 _WARM_UP = 0.06  # Of the steps.
 _TUNING_RATE = 0.15  # Of the rate, for weights that are trained already.
-_MOST_CLASS_WEIGHT = 5
+_MOST_CLASS_WEIGHT, _MOST_ANSWER_WEIGHT = 5, 10
 _MOMENTUM, _SQUARES_MOMENTUM = 0.9, 0.99
 _USUAL_ADAM_STEP = 0.2  # Kernels' steps are scaled to this, so that one rate serves both.
 _NEWTON_SCHULZ = 3.4445, -4.775, 2.0315
@@ -36,6 +38,7 @@ class Trainer:
     Args:
         network: The config, and the seed of the weights that `start` lacks.
         start: Trained weights to start from.
+        teacher: Says where the starting model's answers stand in for the labels.
         sets: The sets of classes that the crops' targets index.
         points: Each class's count of training points.
         device: Where to train.
@@ -45,7 +48,8 @@ class Trainer:
         self,
         network: Network,
         start: Start,
-        sets: Sequence[tuple[int, ...]],
+        teacher: Teacher | None,
+        sets: Sequence[ClassSet],
         points: Array,
         device: Device,
     ) -> None:
@@ -61,34 +65,39 @@ class Trainer:
         # Trained norms keep their statistics, which a few files would spoil.
         self._learns_statistics = not start.weights
         self.best: Weights = {}  # The weights that scored best, if there has been a validation.
-        trained = start.weights.keys() - start.grown
-        shares = [
-            (weight, _TUNING_RATE if key in trained else 1)
-            for key, weight in module.named_parameters()
-        ]
-        self._optimizer = Optimizer(shares, self._settings.decay)
-        members = np.array([[c in classes for c in range(self.classes)] for classes in sets])
-        self._members = torch.tensor(members, dtype=torch.float32, device=self._device)
+        shares: dict[str, float | Tensor] = dict.fromkeys(start.weights, _TUNING_RATE)
+        for key, is_new in start.is_new.items():
+            shares[key] = torch.where(torch.tensor(is_new, device=self._device), 1, _TUNING_RATE)
+        parameters = [(weight, shares.get(key, 1)) for key, weight in module.named_parameters()]
+        self._optimizer = Optimizer(parameters, self._settings.decay)
         rarity = (points.max() / np.maximum(points, 1)) ** self._settings.balance
-        class_weights = np.minimum(rarity, _MOST_CLASS_WEIGHT)
-        self._set_weights = np.where(members, class_weights, np.inf).min(axis=1)
+        self._class_weights = np.minimum(rarity, _MOST_CLASS_WEIGHT)
+        self._teacher, self._first_module = teacher, teacher and copy.deepcopy(self._module)
 
     def step(self, batch: Crop, progress: float) -> float | None:
         """Return the loss, or None if no point has a target. `progress` runs from 0 to 1."""
         if len(batch.voxels.tensor) == 0:
             return None
-        scores, rows = self._forward(batch, self._learns_statistics)
-        counted, sets = (rows >= 0) & (batch.targets >= 0), len(self._set_weights)
-        if not counted.any():
+        voxels = nn.SparseTensor.batch([batch.voxels.tensor], self._device)
+        sets, targets, taught = self._targets(batch, voxels)
+        scores, rows = self._forward(self._module.train(self._learns_statistics), batch, voxels)
+        if not (counted := (rows >= 0) & (targets >= 0)).any():
             return None
         counts = np.bincount(
-            batch.targets[counted] * np.int64(len(scores)) + rows[counted],
-            minlength=sets * len(scores),
-        ).reshape(sets, -1)
+            targets[counted] * np.int64(len(scores)) + rows[counted],
+            minlength=len(sets) * len(scores),
+        ).reshape(len(sets), -1)
+        set_weights = np.array([self._class_weights[list(members)].min() for members in sets])
         # Weight each voxel by the square root of its point count.
-        weights = counts / np.sqrt(np.maximum(counts.sum(axis=0), 1)) * self._set_weights[:, None]
+        weights = counts / np.sqrt(np.maximum(counts.sum(axis=0), 1)) * set_weights[:, None]
+        if taught is not None:  # Where the starting model's answers stand in, rare ones count more.
+            answers = taught.argmax(dim=1).cpu().numpy()
+            rarity = np.sqrt(len(answers) / np.bincount(answers)[answers])
+            weights[len(self._sets) :] *= np.minimum(rarity, _MOST_ANSWER_WEIGHT)
         target = torch.from_numpy((weights / weights.sum()).astype(np.float32)).to(self._device)
-        loss = -(target * self._log_probabilities(scores)).sum()
+        loss = -(target * self._log_probabilities(scores, sets)).sum()
+        if taught is not None:
+            loss = loss + (target * self._departures(scores, taught, sets)).sum()
         if not math.isfinite(value := loss.item()):
             raise self._diverged("the loss is")
         torch.autograd.backward(loss)
@@ -101,37 +110,61 @@ class Trainer:
         hint = f"Train again with {lower} {option('force', True)}."
         return SpcliError(f"{what} no longer finite", hint)
 
-    def _log_probabilities(self, scores: Tensor) -> Tensor:
+    def _log_probabilities(self, scores: Tensor, sets: Sequence[ClassSet]) -> Tensor:
         """[sets of classes, voxels]: the log of each set's probability."""
-        by_class = scores.T.contiguous()
-        if self._gives_probabilities:
-            by_class = by_class.clamp(min=1e-30).log()
-        single = by_class.log_softmax(dim=0)
-        if len(self._members) == self.classes:
+        single = scores.T.contiguous().log_softmax(dim=0)
+        if len(sets) == self.classes:
             return single
-        several = self._members[self.classes :] @ single.exp()
+        members = [[c in classes for c in range(self.classes)] for classes in sets[self.classes :]]
+        several = single.new_tensor(members) @ single.exp()
         return torch.cat([single, several.clamp(min=1e-30).log()])
+
+    def _departures(self, scores: Tensor, taught: Tensor, sets: Sequence[ClassSet]) -> Tensor:
+        """[sets of classes, voxels]: the KL divergence from the starting model, within each set."""
+        assert self._teacher is not None
+        divergences = []
+        for members in ([c for c in classes if c in self._teacher.known] for classes in sets):
+            ours, theirs = (each.T[members].log_softmax(dim=0) for each in (scores, taught))
+            divergences.append((theirs.exp() * (theirs - ours)).sum(dim=0))
+        return torch.stack(divergences)
 
     @torch.no_grad()
     def validate(self, crops: Iterable[Crop]) -> Tally:
-        """The points of each true and predicted class, judged as `evaluate` judges them."""
-        tally = Tally()
+        """The points of each true and predicted class, judged as `evaluate` judges them.
+
+        When tuning, a class that a label leaves open counts as that label's own.
+        """
+        tally, module = Tally(), self._module.eval()
         for crop in crops:
-            scores, rows = self._forward(crop, training=False)
-            top, best = (each.cpu().numpy() for each in scores.max(dim=1))
-            predicted = np.append(np.where(np.isfinite(top), best, -1), -1)[rows]
-            for (target, answer), points in tally_of(crop.targets, predicted).items():
+            voxels = nn.SparseTensor.batch([crop.voxels.tensor], self._device)
+            targets, predicted = crop.targets, _best_classes(*self._forward(module, crop, voxels))
+            if self._teacher:
+                sets, widened, _ = self._targets(crop, voxels)
+                targets, predicted = self._teacher.as_labelled(targets, predicted, sets, widened)
+            for (target, answer), points in tally_of(targets, predicted).items():
                 if target >= 0:
                     tally[judge(self._sets[target], (answer,) if answer >= 0 else ())] += points
         return tally
 
-    def _forward(self, crop: Crop, training: bool) -> tuple[Tensor, Array]:
-        """The scores, and each point's row among them."""
-        voxels = nn.SparseTensor.batch([crop.voxels.tensor], self._device)
-        scores = self._module.train(training)(voxels, [self._scores])[self._scores]
-        if sites_of(scores) is sites_of(voxels):
-            return scores.features, crop.voxels.point_voxel
-        return scores.features, rows_of_points(scores.numpy(), crop.voxels)
+    @torch.no_grad()
+    def _targets(
+        self, crop: Crop, voxels: nn.SparseTensor
+    ) -> tuple[Sequence[ClassSet], Array, Tensor | None]:
+        """The sets of classes, each point's index among them, and the starting model's scores."""
+        if self._teacher is None or self._first_module is None:
+            return self._sets, crop.targets, None
+        scores, rows = self._forward(self._first_module.eval(), crop, voxels)
+        return *self._teacher.targets(crop, _best_classes(scores, rows)), scores
+
+    def _forward(
+        self, module: nn.Network, crop: Crop, voxels: nn.SparseTensor
+    ) -> tuple[Tensor, Array]:
+        """The scores as logits, and each point's row among them."""
+        scores, rows = module(voxels, [self._scores])[self._scores], crop.voxels.point_voxel
+        if sites_of(scores) is not sites_of(voxels):
+            rows = rows_of_points(scores.numpy(), crop.voxels)
+        values = scores.features
+        return values.clamp(min=1e-30).log() if self._gives_probabilities else values, rows
 
     def weights(self) -> Weights:
         """A copy of the weights. Those that have diverged are refused."""
@@ -162,6 +195,12 @@ class Trainer:
         self._module.load_state_dict(weights, strict=False)
 
 
+def _best_classes(scores: Tensor, rows: Array) -> Array:
+    """The class with the highest score in each of these rows, or -1."""
+    top, best = (each.cpu().numpy() for each in scores.max(dim=1))
+    return np.asarray(np.append(np.where(np.isfinite(top), best, -1), -1)[rows])
+
+
 def _torch_device(device: Device) -> torch.device:
     torch.set_num_threads(device.threads)
     if not device.name.startswith("cuda"):
@@ -174,10 +213,11 @@ def _torch_device(device: Device) -> torch.device:
 class Optimizer:
     """Muon for the convolutions' kernels, and AdamW for all other parameters.
 
-    `weights` are the parameters, each with its share of the rate. `decay` is weight decay.
+    `weights` are the parameters, each with its share of the rate, or one for each of its entries.
+    `decay` is weight decay.
     """
 
-    def __init__(self, weights: Sequence[tuple[Tensor, float]], decay: float) -> None:
+    def __init__(self, weights: Sequence[tuple[Tensor, float | Tensor]], decay: float) -> None:
         self._weights, self._decay = weights, decay
         self.moments: list[Moments] = [{} for _ in weights]
 
@@ -187,7 +227,7 @@ class Optimizer:
         for (weight, share), moments in zip(self._weights, self.moments, strict=True):
             if weight.grad is not None:
                 step = (_muon if weight.ndim > 2 else _adam)(weight.grad, moments)
-                weight.mul_(1 - rate * share * self._decay).sub_(step, alpha=rate * share)
+                weight.mul_(1 - rate * share * self._decay).sub_(step * share, alpha=rate)
                 weight.grad = None
 
 

@@ -14,6 +14,7 @@ from spcli.cli.options import (
     TrustInput,
 )
 from spcli.cli.truth_options import Ignore
+from spcli.errors import listing
 
 if TYPE_CHECKING:
     from spcli.training.loop import TrainingReport
@@ -40,6 +41,13 @@ LabelField = Annotated[
     str | None,
     Option(metavar="NAME", help="The field with the true classes.  [default: classification]"),
 ]
+TrustLabels = Annotated[
+    bool,
+    Option(
+        "--trust-labels",
+        help="Tune on the labels as they stand, even if the model forgets the classes they lack.",
+    ),
+]
 Force = Annotated[
     bool, Option("--force", help="Start again, and replace the model in DIR once that succeeds.")
 ]
@@ -56,6 +64,7 @@ def train(
     label_field: LabelField = None,
     ignore: Ignore = None,
     trust_input: TrustInput = False,
+    trust_labels: TrustLabels = False,
     seed: Annotated[int, Option(metavar="N", help="For new weights and for the crops.")] = 0,
     force: Force = False,
     device: DeviceName = "cpu",
@@ -82,25 +91,30 @@ def train(
     changes = [*(overrides or ()), *([f"training.steps={steps}"] if steps else [])]
     network, trained = load_start(config, start, seed, changes, None if force else target)
     labelled = loop.TrainingData(
-        data, validate or (), clouds.reader(), label_field, ignore or (), trust_input
+        data, validate or (), clouds.reader(), label_field, ignore or (), trust_input, trust_labels
     )
     report = loop.train(network, trained, labelled, target, open_device(device, threads), force)
     (output.print_json if as_json else _print_summary)(report)
 
 
 def _print_summary(report: "TrainingReport") -> None:
-    rows = [
-        (each["name"], each["points"], None if each["iou"] is None else f"{each['iou']:.3f}")
-        for each in report["classes"]
-    ]
-    output.print_table(("class", "training points>", "validation IoU>"), rows)
+    start = report["start_mean_iou"]
+    titles, shown = ("starting IoU>", "best IoU>"), slice(1 if start is None else 0, None)
+    rows = []
+    for each in report["classes"]:
+        ious = [None if iou is None else f"{iou:.3f}" for iou in (each["start_iou"], each["iou"])]
+        rows.append((each["name"], each["points"], *ious[shown]))
+    output.print_table(("class", "training points>", *titles[shown]), rows)
     output.say()
+    if held := [each["name"] for each in report["classes"] if each["held"]]:
+        output.say(f"The data lacks {listing(held)}. The starting model's answers stood in.")
     if report["resumed_at"]:
         output.say(f"Resumed after step {report['resumed_at']:,} of {report['steps']:,}.")
     if report["best_step"] is not None:
         output.say(
             f"Kept the weights of step {report['best_step']:,}, "
             f"whose mean IoU is {report['mean_iou']:.3f}."
+            + ("" if start is None else f" The starting weights had {start:.3f}.")
         )
     if report["best_step"] == 0:
         output.say("No step scored better than the starting weights. Try more steps or more data.")
