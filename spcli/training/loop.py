@@ -111,7 +111,8 @@ def train(
 
         trainer = Trainer(network, start, teacher, store.sets, np.array(points), device)
         trainer.restore(state)
-        rehearsed = rehearsal(config, folder.scratch) if teacher else []
+        rehearses = teacher is not None and resumed_at < config.training.steps
+        rehearsed = rehearsal(config, folder.scratch) if rehearses else []
         sampler = CropSampler(groups, config.grid, config.training, device, rehearsed)
         validation = ValidationPieces(held_out, config.grid, device) if held_out else None
         _take_steps(network, trainer, folder, sampler, validation)

@@ -29,7 +29,19 @@ class Start:
 
     weights: Weights = field(default_factory=dict)
     is_new: Weights = field(default_factory=dict)  # For each weight that grew, its added entries.
-    known_classes: tuple[int, ...] = ()  # The classes that the weights can score already.
+    is_whole: bool = False  # Whether the weights answer as the trained model does.
+    known_classes: tuple[int, ...] = ()  # The classes that whole weights were trained for.
+    dropped: Weights = field(
+        default_factory=dict
+    )  # The scoring layer's rows for its other classes.
+
+    def with_dropped_classes(self, network: Network) -> tuple[Config, Weights]:
+        """The starting model, which scores the classes that the config lacks after its own."""
+        config, weights = network.config, dict(self.weights)
+        for key, rows in self.dropped.items():
+            weights[key] = np.concatenate([weights[key], rows])
+            config = _resized(config, key.rpartition(".")[0], len(weights[key]))
+        return config, weights
 
 
 def load_start(
@@ -90,29 +102,37 @@ def _carried_over(trained: Network, network: Network) -> Start | None:
         return None
     graph = build_graph(ours, network.stated_input())
     head, seeded = _scoring_layer(ours, graph), seeded_weights(graph, network.seed)
-    classes = _matches(_class_keys(ours.classes), _class_keys(theirs.classes))
-    features = _matches(*([(each,) for each in config.grid.features] for config in (ours, theirs)))
-    weights, is_new = {}, {}
+    same = _matches(_class_keys(ours.classes), _class_keys(theirs.classes))
+    classes = _with_renamed(same, len(theirs.classes.names))
+    features = _matches(*([(each,) for each in grid.features] for grid in (ours.grid, theirs.grid)))
+    features = _with_renamed(features, len(theirs.grid.features))
+    weights, is_new, dropped = {}, {}, {}
     for key, old in without_ranges(trained.bind(trained.stated_input()).weights).items():
         if key not in seeded:
             return None
         node, values, added = graph.nodes[key.rpartition(".")[0]], old, np.zeros(old.shape, bool)
         if node is head:
-            values = np.concatenate([values, values.mean(axis=0, keepdims=True)])[classes]
+            rows = [*classes, *sorted({*range(len(old))} - {*classes})]
+            values = np.concatenate([values, values.mean(axis=0, keepdims=True)])[rows]
             added = np.concatenate([added, ~added[:1]])[classes]
         if node.sources == (INPUT,) and values.ndim > 1:
             values = np.concatenate([values, np.zeros_like(values[:, :1])], axis=1)[:, features]
             added = np.concatenate([added, np.ones_like(added[:, :1])], axis=1)[:, features]
         new = weights[key] = seeded[key]
-        if values.shape[2:] != new.shape[2:] or np.greater(values.shape, new.shape).any():
+        if added.shape[2:] != new.shape[2:] or np.greater(added.shape, new.shape).any():
             return None
-        new[: len(values)] = 0
-        new[tuple(map(slice, values.shape))] = values
-        if added.any() or new.shape != values.shape:
+        widened = np.zeros((len(values), *new.shape[1:]), new.dtype)
+        widened[tuple(map(slice, values.shape))] = values
+        new[: len(added)], rest = np.split(widened, [len(added)])
+        if len(rest):
+            dropped[key] = rest
+        if added.any() or new.shape != added.shape:
             is_new[key] = np.ones(new.shape, bool)
-            is_new[key][tuple(map(slice, values.shape))] = added
-    known = tuple(index for index, match in enumerate(classes) if match >= 0)
-    return Start(weights, is_new, known if weights.keys() == seeded.keys() else ())
+            is_new[key][tuple(map(slice, added.shape))] = added
+    if weights.keys() != seeded.keys():
+        return Start(weights, is_new)
+    known = tuple(index for index, match in enumerate(same) if match >= 0)
+    return Start(weights, is_new, True, known, dropped)
 
 
 def _class_keys(classes: Classes) -> list[tuple[object, ...]]:
@@ -122,7 +142,7 @@ def _class_keys(classes: Classes) -> list[tuple[object, ...]]:
 def _matches(ours: Sequence[tuple[object, ...]], theirs: Sequence[tuple[object, ...]]) -> list[int]:
     """For each of our entries, the index of the same one among theirs, or -1.
 
-    An entry has keys, the surest first. In lists of one length, what is left over was renamed.
+    An entry has keys, the surest first.
     """
     found: dict[int, int] = {}
     for level in range(len(ours[0])):
@@ -130,8 +150,23 @@ def _matches(ours: Sequence[tuple[object, ...]], theirs: Sequence[tuple[object, 
             same = (i for i, other in enumerate(theirs) if other[level] == keys[level])
             if (match := next((i for i in same if i not in found.values()), None)) is not None:
                 found.setdefault(index, match)
-    renamed = {*range(len(theirs))} - {*found.values()} if len(ours) == len(theirs) else ()
-    return [found.get(index, index if index in renamed else -1) for index in range(len(ours))]
+    return [found.get(index, -1) for index in range(len(ours))]
+
+
+def _with_renamed(matches: Sequence[int], count: int) -> list[int]:
+    """Among as many entries as their `count`, those left over in the same place were renamed."""
+    renamed = {*range(count)} - {*matches} if len(matches) == count else ()
+    return [
+        index if match < 0 and index in renamed else match for index, match in enumerate(matches)
+    ]
+
+
+def _resized(config: Config, name: str, out: int) -> Config:
+    """The config with `out` channels in its layer `name`."""
+    layers = [
+        msgspec.structs.replace(la, out=out) if la.name == name else la for la in config.layers
+    ]
+    return replace(config, layers=tuple(layers))
 
 
 def _scoring_layer(config: Config, graph: Graph) -> Node | None:
@@ -151,11 +186,9 @@ def _by_shape(network: Network) -> Start:
     if head := _scoring_layer(config, graph):
         # Any size in a weight that does not fit may be the checkpoint's count of classes.
         for count in sorted({size for *_, found in misshapen for size in found}):
-            resized = msgspec.structs.replace(head.layer, out=count)
-            layers = tuple(resized if layer is head.layer else layer for layer in config.layers)
-            theirs = replace(network, config=replace(config, layers=layers))
+            theirs = replace(network, config=_resized(config, head.layer.name, count))
             if not misfit(theirs.config, stored)[0]:
                 weights, shapes = theirs.bind(spec).weights, graph.parameters
                 return Start({k: weights[k] for k in shapes if weights[k].shape == shapes[k]})
     weights = without_ranges(network.bind(spec).weights)  # This names what does not fit.
-    return Start(weights, known_classes=tuple(range(len(config.classes.names))))
+    return Start(weights, is_whole=True, known_classes=tuple(range(len(config.classes.names))))

@@ -80,17 +80,18 @@ class Teacher:
         """The crop's sets of classes, each with its label's own class first, and its targets.
 
         `answers` has the starting model's class for each point. The last set is for the points
-        whose label says nothing, and whose answer should stay.
+        whose label says nothing, and whose answer should stay. Where the answer is a class that
+        the config dropped or replaced, the label stands as it is.
         """
         sets, targets = list(self._sets), crop.targets.copy()
         samples = np.append(crop.voxels.tensor.coords[:, 0], -1)[crop.voxels.point_voxel]
-        is_held = np.zeros(len(targets), bool)
+        is_held, is_known = np.zeros(len(targets), bool), np.isin(answers, self.known)
         for sample, labels in enumerate(crop.labels):
             inside, lacking = samples == sample, self.lacking(labels)
             for target in labels.points:
                 if (wider := self._widened(self._sets[target], lacking)) not in sets:
                     sets.append(wider)
-                targets[inside & (crop.targets == target)] = sets.index(wider)
+                targets[inside & is_known & (crop.targets == target)] = sets.index(wider)
             is_held |= inside & (crop.targets < 0) & np.isin(answers, lacking)
             is_held[self._unlabelled_ground(crop, inside, answers)] = True
         targets[is_held] = len(sets)

@@ -1,6 +1,5 @@
 """One network being trained: its steps, its optimizer, and the state from which it resumes."""
 
-import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from spcli import nn
 from spcli.backends.protocol import Device
+from spcli.config.config import Config
 from spcli.data.tensor import Array
 from spcli.engine.weights import Weights
 from spcli.errors import DeviceError, SpcliError, option
@@ -55,13 +55,12 @@ class Trainer:
     ) -> None:
         config, self._device = network.config, _torch_device(device)
         assert config.classes is not None
-        module = nn.Network(replace(config, weights=None, own_weights=None), seed=network.seed)
-        self._module, self._settings, self._sets = module.to(self._device), config.training, sets
+        module = self._module = self._loaded(config, start.weights, network.seed)
+        self._settings, self._sets = config.training, sets
         self._scores, self.classes = config.classes.source, len(config.classes.names)
-        self.starts_trained = bool(start.known_classes)
+        self.starts_trained = start.is_whole
         last = next(la for la in config.layers if la.name == config.results[self._scores])
         self._gives_probabilities = last.gives_probabilities
-        module.load_state_dict({k: torch.tensor(v) for k, v in start.weights.items()}, strict=False)
         # Trained norms keep their statistics, which a few files would spoil.
         self._learns_statistics = not start.weights
         self.best: Weights = {}  # The weights that scored best, if there has been a validation.
@@ -72,7 +71,13 @@ class Trainer:
         self._optimizer = Optimizer(parameters, self._settings.decay)
         rarity = (points.max() / np.maximum(points, 1)) ** self._settings.balance
         self._class_weights = np.minimum(rarity, _MOST_CLASS_WEIGHT)
-        self._teacher, self._first_module = teacher, teacher and copy.deepcopy(self._module)
+        self._teacher = teacher
+        self._first_module = teacher and self._loaded(*start.with_dropped_classes(network), 0)
+
+    def _loaded(self, config: Config, weights: Weights, seed: int) -> nn.Network:
+        module = nn.Network(replace(config, weights=None, own_weights=None), seed=seed)
+        module.load_state_dict({k: torch.tensor(v) for k, v in weights.items()}, strict=False)
+        return module.to(self._device)
 
     def step(self, batch: Crop, progress: float) -> float | None:
         """Return the loss, or None if no point has a target. `progress` runs from 0 to 1."""

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import spcli
 from spcli.backends.devices import open_device
@@ -11,6 +12,7 @@ from spcli.config.schema import Classes
 from spcli.inputs.grid import VoxelSettings, make_grid
 from spcli.inputs.voxelize import voxelize
 from spcli.training.crops import Crop
+from spcli.training.start import load_start
 from spcli.training.store import Labels
 from spcli.training.teacher import Teacher
 
@@ -50,6 +52,28 @@ def test_unlabelled_points_hold_only_the_lacking_classes():
     assert allowed([GROUND, -1, -1], [GROUND, GROUND, BUILDING]) == [{GROUND}, None, {*KNOWN}]
 
 
+def test_an_answer_that_the_config_dropped_leaves_the_label_as_it_is():
+    dropped = WATER + 1
+    assert allowed([GROUND, OTHER, -1], [dropped] * 3) == [{GROUND}, {OTHER}, None]
+
+
+def test_the_starting_model_still_scores_the_dropped_classes():
+    classes = "classes={names: [building, water, ground], asprs: [6, 9, 2]}"
+    network, start = load_start("airborne@1", None, 0, ["params.classes=3", classes], None)
+    config, weights = start.with_dropped_classes(network)
+    trained = load_file(network.config.weights)["scores.weight"]
+    assert start.known_classes == (0, 2) and config.layers[-1].out == 7
+    np.testing.assert_array_equal(
+        np.delete(weights["scores.weight"], 1, 0), trained[[4, 0, 1, 2, 3, 5]]
+    )
+
+
+def test_a_class_in_the_place_of_another_is_not_held():
+    names = "classes.names=[ground, building, vegetation, water, other]"
+    start = load_start("street", None, 0, [names, "classes.asprs=[2, 6, 5, 9, 1]"], None)[1]
+    assert start.is_whole and start.known_classes == (0, 1, 2, 4)
+
+
 def test_thin_ground_excuses_the_rest_of_the_ground_but_no_roof():
     thin = allowed([GROUND, OTHER, OTHER, OTHER, GROUND], [GROUND] * 5, [0, 0.5, 0.7, 4, 1])
     assert [GROUND in each for each in thin] == [True, True, True, False, True]
@@ -80,10 +104,9 @@ def test_thin_ground_and_code_1_cost_no_class_its_score_elsewhere(cli):
     np.savez(
         "tile.npz", **{k: v[is_west] for k, v in (survey.fields | {"classification": thin}).items()}
     )
-    tune = ("train", "airborne@1", "tile.npz", "--steps", 10, "--set", "training.voxels=4000")
-    done = cli(*tune, "--validate", "tile.npz", "-o", "held")
-    assert "starting IoU" in done.out and "The data lacks low vegetation" in done.out
-    cli(*tune, "-o", "held", "--force")
+    tune = ("train", "airborne@1", "tile.npz", "--set=training.voxels=4000")
+    tune += ("--steps", 20, "--set=training.rate=0.02", "--threads", 1)
+    assert "The data lacks low vegetation" in cli(*tune, "-o", "held").out
     cli(*tune, "--trust-labels", "-o", "trusting")
     before = ious(cli, "airborne@1")
     assert (before - ious(cli, "held/model.yaml")).max() < 0.05

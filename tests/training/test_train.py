@@ -81,6 +81,8 @@ def test_the_best_weights_are_kept_and_not_the_last(cli):
     again = ("model/model.yaml", "swapped.npz", "--validate", "held.laz", "-o", "worse")
     report = cli("train", *again, "--set", "training.rate=0.5", "--json").json
     assert report["best_step"] == 0 and report["validations"][-1]["mean_iou"] < 0.5
+    assert report["start_mean_iou"] == report["mean_iou"] > 0.9
+    assert "starting IoU" in cli("train", *again, "--set", "training.rate=0.5").out
     assert (
         Path("worse/model.safetensors").read_bytes() == Path("model/model.safetensors").read_bytes()
     )
