@@ -30,6 +30,7 @@ _TYPES = {precision: dtype for dtype, precision in PRECISIONS.items()}
 _FIRST_PROCESS = os.getpid()
 
 # Views a stored weight as [out, in / groups, *kernel]. Called only when that view is needed.
+# Packed weights are kept under it as a key, so a layer must pass an equal one in every call.
 Arrange = Callable[[Tensor], Tensor]
 
 

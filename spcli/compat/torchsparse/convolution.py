@@ -6,6 +6,7 @@ Unlike TorchSparse's, they take `groups`, four axes, and a list of offsets as `k
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, ClassVar
 
 import torch
@@ -16,7 +17,7 @@ from spcli.compat.torchsparse.tensor import BaseTensor, Steps, make_ntuple
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError, warn
-from spcli.nn.bridge import Filter
+from spcli.nn.bridge import Arrange, Filter
 from spcli.nn.layers import channels_in_group, listed_offsets
 from spcli.nn.torch_integration import fx_leaf
 
@@ -93,6 +94,12 @@ class Window:
         return tuple(coarse // step for coarse, step in zip(stride, self.stride, strict=True))
 
 
+@cache
+def _layout_of(window: Window) -> Arrange:
+    """One function for equal windows, whose bound methods would not compare equal."""
+    return window.arrange
+
+
 def filter_sites(reached: RowIndex, source: RowIndex, keeps: SiteFilter) -> RowIndex:
     """TorchSparse takes its bounds from the whole batch, so a sample may gain or lose by it."""
     if len(reached.coords) == 0:
@@ -139,7 +146,7 @@ class Convolution:
             )
         if found[1:] != (channels := kernel.shape[-2] * groups,):
             raise SpcliError(f"Conv3d takes {channels} channels, and feats is {list(found)}")
-        self.filter = Filter(kernel, bias, window.arrange, groups)
+        self.filter = Filter(kernel, bias, _layout_of(window), groups)
 
     def multiply(self) -> BaseTensor:
         self.input.rows()  # Checks the coordinates.

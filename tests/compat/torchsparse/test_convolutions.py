@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import conv3d, conv_transpose3d, pad
 
 from spcli import SpcliError, SpcliWarning
+from spcli.nn import packing
 
 GRID = (7, 8, 9)
 
@@ -217,3 +218,13 @@ def test_what_cannot_be_computed_is_refused(ts, tensor):
 def test_1_4_refuses_coordinates_between_its_strides(ts14, tensor):
     with pytest.raises(SpcliError, match="not multiples"):
         ts14.nn.Conv3d(1, 1)(tensor(along_x([3]), stride=2))
+
+
+@torch.no_grad()
+def test_repeated_inference_packs_the_weights_once(ts, tensor, monkeypatch):
+    packed, pack = [], packing.pack
+    monkeypatch.setattr(packing, "pack", lambda *given: packed.append(given) or pack(*given))
+    layer = ts.nn.Conv3d(1, 2, 3)
+    for _ in range(3):
+        layer(tensor([[0, 1, 2, 3], [0, 1, 2, 4]]))
+    assert len(packed) == 1
