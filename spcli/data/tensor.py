@@ -46,9 +46,9 @@ class SparseTensor:
         values = checked_features(features, len(sites))
         extent = None if shape is None else checked_shape(shape, sites)
         order = site_order(sites)
-        sites = sites[order]
+        sites, values = sites.take(order, axis=0), _as_float32(values.take(order, axis=0))
         refuse_duplicates(sites)
-        vars(self).update(vars(trusted_tensor(sites, _as_float32(values[order]), extent)))
+        vars(self).update(vars(trusted_tensor(sites, values, extent)))
 
     @property
     def axes(self) -> int:
@@ -100,15 +100,19 @@ def site_order(coords: Array) -> Array:
     """The stable order that sorts rows by (batch, x, y, z)."""
     if len(coords) == 0:
         return np.zeros(0, np.intp)
-    columns = [column.astype(np.int64) for column in coords.T]
-    columns = [column - column.min() for column in columns]
-    spans = [int(column.max()) + 1 for column in columns]
+    columns = coords.T.astype(np.int64, order="C")
+    columns -= columns.min(axis=1, keepdims=True)
+    spans, row_bits = [int(top) + 1 for top in columns.max(axis=1)], len(coords).bit_length()
     if math.prod(spans) >= 2**63:
         return np.lexsort(columns[::-1])
-    keys = columns[0]
+    keys: Array = columns[0]
     for column, span in zip(columns[1:], spans[1:], strict=True):
-        keys = keys * span + column
-    return np.argsort(keys, kind="stable")
+        keys *= span
+        keys += column
+    if math.prod(spans) << row_bits >= 2**63 or (keys[1:] >= keys[:-1]).all():
+        return np.argsort(keys, kind="stable")
+    # Sorting keys that end in their rows is several times faster than a stable argsort.
+    return np.sort(keys << row_bits | np.arange(len(keys))) & (1 << row_bits) - 1
 
 
 def real_numbers(values: ArrayLike, name: str) -> Array:
@@ -171,7 +175,8 @@ def checked_shape(shape: ArrayLike, coords: Array) -> Shape:
             f"shape is {extent.tolist()}, but coords has a batch column and {axes} axes",
             "Give one positive size for each axis, and put the batch index first in coords.",
         )
-    outside = np.flatnonzero(((coords[:, 1:] < 0) | (coords[:, 1:] >= extent)).any(axis=1))
+    columns = coords.T[1:].copy()  # NumPy reduces short rows slowly.
+    outside = np.flatnonzero(((columns < 0) | (columns >= extent[:, None])).any(axis=0))
     if len(outside):
         raise SpcliError(
             f"{len(outside):,} sites lie outside the shape {sizes(extent)}, "
@@ -184,7 +189,7 @@ def checked_shape(shape: ArrayLike, coords: Array) -> Shape:
 def repeated_rows(sorted_coords: Array) -> Array:
     """Which rows repeat the site of the row before."""
     repeats = np.zeros(len(sorted_coords), bool)
-    repeats[1:] = (sorted_coords[1:] == sorted_coords[:-1]).all(axis=1)
+    repeats[1:] = (sorted_coords[1:] == sorted_coords[:-1]).T.copy().all(axis=0)
     return repeats
 
 

@@ -158,15 +158,10 @@ class CoordinateManager:
         self, coordinate_map_key: CoordinateMapKey, stride: Any, string_id: str = ""
     ) -> CoordinateMapKey:
         """The key of the coarser voxels that hold these sites."""
-        fine = self.sites(coordinate_map_key)
-        coarse = tuple(a * b for a, b in zip(fine.stride, self._steps(stride), strict=True))
-
-        def make() -> CoordinateMap:
-            return CoordinateMap.of_distinct(
-                voxel_corners(fine.coords, coarse), coarse, fine.samples
-            )
-
-        return self._reuse_or_add(coarse, string_id or coordinate_map_key.get_key()[1], make)
+        fine, steps = self.sites(coordinate_map_key), self._steps(stride)
+        coarse = tuple(a * b for a, b in zip(fine.stride, steps, strict=True))
+        name = string_id or coordinate_map_key.get_key()[1]
+        return self._reuse_or_add(coarse, name, lambda: fine.coarser(steps))
 
     def output_key(self, key: CoordinateMapKey, region: Region, expands: bool) -> CoordinateMapKey:
         """The key of a layer's result. A transposed layer makes sites only if it finds none."""

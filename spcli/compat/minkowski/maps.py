@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
 from spcli.compat.rows import RowIndex, group_rows
+from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
 from spcli.errors import SpcliError
 
@@ -26,6 +27,9 @@ def _sorted_sites(coords: Tensor) -> tuple[Tensor, Tensor]:
 def first_seen(coords: Tensor) -> tuple[Tensor, Tensor]:
     """The first row at each site, in the rows' order, and each row's position among those."""
     first_rows, site_of_row = _sorted_sites(coords)
+    if len(first_rows) == len(coords):
+        every_row = torch.arange(len(coords), device=coords.device)
+        return every_row, every_row.clone()
     is_first = torch.zeros_like(site_of_row, dtype=torch.bool).index_fill_(0, first_rows, True)
     positions = is_first.cumsum(0).index_select(0, first_rows) - 1
     return is_first.nonzero()[:, 0], positions.index_select(0, site_of_row)
@@ -99,17 +103,36 @@ class CoordinateMap:
         """The distinct rows of the coordinates, sorted."""
         return cls(coords.index_select(0, _sorted_sites(coords)[0]), stride, samples)
 
+    def reached(self, geometry: Geometry, stride: Shape) -> "CoordinateMap":
+        """The sites at `stride` that a window joins to these, which must be aligned."""
+        rows = self.rows(divided=True).reached(geometry)
+        sites = CoordinateMap(
+            rows.coords * rows.coords.new_tensor([1, *stride]), stride, self.samples
+        )
+        sites._rows[True], sites.is_aligned = rows, True
+        return sites
+
+    def coarser(self, steps: Shape) -> "CoordinateMap":
+        """The voxels that hold these sites, at this many times their stride."""
+        stride, axes = tuple(a * b for a, b in zip(self.stride, steps, strict=True)), len(steps)
+        if self.is_aligned and min(steps) > 0:
+            return self.reached(Geometry(steps, steps, (0,) * axes, (1,) * axes), stride)
+        return self.of_distinct(voxel_corners(self.coords, stride), stride, self.samples)
+
     @cached_property
     def is_aligned(self) -> bool:
-        """Whether the sites are multiples of the stride. A caller's own sites need not be."""
-        corners = voxel_corners(self.coords, self.stride)
-        return min(self.stride) > 0 and torch.equal(corners, self.coords)
+        """Whether the core can take the sites as multiples of the stride. A caller's may not be."""
+        if min(self.stride) < 1 or len(self.stride) > CORE_AXES:
+            return False
+        return torch.equal(voxel_corners(self.coords, self.stride), self.coords)
 
     def rows(self, divided: bool) -> RowIndex:
         """The core's view of the sites, which it searches fastest when divided by the stride."""
         if (rows := self._rows.get(divided)) is None:
-            steps = self.coords.new_tensor([1, *self.stride]) if divided else 1
-            rows = self._rows[divided] = RowIndex.of(self.coords // steps)
+            coords = self.coords
+            if divided and max(self.stride) > 1:
+                coords = coords // coords.new_tensor([1, *self.stride])
+            rows = self._rows[divided] = RowIndex.of(coords)
         return rows
 
     def check_rows(self, features: Tensor) -> None:

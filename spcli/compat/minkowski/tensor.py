@@ -238,14 +238,14 @@ def combine_on_union(
 
 def _quantize(features: Tensor, first_rows: Tensor, site_of_row: Tensor, mode: Any) -> Tensor:
     """One row for each site. RANDOM_SUBSAMPLE takes the first, as MinkowskiEngine does on a CPU."""
-    has_duplicates = len(first_rows) < len(site_of_row)
-    if mode.name in _REDUCTIONS and has_duplicates:
+    if len(first_rows) == len(site_of_row):
+        is_shared = mode == Quantization.NO_QUANTIZATION
+        return features if is_shared else features.clone(memory_format=torch.contiguous_format)
+    if mode.name in _REDUCTIONS:
         return reduce_rows(features, site_of_row, len(first_rows), _REDUCTIONS[mode.name])
-    if mode != Quantization.RANDOM_SUBSAMPLE and has_duplicates:
+    if mode != Quantization.RANDOM_SUBSAMPLE:
         raise SpcliError(f"the coordinates have duplicate sites, which {mode.name} does not merge")
-    return (
-        features if mode == Quantization.NO_QUANTIZATION else features.index_select(0, first_rows)
-    )
+    return features.index_select(0, first_rows)
 
 
 def spmm(

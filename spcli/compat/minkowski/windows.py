@@ -84,6 +84,8 @@ class Region:
         """Each site plus each offset, where that lies on the result's grid."""
         stride = self.stride_after(source.stride)
         strides = (stride, source.stride) if self.transposed else (source.stride, stride)
+        if self.transposed and source.is_aligned and not self.tiles:
+            return source.reached(self.geometry(*strides, divided=True), stride)
         coords = (source.coords[:, None] + self.shifts(*strides).to(source.coords)).flatten(0, 1)
         if not self.transposed:
             # MinkowskiEngine divides as unsigned, which matters unless the stride is a power of 2.
