@@ -112,7 +112,7 @@ def _redirect_cuda() -> None:
 def _suggest_device() -> None:
     """At exit, name the option if the script has failed for want of a GPU."""
     error, torch = getattr(sys, "last_value", None), sys.modules.get("torch")
-    if error is None or torch is None or _DEVICE in os.environ or isinstance(error, OSError):
+    if error is None or torch is None or redirects_cuda() or isinstance(error, OSError):
         return
     import traceback
 
@@ -159,8 +159,13 @@ def install(torchsparse: str | None = None, device: str | None = None) -> None:
     elif "torchsparse" in sys.modules and torchsparse not in (None, _torchsparse_version()):
         raise SpcliError(f"torchsparse has been imported already, as {_torchsparse_version()}")
     os.environ.update(variables)
-    if _DEVICE in os.environ:
+    if redirects_cuda():
         _redirect_cuda()
+
+
+def redirects_cuda() -> bool:
+    """Whether `--device cpu` or `install(device="cpu")` holds."""
+    return _DEVICE in os.environ
 
 
 def stated_torchsparse() -> str | None:
@@ -233,5 +238,5 @@ def prepare_process() -> None:
         return
     sys.meta_path.insert(0, _WatchOnImport(Path(os.environ[_JOURNAL])))
     atexit.register(_suggest_device)
-    if _DEVICE in os.environ:
+    if redirects_cuda():
         _redirect_cuda()

@@ -4,8 +4,6 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-import torch
-
 from spcli.compat.minkowski import (
     blocks,
     convolution,
@@ -29,9 +27,9 @@ _FILES = """
 """
 _LACKING = """
     CoordinateMapManager* CoordsManager CUDAKernelMapMode KernelRegion MinkowskiBroadcastBase
-    convert_region_type create_splat_coordinates cuda_version cudart_version diagnostics
-    get_coords_map get_gpu_memory_info get_kernel_volume get_minkowski_function get_postfix
-    prep_args print_diagnostics save_ctx spmm_average summary _get_coordinate_map_key
+    convert_region_type create_splat_coordinates diagnostics get_coords_map get_kernel_volume
+    get_minkowski_function get_postfix prep_args print_diagnostics save_ctx spmm_average
+    _get_coordinate_map_key
 """
 
 
@@ -45,11 +43,8 @@ def _backend() -> dict[str, object]:
         BroadcastMode ConvolutionMode CoordinateMapType GPUMemoryAllocatorType MinkowskiAlgorithm
         PoolingMode RegionType
     """
-    return (
-        pick(settings, names)
-        | pick(manager, "CoordinateMapKey")
-        | {"is_cuda_available": torch.cuda.is_available}
-    )
+    functions = "cuda_version cudart_version get_gpu_memory_info is_cuda_available"
+    return pick(settings, f"{names} {functions}") | pick(manager, "CoordinateMapKey")
 
 
 def _top_level() -> dict[str, object]:
@@ -80,12 +75,13 @@ def _utilities() -> dict[str, dict[str, object]]:
     quantization = "fnv_hash_vec ravel_hash_vec sparse_quantize unique_coordinate_map"
     collation = "SparseCollation batch_sparse_collate batched_coordinates sparse_collate"
     return {
-        "utils": pick(utils, f"{quantization} {collation} kaiming_normal_"),
+        "utils": pick(utils, f"{quantization} {collation} kaiming_normal_ summary"),
         "utils.collation": pick(utils, collation),
         "utils.coords": {},
         "utils.gradcheck": pick(utils, "gradcheck"),
         "utils.init": pick(utils, "kaiming_normal_"),
         "utils.quantization": pick(utils, f"{quantization} quantize quantize_label"),
+        "utils.summary": pick(utils, "summary"),
         "modules": {},
         "modules.resnet_block": pick(blocks, "BasicBlock Bottleneck"),
         "modules.senet_block": pick(blocks, "SEBasicBlock SEBottleneck SELayer"),

@@ -115,10 +115,8 @@ class MinkowskiConvolutionBase(_Weighted):
         self.in_channels, self.out_channels = in_channels, out_channels
         self.convolution_mode, window = convolution_mode, self.kernel_generator
         window.expand_coordinates = expand_coordinates
-        # With one axis, MinkowskiEngine ignores the stride of a kernel of size 1.
-        keeps_sites = self.dimension == 1 or max(window.kernel_stride) == 1
-        is_custom = window.region_type == RegionType.CUSTOM
-        self.use_mm = window.kernel_volume == 1 and keeps_sites and not is_custom
+        is_product = window.kernel_volume == 1 and window.requires_strided_coordinates
+        self.use_mm = is_product and window.region_type != RegionType.CUSTOM
         volume = () if self.use_mm else (window.kernel_volume,)
         self._add_parameters((*volume, in_channels, out_channels), bias)
 

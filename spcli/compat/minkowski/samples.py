@@ -10,6 +10,7 @@ from spcli.compat.minkowski.convolution import MinkowskiModuleBase
 from spcli.compat.minkowski.maps import CoordinateMap, take_rows
 from spcli.compat.minkowski.settings import BroadcastMode, PoolingMode, reduction_of
 from spcli.compat.minkowski.tensor import BaseTensor, SparseTensor
+from spcli.compat.stand_ins import UnsupportedError
 from spcli.nn.torch_integration import eager
 
 
@@ -55,7 +56,9 @@ class MinkowskiGlobalPooling(MinkowskiModuleBase):
             self.pooling_mode = PoolingMode(mode)
 
     @eager
-    def forward(self, input: BaseTensor) -> SparseTensor:
+    def forward(self, input: BaseTensor, coordinates: None = None) -> SparseTensor:
+        if coordinates is not None:
+            raise UnsupportedError("a global pool onto given coordinates is not supported by spcli")
         manager, sites = input.coordinate_manager, input.sites
         pooled = pool_samples(sites, input.F, reduction_of(self.pooling_mode))
         return SparseTensor(pooled, None, 1, manager.origin_of(sites), manager)

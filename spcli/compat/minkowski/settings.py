@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spcli.compat.importing import redirects_cuda
 from spcli.compat.stand_ins import UnsupportedError
 from spcli.errors import SpcliError
 
@@ -44,6 +45,27 @@ MinkowskiAlgorithm = _enumeration("MinkowskiAlgorithm", "DEFAULT MEMORY_EFFICIEN
 
 def set_gpu_allocator(backend: object) -> None:
     """spcli always allocates through torch."""
+
+
+def is_cuda_available() -> bool:
+    """What torch tells the script, which `--device cpu` shows one GPU."""
+    return redirects_cuda() or torch.cuda.is_available()
+
+
+def cuda_version() -> int:
+    """Torch's CUDA as a number, such as 12040 for 12.4, or -1 if it has none."""
+    if torch.version.cuda is None:
+        return -1
+    major, minor, *_ = map(int, torch.version.cuda.split("."))
+    return 1000 * major + 10 * minor
+
+
+cudart_version = cuda_version
+
+
+def get_gpu_memory_info() -> tuple[int, int]:
+    """The GPU's free and total bytes, or zeros without one."""
+    return torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
 
 
 def reduction_of(mode: Any) -> str:
@@ -95,6 +117,12 @@ class KernelGenerator:
         self.region_offsets = torch.as_tensor(offsets, dtype=torch.int32, device="cpu")
         self.expand_coordinates, self.dimension = expand_coordinates, dimension
         self.kernel_volume = self._checked_volume()
+        # Despite its name, this says that the layer keeps its sites. With one axis it always does.
+        self.requires_strided_coordinates = dimension == 1 or max(self.kernel_stride) == 1
+
+    def get_kernel(self, tensor_stride: object, is_transpose: bool) -> tuple[Any, Tensor, int]:
+        """The region's type and offsets, as a manager's `kernel_map` takes them, and its volume."""
+        return self.region_type, self.region_offsets, self.kernel_volume
 
     def _checked_volume(self) -> int:
         size, offsets = self.kernel_size, self.region_offsets

@@ -1,13 +1,16 @@
-"""`MinkowskiEngine.utils`: quantizing points, batching samples, and initializing weights."""
+"""`MinkowskiEngine.utils`: quantizing points, batching samples, and tools for models."""
 
 import itertools
+import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from spcli.compat.minkowski.maps import first_seen, floor_to_int
 from spcli.data.tensor import Array
@@ -178,6 +181,29 @@ def kaiming_normal_(
     fan = fan_in if mode.lower() == "fan_in" else fan_out
     gain = torch.nn.init.calculate_gain(nonlinearity, a)
     return torch.nn.init.normal_(tensor, 0, gain / fan**0.5)
+
+
+def summary(model: Module, summary_input: Any) -> tuple[int, int]:
+    """Print each module's call. Return the number of parameters used, and of trainable ones."""
+    calls: list[tuple[str, Any, list[Tensor]]] = []
+
+    def record(module: Module, inputs: object, result: Any) -> None:
+        shape = list(getattr(result, "shape", ()))
+        calls.append((type(module).__name__, shape, list(module.parameters(recurse=False))))
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if not isinstance(module, torch.nn.Sequential):
+                hooks.enter_context(module.register_forward_hook(record))
+        model(summary_input)
+    lines = [f"{'Layer':<40}{'Output shape':>20}{'Parameters':>14}"]
+    lines += [f"{n:<40}{shape!s:>20}{sum(map(torch.numel, own)):>14,}" for n, shape, own in calls]
+    used = [parameter for *_, own in calls for parameter in own]
+    total = sum(parameter.numel() for parameter in used)
+    trainable = sum(parameter.numel() for parameter in used if parameter.requires_grad)
+    lines += [f"Total params: {total:,}", f"Trainable params: {trainable:,}"]
+    sys.stdout.write("\n".join(lines) + "\n")
+    return total, trainable
 
 
 def gradcheck(func: Any, inputs: Any, **settings: Any) -> bool:

@@ -36,11 +36,32 @@ def test_each_way_to_import_a_name_gives_one_object(me, monkeypatch):
 
 
 def test_what_is_lacking_imports_and_fails_on_use(me):
-    from MinkowskiEngine.utils import summary
+    from MinkowskiEngine.utils.coords import get_coords_map
 
-    with pytest.raises(NotImplementedError, match="summary is not supported"):
-        summary(None, None)
+    with pytest.raises(NotImplementedError, match="get_coords_map is not supported"):
+        get_coords_map(None, None)
     assert not hasattr(me, "MinkowskiDepthwiseConvolution")  # Only a fork has it.
+
+
+def test_summary_counts_the_parameters_of_each_call(me, tensor, capsys):
+    model = torch.nn.Sequential(
+        me.MinkowskiConvolution(3, 2, 3, bias=True, dimension=3), me.MinkowskiLinear(2, 5)
+    )
+    model[1].requires_grad_(False)
+    assert me.utils.summary(model, x := tensor()) == (164 + 15, 164)
+    assert f"MinkowskiConvolution [{len(x)}, 2] 164" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_scripts_own_layer_can_be_made_from_the_kernel_map(me, tensor):
+    x, layer = tensor(), me.MinkowskiChannelwiseConvolution(3, [3, 2, 1], dimension=3)
+    key, window = x.coordinate_map_key, layer.kernel_generator
+    region, offsets, volume = window.get_kernel(x.tensor_stride, False)
+    pairs = x.coordinate_manager.kernel_map(key, key, 1, window.kernel_size, 1, region, offsets)
+    result = torch.zeros_like(x.F)
+    for offset in range(volume):
+        inputs, outputs = pairs[offset].long()
+        result[outputs] += x.F[inputs] * layer.kernel[offset]
+    assert_close(result, layer(x).F)
 
 
 def test_custom_offsets_count_in_steps_of_the_tensor_stride(me):
