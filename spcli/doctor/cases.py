@@ -80,6 +80,18 @@ NETWORKS = {  # Between them they have every layer type, as a test checks.
         {op: inverse_conv, undo: down, from: down, out: 2}""",
         "shape=19x13,batch=3,density=0.3,channels=4",
     ),
+    "groups and depthwise": Network(
+        """{op: subm_conv, out: 10, kernel: [3, 1, 2], groups: 5, bias: true}, {op: batch_norm},
+        {op: relu}, {op: conv, out: 10, kernel: 2, stride: 2, groups: 10},
+        {op: subm_conv, out: 6, kernel: [1, 3, 1], groups: 2}"""
+    ),
+    "four axes, listed offsets": Network(
+        """{op: subm_conv, out: 4, kernel: [[0, 0, 0, 1], [0, 0, 0, 0], [-1, 0, 2, 0]]},
+        {name: down, op: conv, out: 3, kernel: [2, 1, 3, 2], stride: [2, 1, 2, 1]},
+        {op: inverse_conv, undo: down, out: 2},
+        {op: conv, out: 3, kernel: [[1, 0, 0, 0], [0, -1, 0, 1]], stride: [1, 2, 1, 1]}""",
+        "shape=5x4x6x3,batch=2,density=0.15,channels=3",
+    ),
     "add on a union, concat": Network(
         f"""{_DOWN}, {{name: skip, op: conv, from: input, out: 8, kernel: 1, stride: 2}},
         {{name: sum, op: add, from: [down, skip]}}, {{op: concat, from: [sum, down]}},
@@ -109,6 +121,10 @@ NETWORKS = {  # Between them they have every layer type, as a test checks.
         "shape=11x7,batch=2,density=0.1,channels=3",
     ),
     "NaN, infinity, denormals": Network(f"{_BLOCK}, {_ROW_LAYERS}", change=_extreme_values),
+    "long samples": Network(
+        "{op: global_pool}, {op: global_pool, from: input, reduce: max}",
+        "shape=12x10x9,batch=2,density=0.5,channels=2",
+    ),
     "several tiles": Network(
         "{op: subm_conv, out: 8, kernel: [3, 3, 1]}", "shape=30x20x3,density=0.33,channels=8"
     ),
@@ -122,5 +138,6 @@ GRIDS = {
     "voxels, capped": "{size: 0.25, range: [-1, -2, -1, 2, 1, 1], max_points: 2, max_voxels: 300}",
     "voxels, float32": "{size: 0.1, arithmetic: float32, rounding: nearest, origin: min}",
     "voxels, 2-D": "{size: [0.5, 0.4], features: [value], reduce: max}",
+    "voxels, 4-D": "{size: [1, 0.8, 0.9, 0.7], fourth_axis: value, features: [x], origin: min}",
     "voxels, none in range": "{size: 1, range: [50, 50, 50, 60, 60, 60], reduce: sum}",
 }
