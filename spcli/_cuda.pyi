@@ -42,7 +42,7 @@ class Device(Operations[Matrix]):
         bias: Strided | None,
         norm: Sequence[Strided | None],
         eps: float,
-        float32_terms: bool,
+        rounds_as_torch: bool,
         /,
     ) -> PackedWeights: ...
     def renumber_kernel_map(

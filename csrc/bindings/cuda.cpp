@@ -14,7 +14,8 @@ struct spcli::bindings::FromPython<spcli::cuda::Strided> {
   static constexpr char kName[] = "Strided | None";
   static cuda::Strided read(py::handle given) {
     if (given.is_none()) return {};
-    const auto [address, type, strides] = given.cast<std::tuple<uintptr_t, Precision, PerAxis>>();
+    const auto [owner, address, type, strides] =
+        given.cast<std::tuple<py::object, uintptr_t, Precision, PerAxis>>();
     require(strides.size() <= 3 && type != Precision::kInt8,
             "a parameter is floats on up to 3 axes");
     cuda::Strided values{reinterpret_cast<const void*>(address), type};
@@ -185,7 +186,9 @@ void bind_module(py::module_& module) {
       .def("borrow", &borrow)
       .def("export_features", method(export_features))
       .def("device_coords", method(device_coords))
-      .def("pack_layer", method(pack_layer))
+      // The result points into the weight, the bias and the norm.
+      .def("pack_layer", method(pack_layer), py::keep_alive<0, 2>(), py::keep_alive<0, 5>(),
+           py::keep_alive<0, 6>())
       .def("renumber_kernel_map", method(renumber_kernel_map))
       .def("count_executed", method(count_executed));
   bind_operations(device);

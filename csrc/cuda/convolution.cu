@@ -91,17 +91,19 @@ auto kernel_of_width(Precision, const Int8Epilogue&) {
 
 Product product_of(const void* input, const KernelMap& map, const PackedWeights& weights) {
   return {map.view, static_cast<const uint4*>(input),
-          reinterpret_cast<const uint4*>(weights.words.data()), weights.chunks, weights.width};
+          reinterpret_cast<const uint4*>(weights.words.data()), weights.chunks,
+          int(weights.out_channels)};
 }
 
 template <class Steps>
 void launch_tiles(Device& device, const Product& product, const PackedWeights& weights,
                   const Steps& epilogue) {
   const int64_t tiles = divide_up(product.map.rows, kTileRows);
-  int columns = weights.columns;
+  const int64_t outs = weights.out_channels;
+  int columns = choose_columns(outs, weights.precision);
   // A coarse layer has too few wide blocks to fill the GPU.
   while (device.narrows_tiles && columns >= 64 &&
-         tiles * (weights.width / columns) < device.multiprocessors()) {
+         tiles * divide_up(outs, columns) < device.multiprocessors()) {
     columns /= 2;
   }
   const auto kernel = columns == 16   ? kernel_of_width<16>(weights.precision, epilogue)
@@ -109,7 +111,7 @@ void launch_tiles(Device& device, const Product& product, const PackedWeights& w
                       : columns == 48 ? kernel_of_width<48>(weights.precision, epilogue)
                       : columns == 64 ? kernel_of_width<64>(weights.precision, epilogue)
                                       : kernel_of_width<128>(weights.precision, epilogue);
-  launch(device, kernel, dim3(tiles, weights.width / columns), kTileRows, product, epilogue);
+  launch(device, kernel, dim3(tiles, divide_up(outs, columns)), kTileRows, product, epilogue);
 }
 
 // A thread sums one value. A warp reads adjacent channels, and skips the same absent neighbours.
@@ -142,18 +144,50 @@ FusedEpilogue fuse(const Epilogue& steps, const PackedWeights& weights, const Ma
   if (result.rows * (result.channels / 4) > UINT32_MAX) {
     throw InputError("the result has more than the limit of 2^34 values");
   }
-  const auto in_fours = [&](const float* given, int term) {
-    return reinterpret_cast<const float4*>(given ? given : weights.terms() + term * weights.width);
-  };
-  return {in_fours(steps.bias, 0),
-          in_fours(steps.scale, 1),
-          in_fours(steps.shift, 2),
+  const LayerTerms loaded{{steps.bias, Precision::kFp32, {1}},
+                          {steps.scale, Precision::kFp32, {1}},
+                          {steps.shift, Precision::kFp32, {1}},
+                          {},
+                          {}};
+  return {weights.terms.value_or(loaded),
           steps.residual,
           result.values.data(),
           result.rounded.data(),
           result.rounded_to,
           steps.activation.kind == ActivationKind::kRelu ? 0 : -INFINITY,
-          static_cast<unsigned>(result.channels / 4)};
+          static_cast<unsigned>(result.channels / 4),
+          static_cast<unsigned>(weights.out_channels)};
+}
+
+// All but the values. `shape` is [out, in, volume].
+PackedWeights describe_weights(Device& device, std::array<int64_t, 3> shape, Precision precision) {
+  const auto [outs, ins, volume] = shape;
+  require(outs > 0 && ins > 0 && volume > 0, "weights cannot be empty");
+  if (precision == Precision::kBf16) device.require_bf16();
+  require(precision != Precision::kInt8 || ins * volume <= kMostInt8Terms,
+          "an int8 sum of so many terms could overflow");
+  return {precision, outs, ins, volume, count_chunks(ins, precision), {}};
+}
+
+Buffer<uint32_t> packed_copy(Device& device, Strided weight, const PackedWeights& layout) {
+  const int64_t ins = layout.in_channels, volume = layout.volume,
+                words = layout.chunks * kChunkWords;
+  const Precision precision = layout.precision;
+  const Buffer<uint32_t> copy(device, layout.out_channels * volume * words);
+  uint32_t* to = copy.data();
+  for_each(device, copy.size(), [=] __device__(int64_t i) {
+    const int64_t out = i / words / volume, offset = i / words % volume;
+    to[i] =
+        word_of([&](int64_t in) { return weight.at(out, in, offset); }, ins, i % words, precision);
+  });
+  return copy;
+}
+
+bool is_packed(Strided weight, const PackedWeights& layout) {
+  const int64_t ins = layout.in_channels, *steps = weight.strides;
+  return weight.type == layout.precision && ins % channels_at_once(layout.precision) == 0 &&
+         reinterpret_cast<uintptr_t>(weight.data) % 16 == 0 && steps[0] == layout.volume * ins &&
+         steps[1] == 1 && (steps[2] == ins || layout.volume == 1);
 }
 
 }  // namespace
@@ -161,46 +195,27 @@ FusedEpilogue fuse(const Epilogue& steps, const PackedWeights& weights, const Ma
 PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t volume,
                            Precision precision) {
   require(volume > 0 && weights.channels % volume == 0, "weights are [out, in * volume]");
-  const Strided weight{weights.data(), Precision::kFp32, {weights.channels, volume, 1}};
-  return pack_layer(device, weight, {weights.rows, weights.channels / volume, volume}, precision,
-                    {}, {}, 0, false);
+  PackedWeights packed =
+      describe_weights(device, {weights.rows, weights.channels / volume, volume}, precision);
+  packed.words = packed_copy(
+      device, {weights.data(), Precision::kFp32, {weights.channels, volume, 1}}, packed);
+  return packed;
 }
 
 PackedWeights pack_layer(Device& device, Strided weight, std::array<int64_t, 3> shape,
                          Precision precision, Strided bias, std::array<Strided, 4> norm, double eps,
-                         bool float32_terms) {
-  const int64_t outs = shape[0], ins = shape[1], volume = shape[2];
-  require(outs > 0 && ins > 0 && volume > 0, "weights cannot be empty");
-  if (precision == Precision::kBf16) device.require_bf16();
-  require(precision != Precision::kInt8 || ins * volume <= kMostInt8Terms,
-          "an int8 sum of so many terms could overflow");
-  const int columns = choose_columns(outs, precision), width = divide_up(outs, columns) * columns;
-  const int chunks = count_chunks(ins, precision);
-  const int64_t size = volume * chunks * width * kChunkWords;
-  const Buffer<uint32_t> words(device, size + 3 * width);
-  uint32_t* to = words.data();
-  for_each(device, size + width, [=] __device__(int64_t i) {
-    if (i < size) {
-      const int64_t out = i / kChunkWords % width, line = i / kChunkWords / width;
-      const auto read = [&](int64_t in) { return weight.at(out, in, line / chunks); };
-      const int64_t index = line % chunks * kChunkWords + i % kChunkWords;
-      to[i] = out < outs ? word_of(read, ins, index, precision) : 0;
-      return;
-    }
-    const int64_t c = i - size;
-    float scale = 1, shift = 0;
-    if (c < outs && norm[0].data) {
-      const float gain = norm[0].at(c), centre = norm[1].at(c);
-      const float mean = norm[2].at(c), variance = norm[3].at(c);
-      const double exact = gain / sqrt(variance + eps);
-      scale = float32_terms ? 1 / sqrtf(variance + float(eps)) * gain : exact;
-      shift = float32_terms ? fmaf(-mean, scale, centre) : centre - mean * exact;
-    }
-    to[i] = to_bits(c < outs && bias.data ? bias.at(c) : 0);
-    to[i + width] = to_bits(scale);
-    to[i + 2 * width] = to_bits(shift);
-  });
-  return {precision, outs, ins, volume, columns, width, chunks, words, bias.data || norm[0].data};
+                         bool rounds_as_torch) {
+  PackedWeights layer = describe_weights(device, shape, precision);
+  if (is_packed(weight, layer)) {
+    const int64_t words = layer.out_channels * layer.volume * layer.chunks * kChunkWords;
+    layer.words = Buffer<uint32_t>(static_cast<uint32_t*>(const_cast<void*>(weight.data)), words);
+  } else {
+    layer.words = packed_copy(device, weight, layer);
+  }
+  if (bias.data || norm[0].data) {
+    layer.terms = {bias, norm[0], norm[1], norm[2], norm[3], eps, rounds_as_torch};
+  }
+  return layer;
 }
 
 Matrix rounded_features(Device& device, const Buffer<uint16_t>& values, int64_t rows,
@@ -220,7 +235,7 @@ Stages convolve(Device& device, const Matrix& input, const KernelMap& map,
   require(weights.precision != Precision::kInt8, "the weights were packed for other kernels");
   require(weights.volume == map.view.volume,
           "the weights and the map must have as many kernel offsets");
-  require(!weights.has_terms || !(request.bias || request.scale || request.keep[0]),
+  require(!weights.terms || !(request.bias || request.scale || request.keep[0]),
           "these weights were packed with their bias and norm");
   require_shape(input, map.input_rows, weights.in_channels);
   const Matrix result(device, map.view.rows, weights.out_channels, request.read_as);
@@ -280,7 +295,9 @@ Matrix convolve_int8(Device& device, const Matrix& words, const KernelMap& map,
 int64_t count_executed(Device& device, const KernelMap& map, const PackedWeights& weights) {
   const int at_once = channels_at_once(weights.precision);
   const int64_t channels = divide_up(weights.in_channels, at_once) * at_once;
-  return count_in_groups(device, map, kGroupRows) * channels * weights.width;
+  const int columns = choose_columns(weights.out_channels, weights.precision);
+  const int64_t width = divide_up(weights.out_channels, columns) * columns;
+  return count_in_groups(device, map, kGroupRows) * channels * width;
 }
 
 }  // namespace spcli::cuda

@@ -12,28 +12,22 @@ struct PackedWeights {
   int64_t out_channels;
   int64_t in_channels;
   int64_t volume;
-  int columns;             // The output channels of one block.
-  int width;               // The output channels, padded to whole blocks.
   int chunks;              // The number of 16-byte chunks in one row of input.
-  Buffer<uint32_t> words;  // [kernel offset][chunk][output channel], and then the terms.
-  bool has_terms;
-
-  // `width` values each of the layer's bias, scale and shift, or else of zeros, ones and zeros.
-  const float* terms() const {
-    return reinterpret_cast<const float*>(words.data()) + words.size() - 3 * width;
-  }
+  Buffer<uint32_t> words;  // [output channel][kernel offset][chunk], as spconv stores them.
+  std::optional<LayerTerms> terms = {};
 };
 
 // `weights` is [out_channels][in_channels * volume].
 PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t volume,
                            Precision precision);
 
-// Packs a layer from where its parameters lie, with its bias and its batch norm, in one launch.
-// `shape` is that of the weight: [out, in, volume]. `norm` is weight, bias, mean and variance.
-// Its scale and shift are found in float64, or else as torch finds them on a CPU.
+// A layer whose parameters belong to another library, and must outlive the result. Its kernel reads
+// the bias and the batch norm where they lie. So it does the weight, if that has the kernels'
+// layout and precision, and else one launch packs it. `shape` is that of the weight: [out, in,
+// volume]. `norm` is weight, bias, mean and variance.
 PackedWeights pack_layer(Device& device, Strided weight, std::array<int64_t, 3> shape,
                          Precision precision, Strided bias, std::array<Strided, 4> norm, double eps,
-                         bool float32_terms);
+                         bool rounds_as_torch);
 
 // Rows of fp16 or bf16 values as features. They are copied only if they need padding.
 Matrix rounded_features(Device& device, const Buffer<uint16_t>& values, int64_t rows,

@@ -22,4 +22,12 @@ struct Strided {
   int64_t strides[3] = {};
 };
 
+// A convolution's bias and batch norm, from which each block finds its channels' scale and shift.
+// Without a mean and a variance, the gain and the centre are that scale and shift.
+struct LayerTerms {
+  Strided bias, gain, centre, mean, variance;
+  double eps = 0;
+  bool rounds_as_torch = false;  // In float32, as torch does on a CPU, and not in float64.
+};
+
 }  // namespace spcli::cuda

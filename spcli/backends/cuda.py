@@ -29,6 +29,7 @@ class Host(NamedTuple):
 class Strided(NamedTuple):
     """A parameter in another library's memory on the GPU."""
 
+    owner: object  # It keeps the memory alive.
     address: int
     precision: Precision
     strides: Sequence[int]  # They count values, and may be negative.
@@ -138,15 +139,18 @@ class CudaBackend(CompiledBackend):
         bias: Strided | None = None,
         norm: Sequence[Strided] | None = None,
         eps: float = 0.0,
-        float32_terms: bool = False,
+        rounds_as_torch: bool = False,
     ) -> Kernel:
-        """Pack another library's convolution, with its bias and batch norm inside, in one launch.
+        """Another library's convolution, for one call, with its bias and batch norm inside.
+
+        The kernel reads those where they lie. So it does a weight that is stored as
+        [out, kernel volume, in] in `precision` and needs no padding. One launch packs any other.
 
         `shape` is the weight's [out, in, kernel volume]. `norm` is weight, bias, mean and variance.
-        Its scale and shift are found in float64, or with `float32_terms` as torch does on a CPU.
+        Its scale and shift are found in float64, or with `rounds_as_torch` in float32.
         """
-        terms = norm or (None,) * 4
-        packed = self._device.pack_layer(weight, shape, precision, bias, terms, eps, float32_terms)
+        terms = bias, norm or (None,) * 4, eps, rounds_as_torch
+        packed = self._device.pack_layer(weight, shape, precision, *terms)
         return Kernel(packed, None, precision)
 
     def renumber_pairs(

@@ -1,7 +1,7 @@
 """Packing torch's weights into a core's layout, with no risk of using stale ones.
 
 The CPU keeps what it has packed until the weights' bytes change. The host cannot see a GPU's bytes,
-and checking them there costs as much as packing them, so a GPU packs for each call in one launch.
+so a GPU keeps nothing: its kernels read spconv's layout in place, and each call packs any other.
 """
 
 import functools
@@ -81,7 +81,7 @@ def pack_on_gpu(
     if mirrored:
         first += (shape[2] - 1) * offset_step * weight.element_size()
         offset_step = -offset_step
-    strided = Strided(first, PRECISIONS[weight.dtype], (*steps, offset_step))
+    strided = Strided(weight, first, PRECISIONS[weight.dtype], (*steps, offset_step))
     operands = strided, shape, precision, None if bias is None else _strided(bias)
     if norm is None:
         return bridge.core.pack_layer(*operands)
@@ -90,7 +90,7 @@ def pack_on_gpu(
 
 
 def _strided(values: Tensor) -> Strided:
-    return Strided(values.data_ptr(), PRECISIONS[values.dtype], values.stride())
+    return Strided(values, values.data_ptr(), PRECISIONS[values.dtype], values.stride())
 
 
 def by_offset(weight: Tensor) -> Tensor:

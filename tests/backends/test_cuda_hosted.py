@@ -99,8 +99,10 @@ def test_a_renumbered_map_convolves_rows_in_the_callers_order(gpu, cpu, inputs, 
 
 @pytest.mark.parametrize("stored_as", TYPES)
 @pytest.mark.parametrize(("outs", "activation"), [(8, "relu"), (7, "gelu")])
-@pytest.mark.parametrize("float32_terms", [False, True])
-def test_a_layer_is_packed_from_where_it_lies(gpu, cpu, stored_as, outs, activation, float32_terms):
+@pytest.mark.parametrize("rounds_as_torch", [False, True])
+def test_a_layer_is_packed_from_where_it_lies(
+    gpu, cpu, stored_as, outs, activation, rounds_as_torch
+):
     rng, tensor = np.random.default_rng(outs), scattered(0, 60, (5, 4, 6), 5)
 
     def draw(*shape):
@@ -109,7 +111,7 @@ def test_a_layer_is_packed_from_where_it_lies(gpu, cpu, stored_as, outs, activat
     weight, terms = draw(outs, 27, 5), draw(5, outs)
     weight[0, :, 0], terms[4] = 2.0**-20, np.abs(terms[4])  # The first is a denormal in fp16.
     bias, gain, centre, mean, variance = terms
-    if float32_terms:
+    if rounds_as_torch:
         scale = 1 / np.sqrt(variance + np.float32(1e-3)) * gain
     else:
         scale = gain / np.sqrt(np.float64(variance) + 1e-3)
@@ -119,16 +121,43 @@ def test_a_layer_is_packed_from_where_it_lies(gpu, cpu, stored_as, outs, activat
     expected = cpu.convolve(tensor.features, pairs_on(cpu, tensor.coords), kernel, epilogue)[-1]
 
     size = np.dtype(TYPES[stored_as]).itemsize
-    kept = (_, at), (_, first) = [on_gpu(gpu, each, stored_as) for each in (weight, terms.T)]
-    mirrored = Strided(at + 26 * 5 * size, stored_as, (27 * 5, 1, -5))
-    bias, *norm = (Strided(first + index * size, stored_as, (5,)) for index in range(5))
+    (held, at), (owner, first) = (on_gpu(gpu, each, stored_as) for each in (weight, terms.T))
+    mirrored = Strided(held, at + 26 * 5 * size, stored_as, (27 * 5, 1, -5))
+    bias, *norm = (Strided(owner, first + index * size, stored_as, (5,)) for index in range(5))
     kernel = gpu.pack_layer(
-        mirrored, (outs, 5, 27), Precision.FP32, bias, norm, 1e-3, float32_terms
+        mirrored, (outs, 5, 27), Precision.FP32, bias, norm, 1e-3, rounds_as_torch
     )
+    del held, owner, mirrored, bias, norm  # The kernel keeps what it reads alive.
     operands = gpu.load_features(tensor.features), pairs_on(gpu, tensor.coords), kernel
     found = gpu.convolve(*operands, epilogue._replace(norm=None))[-1]
     np.testing.assert_array_equal(gpu.values(found), expected)
-    del kept
+
+
+@pytest.mark.parametrize("precision", TYPES)
+@pytest.mark.parametrize(
+    ("ins", "outs", "skipped", "packs"),
+    [(16, 5, 0, 0), (48, 70, 0, 0), (16, 8, 2, 1), (6, 8, 0, 1)],
+)
+def test_a_weight_in_spconvs_layout_is_read_in_place(
+    gpu, cpu, precision, ins, outs, skipped, packs
+):
+    """Unless it is misaligned or needs padding. Small integers have exact sums."""
+    rng, coords = np.random.default_rng(ins), scattered(0, 60, (5, 4, 6), 1).coords
+    features, weight = (
+        np.float32(rng.integers(-3, 4, (*s, ins))) for s in ([len(coords)], [outs, 27])
+    )
+    owner, at = on_gpu(gpu, np.append(np.zeros(skipped), weight), precision)
+    at += skipped * np.dtype(TYPES[precision]).itemsize
+    with counting() as calls:
+        kernel = gpu.pack_layer(
+            Strided(owner, at, precision, (27 * ins, 1, ins)), (outs, ins, 27), precision
+        )
+    assert not EMULATED or calls["launch"] == packs
+    del owner
+    found = gpu.convolve(gpu.load_features(features), pairs_on(gpu, coords), kernel, Epilogue())
+    kernel = cpu.load_kernel(weight.swapaxes(1, 2), None, Precision.FP32)
+    expected = cpu.convolve(features, pairs_on(cpu, coords), kernel, Epilogue())
+    np.testing.assert_array_equal(gpu.values(found[-1]), expected[-1])
 
 
 @pytest.mark.parametrize("precision", [Precision.FP16, Precision.BF16])

@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc"),
 
 SOURCES = Path(__file__).parents[2] / "csrc"
 PRECISIONS = {"f32": 0, "f16": 1, "bf16": 2, "s8": 3}
+TYPES = {"f32": np.float32, **LOW_TYPES}
 ROWS, INPUT_ROWS, VOLUME = 150, 40, 4
 
 
@@ -65,45 +66,78 @@ class Launch:
 
     def run_tiles(self, text, features, weights, epilogue):
         """Two by two blocks. `weights` is [kernel offset, in, out]."""
-        chunks, width = features[0].nbytes // 16, weights.shape[2]
-        packed = weights.reshape(VOLUME, chunks, -1, width).transpose(0, 1, 3, 2)
+        chunks, outs, packed = (
+            features[0].nbytes // 16,
+            weights.shape[2],
+            weights.transpose(2, 0, 1),
+        )
         # Product, of csrc/cuda/kernels.
-        product = self.view + struct.pack("QQii", *self.place(features, packed), chunks, width)
+        product = self.view + struct.pack("QQii", *self.place(features, packed), chunks, outs)
         self.run(text, (2, 2, 1), product, epilogue)
 
     def rows(self, address, dtype, channels):
         return np.frombuffer(self.memory.bytes, dtype, ROWS * channels, address).reshape(ROWS, -1)
 
 
+def layer_terms(launch, terms, stored_as, arithmetic):
+    """LayerTerms, of csrc/cuda, and the bias, scale and shift that it stands for."""
+    terms = np.stack([*terms[:4], 1 + np.abs(terms[4])], axis=1).astype(TYPES[stored_as])
+    (first,), eps = launch.place(terms), 1e-3
+    addresses = first + terms.itemsize * np.arange(5)
+    bias, gain, centre, mean, variance = np.float32(terms.T)
+    if arithmetic is None:
+        addresses[3:], scale, shift = 0, gain, centre
+    elif arithmetic is np.float32:
+        scale = 1 / np.sqrt(variance + np.float32(eps)) * gain
+        shift = fma(-mean, scale, centre)
+    else:
+        exact = gain / np.sqrt(np.float64(variance) + eps)
+        scale, shift = np.float32(exact), np.float32(centre - mean * exact)
+    strided = (struct.pack("Qi4xq16x", at, PRECISIONS[stored_as], 5) for at in addresses)
+    return (
+        b"".join(strided) + struct.pack("d?7x", eps, arithmetic is np.float32),
+        bias,
+        scale,
+        shift,
+    )
+
+
+# For each width of tile: how its norm is stored, and in what its scale and shift are found.
+NORMS = {
+    16: ("f32", None),
+    32: ("f16", np.float32),
+    48: ("bf16", np.float64),
+    64: ("f32", np.float32),
+    128: ("f32", np.float64),
+}
+
+
 def convolve(text, precision, columns):
     """What the kernel stores as float32 and rounded, and what the chain gives."""
-    rng = np.random.default_rng(columns)
-    dtype = LOW_TYPES.get(precision, np.float32)
-    per_chunk, chunks = 16 // np.dtype(dtype).itemsize, 6
-    ins, width = chunks * per_chunk, 2 * columns
-    outs = width - 4
+    rng, dtype = np.random.default_rng(columns), TYPES[precision]
+    ins, outs = 6 * 16 // np.dtype(dtype).itemsize, 2 * columns - 4
 
     def draw(*shape):
         return rng.standard_normal(shape, np.float32)
 
-    features, weights = draw(INPUT_ROWS, ins).astype(dtype), draw(VOLUME, ins, width).astype(dtype)
-    bias, scale, shift, residual = draw(outs), draw(outs), draw(outs), draw(ROWS, outs)
+    features, weights = draw(INPUT_ROWS, ins).astype(dtype), draw(VOLUME, ins, outs).astype(dtype)
+    residual = draw(ROWS, outs)
     residual[3, 5] = -np.nan
     launch = Launch(rng)
 
     # FusedEpilogue, of csrc/cuda/kernels.
     low = "f16" if precision == "f32" else precision
     rows = launch.place(residual, np.ones_like(residual), np.ones((ROWS, outs), np.uint16))
-    epilogue = struct.pack("QQQ", *launch.place(bias, scale, shift))
+    epilogue, bias, scale, shift = layer_terms(launch, draw(5, outs), *NORMS[columns])
     epilogue += b"".join(struct.pack("Qi4x", address, 0) for address in rows)
-    epilogue += struct.pack("ifI4x", PRECISIONS[low], 0, outs // 4)
+    epilogue += struct.pack("ifII", PRECISIONS[low], 0, outs // 4, outs)
     launch.run_tiles(text, features, weights, epilogue)
 
     sums = np.zeros((ROWS, outs), np.float32)
     gathered = launch.gathered(features)
     for offset, channel in np.ndindex(VOLUME, ins):
         values = gathered[:, offset, channel, None]
-        sums = fma(values, np.float32(weights[offset, channel, :outs]), sums)
+        sums = fma(values, np.float32(weights[offset, channel]), sums)
     expected = np.maximum(fma(sums + bias, scale, shift) + residual, 0)
     found = launch.rows(rows[1], np.float32, outs)
     return found, launch.rows(rows[2], LOW_TYPES[low], outs), expected
@@ -134,9 +168,9 @@ def test_a_kernel_computes_the_convolution(architecture, precision, columns):
 def check_int8(text, columns, step, relu, factor):
     rng = np.random.default_rng(columns)
     ins, outs = 7 * 16, 2 * columns - 5  # The last step has three chunks.
-    features, weights = random_codes(rng, INPUT_ROWS, ins), random_codes(rng, VOLUME, ins, outs + 5)
+    features, weights = random_codes(rng, INPUT_ROWS, ins), random_codes(rng, VOLUME, ins, outs)
     launch = Launch(rng)
-    sums = np.tensordot(np.int64(launch.gathered(features)), weights[..., :outs], 2)
+    sums = np.tensordot(np.int64(launch.gathered(features)), weights, 2)
     terms, residual = random_terms(rng, sums), random_residual(rng, sums.shape, step)
 
     def padded(rows):

@@ -12,7 +12,7 @@ import numpy as np
 
 from ptx import warps
 
-TYPES = {"pred": np.uint8, "f32": np.float32}
+TYPES = {"pred": np.uint8, "f32": np.float32, "f64": np.float64}
 TYPES |= {f"s{bits}": np.dtype(f"i{bits // 8}") for bits in (8, 16, 32, 64)}
 TYPES |= {f"{kind}{bits}": np.dtype(f"u{bits // 8}") for kind in "ub" for bits in (8, 16, 32, 64)}
 
@@ -24,7 +24,9 @@ ARITHMETIC = {
     "neg": operator.neg,
     "mul": operator.mul,
     "mad": lambda a, b, c: a * b + c,
-    "div": lambda a, b: (a - np.fmod(a, b)) // b,  # Of integers.
+    "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
+    "rcp": np.reciprocal,
+    "sqrt": np.sqrt,
     "rem": np.fmod,
     "and": operator.and_,
     "or": operator.or_,
@@ -153,7 +155,7 @@ class Block:
         if operand[0] in "%_":
             bits = self._registers[operand]
         else:
-            value = int(operand[2:], 16) if operand.startswith("0f") else int(operand, 0)
+            value = int(operand[2:], 16) if operand.startswith(("0f", "0d")) else int(operand, 0)
             bits = np.full(self._threads, value % 2**64, np.uint64)
         return bits.astype(f"u{dtype.itemsize}").view(dtype)
 
@@ -212,7 +214,7 @@ class Block:
     def _cvt(self, modifiers, target, *operands):
         to, source = modifiers[-2:]
         values = [self._read(each, source) for each in operands]
-        if source == "f32":
+        if to.endswith(("f16", "f16x2")):
             self._write(target, "b32", warps.pack(to.removesuffix("x2"), *values))
         else:
             self._write(target, to, values[0])

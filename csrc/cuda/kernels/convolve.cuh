@@ -13,7 +13,10 @@ template <class Sums>
 union TileMemory {
   OffsetMask masks[kTileWarps];
   Operands<Sums::kColumns> operands[kBuffers];
-  typename Sums::Stored sums[kTileWarps];
+  struct {
+    typename Sums::Stored sums[kTileWarps];
+    TileTerms<Sums::kColumns> terms;
+  } results;
 };
 
 template <class Sums, class Steps>
@@ -42,12 +45,18 @@ __global__ void __launch_bounds__(kTileRows) convolve_tile(Product product, Step
     under_way = fetched;
   }
 
-  auto& stored = memory.sums[warp_index()];
+  auto& terms = memory.results.terms;
+  if (const unsigned column = threadIdx.x; column < Sums::kColumns) {
+    terms[column % 4][column / 4] = terms_of(epilogue, blockIdx.y * Sums::kColumns + column);
+  }
+  __syncthreads();  // Every channel's terms are stored.
+
+  auto& stored = memory.results.sums[warp_index()];
 #pragma unroll 1
   for (unsigned group = 0; group < kGroups; ++group) {
     sums.store(stored, group);
     __syncwarp();  // The group's sums are stored.
-    finish_rows<Sums>(epilogue, stored, group, row);
+    finish_rows<Sums>(epilogue, terms, stored, group, row);
     __syncwarp();  // They have been read.
   }
 }

@@ -2,6 +2,7 @@
 
 #include "common/epilogue.hpp"
 #include "cuda/kernels/tiles.cuh"
+#include "cuda/strided.hpp"
 
 namespace spcli::cuda {
 
@@ -47,31 +48,47 @@ struct OptionalRows {
 // The epilogues that a convolution runs itself, on four channels at a time. The others run in a
 // separate kernel, since each extra case here would lengthen every convolution.
 struct FusedEpilogue {
-  // Zeros and ones stand in for absent terms. They change at most the sign of a zero.
-  const float4* bias;
-  const float4* scale;
-  const float4* shift;
+  LayerTerms terms;
   OptionalRows<const float4> residual;
   OptionalRows<float4> values;
   OptionalRows<uint2> rounded;
   Precision rounded_to;
   float floor;     // Zero for a ReLU, and else minus infinity.
   unsigned quads;  // The output channels, in fours.
+  unsigned channels;
 };
+
+// The bias, scale and shift. Zeros and ones stand in for absent terms, which changes at most the
+// sign of a zero.
+__device__ inline float4 terms_of(const FusedEpilogue& steps, unsigned channel) {
+  const LayerTerms& terms = steps.terms;
+  const auto read = [&](const Strided& values, float absent) {
+    return values.data && channel < steps.channels ? values.at(channel) : absent;
+  };
+  const float bias = read(terms.bias, 0), gain = read(terms.gain, 1),
+              centre = read(terms.centre, 0);
+  if (!terms.variance.data) return {bias, gain, centre, 0};
+  const float mean = read(terms.mean, 0), variance = read(terms.variance, 1);
+  if (terms.rounds_as_torch) {
+    const float scale = 1 / sqrtf(variance + float(terms.eps)) * gain;
+    return {bias, scale, fmaf(-mean, scale, centre), 0};
+  }
+  const double scale = gain / sqrt(variance + terms.eps);
+  return {bias, float(scale), float(centre - mean * scale), 0};
+}
 
 // Each lane keeps four channels, and the warp passes down a group's rows. `row` is the lane's own.
 template <class Sums>
-__device__ void finish_rows(const FusedEpilogue& steps, const typename Sums::Stored& sums,
-                            unsigned group, int row) {
+__device__ void finish_rows(const FusedEpilogue& steps, const TileTerms<Sums::kColumns>& tile_terms,
+                            const typename Sums::Stored& sums, unsigned group, int row) {
   constexpr unsigned kQuads = Sums::kColumns / 4, kRowsAtOnce = kWarpLanes / kQuads;
   const unsigned lane = lane_index(), own = lane % kQuads, quad = blockIdx.y * kQuads + own;
   const bool works = lane < kQuads * kRowsAtOnce && quad < steps.quads;
-  const unsigned read_quad = works ? quad : 0;
-  const float4 bias = steps.bias[read_quad];
-  const float4 scale = steps.scale[read_quad], shift = steps.shift[read_quad];
+  const float4 terms[] = {tile_terms[0][own], tile_terms[1][own], tile_terms[2][own],
+                          tile_terms[3][own]};
   float4 residual{};
-  const auto finish = [&](float sum, float bias, float scale, float shift, float residual) {
-    const float value = fmaf(sum + bias, scale, shift) + residual;
+  const auto finish = [&](float sum, float4 term, float residual) {
+    const float value = fmaf(sum + term.x, term.y, term.z) + residual;
     return canonical(at_least(value, steps.floor));
   };
   const Precision low = Sums::kPrecision == Precision::kFp32 ? steps.rounded_to : Sums::kPrecision;
@@ -82,10 +99,8 @@ __device__ void finish_rows(const FusedEpilogue& steps, const typename Sums::Sto
     const unsigned at = target * steps.quads + quad;
     if (steps.residual.has(target)) residual = steps.residual.data[at];
     const float4 sum = Sums::load(sums, slot, own);
-    const float4 value{finish(sum.x, bias.x, scale.x, shift.x, residual.x),
-                       finish(sum.y, bias.y, scale.y, shift.y, residual.y),
-                       finish(sum.z, bias.z, scale.z, shift.z, residual.z),
-                       finish(sum.w, bias.w, scale.w, shift.w, residual.w)};
+    const float4 value{finish(sum.x, terms[0], residual.x), finish(sum.y, terms[1], residual.y),
+                       finish(sum.z, terms[2], residual.z), finish(sum.w, terms[3], residual.w)};
     if (steps.values.has(target)) steps.values.data[at] = value;
     if (steps.rounded.has(target)) {
       steps.rounded.data[at] = {pack_pair_as(low, value.x, value.y),

@@ -7,9 +7,9 @@ namespace spcli::cuda {
 struct Product {
   MapView map;
   const uint4* input;    // [row][chunk]
-  const uint4* weights;  // [offset][chunk][output channel]
+  const uint4* weights;  // [output channel][kernel offset][chunk]
   int chunks;
-  int width;  // The output channels, padded to whole blocks.
+  int out_channels;
 };
 
 // The first kernel offset from `offset` on whose bit is in the mask, or at least `map.volume` if
@@ -37,16 +37,19 @@ class Fetcher {
       enter_next_offset();
     }
     const Step step{chunks_left_ < kStepChunks ? chunks_left_ : kStepChunks, present_};
-    // Each warp copies one chunk of the weights, and four lanes copy each row.
-    static_assert(kTileWarps == kStepChunks);
-    const int warp = warp_index(), lane = lane_index();
+    // Four lanes copy each column of the weights, and each row.
+    const unsigned lane = lane_index(), column = threadIdx.x / 4;
+    const bool has_chunk = int(lane % 4) < step.chunks;
+    const int columns = product_.out_channels - blockIdx.y * Columns;
 #pragma unroll
-    for (int first = 0; first < Columns; first += kWarpLanes) {
-      const bool present = warp < step.chunks && first + lane < Columns;
-      start_copy(&operands.weights[warp][first + lane], weights_ + first, present);
+    for (int first = 0; first < Columns; first += kTileRows / 4) {
+      const bool present =
+          has_chunk & (int(first + column) < (columns < Columns ? columns : Columns));
+      start_copy(&operands.weight(first, column, lane % 4), weights_ + first * column_chunks(),
+                 present);
     }
-    weights_ += kStepChunks * product_.width;
-    const unsigned wanted = lane % 4 < step.chunks ? present_ >> lane / 4 : 0;
+    weights_ += kStepChunks;
+    const unsigned wanted = has_chunk ? present_ >> lane / 4 : 0;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const bool present = wanted >> group * kGroupRows & 1;
@@ -58,6 +61,10 @@ class Fetcher {
   }
 
  private:
+  __device__ uint64_t column_chunks() const {
+    return unsigned(product_.map.volume * product_.chunks);
+  }
+
   // The map is read one kernel offset early, so that no copy waits for its address. No branch here
   // may differ among lanes, or the compiler would guard each of the warp's instructions.
   __device__ void look_ahead(int first_offset) {
@@ -68,8 +75,8 @@ class Fetcher {
 
   __device__ void enter_next_offset() {
     const unsigned lane = lane_index(), chunks = chunks_left_ = product_.chunks;
-    const uint64_t line = next_offset_ * chunks + warp_index();
-    weights_ = product_.weights + (line * unsigned(product_.width) + blockIdx.y * Columns + lane);
+    const unsigned channel = blockIdx.y * Columns + threadIdx.x / 4;
+    weights_ = product_.weights + (channel * column_chunks() + (next_offset_ * chunks + lane % 4));
     present_ = __ballot_sync(kWholeWarp, (row_ >= 0) & (next_entry_ > 0));
     const unsigned own_source = next_entry_ > 0 ? next_entry_ - 1 : 0;
 #pragma unroll

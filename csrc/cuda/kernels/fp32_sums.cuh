@@ -22,7 +22,7 @@ class Fp32Sums {
     for (int chunk = 0; chunk < step.chunks; ++chunk) {
       uint4 weights[kAcross];
 #pragma unroll
-      for (int c = 0; c < kAcross; ++c) weights[c] = operands.weights[chunk][8 * c + lane % 8];
+      for (int c = 0; c < kAcross; ++c) weights[c] = operands.weight(8 * c, lane % 8, chunk);
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         if (!step.has_group(group)) continue;

@@ -45,18 +45,25 @@ __device__ inline void store_result(const Int8Epilogue& steps, int row, int quad
   reinterpret_cast<uint32_t*>(to)[quad] = to_codes(values, output.scale);
 }
 
-// Each lane keeps one quad, and the warp passes down a group's rows. `row` is the lane's own. The
-// terms of the padding are zeros, and so are its codes.
+// The multiplier, bias, scale and shift. Those of the padding are zeros, and so are its codes.
+__device__ inline float4 terms_of(const Int8Epilogue& steps, int channel) {
+  if (channel >= steps.channels) return {};
+  const auto term = [&](int index) { return steps.terms[index * steps.channels + channel]; };
+  return {term(0), term(1), term(2), term(3)};
+}
+
+// Each lane keeps one quad, and the warp passes down a group's rows. `row` is the lane's own.
 template <class Sums>
-__device__ void finish_rows(const Int8Epilogue& steps, const typename Sums::Stored& sums,
-                            unsigned group, int row) {
+__device__ void finish_rows(const Int8Epilogue& steps, const TileTerms<Sums::kColumns>& tile_terms,
+                            const typename Sums::Stored& sums, unsigned group, int row) {
   constexpr unsigned kQuads = Sums::kColumns / 4, kRowsAtOnce = kWarpLanes / kQuads;
   const unsigned lane = lane_index(), own = lane % kQuads, quad = blockIdx.y * kQuads + own;
   const bool works = lane < kQuads * kRowsAtOnce && quad < words_for(steps.channels);
-  const auto term = [&](int index) {
-    return load_quad(steps.terms + index * steps.channels, quad, steps.channels);
+  const float4 terms[] = {tile_terms[0][own], tile_terms[1][own], tile_terms[2][own],
+                          tile_terms[3][own]};
+  const auto finish = [&](int32_t sum, float4 term, float residual) {
+    return rescaled(sum, term.x, term.y, term.z, term.w, residual, steps.floor);
   };
-  const float4 multiplier = term(0), bias = term(1), scale = term(2), shift = term(3);
 #pragma unroll 1
   for (unsigned first = 0; first < kGroupRows; first += kRowsAtOnce) {
     const unsigned slot = first + lane / kQuads % kRowsAtOnce;
@@ -64,11 +71,8 @@ __device__ void finish_rows(const Int8Epilogue& steps, const typename Sums::Stor
     if (!works || target < 0) continue;
     const float4 residual = load_residual(steps, target, quad);
     const int4 sum = Sums::load(sums, slot, own);
-    const float4 values{
-        rescaled(sum.x, multiplier.x, bias.x, scale.x, shift.x, residual.x, steps.floor),
-        rescaled(sum.y, multiplier.y, bias.y, scale.y, shift.y, residual.y, steps.floor),
-        rescaled(sum.z, multiplier.z, bias.z, scale.z, shift.z, residual.z, steps.floor),
-        rescaled(sum.w, multiplier.w, bias.w, scale.w, shift.w, residual.w, steps.floor)};
+    const float4 values{finish(sum.x, terms[0], residual.x), finish(sum.y, terms[1], residual.y),
+                        finish(sum.z, terms[2], residual.z), finish(sum.w, terms[3], residual.w)};
     store_result(steps, target, quad, values);
   }
 }

@@ -38,7 +38,7 @@ class TensorCoreSums {
       uint32_t weights[kAcross][4];
 #pragma unroll
       for (int c = 0; c < kAcross; ++c) {
-        load_fragments(weights[c], &operands.weights[chunk + lane / 16][16 * c + lane % 16]);
+        load_fragments(weights[c], &operands.weight(16 * c, lane % 16, chunk + lane / 16));
       }
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {

@@ -27,13 +27,21 @@ struct Step {
 // A step's operands, in shared memory.
 template <int Columns>
 struct Operands {
-  // Chunks are swizzled within a row, so that one chunk of eight rows fills all the banks.
+  // Chunks are swizzled within a row or a column, so that one chunk of eight fills all the banks.
   __device__ uint4& input(unsigned group, unsigned row, unsigned chunk) {
     return inputs[warp_index()][group][row][chunk ^ row / 2];
   }
+  // `first` is a multiple of eight.
+  __device__ uint4& weight(unsigned first, unsigned column, unsigned chunk) {
+    return weights[first + column][chunk ^ column / 2 % 4];
+  }
 
   uint4 inputs[kTileWarps][kGroups][kGroupRows][kStepChunks];
-  uint4 weights[kStepChunks][divide_up(Columns, kWarpLanes) * kWarpLanes];
+  uint4 weights[divide_up(Columns, kWarpLanes) * kWarpLanes][kStepChunks];
 };
+
+// Up to four terms of the epilogue for each of a block's channels, as [channel % 4][channel / 4].
+template <int Columns>
+using TileTerms = float4[4][Columns / 4];
 
 }  // namespace spcli::cuda

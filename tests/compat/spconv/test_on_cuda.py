@@ -111,14 +111,16 @@ def test_a_half_precision_model_trains(api, monkeypatch):
         assert_close(values.float().cpu(), wanted, 8 * torch.finfo(torch.float16).eps)
 
 
+@pytest.mark.parametrize("channels", [3, 4], ids=["packed", "in place"])
 @torch.no_grad()
-def test_parameters_that_change_unseen_by_torch_are_used(monkeypatch):
+def test_parameters_that_change_unseen_by_torch_are_used(channels, monkeypatch):
     device = torch_gpu(monkeypatch)
-    layers = ours.SubMConv3d(3, 8, 3), torch.nn.BatchNorm1d(8)
-    module, tensor = ours.SparseSequential(*layers).to(device).eval(), given(device)
+    layers = ours.SubMConv3d(channels, 8, 3), torch.nn.BatchNorm1d(8)
+    module, tensor = ours.SparseSequential(*layers).to(device).eval(), given(device, channels)
     for values in (*module.parameters(), module[1].running_mean, module[1].running_var):
-        module(tensor)
+        before = module(tensor).features
         values.data.add_(0.5)
+        assert not torch.equal(module(tensor).features, before)
         assert_close(module(tensor).features, module[1](module[0](tensor).features))
 
 
@@ -137,10 +139,8 @@ def test_indices_that_change_under_inference_mode_are_noticed(monkeypatch):
 
 @counts_calls
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize(("dtype", "operations"), [(torch.float32, 3), (torch.float16, 4)])
-def test_a_convolution_with_its_norm_and_relu_packs_and_launches_once(
-    mode, dtype, operations, monkeypatch
-):
+@pytest.mark.parametrize(("dtype", "operations"), [(torch.float32, 2), (torch.float16, 3)])
+def test_a_convolution_with_its_norm_and_relu_is_one_launch(mode, dtype, operations, monkeypatch):
     device = torch_gpu(monkeypatch)
     # Layers are not fused under a dispatch mode, such as the one that counts.
     monkeypatch.setattr("spcli.compat.spconv.epilogue._count_dispatch_modes", int)
@@ -151,7 +151,7 @@ def test_a_convolution_with_its_norm_and_relu_packs_and_launches_once(
         with counting() as counts:
             module(tensor)
     issued = counts["torch"] - counts["aten.detach.default"]  # The counting mode adds those.
-    assert (counts["launch"], issued) == (2, operations), counts
+    assert (counts["launch"], issued) == (1, operations), counts
     assert not any(counts[call] for call in ("upload", "download", "synchronize", "memset"))
 
 
