@@ -47,6 +47,8 @@ class AutogradBackend:
         return features if is_wide or isinstance(self.bridge, CudaBridge) else features.float()
 
     def load_features(self, features: Array) -> Tensor:
+        if isinstance(self.bridge, CudaBridge):
+            return self.bridge.leave(self.bridge.core.load_features(features))
         return torch.from_numpy(features.astype(np.float32))
 
     def load_row(self, values: Tensor) -> Tensor:

@@ -211,4 +211,5 @@ def _module_for(node: Node, graph: Graph, arrays: Mapping[str, Array]) -> LayerM
 
 def _as_type(result: SparseTensor, source: SparseTensor) -> SparseTensor:
     wanted = source.features.dtype
-    return result if wanted is torch.float32 else result.with_features(result.features.to(wanted))
+    is_kept = wanted in (torch.float32, result.features.dtype)
+    return result if is_kept else result.with_features(result.features.to(wanted))

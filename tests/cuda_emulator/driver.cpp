@@ -109,7 +109,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                             cudaStream_t stream) {
   emulator::log(kind == cudaMemcpyHostToDevice ? "upload" : "download", stream);
   emulator::require_on_device(kind == cudaMemcpyHostToDevice ? to : from, bytes);
-  if (kind == cudaMemcpyHostToDevice) {
+  // Torch's operations on the host would not wait for a late upload, as they do on a stream.
+  if (kind == cudaMemcpyHostToDevice && !std::getenv("EMULATOR_HOST_ALLOCATES")) {
     const std::lock_guard lock(uploads_mutex);
     uploads.push_back({to, from, bytes});
   } else {

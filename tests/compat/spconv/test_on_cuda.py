@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import three_apis
 from support.gpu import EMULATED, counting, torch_gpu
+from support.networks import write_config
 from support.spconv_pair import assert_close, ours, shuffled
 
 from spcli import nn
@@ -137,22 +138,66 @@ def test_indices_that_change_under_inference_mode_are_noticed(monkeypatch):
             assert_close(layer(tensor).features, alone)
 
 
+def spconv_block(dtype):
+    layers = ours.SubMConv3d(16, 16, 3), torch.nn.BatchNorm1d(16), torch.nn.ReLU()
+    return ours.SparseSequential(*layers).to(dtype).eval(), given("cpu", 16, dtype)
+
+
+def network_block(dtype, memory_format=torch.channels_last_3d):
+    layers = [{"op": "subm_conv", "out": 16, "kernel": 3}, {"op": "batch_norm"}]
+    config = write_config(
+        [*layers, {"name": "last", "op": "relu"}], input={"channels": 16, "axes": 3}
+    )
+    network, x = (
+        nn.Network(config).to(dtype, memory_format=memory_format).eval(),
+        given("cpu", 16, dtype),
+    )
+    return lambda tensor: network(tensor)["last"], nn.SparseTensor(x.indices, x.features)
+
+
 @counts_calls
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize(("dtype", "operations"), [(torch.float32, 2), (torch.float16, 3)])
-def test_a_convolution_with_its_norm_and_relu_is_one_launch(mode, dtype, operations, monkeypatch):
-    device = torch_gpu(monkeypatch)
+@pytest.mark.parametrize(
+    ("block", "packs"),
+    [
+        (spconv_block, 0),
+        (network_block, 0),
+        (partial(network_block, memory_format=torch.contiguous_format), 1),
+    ],
+)
+def test_a_convolution_with_its_norm_and_relu_is_one_launch(
+    block, packs, mode, dtype, operations, monkeypatch
+):
+    torch_gpu(monkeypatch)
     # Layers are not fused under a dispatch mode, such as the one that counts.
     monkeypatch.setattr("spcli.compat.spconv.epilogue._count_dispatch_modes", int)
-    layers = ours.SubMConv3d(16, 16, 3), torch.nn.BatchNorm1d(16), torch.nn.ReLU()
-    module = ours.SparseSequential(*layers).to(dtype).eval()
+    module, tensor = block(dtype)
     with mode():
-        tensor = module(given(device, 16, dtype))
+        tensor = module(tensor)
         with counting() as counts:
             module(tensor)
     issued = counts["torch"] - counts["aten.detach.default"]  # The counting mode adds those.
-    assert (counts["launch"], issued) == (1, operations), counts
+    assert (counts["launch"], issued) == (1 + packs, operations + packs), counts
     assert not any(counts[call] for call in ("upload", "download", "synchronize", "memset"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_heights_that_the_host_finds_return_to_the_gpu(dtype, monkeypatch):
+    layers = [{"name": "heights", "op": "height_above_floor", "widths": [1, 3]}]
+    layers += [{"name": "last", "op": "concat", "from": ["input", "heights"]}]
+    network = nn.Network(write_config(layers, input={"channels": 3, "axes": 3}))
+
+    def run(device):
+        x = given(device, 3, dtype)
+        return network(nn.SparseTensor(x.indices, x.features))["last"].features
+
+    expected, device = run("cpu"), torch_gpu(monkeypatch)
+    with counting() as counts:
+        found = run(device)
+    assert found.device.type == device
+    assert torch.equal(found.cpu(), expected)
+    assert not EMULATED or counts["upload"] == 2  # The other is for sorting the rows.
 
 
 def torchsparse_chain(version):
