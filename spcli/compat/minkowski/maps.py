@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
+from spcli._core import InputError
 from spcli.compat.rows import RowIndex, group_rows
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
@@ -15,11 +17,15 @@ from spcli.errors import SpcliError
 
 CORE_AXES = 4  # The core's sites have up to this many axes.
 
+# MinkowskiEngine's sites have no bounds, so torch computes what is too wide for the core's keys.
+unless_too_wide = partial(suppress, InputError)
+
 
 def _sorted_sites(coords: Tensor) -> tuple[Tensor, Tensor]:
     """The first row at each site, in the sites' sorted order, and the site of each row."""
     if coords.shape[1] <= 1 + CORE_AXES:
-        return RowIndex.unique(coords)
+        with unless_too_wide():
+            return RowIndex.unique(coords)
     first_rows, site_of_row = map(torch.from_numpy, group_rows(coords.numpy(force=True)))
     return first_rows.to(coords.device), site_of_row.to(coords.device)
 
@@ -116,7 +122,8 @@ class CoordinateMap:
         """The voxels that hold these sites, at this many times their stride."""
         stride, axes = tuple(a * b for a, b in zip(self.stride, steps, strict=True)), len(steps)
         if self.is_aligned and min(steps) > 0:
-            return self.reached(Geometry(steps, steps, (0,) * axes, (1,) * axes), stride)
+            with unless_too_wide():
+                return self.reached(Geometry(steps, steps, (0,) * axes, (1,) * axes), stride)
         return self.of_distinct(voxel_corners(self.coords, stride), stride, self.samples)
 
     @cached_property

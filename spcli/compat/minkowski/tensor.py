@@ -78,7 +78,7 @@ def _operator_in_place(function: Callable[[Tensor, Any], Tensor]) -> Callable[..
 
 
 class BaseTensor:
-    """Scripts also read and assign `_F`, `_C`, `_manager` and `_batchwise_row_indices`."""
+    """Scripts also read and assign `_F`, `_C` and `_manager`, and read other private names."""
 
     default_quantization: ClassVar[Any]
 
@@ -86,6 +86,7 @@ class BaseTensor:
     features: Tensor = _read_only("_F")
     coordinates: Tensor = _read_only("C")
     D: int = _read_only("_manager.D")
+    _D: int = _read_only("_manager.D")
     dimension: int = _read_only("_manager.D")
     coordinate_manager: CoordinateManager = _read_only("_manager")
     coordinate_key: CoordinateMapKey

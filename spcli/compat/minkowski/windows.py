@@ -1,7 +1,7 @@
 """Which sites a layer's kernel joins, and convolving or pooling over those pairs.
 
 The core computes all that it can. Torch computes the rest from the listed pairs: float64, which
-`gradcheck` needs, more than four axes, and windows at tensor stride 0.
+`gradcheck` needs, more than four axes, sites too far apart for a key, and tensor stride 0.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spcli.compat.minkowski.maps import CORE_AXES, CoordinateMap, reduce_rows
+from spcli.compat.minkowski.maps import CORE_AXES, CoordinateMap, reduce_rows, unless_too_wide
 from spcli.compat.rows import RowIndex, linear
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
@@ -85,7 +85,8 @@ class Region:
         stride = self.stride_after(source.stride)
         strides = (stride, source.stride) if self.transposed else (source.stride, stride)
         if self.transposed and source.is_aligned and not self.tiles:
-            return source.reached(self.geometry(*strides, divided=True), stride)
+            with unless_too_wide():
+                return source.reached(self.geometry(*strides, divided=True), stride)
         coords = (source.coords[:, None] + self.shifts(*strides).to(source.coords)).flatten(0, 1)
         if not self.transposed:
             # MinkowskiEngine divides as unsigned, which matters unless the stride is a power of 2.
@@ -147,13 +148,11 @@ class Window:
         """`weight` is [offsets, in, out], or [offsets, channels] if channelwise."""
         is_channelwise, channels = weight.ndim == 2, weight.shape[-1]
         if self._fits_core(features):
-            source, target, geometry = self._for_core()
-            row, layout = (
-                None if bias is None else bias.view(-1),
-                NativeLayout(geometry.weight_shape),
-            )
-            weights = Filter(weight, row, layout, channels if is_channelwise else 1)
-            return source.convolve(features, target, geometry, weights)
+            row, groups = None if bias is None else bias.view(-1), channels if is_channelwise else 1
+            with unless_too_wide():
+                source, target, geometry = self._for_core()
+                weights = Filter(weight, row, NativeLayout(geometry.weight_shape), groups)
+                return source.convolve(features, target, geometry, weights)
         result = features.new_zeros(len(self.target), channels)
         multiply = torch.mul if is_channelwise else torch.matmul
         for (inputs, outputs), matrix in zip(self.pairs(), weight, strict=True):
@@ -162,8 +161,9 @@ class Window:
 
     def pool(self, features: Tensor, reduce: str) -> Tensor:
         if self._fits_core(features):
-            source, target, geometry = self._for_core()
-            return source.pool(features, target, geometry, reduce)
+            with unless_too_wide():
+                source, target, geometry = self._for_core()
+                return source.pool(features, target, geometry, reduce)
         inputs, outputs = map(torch.cat, zip(*self.pairs(), strict=True))
         return reduce_rows(features, outputs, len(self.target), reduce, inputs)
 

@@ -185,6 +185,18 @@ def test_float64_agrees_with_the_core(me, tensor, axes):
     assert_close(model.double()(x.double()).F, expected.double(), rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("axes", [3, 4])
+def test_sites_too_far_apart_for_the_cores_keys(me, tensor, axes):
+    x, model = tensor(axes), small_network(me, axes).eval()
+    model.append(me.MinkowskiGenerativeConvolutionTranspose(3, 2, 2, dimension=axes))
+    near, shift = model(x), torch.IntTensor([0, *[2**30] * axes])
+    both = model(me.SparseTensor(x.F.repeat(2, 1), torch.cat([x.C, x.C + shift])))
+    is_far = both.C[:, 1] > 2**29
+    for rows, coords in ((~is_far, near.C), (is_far, near.C + shift)):
+        assert torch.equal(both.C[rows], coords)
+        assert_close(both.F[rows], near.F)
+
+
 def test_a_function_class_passes_gradcheck(me, tensor):
     from MinkowskiEngine.utils.gradcheck import gradcheck
 
