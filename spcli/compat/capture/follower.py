@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spcli.compat.adapter import as_array, tensor_adapter
+from spcli.compat.adapter import as_array, is_a, tensor_adapter
 from spcli.compat.capture.moves import Search
 from spcli.compat.capture.recording import (
     DraftLayer,
@@ -31,10 +31,11 @@ def is_sparse(value: object) -> bool:
 
 
 def features_of(value: Any) -> Any:
-    """A sparse tensor's torch features. Any other value is returned as it is."""
+    """The torch features of a sparse tensor, or of a field of points. Other values pass."""
     if (adapter := tensor_adapter(value)) is not None:
         return adapter.features(value)
-    return value.features if isinstance(value, SparseTensor) else value
+    has_features = isinstance(value, SparseTensor) or is_a(value, "TensorField")
+    return value.features if has_features else value
 
 
 class Follower:

@@ -15,11 +15,10 @@ from spcli.compat.minkowski.tensor import (
     SparseTensor,
     TensorField,
     combine_on_union,
-    features_on_one_map,
     interpolate,
 )
 from spcli.errors import SpcliError
-from spcli.nn.torch_integration import eager
+from spcli.nn.torch_integration import eager, fx_leaf
 
 _TORCH_MODULES = """
     AdaptiveLogSoftmaxWithLoss AlphaDropout CELU Dropout ELU GELU Hardshrink Hardsigmoid Hardswish
@@ -129,7 +128,7 @@ def _row_by_row(function: Callable[[list[Tensor]], Tensor]) -> Callable[..., Any
     def join(*tensors: Any) -> Any:
         """Join tensors that have one coordinate map key, given separately or as a list."""
         parts = tensors[0] if isinstance(tensors[0], Sequence) else tensors
-        return parts[0].with_features(function(features_on_one_map(parts)))
+        return parts[0].with_features(function([parts[0].features_of(each) for each in parts]))
 
     return join
 
@@ -168,6 +167,7 @@ class MinkowskiStackVar(_Stack):
 
 
 class MinkowskiUnion(nn.Module):
+    @fx_leaf
     def forward(self, *inputs: SparseTensor) -> SparseTensor:
         return combine_on_union(inputs, operator.add)
 
@@ -186,6 +186,7 @@ def prune(
 
 
 class MinkowskiPruning(MinkowskiModuleBase):
+    @fx_leaf
     @eager
     def forward(self, input: SparseTensor, mask: Tensor) -> SparseTensor:
         kept = prune(input.F, mask, input.coordinate_key, input.coordinate_manager)
@@ -197,6 +198,7 @@ class MinkowskiInterpolation(MinkowskiModuleBase):
         super().__init__()
         self.return_kernel_map, self.return_weights = return_kernel_map, return_weights
 
+    @fx_leaf
     @eager
     def forward(self, input: SparseTensor, tfield: Tensor) -> Any:
         key, manager = input.coordinate_key, input.coordinate_manager
@@ -238,6 +240,7 @@ class MinkowskiToSparseTensor(MinkowskiModuleBase):
         super().__init__()
         self.remove_zeros, self.coordinates = remove_zeros, coordinates
 
+    @fx_leaf
     def forward(self, input: TensorField | Tensor) -> SparseTensor:
         if isinstance(input, TensorField):
             return input.sparse()

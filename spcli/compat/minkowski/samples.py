@@ -11,7 +11,7 @@ from spcli.compat.minkowski.maps import CoordinateMap, take_rows
 from spcli.compat.minkowski.settings import BroadcastMode, PoolingMode, reduction_of
 from spcli.compat.minkowski.tensor import BaseTensor, SparseTensor
 from spcli.compat.stand_ins import UnsupportedError
-from spcli.nn.torch_integration import eager
+from spcli.nn.torch_integration import eager, fx_leaf
 
 
 def pool_samples(sites: CoordinateMap, features: Tensor, reduce: str) -> Tensor:
@@ -55,6 +55,7 @@ class MinkowskiGlobalPooling(MinkowskiModuleBase):
         if mode is not None:
             self.pooling_mode = PoolingMode(mode)
 
+    @fx_leaf
     @eager
     def forward(self, input: BaseTensor, coordinates: None = None) -> SparseTensor:
         if coordinates is not None:
@@ -79,6 +80,7 @@ class MinkowskiGlobalMaxPooling(MinkowskiGlobalPooling):
 class MinkowskiBroadcast(MinkowskiModuleBase):
     """Each site gets its sample's row of `input_glob`. Subclasses join that with its own row."""
 
+    @fx_leaf
     @eager
     def forward(self, input: BaseTensor, input_glob: SparseTensor) -> Any:
         spread = spread_samples(input.sites, input_glob.sites, input_glob.F)
@@ -120,6 +122,7 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
         torch.nn.init.ones_(self.weight)
         torch.nn.init.zeros_(self.bias)
 
+    @fx_leaf
     @eager
     def forward(self, input: BaseTensor) -> Any:
         normalized = normalize_samples(input.sites, input.F, self.eps)

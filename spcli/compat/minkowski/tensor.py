@@ -14,7 +14,7 @@ from spcli.compat.minkowski.maps import CoordinateMap, cell_corners, reduce_rows
 from spcli.compat.minkowski.settings import SparseTensorOperationMode
 from spcli.compat.minkowski.settings import SparseTensorQuantizationMode as Quantization
 from spcli.errors import SpcliError
-from spcli.nn.torch_integration import eager
+from spcli.nn.torch_integration import FxConstructible, eager
 
 _REDUCTIONS = {"UNWEIGHTED_AVERAGE": "mean", "UNWEIGHTED_SUM": "sum", "MAX_POOL": "max"}
 
@@ -63,21 +63,20 @@ def _operator(function: Callable[[Tensor, Any], Tensor]) -> Callable[..., Any]:
             return self.with_features(function(self.F, other))
         if isinstance(self, SparseTensor) and self.coordinate_key != other.coordinate_key:
             return combine_on_union([self, other], function)
-        return self.with_features(function(*features_on_one_map([self, other])))
+        return self.with_features(function(self.F, self.features_of(other)))
 
     return method
 
 
 def _operator_in_place(function: Callable[[Tensor, Any], Tensor]) -> Callable[..., Any]:
     def method(self: "BaseTensor", other: Any) -> Any:
-        is_sparse = isinstance(other, BaseTensor)
-        function(self.F, features_on_one_map([self, other])[1] if is_sparse else other)
+        function(self.F, self.features_of(other) if isinstance(other, BaseTensor) else other)
         return self
 
     return method
 
 
-class BaseTensor:
+class BaseTensor(FxConstructible):
     """Scripts also read and assign `_F`, `_C` and `_manager`, and read other private names."""
 
     default_quantization: ClassVar[Any]
@@ -138,6 +137,14 @@ class BaseTensor:
     def with_features(self, features: Tensor) -> Any:
         """A tensor of this kind on the same map."""
         raise NotImplementedError
+
+    def features_of(self, other: "BaseTensor") -> Tensor:
+        """The features of a tensor that is to be combined with this one row by row."""
+        _shared_manager([self, other])
+        if other.coordinate_key != self.coordinate_key:
+            keys = f"{self.coordinate_key} and {other.coordinate_key}"
+            raise SpcliError(f"the tensors must have the same coordinate map key, and have {keys}")
+        return other.F
 
     @property
     def C(self) -> Tensor:
@@ -212,15 +219,6 @@ def _shared_manager(tensors: Sequence[BaseTensor]) -> CoordinateManager:
             "Pass the first one's coordinate_manager when you make the others.",
         )
     return tensors[0].coordinate_manager
-
-
-def features_on_one_map(tensors: Sequence[BaseTensor]) -> list[Tensor]:
-    """The features of tensors that are to be combined row by row."""
-    _shared_manager(tensors)
-    if len({each.coordinate_key for each in tensors}) > 1:
-        keys = ", ".join(str(each.coordinate_key) for each in tensors)
-        raise SpcliError(f"the tensors must have the same coordinate map key, and have {keys}")
-    return [each.F for each in tensors]
 
 
 @eager
@@ -353,7 +351,7 @@ class SparseTensor(BaseTensor):
         if isinstance(X, TensorField):
             return X.with_features(take_rows(self._F, X.sites.voxels_in(self.sites)))
         assert isinstance(X, SparseTensor)
-        features, rows = features_on_one_map([self, X])[0], X.inverse_mapping
+        features, rows = X.features_of(self), X.inverse_mapping
         mode = self.quantization_mode
         return TensorField(features[rows], self.C[rows], 1, None, manager, mode)
 

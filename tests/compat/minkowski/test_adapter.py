@@ -10,6 +10,7 @@ from support.capturing import DIFF, assert_draft_runs, drafted_ops
 from support.scripts import spcli_exec, write_script
 
 import spcli
+from spcli.errors import SpcliWarning
 
 
 def captured_ops(model, input):
@@ -57,6 +58,18 @@ def test_a_gate_and_a_pooled_head_are_drafted(me, tensor):
     )
     assert captured_ops(model, tensor())[-3:] == ["multiply", "global_pool", "linear"]
     assert_draft_runs(model)
+
+
+def test_a_returned_field_is_its_voxels_layer_unless_its_points_are_changed(me, tensor):
+    class Network(torch.nn.Sequential):
+        def forward(self, field):
+            return self[1](self[0](field.sparse()).slice(field))
+
+    x, layer = tensor(), me.MinkowskiConvolution(3, 4, 2, 2, dimension=3)
+    field = me.TensorField(x.F, x.C)
+    assert captured_ops(Network(layer, torch.nn.Identity()), field) == ["conv"]
+    with pytest.warns(SpcliWarning, match="could not be traced: .*linear"):
+        assert captured_ops(Network(layer, me.MinkowskiLinear(4, 2)), field) == ["conv", "untraced"]
 
 
 def test_sums_are_drafted_as_channelwise_convolutions(me, tensor, cli):

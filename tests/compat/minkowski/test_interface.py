@@ -221,3 +221,22 @@ def test_fx_traces_each_layer_as_a_leaf(me, tensor):
     traced = torch.fx.symbolic_trace(model)
     assert [node.op for node in traced.graph.nodes].count("call_module") == len(model)
     assert torch.equal(traced(x).F, model(x).F)
+
+
+def test_fx_traces_joins_gates_and_new_tensors(me, tensor):
+    from MinkowskiEngine.modules.senet_block import SEBasicBlock
+
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block, self.norm = SEBasicBlock(3, 3, reduction=1), me.MinkowskiInstanceNorm(6)
+            self.prune, self.unite = me.MinkowskiPruning(), me.MinkowskiUnion()
+
+        def forward(self, features, coords):
+            field = me.TensorField(features, coords)
+            x = field.sparse()
+            x = self.norm(me.cat(x, self.block(x)))
+            return self.unite(self.prune(x, x.F[:, 0] > 0), x).slice(field).F
+
+    x, model = tensor(), Network().eval()
+    assert torch.equal(torch.fx.symbolic_trace(model)(x.F, x.C), model(x.F, x.C))
