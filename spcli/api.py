@@ -84,7 +84,7 @@ class Model:
 
         Args:
             cloud: A PointCloud, or an array with a row for each point. Its columns are x, y, z,
-                and then the other fields that the config's features use, in their order.
+                and then the other fields that the config's features need, in their order.
         """
         return self._compiled.voxelize(self._as_cloud(cloud))
 
@@ -159,7 +159,8 @@ class Model:
         """Give a table's columns, which `PointCloud` numbers, the names that the config uses."""
         cloud = points if isinstance(points, PointCloud) else PointCloud(points)
         config, columns = self._compiled.config, len(cloud.fields)
-        used = config.grid_for(cloud.source).field_names
+        grid = config.grid_for(cloud.source)
+        used = [name for name in grid.field_names if name not in grid.optional_fields]
         is_table = all(name.startswith("column") for name in list(cloud.fields)[3:])
         if cloud.source != _IN_MEMORY or not is_table or all(map(cloud.field_name, used)):
             return cloud

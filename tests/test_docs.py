@@ -84,7 +84,7 @@ def test_the_readmes_first_command_and_the_one_that_ci_runs():
         ("docs/checkpoints.md", "second"),
         *(
             (f"docs/{name}.md", None)
-            for name in ("jobs", "models", "training", "evaluating", "diffing", "int8")
+            for name in ("jobs", "models", "surveys", "training", "evaluating", "diffing", "int8")
         ),
     ],
 )

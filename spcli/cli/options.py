@@ -140,6 +140,13 @@ class LabelOptions:
             "and withheld points, see --keep-classes.",
         ),
     ] = False
+    height_above_ground: Annotated[
+        bool,
+        Option(
+            "--height-above-ground",
+            help="Add each point's height above the ground as a field, in the unit of its z.",
+        ),
+    ] = False
 
     def output_kind(
         self, model: "CompiledModel", suffix: str, taps: Sequence[str], delivery: "DeliveryOptions"
@@ -153,7 +160,8 @@ class LabelOptions:
         if self.relabel_box is not None:
             with located("--relabel-box"):
                 box = tuple(checked_box(parse_numbers(self.relabel_box), "list").tolist())
-        demands = Delivery(delivery.adds_fields, box, delivery.layout(suffix), self.relabel_all)
+        layout, adds_height = delivery.layout(suffix), self.height_above_ground
+        demands = Delivery(delivery.adds_fields, box, layout, self.relabel_all, adds_height)
         channels = self.channels or ()
         return kind_for_run(model.network, suffix, taps, channels, self.label_field, demands)
 
@@ -195,8 +203,8 @@ class CloudOptions:
         str | None,
         Option(
             metavar="CODES|none",
-            help="LAS classes, such as 9,17, that keep their class and stay out of the voxels, as "
-            "noise and withheld points do. With none, every point is voxelized and relabelled.",
+            help="LAS classes, such as 9,17, that keep their class and still give context. With 2, "
+            "no other point becomes ground. With none, even noise and withheld points change.",
         ),
     ] = None
     units: Annotated[

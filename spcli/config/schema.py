@@ -78,6 +78,7 @@ class Classes(Settings, frozen=True, kw_only=True):
     asprs_fallback: Annotated[int, Meta(ge=0, le=31)] | None = None  # For old point formats.
     # The codes of labelled files that count as each class. UNSET keeps it out of jobs' hashes.
     truth: tuple[int | tuple[int, ...], ...] | UnsetType | None = UNSET
+    consistent_ground: bool | UnsetType = UNSET  # Whether floating and sunken ground is dropped.
 
 
 _Share = Annotated[float, Meta(ge=0, le=1)]

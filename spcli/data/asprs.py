@@ -1,6 +1,6 @@
 """The standard class codes of LAS files, as the ASPRS defines them."""
 
-GROUND = 2
+UNCLASSIFIED, GROUND, BUILDING, LOW_NOISE = 1, 2, 6, 7
 VEGETATION = (3, 4, 5)
 ASPRS_NAMES = {
     0: "never classified",

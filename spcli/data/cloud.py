@@ -115,7 +115,7 @@ class CloudDetails:
     color_scale_inferred: bool = False
     adjustments: Adjustments = field(default_factory=Adjustments)
     selected: Array | None = None  # The points inside a crop.
-    kept_classes: tuple[int, ...] | None = ()  # Held back, beside noise. None holds back nothing.
+    kept_classes: tuple[int, ...] | None = ()  # They stay, as noise does. With None, none does.
     units: Units | None = None
     crs: Crs | None = None
     crs_is_stated: bool = False  # By the user, so that it holds for moved points too.

@@ -1,7 +1,7 @@
 """A config's `voxelize` section, checked and with a value for every axis."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import numpy as np
@@ -41,11 +41,12 @@ class VoxelSettings(Settings, frozen=True, kw_only=True):
     reduce: Literal["mean", "first", "max", "sum"] = "mean"
     arithmetic: Literal["float64", "float32"] = "float64"
     rounding: Literal["floor", "nearest"] = "floor"
-    origin: Literal["zero", "min"] = "zero"
+    origin: Literal["zero", "min", "lowest"] = "zero"
     max_points: Count | None = None
     max_voxels: Count | None = None
     limits: Limits | UnsetType | None = UNSET  # UNSET keeps it out of jobs' hashes.
     fourth_axis: str | UnsetType | None = UNSET  # The field that a fourth size divides.
+    optional: tuple[str, ...] | UnsetType = UNSET  # Fields that are 0 where a cloud lacks them.
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,18 @@ class Grid:
     @property
     def axes(self) -> int:
         return len(self.size)
+
+    @property
+    def optional_fields(self) -> tuple[str, ...]:
+        return self.settings.optional or ()
+
+    def starting_at(self, lowest: float | None) -> "Grid":
+        """The grid of `origin: lowest`, for a cloud whose lowest point has this z."""
+        if lowest is None:
+            return self
+        # A file's heights are multiples of its scale. A third of a voxel keeps them off the
+        # voxels' faces, where the rounding of a shifted cloud would decide their side.
+        return replace(self, low=(*self.low[:2], lowest - self.size[2] / 3, *self.low[3:]))
 
 
 def make_grid(settings: VoxelSettings) -> Grid:
@@ -108,6 +121,11 @@ def make_grid(settings: VoxelSettings) -> Grid:
             f"'shape' is {sizes(shape)}, which does not hold the range's {sizes(cells)} cells",
             "Axes are x, y, z. Enlarge it, or drop it with "
             f"{option('overrides', ['voxelize.shape=null'])}.",
+        )
+    is_plain = not cells and (settings.rounding, settings.arithmetic) == ("floor", "float64")
+    if settings.origin == "lowest" and not (is_plain and axes > 2):
+        raise SettingError.about(
+            "origin", "'origin: lowest' needs a z axis, and no 'range', 'rounding' or 'arithmetic'"
         )
     if settings.limits and np.greater(settings.limits.min, settings.limits.max).any():
         raise SettingError.about("limits", "'limits' has a min above its max")

@@ -61,8 +61,8 @@ class Intake:
 
     def add(
         self, part: PointCloud, device: Voxelizer, grid: Grid | None = None
-    ) -> tuple[Voxels, RawVoxels, list[Array]]:
-        """The voxels of the next adjusted part, and its points' features.
+    ) -> tuple[Voxels, RawVoxels, PointCloud]:
+        """The voxels of the next adjusted part, and the part as the network sees it, in metres.
 
         `grid` replaces the model's for this call, such as by one without caps.
         """
@@ -78,7 +78,7 @@ class Intake:
             voxels, raw, features = voxels_of(part, grid or self.grid, device)
         is_judged = any(feature.expect for feature in self.grid.features)
         self._add_to_sample(part, features if is_judged else [], voxels.point_voxel)
-        return voxels, raw, features
+        return voxels, raw, part
 
     def _add_to_sample(self, part: PointCloud, features: list[Array], point_voxel: Array) -> None:
         sample = np.empty((4 + len(features), 0)) if self._sample is None else self._sample

@@ -10,7 +10,14 @@ import numpy as np
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import Array, SparseTensor, read_only, trusted_tensor
 from spcli.errors import DeviceError, SpcliError, located, option, warn
-from spcli.inputs.features import as_float, clamped, feature_columns, held_back_points
+from spcli.inputs.features import (
+    as_float,
+    clamped,
+    feature_columns,
+    feature_fields,
+    held_back_points,
+    lowest_z,
+)
 from spcli.inputs.grid import Grid
 from spcli.inputs.levelling import in_metres
 
@@ -47,7 +54,7 @@ class PointCounts:
     out_of_range: int
     over_voxel_cap: int
     over_point_cap: int
-    held_back: int = 0  # Noise, withheld points and further classes that are kept.
+    held_back: int = 0  # Noise and withheld points.
 
     def as_json(self) -> dict[str, int]:
         """`held_back` is there only if there are such points, which most formats cannot mark."""
@@ -62,7 +69,7 @@ FATES = {
     "kept": "kept",
     "non_finite": "non-finite",
     "cropped": "cropped or stray",
-    "held_back": "noise, withheld or of a kept class",
+    "held_back": "noise or withheld",
     "out_of_range": "out of range",
     "over_voxel_cap": "over the voxel cap",
     "over_point_cap": "over the point cap",
@@ -99,7 +106,8 @@ def voxels_of(
 ) -> tuple[Voxels, RawVoxels, list[Array]]:
     """The voxels of a cloud in metres, and its points' features."""
     cloud = clamped(cloud, grid)
-    features = feature_columns(cloud, grid)
+    grid = grid.starting_at(lowest_z(cloud, grid))
+    features = feature_columns(feature_fields(cloud, grid), len(cloud), grid)
     position = [as_float(cloud[name]) for name in grid.axis_fields]
     selected, held_back = _selection(cloud, [*position, *features])
     try:
@@ -111,6 +119,9 @@ def voxels_of(
             f"Use {option('recenter', True)} for a distant cloud, {option('crop')} for stray "
             "points, or larger voxels."
         )
+        if grid.axes == 4:
+            name = grid.axis_fields[3]
+            hint += f" For a large {name}, use {option('fields', {name: f'{name}-START'})}."
         raise SpcliError(f"at this voxel size {error.message}", hint) from None
     shape = grid.shape
     if grid.settings.shape == "occupied" and len(raw.coords):

@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import Array, SparseTensor
 from spcli.engine.executor import Outcome
 from spcli.errors import located
+from spcli.inputs.levelling import Levelling
 from spcli.inputs.sources import Source
 from spcli.inputs.voxelize import Voxels
 from spcli.io.clouds.writers import write_cloud_parts
@@ -43,6 +44,33 @@ class RunResult:
     tally: ClassTally = field(default_factory=ClassTally)  # Filled as the output is written.
 
 
+class PassInput(NamedTuple):
+    """The points of a cloud, or of one of its tiles."""
+
+    coords: Array  # Of the voxels.
+    point_voxel: Array  # A point with -1 takes no part in a pass.
+    inputs: Mapping[str, Array]  # From `point_inputs`.
+    values: Mapping[str, Array]  # From `point_values` and the earlier passes.
+
+
+class PointPass(Protocol):
+    """A step after the network, in which a point's values depend on those of the points around it.
+
+    A tile sees its neighbours through their summaries. The result must not depend on how the
+    summaries' rows are ordered or split, nor on points beyond the reach.
+    """
+
+    @property
+    def reach(self) -> int:
+        """In voxels, along x and y."""
+
+    def summary(self, points: PassInput) -> Array:
+        """A table of what other points need to know of these."""
+
+    def changes(self, points: PassInput, summary: Array) -> dict[str, Array]:
+        """New values, from the joined summaries of these points and of all within the reach."""
+
+
 class OutputKind(ABC):
     """One kind of output file. Only `Tensors` and a `PointOutput` can be merged from tiles."""
 
@@ -69,6 +97,16 @@ class OutputKind(ABC):
     def holds_classes(self) -> bool:
         """Whether the output gives each point its class, and counts them as it is written."""
         return False
+
+    @property
+    def passes(self) -> Sequence[PointPass]:
+        """What follows `point_values`, in order."""
+        return ()
+
+    @property
+    def reach(self) -> int:
+        """How many voxels around a point the network's results are needed."""
+        return sum(each.reach for each in self.passes)
 
     @abstractmethod
     def write(self, target: Path, result: RunResult) -> Sequence[str] | None:
@@ -99,10 +137,19 @@ class PointOutput(OutputKind):
     def values_per_point(self, channels: int) -> int:
         """At most how many arrays `point_values` gives, from tensors with this many channels."""
 
+    def point_inputs(self, cloud: PointCloud, levelling: Levelling | None) -> dict[str, Array]:
+        """What the passes need of each point of an adjusted cloud, or of a part of one."""
+        return {}
+
     def output_cloud(self, target: Path, result: RunResult) -> PointCloud:
-        assert result.original is not None and result.voxels is not None
+        voxels = result.voxels
+        assert result.original is not None and result.cloud is not None and voxels is not None
         with located(result.source.name):
-            values = self.point_values(result.voxels, result.outcome.tensors, target)
+            values = self.point_values(voxels, result.outcome.tensors, target)
+            inputs = self.point_inputs(result.cloud, None)
+            for each in self.passes:
+                points = PassInput(voxels.tensor.coords, voxels.point_voxel, inputs, values)
+                values |= each.changes(points, each.summary(points))
             return self.apply(result.original, values, target, result.tally)
 
     def write(self, target: Path, result: RunResult) -> Sequence[str]:

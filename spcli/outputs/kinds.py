@@ -28,8 +28,9 @@ def kind_for_run(
     gives_boxes = suffix == ".json" or (config.boxes is not None and not labels)
     if delivery != Delivery() and (suffix == ".npz" or gives_boxes):
         raise SpcliError(
-            f"{option('extra_fields')}, {option('relabel_box')} and {option('relabel_all')} need a "
-            f"labelled cloud to write, such as {option('output', 'out.laz')}"
+            f"{option('extra_fields')}, {option('relabel_box')}, {option('relabel_all')} and "
+            f"{option('height_above_ground', True)} need a labelled cloud to write, "
+            f"such as {option('output', 'out.laz')}"
         )
     if suffix == ".npz":
         if channels or label_field:

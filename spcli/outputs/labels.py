@@ -10,18 +10,22 @@ from typing import Any
 import numpy as np
 
 from spcli.config.config import Config
+from spcli.data.asprs import GROUND, UNCLASSIFIED
 from spcli.data.cloud import Labelling, LasLayout, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, unique_rows
 from spcli.errors import SpcliError, listing, option, warn
 from spcli.inputs.adjust import inside_box
-from spcli.inputs.features import held_back_points, plain_column
+from spcli.inputs.features import kept_points, plain_column
+from spcli.inputs.levelling import Levelling, in_metres
 from spcli.inputs.sweeps import own_sweep
 from spcli.inputs.voxelize import Voxels
-from spcli.outputs.kind import ClassTally, PointOutput
+from spcli.outputs.ground import ConsistentGround
+from spcli.outputs.height import HEIGHT, STATED_GROUND, HeightAboveGround
+from spcli.outputs.kind import ClassTally, PointOutput, PointPass
 
-UNCLASSIFIED = 1  # In ASPRS's codes.
 _LAST_LEGACY_CODE = 31  # In LAS point formats 0 to 5.
 _STANDARD_CLASS_FIELDS = ("classification", "user_data", "point_source_id")
+_LEAST_CONFIDENCE = 1e-6  # A confidence of 0 marks a class that is not the model's.
 _NO_LABEL = 65_535  # In a `.label` file, where the config gives no ids and so 0 is a class.
 
 
@@ -33,6 +37,7 @@ class Delivery:
     box: tuple[float, ...] | None = None  # Points outside it keep their values.
     layout: LasLayout = field(default_factory=LasLayout)
     relabels_all: bool = False  # Else a class that the model cannot give, such as water, stays.
+    adds_height: bool = False  # Whether each point gets its height above the ground.
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,53 @@ class LabelledCloud(PointOutput):
                 f"{option('extra_fields', 'none')} would leave out the results",
                 f"Write classes to a standard field: {option('label_field', 'classification')}.",
             )
+        if self.delivery.adds_height and not (self._has_ground and self.delivery.adds_fields):
+            raise SpcliError(
+                f"{option('height_above_ground', True)} adds a field to a cloud with ASPRS classes",
+                f"It needs a model with the code 2 under classes.asprs, and neither "
+                f"{option('channels')} nor {option('extra_fields')}.",
+            )
         self.config.select(self.tensors())
+
+    @property
+    def _has_ground(self) -> bool:
+        return GROUND in self._asprs and not self.channels
+
+    @property
+    def passes(self) -> Sequence[PointPass]:
+        classes, grid, passes = self.config.classes, self.config.grid, list[PointPass]()
+        if classes and grid and classes.consistent_ground and self._has_ground and grid.axes > 2:
+            passes.append(ConsistentGround(grid.size, self._class_field, self._recoded))
+        if grid and self.delivery.adds_height:
+            passes.append(HeightAboveGround(grid.size, self._class_field))
+        return passes
+
+    def point_inputs(self, cloud: PointCloud, levelling: Levelling | None) -> dict[str, Array]:
+        if not self.delivery.adds_height:
+            return {}
+        metric, stated = in_metres(cloud, levelling), np.full(len(cloud), -1, np.int8)
+        if (before := self._classes_before(cloud)) is not None:
+            stays = _keeps_ground(cloud) | self._staying_points(cloud, before)
+            stated[stays] = before[stays] == GROUND
+        return {axis: metric[axis] for axis in AXIS_NAMES} | {STATED_GROUND: stated}
+
+    def _recoded(
+        self, values: Mapping[str, Array], points: Array, codes: Array
+    ) -> dict[str, Array]:
+        """The values in which these points of the ground have other codes.
+
+        A code that the model lacks becomes 1. The confidence is that the point is not ground.
+        """
+        other = self._asprs.index(UNCLASSIFIED) if UNCLASSIFIED in self._asprs else -1
+        class_of_code = np.full(256, other)
+        class_of_code[list(self._asprs)[::-1]] = np.arange(len(self._asprs))[::-1]
+        best, doubt = class_of_code[codes], 1 - values["confidence"][points]
+        changes = self._class_fields(best, "")
+        changes["confidence"] = np.maximum(doubt, _LEAST_CONFIDENCE) * (best >= 0)
+        recoded = {name: values[name].copy() for name in changes}
+        for name, column in changes.items():
+            recoded[name][points] = column
+        return recoded
 
     @property
     def holds_classes(self) -> bool:
@@ -77,7 +128,8 @@ class LabelledCloud(PointOutput):
         return chosen or [classes.source if classes else self.config.outputs[-1]]
 
     def settings(self) -> object:
-        return self.channels, self.label_field, astuple(self.delivery)
+        *earlier, adds_height = astuple(self.delivery)  # Older jobs' hashes lack the last.
+        return self.channels, self.label_field, (*earlier, *[HEIGHT] * adds_height)
 
     def contents(self, report: Mapping[str, Any]) -> str:
         return listing(self.tensors(), 8) if self.channels else "the points with their classes"
@@ -86,21 +138,26 @@ class LabelledCloud(PointOutput):
         self, voxels: Voxels, tensors: Mapping[str, SparseTensor], target: Path
     ) -> dict[str, Array]:
         suffix = target.suffix.lower()
-        if suffix == ".label" and (self.channels or self.label_field):
+        if suffix == ".label" and (self.channels or self.label_field or self.delivery.adds_height):
             raise SpcliError(f"{target}: a .label file holds only classes")
         added: dict[str, Array] = {}
         for name, indices in map(_parse, self.channels):
             added |= _channels(name, tensors[name], indices, voxels)
-        return added or self._classes(tensors[self.tensors()[0]], voxels, suffix)
+        added = added or self._classes(tensors[self.tensors()[0]], voxels, suffix)
+        if self.delivery.adds_height:
+            added[HEIGHT] = np.full(len(voxels.point_voxel), np.nan, np.float32)
+        return added
 
     def values_per_point(self, channels: int) -> int:
-        return channels if self.channels else 3
+        return channels if self.channels else 3 + 8 * self.delivery.adds_height
 
     def apply(
         self, cloud: PointCloud, values: dict[str, Array], target: Path, tally: ClassTally
     ) -> PointCloud:
         suffix, cloud = target.suffix.lower(), own_sweep(cloud)
         added = {name: column[: len(cloud)] for name, column in values.items()}
+        if HEIGHT in added and cloud.units and cloud.units.metres:
+            added[HEIGHT] = added[HEIGHT] / np.float32(cloud.units.metres[2])
         if suffix in (".las", ".laz"):
             if not cloud.finite.all():
                 raise SpcliError(
@@ -115,7 +172,7 @@ class LabelledCloud(PointOutput):
             tally.update(self.tally(added))
             return cloud.with_fields({a: cloud[a] for a in AXIS_NAMES} | {"label": added["label"]})
         if not self.channels:
-            added |= self._kept_classes(cloud, added)
+            added = self._kept_classes(cloud, added)
             tally.update(self.tally(added))
             if not self.delivery.adds_fields:
                 added = {self._class_field: added[self._class_field]}
@@ -128,18 +185,27 @@ class LabelledCloud(PointOutput):
             labelled.details.labelling = Labelling(self._class_field, self._asprs, kept, box)
         return labelled
 
+    def _classes_before(self, cloud: PointCloud) -> Array | None:
+        """The file's ASPRS codes, if it has any and the results replace them."""
+        replaces = cloud.field_name(self._class_field) == cloud.field_name("classification")
+        return plain_column(cloud, "classification") if replaces else None
+
+    def _staying_points(self, cloud: PointCloud, before: Array) -> Array:
+        """A mask of the points that keep the file's class."""
+        kept = np.zeros(len(cloud), bool) if (marked := kept_points(cloud)) is None else marked
+        if not self.delivery.relabels_all and cloud.details.kept_classes is not None:
+            kept |= (before > UNCLASSIFIED) & ~np.isin(before, self._codes())
+        return kept
+
     def _kept_classes(self, cloud: PointCloud, added: dict[str, Array]) -> dict[str, Array]:
         """The results with the file's class put back wherever it stays, at a confidence of 0."""
-        name, before = self._class_field, plain_column(cloud, "classification")
-        if before is None or cloud.field_name(name) != cloud.field_name("classification"):
-            return {}
-        kept = held_back_points(cloud)
-        if not self.delivery.relabels_all and cloud.details.kept_classes is not None:
-            foreign = (before > UNCLASSIFIED) & ~np.isin(before, self._codes())
-            kept = foreign if kept is None else kept | foreign
-        if kept is None:
-            return {}
-        return {
+        if (before := self._classes_before(cloud)) is None:
+            return added
+        name, kept = self._class_field, self._staying_points(cloud, before)
+        if self._has_ground and _keeps_ground(cloud):  # A checked ground gains no point.
+            further = (added[name] == GROUND) & ~kept
+            added = added | self._recoded(added, further, np.full(further.sum(), UNCLASSIFIED))
+        return added | {
             name: np.where(kept, before, added[name]),
             "confidence": np.where(kept, np.float32(0), added["confidence"]),
         }
@@ -247,6 +313,10 @@ class LabelledCloud(PointOutput):
         return {"label": label, self._class_field: codes}
 
 
+def _keeps_ground(cloud: PointCloud) -> bool:
+    return GROUND in (cloud.details.kept_classes or ())
+
+
 def _softmax_of(top: Array, scores: Array) -> Array:
     """The probability of each row's highest score."""
     top = top.astype(np.float64)
@@ -260,7 +330,13 @@ def _earlier_results(cloud: PointCloud, class_field: str) -> set[str]:
         return set()
     saved = {n.removeprefix("original_").lower() for n in cloud.fields if n.startswith("original_")}
     if (record := cloud.details.labelling) and record.field:
-        return {record.field.lower(), "confidence", *(["label"] if record.codes else []), *saved}
+        return {
+            record.field.lower(),
+            "confidence",
+            HEIGHT,
+            *(["label"] if record.codes else []),
+            *saved,
+        }
     # Some formats have no place for the record.
     return {"label", "confidence", *saved} if class_field.lower() in saved else set()
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import msgspec
 import numpy as np
 from numpy.random import Generator
 
@@ -10,7 +11,7 @@ from spcli.backends.protocol import Device
 from spcli.config.schema import Training
 from spcli.data.tensor import Array, trusted_tensor
 from spcli.evaluate.confusion import Tally
-from spcli.inputs.grid import Grid
+from spcli.inputs.grid import Grid, make_grid
 from spcli.inputs.store import CELL_VOXELS
 from spcli.inputs.voxelize import Voxels, voxelize
 from spcli.training.store import TARGET, Labels, StoredCloud
@@ -57,6 +58,8 @@ class CropSampler:
         rehearsed: Sequence[StoredCloud],
     ) -> None:
         self._rehearsed = rehearsed
+        if grid.settings.origin == "lowest":  # That would undo the crops' shifts in z.
+            grid = make_grid(msgspec.structs.replace(grid.settings, origin="zero"))
         self._grid, self._settings, self._device = grid, settings, device
         self._clouds = [stored for group in groups for stored in group]
         sizes = [np.sqrt([s.voxels[s.labelled > 0].sum() for s in group]) for group in groups]

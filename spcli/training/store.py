@@ -19,9 +19,8 @@ from spcli.evaluate.classes import ConfigClasses, Lookup, refuse_unmatched
 from spcli.evaluate.confusion import Tally
 from spcli.evaluate.labels import ASPRS, NO_CLASS, named_field, usual_fields
 from spcli.inputs.dataset import prepared
-from spcli.inputs.features import held_back_points
+from spcli.inputs.features import kept_points
 from spcli.inputs.intake import Intake
-from spcli.inputs.levelling import in_metres
 from spcli.inputs.reader import CloudReader
 from spcli.inputs.sources import Source
 from spcli.inputs.store import CELL_VOXELS, Block, store_rows
@@ -106,12 +105,13 @@ class Store:
         blocks, cells, counts = [], [np.empty((0, 5))], []
         for part in chain([first], parts):
             part = prepared(part, self.config.dataset, trusted=not self.strict)
-            voxels = intake.add(part, open_device())[0]
+            voxels, _, metric = intake.add(part, open_device())
             counts.append(astuple(voxels.counts))
-            records, metric = np.empty(len(part), self._record), in_metres(part, intake.levelling)
+            records = np.zeros(len(part), self._record)
             with located(source.name):
                 for name in self._fields:
-                    records[name] = metric[name]
+                    if metric.field_name(name) or name not in self._grid.optional_fields:
+                        records[name] = metric[name]
                 codes = true_field.codes(part)
             records[TARGET] = self._targets(part, codes, voxels, lookup, labels)
             if len(voxels.tensor):
@@ -132,19 +132,18 @@ class Store:
     ) -> Array:
         """Each point's target. The points are also counted in `labels`."""
         has_voxel, targets = voxels.point_voxel >= 0, np.full(len(part), -1, np.int32)
-        is_wanted = ~np.isin(codes, [*self.ignored])
+        is_wanted, kept = ~np.isin(codes, [*self.ignored]), kept_points(part)
+        is_wanted &= True if kept is None else ~kept
         for code, points in _counts(codes[has_voxel & is_wanted]):
             if not (members := lookup(code)):
                 labels.unmatched[code] += points
                 continue
             if members not in self.sets:
                 self.sets.append(members)
-            targets[codes == code] = target = self.sets.index(members)
+            targets[(codes == code) & is_wanted] = target = self.sets.index(members)
             labels.points[target] += points
-        # Held-back and cropped points are not the model's to classify. The others are misses.
-        held_back, selected = held_back_points(part), part.details.selected
-        is_wanted &= True if held_back is None else ~held_back
-        is_wanted &= True if selected is None else selected
+        # Cropped points are not the model's to classify. The others are misses.
+        is_wanted &= True if part.details.selected is None else part.details.selected
         for code, points in _counts(codes[~has_voxel & is_wanted]):
             if members := lookup(code):
                 labels.dropped[members[0], NO_CLASS] += points

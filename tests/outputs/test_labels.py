@@ -30,20 +30,20 @@ def write(name, rows=slice(None), point_format=7):
 
 
 @pytest.mark.parametrize("tiling", [[], ["--tile", 4]])
-@pytest.mark.parametrize(("point_format", "further"), [(7, []), (1, [6, 9])])
-def test_held_back_points_keep_their_class_and_change_no_other(cli, tiling, point_format, further):
+@pytest.mark.parametrize(("point_format", "further"), [(7, []), (1, [5, 6])])
+def test_held_back_points_change_no_other_and_kept_ones_do(cli, tiling, point_format, further):
     held = HELD | np.isin(CLASSES, further)
     write("in.las", point_format=point_format)
-    write("clean.las", ~held, point_format)
-    keep = ["--keep-classes", ",".join(map(str, further))] if further else []
+    write("clean.las", ~HELD, point_format)
+    keep = ["--relabel-all", "--keep-classes", ",".join(map(str, further))] if further else []
     (file,) = cli(*RUN, "in.las", *keep, *tiling, "-o", "o.las", "--json").json["files"]
-    cli(*RUN, "clean.las", "-o", "want.las")
+    cli(*RUN, "clean.las", *keep[:1], "-o", "want.las")
     got, want = laspy.read("o.las"), laspy.read("want.las")
     np.testing.assert_array_equal(np.array(got.classification)[held], CLASSES[held])
     np.testing.assert_array_equal(got.withheld, WITHHELD)
     for name in ("classification", "confidence"):
-        np.testing.assert_array_equal(np.array(got[name])[~held], want[name])
-    assert (file["point_counts"]["held_back"], file["point_counts"]["cropped"]) == (held.sum(), 0)
+        np.testing.assert_array_equal(np.array(got[name])[~held], want[name][~held[~HELD]])
+    assert (file["point_counts"]["held_back"], file["point_counts"]["cropped"]) == (HELD.sum(), 0)
 
 
 def test_held_back_points_are_counted_apart_from_cropped_points(cli):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from spcli.data.tensor import INT32_MAX, Array, SparseTensor
 from spcli.errors import SpcliError, located, warn
 from spcli.inputs.reader import Input
 from spcli.inputs.store import DiskArray, save_arrays
-from spcli.inputs.voxelize import Voxels, grid_origin
+from spcli.inputs.voxelize import Voxels
 from spcli.io.arrays import Streamed
 from spcli.io.clouds.writers import write_cloud_parts
 from spcli.io.tensors.results import INPUT, write_result_arrays
@@ -24,6 +24,9 @@ from spcli.jobs.recipe import Recipe
 from spcli.jobs.tiling.stored import StoredFile, parts_to_write
 from spcli.jobs.workers import overlapped
 from spcli.outputs.kind import ClassTally, PointOutput
+
+if TYPE_CHECKING:
+    from spcli.jobs.tiling.tiles import WaitingTile
 
 POINT_VOXEL = "point_voxel"
 
@@ -72,20 +75,21 @@ class TileResult:
     totals: TileTotals
     points: TilePoints | None = None
     tally: ClassTally = field(default_factory=ClassTally)
+    waiting: "WaitingTile | None" = None  # In place of `points`, while passes remain.
 
 
 def write_merged(
     recipe: Recipe,
     task: FileTask,
     stored: StoredFile,
-    shift: Sequence[int],
+    origin: tuple[float, ...],
     results: Sequence[Sequence[TileResult]],
     scratch: Path,
 ) -> FileResult:
     """Write the output and the report from the results of each stage's tiles."""
     tiles = results[-1] if results else []
     totals = TileTotals(*map(sum, zip(*(tile.totals for tile in tiles), strict=True)))
-    empty = _input_without_points(recipe, task, stored, shift, totals)
+    empty = _input_without_points(recipe, task, stored, origin, totals)
     report, output = _report(recipe, stored, empty, totals, results), recipe.output
     tally = ClassTally()
     for tile in tiles:
@@ -109,14 +113,18 @@ def write_merged(
 
 
 def _input_without_points(
-    recipe: Recipe, task: FileTask, stored: StoredFile, shift: Sequence[int], totals: TileTotals
+    recipe: Recipe,
+    task: FileTask,
+    stored: StoredFile,
+    origin: tuple[float, ...],
+    totals: TileTotals,
 ) -> Input:
     """An input with the whole file's counts, no voxels, and one point that was dropped."""
     grid, capped = recipe.model.config.grid_for(task.source.name), totals.over_point_cap
     counts = replace(stored.counts, kept=stored.counts.kept - capped, over_point_cap=capped)
     spec = recipe.model.stated_program().graph.specs[INPUT]
     empty = SparseTensor(np.zeros((0, 1 + spec.axes)), np.zeros((0, spec.channels)), spec.shape)
-    voxels = Voxels(empty, np.full(1, -1, np.int32), counts, grid_origin(grid, shift), grid.size)
+    voxels = Voxels(empty, np.full(1, -1, np.int32), counts, origin, grid.size)
     return Input(task.source, empty, None, stored.empty_cloud, voxels)
 
 

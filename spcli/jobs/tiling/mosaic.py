@@ -32,6 +32,7 @@ from spcli.jobs.tiling.stored import (
     PointStore,
     StoredFile,
     hash_input,
+    least,
     measure_file,
     moved,
     points_at_once,
@@ -54,16 +55,17 @@ class _Extent(msgspec.Struct, frozen=True):
     box: tuple[tuple[int, int], tuple[int, int]] | None  # None if it has no voxels.
     corner: tuple[int, ...]
     crs: str  # A hash of how the file states its CRS.
+    lowest: float | None = None  # Under `origin: lowest`.
 
     @classmethod
     def of(cls, file: StoredFile, settings: str) -> Self:
         stated = file.empty_cloud.details.crs
         crs = _digest(stated and (stated.wkt, stated.keys), file.empty_cloud.units)
         if not file.parts:
-            return cls(settings, None, (), crs)
+            return cls(settings, None, (), crs, file.lowest)
         along_x, along_y = reduce(hull, [part.block.box for part in file.parts])
         corner = tuple(map(min, zip(*(part.corner for part in file.parts), strict=True)))
-        return cls(settings, (along_x, along_y), corner, crs)
+        return cls(settings, (along_x, along_y), corner, crs, file.lowest)
 
     @classmethod
     def recorded(cls, task: FileTask, input_hash: str, settings: str) -> Self | None:
@@ -89,12 +91,15 @@ class _Neighbourhoods:
         self._indices = np.array(list(self._boxes))
         self._ends = np.array(list(self._boxes.values())).reshape(-1, 2, 2)
         self.shift = shift_of(grid, [extents[index].corner for index in self._boxes])
+        self._reach, lowest = recipe.output.reach, least(e.lowest for e in extents.values())
+        self.grid = grid.starting_at(lowest)
+        self.origin = self.shift if lowest is None else (*self.shift, lowest)  # All files share it.
 
     def with_halo(self, index: int) -> Box | None:
         """A file's bounds and its halo, or None if it has no voxels."""
         if index not in self._boxes:
             return None
-        box = self._halo.rounded(moved(self._boxes[index], self.shift, -1))
+        box = self._halo.rounded(moved(self._boxes[index], self.shift, -1), self._reach)
         return moved(self._halo.around(box)[INPUT], self.shift, 1)
 
     def of(self, index: int) -> list[int]:
@@ -144,7 +149,7 @@ class _Mosaic:
         self._store({i for task in job.unfinished(self._tasks) for i in around.of(task.index)})
         around = self._fail_neighbours_of_failed_files()
         parts = [part for _, file in sorted(self._stored.items()) for part in file.parts]
-        store = PointStore(self._recipe.model.config.grid_for("a mosaic"), parts, around.shift)
+        store = PointStore(around.grid, parts, around.shift)
         self._for_each(self._to_do(around), lambda task: self._compute(task, store, around))
 
     def _for_each(self, tasks: Sequence[FileTask], step: Callable[[FileTask], T]) -> dict[int, T]:
@@ -188,7 +193,7 @@ class _Mosaic:
 
         def as_part(task: FileTask) -> FileTask:
             inputs = [(self._hashes[i], self._tasks[i].source.frame) for i in around.of(task.index)]
-            settings_hash = _digest(self._settings, around.shift, inputs)
+            settings_hash = _digest(self._settings, around.origin, inputs)
             extent = msgspec.structs.asdict(self._extents[task.index])
             return replace(task, settings_hash=settings_hash, extent=extent)
 

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass, fields
 from functools import reduce
@@ -19,6 +19,7 @@ from spcli.data.geometry import Box, hull
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
 from spcli.engine.halo import inside, overlap
 from spcli.errors import SpcliError, located, option
+from spcli.inputs.features import clamped, feature_columns, feature_fields, lowest_z
 from spcli.inputs.grid import Grid, VoxelSettings, make_grid
 from spcli.inputs.intake import Intake
 from spcli.inputs.levelling import Levelling
@@ -33,10 +34,13 @@ from spcli.jobs.hashes import InputSnapshot
 from spcli.jobs.loop import FileTask
 from spcli.jobs.recipe import Recipe
 from spcli.jobs.workers import overlapped
+from spcli.outputs.kind import PointOutput
 
 _SCRATCH_NAME = re.compile(r"\.spcli-\w{8}\.tiles")
 _BYTES_PER_POINT_IN_A_PART = 1000
-_POINT, _VOXEL = "point", "voxel"  # The columns with a point's index in its part, and its voxel.
+# The stored columns: a point's index in its part, its voxel, and under `origin: lowest` its z.
+_POINT, _VOXEL, _HEIGHT = "point", "voxel", "height"
+_FIELD, _FOR_OUTPUT = "field ", "output "  # The starts of the other columns' names.
 
 
 @contextmanager
@@ -68,13 +72,13 @@ def remove_abandoned_scratch(home: Path) -> None:
 
 @dataclass(frozen=True)
 class Part:
-    """The kept points among some consecutive points of a file, with their voxels and features."""
+    """The kept points among some consecutive points of a file, with their voxels and fields."""
 
     file: int  # Its task's index.
     first: int  # The index in the file of the part's first point.
     corner: tuple[int, ...]  # The voxel from which the stored voxel coordinates count.
     block: Block
-    constants: Mapping[str, float]  # The features that are the same for all points.
+    constants: Mapping[str, float]  # The columns that are the same for all points.
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,7 @@ class StoredFile:
     color_scale: int | None  # Of this file alone, also in a mosaic.
     records: list[DiskArray]  # Of a LAZ, so that it is decompressed only once.
     intake: Intake
+    lowest: float | None  # The z from which `origin: lowest` counts, for this file alone.
 
 
 def hash_input(recipe: Recipe, task: FileTask) -> str:
@@ -124,17 +129,30 @@ def store_file(
     levelling: Levelling | None,
     scratch: Path,
 ) -> StoredFile:
-    """Read a file in parts, and store each kept point's voxel and features.
+    """Read a file in parts, and store each kept point's voxel and the fields that are in use.
 
     A mosaic's files share their `statistics` and `levelling`.
     """
     model, at_once = recipe.model, points_at_once(recipe)
     intake = model.intake(task.source.name)
     intake.levelling, grid = levelling, intake.grid
-    # A voxel may have points in several parts, so caps and means wait for the tiles.
+    # A voxel may have points in several parts, so caps, means and features wait for the tiles.
     uncapped = make_grid(replace(grid.settings, origin="min", max_points=None, reduce="first"))
     is_written = task.target is not None and recipe.output.needs_points
     counts, color_scale, empty = np.zeros(len(fields(PointCounts)), np.int64), 0, None
+
+    heights: list[float | None] = []
+
+    def columns_of(part: PointCloud, in_metres: PointCloud) -> dict[str, Array]:
+        seen = clamped(in_metres, grid)
+        heights.append(lowest_z(seen, grid))
+        columns = {_FIELD + name: values for name, values in feature_fields(seen, grid).items()}
+        if grid.settings.origin == "lowest":
+            columns[_HEIGHT] = columns.pop(_FIELD + "z", seen["z"])
+        if is_written and isinstance(output := recipe.output, PointOutput):
+            inputs = output.point_inputs(part, intake.levelling)
+            columns |= {_FOR_OUTPUT + name: values for name, values in inputs.items()}
+        return columns
 
     def voxelized() -> Iterator[_VoxelizedPart]:
         nonlocal counts, color_scale, empty
@@ -145,8 +163,9 @@ def store_file(
             records = las.records if las and is_spooled and len(cloud) <= at_once else None
             for begin in range(0, max(len(cloud), 1), at_once):
                 part = cloud if len(cloud) <= at_once else cloud.take(slice(begin, begin + at_once))
-                voxels, raw, features = intake.add(part, model.device, uncapped)
-                yield _VoxelizedPart(int(counts.sum()), voxels, (*raw.shift,), features, records)
+                voxels, raw, metric = intake.add(part, model.device, uncapped)
+                columns = columns_of(part, metric)
+                yield _VoxelizedPart(int(counts.sum()), voxels, (*raw.shift,), columns, records)
                 counts += astuple(voxels.counts)
             empty = cloud.take(np.zeros(0, np.intp))
 
@@ -157,9 +176,14 @@ def store_file(
     totals, empty = PointCounts(*counts.tolist()), empty.with_fields(dict(empty.fields))
     empty.details.las = None
     intake.check_points(totals)
+    lowest = least(heights)
     return StoredFile(
-        input_hash, parts, at_once, totals, empty, color_scale or None, records, intake
+        input_hash, parts, at_once, totals, empty, color_scale or None, records, intake, lowest
     )
+
+
+def least(heights: Iterable[float | None]) -> float | None:
+    return min((height for height in heights if height is not None), default=None)
 
 
 @dataclass(frozen=True)
@@ -167,7 +191,7 @@ class _VoxelizedPart:
     first: int
     voxels: Voxels
     corner: tuple[int, ...]
-    features: Sequence[Array]
+    columns: Mapping[str, Array]
     records: Array | None
 
     def save(self, file: int, scratch: Path) -> tuple[Part | None, list[DiskArray]]:
@@ -176,9 +200,8 @@ class _VoxelizedPart:
         coords, rows = self.voxels.tensor.coords, self.voxels.point_voxel.astype(np.intp)
         if len(coords) == 0:
             return None, spooled
-        named = {f"feature {index}": column for index, column in enumerate(self.features)}
-        constants = {name: float(v[0]) for name, v in named.items() if v.strides == (0,)}
-        columns = {name: values for name, values in named.items() if name not in constants}
+        constants = {name: float(v[0]) for name, v in self.columns.items() if v.strides == (0,)}
+        columns = {name: values for name, values in self.columns.items() if name not in constants}
         columns[_VOXEL] = coords.take(rows, axis=0)
         columns[_POINT] = np.arange(len(rows), dtype=np.int32)
         block = store_rows(scratch, coords, rows, columns, self.corner)
@@ -216,6 +239,7 @@ class BoxOfVoxels:
     tensor: SparseTensor  # With the halo.
     point_voxel: Array  # For the points in the box itself, of any file.
     points: Array  # The index of each in the file that was asked for, or -1 if from another.
+    for_output: Mapping[str, Array]  # Their `point_inputs`.
     isolated_share: float
 
 
@@ -242,7 +266,12 @@ class PointStore:
 
     def voxelize(self, box: Box, with_halo: Box, file: int, device: Device) -> BoxOfVoxels:
         """Each voxel's points come in the order of the files, so it has an untiled run's bits."""
-        grid, (position, features, points) = self.grid, self._read(with_halo, file)
+        grid, (position, columns, points) = self.grid, self._read(with_halo, file)
+        stored = _starting_with(_FIELD, columns)
+        if grid.settings.origin == "lowest":
+            stored["z"] = columns[_HEIGHT]
+            position[2] = (columns[_HEIGHT] - grid.low[2]) / grid.size[2]
+        features = feature_columns(stored, len(points), grid)
         kept = {key: getattr(grid.settings, key) for key in ("reduce", "max_points", "fourth_axis")}
         in_cells = make_grid(VoxelSettings(size=(1.0,) * grid.axes, **kept))
         try:
@@ -257,22 +286,28 @@ class PointStore:
         in_box = (x >= left) & (x < right) & (y >= near) & (y < far)
         coords, values = (array.take(needed, axis=0) for array in (raw.coords, raw.features))
         tensor, rows = trusted_tensor(coords, values, grid.shape), raw.point_voxel[in_box]
-        return BoxOfVoxels(tensor, new_row.take(rows), points[in_box], raw.isolated_share)
+        wanted = {name: v[in_box] for name, v in _starting_with(_FOR_OUTPUT, columns).items()}
+        return BoxOfVoxels(tensor, new_row.take(rows), points[in_box], wanted, raw.isolated_share)
 
-    def _read(self, box: Box, file: int) -> tuple[list[Array], list[Array], Array]:
-        """The voxel coordinates, the features and the indices of the points in a box's cells."""
+    def _read(self, box: Box, file: int) -> tuple[list[Array], dict[str, Array], Array]:
+        """The voxel coordinates, the columns and the indices of the points in a box's cells."""
         total, end = self.count(box), 0
         voxels, points = np.empty((total, 1 + self.grid.axes), np.int32), np.empty(total, np.int64)
         position = [np.empty(total) for _ in range(self.grid.axes)]
-        features = {f"feature {i}": np.empty(total) for i in range(len(self.grid.features))}
-        columns: dict[str, Array] = features | {_VOXEL: voxels, _POINT: points}
+        names = (*self.parts[0].block.columns, *self.parts[0].constants)
+        columns: dict[str, Array] = {name: np.empty(total) for name in names}
+        columns |= {_VOXEL: voxels, _POINT: points}
         for part, cells in self._cells(box):
             rows = slice(end, end := end + part.block.count(cells))
             for name, views in part.block.slices(cells).items():
                 np.concatenate(views, out=columns[name][rows])
             for name, value in part.constants.items():
-                features[name][rows] = value
+                columns[name][rows] = value
             for axis, (corner, by) in enumerate(zip(part.corner, self.shift, strict=True)):
                 np.add(voxels[rows, 1 + axis], np.float64(corner - by), out=position[axis][rows])
             points[rows] = points[rows] + part.first if part.file == file else -1
-        return position, [*features.values()], points
+        return position, columns, points
+
+
+def _starting_with(start: str, columns: Mapping[str, Array]) -> dict[str, Array]:
+    return {name.removeprefix(start): v for name, v in columns.items() if name.startswith(start)}

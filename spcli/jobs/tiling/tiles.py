@@ -27,7 +27,7 @@ from spcli.engine.memory import network_bytes
 from spcli.errors import SpcliError, located
 from spcli.inputs.reader import CloudStatistics
 from spcli.inputs.store import CELL_VOXELS, DiskArray, save_arrays
-from spcli.inputs.voxelize import PointCounts, Voxels
+from spcli.inputs.voxelize import PointCounts, Voxels, grid_origin
 from spcli.jobs import memory
 from spcli.jobs.facts import layer_reports
 from spcli.jobs.loop import FileResult, FileTask
@@ -52,7 +52,7 @@ from spcli.jobs.tiling.stored import (
 )
 from spcli.jobs.workers import Workers, overlapped
 from spcli.ops.layer import INPUT
-from spcli.outputs.kind import PointOutput
+from spcli.outputs.kind import PassInput, PointOutput
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -71,6 +71,7 @@ class _SavedVoxels:
     features: DiskArray
     point_voxel: DiskArray
     points: DiskArray
+    for_output: Mapping[str, DiskArray]
     totals: TileTotals
     size: int  # The bytes that computing the tile takes.
 
@@ -126,16 +127,62 @@ class StoredTile:
             is_owned = inside(inputs[INPUT].coords, self.box)
             values = {POINT_VOXEL: np.append(np.cumsum(is_owned) - 1, -1)[rows]}
         of_file = points >= 0 if recipe.limits.mosaic else slice(None)
-        values = {name: column[of_file] for name, column in values.items()}
-        kept = TilePoints.save(self.scratch, points[of_file], values)
         tally = recipe.class_tally(replace(voxels, point_voxel=rows[of_file]), tensors)
-        return TileResult(layers, sites, self.voxels.totals, kept, tally)
+        result = TileResult(layers, sites, self.voxels.totals, tally=tally)
+        return _with_values(recipe, result, self.voxels, values, 0, self.scratch)
 
     def _save_sites(self, tensor: SparseTensor) -> TileSites:
         box = owned(self.box, TensorSpec.of(tensor))
         rows = np.flatnonzero(inside(tensor.coords, box))
         arrays = (array.take(rows, axis=0) for array in (tensor.coords, tensor.features))
         return TileSites(box, *save_arrays(self.scratch, *arrays))
+
+
+@dataclass(frozen=True)
+class WaitingTile:
+    """The values of a tile's points, of any file, before the next of the output's passes."""
+
+    voxels: _SavedVoxels
+    values: Mapping[str, DiskArray]
+    passes_done: int
+    summary: DiskArray  # For the next pass.
+
+
+def _pass_input(voxels: _SavedVoxels, values: Mapping[str, Array]) -> PassInput:
+    inputs = {name: column.open() for name, column in voxels.for_output.items()}
+    return PassInput(voxels.coords.open(), voxels.point_voxel.open(), inputs, values)
+
+
+def _with_values(
+    recipe: Recipe,
+    tile: TileResult,
+    voxels: _SavedVoxels,
+    values: Mapping[str, Array],
+    passes_done: int,
+    scratch: Path,
+) -> TileResult:
+    """Save the values for the next pass, or else those of the file's own points for its output."""
+    if values and passes_done < len(passes := recipe.output.passes):
+        summary = passes[passes_done].summary(_pass_input(voxels, values))
+        first, *rest = save_arrays(scratch, summary, *values.values())
+        saved = dict(zip(values, rest, strict=True))
+        return replace(tile, waiting=WaitingTile(voxels, saved, passes_done, first))
+    points = voxels.points.open()
+    of_file = points >= 0 if recipe.limits.mosaic else slice(None)
+    values = {name: column[of_file] for name, column in values.items()}
+    return replace(tile, points=TilePoints.save(scratch, points[of_file], values), waiting=None)
+
+
+def _run_pass(
+    recipe: Recipe, tile: TileResult, summaries: Sequence[DiskArray], scratch: Path
+) -> TileResult:
+    waiting = tile.waiting
+    assert waiting is not None
+    values = {name: column.open() for name, column in waiting.values.items()}
+    around = np.concatenate([summary.open() for summary in summaries])
+    next_pass = recipe.output.passes[waiting.passes_done]
+    values |= next_pass.changes(_pass_input(waiting.voxels, values), around)
+    return _with_values(recipe, tile, waiting.voxels, values, waiting.passes_done + 1, scratch)
 
 
 def _rows_in(tiles: Sequence[TileSites], sites: Box) -> list[tuple[TileSites, Array]]:
@@ -162,7 +209,8 @@ class TiledFile:
     ) -> None:
         workers.recipe.limits.check_kept(task.source, stored.counts)
         self._task, self._workers, self._stored, self._scratch = task, workers, stored, scratch
-        self._shift, self._plan = store.shift, workers.call(_plan_tiles, task, store, scratch)
+        self._origin = grid_origin(store.grid, store.shift)
+        self._plan = workers.call(_plan_tiles, task, store, scratch)
         self.stages = list(self._plan.regions)
 
     def tiles(self, stage: Stage, results: Sequence[Sequence[TileResult]]) -> list[StoredTile]:
@@ -176,8 +224,8 @@ class TiledFile:
             boxes = self._workers.call(_cut_coarse_stage, self._task, stage, region, coarse)
             pieces = [(box, None) for box in boxes]
         else:
-            needs_points = is_last and recipe.output.needs_points
-            used = (v for v in self._plan.voxels if v.totals.points or not needs_points)
+            only_own = is_last and recipe.output.needs_points and not recipe.output.reach
+            used = (v for v in self._plan.voxels if v.totals.points or not only_own)
             pieces = [(overlap(voxels.box, region), voxels) for voxels in used]
         for box, voxels in pieces:
             if box is not None:
@@ -189,8 +237,21 @@ class TiledFile:
         return tiles
 
     def write(self, recipe: Recipe, results: Sequence[Sequence[TileResult]]) -> FileResult:
-        file = self._task, self._stored, self._shift
+        for each in recipe.output.passes if results and self._task.target else ():
+            results = [*results[:-1], self._after_pass(results[-1], each.reach)]
+        file = self._task, self._stored, self._origin
         return self._workers.call(write_merged, *file, results, self._scratch)
+
+    def _after_pass(self, tiles: Sequence[TileResult], reach: int) -> list[TileResult]:
+        waiting = [tile.waiting for tile in tiles if tile.waiting]
+        ends = np.array([each.voxels.box for each in waiting]).reshape(-1, 2, 2)
+        arguments = []
+        for tile, (low, high) in zip(tiles, ends.transpose(0, 2, 1), strict=True):
+            is_near = ((ends[..., 0] < high + reach) & (low - reach < ends[..., 1])).all(axis=1)
+            summaries = [waiting[index].summary for index in np.flatnonzero(is_near)]
+            arguments.append((tile, summaries, self._scratch))
+        are_small = all(2 * each.voxels.size <= self._workers.recipe.memory for each in waiting)
+        return list(self._workers.map(_run_pass, arguments, 1 + are_small))
 
 
 @contextmanager
@@ -206,7 +267,8 @@ def tiled_file(
     with scratch_folder(home) as scratch:
         statistics = CloudStatistics.of(workers.call(measure_file, source, scratch))
         stored = workers.call(store_file, task, input_hash, statistics, None, scratch)
-        store = PointStore(grid, stored.parts, shift_of(grid, [p.corner for p in stored.parts]))
+        shift = shift_of(grid, [part.corner for part in stored.parts])
+        store = PointStore(grid.starting_at(stored.lowest), stored.parts, shift)
         file = TiledFile(task, workers, store, stored, scratch)
         for part in stored.parts:  # The tiles have all that is still needed of them.
             part.block.cells.path.unlink()
@@ -228,7 +290,7 @@ def _plan_tiles(recipe: Recipe, task: FileTask, store: PointStore, scratch: Path
     regions, results = _stage_regions(recipe, store, bounds), set(recipe.layers().values())
     fine = {stage: region for stage, region in regions.items() if INPUT in stage.inputs}
     halos = [Halo(program.graph, stage) for stage in fine]
-    only_near_points = recipe.output.needs_points and len(regions) == 1
+    only_near_points = recipe.output.needs_points and len(regions) == 1 and not recipe.output.reach
     device.limit_memory(recipe.memory // 4)
 
     def with_halo(box: Box) -> Box:
@@ -253,8 +315,8 @@ def _plan_tiles(recipe: Recipe, task: FileTask, store: PointStore, scratch: Path
 def _stage_regions(recipe: Recipe, store: PointStore, bounds: Box) -> dict[Stage, Box]:
     program, limits, halo = recipe.model.stated_program(), recipe.limits, recipe.halo()
     # A cloud without neighbours also owns the sites that layers make beyond its points.
-    margin = 0 if limits.mosaic or recipe.output.needs_points else halo.width + max(halo.unit)
-    region = halo.rounded(bounds, margin)
+    margin = 0 if recipe.output.needs_points else halo.width + max(halo.unit)
+    region = halo.rounded(bounds, recipe.output.reach if limits.mosaic else margin)
     is_small = store.count(halo.around(region)[INPUT]) <= _TILE_ROWS
     if limits.mosaic and is_small and not (limits.tile or limits.max_memory):
         return {halo.stage: region}
@@ -278,8 +340,11 @@ def _save(scratch: Path, box: Box, voxels: BoxOfVoxels, size: int) -> _SavedVoxe
         isolated=voxels.isolated_share * len(tensor),
     )
     arrays = tensor.coords, tensor.features, voxels.point_voxel, voxels.points
-    coords, features, point_voxel, points = save_arrays(scratch, *arrays)
-    return _SavedVoxels(box, coords, features, point_voxel, points, totals, size)
+    coords, features, point_voxel, points, *rest = save_arrays(
+        scratch, *arrays, *voxels.for_output.values()
+    )
+    for_output = dict(zip(voxels.for_output, rest, strict=True))
+    return _SavedVoxels(box, coords, features, point_voxel, points, for_output, totals, size)
 
 
 def _cut_coarse_stage(
