@@ -33,7 +33,7 @@ COMMANDS = {
     "diff": "Say where and why a network's run differs from another.",
     "compare": "Compare two saved results, dumps or labelled clouds.",
     "check": "Test that this device's bits survive what must not change them.",
-    "exec": "Run a spconv or TorchSparse script on spcli, or judge its layers.",
+    "exec": "Run another library's script on spcli, or judge its layers.",
     "convert": "Write a cloud in another format.",
     "merge": "Write several clouds or sweeps as one.",
     "view": "Show a cloud or results, or draw a picture of them.",
