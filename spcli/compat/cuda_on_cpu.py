@@ -277,10 +277,10 @@ def _cuda_names() -> dict[str, Any]:
         "is_current_stream_capturing": _always(False),
         "device_count": _always(1),
         "current_device memory_allocated memory_reserved memory_cached max_memory_allocated "
-        "max_memory_reserved max_memory_cached utilization": _always(0),
+        "max_memory_reserved max_memory_cached memory_usage utilization": _always(0),
         "init set_device set_stream synchronize empty_cache ipc_collect reset_peak_memory_stats "
         "reset_max_memory_allocated reset_max_memory_cached reset_accumulated_memory_stats "
-        "set_per_process_memory_fraction mark": _nothing,
+        "set_per_process_memory_fraction set_sync_debug_mode mark start stop": _nothing,
         "device device_of stream": _always(nullcontext()),
         "current_stream default_stream": _always(_Stream()),
         "Stream": _Stream,
@@ -290,6 +290,7 @@ def _cuda_names() -> dict[str, Any]:
         "get_device_properties": _always(properties),
         "mem_get_info": lambda device=None: (memory().available, memory().total),
         "memory_stats": lambda device=None: defaultdict(int),
+        "memory_snapshot": lambda: [],
         "memory_summary": _always("No GPU memory is in use under --device cpu."),
         "manual_seed manual_seed_all": lambda seed: _nothing(random.manual_seed(int(seed))),
         "initial_seed": random.initial_seed,
@@ -314,5 +315,5 @@ def _replace_cuda_module() -> None:
     cuda = torch.cuda
     cuda.is_available = _always(False)  # Even where there is a GPU, for DataParallel and the like.
     cuda.nvtx.range_push = cuda.nvtx.range_pop = _nothing  # Called by `nvtx.range`.
-    for module in (cuda, cuda.memory, cuda.nvtx, cuda.random, cuda.streams):
+    for module in (cuda, cuda.memory, cuda.nvtx, cuda.profiler, cuda.random, cuda.streams):
         module.__class__ = ForScripts

@@ -108,6 +108,8 @@ def streams_and_counters():
     stream.record_event(end).synchronize()
     cuda.synchronize()
     assert start.elapsed_time(end) >= 20
+    cuda.profiler.start()
+    assert cuda.memory_usage() == 0 and cuda.memory_snapshot() == []
     cuda.empty_cache()
     cuda.reset_peak_memory_stats()
     assert cuda.max_memory_allocated() == cuda.memory.memory_reserved(0) == 0
