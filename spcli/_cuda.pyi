@@ -20,6 +20,12 @@ class Exported:
 
 class Event: ...
 
+class NormStatistics:
+    @property
+    def scale(self) -> Matrix: ...
+    @property
+    def shift(self) -> Matrix: ...
+
 class Device(Operations[Matrix]):
     narrows_tiles: bool
     def name(self, /) -> str: ...
@@ -45,6 +51,19 @@ class Device(Operations[Matrix]):
         rounds_as_torch: bool,
         /,
     ) -> PackedWeights: ...
+    def norm_statistics(
+        self,
+        batch: Matrix | None,
+        channels: int,
+        norm: Sequence[Strided | None],
+        eps: float,
+        momentum: float,
+        rounds_as_torch: bool,
+        /,
+    ) -> NormStatistics: ...
+    def norm_gradients(
+        self, features: Matrix, gradient: Matrix, statistics: NormStatistics, /
+    ) -> tuple[Matrix, Matrix, Matrix]: ...
     def renumber_kernel_map(
         self, pairs: KernelMap, input_rows: Matrix | None, output_rows: Matrix | None, /
     ) -> KernelMap: ...

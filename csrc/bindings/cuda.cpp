@@ -2,6 +2,7 @@
 #include <map>
 
 #include "bindings/values.hpp"
+#include "cuda/batch_norm.hpp"
 #include "cuda/convolution.hpp"
 #include "cuda/gradients.hpp"
 #include "cuda/int8.hpp"
@@ -173,6 +174,9 @@ void bind_module(py::module_& module) {
                              [](const Matrix& m) { return std::make_pair(m.rows, m.channels); })
       .def("stored", &stored);
   py::class_<Exported>(module, "Exported", local).def("address", &Exported::address);
+  py::class_<NormStatistics>(module, "NormStatistics", local)
+      .def_readonly("scale", &NormStatistics::scale)
+      .def_readonly("shift", &NormStatistics::shift);
   py::class_<Event>(module, "Event", local);
   py::class_<Device, std::shared_ptr<Device>> device(module, "Device", local);
   device.def("name", &Device::name)
@@ -189,6 +193,8 @@ void bind_module(py::module_& module) {
       // The result points into the weight, the bias and the norm.
       .def("pack_layer", method(pack_layer), py::keep_alive<0, 2>(), py::keep_alive<0, 5>(),
            py::keep_alive<0, 6>())
+      .def("norm_statistics", method(norm_statistics))
+      .def("norm_gradients", method(norm_gradients))
       .def("renumber_kernel_map", method(renumber_kernel_map))
       .def("count_executed", method(count_executed));
   bind_operations(device);

@@ -1,4 +1,5 @@
 // A unity build, since nvcc spends longer on each file's headers than on its kernels.
+#include "cuda/batch_norm.cu"
 #include "cuda/device.cu"
 #include "cuda/gradients.cu"
 #include "cuda/int8.cu"

@@ -22,12 +22,29 @@ struct Strided {
   int64_t strides[3] = {};
 };
 
+// One channel of a batch norm, as a scale and a shift. They are found in float64, or else in
+// float32, as torch finds them on a CPU.
+struct NormChannel {
+  SPCLI_ANYWHERE NormChannel(float gain, float centre, double mean, double variance, double eps,
+                             bool rounds_as_torch) {
+    if (rounds_as_torch) {
+      scale = 1 / sqrtf(float(variance) + float(eps)) * gain;
+      shift = fmaf(-float(mean), scale, centre);
+    } else {
+      const double exact = gain / sqrt(variance + eps);
+      scale = exact, shift = centre - mean * exact;
+    }
+  }
+
+  float scale, shift;
+};
+
 // A convolution's bias and batch norm, from which each block finds its channels' scale and shift.
 // Without a mean and a variance, the gain and the centre are that scale and shift.
 struct LayerTerms {
   Strided bias, gain, centre, mean, variance;
   double eps = 0;
-  bool rounds_as_torch = false;  // In float32, as torch does on a CPU, and not in float64.
+  bool rounds_as_torch = false;
 };
 
 }  // namespace spcli::cuda

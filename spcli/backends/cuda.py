@@ -16,7 +16,7 @@ from spcli.data.tensor import Array
 from spcli.errors import DeviceError, SpcliError
 
 if TYPE_CHECKING:
-    from spcli._cuda import Device, Event, Exported
+    from spcli._cuda import Device, Event, Exported, NormStatistics
 
 
 class Host(NamedTuple):
@@ -152,6 +152,27 @@ class CudaBackend(CompiledBackend):
         terms = bias, norm or (None,) * 4, eps, rounds_as_torch
         packed = self._device.pack_layer(weight, shape, precision, *terms)
         return Kernel(packed, None, precision)
+
+    def norm_statistics(
+        self,
+        batch: Features | None,
+        channels: int,
+        norm: Sequence[Strided],
+        eps: float,
+        momentum: float,
+        rounds_as_torch: bool,
+    ) -> "NormStatistics":
+        """A batch norm's scale and shift, and what its gradients need. `norm` is as above.
+
+        The statistics of a `batch` are used in place of the running ones, and recorded in them.
+        """
+        return self._device.norm_statistics(batch, channels, norm, eps, momentum, rounds_as_torch)
+
+    def norm_gradients(
+        self, features: Features, gradient: Features, statistics: "NormStatistics"
+    ) -> tuple[Features, Features, Features]:
+        """The gradients of the features, the weight and the bias."""
+        return self._device.norm_gradients(features, gradient, statistics)
 
     def renumber_pairs(
         self, pairs: Pairs, source_rows: Features | None, target_rows: Features | None

@@ -16,8 +16,8 @@ from spcli.backends.protocol import Activation, Epilogue, Features
 from spcli.backends.sites import Pairs
 from spcli.data.precision import Precision
 from spcli.errors import SpcliError
-from spcli.nn.bridge import Bridge, Filter, Norm, in_precision
-from spcli.nn.packing import by_offset, kept, load_kernel, pack
+from spcli.nn.bridge import Bridge, CudaBridge, Filter, Norm, in_precision
+from spcli.nn.packing import by_offset, kept, load_kernel, pack, strided
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -190,9 +190,58 @@ class Statistics:
     def for_epilogue(self, bridge: Bridge) -> list[Features]:
         return _as_rows(bridge, self.scale, self.shift)
 
+    def gradients(self, bridge: Bridge, features: Tensor, gradient: Tensor) -> tuple[Tensor, ...]:
+        """The gradients of the features, weight and bias. The last two are this process's share."""
+        scale, mean, deviation = self.scale, self.mean, self.deviation
+        zero, centre = torch.zeros_like(mean), mean.float()
+        centres = torch.stack([zero.float(), centre])
+        by_bias, moment = channel_sums(bridge, gradient, features, centres).double()
+        by_weight = (moment - by_bias * (mean - centre)) / deviation
+        if self.rows:
+            weight_sum, bias_sum = _summed_over(self.group, torch.stack([by_weight, by_bias]))
+            share = scale * (-1 / self.rows)
+            slope = share * weight_sum / deviation
+            terms = torch.stack([scale, mean, slope, share * bias_sum - slope * (mean - centre)])
+            by_features = bridge.call(bridge.core.norm_gradient, features, gradient, terms.float())
+        else:
+            scaling = Epilogue(_as_rows(bridge, scale, zero))
+            by_features = bridge.call(bridge.core.apply, gradient, scaling)
+        return by_features, by_weight.float(), by_bias.float()
+
+
+class GpuStatistics:
+    """`Statistics` with the same bits, from the CUDA core, which takes far fewer launches."""
+
+    def __init__(
+        self, bridge: CudaBridge, features: Tensor, norm: Norm, rounds_as_torch: bool = False
+    ) -> None:
+        has_batch = norm.momentum is not None and _count_rows(features, norm)
+        batch, state = bridge.enter(features) if has_batch else None, list(map(strided, norm.state))
+        settings = norm.eps, norm.momentum or 0.0, rounds_as_torch
+        self._core = bridge.core
+        self._found = self._core.norm_statistics(batch, norm.weight.shape[0], state, *settings)
+
+    def for_epilogue(self, bridge: Bridge) -> list[Features]:
+        return [self._found.scale, self._found.shift]
+
+    def gradients(self, bridge: Bridge, features: Tensor, gradient: Tensor) -> tuple[Tensor, ...]:
+        found = self._core.norm_gradients(*map(bridge.enter, (features, gradient)), self._found)
+        by_features, by_weight, by_bias = map(bridge.leave, found)
+        return by_features, by_weight[0], by_bias[0]
+
+
+def statistics_of(bridge: Bridge, features: Tensor, norm: Norm) -> Statistics | GpuStatistics:
+    """The CUDA core neither exchanges sums with other processes nor records in half precision."""
+    is_wide = norm.running_mean.dtype is norm.running_var.dtype is torch.float32
+    if isinstance(bridge, CudaBridge) and norm.group is None and (is_wide or norm.momentum is None):
+        return GpuStatistics(bridge, features, norm)
+    return Statistics.of(bridge, features, norm)
+
 
 def fixed_terms(bridge: Bridge, features: Tensor, norm: Norm) -> list[Features]:
     """The scale and shift of a norm that uses its running statistics."""
+    if isinstance(bridge, CudaBridge):
+        return GpuStatistics(bridge, features, norm, norm.rounds_as_torch).for_epilogue(bridge)
 
     def find() -> list[Features]:
         if not norm.rounds_as_torch:
@@ -264,7 +313,7 @@ class ApplyEpilogue(torch.autograd.Function):
     ) -> Tensor:
         core, terms = bridge.core, None
         if norm is not None:
-            ctx.statistics = Statistics.of(bridge, features, norm)
+            ctx.statistics = statistics_of(bridge, features, norm)
             terms = ctx.statistics.for_epilogue(bridge)
         added = None if residual is None else bridge.enter(residual)
         activated = None  # What the activation's gradient is computed from.
@@ -290,26 +339,5 @@ class ApplyEpilogue(torch.autograd.Function):
         by_residual = gradient if ctx.needs_input_grad[1] else None
         if features is None:
             return gradient, by_residual, None, None, None, None, None
-        by_features, *learnt = _norm_gradients(bridge, features, gradient, ctx.statistics)
+        by_features, *learnt = ctx.statistics.gradients(bridge, features, gradient)
         return by_features, by_residual, *learnt, None, None, None
-
-
-def _norm_gradients(
-    bridge: Bridge, features: Tensor, gradient: Tensor, statistics: Statistics
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the features, weight and bias. The last two are this process's share."""
-    scale, mean, deviation = statistics.scale, statistics.mean, statistics.deviation
-    zero, centre = torch.zeros_like(mean), mean.float()
-    centres = torch.stack([zero.float(), centre])
-    by_bias, moment = channel_sums(bridge, gradient, features, centres).double()
-    by_weight = (moment - by_bias * (mean - centre)) / deviation
-    if statistics.rows:
-        weight_sum, bias_sum = _summed_over(statistics.group, torch.stack([by_weight, by_bias]))
-        share = scale * (-1 / statistics.rows)
-        slope = share * weight_sum / deviation
-        terms = torch.stack([scale, mean, slope, share * bias_sum - slope * (mean - centre)])
-        by_features = bridge.call(bridge.core.norm_gradient, features, gradient, terms.float())
-    else:
-        scaling = Epilogue(_as_rows(bridge, scale, zero))
-        by_features = bridge.call(bridge.core.apply, gradient, scaling)
-    return by_features, by_weight.float(), by_bias.float()

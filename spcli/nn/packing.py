@@ -81,15 +81,15 @@ def pack_on_gpu(
     if mirrored:
         first += (shape[2] - 1) * offset_step * weight.element_size()
         offset_step = -offset_step
-    strided = Strided(weight, first, PRECISIONS[weight.dtype], (*steps, offset_step))
-    operands = strided, shape, precision, None if bias is None else _strided(bias)
+    stored = Strided(weight, first, PRECISIONS[weight.dtype], (*steps, offset_step))
+    operands = stored, shape, precision, None if bias is None else strided(bias)
     if norm is None:
         return bridge.core.pack_layer(*operands)
-    state = [_strided(each) for each in norm.state]
+    state = [strided(each) for each in norm.state]
     return bridge.core.pack_layer(*operands, state, norm.eps, norm.rounds_as_torch)
 
 
-def _strided(values: Tensor) -> Strided:
+def strided(values: Tensor) -> Strided:
     return Strided(values, values.data_ptr(), PRECISIONS[values.dtype], values.stride())
 
 

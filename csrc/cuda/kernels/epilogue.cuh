@@ -68,13 +68,9 @@ __device__ inline float4 terms_of(const FusedEpilogue& steps, unsigned channel) 
   const float bias = read(terms.bias, 0), gain = read(terms.gain, 1),
               centre = read(terms.centre, 0);
   if (!terms.variance.data) return {bias, gain, centre, 0};
-  const float mean = read(terms.mean, 0), variance = read(terms.variance, 1);
-  if (terms.rounds_as_torch) {
-    const float scale = 1 / sqrtf(variance + float(terms.eps)) * gain;
-    return {bias, scale, fmaf(-mean, scale, centre), 0};
-  }
-  const double scale = gain / sqrt(variance + terms.eps);
-  return {bias, float(scale), float(centre - mean * scale), 0};
+  const NormChannel norm(gain, centre, read(terms.mean, 0), read(terms.variance, 1), terms.eps,
+                         terms.rounds_as_torch);
+  return {bias, norm.scale, norm.shift, 0};
 }
 
 // Each lane keeps four channels, and the warp passes down a group's rows. `row` is the lane's own.

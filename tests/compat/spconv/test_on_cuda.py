@@ -71,6 +71,28 @@ def test_float32_has_the_cpus_bits(mode, monkeypatch):
     assert bits_on("cpu") == bits_on(torch_gpu(monkeypatch))
 
 
+@pytest.mark.parametrize("rows", [0, 2, 1300])
+@pytest.mark.parametrize("mode", ["training", "averaging", "frozen"])
+def test_a_batch_norm_has_the_cpus_bits(rows, mode, monkeypatch):
+    def bits_on(device):
+        torch.manual_seed(0)
+        norm = nn.BatchNorm(5)
+        norm.momentum = None if mode == "averaging" else 0.3
+        for values in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+            values.data.uniform_(0.2, 2)
+        features = torch.randn(rows, 5) * torch.tensor([1, 0, 1e-3, 7, 1]) + torch.tensor(
+            [0, 0.1, 1e3, -3, 9]
+        )
+        features, gradient = features.to(device).requires_grad_(), torch.randn(rows, 5).to(device)
+        tensor = nn.SparseTensor(torch.arange(rows)[:, None] * torch.tensor([0, 1, 0]), features)
+        result = norm.to(device).train(mode != "frozen")(tensor).features
+        result.backward(gradient)
+        found = result, features.grad, norm.weight.grad, norm.bias.grad, *norm.buffers()
+        return [values.numpy(force=True).tobytes() for values in found]
+
+    assert bits_on("cpu") == bits_on(torch_gpu(monkeypatch))
+
+
 def half_layers():
     torch.manual_seed(0)
     return ours.SparseSequential(ours.SubMConv3d(5, 16, 3), ours.SparseConv3d(16, 7, 2, 2))
@@ -180,6 +202,20 @@ def test_a_convolution_with_its_norm_and_relu_is_one_launch(
     issued = counts["torch"] - counts["aten.detach.default"]  # The counting mode adds those.
     assert (counts["launch"], issued) == (1 + packs, operations + packs), counts
     assert not any(counts[call] for call in ("upload", "download", "synchronize", "memset"))
+
+
+@counts_calls
+def test_a_training_step_leaves_torch_only_the_count_of_batches_to_compute(monkeypatch):
+    torch_gpu(monkeypatch)
+    module = torch.nn.Sequential(nn.SubmConv(3, 8, 3), nn.BatchNorm(8), nn.ReLU())
+    x = given("cpu")
+    tensor = nn.SparseTensor(x.indices, x.features.detach())
+    gradient = torch.ones(len(tensor), 8)
+    with counting() as counts:
+        module(tensor).features.backward(gradient)
+    operations = {name.split(".")[1] for name in counts if name.startswith("aten.")}
+    views = {"detach", "resize_", "select", "transpose", "view", "_unsafe_view"}
+    assert operations - views == {"full", "add_"}  # The emulator's allocations are `full`.
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
