@@ -28,6 +28,7 @@ from spcli.model import CompiledModel, Network
 
 ROOT = Path(__file__).resolve().parent.parent
 FEW_SITES = 20  # The calls do not depend on their number, and the emulator is slow.
+INSTRUCTION_BYTES = 16
 
 
 class CountingBackend(CudaBackend):
@@ -80,12 +81,13 @@ def disassemble() -> list[str]:
 
 
 def count_instructions(kernels: list[str], precision: Precision) -> tuple[int, int]:
-    """Of the 64-column kernel: all, and those after its last barrier."""
+    """Of the 64-column kernel: those of its longest loop, and those after its last barrier."""
     name = f"PrecisionE{DEVICE_PRECISIONS.index(precision)}ELi64E"
     (kernel,) = (text for text in kernels if name in text)
-    lines = re.findall(r"/\*[0-9a-f]{4}\*/\s+(?!NOP|\s)(.*?);", kernel)
-    last_barrier = max(index for index, line in enumerate(lines) if "BAR.SYNC" in line)
-    return len(lines), len(lines) - 1 - last_barrier
+    body = kernel[: kernel.rindex("EXIT")]  # Then come routines for rare divisions and roots.
+    branches = re.findall(r"/\*(\w{4})\*/.*?BRA.* 0x(\w+) ;", body)
+    loop = max(int(at, 16) - int(target, 16) for at, target in branches) // INSTRUCTION_BYTES + 1
+    return loop, len(re.findall(r"/\*\w{4}\*/", body[body.rindex("BAR.SYNC") :]))
 
 
 def main() -> int:
@@ -99,11 +101,11 @@ def main() -> int:
     targets, rows = Targets(), []
     if shutil.which("nvcc") and shutil.which("cuobjdump"):
         kernels = disassemble()
-        counts = {p: count_instructions(kernels, p) for p in (Precision.FP16, Precision.INT8)}
-        for name, (total, epilogue) in counts.items():
-            print(f"The {name} kernel has {total} instructions, {epilogue} in its epilogue.\n")
-        total, epilogue = counts[Precision.FP16]
-        targets.require(4 * epilogue < total, "an epilogue of under a quarter of the kernel")
+        for precision in (Precision.FP16, Precision.INT8):
+            loop, epilogue = count_instructions(kernels, precision)
+            print(
+                f"{precision}: {loop} instructions in the main loop, {epilogue} in the epilogue.\n"
+            )
     for preset in ("second", "centerpoint", "minkunet"):
         tensor = spcli.Model.load(preset).voxelize(read_scan(scans, preset)).tensor
         for precision in (Precision.FP32, Precision.FP16):

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support.gpu import EMULATED, counting
+from support.gpu import EMULATED, counting, emulator_only
 from support.networks import scattered
 
 from spcli._core import InputError
@@ -67,8 +67,8 @@ def test_rows_too_far_apart_for_a_key_are_refused(gpu):
         gpu.sort_sites(gpu.load_features(coords.view(np.float32)))
 
 
-@pytest.mark.skipif(not EMULATED, reason="needs the emulator")
-def test_sorting_reads_back_once_and_the_coordinates_stay_on_the_device(gpu):
+def test_sorting_reads_back_once_and_the_coordinates_stay_on_the_device(gpu, monkeypatch):
+    emulator_only(monkeypatch)
     coords = gpu.load_features(np.int32([[0, 5, 1], [0, 2, 7], [0, 5, 1]]).view(np.float32))
     with counting() as calls:
         found = gpu.device_coords(gpu.sort_sites(coords)[0])

@@ -1,17 +1,20 @@
 """The order of work among streams, read from the emulator's log of the driver's calls."""
 
-import os
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from support.gpu import emulator_only
 
 from spcli.backends.devices import open_device
 from spcli.data.geometry import Geometry
 from spcli.nn.bridge import CudaBridge
 
-pytestmark = pytest.mark.skipif("EMULATOR_ORDER" not in os.environ, reason="needs the emulator")
+
+@pytest.fixture(autouse=True)
+def _on_the_emulator(monkeypatch):
+    emulator_only(monkeypatch)
 
 
 @pytest.fixture

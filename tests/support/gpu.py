@@ -15,6 +15,13 @@ from spcli.nn import bridge
 EMULATED = "EMULATOR_ORDER" in os.environ
 
 
+def emulator_only(monkeypatch):
+    """A GPU skips this test, so the kernels that it launches do not count as tested there."""
+    if not EMULATED:
+        pytest.skip("needs the emulator")
+    monkeypatch.delenv("EMULATOR_KERNELS", raising=False)
+
+
 def torch_gpu(monkeypatch):
     """The torch device whose tensors reach the CUDA core. The emulator's memory is the host's."""
     if not EMULATED:

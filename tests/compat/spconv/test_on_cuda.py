@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from support import three_apis
-from support.gpu import EMULATED, counting, torch_gpu
+from support.gpu import EMULATED, counting, emulator_only, torch_gpu
 from support.networks import write_config
 from support.spconv_pair import assert_close, ours, shuffled
 
@@ -17,7 +17,6 @@ pytestmark = [
     pytest.mark.skipif(not gpu_devices(), reason="there is no GPU"),
     pytest.mark.filterwarnings("ignore::spcli.SpcliWarning"),
 ]
-counts_calls = pytest.mark.skipif(not EMULATED, reason="only the emulator counts its calls")
 HALVES = torch.float16, torch.bfloat16
 
 
@@ -177,7 +176,6 @@ def network_block(dtype, memory_format=torch.channels_last_3d):
     return lambda tensor: network(tensor)["last"], nn.SparseTensor(x.indices, x.features)
 
 
-@counts_calls
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize(("dtype", "operations"), [(torch.float32, 2), (torch.float16, 3)])
 @pytest.mark.parametrize(
@@ -191,6 +189,7 @@ def network_block(dtype, memory_format=torch.channels_last_3d):
 def test_a_convolution_with_its_norm_and_relu_is_one_launch(
     block, packs, mode, dtype, operations, monkeypatch
 ):
+    emulator_only(monkeypatch)
     torch_gpu(monkeypatch)
     # Layers are not fused under a dispatch mode, such as the one that counts.
     monkeypatch.setattr("spcli.compat.spconv.epilogue._count_dispatch_modes", int)
@@ -204,8 +203,8 @@ def test_a_convolution_with_its_norm_and_relu_is_one_launch(
     assert not any(counts[call] for call in ("upload", "download", "synchronize", "memset"))
 
 
-@counts_calls
 def test_a_training_step_leaves_torch_only_the_count_of_batches_to_compute(monkeypatch):
+    emulator_only(monkeypatch)
     torch_gpu(monkeypatch)
     module = torch.nn.Sequential(nn.SubmConv(3, 8, 3), nn.BatchNorm(8), nn.ReLU())
     x = given("cpu")
@@ -260,10 +259,10 @@ def nn_chain():
     return lambda x: module(nn.SparseTensor(x.indices.long(), x.features, x.spatial_shape)).coords
 
 
-@counts_calls
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("api", ["spconv", "nn", "1.4", "2.1"])
 def test_each_new_set_of_sites_is_read_back_once(api, mode, monkeypatch):
+    emulator_only(monkeypatch)
     device = torch_gpu(monkeypatch)
     run = {"spconv": spconv_chain, "nn": nn_chain}.get(api, lambda: torchsparse_chain(api))()
     with mode():
