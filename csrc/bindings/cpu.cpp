@@ -93,11 +93,14 @@ std::optional<std::string> bf16_unit(Device& device) {
   return std::nullopt;
 }
 
-PackedWeights pack_strided_weights(Device& device, const py::array_t<float, 0>& weights) {
+PackedWeights pack_strided_weights(Device& device, const py::array_t<float, 0>& weights,
+                                   const OnlyCall& call) {
   require(weights.ndim() == 3, "weights are [out, in, volume]");
   const auto step = [&](int axis) { return weights.strides(axis) / py::ssize_t{sizeof(float)}; };
-  return method(pack_fp32_weights)(device, {weights.data(), weights.shape(0), weights.shape(1),
-                                            weights.shape(2), step(0), step(1), step(2)});
+  return method(pack_fp32_weights)(device,
+                                   {weights.data(), weights.shape(0), weights.shape(1),
+                                    weights.shape(2), step(0), step(1), step(2)},
+                                   call);
 }
 
 Array<uint8_t> expand(const Array<uint8_t>& stream, py::ssize_t size) {

@@ -12,39 +12,47 @@ namespace {
 constexpr int64_t kFewestSkippingInputs = 16;
 
 // How many pairs skip their common zeros together, in a layer's first panel.
-int skipping_rows(const PackedWeights& weights) {
-  const Kernels& kernels = *weights.kernels;
-  const int vectors = kernels.skipping->panel_vectors(weights.width / kernels.lanes);
-  return kernels.skipping->block_rows[vectors - 1];
+int skipping_rows(const Kernels& kernels, int64_t width) {
+  return kernels.skipping->block_rows[kernels.skipping->panel_vectors(width / kernels.lanes) - 1];
 }
 
 // Counts the channels that are zero in all of the rows. row_at(n) gives the nth row.
 template <class RowAt>
-int64_t count_common_zeros(int64_t rows, int64_t channels, const RowAt& row_at) {
-  int64_t zeros = 0;
-  for (int64_t channel = 0; channel < channels; ++channel) {
-    bool all_zero = true;
-    for (int64_t row = 0; row < rows; ++row) all_zero &= row_at(row)[channel] == 0;
-    zeros += all_zero;
+int64_t count_common_zeros(const Kernels& kernels, int64_t rows, int64_t channels,
+                           const RowAt& row_at) {
+  int64_t zeros = channels;
+  for (int64_t first = 0; first < channels; first += kMaskChannels) {
+    const int64_t count = std::min(kMaskChannels, channels - first);
+    Mask any = 0, mask;
+    for (int64_t row = 0; row < rows; ++row, any |= mask) {
+      kernels.skipping->find_nonzero(row_at(row) + first, 1, count, {&mask, 1});
+    }
+    zeros -= __builtin_popcountll(any);
   }
   return zeros;
 }
 
 // Estimates from a sample whether skipping zero inputs is faster. The bits are the same either way.
-bool skips_zeros(const PackedWeights& weights, const Matrix& input, const KernelMap& map) {
-  if (!weights.for_skipping.data() || map.pairs == 0) return false;
+bool pays_to_skip(const Kernels& kernels, int64_t width, const Matrix& input,
+                  const KernelMap& map) {
+  if (!kernels.skipping || input.channels < kFewestSkippingInputs || map.pairs == 0) return false;
   constexpr int64_t kSamples = 32;
-  const int64_t rows = skipping_rows(weights), step = std::max(rows, input.rows / kSamples);
+  const int64_t rows = skipping_rows(kernels, width), step = std::max(rows, input.rows / kSamples);
   int64_t zeros = 0, samples = 0;
   for (int64_t first = step / 2; first + rows <= input.rows; first += step, ++samples) {
     const auto row_at = [&](int64_t row) { return input.row(first + row); };
-    zeros += count_common_zeros(rows, input.channels, row_at);
+    zeros += count_common_zeros(kernels, rows, input.channels, row_at);
   }
   // A row on its own loads a weight for each multiply-add, so it must skip many of them. Blocks
   // lose little, but need enough work for each input row to pay for reading it once more.
-  const double uses = double(map.pairs) / input.rows * weights.width / weights.kernels->lanes;
+  const double uses = double(map.pairs) / input.rows * width / kernels.lanes;
   const double least_share = rows == 1 ? 0.28 : 0.14 + 1.5 / input.channels + 0.8 / uses;
   return zeros > least_share * input.channels * samples;
+}
+
+bool skips_zeros(const PackedWeights& weights, const Matrix& input, const KernelMap& map) {
+  if (!weights.for_skipping.data()) return false;
+  return !weights.values.data() || pays_to_skip(*weights.kernels, weights.width, input, map);
 }
 
 Buffer<Mask> find_nonzero(Device& device, const Matrix& input) {
@@ -86,7 +94,8 @@ Stages sum_with_epilogue(Device& device, const Matrix& input, const KernelMap& m
 
 }  // namespace
 
-PackedWeights pack_fp32_weights(Device& device, const StridedWeights& weights) {
+PackedWeights pack_fp32_weights(Device& device, const StridedWeights& weights,
+                                const OnlyCall& call) {
   const int64_t out_channels = weights.out_channels, in_channels = weights.in_channels;
   const int64_t volume = weights.volume;
   require(out_channels > 0 && in_channels > 0 && volume > 0, "weights cannot be empty");
@@ -112,9 +121,13 @@ PackedWeights pack_fp32_weights(Device& device, const StridedWeights& weights) {
     });
     return values;
   };
-  PackedWeights packed{
-      &kernels, out_channels, in_channels, volume, width, pack(kernels.panel_vectors), {}};
-  if (kernels.skipping && in_channels >= kFewestSkippingInputs) {
+  PackedWeights packed{&kernels, out_channels, in_channels, volume, width, {}, {}};
+  if (call && pays_to_skip(kernels, width, call->first, *call->second)) {
+    packed.for_skipping = pack(kernels.skipping->panel_vectors);
+    return packed;
+  }
+  packed.values = pack(kernels.panel_vectors);
+  if (!call && kernels.skipping && in_channels >= kFewestSkippingInputs) {
     const int64_t vectors = width / kernels.lanes;
     const bool is_one_panel = kernels.panel_vectors(vectors) == vectors;
     packed.for_skipping = is_one_panel ? packed.values : pack(kernels.skipping->panel_vectors);
@@ -207,7 +220,7 @@ int64_t count_skipped_products(Device& device, const Matrix& features, const Ker
   require_shape(features, map.input_rows, weights.in_channels);
   const Matrix input = round_values(device, features, weights.precision);
   if (!skips_zeros(weights, input, map)) return 0;
-  const int64_t block_rows = skipping_rows(weights);
+  const int64_t block_rows = skipping_rows(device.kernels, weights.width);
   int64_t zeros = 0;
   for (const TilePairs& tile : map.tiles) {
     for (int64_t offset = 0; offset < map.volume; ++offset) {
@@ -215,7 +228,7 @@ int64_t count_skipped_products(Device& device, const Matrix& features, const Ker
       for (int64_t first = tile.offset_starts[offset]; first < end; first += block_rows) {
         const int64_t rows = std::min(block_rows, end - first);
         const auto row_at = [&](int64_t row) { return input.row(tile.sources[first + row]); };
-        zeros += rows * count_common_zeros(rows, input.channels, row_at);
+        zeros += rows * count_common_zeros(device.kernels, rows, input.channels, row_at);
       }
     }
   }

@@ -12,8 +12,8 @@ struct PackedWeights {
   int64_t in_channels;
   int64_t volume;
   int64_t width;
-  Buffer<float> values;
-  Buffer<float> for_skipping;  // Empty unless skipping zeros can pay.
+  Buffer<float> values;  // Either of these two orders may be empty.
+  Buffer<float> for_skipping;
   const Bf16Kernels* bf16 = nullptr;
   Precision precision = Precision::kFp32;
   const Int8Products* int8 = nullptr;
@@ -26,7 +26,11 @@ struct StridedWeights {
   int64_t out_step, in_step, offset_step;
 };
 
-PackedWeights pack_fp32_weights(Device& device, const StridedWeights& weights);
+// The input and map of weights that are used once, and so need only the order that is faster there.
+using OnlyCall = std::optional<std::pair<Matrix, const KernelMap*>>;
+
+PackedWeights pack_fp32_weights(Device& device, const StridedWeights& weights,
+                                const OnlyCall& call = {});
 
 // `weights` is [out_channels][in_channels * volume]. bf16 uses the processor's own products, if it
 // has any. Otherwise a low precision rounds the operands and multiplies them as float32.

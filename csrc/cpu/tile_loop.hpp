@@ -51,6 +51,27 @@ struct TilePart {
   std::vector<uint32_t> bounds;  // Each kernel offset's start, and then each one's end.
 };
 
+// A task's output rows, which lie in one tile.
+struct RowRange {
+  int64_t first;
+  int64_t rows;
+};
+
+// Threads share a tile that has many of the pairs, so that they finish together.
+inline std::vector<RowRange> cut_tiles(const KernelMap& map, int64_t threads) {
+  std::vector<RowRange> ranges;
+  for (size_t tile = 0; tile < map.tiles.size(); ++tile) {
+    const int64_t pairs = map.tiles[tile].offset_starts[map.volume], rows = map.tile_rows(tile);
+    int64_t parts = 1;
+    while (parts < kMostTileParts && parts * map.pairs < pairs * 6 * (threads - 1)) parts *= 2;
+    const int64_t size = (rows + parts - 1) / parts;
+    for (int64_t first = 0; first < rows; first += size) {
+      ranges.push_back({int64_t(tile) * kTileRows + first, std::min(size, rows - first)});
+    }
+  }
+  return ranges;
+}
+
 // Packed weights, as the walk over tiles needs them.
 struct TileWeights {
   const float* values;
@@ -63,32 +84,29 @@ template <class Accumulate, class RunEpilogue>
 void sum_tiles(Device& device, const Matrix& input, const KernelMap& map,
                const TileWeights& weights, const Accumulate& accumulate,
                const RunEpilogue& run_epilogue, const EpilogueRows& epilogue_rows) {
-  // A coarse layer has too few tiles to keep many threads busy, so they share them.
-  const int64_t tiles = map.tiles.size(), threads = device.threads.size(), width = weights.width;
-  int64_t parts = 1;
+  const int64_t threads = device.threads.size(), width = weights.width;
   const bool is_large = map.pairs * weights.per_offset >= kFewestSharedProducts;
-  while (is_large && parts < kMostTileParts && parts * tiles < 4 * (threads - 1)) parts *= 2;
+  const std::vector<RowRange> ranges = cut_tiles(map, is_large ? threads : 1);
   const int64_t offsets_at_once =
       1 + kProductsBetweenCheckpoints / (kTileRows * weights.per_offset);
   // Sums stay in the worker's cache until the epilogue writes each output row, once.
   std::vector<Buffer<float>> scratch(threads);
-  device.threads.run(tiles * parts, [&](int64_t task, int worker) {
-    const int64_t tile = task / parts, first = task % parts * (kTileRows / parts);
-    const int64_t rows = std::min(kTileRows / parts, map.tile_rows(tile) - first);
-    if (rows <= 0) return;
+  device.threads.run(ranges.size(), [&](int64_t task, int worker) {
+    const int64_t tile = ranges[task].first / kTileRows, first = ranges[task].first % kTileRows;
+    const int64_t rows = ranges[task].rows;
+    const bool is_part = rows < map.tile_rows(tile);
     Buffer<float>& sums = scratch[worker];
     if (!sums.data()) sums = device.buffer<float>(map.tile_rows(0) * width);
     std::fill_n(&sums[first * width], rows * width, 0.0f);
     const TilePairs& whole = map.tiles[tile];
-    const TilePart part(whole, parts > 1 ? map.volume : 0, first, first + rows);
-    Lookahead ahead = parts > 1
-                          ? Lookahead{}
-                          : plan_lookahead(input, map, tile, weights.per_offset, epilogue_rows);
+    const TilePart part(whole, is_part ? map.volume : 0, first, first + rows);
+    Lookahead ahead =
+        is_part ? Lookahead{} : plan_lookahead(input, map, tile, weights.per_offset, epilogue_rows);
     for (int64_t offset = 0; offset < map.volume; offset += offsets_at_once) {
       if (offset > 0) ThreadPool::checkpoint();
-      const uint32_t* starts = parts > 1 ? part.bounds.data() : whole.offset_starts;
+      const uint32_t* starts = is_part ? part.bounds.data() : whole.offset_starts;
       accumulate(TileProduct{{starts + offset, whole.sources, whole.targets},
-                             starts + offset + (parts > 1 ? map.volume : 1),
+                             starts + offset + (is_part ? map.volume : 1),
                              std::min(offsets_at_once, map.volume - offset),
                              input.data(),
                              input.channels,

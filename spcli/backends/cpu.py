@@ -66,9 +66,15 @@ class CpuBackend(CompiledBackend):
         """The values of `weight_gradient`, with the axes [out, in, kernel volume] in this order."""
         return self._device.ordered_weight_gradient(features, gradient, pairs.map, order)
 
-    def pack_strided_weights(self, weights: Array) -> "PackedWeights":
-        """Pack a float32 view [out, in, kernel volume] with any strides."""
-        return self._device.pack_strided_weights(weights)
+    def pack_strided_weights(
+        self, weights: Array, only_call: tuple[Array, Pairs] | None = None
+    ) -> "PackedWeights":
+        """Pack a float32 view [out, in, kernel volume] with any strides.
+
+        Given the features and pairs of the only call that will use them, that is half the work.
+        """
+        call = only_call and (only_call[0], only_call[1].map)
+        return self._device.pack_strided_weights(weights, call)
 
     def count_skipped_products(self, features: Array, pairs: Pairs, kernel: Kernel) -> int:
         """The multiply-adds that `convolve` leaves out, because their input is zero."""

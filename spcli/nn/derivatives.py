@@ -17,7 +17,7 @@ from spcli.backends.sites import Pairs
 from spcli.data.precision import Precision
 from spcli.errors import SpcliError
 from spcli.nn.bridge import Bridge, CudaBridge, Filter, Norm, in_precision
-from spcli.nn.packing import by_offset, kept, load_kernel, pack, strided
+from spcli.nn.packing import by_offset, kept, pack, strided
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -55,7 +55,10 @@ class Convolution(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(features, weight)
         ctx.call = bridge, pairs, groups, precision = call
-        kernel = load_kernel(bridge, Filter(weight, bias, groups=groups), precision)
+        # Weights in training change at each step, so keeping them packed would only cost memory.
+        kernel = pack(
+            bridge, Filter(weight, bias, groups=groups), precision, False, (features, pairs)
+        )
         return run_convolution(bridge, features, pairs, kernel)
 
     @staticmethod
@@ -67,8 +70,10 @@ class Convolution(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             turned = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
             mirrored = pairs.link.is_mirrored
-            kernel = pack(bridge, Filter(turned, groups=groups), precision, mirrored)
             back = pairs if mirrored else pairs.reversed
+            kernel = pack(
+                bridge, Filter(turned, groups=groups), precision, mirrored, (gradient, back)
+            )
             by_features = run_convolution(bridge, gradient, back, kernel)
         if ctx.needs_input_grad[1]:
             operands = bridge.enter(features, precision), bridge.enter(gradient, precision), pairs

@@ -15,6 +15,7 @@ from torch import Tensor, UntypedStorage
 from spcli.backends.compiled import Kernel
 from spcli.backends.cpu import CpuBackend
 from spcli.backends.cuda import Strided
+from spcli.backends.sites import Pairs
 from spcli.data.precision import Precision
 from spcli.data.tensor import Shape
 from spcli.nn.bridge import PRECISIONS, Arrange, Bridge, CudaBridge, Filter, Norm, Watch
@@ -45,8 +46,14 @@ def load_kernel(bridge: Bridge, filter: Filter, precision: Precision) -> Kernel:
     return kept(bridge, tensors, (arrange, groups), lambda: pack(bridge, filter, precision))
 
 
-def pack(bridge: Bridge, filter: Filter, precision: Precision, mirrored: bool = False) -> Kernel:
-    """`mirrored` reverses the kernel offsets."""
+def pack(
+    bridge: Bridge,
+    filter: Filter,
+    precision: Precision,
+    mirrored: bool = False,
+    only_call: tuple[Tensor, Pairs] | None = None,
+) -> Kernel:
+    """`mirrored` reverses the kernel offsets. `only_call` is the input of a kernel used once."""
     if isinstance(bridge, CudaBridge) and filter.groups == 1:
         return pack_on_gpu(bridge, filter, precision, mirrored=mirrored)
     core, weight, bias = (
@@ -56,7 +63,8 @@ def pack(bridge: Bridge, filter: Filter, precision: Precision, mirrored: bool = 
     )
     packed: Any
     if isinstance(core, CpuBackend) and filter.groups == 1:
-        packed = core.pack_strided_weights(weight.numpy()[..., :: -1 if mirrored else 1])
+        call = only_call and (bridge.enter(only_call[0]), only_call[1])
+        packed = core.pack_strided_weights(weight.numpy()[..., :: -1 if mirrored else 1], call)
     else:
         flat = bridge.enter((weight.flip(2) if mirrored else weight).flatten(1))
         packed = core.pack_weights(flat, weight.shape[2], precision, filter.groups)

@@ -128,8 +128,7 @@ void test_windowed_layers(int seed, const std::vector<const Kernels*>& kernel_se
 
   const Rows sources = rows_of(input);
   std::vector<float> normed(residual.size()), results(residual.size()), maxima(output.size() * in);
-  std::vector<float> depthwise(
-      maxima.size());  // Its weights are those of the first output channel.
+  std::vector<float> depthwise(maxima.size());  // With the first output channel's weights.
   for (const auto& [site, row] : rows_of(output)) {
     std::vector<float> sums(out);
     bool first = true;
@@ -175,6 +174,9 @@ void test_windowed_layers(int seed, const std::vector<const Kernels*>& kernel_se
     const Stages stages = convolve(device, matrix, map, packed, request);
     CHECK(same_bits(stages[1]->data(), normed));
     CHECK(same_bits(stages[3]->data(), results));
+    const StridedWeights view{weights.data(), out, in, volume, in * volume, volume, 1};
+    const auto once = pack_fp32_weights(device, view, {{matrix, &map}});
+    CHECK(same_bits(convolve(device, matrix, map, once, request)[3]->data(), results));
     const Stages channelwise =
         convolve_depthwise(device, matrix, map, {weights.data(), in, volume}, {});
     CHECK(same_bits(channelwise[3]->data(), depthwise));

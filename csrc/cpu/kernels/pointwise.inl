@@ -50,7 +50,21 @@ template <class Functor, bool Known = false, bool Norm = false, bool Residual = 
     if ((Norm && !steps.scale) || (Residual && !steps.residual)) __builtin_unreachable();
   }
   const int64_t channels = steps.channels;
-  for (int64_t row = 0; row < rows; ++row) {
+  int64_t row = 0;
+  if (channels < kLanes) {
+    // A whole vector is faster than a short one. The next rows overwrite what it spills into them.
+    Epilogue padded = steps;
+    float terms[3][kLanes];
+    const auto pad = [&](const float*& term, float* room) {
+      if (term) store(room, load_first(term, channels)), term = room;
+    };
+    pad(padded.bias, terms[0]), pad(padded.scale, terms[1]), pad(padded.shift, terms[2]);
+    for (; (rows - row) * channels >= kLanes; ++row) {
+      const int64_t at = (first_row + row) * channels;
+      epilogue_vector<true>(padded, functor, values + row * width, 0, at, kLanes);
+    }
+  }
+  for (; row < rows; ++row) {
     const float* from = values + row * width;
     const int64_t at = (first_row + row) * channels;
     int64_t c = 0;
