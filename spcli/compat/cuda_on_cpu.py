@@ -290,7 +290,7 @@ def _cuda_names() -> dict[str, Any]:
         "get_device_properties": _always(properties),
         "mem_get_info": lambda device=None: (memory().available, memory().total),
         "memory_stats": lambda device=None: defaultdict(int),
-        "memory_snapshot": lambda: [],
+        "memory_snapshot": list,
         "memory_summary": _always("No GPU memory is in use under --device cpu."),
         "manual_seed manual_seed_all": lambda seed: _nothing(random.manual_seed(int(seed))),
         "initial_seed": random.initial_seed,
