@@ -15,7 +15,12 @@ from simulator import Sensor, random_scene, sweep
 from survey_simulator import Flight, survey
 
 FEWEST_POINTS = 3000  # A sensor that stands inside a hedge sees next to nothing.
-FLIGHTS = {"survey": Flight.random, "difficult-survey": Flight.difficult, "mine": Flight.over_mine}
+FLIGHTS = {
+    "survey": Flight.random,
+    "difficult-survey": Flight.difficult,
+    "mine": Flight.over_mine,
+    "forest": Flight.over_forest,
+}
 
 
 def write_random(kind: str, folder: Path, seed: int, index: int) -> None:

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from survey_simulator.clutter import GROUND, Points, perhaps_without_returns, with_clutter
 from survey_simulator.land import Array, Land, Noise, Random, Relief, log_uniform, turned
 from survey_simulator.plants import Stand, stands
-from survey_simulator.structures import BUILDING, OTHER, Prism, buildings, furniture
+from survey_simulator.structures import BUILDING, Prism, buildings, furniture
 
-GROUND, LOW, MEDIUM, HIGH = 2, 3, 4, 5
+LOW, MEDIUM, HIGH = 3, 4, 5
 _MOST_EXTENT = 520
 
 
@@ -26,6 +27,7 @@ class Flight:
     built: float = 0.35
     wooded: float = 0.15
     halls: int = 0  # Very large buildings, in addition to the random ones.
+    is_city: bool = False
 
     @classmethod
     def random(cls, rng: Random) -> "Flight":
@@ -51,17 +53,21 @@ class Flight:
     def difficult(cls, rng: Random) -> "Flight":
         """A survey of a kind that the real training data lacks."""
         usual = cls.random(rng)
-        kinds = ["large roofs", "thick ground", "quarry", "hillside town", "terraced town"]
+        kinds = {"large roofs": 0.3, "city": 0.14, "hilltops": 0.2}
+        kinds |= {"quarry": 0.12, "hillside town": 0.11, "terraced town": 0.13}
         changes: dict[str, Any] = {"wooded": rng.uniform(0, 0.3)}
-        match rng.choice(kinds, p=[0.36, 0.08, 0.22, 0.16, 0.18]):
+        match rng.choice([*kinds], p=[*kinds.values()]):
             case "large roofs":
                 density, relief = log_uniform(rng, 0.5, 16), Relief(0.03, walls=rng.poisson(0.5))
                 changes |= {"halls": rng.integers(2, 6), "built": 0.4, "thickness": 0}
                 changes["noise"] = log_uniform(rng, 0.015, 0.05)
-            case "thick ground":
-                density, relief = log_uniform(rng, 1.5, 8), usual.relief
-                changes = {"thickness": rng.uniform(0.25, 0.6), "wooded": rng.uniform(0.1, 1)}
-                changes["built"] = 0
+            case "city":
+                density, relief = log_uniform(rng, 0.5, 8), Relief(log_uniform(rng, 0.004, 0.05))
+                changes |= {"is_city": True, "built": rng.uniform(0.8, 2), "thickness": 0}
+            case "hilltops":
+                density = log_uniform(rng, 0.3, 10)
+                relief = Relief(log_uniform(rng, 0.02, 0.35), knolls=int(rng.integers(2, 6)))
+                changes = {"wooded": rng.random() ** 2 * 0.7, "built": max(rng.normal(0, 0.1), 0)}
             case "quarry":
                 density = log_uniform(rng, 0.12, 0.5 if rng.random() < 0.6 else 5)
                 steepness = log_uniform(rng, 0.03, 0.4)
@@ -75,8 +81,21 @@ class Flight:
                 density = log_uniform(rng, 0.4, 4)
                 relief = Relief(log_uniform(rng, 0.01, 0.1), walls=int(rng.integers(2, 6)))
                 changes["built"] = rng.uniform(0.3, 0.9)
-        pulses = int(np.clip(density * (220 if "halls" in changes else 120) ** 2, 45_000, 250_000))
+        pulses = int(np.clip(density * (190 if "halls" in changes else 120) ** 2, 45_000, 200_000))
         return replace(usual, pulses=pulses, density=density, relief=relief, **changes)
+
+    @classmethod
+    def over_forest(cls, rng: Random) -> "Flight":
+        """Woodland whose ground is mostly a thick layer of points."""
+        density = log_uniform(rng, 1.2, 9)
+        return replace(
+            cls.random(rng),
+            pulses=45_000,
+            density=density,
+            thickness=(rng.random() < 0.85) * rng.uniform(0.25, 0.6),
+            built=0,
+            wooded=rng.uniform(0.1, 1),
+        )
 
     @classmethod
     def over_mine(cls, rng: Random) -> "Flight":
@@ -94,19 +113,20 @@ class Flight:
         )
 
 
-def survey(flight: Flight, rng: Random) -> dict[str, Array]:
+def survey(flight: Flight, rng: Random) -> Points:
     extent = min(np.sqrt(flight.pulses / flight.density), _MOST_EXTENT)
     land, (x, y) = Land(rng, flight.relief, extent), _pulses(flight, extent, rng)
     ground = land.height(x, y)
     z, code = ground.copy(), np.full(len(x), GROUND, np.uint8)
-    prisms = buildings(land, extent, flight.built, flight.halls, rng) + furniture(
-        land, extent, flight.built, rng
-    )
+    prisms = buildings(land, extent, flight.built, flight.halls, flight.is_city, rng)
+    prisms += furniture(land, extent, flight.built, rng)
     for prism in prisms:
         _meet(prism, x, y, z, code)
     roofs = code == BUILDING
     z[roofs] += _roughness(x[roofs], y[roofs], rng)
-    parts = [_walls(prisms, land, flight, rng)]
+    walls = _walls(prisms, land, flight, rng)
+    # Each part has x, y, z, the class and the pulse. A pulse's returns come in their order.
+    parts = [(*walls, len(x) + np.arange(len(walls[0])))]
 
     # Pulses that are still on their way down, and those over paving, where little grows.
     open_, bare = np.full(len(x), flight.returns), z > ground
@@ -116,7 +136,7 @@ def survey(flight: Flight, rng: Random) -> dict[str, Array]:
         parts += _through(stand, x, y, ground, z, bare, open_, rng)
     soil = ~bare & (open_ > 0)
     if flight.thickness:
-        z[soil] += rng.random(soil.sum()) ** rng.uniform(1, 1.6) * flight.thickness
+        z[soil] += thick_layer(soil.sum(), flight.thickness, rng)
     else:
         grass = np.clip(Noise(rng, log_uniform(rng, 3, 40))(x, y) + rng.normal(-0.7, 0.6), 0, 1)
         blades = (
@@ -124,12 +144,30 @@ def survey(flight: Flight, rng: Random) -> dict[str, Array]:
         )
         z, code = z + blades, np.where(blades > 0.12, _by_height(blades), code)
     arrived = (open_ > 0) & (Noise(rng, 45)(x, y) < rng.uniform(1.1, 4))  # Water returns nothing.
-    parts += [(x[arrived], y[arrived], z[arrived], code[arrived]), _outliers(x, y, ground, rng)]
-    x, y, z, code = map(np.concatenate, zip(*parts, strict=True))
+    parts.append((x[arrived], y[arrived], z[arrived], code[arrived], np.flatnonzero(arrived)))
+    bare_earth, returns, numbers = np.array([x, y, ground]), np.zeros(len(x) + len(walls[0])), []
+    for *_, pulses in parts:
+        returns[pulses] += 1
+        numbers.append(returns[pulses])
+    x, y, z, code, pulses = map(np.concatenate, zip(*parts, strict=True))
     inside = np.maximum(np.abs(x), np.abs(y)) <= extent / 2
     jitter = rng.normal(0, flight.noise, (3, inside.sum())) * [[2], [2], [1]]
     x, y, z = np.round(np.stack([x, y, z])[:, inside] + jitter, 2)
-    return {"x": x, "y": y, "z": z, "classification": code[inside].astype(np.uint8)}
+    fields = {
+        "classification": code,
+        "return_number": np.concatenate(numbers),
+        "number_of_returns": returns[pulses],
+    }
+    points = {"x": x, "y": y, "z": z} | {k: v[inside].astype(np.uint8) for k, v in fields.items()}
+    return perhaps_without_returns(with_clutter(points, bare_earth, rng), rng)
+
+
+def thick_layer(count: int, thickness: float, rng: Random) -> Array:
+    """The heights of ground points in litter and stubble: even, or thinning out to both sides."""
+    if rng.random() < 0.3:
+        return np.asarray(rng.random(count) ** rng.uniform(1, 1.6) * thickness)
+    shape = log_uniform(rng, 4, 40)
+    return np.asarray((rng.gamma(shape, size=count) - shape) / shape**0.5 * thickness / 3)
 
 
 def _pulses(flight: Flight, extent: float, rng: Random) -> tuple[Array, Array]:
@@ -221,7 +259,7 @@ def _through(
         | ((top > bottom + 3) & (top > 6) & (solid - ground < 7) & (Noise(rng, 9)(x, y) > 0.6))
     )
     parts: list[tuple[Array, ...]] = []
-    softness = rng.uniform(0.04, 0.35)
+    softness = stand.softness
     for _ in range(3):
         height = top - rng.exponential(softness, len(x)) * (top - bottom + 0.3)
         hit = (
@@ -232,9 +270,8 @@ def _through(
         )
         hit &= ground + height > solid + 0.15
         aside = rng.normal(0, 0.02, (2, hit.sum())) * height[hit]
-        parts.append(
-            (x[hit] + aside[0], y[hit] + aside[1], (ground + height)[hit], _by_height(height[hit]))
-        )
+        place = x[hit] + aside[0], y[hit] + aside[1], (ground + height)[hit]
+        parts.append((*place, _by_height(height[hit]), np.flatnonzero(hit)))
         open_[hit] = np.where(rng.random(hit.sum()) < 0.45 * stand.opacity, 0, open_[hit] - 1)
         top, softness = np.where(hit, height - 1.2, top), 0.35  # A receiver needs time to recover.
         inside &= hit & (top > bottom)
@@ -243,10 +280,3 @@ def _through(
 
 def _by_height(height: Array) -> Array:
     return np.array([LOW, MEDIUM, HIGH], np.uint8)[np.searchsorted([0.5, 1.5], height)]
-
-
-def _outliers(x: Array, y: Array, ground: Array, rng: Random) -> tuple[Array, ...]:
-    """Low noise from multipath echoes, and high noise such as birds."""
-    chosen = rng.integers(len(x), size=rng.poisson(len(x) * 0.001 * rng.random() ** 3))
-    off = (1 + rng.exponential(8, len(chosen))) * rng.choice([-1, -1, -1, 6], len(chosen))
-    return x[chosen], y[chosen], ground[chosen] + off, np.full(len(chosen), OTHER, np.uint8)

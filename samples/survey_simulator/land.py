@@ -1,4 +1,4 @@
-"""The bare ground: hills, cliffs, mines, terraces, retaining walls, banks and cuttings."""
+"""The bare ground: hills, knolls, cliffs, mines, terraces, retaining walls, banks and cuttings."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -106,6 +106,25 @@ class Pit:
         return np.asarray(self._floor + z + self._heaped * np.maximum(self._heaps(x, y) - 0.5, 0))
 
 
+class Knoll:
+    """A hilltop, a sea stack or a mesa. It stands above all around it, as a building does."""
+
+    def __init__(self, rng: Random, extent: float) -> None:
+        self._centre, self._angle = rng.uniform(-0.45, 0.45, 2) * extent, rng.uniform(0, np.pi)
+        radius = log_uniform(rng, 7, max(0.3 * extent, 15))
+        self._radii = radius * rng.uniform(0.6, 1.5, 2)
+        self._rise, self._flank = min(radius * rng.uniform(0.25, 1.3), 70), rng.uniform(0.2, 1)
+        self._bays, self._crags = Noise(rng, 0.8 * radius), Noise(rng, rng.uniform(2, 8))
+        self._cragginess = rng.uniform(0, 1.1) ** 2
+
+    def __call__(self, x: Array, y: Array) -> Array:
+        u, v = turned(x - self._centre[0], y - self._centre[1], self._angle)
+        out = np.hypot(u / self._radii[0], v / self._radii[1]) * (1 + 0.2 * self._bays(x, y))
+        up = np.clip((1 - out) / self._flank, 0, 1)
+        crags = self._cragginess * self._crags(x, y) * up * (4.3 - 4 * up)
+        return np.asarray(self._rise * up * (2 - up) * (1 - 0.15 * out**2) + crags)
+
+
 @dataclass(frozen=True)
 class Relief:
     steepness: float = 0.08  # A typical slope, as rise over run.
@@ -113,6 +132,7 @@ class Relief:
     quarries: int = 0
     walls: int = 0
     pits: int = 0
+    knolls: int = 0
 
 
 class Land:
@@ -131,9 +151,10 @@ class Land:
         cliffs = relief.cliffs + rng.poisson(0.5 + 4 * steepness)
         rises = [np.array([log_uniform(rng, 0.8, 4 + 45 * steepness)]) for _ in range(cliffs)]
         rises += [rng.uniform(3, 24, rng.integers(1, 5)) for _ in range(relief.quarries)]
-        self._steps: list[Cliff | RetainingWall] = [
+        self._steps: list[Cliff | RetainingWall | Knoll] = [
             *(Cliff(rng, faces) for faces in rises),
             *(RetainingWall(rng, self.angle, extent) for _ in range(relief.walls)),
+            *(Knoll(rng, extent) for _ in range(relief.knolls)),
         ]
         terraced = rng.random() < 0.35
         self._terrace = terraced * log_uniform(rng, 1, 3 + 30 * steepness), rng.uniform(0.03, 0.45)

@@ -46,8 +46,13 @@ def _ground(land: Land, x: Array, y: Array) -> list[float]:
     return [float(z) for z in land.height(np.asarray(x), np.asarray(y))]
 
 
-def buildings(land: Land, extent: float, cover: float, halls: int, rng: Random) -> list[Prism]:
-    """Lots on a turned grid, of which `cover` are built on, and perhaps a few very large halls."""
+def buildings(
+    land: Land, extent: float, cover: float, halls: int, is_city: bool, rng: Random
+) -> list[Prism]:
+    """Lots on a turned grid, of which `cover` are built on, and perhaps a few very large halls.
+
+    A city's buildings fill their lots, and most have flat roofs.
+    """
     lot, angle = log_uniform(rng, 13, 55), land.angle
     steps = np.arange(-0.75 * extent, 0.75 * extent, lot)
     u, v = (
@@ -59,6 +64,8 @@ def buildings(land: Land, extent: float, cover: float, halls: int, rng: Random) 
     for beside in land.from_roads(x, y):
         built &= beside > 0.3 * lot
     fill, storeys, flat = rng.uniform(0.22, 0.5), log_uniform(rng, 3, 14), rng.random()
+    if is_city:
+        fill, storeys, flat = rng.uniform(0.45, 0.7), rng.uniform(6, 22), rng.uniform(0.6, 1)
     sites = [
         (
             at_x,
@@ -74,7 +81,7 @@ def buildings(land: Land, extent: float, cover: float, halls: int, rng: Random) 
         length = log_uniform(rng, 30 if halls else 18, 85)
         at_x, at_y = rng.uniform(-0.4, 0.4, 2) * extent
         sites = [s for s in sites if np.hypot(s[0] - at_x, s[1] - at_y) > 1.1 * length]
-        sites.append((at_x, at_y, length, length * rng.uniform(0.3, 0.9), log_uniform(rng, 4, 22)))
+        sites.append((at_x, at_y, length, length * rng.uniform(0.3, 0.9), log_uniform(rng, 3, 22)))
     if not sites:
         return []
     parts = []
@@ -138,7 +145,7 @@ def _building(
         )
     )
     pitch = rng.uniform(0.03, 0.45) if large or roof == "shed" else rng.uniform(0.25, 1.1)
-    if rng.random() < (0.45 if large else flat):
+    if rng.random() < (max(0.55, flat) if large else flat):
         roof, pitch = "flat", rng.uniform(0, 0.02)
     parts = [Prism(x, y, angle, length, width, floor + height, BUILDING, roof, pitch)]
 

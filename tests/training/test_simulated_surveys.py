@@ -1,5 +1,6 @@
 """The scripts in samples/ that make the training data of `airborne`."""
 
+import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -23,13 +24,15 @@ def test_a_difficult_survey_is_made_again_from_its_seed():
         np.testing.assert_array_equal(first[name], second[name])
 
 
-def test_draping_bends_the_ground_and_keeps_a_roof_flat_and_above_it():
-    x, y = np.random.default_rng(0).uniform(0, [90, 70], (6000, 2)).T
-    roof = (abs(x - 30) < 12) & (abs(y - 40) < 7)
-    np.savez("flat.npz", x=x, y=y, z=8.0 * roof, classification=np.where(roof, 6, 2))
-    script("drape.py", "flat.npz", "-o", "draped", "--count", 3)
-    for index in range(3):
-        piece = np.load(f"draped/flat_{index:03}.npz")
+def test_draping_bends_the_ground_and_keeps_a_roof_flat_and_above_it(monkeypatch):
+    monkeypatch.syspath_prepend(SAMPLES)
+    draped, rng = importlib.import_module("survey_simulator").draped, np.random.default_rng(0)
+    x, y = rng.uniform(0, [90, 70], (6000, 2)).T
+    roof, returns = (abs(x - 30) < 12) & (abs(y - 40) < 7), np.ones(6000, np.uint8)
+    flat = {"x": x, "y": y, "z": 8.0 * roof, "classification": np.where(roof, 6, 2)}
+    for _ in range(3):
+        piece = draped(flat | {"return_number": returns, "number_of_returns": returns}, rng)
+        piece = {name: v[np.isin(piece["classification"], [2, 6])] for name, v in piece.items()}
         z, built = piece["z"], piece["classification"] == 6
         assert built.sum() == roof.sum()
         assert np.ptp(z[built]) == 0 < np.ptp(z[~built])
