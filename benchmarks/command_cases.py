@@ -37,7 +37,7 @@ def write_sweeps(folder: Path, scan: Path, count: int) -> Path:
     points = np.fromfile(scan, np.float32).reshape(-1, 4)
     folder.mkdir()
     for index in range(count):
-        (points + np.float32([index * 1e-4, 0, 0, 0])).tofile(folder / f"{index:06}.bin")
+        (points + np.array([index * 1e-4, 0, 0, 0], np.float32)).tofile(folder / f"{index:06}.bin")
     return folder
 
 

@@ -39,8 +39,10 @@ class CountingBackend(CudaBackend):
         self.useful = self.executed = 0
         self._channels: dict[int, tuple[int, ...]] = {}
 
-    def load_kernel(self, weight: Array, bias: Array | None, precision: Precision) -> Kernel:
-        kernel = super().load_kernel(weight, bias, precision)
+    def load_kernel(
+        self, weight: Array, bias: Array | None, precision: Precision, groups: int = 1
+    ) -> Kernel:
+        kernel = super().load_kernel(weight, bias, precision, groups)
         self._channels[id(kernel)] = weight.shape[:2]
         return kernel
 

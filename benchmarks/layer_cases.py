@@ -93,7 +93,10 @@ def inputs(layer: Layer) -> tuple[torch.Tensor, torch.Tensor]:
         points = rng.uniform(0, side / (1 if layer.axes == 2 else 2.3), (count, 3))
         points[np.arange(count), rng.integers(3, size=count)] = rng.choice([0, side / 3], count)
     else:
-        angle, ring = rng.uniform(0, 2 * np.pi, count), rng.integers(1, 2 + side / 4, size=count)
+        angle, ring = (
+            rng.uniform(0, 2 * np.pi, count),
+            rng.integers(1, 2 + int(side / 4), size=count),
+        )
         radius = 5 * ring * (1 + 0.05 * np.sin(7 * angle))
         points = np.c_[radius * np.cos(angle), radius * np.sin(angle), 3 * np.sin(angle + ring)]
     moments, batch = rng.integers(4, size=count), rng.integers(layer.samples, size=count)

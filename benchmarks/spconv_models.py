@@ -135,7 +135,9 @@ class Script:
         labels = torch.arange(len(scores), device=scores.device) % 19
         torch.autograd.backward(scale * nn.functional.cross_entropy(scores, labels))
         optimizer.step()
-        return next(self._network.parameters()).grad.numpy(force=True)
+        gradient = next(self._network.parameters()).grad
+        assert gradient is not None
+        return gradient.numpy(force=True)
 
     @torch.no_grad()
     def small_layer_seconds(self, fresh: bool) -> float:

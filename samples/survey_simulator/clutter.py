@@ -67,7 +67,7 @@ def _power_line(ground: Array, density: float, rng: Random) -> tuple[Array, Arra
     sag, blur = height * rng.uniform(0.03, 0.35), log_uniform(rng, 0.02, 0.2)
     per_metre, wires = min(density * log_uniform(rng, 0.06, 0.7), 5), []
     for level, offset in conductors:
-        along = rng.uniform(*stations[[0, -1]], rng.poisson(np.ptp(stations) * per_metre))
+        along = rng.uniform(stations[0], stations[-1], rng.poisson(np.ptp(stations) * per_metre))
         share = (along - stations[0]) / span % 1
         z = np.interp(along, stations, feet) + level - 4 * sag * share * (1 - share)
         wires.append(placed(along, offset + 0 * z, z) + rng.normal(0, blur, (3, len(z))))

@@ -4,7 +4,7 @@ import json
 import shlex
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from spcli.data.tensor import Array
 from spcli.errors import DeviceError, SpcliError
 
 if TYPE_CHECKING:
+    from spcli._core import PackedWeights
     from spcli._cuda import Device, Event, Exported, NormStatistics
 
 
@@ -217,4 +218,4 @@ class CudaBackend(CompiledBackend):
 
     def count_executed(self, pairs: Pairs, kernel: Kernel) -> int:
         """A convolution's multiply-adds, with those on absent neighbours and on padding."""
-        return self._device.count_executed(pairs.map, kernel.weights)
+        return self._device.count_executed(pairs.map, cast("PackedWeights", kernel.weights))

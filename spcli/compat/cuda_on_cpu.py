@@ -81,7 +81,7 @@ def _wrap(owner: Any, name: str, wrapper: Callable[[Function], Function]) -> Non
     if isinstance(owner, ModuleType):  # Where pickle will find it.
         wrapped.__module__, wrapped.__qualname__ = owner.__name__, name
     if (operator := _find_builtin(original)) is not None:  # type: ignore[no-untyped-call]
-        _register_builtin(wrapped, operator)  # type: ignore[no-untyped-call]  # For TorchScript.
+        _register_builtin(wrapped, operator)  # For TorchScript.
     setattr(owner, name, wrapped)
 
 
@@ -117,7 +117,7 @@ def _redirect_constructors() -> None:
         return construct
 
     sharing = torch.as_tensor, torch.asarray
-    listed = _device_constructors()  # type: ignore[no-untyped-call]
+    listed = _device_constructors()
     for owner in (torch, torch.fft, torch.nested):
         for name, value in list(vars(owner).items()):
             if inspect.isroutine(value) and value in listed:
@@ -129,7 +129,7 @@ def _redirect_constructors() -> None:
     _rewrite(DeviceContext, "__init__", device=_on_cpu)  # Behind `set_default_device` too.
     _rewrite(torch, "set_default_tensor_type", t=_without_cuda)
     _rewrite(torch.random, "fork_rng", devices=lambda _: [])
-    torch.Generator = _GeneratorType("Generator", (_Generator,), {})  # type: ignore[misc, assignment]
+    torch.Generator = _GeneratorType("Generator", (_Generator,), {})  # type: ignore[misc]
 
 
 _Generator = torch.Generator
@@ -217,7 +217,7 @@ def _redirect_autocast() -> None:
     for name in _FLOAT32_OPS.split():
         packet, _, overload = name.partition(".")
         operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        _ATEN.impl(name, functools.partial(in_float32, operator), "AutocastCPU")
+        _ATEN.impl(name, functools.partial(in_float32, operator), "AutocastCPU")  # type: ignore[no-untyped-call]
 
 
 _ATEN = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Literal, TypedDict
+from typing import Literal, TypedDict, cast
 
 import numpy as np
 
@@ -170,14 +170,14 @@ class Evaluation:
                     warn(f"{path}: these ids are not the data set's own: {listing(ids, 8)}")
         self.pooled.update(counted)
         confusion = Confusion(counted)
-        return {
+        scores: FileScores = {
             "truth": pair.names[1],
             "fields": [pair.predicted.name, pair.true.name],
             "points": counted.total(),
             "mean_iou": confusion.mean_iou,
             "accuracy": confusion.accuracy,
-            **self._ground_scores(counted, terrain_error),
         }
+        return cast(FileScores, scores | self._ground_scores(counted, terrain_error))
 
     def _ground_scores(self, tally: Tally, terrain: TerrainError) -> GroundScores:
         if not isinstance(self.classes, Ground):

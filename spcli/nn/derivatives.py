@@ -68,7 +68,7 @@ class Convolution(torch.autograd.Function):
         gradient, by_features, by_weight, by_bias = gradient.contiguous(), None, None, None
         shape, weight = weight.shape, by_offset(weight)
         if ctx.needs_input_grad[0]:
-            turned = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+            turned = torch.unflatten(weight, 0, (groups, -1)).transpose(1, 2).flatten(0, 1)
             mirrored = pairs.link.is_mirrored
             back = pairs if mirrored else pairs.reversed
             kernel = pack(
@@ -230,7 +230,9 @@ class GpuStatistics:
         return [self._found.scale, self._found.shift]
 
     def gradients(self, bridge: Bridge, features: Tensor, gradient: Tensor) -> tuple[Tensor, ...]:
-        found = self._core.norm_gradients(*map(bridge.enter, (features, gradient)), self._found)
+        found = self._core.norm_gradients(
+            bridge.enter(features), bridge.enter(gradient), self._found
+        )
         by_features, by_weight, by_bias = map(bridge.leave, found)
         return by_features, by_weight[0], by_bias[0]
 

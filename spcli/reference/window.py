@@ -60,10 +60,11 @@ class Window:
         """Every output site whose window holds one of these sites. Some may come twice."""
         found = [np.zeros((0, inputs.shape[1]), np.int64)]
         for part in np.array_split(inputs, 1 + len(inputs) * self.volume // _CELLS_AT_ONCE):
-            columns, exists = [np.broadcast_to(part[:, 0], (self.volume, len(part)))], np.True_
+            columns = [np.broadcast_to(part[:, 0], (self.volume, len(part)))]
+            exists = np.ones(columns[0].shape, bool)
             for cells, are_whole, offsets in self._across(part, upwards=self.transposed):
                 columns.append(cells[offsets])
-                exists = exists & are_whole[offsets]
+                exists &= are_whole[offsets]
             found.append(distinct_rows(np.stack([each[exists] for each in columns], axis=1))[0])
         return np.concatenate(found)
 

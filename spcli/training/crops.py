@@ -70,7 +70,8 @@ class CropSampler:
         chosen = rng.choice(len(self._clouds), self._settings.batch, p=self._shares)
         crops = [self._crop(self._clouds[index], rng) for index in chosen]
         if self._rehearsed:
-            crops.append(self._crop(self._rehearsed[rng.integers(len(self._rehearsed))], rng))
+            index = int(rng.integers(len(self._rehearsed)))
+            crops.append(self._crop(self._rehearsed[index], rng))
         return _as_batch(crops)
 
     def _crop(self, stored: StoredCloud, rng: Generator) -> Crop:

@@ -44,7 +44,8 @@ def rehearsal(config: Config, folder: Path) -> list[StoredCloud]:
         return []
     count = min(math.ceil(config.training.steps / _STEPS_PER_SCAN), _MOST_SCANS)
     script, scans = bundled("samples", ".py")["simulate"], folder / "simulated"
-    command = [sys.executable, script, _SIMULATORS[config.expects], scans, f"--count={count}"]
+    kind = _SIMULATORS[config.expects]
+    command = [sys.executable, str(script), kind, str(scans), f"--count={count}"]
     if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
         raise SpcliError(f"{scans}: simulating scans failed: {done.stderr.strip()[-200:]}")
     clouds = []
@@ -141,5 +142,5 @@ class Teacher:
             points[:, :2], _GROUND_NEIGHBOURS, distance_upper_bound=_GROUND_REACH
         )
         rises = points[:, 2:] - np.append(anchors[:, 2], np.nan)[nearest]
-        found = found[(rises <= _GROUND_BAND).any(axis=1) & (rises >= -_GROUND_BAND).any(axis=1)]
-        return found if len(found) > fewest else found[:0]
+        is_level = (rises <= _GROUND_BAND).any(axis=1) & (rises >= -_GROUND_BAND).any(axis=1)
+        return found.compress(is_level) if is_level.sum() > fewest else found[:0]

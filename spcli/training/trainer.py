@@ -72,7 +72,9 @@ class Trainer:
         rarity = (points.max() / np.maximum(points, 1)) ** self._settings.balance
         self._class_weights = np.minimum(rarity, _MOST_CLASS_WEIGHT)
         self._teacher = teacher
-        self._first_module = teacher and self._loaded(*start.with_dropped_classes(network), 0)
+        self._first_module = (
+            self._loaded(*start.with_dropped_classes(network), 0) if teacher else None
+        )
 
     def _loaded(self, config: Config, weights: Weights, seed: int) -> nn.Network:
         module = nn.Network(replace(config, weights=None, own_weights=None), seed=seed)

@@ -124,7 +124,7 @@ def test_doctor_runs_each_device_and_notices_a_wrong_one(cli, monkeypatch):
         (["second", "absent.bin"], ["absent.bin", "No such file"]),
         (["secnod", SAMPLE], ["Did you mean 'second'"]),
         (["second", "sample:stret"], ["Did you mean 'street'"]),
-        (["second", "random:shape=8"], ["two or three sizes"]),
+        (["second", "random:shape=8"], ["two to four sizes"]),
         (["second", "random:channels=3"], ["3 channels", "takes 4"]),
         (["second", SAMPLE, "--tap", "conv9"], ["no layer 'conv9'"]),
         (["second", SAMPLE, "--device", "cuda:77"], ["cuda:77"]),
