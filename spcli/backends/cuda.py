@@ -16,8 +16,8 @@ from spcli.data.tensor import Array
 from spcli.errors import DeviceError, SpcliError
 
 if TYPE_CHECKING:
-    from spcli._core import PackedWeights
     from spcli._cuda import Device, Event, Exported, NormStatistics
+    from spcli._operations import PackedWeights
 
 
 class Host(NamedTuple):
