@@ -130,7 +130,7 @@ void bind_operations(DeviceClass& device) {
       .def("multiply", method(multiply))
       .def("spread_samples", method(spread_samples))
       .def("layer_norm", method(layer_norm))
-      .def("shift_channels", method(shift_channels))
+      .def("slice_channels", method(slice_channels))
       .def("sum_channels", method(sum_channels))
       .def("repeat_channels", method(repeat_channels))
       .def("slice_rows", method(slice_rows))

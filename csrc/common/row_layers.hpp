@@ -8,8 +8,7 @@ Matrix multiply(Device& device, const Matrix& a, const Matrix& b);
 Matrix spread_samples(Device& device, const Sites& pooled_sites, const Matrix& pooled,
                       const Sites& sites);
 
-// Output channel c is input channel `start` + c, or zero where the input has no such channel.
-Matrix shift_channels(Device& device, const Matrix& input, int64_t start, int64_t channels);
+Matrix slice_channels(Device& device, const Matrix& input, int64_t start, int64_t channels);
 
 // Sums each run of `group` adjacent channels. repeat_channels is its gradient.
 Matrix sum_channels(Device& device, const Matrix& input, int64_t group);

@@ -35,21 +35,15 @@ Matrix spread_samples(Device& device, const Sites& pooled_sites, const Matrix& p
   return result;
 }
 
-Matrix shift_channels(Device& device, const Matrix& input, int64_t start, int64_t channels) {
-  require(channels > 0, "a result needs a channel");
+Matrix slice_channels(Device& device, const Matrix& input, int64_t start, int64_t channels) {
+  require(start >= 0 && channels > 0 && start + channels <= input.channels,
+          "a slice must lie within the channels");
   const Matrix result(device, input.rows, channels);
   const int64_t width = input.channels;
   const float* from = input.data();
   float* to = result.data();
-  if (start >= 0 && start + channels <= width) {  // Without a test for each value, this vectorizes.
-    for_each_value(device, result, [=] SPCLI_ON_DEVICE(int64_t row, int64_t c) {
-      to[row * channels + c] = canonical(from[row * width + start + c]);
-    });
-    return result;
-  }
   for_each_value(device, result, [=] SPCLI_ON_DEVICE(int64_t row, int64_t c) {
-    const bool inside = start + c >= 0 && start + c < width;
-    to[row * channels + c] = inside ? canonical(from[row * width + start + c]) : 0.0f;
+    to[row * channels + c] = canonical(from[row * width + start + c]);
   });
   return result;
 }

@@ -208,7 +208,7 @@ class CompiledBackend(Int8Operations):
     def _split(self, features: Features, groups: int) -> Iterator[Features]:
         width = features.shape[1] // groups
         for group in range(groups):
-            yield self._device.shift_channels(features, group * width, width)
+            yield self._device.slice_channels(features, group * width, width)
 
     def _repeated(self, features: Features, times: int) -> Features:
         return features if times == 1 else self._device.repeat_channels(features, times)
@@ -235,7 +235,7 @@ class CompiledBackend(Int8Operations):
         return self._device.concatenate(parts)
 
     def slice_channels(self, features: Features, start: int, stop: int) -> Features:
-        return self._device.shift_channels(features, start, stop - start)
+        return self._device.slice_channels(features, start, stop - start)
 
     def sum_channels(self, features: Features, group: int) -> Features:
         return self._device.sum_channels(features, group)

@@ -54,7 +54,7 @@ _WIDTHS = "".join(
     f"{{op: subm_conv, out: {out}, kernel: [1, 1, 3]}}, {{op: relu}},"
     for out in (1, 16, 17, 32, 33, 64, 96, 131, 3)
 )
-_WIDE = "{op: linear, out: 61}, {op: relu}, {op: linear, out: 256}, {op: relu}"
+_WIDE = "".join(f"{{op: linear, out: {out}}}, {{op: relu}}," for out in (40, 61, 256))
 _DOWN = "{name: down, op: conv, out: 8, kernel: 3, stride: 2, padding: 1}"
 _UP = "{op: inverse_conv, undo: down, out: 4}"
 
