@@ -119,6 +119,13 @@ def fit_factors(trials: Trials, axis: Axis) -> Fit:
     return _gauss_newton(trials, axis, lambda numbers: np.diag(1 + numbers), axis.length)
 
 
+def fit_missing(trials: Trials, axis: Axis) -> Fit:
+    """Leave out the one slice that fits best. Behind norms, a descent often cannot get there."""
+    mixes = [np.diag(kept) for kept in 1 - np.eye(axis.length)]
+    left = [norm(trials.error_left(axis.mixed(trials.replay, mix))) for mix in mixes]
+    return min(left) / norm(trials.error), mixes[np.argmin(left)]
+
+
 def rough_error(trials: Trials, axis: Axis) -> float:
     """The share of the error that factors for a few runs of slices would leave. This is quick."""
     count = min(_ROUGH_FACTORS, axis.length)

@@ -45,7 +45,8 @@ def _tiny_scans(_in_an_empty_folder):
     for name, layout in SCANS.values():
         columns = [fields[key] for key in layout.get("fields", "x,y,z,intensity").split(",")]
         np.stack(columns, axis=1).astype(layout.get("dtype", "float32")).tofile(f"scans/{name}")
-    write_cloud(Path("scans/pcl_office1_rgb.pcd"), spcli.PointCloud(fields))
+    colour = dict.fromkeys(("red", "green", "blue"), np.uint8(fields["ring"]))
+    write_cloud(Path("scans/pcl_office1_rgb.pcd"), spcli.PointCloud(fields | colour))
     Path("surveys").mkdir()
     rows, codes = np.c_[cloud.xyz[near], fields["ring"]], np.array([2, 6, 5, 1, 1])[fields["label"]]
     for name in ("town", "isprs_0"):

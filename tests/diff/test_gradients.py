@@ -7,7 +7,7 @@ from support.diffing import DIFF, OtherEngine, first_of, save_input
 from support.networks import DEVICES, random_network, scattered, seeds, write_config
 
 from spcli import nn
-from spcli.backends.compiled import CompiledBackend
+from spcli.backends.cpu import CpuBackend
 
 pytestmark = pytest.mark.filterwarnings("ignore::spcli.SpcliWarning")
 
@@ -47,7 +47,8 @@ def test_a_random_network_against_dense(cli, seed):
         return
     found = gradients_of(cli(*arguments).json)
     assert {name.split(".")[0] for name in found} == {layer["name"] for layer in layers}
-    assert max(t["relative_l2"] for t in found.values()) < 2e-5
+    # A layer norm of one channel has the gradient 0, to which no error is relative.
+    assert all(t["relative_l2"] < 2e-5 or t["max_abs"] < 1e-12 for t in found.values())
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -93,13 +94,13 @@ def test_a_full_grid_equals_dense_both_ways(cli):
 
 def plant(monkeypatch, function, change):
     """Changes the arguments of one of the core's functions, except where it is the judge's."""
-    call = getattr(CompiledBackend, function)
+    call = getattr(CpuBackend, function)
 
     def faulty(self, *arguments):
         hit = type(self).__name__ == "CpuBackend"
         return call(self, *(change(*arguments) if hit else arguments))
 
-    monkeypatch.setattr(CompiledBackend, function, faulty)
+    monkeypatch.setattr(CpuBackend, function, faulty)
 
 
 @pytest.mark.slow
@@ -108,10 +109,10 @@ def test_one_lost_row_among_100000_is_seen(cli, monkeypatch):
     arguments = "diff", config, "random:shape=400x250,channels=16,density=1", "--grad", "--json"
     assert cli(*arguments).json["verdict"] == "rounding"
 
-    def lose_a_row(features, gradient, pairs):
-        return features, gradient * np.float32(np.arange(100_000) != 54_321)[:, None], pairs
+    def lose_a_row(features, gradient, *rest):
+        return features, gradient * np.float32(np.arange(100_000) != 54_321)[:, None], *rest
 
-    plant(monkeypatch, "weight_gradient", lose_a_row)
+    plant(monkeypatch, "ordered_weight_gradient", lose_a_row)
     assert first_of(cli(*arguments, code=1).json) == ("c.weight.grad", "mismatch", set())
 
 

@@ -15,7 +15,7 @@ from spcli.diff.variants import place_of
 from spcli.errors import listing
 
 _SLICES = ("output channel", "input channel", "kernel offset")
-_MOST_MIXED, _LIKELIEST, _FEW_UNKNOWNS = 16, 8, 400
+_MOST_MIXED, _MOST_LEFT_OUT, _LIKELIEST, _FEW_UNKNOWNS = 16, 27, 8, 400
 _UNRELATED = 0.998  # The share of an error that a rough fit leaves if it has found nothing.
 _VALUES_PER_NUMBER = 3  # With fewer wrong values than this, any error could be fitted.
 
@@ -31,8 +31,10 @@ def fitted(evidence: Evidence, replay: Replay) -> Iterator[Candidate]:
             axis for left, axis in sorted(rough, key=lambda pair: pair[0]) if left < _UNRELATED
         ]
         for rank, axis in enumerate(ranked[:_LIKELIEST]):
-            left, mix = fit.fit_factors(trials, axis)
-            yield from _candidates(evidence, axis, left, mix, [*by_kind[0], *by_kind[1]])
+            (left, mix), others = fit.fit_factors(trials, axis), [*by_kind[0], *by_kind[1]]
+            yield from _candidates(evidence, axis, left, mix, others)
+            if rank < 3 and len(mix) <= _MOST_LEFT_OUT:
+                yield from _candidates(evidence, axis, *fit.fit_missing(trials, axis), others)
             for pair in itertools.combinations(np.argsort(mix.diagonal())[:4], 2):
                 exchange = np.eye(len(mix))
                 exchange[[*pair]] = exchange[[*pair[::-1]]]
