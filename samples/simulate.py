@@ -20,6 +20,7 @@ FLIGHTS = {
     "difficult-survey": Flight.difficult,
     "mine": Flight.over_mine,
     "forest": Flight.over_forest,
+    "halls": Flight.over_halls,
 }
 
 

@@ -26,21 +26,11 @@ REAL_FOLDERS = {
     "vegetation_in_1": (101, 8),
     "ground_in_1": (102, 5),
 }
-SIMULATED = {"survey": 70, "difficult-survey": 220, "mine": 30, "forest": 70}
+SIMULATED = {"survey": 70, "difficult-survey": 150, "mine": 30, "forest": 70, "halls": 100}
 FIELDS = ("x", "y", "z", "classification", "return_number", "number_of_returns")
-# `train` draws equally often from each of these.
-DRAWN = [
-    "dense",
-    "dense",
-    "thinned",
-    "mixed",
-    "survey",
-    "mine",
-    *["forest"] * 3,
-    *["cluttered"] * 4,
-]
-DRAWN += [f"draped/*[{digits}].npz" for digits in ("048", "159", "2367")]
-DRAWN += [f"difficult-survey/*[{digits}].npz" for digits in ("01", "23", "45", "67", "89")]
+# `train` draws equally often from each argument, so these are the folders' shares.
+SHARES = {"dense": 3, "thinned": 1, "mixed": 1, "draped": 3, "cluttered": 4}
+SHARES |= {"survey": 1, "difficult-survey": 4, "mine": 1, "forest": 4, "halls": 3}
 SETTINGS = {
     "classes.truth": "[[2,102],[3,101,102],[4,101,102],[5,101,102],[6,67],[1,17,26,64,101,102],"
     "[7],[18],[14],[15]]",
@@ -67,12 +57,12 @@ def write_real(real: Path, work: Path) -> None:
 
 def write_cluttered(work: Path) -> None:
     rng = np.random.default_rng(2)
-    for name in ("draped", "difficult-survey"):
+    for name in ("draped", "difficult-survey", "survey"):
         for path in sorted((work / name).iterdir())[:: 1 if name == "draped" else 2]:
             survey = dict(np.load(path))
             if (survey["classification"] == 2).any():
                 cluttered: dict[str, Any] = heavily_cluttered(survey, rng)
-                np.savez(work / "cluttered" / path.name, **cluttered)
+                np.savez(work / "cluttered" / f"{name}_{path.name}", **cluttered)
 
 
 def main() -> None:
@@ -80,18 +70,19 @@ def main() -> None:
     parser.add_argument("real", type=Path)
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("-w", "--weights", default="airborne")
-    parser.add_argument("--steps", default="3700")
+    parser.add_argument("--steps", default="4000")
     args = parser.parse_args()
     work = args.output
     if not (work / "model").exists():
-        for name in ("dense", "thinned", "mixed", "draped", "cluttered", *SIMULATED):
+        for name in SHARES:
             (work / name).mkdir(parents=True, exist_ok=True)
         write_real(args.real, work)
         for seed, (kind, count) in enumerate(SIMULATED.items()):
             for index in range(count):
                 write_random(kind, work / kind, seed, index)
         write_cluttered(work)
-    command = [sys.executable, "-m", "spcli", "train", "airborne", *(work / d for d in DRAWN)]
+    folders = [work / name for name, share in SHARES.items() for _ in range(share)]
+    command = [sys.executable, "-m", "spcli", "train", "airborne", *folders]
     command += ["-w", args.weights, "-o", work / "model", "--steps", args.steps, "--threads", "1"]
     command += ["--trust-labels", *(f"--set={key}={value}" for key, value in SETTINGS.items())]
     subprocess.run(command, check=True)

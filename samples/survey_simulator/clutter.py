@@ -51,7 +51,7 @@ def _power_line(ground: Array, density: float, rng: Random) -> tuple[Array, Arra
     """The returns from the wires, and from the lattice towers or poles, of one straight line."""
     is_tall = rng.random() < 0.6
     height = rng.uniform(18, 55) if is_tall else rng.uniform(7, 15)
-    span, arm = height * rng.uniform(3, 7), height * rng.uniform(0.08, 0.3 if is_tall else 0.13)
+    span, arm = height * rng.uniform(3, 7), height * log_uniform(rng, 0.03, 0.3 if is_tall else 0.2)
     angle, through = rng.uniform(0, np.pi), ground[:2, rng.integers(len(ground.T)), None]
     reach = np.ptp(ground[:2], axis=1).max() // span + 2
     stations = (np.arange(-reach, reach + 1) + rng.random() * (rng.random() < 0.5)) * span
@@ -61,11 +61,12 @@ def _power_line(ground: Array, density: float, rng: Random) -> tuple[Array, Arra
 
     sites = placed(stations, 0 * stations, 0 * stations)
     feet = np.array([ground[2, np.hypot(*(ground[:2].T - s[:2]).T).argmin()] for s in sites.T])
-    levels = height * (0.92 - 0.14 * np.arange(rng.integers(1, 4)))
-    offsets = np.linspace(-arm, arm, rng.integers(2, 4))
-    conductors = [(height, 0.0), *((level, offset) for level in levels for offset in offsets)]
-    sag, blur = height * rng.uniform(0.03, 0.35), log_uniform(rng, 0.02, 0.2)
-    per_metre, wires = min(density * log_uniform(rng, 0.06, 0.7), 5), []
+    levels = height * (0.92 - 0.14 * np.arange(rng.choice([1, 1, 2, 3])))
+    offsets = np.linspace(-arm, arm, rng.integers(2, 5))
+    conductors = [(level, offset) for level in levels for offset in offsets]
+    conductors += [(height, 0.0)] * (rng.random() < 0.4)  # An earth wire.
+    sag, blur = height * rng.uniform(0.03, 0.35), log_uniform(rng, 0.01, 0.15)
+    per_metre, wires = min(density * log_uniform(rng, 0.08, 1.5), 6), []
     for level, offset in conductors:
         along = rng.uniform(stations[0], stations[-1], rng.poisson(np.ptp(stations) * per_metre))
         share = (along - stations[0]) / span % 1

@@ -53,14 +53,10 @@ class Flight:
     def difficult(cls, rng: Random) -> "Flight":
         """A survey of a kind that the real training data lacks."""
         usual = cls.random(rng)
-        kinds = {"large roofs": 0.3, "city": 0.14, "hilltops": 0.2}
-        kinds |= {"quarry": 0.12, "hillside town": 0.11, "terraced town": 0.13}
+        kinds = {"city": 0.2, "hilltops": 0.28, "quarry": 0.17}
+        kinds |= {"hillside town": 0.16, "terraced town": 0.19}
         changes: dict[str, Any] = {"wooded": rng.uniform(0, 0.3)}
         match rng.choice([*kinds], p=[*kinds.values()]):
-            case "large roofs":
-                density, relief = log_uniform(rng, 0.5, 16), Relief(0.03, walls=rng.poisson(0.5))
-                changes |= {"halls": rng.integers(2, 6), "built": 0.4, "thickness": 0}
-                changes["noise"] = log_uniform(rng, 0.015, 0.05)
             case "city":
                 density, relief = log_uniform(rng, 0.5, 8), Relief(log_uniform(rng, 0.004, 0.05))
                 changes |= {"is_city": True, "built": rng.uniform(0.8, 2), "thickness": 0}
@@ -81,8 +77,24 @@ class Flight:
                 density = log_uniform(rng, 0.4, 4)
                 relief = Relief(log_uniform(rng, 0.01, 0.1), walls=int(rng.integers(2, 6)))
                 changes["built"] = rng.uniform(0.3, 0.9)
-        pulses = int(np.clip(density * (190 if "halls" in changes else 120) ** 2, 45_000, 200_000))
+        pulses = int(np.clip(density * 120**2, 45_000, 200_000))
         return replace(usual, pulses=pulses, density=density, relief=relief, **changes)
+
+    @classmethod
+    def over_halls(cls, rng: Random) -> "Flight":
+        """Very large roofs, which look much like ground."""
+        density = log_uniform(rng, 0.5, 16)
+        return replace(
+            cls.random(rng),
+            pulses=int(np.clip(density * 190**2, 45_000, 200_000)),
+            density=density,
+            noise=log_uniform(rng, 0.015, 0.05),
+            thickness=0,
+            relief=Relief(0.03, walls=rng.poisson(0.5)),
+            built=0.4,
+            wooded=rng.uniform(0, 0.3),
+            halls=int(rng.integers(2, 6)),
+        )
 
     @classmethod
     def over_forest(cls, rng: Random) -> "Flight":

@@ -125,17 +125,24 @@ def _complex(
         east, north = turned(along, across, -angle)
         wing = (x + east, y + north, span, half, height * np.exp(rng.normal(0, uneven)))
         parts += _building(wing, floor, angle + turn, flat**0.5, rng)
-    if rng.random() < 0.5:
+    if rng.random() < 0.65:
         covered, low = length * rng.uniform(0.5, 1), rng.uniform(3.5, max(4, 0.7 * height))
         east, north = turned((length - covered) * rng.uniform(-1, 1), 0, -angle)
         size = (covered, width - half) if rng.random() < 0.5 else (width - half, covered)
         turn = 0 if size[0] == covered else np.pi / 2
-        parts += _building((x + east, y + north, *size, low), floor, angle + turn, flat, rng)
+        is_vaulted = rng.random() < 0.5
+        hall = x + east, y + north, *size, rng.uniform(2.4, low) if is_vaulted else low
+        parts += _building(hall, floor, angle + turn, flat, rng, is_vaulted)
     return parts
 
 
 def _building(
-    site: tuple[float, ...], floor: float, angle: float, flat: float, rng: Random
+    site: tuple[float, ...],
+    floor: float,
+    angle: float,
+    flat: float,
+    rng: Random,
+    is_vaulted: bool = False,
 ) -> list[Prism]:
     x, y, length, width, height = site
     large, height = width > 11, max(height, 2.4)
@@ -145,7 +152,9 @@ def _building(
         )
     )
     pitch = rng.uniform(0.03, 0.45) if large or roof == "shed" else rng.uniform(0.25, 1.1)
-    if rng.random() < (max(0.55, flat) if large else flat):
+    if is_vaulted:
+        roof, pitch = "vault", rng.uniform(0.15, 0.8)
+    elif rng.random() < (max(0.55, flat) if large else flat):
         roof, pitch = "flat", rng.uniform(0, 0.02)
     parts = [Prism(x, y, angle, length, width, floor + height, BUILDING, roof, pitch)]
 
@@ -169,8 +178,8 @@ def _building(
         for side in (-1, 1):
             add(0, side * width, np.array([length, 0.2]), top)
             add(side * length, 0, np.array([0.2, width]), top)
-    if large and rng.random() < 0.35:  # Rows of skylights or panels.
-        rise, half = rng.uniform(0.2, 1), rng.uniform(0.2, 1.2)
+    if large and rng.random() < 0.35 + 0.3 * is_vaulted:  # Rows of skylights or panels.
+        rise, half = log_uniform(rng, 0.1, 1), log_uniform(rng, 0.15, 1.2)
         for across in np.arange(-0.8 * width, 0.8 * width, rng.uniform(3, 12)):
             below = float(parts[0].top(np.array(0), np.array(across)))
             add(0, across, np.array([0.8 * length, half]), below + rise)
