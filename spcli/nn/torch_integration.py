@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
@@ -102,7 +103,8 @@ def eager(
             refuse_tracing("torch.jit.trace or torch.onnx.export")
         if _is_fx_tracing() and not allow_tracing:
             refuse_tracing("torch.fx")
-        return function(*arguments, **keywords)
+        # The compiler may give up on this frame, and still compile the frames that it calls.
+        return (uncompiled if "torch._dynamo" in sys.modules else function)(*arguments, **keywords)
 
     # The compiler counts its attempts for each code object, and warns when there are many.
     call.__code__ = call.__code__.replace(co_name=function.__name__)

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from release import interface
 
+from spcli.config.extends import editions
+
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*.json")), ids=lambda path: path.stem)
 def released(request):
@@ -46,6 +48,6 @@ def test_reports_hold_the_released_keys(released):
 
 
 def test_seeded_presets_give_the_released_bits(released):
-    assert {name: interface.preset_hash(name) for name in released["presets"]} == released[
-        "presets"
-    ]
+    """Of a preset with several editions, the one that was released."""
+    for name, digest in released["presets"].items():
+        assert digest in map(interface.preset_hash, editions(name) or [name]), name
