@@ -59,6 +59,8 @@ class MinkowskiAdapter(ShadowAdapter):
             settings = {"op": "subm_conv", **window}
         if not is_a(module, "MinkowskiConvolutionBase"):
             settings["groups"] = tensor.F.shape[1]
+        elif getattr(module, "groups", 1) > 1:
+            settings["groups"] = module.groups
         if hasattr(module, "kernel"):
             return SparseLayer(settings, key, module.kernel, module.bias, conventions.MINKOWSKI)
         ones = torch.ones(geometry.volume, tensor.F.shape[1])  # A sum is a channelwise convolution.

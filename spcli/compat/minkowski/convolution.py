@@ -18,6 +18,7 @@ from spcli.compat.minkowski.settings import (
 from spcli.compat.minkowski.tensor import SparseTensor
 from spcli.compat.minkowski.windows import Region, Window, multiply_rows
 from spcli.errors import SpcliError
+from spcli.nn.layers import channels_in_group
 from spcli.nn.torch_integration import eager, fx_leaf
 
 
@@ -110,28 +111,33 @@ class MinkowskiConvolutionBase(_Weighted):
         expand_coordinates: bool = False,
         convolution_mode: object = ConvolutionMode.DEFAULT,
         dimension: int | None = None,
+        *,
+        groups: int = 1,
     ) -> None:
+        """`groups` is as in torch. MinkowskiEngine itself lacks it."""
         super().__init__(kernel_size, stride, dilation, kernel_generator, dimension)
-        self.in_channels, self.out_channels = in_channels, out_channels
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.convolution_mode, window = convolution_mode, self.kernel_generator
         window.expand_coordinates = expand_coordinates
         is_product = window.kernel_volume == 1 and window.requires_strided_coordinates
-        self.use_mm = is_product and window.region_type != RegionType.CUSTOM
+        self.use_mm = is_product and groups == 1 and window.region_type != RegionType.CUSTOM
         volume = () if self.use_mm else (window.kernel_volume,)
-        self._add_parameters((*volume, in_channels, out_channels), bias)
+        read = channels_in_group(in_channels, out_channels, groups)
+        self._add_parameters((*volume, read, out_channels), bias)
 
     @fx_leaf
     @eager
     def forward(self, input: SparseTensor, coordinates: Any = None) -> SparseTensor:
         """`coordinates` gives the result's sites: a torch tensor, a key or a sparse tensor."""
-        self._check(input, self.kernel.shape[-2])
+        self._check(input, self.kernel.shape[-2] * self.groups)
         if self.use_mm:
             return input.with_features(multiply_rows(input.F, self.kernel, self.bias))
         region = Region.of(self.kernel_generator, self.is_transpose)
         expands = self.kernel_generator.expand_coordinates
         # MinkowskiEngine passes this flag as the tensor stride of the given coordinates.
         window, key = self._place(input, region, expands, coordinates, int(expands))
-        return input.with_features(window.convolve(input.F, self.kernel, self.bias), key)
+        result = window.convolve(input.F, self.kernel, self.bias, self.groups)
+        return input.with_features(result, key)
 
 
 class MinkowskiConvolution(MinkowskiConvolutionBase):

@@ -144,19 +144,23 @@ class Window:
             pairs.append(pair[::-1] if self.region.transposed else pair)
         return pairs
 
-    def convolve(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """`weight` is [offsets, in, out], or [offsets, channels] if channelwise."""
+    def convolve(
+        self, features: Tensor, weight: Tensor, bias: Tensor | None, groups: int = 1
+    ) -> Tensor:
+        """`weight` is [offsets, in / groups, out], or [offsets, channels] if channelwise."""
         is_channelwise, channels = weight.ndim == 2, weight.shape[-1]
         if self._fits_core(features):
-            row, groups = None if bias is None else bias.view(-1), channels if is_channelwise else 1
+            row = None if bias is None else bias.view(-1)
             with unless_too_wide():
                 source, target, geometry = self._for_core()
-                weights = Filter(weight, row, NativeLayout(geometry.weight_shape), groups)
+                layout = NativeLayout(geometry.weight_shape)
+                weights = Filter(weight, row, layout, channels if is_channelwise else groups)
                 return source.convolve(features, target, geometry, weights)
         result = features.new_zeros(len(self.target), channels)
         multiply = torch.mul if is_channelwise else torch.matmul
         for (inputs, outputs), matrix in zip(self.pairs(), weight, strict=True):
-            result.index_add_(0, outputs, multiply(features[inputs], matrix))
+            whole = matrix if groups == 1 else torch.block_diag(*matrix.chunk(groups, dim=1))
+            result.index_add_(0, outputs, multiply(features[inputs], whole))
         return result if bias is None else result + bias
 
     def pool(self, features: Tensor, reduce: str) -> Tensor:

@@ -72,6 +72,23 @@ def test_a_returned_field_is_its_voxels_layer_unless_its_points_are_changed(me, 
         assert captured_ops(Network(layer, me.MinkowskiLinear(4, 2)), field) == ["conv", "untraced"]
 
 
+@pytest.mark.parametrize("kernel", [1, [3, 2, 1]])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_groups_are_a_block_diagonal_kernel(me, tensor, kernel, dtype):
+    first = me.MinkowskiConvolution(3, 4, 3, dimension=3)
+    grouped = me.MinkowskiConvolution(4, 6, kernel, 2, groups=2, dimension=3)
+    model = torch.nn.Sequential(first, grouped)
+    assert captured_ops(model, tensor()) == ["subm_conv", "conv"]
+    assert_draft_runs(model)
+    whole, x = me.MinkowskiConvolution(4, 6, kernel, 2, dimension=3), first(tensor())
+    whole.kernel.data = torch.stack([torch.block_diag(*k.chunk(2, 1)) for k in grouped.kernel])
+    x = x.with_features(x.F.to(dtype))
+    found, expected = (layer.to(dtype)(x).F for layer in (grouped, whole))
+    torch.testing.assert_close(found, expected)
+    slopes = (torch.autograd.grad(y.sin().sum(), x.F)[0] for y in (found, expected))
+    torch.testing.assert_close(*slopes)
+
+
 def test_sums_are_drafted_as_channelwise_convolutions(me, tensor, cli):
     model = torch.nn.Sequential(
         me.MinkowskiSumPooling(2, 2, dimension=3),
