@@ -69,9 +69,12 @@ def misfit(config: Config, stored: WeightsFile | None) -> tuple[int, int]:
     """The faults of the weights' keys and shapes against the config, and their unused keys."""
     from spcli.interop.checkpoint import best_readings  # Seeded weights load faster without it.
 
-    if stored is None or (spec := stated_input(config)) is None:
+    if (spec := stated_input(config)) is None:
         return 0, 0
-    reading = best_readings(build_graph(config, spec), stored, config.checkpoint)[0]
+    graph = build_graph(config, spec)  # It raises if the layers do not fit each other.
+    if stored is None:
+        return 0, 0
+    reading = best_readings(graph, stored, config.checkpoint)[0]
     return reading.faults, len(reading.unused_keys(stored))
 
 

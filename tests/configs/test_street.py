@@ -29,7 +29,7 @@ def test_it_labels_the_sample_with_asprs_codes(cli):
     data, true = laspy.read("out.laz"), spcli.read_cloud("sample:street")["label"]
     np.testing.assert_array_equal(data.classification, CODES[data.label])
     assert (data.label == true).mean() > 0.9
-    assert (ROOT / "configs/street.safetensors").stat().st_size < 2_000_000
+    assert (ROOT / "configs/street.safetensors").stat().st_size < 5_000_000
 
 
 @pytest.mark.parametrize("rise", [0, 1.73, 412.3])

@@ -124,7 +124,7 @@ def test_shadow_finds_the_one_faulty_layer():
         ME.MinkowskiConvolution(2, 3, 1, dimension=3),
     )
     sites = (torch.rand(2, 9, 10, 11) < 0.2).nonzero().int() - torch.IntTensor([0, 4, 4, 4])
-    model(ME.SparseTensor(torch.randn(len(sites), 3), sites))
+    model(ME.SparseTensor(torch.randn(len(sites), 3), sites.contiguous()))
     """
     spcli_exec("--shadow", "--report", "r.json", write_script(source), code=1)
     layers = json.loads(Path("r.json").read_text())["tensors"]
