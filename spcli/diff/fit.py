@@ -123,7 +123,7 @@ def fit_missing(trials: Trials, axis: Axis) -> Fit:
     """Leave out the one slice that fits best. Behind norms, a descent often cannot get there."""
     mixes = [np.diag(kept) for kept in 1 - np.eye(axis.length)]
     left = [norm(trials.error_left(axis.mixed(trials.replay, mix))) for mix in mixes]
-    return min(left) / norm(trials.error), mixes[np.argmin(left)]
+    return Fit(min(left) / norm(trials.error), mixes[np.argmin(left)])
 
 
 def rough_error(trials: Trials, axis: Axis) -> float:

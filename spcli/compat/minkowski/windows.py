@@ -159,8 +159,8 @@ class Window:
         result = features.new_zeros(len(self.target), channels)
         multiply = torch.mul if is_channelwise else torch.matmul
         for (inputs, outputs), matrix in zip(self.pairs(), weight, strict=True):
-            whole = matrix if groups == 1 else torch.block_diag(*matrix.chunk(groups, dim=1))
-            result.index_add_(0, outputs, multiply(features[inputs], whole))
+            parts = map(multiply, features[inputs].chunk(groups, -1), matrix.chunk(groups, -1))
+            result.index_add_(0, outputs, torch.cat([*parts], dim=1))
         return result if bias is None else result + bias
 
     def pool(self, features: Tensor, reduce: str) -> Tensor:
