@@ -259,6 +259,7 @@ def voxelize(setup: Setup, preset: str, on_peer: bool) -> Prepared:
 def thin(setup: Setup, on_peer: bool) -> Prepared:
     """Open3D's grid starts half a voxel before the cloud's corner."""
     xyz = spcli.read_cloud(scan_for(setup, "second")[0]).xyz.astype(float)
+    xyz += np.random.default_rng(0).uniform(0, 1e-4, xyz.shape)  # Off the edges of the voxels.
     xyz -= xyz.min(axis=0) - 0.025
     if on_peer:
         import open3d

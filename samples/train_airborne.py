@@ -26,17 +26,17 @@ REAL_FOLDERS = {
     "vegetation_in_1": (101, 8),
     "ground_in_1": (102, 5),
 }
-SIMULATED = {"survey": 70, "difficult-survey": 150, "mine": 30, "forest": 70, "halls": 100}
+SIMULATED = {"survey": 70, "difficult-survey": 150, "mine": 30, "forest": 110, "halls": 100}
 FIELDS = ("x", "y", "z", "classification", "return_number", "number_of_returns")
 # `train` draws equally often from each argument, so these are the folders' shares.
 SHARES = {"dense": 3, "thinned": 1, "mixed": 1, "draped": 3, "cluttered": 4}
-SHARES |= {"survey": 1, "difficult-survey": 4, "mine": 1, "forest": 4, "halls": 3}
+SHARES |= {"survey": 1, "difficult-survey": 4, "mine": 1, "forest": 5, "halls": 3}
 SETTINGS = {
     "classes.truth": "[[2,102],[3,101,102],[4,101,102],[5,101,102],[6,67],[1,17,26,64,101,102],"
     "[7],[18],[14],[15]]",
     "training.voxels": 28_000,
     "training.thin": 0.02,
-    "training.balance": 0.11,
+    "training.balance": 0.06,
     "training.rate": 0.012,
 }
 

@@ -217,7 +217,7 @@ def _roughness(x: Array, y: Array, rng: Random) -> Array:
 
 
 def _walls(prisms: list[Prism], land: Land, flight: Flight, rng: Random) -> tuple[Array, ...]:
-    """Slanting pulses meet the walls that face the aircraft."""
+    """Slanting pulses meet the walls that face the aircraft, and their balconies and ledges."""
     slant, bearing = rng.uniform(0, 0.22), rng.uniform(0, 2 * np.pi)
     found = [np.zeros((5, 0))]
     walled = [prism for prism in prisms if prism.has_walls]
@@ -225,21 +225,22 @@ def _walls(prisms: list[Prism], land: Land, flight: Flight, rng: Random) -> tupl
     for prism, floor in zip(walled, floors, strict=True):
         length, width = prism.half_length, prism.half_width
         area = 4 * (length + width) * max(prism.eaves - floor, 0)
-        count = rng.poisson(area * flight.density * slant / 3)
+        storeys = int((prism.eaves - floor) // 3)
+        ledge = rng.uniform(0.2, 1.5) if storeys > 1 and rng.random() < 0.35 else 0
+        count = rng.poisson(area * flight.density * (slant / 3 + ledge * rng.uniform(0.02, 0.15)))
+        share, jut = rng.random(count), ledge * rng.random(count)
+        if ledge:
+            share = (
+                rng.integers(1, storeys, count) / storeys + share * rng.uniform(0, 0.2) / storeys
+            )
         side, place = rng.choice([-1, 1], count), rng.uniform(-1, 1, count)
         long = rng.random(count) < length / (length + width)
         along, across = np.where(
-            long, [place * length, side * width], [side * length, place * width]
+            long, [place * length, side * (width + jut)], [side * (length + jut), place * width]
         )
         east, north = turned(along, across, -prism.angle)
         seen = turned(east, north, bearing)[0] > -0.3 * width
-        rows = (
-            prism.x + east,
-            prism.y + north,
-            rng.random(count),
-            [prism.eaves] * count,
-            [prism.code] * count,
-        )
+        rows = (prism.x + east, prism.y + north, share, [prism.eaves] * count, [prism.code] * count)
         found.append(np.array(rows)[:, seen])
     x, y, share, eaves, code = np.concatenate(found, axis=1)
     order = np.argsort(x)

@@ -15,12 +15,13 @@ from spcli.data.tensor import Array
 from spcli.outputs.kind import PassInput
 
 _CELL = 2.0  # In metres, as are all heights here. Widths and distances are in cells.
-_WIDEST_PATCHES = (4, 30, 4)  # In each round. Dropping one patch may expose another.
+_WIDEST_PATCHES = (4, 60, 4)  # In each round. Dropping one patch may expose another.
 _LONGEST_LINK, _LONGEST_JOIN = 10, 2  # Between two cells that see each other, or share a patch.
 _STEP, _JOINING_SLOPE, _VOTING_SLOPE = 0.6, 0.4, 0.15
 _NEARLY_ALL = 0.7
 _SMALL_PATCH = 16  # Cells. A larger patch may be a hilltop or a pit, so it needs more evidence.
 _SURE, _ROOF_SHARE = 0.8, 0.15
+_VOTES_ALONG_A_SIDE = 8  # For each cell of its width. A whole square border has 12.
 _ENCLOSED = 5  # Of a cell and its eight neighbours, those with a building.
 _TOLERANCE = 1.5  # Of a point above or below the cells around it.
 
@@ -171,6 +172,8 @@ def _judged(cells: Array) -> Array:
         is_roof = roofs > _ROOF_SHARE * (links + roofs)
         floats = lower + roofs > _NEARLY_ALL * (links + roofs + walls * (lower == 0))
         floats &= is_small | is_roof | (sure < _SURE * 1000 * size)
+        # In a small tile all the ground is one patch, which a few false roofs must not outvote.
+        floats &= (lower + roofs >= _VOTES_ALONG_A_SIDE * np.sqrt(size)) | is_small & (lower > 0)
         # A doubtful speck among buildings is more often a wall or an echo than a yard.
         floats |= is_small & (sure < _SURE * 1000 * size) & (roofs + walls > _ENCLOSED * size)
         sinks = is_small & (higher > _NEARLY_ALL * links) & ~floats

@@ -66,6 +66,21 @@ def test_a_mesa_a_pit_a_cliff_and_a_courtyard_stay_ground(run):
     np.testing.assert_array_equal(result(run, rows).classification, rows[:, 3])
 
 
+@pytest.mark.parametrize("side", [6, 20, 50, 110])
+def test_one_false_roof_does_not_take_a_small_tiles_ground(run, side):
+    rows = hillside((side, side))
+    rows[within(rows, 3, 3, 0.7), 3] = 6
+    assert (np.array(result(run, rows).classification)[~within(rows, 3, 3, 1.3)] == 2).all()
+
+
+def test_the_middle_of_a_hall_of_100_m_is_roof(run):
+    rows = hillside((130, 60), density=1)
+    hall = (abs(rows[:, 0] - 65) < 55) & (abs(rows[:, 1] - 30) < 20)
+    rows[hall, 2] = 40
+    rows[hall & ((abs(rows[:, 0] - 65) > 50) | (abs(rows[:, 1] - 30) > 15)), 3] = 6
+    np.testing.assert_array_equal(result(run, rows).classification, np.where(hall, 6, 2))
+
+
 def test_heights_are_above_a_plane_also_across_a_wide_building(run):
     rows = hillside()
     lift = 7.5 * within(rows, 40, 35, 18)
