@@ -1,6 +1,5 @@
 """The three benchmark networks as a spconv user writes them, for compat.py. It knows no spcli."""
 
-import timeit
 from typing import Any
 
 import spconv.pytorch as spconv
@@ -138,14 +137,3 @@ class Script:
         gradient = next(self._network.parameters()).grad
         assert gradient is not None
         return gradient.numpy(force=True)
-
-    @torch.no_grad()
-    def small_layer_seconds(self, fresh: bool) -> float:
-        layer, features = subm(16, 16, "key"), torch.randn(3, 16)
-        indices = torch.tensor([[0, 1, 1, 1], [0, 1, 1, 2], [0, 5, 2, 1]], dtype=torch.int32)
-        kept = spconv.SparseConvTensor(features, indices, [8, 8, 8], 1)
-
-        def call() -> None:
-            layer(spconv.SparseConvTensor(features, indices, [8, 8, 8], 1) if fresh else kept)
-
-        return min(timeit.repeat(call, number=100, repeat=10)) / 100
