@@ -22,7 +22,7 @@ from gpu_report import ARCHIVE, CONTENTS, KIT, ROOT
 from scan_files import SCANS
 
 # The dependencies of spcli that the report's commands import. The rest read other file formats.
-NEEDED = "filelock ml-dtypes msgspec psutil pyyaml rich safetensors typer"
+NEEDED = "filelock laspy ml-dtypes msgspec psutil pyyaml rich safetensors typer"
 TOOLS = ("pybind11", "pytest")
 PEERS = {"cuda": "spconv-cu126==2.3.8", "cpu": "spconv==2.3.8"}
 BESIDE_TORCH = ("numpy", "sympy", "mpmath")  # Large, and present wherever torch is.
