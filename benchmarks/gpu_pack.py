@@ -22,8 +22,8 @@ from gpu_report import ARCHIVE, CONTENTS, KIT, ROOT
 from scan_files import SCANS
 
 # The dependencies of spcli that the report's commands import. The rest read other file formats.
-NEEDED = "filelock laspy ml-dtypes msgspec psutil pyyaml rich safetensors typer"
-TOOLS = ("pybind11", "pytest")
+NEEDED = "filelock ml-dtypes msgspec psutil pyyaml rich safetensors typer"
+TOOLS = ("laspy", "pybind11", "pytest")  # What the build and the tests import.
 PEERS = {"cuda": "spconv-cu126==2.3.8", "cpu": "spconv==2.3.8"}
 BESIDE_TORCH = ("numpy", "sympy", "mpmath")  # Large, and present wherever torch is.
 
@@ -62,7 +62,7 @@ def simulate_scans(folder: Path) -> None:
 
 def compress(folder: Path, target: Path) -> None:
     """spconv repeats its kernels for each architecture, which only a long window can see."""
-    window = {"id": lzma.FILTER_LZMA2, "preset": 4, "dict_size": 128 << 20}
+    window = {"id": lzma.FILTER_LZMA2, "preset": 6, "dict_size": 128 << 20}
     window |= {"lc": 2, "lp": 2, "pb": 4}  # Its instructions have 16 bytes each.
     with lzma.open(target, "wb", filters=[window]) as file, tarfile.open(None, "w|", file) as tar:
         for part in sorted(folder.iterdir()):
