@@ -173,6 +173,7 @@ def _start(key: int, prepare: Callable[[], Callable[[], Any]], threads: int) -> 
     features = call()
     _set_torch_threads(threads)
     call()
+    _wait_until_idle()
     if features is None:
         return None
     features = features.detach() if hasattr(features, "detach") else features
@@ -190,7 +191,17 @@ def _seconds(key: int) -> float:
     while (taken := clock() - started) < _SHORTEST_TIMING or not calls:
         call()
         calls += 1
+    _wait_until_idle()
     return taken / calls
+
+
+def _wait_until_idle() -> None:
+    """OpenMP's and OpenBLAS's threads spin after a call, which would slow the next side."""
+    for _ in range(50):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.001:
+            return
 
 
 def _stop(key: int) -> None:

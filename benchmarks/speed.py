@@ -11,7 +11,6 @@ import os
 import re
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -78,7 +77,6 @@ def measure(case: Case, threads: int, rounds: int) -> Iterator[Result]:
     taken: list[list[Cost]] = [[] for _ in sides]
     for _ in range(rounds):
         for side, costs in zip(sides, taken, strict=True):
-            time.sleep(0.03)  # Until the other side's threads stop spinning.
             costs.append(side.cost())
     for side in sides:
         side.stop()
