@@ -123,7 +123,8 @@ def precisions(setup: Setup) -> Iterator[Case]:
             narrow |= {"bf16": (device.bf16_unit, 1.3)} if device.bf16_unit else {}
             for precision, (unit, least) in narrow.items():
                 ours = Call(partial(side, precision=precision))
-                peers = [Peer("fp32", Call(side), least), *setup.on_baseline(ours)]
+                peers = [Peer("fp32", Call(side), least)]
+                peers += setup.on_baseline(ours) if preset in COMPARED else []
                 yield Case(f"`{preset}`, {precision}, {unit}", {"": ours}, peers, tolerance=None)
 
 
@@ -267,7 +268,8 @@ def thin(setup: Setup, on_peer: bool) -> Prepared:
         theirs = open3d.geometry.PointCloud(open3d.utility.Vector3dVector(xyz))
         return lambda: np.asarray(theirs.voxel_down_sample(0.05).points)
     (config := setup.scratch / "thin.yaml").write_text("voxelize: {size: 0.05}")
-    model, cloud = spcli.Model.load(config, threads=setup.threads), spcli.PointCloud(xyz)
+    model = spcli.Model.load(config, threads=setup.threads)
+    cloud = spcli.PointCloud(dict(zip("xyz", xyz.T, strict=True)))
     return lambda: model.voxelize(cloud).tensor.features
 
 
