@@ -153,7 +153,7 @@ def misses(results: dict[str, list[Result]]) -> Iterator[str]:
 
 def write_manual(name: str, text: str) -> None:
     between = rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
-    MANUAL.write_text(re.sub(between, lambda _: f"{text}\n\n", MANUAL.read_text()))
+    MANUAL.write_text(re.sub(between, lambda _: f"{text}\n\n", MANUAL.read_text(), count=1))
 
 
 def main() -> int:

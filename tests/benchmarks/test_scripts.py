@@ -1,5 +1,6 @@
 """Every script in benchmarks/ runs, on a tiny input. Its times mean nothing here."""
 
+import importlib
 import json
 import os
 import runpy
@@ -90,6 +91,16 @@ def test_the_speed_tables_agree_with_their_peers_and_run_to_their_end(tables, la
     done = script("speed.py", f"scans --only {tables} --scale 0.0003 --rounds 1")
     assert done.returncode in (0, 1) and "Traceback" not in done.stderr, done.stderr
     assert last_row in done.stdout and "The worst first" in done.stdout, done.stderr
+
+
+def test_writing_a_table_twice_leaves_the_next_one_alone(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    speed, rest = importlib.import_module("speed"), "<!-- end -->\nText\n<!-- b -->\n<!-- end -->"
+    monkeypatch.setattr(speed, "MANUAL", Path("manual.md"))
+    speed.MANUAL.write_text(f"<!-- a -->\n{rest}")
+    for table in ("first", "second"):
+        speed.write_manual("a", table)
+        assert speed.MANUAL.read_text() == f"<!-- a -->\n{table}\n\n{rest}"
 
 
 REPORT = "-o report --work work --kit none --scans scans --device cpu --rounds 1"
