@@ -1,6 +1,10 @@
 """One small network in each of three APIs, for the tests of how they work with torch."""
 
+import gc
+import weakref
+
 import torch
+import torch.distributed.nn  # If imported later, its default arguments hold the process group.
 from torch.nn.parallel import DistributedDataParallel
 
 from spcli import nn
@@ -66,11 +70,19 @@ class Samples(torch.utils.data.Dataset):
 
 
 def train_in_a_group(rank):
-    """Saves what each API gives for this process's sample."""
+    """Save what each API gives for this process's sample."""
     torch.set_num_threads(1)
     torch.distributed.init_process_group(
         "gloo", store=torch.distributed.FileStore("store", 2), rank=rank, world_size=2
     )
+    group = weakref.ref(torch.distributed.group.WORLD)
+    torch.save(train_in_parallel(rank), f"rank{rank}")
+    gc.collect()
+    torch.distributed.destroy_process_group()
+    assert group() is None, "gloo's threads are still running, and can abort the exit"
+
+
+def train_in_parallel(rank):
     found = {}
     for api in APIS:
         plain, synced = (torch.load(api, weights_only=False) for _ in range(2))
@@ -84,5 +96,4 @@ def train_in_a_group(rank):
         plain = DistributedDataParallel(plain, find_unused_parameters=api != "spconv")
         step(plain, tensor)  # A second step fails if the first left any gradient unreduced.
         found[api] = values, list(synced.buffers()), step(plain, tensor)
-    torch.save(found, f"rank{rank}")
-    torch.distributed.destroy_process_group()
+    return found

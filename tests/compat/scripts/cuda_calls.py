@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import spconv.pytorch as spconv
 import torch
+import torch.distributed.nn  # If imported later, its default arguments hold the process group.
 from torch import nn
 from torch.cuda import Event
 

@@ -127,8 +127,9 @@ def test_torch_compile_works_around_the_layers(ts, network):
 @pytest.mark.slow
 def test_two_processes_train_as_one_does_on_both_samples():
     write_script("""
-        import os, torch, torchsparse
+        import gc, torch, torchsparse
         import torch.distributed as distributed
+        import torch.distributed.nn  # If imported later, its default arguments hold the group.
         import torchsparse.nn as spnn
 
         def gradients(samples, wrap):
@@ -150,8 +151,8 @@ def test_two_processes_train_as_one_does_on_both_samples():
             distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
             expected = gradients([0, 1], lambda model: model)
             torch.testing.assert_close(gradients([rank], in_parallel), expected)
-            distributed.barrier()
-            os._exit(0)  # The threads of gloo sometimes abort an interpreter that shuts down.
+            gc.collect()
+            distributed.destroy_process_group()  # Joins gloo's threads, which can abort the exit.
 
         if __name__ == "__main__":
             torch.multiprocessing.spawn(work, nprocs=2)
