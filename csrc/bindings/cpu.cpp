@@ -93,14 +93,32 @@ std::optional<std::string> bf16_unit(Device& device) {
   return std::nullopt;
 }
 
-PackedWeights pack_strided_weights(Device& device, const py::array_t<float, 0>& weights,
+using StridedArray = py::array_t<float, 0>;
+
+WeightLayout layout_of(const StridedArray& weights) {
+  std::vector<int64_t> steps(weights.strides(), weights.strides() + weights.ndim());
+  for (int64_t& step : steps) step /= int64_t{sizeof(float)};
+  return {{weights.shape(), weights.shape() + weights.ndim()}, steps};
+}
+
+PackedWeights pack_strided_weights(Device& device, const StridedArray& weights,
                                    const OnlyCall& call) {
-  require(weights.ndim() == 3, "weights are [out, in, volume]");
-  const auto step = [&](int axis) { return weights.strides(axis) / py::ssize_t{sizeof(float)}; };
-  return method(pack_fp32_weights)(device,
-                                   {weights.data(), weights.shape(0), weights.shape(1),
-                                    weights.shape(2), step(0), step(1), step(2)},
-                                   call);
+  return method(pack_fp32_weights)(device, weights.data(), layout_of(weights), call);
+}
+
+Matrix weight_gradient_like(Device& device, const Matrix& input, const Matrix& gradient,
+                            const KernelMap& map, const StridedArray& weights) {
+  return method(weight_gradient_in)(device, input, gradient, map, layout_of(weights));
+}
+
+const uint8_t* bytes_at(uintptr_t address) { return reinterpret_cast<const uint8_t*>(address); }
+
+Array<uint8_t> copy_memory(Device& device, uintptr_t address, int64_t size) {
+  return to_host(device, method(copy_bytes)(device, bytes_at(address), size), {size});
+}
+
+bool memory_equals(Device& device, uintptr_t address, const Array<uint8_t>& copy) {
+  return method(same_bytes)(device, bytes_at(address), copy.data(), copy.size());
 }
 
 Array<uint8_t> expand(const Array<uint8_t>& stream, py::ssize_t size) {
@@ -137,10 +155,11 @@ void bind_module(py::module_& module) {
       .def("count_skipped_products", method(count_skipped_products))
       .def("start_recording", [](Device& self) { self.threads.start_recording(); })
       .def("stop_recording", [](Device& self) { return self.threads.stop_recording(); })
-      .def("ordered_weight_gradient", method(ordered_weight_gradient))
+      .def("weight_gradient_like", &weight_gradient_like)
       .def("identity_kernel_map", method(identity_kernel_map))
       .def("take_rows", method(take_rows))
-      .def("same_bytes", method(same_bytes))
+      .def("copy_memory", &copy_memory)
+      .def("memory_equals", &memory_equals)
       .def("limit_memory", [](Device& self, size_t bytes) { self.memory->limit(bytes); })
       .def("cancel", [](Device& self) { self.threads.cancel(); });
   bind_operations(device);

@@ -195,7 +195,6 @@ void bind_module(py::module_& module) {
            py::keep_alive<0, 6>())
       .def("norm_statistics", method(norm_statistics))
       .def("norm_gradients", method(norm_gradients))
-      .def("renumber_kernel_map", method(renumber_kernel_map))
       .def("count_executed", method(count_executed));
   bind_operations(device);
   module.def(

@@ -119,6 +119,8 @@ void bind_operations(DeviceClass& device) {
       .def("output_sites", method(reach))
       .def("kernel_map", method(build_kernel_map))
       .def("reverse_kernel_map", method(reverse_kernel_map))
+      .def("renumber_kernel_map", method(renumber_kernel_map), py::keep_alive<0, 3>(),
+           py::keep_alive<0, 4>())
       .def("count_pairs", method(count_pairs));
 
   device.def("pack_weights", method(pack_weights))

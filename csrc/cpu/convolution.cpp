@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "cpu/copying.hpp"
 #include "cpu/int8.hpp"
 #include "cpu/tile_loop.hpp"
 
@@ -84,50 +83,83 @@ Stages sum_with_epilogue(Device& device, const Matrix& input, const KernelMap& m
   Stages stages;
   const Epilogue epilogue =
       request.prepare(Matrix(device, map.output_rows, out_channels), device, stages);
-  const auto run_epilogue = [&](const float* sums, int64_t first, int64_t rows) {
-    device.kernels.run_epilogue(epilogue, sums, weights.width, first, rows);
+  if (!map.output_numbers) {
+    const auto run_epilogue = [&](const float* sums, int64_t first, int64_t rows) {
+      device.kernels.run_epilogue(epilogue, sums, weights.width, first, rows);
+    };
+    sum_tiles(device, input, map, weights, accumulate, run_epilogue,
+              {{{epilogue.output, out_channels}, {epilogue.residual, out_channels}}});
+    return stages;
+  }
+  require(!request.residual && request.keep == std::array<bool, 3>{},
+          "a renumbered output has no residual and keeps no stages");
+  const auto* numbers = reinterpret_cast<const uint32_t*>(map.output_numbers->data());
+  const auto run_and_put = [&](const float* sums, int64_t first, int64_t rows) {
+    const auto finished = device.buffer<float>(rows * out_channels);
+    Epilogue steps = epilogue;
+    steps.output = finished.data();
+    device.kernels.run_epilogue(steps, sums, weights.width, 0, rows);
+    put_rows(finished.data(), rows, *stages.back(), numbers + first);
   };
-  sum_tiles(device, input, map, weights, accumulate, run_epilogue,
-            {{{epilogue.output, out_channels}, {epilogue.residual, out_channels}}});
+  sum_tiles(device, input, map, weights, accumulate, run_and_put, {});
   return stages;
+}
+
+Matrix in_map_order(Device& device, const Matrix& input, const KernelMap& map) {
+  return map.input_numbers ? take_rows(device, input, *map.input_numbers) : input;
+}
+
+// The weights in the order of TileProduct, with panels as wide as `panel_vectors` says.
+Buffer<float> pack_panels(Device& device, const float* weights, const WeightLayout& layout,
+                          int (*panel_vectors)(int64_t)) {
+  const int64_t lanes = device.kernels.lanes, width = round_up(layout.outs, lanes);
+  const int64_t ins = layout.ins, volume = layout.volume(), per_offset = ins * width;
+  const auto packed = device.buffer<float>(volume * per_offset);
+  // A block is a range of input channels, at the kernel offsets that are copied together.
+  const int64_t together = layout.offset_step ? volume : 1;
+  const int64_t span = std::min(ins, round_up(1 + kValueGrain / (together * width), 32));
+  const int64_t spans = (ins + span - 1) / span;
+  const auto copy_block = [&](int64_t offset, int64_t in, int64_t channels) {
+    const float* from = weights + layout.offsets[offset] + in * layout.in_step;
+    for (int64_t first = 0, count; first < width; first += count) {
+      count = panel_vectors((width - first) / lanes) * lanes;
+      const int64_t real = std::min(count, layout.outs - first);
+      float* panel = &packed[offset * per_offset + first * ins + in * count];
+      for (int64_t i = 0; i < together && real < count; ++i) {
+        std::fill_n(panel + i * per_offset, channels * count, 0.0f);
+      }
+      copy_strided({real, channels, together}, from + first * layout.out_step,
+                   {layout.out_step, layout.in_step, layout.offset_step}, panel,
+                   {1, count, per_offset});
+    }
+  };
+  const int64_t blocks = volume / together * spans,
+                grain = 1 + kValueGrain / (together * span * width);
+  device.threads.run_ranges(blocks, grain, [&](int64_t begin, int64_t end, int) {
+    for (int64_t block = begin; block < end; ++block) {
+      const int64_t in = block % spans * span;
+      copy_block(block / spans, in, std::min(span, ins - in));
+    }
+  });
+  return packed;
 }
 
 }  // namespace
 
-PackedWeights pack_fp32_weights(Device& device, const StridedWeights& weights,
+PackedWeights pack_fp32_weights(Device& device, const float* weights, const WeightLayout& layout,
                                 const OnlyCall& call) {
-  const int64_t out_channels = weights.out_channels, in_channels = weights.in_channels;
-  const int64_t volume = weights.volume;
-  require(out_channels > 0 && in_channels > 0 && volume > 0, "weights cannot be empty");
   const Kernels& kernels = device.kernels;
-  const int64_t width = round_up(out_channels, kernels.lanes);
+  const int64_t width = round_up(layout.outs, kernels.lanes);
   const auto pack = [&](int (*panel_vectors)(int64_t)) {
-    const auto values = device.buffer<float>(volume * in_channels * width);
-    const Axes steps{weights.out_step, weights.in_step, weights.offset_step};
-    const int64_t grain = round_up(1 + kValueGrain / (volume * width), 32);
-    device.threads.run_ranges(in_channels, grain, [&](int64_t begin, int64_t end, int) {
-      for (int64_t first = 0, count; first < width; first += count) {
-        count = panel_vectors((width - first) / kernels.lanes) * kernels.lanes;
-        const int64_t real = std::min(count, out_channels - first),
-                      per_offset = in_channels * width;
-        float* panel = &values[first * in_channels + begin * count];
-        for (int64_t offset = 0; offset < volume && real < count; ++offset) {
-          std::fill_n(panel + offset * per_offset, (end - begin) * count, 0.0f);
-        }
-        copy_strided({real, end - begin, volume},
-                     weights.data + first * steps[0] + begin * steps[1], steps, panel,
-                     {1, count, per_offset});
-      }
-    });
-    return values;
+    return pack_panels(device, weights, layout, panel_vectors);
   };
-  PackedWeights packed{&kernels, out_channels, in_channels, volume, width, {}, {}};
+  PackedWeights packed{&kernels, layout.outs, layout.ins, layout.volume(), width, {}, {}};
   if (call && pays_to_skip(kernels, width, call->first, *call->second)) {
     packed.for_skipping = pack(kernels.skipping->panel_vectors);
     return packed;
   }
   packed.values = pack(kernels.panel_vectors);
-  if (!call && kernels.skipping && in_channels >= kFewestSkippingInputs) {
+  if (!call && kernels.skipping && layout.ins >= kFewestSkippingInputs) {
     const int64_t vectors = width / kernels.lanes;
     const bool is_one_panel = kernels.panel_vectors(vectors) == vectors;
     packed.for_skipping = is_one_panel ? packed.values : pack(kernels.skipping->panel_vectors);
@@ -149,9 +181,9 @@ PackedWeights pack_weights(Device& device, const Matrix& weights, int64_t volume
       return pack_bf16_weights(device, *unit, rounded, volume);
     }
   }
-  PackedWeights packed =
-      pack_fp32_weights(device, {rounded.data(), rounded.rows, rounded.channels / volume, volume,
-                                 rounded.channels, volume, 1});
+  PackedWeights packed = pack_fp32_weights(
+      device, rounded.data(),
+      {{rounded.rows, rounded.channels / volume, volume}, {rounded.channels, volume, 1}});
   packed.precision = precision;
   return packed;
 }
@@ -185,8 +217,9 @@ Stages convolve(Device& device, const Matrix& features, const KernelMap& map,
   require(weights.volume == map.volume, "the weights and the map must have the same volume");
   require_shape(features, map.input_rows, weights.in_channels);
   const Bf16Kernels* bf16 = weights.bf16;
+  const Matrix input = in_map_order(device, features, map);
   const Matrix operand =
-      bf16 ? to_words(device, *bf16, features) : round_values(device, features, weights.precision);
+      bf16 ? to_words(device, *bf16, input) : round_values(device, input, weights.precision);
   const bool skip = skips_zeros(weights, operand, map);
   const float* packed = (skip ? weights.for_skipping : weights.values).data();
   const auto masks = skip ? find_nonzero(device, operand) : Buffer<Mask>();
@@ -203,7 +236,7 @@ Stages convolve_depthwise(Device& device, const Matrix& input, const KernelMap& 
                           const Matrix& weights, const EpilogueRequest& request) {
   require(input.rows == map.input_rows && input.channels > 0, "rows must fit the map");
   require_shape(weights, input.channels, map.volume);
-  const Matrix operand = in_whole_vectors(device, input);
+  const Matrix operand = in_whole_vectors(device, in_map_order(device, input, map));
   const int64_t width = operand.channels;
   const auto packed = device.buffer<float>(map.volume * width);
   for (int64_t offset = 0; offset < map.volume; ++offset) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cpu/copying.hpp"
 #include "cpu/kernel_map.hpp"
 #include "cpu/pointwise.hpp"
 
@@ -19,17 +20,10 @@ struct PackedWeights {
   const Int8Products* int8 = nullptr;
 };
 
-// A strided view of weights. The steps count floats, and may be negative.
-struct StridedWeights {
-  const float* data;
-  int64_t out_channels, in_channels, volume;
-  int64_t out_step, in_step, offset_step;
-};
-
 // The input and map of weights that are used once, and so need only the order that is faster there.
 using OnlyCall = std::optional<std::pair<Matrix, const KernelMap*>>;
 
-PackedWeights pack_fp32_weights(Device& device, const StridedWeights& weights,
+PackedWeights pack_fp32_weights(Device& device, const float* weights, const WeightLayout& layout,
                                 const OnlyCall& call = {});
 
 // `weights` is [out_channels][in_channels * volume]. bf16 uses the processor's own products, if it

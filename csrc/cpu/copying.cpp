@@ -15,6 +15,26 @@ namespace {
 typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 
 constexpr int64_t kLineFloats = 16;
+constexpr int64_t kByteGrain = 8 * kValueGrain;
+
+// Listed rows lie anywhere, so the first cache lines of the next few are fetched ahead.
+struct RowPrefetch {
+  RowPrefetch(const Matrix& whole, const uint32_t* listed, int64_t count)
+      : data(whole.data()), channels(whole.channels), rows(listed), last(count - 1) {}
+
+  // GCC drops the call of a function that only prefetches, unless it is inlined first.
+  [[gnu::always_inline]] void ahead_of(int64_t index) const {
+    const float* later = data + rows[std::min(index + distance, last)] * channels;
+    for (int64_t at = 0; at < fetched; at += kLineFloats) __builtin_prefetch(later + at);
+  }
+
+  const float* data;
+  int64_t channels;
+  const uint32_t* rows;
+  int64_t last;
+  int64_t fetched = std::min(channels, 8 * kLineFloats);
+  int64_t distance = 4 + 32 * kLineFloats / std::max(channels, kLineFloats);
+};
 
 // Copies without a call of memcpy, which costs more than a short row does.
 inline void copy_row(const float* from, float* to, int64_t count) {
@@ -89,30 +109,59 @@ void copy_strided(const Axes& sizes, const float* from, Axes from_steps, float* 
   }
 }
 
+WeightLayout::WeightLayout(const std::vector<int64_t>& sizes, const std::vector<int64_t>& steps)
+    : outs(sizes.at(0)), ins(sizes.at(1)), out_step(steps.at(0)), in_step(steps.at(1)), offsets{0} {
+  require(*std::min_element(sizes.begin(), sizes.end()) > 0, "weights cannot be empty");
+  for (size_t axis = sizes.size(); axis-- > 2;) {
+    const int64_t inner = volume(), step = steps.at(axis);
+    offsets.resize(inner * sizes[axis]);
+    for (int64_t i = inner; i < volume(); ++i) offsets[i] = offsets[i - inner] + step;
+  }
+  if (volume() == 1 || std::abs(offsets[1]) != 1) return;
+  const auto is_gap = [&](int64_t before, int64_t after) { return after - before != offsets[1]; };
+  if (std::adjacent_find(offsets.begin(), offsets.end(), is_gap) == offsets.end()) {
+    offset_step = offsets[1];
+  }
+}
+
 Matrix take_rows(Device& device, const Matrix& input, const Matrix& rows) {
   require_shape(rows, rows.rows, 1);
   const auto* index = reinterpret_cast<const uint32_t*>(rows.data());
   const Matrix output(device, rows.rows, input.channels);
-  // The rows lie anywhere, so the first lines of the next few are fetched ahead.
-  const int64_t channels = input.channels, fetched = std::min(channels, 8 * kLineFloats);
-  const int64_t ahead = 4 + 32 * kLineFloats / std::max(channels, kLineFloats);
+  const int64_t channels = input.channels;
   for_row_ranges(device, output, [&](int64_t first, int64_t count) {
     const uint32_t highest = *std::max_element(index + first, index + first + count);
     require(highest < input.rows, "a row to take does not exist");
-    for (int64_t row = first, end = first + count; row < end; ++row) {
-      const float* later = input.row(index[std::min(row + ahead, end - 1)]);
-      for (int64_t at = 0; at < fetched; at += kLineFloats) __builtin_prefetch(later + at);
+    const RowPrefetch prefetch(input, index, first + count);
+    for (int64_t row = first; row < first + count; ++row) {
+      prefetch.ahead_of(row);
       copy_row(input.row(index[row]), output.row(row), channels);
     }
   });
   return output;
 }
 
-bool same_bytes(Device& device, uintptr_t a, uintptr_t b, int64_t bytes) {
+void put_rows(const float* from, int64_t count, const Matrix& output, const uint32_t* rows) {
+  const int64_t channels = output.channels;
+  const RowPrefetch prefetch(output, rows, count);
+  for (int64_t row = 0; row < count; ++row) {
+    prefetch.ahead_of(row);
+    copy_row(from + row * channels, output.row(rows[row]), channels);
+  }
+}
+
+Buffer<uint8_t> copy_bytes(Device& device, const uint8_t* from, int64_t size) {
+  const auto copy = device.buffer<uint8_t>(size);
+  device.threads.run_ranges(size, kByteGrain, [&](int64_t begin, int64_t end, int) {
+    std::memcpy(&copy[begin], from + begin, end - begin);
+  });
+  return copy;
+}
+
+bool same_bytes(Device& device, const uint8_t* a, const uint8_t* b, int64_t size) {
   std::atomic<bool> same = true;
-  device.threads.run_ranges(bytes, 8 * kValueGrain, [&](int64_t begin, int64_t end, int) {
-    const auto at = [&](uintptr_t start) { return reinterpret_cast<const char*>(start) + begin; };
-    if (same && std::memcmp(at(a), at(b), end - begin) != 0) same = false;
+  device.threads.run_ranges(size, kByteGrain, [&](int64_t begin, int64_t end, int) {
+    if (same && std::memcmp(a + begin, b + begin, end - begin) != 0) same = false;
   });
   return same;
 }

@@ -41,22 +41,23 @@ struct BlockWalk {
   }
 };
 
-// The sums as [kernel offset][input channel][per_input]. Calls add(block, next block, input
-// channels, totals) for each block of pairs and each slice of input channels. One task takes a
-// kernel offset's slice, so it adds the blocks in order.
-template <class Add>
-Buffer<float> sum_blocks(Device& device, const Matrix& input, const Matrix& slopes,
-                         const KernelMap& map, int64_t slice, int64_t per_input, const Add& add) {
+// Calls add(block, next block, input channels, totals) for each block of pairs and each slice of
+// input channels. One task takes a kernel offset's slice, so it adds the blocks in order. Then it
+// calls store(kernel offset, first input channel, input channels, sums as [channel][per_input]).
+template <class Add, class Store>
+void sum_blocks(Device& device, const Matrix& input, const Matrix& slopes, const KernelMap& map,
+                int64_t slice, int64_t per_input, const Add& add, const Store& store) {
   require(input.rows == map.input_rows && slopes.rows == map.output_rows, "rows must fit the map");
   const int64_t ins = input.channels, slices = (ins + slice - 1) / slice, tiles = map.tiles.size();
-  const auto sums = device.buffer<float>(map.volume * ins * per_input);
+  const int64_t size = map.volume * ins * per_input;
   // Where the sums outweigh the rows, it is the sums that should pass through the cache only once.
   const int64_t tiles_at_once =
-      4 + std::max(kValuesAtOnce, sums.size()) / (kTileRows * (ins + slopes.channels));
+      4 + std::max(kValuesAtOnce, size) / (kTileRows * (ins + slopes.channels));
   // In a single pass each worker needs only the totals of its own task.
   const bool is_one_pass = tiles <= tiles_at_once;
   const auto all_totals =
-      device.buffer<double>(is_one_pass ? device.threads.size() * slice * per_input : sums.size());
+      device.buffer<double>(is_one_pass ? device.threads.size() * slice * per_input : size);
+  const auto rounded = device.buffer<float>(device.threads.size() * slice * per_input);
   const bool is_large = map.pairs * ins * per_input >= kFewestSharedProducts;
   for (int64_t first = 0; first == 0 || first < tiles; first += tiles_at_once) {
     const int64_t end = std::min(tiles, first + tiles_at_once);
@@ -79,22 +80,34 @@ Buffer<float> sum_blocks(Device& device, const Matrix& input, const Matrix& slop
         add(blocks[turn], blocks[turn ^ 1], channels, totals);
       }
       if (end < tiles) return;
-      std::transform(totals, totals + count, &sums[start],
-                     [](float sum) { return canonical(sum); });
+      float* sums = &rounded[worker * slice * per_input];
+      std::transform(totals, totals + count, sums, [](float sum) { return canonical(sum); });
+      store(offset, in, channels, sums);
     });
   }
-  return sums;
 }
 
 }  // namespace
 
-Matrix ordered_weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                               const KernelMap& map, Axes order) {
-  const Axes natural{0, 1, 2};
-  require(std::is_permutation(order.begin(), order.end(), natural.begin()), "order has three axes");
+Matrix weight_gradient_in(Device& device, const Matrix& input, const Matrix& gradient,
+                          const KernelMap& map, const WeightLayout& layout) {
+  const int64_t ins = input.channels, outs = gradient.channels, volume = map.volume;
+  require(layout.outs == outs && layout.ins == ins && layout.volume() == volume,
+          "the weights must fit the channels and the map");
+  const Matrix result(device, outs, ins * volume);
+  // A task has one kernel offset, and would write single values between those of other tasks.
+  if (layout.offset_step && ins * outs > 1) {
+    const WeightLayout by_offset({outs, ins, volume}, {1, outs, ins * outs});
+    const Matrix sums = weight_gradient_in(device, input, gradient, map, by_offset);
+    const int64_t grain = round_up(1 + kValueGrain / (volume * outs), 16);
+    device.threads.run_ranges(ins, grain, [&](int64_t begin, int64_t end, int) {
+      copy_strided({outs, end - begin, volume}, sums.data() + begin * outs, {1, outs, ins * outs},
+                   result.data() + begin * layout.in_step, {layout.out_step, layout.in_step, 1});
+    });
+    return result;
+  }
   const Matrix slopes = in_whole_vectors(device, gradient);
-  const int64_t ins = input.channels, outs = gradient.channels, width = slopes.channels;
-  const int64_t volume = map.volume;
+  const int64_t width = slopes.channels;
   const int64_t slices =
       std::max((ins - 1) / kSliceInputs, (2 * device.threads.size() - 1) / volume) + 1;
   const int64_t slice = ((ins - 1) / slices / 8 + 1) * 8;
@@ -102,25 +115,20 @@ Matrix ordered_weight_gradient(Device& device, const Matrix& input, const Matrix
                        double* totals) {
     device.kernels.gradients.add_outer_products({block, next, channels, width, totals});
   };
-  const auto sums = sum_blocks(device, input, slopes, map, slice, width, add);
-  const Axes sizes{outs, ins, volume}, sum_steps{1, width, ins * width};
-  Axes steps;
-  steps[order[2]] = 1;
-  steps[order[1]] = sizes[order[2]];
-  steps[order[0]] = sizes[order[2]] * sizes[order[1]];
-  if (steps == sum_steps) return {sums, outs, ins * volume};
-  const Matrix result(device, outs, ins * volume);
-  const int64_t grain = round_up(1 + kValueGrain / (volume * width), 16);
-  device.threads.run_ranges(ins, grain, [&](int64_t begin, int64_t end, int) {
-    copy_strided({outs, end - begin, volume}, &sums[begin * width], sum_steps,
-                 result.data() + begin * steps[1], steps);
-  });
+  const auto store = [&](int64_t offset, int64_t in, int64_t channels, const float* sums) {
+    copy_strided({outs, channels, 1}, sums, {1, width, 0},
+                 result.data() + layout.offsets[offset] + in * layout.in_step,
+                 {layout.out_step, layout.in_step, 0});
+  };
+  sum_blocks(device, input, slopes, map, slice, width, add, store);
   return result;
 }
 
 Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
                        const KernelMap& map) {
-  return ordered_weight_gradient(device, input, gradient, map, {0, 1, 2});
+  const int64_t ins = input.channels, volume = map.volume;
+  const WeightLayout native({gradient.channels, ins, volume}, {ins * volume, volume, 1});
+  return weight_gradient_in(device, input, gradient, map, native);
 }
 
 Matrix depthwise_weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
@@ -129,13 +137,14 @@ Matrix depthwise_weight_gradient(Device& device, const Matrix& input, const Matr
   const Matrix values = in_whole_vectors(device, input),
                slopes = in_whole_vectors(device, gradient);
   const int64_t width = values.channels, volume = map.volume;
+  const Matrix result(device, 1, input.channels * volume);
   const auto add = [&](const BlockPairs& block, const BlockPairs&, int64_t, double* totals) {
     device.kernels.gradients.add_channel_products(block, width, totals);
   };
-  const auto sums = sum_blocks(device, values, slopes, map, width, 1, add);
-  const Matrix result(device, 1, input.channels * volume);
-  copy_strided({1, input.channels, volume}, sums.data(), {0, 1, width}, result.data(),
-               {0, volume, 1});
+  const auto store = [&](int64_t offset, int64_t, int64_t, const float* sums) {
+    for (int64_t c = 0; c < input.channels; ++c) result.data()[c * volume + offset] = sums[c];
+  };
+  sum_blocks(device, values, slopes, map, width, 1, add, store);
   return result;
 }
 

@@ -12,9 +12,9 @@ namespace spcli::cpu {
 Matrix weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
                        const KernelMap& map);
 
-// The same values with their three axes in another order, slowest first, as a caller stores them.
-Matrix ordered_weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,
-                               const KernelMap& map, Axes order);
+// The same values, each in the place of its weight. The layout has no gaps and no negative steps.
+Matrix weight_gradient_in(Device& device, const Matrix& input, const Matrix& gradient,
+                          const KernelMap& map, const WeightLayout& layout);
 
 // One row of [channels][volume], summed in the same way.
 Matrix depthwise_weight_gradient(Device& device, const Matrix& input, const Matrix& gradient,

@@ -116,4 +116,15 @@ KernelMap reverse_kernel_map(Device& device, const KernelMap& map) {
   return write_map(device, map.output_rows, map.input_rows, map.volume, write);
 }
 
+KernelMap renumber_kernel_map(Device&, const KernelMap& map,
+                              const std::optional<Matrix>& input_rows,
+                              const std::optional<Matrix>& output_rows) {
+  if (input_rows) require_shape(*input_rows, map.input_rows, 1);
+  if (output_rows) require_shape(*output_rows, map.output_rows, 1);
+  KernelMap renumbered = map;
+  renumbered.input_numbers = input_rows;
+  renumbered.output_numbers = output_rows;
+  return renumbered;
+}
+
 }  // namespace spcli::cpu

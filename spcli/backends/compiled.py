@@ -1,5 +1,6 @@
 """The operations that the two compiled cores share, with their gradient kernels."""
 
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -127,10 +128,11 @@ class CompiledBackend(Int8Operations):
         self, sites: Sites, geometry: Geometry, shape: Shape | None, limit: int | None = None
     ) -> Sites:
         """Raises SiteLimitError past `limit` sites, having used about 24 bytes for each."""
-        if (reached := sites.reached.get((geometry, shape))) is None:
+        known = sites.reached.get((geometry, shape))
+        if known is None or (reached := known()) is None:
             limit = self.site_limit if limit is None else limit
-            keys = self._output_keys(sites.keys, geometry, shape, limit)
-            reached = sites.reached[geometry, shape] = Sites(keys)
+            reached = Sites(self._output_keys(sites.keys, geometry, shape, limit))
+            sites.reached[geometry, shape] = weakref.ref(reached)
         return reached
 
     def _output_keys(
@@ -158,8 +160,20 @@ class CompiledBackend(Int8Operations):
     def kernel_map(self, source: Sites, target: Sites, geometry: Geometry) -> Pairs:
         if not geometry.transposed:
             return Pairs(source.link(target, geometry, self._build_map), upwards=False)
-        downwards = replace(geometry, transposed=False)
-        return Pairs(target.link(source, downwards, self._build_map), upwards=True)
+        return Pairs(target.link(source, geometry.reversed, self._build_map), upwards=True)
+
+    def renumber_pairs(
+        self, pairs: Pairs, source_rows: Features | None, target_rows: Features | None
+    ) -> Pairs:
+        """Pairs for `convolve` that read or write rows in a caller's order.
+
+        Each side has its first rows from `sort_sites`, or None to stay sorted.
+        """
+        known, key = pairs.link.renumbered, (pairs.upwards, id(source_rows), id(target_rows))
+        if key not in known:  # The map keeps the rows alive, so their ids are not reused.
+            built = self._device.renumber_kernel_map(pairs.map, source_rows, target_rows)
+            known[key] = Pairs.of_map(built)
+        return known[key]
 
     def _build_map(
         self, source: Keys, target: Keys, geometry: Geometry, opposite: KernelMap | None

@@ -1,14 +1,13 @@
 """The CPU core. Features are float32 NumPy arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from spcli import _core
 from spcli.backends.compiled import CompiledBackend, DepthwiseWeights, GroupedWeights, Kernel
-from spcli.backends.sites import Link, Pairs, Sites
-from spcli.data.geometry import Geometry
+from spcli.backends.sites import Pairs, Sites
 from spcli.data.tensor import Array
 
 if TYPE_CHECKING:
@@ -49,27 +48,28 @@ class CpuBackend(CompiledBackend):
         return self.coords(sites), features
 
     def identity_pairs(self, rows: int) -> Pairs:
-        built = self._device.identity_kernel_map(rows)
-        return Pairs(Link(lambda *_: built, None, None, Geometry.pointwise(1)), upwards=False)
+        return Pairs.of_map(self._device.identity_kernel_map(rows))
 
     def take_rows(self, features: Array, rows: Array) -> Array:
-        """The features at these rows, which are int32."""
-        return self._device.take_rows(features, rows.view(np.float32)[:, None])
+        """The features at these rows, which come from `sort_sites`."""
+        return self._device.take_rows(features, rows)
 
-    def same_bytes(self, first: int, second: int, size: int) -> bool:
-        """Compare the memory at two addresses."""
-        return self._device.same_bytes(first, second, size)
+    def copy_memory(self, address: int, size: int) -> Array:
+        return self._device.copy_memory(address, size)
 
-    def ordered_weight_gradient(
-        self, features: Array, gradient: Array, pairs: Pairs, order: Sequence[int]
+    def memory_equals(self, address: int, copy: Array) -> bool:
+        return self._device.memory_equals(address, copy)
+
+    def weight_gradient_like(
+        self, features: Array, gradient: Array, pairs: Pairs, weights: Array
     ) -> Array:
-        """The values of `weight_gradient`, with the axes [out, in, kernel volume] in this order."""
-        return self._device.ordered_weight_gradient(features, gradient, pairs.map, order)
+        """The values of `weight_gradient`, stored as the view [out, in, *kernel] `weights` is."""
+        return self._device.weight_gradient_like(features, gradient, pairs.map, weights)
 
     def pack_strided_weights(
         self, weights: Array, only_call: tuple[Array, Pairs] | None = None
     ) -> "PackedWeights":
-        """Pack a float32 view [out, in, kernel volume] with any strides.
+        """Pack a float32 view [out, in, *kernel] with any strides.
 
         Given the features and pairs of the only call that will use them, that is half the work.
         """

@@ -10,7 +10,7 @@ import numpy as np
 
 from spcli.backends.compiled import CompiledBackend, Kernel, UnavailableDeviceError
 from spcli.backends.protocol import Features
-from spcli.backends.sites import KernelMap, Pairs, Sites
+from spcli.backends.sites import Pairs, Sites
 from spcli.data.precision import DEVICE_PRECISIONS, Precision
 from spcli.data.tensor import Array
 from spcli.errors import DeviceError, SpcliError
@@ -174,12 +174,6 @@ class CudaBackend(CompiledBackend):
     ) -> tuple[Features, Features, Features]:
         """The gradients of the features, the weight and the bias."""
         return self._device.norm_gradients(features, gradient, statistics)
-
-    def renumber_pairs(
-        self, pairs: Pairs, source_rows: Features | None, target_rows: Features | None
-    ) -> KernelMap:
-        """The map for rows in a caller's order. The rows at the sites come from `sort_sites`."""
-        return self._device.renumber_kernel_map(pairs.map, source_rows, target_rows)
 
     def device_coords(self, sites: Sites) -> Features:
         """The coordinates, as features that hold the bits of int32 values. This does not wait."""

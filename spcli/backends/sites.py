@@ -4,9 +4,9 @@ The engine and `spcli.nn` both use it. A kernel map lives as long as the sites a
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, ref
 
 from spcli.data.geometry import Geometry
 from spcli.data.tensor import Shape
@@ -16,12 +16,15 @@ KernelMap = Any  # A core's (input row, output row) pairs for each kernel offset
 # build(source, target, geometry, the opposite map if it exists)
 BuildMap = Callable[[Keys, Keys, Geometry, KernelMap | None], KernelMap]
 
+_POINTWISE = Geometry.pointwise(1)
+
 
 class Sites:
     def __init__(self, keys: Keys) -> None:
         self.keys = keys
-        # The weak tables are made on first use: each costs as much as a convolution on a few sites.
-        self._reached: WeakValueDictionary[tuple[Geometry, Shape | None], Sites] | None = None
+        self._bounds: tuple[Shape, Shape] | None = None
+        self.reached: dict[tuple[Geometry, Shape | None], ref[Sites]] = {}
+        # Made on first use, since it costs as much as a convolution on a few sites.
         self._links: WeakKeyDictionary[Sites, dict[Geometry, Link]] | None = None
         self._self_links: dict[Geometry, Link] = {}
 
@@ -34,14 +37,10 @@ class Sites:
 
         They are exact for loaded sites. For a layer's new sites they may be wider.
         """
-        low, high = self.keys.bounds()
-        return tuple(low), tuple(high)
-
-    @property
-    def reached(self) -> WeakValueDictionary[tuple[Geometry, Shape | None], "Sites"]:
-        if self._reached is None:
-            self._reached = WeakValueDictionary()
-        return self._reached
+        if self._bounds is None:
+            low, high = self.keys.bounds()
+            self._bounds = tuple(low), tuple(high)
+        return self._bounds
 
     def link(self, coarse: "Sites", geometry: Geometry, build: BuildMap) -> "Link":
         """The link from these sites, as the fine side, to the coarse ones."""
@@ -64,6 +63,7 @@ class Link:
         self._build = build
         self._down: KernelMap | None = None
         self._up: KernelMap | None = None
+        self.renumbered: dict[object, Pairs] = {}
 
     # Not cached_property, whose one lock in Python 3.11 would make threads wait for each other.
     @property
@@ -75,17 +75,13 @@ class Link:
     @property
     def up(self) -> KernelMap:
         if self._up is None:
-            upwards = replace(self.geometry, transposed=True)
-            self._up = self._build(self.coarse, self.fine, upwards, self._down)
+            self._up = self._build(self.coarse, self.fine, self.geometry.reversed, self._down)
         return self._up
 
     @property
     def is_mirrored(self) -> bool:
         """Whether `up` is `down` with its kernel offsets reversed, and so need not be built."""
-        geometry = self.geometry
-        centred = geometry.reach == tuple(2 * padding for padding in geometry.padding)
-        is_box = geometry.offsets is None
-        return self.fine is self.coarse and is_box and centred and max(geometry.stride) == 1
+        return self.fine is self.coarse and self.geometry.is_centred
 
 
 @dataclass(slots=True)
@@ -94,6 +90,11 @@ class Pairs:
 
     link: Link
     upwards: bool
+
+    @classmethod
+    def of_map(cls, built: KernelMap) -> "Pairs":
+        """A finished map. It can be reversed only if each row reads itself."""
+        return cls(Link(lambda *_: built, None, None, _POINTWISE), upwards=False)
 
     @property
     def map(self) -> KernelMap:

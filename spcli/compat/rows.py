@@ -5,34 +5,26 @@ import functools
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from spcli.backends.protocol import Epilogue
-from spcli.backends.sites import KernelMap, Link, Pairs, Sites
+from spcli.backends.sites import Pairs, Sites
 from spcli.compat.stand_ins import warn_once
 from spcli.data.geometry import Geometry
-from spcli.data.tensor import Array, Shape, repeated_rows, site_order
+from spcli.data.tensor import Array, Shape
 from spcli.errors import SpcliError
-from spcli.nn.autograd import backend_on, is_inference
-from spcli.nn.bridge import CudaBridge, Filter, bridge_to
+from spcli.nn.autograd import backend_on
+from spcli.nn.bridge import Bridge, Filter, RowNumbers, RowOrder, bridge_to
 from spcli.nn.derivatives import NO_EPILOGUE
 from spcli.nn.torch_integration import check_floats, one_torch_call
 
 # Keyed by the id of `coords`, which each RowIndex keeps alive.
 _known: WeakValueDictionary[int, "RowIndex"] = WeakValueDictionary()
-
-
-def group_rows(coords: Array) -> tuple[Array, Array]:
-    """The first row at each site, in the sites' sorted order, and the site of each row."""
-    order = site_order(coords)
-    is_first, site_of_row = ~repeated_rows(coords.take(order, axis=0)), np.empty_like(order)
-    site_of_row[order] = np.cumsum(is_first) - 1
-    return order[is_first], site_of_row
 
 
 class RowIndex:
@@ -52,27 +44,35 @@ class RowIndex:
             sites, order = _sort_sites(coords)
         self.sites, self._order = sites, order
         self.duplicates = self._count - len(sites)
-        if self.duplicates and order is not None:
-            repeated = coords[order[0][order[1].bincount() > 1][0]].tolist()
-            warn_once(
-                "duplicates",
-                f"the coordinates have duplicate sites: {self.duplicates:,} rows repeat "
-                f"another, first {repeated}. The result is repeatable, but depends on the order "
-                "of those rows",
-            )
         _known[id(coords)] = self
 
     @classmethod
     def of(cls, coords: Tensor) -> "RowIndex":
+        """The index of a script's coordinates. It warns if they repeat."""
         known = _known.get(id(coords))
-        return known if known is not None and known._watch.matches(coords) else cls(coords)
+        if known is None or not known._watch.matches(coords):
+            known = cls(coords)
+            if known.duplicates:
+                known._warn_of_duplicates()
+        return known
+
+    def _warn_of_duplicates(self) -> None:
+        first_rows, site_of_row = self.groups()
+        repeated = self.coords[first_rows[site_of_row.bincount() > 1][0]].tolist()
+        warn_once(
+            "duplicates",
+            f"the coordinates have duplicate sites: {self.duplicates:,} rows repeat another, "
+            f"first {repeated}. The result is repeatable, but depends on the order of those rows",
+        )
+
+    def groups(self) -> tuple[Tensor, Tensor]:
+        """The first row at each site, in the sites' sorted order, and the site of each row."""
+        return _groups(self._order, self.coords)
 
     @staticmethod
     def unique(coords: Tensor) -> tuple[Tensor, Tensor]:
-        """As `group_rows`, on the device of the coordinates."""
-        every_row = torch.arange(len(coords), device=coords.device)
-        first_rows, site_of_row = _sort_sites(coords)[1] or (every_row, every_row)
-        return first_rows.long(), site_of_row.long()
+        """As `groups`, for coordinates that need no index."""
+        return _groups(_sort_sites(coords)[1], coords)
 
     @property
     def host_coords(self) -> Array:
@@ -86,13 +86,9 @@ class RowIndex:
         lowest, highest = torch.stack(self.coords.T.contiguous().aminmax(dim=1)).tolist()
         return tuple(lowest), tuple(highest)
 
-    @functools.cached_property
-    def _bounds(self) -> tuple[Shape, Shape]:
-        return self.sites.bounds
-
     def is_within(self, sizes: Sequence[int]) -> bool:
         """Whether each column runs from zero to below its size."""
-        return _is_within(*self._bounds, sizes) or _is_within(*self.limits, sizes)
+        return _is_within(*self.sites.bounds, sizes) or _is_within(*self.limits, sizes)
 
     def has_sites_of(self, other: "RowIndex") -> bool:
         same_axes = self.coords.shape[1] == other.coords.shape[1]
@@ -110,15 +106,15 @@ class RowIndex:
         first_rows, site_of_row = self._order
         if merge == "first" or not self.duplicates:
             return self._take(features, first_rows, site_of_row)
-        return merge_rows(features, site_of_row, merge)
+        return merge_rows(features, site_of_row.tensor, merge)
 
     def unsort(self, features: Tensor) -> Tensor:
         """Each of the caller's rows gets the features of its site."""
         return features if self._order is None else self._take(features, *self._order[::-1])
 
-    def _take(self, features: Tensor, rows: Tensor, inverse: Tensor) -> Tensor:
+    def _take(self, features: Tensor, rows: RowNumbers, inverse: RowNumbers) -> Tensor:
         if self.duplicates:
-            return features.index_select(0, rows)
+            return features.index_select(0, rows.tensor)
         return backend_on(features.device).permute(features, rows, inverse)
 
     def reached(self, geometry: Geometry, shape: Shape | None = None) -> "RowIndex":
@@ -138,13 +134,10 @@ class RowIndex:
     ) -> Tensor:
         """Convolve from these rows to those of `target`. `merge` is as for `sort`."""
         pairs = self._pairs(target, geometry)
-        if (self._order or target._order) and is_inference(features, filter, epilogue):
-            bridge = bridge_to(features.device)
-            if isinstance(bridge, CudaBridge) and not (self.duplicates or target.duplicates):
-                self._check_rows(features)
-                renumbered = _renumbered(bridge, pairs, self._order, target._order)
-                return _convolve(features, renumbered, filter, epilogue)
-        return target.unsort(_convolve(self.sort(features, merge), pairs, filter, epilogue))
+        if self.duplicates or target.duplicates:
+            return target.unsort(_convolve(self.sort(features, merge), pairs, filter, epilogue))
+        self._check_rows(features)
+        return _convolve(features, pairs, filter, epilogue, self._order, target._order)
 
     def pool(self, features: Tensor, target: "RowIndex", geometry: Geometry, reduce: str) -> Tensor:
         """As `convolve`, with a reduction of the inputs that are present, such as `mean`."""
@@ -172,41 +165,37 @@ class RowIndex:
 
 def linear(features: Tensor, filter: Filter, epilogue: Epilogue = NO_EPILOGUE) -> Tensor:
     """A 1x1 convolution, which needs no sites."""
-    pairs = bridge_to(features.device).core.identity_pairs(len(features))
+    pairs = _identity_pairs(bridge_to(features.device), features.shape[0])
     return _convolve(features, pairs, filter, epilogue)
 
 
-def _convolve(features: Tensor, pairs: Pairs, filter: Filter, epilogue: Epilogue) -> Tensor:
+@functools.lru_cache(maxsize=8)  # A network has about as many levels.
+def _identity_pairs(bridge: Bridge, rows: int) -> Pairs:
+    return bridge.core.identity_pairs(rows)
+
+
+def _convolve(
+    features: Tensor, pairs: Pairs, filter: Filter, epilogue: Epilogue, *orders: RowOrder | None
+) -> Tensor:
     device = features.device
     check_floats("the input", features, device)
     check_floats("the weight", filter.weight, device)
     if filter.bias is not None:
         check_floats("the bias", filter.bias, device)
-    return backend_on(device).convolve_fused(features, pairs, filter, epilogue)
+    return backend_on(device).convolve_fused(features, pairs, filter, epilogue, *orders)
 
 
-class _Renumbered(NamedTuple):
-    """Stands for `Pairs` in an inference, with a map between the caller's own rows."""
-
-    map: KernelMap
-
-
-_renumbered_maps: WeakKeyDictionary[Link, dict[bool, _Renumbered]] = WeakKeyDictionary()
-
-
-def _renumbered(bridge: CudaBridge, pairs: Pairs, *orders: tuple[Tensor, Tensor] | None) -> Pairs:
-    """With these pairs, features need not be sorted before a layer and put back after it."""
-    known = _renumbered_maps.setdefault(pairs.link, {})
-    if pairs.upwards not in known:
-        rows = (order and bridge.enter(order[0][:, None].view(torch.float32)) for order in orders)
-        known[pairs.upwards] = _Renumbered(bridge.core.renumber_pairs(pairs, *rows))
-    return cast(Pairs, known[pairs.upwards])
-
-
-def _sort_sites(coords: Tensor) -> tuple[Sites, tuple[Tensor, Tensor] | None]:
+def _sort_sites(coords: Tensor) -> tuple[Sites, RowOrder | None]:
     if coords.ndim != 2 or not 2 <= coords.shape[1] <= 5:
         raise SpcliError(f"the coordinates are {list(coords.shape)}, not [N, 1 + 1 to 4 axes]")
     return bridge_to(coords.device).sort_sites(coords)
+
+
+def _groups(order: RowOrder | None, coords: Tensor) -> tuple[Tensor, Tensor]:
+    if order is None:
+        every_row = torch.arange(len(coords), device=coords.device)
+        return every_row, every_row
+    return order.first_rows.tensor.long(), order.site_of_row.tensor.long()
 
 
 def _is_within(lowest: Shape, highest: Shape, sizes: Sequence[int]) -> bool:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from typing_extensions import Self
 
@@ -69,6 +70,17 @@ class Geometry:
         per_axis = zip(self.padding, offset, self.dilation, strict=True)
         padding, ones = tuple(p - j * d for p, j, d in per_axis), (1,) * len(offset)
         return Geometry(ones, self.stride, padding, ones, self.transposed)
+
+    @cached_property
+    def reversed(self) -> "Geometry":
+        """The same window, from the output to the input."""
+        return replace(self, transposed=not self.transposed)
+
+    @cached_property
+    def is_centred(self) -> bool:
+        """Whether the kernel is a box of stride 1 that reaches equally far to both sides."""
+        is_even = self.reach == tuple(2 * padding for padding in self.padding)
+        return is_even and self.offsets is None and max(self.stride) == 1
 
     @property
     def reach(self) -> Shape:

@@ -130,7 +130,11 @@ def whole_numbers(values: ArrayLike, name: str) -> Array:
     array = real_numbers(values, name)
     if array.dtype.kind == "f" and not (np.isfinite(array) & (array == np.rint(array))).all():
         raise SpcliError(f"{name} holds values that are not whole numbers")
-    if array.size and not -INT32_MAX - 1 <= int(array.min()) <= int(array.max()) <= INT32_MAX:
+    if (
+        array.size
+        and array.dtype != np.int32
+        and not -INT32_MAX - 1 <= int(array.min()) <= int(array.max()) <= INT32_MAX
+    ):
         raise SpcliError(f"{name} runs from {array.min()} to {array.max()}, beyond int32")
     return array.astype(np.int32)
 
@@ -167,23 +171,34 @@ def _as_float32(values: Array) -> Array:
         raise SpcliError("features holds values that are too large for float32") from None
 
 
-def checked_shape(shape: ArrayLike, coords: Array) -> Shape:
+def grid_shape(shape: ArrayLike, axes: int) -> Shape:
+    listed = shape if isinstance(shape, list | tuple) else ()
+    if len(listed) == axes and all(type(size) is int and 0 < size <= INT32_MAX for size in listed):
+        return tuple(listed)  # NumPy would take ten times as long.
     extent = whole_numbers(shape, "shape")
-    axes = coords.shape[1] - 1
     if extent.shape != (axes,) or extent.min() < 1:
         raise SpcliError(
             f"shape is {extent.tolist()}, but coords has a batch column and {axes} axes",
             "Give one positive size for each axis, and put the batch index first in coords.",
         )
+    return tuple(extent.tolist())
+
+
+def checked_shape(shape: ArrayLike, coords: Array) -> Shape:
+    """The grid's shape, which must hold all the sites."""
+    axes = coords.shape[1] - 1
+    extent = grid_shape(shape, axes)
     columns = coords.T[1:].copy()  # NumPy reduces short rows slowly.
-    outside = np.flatnonzero(((columns < 0) | (columns >= extent[:, None])).any(axis=0))
+    outside = np.flatnonzero(
+        ((columns < 0) | (columns >= np.array(extent, np.int32)[:, None])).any(axis=0)
+    )
     if len(outside):
         raise SpcliError(
             f"{len(outside):,} sites lie outside the shape {sizes(extent)}, "
             f"first {coords[outside[0]].tolist()}",
             f"The columns must be batch, {', '.join(GRID_AXES[:axes])}.",
         )
-    return tuple(extent.tolist())
+    return extent
 
 
 def repeated_rows(sorted_coords: Array) -> Array:
@@ -193,13 +208,18 @@ def repeated_rows(sorted_coords: Array) -> Array:
     return repeats
 
 
+def group_rows(coords: Array) -> tuple[Array, Array]:
+    """The first row at each site, in the sites' sorted order, and the site of each row."""
+    order = site_order(coords)
+    is_first, site_of_row = ~repeated_rows(coords.take(order, axis=0)), np.empty_like(order)
+    site_of_row[order] = np.cumsum(is_first) - 1
+    return order[is_first], site_of_row
+
+
 def unique_rows(rows: Array) -> tuple[Array, Array]:
-    """The distinct rows in order, and where each row went."""
-    order = site_order(rows)
-    first = ~repeated_rows(rows[order])
-    inverse = np.empty(len(rows), np.intp)
-    inverse[order] = np.cumsum(first) - 1
-    return rows[order[first]], inverse
+    """The distinct rows in order, and each row's position among them."""
+    first_rows, positions = group_rows(rows)
+    return rows[first_rows], positions
 
 
 def refuse_duplicates(sorted_coords: Array) -> None:

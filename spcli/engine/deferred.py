@@ -4,7 +4,7 @@ A detector reads a box's size only at the few cells that score. The bits are tho
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -83,8 +83,7 @@ class DeferredTensors:
             geometry, spec = nodes[index].geometry, nodes[index].inputs[0]
             read = targets[-1]
             if geometry is not None and geometry != geometry.pointwise(spec.axes):
-                backwards = replace(geometry, transposed=not geometry.transposed)
-                read = self._backend.output_sites(read, backwards, spec.shape)
+                read = self._backend.output_sites(read, geometry.reversed, spec.shape)
                 read = read if spec.dense else self._existing(read, nodes[:index], root)
             targets.append(read)
         return targets[::-1]

@@ -16,18 +16,20 @@ from spcli.backends.protocol import Epilogue, Features, Stages
 from spcli.backends.sites import Pairs, Sites
 from spcli.data.precision import Precision
 from spcli.data.tensor import Array, Shape
-from spcli.nn.bridge import Bridge, CudaBridge, Filter, Norm, bridge_to
+from spcli.nn.bridge import Bridge, CudaBridge, Filter, Norm, RowNumbers, RowOrder, bridge_to
 from spcli.nn.derivatives import (
     NO_EPILOGUE,
     ApplyEpilogue,
     Convolution,
+    ConvolutionCall,
     Operation,
     Permutation,
     Softmax,
     fixed_terms,
+    in_callers_order,
     run_convolution,
 )
-from spcli.nn.packing import load_kernel, pack_on_gpu
+from spcli.nn.packing import load_kernel, readable
 from spcli.nn.torch_integration import in_forward_mode, one_torch_call
 
 
@@ -78,19 +80,31 @@ class AutogradBackend:
         return summed, normed, added, self.apply(added, Epilogue(activation=epilogue.activation))
 
     def convolve_fused(
-        self, features: Tensor, pairs: Pairs, filter: Filter, epilogue: Epilogue
+        self,
+        features: Tensor,
+        pairs: Pairs,
+        filter: Filter,
+        epilogue: Epilogue,
+        source: RowOrder | None = None,
+        target: RowOrder | None = None,
     ) -> Tensor:
-        """Apply the epilogue in the same pass, unless gradients or statistics need the sums."""
-        bridge, (weight, bias, arrange, groups) = self.bridge, filter
+        """Apply the epilogue in the same pass, unless gradients or statistics need the sums.
+
+        `source` and `target` are the orders of an input or result that has one unsorted row for
+        each site. With `target`, the epilogue has no residual.
+        """
+        bridge, groups = self.bridge, filter.groups
         precision = bridge.precision_for(features) if groups == 1 else Precision.FP32
-        if is_inference(features, filter, epilogue):
-            result = self._infer(features, pairs, filter, precision, epilogue)
-        else:
-            call = bridge, pairs, groups, precision
-            result = self.apply(
-                _apply(Convolution, features, arrange(weight), bias, call), epilogue
-            )
-        return _like(features, result)
+        if _is_inference(features, filter, epilogue):
+            pairs = in_callers_order(bridge, pairs, source, target)
+            return _like(features, self._infer(features, pairs, filter, precision, epilogue))
+        unsorted_later = None if epilogue.norm is None else target  # A norm sums the sorted rows.
+        orders = source, None if unsorted_later else target
+        weight, view = readable(bridge, filter)
+        call = ConvolutionCall(bridge, pairs, view, groups, precision, *orders)
+        result = self.apply(_apply(Convolution, features, weight, filter.bias, call), epilogue)
+        result = _like(features, result)
+        return self.permute(result, *unsorted_later[::-1]) if unsorted_later else result
 
     def _infer(
         self,
@@ -102,14 +116,14 @@ class AutogradBackend:
     ) -> Tensor:
         bridge, norm, terms = self.bridge, epilogue.norm, None
         if isinstance(bridge, CudaBridge) and filter.groups == 1:
-            kernel = pack_on_gpu(bridge, filter, precision, norm)
+            kernel = load_kernel(bridge, filter, precision, norm)
         else:
             kernel = load_kernel(bridge, filter, precision)
             terms = norm and fixed_terms(bridge, features, norm)
         if epilogue is not NO_EPILOGUE:
             added = None if epilogue.residual is None else bridge.enter(epilogue.residual)
             epilogue = Epilogue(terms, added, epilogue.activation)
-        return run_convolution(bridge, features, pairs, kernel, epilogue)
+        return run_convolution(bridge, bridge.enter(features, precision), pairs, kernel, epilogue)
 
     def apply(self, features: Tensor, epilogue: Epilogue) -> Tensor:
         norm, residual, activation = epilogue.norm, epilogue.residual, epilogue.activation
@@ -123,10 +137,10 @@ class AutogradBackend:
         return _like(features, _apply(Softmax, features, self.bridge))
 
     @one_torch_call
-    def permute(self, features: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    def permute(self, features: Tensor, order: RowNumbers, inverse: RowNumbers) -> Tensor:
         """Row i of the result is row order[i]. `inverse` is the order that undoes that."""
         if in_forward_mode():
-            return features.index_select(0, order)
+            return features.index_select(0, order.tensor)
         if features.requires_grad and is_grad_enabled():
             return _apply(Permutation, features, order, inverse, self.bridge)
         return self.bridge.take_rows(features, order)
@@ -183,15 +197,15 @@ def backend_on(device: torch.device) -> AutogradBackend:
 _backend_over = functools.lru_cache(maxsize=8)(AutogradBackend)
 
 
-def is_inference(features: Tensor, filter: Filter, epilogue: Epilogue) -> bool:
+def _is_inference(features: Tensor, filter: Filter, epilogue: Epilogue) -> bool:
     """Whether a convolution needs neither gradients nor a batch's statistics."""
     norm = epilogue.norm
     if in_forward_mode() or (norm is not None and norm.momentum is not None):
         return False
-    if not is_grad_enabled():
-        return True
+    if not is_grad_enabled() or filter.weight.requires_grad:
+        return not is_grad_enabled()
     learnt = () if norm is None else (norm.weight, norm.bias)
-    tensors = features, filter.weight, filter.bias, epilogue.residual, *learnt
+    tensors = features, filter.bias, epilogue.residual, *learnt
     return not any(each is not None and each.requires_grad for each in tensors)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, cast
 
-import numpy as np
 import torch
 import torch._C as torch_extension
 from torch import Tensor
@@ -27,6 +26,7 @@ PRECISIONS = {
     torch.bfloat16: Precision.BF16,
 }
 _TYPES = {precision: dtype for dtype, precision in PRECISIONS.items()}
+_CPU = torch.device("cpu")
 _FIRST_PROCESS = os.getpid()
 
 # Views a stored weight as [out, in / groups, *kernel]. Called only when that view is needed.
@@ -65,6 +65,25 @@ class Norm:
         return self.weight, self.bias, self.running_mean, self.running_var
 
 
+class RowNumbers:
+    """A column of row numbers in the core's own form, as `sort_sites` gives it."""
+
+    def __init__(self, bridge: "Bridge", held: Features) -> None:
+        self._bridge, self.held = bridge, held
+
+    @functools.cached_property
+    def tensor(self) -> Tensor:
+        """The numbers as int32."""
+        return self._bridge.leave(self.held).view(torch.int32)[:, 0]
+
+
+class RowOrder(NamedTuple):
+    """How a caller's rows, which are unsorted or repeat, relate to their sorted sites."""
+
+    first_rows: RowNumbers  # The first row at each site.
+    site_of_row: RowNumbers
+
+
 class Watch(Protocol):
     def matches(self, values: Tensor) -> bool:
         """Whether `values` is the watched tensor, and has not been changed in place."""
@@ -78,8 +97,11 @@ class Bridge:
 
     def enter(self, values: Tensor, precision: Precision = Precision.FP32) -> Features:
         """A torch tensor as the core's features. Only convolutions take another precision."""
-        values = values.detach() if values.requires_grad else values
-        return self.core.load_features(values.float().contiguous().numpy())
+        if values.requires_grad:
+            values = values.detach()
+        if values.dtype is not torch.float32:
+            values = values.float()
+        return self.core.load_features(values.contiguous().numpy())
 
     def leave(self, features: Features) -> Tensor:
         """The core's features as a torch tensor."""
@@ -97,11 +119,8 @@ class Bridge:
     def coords(self, sites: Sites) -> Tensor:
         return torch.from_numpy(self.core.coords(sites))
 
-    def sort_sites(self, coords: Tensor) -> tuple[Sites, tuple[Tensor, Tensor] | None]:
-        """The sites, and unless the rows were sorted and unique, the order of the rows.
-
-        That is the first row at each site and the site of each row, as int32.
-        """
+    def sort_sites(self, coords: Tensor) -> tuple[Sites, RowOrder | None]:
+        """The sites, and unless the rows were sorted and unique, the order of the rows."""
         narrow = coords
         if coords.dtype is torch.int64:  # Checked below, so that a GPU is waited for only once.
             narrow = coords.clamp(-INT32_MAX, INT32_MAX).int()
@@ -118,13 +137,13 @@ class Bridge:
             _as_int32(coords)
         if order[0] is None:
             return sites, None
-        first_rows, site_of_row = (self.leave(each).view(torch.int32)[:, 0] for each in order)
-        return sites, (first_rows, site_of_row)
+        return sites, RowOrder(RowNumbers(self, order[0]), RowNumbers(self, order[1]))
 
-    def take_rows(self, features: Tensor, rows: Tensor) -> Tensor:
+    def take_rows(self, features: Tensor, rows: RowNumbers) -> Tensor:
+        """Those rows of the features, without recording a gradient."""
         if not isinstance(self.core, CpuBackend) or features.dtype is not torch.float32:
-            return features.index_select(0, rows)
-        return self.leave(self.core.take_rows(self.enter(features), rows.numpy()))
+            return features.index_select(0, rows.tensor)
+        return self.leave(self.core.take_rows(self.enter(features), rows.held))
 
     def watch(self, values: Tensor) -> Watch:
         return _Snapshot(values)
@@ -197,7 +216,7 @@ def in_precision(values: Tensor, precision: Precision) -> Tensor:
 
 def bridge_to(device: torch.device) -> Bridge:
     """The bridge for torch's current thread count, or on a GPU for its current stream."""
-    if device.type == "cpu":
+    if device == _CPU or device.type == "cpu":  # Comparing is faster than reading the type.
         return _on_cpu(torch.get_num_threads())
     if device.type == "cuda":
         return _on_gpu(torch.cuda.current_stream(device))
@@ -237,19 +256,21 @@ class _Snapshot:
 
     def __init__(self, values: Tensor) -> None:
         self._layout = address, shape, strides, _ = _layout_of(values)
-        last = sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-        size = (last + 1) * values.element_size() if values.numel() else 0
-        self._copy = np.empty(size, np.uint8)
-        self._copy_address = self._copy.ctypes.data
-        ctypes.memmove(self._copy_address, address, size)
+        size = values.nbytes
+        if not values.is_contiguous():  # Which an empty tensor is.
+            last = sum((count - 1) * step for count, step in zip(shape, strides, strict=True))
+            size = (last + 1) * values.element_size()
+        self._copy = _cpu_core().copy_memory(address, size)
 
     def matches(self, values: Tensor) -> bool:
-        # The memory is read only once it is known to be that of a living tensor. The core is looked
-        # up each time, since a forked process cannot use its parent's.
-        core = cast(CpuBackend, _on_cpu(torch.get_num_threads()).core)
-        return _layout_of(values) == self._layout and core.same_bytes(
-            self._layout[0], self._copy_address, len(self._copy)
-        )
+        # The memory is read only once it is known to be that of a living tensor.
+        is_same = _layout_of(values) == self._layout
+        return is_same and _cpu_core().memory_equals(self._layout[0], self._copy)
+
+
+def _cpu_core() -> CpuBackend:
+    """Looked up for each use, since a forked process cannot use its parent's."""
+    return cast(CpuBackend, _on_cpu(torch.get_num_threads()).core)
 
 
 def _layout_of(values: Tensor) -> tuple[int, Sequence[int], Sequence[int], object]:

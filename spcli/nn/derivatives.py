@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,13 +11,12 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import batch_norm
 
 from spcli.backends.compiled import Kernel
-from spcli.backends.cpu import CpuBackend
 from spcli.backends.protocol import Activation, Epilogue, Features
 from spcli.backends.sites import Pairs
 from spcli.data.precision import Precision
 from spcli.errors import SpcliError
-from spcli.nn.bridge import Bridge, CudaBridge, Filter, Norm, in_precision
-from spcli.nn.packing import by_offset, kept, pack, strided
+from spcli.nn.bridge import Bridge, CudaBridge, Norm, RowNumbers, RowOrder, in_precision
+from spcli.nn.packing import Packer, View, kept, strided
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -25,15 +24,29 @@ NO_EPILOGUE = Epilogue()
 
 
 def run_convolution(
-    bridge: Bridge, features: Tensor, pairs: Pairs, kernel: Kernel, epilogue: Epilogue = NO_EPILOGUE
+    bridge: Bridge,
+    features: Features,
+    pairs: Pairs,
+    kernel: Kernel,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
-    """Convolve without recording a gradient. `epilogue` holds the core's features, not tensors."""
+    """Convolve without recording a gradient. `epilogue` too holds the core's features."""
     core, precision = bridge.core, kernel.precision
     if precision is Precision.FP32:
-        return bridge.leave(core.convolve(bridge.enter(features), pairs, kernel, epilogue)[-1])
+        return bridge.leave(core.convolve(features, pairs, kernel, epilogue)[-1])
     epilogue = epilogue._replace(read_as=frozenset({precision}))
-    result = core.convolve(bridge.enter(features, precision), pairs, kernel, epilogue)[-1]
+    result = core.convolve(features, pairs, kernel, epilogue)[-1]
     return in_precision(bridge.leave(result), precision)
+
+
+def in_callers_order(
+    bridge: Bridge, pairs: Pairs, source: RowOrder | None, target: RowOrder | None
+) -> Pairs:
+    """Pairs that read and write the caller's own rows, on each side that has an order."""
+    if source is None and target is None:
+        return pairs
+    rows = source and source.first_rows.held, target and target.first_rows.held
+    return bridge.core.renumber_pairs(pairs, *rows)
 
 
 def channel_sums(bridge: Bridge, a: Tensor, b: Tensor, centres: Tensor | None = None) -> Tensor:
@@ -42,51 +55,59 @@ def channel_sums(bridge: Bridge, a: Tensor, b: Tensor, centres: Tensor | None = 
     return bridge.call(bridge.core.channel_sums, a, b, centres)
 
 
+class ConvolutionCall(NamedTuple):
+    bridge: Bridge
+    pairs: Pairs
+    view: View
+    groups: int
+    precision: Precision
+    source: RowOrder | None  # The order of the input's rows, if they are not sorted.
+    target: RowOrder | None
+
+
 class Convolution(torch.autograd.Function):
-    """`weight` is [out, in / groups, *kernel], and `call` is (bridge, pairs, groups, precision)."""
+    """`weight` and its view come from `readable`.
+
+    The features and the gradient are sorted first, since the weight's gradient sums in that order.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        features: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        call: tuple[Bridge, Pairs, int, Precision],
+        ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, call: ConvolutionCall
     ) -> Tensor:
+        ctx.call = bridge, pairs, view, groups, precision, source, target = call
+        if source is not None:
+            features = bridge.take_rows(features, source.first_rows)
         ctx.save_for_backward(features, weight)
-        ctx.call = bridge, pairs, groups, precision = call
         # Weights in training change at each step, so keeping them packed would only cost memory.
-        kernel = pack(
-            bridge, Filter(weight, bias, groups=groups), precision, False, (features, pairs)
+        input, packer = (
+            bridge.enter(features, precision),
+            Packer(bridge, weight, view, groups, precision),
         )
-        return run_convolution(bridge, features, pairs, kernel)
+        kernel = packer.forwards(bias, None, (input, pairs))
+        return run_convolution(bridge, input, in_callers_order(bridge, pairs, None, target), kernel)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
-        (features, weight), (bridge, pairs, groups, precision) = ctx.saved_tensors, ctx.call
+        bridge, pairs, view, groups, precision, source, target = ctx.call
+        (features, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        if target is not None:
+            gradient = bridge.take_rows(gradient, target.first_rows)
         gradient, by_features, by_weight, by_bias = gradient.contiguous(), None, None, None
-        shape, weight = weight.shape, by_offset(weight)
-        if ctx.needs_input_grad[0]:
-            turned = torch.unflatten(weight, 0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+        slopes, packer = (
+            bridge.enter(gradient, precision),
+            Packer(bridge, weight, view, groups, precision),
+        )
+        if needs[0]:
             mirrored = pairs.link.is_mirrored
             back = pairs if mirrored else pairs.reversed
-            kernel = pack(
-                bridge, Filter(turned, groups=groups), precision, mirrored, (gradient, back)
-            )
-            by_features = run_convolution(bridge, gradient, back, kernel)
-        if ctx.needs_input_grad[1]:
-            operands = bridge.enter(features, precision), bridge.enter(gradient, precision), pairs
-            if isinstance(bridge.core, CpuBackend) and groups == 1:
-                # In the weight's own layout, to which torch would otherwise copy it.
-                order = sorted(range(3), key=weight.stride, reverse=True)
-                flat = bridge.leave(bridge.core.ordered_weight_gradient(*operands, order))
-                stored = flat.view([weight.shape[axis] for axis in order])
-                by_weight = stored.movedim((0, 1, 2), order).view(shape)
-            else:
-                flat = bridge.leave(bridge.core.weight_gradient(*operands, groups))
-                by_weight = flat.view(len(flat), groups, -1).transpose(0, 1).reshape(shape)
-        if ctx.needs_input_grad[2]:
+            kernel = packer.backwards(mirrored, (slopes, back))
+            back = in_callers_order(bridge, back, None, source)
+            by_features = run_convolution(bridge, slopes, back, kernel)
+        if needs[1]:
+            by_weight = packer.gradient(bridge.enter(features, precision), slopes, pairs)
+        if needs[2]:
             wide = gradient.float()
             by_bias = channel_sums(bridge, wide, wide)[0]
         return by_features, by_weight, by_bias, None
@@ -97,7 +118,7 @@ class Permutation(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, features: Tensor, order: Tensor, inverse: Tensor, bridge: Bridge
+        ctx: Any, features: Tensor, order: RowNumbers, inverse: RowNumbers, bridge: Bridge
     ) -> Tensor:
         ctx.inverse, ctx.bridge = inverse, bridge
         return bridge.take_rows(features, order)

@@ -5,8 +5,9 @@ so a GPU keeps nothing: its kernels read spconv's layout in place, and each call
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, UntypedStorage
 from spcli.backends.compiled import Kernel
 from spcli.backends.cpu import CpuBackend
 from spcli.backends.cuda import Strided
+from spcli.backends.protocol import Features
 from spcli.backends.sites import Pairs
 from spcli.data.precision import Precision
 from spcli.data.tensor import Shape
@@ -40,68 +42,47 @@ def kept(bridge: Bridge, tensors: Sequence[Tensor], key: object, make: Callable[
     return result
 
 
-def load_kernel(bridge: Bridge, filter: Filter, precision: Precision) -> Kernel:
-    weight, bias, arrange, groups = filter
-    tensors = [weight] if bias is None else [weight, bias]
-    return kept(bridge, tensors, (arrange, groups), lambda: pack(bridge, filter, precision))
+class View(NamedTuple):
+    """How a stored weight's memory reads as [out, in / groups, *kernel]."""
+
+    shape: Shape
+    steps: Shape
 
 
-def pack(
-    bridge: Bridge,
-    filter: Filter,
-    precision: Precision,
-    mirrored: bool = False,
-    only_call: tuple[Tensor, Pairs] | None = None,
-) -> Kernel:
-    """`mirrored` reverses the kernel offsets. `only_call` is the input of a kernel used once."""
-    if isinstance(bridge, CudaBridge) and filter.groups == 1:
-        return pack_on_gpu(bridge, filter, precision, mirrored=mirrored)
-    core, weight, bias = (
-        bridge.core,
-        by_offset(filter.arrange(filter.weight.detach())).float(),
-        filter.bias,
-    )
-    packed: Any
-    if isinstance(core, CpuBackend) and filter.groups == 1:
-        call = only_call and (bridge.enter(only_call[0]), only_call[1])
-        packed = core.pack_strided_weights(weight.numpy()[..., :: -1 if mirrored else 1], call)
-    else:
-        flat = bridge.enter((weight.flip(2) if mirrored else weight).flatten(1))
-        packed = core.pack_weights(flat, weight.shape[2], precision, filter.groups)
-    row = None if bias is None else bridge.enter(bias.detach()[None].to(torch.float32, copy=True))
-    return Kernel(packed, row, precision)
+def readable(bridge: Bridge, filter: Filter) -> tuple[Tensor, View]:
+    """The weight and its view. One that the core cannot read is copied, with gradients."""
+    weight, arrange, on_gpu = filter.weight, filter.arrange, isinstance(bridge, CudaBridge)
+    if weight.dtype is not torch.float32 and not on_gpu:
+        weight = weight.float()
+    if (view := _find_view(arrange, weight.shape, weight.stride(), on_gpu)) is not None:
+        return weight, view
+    weight = _by_offset(arrange(weight))
+    if not _is_dense(weight.shape, weight.stride()):
+        weight = weight.contiguous()
+    return weight, View(weight.shape, weight.stride())
 
 
-def pack_on_gpu(
-    bridge: CudaBridge,
-    filter: Filter,
-    precision: Precision,
-    norm: Norm | None = None,
-    mirrored: bool = False,
-) -> Kernel:
-    """Read the parameters where they lie. The kernel then applies the bias and `norm` itself."""
-    weight, bias, arrange, _ = filter
-    if (view := _view_by_offset(arrange, weight.shape, weight.stride())) is None:
-        weight = by_offset(arrange(weight.detach()))
-        view = weight.shape, weight.stride()
-    shape, (*steps, offset_step) = view
-    first = weight.data_ptr()
-    if mirrored:
-        first += (shape[2] - 1) * offset_step * weight.element_size()
-        offset_step = -offset_step
-    stored = Strided(weight, first, PRECISIONS[weight.dtype], (*steps, offset_step))
-    operands = stored, shape, precision, None if bias is None else strided(bias)
-    if norm is None:
-        return bridge.core.pack_layer(*operands)
-    state = [strided(each) for each in norm.state]
-    return bridge.core.pack_layer(*operands, state, norm.eps, norm.rounds_as_torch)
+@functools.lru_cache(maxsize=1024)
+def _find_view(arrange: Arrange, shape: Shape, steps: Shape, by_offset: bool) -> View | None:
+    """`by_offset` asks for a single kernel axis. None if no view covers the memory exactly once."""
+    if not _is_dense(shape, steps):
+        return None
+    stored = torch.empty_strided(shape, steps, dtype=torch.uint8, device="cpu")
+    view = _by_offset(arrange(stored)) if by_offset else arrange(stored)
+    is_view = view.data_ptr() == stored.data_ptr() and view.numel() == stored.numel()
+    return View(view.shape, view.stride()) if is_view else None
 
 
-def strided(values: Tensor) -> Strided:
-    return Strided(values, values.data_ptr(), PRECISIONS[values.dtype], values.stride())
+def _is_dense(shape: Shape, steps: Shape) -> bool:
+    expected = 1
+    for step, size in sorted(zip(steps, shape, strict=True)):
+        if size != 1 and step != expected:
+            return False
+        expected *= size
+    return True
 
 
-def by_offset(weight: Tensor) -> Tensor:
+def _by_offset(weight: Tensor) -> Tensor:
     """From [out, in, *kernel] to [out, in, kernel volume]. A copy keeps the fastest axis."""
     outs, ins = weight.shape[:2]
     if weight.stride(0) < weight.stride(1):
@@ -109,10 +90,99 @@ def by_offset(weight: Tensor) -> Tensor:
     return weight.reshape(outs, ins, -1)
 
 
-@functools.lru_cache(maxsize=1024)
-def _view_by_offset(arrange: Arrange, shape: Shape, steps: Shape) -> tuple[Shape, Shape] | None:
-    """The shape and strides that `by_offset` gives such a weight, or None if it must copy."""
-    stored = torch.empty_strided(shape, steps, device="meta")
-    view = by_offset(arrange(stored))
-    is_view = view.untyped_storage() is stored.untyped_storage() and not view.storage_offset()
-    return (view.shape, view.stride()) if is_view else None
+def load_kernel(
+    bridge: Bridge, filter: Filter, precision: Precision, norm: Norm | None = None
+) -> Kernel:
+    """For inference. Only a GPU's kernel without groups takes a `norm`, and then applies it."""
+    weight, bias, arrange, groups = filter
+
+    def make() -> Kernel:
+        return Packer(bridge, *readable(bridge, filter), groups, precision).forwards(bias, norm)
+
+    return kept(bridge, [weight] if bias is None else [weight, bias], (arrange, groups), make)
+
+
+# The features and pairs of the only call that will use a kernel, which the CPU then packs faster.
+OnlyCall = tuple[Features, Pairs] | None
+
+
+class Packer:
+    """A weight from `readable`, as kernels for the convolution and for its input's gradient."""
+
+    def __init__(
+        self, bridge: Bridge, weight: Tensor, view: View, groups: int, precision: Precision
+    ) -> None:
+        self._bridge, self._weight, self._view = bridge, weight, view
+        self._groups, self._precision = groups, precision
+
+    def forwards(
+        self, bias: Tensor | None, norm: Norm | None = None, call: OnlyCall = None
+    ) -> Kernel:
+        bridge = self._bridge
+        if self._groups == 1 and isinstance(bridge, CudaBridge):
+            return self._on_gpu(bridge, self._view, 0, bias, norm)
+        if self._groups == 1 and isinstance(bridge.core, CpuBackend):
+            packed: Any = bridge.core.pack_strided_weights(self._arranged().numpy(), call)
+        else:
+            packed = self._in_groups(self._arranged())
+        row = None if bias is None else bias.detach()[None].to(torch.float32, copy=True)
+        return Kernel(packed, None if row is None else bridge.enter(row), self._precision)
+
+    def backwards(self, mirrored: bool, call: OnlyCall) -> Kernel:
+        """With the inputs and outputs swapped, and if `mirrored`, the kernel offsets reversed."""
+        bridge, (shape, steps) = self._bridge, self._view
+        if self._groups == 1 and isinstance(bridge, CudaBridge):
+            (outs, ins, volume), (out_step, in_step, step) = shape, steps
+            view = View((ins, outs, volume), (in_step, out_step, -step if mirrored else step))
+            return self._on_gpu(bridge, view, (volume - 1) * step if mirrored else 0, None, None)
+        if self._groups == 1 and isinstance(bridge.core, CpuBackend):
+            reverse = (slice(None, None, -1),) * (len(shape) - 2) if mirrored else ()
+            turned = self._arranged().numpy().swapaxes(0, 1)[(slice(None), slice(None), *reverse)]
+            return Kernel(bridge.core.pack_strided_weights(turned, call), None, self._precision)
+        by_group = self._arranged().reshape(self._groups, -1, shape[1], math.prod(shape[2:]))
+        weight = by_group.transpose(1, 2).flatten(0, 1)
+        return Kernel(
+            self._in_groups(weight.flip(2) if mirrored else weight), None, self._precision
+        )
+
+    def gradient(self, features: Features, gradient: Features, pairs: Pairs) -> Tensor:
+        """The weight's gradient, with the weight's strides, to which torch would else copy it."""
+        bridge, weight, groups = self._bridge, self._weight, self._groups
+        if groups == 1 and isinstance(bridge.core, CpuBackend):
+            like = self._arranged().numpy()
+            flat = bridge.leave(bridge.core.weight_gradient_like(features, gradient, pairs, like))
+            return flat.as_strided(weight.shape, weight.stride())
+        flat = bridge.leave(bridge.core.weight_gradient(features, gradient, pairs, groups))
+        if groups > 1:
+            flat = flat.view(len(flat), groups, -1).transpose(0, 1)
+        arranged = flat.reshape(self._view.shape)
+        if arranged.stride() == self._view.steps:
+            return arranged.as_strided(weight.shape, weight.stride())
+        result = weight.new_empty_strided(weight.shape, weight.stride())
+        result.as_strided(*self._view).copy_(arranged)
+        return result
+
+    def _arranged(self) -> Tensor:
+        weight = self._weight
+        return (weight.detach() if weight.requires_grad else weight).as_strided(*self._view)
+
+    def _in_groups(self, weight: Tensor) -> Any:
+        flat, volume = self._bridge.enter(weight.flatten(1)), math.prod(weight.shape[2:])
+        return self._bridge.core.pack_weights(flat, volume, self._precision, self._groups)
+
+    def _on_gpu(
+        self, bridge: CudaBridge, view: View, first: int, bias: Tensor | None, norm: Norm | None
+    ) -> Kernel:
+        """The kernel reads the parameters where they lie. The view starts at element `first`."""
+        weight = self._weight
+        address = weight.data_ptr() + first * weight.element_size()
+        stored = Strided(weight, address, PRECISIONS[weight.dtype], view.steps)
+        operands = stored, view.shape, self._precision, None if bias is None else strided(bias)
+        if norm is None:
+            return bridge.core.pack_layer(*operands)
+        state = [strided(each) for each in norm.state]
+        return bridge.core.pack_layer(*operands, state, norm.eps, norm.rounds_as_torch)
+
+
+def strided(values: Tensor) -> Strided:
+    return Strided(values, values.data_ptr(), PRECISIONS[values.dtype], values.stride())

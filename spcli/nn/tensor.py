@@ -59,7 +59,7 @@ class SparseTensor(FxConstructible):
         self._sites, order = backend.bridge.sort_sites(coords.to(features.device))
         extent = _checked_shape(coords, self._sites, shape)
         self._spec = TensorSpec.of_input(features.shape[1], coords.shape[1] - 1, extent)
-        self._order = None if order is None else order[0]
+        self._order = None if order is None else order.first_rows.tensor
         self._features = features if order is None else backend.permute(features, *order)
 
     @classmethod
@@ -204,8 +204,8 @@ def _on_host(coords: Tensor | ArrayLike) -> ArrayLike:
 
 def _checked_shape(coords: Tensor, sites: Sites, shape: ArrayLike | None) -> plain.Shape | None:
     """Check the coordinates by their bounds. Only to word an error are they read on the host."""
-    (low, high), no_rows = sites.bounds, np.zeros((0, coords.shape[1]))
-    extent = None if shape is None else plain.checked_shape(shape, no_rows)
+    (low, high), axes = sites.bounds, coords.shape[1] - 1
+    extent = None if shape is None else plain.grid_shape(shape, axes)
     is_outside = extent and (min(low) < 0 or any(map(operator.ge, high[1:], extent)))
     if is_outside or low[0] < 0 or len(sites) < len(coords):
         plain.SparseTensor(_on_host(coords), np.zeros((len(coords), 1)), shape)

@@ -86,9 +86,8 @@ def test_a_renumbered_map_convolves_rows_in_the_callers_order(gpu, cpu, inputs, 
     )
     numbers = np.int32(rng.permutation(len(tensor)))
     given = gpu.load_features(numbers.view(np.float32)[:, None])
-    pairs = pairs_on(gpu, tensor.coords)
-    pairs.link._down = gpu.renumber_pairs(
-        pairs, given if inputs else None, given if outputs else None
+    pairs = gpu.renumber_pairs(
+        pairs_on(gpu, tensor.coords), given if inputs else None, given if outputs else None
     )
     features = tensor.features[np.argsort(numbers)] if inputs else tensor.features
     found = gpu.values(

@@ -174,8 +174,8 @@ void test_windowed_layers(int seed, const std::vector<const Kernels*>& kernel_se
     const Stages stages = convolve(device, matrix, map, packed, request);
     CHECK(same_bits(stages[1]->data(), normed));
     CHECK(same_bits(stages[3]->data(), results));
-    const StridedWeights view{weights.data(), out, in, volume, in * volume, volume, 1};
-    const auto once = pack_fp32_weights(device, view, {{matrix, &map}});
+    const WeightLayout layout({out, in, volume}, {in * volume, volume, 1});
+    const auto once = pack_fp32_weights(device, weights.data(), layout, {{matrix, &map}});
     CHECK(same_bits(convolve(device, matrix, map, once, request)[3]->data(), results));
     const Stages channelwise =
         convolve_depthwise(device, matrix, map, {weights.data(), in, volume}, {});

@@ -112,7 +112,7 @@ def test_one_lost_row_among_100000_is_seen(cli, monkeypatch):
     def lose_a_row(features, gradient, *rest):
         return features, gradient * np.float32(np.arange(100_000) != 54_321)[:, None], *rest
 
-    plant(monkeypatch, "ordered_weight_gradient", lose_a_row)
+    plant(monkeypatch, "weight_gradient_like", lose_a_row)
     assert first_of(cli(*arguments, code=1).json) == ("c.weight.grad", "mismatch", set())
 
 

@@ -3,7 +3,6 @@
 Keys matter to results: a layer reuses the map that already has the key of its output.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,9 +64,9 @@ Maps = dict[CoordinateMapKey, CoordinateMap]
 
 def _add(maps: Maps, added: CoordinateMap, name: str = "") -> CoordinateMapKey:
     """Store a map under this name, or under a new one if that is taken."""
-    numbered = (f"{name}-{number}".lstrip("-") for number in itertools.count(len(maps)))
-    keys = (CoordinateMapKey(added.stride, each) for each in itertools.chain([name], numbered))
-    key = next(key for key in keys if key not in maps)
+    key, number = CoordinateMapKey(added.stride, name), len(maps)
+    while key in maps:
+        key, number = CoordinateMapKey(added.stride, f"{name}-{number}".lstrip("-")), number + 1
     maps[key] = added
     return key
 
@@ -124,10 +123,8 @@ class CoordinateManager:
     ) -> tuple[CoordinateMapKey, tuple[Tensor, Tensor]]:
         """The new map's key, the first row at each of its sites, and the site of each row."""
         self._check_columns(coordinates)
-        coords = floor_to_int(coordinates)
-        first_rows, site_of_row = first_seen(coords)
-        sites = CoordinateMap(coords.index_select(0, first_rows), self._steps(tensor_stride))
-        return _add(self._sites, sites, string_id), (first_rows, site_of_row)
+        sites, rows = CoordinateMap.inserted(floor_to_int(coordinates), self._steps(tensor_stride))
+        return _add(self._sites, sites, string_id), rows
 
     def insert_field(
         self, coordinates: Tensor, tensor_stride: Any, string_id: str = ""
@@ -177,7 +174,7 @@ class CoordinateManager:
     def prune(self, key: CoordinateMapKey, rows: Tensor) -> CoordinateMapKey:
         """The key of a new map with only these rows."""
         whole = self.sites(key)
-        kept = CoordinateMap(whole.coords.index_select(0, rows), whole.stride, whole.samples)
+        kept = CoordinateMap(whole.coords.index_select(0, rows), whole.stride, whole)
         return _add(self._sites, kept, "pruned")
 
     def union_map(
@@ -186,10 +183,10 @@ class CoordinateManager:
         """Set `out_key` to the union. For each input: its rows, and their rows in the union."""
         parts = [self.sites(key) for key in in_keys]
         stride = tuple(map(min, zip(*(part.stride for part in parts), strict=True)))
-        samples = tuple(sorted({sample for part in parts for sample in part.samples}))
         coords = torch.cat([part.coords for part in parts])
         first_rows, site_of_row = first_seen(coords)
-        union = CoordinateMap(coords.index_select(0, first_rows), stride, samples)
+        union = CoordinateMap(coords.index_select(0, first_rows), stride)
+        union.samples = tuple(sorted({sample for part in parts for sample in part.samples}))
         out_key.set_key(*_add(self._sites, union, "merge").get_key())
         places = torch.split(site_of_row, list(map(len, parts)))
         return [torch.stack([torch.arange(len(p), device=p.device), p]) for p in places]
@@ -200,7 +197,7 @@ class CoordinateManager:
         if samples not in self._origins:
             coords = source.coords.new_zeros(len(samples), 1 + self.D, dtype=torch.int32)
             coords[:, 0] = coords.new_tensor(samples)
-            self._origins[samples] = _add(self._sites, CoordinateMap(coords, zeros, samples))
+            self._origins[samples] = _add(self._sites, CoordinateMap(coords, zeros, source))
         return self._origins[samples]
 
     def origin(self) -> CoordinateMapKey:

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
 from spcli._core import InputError
-from spcli.compat.rows import RowIndex, group_rows
+from spcli.compat.rows import RowIndex
 from spcli.data.geometry import Geometry
-from spcli.data.tensor import Shape
+from spcli.data.tensor import Shape, group_rows
 from spcli.errors import SpcliError
 
 CORE_AXES = 4  # The core's sites have up to this many axes.
@@ -34,8 +34,15 @@ def first_seen(coords: Tensor) -> tuple[Tensor, Tensor]:
     """The first row at each site, in the rows' order, and each row's position among those."""
     first_rows, site_of_row = _sorted_sites(coords)
     if len(first_rows) == len(coords):
-        every_row = torch.arange(len(coords), device=coords.device)
-        return every_row, every_row.clone()
+        return _every_row(coords), _every_row(coords)
+    return _in_order_seen(first_rows, site_of_row)
+
+
+def _every_row(coords: Tensor) -> Tensor:
+    return torch.arange(coords.shape[0], device=coords.device)
+
+
+def _in_order_seen(first_rows: Tensor, site_of_row: Tensor) -> tuple[Tensor, Tensor]:
     is_first = torch.zeros_like(site_of_row, dtype=torch.bool).index_fill_(0, first_rows, True)
     positions = is_first.cumsum(0).index_select(0, first_rows) - 1
     return is_first.nonzero()[:, 0], positions.index_select(0, site_of_row)
@@ -89,33 +96,57 @@ def take_rows(values: Tensor, rows: Tensor) -> Tensor:
 class CoordinateMap:
     """Distinct int32 sites, or the float32 points of a field: [N, 1 + axes], with the batch first.
 
-    Coordinates are not divided by the tensor stride. `samples` are the batch indices of the input
-    that the map comes from, so a sample keeps its place after all its sites are pruned.
+    Coordinates are not divided by the tensor stride. `source` is the map that this one comes from.
     """
 
-    def __init__(self, coords: Tensor, stride: Shape, samples: Shape | None = None) -> None:
+    def __init__(
+        self, coords: Tensor, stride: Shape, source: "CoordinateMap | None" = None
+    ) -> None:
         self.coords, self.stride = coords, stride
-        if samples is None:
-            samples = tuple(sorted(set(torch.unique_consecutive(self._batches).tolist())))
-        self.samples = samples
+        self._input: CoordinateMap | None = None if source is None else source.input
         self._rows: dict[bool, RowIndex | None] = {}
         self.voxels: dict[CoordinateMap, Tensor] = {}  # The results of `voxels_in`.
 
     def __len__(self) -> int:
         return self.coords.shape[0]
 
+    @property
+    def input(self) -> "CoordinateMap":
+        """The first map of those that led to this one."""
+        return self if self._input is None else self._input
+
+    @cached_property
+    def samples(self) -> Shape:
+        """The input's batch indices, so a sample keeps its place after all its sites are pruned."""
+        if self._input is not None:
+            return self._input.samples
+        return tuple(torch.unique(torch.unique_consecutive(self._batches)).tolist())
+
     @classmethod
-    def of_distinct(cls, coords: Tensor, stride: Shape, samples: Shape) -> "CoordinateMap":
-        """The distinct rows of the coordinates, sorted."""
-        return cls(coords.index_select(0, _sorted_sites(coords)[0]), stride, samples)
+    def inserted(
+        cls, coords: Tensor, stride: Shape
+    ) -> tuple["CoordinateMap", tuple[Tensor, Tensor]]:
+        """The map of a caller's int32 rows, and the result of `first_seen` for them."""
+        index = None
+        if len(stride) <= CORE_AXES:
+            with unless_too_wide():
+                index = RowIndex(coords.clone(memory_format=torch.contiguous_format))
+        if index is None or index.duplicates:
+            rows = first_seen(coords) if index is None else _in_order_seen(*index.groups())
+            return cls(coords.index_select(0, rows[0]), stride), rows
+        sites = cls(index.coords, stride)
+        sites._rows[False] = index
+        return sites, (_every_row(coords), _every_row(coords))
+
+    def with_distinct(self, coords: Tensor, stride: Shape) -> "CoordinateMap":
+        """A map that comes from this one, with the distinct rows of the coordinates, sorted."""
+        return CoordinateMap(coords.index_select(0, _sorted_sites(coords)[0]), stride, self)
 
     def reached(self, geometry: Geometry, stride: Shape) -> "CoordinateMap":
         """The sites at `stride` that a window joins to these, which must be aligned."""
         rows = self.rows(divided=True).reached(geometry)
-        sites = CoordinateMap(
-            rows.coords * rows.coords.new_tensor([1, *stride]), stride, self.samples
-        )
-        sites._rows[True], sites.is_aligned = rows, True
+        sites = CoordinateMap(rows.coords * rows.coords.new_tensor([1, *stride]), stride, self)
+        sites._rows[max(stride) > 1], sites.is_aligned = rows, True
         return sites
 
     def coarser(self, steps: Shape) -> "CoordinateMap":
@@ -124,21 +155,22 @@ class CoordinateMap:
         if self.is_aligned and min(steps) > 0:
             with unless_too_wide():
                 return self.reached(Geometry(steps, steps, (0,) * axes, (1,) * axes), stride)
-        return self.of_distinct(voxel_corners(self.coords, stride), stride, self.samples)
+        return self.with_distinct(voxel_corners(self.coords, stride), stride)
 
     @cached_property
     def is_aligned(self) -> bool:
         """Whether the core can take the sites as multiples of the stride. A caller's may not be."""
         if min(self.stride) < 1 or len(self.stride) > CORE_AXES:
             return False
-        return torch.equal(voxel_corners(self.coords, self.stride), self.coords)
+        corners = voxel_corners(self.coords, self.stride)
+        return corners is self.coords or torch.equal(corners, self.coords)
 
     def rows(self, divided: bool) -> RowIndex:
         """The core's view of the sites, which it searches fastest when divided by the stride."""
+        divided = divided and max(self.stride) > 1
         if (rows := self._rows.get(divided)) is None:
             coords = self.coords
-            if divided and max(self.stride) > 1:
-                coords = coords // coords.new_tensor([1, *self.stride])
+            coords = coords // coords.new_tensor([1, *self.stride]) if divided else coords
             rows = self._rows[divided] = RowIndex.of(coords)
         return rows
 

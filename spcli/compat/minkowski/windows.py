@@ -4,10 +4,11 @@ The core computes all that it can. Torch computes the rest from the listed pairs
 `gradcheck` needs, more than four axes, sites too far apart for a key, and tensor stride 0.
 """
 
+import functools
 import itertools
 import operator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,8 +21,7 @@ from spcli.errors import SpcliError
 from spcli.nn.bridge import Filter
 
 
-@dataclass(frozen=True)
-class Region:
+class Region(NamedTuple):
     """A layer's window, in steps of the finer side's tensor stride."""
 
     kernel: Shape
@@ -37,10 +37,10 @@ class Region:
         """From a `KernelGenerator`, spcli's or the real one."""
         steps = generator.kernel_size, generator.kernel_stride, generator.kernel_dilation
         kernel, stride, dilation = (tuple(map(int, each)) for each in steps)
-        offsets = None
-        if generator.region_type.name == "HYPER_CROSS":
+        kind, offsets = generator.region_type.name, None
+        if kind == "HYPER_CROSS":
             offsets = _cross(kernel)
-        elif generator.region_type.name == "CUSTOM":
+        elif kind == "CUSTOM":
             offsets = tuple(map(tuple, generator.region_offsets.tolist()))
         return cls(kernel, stride, dilation, offsets, transposed, is_pool and kernel == stride)
 
@@ -55,6 +55,7 @@ class Region:
             )
         return tuple(map(operator.floordiv, stride, self.stride))
 
+    @functools.lru_cache(maxsize=1024)  # noqa: B019 (A region is a small value.)
     def geometry(self, fine: Shape, coarse: Shape, divided: bool) -> Geometry:
         """Between these tensor strides. `divided` says if coordinates are divided by them."""
         ones = (1,) * len(fine)
@@ -92,9 +93,10 @@ class Region:
             # MinkowskiEngine divides as unsigned, which matters unless the stride is a power of 2.
             remainders = coords[:, 1:].long() % 2**32 % coords.new_tensor(stride)
             coords = coords[~remainders.any(dim=1)]
-        return CoordinateMap.of_distinct(coords, stride, source.samples)
+        return source.with_distinct(coords, stride)
 
 
+@functools.cache
 def _cross(kernel: Shape) -> tuple[Shape, ...]:
     """The centre, and then for each axis 1 to its radius, and minus its radius to -1."""
     centre = (0,) * len(kernel)

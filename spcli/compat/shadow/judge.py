@@ -8,11 +8,10 @@ import numpy as np
 import torch
 
 from spcli.compat.adapter import ShadowAdapter, SparseLayer
-from spcli.compat.rows import group_rows
 from spcli.data.geometry import TensorSpec
 from spcli.data.precision import Precision
 from spcli.data.rows import Rows
-from spcli.data.tensor import Array, SparseTensor, trusted_tensor, unique_rows
+from spcli.data.tensor import Array, SparseTensor, group_rows, trusted_tensor, unique_rows
 from spcli.diff.judge import judge_layer, judge_tensors
 from spcli.diff.report import Finding
 from spcli.ops import make_layer

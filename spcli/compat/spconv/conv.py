@@ -5,7 +5,6 @@ Unlike spconv's, they take `groups`, and a list of offsets as `kernel_size`.
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spcli.compat.rows import RowIndex, group_rows, linear
+from spcli.compat.rows import RowIndex, linear
 from spcli.compat.spconv import cumm
 from spcli.compat.spconv.epilogue import (
     NO_MODULES,
@@ -26,6 +25,7 @@ from spcli.compat.spconv.tensor import IndiceData, SparseConvTensor, expand_nd
 from spcli.compat.spconv.windows import ConvAlgo, WindowedModule, for_each_ndim
 from spcli.compat.stand_ins import UnsupportedError, warn_once
 from spcli.data.geometry import Geometry
+from spcli.data.tensor import group_rows
 from spcli.errors import SpcliError, listing, sizes
 from spcli.nn.bridge import Arrange, Filter
 from spcli.nn.derivatives import NO_EPILOGUE
@@ -226,7 +226,7 @@ class SparseConvolution(WindowedModule):
             )
         if entry.geometry.offsets != (self.offsets and self._window().offsets):
             raise SpcliError(f"{name} must list the offsets of {self.indice_key!r}, in their order")
-        back = replace(entry.geometry, transposed=not entry.geometry.transposed)
+        back = entry.geometry.reversed
         return back, RowIndex.of(entry.indices.to(input.features.device)), entry.spatial_shape
 
     def extra_repr(self) -> str:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from spcli.compat.rows import RowIndex, add_by_site, group_rows
+from spcli.compat.rows import RowIndex, add_by_site
 from spcli.compat.stand_ins import refuse_attribute, warn_once
 from spcli.data.geometry import Geometry
-from spcli.data.tensor import Array
+from spcli.data.tensor import Array, group_rows
 from spcli.errors import SpcliError, sizes
 from spcli.nn.torch_integration import FxConstructible, eager
 

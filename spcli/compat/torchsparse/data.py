@@ -8,10 +8,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from spcli.compat.rows import group_rows
 from spcli.compat.torchsparse import v14, v21
 from spcli.compat.torchsparse.tensor import BaseTensor
-from spcli.data.tensor import INT32_MAX, Array
+from spcli.data.tensor import INT32_MAX, Array, group_rows
 from spcli.errors import SpcliError
 
 

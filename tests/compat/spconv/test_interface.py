@@ -49,13 +49,9 @@ def test_hooks_see_every_module_and_fusing_does_not_change_an_inference():
 
 @torch.no_grad()
 def test_weights_are_packed_again_only_when_they_change(monkeypatch):
-    layer, tensor, packs, pack = (
-        ours.SubMConv3d(3, 4, 3, bias=False),
-        shuffled(ours),
-        [],
-        packing.pack,
-    )
-    monkeypatch.setattr(packing, "pack", lambda *given: packs.append(1) or pack(*given))
+    layer, tensor = ours.SubMConv3d(3, 4, 3, bias=False), shuffled(ours)
+    packs, pack = [], packing.Packer
+    monkeypatch.setattr(packing, "Packer", lambda *given: packs.append(1) or pack(*given))
     first = layer(tensor).features
     assert torch.equal(layer(tensor).features, first)
     assert len(packs) == 1

@@ -213,7 +213,7 @@ def test_a_training_step_leaves_torch_only_the_count_of_batches_to_compute(monke
     with counting() as counts:
         module(tensor).features.backward(gradient)
     operations = {name.split(".")[1] for name in counts if name.startswith("aten.")}
-    views = {"detach", "resize_", "select", "transpose", "view", "_unsafe_view"}
+    views = {"as_strided", "detach", "resize_", "select", "transpose", "view", "_unsafe_view"}
     assert operations - views == {"full", "add_"}  # The emulator's allocations are `full`.
 
 

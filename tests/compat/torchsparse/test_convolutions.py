@@ -222,8 +222,8 @@ def test_1_4_refuses_coordinates_between_its_strides(ts14, tensor):
 
 @torch.no_grad()
 def test_repeated_inference_packs_the_weights_once(ts, tensor, monkeypatch):
-    packed, pack = [], packing.pack
-    monkeypatch.setattr(packing, "pack", lambda *given: packed.append(given) or pack(*given))
+    packed, pack = [], packing.Packer
+    monkeypatch.setattr(packing, "Packer", lambda *given: packed.append(given) or pack(*given))
     layer = ts.nn.Conv3d(1, 2, 3)
     for _ in range(3):
         layer(tensor([[0, 1, 2, 3], [0, 1, 2, 4]]))
