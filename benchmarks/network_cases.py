@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from scan_files import SCANS
 from scans import COMPARED
-from sides import Call, Case, Library, Peer, Setup, if_installed
+from sides import Call, Case, Library, Peer, Setup, UnderLoad, if_installed
 from sides import spcli as command
 
 import spcli
@@ -206,6 +206,19 @@ def scripts(setup: Setup) -> Iterator[Case]:
     peers = if_installed("spconv", Peer("Its own library", Call(theirs), 3.3))
     title = "The gradients of `minkunet` in `spcli.nn`, against spconv"
     yield Case(title, {"": ours}, peers + setup.on_baseline(ours), _GRADIENT_TOLERANCE)
+
+
+def load(setup: Setup) -> Iterator[Case]:
+    """With half of the cores to itself, a run should take twice as long."""
+    script = partial(spconv_script, setup, "minkunet")
+    for title, prepare, library in (
+        ("`minkunet`", partial(run, setup, "minkunet"), Library()),
+        ("Its gradients in `spcli.nn`", partial(train_in_nn, setup, "minkunet"), Library()),
+        ("`minkunet` on spconv's API", partial(script, trains=False), _STANDS_IN),
+        ("A training step of that `minkunet`", partial(script, trains=True), _STANDS_IN),
+    ):
+        busy = UnderLoad(Call(prepare, library), setup.threads)
+        yield Case(title, {"": busy}, [Peer("Idle", Call(prepare, library), 0.4)])
 
 
 def detect(setup: Setup, preset: str, on_peer: bool) -> Prepared:

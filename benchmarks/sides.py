@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.util import find_spec
@@ -100,6 +101,29 @@ class Command:
 
     def stop(self) -> None:
         pass
+
+
+@dataclass(frozen=True, eq=False)
+class UnderLoad:
+    """A side that is timed beside busy loops, one for each of its threads."""
+
+    side: Side
+    threads: int
+
+    def start(self, threads: int) -> Any:
+        return self.side.start(threads)
+
+    def cost(self) -> Cost:
+        loop = [sys.executable, "-S", "-c", "print(flush=True)\nwhile True: pass"]
+        with ExitStack() as stack:
+            for _ in range(self.threads):
+                busy = stack.enter_context(subprocess.Popen(loop, stdout=subprocess.PIPE))
+                stack.callback(busy.kill)
+                assert busy.stdout is not None and busy.stdout.readline()
+            return self.side.cost()
+
+    def stop(self) -> None:
+        self.side.stop()
 
 
 class Peer(NamedTuple):

@@ -55,6 +55,7 @@ def tables() -> dict[str, Callable[[Setup], Iterable[Case]]]:
         "precisions": network_cases.precisions,
         "cores": network_cases.cores,
         "scripts": network_cases.scripts,
+        "load": network_cases.load,
         "detectors": network_cases.detectors,
         "voxelizing": network_cases.voxelizing,
         "reading": command_cases.reading,

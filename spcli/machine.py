@@ -14,6 +14,17 @@ def default_threads() -> int:
     return min([allowed or 1, *cgroup_cpu_limits()])
 
 
+def shorten_idle_spinning() -> None:
+    """Have idle threads sleep sooner, in libraries that are not loaded yet and in child processes.
+
+    OpenBLAS's spin for a tenth of a second, beside the core's. OpenMP's, which torch uses, spin for
+    milliseconds: on a busy machine that makes a script ten times as slow as its share of the cores.
+    """
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+
 def _cgroup_folders(controller: str, root: Path) -> Iterator[tuple[Path, bool]]:
     """The folders of this process's cgroup and those above it, and whether each is version 2."""
     for line in _text(root / "proc/self/cgroup").splitlines():

@@ -19,21 +19,29 @@
 namespace spcli::cpu {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 // Long enough to span the Python code between two layers. Waking a thread costs about as much.
 constexpr std::chrono::microseconds kSpinTime{300};
 
 // A poll may wait some milliseconds for Python's lock, so it is kept rare.
 constexpr std::chrono::milliseconds kPollInterval{200};
 
+// A thread that joins this late was waiting for a core. OpenMP is then avoided for so long that
+// such delays cost a few percent of the time.
+constexpr Clock::duration kLateJoin = std::chrono::milliseconds{1};
+constexpr Clock::duration kLongestDelay = std::chrono::milliseconds{20};
+constexpr int kPausePerDelay = 30;
+
 template <class Condition>
 void spin_until(const Condition& condition) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  while (!condition() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+  const auto deadline = Clock::now() + kSpinTime;
+  while (!condition() && Clock::now() < deadline) std::this_thread::yield();
 }
 
 struct Job;
 thread_local Job* current_job = nullptr;
-thread_local std::chrono::steady_clock::time_point next_poll;
+thread_local Clock::time_point next_poll;
 
 // Each worker starts on its own range of tasks and then steals from the others. From layer to layer
 // it therefore gets mostly the same rows, which are still in its cache.
@@ -80,7 +88,7 @@ struct Job {
   void checkpoint() const {
     if (failed || cancelled) throw Cancelled{};
     if (!poll || std::this_thread::get_id() != caller) return;
-    const auto now = std::chrono::steady_clock::now();
+    const auto now = Clock::now();
     if (now < next_poll) return;
     next_poll = now + kPollInterval;
     poll();
@@ -91,10 +99,29 @@ struct Job {
   const ThreadPool::Poll poll;
   const std::atomic<bool>& cancelled;
   const std::thread::id caller = std::this_thread::get_id();
-  std::atomic<int> joined{0};
   std::atomic<bool> failed{false};
   std::exception_ptr failure{};
 };
+
+// OpenMP waits for every thread, even for one that a busy machine is slow to schedule. Returns
+// until when the Crew should stand in, which does not wait for such a thread.
+Clock::time_point run_on_team(ThreadPool::Team team, Job& job) {
+  struct Call {
+    Job& job;
+    const Clock::time_point start = Clock::now();
+    std::atomic<int> joined{0};
+    std::atomic<Clock::duration> delay{Clock::duration::zero()};  // That of the last to join.
+  } call{job};
+  const auto join = [](void* data) {
+    Call& shared = *static_cast<Call*>(data);
+    shared.delay = Clock::now() - shared.start;
+    shared.job.work(std::this_thread::get_id() == shared.job.caller ? 0 : ++shared.joined);
+  };
+  team(join, &call, job.stretches.size(), 0);
+  const Clock::duration delay = call.delay;
+  return delay < kLateJoin ? call.start
+                           : Clock::now() + kPausePerDelay * std::min(delay, kLongestDelay);
+}
 
 }  // namespace
 
@@ -222,12 +249,8 @@ void ThreadPool::run_if(bool share, int64_t count, const Task& task) {
   Job job(count, alone ? 1 : threads_, task, poll_, cancelled_);
   if (job.stretches.size() == 1) {
     job.work(0);
-  } else if (team_) {
-    const auto join = [](void* data) {
-      Job& shared = *static_cast<Job*>(data);
-      shared.work(std::this_thread::get_id() == shared.caller ? 0 : ++shared.joined);
-    };
-    team_(join, &job, threads_, 0);
+  } else if (team_ && Clock::now() >= avoid_team_until_.load()) {
+    avoid_team_until_ = run_on_team(team_, job);
   } else {
     crew().run(job);
   }

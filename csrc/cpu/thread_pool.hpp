@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -69,6 +70,7 @@ class ThreadPool {
 
   int threads_;
   Team team_;
+  std::atomic<std::chrono::steady_clock::time_point> avoid_team_until_{{}};
   Poll poll_;
   std::atomic<bool> cancelled_{false};
   std::unique_ptr<Crew> crew_;  // Started on first use, and again after a fork.

@@ -18,6 +18,7 @@ from spcli.cli.signals import stopping_on_signals
 from spcli.errors import SpcliError, spelling_options
 from spcli.io.files import guarding_inputs
 from spcli.io.pipes import piping
+from spcli.machine import shorten_idle_spinning
 
 _FAILED, _INTERRUPTED = 2, 130
 _UsageError: Any = typer.BadParameter.__base__  # Typer exports only this subclass of it.
@@ -92,8 +93,7 @@ def _root(
 
 
 def main() -> None:
-    # NumPy's idle threads would spin for a tenth of a second, beside the core's.
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
+    shorten_idle_spinning()
     gc.set_threshold(100_000)  # Imports make many objects, and next to no garbage.
     atexit.register(gc.freeze)  # Else Python searches them all for cycles, several times over.
     try:

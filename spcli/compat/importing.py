@@ -20,6 +20,7 @@ from typing import NoReturn, cast
 
 from spcli.compat.stand_ins import Lacking, unsupported
 from spcli.errors import SpcliError, option
+from spcli.machine import shorten_idle_spinning
 
 TORCHSPARSE_VERSIONS = ("2.1", "1.4")
 
@@ -159,6 +160,7 @@ def install(torchsparse: str | None = None, device: str | None = None) -> None:
     elif "torchsparse" in sys.modules and torchsparse not in (None, _torchsparse_version()):
         raise SpcliError(f"torchsparse has been imported already, as {_torchsparse_version()}")
     os.environ.update(variables)
+    shorten_idle_spinning()
     if redirects_cuda():
         _redirect_cuda()
 

@@ -82,7 +82,7 @@ def test_a_script_runs_to_its_end(name):
     ("tables", "last_row"),
     [
         ("layers", "avg_pool"),
-        ("networks precisions cores scripts detectors", "`voxelnext_detector`"),
+        ("networks precisions cores scripts load detectors", "`voxelnext_detector`"),
         ("sweeps surveys", "`train airborne"),
         ("voxelizing reading", "points.csv"),
     ],

@@ -60,3 +60,16 @@ except spcli.SpcliError as error:
 def test_an_unknown_version_is_refused():
     with pytest.raises(SpcliError, match="torchsparse='3' is not supported"):
         compat.install(torchsparse="3")
+
+
+@pytest.mark.parametrize(
+    ("stated", "count"),
+    [({}, "10000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "active"}, "None")],
+)
+def test_openmp_spins_briefly_unless_the_user_has_chosen(monkeypatch, stated, count):
+    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in stated.items():
+        monkeypatch.setenv(name, value)
+    code = "import os, spcli.compat; spcli.compat.install(); print(os.getenv('GOMP_SPINCOUNT'))"
+    assert printed_by(code) == [count]
