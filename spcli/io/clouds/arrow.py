@@ -20,16 +20,30 @@ from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.numpy_files import TABLE_NAMES, from_arrays
 from spcli.io.clouds.parts import Parts
 from spcli.io.clouds.records import mapped, regrouped
+from spcli.io.files import read_head
 
 _GROUP_ROWS = 1 << 18  # Fixed, so that the bytes do not depend on how the cloud was split.
+_LARGEST_BATCH = 64 << 20  # In bytes on disk, on average.
 
 
 def needs_whole(path: Path) -> bool:
-    """Whether a Parquet file has lists, which are a field only if all have the same length."""
+    """Whether a file has lists, which are a field only if all have the same length.
+
+    A Feather file of version 1, or with very large batches, is read whole too.
+    """
     import pyarrow.parquet
 
-    with _opened(path, "Parquet") as file:
-        types = pyarrow.parquet.read_schema(file).types
+    if (head := read_head(path)).startswith(b"PAR1"):
+        with _opened(path, "Parquet") as file:
+            types = pyarrow.parquet.read_schema(file).types
+    elif head.startswith(b"ARROW1"):
+        with _opened(path, "Feather") as file:
+            reader = pa.ipc.open_file(file)
+            if file.size() > _LARGEST_BATCH * reader.num_record_batches:
+                return True
+            types = reader.schema.types
+    else:
+        return True
     return any(pa.types.is_list(kind) or pa.types.is_large_list(kind) for kind in types)
 
 
@@ -49,12 +63,21 @@ def read_parquet(path: Path, options: ReadOptions) -> Iterator[Contents]:
         yield from _parts(path, parquet.schema_arrow, tables, options.at_once)
 
 
-def read_feather(path: Path, _: ReadOptions) -> Iterator[Contents]:
+def read_feather(path: Path, options: ReadOptions) -> Iterator[Contents]:
     import pyarrow.feather
 
     with _opened(path, "Feather") as file:
-        table = pyarrow.feather.read_table(file, memory_map=False)
-        yield from _parts(path, table.schema, lambda: iter([table]), None)
+        if options.at_once is None:
+            table = pyarrow.feather.read_table(file, memory_map=False)
+            yield from _parts(path, table.schema, lambda: iter([table]), None)
+            return
+        reader = pa.ipc.open_file(file)
+
+        def tables() -> Iterator[Any]:
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+            return (pa.Table.from_batches([batch]) for batch in batches)
+
+        yield from _parts(path, reader.schema, tables, options.at_once)
 
 
 def write(file: BinaryIO, parts: Parts, path: Path) -> Losses:

@@ -10,7 +10,7 @@ import numpy as np
 from spcli.data.cloud import CloudDetails
 from spcli.data.tensor import AXIS_NAMES
 from spcli.errors import SpcliError
-from spcli.io.clouds import records
+from spcli.io.clouds import records, text_records
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.text import as_utf8, is_text
 
@@ -28,7 +28,7 @@ def _rows(lines: Sequence[bytes], extras: dict[int, Sequence[str]]) -> Columns:
     """`extras` names the values after x, y and z, for each usual width of a line."""
     width = len(lines[0].split()) if lines else 3
     names = [*AXIS_NAMES, *extras.get(width, [f"column{index}" for index in range(3, width)])]
-    return records.parse_lines(lines, dict.fromkeys(names, np.dtype("f8")))
+    return text_records.parse_lines(lines, dict.fromkeys(names, np.dtype("f8")))
 
 
 def read_obj(path: Path, _: ReadOptions) -> Contents:
@@ -37,7 +37,7 @@ def read_obj(path: Path, _: ReadOptions) -> Contents:
     if not lines:
         raise SpcliError("the OBJ file has no vertices")
     if text.endswith(lines[-1]):
-        records.warn_of_cut_number(path, text)
+        text_records.warn_of_cut_number(path, text)
     has_more = re.search(rb"^[ \t]*(f|l|vn|vt)[ \t]", text, re.MULTILINE)
     details = CloudDetails(unread=("the faces, normals or textures",) if has_more else ())
     return Contents(_rows(lines, {4: ["w"], 6: "rgb"}), details)
@@ -48,11 +48,15 @@ def read_off(path: Path, _: ReadOptions) -> Contents:
     header = re.match(rb"\s*(C?N?)OFF\s*([0-9]{1,18})\s+([0-9]{1,18})[ \t]*[0-9]*", text)
     if header is None:
         raise SpcliError("the text does not start with OFF and the counts of vertices and faces")
-    lines, vertices, faces = records.text_lines(text, header.end()), int(header[2]), int(header[3])
+    lines, vertices, faces = (
+        text_records.text_lines(text[header.end() :]),
+        int(header[2]),
+        int(header[3]),
+    )
     if len(lines) != vertices + faces:
         raise records.count_mismatch(vertices + faces, len(lines), "vertices and faces")
     if not faces:
-        records.warn_of_cut_number(path, text)
+        text_records.warn_of_cut_number(path, text)
     three = _NORMALS if header[1] == b"N" else "rgb"
     columns = _rows(lines[:vertices], {6: three, 7: _RGBA, 10: (*_NORMALS, *_RGBA)})
     return Contents(columns, CloudDetails(unread=_FACES if faces else ()))
@@ -70,7 +74,7 @@ def read_stl(path: Path, _: ReadOptions) -> Contents:
             raise SpcliError("the STL file ends before 'endsolid'")
         without_names = re.sub(rb"solid((?!facet)[^\r\n])*", b"", text)
         lines = re.findall(rb"vertex[ \t]+([^\r\n]*)", without_names)
-        corners = records.parse_lines(lines, {"xyz": np.dtype(("f8", 3))})["xyz"]
+        corners = text_records.parse_lines(lines, {"xyz": np.dtype(("f8", 3))})["xyz"]
     else:
         present = max(len(data) - 84, 0) // _TRIANGLE.itemsize
         raise records.count_mismatch(count, present, "triangles")

@@ -31,6 +31,7 @@ from spcli.io.clouds.columns import (
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.parts import Parts
 from spcli.io.clouds.records import FileBytes, Record
+from spcli.io.clouds.text_records import read_text_records
 
 NO_VIEWPOINT = (0, 0, 0, 1, 0, 0, 0)
 _KEYS = {"VERSION", "FIELDS", "COLUMNS", "SIZE", "TYPE", "COUNT"}
@@ -47,13 +48,14 @@ Header = dict[str, str]
 
 
 def needs_whole(path: Path) -> bool:
-    return _read_header(records.mapped(path))[0]["DATA"].lower() != "binary"
+    return _read_header(records.mapped(path))[0]["DATA"].lower() == "binary_compressed"
 
 
 def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
     data = records.mapped(path)
     header, start = _read_header(data)
     record, (points, organized) = _record(header), _count_points(header)
+    at_once = options.at_once
     parts: Iterable[Columns]
     match header["DATA"].lower():
         case "binary":
@@ -61,11 +63,9 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
             if (present := (len(data) - start) // size) < points:
                 raise records.count_mismatch(points, present)
             records.refuse_surplus(data, start + points * size)
-            at_once = options.at_once
             parts = records.read_records(path, start, record, points, at_once, unpack_colors)
         case "ascii":
-            columns = records.read_text_records(path, data, start, record, points)
-            parts = [with_exact_restored(unpack_colors(columns))]
+            parts = read_text_records(path, start, record, points, at_once, unpack_colors)
         case "binary_compressed":
             parts = [with_exact_restored(unpack_colors(_expanded(data, start, record, points)))]
         case other:

@@ -9,7 +9,7 @@ import numpy as np
 
 from spcli.data.cloud import EXACT_PREFIX, CloudDetails, PointCloud
 from spcli.errors import SpcliError
-from spcli.io.clouds import records, stamps
+from spcli.io.clouds import records, stamps, text_records
 from spcli.io.clouds.columns import (
     Losses,
     as_records,
@@ -58,9 +58,10 @@ class _Element:
 
 
 def needs_whole(path: Path) -> bool:
-    """Whether the vertices cannot be split, since their records differ in size."""
+    """Whether the vertices have lists, or are text with other elements, such as a mesh's faces."""
     order, elements, _ = _read_header(records.mapped(path))
-    return order == "=" or bool(_vertex_element(elements).lists)
+    has_others = sum(bool(each.properties and each.count) for each in elements) > 1
+    return (order == "=" and has_others) or bool(_vertex_element(elements).lists)
 
 
 def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
@@ -75,13 +76,12 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
     if order != "=":
         parts = _read_binary(path, data, start, elements, options.at_once)
     elif unread:
-        lines = _vertex_lines(records.text_lines(data, start), elements)
-        parts = [with_exact_restored(records.parse_lines(lines, record))]
+        lines = _vertex_lines(text_records.text_lines(data[start:]), elements)
+        parts = [with_exact_restored(text_records.parse_lines(lines, record))]
     else:
-        columns = records.read_text_records(path, data, start, record, vertex.count)
-        parts = [with_exact_restored(columns)]
+        parts = text_records.read_text_records(path, start, record, vertex.count, options.at_once)
     if order == "=" and vertex.lists and len(elements) == 1:
-        records.warn_of_cut_number(path, data)
+        text_records.warn_of_cut_number(path, data)
     for part in parts:
         yield Contents(part, CloudDetails(unread=tuple(unread)))
 

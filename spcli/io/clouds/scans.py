@@ -11,7 +11,7 @@ from spcli.data import affine
 from spcli.data.cloud import COLORS, CloudDetails
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, located
-from spcli.io.clouds import records
+from spcli.io.clouds import records, text_records
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.text import as_utf8
 
@@ -43,7 +43,7 @@ def joined(scans: list[Columns]) -> Columns:
 
 def read_ptx(path: Path, _: ReadOptions) -> Contents:
     data = as_utf8(path.read_bytes())
-    lines, start = records.text_lines(data, 0), 0
+    lines, start = text_records.text_lines(data[:]), 0
     scans: list[Columns] = []
     while start < len(lines) or not scans:
         with located(f"scan {len(scans)}"):
@@ -53,7 +53,7 @@ def read_ptx(path: Path, _: ReadOptions) -> Contents:
                 raise records.count_mismatch(count, len(rows))
             scans.append(_ptx_scan(rows, pose))
         start += _PTX_HEADER_LINES + count
-    records.warn_of_cut_number(path, data)
+    text_records.warn_of_cut_number(path, data)
     return Contents(joined(scans), CloudDetails(unread=("the scans' poses and grids",)), 255)
 
 
@@ -64,7 +64,7 @@ def _ptx_header(lines: list[bytes]) -> tuple[int, Array]:
         records.header_count(line.strip().decode(), "the size of the grid") for line in lines[:2]
     )
     # Lines 3 to 6, the scanner's position and axes, do not move the points.
-    matrix = records.parse_lines(lines[6:], {"rows": np.dtype(("f8", 4))})["rows"]
+    matrix = text_records.parse_lines(lines[6:], {"rows": np.dtype(("f8", 4))})["rows"]
     if not np.allclose(matrix[:, 3], [0, 0, 0, 1], atol=1e-6):
         raise SpcliError(
             "the last column of its matrix is not 0 0 0 1",
@@ -78,6 +78,6 @@ def _ptx_scan(rows: list[bytes], pose: Array) -> Columns:
     if width not in (3, 4, 7, 10):
         raise SpcliError(f"its points have {width} values, and PTX has 3, 4, 7 or 10")
     record = {name: np.dtype("u1" if name in COLORS else "f8") for name in _PTX_FIELDS[:width]}
-    scan = records.parse_lines(rows, record)
+    scan = text_records.parse_lines(rows, record)
     has_return = np.any([scan[axis] for axis in AXIS_NAMES], axis=0)  # Other rays are 0 0 0.
     return placed(scan | {a: np.where(has_return, scan[a], np.nan) for a in AXIS_NAMES}, pose)

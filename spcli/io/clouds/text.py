@@ -28,7 +28,6 @@ from spcli.io.clouds.records import (
     count_mismatch,
     mapped,
     regrouped,
-    warn_of_cut_number,
 )
 from spcli.io.clouds.text_layout import (
     COMMENT,
@@ -42,11 +41,11 @@ from spcli.io.clouds.text_layout import (
     row_cells,
     stated_units,
 )
+from spcli.io.clouds.text_records import line_blocks, warn_of_cut_number
 from spcli.io.files import read_head
 from spcli.io.text import as_utf8
 
 _SAMPLED_ROWS, _JUDGED_ROWS = 100, 100_000
-_BLOCK_BYTES = 8 << 20
 
 
 def needs_whole(path: Path) -> bool:
@@ -59,7 +58,7 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
     utf16 = as_utf8(path.read_bytes()) if needs_whole(path) else None
 
     def blocks() -> Iterator[bytes]:
-        return _blocks(path) if utf16 is None else iter([utf16])
+        return map(as_utf8, line_blocks(path)) if utf16 is None else iter([utf16])
 
     all_lines = (line.decode() for block in blocks() for line in block.splitlines())
     layout = find_layout(_head(next(blocks(), b"")), all_lines, options.decimal)
@@ -86,18 +85,6 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
         yield Contents(part, CloudDetails(units=units, unread=unread))
     if layout.numeric[-1]:
         warn_of_cut_number(path, utf16 or mapped(path))
-
-
-def _blocks(path: Path) -> Iterator[bytes]:
-    """The file as UTF-8, in blocks of whole lines."""
-    with path.open("rb") as file:
-        start, size = 0, path.stat().st_size
-        while start < size:
-            file.seek(start + _BLOCK_BYTES)
-            length = _BLOCK_BYTES + next(LINE.finditer(file.read(MAX_HEADER_BYTES))).end()
-            file.seek(start)
-            yield as_utf8(file.read(min(length, size - start)))
-            start += length
 
 
 def _head(block: bytes) -> list[str]:

@@ -13,7 +13,7 @@ import pytest
 from support.clouds import CASES
 
 import spcli
-from spcli.io.clouds import arrow, text
+from spcli.io.clouds import arrow, text_records
 from spcli.io.clouds.readers import is_read_in_parts, read_cloud_parts
 from spcli.io.clouds.writers import write_cloud, write_cloud_parts
 
@@ -24,7 +24,7 @@ XYZ = dict(zip("xyz", TABLE.T, strict=False))
 
 @pytest.fixture(autouse=True)
 def _short_blocks(monkeypatch):
-    monkeypatch.setattr(text, "_BLOCK_BYTES", 100)
+    monkeypatch.setattr(text_records, "_BLOCK_BYTES", 100)
     monkeypatch.setattr(arrow, "_GROUP_ROWS", 16)
 
 
@@ -43,7 +43,9 @@ def assert_parts_hold(name, expected, at_once=7):
         np.testing.assert_array_equal(np.concatenate([p.fields[field] for p in parts]), values)
 
 
-@pytest.mark.parametrize("suffix", ["bin", "npy", "ply", "pcd", "parquet", "csv", "xyz", "laz"])
+@pytest.mark.parametrize(
+    "suffix", ["bin", "npy", "ply", "pcd", "parquet", "feather", "csv", "xyz", "laz"]
+)
 @pytest.mark.parametrize("at_once", [7, 25, 50, 51])
 def test_parts_hold_the_points_in_order(suffix, at_once):
     write_cloud(Path(f"a.{suffix}"), spcli.PointCloud(XYZ | {"intensity": np.arange(COUNT)}))
@@ -73,6 +75,40 @@ def test_a_late_fraction_or_gap_makes_a_column_float_in_every_part():
     rows = [f"{x};{y};{z};{n}\r\n# é\r\n" for n, (x, y, z, _) in enumerate(TABLE.tolist())]
     Path("a.csv").write_bytes(f"x;y;z;n\r\n{''.join(rows[:-1])}1;2;3;0.5\r\n".encode("cp1252"))
     assert_parts_hold("a.csv", {"n": [*counts[:-1], 0.5]})
+
+
+TEXT_HEADERS = {
+    "a.ply": "ply\nformat ascii 1.0\nelement vertex 50\nproperty float x\nproperty float y\n"
+    "property float z\nproperty uchar n\nend_header\n",
+    "a.pcd": "FIELDS x y z n\nSIZE 4 4 4 1\nTYPE F F F U\nPOINTS 50\nDATA ascii\n",
+}
+
+
+@pytest.mark.parametrize("name", TEXT_HEADERS)
+@pytest.mark.parametrize("bytes_for_pyarrow", [0, 1000])
+def test_text_keeps_its_declared_types_unless_a_late_value_needs_more(
+    monkeypatch, name, bytes_for_pyarrow
+):
+    monkeypatch.setattr(text_records, "_BYTES_WORTH_PYARROW", bytes_for_pyarrow)
+    rows = "0.1 0.1 2 3\n" * (COUNT - 1) + "500000.01 0.1 2 300\n"
+    Path(name).write_text(TEXT_HEADERS[name] + rows)
+    x, n = [0.1] * (COUNT - 1) + [500000.01], [3] * (COUNT - 1) + [300]
+    assert_parts_hold(name, {"x": x, "y": np.full(COUNT, 0.1, "f4"), "n": n})
+
+
+@pytest.mark.parametrize("name", TEXT_HEADERS)
+@pytest.mark.parametrize(
+    ("end", "says"),
+    [
+        ("1 2 3 4\n" * 9 + "1 2 x3 4\n", "point 50 has 'x3'"),
+        ("1 2 3 4\n1 2", "declares 50 points, but the file holds 42"),
+        ("1 2 3 4\n" * 30, "declares 50 points, but the file holds 70"),
+    ],
+)
+def test_a_late_fault_in_text_with_a_header_is_refused_before_any_part(name, end, says):
+    Path(name).write_text(TEXT_HEADERS[name] + "1 2 3 4\n" * 40 + end)
+    with pytest.raises(spcli.SpcliError, match=says):
+        next(read_cloud_parts(name, 7))
 
 
 def test_a_null_list_is_nan_in_every_part():

@@ -1,0 +1,208 @@
+"""Records as lines of text, whose fields a header declares, as in PLY and PCD."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from spcli.data.tensor import AXIS_NAMES, Array
+from spcli.errors import SpcliError, warn
+from spcli.io.clouds.columns import converted
+from spcli.io.clouds.contents import Columns
+from spcli.io.clouds.records import (
+    LINE,
+    MAX_HEADER_BYTES,
+    FileBytes,
+    Record,
+    count_mismatch,
+    mapped,
+    packed_type,
+    regrouped,
+    with_exact_fields,
+    without_padding,
+)
+
+_BLOCK_BYTES = 8 << 20
+_TAIL_BYTES, _TAIL_ROWS = 1 << 14, 50
+_BYTES_WORTH_PYARROW = 1 << 20  # Importing it takes as long as parsing less.
+
+
+def line_blocks(path: Path, start: int = 0) -> Iterator[bytes]:
+    """A file's bytes from the offset `start`, in blocks of whole lines."""
+    with path.open("rb") as file:
+        size = path.stat().st_size
+        while start < size:
+            file.seek(start + _BLOCK_BYTES)
+            length = _BLOCK_BYTES + next(LINE.finditer(file.read(MAX_HEADER_BYTES))).end()
+            file.seek(start)
+            yield file.read(min(length, size - start))
+            start += length
+
+
+def text_lines(text: bytes) -> list[bytes]:
+    return [line for line in text.rstrip(b"\0\x1a").splitlines() if line.strip()]
+
+
+def warn_of_cut_number(path: Path, data: FileBytes, is_float: bool = False) -> None:
+    """Warn if the text may have been cut inside its last number, since it then still parses.
+
+    `is_float` says that a header declares the last column to hold floats.
+    """
+    if not re.fullmatch(rb"[.0-9]", data[-1:]):
+        return
+    *lines, last_line = data[-_TAIL_BYTES:].splitlines()[-_TAIL_ROWS:]
+    last = _last_number(last_line)
+    is_row = re.compile(rb"[0-9][ \t,;|]+[-+.0-9]").search
+    earlier = [_last_number(line) for line in lines if is_row(line)]
+    shorter_than = sum(_digits(last) < _digits(number) for number in earlier)
+    is_coarser = bool(earlier) and shorter_than >= 0.9 * len(earlier)
+    if is_row(last_line) and (is_coarser or (is_float and last.isdigit())):
+        warn(
+            f"{path}: the text ends without a newline, on the short value '{last.decode()}'. "
+            "Check that the file was copied whole"
+        )
+
+
+def _last_number(line: bytes) -> bytes:
+    """The last number of a line, without its sign, and with a point for a decimal comma."""
+    has_decimal_commas = b"." not in line and re.search(rb"[0-9][ \t;|]+[-+0-9]", line)
+    line = line.replace(b",", b".") if has_decimal_commas else line
+    return re.split(rb"[^-+.0-9eE]", line.rstrip())[-1].lstrip(b"+-")
+
+
+def _digits(number: bytes) -> tuple[bool, int]:
+    """How finely a number is written: by its decimals if it has a point, and else by its length."""
+    whole, point, decimals = number.partition(b".")
+    return bool(point), len(decimals if point else whole)
+
+
+def read_text_records(
+    path: Path,
+    start: int,
+    record: Record,
+    points: int,
+    at_once: int | None,
+    unpack: Callable[[Columns], Columns] = dict,
+) -> Iterator[Columns]:
+    """As `read_records`, from the rest of a file, which must be `points` lines.
+
+    A file of several parts is parsed twice, first to find the types that hold all its values.
+    """
+    data, size = mapped(path), path.stat().st_size - start
+    is_split = at_once is not None and points > at_once
+    whole = [] if is_split else [*_parse_blocks([memoryview(data)[start:]], size, record, points)]
+
+    def tables() -> Iterable[Columns]:
+        return whole or _parse_blocks(line_blocks(path, start), size, record, points)
+
+    types = _types_that_hold(tables(), record)
+
+    def blocks() -> Iterator[Columns]:
+        return (unpack(_in_types(table, types)) for table in tables())
+
+    yield from with_exact_fields(lambda: regrouped(blocks, at_once, has_fixed_types=True), record)
+    name, dtype = list(record.items())[-1]
+    warn_of_cut_number(path, data, dtype.base.kind == "f" and name not in ("rgb", "rgba"))
+
+
+def _parse_blocks(
+    blocks: Iterable[bytes | memoryview], size: int, record: Record, points: int
+) -> Iterator[Columns]:
+    """Blocks of whole lines, which together have `size` bytes, in the `_parsed_types`."""
+    found = 0
+    for block in blocks:
+        size -= len(block)
+        table = _parse_with_pyarrow(block, record)
+        lines = [] if table else [x for x in text_lines(bytes(block)) if not x.startswith(b"#")]
+        first, found = found, found + (len(next(iter(table.values()))) if table else len(lines))
+        if size <= 0 and found != points:
+            raise count_mismatch(points, found)
+        yield table or _parse_with_numpy(lines, record, first)
+    if found != points:
+        raise count_mismatch(points, found)
+
+
+def _parsed_types(record: Record) -> Record:
+    """Text is parsed as float64, which holds all but the widest integers exactly."""
+    return {n: t if t.base.itemsize == 8 else np.dtype(("f8", t.shape)) for n, t in record.items()}
+
+
+def _parse_with_pyarrow(body: bytes | memoryview, record: Record) -> Columns | None:
+    """Parse a long text with single spaces quickly. None if it needs `_parse_with_numpy`."""
+    if len(body) < _BYTES_WORTH_PYARROW or any(dtype.shape for dtype in record.values()):
+        return None
+    import pyarrow as pa
+    import pyarrow.csv
+
+    types = {name: pa.from_numpy_dtype(dtype) for name, dtype in _parsed_types(record).items()}
+    if re.match(rb"[^\r\n]* [\r\n]", body):  # Some writers end each line with a space.
+        types[""] = pa.null()
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(body),
+            pyarrow.csv.ReadOptions(column_names=list(types)),
+            pyarrow.csv.ParseOptions(delimiter=" ", quote_char=False),
+            pyarrow.csv.ConvertOptions(column_types=types, null_values=[""]),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if any(table[name].null_count for name in record):
+        return None
+    return {name: np.ascontiguousarray(table[name]) for name in without_padding(record)}
+
+
+def parse_lines(lines: Sequence[bytes], record: Record) -> Columns:
+    """Parse one record from each line."""
+    table = _parse_with_numpy(lines, record, 0)
+    return _in_types(table, _types_that_hold([table], record))
+
+
+def _parse_with_numpy(lines: Sequence[bytes], record: Record, points_before: int) -> Columns:
+    width = sum(math.prod(dtype.shape) for dtype in record.values())
+    if sum(map(len, lines)) < width * len(lines):  # NumPy would allocate the whole table first.
+        raise _bad_line(lines, points_before, width, "the lines are too short")
+    parsed = packed_type(_parsed_types(record))
+    try:
+        table = np.loadtxt(lines, parsed, comments=None, ndmin=1) if lines else np.zeros(0, parsed)
+    except ValueError as error:
+        raise _bad_line(lines, points_before, width, str(error)) from None
+    return {name: np.ascontiguousarray(table[name]) for name in without_padding(record)}
+
+
+def _bad_line(lines: Iterable[bytes], points_before: int, width: int, otherwise: str) -> SpcliError:
+    for number, line in enumerate(lines, points_before + 1):
+        words = line.decode(errors="replace").split()
+        if len(words) != width:
+            return SpcliError(f"point {number:,} has {len(words)} values, but needs {width}")
+        for word in words:
+            try:
+                float(word)
+            except ValueError:
+                return SpcliError(f"point {number:,} has '{word[:40]}', which is not a number")
+    return SpcliError(f"cannot read the points: {otherwise}")
+
+
+def _types_that_hold(tables: Iterable[Columns], record: Record) -> Record:
+    """The header's types, but for the columns in which they would lose what the text says."""
+    types = {name: dtype.base for name, dtype in without_padding(record).items()}
+    for table in tables:
+        types = {name: dtype for name, dtype in types.items() if _holds(dtype, table[name], name)}
+    return types
+
+
+def _holds(dtype: np.dtype[Any], values: Array, name: str) -> bool:
+    if (typed := converted(values, dtype)) is values:
+        return True
+    if dtype.kind != "f":
+        return bool((typed == values).all())
+    # Survey coordinates are often declared as float32 and printed with more digits.
+    allowed = 1e-4 if name.lower() in tuple(AXIS_NAMES) else np.finfo("f8").max
+    with np.errstate(all="ignore"):
+        return not (np.abs(typed - values) > allowed).any()
+
+
+def _in_types(table: Columns, types: Record) -> Columns:
+    return {name: converted(v, types.get(name, v.dtype)) for name, v in table.items()}
