@@ -23,6 +23,8 @@ _SAMPLES, _SAMPLES_FOR_KIND, _FEWEST_POINTS_TO_JUDGE = 2000, 15_000, 1000
 _THINNING = 3  # A power of two would meet only a few of a spinning lidar's beams.
 _MOST_OUTLYING = 0.01  # The share of points whose feature may be far outside its range.
 _MOST_CLAMPED = 0.5
+_RETURNS = "return_number", "number_of_returns"
+_MOST_UNFINISHED = 0.9  # Among trees, over half of the returns can be followed by another.
 _FEW_KEPT = 0.4  # A range that looks only forwards drops half of a sweep by design.
 _SPARSEST_SURVEY, _DENSEST_SURVEY = 0.01, 20_000  # Points in a square metre.
 _NEARLY_ALL_ISOLATED, _FEWEST_VOXELS_TO_JUDGE = 0.9, 50
@@ -50,6 +52,7 @@ class Intake:
     _source: str = ""
     _points: int = 0
     _step: int = 1
+    _unfinished_pulses: int = 0  # The points whose return number says that later returns follow.
     _sample: Array | None = None  # Its rows: x, y, z in metres, 1 if kept, and the features.
 
     def voxelize(self, cloud: PointCloud, device: Voxelizer) -> Voxels:
@@ -76,6 +79,9 @@ class Intake:
             self.levelling = self.levelling or levelling_of(part)
             part = in_metres(part, self.levelling)
             voxels, raw, features = voxels_of(part, grid or self.grid, device)
+        if {*_RETURNS} <= {*self.grid.optional_fields} and all(map(part.field_name, _RETURNS)):
+            number, count = (part[name] for name in _RETURNS)
+            self._unfinished_pulses += int(np.count_nonzero((number > 0) & (number < count)))
         is_judged = any(feature.expect for feature in self.grid.features)
         self._add_to_sample(part, features if is_judged else [], voxels.point_voxel)
         return voxels, raw, part
@@ -99,6 +105,7 @@ class Intake:
         assert self._sample is not None
         xyz, is_kept, features = self._sample[:3].T, self._sample[3] == 1, self._sample[4:]
         self._check_dropped_points(counts, xyz)
+        self._check_returns()
         if (limits := self.grid.settings.limits) and limits.clamp is not False and is_kept.any():
             self._check_limits(xyz[is_kept], limits)
         rows = features.compress(is_kept, axis=1).T
@@ -130,6 +137,17 @@ class Intake:
             is_far = _is_far(xyz[:, : self.grid.axes], *np.reshape(bounds, (2, -1))[:, :3])
             is_elsewhere = counts.kept == 0 and bool(is_far.any(axis=1).all())
         _refuse_or_warn(self.strict and is_elsewhere, problem, _move_it())
+
+    def _check_returns(self) -> None:
+        """A model that reads return numbers takes ground to be the last return of its pulse."""
+        share = self._unfinished_pulses / max(self._points, _FEWEST_POINTS_TO_JUDGE)
+        if share > _MOST_UNFINISHED:
+            _refuse_or_warn(
+                self.strict,
+                f"{self._source}: by their return numbers, {share:.0%} of the points are not the "
+                "last return of their pulse, but every pulse has a last return",
+                f"{option('fields', {'number_of_returns': '0'})} ignores the return numbers",
+            )
 
     def _check_limits(self, xyz: Array, limits: Limits) -> None:
         """Clamping a cloud that lies elsewhere would flatten it onto the sides of the box."""

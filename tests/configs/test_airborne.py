@@ -100,3 +100,16 @@ def test_its_tiles_have_no_seams(cli):
     tiled = cli("run", "airborne", "sample:survey", "--tile", 64, "-o", "tiled.laz", "--json").json
     assert tiled["files"][0]["tiles"] > 1
     assert Path("whole.laz").read_bytes() == Path("tiled.laz").read_bytes()
+
+
+@pytest.mark.parametrize("tiling", [[], ["--tile", "40"]])
+def test_return_numbers_without_a_last_return_are_refused(cli, tiling):
+    cloud = spcli.read_cloud("sample:survey").take(slice(None, None, 4))
+    ones = np.ones(len(cloud), np.uint8)
+    np.savez("plain.npz", **cloud.fields)
+    np.savez("in.npz", **cloud.fields, return_number=ones, number_of_returns=2 * ones)
+    fix = "--field", "number_of_returns=0"
+    cli.refuses("run", "airborne", "in.npz", "-o", "a.ply", *tiling, says=["last return", *fix])
+    cli("run", "airborne", "in.npz", "-o", "a.ply", *tiling, *fix)
+    cli("run", "airborne", "plain.npz", "-o", "b.ply")
+    np.testing.assert_array_equal(*(spcli.read_cloud(f"{n}.ply")["label"] for n in "ab"))
