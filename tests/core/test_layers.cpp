@@ -60,6 +60,36 @@ bool same_bits(const float* found, const std::vector<float>& expected) {
   return expected.empty() || std::memcmp(found, expected.data(), expected.size() * 4) == 0;
 }
 
+// Weights as [kernel offset][in][out], and both sides' rows in reverse, change no bit.
+void check_stored_otherwise(Device& device, const Matrix& input, const KernelMap& map,
+                            const std::vector<float>& weights, int64_t out) {
+  const int64_t in = input.channels, volume = map.volume;
+  const auto by_offset = [&](const float* native) {
+    std::vector<float> moved(weights.size());
+    for (int64_t i = 0; i < out * in * volume; ++i) {
+      moved[(i % volume * in + i / volume % in) * out + i / volume / in] = native[i];
+    }
+    return moved;
+  };
+  const auto backwards = [&](int64_t rows) {
+    const Matrix numbers(device, rows, 1);
+    for (int32_t row = 0; row < rows; ++row) std::memcpy(numbers.row(rows - 1 - row), &row, 4);
+    return numbers;
+  };
+  const WeightLayout layout({out, in, volume}, {1, out, in * out});
+  const auto native =
+      pack_weights(device, {weights.data(), out, in * volume}, volume, Precision::kFp32);
+  const Matrix sums = *convolve(device, input, map, native, {})[3];
+  const Matrix sources = backwards(input.rows), targets = backwards(sums.rows);
+  const Stages reversed = convolve(
+      device, take_rows(device, input, sources), renumber_kernel_map(device, map, sources, targets),
+      pack_fp32_weights(device, by_offset(weights.data()).data(), layout), {});
+  CHECK(same_bits(take_rows(device, *reversed[3], targets).data(),
+                  {sums.data(), sums.row(sums.rows)}));
+  CHECK(same_bits(weight_gradient_in(device, input, sums, map, layout).data(),
+                  by_offset(weight_gradient(device, input, sums, map).data())));
+}
+
 void check_output_sites(const Sites& input, const Sites& output, const Geometry& geometry,
                         const std::optional<Extent>& shape) {
   std::set<Site> expected;
@@ -177,6 +207,7 @@ void test_windowed_layers(int seed, const std::vector<const Kernels*>& kernel_se
     const WeightLayout layout({out, in, volume}, {in * volume, volume, 1});
     const auto once = pack_fp32_weights(device, weights.data(), layout, {{matrix, &map}});
     CHECK(same_bits(convolve(device, matrix, map, once, request)[3]->data(), results));
+    check_stored_otherwise(device, matrix, map, weights, out);
     const Stages channelwise =
         convolve_depthwise(device, matrix, map, {weights.data(), in, volume}, {});
     CHECK(same_bits(channelwise[3]->data(), depthwise));
