@@ -103,8 +103,8 @@ struct Job {
   std::exception_ptr failure{};
 };
 
-// OpenMP waits for every thread, even for one that a busy machine is slow to schedule. Returns
-// until when the Crew should stand in, which does not wait for such a thread.
+// OpenMP waits for every thread, even for one that a busy machine is slow to schedule. The Crew
+// does not. Returns the time until which the Crew should be used instead.
 Clock::time_point run_on_team(ThreadPool::Team team, Job& job) {
   struct Call {
     Job& job;

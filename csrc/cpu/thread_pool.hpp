@@ -22,7 +22,7 @@ class ThreadPool {
   using Task = std::function<void(int64_t index, int worker)>;
 
   // OpenMP's GOMP_parallel. Between torch's own operations its threads spin, and would compete
-  // with ours, so training borrows them instead.
+  // with ours, so training borrows them instead, unless the machine is busy.
   using Team = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
 
   // A callback that the calling thread runs five times a second. If it throws, the job does too.

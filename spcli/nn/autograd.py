@@ -98,13 +98,13 @@ class AutogradBackend:
         if _is_inference(features, filter, epilogue):
             pairs = in_callers_order(bridge, pairs, source, target)
             return _like(features, self._infer(features, pairs, filter, precision, epilogue))
-        unsorted_later = None if epilogue.norm is None else target  # A norm sums the sorted rows.
-        orders = source, None if unsorted_later else target
+        if target is not None and epilogue.norm is not None:  # A norm sums over sorted rows.
+            result = self.convolve_fused(features, pairs, filter, epilogue, source)
+            return self.permute(result, target.site_of_row, target.first_rows)
         weight, view = readable(bridge, filter)
-        call = ConvolutionCall(bridge, pairs, view, groups, precision, *orders)
-        result = self.apply(_apply(Convolution, features, weight, filter.bias, call), epilogue)
-        result = _like(features, result)
-        return self.permute(result, *unsorted_later[::-1]) if unsorted_later else result
+        call = ConvolutionCall(bridge, pairs, view, groups, precision, source, target)
+        summed = _apply(Convolution, features, weight, filter.bias, call)
+        return _like(features, self.apply(summed, epilogue))
 
     def _infer(
         self,
@@ -202,10 +202,10 @@ def _is_inference(features: Tensor, filter: Filter, epilogue: Epilogue) -> bool:
     norm = epilogue.norm
     if in_forward_mode() or (norm is not None and norm.momentum is not None):
         return False
-    if not is_grad_enabled() or filter.weight.requires_grad:
-        return not is_grad_enabled()
+    if not is_grad_enabled():
+        return True
     learnt = () if norm is None else (norm.weight, norm.bias)
-    tensors = features, filter.bias, epilogue.residual, *learnt
+    tensors = filter.weight, features, filter.bias, epilogue.residual, *learnt
     return not any(each is not None and each.requires_grad for each in tensors)
 
 

@@ -29,8 +29,8 @@ _TYPES = {precision: dtype for dtype, precision in PRECISIONS.items()}
 _CPU = torch.device("cpu")
 _FIRST_PROCESS = os.getpid()
 
-# Views a stored weight as [out, in / groups, *kernel]. Called only when that view is needed.
-# Packed weights are kept under it as a key, so a layer must pass an equal one in every call.
+# Views a stored weight as [out, in / groups, *kernel]. Its strides and the packed weights are kept
+# under it as a key, so a layer must pass an equal one in every call.
 Arrange = Callable[[Tensor], Tensor]
 
 
@@ -257,7 +257,7 @@ class _Snapshot:
     def __init__(self, values: Tensor) -> None:
         self._layout = address, shape, strides, _ = _layout_of(values)
         size = values.nbytes
-        if not values.is_contiguous():  # Which an empty tensor is.
+        if not values.is_contiguous():
             last = sum((count - 1) * step for count, step in zip(shape, strides, strict=True))
             size = (last + 1) * values.element_size()
         self._copy = _cpu_core().copy_memory(address, size)
