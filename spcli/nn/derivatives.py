@@ -79,11 +79,10 @@ class Convolution(torch.autograd.Function):
         if source is not None:
             features = bridge.take_rows(features, source.first_rows)
         ctx.save_for_backward(features, weight)
+        ctx.steps = weight.stride()
         # Weights in training change at each step, so keeping them packed would only cost memory.
-        input, packer = (
-            bridge.enter(features, precision),
-            Packer(bridge, weight, view, groups, precision),
-        )
+        packer = Packer(bridge, weight, view, groups, precision)
+        input = bridge.enter(features, precision)
         kernel = packer.forwards(bias, None, (input, pairs))
         return run_convolution(bridge, input, in_callers_order(bridge, pairs, None, target), kernel)
 
@@ -92,13 +91,13 @@ class Convolution(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
         bridge, pairs, view, groups, precision, source, target = ctx.call
         (features, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        if weight.stride() != ctx.steps:  # A hook on saved tensors has changed what `view` reads.
+            weight = weight.new_empty_strided(weight.shape, ctx.steps).copy_(weight)
         if target is not None:
             gradient = bridge.take_rows(gradient, target.first_rows)
         gradient, by_features, by_weight, by_bias = gradient.contiguous(), None, None, None
-        slopes, packer = (
-            bridge.enter(gradient, precision),
-            Packer(bridge, weight, view, groups, precision),
-        )
+        packer = Packer(bridge, weight, view, groups, precision)
+        slopes = bridge.enter(gradient, precision)
         if needs[0]:
             mirrored = pairs.link.is_mirrored
             back = pairs if mirrored else pairs.reversed

@@ -141,9 +141,8 @@ class Packer:
             return Kernel(bridge.core.pack_strided_weights(turned, call), None, self._precision)
         by_group = self._arranged().reshape(self._groups, -1, shape[1], math.prod(shape[2:]))
         weight = by_group.transpose(1, 2).flatten(0, 1)
-        return Kernel(
-            self._in_groups(weight.flip(2) if mirrored else weight), None, self._precision
-        )
+        packed = self._in_groups(weight.flip(2) if mirrored else weight)
+        return Kernel(packed, None, self._precision)
 
     def gradient(self, features: Features, gradient: Features, pairs: Pairs) -> Tensor:
         """The weight's gradient, with the weight's strides, to which torch would else copy it."""

@@ -116,3 +116,14 @@ def test_two_processes_train_as_one_batch_does(monkeypatch):
         assert_near(buffers, together.buffers(), 1e-5)
         alone = [step(model(api), tensor_of(api, rank))[1:] for rank in range(2)]
         assert_near(averaged[1:], [(a + b) / 2 for a, b in zip(*alone, strict=True)], 1e-6)
+
+
+@each_api
+def test_saved_tensors_may_come_back_with_other_strides(api):
+    def transposed(values):
+        axes = tuple(range(values.ndim))[::-1]
+        return values.permute(axes).contiguous().permute(axes)
+
+    expected = step(model(api), tensor_of(api, 0))
+    with torch.autograd.graph.saved_tensors_hooks(lambda values: values, transposed):
+        assert_near(step(model(api), tensor_of(api, 0)), expected, 1e-5)

@@ -203,9 +203,8 @@ class MinkowskiInterpolation(MinkowskiModuleBase):
     def forward(self, input: SparseTensor, tfield: Tensor) -> Any:
         key, manager = input.coordinate_key, input.coordinate_manager
         features, site_rows, point_rows, weights = interpolate(input.F, tfield, key, manager)
-        extras = [(site_rows, point_rows)] * self.return_kernel_map + [
-            weights
-        ] * self.return_weights
+        extras: list[Any] = [(site_rows, point_rows)] if self.return_kernel_map else []
+        extras += [weights] if self.return_weights else []
         return (features, *extras) if extras else features
 
 

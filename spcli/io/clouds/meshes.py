@@ -48,11 +48,8 @@ def read_off(path: Path, _: ReadOptions) -> Contents:
     header = re.match(rb"\s*(C?N?)OFF\s*([0-9]{1,18})\s+([0-9]{1,18})[ \t]*[0-9]*", text)
     if header is None:
         raise SpcliError("the text does not start with OFF and the counts of vertices and faces")
-    lines, vertices, faces = (
-        text_records.text_lines(text[header.end() :]),
-        int(header[2]),
-        int(header[3]),
-    )
+    lines = text_records.text_lines(text[header.end() :])
+    vertices, faces = int(header[2]), int(header[3])
     if len(lines) != vertices + faces:
         raise records.count_mismatch(vertices + faces, len(lines), "vertices and faces")
     if not faces:
