@@ -229,10 +229,8 @@ def _undone(
     """The sums from which the tail gives their values, by bisection, and which sums are certain."""
     if not tail:
         return theirs.values, np.isfinite(theirs.values)
-    segment, coords = (
-        Segment(replay.segment.graph, tail),
-        np.ascontiguousarray(theirs.coords, np.int32),
-    )
+    segment = Segment(replay.segment.graph, tail)
+    coords = np.ascontiguousarray(theirs.coords, np.int32)
     others = {name: Rows.of(replay.tensor(name)) for name in segment.inputs if name != node.name}
     inputs = {
         n: trusted_tensor(coords, rows.at(coords, rows.channels)) for n, rows in others.items()

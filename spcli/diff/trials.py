@@ -142,10 +142,8 @@ def _patch(replay: Replay, ours: Rows, found: Array) -> tuple[Mapping[str, Spars
         }
 
     # Of the sites with a large error, take the one whose patch is nearest to the wanted size.
-    errors, count = (
-        Difference(ours.values, found).finite_error.max(axis=1),
-        _PATCH_VALUES // ours.channels,
-    )
+    errors = Difference(ours.values, found).finite_error.max(axis=1)
+    count = _PATCH_VALUES // ours.channels
     wrong = np.flatnonzero(errors >= max(np.quantile(errors, 0.6), errors.max() / 100))
     patches = map(around, wrong[:: 1 + len(wrong) // _CENTRES_TRIED])
     rows, beyond = min(patches, key=lambda patch: misfit(patch[1]))

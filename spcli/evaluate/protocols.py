@@ -294,10 +294,8 @@ class Kitti(Protocol):
             hit_scores = _hit_scores(truth, scores, is_valid, is_small)
             precision = _precisions(truth, scores, is_valid, _thresholds(hit_scores, boxes))
             curves.append(_curve_at_40(difficulty.name, boxes, precision))
-        moderate, found = (
-            curves[1],
-            int((is_class & (heights >= self._DIFFICULTIES[1].height)).sum()),
-        )
+        moderate = curves[1]
+        found = int((is_class & (heights >= self._DIFFICULTIES[1].height)).sum())
         return ClassAp(
             name=name, ap=moderate["ap"], boxes=moderate["boxes"], found=found, curves=curves
         )

@@ -32,11 +32,9 @@ def bench(
     from spcli.machine import processor_name
 
     model, reader = network.load(config), clouds.reader()
-    sources, report, processor = (
-        reader.sources(inputs),
-        reports.model_report(model),
-        processor_name(),
-    )
+    sources = reader.sources(inputs)
+    report = reports.model_report(model)
+    processor = processor_name()
 
     def show(file: BenchReport) -> None:
         output.say("", f"{file['path']}: {file['voxels']:,} sites", "")

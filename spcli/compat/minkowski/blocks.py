@@ -68,10 +68,8 @@ class SELayer(nn.Module):
         narrow = channel // reduction
         squeeze, excite = MinkowskiLinear(channel, narrow), MinkowskiLinear(narrow, channel)
         self.fc = nn.Sequential(squeeze, ReLU(inplace=True), excite, Sigmoid())
-        self.pooling, self.broadcast_mul = (
-            MinkowskiGlobalPooling(),
-            MinkowskiBroadcastMultiplication(),
-        )
+        self.pooling = MinkowskiGlobalPooling()
+        self.broadcast_mul = MinkowskiBroadcastMultiplication()
 
     def forward(self, x: SparseTensor) -> Any:
         return self.broadcast_mul(x, self.fc(self.pooling(x)))

@@ -285,10 +285,8 @@ class SparseTensor(BaseTensor):
     def _cells(self, lowest: Tensor, contract: bool) -> Tensor:
         """The sites as indices from `lowest`, with the batch first."""
         coords = self.C.long()
-        stride, lowest = (
-            coords.new_tensor(self.tensor_stride).clamp(min=1),
-            lowest.to(coords.device),
-        )
+        stride = coords.new_tensor(self.tensor_stride).clamp(min=1)
+        lowest = lowest.to(coords.device)
         coords[:, 1:] -= lowest
         if (lowest % stride).any() or (coords < 0).any():
             raise SpcliError(
@@ -330,10 +328,8 @@ class SparseTensor(BaseTensor):
         """Torch's COO tensor [batch, *axes, channels], the lowest coordinates, and the stride."""
         stride = torch.IntTensor(self.tensor_stride)
         lowest = (self.C[:, 1:].amin(dim=0) if min_coords is None else min_coords).reshape(1, -1)
-        cells, steps = (
-            self._cells(lowest, contract_coords),
-            stride.to(lowest) if contract_coords else 1,
-        )
+        cells = self._cells(lowest, contract_coords)
+        steps = stride.to(lowest) if contract_coords else 1
         sizes = (cells.amax(dim=0) + 1).tolist()
         if max_coords is not None:
             sizes[1:] = ((max_coords - lowest) // steps + 1)[0].tolist()

@@ -137,10 +137,8 @@ def _report(
 ) -> RunReport:
     assert empty.voxels is not None
     source, config, counts = empty.source, recipe.model.config, empty.voxels.counts
-    tiles, isolated = (
-        results[-1] if results else [],
-        totals.isolated / max(totals.voxels_with_halo, 1),
-    )
+    tiles = results[-1] if results else []
+    isolated = totals.isolated / max(totals.voxels_with_halo, 1)
     stored.intake.check_spacing(totals.voxels, isolated)
     recipe.limits.check_kept(source, counts)
     report = input_report(empty, config.grid) | {
