@@ -66,10 +66,7 @@ def test_it_finds_noise_and_takes_no_wire_for_ground_at_any_elevation(cli):
     assert (found != lifted).mean() < 1e-3
 
 
-LIKE_A_ROOF = pytest.mark.xfail(strict=True, reason="level wires are often taken for a building")
-
-
-@pytest.mark.parametrize("across", [[0], pytest.param([-4, 0, 4], marks=LIKE_A_ROOF)])
+@pytest.mark.parametrize("across", [[0], [-4, 0, 4]])
 def test_it_finds_wires(cli, across):
     true, found = classified_clutter(cli, across)
     assert (found[true == 14] == 14).mean() >= 0.8
