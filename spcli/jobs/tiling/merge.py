@@ -177,7 +177,8 @@ def _point_values(
     for tile in tiles:
         if tile.span[0] < first + count and first < tile.span[1]:
             points = tile.points.open()
-            rows = slice(*points.searchsorted([first, first + count]))
+            ends = np.array([first, min(first + count, tile.span[1])], points.dtype)
+            rows = slice(*points.searchsorted(ends))  # With another type it would copy the points.
             places = points[rows] - first
             for name, values in joined.items():
                 values[places] = tile.values[name].open()[rows]

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from spcli.backends.protocol import Device
 from spcli.data.cloud import COLORS, PointCloud, canonical_name
 from spcli.data.geometry import Box, hull
-from spcli.data.tensor import Array, SparseTensor, trusted_tensor
+from spcli.data.tensor import INT32_MAX, Array, SparseTensor, trusted_tensor
 from spcli.engine.halo import inside, overlap
 from spcli.errors import SpcliError, located, option
 from spcli.inputs.features import clamped, feature_columns, feature_fields, lowest_z
@@ -202,7 +202,8 @@ class _VoxelizedPart:
             return None, spooled
         constants = {name: float(v[0]) for name, v in self.columns.items() if v.strides == (0,)}
         columns = {name: values for name, values in self.columns.items() if name not in constants}
-        columns[_VOXEL] = coords.take(rows, axis=0)
+        from_corner = coords[:, 1:].astype(np.min_scalar_type(coords.max()))
+        columns[_VOXEL] = from_corner.take(rows, axis=0)
         columns[_POINT] = np.arange(len(rows), dtype=np.int32)
         block = store_rows(scratch, coords, rows, columns, self.corner)
         return Part(file, self.first, self.corner, block, constants), spooled
@@ -292,7 +293,9 @@ class PointStore:
     def _read(self, box: Box, file: int) -> tuple[list[Array], dict[str, Array], Array]:
         """The voxel coordinates, the columns and the indices of the points in a box's cells."""
         total, end = self.count(box), 0
-        voxels, points = np.empty((total, 1 + self.grid.axes), np.int32), np.empty(total, np.int64)
+        is_long = any(part.first > INT32_MAX - POINTS_AT_ONCE for part in self.parts)
+        points = np.empty(total, np.int64 if is_long else np.int32)
+        voxels = np.empty((total, self.grid.axes), np.int32)
         position = [np.empty(total) for _ in range(self.grid.axes)]
         names = (*self.parts[0].block.columns, *self.parts[0].constants)
         columns: dict[str, Array] = {name: np.empty(total) for name in names}
@@ -304,7 +307,7 @@ class PointStore:
             for name, value in part.constants.items():
                 columns[name][rows] = value
             for axis, (corner, by) in enumerate(zip(part.corner, self.shift, strict=True)):
-                np.add(voxels[rows, 1 + axis], np.float64(corner - by), out=position[axis][rows])
+                np.add(voxels[rows, axis], np.float64(corner - by), out=position[axis][rows])
             points[rows] = points[rows] + part.first if part.file == file else -1
         return position, columns, points
 
