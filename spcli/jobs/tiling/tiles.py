@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from spcli.data.geometry import Box, TensorSpec, hull
-from spcli.data.tensor import Array, SparseTensor, site_order, trusted_tensor
+from spcli.data.tensor import Array, SparseTensor, group_rows, trusted_tensor
 from spcli.engine.executor import Outcome, Program
 from spcli.engine.halo import (
     Halo,
@@ -97,15 +97,19 @@ class StoredTile:
 
     def load(self, recipe: Recipe) -> tuple[Program, Mapping[str, SparseTensor]]:
         program, inputs = recipe.model.stated_program(), {}
+        points = (1 + self.is_small) * len(self.voxels.points) if self.voxels else 0
+        room = recipe.memory - points * _point_bytes(recipe)
         for name, sites in Halo(program.graph, self.stage).around(self.box).items():
             spec = program.graph.specs[name]
             if name == INPUT and self.voxels is not None:
+                recipe.model.device.limit_memory(room)
                 coords, features = self.voxels.coords.open(), self.voxels.features.open()
                 inputs[name] = trusted_tensor(coords, features, spec.shape)
             else:
-                inputs[name] = _read_tensor(self.coarse, sites, spec)
-        points = (1 + self.is_small) * len(self.voxels.points) if self.voxels else 0
-        recipe.model.device.limit_memory(max(recipe.memory - points * _point_bytes(recipe), 0))
+                parts = _rows_in(self.coarse, sites)
+                room -= sum(len(rows) for _, rows in parts) * _site_bytes(spec)
+                recipe.model.device.limit_memory(room)  # The core frees what the last tile used.
+                inputs[name] = _read_tensor(parts, spec)
         return program, inputs
 
     def keep(
@@ -190,15 +194,20 @@ def _rows_in(tiles: Sequence[TileSites], sites: Box) -> list[tuple[TileSites, Ar
     return [(tile, np.flatnonzero(inside(tile.coords.open(), sites))) for tile in near]
 
 
-def _read_tensor(tiles: Sequence[TileSites], sites: Box, spec: TensorSpec) -> SparseTensor:
-    coords = [np.zeros((0, 1 + spec.axes), np.int32)]
-    features = [np.zeros((0, spec.channels), np.float32)]
-    for tile, rows in _rows_in(tiles, sites):
-        coords.append(tile.coords.open().take(rows, axis=0))
-        features.append(tile.features.open().take(rows, axis=0))
-    order = site_order(joined := np.concatenate(coords))
-    values = np.concatenate(features).take(order, axis=0)
-    return trusted_tensor(joined[order], values, spec.shape, spec.stride, spec.offset)
+def _site_bytes(spec: TensorSpec) -> int:
+    """For a coarse site that a tile reads from disk, or writes there."""
+    return memory.WORKING_BYTES + 12 * spec.channels
+
+
+def _read_tensor(parts: Sequence[tuple[TileSites, Array]], spec: TensorSpec) -> SparseTensor:
+    coords = [tile.coords.open().take(rows, axis=0) for tile, rows in parts]
+    joined = np.concatenate([np.zeros((0, 1 + spec.axes), np.int32), *coords])
+    first_rows, places = group_rows(joined)
+    values, start = np.empty((len(joined), spec.channels), np.float32), 0
+    for tile, rows in parts:
+        values[places[start : start + len(rows)]] = tile.features.open().take(rows, axis=0)
+        start += len(rows)
+    return trusted_tensor(joined[first_rows], values, spec.shape, spec.stride, spec.offset)
 
 
 class TiledFile:
@@ -358,10 +367,10 @@ def _cut_coarse_stage(
         return sum(len(rows) for _, rows in _rows_in(coarse, halo.around(box)[name]))
 
     def load(box: Box, room: int) -> tuple[None, int]:
-        tensor = _read_tensor(coarse, halo.around(box)[name], spec)
+        tensor = _read_tensor(_rows_in(coarse, halo.around(box)[name]), spec)
         return None, network_bytes(program, name, tensor, stage.results, room)
 
-    row_bytes = memory.WORKING_BYTES + 12 * spec.channels
+    row_bytes = _site_bytes(spec)
     with located(task.source.name):
         return _Cutter(recipe, halo, None, rows, row_bytes, load, lambda box, *_: box).tiles(region)
 
