@@ -59,7 +59,8 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'spcli' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"spcli.{_HOMES[name]}"), name)
+    globals()[name] = getattr(importlib.import_module(f"spcli.{_HOMES[name]}"), name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

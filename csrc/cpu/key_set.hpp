@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "common/key_layout.hpp"
@@ -20,10 +21,15 @@ class alignas(64) KeySet {
     summary_.resize(words_.size() / 64 + 1);
   }
 
-  void insert(Key key) {
-    if (!use_bitmap_) return listed_.push_back(key);
-    words_[key >> 6] |= uint64_t{1} << (key & 63);
-    summary_[key >> 12] |= uint64_t{1} << (key >> 6 & 63);
+  // Inserts `count` keys at even steps. Consecutive ones in one word take a single store.
+  void insert(Key key, Key step, int64_t count) {
+    if (!use_bitmap_) {
+      for (; count > 0; --count, key += step) listed_.push_back(key);
+    } else if (step == 1 && count > 0 && (key & 63) + count < 64) {
+      set_bits(key, (uint64_t{1} << count) - 1);
+    } else {
+      for (; count > 0; --count, key += step) set_bits(key, 1);
+    }
   }
 
   // A lower bound on the keys held. A long list loses its repeats here, which bounds its memory.
@@ -39,9 +45,9 @@ class alignas(64) KeySet {
     listed_.clear();
     sorted_ = 0;
     for (size_t group = 0; group < summary_.size(); ++group) {
-      for (uint64_t& used = summary_[group]; used != 0; used &= used - 1) {
+      for (uint64_t used = std::exchange(summary_[group], 0); used != 0; used &= used - 1) {
         const size_t word = group * 64 + __builtin_ctzll(used);
-        for (uint64_t& bits = words_[word]; bits != 0; bits &= bits - 1) {
+        for (uint64_t bits = std::exchange(words_[word], 0); bits != 0; bits &= bits - 1) {
           sorted.push_back(prefix | (word * 64 + __builtin_ctzll(bits)));
         }
       }
@@ -51,6 +57,11 @@ class alignas(64) KeySet {
  private:
   static constexpr int kWidestBitmap = 22;  // Half a megabyte.
   static constexpr int64_t kLongList = 1 << 20;
+
+  void set_bits(Key key, uint64_t bits) {
+    words_[key >> 6] |= bits << (key & 63);
+    summary_[key >> 12] |= uint64_t{1} << (key >> 6 & 63);
+  }
 
   // Sorts in pieces, between which the call can be interrupted.
   static void sort(Key* begin, Key* end) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "common/neighbours.hpp"
@@ -13,51 +14,49 @@
 namespace spcli::cpu {
 namespace {
 
+// Coordinates or keys at even steps.
+template <class T>
+struct Run {
+  T first;
+  T step;
+  int64_t count;
+};
+
 // The output coordinates that one input coordinate reaches along an axis.
 class AxisReach {
  public:
   AxisReach(const Window& window, bool transposed, int64_t low, int64_t high)
-      : window_(window), transposed_(transposed), divide_(window.stride), low_(low), high_(high) {
+      : low_(low), high_(high), divide_(transposed ? 1 : window.stride) {
+    scale_ = transposed ? window.stride : 1;
+    shift_ = transposed ? -window.padding : window.padding;
     step_ = window.dilation / (transposed ? 1 : std::gcd(window.dilation, window.stride));
-    if (transposed) return;
-    by_remainder_.resize(window.stride);
-    for (int64_t offset = 0; offset < window.kernel; ++offset) {
+    by_remainder_.resize(transposed ? 1 : window.stride, {0, transposed ? window.kernel : 0});
+    for (int64_t offset = 0; !transposed && offset < window.kernel; ++offset) {
       Outputs& outputs = by_remainder_[offset * window.dilation % window.stride];
       outputs.back = offset * window.dilation / window.stride;
       ++outputs.count;
     }
   }
 
-  template <class Visit>
-  void for_each(int64_t input, const Visit& visit) const {
-    int64_t output, count;
-    if (transposed_) {
-      output = window_.fine(input, 0);
-      count = window_.kernel;
-    } else {
-      const int64_t shifted = input + window_.padding, quotient = divide_(shifted);
-      const Outputs& outputs = by_remainder_[shifted - quotient * window_.stride];
-      output = quotient - outputs.back;
-      count = outputs.count;
-    }
-    for (; count > 0; --count, output += step_) {
-      if (output >= low_ && output <= high_) visit(output);
-    }
+  Run<int64_t> from(int64_t input) const {
+    const int64_t shifted = input * scale_ + shift_, quotient = divide_(shifted);
+    const Outputs& outputs = by_remainder_[shifted - quotient * int64_t(by_remainder_.size())];
+    int64_t first = quotient - outputs.back, count = outputs.count;
+    for (; first < low_ && count > 0; --count) first += step_;
+    while (first + (count - 1) * step_ > high_ && count > 0) --count;
+    return {first, step_, count};
   }
 
  private:
   struct Outputs {
-    int64_t back = 0;  // How many outputs before the quotient the last of them lands.
-    int64_t count = 0;
+    int64_t back;  // How many outputs before the quotient the first of them lands.
+    int64_t count;
   };
 
-  Window window_;
-  bool transposed_;
+  int64_t low_, high_;
   FloorDivider divide_;
-  int64_t low_;
-  int64_t high_;
+  int64_t scale_, shift_, step_;
   std::vector<Outputs> by_remainder_;
-  int64_t step_;
 };
 
 // The input rows from `begin` to `end` reach the output slab whose keys start with `prefix`.
@@ -79,9 +78,9 @@ std::vector<Contribution> find_contributions(const Sites& input, const AxisReach
     while (begin + step < input.size() && keys[begin + step] <= last) step *= 4;
     end = std::upper_bound(keys + begin, keys + std::min(begin + step, input.size()), last) - keys;
     const Site site = input.site(begin);
-    reach.for_each(site[x_column], [&](int64_t x) {
+    for (auto [x, x_step, left] = reach.from(site[x_column]); left > 0; --left, x += x_step) {
       found.push_back({layout.field(0, site[0]) | layout.field(x_column, x), begin, end});
-    });
+    }
   }
   // For most strided layers they are in order already.
   const auto by_prefix = [](const Contribution& a, const Contribution& b) {
@@ -108,30 +107,68 @@ std::vector<size_t> cut_into_tasks(const std::vector<Contribution>& contribution
   return cuts;
 }
 
-// Inserts each key that a site reaches along the axes from `Axis` on.
-template <int Axis>
-void insert_reached(const Site& site, const AxisReach* reach, const KeyLayout& layout, Key key,
-                    KeySet& slab) {
-  if constexpr (Axis == kAxes) {
-    slab.insert(key);
+// One worker's view of an axis, from input keys to output keys. It keeps the runs of the cells
+// that it has met, since rows have few different ones.
+class CachedReach {
+ public:
+  CachedReach(const AxisReach& reach, const Sites& input, const KeyLayout& layout, int column)
+      : reach_(reach), input_(input.layout()), layout_(layout), column_(column) {
+    Key size = 1;
+    while (size <= std::min<Key>({input_.mask(column), Key(input.size() / 4), 4095})) size *= 2;
+    known_.resize(size, {kNoKey, {}});
+    shift_ = input_.shift(column), mask_ = input_.mask(column), last_ = size - 1;
+  }
+
+  const Run<Key>& from(Key key) {
+    const Key cell = key >> shift_ & mask_;
+    auto& [known_cell, run] = known_[cell & last_];
+    if (known_cell != cell) known_cell = cell, run = find(key);
+    return run;
+  }
+
+ private:
+  [[gnu::noinline]] Run<Key> find(Key key) const {
+    const auto [first, step, count] = reach_.from(input_.unpack(key, column_));
+    return {layout_.field(column_, first), Key(step) << layout_.shift(column_), count};
+  }
+
+  const AxisReach& reach_;
+  const KeyLayout &input_, &layout_;
+  int column_, shift_;
+  Key mask_, last_;
+  std::vector<std::pair<Key, Run<Key>>> known_;
+};
+
+// Inserts each key that an input key reaches along these axes.
+template <int Axes>
+[[gnu::always_inline]] inline void insert_reached(Key input, CachedReach* axes, Key key,
+                                                  KeySet& slab) {
+  if constexpr (Axes == 0) {
+    slab.insert(key, 1, 1);
+  } else if constexpr (Axes == 1) {
+    const auto [first, step, count] = axes->from(input);
+    slab.insert(key + first, step, count);
   } else {
-    reach[Axis].for_each(site[1 + Axis], [&](int64_t cell) {
-      insert_reached<Axis + 1>(site, reach, layout, key | layout.field(1 + Axis, cell), slab);
-    });
+    for (auto [next, step, left] = axes->from(input); left > 0; --left, next += step) {
+      insert_reached<Axes - 1>(input, axes + 1, key + next, slab);
+    }
   }
 }
 
-template <int Axis = 1>
-void insert_rows(int first_axis, const Sites& input, int64_t begin, int64_t end,
-                 const AxisReach* reach, const KeyLayout layout, KeySet& slab) {
-  if constexpr (Axis < kAxes) {
-    if (Axis < first_axis)
-      return insert_rows<Axis + 1>(first_axis, input, begin, end, reach, layout, slab);
+// One worker's state: the keys of the slab that it is filling, and the axes after x.
+struct Slab {
+  KeySet keys;
+  std::vector<CachedReach> axes{};
+
+  template <size_t Axes = kAxes - 1>
+  void add(const Key* begin, const Key* end) {
+    if constexpr (Axes > 0) {
+      if (axes.size() < Axes) return add<Axes - 1>(begin, end);
+    }
+    for (CachedReach* all = axes.data(); begin < end; ++begin)
+      insert_reached<Axes>(*begin, all, 0, keys);
   }
-  for (int64_t row = begin; row < end; ++row) {
-    insert_reached<Axis>(input.site(row), reach, layout, 0, slab);
-  }
-}
+};
 
 }  // namespace
 
@@ -151,26 +188,30 @@ Sites output_sites(Device& device, const Sites& input, const Geometry& geometry,
   const std::vector<Contribution> contributions = find_contributions(input, reach[x_axis], layout);
   const std::vector<size_t> cuts = cut_into_tasks(contributions);
   std::vector<std::vector<Key>> parts(cuts.size() - 1);
-  std::vector<std::optional<KeySet>> slabs(device.threads.size());
+  std::vector<std::optional<Slab>> slabs(device.threads.size());
   std::atomic<int64_t> found{0};
   const int64_t most_insertions = input.size() * geometry.volume();
   const int64_t rows_between_checks =
       1 + (1 << 18) * geometry.windows[x_axis].kernel / geometry.volume();
   device.threads.run(parts.size(), [&](int64_t task, int worker) {
-    if (!slabs[worker]) slabs[worker].emplace(layout.shift(1 + x_axis), most_insertions);
-    KeySet& slab = *slabs[worker];
+    auto& slab = slabs[worker];
+    if (!slab) {
+      slab.emplace(Slab{{layout.shift(1 + x_axis), most_insertions}});
+      for (int axis = x_axis + 1; axis < kAxes; ++axis)
+        slab->axes.emplace_back(reach[axis], input, layout, 1 + axis);
+    }
     std::vector<Key> keys;
     for (size_t i = cuts[task]; i < cuts[task + 1]; ++i) {
       const Contribution& from = contributions[i];
       for (int64_t first = from.begin; first < from.end; first += rows_between_checks) {
         const int64_t end = std::min(from.end, first + rows_between_checks);
-        insert_rows(x_axis + 1, input, first, end, reach.data(), layout, slab);
-        check_site_limit(found + slab.known_size(), limit);
+        slab->add(input.keys() + first, input.keys() + end);
+        check_site_limit(found + slab->keys.known_size(), limit);
         ThreadPool::checkpoint();
       }
       if (i + 1 == cuts[task + 1] || contributions[i + 1].prefix != from.prefix) {
         const int64_t before = keys.size();
-        slab.drain(from.prefix, keys);
+        slab->keys.drain(from.prefix, keys);
         check_site_limit(found += keys.size() - before, limit);
         check_site_count(found);
       }

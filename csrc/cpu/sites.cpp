@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -18,14 +19,45 @@ std::vector<Key> repack(const Sites& sites, const KeyLayout& layout) {
   return keys;
 }
 
+// Calls work(begin, end, worker, axes) on ranges of rows, with the axes as a constant.
+template <int Axes = kAxes, class Work>
+void for_site_ranges(Device& device, int64_t rows, int axes, const Work& work) {
+  if constexpr (Axes > 1) {
+    if (axes < Axes) return for_site_ranges<Axes - 1>(device, rows, axes, work);
+  }
+  device.threads.run_ranges(rows, kRowGrain, [&](int64_t begin, int64_t end, int worker) {
+    work(begin, end, worker, std::integral_constant<int, Axes>{});
+  });
+}
+
+template <int Axes>
+Box box_of_rows(const int32_t* coords, int64_t rows) {
+  typedef int32_t Quad __attribute__((vector_size(16), aligned(4), may_alias));
+  Quad low[1 + Axes], high[1 + Axes];  // Four rows, which fill whole vectors for any axes.
+  for (int i = 0; i <= Axes; ++i) low[i] = Quad{} + INT32_MAX, high[i] = Quad{} + INT32_MIN;
+  Box box;
+  for (; rows % 4 != 0; --rows) box.include(read_site(coords, rows - 1, Axes));
+  for (int64_t at = 0; at < rows * (1 + Axes);) {
+    for (int i = 0; i <= Axes; ++i, at += 4) {
+      const Quad values = *reinterpret_cast<const Quad*>(coords + at);
+      low[i] = values < low[i] ? values : low[i];
+      high[i] = values > high[i] ? values : high[i];
+    }
+  }
+  int32_t lows[4 * (1 + Axes)], highs[4 * (1 + Axes)];
+  std::memcpy(lows, low, sizeof low);
+  std::memcpy(highs, high, sizeof high);
+  for (int row = 0; row < 4; ++row)
+    box.include(Box{read_site(lows, row, Axes), read_site(highs, row, Axes)});
+  return box;
+}
+
 // The keys in the order of the rows, and whether they ascend, without which they are not yet sites.
 std::pair<Sites, bool> pack_rows(Device& device, const int32_t* coords, int64_t rows, int axes) {
   check_axes(axes);
   std::vector<Box> boxes(device.threads.size());
-  device.threads.run_ranges(rows, kRowGrain, [&](int64_t begin, int64_t end, int worker) {
-    Box box;
-    for (int64_t row = begin; row < end; ++row) box.include(read_site(coords, row, axes));
-    boxes[worker].include(box);
+  for_site_ranges(device, rows, axes, [&](int64_t begin, int64_t end, int worker, auto count) {
+    boxes[worker].include(box_of_rows<count>(coords + begin * (1 + count), end - begin));
   });
   Box whole;
   for (const Box& box : boxes) whole.include(box);
@@ -34,12 +66,12 @@ std::pair<Sites, bool> pack_rows(Device& device, const int32_t* coords, int64_t 
   Sites sites(device, layout, axes, rows);
   Key* keys = sites.keys();
   std::atomic<bool> all_ascend{true};
-  device.threads.run_ranges(rows, kRowGrain, [&](int64_t begin, int64_t end, int) {
+  for_site_ranges(device, rows, axes, [&](int64_t begin, int64_t end, int, auto count) {
     const KeyLayout own = layout;  // A copy cannot alias the stores.
     bool ascending = true;
     int64_t before = begin > 0 ? own.pack(read_site(coords, begin - 1, axes)) : Key(-1);
     for (int64_t row = begin; row < end; ++row) {
-      const int64_t key = keys[row] = own.pack(read_site(coords, row, axes));
+      const int64_t key = keys[row] = own.pack(read_site(coords, row, count));
       ascending &= std::exchange(before, key) < key;
     }
     if (!ascending) all_ascend = false;
@@ -88,11 +120,12 @@ SortedSites sort_sites(Device& device, const Matrix& coords) {
 Buffer<int32_t> unpack_sites(Device& device, const Sites& sites) {
   const int axes = sites.axes();
   const auto coords = device.buffer<int32_t>(sites.size() * (1 + axes));
-  device.threads.run_ranges(sites.size(), kRowGrain, [&](int64_t begin, int64_t end, int) {
+  for_site_ranges(device, sites.size(), axes, [&](int64_t begin, int64_t end, int, auto count) {
     const KeyLayout layout = sites.layout();
     const Key* keys = sites.keys();
     int32_t* to = coords.data();
-    for (int64_t row = begin; row < end; ++row) write_site(layout.unpack(keys[row]), to, row, axes);
+    for (int64_t row = begin; row < end; ++row)
+      write_site(layout.unpack(keys[row]), to, row, count);
   });
   return coords;
 }

@@ -1,6 +1,7 @@
 """The sparse tensor, and checks of the arrays that it is made from."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,10 +46,12 @@ class SparseTensor:
         sites = checked_coords(coords)
         values = checked_features(features, len(sites))
         extent = None if shape is None else checked_shape(shape, sites)
-        order = site_order(sites)
-        sites, values = sites.take(order, axis=0), _as_float32(values.take(order, axis=0))
-        refuse_duplicates(sites)
-        vars(self).update(vars(trusted_tensor(sites, values, extent)))
+        if (order := _order_unless_ascending(sites)) is None:
+            values = values.copy()
+        else:
+            sites, values = sites.take(order, axis=0), values.take(order, axis=0)
+            refuse_duplicates(sites)
+        vars(self).update(vars(trusted_tensor(sites, _as_float32(values), extent)))
 
     @property
     def axes(self) -> int:
@@ -98,21 +101,33 @@ def read_only(array: Array) -> Array:
 
 def site_order(coords: Array) -> Array:
     """The stable order that sorts rows by (batch, x, y, z)."""
+    order = _order_unless_ascending(coords)
+    return np.arange(len(coords)) if order is None else order
+
+
+def _order_unless_ascending(coords: Array) -> Array | None:
+    """As `site_order`, or None if each row comes strictly after the one before."""
     if len(coords) == 0:
-        return np.zeros(0, np.intp)
+        return None
     columns = coords.T.astype(np.int64, order="C")
     columns -= columns.min(axis=1, keepdims=True)
-    spans, row_bits = [int(top) + 1 for top in columns.max(axis=1)], len(coords).bit_length()
+    spans, row_bits = [top + 1 for top in columns.max(axis=1).tolist()], len(coords).bit_length()
     if math.prod(spans) >= 2**63:
         return np.lexsort(columns[::-1])
     keys: Array = columns[0]
     for column, span in zip(columns[1:], spans[1:], strict=True):
         keys *= span
         keys += column
-    if math.prod(spans) << row_bits >= 2**63 or (keys[1:] >= keys[:-1]).all():
+    if (keys[1:] > keys[:-1]).all():
+        return None
+    if math.prod(spans) << row_bits >= 2**63:
         return np.argsort(keys, kind="stable")
     # Sorting keys that end in their rows is several times faster than a stable argsort.
-    return np.sort(keys << row_bits | np.arange(len(keys))) & (1 << row_bits) - 1
+    keys <<= row_bits
+    keys |= np.arange(len(keys))
+    keys.sort()
+    keys &= (1 << row_bits) - 1
+    return keys
 
 
 def real_numbers(values: ArrayLike, name: str) -> Array:
@@ -164,6 +179,8 @@ def checked_features(features: ArrayLike, rows: int) -> Array:
 
 
 def _as_float32(values: Array) -> Array:
+    if values.dtype == np.float32:
+        return values
     try:
         with np.errstate(over="raise"):
             return np.ascontiguousarray(values, np.float32)
@@ -188,11 +205,10 @@ def checked_shape(shape: ArrayLike, coords: Array) -> Shape:
     """The grid's shape, which must hold all the sites."""
     axes = coords.shape[1] - 1
     extent = grid_shape(shape, axes)
-    columns = coords.T[1:].copy()  # NumPy reduces short rows slowly.
-    outside = np.flatnonzero(
-        ((columns < 0) | (columns >= np.array(extent, np.int32)[:, None])).any(axis=0)
-    )
-    if len(outside):
+    # As unsigned, a negative coordinate is too large. NumPy reduces short rows slowly.
+    columns = coords.T[1:].astype(np.uint32, order="C")
+    if len(coords) and any(map(operator.ge, columns.max(axis=1).tolist(), extent)):
+        outside = np.flatnonzero((extent <= columns.T).any(axis=1))
         raise SpcliError(
             f"{len(outside):,} sites lie outside the shape {sizes(extent)}, "
             f"first {coords[outside[0]].tolist()}",

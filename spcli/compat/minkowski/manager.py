@@ -166,7 +166,7 @@ class CoordinateManager:
         if expands:
             return _add(self._sites, region.grow(source))
         if not region.transposed:
-            return self.stride(key, region.stride)
+            return key if max(region.stride) == 1 else self.stride(key, region.stride)
         return self._reuse_or_add(
             region.stride_after(source.stride), "", lambda: region.grow(source)
         )

@@ -149,7 +149,7 @@ class Convolution:
         self.filter = Filter(kernel, bias, _layout_of(window), groups)
 
     def multiply(self) -> BaseTensor:
-        self.input.rows()  # Checks the coordinates.
+        self.input.check_coords()
         return self.input.derive(linear(self.input.feats, self.filter))
 
     def onto(self, target: RowIndex, geometry: Geometry, stride: Shape) -> BaseTensor:

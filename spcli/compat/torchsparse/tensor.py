@@ -122,13 +122,11 @@ class BaseTensor(_Movable, FxConstructible, ABC):
     def from_grid_coords(self, coords: Tensor, stride: Shape) -> Tensor:
         """The inverse of `grid_coords`, as a new tensor."""
 
-    @eager
-    def rows(self) -> RowIndex:
-        """The index of `coords`. It is cached, so that all layers share one sort."""
+    def check_coords(self) -> None:
         coords = self.coords
         if not isinstance(coords, Tensor) or not isinstance(self.feats, Tensor):
             raise SpcliError("feats and coords must be torch tensors", "Use sparse_collate.")
-        shape = len(self.feats), 1 + len(self.stride)
+        shape = self.feats.shape[0], 1 + len(self.stride)
         if coords.shape != shape or coords.is_floating_point():
             raise SpcliError(
                 f"coords must be integers of shape {list(shape)}, a row for each row of "
@@ -136,8 +134,13 @@ class BaseTensor(_Movable, FxConstructible, ABC):
             )
         if coords.device != self.feats.device:
             raise SpcliError(f"coords is on {coords.device}, and feats on {self.feats.device}")
+
+    @eager
+    def rows(self) -> RowIndex:
+        """The index of `coords`. It is cached, so that all layers share one sort."""
+        self.check_coords()
         known: RowIndex | None = self.kmaps.get(_rows_key(self))
-        if known is not None and known.derived["shown as"].matches(coords):
+        if known is not None and known.derived["shown as"].matches(self.coords):
             return known
         on_grid = self.grid_coords()
         is_known = known is not None and torch.equal(known.coords, on_grid)

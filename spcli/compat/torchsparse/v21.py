@@ -192,9 +192,9 @@ def conv3d(
     modes = SETTINGS.mode("kmap_mode", config), SETTINGS.mode("downsample_mode", config)
     rules = Rules(window, make_ntuple(padding, axes), *modes, SETTINGS.allow_negative_coordinates)
     call = Convolution(input, window, weight, bias, groups)
-    output_range = rules.output_range(input_range)
+    output_range = input_range if window.is_product else rules.output_range(input_range)
     if window.is_product:
-        output, output_range = call.multiply(), input_range
+        output = call.multiply()
     elif transposed and generative:
         target = rules.generated_sites(input.rows(), input_range)
         call.filter = Filter(window.arrange(weight).flip(2, 3, 4), bias, groups=groups)
