@@ -7,9 +7,10 @@ from spcli.data.tensor import Array
 
 def turned(matrix: Array, vectors: Array) -> Array:
     """[N, 3] vectors through the matrix's linear part, in float64."""
-    x, y, z = np.asarray(vectors, np.float64).T[:, :, None]
+    x, y, z = np.asarray(vectors, np.float64).T
+    a, b, c = matrix[:3, :3].T[:, :, None]  # By column, since NumPy is slow on rows of three.
     with np.errstate(all="ignore"):
-        return np.asarray(x * matrix[:3, 0] + y * matrix[:3, 1] + z * matrix[:3, 2])
+        return np.asarray(x * a + y * b + z * c).T
 
 
 def moved(matrix: Array, points: Array) -> Array:

@@ -55,7 +55,7 @@ NPZ = Format("clouds.numpy_files", (".npz",), rb"PK(\x03\x04|\x05\x06)", (".npz"
 SCENE = Format("clouds.numpy_files", (".pth",), _TORCH_START, reader="read_scene")
 _TEXT_EXTENSIONS = (".csv", ".xyz", ".txt", ".pts", ".tsv", ".asc")
 TEXT = Format("clouds.text", _TEXT_EXTENSIONS, None, _TEXT_EXTENSIONS[:3], streams=True)
-PTX = Format("clouds.scans", (".ptx",), reader="read_ptx")
+PTX = Format("clouds.scans", (".ptx",), reader="read_ptx", streams=True)
 OBJ = Format("clouds.meshes", (".obj",), reader="read_obj")
 STL = Format("clouds.meshes", (".stl",), reader="read_stl")
 RAW = Format("clouds.raw", (".bin",), None, (".bin",), streams=True)
@@ -64,7 +64,7 @@ FORMATS = (
     LAS,
     Format("clouds.pcd", (".pcd",), _BOM + _PCD_START, (".pcd",), streams=True),
     Format("clouds.ply", (".ply",), _BOM + rb"(?i:ply)[ \t]*[\r\n]", (".ply",), streams=True),
-    Format("clouds.e57", (".e57",), rb"ASTM-E57"),
+    Format("clouds.e57", (".e57",), rb"ASTM-E57", streams=True),
     PTX,
     Format("clouds.arrow", (".parquet",), rb"PAR1", (".parquet",), "read_parquet", streams=True),
     Format(

@@ -37,7 +37,7 @@ def read_obj(path: Path, _: ReadOptions) -> Contents:
     if not lines:
         raise SpcliError("the OBJ file has no vertices")
     if text.endswith(lines[-1]):
-        text_records.warn_of_cut_number(path, text)
+        text_records.warn_of_cut_number(path)
     has_more = re.search(rb"^[ \t]*(f|l|vn|vt)[ \t]", text, re.MULTILINE)
     details = CloudDetails(unread=("the faces, normals or textures",) if has_more else ())
     return Contents(_rows(lines, {4: ["w"], 6: "rgb"}), details)
@@ -53,7 +53,7 @@ def read_off(path: Path, _: ReadOptions) -> Contents:
     if len(lines) != vertices + faces:
         raise records.count_mismatch(vertices + faces, len(lines), "vertices and faces")
     if not faces:
-        text_records.warn_of_cut_number(path, text)
+        text_records.warn_of_cut_number(path)
     three = _NORMALS if header[1] == b"N" else "rgb"
     columns = _rows(lines[:vertices], {6: three, 7: _RGBA, 10: (*_NORMALS, *_RGBA)})
     return Contents(columns, CloudDetails(unread=_FACES if faces else ()))

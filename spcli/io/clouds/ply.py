@@ -81,7 +81,7 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
     else:
         parts = text_records.read_text_records(path, start, record, vertex.count, options.at_once)
     if order == "=" and vertex.lists and len(elements) == 1:
-        text_records.warn_of_cut_number(path, data)
+        text_records.warn_of_cut_number(path)
     for part in parts:
         yield Contents(part, CloudDetails(unread=tuple(unread)))
 

@@ -3,6 +3,8 @@
 This also reads Leica's PTX, in which each scan is a grid of points behind its size and its pose.
 """
 
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +15,16 @@ from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, located
 from spcli.io.clouds import records, text_records
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
-from spcli.io.text import as_utf8
 
-_PTX_HEADER_LINES = 10
+BLOCK_POINTS = 200_000  # Of a scan, which are decoded at once.
+Block = tuple[int, Columns]  # A scan's number, and some consecutive points of it.
+
+_NO_POINTS = {axis: np.zeros(0) for axis in AXIS_NAMES}
+_PTX_HEADER_LINES, _PTX_LINE_BYTES = 10, 40
 _NORMALS = ("nx", "ny", "nz")
 _PTX_FIELDS = (*AXIS_NAMES, "intensity", *COLORS, *_NORMALS)  # A file has the first 3, 4, 7 or 10.
+
+needs_whole = text_records.needs_whole
 
 
 def placed(scan: Columns, pose: Array) -> Columns:
@@ -29,32 +36,56 @@ def placed(scan: Columns, pose: Array) -> Columns:
     return scan
 
 
-def joined(scans: list[Columns]) -> Columns:
-    """One cloud, whose field `scan` numbers the scans. A field that a scan lacks is NaN there."""
-    if not scans:
-        return {axis: np.zeros(0) for axis in AXIS_NAMES}
-    scans = [s | {"scan": np.full(len(s["x"]), i, np.int32)} for i, s in enumerate(scans)]
-    names = dict.fromkeys(name for scan in scans for name in scan)
-    return {
-        name: np.concatenate([scan.get(name, np.full(len(scan["x"]), np.nan)) for scan in scans])
-        for name in names
+def joined(
+    blocks: Iterable[Block], examples: Iterable[Block], at_once: int | None
+) -> Iterator[Columns]:
+    """One cloud in parts, whose field `scan` numbers the scans.
+
+    The `examples` show each scan's fields and types. A field that a scan lacks is NaN there.
+    """
+    found = [{n: v.dtype for n, v in _numbered(example).items()} for example in examples]
+    types = {
+        name: np.result_type(*(each.get(name, np.float64) for each in found))
+        for name in dict.fromkeys(chain(*found))
     }
 
+    def completed() -> Iterator[Columns]:
+        yield {name: np.zeros(0, kind) for name, kind in types.items()} or _NO_POINTS
+        for block in map(_numbered, blocks):
+            missing = np.broadcast_to(np.nan, len(block["x"]))
+            yield {n: block.get(n, missing).astype(kind, copy=False) for n, kind in types.items()}
 
-def read_ptx(path: Path, _: ReadOptions) -> Contents:
-    data = as_utf8(path.read_bytes())
-    lines, start = text_records.text_lines(data[:]), 0
-    scans: list[Columns] = []
-    while start < len(lines) or not scans:
-        with located(f"scan {len(scans)}"):
-            count, pose = _ptx_header(lines[start : start + _PTX_HEADER_LINES])
-            rows = lines[start + _PTX_HEADER_LINES : start + _PTX_HEADER_LINES + count]
-            if len(rows) < count:
-                raise records.count_mismatch(count, len(rows))
-            scans.append(_ptx_scan(rows, pose))
-        start += _PTX_HEADER_LINES + count
-    text_records.warn_of_cut_number(path, data)
-    return Contents(joined(scans), CloudDetails(unread=("the scans' poses and grids",)), 255)
+    return records.regrouped(completed, at_once, has_fixed_types=True)
+
+
+def _numbered(block: Block) -> Columns:
+    number, columns = block
+    return columns | {"scan": np.full(len(columns["x"]), number, np.int32)}
+
+
+def read_ptx(path: Path, options: ReadOptions) -> Iterator[Contents]:
+    """A file of several parts is parsed twice, first to find its fields and their types."""
+    is_split = options.at_once and path.stat().st_size > options.at_once * _PTX_LINE_BYTES
+    whole = [] if is_split else list(_ptx_blocks(path))
+    for part in joined(whole or _ptx_blocks(path), whole or _ptx_blocks(path), options.at_once):
+        yield Contents(part, CloudDetails(unread=("the scans' poses and grids",)), 255)
+    text_records.warn_of_cut_number(path)
+
+
+def _ptx_blocks(path: Path) -> Iterator[Block]:
+    lines = chain.from_iterable(map(text_records.text_lines, text_records.utf8_blocks(path)))
+    number = 0
+    while (header := list(islice(lines, _PTX_HEADER_LINES))) or number == 0:
+        with located(f"scan {number}"):
+            count, pose = _ptx_header(header)
+            for first in range(0, max(count, 1), BLOCK_POINTS):
+                rows = list(islice(lines, wanted := min(BLOCK_POINTS, count - first)))
+                if len(rows) < wanted:
+                    raise records.count_mismatch(count, first + len(rows))
+                if first == 0:
+                    record = _ptx_record(len(rows[0].split()) if rows else 3)
+                yield number, _placed_returns(text_records.parse_lines(rows, record, first), pose)
+        number += 1
 
 
 def _ptx_header(lines: list[bytes]) -> tuple[int, Array]:
@@ -73,11 +104,12 @@ def _ptx_header(lines: list[bytes]) -> tuple[int, Array]:
     return columns * rows, matrix.T  # PTX multiplies row vectors.
 
 
-def _ptx_scan(rows: list[bytes], pose: Array) -> Columns:
-    width = len(rows[0].split()) if rows else 3
+def _ptx_record(width: int) -> records.Record:
     if width not in (3, 4, 7, 10):
         raise SpcliError(f"its points have {width} values, and PTX has 3, 4, 7 or 10")
-    record = {name: np.dtype("u1" if name in COLORS else "f8") for name in _PTX_FIELDS[:width]}
-    scan = text_records.parse_lines(rows, record)
+    return {name: np.dtype("u1" if name in COLORS else "f8") for name in _PTX_FIELDS[:width]}
+
+
+def _placed_returns(scan: Columns, pose: Array) -> Columns:
     has_return = np.any([scan[axis] for axis in AXIS_NAMES], axis=0)  # Other rays are 0 0 0.
     return placed(scan | {a: np.where(has_return, scan[a], np.nan) for a in AXIS_NAMES}, pose)

@@ -17,18 +17,13 @@ import pyarrow.csv
 from spcli.data.cloud import CloudDetails
 from spcli.data.tensor import AXIS_NAMES
 from spcli.errors import SpcliError, option
+from spcli.io.clouds import text_records
 from spcli.io.clouds.arrow import nulls_as_nan
 from spcli.io.clouds.columns import Losses, columns_of, flattened, widened
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.formats import TEXT
 from spcli.io.clouds.parts import Parts
-from spcli.io.clouds.records import (
-    LINE,
-    MAX_HEADER_BYTES,
-    count_mismatch,
-    mapped,
-    regrouped,
-)
+from spcli.io.clouds.records import LINE, MAX_HEADER_BYTES, count_mismatch, regrouped
 from spcli.io.clouds.text_layout import (
     COMMENT,
     COUNT,
@@ -41,27 +36,16 @@ from spcli.io.clouds.text_layout import (
     row_cells,
     stated_units,
 )
-from spcli.io.clouds.text_records import line_blocks, warn_of_cut_number
-from spcli.io.files import read_head
-from spcli.io.text import as_utf8
+from spcli.io.clouds.text_records import utf8_blocks, warn_of_cut_number
 
 _SAMPLED_ROWS, _JUDGED_ROWS = 100, 100_000
 
-
-def needs_whole(path: Path) -> bool:
-    """Whether the text is UTF-16, in which a byte 10 need not be the end of a line."""
-    head = read_head(path)
-    return b"\0" in head or head.startswith((b"\xff\xfe", b"\xfe\xff"))
+needs_whole = text_records.needs_whole
 
 
 def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
-    utf16 = as_utf8(path.read_bytes()) if needs_whole(path) else None
-
-    def blocks() -> Iterator[bytes]:
-        return map(as_utf8, line_blocks(path)) if utf16 is None else iter([utf16])
-
-    all_lines = (line.decode() for block in blocks() for line in block.splitlines())
-    layout = find_layout(_head(next(blocks(), b"")), all_lines, options.decimal)
+    all_lines = (line.decode() for block in utf8_blocks(path) for line in block.splitlines())
+    layout = find_layout(_head(next(utf8_blocks(path), b"")), all_lines, options.decimal)
     # A pipe has no extension, and there a line with the count marks Leica's PTS.
     suffix = path.suffix.lower()
     is_pts = suffix == ".pts" or (suffix not in TEXT.extensions and bool(layout.counts))
@@ -72,7 +56,7 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
     numeric = {name: index for index, name in named if layout.numeric[index]}
 
     def columns() -> Iterator[Columns]:
-        for index, table in enumerate(_tables(blocks(), layout)):
+        for index, table in enumerate(_tables(utf8_blocks(path), layout)):
             if index == 0 and layout.header is None and options.names is None:
                 _refuse_numbered_rows(table.slice(0, _JUDGED_ROWS))
             if index == 0 or len(table):
@@ -84,7 +68,7 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
     for part in regrouped(columns, options.at_once):
         yield Contents(part, CloudDetails(units=units, unread=unread))
     if layout.numeric[-1]:
-        warn_of_cut_number(path, utf16 or mapped(path))
+        warn_of_cut_number(path)
 
 
 def _head(block: bytes) -> list[str]:

@@ -15,7 +15,6 @@ from spcli.io.clouds.contents import Columns
 from spcli.io.clouds.records import (
     LINE,
     MAX_HEADER_BYTES,
-    FileBytes,
     Record,
     count_mismatch,
     mapped,
@@ -24,6 +23,8 @@ from spcli.io.clouds.records import (
     with_exact_fields,
     without_padding,
 )
+from spcli.io.files import read_head
+from spcli.io.text import as_utf8
 
 _BLOCK_BYTES = 8 << 20
 _TAIL_BYTES, _TAIL_ROWS = 1 << 14, 50
@@ -42,15 +43,27 @@ def line_blocks(path: Path, start: int = 0) -> Iterator[bytes]:
             start += length
 
 
+def needs_whole(path: Path) -> bool:
+    """Whether a text is UTF-16, in which a byte 10 need not be the end of a line."""
+    head = read_head(path)
+    return b"\0" in head or head.startswith((b"\xff\xfe", b"\xfe\xff"))
+
+
+def utf8_blocks(path: Path) -> Iterator[bytes]:
+    """A text of any encoding, in blocks of whole lines."""
+    return map(as_utf8, [path.read_bytes()] if needs_whole(path) else line_blocks(path))
+
+
 def text_lines(text: bytes) -> list[bytes]:
     return [line for line in text.rstrip(b"\0\x1a").splitlines() if line.strip()]
 
 
-def warn_of_cut_number(path: Path, data: FileBytes, is_float: bool = False) -> None:
+def warn_of_cut_number(path: Path, is_float: bool = False) -> None:
     """Warn if the text may have been cut inside its last number, since it then still parses.
 
     `is_float` says that a header declares the last column to hold floats.
     """
+    data = as_utf8(path.read_bytes()) if needs_whole(path) else mapped(path)
     if not re.fullmatch(rb"[.0-9]", data[-1:]):
         return
     *lines, last_line = data[-_TAIL_BYTES:].splitlines()[-_TAIL_ROWS:]
@@ -105,7 +118,7 @@ def read_text_records(
 
     yield from with_exact_fields(lambda: regrouped(blocks, at_once, has_fixed_types=True), record)
     name, dtype = list(record.items())[-1]
-    warn_of_cut_number(path, data, dtype.base.kind == "f" and name not in ("rgb", "rgba"))
+    warn_of_cut_number(path, dtype.base.kind == "f" and name not in ("rgb", "rgba"))
 
 
 def _parse_blocks(
@@ -154,9 +167,10 @@ def _parse_with_pyarrow(body: bytes | memoryview, record: Record) -> Columns | N
     return {name: np.ascontiguousarray(table[name]) for name in without_padding(record)}
 
 
-def parse_lines(lines: Sequence[bytes], record: Record) -> Columns:
+def parse_lines(lines: Sequence[bytes], record: Record, points_before: int = 0) -> Columns:
     """Parse one record from each line."""
-    table = _parse_with_numpy(lines, record, 0)
+    table = _parse_with_pyarrow(b"\n".join(lines), record)
+    table = table or _parse_with_numpy(lines, record, points_before)
     return _in_types(table, _types_that_hold([table], record))
 
 

@@ -106,7 +106,7 @@ def read_parts(recipe: Recipe, source: Source, at_once: int) -> Iterator[PointCl
     """The parts before any adjustment. A file that cannot be split must fit in memory."""
     if not recipe.reader.splits(source):
         whole_only = f"{option('normals')} or {option('remove_outliers')}"
-        hint = f"LAZ, Parquet and PLY are read in parts, but not with {whole_only}."
+        hint = f"LAZ, E57, Parquet and PLY are read in parts, but not with {whole_only}."
         with located(source.name):
             memory.require("reading it", memory.reading_bytes(source), recipe.memory, hint)
     return recipe.reader.read_in_parts(source, at_once)

@@ -13,7 +13,7 @@ import pytest
 from support.clouds import CASES
 
 import spcli
-from spcli.io.clouds import arrow, text_records
+from spcli.io.clouds import arrow, scans, text_records
 from spcli.io.clouds.readers import is_read_in_parts, read_cloud_parts
 from spcli.io.clouds.writers import write_cloud, write_cloud_parts
 
@@ -26,6 +26,8 @@ XYZ = dict(zip("xyz", TABLE.T, strict=False))
 def _short_blocks(monkeypatch):
     monkeypatch.setattr(text_records, "_BLOCK_BYTES", 100)
     monkeypatch.setattr(arrow, "_GROUP_ROWS", 16)
+    monkeypatch.setattr(scans, "BLOCK_POINTS", 9)
+    monkeypatch.setattr(scans, "_PTX_LINE_BYTES", 1)
 
 
 def assert_parts_hold(name, expected, at_once=7):
@@ -58,6 +60,44 @@ def test_labels_and_structured_arrays_are_split_too():
     assert_parts_hold("a.bin", XYZ | {"label": np.arange(COUNT)})
     np.save("a.npy", TABLE.view([(name, "f4") for name in "xyzt"]).reshape(5, 10))
     assert_parts_hold("a.npy", XYZ | {"t": TABLE[:, 3]})
+
+
+def ptx_scan(rows, shift):
+    axes = "0 0 0\n1 0 0\n0 1 0\n0 0 1\n"
+    matrix = f"0 1 0 0\n-1 0 0 0\n0 0 1 0\n{shift} 0 0 1\n"  # A quarter turn to the left.
+    lines = "".join(" ".join(map(str, row)) + "\n" for row in rows)
+    return f"{len(rows)}\n1\n{axes}{matrix}{lines}"
+
+
+def test_ptx_scans_are_split_and_a_late_scan_brings_its_fields():
+    colored = [[*row, n, 0, 255] for n, row in enumerate(TABLE[31:].tolist())]
+    Path("a.ptx").write_text(ptx_scan(TABLE[:31].tolist(), 0) + ptx_scan(colored, 100))
+    later = np.arange(COUNT) >= 31
+    expected = {"x": 100 * later - TABLE[:, 1], "y": TABLE[:, 0], "scan": later}
+    assert_parts_hold("a.ptx", expected | {"r": [np.nan] * 31 + [*range(19)]})
+
+
+def test_a_bad_point_in_a_later_block_of_ptx_has_its_number():
+    Path("a.ptx").write_text(ptx_scan([*TABLE[:20].tolist(), [1, 2, "x", 4]], 0))
+    with pytest.raises(spcli.SpcliError, match="scan 0: point 21 has 'x'"):
+        list(read_cloud_parts("a.ptx", 7))
+
+
+def test_e57_scans_are_split_on_one_scale_of_intensity(monkeypatch):
+    pye57 = pytest.importorskip("pye57")
+    monkeypatch.setattr("spcli.io.clouds.e57.BLOCK_POINTS", 9)
+    shares = np.r_[np.arange(33) / 32, np.arange(17) / 16]
+    with pye57.E57("a.e57", mode="w") as file:
+        for rows, top in ((slice(33), 1), (slice(33, None), 2048)):
+            fields = {f"cartesian{axis.upper()}": XYZ[axis][rows].astype("f8") for axis in "xyz"}
+            fields["intensity"] = shares[rows] * top
+            file.write_scan_raw(fields, translation=np.array([top, 0, 0]))
+    later = np.arange(COUNT) >= 33
+    expected = {"x": TABLE[:, 0] + np.where(later, 2048, 1), "scan": later}
+    assert_parts_hold("a.e57", expected | {"intensity": shares * 2048})
+    next(parts := read_cloud_parts("a.e57", 7))
+    parts.close()  # In the middle of a scan, which libE57 must survive.
+    assert len(spcli.read_cloud("a.e57")) == COUNT
 
 
 def test_a_file_that_cannot_be_split_is_one_part():
