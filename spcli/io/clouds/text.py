@@ -59,9 +59,10 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
         for index, table in enumerate(_tables(utf8_blocks(path), layout)):
             if index == 0 and layout.header is None and options.names is None:
                 _refuse_numbered_rows(table.slice(0, _JUDGED_ROWS))
-            if index == 0 or len(table):
+            # A batch's columns need no copy. A file without rows still has its fields.
+            for rows in table.to_batches() if len(table) else [table] * (index == 0):
                 yield {
-                    name: np.asarray(table[i], np.float64 if name in tuple(AXIS_NAMES) else None)
+                    name: np.asarray(rows[i], np.float64 if name in tuple(AXIS_NAMES) else None)
                     for name, i in numeric.items()
                 }
 
