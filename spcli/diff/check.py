@@ -17,6 +17,7 @@ from spcli.engine.executor import Program
 from spcli.inputs.grid import Grid
 from spcli.inputs.reader import CloudReader, Input
 from spcli.inputs.sources import Sources
+from spcli.jobs import memory
 from spcli.model import CompiledModel
 from spcli.progress import progress
 
@@ -43,6 +44,7 @@ def check_files(
 
 def _check(model: CompiledModel, read: Input) -> DiffReport:
     tensor, program = model.prepare(read.tensor)
+    memory.require_runs(model, tensor, keeps_every_layer=True)
     first = dict(program.stream(tensor, program.graph.specs))
     worst = {name: _judged(name, first[name], first[name]) for name in program.graph.specs}
     overall = DiffReport(list(worst.values()))

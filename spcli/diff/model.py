@@ -14,15 +14,22 @@ from spcli.diff.layout import Declared, Layout, TheirKeywords, declare
 from spcli.diff.report import DiffReport, missing_tensor
 from spcli.diff.shrink import FILES, write_smallest_case
 from spcli.diff.sides import USUAL_SIDES, default_side, is_runnable, open_side
-from spcli.diff.walk import FirstDifference, NetworkWalk, against_backend, against_dump
+from spcli.diff.walk import (
+    COMPARED_RUNS,
+    FirstDifference,
+    NetworkWalk,
+    against_backend,
+    against_dump,
+)
 from spcli.engine.executor import Program
 from spcli.engine.weights import weights_hash
 from spcli.errors import SpcliError, listing, located, option, suggest
-from spcli.inputs.reader import CloudReader, Input, read_input
+from spcli.inputs.reader import CloudReader, Input
 from spcli.inputs.sources import Sources
 from spcli.io.files import guard_writes
 from spcli.io.tensors.dumps import Entry, Saved, is_path, open_saved, split_pair
 from spcli.io.tensors.names import exact_targets, renamed, renaming_hint, with_name
+from spcli.jobs import memory
 from spcli.jobs.loop import FileReport, FileTask, run_files
 from spcli.model import CompiledModel
 from spcli.ops.layer import INPUT
@@ -107,7 +114,7 @@ def judge_files(
     on_file: Callable[[JudgedFile], None],
 ) -> list[JudgedFile]:
     def work(task: FileTask) -> JudgedFile:
-        read = read_input(task.source, reader, model.voxelize)
+        read = memory.read_whole(task.source, reader, model)
         with located(task.source.name):
             return {"report": judge_input(read).without_places()}
 
@@ -120,6 +127,7 @@ def _diff(
     model.config.select(request.taps)
     request = replace(request, taps=[]) if ALL in request.taps else request
     tensor, program = model.prepare(tensor)
+    memory.require_runs(model, tensor, COMPARED_RUNS)
     walk = NetworkWalk(program, model.device.threads)
     can_run = isinstance(request.against, str) and is_runnable(request.against)
     report = (_against_runnable if can_run else _against_saved)(model, walk, tensor, request)

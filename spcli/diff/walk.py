@@ -25,6 +25,8 @@ from spcli.ops.layer import INPUT
 from spcli.ops.untraced import untraced_steps
 from spcli.progress import progress
 
+COMPARED_RUNS = 3  # The memory of a walk: the runs of both sides, and a layer that runs again.
+
 
 @dataclass(frozen=True)
 class FirstDifference:

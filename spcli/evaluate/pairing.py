@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from spcli.data.tensor import Array
+from spcli.data.tensor import Array, repeated_rows
 from spcli.errors import SpcliError, listing, located
 from spcli.inputs.sources import walk
 from spcli.inputs.store import DiskArray, save_arrays
@@ -165,14 +165,14 @@ def pair_points(
             runs_b.add(along(part_b), part_b)
         a = b = np.empty(0, RECORD)
         for low, high in itertools.pairwise([-np.inf, *runs_a.edges(at_once), np.inf]):
-            a = np.concatenate([a, runs_a.between(low, high)])
-            b = np.concatenate([b, runs_b.between(low, high)])
+            a = _joined([a, runs_a.between(low, high)])
+            b = _joined([b, runs_b.between(low, high)])
             with located(names):
                 rows, partners = _match(a, b, tolerance)
             # A point near the edge may have a nearer partner in the next slab, so it waits.
             is_settled = along(a)[rows] < high - 4 * _WIDEST
             rows, partners = rows[is_settled], partners[is_settled]
-            yield a[rows], b[partners]
+            yield a.take(rows), b.take(partners)
             a, b = np.delete(a, rows), np.delete(b, partners)
             for left in (a, b):
                 if len(lost := left[along(left) < high - 8 * _WIDEST]):
@@ -193,7 +193,7 @@ class SortedRuns:
 
     def add(self, keys: Array, records: Array) -> None:
         order = np.argsort(keys)
-        self._runs.append(save_arrays(self._folder, keys[order], records[order]))
+        self._runs.append(save_arrays(self._folder, keys[order], records.take(order)))
 
     def edges(self, at_once: int) -> Array:
         """The keys that divide the records into slabs of about `at_once`."""
@@ -205,7 +205,12 @@ class SortedRuns:
         """The records whose keys are at least `low`, and below `high`."""
         spans = (slice(*keys.open().searchsorted([low, high])) for keys, _ in self._runs)
         runs = zip(self._runs, spans, strict=True)
-        return np.concatenate([records.open()[span].copy() for (_, records), span in runs])
+        return _joined([records.open()[span].copy() for (_, records), span in runs])
+
+
+def _joined(parts: list[Array]) -> Array:
+    """NumPy would copy records field by field."""
+    return np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
 
 
 def _scaled(records: Array, tolerance: Array) -> Array:
@@ -240,7 +245,7 @@ def _equal(a: Array, b: Array) -> tuple[Array, Array]:
     """The nth copy of a row in `a` pairs with its nth copy in `b`."""
     both = np.concatenate([a, b])
     order = np.lexsort(both.T)  # The sort is stable, so in each group `a` comes first.
-    starts = np.flatnonzero(np.append(True, np.diff(both[order], axis=0).any(axis=1)))
+    starts = np.flatnonzero(~repeated_rows(both.take(order, axis=0)))
     in_a = np.add.reduceat((order < len(a)).astype(np.int64), starts)
     pairs = np.minimum(in_a, np.diff(starts, append=len(both)) - in_a)
     return order[_ranges(starts, pairs)], order[_ranges(starts + in_a, pairs)] - len(a)

@@ -63,8 +63,8 @@ class Terrains:
         """Take a part's positions in metres, and which of them are ground on each side."""
         points = np.empty(len(xyz), _POINT)
         points["xyz"], points["is_ground"] = xyz, np.column_stack([is_true, is_predicted])
-        if len(points := points[np.isfinite(xyz).all(axis=1)]):
-            self._corner = np.minimum(self._corner, points["xyz"].min(axis=0))
+        if len(points := points.compress(np.isfinite(xyz.T).all(axis=0))):
+            self._corner = np.minimum(self._corner, [axis.min() for axis in points["xyz"].T])
             self._runs.add(points["xyz"][:, 0], points)
 
     def error(self) -> TerrainError:

@@ -5,8 +5,9 @@ from dataclasses import replace
 from statistics import median
 
 from spcli.errors import located
-from spcli.inputs.reader import CloudReader, read_input
+from spcli.inputs.reader import CloudReader
 from spcli.inputs.sources import Source
+from spcli.jobs import memory
 from spcli.jobs.facts import RunReport, input_report, layer_reports
 from spcli.model import CompiledModel
 
@@ -21,7 +22,9 @@ def bench_file(
     model: CompiledModel, reader: CloudReader, source: Source, repeat: int
 ) -> BenchReport:
     """The medians of `repeat` runs, after one run to warm up."""
-    read = read_input(source, reader, model.voxelize)
+    read = memory.read_whole(source, reader, model)
+    with located(source.name):
+        memory.require_runs(model, read.tensor)
     measured, voxelizing, running = [], [], []
     for _ in range(1 + repeat):
         started = time.perf_counter()

@@ -1,16 +1,22 @@
 """The one path from a file to the engine, and on to the output. A whole file is one tile."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from spcli.data.tensor import SparseTensor
 from spcli.engine.executor import Outcome
 from spcli.errors import located
-from spcli.jobs import loop, whole
+from spcli.inputs.reader import CloudReader
+from spcli.inputs.sources import Source
+from spcli.jobs import loop, memory, whole
 from spcli.jobs.loop import FileResult, FileTask
 from spcli.jobs.memory import TooLargeError
 from spcli.jobs.recipe import Recipe
 from spcli.jobs.workers import Workers
+from spcli.model import CompiledModel, Network
 from spcli.ops.layer import INPUT
+from spcli.outputs.tensors import Tensors
 from spcli.progress import progress
 
 if TYPE_CHECKING:
@@ -74,6 +80,25 @@ def compute_tile(recipe: Recipe, task: FileTask, tile: "whole.WholeFile | Stored
         else:
             outcome = program.run(inputs, tile.stage.results, measured, tile.box)
         return tile.keep(recipe, inputs, outcome)
+
+
+def voxels_in_pieces(
+    model: CompiledModel, reader: CloudReader, source: Source
+) -> Iterator[SparseTensor]:
+    """An input's voxels: whole, or as tiles without halos where `run` would stream the file."""
+    recipe, task = Recipe(model, reader, Tensors(model.config)), FileTask(0, source, None)
+    with located(source.name):
+        is_large = whole.is_better_streamed(recipe, task, memory.reading_bytes(source))
+    if not is_large:
+        yield memory.read_whole(source, reader, model).tensor
+        return
+    from spcli.jobs.tiling.tiles import tiled_file
+
+    bare = CompiledModel(Network(model.config.without_layers()), model.device)
+    bare.strict = model.strict
+    recipe = Recipe(bare, reader, Tensors(bare.config), runs_network=False)
+    with tiled_file(recipe, task, Workers(recipe), None) as file:
+        yield from file.inputs()
 
 
 def earlier_result(recipe: Recipe, task: FileTask) -> FileResult | None:

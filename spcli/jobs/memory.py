@@ -4,17 +4,22 @@ import math
 import re
 
 from spcli.data.cloud import PointCloud
-from spcli.engine.memory import TOO_MUCH
-from spcli.errors import SpcliError, option
+from spcli.data.tensor import SparseTensor
+from spcli.engine.memory import TOO_MUCH, network_bytes
+from spcli.errors import SpcliError, located, option
+from spcli.inputs.reader import CloudReader, Input, read_input
 from spcli.inputs.sources import Source
 from spcli.io.clouds.formats import LAS, detect_format, files_read
 from spcli.machine import available_memory, resident_memory
+from spcli.model import CompiledModel
+from spcli.ops.layer import INPUT
 
 # For one point beside its fields: features, the voxelizer's lists, and the results put on it.
 WORKING_BYTES = 200
 _DECODED_LAS_BYTES = 32  # The coordinates as float64, and a few flags.
 _RESERVE = 110 << 20  # For libraries that are loaded later, and for the allocator's slack.
 _UNITS = {"K": 10, "M": 20, "G": 30, "T": 40}
+_CUT_IT = "Pass a smaller input. `spcli convert --crop` cuts a part out of a cloud of any size."
 
 
 class TooLargeError(SpcliError):
@@ -54,6 +59,24 @@ def working_memory(limit: int | None) -> int:
             "that this model needs"
         )
     return min(free, int(0.92 * limit) - resident_memory() - _RESERVE)
+
+
+def read_whole(source: Source, reader: CloudReader, model: CompiledModel) -> Input:
+    """Read and voxelize an input for a command that cannot cut it into tiles."""
+    with located(source.name):
+        require("reading it", reading_bytes(source), working_memory(None), _CUT_IT)
+    return read_input(source, reader, model.voxelize)
+
+
+def require_runs(
+    model: CompiledModel, tensor: SparseTensor, runs: int = 1, keeps_every_layer: bool = False
+) -> None:
+    """Refuse a tensor on which so many runs do not fit in memory together."""
+    (tensor, program), room = model.prepare(tensor), working_memory(None)
+    outputs = [model.config.results[name] for name in model.config.outputs]
+    kept = program.graph.specs if keeps_every_layer else outputs
+    needed = runs * network_bytes(program, INPUT, tensor, kept, room // runs)
+    require(f"running its {len(tensor):,} voxels in one piece", needed, room, _CUT_IT)
 
 
 def is_las(source: Source) -> bool:

@@ -100,7 +100,7 @@ def read_and_voxelize(recipe: Recipe, task: FileTask, workers: Workers) -> Whole
         with located(source.name):
             size = memory.reading_bytes(source)
             memory.require("reading it", size, workers.reading_room)
-            if size > _LARGEST_HELD_FILE and _is_better_streamed(recipe, task, size):
+            if is_better_streamed(recipe, task, size):
                 raise memory.TooLargeError("it is large")
         snapshot = InputSnapshot(source)
         contents: PointCloud | Input
@@ -122,10 +122,12 @@ def read_and_voxelize(recipe: Recipe, task: FileTask, workers: Workers) -> Whole
     return WholeFile(task, snapshot, read, tensor, program, layers, sharing * room, frees)
 
 
-def _is_better_streamed(recipe: Recipe, task: FileTask, size: int) -> bool:
-    """Whether a large file can be read in parts and tiled, with room on the disk for its points."""
+def is_better_streamed(recipe: Recipe, task: FileTask, size: int) -> bool:
+    """Whether a file is large and can be tiled, with room on the disk. Reading it takes `size`."""
     source = task.source
-    if recipe.why_not_tileable(source) or not recipe.reader.splits(source) or source.path is None:
+    if size <= _LARGEST_HELD_FILE or source.path is None:
+        return False
+    if recipe.why_not_tileable(source) or not recipe.reader.splits(source):
         return False
     # Text has few points for the memory that parsing takes, and streaming parses it twice.
     if not memory.is_las(source) and 3 * source.path.stat().st_size < _LARGEST_HELD_FILE:

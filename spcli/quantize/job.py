@@ -16,17 +16,19 @@ from spcli.data.tensor import Array, SparseTensor
 from spcli.detection.detector import detect
 from spcli.diff.difference import INT8_NETWORK, dot
 from spcli.diff.replay import Segment
-from spcli.diff.walk import HeldTensors
+from spcli.diff.walk import COMPARED_RUNS, HeldTensors
 from spcli.engine.binding import Graph, build_graph
 from spcli.engine.executor import Program
 from spcli.engine.ranges import input_ranges, without_ranges
 from spcli.errors import SpcliError, listing, located, option, suggest, warn
 from spcli.evaluate.protocols import ByIou, Precisions
-from spcli.inputs.reader import CloudReader, read_input
+from spcli.inputs.reader import CloudReader
 from spcli.inputs.sources import Source
 from spcli.io.box_labels import Labels
 from spcli.io.files import guard_writes
 from spcli.io.weights.files import check_weights_suffix, write_weights
+from spcli.jobs.compute import voxels_in_pieces
+from spcli.jobs.memory import require_runs
 from spcli.model import BoundNetwork, CompiledModel, Network
 from spcli.ops.layer import INPUT
 from spcli.progress import progress
@@ -77,10 +79,11 @@ def quantize_model(
     def prepared(label: str) -> Iterator[_Prepared]:
         with progress(label, len(sources)) as advance:
             for source in sources:
-                tensor = read_input(source, reader, model.voxelize).tensor
-                with located(source.name):
-                    tensor, program = model.prepare(tensor)
-                yield source.name, tensor, program
+                for piece in voxels_in_pieces(model, reader, source):
+                    with located(source.name):
+                        tensor, program = model.prepare(piece)
+                        require_runs(model, tensor, COMPARED_RUNS)
+                    yield source.name, tensor, program
                 advance()
 
     names, config = [source.name for source in sources], model.config

@@ -2,6 +2,7 @@
 
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from support.networks import (
 )
 
 import spcli
+from spcli.backends import cpu
 from spcli.backends.cpu import CpuBackend
 from spcli.interop.configs import load_config
 from spcli.reference.dense import Oracle
@@ -180,7 +182,9 @@ def planted(monkeypatch):
         def backend(name, threads):
             return (faulty if name == "portable" else CpuBackend)(name, threads)
 
-        monkeypatch.setattr("spcli.backends.cpu.CpuBackend", backend)
+        # Not in the module itself, from which another may import the class meanwhile.
+        module = SimpleNamespace(**vars(cpu) | {"CpuBackend": backend})
+        monkeypatch.setattr("spcli.backends.devices.cpu", module)
 
     return plant
 

@@ -81,3 +81,14 @@ def test_points_that_keep_their_class_are_not_counted_as_predicted(cli, options)
     assert sum(counts.values()) == 600
     assert counts["ground"] == (laspy.read("out.laz").classification == 2).sum()
     assert "no class to the other 300 points" in cli(*run).out
+
+
+@pytest.mark.parametrize(
+    "command", [["bench"], ["check"], ["diff", "--against=cpu"], ["quantize", "-o", "q.npz"]]
+)
+def test_an_input_that_must_be_held_whole_and_cannot_fit(cli, monkeypatch, command):
+    monkeypatch.setattr("spcli.jobs.memory.available_memory", lambda: 0)  # That leaves 16 MB.
+    done = cli(*command, "minkunet", "sample:street", "--seed=0", code=2)
+    assert "voxels in one piece needs" in done.err and "convert --crop" in done.err
+    np.zeros((400_000, 4), np.float32).tofile("large.bin")
+    assert "reading it needs" in cli(*command, "minkunet", "large.bin", "--seed=0", code=2).err

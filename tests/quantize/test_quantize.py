@@ -75,6 +75,25 @@ def test_every_input_counts_in_any_order(cli, engine):
     assert both > 4 * one
 
 
+def test_a_large_cloud_is_calibrated_tile_by_tile(cli, monkeypatch):
+    terrain(0, 20_000, (300, 60)).tofile("in.bin")
+    quantize = "quantize", unet(), "in.bin", "--seed=0", "--json", "-o"
+    whole = cli(*quantize, "whole.safetensors").json
+    monkeypatch.setattr("spcli.jobs.whole._LARGEST_HELD_FILE", 0)
+    monkeypatch.setattr("spcli.jobs.tiling.tiles._TILE_ROWS", 6000)
+    sizes, stream = [], Program.stream
+
+    def recorded(program, tensor, names):
+        sizes.append(len(tensor))
+        return stream(program, tensor, names)
+
+    monkeypatch.setattr(Program, "stream", recorded)
+    tiled = cli(*quantize, "tiled.safetensors").json
+    assert tiled["voxels"] == whole["voxels"] and max(sizes) < whole["voxels"] / 3
+    ours, theirs = ([layer["input_range"] or 0 for layer in r["layers"]] for r in (tiled, whole))
+    assert ours == pytest.approx(theirs, rel=0.1) and max(ours) > 0
+
+
 def test_tiles_leave_no_seams(cli):
     terrain(0).tofile("in.bin")
     cli("quantize", unet(), "in.bin", "--seed=0", "-o", "q.npz")

@@ -245,6 +245,13 @@ class TiledFile:
                 tiles.append(StoredTile(stage, box, voxels, near, *flags, target, self._scratch))
         return tiles
 
+    def inputs(self) -> Iterator[SparseTensor]:
+        """Each tile's voxels, with its halo."""
+        shape = self._workers.recipe.model.stated_program().graph.specs[INPUT].shape
+        return (
+            trusted_tensor(v.coords.open(), v.features.open(), shape) for v in self._plan.voxels
+        )
+
     def write(self, recipe: Recipe, results: Sequence[Sequence[TileResult]]) -> FileResult:
         for each in recipe.output.passes if results and self._task.target else ():
             results = [*results[:-1], self._after_pass(results[-1], each.reach)]
