@@ -87,6 +87,16 @@ def write_survey(path: Path, tile: laspy.LasData, points: int) -> Path:
     return path
 
 
+def write_mosaic(folder: Path, survey: Path, side: int = 10) -> Path:
+    """The survey as side x side files, each of which is smaller than `airborne`'s halo."""
+    folder.mkdir()
+    whole = laspy.read(survey)
+    column, row = ((axis - axis.min()) // (np.ptp(axis) // side + 1) for axis in (whole.X, whole.Y))
+    for place in np.unique(places := column * side + row):
+        whole[places == place].write(folder / f"{place:03}.laz")
+    return folder
+
+
 def surveys(setup: Setup) -> Iterator[Case]:
     if (tile := setup.tile) is None:
         command("convert", "sample:survey", tile := setup.scratch / "tile.las").cost()
@@ -131,6 +141,12 @@ def survey_cases(setup: Setup, survey: Path, points: int) -> Iterator[Case]:
     yield case("`run airborne`", ours, floor(_COPY, 2.5), megabytes=megabytes)
     ours = command("run", "airborne", survey, *out, "--max-memory=1G")
     yield case("`run airborne --max-memory 1G`", ours, floor(_COPY, 3.5), megabytes=1000)
+    if points <= SURVEY_POINTS:  # laspy cuts it in memory.
+        mosaic = write_mosaic(survey.with_suffix(""), survey)
+        ours = command("run", "airborne", mosaic, "--mosaic", "--format=laz", "-o", "out")
+        yield case("`run airborne --mosaic` on 100 files", ours, floor(_COPY, 3.5))
+    ours = command("quantize", "airborne", survey, "-o", "q.npz")
+    yield case("`quantize airborne`", ours)
     ours = command("train", "airborne", survey, "--steps=10", "-o", "tuned")
     yield case("`train airborne --steps 10`", ours)
 

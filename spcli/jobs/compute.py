@@ -27,7 +27,6 @@ def run_file(
     recipe: Recipe,
     task: FileTask,
     workers: Workers | None = None,
-    file: "whole.WholeFile | TiledFile | None" = None,
     too_large: str | None = None,
 ) -> FileResult:
     """Read a file, voxelize it, run the network on each tile, and write the output.
@@ -37,14 +36,14 @@ def run_file(
         task: The file and its output.
         workers: Where the steps run. By default they run here, and a file that would need several
             tiles raises TooLargeError.
-        file: The voxelized file, where a mosaic has made it already.
         too_large: Why the file cannot be one tile, where that was tried already.
     """
     workers = workers or Workers(recipe, makes_tiles=False)
-    if file is None and task.earlier and (done := workers.call(earlier_result, task)):
+    if task.earlier and (done := workers.call(earlier_result, task)):
         return done
     with ExitStack() as scratch:
-        if file is None and too_large is None and not recipe.limits.tile:
+        file: whole.WholeFile | TiledFile | None = None
+        if too_large is None and not recipe.limits.tile:
             try:
                 file = whole.read_and_voxelize(recipe, task, workers)
             except TooLargeError as error:
@@ -55,16 +54,23 @@ def run_file(
             from spcli.jobs.tiling.tiles import tiled_file  # A small file starts faster without.
 
             file = scratch.enter_context(tiled_file(recipe, task, workers, too_large))
-        results: list[list[Any]] = []  # For each stage, what each of its tiles has kept.
-        for stage in file.stages:
-            tiles = file.tiles(stage, results)
-            at_once = 2 if len(tiles) > 1 and all(tile.is_small for tile in tiles) else 1
-            results.append([])
-            with workers.device(), progress(f"tiles of {task.source.name}", len(tiles)) as advance:
-                for result in workers.map(compute_tile, [(task, t) for t in tiles], at_once):
-                    results[-1].append(result)
-                    advance()
-        return file.write(recipe, results)
+        return file.write(recipe, run_stages(task, file, workers))
+
+
+def run_stages(
+    task: FileTask, file: "whole.WholeFile | TiledFile", workers: Workers
+) -> list[list[Any]]:
+    """For each stage of the network, what each of its tiles has kept."""
+    results: list[list[Any]] = []
+    for stage in file.stages:
+        tiles = file.tiles(stage, results)
+        at_once = 2 if len(tiles) > 1 and all(tile.is_small for tile in tiles) else 1
+        results.append([])
+        with workers.device(), progress(f"tiles of {task.source.name}", len(tiles)) as advance:
+            for result in workers.map(compute_tile, [(task, tile) for tile in tiles], at_once):
+                results[-1].append(result)
+                advance()
+    return results
 
 
 def compute_tile(recipe: Recipe, task: FileTask, tile: "whole.WholeFile | StoredTile") -> Any:

@@ -1,5 +1,6 @@
 """What a job does to each of its files. On a cluster the recipe is sent once to each worker."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache
@@ -102,15 +103,20 @@ class Recipe:
                 return None
         return SpcliError(f"it cannot be tiled, since {cause}", hint)
 
-    def class_tally(self, voxels: Voxels | None, tensors: Mapping[str, SparseTensor]) -> ClassTally:
-        """The points' classes, unless the output holds them and so counts them as it is written."""
-        classes, output = self.model.config.classes, self.output
-        if output.holds_classes or not (voxels and classes) or self.model.network.is_meaningless:
-            return ClassTally()
-        if (scores := tensors.get(classes.source)) is None or scores.channels != len(classes.names):
-            return ClassTally()
+    def class_tallies(
+        self, voxels: Voxels | None, tensors: Mapping[str, SparseTensor], counts: Sequence[int]
+    ) -> list[ClassTally]:
+        """The classes of each run of so many points, unless the output holds and counts them."""
+        classes, nothing = self.model.config.classes, [ClassTally() for _ in counts]
+        if self.output.holds_classes or not (voxels and classes):
+            return nothing
+        scores, is_random = tensors.get(classes.source), self.model.network.is_meaningless
+        if is_random or scores is None or scores.channels != len(classes.names):
+            return nothing
         labelled = LabelledCloud(self.model.config)
-        return labelled.tally(labelled.point_values(voxels, tensors, Path()))
+        values = labelled.point_values(voxels, tensors, Path())
+        runs = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(counts, initial=0)))
+        return [labelled.tally({name: values[name][run] for name in values}) for run in runs]
 
     def run_report(self, tensors: Sequence[str], layers: Sequence[LayerReport]) -> RunReport:
         """The network's part of a file's report."""

@@ -67,6 +67,8 @@ class WholeFile:
 
     def write(self, recipe: Recipe, results: Sequence[Sequence[Outcome]]) -> FileResult:
         ((outcome,),), task, read, output = results, self.task, self.input, recipe.output
+        points = 0 if read.point_voxel is None else len(read.point_voxel)
+        (tally,) = recipe.class_tallies(read.voxels, outcome.tensors, [points])
         result = RunResult(
             task.source,
             outcome,
@@ -75,7 +77,7 @@ class WholeFile:
             read.cloud,
             read.voxels,
             meta=lambda: recipe.meta(read, self.snapshot.own_digest(), self.program),
-            tally=recipe.class_tally(read.voxels, outcome.tensors),
+            tally=tally,
         )
         report = facts.input_report(read, recipe.model.config.grid)
         report |= recipe.run_report(list(self.layers), facts.layer_reports(outcome.steps))

@@ -80,7 +80,7 @@ def test_a_large_cloud_is_calibrated_tile_by_tile(cli, monkeypatch):
     quantize = "quantize", unet(), "in.bin", "--seed=0", "--json", "-o"
     whole = cli(*quantize, "whole.safetensors").json
     monkeypatch.setattr("spcli.jobs.whole._LARGEST_HELD_FILE", 0)
-    monkeypatch.setattr("spcli.jobs.tiling.tiles._TILE_ROWS", 6000)
+    monkeypatch.setattr("spcli.jobs.tiling.cutting._TILE_ROWS", 6000)
     sizes, stream = [], Program.stream
 
     def recorded(program, tensor, names):

@@ -10,6 +10,7 @@ import numpy as np
 from spcli.data.cloud import PointCloud
 from spcli.data.geometry import Box
 from spcli.data.tensor import INT32_MAX, Array, SparseTensor
+from spcli.engine.halo import inside, overlap, owned
 from spcli.errors import SpcliError, located, warn
 from spcli.inputs.reader import Input
 from spcli.inputs.store import DiskArray, save_arrays
@@ -21,7 +22,7 @@ from spcli.jobs.facts import LayerReport, RunReport, input_report, result_report
 from spcli.jobs.hashes import InputChangedError, InputSnapshot
 from spcli.jobs.loop import FileResult, FileTask, write_output
 from spcli.jobs.recipe import Recipe
-from spcli.jobs.tiling.stored import StoredFile, parts_to_write
+from spcli.jobs.tiling.stored import StoredFile, parts_to_write, scratch_folder
 from spcli.jobs.workers import overlapped
 from spcli.outputs.kind import ClassTally, PointOutput
 
@@ -35,7 +36,7 @@ POINT_VOXEL = "point_voxel"
 class TilePoints:
     """Values for the points of one tile."""
 
-    points: DiskArray  # Their indices in the file. Parts are in order, but a part's points are not.
+    points: DiskArray  # Their numbers. Files and parts are in order, but a part's points are not.
     span: tuple[int, int]
     values: Mapping[str, DiskArray]
 
@@ -46,6 +47,12 @@ class TilePoints:
         first, *rest = save_arrays(folder, points, *values.values())
         span = int(points.min()), int(points.max()) + 1
         return cls(first, span, dict(zip(values, rest, strict=True)))
+
+
+def rows_between(numbers: Array, first: int, end: int) -> slice:
+    """Where a tile lists the points of whole, consecutive parts."""
+    ends = np.array([first, end], numbers.dtype)  # With another type NumPy would copy the numbers.
+    return slice(*numbers.searchsorted(ends))
 
 
 class TileTotals(NamedTuple):
@@ -72,28 +79,33 @@ class TileResult:
 
     layers: Sequence[LayerReport]
     sites: Mapping[str, TileSites]  # By layer.
-    totals: TileTotals
+    totals: Mapping[int, TileTotals] = field(default_factory=dict)  # By file, in the last stage.
+    tallies: Mapping[int, ClassTally] = field(default_factory=dict)
     points: TilePoints | None = None
-    tally: ClassTally = field(default_factory=ClassTally)
     waiting: "WaitingTile | None" = None  # In place of `points`, while passes remain.
 
 
-def write_merged(
-    recipe: Recipe,
-    task: FileTask,
-    stored: StoredFile,
-    origin: tuple[float, ...],
-    results: Sequence[Sequence[TileResult]],
-    scratch: Path,
-) -> FileResult:
-    """Write the output and the report from the results of each stage's tiles."""
-    tiles = results[-1] if results else []
-    totals = TileTotals(*map(sum, zip(*(tile.totals for tile in tiles), strict=True)))
-    empty = _input_without_points(recipe, task, stored, origin, totals)
-    report, output = _report(recipe, stored, empty, totals, results), recipe.output
-    tally = ClassTally()
-    for tile in tiles:
-        tally.update(tile.tally)
+@dataclass(frozen=True)
+class TiledResult:
+    """What the tiles have found for one file."""
+
+    stored: StoredFile
+    origin: tuple[float, ...]  # Of the grid.
+    first: int  # The number of the file's first point.
+    owned: Box | None  # The voxels whose sites belong in its results, if it has any.
+    tiles: Sequence[TileResult]  # Those of the last stage that overlap these voxels.
+    layers: Sequence[LayerReport]
+
+
+def write_merged(recipe: Recipe, task: FileTask, file: TiledResult, scratch: Path) -> FileResult:
+    """Write a file's output and its report."""
+    stored, output, tally = file.stored, recipe.output, ClassTally()
+    of_file = (tile.totals[task.index] for tile in file.tiles)
+    totals = TileTotals(*map(sum, zip(*of_file, strict=True)))
+    empty = _input_without_points(recipe, task, stored, file.origin, totals)
+    report = _report(recipe, file, empty, totals)
+    for tile in file.tiles:
+        tally.update(tile.tallies[task.index])
     if (target := task.target) is None:
         return FileResult(report | result_report(tally))
     recipe.model.device.limit_memory(0)
@@ -103,10 +115,12 @@ def write_merged(
 
     def write() -> RunReport:
         if isinstance(output, PointOutput):
-            parts = _output_parts(recipe, output, target, stored, empty, tiles, snapshot, tally)
+            parts = _output_parts(recipe, output, target, file, empty, snapshot, tally)
             return report | result_report(tally, write_cloud_parts(target, parts))
         meta = recipe.meta(empty, snapshot.own_digest(), recipe.model.stated_program())
-        _write_tensors(recipe, target, stored, tiles, meta, scratch)
+        with scratch_folder(scratch) as folder:
+            tiles = [_cropped(recipe, tile, file, folder) for tile in file.tiles]
+            _write_tensors(recipe, target, replace(file, tiles=tiles), totals, meta, folder)
         return report | result_report(tally)
 
     return write_output(task, write, lambda: stored.input_hash)
@@ -128,29 +142,22 @@ def _input_without_points(
     return Input(task.source, empty, None, stored.empty_cloud, voxels)
 
 
-def _report(
-    recipe: Recipe,
-    stored: StoredFile,
-    empty: Input,
-    totals: TileTotals,
-    results: Sequence[Sequence[TileResult]],
-) -> RunReport:
+def _report(recipe: Recipe, file: TiledResult, empty: Input, totals: TileTotals) -> RunReport:
     assert empty.voxels is not None
     source, config, counts = empty.source, recipe.model.config, empty.voxels.counts
-    tiles = results[-1] if results else []
     isolated = totals.isolated / max(totals.voxels_with_halo, 1)
-    stored.intake.check_spacing(totals.voxels, isolated)
+    file.stored.intake.check_spacing(totals.voxels, isolated)
     recipe.limits.check_kept(source, counts)
     report = input_report(empty, config.grid) | {
         "status": "ok" if totals.voxels else "empty",
         "voxels": totals.voxels,
-        "tiles": len(tiles),
+        "tiles": len(file.tiles),
         "tiled_voxels": totals.voxels_with_halo,
     }
-    return report | recipe.run_report(list(recipe.layers()), _layer_totals(results))
+    return report | recipe.run_report(list(recipe.layers()), file.layers)
 
 
-def _layer_totals(results: Sequence[Sequence[TileResult]]) -> list[LayerReport]:
+def layer_totals(results: Sequence[Sequence[TileResult]]) -> list[LayerReport]:
     """Each layer over all tiles. Sites count once, and time and arithmetic include the halos."""
     totals: dict[str, LayerReport] = {}
     for stage in results:
@@ -177,8 +184,7 @@ def _point_values(
     for tile in tiles:
         if tile.span[0] < first + count and first < tile.span[1]:
             points = tile.points.open()
-            ends = np.array([first, min(first + count, tile.span[1])], points.dtype)
-            rows = slice(*points.searchsorted(ends))  # With another type it would copy the points.
+            rows = rows_between(points, first, first + count)
             places = points[rows] - first
             for name, values in joined.items():
                 values[places] = tile.values[name].open()[rows]
@@ -189,14 +195,13 @@ def _output_parts(
     recipe: Recipe,
     output: PointOutput,
     target: Path,
-    stored: StoredFile,
+    file: TiledResult,
     empty: Input,
-    tiles: Sequence[TileResult],
     snapshot: InputSnapshot,
     tally: ClassTally,
 ) -> Iterator[PointCloud]:
     assert empty.voxels is not None
-    points = [tile.points for tile in tiles if tile.points]
+    stored, points = file.stored, [tile.points for tile in file.tiles if tile.points]
     with located(empty.source.name):
         tensors = recipe.model.run(empty.tensor, output.tensors()).tensors
         of_dropped_point = output.point_values(empty.voxels, tensors, target)
@@ -204,7 +209,8 @@ def _output_parts(
     def with_values(numbered: tuple[int, PointCloud]) -> PointCloud:
         index, part = numbered
         snapshot.require_unchanged()
-        values = _point_values(points, of_dropped_point, index * stored.at_once, len(part))
+        first = file.first + index * stored.at_once
+        values = _point_values(points, of_dropped_point, first, len(part))
         with located(empty.source.name):
             return output.apply(part, values, target, tally)
 
@@ -213,21 +219,40 @@ def _output_parts(
     )
 
 
+def _cropped(recipe: Recipe, tile: TileResult, file: TiledResult, scratch: Path) -> TileResult:
+    """A tile with only the sites that the file owns, where it shares the tile with other files."""
+    assert file.owned is not None
+    sites, points = dict(tile.sites), tile.points
+    for name, (box, coords, features) in tile.sites.items():
+        own = owned(file.owned, recipe.model.stated_program().graph.specs[name])
+        if overlap(box, own) == box:
+            continue
+        is_own = inside(coords.open(), own)
+        kept = (array.open().compress(is_own, axis=0) for array in (coords, features))
+        sites[name] = TileSites(box, *save_arrays(scratch, *kept))
+        if name == INPUT and points is not None:
+            numbers, end = points.points.open(), file.first + file.stored.counts.total
+            rows, new_row = rows_between(numbers, file.first, end), np.cumsum(is_own) - 1
+            renumbered = np.append(new_row, -1)[points.values[POINT_VOXEL].open()[rows]]
+            points = TilePoints.save(scratch, numbers[rows], {POINT_VOXEL: renumbered})
+    return replace(tile, sites=sites, points=points)
+
+
 def _write_tensors(
     recipe: Recipe,
     target: Path,
-    stored: StoredFile,
-    tiles: Sequence[TileResult],
+    file: TiledResult,
+    totals: TileTotals,
     meta: Mapping[str, object],
     scratch: Path,
 ) -> None:
     arrays, specs = {}, recipe.model.stated_program().graph.specs
     for name, layer in recipe.layers().items():
-        spec, sites = specs[layer], [tile.sites[layer] for tile in tiles]
+        spec, sites = specs[layer], [tile.sites[layer] for tile in file.tiles]
         runs = _sorted_runs(sites)
         if (rows := int(runs[:, 2].sum())) > INT32_MAX:
             raise SpcliError(f"{target}: a results file holds at most 2^31 - 1 sites in a tensor")
-        if rows == 0 and any(tile.totals.voxels for tile in tiles):
+        if rows == 0 and totals.voxels:
             warn(f"{target}: '{name}' has no sites: none reaches its output grid")
         coords = _rows([tile.coords for tile in sites], runs)
         features = _rows([tile.features for tile in sites], runs)
@@ -236,7 +261,7 @@ def _write_tensors(
             Streamed((rows, spec.channels), np.dtype(np.float32), features),
             spec,
         )
-    write_result_arrays(target, arrays, _point_voxel(stored, tiles, scratch), meta)
+    write_result_arrays(target, arrays, _point_voxel(file, scratch), meta)
 
 
 def _sorted_runs(tiles: Sequence[TileSites]) -> Array:
@@ -257,8 +282,9 @@ def _rows(arrays: Sequence[DiskArray], runs: Array) -> Iterator[Array]:
     return (arrays[tile].open()[first : first + count] for tile, first, count in runs.tolist())
 
 
-def _point_voxel(stored: StoredFile, tiles: Sequence[TileResult], scratch: Path) -> Streamed:
+def _point_voxel(file: TiledResult, scratch: Path) -> Streamed:
     """Each point's row in the merged input, from its row in its tile."""
+    stored, tiles = file.stored, file.tiles
     tile_of_run, first, count = _sorted_runs([tile.sites[INPUT] for tile in tiles]).T
     offsets, renumbered = np.cumsum(count) - count - first, []
     for index, tile in enumerate(tiles):
@@ -268,9 +294,10 @@ def _point_voxel(stored: StoredFile, tiles: Sequence[TileResult], scratch: Path)
             merged = np.append(rows, -1).astype(np.int32)[tile.points.values[POINT_VOXEL].open()]
             (saved,) = save_arrays(scratch, merged)
             renumbered.append(replace(tile.points, values={POINT_VOXEL: saved}))
-    total, step, dropped = stored.counts.total, stored.at_once, np.full(1, -1, np.int32)
+    total, step = stored.counts.total, stored.at_once
+    dropped = {POINT_VOXEL: np.full(1, -1, np.int32)}
     parts = (
-        _point_values(renumbered, {POINT_VOXEL: dropped}, start, min(step, total - start))
+        _point_values(renumbered, dropped, file.first + start, min(step, total - start))
         for start in range(0, total, step)
     )
     return Streamed((total,), np.dtype(np.int32), (part[POINT_VOXEL] for part in parts))

@@ -1,10 +1,12 @@
 """A mosaic: files that share one store of points, so that each takes its halo from its neighbours.
 
 An output depends only on the files that its halo touches, so one change redoes few outputs.
+Adjacent files are computed together, as one cloud, since a halo can be far wider than a file.
 """
 
 import hashlib
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -19,12 +21,12 @@ from typing_extensions import Self
 from spcli.data.geometry import Box, hull
 from spcli.data.tensor import AXIS_NAMES
 from spcli.engine.halo import overlap
-from spcli.errors import SpcliError, option
+from spcli.errors import FatalError, SpcliError, option
 from spcli.inputs.adjust import transformed_columns
 from spcli.inputs.levelling import Levelling, in_metres, levelling_of
 from spcli.inputs.reader import CloudStatistics
 from spcli.jobs import memory
-from spcli.jobs.compute import earlier_result, run_file
+from spcli.jobs.compute import earlier_result, run_stages
 from spcli.jobs.loop import FileTask, Job
 from spcli.jobs.recipe import Recipe
 from spcli.jobs.tiling.frames import check_common_frame
@@ -46,6 +48,9 @@ from spcli.jobs.workers import Workers
 from spcli.ops.layer import INPUT
 
 T = TypeVar("T")
+
+# Of the files that are computed together. It bounds their scratch, and what a stopped job loses.
+_MOST_POINTS_TOGETHER = 100_000_000
 
 
 class _Extent(msgspec.Struct, frozen=True):
@@ -97,9 +102,10 @@ class _Neighbourhoods:
 
     def with_halo(self, index: int) -> Box | None:
         """A file's bounds and its halo, or None if it has no voxels."""
-        if index not in self._boxes:
-            return None
-        box = self._halo.rounded(moved(self._boxes[index], self.shift, -1), self._reach)
+        return self._with_halo(self._boxes[index]) if index in self._boxes else None
+
+    def _with_halo(self, box: Box) -> Box:
+        box = self._halo.rounded(moved(box, self.shift, -1), self._reach)
         return moved(self._halo.around(box)[INPUT], self.shift, 1)
 
     def of(self, index: int) -> list[int]:
@@ -109,6 +115,23 @@ class _Neighbourhoods:
         low, high = np.array(box).T
         touches = ((self._ends[..., 0] < high) & (low < self._ends[..., 1])).all(axis=1)
         return sorted({index, *self._indices[touches].tolist()})
+
+    def _hull(self, tasks: Sequence[FileTask]) -> Box:
+        """The files' bounds and their halo."""
+        boxes = [self._boxes[task.index] for task in tasks if task.index in self._boxes]
+        return self._with_halo(hull(*boxes)) if boxes else ((0, 0), (0, 0))
+
+    def area(self, tasks: Sequence[FileTask]) -> int:
+        return math.prod(high - low for low, high in self._hull(tasks))
+
+    def halves(self, tasks: Sequence[FileTask]) -> list[list[FileTask]]:
+        """The files on either side of their middle, along the longer axis. Each keeps its order."""
+        box = self._hull(tasks)
+        axis = int(np.argmax([high - low for low, high in box]))
+        places = np.array([sum(self._boxes.get(task.index, box)[axis]) for task in tasks])
+        before = min(max(int((places < sum(box[axis])).sum()), 1), len(tasks) - 1)
+        halves = np.split(np.argsort(places, kind="stable"), [before])
+        return [[tasks[at] for at in np.sort(half)] for half in halves]
 
 
 def run_mosaic(workers: Workers, job: Job, tasks: Sequence[FileTask]) -> None:
@@ -148,9 +171,8 @@ class _Mosaic:
         self._for_each(self._to_do(around), self._skip_if_done)
         self._store({i for task in job.unfinished(self._tasks) for i in around.of(task.index)})
         around = self._fail_neighbours_of_failed_files()
-        parts = [part for _, file in sorted(self._stored.items()) for part in file.parts]
-        store = PointStore(around.grid, parts, around.shift)
-        self._for_each(self._to_do(around), lambda task: self._compute(task, store, around))
+        if tasks := self._to_do(around):
+            self._compute(self._groups(tasks, around), around)
 
     def _for_each(self, tasks: Sequence[FileTask], step: Callable[[FileTask], T]) -> dict[int, T]:
         return self._job.for_each(tasks, step, self._workers.files_at_once)
@@ -203,12 +225,42 @@ class _Mosaic:
         if task.earlier and (earlier := self._workers.call(earlier_result, task)):
             self._job.finish(task, earlier)
 
-    def _compute(self, task: FileTask, store: PointStore, around: _Neighbourhoods) -> None:
-        neighbours = set(around.of(task.index))
-        store = replace(store, parts=[part for part in store.parts if part.file in neighbours])
+    def _groups(self, tasks: list[FileTask], around: _Neighbourhoods) -> list[list[FileTask]]:
+        """Halve the files until a group is small enough, and has no wide gap in it."""
+        points = sum(self._stored[task.index].counts.total for task in tasks)
+        halves = around.halves(tasks)
+        has_gap = sum(map(around.area, halves)) < 0.8 * around.area(tasks)
+        if len(tasks) == 1 or not (has_gap or points > _MOST_POINTS_TOGETHER):
+            return [tasks]
+        return [group for half in halves for group in self._groups(half, around)]
+
+    def _compute(self, groups: list[list[FileTask]], around: _Neighbourhoods) -> None:
+        """Finish each group. One that fails is halved, so that only the files near a fault fail."""
+        by_first, halves = {group[0].index: group for group in groups}, []
+
+        def attempt(first: FileTask) -> None:
+            try:
+                self._compute_together(group := by_first[first.index], around)
+            except Exception as error:
+                if len(group) == 1 or isinstance(error, FatalError | BrokenPipeError):
+                    raise
+                halves.extend(around.halves(group))
+
+        self._for_each([group[0] for group in by_first.values()], attempt)
+        if halves:
+            self._compute(halves, around)
+
+    def _compute_together(self, tasks: list[FileTask], around: _Neighbourhoods) -> None:
+        near = sorted({index for task in tasks for index in around.of(task.index)})
+        parts = [part for index in near for part in self._stored[index].parts]
+        counts = (self._stored[task.index].counts.total for task in tasks)
+        ends = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        numbers = {task.index: range(*each) for task, each in zip(tasks, ends, strict=True)}
+        store, workers = PointStore(around.grid, parts, around.shift, numbers), self._workers
         with scratch_folder(self._scratch) as scratch:
-            file = TiledFile(task, self._workers, store, self._stored[task.index], scratch)
-            self._job.finish(task, run_file(self._recipe, task, self._workers, file))
+            file = TiledFile(tasks[0], workers, store, self._stored, scratch)
+            write = file.writer(run_stages(tasks[0], file, workers))
+            self._for_each(tasks, lambda task: self._job.finish(task, write(task)))
 
 
 def _first_levelling(

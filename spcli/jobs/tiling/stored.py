@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass, fields
-from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -239,7 +238,7 @@ def moved(box: Box, shift: Sequence[int], sign: int) -> Box:
 class BoxOfVoxels:
     tensor: SparseTensor  # With the halo.
     point_voxel: Array  # For the points in the box itself, of any file.
-    points: Array  # The index of each in the file that was asked for, or -1 if from another.
+    points: Array  # The number of each, or -1 if its file only gives context.
     for_output: Mapping[str, Array]  # Their `point_inputs`.
     isolated_share: float
 
@@ -251,23 +250,33 @@ class PointStore:
     grid: Grid
     parts: Sequence[Part]
     shift: tuple[int, ...]  # What `origin: min` subtracts to give those coordinates.
+    # The files that are wanted, in order, each with the numbers of its points. These run on from
+    # file to file. The other files only give context.
+    numbers: Mapping[int, range]
 
-    def bounds(self, file: int) -> Box | None:
-        boxes = [part.block.box for part in self.parts if part.file == file]
-        return moved(reduce(hull, boxes), self.shift, -1) if boxes else None
+    def bounds(self) -> dict[int, Box]:
+        """Of each wanted file that has voxels."""
+        boxes: dict[int, Box] = {}
+        for part in (part for part in self.parts if part.file in self.numbers):
+            boxes[part.file] = hull(part.block.box, boxes.get(part.file, part.block.box))
+        return {file: moved(box, self.shift, -1) for file, box in boxes.items()}
 
-    def _cells(self, box: Box, file: int | None = None) -> list[tuple[Part, Array]]:
+    def _cells(self, box: Box) -> list[tuple[Part, Array]]:
         box = moved(box, self.shift, 1)
-        near = (p for p in self.parts if file in (None, p.file) and overlap(p.block.box, box))
+        near = (part for part in self.parts if overlap(part.block.box, box))
         return [(part, part.block.cells_in(box)) for part in near]
 
-    def count(self, box: Box, file: int | None = None) -> int:
-        """The points in the cells that a box overlaps, of one file or of all."""
-        return sum(part.block.count(cells) for part, cells in self._cells(box, file))
+    def count(self, box: Box, only_wanted: bool = False) -> int:
+        """The points in the cells that a box overlaps."""
+        return sum(
+            part.block.count(cells)
+            for part, cells in self._cells(box)
+            if part.file in self.numbers or not only_wanted
+        )
 
-    def voxelize(self, box: Box, with_halo: Box, file: int, device: Device) -> BoxOfVoxels:
+    def voxelize(self, box: Box, with_halo: Box, device: Device) -> BoxOfVoxels:
         """Each voxel's points come in the order of the files, so it has an untiled run's bits."""
-        grid, (position, columns, points) = self.grid, self._read(with_halo, file)
+        grid, (position, columns, points) = self.grid, self._read(with_halo)
         stored = _starting_with(_FIELD, columns)
         if grid.settings.origin == "lowest":
             stored["z"] = columns[_HEIGHT]
@@ -290,10 +299,10 @@ class PointStore:
         wanted = {name: v[in_box] for name, v in _starting_with(_FOR_OUTPUT, columns).items()}
         return BoxOfVoxels(tensor, new_row.take(rows), points[in_box], wanted, raw.isolated_share)
 
-    def _read(self, box: Box, file: int) -> tuple[list[Array], dict[str, Array], Array]:
-        """The voxel coordinates, the columns and the indices of the points in a box's cells."""
+    def _read(self, box: Box) -> tuple[list[Array], dict[str, Array], Array]:
+        """The voxel coordinates, the columns and the numbers of the points in a box's cells."""
         total, end = self.count(box), 0
-        is_long = any(part.first > INT32_MAX - POINTS_AT_ONCE for part in self.parts)
+        is_long = any(numbers.stop > INT32_MAX for numbers in self.numbers.values())
         points = np.empty(total, np.int64 if is_long else np.int32)
         voxels = np.empty((total, self.grid.axes), np.int32)
         position = [np.empty(total) for _ in range(self.grid.axes)]
@@ -308,7 +317,8 @@ class PointStore:
                 columns[name][rows] = value
             for axis, (corner, by) in enumerate(zip(part.corner, self.shift, strict=True)):
                 np.add(voxels[rows, axis], np.float64(corner - by), out=position[axis][rows])
-            points[rows] = points[rows] + part.first if part.file == file else -1
+            numbers = self.numbers.get(part.file)
+            points[rows] = -1 if numbers is None else points[rows] + numbers.start + part.first
         return position, columns, points
 
 

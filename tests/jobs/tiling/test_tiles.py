@@ -202,8 +202,8 @@ def test_coarse_levels_are_computed_once(cli, small_parts, monkeypatch, suffix, 
     run = "run", deep_unet(), "in.laz", *options
     if "int8" in options:
         cli("quantize", *run[1:3], "--seed", 0, "-o", "q.safetensors")
-    monkeypatch.setattr("spcli.jobs.tiling.tiles._TILE_ROWS", 100)  # The coarse stage is cut too.
-    monkeypatch.setattr("spcli.jobs.tiling.tiles._WIDE_TILE", 3)
+    monkeypatch.setattr("spcli.jobs.tiling.cutting._TILE_ROWS", 100)  # The coarse stage is cut too.
+    monkeypatch.setattr("spcli.jobs.tiling.cutting._WIDE_TILE", 3)
     assert assert_same_file(cli, *run, tiling=["--tile", 25], suffix=suffix) >= 4
 
 
@@ -309,5 +309,5 @@ def test_the_process_stays_within_max_memory(suffix):
 def test_a_dense_cloud_is_not_cut_finer_than_the_store(cli, monkeypatch):
     write_las("in.las", terrain(0, 2000, (9, 9)))
     monkeypatch.setattr("spcli.jobs.whole._LARGEST_HELD_FILE", 1000)
-    monkeypatch.setattr("spcli.jobs.tiling.tiles._TILE_ROWS", 100)
+    monkeypatch.setattr("spcli.jobs.tiling.cutting._TILE_ROWS", 100)
     assert cli("voxelize", "in.las", "--size", 1, "--json").json["files"][0]["tiles"] == 1
