@@ -176,6 +176,8 @@ def reading(setup: Setup) -> Iterator[Case]:
             options = {"write_ascii": "ascii" in name, "compressed": "compressed" in name}
             open3d.io.write_point_cloud(str(setup.scratch / name), cloud, **options)
             files[name] = "open3d.io", "read_point_cloud", 2
+        np.savetxt(setup.scratch / "aligned.xyz", xyz, "%12.3f")
+        files["aligned.xyz"] = "open3d.io", "read_point_cloud", 2
     for name, (module, function, least) in files.items():
         ours = Call(partial(read_with, "spcli", "read_cloud", setup.scratch / name))
         theirs = Call(partial(read_with, module, function, setup.scratch / name))

@@ -1,14 +1,18 @@
 """Scattered cells of a 2-D grid, worked on as dense rasters of a bounded size."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from spcli.data.tensor import Array
+from spcli.data.tensor import Array, unique_rows
+from spcli.errors import SpcliError, option
 
 _MOST_CELLS = 1 << 21  # In one raster, unless its margin alone takes more.
 _CELLS_FOR_EACH_ROW, _FEWEST_CELLS = 64, 1 << 16  # Emptier rasters than this are cut up too.
+# Each square that holds a row costs a raster, so only so many may be nearly empty on average.
+_SQUARE_CELLS, _MOST_SQUARES, _FEWEST_ROWS_IN_A_SQUARE = 256, 4096, 64
 
 
 class Window(NamedTuple):
@@ -32,6 +36,7 @@ class Window(NamedTuple):
 
 def windows(x: Array, y: Array, margin: int) -> Iterator[Window]:
     """Rasters that own each row once, and hold all rows within `margin` cells of those they own."""
+    _refuse_scattered(x, y)
     every = slice(None)
     pending: list[tuple[Array | slice, Array | slice]] = [(every, every)] if len(x) else []
     while pending:
@@ -54,6 +59,21 @@ def windows(x: Array, y: Array, margin: int) -> Iterator[Window]:
                 near &= (axis >= axis[half].min() - margin) & (axis <= axis[half].max() + margin)
             chosen = np.flatnonzero(near) if isinstance(rows, slice) else rows[near]
             pending.append((chosen, half[near]))
+
+
+def _refuse_scattered(x: Array, y: Array) -> None:
+    if len(x) <= (most := max(_MOST_SQUARES, len(x) // _FEWEST_ROWS_IN_A_SQUARE)):
+        return
+    spans = ((float(axis.max()) - float(axis.min())) // _SQUARE_CELLS + 2 for axis in (x, y))
+    if math.prod(spans) <= most:
+        return
+    squares = len(unique_rows((np.column_stack([x, y]) // _SQUARE_CELLS).astype(np.int64))[0])
+    if squares > most:
+        raise SpcliError(
+            f"the points are scattered over {squares:,} squares of {_SQUARE_CELLS} x "
+            f"{_SQUARE_CELLS} cells, and the limit is {most:,}",
+            f"If the coordinates are not in metres, state their unit with {option('units')}.",
+        )
 
 
 def sliding(reduce: np.ufunc, raster: Array, width: int) -> Array:

@@ -123,26 +123,26 @@ def point_spacing(xyz: Array) -> float | None:
     """The median distance from a point to the nearest other, over an even sample of points."""
     if len(xyz) < 2:
         return None
-    xyz = xyz.astype(np.result_type(np.float32, xyz), copy=False)
     with np.errstate(all="ignore"):
         sample = xyz[:: 1 + len(xyz) // 10_000].astype(np.float64)
         axis = int(np.subtract(*np.percentile(sample, [90, 10], axis=0)).argmax())
-        ordered = xyz[np.argsort(xyz[:, axis])]
-        keys = ordered[:, axis].astype(np.float64)
-        rows = np.unique(np.linspace(0, len(xyz) - 1, _SPACING_PROBES).astype(np.int64))
-        distances = []
-        for row in rows:
+        ordered = np.ascontiguousarray(xyz.take(np.argsort(xyz[:, axis]), axis=0).T, np.float64)
+        keys, distances = ordered[axis], []
+        for row in np.unique(np.linspace(0, len(xyz) - 1, _SPACING_PROBES).astype(np.int64)):
             # Any neighbour bounds the slab in which the nearest must lie.
-            bound = _nearest(ordered[max(0, row - 2000) : row + 2000], ordered[row])
-            if bound < math.inf:
-                start, stop = np.searchsorted(keys, [keys[row] - bound, keys[row] + bound])
-                distances.append(min(bound, _nearest(ordered[start:stop], ordered[row])))
+            first, end = max(0, row - 2000), row + 2000
+            if (bound := _nearest(ordered[:, first:end], ordered[:, row])) < math.inf:
+                start, stop = keys.searchsorted([keys[row] - bound, keys[row] + bound])
+                if start < first or stop > end:
+                    bound = min(bound, _nearest(ordered[:, start:stop], ordered[:, row]))
+                distances.append(bound)
     return float(np.median(distances)) if distances else None
 
 
 def _nearest(points: Array, point: Array) -> float:
-    x, y, z = (np.subtract(points[:, n], point[n], dtype=np.float64) for n in range(3))
-    squares = x * x + y * y + z * z
+    """`points` has a row for each axis."""
+    x, y, z = np.square(points - point[:, None])
+    squares = x + y + z
     return math.sqrt(squares.min(where=squares > 0, initial=np.inf))
 
 

@@ -5,7 +5,6 @@ pyarrow parses each block of lines as it is if it can, and otherwise after the r
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import compress, islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -27,6 +26,7 @@ from spcli.io.clouds.records import LINE, MAX_HEADER_BYTES, count_mismatch, regr
 from spcli.io.clouds.text_layout import (
     COMMENT,
     COUNT,
+    MISSING,
     SPACE,
     TextLayout,
     column_names,
@@ -36,9 +36,10 @@ from spcli.io.clouds.text_layout import (
     row_cells,
     stated_units,
 )
-from spcli.io.clouds.text_records import utf8_blocks, warn_of_cut_number
+from spcli.io.clouds.text_records import single_spaced, utf8_blocks, warn_of_cut_number
 
 _SAMPLED_ROWS, _JUDGED_ROWS = 100, 100_000
+_NUMBER_TYPES = {pa.float64(), pa.int64(), pa.null()}
 
 needs_whole = text_records.needs_whole
 
@@ -88,10 +89,11 @@ def _tables(blocks: Iterable[bytes], layout: TextLayout) -> Iterator[Any]:
     counts, points, line = list(layout.counts), 0, len(layout.above)
     for index, block in enumerate(blocks):
         above = islice(LINE.finditer(block), 0 if index else len(layout.above))
-        start, table = sum(len(each[0]) for each in above), None
-        with suppress(pa.ArrowInvalid):
-            table = _parse(pa.py_buffer(block)[start:], layout, layout.separator, layout.decimal)
-        if table is None or not _is_clean(table, layout):
+        start = sum(len(each[0]) for each in above)
+        table = _parse_if_clean(memoryview(block)[start:], layout)
+        if table is None and layout.separator == SPACE:  # Columns are often aligned by padding.
+            table = _parse_if_clean(single_spaced(block[start:]), layout)
+        if table is None:
             rows = _tidy_rows(block[start:].decode(), line, layout, counts)
             table = _parse(pa.py_buffer("\n".join(rows).encode()), layout, "\t", ".")
         for i, column in enumerate(table.columns):
@@ -110,24 +112,31 @@ def _parse(body: Any, layout: TextLayout, separator: str, decimal: str) -> Any:
     if body.size == 0:
         return pa.table({key: pa.array([], pa.float64()) for key in keys})
     texts = {key: pa.binary() for key in keys if not layout.numeric[int(key)]}
+    # Two spaces in a row are no empty cell.
+    gaps = [case(gap) for gap in MISSING if gap or separator != SPACE for case in (str, str.upper)]
     return pyarrow.csv.read_csv(
         pa.BufferReader(body),
         pyarrow.csv.ReadOptions(column_names=keys),
         pyarrow.csv.ParseOptions(delimiter=separator),
-        pyarrow.csv.ConvertOptions(column_types=texts, decimal_point=decimal, null_values=[""]),
+        pyarrow.csv.ConvertOptions(column_types=texts, decimal_point=decimal, null_values=gaps),
     )
 
 
-def _is_clean(table: Any, layout: TextLayout) -> bool:
-    """Whether the rows need no tidying.
+def _parse_if_clean(body: bytes | memoryview, layout: TextLayout) -> Any:
+    """The table, or None if the rows need tidying, as where one may be blank or a remark."""
+    try:
+        table = _parse(pa.py_buffer(body), layout, layout.separator, layout.decimal)
+    except pa.ArrowInvalid:
+        return None
+    numbers = list(compress(table.columns, layout.numeric))
+    if numbers[0].null_count or {column.type for column in numbers} - _NUMBER_TYPES:
+        return None
+    if not layout.numeric[0] and len(table):
+        from pyarrow import compute
 
-    A row that starts with no number may be blank or a remark, and two spaces are no empty cell.
-    """
-    needed = table.columns if layout.separator == SPACE else [table[0]]
-    if not layout.numeric[0] or any(column.null_count for column in needed):
-        return False
-    types = set(compress(table.schema.types, layout.numeric))
-    return types <= {pa.float64(), pa.int64(), pa.null()}
+        if compute.any(compute.match_substring_regex(table[0], r"^[\s\"']*[#/%!]")).as_py():
+            return None
+    return table
 
 
 def _refuse_numbered_rows(table: Any) -> None:

@@ -24,7 +24,7 @@ _NUMBER = re.compile(
     re.IGNORECASE,
 )
 _REMARK = re.compile(r"(?<=\s)(#(?!N/A)|//).*")
-_MISSING = ("", "na", "n/a", "null", "none", "#n/a")
+MISSING = ("", "na", "n/a", "null", "none", "#n/a")
 _ALIASES = {"easting": "x", "east": "x", "northing": "y", "north": "y", "elevation": "z"}
 _ALIASES |= {"elev": "z", "height": "z", "points:0": "x", "points:1": "y", "points:2": "z"}
 _ANGLES = {"lat", "latitude", "lon", "long", "lng", "longitude"}
@@ -74,7 +74,7 @@ def is_number(cell: str) -> bool:
 
 
 def is_missing(cell: str) -> bool:
-    return cell.lower() in _MISSING
+    return cell.lower() in MISSING
 
 
 def is_blank(line: str) -> bool:

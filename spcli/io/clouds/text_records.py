@@ -54,6 +54,16 @@ def utf8_blocks(path: Path) -> Iterator[bytes]:
     return map(as_utf8, [path.read_bytes()] if needs_whole(path) else line_blocks(path))
 
 
+def single_spaced(text: bytes | memoryview) -> bytes:
+    """Lines whose words stand between any spaces and tabs, with one space between two words."""
+    codes = np.frombuffer(b"\n" + text + b"\n", np.uint8)
+    is_gap = (codes == ord(" ")) | (codes == ord("\t"))
+    is_word = ~is_gap & (codes != ord("\n")) & (codes != ord("\r"))
+    codes = codes[1:].compress(~is_gap[1:] | is_word[:-1])  # A gap's first byte, after a word.
+    codes[codes == ord("\t")] = ord(" ")
+    return codes[:-1].tobytes().replace(b" \n", b"\n").replace(b" \r", b"\r").removesuffix(b" ")
+
+
 def text_lines(text: bytes) -> list[bytes]:
     return [line for line in text.rstrip(b"\0\x1a").splitlines() if line.strip()]
 
@@ -144,15 +154,15 @@ def _parsed_types(record: Record) -> Record:
 
 
 def _parse_with_pyarrow(body: bytes | memoryview, record: Record) -> Columns | None:
-    """Parse a long text with single spaces quickly. None if it needs `_parse_with_numpy`."""
+    """Parse a long text of plain numbers quickly. None if it needs `_parse_with_numpy`."""
     if len(body) < _BYTES_WORTH_PYARROW or any(dtype.shape for dtype in record.values()):
         return None
     import pyarrow as pa
     import pyarrow.csv
 
     types = {name: pa.from_numpy_dtype(dtype) for name, dtype in _parsed_types(record).items()}
-    if re.match(rb"[^\r\n]* [\r\n]", body):  # Some writers end each line with a space.
-        types[""] = pa.null()
+    if re.match(rb"[ \t]|[^\r\n]*(\t|  | [\r\n])", body):  # The first line is padded.
+        body = single_spaced(body)
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(body),

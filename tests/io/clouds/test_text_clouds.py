@@ -177,3 +177,27 @@ def test_large_integers_beside_an_empty_cell_are_never_rounded(cli, name):
     Path("tidied.csv").write_text(rows + "# A remark.\n")
     pyarrow.parquet.write_table(pyarrow.csv.read_csv("a.csv"), "a.parquet")
     cli.refuses("convert", name, "out.ply", says=[name, "integers too large"])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "{:>14} {:>9} {:>9} {:>6}\n",
+        "{} {} {} {} \r\n",
+        " {}\t{}  {} \t{}\t\n",
+        "P7,{},{},{},{}\n",
+        "  P7 {:>14} {} {} {}\n",
+    ],
+)
+def test_common_forms_of_rows_need_no_tidying_line_by_line(monkeypatch, row):
+    monkeypatch.delattr("spcli.io.clouds.text._tidy_rows")
+    rows = [NAMES, *ROWS, [1, 2, 3, "NA"]]
+    Path("a.txt").write_bytes("".join(row.format(*cells) for cells in rows).encode())
+    cloud = spcli.read_cloud("a.txt")
+    expected = np.transpose([*ROWS, [1, 2, 3, np.nan]])
+    np.testing.assert_array_equal([cloud[name] for name in NAMES], expected)
+
+
+def test_a_row_that_is_commented_out_is_left_out_where_rows_start_with_text():
+    Path("a.csv").write_text("id,x,y,z\nP1,1,2,3\n#P2,4,5,6\nP3,7,8,9\n")
+    assert spcli.read_cloud("a.csv").xyz.tolist() == [[1, 2, 3], [7, 8, 9]]
