@@ -21,6 +21,7 @@ from spcli.inputs.store import DiskArray, save_arrays
 
 _MOST_PLACES = 20_000
 _NEIGHBOURS = 5  # Most places lie in a triangle of this many of their nearest cells.
+_FEW_CIRCLES = 16  # For so few, building a tree takes longer than trying every point.
 _POINT = np.dtype([("xyz", "f8", 3), ("is_ground", "?", 2)])
 
 
@@ -103,7 +104,8 @@ def _heights(strips: Sequence[DiskArray], places: Array) -> Array:
     """Interpolate in the Delaunay triangulation of all the strips' points. Outside it is NaN.
 
     Only the points around the places are triangulated. A triangle belongs to the whole
-    triangulation if no point lies in its circumcircle, and else such a point joins the next round.
+    triangulation if no point lies in its circumcircle, and else such points join the next round.
+    A place keeps every point that it has gained, since one on an edge could else cycle for ever.
     """
     from scipy.spatial import Delaunay, QhullError  # It takes a while to import.
 
@@ -111,13 +113,14 @@ def _heights(strips: Sequence[DiskArray], places: Array) -> Array:
     if not (strips := [strip for strip in strips if len(strip)]):
         return heights
     points = np.concatenate([_first_points(strip.open(), places) for strip in strips])
+    gained = np.zeros((len(places), 0, 3))  # For each place that is waiting.
     while len(waiting):
         try:
             mesh = Delaunay((points := np.unique(points, axis=0))[:, :2])
         except QhullError:  # The ground has too few points, or they lie on a line.
             break
         triangles = mesh.find_simplex(places[waiting])
-        waiting, triangles = waiting[triangles >= 0], triangles[triangles >= 0]
+        waiting, gained, triangles = (each[triangles >= 0] for each in (waiting, gained, triangles))
         corners = points[mesh.simplices[triangles]]
         first, edges = corners[:, 0], corners[:, 1:] - corners[:, :1]
         # The slope of each triangle's plane, and the way from its first corner to its circumcentre.
@@ -125,8 +128,11 @@ def _heights(strips: Sequence[DiskArray], places: Array) -> Array:
         slope, radial = np.linalg.solve(edges[..., :2], sums).transpose(2, 0, 1)
         heights[waiting] = first[:, 2] + (slope * (places[waiting] - first[:, :2])).sum(axis=1)
         inside = _nearest_within(strips, first[:, :2] + radial, np.hypot(*radial.T) * (1 - 1e-9))
-        is_open = np.isfinite(inside[:, 0])
-        waiting, points = waiting[is_open], np.concatenate([inside[is_open], *corners[is_open]])
+        # Only rounding can put a point that was triangulated inside a circle.
+        is_known = (inside[:, None] == gained).all(axis=2).any(axis=1)
+        is_open = np.isfinite(inside[:, 0]) & ~is_known
+        gained = np.concatenate([gained, corners, inside[:, None]], axis=1)[is_open]
+        waiting, points = waiting[is_open], gained.reshape(-1, 3)
     return heights
 
 
@@ -145,15 +151,18 @@ def _first_points(strip: Array, places: Array) -> Array:
 
 def _nearest_within(strips: Sequence[DiskArray], centres: Array, radii: Array) -> Array:
     """For each circle, the point in it that is nearest to its centre, or NaN."""
-    from scipy.spatial import KDTree
+    from scipy.spatial import KDTree, distance
 
     found, radii = np.full((len(centres), 3), np.nan), radii.copy()
     for strip in (each.open() for each in strips):
         west, east = strip[0, 0] - 1, strip[-1, 0] + 1  # Its cells are sorted by column.
         near = np.flatnonzero((centres[:, 0] + radii > west) & (centres[:, 0] - radii < east))
-        if len(near):
+        if len(near) > _FEW_CIRCLES:
             distances, rows = KDTree(strip[:, :2], balanced_tree=False).query(centres[near])
-            is_nearer = distances < radii[near]
-            near = near[is_nearer]
-            found[near], radii[near] = strip[rows[is_nearer]], distances[is_nearer]
+        else:
+            table = distance.cdist(centres[near], strip[:, :2])
+            distances, rows = table.min(axis=1), table.argmin(axis=1)
+        is_nearer = distances < radii[near]
+        near = near[is_nearer]
+        found[near], radii[near] = strip[rows[is_nearer]], distances[is_nearer]
     return found

@@ -189,6 +189,7 @@ def _anchor(cloud: PointCloud) -> Array | None:
     """A typical point, in the file's coordinates."""
     if (centre := cloud.details.adjustments.recenter) is not None:
         return np.array(centre)
-    rows = np.flatnonzero(cloud.finite)[:_ANCHOR_POINTS]
+    is_placed = (cloud["x"] != 0) | (cloud["y"] != 0)  # Exporters write zeros for a missing point.
+    rows = np.flatnonzero(cloud.finite & is_placed)[:_ANCHOR_POINTS]
     head = np.sort([cloud[axis][rows] for axis in AXIS_NAMES]).astype(np.float64)
     return head[:, len(rows) // 2] if len(rows) else None

@@ -76,6 +76,21 @@ def test_strips_give_the_heights_of_one_whole_triangulation(cli, monkeypatch, se
     assert ground_scores(cli)["terrain_rmse"] == pytest.approx(expected, rel=1e-9)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_ground_in_the_very_middles_of_its_cells(cli, monkeypatch, seed):
+    """Places then lie on the triangles' edges. Any triangulation of a plane gives that plane."""
+    monkeypatch.setattr("spcli.evaluate.terrain._MOST_PLACES", 100)
+    rng = np.random.default_rng(seed)
+    cells = np.argwhere(rng.random((150, 150)) < 0.1)
+    xy = cells + np.where(rng.random(cells.shape) < 0.6, 0.5, rng.random(cells.shape))
+    xy[0] = 0
+    floor = np.c_[xy, xy @ [0.25, 0.5]]
+    xyz, is_low = np.r_[floor, floor + np.array([0, 0, 3])], np.arange(2 * len(xy)) < len(xy)
+    save("true.npz", xyz, 1 + is_low)
+    save("found.npz", xyz, 2 - is_low)
+    assert ground_scores(cli)["terrain_rmse"] == pytest.approx(3)
+
+
 @pytest.mark.slow
 def test_a_real_survey_gives_the_references_error(cli, outside):
     truth = outside / "data/airborne/terrain/mountain_lake.laz"

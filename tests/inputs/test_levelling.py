@@ -66,6 +66,13 @@ def test_ordinary_projections_only_change_their_unit(crs, corner):
     np.testing.assert_array_equal(in_metres(cloud).xyz, cloud.xyz * cloud.units.metres)
 
 
+def test_points_at_zero_before_a_survey_do_not_choose_its_zone():
+    utm, xyz, crs = survey(ALASKA, 3857)
+    cloud = spcli.read_cloud(write("in.las", xyz, crs))
+    padded = cloud.with_fields(dict(zip("xyz", np.r_[np.zeros((500, 3)), xyz].T, strict=True)))
+    np.testing.assert_allclose(in_metres(padded).xyz[500:], utm, rtol=0, atol=0.002)
+
+
 @pytest.mark.parametrize("crs", [2154, 4978])
 def test_local_coordinates_under_a_wrong_crs_are_not_rescaled(crs):
     cloud = spcli.read_cloud(write("in.las", terrain(0)[:, :3].astype(float), crs))
