@@ -292,6 +292,11 @@ def pairs(flag: str, assignments: list[str] | None, form: str) -> dict[str, str]
     return found
 
 
+def check_picture(path: Path | None) -> None:
+    if path is not None and path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise SpcliError(f"{path}: a picture is a .png, .svg or .pdf file")
+
+
 def as_command(function: Callable[..., int | None]) -> Callable[..., int | None]:
     """Show typer each dataclass parameter as its fields. A command returns its exit code."""
     groups: dict[str, Any] = {}

@@ -105,6 +105,12 @@ def _without_nan(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def print_with_losses(what: str, losses: Sequence[str]) -> None:
+    """Say what was written, and what its format could not hold."""
+    verdict = "" if losses else ", losing nothing"
+    say(f"{what}{verdict}.", *(f"  {loss[0].upper()}{loss[1:]}." for loss in losses))
+
+
 def print_table(
     headers: Sequence[str],
     rows: Iterable[Sequence[object]],

@@ -72,8 +72,3 @@ def _renamings(rules: list[str]) -> dict[str, str]:
             raise SpcliError(f"--map is given twice for '{theirs}'")
         names[theirs] = ours
     return names
-
-
-def check_picture(path: Path | None) -> None:
-    if path is not None and path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise SpcliError(f"{path}: a picture is a .png, .svg or .pdf file")

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from spcli.cli import output
-from spcli.cli.options import Json
-from spcli.cli.their_options import Allow, Only, Plot, TheirOptions, check_picture
+from spcli.cli.options import Json, check_picture
+from spcli.cli.scores import print_confusion
+from spcli.cli.their_options import Allow, Only, Plot, TheirOptions
 from spcli.errors import SpcliError
 
 if TYPE_CHECKING:
@@ -104,7 +105,6 @@ def _print_boxes(report: "DiffReport") -> None:
 
 
 def _compare_labels(paths: list[str], fields: list[str], ignored: list[int], as_json: bool) -> int:
-    from spcli.cli.commands.evaluate import print_confusion
     from spcli.evaluate.scores import compare_labels
 
     report = compare_labels(paths, fields, ignored)

@@ -57,9 +57,5 @@ def _print_file(file: "Written") -> None:
     if file.get("skipped"):
         output.say(f"{file['output']} is done already.")
     else:
-        print_written(f"Converted {file['points']:,} points to {file['output']}", file["losses"])
-
-
-def print_written(what: str, losses: list[str]) -> None:
-    verdict = "" if losses else ", losing nothing"
-    output.say(f"{what}{verdict}.", *(f"  {loss[0].upper()}{loss[1:]}." for loss in losses))
+        what = f"Converted {file['points']:,} points to {file['output']}"
+        output.print_with_losses(what, file["losses"])

@@ -5,8 +5,15 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from spcli.cli import output
-from spcli.cli.options import CloudOptions, ConfigArgument, InputArguments, Json, ModelOptions
-from spcli.cli.their_options import Allow, Only, Plot, TheirOptions, check_picture
+from spcli.cli.options import (
+    CloudOptions,
+    ConfigArgument,
+    InputArguments,
+    Json,
+    ModelOptions,
+    check_picture,
+)
+from spcli.cli.their_options import Allow, Only, Plot, TheirOptions
 
 if TYPE_CHECKING:
     from spcli.diff.report import ShrunkCase

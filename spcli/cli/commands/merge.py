@@ -4,7 +4,6 @@ from typing import Annotated
 from typer import Option
 
 from spcli.cli import output
-from spcli.cli.commands.convert import print_written
 from spcli.cli.delivery_options import DeliveryOptions, FileFormat
 from spcli.cli.options import CloudArguments, CloudOptions, Json
 from spcli.cli.sweep_options import SweepOptions
@@ -51,4 +50,4 @@ def merge(
         output.print_json(report)
     else:
         what = f"Merged {output.counted(report['clouds'], 'cloud')} into {report['output']}"
-        print_written(f"{what}: {report['points']:,} points", report["losses"])
+        output.print_with_losses(f"{what}: {report['points']:,} points", report["losses"])

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from spcli.cli import output
-from spcli.cli.commands.evaluate import print_precisions
 from spcli.cli.options import (
     CloudOptions,
     ConfigArgument,
@@ -18,6 +17,7 @@ from spcli.cli.options import (
     TrustInput,
     WeightsOption,
 )
+from spcli.cli.scores import print_precisions
 from spcli.cli.sweep_options import SweepOptions
 
 if TYPE_CHECKING:

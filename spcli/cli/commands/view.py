@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from spcli.cli import output
-from spcli.cli.options import CloudOptions, Json
-from spcli.cli.their_options import check_picture
+from spcli.cli.options import CloudOptions, Json, check_picture
 from spcli.cli.truth_options import TruthOptions
 from spcli.errors import SpcliError, located
 
