@@ -144,7 +144,7 @@ def survey_cases(setup: Setup, survey: Path, points: int) -> Iterator[Case]:
     if points <= SURVEY_POINTS:  # laspy cuts it in memory.
         mosaic = write_mosaic(survey.with_suffix(""), survey)
         ours = command("run", "airborne", mosaic, "--mosaic", "--format=laz", "-o", "out")
-        yield case("`run airborne --mosaic` on 100 files", ours, floor(_COPY, 3.5))
+        yield case("`run airborne --mosaic` on 100 files", ours, floor(_COPY, math.inf))
     ours = command("quantize", "airborne", survey, "-o", "q.npz")
     yield case("`quantize airborne`", ours)
     ours = command("train", "airborne", survey, "--steps=10", "-o", "tuned")

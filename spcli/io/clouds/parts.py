@@ -1,5 +1,6 @@
 """Parts of one cloud, or several clouds, joined without losing a field, a digit or a CRS."""
 
+import math
 import pickle
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -53,6 +54,8 @@ class Parts:
         if len(clouds) > 1:
             self._compare_metadata()
             self._compare_fields()
+            if math.prod(self._details.organized or ()) != self.count:
+                self._details.organized = None
 
     def __iter__(self) -> Iterator[PointCloud]:
         return map(self._conform, self._clouds) if len(self._clouds) > 1 else iter(self._clouds)
@@ -92,10 +95,10 @@ class Parts:
                     is_standard[cloud.source] = bool(is_stated) or is_standard_time(times)
         _check_same_times(is_standard)
         self._source, self._are_all_las = first.source, len(headers) == len(files)
-        self._details = details = replace(files[first.source], organized=None)
+        self._details = details = files[first.source]
         if len(files) == 1:
             return
-        details.viewpoint = details.stamp = details.frame_id = None
+        details.organized = details.viewpoint = details.stamp = details.frame_id = None
         details.crs = reference.details.crs
         details.unread = tuple({what: None for each in files.values() for what in each.unread})
         if len({each.labelling for each in files.values()}) > 1:

@@ -84,15 +84,16 @@ def write_cloud_parts(
 class _Differences:
     """How a copy differs from its cloud in points, fields, colour scale and metadata."""
 
-    def __init__(self) -> None:
-        self._first: tuple[PointCloud, PointCloud] | None = None
+    def __init__(self, first: tuple[PointCloud, PointCloud] | None = None) -> None:
+        """`first` has the metadata of both. By default, the first parts that are added do."""
+        self._first, self._has_names = first, False
         self._errors: dict[str, float] = {}
         self._names = Losses()
         self._color_scale = 0
 
     def add(self, cloud: PointCloud, copy: PointCloud) -> None:
         """Compare one part of each. They hold the same points."""
-        is_first, self._first = self._first is None, self._first or (cloud, copy)
+        self._first = self._first or (cloud, copy)
         self._color_scale = max(self._color_scale, copy.color_scale or 0)
         ours, theirs = cloud.details.las, copy.details.las
         if ours and theirs and ours.records is theirs.records:
@@ -109,8 +110,9 @@ class _Differences:
             harmless = _ROUNDING_OF_A_MOVE if was_moved and name in tuple(AXIS_NAMES) else 0
             if (error := rounding_error(before[name], after[name])) > harmless:
                 self._errors[name] = max(error, self._errors.get(name, 0))
-        if not is_first:
+        if self._has_names:
             return
+        self._has_names = True
         for name, values in cloud.fields.items():
             if values.ndim == 2 and name not in copy.fields:
                 count = values.shape[1]
@@ -139,14 +141,13 @@ class _Differences:
         return losses + _lost_metadata(cloud, copy)
 
 
-def _differences_on_reading(written: Path, name: str, parts: Iterable[PointCloud]) -> Losses:
+def _differences_on_reading(written: Path, name: str, parts: Parts) -> Losses:
     """Read back a file that still has its temporary name. `name` may tell its format."""
-    differences = _Differences()
     with tempfile.TemporaryDirectory(prefix="spcli-") as folder, collecting_warnings():
         (link := Path(folder, name)).symlink_to(written.absolute())
         try:
             copies = read_cloud_parts(link, _POINTS_AT_ONCE)
-            copy = next(copies)
+            differences = _Differences((parts.first, copy := next(copies)))
             for part in parts:
                 rest = part
                 while len(rest) > len(copy):

@@ -100,6 +100,21 @@ def test_e57_scans_are_split_on_one_scale_of_intensity(monkeypatch):
     assert len(spcli.read_cloud("a.e57")) == COUNT
 
 
+@pytest.mark.parametrize("read_back", [3, 7, 20])
+def test_an_organized_cloud_stays_one_in_parts(cli, monkeypatch, read_back):
+    monkeypatch.setattr("spcli.inputs.reader.POINTS_AT_ONCE", 7)
+    monkeypatch.setattr("spcli.io.clouds.writers._POINTS_AT_ONCE", read_back)
+    cloud = spcli.PointCloud(XYZ)
+    cloud.details.organized = 10, 5
+    write_cloud(Path("a.pcd"), cloud)
+    assert cli("convert", "a.pcd", "b.pcd", "--json").json["losses"] == []
+    assert b"WIDTH 10\nHEIGHT 5\n" in Path("b.pcd").read_bytes()
+    for name in ("b.ply", "b.las"):
+        assert "the width and height" in cli("convert", "a.pcd", name).out
+    cli("convert", "a.pcd", "cut.pcd", "--crop=-9,-9,0,9")
+    assert b"HEIGHT 1\n" in Path("cut.pcd").read_bytes()
+
+
 def test_a_file_that_cannot_be_split_is_one_part():
     np.save("a.npy", np.asfortranarray(TABLE))
     np.savetxt("a.txt", TABLE, encoding="utf-16")
