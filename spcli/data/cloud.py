@@ -218,6 +218,8 @@ class PointCloud:
         changed._fields = fields if isinstance(fields, Fields) else Fields(fields, self.fields.las)
         changed.details = copy.copy(self.details)
         changed.details.las = changed.fields.las
+        if not set(COLORS) <= changed.fields.keys():
+            changed.color_scale = None
         return changed
 
     def field_name(self, name: str) -> str | None:

@@ -119,6 +119,11 @@ def test_a_survey_that_is_read_in_parts(cli, small_parts, suffix, options):
     assert assert_same_file(cli, *run, tiling=["--tile", 3], suffix=suffix) > 1
 
 
+def test_labels_of_a_coloured_survey_that_is_read_in_parts(cli, small_parts):
+    write_las("in.laz", terrain(2), red=np.arange(3000))
+    assert_same_file(cli, "run", unet(), "in.laz", tiling=["--tile", 9], suffix=".label")
+
+
 @pytest.mark.parametrize("suffix", [".npz", ".laz"])
 def test_voxelize_in_tiles(cli, small_parts, suffix):
     write_las("in.las", terrain(3), point_format=1)
