@@ -131,12 +131,20 @@ def _parse_if_clean(body: bytes | memoryview, layout: TextLayout) -> Any:
     numbers = list(compress(table.columns, layout.numeric))
     if numbers[0].null_count or {column.type for column in numbers} - _NUMBER_TYPES:
         return None
-    if not layout.numeric[0] and len(table):
-        from pyarrow import compute
-
-        if compute.any(compute.match_substring_regex(table[0], r"^[\s\"']*[#/%!]")).as_py():
+    for index, column in enumerate(table.columns if len(table) else ()):
+        if not layout.numeric[index] and _has_doubtful_text(column, index, layout.separator):
             return None
     return table
+
+
+def _has_doubtful_text(column: Any, index: int, separator: str) -> bool:
+    """A first cell may start a comment. Between spaces, an empty cell means that a row is short."""
+    patterns = [r"^[\s\"']*[#/%!]"] * (index == 0) + ["^$"] * (separator == SPACE)
+    if not patterns:
+        return False
+    from pyarrow import compute
+
+    return bool(compute.any(compute.match_substring_regex(column, "|".join(patterns))).as_py())
 
 
 def _refuse_numbered_rows(table: Any) -> None:

@@ -201,3 +201,12 @@ def test_common_forms_of_rows_need_no_tidying_line_by_line(monkeypatch, row):
 def test_a_row_that_is_commented_out_is_left_out_where_rows_start_with_text():
     Path("a.csv").write_text("id,x,y,z\nP1,1,2,3\n#P2,4,5,6\nP3,7,8,9\n")
     assert spcli.read_cloud("a.csv").xyz.tolist() == [[1, 2, 3], [7, 8, 9]]
+
+
+@pytest.mark.parametrize(("title", "name"), [("", ""), ("id ", "P1 ")])
+def test_a_short_row_that_ends_in_a_space_is_refused(title, name):
+    """Else its code, 7, would be read as its z."""
+    rows = f"{name}1.5 2.5 3.5 GND\n" * 20 + f"{name}1.5 2.5 7 \n"
+    Path("a.txt").write_text(f"{title}x y z code\n{rows}")
+    with pytest.raises(spcli.SpcliError, match=r"line 22 has . values"):
+        spcli.read_cloud("a.txt")
