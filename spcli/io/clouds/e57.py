@@ -18,7 +18,7 @@ from spcli.errors import SpcliError, listing, option, warn
 from spcli.io.clouds.columns import quantized
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.records import count_mismatch
-from spcli.io.clouds.scans import BLOCK_POINTS, Block, joined, placed
+from spcli.io.clouds.scans import Block, joined, placed
 from spcli.io.files import read_head
 
 try:
@@ -32,6 +32,7 @@ except ImportError as error:
     ) from None
 
 _HEADER_BYTES = 48
+_BLOCK_POINTS = 200_000  # Of a scan, which are decoded at once.
 _CARTESIAN = ("cartesianX", "cartesianY", "cartesianZ")
 _SPHERICAL = ("sphericalRange", "sphericalAzimuth", "sphericalElevation")
 _COLORS = {"colorRed": "r", "colorGreen": "g", "colorBlue": "b"}
@@ -107,7 +108,7 @@ class _Scan:
         points, found = self._header.point_count, 0
         if not (points and names):
             return
-        size, buffers = min(points, BLOCK_POINTS), libe57.VectorSourceDestBuffer()
+        size, buffers = min(points, _BLOCK_POINTS), libe57.VectorSourceDestBuffer()
         columns = {name: np.zeros(size) for name in names}
         for name, values in columns.items():
             buffers.append(

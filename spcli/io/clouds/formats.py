@@ -47,6 +47,7 @@ class Format:
 _BOM = rb"(\xef\xbb\xbf)?"
 _REMARKS = rb"(?:#[^\n]*\n|\s)*"
 _PCD_START = rb"(?i:# ?\.PCD|%b(VERSION[ \t]+[0.]|FIELDS[ \t].*\n(SIZE|TYPE|WIDTH)))" % _REMARKS
+_OFF_START = _BOM + _REMARKS + rb"C?N?OFF\s*[0-9#]"
 _TORCH_START = rb"(?s:PK\x03\x04.{26}[^/]{1,255}/data\.pkl|\x80.{1,12}l\xfc\x9cF\xf9 j\xa8P\x19)"
 
 LAS = Format("clouds.las", (".las", ".laz"), rb"LASF", (".las", ".laz"), streams=True)
@@ -56,7 +57,7 @@ SCENE = Format("clouds.numpy_files", (".pth",), _TORCH_START, reader="read_scene
 _TEXT_EXTENSIONS = (".csv", ".xyz", ".txt", ".pts", ".tsv", ".asc")
 TEXT = Format("clouds.text", _TEXT_EXTENSIONS, None, _TEXT_EXTENSIONS[:3], streams=True)
 PTX = Format("clouds.scans", (".ptx",), reader="read_ptx", streams=True)
-OBJ = Format("clouds.meshes", (".obj",), reader="read_obj")
+OBJ = Format("clouds.meshes", (".obj",), reader="read_obj", streams=True)
 STL = Format("clouds.meshes", (".stl",), reader="read_stl")
 RAW = Format("clouds.raw", (".bin",), None, (".bin",), streams=True)
 LABELS = Format("clouds.raw", (), None, (".label",))
@@ -76,7 +77,7 @@ FORMATS = (
         streams=True,
     ),
     OBJ,
-    Format("clouds.meshes", (".off",), _BOM + _REMARKS + rb"C?N?OFF\s*[0-9#]", reader="read_off"),
+    Format("clouds.meshes", (".off",), _OFF_START, reader="read_off", streams=True),
     STL,
     BAG,
     TEXT,

@@ -5,6 +5,7 @@ It is written in the types that PCL's point types have, since PCL ignores a fiel
 
 import struct
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,7 +15,7 @@ from spcli import _core
 from spcli.data.cloud import COLORS, EXACT_PREFIX, CloudDetails, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, option, warn
-from spcli.io.clouds import records, stamps
+from spcli.io.clouds import records, stamps, text_records
 from spcli.io.clouds.columns import (
     Losses,
     as_records,
@@ -31,7 +32,6 @@ from spcli.io.clouds.columns import (
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 from spcli.io.clouds.parts import Parts
 from spcli.io.clouds.records import FileBytes, Record
-from spcli.io.clouds.text_records import read_text_records
 
 NO_VIEWPOINT = (0, 0, 0, 1, 0, 0, 0)
 _KEYS = {"VERSION", "FIELDS", "COLUMNS", "SIZE", "TYPE", "COUNT"}
@@ -65,13 +65,16 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
             records.refuse_surplus(data, start + points * size)
             parts = records.read_records(path, start, record, points, at_once, unpack_colors)
         case "ascii":
-            parts = read_text_records(path, start, record, points, at_once, unpack_colors)
+            blocks = partial(text_records.line_blocks, path, start)
+            parts = text_records.read_text_records(blocks, record, points, at_once, unpack_colors)
         case "binary_compressed":
             parts = [with_exact_restored(unpack_colors(_expanded(data, start, record, points)))]
         case other:
             raise SpcliError(f"DATA is '{other[:40]}', not ascii, binary or binary_compressed")
     for part in parts:
         yield Contents(part, CloudDetails(organized=organized, viewpoint=_viewpoint(header)))
+    if header["DATA"].lower() == "ascii":
+        text_records.warn_of_cut_number(path, record)
 
 
 def _read_header(data: FileBytes) -> tuple[Header, int]:

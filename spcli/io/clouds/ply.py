@@ -52,16 +52,18 @@ class _Element:
     def lists(self) -> list[str]:
         return [name for name, _, length in self.properties if length is not None]
 
+    @property
+    def plural(self) -> str:
+        return "points" if self.name == "vertex" else f"'{self.name}' elements"
+
     def too_few(self, found: int) -> SpcliError:
-        what = "points" if self.name == "vertex" else f"'{self.name}' elements"
-        return records.count_mismatch(self.count, found, what)
+        return records.count_mismatch(self.count, found, self.plural)
 
 
 def needs_whole(path: Path) -> bool:
-    """Whether the vertices have lists, or are text with other elements, such as a mesh's faces."""
+    """Whether the vertices are binary records of varying length."""
     order, elements, _ = _read_header(records.mapped(path))
-    has_others = sum(bool(each.properties and each.count) for each in elements) > 1
-    return (order == "=" and has_others) or bool(_vertex_element(elements).lists)
+    return order != "=" and bool(_vertex_element(elements).lists)
 
 
 def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
@@ -72,18 +74,19 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
     elements = [each for each in elements if each is vertex or (each.properties and each.count)]
     unread = [f"the '{element.name}' elements" for element in elements if element is not vertex]
     unread += [f"the list '{name}'" for name in vertex.lists]
-    parts: Iterable[Columns]
+
+    def vertex_text() -> Iterator[bytes]:
+        blocks = text_records.line_blocks(path, start)
+        return _vertex_lines(blocks, elements) if unread else blocks
+
     if order != "=":
         parts = _read_binary(path, data, start, elements, options.at_once)
-    elif unread:
-        lines = _vertex_lines(text_records.text_lines(data[start:]), elements)
-        parts = [with_exact_restored(text_records.parse_lines(lines, record))]
     else:
-        parts = text_records.read_text_records(path, start, record, vertex.count, options.at_once)
-    if order == "=" and vertex.lists and len(elements) == 1:
-        text_records.warn_of_cut_number(path)
+        parts = text_records.read_text_records(vertex_text, record, vertex.count, options.at_once)
     for part in parts:
         yield Contents(part, CloudDetails(unread=tuple(unread)))
+    if order == "=" and len(elements) == 1:
+        text_records.warn_of_cut_number(path, None if vertex.lists else record)
 
 
 def write(file: BinaryIO, parts: Parts, _: Path) -> Losses:
@@ -153,20 +156,18 @@ def _dtype(name: str, order: str, kinds: str = "iuf") -> np.dtype[Any]:
     return np.dtype(order + code)
 
 
-def _vertex_lines(lines: list[bytes], elements: list[_Element]) -> list[bytes]:
-    start, vertices = 0, []
+def _vertex_lines(blocks: Iterable[bytes], elements: list[_Element]) -> Iterator[bytes]:
+    """Blocks of the vertices' scalars. The other elements' lines are only counted."""
+    lines = text_records.lines_in(blocks)
     for element in elements:
-        rows = lines[start : start + element.count]
-        if len(rows) < element.count:
-            raise element.too_few(len(rows))
-        if element.name == "vertex":
-            vertices = [_without_lists(row, element) for row in rows] if element.lists else rows
-        else:
-            _without_lists(rows[-1], element)  # A cut would show in the last line.
-        start += element.count
-    if start < len(lines):
-        raise records.count_mismatch(start, len(lines), "lines of data")
-    return vertices
+        for rows in text_records.take_lines(lines, element.count, element.plural):
+            if element.name != "vertex":
+                _without_lists(rows[-1], element)  # A cut would show in the last line.
+            elif element.lists:
+                yield b"\n".join(_without_lists(row, element) for row in rows)
+            else:
+                yield b"\n".join(rows)
+    text_records.refuse_more_lines(lines, sum(each.count for each in elements), "lines of data")
 
 
 def _without_lists(line: bytes, element: _Element) -> bytes:

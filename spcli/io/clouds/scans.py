@@ -16,7 +16,6 @@ from spcli.errors import SpcliError, located
 from spcli.io.clouds import records, text_records
 from spcli.io.clouds.contents import Columns, Contents, ReadOptions
 
-BLOCK_POINTS = 200_000  # Of a scan, which are decoded at once.
 Block = tuple[int, Columns]  # A scan's number, and some consecutive points of it.
 
 _NO_POINTS = {axis: np.zeros(0) for axis in AXIS_NAMES}
@@ -73,18 +72,14 @@ def read_ptx(path: Path, options: ReadOptions) -> Iterator[Contents]:
 
 
 def _ptx_blocks(path: Path) -> Iterator[Block]:
-    lines = chain.from_iterable(map(text_records.text_lines, text_records.utf8_blocks(path)))
+    lines = text_records.lines_in(text_records.utf8_blocks(path))
     number = 0
     while (header := list(islice(lines, _PTX_HEADER_LINES))) or number == 0:
         with located(f"scan {number}"):
             count, pose = _ptx_header(header)
-            for first in range(0, max(count, 1), BLOCK_POINTS):
-                rows = list(islice(lines, wanted := min(BLOCK_POINTS, count - first)))
-                if len(rows) < wanted:
-                    raise records.count_mismatch(count, first + len(rows))
-                if first == 0:
-                    record = _ptx_record(len(rows[0].split()) if rows else 3)
-                yield number, _placed_returns(text_records.parse_lines(rows, record, first), pose)
+            batches = text_records.take_lines(lines, count)
+            for scan in text_records.parse_batches(batches, _ptx_record):
+                yield number, _placed_returns(scan, pose)
         number += 1
 
 

@@ -4,7 +4,7 @@ pyarrow parses each block of lines as it is if it can, and otherwise after the r
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import compress, islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -35,6 +35,7 @@ from spcli.io.clouds.text_layout import (
     is_missing,
     row_cells,
     stated_units,
+    with_later_values,
 )
 from spcli.io.clouds.text_records import single_spaced, utf8_blocks, warn_of_cut_number
 
@@ -45,8 +46,8 @@ needs_whole = text_records.needs_whole
 
 
 def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
-    all_lines = (line.decode() for block in utf8_blocks(path) for line in block.splitlines())
-    layout = find_layout(_head(next(utf8_blocks(path), b"")), all_lines, options.decimal)
+    layout = find_layout(_head(next(utf8_blocks(path))), options.decimal)
+    layout = with_later_values(layout, _lines_that_may_fill_gaps(path, layout))
     # A pipe has no extension, and there a line with the count marks Leica's PTS.
     suffix = path.suffix.lower()
     is_pts = suffix == ".pts" or (suffix not in TEXT.extensions and bool(layout.counts))
@@ -84,22 +85,32 @@ def _head(block: bytes) -> list[str]:
     return lines
 
 
-def _tables(blocks: Iterable[bytes], layout: TextLayout) -> Iterator[Any]:
+def _lines_that_may_fill_gaps(path: Path, layout: TextLayout) -> Iterator[str]:
+    """The lines of each block in which pyarrow does not find the `empty` columns empty too."""
+    for block in _below_header(utf8_blocks(path), layout):
+        table = _parse_if_clean(block, layout)
+        if table is None or any(table[index].null_count < len(table) for index in layout.empty):
+            yield from map(bytes.decode, block.splitlines())
+
+
+def _below_header(blocks: Iterator[bytes], layout: TextLayout) -> Iterator[bytes]:
+    first = next(blocks)
+    yield first[sum(len(line[0]) for line in islice(LINE.finditer(first), len(layout.above))) :]
+    yield from blocks
+
+
+def _tables(blocks: Iterator[bytes], layout: TextLayout) -> Iterator[Any]:
     """A pyarrow table of the rows in each block."""
     counts, points, line = list(layout.counts), 0, len(layout.above)
-    for index, block in enumerate(blocks):
-        above = islice(LINE.finditer(block), 0 if index else len(layout.above))
-        start = sum(len(each[0]) for each in above)
-        table = _parse_if_clean(memoryview(block)[start:], layout)
-        if table is None and layout.separator == SPACE:  # Columns are often aligned by padding.
-            table = _parse_if_clean(single_spaced(block[start:]), layout)
+    for block in _below_header(blocks, layout):
+        table = _parse_if_clean(block, layout)
         if table is None:
-            rows = _tidy_rows(block[start:].decode(), line, layout, counts)
+            rows = _tidy_rows(block.decode(), line, layout, counts)
             table = _parse(pa.py_buffer("\n".join(rows).encode()), layout, "\t", ".")
         for i, column in enumerate(table.columns):
             if column.null_count:
                 table = table.set_column(i, str(i), nulls_as_nan(column, f"number {i + 1}"))
-        body = np.frombuffer(block, np.uint8)[start:]  # NumPy counts eight times as fast as bytes.
+        body = np.frombuffer(block, np.uint8)  # NumPy counts eight times as fast as bytes.
         line += int(np.count_nonzero(body == ord("\n")) or np.count_nonzero(body == ord("\r")))
         points += len(table)
         yield table
@@ -122,8 +133,15 @@ def _parse(body: Any, layout: TextLayout, separator: str, decimal: str) -> Any:
     )
 
 
-def _parse_if_clean(body: bytes | memoryview, layout: TextLayout) -> Any:
+def _parse_if_clean(body: bytes, layout: TextLayout) -> Any:
     """The table, or None if the rows need tidying, as where one may be blank or a remark."""
+    table = _parse_as_it_is(body, layout)
+    if table is None and layout.separator == SPACE:  # Columns are often aligned by padding.
+        return _parse_as_it_is(single_spaced(body), layout)
+    return table
+
+
+def _parse_as_it_is(body: bytes, layout: TextLayout) -> Any:
     try:
         table = _parse(pa.py_buffer(body), layout, layout.separator, layout.decimal)
     except pa.ArrowInvalid:

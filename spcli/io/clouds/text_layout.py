@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 
@@ -41,7 +41,7 @@ class TextLayout:
     header: list[str] | None = None
     units: dict[str, str] = field(default_factory=dict)  # What the header says of x, y and z.
     decimal: str = "."
-    empty: frozenset[int] = frozenset()  # The columns without a value in the whole file.
+    empty: frozenset[int] = frozenset()  # The columns in which no value was seen.
 
     @property
     def counts(self) -> list[int]:
@@ -81,8 +81,8 @@ def is_blank(line: str) -> bool:
     return not line.strip(' \t\r\n,;|"\0\x1a')
 
 
-def find_layout(lines: Sequence[str], all_lines: Iterable[str], decimal: str | None) -> TextLayout:
-    """Infer the layout from the first `lines`. A column that is empty there needs `all_lines`."""
+def find_layout(lines: Sequence[str], decimal: str | None) -> TextLayout:
+    """Infer the layout from the first lines. `with_later_values` completes it."""
     rows = {i: line for i, line in enumerate(lines) if not (is_blank(line) or COMMENT.match(line))}
     fits = {separator: _fit(rows.values(), separator) for separator in _SEPARATORS}
     separator = max(fits, key=lambda each: fits[each][0])
@@ -102,27 +102,23 @@ def find_layout(lines: Sequence[str], all_lines: Iterable[str], decimal: str | N
         }
     decimal = decimal or _decimal_mark(sample)
     has_numbers = [any(map(is_number, column)) for column in zip(*sample, strict=True)]
-    unknown = {i for i, found in enumerate(has_numbers) if numeric[i] and not found}
-    values = _first_values(all_lines, separator, numeric, unknown)
-    numeric = tuple(is_number(values[i]) if i in values else n for i, n in enumerate(numeric))
-    empty = frozenset(unknown - values.keys())
+    empty = frozenset(i for i, found in enumerate(has_numbers) if numeric[i] and not found)
     return TextLayout(separator, numeric, lines[:first], header, units, decimal, empty)
 
 
-def _first_values(
-    lines: Iterable[str], separator: str, numeric: Sequence[bool], columns: set[int]
-) -> dict[int, str]:
-    """The first value of each of these columns that has one."""
-    values: dict[int, str] = {}
-    numeric = [holds and index not in columns for index, holds in enumerate(numeric)]
-    for line in lines if columns else ():
-        cells = row_cells(line, separator, len(numeric))
-        filled = [i for i in columns if len(cells) == len(numeric) and not is_missing(cells[i])]
-        if filled and _is_point(cells, numeric) and not COMMENT.match(line):
-            values |= {i: cells[i] for i in filled}
-            if not (columns := columns - values.keys()):
+def with_later_values(layout: TextLayout, lines: Iterable[str]) -> TextLayout:
+    """The first value in an `empty` column says whether it holds numbers or text."""
+    numeric, empty = list(layout.numeric), layout.empty
+    known = [holds and index not in empty for index, holds in enumerate(numeric)]
+    for line in lines if empty else ():
+        cells = row_cells(line, layout.separator, len(numeric))
+        filled = {i for i in empty if len(cells) == len(numeric) and not is_missing(cells[i])}
+        if filled and _is_point(cells, known) and not COMMENT.match(line):
+            for index in filled:
+                numeric[index] = is_number(cells[index])
+            if not (empty := empty - filled):
                 break
-    return values
+    return replace(layout, numeric=tuple(numeric), empty=empty)
 
 
 def _fit(rows: Iterable[str], separator: str) -> tuple[int, tuple[bool, ...]]:

@@ -1,8 +1,9 @@
-"""Records as lines of text, whose fields a header declares, as in PLY and PCD."""
+"""Records as lines of text, whose fields a header or a format fixes, as in PLY and OBJ."""
 
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -26,21 +27,22 @@ from spcli.io.clouds.records import (
 from spcli.io.files import read_head
 from spcli.io.text import as_utf8
 
-_BLOCK_BYTES = 8 << 20
+_BLOCK_BYTES, _BLOCK_LINES = 8 << 20, 200_000
 _TAIL_BYTES, _TAIL_ROWS = 1 << 14, 50
 _BYTES_WORTH_PYARROW = 1 << 20  # Importing it takes as long as parsing less.
 
 
 def line_blocks(path: Path, start: int = 0) -> Iterator[bytes]:
-    """A file's bytes from the offset `start`, in blocks of whole lines."""
+    """A file's bytes from the offset `start`, in at least one block of whole lines."""
     with path.open("rb") as file:
         size = path.stat().st_size
-        while start < size:
+        while True:
             file.seek(start + _BLOCK_BYTES)
             length = _BLOCK_BYTES + next(LINE.finditer(file.read(MAX_HEADER_BYTES))).end()
             file.seek(start)
             yield file.read(min(length, size - start))
-            start += length
+            if (start := start + length) >= size:
+                return
 
 
 def needs_whole(path: Path) -> bool:
@@ -54,7 +56,7 @@ def utf8_blocks(path: Path) -> Iterator[bytes]:
     return map(as_utf8, [path.read_bytes()] if needs_whole(path) else line_blocks(path))
 
 
-def single_spaced(text: bytes | memoryview) -> bytes:
+def single_spaced(text: bytes) -> bytes:
     """Lines whose words stand between any spaces and tabs, with one space between two words."""
     codes = np.frombuffer(b"\n" + text + b"\n", np.uint8)
     is_gap = (codes == ord(" ")) | (codes == ord("\t"))
@@ -68,10 +70,40 @@ def text_lines(text: bytes) -> list[bytes]:
     return [line for line in text.rstrip(b"\0\x1a").splitlines() if line.strip()]
 
 
-def warn_of_cut_number(path: Path, is_float: bool = False) -> None:
+def lines_in(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    return chain.from_iterable(map(text_lines, blocks))
+
+
+def take_lines(lines: Iterator[bytes], count: int, what: str = "points") -> Iterator[list[bytes]]:
+    """The next `count` lines, each of which is one of `what`, in at least one list."""
+    for first in range(0, max(count, 1), _BLOCK_LINES):
+        taken = list(islice(lines, wanted := min(_BLOCK_LINES, count - first)))
+        if len(taken) < wanted:
+            raise count_mismatch(count, first + len(taken), what)
+        yield taken
+
+
+def refuse_more_lines(lines: Iterator[bytes], declared: int, what: str) -> None:
+    if surplus := sum(1 for _ in lines):
+        raise count_mismatch(declared, declared + surplus, what)
+
+
+def parse_batches(
+    batches: Iterable[Sequence[bytes]], record_for: Callable[[int], Record]
+) -> Iterator[Columns]:
+    """Parse consecutive lists of lines. The number of values in the first line gives the record."""
+    before = 0
+    for lines in batches:
+        if before == 0:
+            record = record_for(len(lines[0].split()) if lines else len(AXIS_NAMES))
+        yield parse_lines(lines, record, before)
+        before += len(lines)
+
+
+def warn_of_cut_number(path: Path, record: Record | None = None) -> None:
     """Warn if the text may have been cut inside its last number, since it then still parses.
 
-    `is_float` says that a header declares the last column to hold floats.
+    `record` is what a header declares, by which a last float without a point is suspect too.
     """
     data = as_utf8(path.read_bytes()) if needs_whole(path) else mapped(path)
     if not re.fullmatch(rb"[.0-9]", data[-1:]):
@@ -82,7 +114,8 @@ def warn_of_cut_number(path: Path, is_float: bool = False) -> None:
     earlier = [_last_number(line) for line in lines if is_row(line)]
     shorter_than = sum(_digits(last) < _digits(number) for number in earlier)
     is_coarser = bool(earlier) and shorter_than >= 0.9 * len(earlier)
-    if is_row(last_line) and (is_coarser or (is_float and last.isdigit())):
+    floats = [t.base.kind == "f" and n not in ("rgb", "rgba") for n, t in (record or {}).items()]
+    if is_row(last_line) and (is_coarser or (any(floats[-1:]) and last.isdigit())):
         warn(
             f"{path}: the text ends without a newline, on the short value '{last.decode()}'. "
             "Check that the file was copied whole"
@@ -103,49 +136,41 @@ def _digits(number: bytes) -> tuple[bool, int]:
 
 
 def read_text_records(
-    path: Path,
-    start: int,
+    blocks: Callable[[], Iterable[bytes]],
     record: Record,
     points: int,
     at_once: int | None,
     unpack: Callable[[Columns], Columns] = dict,
 ) -> Iterator[Columns]:
-    """As `read_records`, from the rest of a file, which must be `points` lines.
+    """As `read_records`, from blocks that must hold `points` lines in all.
 
     A file of several parts is parsed twice, first to find the types that hold all its values.
     """
-    data, size = mapped(path), path.stat().st_size - start
     is_split = at_once is not None and points > at_once
-    whole = [] if is_split else [*_parse_blocks([memoryview(data)[start:]], size, record, points)]
+    whole = [] if is_split else list(_parse_blocks(blocks(), record, points))
 
     def tables() -> Iterable[Columns]:
-        return whole or _parse_blocks(line_blocks(path, start), size, record, points)
+        return whole or _parse_blocks(blocks(), record, points)
 
     types = _types_that_hold(tables(), record)
 
-    def blocks() -> Iterator[Columns]:
+    def typed() -> Iterator[Columns]:
         return (unpack(_in_types(table, types)) for table in tables())
 
-    yield from with_exact_fields(lambda: regrouped(blocks, at_once, has_fixed_types=True), record)
-    name, dtype = list(record.items())[-1]
-    warn_of_cut_number(path, dtype.base.kind == "f" and name not in ("rgb", "rgba"))
+    return with_exact_fields(lambda: regrouped(typed, at_once, has_fixed_types=True), record)
 
 
-def _parse_blocks(
-    blocks: Iterable[bytes | memoryview], size: int, record: Record, points: int
-) -> Iterator[Columns]:
-    """Blocks of whole lines, which together have `size` bytes, in the `_parsed_types`."""
+def _parse_blocks(blocks: Iterable[bytes], record: Record, points: int) -> Iterator[Columns]:
+    """Blocks of whole lines in the `_parsed_types`. A wrong count outranks a cut last line."""
     found = 0
-    for block in blocks:
-        size -= len(block)
+    for block, following in pairwise(chain(blocks, [None])):
+        assert block is not None
         table = _parse_with_pyarrow(block, record)
-        lines = [] if table else [x for x in text_lines(bytes(block)) if not x.startswith(b"#")]
+        lines = [] if table else [x for x in text_lines(block) if not x.startswith(b"#")]
         first, found = found, found + (len(next(iter(table.values()))) if table else len(lines))
-        if size <= 0 and found != points:
+        if following is None and found != points:
             raise count_mismatch(points, found)
         yield table or _parse_with_numpy(lines, record, first)
-    if found != points:
-        raise count_mismatch(points, found)
 
 
 def _parsed_types(record: Record) -> Record:
@@ -153,7 +178,7 @@ def _parsed_types(record: Record) -> Record:
     return {n: t if t.base.itemsize == 8 else np.dtype(("f8", t.shape)) for n, t in record.items()}
 
 
-def _parse_with_pyarrow(body: bytes | memoryview, record: Record) -> Columns | None:
+def _parse_with_pyarrow(body: bytes, record: Record) -> Columns | None:
     """Parse a long text of plain numbers quickly. None if it needs `_parse_with_numpy`."""
     if len(body) < _BYTES_WORTH_PYARROW or any(dtype.shape for dtype in record.values()):
         return None

@@ -26,7 +26,7 @@ XYZ = dict(zip("xyz", TABLE.T, strict=False))
 def _short_blocks(monkeypatch):
     monkeypatch.setattr(text_records, "_BLOCK_BYTES", 100)
     monkeypatch.setattr(arrow, "_GROUP_ROWS", 16)
-    monkeypatch.setattr(scans, "BLOCK_POINTS", 9)
+    monkeypatch.setattr(text_records, "_BLOCK_LINES", 9)
     monkeypatch.setattr(scans, "_PTX_LINE_BYTES", 1)
 
 
@@ -62,6 +62,47 @@ def test_labels_and_structured_arrays_are_split_too():
     assert_parts_hold("a.npy", XYZ | {"t": TABLE[:, 3]})
 
 
+ROWS = [" ".join(map(str, row)) for row in TABLE[:, :3].tolist()]
+FACES = [f"3 {n} {n + 1} {n + 2}" for n in range(20)]
+PLY_VERTICES = f"element vertex {COUNT}\n" + "".join(f"property float {a}\n" for a in "xyz")
+PLY_FACES = "element face 20\nproperty list uchar int vertex_indices\n"
+MESHES = {
+    "a.obj": [line for row in ROWS for line in (f"v {row} # a remark", "vn 0 0 1", "f 1 2 3")],
+    "a.off": [f"OFF\n{COUNT} 20 0", *ROWS, "", *FACES],
+    "a.ply": [f"ply\nformat ascii 1.0\n{PLY_VERTICES}{PLY_FACES}end_header", *ROWS, *FACES],
+    "b.ply": [f"ply\nformat ascii 1.0\n{PLY_FACES}{PLY_VERTICES}end_header", *FACES, *ROWS],
+}
+
+
+@pytest.mark.parametrize("name", MESHES)
+def test_the_vertices_of_a_mesh_are_split(name):
+    Path(name).write_text("\r\n".join(MESHES[name]) + "\r\n")
+    assert_parts_hold(name, XYZ)
+
+
+@pytest.mark.parametrize("name", ["a.off", "a.ply", "b.ply"])
+@pytest.mark.parametrize("change", [lambda lines: lines[:-1], lambda lines: [*lines, lines[-1]]])
+def test_a_mesh_in_parts_must_have_the_lines_that_it_declares(name, change):
+    Path(name).write_text("\n".join(change(MESHES[name])) + "\n")
+    with pytest.raises(spcli.SpcliError, match="the header declares"):
+        list(read_cloud_parts(name, 7))
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_an_stl_has_each_corner_once_across_its_blocks(monkeypatch, as_text):
+    monkeypatch.setattr("spcli.io.clouds.meshes._TRIANGLES_AT_ONCE", 4)
+    corners = np.vstack([TABLE[:, :3], np.array([[0, 1, 2], [-0.0, 1, 2]], "f4")])
+    triangles = [corners[n : n + 3] for n in range(COUNT)]
+    if as_text:
+        facets = ("".join(f"vertex {x} {y} {z}\n" for x, y, z in t.tolist()) for t in triangles)
+        body = "".join(f"facet normal 0 0 1\nouter loop\n{f}endloop\nendfacet\n" for f in facets)
+        Path("a.stl").write_text(f"solid a\n{body}endsolid a\n")
+    else:
+        body = b"".join(bytes(12) + triangle.tobytes() + bytes(2) for triangle in triangles)
+        Path("a.stl").write_bytes(bytes(80) + struct.pack("<I", COUNT) + body)
+    np.testing.assert_array_equal(spcli.read_cloud("a.stl").xyz, corners[:-1])
+
+
 def ptx_scan(rows, shift):
     axes = "0 0 0\n1 0 0\n0 1 0\n0 0 1\n"
     matrix = f"0 1 0 0\n-1 0 0 0\n0 0 1 0\n{shift} 0 0 1\n"  # A quarter turn to the left.
@@ -85,7 +126,7 @@ def test_a_bad_point_in_a_later_block_of_ptx_has_its_number():
 
 def test_e57_scans_are_split_on_one_scale_of_intensity(monkeypatch):
     pye57 = pytest.importorskip("pye57")
-    monkeypatch.setattr("spcli.io.clouds.e57.BLOCK_POINTS", 9)
+    monkeypatch.setattr("spcli.io.clouds.e57._BLOCK_POINTS", 9)
     shares = np.r_[np.arange(33) / 32, np.arange(17) / 16]
     with pye57.E57("a.e57", mode="w") as file:
         for rows, top in ((slice(33), 1), (slice(33, None), 2048)):
