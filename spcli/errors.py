@@ -104,6 +104,14 @@ def spelling_options(spell: Callable[[str, object], str]) -> Iterator[None]:
         _spell_option = before
 
 
+def require_version(found: object, known: int) -> None:
+    """Refuse a stored file of a format version that this release does not read."""
+    if str(found) != str(known):
+        raise SpcliError(
+            f"it has format version {found}, and this spcli reads version {known}", "Upgrade spcli."
+        )
+
+
 def listing(names: Iterable[object], limit: int = 24) -> str:
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""

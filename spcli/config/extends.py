@@ -4,7 +4,7 @@ from pathlib import Path
 
 from spcli.config.document import MAX_BYTES, Section, parse_document
 from spcli.config.schema import FORMAT_VERSION
-from spcli.errors import SpcliError, located, suggest
+from spcli.errors import SpcliError, located, require_version, suggest
 from spcli.io.files import read_small_text
 from spcli.resources import bundled
 
@@ -64,12 +64,8 @@ def read_document(
 
 
 def _check_version(document: Section) -> None:
-    if str(version := document.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
-        raise SpcliError(
-            f"{document.place('version')}: the config has version {version}, "
-            f"and this spcli reads version {FORMAT_VERSION}",
-            "Upgrade spcli, or write version: 1.",
-        )
+    with located(document.place("version")):
+        require_version(document.get("version", FORMAT_VERSION), FORMAT_VERSION)
 
 
 def _find_base(stated: object, folder: Path, edition: str) -> Path:

@@ -1,16 +1,25 @@
 """4x4 transforms with the same bits on every machine, which BLAS and LAPACK do not give."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from spcli.data.tensor import Array
 
 
-def turned(matrix: Array, vectors: Array) -> Array:
-    """[N, 3] vectors through the matrix's linear part, in float64."""
-    x, y, z = np.asarray(vectors, np.float64).T
-    a, b, c = matrix[:3, :3].T[:, :, None]  # By column, since NumPy is slow on rows of three.
+def turned_columns(matrix: Array, columns: Iterable[Array]) -> Array:
+    """[3, N]: the x, y and z of vectors through the matrix's linear part, in float64."""
+    x, y, z = (np.asarray(column, np.float64) for column in columns)
+    result = np.empty((3, len(x)))
     with np.errstate(all="ignore"):
-        return np.asarray(x * a + y * b + z * c).T
+        for row, (a, b, c) in zip(result, matrix[:3, :3], strict=True):
+            np.add(x * a + y * b, z * c, out=row)
+    return result
+
+
+def turned(matrix: Array, vectors: Array) -> Array:
+    """As `turned_columns`, for [N, 3] vectors."""
+    return turned_columns(matrix, np.asarray(vectors).T).T
 
 
 def moved(matrix: Array, points: Array) -> Array:
@@ -31,10 +40,14 @@ def determinant(matrix: Array) -> float:
     return float(x + y + z)
 
 
+def cofactors(matrix: Array) -> Array:
+    linear = matrix[:3, :3]
+    return np.asarray(np.cross(np.roll(linear, -1, axis=0), np.roll(linear, -2, axis=0)))
+
+
 def invert(matrix: Array) -> Array:
-    linear, inverse = matrix[:3, :3], np.eye(4)
-    cofactors = np.cross(np.roll(linear, -1, axis=0), np.roll(linear, -2, axis=0))
-    inverse[:3, :3] = cofactors.T / determinant(matrix)
+    inverse = np.eye(4)
+    inverse[:3, :3] = cofactors(matrix).T / determinant(matrix)
     inverse[:3, 3] = -turned(inverse, matrix[None, :3, 3])[0]
     return inverse
 

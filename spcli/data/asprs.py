@@ -1,7 +1,7 @@
 """The standard class codes of LAS files, as the ASPRS defines them."""
 
 UNCLASSIFIED, GROUND, BUILDING, LOW_NOISE = 1, 2, 6, 7
-VEGETATION = (3, 4, 5)
+VEGETATION, NOISE_CLASSES = (3, 4, 5), (7, 18)
 ASPRS_NAMES = {
     0: "never classified",
     1: "unclassified",

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -14,7 +14,7 @@ from spcli.data.tensor import AXIS_NAMES, Array, read_only
 from spcli.data.units import Units
 from spcli.errors import SpcliError, listing, option
 
-COLORS = ("r", "g", "b")
+COLORS, NORMALS = ("r", "g", "b"), ("nx", "ny", "nz")
 EXACT_PREFIX = "exact_"
 _ALIASES = {"red": "r", "green": "g", "blue": "b"}
 
@@ -230,9 +230,16 @@ class PointCloud:
         matches = [key for key in self._fields if key.lower() == wanted]
         return matches[0] if len(matches) == 1 else None
 
+    def field_like(self, name: str) -> str | None:
+        """As `field_name`, but also in another program's spelling, such as `ReturnNumber`."""
+        if (key := self.field_name(name)) is not None:
+            return key
+        matches = [key for key in self._fields if plain_name(key) == plain_name(name)]
+        return matches[0] if len(matches) == 1 else None
+
     def _find(self, name: str) -> Array | None:
         # Readers put the values of a file's `exact_NAME` back under NAME.
-        key = self.field_name(name) or self.field_name(name.removeprefix(EXACT_PREFIX))
+        key = self.field_like(name) or self.field_name(name.removeprefix(EXACT_PREFIX))
         return None if key is None else self._fields[key]
 
     def __repr__(self) -> str:
@@ -243,6 +250,18 @@ def canonical_name(name: str) -> str:
     """The name that a cloud gives a file's field: `r` for `Red`, and `x` for `X`."""
     lower = name.lower()
     return _ALIASES.get(lower, lower if lower in (*AXIS_NAMES, *COLORS, "intensity") else name)
+
+
+def plain_name(name: str) -> str:
+    """Without letter case, separators and CloudCompare's prefix, in which programs differ."""
+    return re.sub(r"[\s_]", "", name.lower().removeprefix("scalar_"))
+
+
+def normal_names(names: Collection[str]) -> list[tuple[str, str, str]]:
+    """The fields that hold a normal's x, y and z, such as `nx`, `Nx`, `NormalX` or `normal_0`."""
+    firsts = (name for name in names if re.fullmatch(r"nx|normals?:?[x0]", plain_name(name)))
+    triples = ((n, n[:-1] + chr(ord(n[-1]) + 1), n[:-1] + chr(ord(n[-1]) + 2)) for n in firsts)
+    return [triple for triple in triples if all(name in names for name in triple)]
 
 
 def _named(table: Mapping[str, ArrayLike] | ArrayLike) -> Mapping[str, ArrayLike]:

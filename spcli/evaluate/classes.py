@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from spcli.config.schema import Classes
-from spcli.data.asprs import ASPRS_NAMES, GROUND, VEGETATION
+from spcli.data.asprs import ASPRS_NAMES, GROUND, UNCLASSIFIED, VEGETATION
 from spcli.errors import SpcliError, listing, option
-from spcli.evaluate.labels import ASPRS, LABEL, LABEL_FIELDS, SPARE_FIELDS, UNCLASSIFIED, LabelField
+from spcli.evaluate.labels import ASPRS, LABEL, LABEL_FIELDS, SPARE_FIELDS, LabelField
 
 Lookup = Callable[[int], tuple[int, ...]]  # From a code to its classes: none, one or several.
 _Kinds = tuple[Sequence[str], Sequence[str]]  # For a prediction and for its truth, best first.

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from spcli.data.cloud import Labelling, PointCloud
+from spcli.data.asprs import UNCLASSIFIED
+from spcli.data.cloud import Labelling, PointCloud, plain_name
 from spcli.data.tensor import Array, whole_numbers
 from spcli.errors import SpcliError, listing, option, warn
 from spcli.inputs.adjust import inside_box
@@ -21,8 +22,6 @@ CLASSIFIED = 0
 DROPPED = 1  # The model gave no answer, as outside its range.
 KEPT = 2  # The model was not asked, and the code is the input's.
 KEPT_OR_CLASSIFIED = 3  # The file does not say which.
-
-UNCLASSIFIED = 1  # The ASPRS code of a dropped point.
 
 
 @dataclass(frozen=True)
@@ -102,21 +101,22 @@ def usual_fields(cloud: PointCloud) -> dict[str, LabelField]:
     """The fields with a usual name, by kind. LAS always has a classification, so one that is all
     zeros gives way to the others.
     """
-    kinds = [kind for kind in LABEL_FIELDS if cloud.field_name(kind)]
+    kinds = [kind for kind in LABEL_FIELDS if cloud.field_like(kind)]
     if len(kinds) > 1 and ASPRS in kinds and not cloud[ASPRS].any():
         kinds.remove(ASPRS)
     return {kind: named_field(cloud, kind) for kind in kinds}
 
 
 def named_field(cloud: PointCloud, name: str) -> LabelField:
-    """The field of this name, in any letter case."""
-    if (found := cloud.field_name(name)) is None:
+    """The field of this name, in any program's spelling."""
+    if (found := cloud.field_like(name)) is None:
         raise SpcliError(
             f"there is no field '{name}'. The fields are: {listing(cloud.fields, 60)}",
             f"Name the one with classes: {option('label_field', 'NAME')}.",
         )
-    codes = frozenset(() if found.lower() == ASPRS else np.unique(cloud[found]).tolist())
-    return LabelField(found, found.lower(), codes, cloud.field_name("instance") is not None)
+    kind = next((k for k in LABEL_FIELDS if k == plain_name(found)), found.lower())
+    codes = frozenset(() if kind == ASPRS else np.unique(cloud[found]).tolist())
+    return LabelField(found, kind, codes, cloud.field_name("instance") is not None)
 
 
 def may_be_classes(cloud: PointCloud, name: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Literal, TypedDict, cast
 
 import numpy as np
 
+from spcli.data.asprs import NOISE_CLASSES
 from spcli.data.cloud import PointCloud
 from spcli.data.tensor import AXIS_NAMES
 from spcli.errors import SpcliError, listing, option, warn
@@ -23,7 +24,6 @@ from spcli.evaluate.reading import (
     Rules,
 )
 from spcli.evaluate.terrain import TerrainError, Terrains
-from spcli.inputs.features import NOISE_CLASSES
 from spcli.inputs.reader import CloudReader
 from spcli.inputs.sources import Source, Sources
 from spcli.jobs.loop import FileReport, FileTask, run_files

@@ -5,13 +5,20 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from spcli.data.cloud import COLORS, Adjustments, PointCloud, canonical_name, infer_color_scale
+from spcli.data import affine
+from spcli.data.cloud import (
+    COLORS,
+    NORMALS,
+    Adjustments,
+    PointCloud,
+    canonical_name,
+    infer_color_scale,
+    normal_names,
+)
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, located, warn
 from spcli.inputs import surfaces
 from spcli.inputs.expression import Expression
-
-NORMALS = (("nx", "ny", "nz"), ("normal_x", "normal_y", "normal_z"))
 
 
 def adjust_cloud(
@@ -69,7 +76,7 @@ def adjust_cloud(
         if normals:
             found = np.zeros(xyz.shape, np.float32)
             found[usable] = surfaces.normals(xyz[usable])
-            columns |= dict(zip(NORMALS[0], found.T, strict=True))
+            columns |= dict(zip(NORMALS, found.T, strict=True))
 
     adjusted = cloud.with_fields(columns)
     adjusted.details.selected = selected
@@ -183,31 +190,29 @@ def _supply(cloud: PointCloud, expression: Expression) -> Array:
     return np.broadcast_to(np.asarray(values, np.float64), len(cloud))
 
 
-def _multiply(rows: Array, vector: list[Array]) -> list[Array]:
-    # Not matmul: BLAS picks another order of operations on each machine.
-    x, y, z = (column.astype(np.float64) for column in vector)
-    with np.errstate(all="ignore"):
-        return [row[0] * x + row[1] * y + row[2] * z for row in rows]
-
-
 def transformed_columns(columns: Mapping[str, Array], matrix: Array) -> dict[str, Array]:
     """The coordinates, and any normals, after a 4x4 transform."""
-    turned = _multiply(matrix[:3, :3], [columns[axis] for axis in AXIS_NAMES])
+    turned = affine.turned_columns(matrix, [columns[axis] for axis in AXIS_NAMES])
     moved = {axis: turned[i] + matrix[i, 3] for i, axis in enumerate(AXIS_NAMES)}
     return moved | turned_normals(columns, matrix[:3, :3])
 
 
 def turned_normals(columns: Mapping[str, Array], linear: Array) -> dict[str, Array]:
     """The matrix's cofactors keep normals perpendicular to their surface under any scaling."""
-    cofactors = np.cross(np.roll(linear, -1, axis=0), np.roll(linear, -2, axis=0))
-    cofactors *= np.sign((linear[0] * cofactors[0]).sum())
+    cofactors = affine.cofactors(linear) * np.sign(affine.determinant(linear))
+
+    def turn(vectors: Iterable[Array]) -> Array:
+        result = affine.turned_columns(cofactors, vectors)
+        length = affine.lengths(result.T)
+        return np.asarray(result / np.where(length == 0, 1, length))
+
     turned: dict[str, Array] = {}
-    for names in NORMALS:
-        if all(name in columns and columns[name].ndim == 1 for name in names):
-            x, y, z = _multiply(cofactors, [columns[name] for name in names])
-            length = np.sqrt(x * x + y * y + z * z)
-            length[length == 0] = 1
-            turned |= dict(zip(names, (x / length, y / length, z / length), strict=True))
+    for names in normal_names(columns):
+        if all(columns[name].ndim == 1 for name in names):
+            turned |= dict(zip(names, turn(columns[name] for name in names), strict=True))
+    for name in columns:
+        if name.lower() in ("normal", "normals") and columns[name].shape[1:] == (3,):
+            turned[name] = turn(columns[name].T).T
     return turned
 
 

@@ -5,12 +5,12 @@ from functools import cache
 
 import numpy as np
 
+from spcli.data.asprs import NOISE_CLASSES
 from spcli.data.cloud import COLORS, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.inputs.expression import Expression, Lookup
 from spcli.inputs.grid import Feature, Grid
 
-NOISE_CLASSES = (7, 18)  # Low and high noise, in ASPRS's codes.
 _POINTS_AT_ONCE = 16_000  # So that the steps of an expression stay in the cache.
 
 
@@ -19,7 +19,7 @@ def feature_fields(cloud: PointCloud, grid: Grid) -> dict[str, Array]:
     same_scale = cloud.color_scale == grid.settings.color_scale
     colors, fields = set() if same_scale else rescaled_colors(cloud, grid), {}
     for name in grid.field_names:
-        if name in grid.optional_fields and cloud.field_name(name) is None:
+        if name in grid.optional_fields and not cloud.field_like(name):
             fields[name] = np.broadcast_to(0.0, len(cloud))
         elif cloud.color_scale and cloud.field_name(name) in colors:
             values = cloud[name].astype(np.float64)

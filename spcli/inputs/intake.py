@@ -79,7 +79,7 @@ class Intake:
             self.levelling = self.levelling or levelling_of(part)
             part = in_metres(part, self.levelling)
             voxels, raw, features = voxels_of(part, grid or self.grid, device)
-        if {*_RETURNS} <= {*self.grid.optional_fields} and all(map(part.field_name, _RETURNS)):
+        if {*_RETURNS} <= {*self.grid.optional_fields} and all(map(part.field_like, _RETURNS)):
             number, count = (part[name] for name in _RETURNS)
             self._unfinished_pulses += int(np.count_nonzero((number > 0) & (number < count)))
         is_judged = any(feature.expect for feature in self.grid.features)

@@ -12,7 +12,7 @@ import msgspec
 
 from spcli.data.boxes import Boxes, BoxRecord, Cutoffs, Detections
 from spcli.data.precision import Precision
-from spcli.errors import SpcliError, located
+from spcli.errors import SpcliError, located, require_version
 from spcli.io.files import atomic_write, read_head, read_small_text
 
 FORMAT_VERSION = 1
@@ -105,12 +105,8 @@ def read_boxes(path: Path, as_truth: bool = False) -> Detections:
 def parse_boxes(content: object) -> Detections:
     """Boxes from a parsed JSON document, or from its list of boxes alone."""
     content = {"boxes": content} if isinstance(content, list) else content
-    version = content.get("format_version", FORMAT_VERSION) if isinstance(content, dict) else None
-    if version not in (None, FORMAT_VERSION):
-        raise SpcliError(
-            f"the boxes have format version {version}, and this spcli reads {FORMAT_VERSION}",
-            "Upgrade spcli.",
-        )
+    if isinstance(content, dict) and content.get("format_version") is not None:
+        require_version(content["format_version"], FORMAT_VERSION)
     try:
         stated = msgspec.convert(content, _Document, strict=False)
     except msgspec.ValidationError as error:

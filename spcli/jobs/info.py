@@ -13,7 +13,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from spcli.data.asprs import ASPRS_NAMES
-from spcli.data.cloud import PointCloud
+from spcli.data.cloud import PointCloud, plain_name
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import located
 from spcli.inputs.adjust import selected_parts
@@ -153,7 +153,7 @@ def _describe_cloud(parts: Iterable[PointCloud]) -> FileInfo:
     for part in parts:
         for name, values in part.fields.items():
             fields[name].add(values)
-        for name in filter(None, map(part.field_name, _CLASS_FIELDS)):
+        for name in filter(None, map(part.field_like, _CLASS_FIELDS)):
             if name not in not_classes:
                 classes[name].update(codes := _count_codes(part.fields[name]))
                 if codes is None or len(classes[name]) > _MOST_CLASSES:
@@ -260,5 +260,5 @@ def _count_codes(values: Array) -> dict[int, int] | None:
 
 
 def _class_count(field: str, code: int, points: int) -> ClassCount:
-    name = ASPRS_NAMES.get(code) if field.lower() == "classification" else None
+    name = ASPRS_NAMES.get(code) if plain_name(field) == "classification" else None
     return {"field": field, "code": code, "name": name, "points": points}

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from spcli.errors import SpcliError, located
+from spcli.errors import SpcliError, located, require_version
 from spcli.inputs.sources import MANIFEST_NAME, Source
 from spcli.io.clouds.readers import SAMPLE_PREFIX
 from spcli.io.files import atomic_write, file_hash, ordinary_size, resolved, resolved_each, writing
@@ -159,12 +159,7 @@ def _parse(line: bytes) -> Entry | None:
         return None  # It was cut short when a job was killed, so its file is done again.
     if not isinstance(entry, dict) or "format_version" not in entry:
         return None
-    if entry["format_version"] != FORMAT_VERSION:
-        raise SpcliError(
-            f"it has format version {entry['format_version']}, "
-            f"and this spcli reads version {FORMAT_VERSION}",
-            "Upgrade spcli, or write to another folder.",
-        )
+    require_version(entry["format_version"], FORMAT_VERSION)
     return entry if "output" in entry and "\0" not in str(entry["output"]) else None
 
 

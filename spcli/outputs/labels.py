@@ -128,8 +128,7 @@ class LabelledCloud(PointOutput):
         return chosen or [classes.source if classes else self.config.outputs[-1]]
 
     def settings(self) -> object:
-        *earlier, adds_height = astuple(self.delivery)  # Older jobs' hashes lack the last.
-        return self.channels, self.label_field, (*earlier, *[HEIGHT] * adds_height)
+        return self.channels, self.label_field, astuple(self.delivery)
 
     def contents(self, report: Mapping[str, Any]) -> str:
         return listing(self.tensors(), 8) if self.channels else "the points with their classes"

@@ -9,6 +9,8 @@ from numpy.random import Generator
 
 from spcli.backends.protocol import Device
 from spcli.config.schema import Training
+from spcli.data import affine
+from spcli.data.cloud import normal_names
 from spcli.data.tensor import Array, trusted_tensor
 from spcli.evaluate.confusion import Tally
 from spcli.inputs.grid import Grid, make_grid
@@ -18,7 +20,6 @@ from spcli.training.store import TARGET, Labels, StoredCloud
 
 _FEWEST_POINTS_IN_A_CELL = 12  # A cloud that is sparse already is not thinned further.
 _FEWEST_POINTS_IN_A_CROP = 500
-_NORMALS = ("nx", "ny", "nz")
 _MOST_VALIDATION_VOXELS = 2_000_000  # Beyond this, evenly spaced pieces stand for all.
 _PIECE_VOXELS = 250_000
 _MARGIN_CELLS = 4  # Around a piece, for context. Their points are not scored.
@@ -111,18 +112,12 @@ def _augmented(
     scale = 1 + rng.uniform(-1, 1) * settings.scale
     shift = rng.uniform(-1, 1, 3) * settings.shift * min(grid.size[:3])
     centred = [fields[axis] - middle for axis, middle in zip("xyz", pivot, strict=True)]
-    moved = dict(fields)
-    for axis, row, place in zip("xyz", rotation * scale, pivot + shift, strict=True):
-        moved[axis] = _dot(row, centred) + place
-    if set(_NORMALS) <= fields.keys():
-        normals = [fields[name] for name in _NORMALS]
-        moved |= {name: _dot(row, normals) for name, row in zip(_NORMALS, rotation, strict=True)}
+    placed = affine.turned_columns(rotation * scale, centred) + (pivot + shift)[:, None]
+    moved = fields | dict(zip("xyz", placed, strict=True))
+    for names in normal_names(fields):
+        normals = affine.turned_columns(rotation, [fields[name] for name in names])
+        moved |= dict(zip(names, normals, strict=True))
     return moved
-
-
-def _dot(row: Array, columns: Sequence[Array]) -> Array:
-    """A dot product without BLAS, whose order of summing may change with its threads."""
-    return np.asarray(row[0] * columns[0] + row[1] * columns[1] + row[2] * columns[2])
 
 
 def _as_batch(crops: Sequence[Crop]) -> Crop:

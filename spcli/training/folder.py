@@ -22,7 +22,7 @@ from matplotlib.figure import Figure
 
 from spcli.config.config import Config
 from spcli.data.tensor import Array
-from spcli.errors import SpcliError, located, option
+from spcli.errors import SpcliError, located, option, require_version
 from spcli.io.files import (
     atomic_write,
     file_hash,
@@ -206,14 +206,12 @@ def read_state(folder: Path) -> tuple[History, dict[str, Array]] | None:
             with safetensors.safe_open(path, "numpy") as file:
                 stored = json.loads((file.metadata() or {})["training"])
                 arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            if (version := stored["format_version"]) == _FORMAT_VERSION:
-                return msgspec.convert(stored, History), arrays
+            require_version(stored["format_version"], _FORMAT_VERSION)
+            return msgspec.convert(stored, History), arrays
+        except SpcliError:
+            raise
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
             raise SpcliError("this is not the state of a training", _start_again()) from None
-        raise SpcliError(
-            f"it has version {version}, and this spcli reads version {_FORMAT_VERSION}",
-            "Upgrade spcli.",
-        )
 
 
 def latest_weights(folder: Path) -> WeightsFile | None:

@@ -110,7 +110,7 @@ class Store:
             records = np.zeros(len(part), self._record)
             with located(source.name):
                 for name in self._fields:
-                    if metric.field_name(name) or name not in self._grid.optional_fields:
+                    if metric.field_like(name) or name not in self._grid.optional_fields:
                         records[name] = metric[name]
                 codes = true_field.codes(part)
             records[TARGET] = self._targets(part, codes, voxels, lookup, labels)

@@ -15,11 +15,10 @@ import numpy as np
 
 from spcli.config.config import Config
 from spcli.config.schema import Classes
-from spcli.data.asprs import GROUND, VEGETATION
+from spcli.data.asprs import GROUND, UNCLASSIFIED, VEGETATION
 from spcli.data.tensor import Array
 from spcli.errors import SpcliError, collecting_warnings
 from spcli.evaluate.confusion import tally_of
-from spcli.evaluate.labels import UNCLASSIFIED
 from spcli.inputs.reader import CloudReader
 from spcli.resources import bundled
 from spcli.training.crops import Crop

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from spcli.data.cloud import CloudDetails
+from spcli.data.cloud import NORMALS, CloudDetails
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError
 from spcli.io.clouds import records, text_records
@@ -18,7 +18,7 @@ from spcli.io.text import is_text
 
 _TRIANGLE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("attribute", "<u2")])
 _STL_HEADER_BYTES, _TRIANGLES_AT_ONCE = 84, 500_000
-_NORMALS, _RGBA = ("nx", "ny", "nz"), ("r", "g", "b", "alpha")
+_RGBA = ("r", "g", "b", "alpha")
 _FACES = ("the faces",)
 
 needs_whole = text_records.needs_whole
@@ -72,7 +72,7 @@ def read_off(path: Path, options: ReadOptions) -> Iterator[Contents]:
         if (found := sum(1 for _ in lines)) != faces:
             raise records.count_mismatch(vertices + faces, vertices + found, "vertices and faces")
 
-    extras = {6: _NORMALS if header[1] == b"N" else "rgb", 7: _RGBA, 10: (*_NORMALS, *_RGBA)}
+    extras = {6: NORMALS if header[1] == b"N" else "rgb", 7: _RGBA, 10: (*NORMALS, *_RGBA)}
     yield from _vertices(batches(), extras, _FACES if faces else (), options.at_once)
     if not faces:
         text_records.warn_of_cut_number(path)

@@ -10,7 +10,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from spcli.data.cloud import COLORS, CloudDetails, Fields, PointCloud
+from spcli.data.cloud import COLORS, CloudDetails, Fields, PointCloud, plain_name
+from spcli.data.tensor import AXIS_NAMES
 from spcli.data.units import same_lengths
 from spcli.errors import SpcliError, listing, option
 from spcli.io.clouds.columns import SECONDS_IN_A_WEEK, Losses, converted, differs, is_standard_time
@@ -51,6 +52,7 @@ class Parts:
         self._clouds = clouds
         self._header: Any = None  # The one that several LAS files share.
         self._unlike_in_las: set[str] = set()  # The fields that those files encode differently.
+        self._spellings: dict[str, str] = {}  # By plain name: LAS's, or else the first cloud's.
         if len(clouds) > 1:
             self._compare_metadata()
             self._compare_fields()
@@ -87,12 +89,16 @@ class Parts:
                     cloud.details, las=None, selected=None, own_sweep=None
                 )
                 headers += [las.header] if las else []
+                plain = map(plain_name, cloud.fields)
+                own = {name: key for name in plain if (key := cloud.field_like(name))}
+                self._spellings = self._spellings | own if las else own | self._spellings
             reference = _better_referenced(reference, cloud)
-            if "gps_time" in cloud.fields and (times := cloud.fields["gps_time"]).any():
+            if (key := cloud.field_like("gps_time")) and (times := cloud.fields[key]).any():
                 # Many headers say week time by default, whatever their points hold.
                 is_stated = las is not None and las.header.fixed.global_encoding.gps_time_type
                 if not is_standard.get(cloud.source):
                     is_standard[cloud.source] = bool(is_stated) or is_standard_time(times)
+        self._spellings |= {name: name for name in (*AXIS_NAMES, *COLORS)}
         _check_same_times(is_standard)
         self._source, self._are_all_las = first.source, len(headers) == len(files)
         self._details = details = files[first.source]
@@ -113,8 +119,14 @@ class Parts:
             if not self._are_all_las:
                 self.losses.append("it does not hold the LAS headers, since not all inputs are LAS")
 
-    def _under_shared_header(self, cloud: PointCloud) -> PointCloud:
-        if self._header is None or cloud.details.las is None:
+    def _in_shared_form(self, cloud: PointCloud) -> PointCloud:
+        """With the others' spellings of its fields, or under the shared LAS header."""
+        if cloud.details.las is None:
+            names = [self._spellings.get(plain_name(name), name) for name in cloud.fields]
+            if len(set(names)) < len(names):  # It has two spellings of one name.
+                return cloud
+            return cloud.with_fields(dict(zip(names, cloud.fields.values(), strict=True)))
+        if self._header is None:
             return cloud
         from spcli.io.clouds.las.versions import under_header
 
@@ -127,7 +139,7 @@ class Parts:
         self._recoded: set[str] = set()  # The fields that cannot stay in LAS records.
         types: dict[str, Counter[np.dtype[Any]]] = {}
         nonzero = set()
-        for cloud in map(self._under_shared_header, self._clouds):
+        for cloud in map(self._in_shared_form, self._clouds):
             self.count += len(cloud)
             self._recoded |= set(cloud.fields.replaced)
             for name, values in cloud.fields.items():
@@ -170,7 +182,7 @@ class Parts:
     def _conform(self, cloud: PointCloud) -> PointCloud:
         scale = max(self._color_scales.values(), default=cloud.color_scale or 255)
         factor = scale // self._color_scales.get(cloud.source, scale)
-        cloud, columns = self._under_shared_header(cloud), dict.fromkeys(self._types)
+        cloud, columns = self._in_shared_form(cloud), dict.fromkeys(self._types)
         for name, kind in self._types.items():
             if name not in cloud.fields:
                 missing = _FILLS.get(name, np.nan if kind.kind == "f" else 0)

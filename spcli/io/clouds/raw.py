@@ -87,9 +87,10 @@ def write(file: BinaryIO, parts: Parts, path: Path) -> Losses:
             f"a .bin holds float32, which would move points by up to {error:.3g}",
             f"Convert the cloud with {option('recenter', True)}, or write a .laz or .ply.",
         )
-    missing = [name for name in names if name not in first.fields]
+    written = {name: first.field_like(name) for name in names}
+    missing = [name for name in names if not written[name]]
     losses = cast.losses + [f"'{n}' is written as zero, since the cloud has none" for n in missing]
-    if others := [name for name in first.fields if name not in names]:
+    if others := [name for name in first.fields if name not in written.values()]:
         losses.append(f"it has no room for {listing(others)}")
     return losses
 
@@ -100,7 +101,7 @@ def _write_table(file: BinaryIO, parts: Parts, names: Sequence[str], kind: str) 
     for part in parts:
         table = np.zeros((len(part), len(names)), kind)
         for index, name in enumerate(names):
-            if index == 0 or name in part.fields:
+            if index == 0 or part.field_like(name):
                 table[:, index] = cast(name, part[name], kind)
         file.write(table.tobytes())
     return cast

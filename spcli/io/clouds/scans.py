@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from spcli.data import affine
-from spcli.data.cloud import COLORS, CloudDetails
+from spcli.data.cloud import COLORS, NORMALS, CloudDetails
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, located
 from spcli.io.clouds import records, text_records
@@ -20,15 +20,14 @@ Block = tuple[int, Columns]  # A scan's number, and some consecutive points of i
 
 _NO_POINTS = {axis: np.zeros(0) for axis in AXIS_NAMES}
 _PTX_HEADER_LINES, _PTX_LINE_BYTES = 10, 40
-_NORMALS = ("nx", "ny", "nz")
-_PTX_FIELDS = (*AXIS_NAMES, "intensity", *COLORS, *_NORMALS)  # A file has the first 3, 4, 7 or 10.
+_PTX_FIELDS = (*AXIS_NAMES, "intensity", *COLORS, *NORMALS)  # A file has the first 3, 4, 7 or 10.
 
 needs_whole = text_records.needs_whole
 
 
 def placed(scan: Columns, pose: Array) -> Columns:
     """The scan's points and normals, moved from the scanner's frame into the file's."""
-    for names, move in ((AXIS_NAMES, affine.moved), (_NORMALS, affine.turned)):
+    for names, move in ((AXIS_NAMES, affine.moved), (NORMALS, affine.turned)):
         if set(names) <= scan.keys():
             vectors = move(pose, np.stack([scan[name] for name in names], axis=1))
             scan = scan | dict(zip(names, vectors.T, strict=True))

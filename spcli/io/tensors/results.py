@@ -10,7 +10,7 @@ import numpy as np
 
 from spcli.data.geometry import TensorSpec
 from spcli.data.tensor import Array, SparseTensor, trusted_tensor
-from spcli.errors import SpcliError, listing, located, option
+from spcli.errors import SpcliError, listing, located, option, require_version
 from spcli.io.arrays import Archive, Streamed, write_npz
 from spcli.io.files import PathLike
 
@@ -100,12 +100,7 @@ def read_meta(archive: Archive) -> dict[str, Any]:
         raise SpcliError("'meta' is not JSON") from None
     if not isinstance(meta, dict) or "format_version" not in meta:
         return {}
-    if meta["format_version"] != FORMAT_VERSION:
-        raise SpcliError(
-            f"the file has format version {meta['format_version']}, "
-            f"and this spcli reads version {FORMAT_VERSION}",
-            "Upgrade spcli.",
-        )
+    require_version(meta["format_version"], FORMAT_VERSION)
     return meta
 
 

@@ -11,7 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from spcli.data.tensor import Array
-from spcli.errors import SpcliError, located
+from spcli.errors import SpcliError, located, require_version
 from spcli.io.arrays import Archive, write_npz
 from spcli.io.files import atomic_write, read_head
 from spcli.io.weights.lazy import LazyArray, decode
@@ -62,12 +62,8 @@ def read_weights(path: Path) -> WeightsFile:
             raise SpcliError("this is a Git LFS pointer, not the weights", "Run git lfs pull.")
         else:
             raise SpcliError("this is not a torch checkpoint, a .safetensors file or an .npz")
-        if version not in (None, str(FORMAT_VERSION)):
-            raise SpcliError(
-                f"the weights have format version {version}, "
-                f"and this spcli reads version {FORMAT_VERSION}",
-                "Upgrade spcli.",
-            )
+        if version is not None:
+            require_version(version, FORMAT_VERSION)
         return WeightsFile(str(path), arrays, is_ours=version is not None)
 
 

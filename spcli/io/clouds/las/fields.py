@@ -1,7 +1,6 @@
 """Storing fields in LAS points: in a standard field where one fits, else as extra bytes."""
 
 import itertools
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import laspy
 import numpy as np
 
-from spcli.data.cloud import COLORS, EXACT_PREFIX, PointCloud
+from spcli.data.cloud import COLORS, EXACT_PREFIX, PointCloud, plain_name
 from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, listing, option
 from spcli.io.clouds.columns import (
@@ -50,21 +49,16 @@ _OTHER_NAMES = {
 }
 
 
-def _plain(name: str) -> str:
-    """A name without its letter case, separators and CloudCompare's prefix."""
-    return re.sub(r"[\s_]", "", name.lower().removeprefix("scalar_"))
-
-
 def standard_names(cloud: PointCloud, point_format: Any) -> dict[str, str]:
     """The standard field that each replaced field means, as `scalar_Gps_Time` means `gps_time`."""
     standard = [n for n in point_format.standard_dimension_names if n not in (*"XYZ", *COLOR_NAMES)]
-    spellings = {_plain(name): name for name in (*standard, _SCAN_DEGREES)}
+    spellings = {plain_name(name): name for name in (*standard, _SCAN_DEGREES)}
     spellings |= {other: name for other, name in _OTHER_NAMES.items() if name in standard}
     names, found = cloud.fields.replaced, {}
     if cloud.color_scale and "red" in point_format.dimension_names and set(names) & set(COLORS):
         found = dict(zip(COLORS, COLOR_NAMES, strict=True))
     for name in (name for name in names if cloud.fields[name].ndim == 1):
-        meant = spellings.get(_plain(name))
+        meant = spellings.get(plain_name(name))
         if meant == "scan_angle" and name != meant and cloud[name].dtype.kind == "f":
             meant = _SCAN_DEGREES
         if meant and (meant == name or meant not in (*cloud.fields, *found.values())):
