@@ -89,8 +89,8 @@ class Parts:
                     cloud.details, las=None, selected=None, own_sweep=None
                 )
                 headers += [las.header] if las else []
-                plain = map(plain_name, cloud.fields)
-                own = {name: key for name in plain if (key := cloud.field_like(name))}
+                uses = Counter(map(plain_name, cloud.fields))
+                own = {plain_name(n): n for n in cloud.fields if uses[plain_name(n)] == 1}
                 self._spellings = self._spellings | own if las else own | self._spellings
             reference = _better_referenced(reference, cloud)
             if (key := cloud.field_like("gps_time")) and (times := cloud.fields[key]).any():
