@@ -41,12 +41,15 @@ class TilePoints:
     values: Mapping[str, DiskArray]
 
     @classmethod
-    def save(cls, folder: Path, points: Array, values: Mapping[str, Array]) -> "TilePoints | None":
+    def save(
+        cls, folder: Path, points: Array | DiskArray, values: Mapping[str, Array]
+    ) -> "TilePoints | None":
         if len(points) == 0 or not values:
             return None
-        first, *rest = save_arrays(folder, points, *values.values())
-        span = int(points.min()), int(points.max()) + 1
-        return cls(first, span, dict(zip(values, rest, strict=True)))
+        saved = points if isinstance(points, DiskArray) else save_arrays(folder, points)[0]
+        numbers, columns = saved.open(), save_arrays(folder, *values.values())
+        span = int(numbers.min()), int(numbers.max()) + 1
+        return cls(saved, span, dict(zip(values, columns, strict=True)))
 
 
 def rows_between(numbers: Array, first: int, end: int) -> slice:

@@ -147,10 +147,11 @@ def _with_values(
         first, *rest = save_arrays(scratch, summary, *values.values())
         saved = dict(zip(values, rest, strict=True))
         return replace(tile, waiting=WaitingTile(voxels, saved, passes_done, first))
-    points = voxels.points.open()
-    is_wanted = points >= 0 if recipe.limits.mosaic else slice(None)
-    values = {name: column[is_wanted] for name, column in values.items()}
-    return replace(tile, points=TilePoints.save(scratch, points[is_wanted], values), waiting=None)
+    points: Array | DiskArray = voxels.points
+    if recipe.limits.mosaic:
+        is_wanted = (numbers := voxels.points.open()) >= 0
+        points, values = numbers[is_wanted], {name: v[is_wanted] for name, v in values.items()}
+    return replace(tile, points=TilePoints.save(scratch, points, values), waiting=None)
 
 
 def _run_pass(
@@ -158,6 +159,7 @@ def _run_pass(
 ) -> TileResult:
     waiting = tile.waiting
     assert waiting is not None
+    recipe.model.device.limit_memory(0)
     values = {name: column.open() for name, column in waiting.values.items()}
     around = np.concatenate([summary.open() for summary in summaries])
     next_pass = recipe.output.passes[waiting.passes_done]
