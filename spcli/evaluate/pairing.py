@@ -11,9 +11,9 @@ import numpy as np
 
 from spcli.data.tensor import Array, repeated_rows
 from spcli.errors import SpcliError, listing, located
-from spcli.inputs.sources import walk
+from spcli.inputs.sources import walk, without_incidental
 from spcli.inputs.store import DiskArray, save_arrays
-from spcli.io.clouds.formats import EXTENSIONS, INCIDENTAL_EXTENSIONS, files_read, is_cloud_folder
+from spcli.io.clouds.formats import EXTENSIONS, files_read, is_cloud_folder
 from spcli.io.files import note_inputs, resolved
 
 LIDARSEG_ENDING = "_lidarseg.bin"  # nuScenes' labels, with a byte for each point.
@@ -108,7 +108,7 @@ def files_of(argument: str, suffixes: Collection[str]) -> list[Path]:
 def _labelled_files(argument: str, kitti_folder: str) -> list[Path]:
     if not (files := files_of(argument, (*EXTENSIONS, ".label"))):
         raise SpcliError(f"{argument}: there are no clouds or .label files")
-    files = [p for p in files if p.suffix.lower() not in INCIDENTAL_EXTENSIONS] or files
+    files = without_incidental(argument, files, files)
     if labels := [path for path in files if is_label_file(path.name)]:
         in_folder = [path for path in labels if path.parent.name == kitti_folder]
         scans = {path for path in files if path.suffix.lower() == ".bin"} - {*labels}

@@ -121,7 +121,7 @@ def _marked_points(cloud: PointCloud, codes: set[int]) -> Array | None:
 
 def plain_column(cloud: PointCloud, name: str) -> Array | None:
     """The field, if the cloud has it with one value for each point. Packed, it compares faster."""
-    if (key := cloud.field_name(name)) is None or cloud.fields[key].ndim != 1:
+    if (key := cloud.field_like(name)) is None or cloud.fields[key].ndim != 1:
         return None
     return np.ascontiguousarray(cloud.fields[key])
 

@@ -131,7 +131,7 @@ class CloudReader:
             frame=source.frame,
         ):
             self._state_details(part)
-            if self.kept_classes and part.field_name("classification") is None:
+            if self.kept_classes and part.field_like("classification") is None:
                 keep = option("keep_classes")
                 warn(f"{source.name}: it has no classification, so {keep} keeps nothing")
             yield part

@@ -205,17 +205,22 @@ def _in_folder(folder: Path, is_job_output: Callable[[Path], bool]) -> list[Sour
     found = sorted(path for path in walk(folder) if path.name != MANIFEST_NAME)
     files = [path for path in found if not is_job_output(path)] or found
     readable = [path for path in files if path.suffix.lower() in EXTENSIONS or path.is_dir()]
-    readable = [p for p in readable if p.suffix.lower() not in INCIDENTAL_EXTENSIONS] or readable
     if not readable and found and all(map(is_job_output, found)):
         return []
     if not readable:
         raise SpcliError(
             "the folder holds no clouds or tensors", f"spcli reads {listing(EXTENSIONS)}."
         )
-    left_out = sorted({*files} - {*readable})
-    if others := [path.name for path in left_out if not _COMPANIONS.fullmatch(path.name)]:
-        warn(f"{folder}: left out {len(others):,} files of other kinds: {listing(others, 3)}")
+    readable = without_incidental(folder, readable, files)
     return [Source(str(p), p, str(p.relative_to(folder).with_suffix(""))) for p in readable]
+
+
+def without_incidental(where: object, readable: list[Path], found: list[Path]) -> list[Path]:
+    """Beside other scans, a `.txt` or `.pth` is no input. Warns of what else of `found` is none."""
+    kept = [p for p in readable if p.suffix.lower() not in INCIDENTAL_EXTENSIONS] or readable
+    if others := [p.name for p in sorted({*found} - {*kept}) if not _COMPANIONS.fullmatch(p.name)]:
+        warn(f"{where}: left out {len(others):,} files of other kinds: {listing(others, 3)}")
+    return kept
 
 
 def _matching(pattern: str) -> list[Source]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from spcli.config.config import Config
 from spcli.data.asprs import GROUND, UNCLASSIFIED
-from spcli.data.cloud import Labelling, LasLayout, PointCloud
+from spcli.data.cloud import Labelling, LasLayout, PointCloud, plain_name
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor, unique_rows
 from spcli.errors import SpcliError, listing, option, warn
 from spcli.inputs.adjust import inside_box
@@ -186,7 +186,7 @@ class LabelledCloud(PointOutput):
 
     def _classes_before(self, cloud: PointCloud) -> Array | None:
         """The file's ASPRS codes, if it has any and the results replace them."""
-        replaces = cloud.field_name(self._class_field) == cloud.field_name("classification")
+        replaces = plain_name(self._class_field) == "classification"
         return plain_column(cloud, "classification") if replaces else None
 
     def _staying_points(self, cloud: PointCloud, before: Array) -> Array:

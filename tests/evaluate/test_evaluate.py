@@ -24,6 +24,15 @@ def by_name(report, key="iou"):
     return {each["name"]: each[key] for each in report["classes"]}
 
 
+def test_a_text_cloud_that_is_left_out_of_a_folder_is_named(cli, tmp_path):
+    for side in ("ours", "true"):
+        save(tmp_path / side / "a.las", [2, 6])
+        save(tmp_path / side / "b.txt", [2, 6])
+        (tmp_path / side / "README.txt").write_text("Two tiles")
+    warned = cli("evaluate", tmp_path / "ours", tmp_path / "true", "--json").json["warnings"]
+    assert [text.rpartition(": ")[2] for text in warned] == ["b.txt"] * 2
+
+
 def test_points_are_pooled_over_files_and_vegetation_is_merged(cli, tmp_path):
     save(tmp_path / "true/a.las", [2, 2, 2, 3, 6])
     save(tmp_path / "ours/a.laz", [2, 2, 6, 5, 6])

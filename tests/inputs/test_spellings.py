@@ -72,6 +72,12 @@ def test_merging_keeps_apart_the_fields_that_one_cloud_keeps_apart(cli):
     assert both["GpsTime"].tolist() == [4, 5, 6, 0, 0, 0]
 
 
+def test_run_keeps_cloudcompares_water(cli):
+    cloud = saved("a.ply", scalar_Classification=[9.0, 1, 17])
+    cli("run", "airborne", cloud, "-o", "b.las")
+    assert spcli.read_cloud("b.las")["classification"][::2].tolist() == [9, 17]
+
+
 def test_a_bin_gets_cloudcompares_intensity(cli):
     cli("convert", saved("a.ply", scalar_Intensity=[0.5, 0.25, 1]), "a.bin")
     assert np.fromfile("a.bin", "f4")[3::4].tolist() == [0.5, 0.25, 1]

@@ -90,13 +90,14 @@ def _lines_that_may_fill_gaps(path: Path, layout: TextLayout) -> Iterator[str]:
     for block in _below_header(utf8_blocks(path), layout):
         table = _parse_if_clean(block, layout)
         if table is None or any(table[index].null_count < len(table) for index in layout.empty):
-            yield from map(bytes.decode, block.splitlines())
+            yield from map(bytes.decode, bytes(block).splitlines())
 
 
-def _below_header(blocks: Iterator[bytes], layout: TextLayout) -> Iterator[bytes]:
+def _below_header(blocks: Iterator[bytes], layout: TextLayout) -> Iterator[memoryview]:
     first = next(blocks)
-    yield first[sum(len(line[0]) for line in islice(LINE.finditer(first), len(layout.above))) :]
-    yield from blocks
+    start = sum(len(line[0]) for line in islice(LINE.finditer(first), len(layout.above)))
+    yield memoryview(first)[start:]
+    yield from map(memoryview, blocks)
 
 
 def _tables(blocks: Iterator[bytes], layout: TextLayout) -> Iterator[Any]:
@@ -105,7 +106,7 @@ def _tables(blocks: Iterator[bytes], layout: TextLayout) -> Iterator[Any]:
     for block in _below_header(blocks, layout):
         table = _parse_if_clean(block, layout)
         if table is None:
-            rows = _tidy_rows(block.decode(), line, layout, counts)
+            rows = _tidy_rows(str(block, "utf-8"), line, layout, counts)
             table = _parse(pa.py_buffer("\n".join(rows).encode()), layout, "\t", ".")
         for i, column in enumerate(table.columns):
             if column.null_count:
@@ -133,7 +134,7 @@ def _parse(body: Any, layout: TextLayout, separator: str, decimal: str) -> Any:
     )
 
 
-def _parse_if_clean(body: bytes, layout: TextLayout) -> Any:
+def _parse_if_clean(body: memoryview, layout: TextLayout) -> Any:
     """The table, or None if the rows need tidying, as where one may be blank or a remark."""
     table = _parse_as_it_is(body, layout)
     if table is None and layout.separator == SPACE:  # Columns are often aligned by padding.
@@ -141,7 +142,7 @@ def _parse_if_clean(body: bytes, layout: TextLayout) -> Any:
     return table
 
 
-def _parse_as_it_is(body: bytes, layout: TextLayout) -> Any:
+def _parse_as_it_is(body: bytes | memoryview, layout: TextLayout) -> Any:
     try:
         table = _parse(pa.py_buffer(body), layout, layout.separator, layout.decimal)
     except pa.ArrowInvalid:

@@ -56,7 +56,7 @@ def utf8_blocks(path: Path) -> Iterator[bytes]:
     return map(as_utf8, [path.read_bytes()] if needs_whole(path) else line_blocks(path))
 
 
-def single_spaced(text: bytes) -> bytes:
+def single_spaced(text: bytes | memoryview) -> bytes:
     """Lines whose words stand between any spaces and tabs, with one space between two words."""
     codes = np.frombuffer(b"\n" + text + b"\n", np.uint8)
     is_gap = (codes == ord(" ")) | (codes == ord("\t"))
