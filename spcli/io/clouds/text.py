@@ -97,7 +97,7 @@ def _below_header(blocks: Iterator[bytes], layout: TextLayout) -> Iterator[memor
     first = next(blocks)
     start = sum(len(line[0]) for line in islice(LINE.finditer(first), len(layout.above)))
     yield memoryview(first)[start:]
-    yield from map(memoryview, blocks)
+    yield from (memoryview(block) for block in blocks)
 
 
 def _tables(blocks: Iterator[bytes], layout: TextLayout) -> Iterator[Any]:
