@@ -37,11 +37,6 @@ class Naming(Settings, frozen=True, kw_only=True):
     biases: bool = True  # Else its convolutions have none, and ours are zero.
     endings: dict[str, str] = field(default_factory=dict)  # As `rename`, for the names' last parts.
 
-    def __repr__(self) -> str:
-        """Jobs' manifests hash this text, so `endings` stays out of it where there are none."""
-        endings = f", endings={self.endings!r}" if self.endings else ""
-        return f"Naming(rename={self.rename!r}, biases={self.biases}{endings})"
-
 
 class Checkpoint(Settings, frozen=True, kw_only=True):
     """What a checkpoint's shapes cannot settle."""
@@ -62,11 +57,6 @@ class Checkpoint(Settings, frozen=True, kw_only=True):
         if sorted(self.axes) not in (sorted(AXIS_NAMES), sorted(GRID_AXES)):
             raise ValueError(f"'axes' is {self.axes[:60]}, not an order such as zyx or txyz")
 
-    def __repr__(self) -> str:
-        """Jobs' manifests hash this text, so `keep_geometry`, which changes no value, stays out."""
-        shown = (f"{key}={getattr(self, key)!r}" for key in ("layout", "axes", "prefix", "names"))
-        return f"Checkpoint({', '.join(shown)})"
-
 
 class Classes(Settings, frozen=True, kw_only=True):
     """What the channels of one output stand for."""
@@ -76,7 +66,7 @@ class Classes(Settings, frozen=True, kw_only=True):
     asprs: tuple[Annotated[int, Meta(ge=0, le=255)], ...] | None = None  # For LAS files.
     ids: tuple[Annotated[int, Meta(ge=0, le=65_535)], ...] | None = None  # For `.label` files.
     asprs_fallback: Annotated[int, Meta(ge=0, le=31)] | None = None  # For old point formats.
-    # The codes of labelled files that count as each class. UNSET keeps it out of jobs' hashes.
+    # The codes of labelled files that count as each class. UNSET keeps trainings' hashes valid.
     truth: tuple[int | tuple[int, ...], ...] | UnsetType | None = UNSET
     consistent_ground: bool | UnsetType = UNSET  # Whether floating and sunken ground is dropped.
 

@@ -44,7 +44,7 @@ class VoxelSettings(Settings, frozen=True, kw_only=True):
     origin: Literal["zero", "min", "lowest"] = "zero"
     max_points: Count | None = None
     max_voxels: Count | None = None
-    limits: Limits | UnsetType | None = UNSET  # UNSET keeps it out of jobs' hashes.
+    limits: Limits | UnsetType | None = UNSET  # UNSET keeps the hashes of stored trainings valid.
     fourth_axis: str | UnsetType | None = UNSET  # The field that a fourth size divides.
     optional: tuple[str, ...] | UnsetType = UNSET  # Fields that are 0 where a cloud lacks them.
 
