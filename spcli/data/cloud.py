@@ -17,6 +17,15 @@ from spcli.errors import SpcliError, listing, option
 COLORS, NORMALS = ("r", "g", "b"), ("nx", "ny", "nz")
 EXACT_PREFIX = "exact_"
 _ALIASES = {"red": "r", "green": "g", "blue": "b"}
+# CloudCompare's and PDAL's names for LAS's fields, where they are more than another spelling.
+_SYNONYMS = {
+    "infrared": "nir",
+    "nearinfrared": "nir",
+    "scanchannel": "scannerchannel",
+    "scandirection": "scandirectionflag",
+    "flightlineedge": "edgeofflightline",
+    **{f"{name}flag": name for name in ("synthetic", "keypoint", "withheld", "overlap")},
+}
 
 
 @dataclass(frozen=True)
@@ -254,7 +263,8 @@ def canonical_name(name: str) -> str:
 
 def plain_name(name: str) -> str:
     """Without letter case, separators and CloudCompare's prefix, in which programs differ."""
-    return re.sub(r"[\s_]", "", name.lower().removeprefix("scalar_"))
+    plain = re.sub(r"[\s_]", "", name.lower().removeprefix("scalar_"))
+    return _SYNONYMS.get(plain, plain)
 
 
 def normal_names(names: Collection[str]) -> list[tuple[str, str, str]]:

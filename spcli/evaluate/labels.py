@@ -65,6 +65,10 @@ def _kept_points(part: PointCloud, run: Labelling) -> Array:
     for name in () if run.codes else (run.field, LABEL):
         if original := part.field_name(f"original_{name}"):
             kept |= part[name] == part[original]
+    if run.field == ASPRS and not run.codes and part.field_name("confidence"):
+        # The input's classes in another spelling were not replaced, so they have no `original_`.
+        for name in (name for name in part.fields if name != ASPRS == plain_name(name)):
+            kept |= part[ASPRS] == part[name]
     if run.kept and part.field_name(ASPRS):
         kept |= np.isin(part[ASPRS], run.kept)
     return kept

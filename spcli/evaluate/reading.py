@@ -87,7 +87,7 @@ class _LabelledFile:
                     records["xyz"][:, index] = part[axis]
                 with located(self.name):
                     records["code"], records["origin"] = field.codes(part), field.origins(part)
-                    records["withheld"] = part["withheld"] if part.field_name("withheld") else 0
+                    records["withheld"] = part["withheld"] if part.field_like("withheld") else 0
                 for name in labels.SPARE_FIELDS:
                     if (column := plain_column(part, name)) is not None:
                         self.spare_sums[name] += int(np.nan_to_num(column).sum(dtype=np.int64))
@@ -122,7 +122,7 @@ class LabelledPair:
         self.predicted, self.true = a.field(stated[:1], in_a), b.field(stated[-1:], in_b)
         self.names, self._rules = (predicted, truth), rules
         # As for `run`, the codes have their ASPRS meaning in LAS and in what was converted from it.
-        is_survey = a.first.details.las is not None or "withheld" in a.first.fields
+        is_survey = a.first.details.las is not None or bool(a.first.field_like("withheld"))
         self.may_hold_copies = is_survey and self.predicted.kind == ASPRS and not self.predicted.run
         self.differing = 0  # The points, but for ignored ones, with two codes, whoever wrote them.
         self._allowed = rules.classes.of_truth(self.true)

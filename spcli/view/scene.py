@@ -15,6 +15,7 @@ from spcli.data.cloud import COLORS, PointCloud
 from spcli.data.tensor import AXIS_NAMES, Array, SparseTensor
 from spcli.errors import SpcliError, located, option, suggest
 from spcli.io.arrays import Archive
+from spcli.io.clouds.columns import converted, differs
 from spcli.io.tensors.results import INPUT, read_meta, read_tensor, tensor_names
 from spcli.view import colors
 from spcli.view.colors import Color, Coloring
@@ -119,8 +120,10 @@ def _cloud_coloring(cloud: PointCloud, name: str) -> Coloring:
     with located(cloud.source):
         values = cloud[name]
     is_class = any(word in name.lower() for word in ("label", "class", "scan"))
-    if is_class and values.dtype.kind != "f" and len(np.unique(values)) <= _MOST_CLASSES:
-        return colors.by_class(name, values, {}, asprs=name.lower().endswith("classification"))
+    codes = np.unique(values) if is_class else np.zeros(0)  # Exports often hold them as floats.
+    if 0 < len(codes) <= _MOST_CLASSES and not differs(codes, converted(codes, np.int64)):
+        is_asprs = name.lower().endswith("classification")
+        return colors.by_class(name, values.astype(np.int64), {}, asprs=is_asprs)
     return colors.by_value(name, values)
 
 

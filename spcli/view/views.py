@@ -130,7 +130,7 @@ class GatheredPoints:
     def _add(self, part: PointCloud) -> None:
         names = self._fields
         if names == _USUAL_FIELDS:  # The user has not asked for them, so any may be missing.
-            names = [n for n in names if (key := part.field_name(n)) and part.fields[key].ndim == 1]
+            names = [n for n in names if (key := part.field_like(n)) and part.fields[key].ndim == 1]
         with located(part.source):
             columns = {name: part[name] for name in (*AXIS_NAMES, *names)}
         if part.color_scale and set(COLORS) <= columns.keys():

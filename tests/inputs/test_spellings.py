@@ -78,6 +78,21 @@ def test_run_keeps_cloudcompares_water(cli):
     assert spcli.read_cloud("b.las")["classification"][::2].tolist() == [9, 17]
 
 
+@pytest.mark.parametrize("output", ["b.las", "b.csv"])
+def test_cloudcompares_withheld_and_kept_points_are_not_scored(cli, output):
+    cloud = saved("a.ply", scalar_Classification=[9.0, 2, 6], scalar_Withheld_flag=[0.0, 1, 0])
+    (file,) = cli("run", "airborne", cloud, "-o", output, "--json").json["files"]
+    assert file["point_counts"]["held_back"] == 1
+    report = cli("evaluate", output, cloud, "--classes", "asprs", "--json").json
+    assert (report["points"], report["withheld"], report["not_classified"]) == (1, 1, 1)
+
+
+def test_a_picture_names_classes_that_are_stored_as_floats(cli):
+    cloud = saved("a.ply", scalar_Classification=[9.0, 2, 2])
+    classes = cli("view", cloud, "-o", "a.png", "--json").json["classes"]
+    assert len(classes) == 2 and any("water" in name for name in classes)
+
+
 def test_a_bin_gets_cloudcompares_intensity(cli):
     cli("convert", saved("a.ply", scalar_Intensity=[0.5, 0.25, 1]), "a.bin")
     assert np.fromfile("a.bin", "f4")[3::4].tolist() == [0.5, 0.25, 1]

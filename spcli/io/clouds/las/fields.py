@@ -35,25 +35,12 @@ from spcli.io.clouds.las.reader import COLOR_NAMES
 
 DEGREES_PER_SCAN_ANGLE = 0.006
 _SCAN_DEGREES = "scan_angle_rank"  # Point formats from 6 on have `scan_angle` in its place.
-# CloudCompare's and PDAL's names for standard fields, where they are more than another spelling.
-_OTHER_NAMES = {
-    "infrared": "nir",
-    "nearinfrared": "nir",
-    "scanchannel": "scanner_channel",
-    "scandirection": "scan_direction_flag",
-    "flightlineedge": "edge_of_flight_line",
-    "syntheticflag": "synthetic",
-    "keypointflag": "key_point",
-    "withheldflag": "withheld",
-    "overlapflag": "overlap",
-}
 
 
 def standard_names(cloud: PointCloud, point_format: Any) -> dict[str, str]:
     """The standard field that each replaced field means, as `scalar_Gps_Time` means `gps_time`."""
     standard = [n for n in point_format.standard_dimension_names if n not in (*"XYZ", *COLOR_NAMES)]
     spellings = {plain_name(name): name for name in (*standard, _SCAN_DEGREES)}
-    spellings |= {other: name for other, name in _OTHER_NAMES.items() if name in standard}
     names, found = cloud.fields.replaced, {}
     if cloud.color_scale and "red" in point_format.dimension_names and set(names) & set(COLORS):
         found = dict(zip(COLORS, COLOR_NAMES, strict=True))
