@@ -43,8 +43,9 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 MAX_TILES = 1_000_000
-# Whatever the memory, a tile with more rows is halved if it is this many times its halo's width.
-_TILE_ROWS, _WIDE_TILE = 1_300_000, 16
+_TILE_ROWS = 1_300_000  # Whatever the memory, a tile with more is halved, unless it is narrow.
+# A narrow tile's side, in halos. Coarse levels have wide halos and cost little to compute again.
+_FINE_HALOS, _COARSE_HALOS = 16, 2
 
 
 @dataclass(frozen=True)
@@ -203,8 +204,9 @@ class _Cutter(Generic[S, T]):
         unit = self.halo.unit
         steps = [-(-edge // by) * by for edge, by in zip(self.edges or (), unit, strict=False)]
         halves = _halves(box, steps) if steps else None
+        halos = _FINE_HALOS if INPUT in self.halo.stage.inputs else _COARSE_HALOS
         # The store reads whole cells, which adds to a tile as a halo of a few voxels would.
-        is_wide = _longer_side(box) > _WIDE_TILE * max(self.halo.width, CELL_VOXELS // 4)
+        is_wide = _longer_side(box) > halos * max(self.halo.width, CELL_VOXELS // 4)
         if not halves and rows > _TILE_ROWS and is_wide:
             halves = _halves(box, unit)
         if not halves:

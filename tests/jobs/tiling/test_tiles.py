@@ -10,6 +10,7 @@ from support.jobs import UNET, deep_unet, outputs, run_with_peak, terrain, unet,
 from support.networks import random_network, seeds
 
 import spcli
+from spcli.jobs.tiling.cutting import cut_coarse_stage
 
 pytestmark = pytest.mark.filterwarnings("ignore::spcli.SpcliWarning")
 
@@ -208,8 +209,22 @@ def test_coarse_levels_are_computed_once(cli, small_parts, monkeypatch, suffix, 
     if "int8" in options:
         cli("quantize", *run[1:3], "--seed", 0, "-o", "q.safetensors")
     monkeypatch.setattr("spcli.jobs.tiling.cutting._TILE_ROWS", 100)  # The coarse stage is cut too.
-    monkeypatch.setattr("spcli.jobs.tiling.cutting._WIDE_TILE", 3)
     assert assert_same_file(cli, *run, tiling=["--tile", 25], suffix=suffix) >= 4
+
+
+def test_coarse_levels_are_cut_without_a_limit_on_memory(cli, monkeypatch):
+    write_las("in.laz", terrain(8, 6000, (120, 20)))
+    monkeypatch.setattr("spcli.jobs.whole._LARGEST_HELD_FILE", 1000)
+    monkeypatch.setattr("spcli.jobs.tiling.cutting._TILE_ROWS", 20)
+    boxes = []
+
+    def cut(*arguments):
+        boxes.extend(cut_coarse_stage(*arguments))
+        return boxes
+
+    monkeypatch.setattr("spcli.jobs.tiling.tiles.cut_coarse_stage", cut)
+    cli("run", deep_unet(), "in.laz")
+    assert len(boxes) > 1
 
 
 def test_halos_are_narrow_and_sites_count_once(cli):
