@@ -27,7 +27,7 @@ _RETURNS = "return_number", "number_of_returns"
 _MOST_UNFINISHED = 0.9  # Among trees, over half of the returns can be followed by another.
 _FEW_KEPT = 0.4  # A range that looks only forwards drops half of a sweep by design.
 _SPARSEST_SURVEY, _DENSEST_SURVEY = 0.01, 20_000  # Points in a square metre.
-_NEARLY_ALL_ISOLATED, _FEWEST_VOXELS_TO_JUDGE = 0.9, 50
+_NEARLY_ALL_ISOLATED, _FEWEST_VOXELS_TO_JUDGE, _FEWEST_VOXELS_TO_REFUSE = 0.9, 50, 10_000
 # The share of the points that lies in the fullest tenth of the occupied cells.
 _SWEEP_CROWDING, _SURVEY_CROWDING = 0.47, 0.42
 _WIDEST_SWEEP, _NARROWEST_SURVEY = 150, 15  # Metres from the middle, for nine tenths of the points.
@@ -50,6 +50,7 @@ class Intake:
     levelling: Levelling | None = None  # Else the first points decide. A mosaic shares one.
 
     _source: str = ""
+    _states_units: bool = False
     _points: int = 0
     _step: int = 1
     _unfinished_pulses: int = 0  # The points whose return number says that later returns follow.
@@ -71,7 +72,7 @@ class Intake:
         """
         part = prepared(part, self.dataset, trusted=not self.strict)
         if self._sample is None:
-            self._source = part.source
+            self._source, self._states_units = part.source, part.units is not None
             _check_vertical_unit(part)
             if self.strict:
                 check_sweeps(part, self.sweeps, self.grid)
@@ -161,30 +162,33 @@ class Intake:
             )
 
     def check_spacing(self, voxels: int, isolated: float) -> None:
-        """Warn of wrong units, or the wrong kind of scan. `isolated` is a share of the voxels."""
+        """Check for wrong units, or the wrong kind of scan. `isolated` is a share of the voxels."""
         assert self._sample is not None
         xy = self._sample[:2].compress(np.isfinite(self._sample[:2]).all(axis=0), axis=1).T
         kind, expects = self.expects and _scan_kind(xy), self.expects
         units = (
             f"Are the units wrong? State them with {option('units')}, or scale them with "
-            f"{option('transform')}. `spcli info` suggests a voxel size."
+            f"{option('transform')}. `spcli info` suggests a voxel size"
         )
         are_isolated = voxels >= _FEWEST_VOXELS_TO_JUDGE and isolated >= _NEARLY_ALL_ISOLATED
-        # The voxels of a sparse survey are isolated in any units, so there its density decides.
         step, is_survey = 1 + len(xy) // _SAMPLES, "survey" in (expects, kind)
-        per_metre = (density(xy[::step]) or 0) * step * self._step if is_survey else 0
-        if are_isolated and per_metre < _SPARSEST_SURVEY:
-            doubt = f"about {isolated:.0%} of the voxels are isolated, with no neighbour. {units}"
-        elif per_metre > _DENSEST_SURVEY:
-            doubt = f"{per_metre:,.0f} points in a square metre are no airborne survey. {units}"
+        per_metre = (
+            (density(xy[::step]) or 0) * step * self._step if is_survey or are_isolated else 0
+        )
+        # The voxels of a sparse survey are isolated in any units, so there its density decides.
+        is_scattered = per_metre < _SPARSEST_SURVEY
+        if are_isolated and (is_scattered or not is_survey):
+            is_sure = is_scattered and voxels >= _FEWEST_VOXELS_TO_REFUSE and not self._states_units
+            problem = f"about {isolated:.0%} of the voxels are isolated, with no neighbour"
+            _refuse_or_warn(self.strict and is_sure, f"{self._source}: {problem}", units)
+        elif is_survey and per_metre > _DENSEST_SURVEY:
+            problem = f"{per_metre:,.0f} points in a square metre are no airborne survey"
+            warn(f"{self._source}: {problem}. {units}")
         elif expects and kind and kind != expects:
-            doubt = (
-                f"it looks like {_KINDS[kind]}, and the model expects {_KINDS[expects]}. "
-                f"The preset '{_PRESETS[kind]}' is made for such clouds"
+            warn(
+                f"{self._source}: it looks like {_KINDS[kind]}, and the model expects "
+                f"{_KINDS[expects]}. The preset '{_PRESETS[kind]}' is made for such clouds"
             )
-        else:
-            return
-        warn(f"{self._source}: {doubt}")
 
 
 def _scan_kind(xy: Array) -> ScanKind | None:

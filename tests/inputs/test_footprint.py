@@ -32,6 +32,18 @@ def test_each_kind_of_model_warns_of_the_other_kind_of_cloud(cli, tiles):
         assert "units wrong" in warnings_of(cli, "survey", survey(scale), *tiles)
 
 
+def test_trained_weights_refuse_a_cloud_in_centimetres(cli):
+    for sample in ("survey", "street"):
+        np.save(f"{sample}.npy", read_cloud(f"sample:{sample}").xyz[:12_000].astype("f8") * 100)
+    cli.refuses("run", "airborne", "survey.npy", "-o", "out.laz", says=["survey.npy", "--units"])
+    run = "run", "street", "street.npy"
+    for tiles in ([], ["--tile", 1e5]):
+        cli.refuses(*run, *tiles, "-o", "out.laz", says=["street.npy", "--units"])
+    assert "isolated" not in cli(*run, "--units", "cm").err
+    for settled in (["--trust-input"], ["--units", "m"]):
+        assert "isolated" in cli(*run, *settled).err
+
+
 def test_density_leaves_out_gaps_and_stray_points():
     xy = np.random.default_rng(0).uniform(0, [100, 50], (20_000, 2))
     assert density(np.vstack([xy, xy + 1000, [[-9e4, 0]]])) == pytest.approx(4, rel=0.1)
