@@ -67,8 +67,9 @@ def _kept_points(part: PointCloud, run: Labelling) -> Array:
             kept |= part[name] == part[original]
     if run.field == ASPRS and not run.codes and part.field_name("confidence"):
         # The input's classes in another spelling were not replaced, so they have no `original_`.
-        for name in (name for name in part.fields if name != ASPRS == plain_name(name)):
-            kept |= part[ASPRS] == part[name]
+        for name in part.fields:
+            if name != ASPRS and plain_name(name) == ASPRS:
+                kept |= part[ASPRS] == part[name]
     if run.kept and part.field_name(ASPRS):
         kept |= np.isin(part[ASPRS], run.kept)
     return kept

@@ -172,9 +172,8 @@ class Intake:
         )
         are_isolated = voxels >= _FEWEST_VOXELS_TO_JUDGE and isolated >= _NEARLY_ALL_ISOLATED
         step, is_survey = 1 + len(xy) // _SAMPLES, "survey" in (expects, kind)
-        per_metre = (
-            (density(xy[::step]) or 0) * step * self._step if is_survey or are_isolated else 0
-        )
+        in_sample = density(xy[::step]) if is_survey or are_isolated else None
+        per_metre = (in_sample or 0) * step * self._step
         # The voxels of a sparse survey are isolated in any units, so there its density decides.
         is_scattered = per_metre < _SPARSEST_SURVEY
         if are_isolated and (is_scattered or not is_survey):
