@@ -72,6 +72,7 @@ def test_windows_own_each_row_once_and_hold_its_margin():
 
 def test_a_survey_in_millimetres_is_refused_for_its_spread_until_its_units_are_stated(cli):
     np.save("mm.npy", np.random.default_rng(0).uniform(0, [2e5, 2e5, 500], (20_000, 3)))
-    refusal = cli("run", "airborne", "mm.npy", code=2).err
+    cli.refuses("run", "airborne", "mm.npy", says=["--units"])
+    refusal = cli("run", "airborne", "mm.npy", "--trust-input", code=2).err
     assert "scattered over" in refusal and "the limit is 4,096" in refusal
     cli("run", "airborne", "mm.npy", "--units", "mm")
