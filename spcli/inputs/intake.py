@@ -26,8 +26,9 @@ _MOST_CLAMPED = 0.5
 _RETURNS = "return_number", "number_of_returns"
 _MOST_UNFINISHED = 0.9  # Among trees, over half of the returns can be followed by another.
 _FEW_KEPT = 0.4  # A range that looks only forwards drops half of a sweep by design.
-_SPARSEST_SURVEY, _DENSEST_SURVEY = 0.01, 20_000  # Points in a square metre.
+_SPARSEST_SCAN, _SPARSEST_SURVEY, _DENSEST_SURVEY = 0.01, 0.1, 20_000  # Points in a square metre.
 _NEARLY_ALL_ISOLATED, _FEWEST_VOXELS_TO_JUDGE, _FEWEST_VOXELS_TO_REFUSE = 0.9, 50, 10_000
+_HEIGHT_IN_WIDTHS = 10  # Metres over degrees give hundreds, and a small object about 1.
 # The share of the points that lies in the fullest tenth of the occupied cells.
 _SWEEP_CROWDING, _SURVEY_CROWDING = 0.47, 0.42
 _WIDEST_SWEEP, _NARROWEST_SURVEY = 150, 15  # Metres from the middle, for nine tenths of the points.
@@ -174,12 +175,20 @@ class Intake:
         step, is_survey = 1 + len(xy) // _SAMPLES, "survey" in (expects, kind)
         in_sample = density(xy[::step]) if is_survey or are_isolated else None
         per_metre = (in_sample or 0) * step * self._step
+        may_refuse = self.strict and not self._states_units
+        width = max(_spread(axis) for axis in xy[::step].T)
+        if voxels and len(xy) >= _FEWEST_POINTS_TO_JUDGE and width < min(self.grid.size[:2]):
+            _refuse_or_warn(
+                may_refuse and _spread(self._sample[2]) > _HEIGHT_IN_WIDTHS * width,
+                f"{self._source}: along x and y, nearly all points lie within one voxel's width",
+                "If those are longitude and latitude, reproject the cloud to metres first. "
+                f"State any other unit with {option('units')}",
+            )
         # The voxels of a sparse survey are isolated in any units, so there its density decides.
-        is_scattered = per_metre < _SPARSEST_SURVEY
-        if are_isolated and (is_scattered or not is_survey):
-            is_sure = is_scattered and voxels >= _FEWEST_VOXELS_TO_REFUSE and not self._states_units
+        elif are_isolated and (per_metre < _SPARSEST_SURVEY or not is_survey):
+            is_sure = per_metre < _SPARSEST_SCAN and voxels >= _FEWEST_VOXELS_TO_REFUSE
             problem = f"about {isolated:.0%} of the voxels are isolated, with no neighbour"
-            _refuse_or_warn(self.strict and is_sure, f"{self._source}: {problem}", units)
+            _refuse_or_warn(may_refuse and is_sure, f"{self._source}: {problem}", units)
         elif is_survey and per_metre > _DENSEST_SURVEY:
             problem = f"{per_metre:,.0f} points in a square metre are no airborne survey"
             warn(f"{self._source}: {problem}. {units}")
@@ -188,6 +197,14 @@ class Intake:
                 f"{self._source}: it looks like {_KINDS[kind]}, and the model expects "
                 f"{_KINDS[expects]}. The preset '{_PRESETS[kind]}' is made for such clouds"
             )
+
+
+def _spread(values: Array) -> float:
+    """The span of the middle nine tenths of the distinct values, or infinity if they are constant."""
+    ordered = np.sort(values[np.isfinite(values)])
+    distinct = np.append(ordered[:1], ordered[1:][ordered[1:] > ordered[:-1]])  # Zeros count once.
+    cut = len(distinct) // 20
+    return float(distinct[-1 - cut]) - float(distinct[cut]) if len(distinct) > 1 else np.inf
 
 
 def _scan_kind(xy: Array) -> ScanKind | None:

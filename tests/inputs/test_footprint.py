@@ -28,8 +28,8 @@ def test_each_kind_of_model_warns_of_the_other_kind_of_cloud(cli, tiles):
     assert warnings_of(cli, "sweep", "sample:street", *tiles) == ""
     assert "'street'" in warnings_of(cli, "survey", "sample:street", *tiles)
     assert "'airborne'" in warnings_of(cli, "sweep", survey(), *tiles)
-    for scale in (1000, 0.001):
-        assert "units wrong" in warnings_of(cli, "survey", survey(scale), *tiles)
+    for cloud in ((1000,), (0.001,), (0.002, 0.1), (1, 0.03)):
+        assert "--units" in warnings_of(cli, "survey", survey(*cloud), *tiles)
 
 
 def test_trained_weights_refuse_a_cloud_in_centimetres(cli):
@@ -42,6 +42,31 @@ def test_trained_weights_refuse_a_cloud_in_centimetres(cli):
     assert "isolated" not in cli(*run, "--units", "cm").err
     for settled in (["--trust-input"], ["--units", "m"]):
         assert "isolated" in cli(*run, *settled).err
+
+
+@pytest.mark.parametrize("tiles", [(), ("--tile", 1e5)])
+@pytest.mark.parametrize(("model", "sample"), [("airborne", "survey"), ("street", "street")])
+def test_trained_weights_refuse_longitudes_and_latitudes(cli, model, sample, tiles):
+    xyz = read_cloud(f"sample:{sample}").xyz[::10].astype("f8")
+    degrees = (xyz - xyz.mean(axis=0)) / [80_000, 111_000, 1] + [3.9, 43.6, 0]
+    degrees[::100] = 0  # Without a fix.
+    np.save("degrees.npy", degrees)
+    run = "run", model, "degrees.npy", *tiles
+    cli.refuses(*run, "-o", "out.laz", says=["degrees.npy", "longitude", "--units"])
+    assert "longitude" in cli(*run, "--trust-input").err
+
+
+@pytest.mark.parametrize("zeros", [0.5, 0.89, 0.97, 1])
+def test_a_sweep_with_many_zeros_is_not_taken_for_degrees(cli, zeros):
+    xyz = read_cloud("sample:street").xyz.copy()
+    xyz[np.random.default_rng(0).random(len(xyz)) < zeros] = 0
+    np.save("covered.npy", xyz)
+    assert "longitude" not in cli("run", "street", "covered.npy").err
+
+
+def test_an_object_within_one_voxel_only_gets_a_warning(cli):
+    np.save("small.npy", np.random.default_rng(0).uniform(0, [0.1, 0.15, 0.2], (2000, 3)))
+    assert "one voxel's width" in cli("run", "street", "small.npy").err
 
 
 def test_density_leaves_out_gaps_and_stray_points():
