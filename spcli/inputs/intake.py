@@ -200,7 +200,7 @@ class Intake:
 
 
 def _spread(values: Array) -> float:
-    """The span of the middle nine tenths of the distinct values, or infinity if they are constant."""
+    """The span of the middle nine tenths of the distinct values. Infinity if they are constant."""
     ordered = np.sort(values[np.isfinite(values)])
     distinct = np.append(ordered[:1], ordered[1:][ordered[1:] > ordered[:-1]])  # Zeros count once.
     cut = len(distinct) // 20
