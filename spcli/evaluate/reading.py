@@ -23,6 +23,7 @@ from spcli.inputs.features import plain_column
 from spcli.inputs.levelling import in_metres, levelling_of
 from spcli.inputs.reader import POINTS_AT_ONCE, CloudReader
 from spcli.io.clouds.raw import read_labels, scan_beside
+from spcli.io.clouds.records import regrouped
 from spcli.io.files import file_size
 
 # Predicted codes for the points that do not count.
@@ -78,20 +79,25 @@ class _LabelledFile:
 
     def records(self, field: LabelField) -> Iterator[Array]:
         """Every part but the last has POINTS_AT_ONCE records, so two files keep in step."""
-        for cloud in chain([self.first], self._rest):
-            for start in range(0, len(cloud), POINTS_AT_ONCE):  # Some formats come whole.
-                is_long = len(cloud) > POINTS_AT_ONCE
-                part = cloud.take(slice(start, start + POINTS_AT_ONCE)) if is_long else cloud
-                records = np.empty(len(part), RECORD)
-                for index, axis in enumerate(AXIS_NAMES):
-                    records["xyz"][:, index] = part[axis]
-                with located(self.name):
-                    records["code"], records["origin"] = field.codes(part), field.origins(part)
-                    records["withheld"] = part["withheld"] if part.field_like("withheld") else 0
-                for name in labels.SPARE_FIELDS:
-                    if (column := plain_column(part, name)) is not None:
-                        self.spare_sums[name] += int(np.nan_to_num(column).sum(dtype=np.int64))
-                yield records
+        blocks = (
+            {"records": self._records(cloud.take(slice(start, start + POINTS_AT_ONCE)), field)}
+            for cloud in chain([self.first], self._rest)
+            for start in range(0, max(len(cloud), 1), POINTS_AT_ONCE)  # Some formats come whole.
+        )
+        parts = regrouped(lambda: blocks, POINTS_AT_ONCE, has_fixed_types=True)
+        return (part["records"] for part in parts if len(part["records"]))
+
+    def _records(self, part: PointCloud, field: LabelField) -> Array:
+        records = np.empty(len(part), RECORD)
+        for index, axis in enumerate(AXIS_NAMES):
+            records["xyz"][:, index] = part[axis]
+        with located(self.name):
+            records["code"], records["origin"] = field.codes(part), field.origins(part)
+            records["withheld"] = part["withheld"] if part.field_like("withheld") else 0
+        for name in labels.SPARE_FIELDS:
+            if (column := plain_column(part, name)) is not None:
+                self.spare_sums[name] += int(np.nan_to_num(column).sum(dtype=np.int64))
+        return records
 
     def rounding(self) -> Array:
         """For each axis, how far storing may have moved a point."""

@@ -1,9 +1,11 @@
 """The one reader: from a source to adjusted points, whole or in parts, or to a network's input."""
 
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -117,7 +119,9 @@ class CloudReader:
         (cloud,) = self._read_file(source, None)
         return cloud
 
-    def _read_file(self, source: Source, at_once: int | None) -> Iterator[PointCloud]:
+    def _read_file(
+        self, source: Source, at_once: int | None, exactly: bool = False
+    ) -> Iterator[PointCloud]:
         if source.path is None or source.partner is not None:
             raise SpcliError(f"{source.name} is a sparse tensor, not a cloud of points")
         for part in readers.read_cloud_parts(
@@ -129,6 +133,7 @@ class CloudReader:
             decimal=self.decimal,
             topic=self.topic,
             frame=source.frame,
+            exactly=exactly,
         ):
             self._state_details(part)
             if self.kept_classes and part.field_like("classification") is None:
@@ -137,7 +142,7 @@ class CloudReader:
             yield part
 
     def parts(
-        self, source: Source, at_once: int | None = None, uses_colors: bool = True
+        self, source: Source, exactly: int | None = None, uses_colors: bool = True
     ) -> Iterator[PointCloud]:
         """Consecutive parts of the adjusted cloud, which together equal `read(source)`.
 
@@ -145,26 +150,25 @@ class CloudReader:
 
         Args:
             source: A cloud in any format.
-            at_once: The most points in a part. The default is POINTS_AT_ONCE.
+            exactly: The points in a part. The default is POINTS_AT_ONCE, or fewer if they are wide.
             uses_colors: Whether every part must have the whole cloud's `color_scale`. Inferring
                 it can take a first pass over the file, as `recenter` does.
         """
-        at_once, statistics = at_once or POINTS_AT_ONCE, None
-        for part in self.read_in_parts(source, at_once):
-            statistics = statistics or self._statistics(source, part, at_once, uses_colors)
+        parts = self.read_in_parts(source, exactly, exactly is not None)
+        ahead, statistics = deque(islice(parts, 2)), None
+        if len(ahead) > 1:  # An only part is its own whole.
+            statistics = self._statistics(source, ahead[0], uses_colors)
+        while ahead:
+            yield self.adjust(ahead.popleft(), statistics)
+        for part in parts:
             yield self.adjust(part, statistics)
 
-    def _statistics(
-        self, source: Source, first: PointCloud, at_once: int, uses_colors: bool
-    ) -> CloudStatistics:
-        if not self.splits(source) or len(first) < at_once:  # It is the only part.
-            return CloudStatistics()
+    def _statistics(self, source: Source, first: PointCloud, uses_colors: bool) -> CloudStatistics:
         scale = _inferred_color_scale(first)
         if not self.recenter and (not uses_colors or scale in (0, _LARGEST_COLOR_SCALE)):
             return CloudStatistics(None, scale if scale == _LARGEST_COLOR_SCALE else None)
         with tempfile.TemporaryDirectory(prefix="spcli-") as folder:
-            parts = self.read_in_parts(source, at_once)
-            return CloudStatistics.of(self.measure(parts, Path(folder)))
+            return CloudStatistics.of(self.measure(self.read_in_parts(source), Path(folder)))
 
     def measure(self, parts: Iterable[PointCloud], scratch: Path) -> list[PartStatistics]:
         """The first pass over parts that are not yet adjusted. It writes files in `scratch`."""
@@ -187,10 +191,12 @@ class CloudReader:
             return False
         return readers.is_read_in_parts(source.name, self.names)
 
-    def read_in_parts(self, source: Source, at_once: int | None = None) -> Iterator[PointCloud]:
-        """As `parts`, but not adjusted, and each part infers its own `color_scale`."""
+    def read_in_parts(
+        self, source: Source, at_once: int | None = None, exactly: bool = False
+    ) -> Iterator[PointCloud]:
+        """As `read_cloud_parts`. The parts are not adjusted, and each infers its `color_scale`."""
         if self.splits(source):
-            yield from self._read_file(source, at_once or POINTS_AT_ONCE)
+            yield from self._read_file(source, at_once or POINTS_AT_ONCE, exactly)
         else:
             yield self.read_as_it_is(source)
 

@@ -27,7 +27,7 @@ from spcli.inputs.store import CELL_VOXELS, Block, store_rows
 from spcli.inputs.voxelize import PointCounts, Voxels
 
 TARGET = "target class"  # No expression can name a field with a space.
-# The size of the parts and the layout of the records enter the hash by which a training resumes.
+# The length of the parts and the layout of the records enter the hash by which a training resumes.
 _POINTS_AT_ONCE = 2_000_000
 _MOST_UNMATCHED = 0.5
 _MOST_UNMATCHED_ASPRS = 0.9  # Half of an ordinary survey may be overlap or water.
@@ -93,7 +93,7 @@ class Store:
 
     def add(self, source: Source) -> StoredCloud:
         """Read a cloud in parts, check it as `run` would, and store its voxels' points."""
-        parts = self.reader.parts(source, _POINTS_AT_ONCE)
+        parts = self.reader.parts(source, exactly=_POINTS_AT_ONCE)
         first, classes = next(parts), ConfigClasses(self._classes)
         with located(source.name):
             name = self.label_field or next(iter(usual_fields(first)), ASPRS)

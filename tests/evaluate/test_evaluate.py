@@ -93,6 +93,17 @@ def test_a_config_lists_the_true_codes_of_each_class(cli, tmp_path):
     cli.refuses("evaluate", *files, "--classes", "aspr", says=["asprs"])
 
 
+def test_a_wide_prediction_keeps_in_step_with_a_narrow_truth(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "POINTS_AT_ONCE", 70)
+    true = {axis: np.arange(200.0) for axis in "xyz"} | {"label": 1 + np.arange(200) % 3}
+    scores = {f"f{index}": np.full(200, 0.1) for index in range(40)}
+    write_cloud(tmp_path / "true.ply", PointCloud(true))
+    ours = scores | true | {"label": np.where(np.arange(200) < 150, true["label"], 4)}
+    write_cloud(tmp_path / "ours.ply", PointCloud(ours))
+    report = cli("evaluate", tmp_path / "ours.ply", tmp_path / "true.ply", "--json").json
+    assert (report["accuracy"], report["points"]) == (0.75, 200)
+
+
 @pytest.mark.parametrize("decimals", [None, 2])
 def test_shuffled_points_are_matched_by_position(cli, tmp_path, monkeypatch, decimals):
     monkeypatch.setattr(reading, "POINTS_AT_ONCE", 700)

@@ -19,7 +19,7 @@ def test_parts_together_are_the_whole_cloud(tmp_path, name, recenter):
     else:
         np.save(tmp_path / name, xyz)
     reader = CloudReader(recenter=recenter)
-    parts = list(reader.parts(reader.only_source(str(tmp_path / name)), 300))
+    parts = list(reader.parts(reader.only_source(str(tmp_path / name)), exactly=300))
     joined = np.concatenate([part.xyz for part in parts])
     np.testing.assert_allclose(joined, xyz - recenter * np.median(xyz, axis=0), atol=1e-9)
     if name == "a.laz":

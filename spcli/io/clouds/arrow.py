@@ -16,7 +16,7 @@ from spcli.data.tensor import AXIS_NAMES, Array
 from spcli.errors import SpcliError, listing
 from spcli.io.clouds import stamps
 from spcli.io.clouds.columns import Losses
-from spcli.io.clouds.contents import Columns, Contents, ReadOptions
+from spcli.io.clouds.contents import Columns, Contents, ReadOptions, points_that_fit
 from spcli.io.clouds.numpy_files import TABLE_NAMES, from_arrays
 from spcli.io.clouds.parts import Parts
 from spcli.io.clouds.records import mapped, regrouped
@@ -52,15 +52,16 @@ def read_parquet(path: Path, options: ReadOptions) -> Iterator[Contents]:
 
     with _opened(path, "Parquet") as file:
         parquet = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
+        at_once = options.part_length(_row_bytes(parquet.schema_arrow))
 
         def tables() -> Iterator[Any]:
-            if options.at_once is None or parquet.metadata.num_rows <= options.at_once:
+            if at_once is None or parquet.metadata.num_rows <= at_once:
                 yield parquet.read()
             else:
-                batches = parquet.iter_batches(options.at_once)
+                batches = parquet.iter_batches(at_once)
                 yield from (pa.Table.from_batches([batch]) for batch in batches)
 
-        yield from _parts(path, parquet.schema_arrow, tables, options.at_once)
+        yield from _parts(path, parquet.schema_arrow, tables, at_once)
 
 
 def read_feather(path: Path, options: ReadOptions) -> Iterator[Contents]:
@@ -77,7 +78,9 @@ def read_feather(path: Path, options: ReadOptions) -> Iterator[Contents]:
             batches = map(reader.get_batch, range(reader.num_record_batches))
             return (pa.Table.from_batches([batch]) for batch in batches)
 
-        yield from _parts(path, reader.schema, tables, options.at_once)
+        yield from _parts(
+            path, reader.schema, tables, options.part_length(_row_bytes(reader.schema))
+        )
 
 
 def write(file: BinaryIO, parts: Parts, path: Path) -> Losses:
@@ -90,10 +93,16 @@ def write(file: BinaryIO, parts: Parts, path: Path) -> Losses:
         writer = pyarrow.parquet.ParquetWriter(file, schema)
     else:
         writer = pa.ipc.new_file(file, schema, options=pa.ipc.IpcWriteOptions(compression="lz4"))
+    rows = points_that_fit(_GROUP_ROWS, _row_bytes(schema))
     with writer:
-        for group in regrouped(lambda: (dict(part.fields) for part in parts), _GROUP_ROWS):
+        for group in regrouped(lambda: (dict(part.fields) for part in parts), rows):
             writer.write_table(pa.table([*map(_column, group.values())], schema=schema))
     return []
+
+
+def _row_bytes(schema: Any) -> int:
+    """As if every value had 64 bits."""
+    return 8 * sum(getattr(kind, "list_size", 1) for kind in schema.types)
 
 
 def _column(values: Array) -> Any:

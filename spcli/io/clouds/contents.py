@@ -10,6 +10,12 @@ from spcli.data.cloud import CloudDetails, PointCloud
 from spcli.data.tensor import Array
 
 Columns = dict[str, Array]
+_USUAL_POINT_BYTES = 128
+
+
+def points_that_fit(usual_points: int, point_bytes: int) -> int:
+    """How many points of this width take the memory of so many usual ones. Never more."""
+    return max(1, usual_points * _USUAL_POINT_BYTES // max(point_bytes, _USUAL_POINT_BYTES))
 
 
 @dataclass(frozen=True)
@@ -21,8 +27,15 @@ class ReadOptions:
     decimal: str | None = None
     topic: str | None = None
     frame: int | None = None
-    at_once: int | None = None  # The points in each part. None asks for the whole cloud.
+    at_once: int | None = None  # The most points in a part. None asks for the whole cloud.
     are_units_stated: bool = False  # By the user, so that the file's do not matter.
+    exactly: bool = False  # Whether parts have `at_once` points, however wide those are.
+
+    def part_length(self, point_bytes: int) -> int | None:
+        """The points in each part but the last, for a format whose points may have any width."""
+        if self.at_once is None or self.exactly:
+            return self.at_once
+        return points_that_fit(self.at_once, point_bytes)
 
 
 @dataclass(frozen=True)

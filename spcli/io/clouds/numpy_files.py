@@ -42,7 +42,7 @@ def read_array(path: Path, options: ReadOptions) -> Iterator[Contents]:
     names = [] if header.dtype.names else _column_names(header.shape, options.names)
     row = np.dtype((header.dtype, (len(names),) if names else ()))
     rows = math.prod(header.shape[:-1] if names else header.shape)
-    for table in read_rows(path, header.start, row, rows, options.at_once):
+    for table in read_rows(path, header.start, row, rows, options.part_length(row.itemsize)):
         yield Contents(_columns(table, names))
 
 

@@ -55,11 +55,11 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
     data = records.mapped(path)
     header, start = _read_header(data)
     record, (points, organized) = _record(header), _count_points(header)
-    at_once = options.at_once
+    size = records.packed_type(record).itemsize
+    at_once = options.part_length(size)
     parts: Iterable[Columns]
     match header["DATA"].lower():
         case "binary":
-            size = records.packed_type(record).itemsize
             if (present := (len(data) - start) // size) < points:
                 raise records.count_mismatch(points, present)
             records.refuse_surplus(data, start + points * size)

@@ -79,10 +79,11 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
         blocks = text_records.line_blocks(path, start)
         return _vertex_lines(blocks, elements) if unread else blocks
 
+    at_once = options.part_length(records.packed_type(record).itemsize)
     if order != "=":
-        parts = _read_binary(path, data, start, elements, options.at_once)
+        parts = _read_binary(path, data, start, elements, at_once)
     else:
-        parts = text_records.read_text_records(vertex_text, record, vertex.count, options.at_once)
+        parts = text_records.read_text_records(vertex_text, record, vertex.count, at_once)
     for part in parts:
         yield Contents(part, CloudDetails(unread=tuple(unread)))
     if order == "=" and len(elements) == 1:

@@ -59,13 +59,14 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
     names = options.names or _usual_names(path)
     dtype = np.dtype("<f4") if options.dtype is None else options.dtype
     points = _checked_count(path, names, dtype, bool(options.names) and options.dtype is not None)
-    labels = None
+    row = np.dtype((dtype, (len(names),)))
+    labels, at_once = None, options.part_length(row.itemsize)
     if "label" not in names and (beside := labels_beside(path)):
         with located(beside):
             if (count := _count_labels(beside)) != points:
                 raise SpcliError(f"it has {count:,} labels for {points:,} points")
-        labels = read_rows(beside, 0, _LABEL, points, options.at_once)
-    for table in read_rows(path, 0, np.dtype((dtype, (len(names),))), points, options.at_once):
+        labels = read_rows(beside, 0, _LABEL, points, at_once)
+    for table in read_rows(path, 0, row, points, at_once):
         columns = {name: table[:, index] for index, name in enumerate(names) if name != "_"}
         if labels:
             halves = next(labels)

@@ -72,15 +72,18 @@ def read_cloud_parts(
     decimal: str | None = None,
     topic: str | None = None,
     frame: int | None = None,
+    exactly: bool = False,
 ) -> Iterator[PointCloud]:
     """Yield a cloud in consecutive parts of `at_once` points, with `read_cloud`'s arguments.
 
-    There is at least one part, and only the last may be shorter. A file that cannot be split is
-    one part. All parts have the same fields and types, but a colour scale that the file does not
-    state is inferred from each part alone.
+    Unless `exactly`, wide points come in shorter parts. There is at least one part, and only the
+    last may be shorter than the rest. A file that cannot be split is one part. All parts have the
+    same fields and types, but a colour scale that the file does not state is inferred from each
+    part alone.
     """
     names, stated = _checked_names(fields), None if units is None else parse_units(units)
-    options = ReadOptions(names, _checked_dtype(dtype), decimal, topic, frame, at_once, bool(units))
+    kind = _checked_dtype(dtype)
+    options = ReadOptions(names, kind, decimal, topic, frame, at_once, bool(units), exactly)
     if decimal not in (None, ".", ","):
         raise SpcliError(f"{option('decimal', decimal)} is not a point or a comma")
     if frame is not None and frame < 0:

@@ -68,7 +68,7 @@ def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
                     for name, i in numeric.items()
                 }
 
-    for part in regrouped(columns, options.at_once):
+    for part in regrouped(columns, options.part_length(8 * len(numeric))):
         yield Contents(part, CloudDetails(units=units, unread=unread))
     if layout.numeric[-1]:
         warn_of_cut_number(path)

@@ -84,11 +84,12 @@ class Part:
 class StoredFile:
     input_hash: str  # From before the file was first read.
     parts: list[Part]
-    at_once: int  # The points in a part, dropped ones included.
+    at_once: int  # The points in each part but the last, dropped ones included.
     counts: PointCounts  # Before any cap.
     empty_cloud: PointCloud  # With the file's fields, CRS and adjustments.
     color_scale: int | None  # Of this file alone, also in a mosaic.
     records: list[DiskArray]  # Of a LAZ, so that it is decompressed only once.
+    template: PointCloud | None  # No points, and the header that decodes `records`.
     intake: Intake
     lowest: float | None  # The z from which `origin: lowest` counts, for this file alone.
 
@@ -141,6 +142,7 @@ def store_file(
     counts, color_scale, empty = np.zeros(len(fields(PointCounts)), np.int64), 0, None
 
     heights: list[float | None] = []
+    template, longest = None, 1
 
     def columns_of(part: PointCloud, in_metres: PointCloud) -> dict[str, Array]:
         seen = clamped(in_metres, grid)
@@ -154,14 +156,17 @@ def store_file(
         return columns
 
     def voxelized() -> Iterator[_VoxelizedPart]:
-        nonlocal counts, color_scale, empty
+        nonlocal counts, color_scale, empty, template, longest
         for read in read_parts(recipe, task.source, at_once):
             color_scale = max(color_scale, read.color_scale or 0)
             las, cloud = read.details.las, recipe.reader.adjust(read, statistics)
             is_spooled = is_written and las and las.header.fixed.are_points_compressed
             records = las.records if las and is_spooled and len(cloud) <= at_once else None
+            if records is not None and counts.any():  # One part is quickly read again.
+                template = read.take(np.zeros(0, np.intp))
             for begin in range(0, max(len(cloud), 1), at_once):
                 part = cloud if len(cloud) <= at_once else cloud.take(slice(begin, begin + at_once))
+                longest = max(longest, len(part))
                 voxels, raw, metric = intake.add(part, model.device, uncapped)
                 columns = columns_of(part, metric)
                 yield _VoxelizedPart(int(counts.sum()), voxels, (*raw.shift,), columns, records)
@@ -177,7 +182,16 @@ def store_file(
     intake.check_points(totals)
     lowest = least(heights)
     return StoredFile(
-        input_hash, parts, at_once, totals, empty, color_scale or None, records, intake, lowest
+        input_hash,
+        parts,
+        longest,
+        totals,
+        empty,
+        color_scale or None,
+        records,
+        template,
+        intake,
+        lowest,
     )
 
 
@@ -210,13 +224,12 @@ class _VoxelizedPart:
 
 def parts_to_write(recipe: Recipe, source: Source, stored: StoredFile) -> Iterator[PointCloud]:
     """The file's points again, as they were read."""
-    if len(stored.records) > 1:
+    if (template := stored.template) is not None:
         from spcli.io.clouds.las.reader import with_records
 
-        template = next(recipe.reader.read_in_parts(source, 1))
         parts: Iterator[PointCloud] = (with_records(template, r.open()) for r in stored.records)
     else:
-        parts = recipe.reader.read_in_parts(source, stored.at_once)
+        parts = recipe.reader.read_in_parts(source, stored.at_once, exactly=True)
     for part in parts:
         part.color_scale = stored.color_scale
         yield part

@@ -54,6 +54,25 @@ def test_parts_hold_the_points_in_order(suffix, at_once):
     assert_parts_hold(f"a.{suffix}", XYZ, at_once)
 
 
+@pytest.mark.parametrize("suffix", ["npy", "ply", "pcd", "parquet", "feather", "csv", "laz"])
+def test_wide_points_come_in_shorter_parts(suffix):
+    wide = {f"f{index}": np.arange(COUNT) + index / 4 + 0.125 for index in range(58)}
+    write_cloud(Path(name := f"a.{suffix}"), spcli.PointCloud(XYZ | wide))
+    parts = list(read_cloud_parts(name, 28))  # The room of 28 points of 128 bytes, for about 490.
+    assert [len(part) for part in parts] == [7] * 7 + [1]
+    last = [list(part.fields.values())[-1] for part in parts]
+    np.testing.assert_array_equal(np.concatenate(last), wide["f57"])
+    assert [len(part) for part in read_cloud_parts(name, 28, exactly=True)] == [28, 22]
+
+
+def test_labels_keep_in_step_with_wide_points():
+    np.tile(TABLE, 16).tofile("a.bin")
+    np.arange(COUNT, dtype="u4").tofile("a.label")
+    names = ["x", "y", "z", *(f"f{index}" for index in range(61))]
+    parts = list(read_cloud_parts("a.bin", 40, names))
+    assert [part["label"][0] for part in parts] == [0, 20, 40]
+
+
 def test_labels_and_structured_arrays_are_split_too():
     TABLE.tofile("a.bin")
     np.arange(COUNT, dtype="u4").tofile("a.label")

@@ -10,6 +10,8 @@ from support.jobs import UNET, deep_unet, outputs, run_with_peak, terrain, unet,
 from support.networks import random_network, seeds
 
 import spcli
+from spcli.io.clouds.las import laz
+from spcli.io.clouds.writers import write_cloud
 from spcli.jobs.tiling.cutting import cut_coarse_stage
 
 pytestmark = pytest.mark.filterwarnings("ignore::spcli.SpcliWarning")
@@ -118,6 +120,31 @@ def test_a_survey_that_is_read_in_parts(cli, small_parts, suffix, options):
     write_las("in.laz", terrain(2), corner=(500_000, 4_100_000, 30), red=red)
     run = "run", unet(features=["x", "red"], origin="min"), "in.laz", "--recenter", *options
     assert assert_same_file(cli, *run, tiling=["--tile", 3], suffix=suffix) > 1
+
+
+@pytest.mark.parametrize("name", ["in.laz", "in.ply"])
+@pytest.mark.parametrize("suffix", [".laz", ".npz"])
+def test_wide_points_keep_their_results(cli, small_parts, name, suffix):
+    fields = dict(zip(["x", "y", "z", "intensity"], terrain(2).T, strict=True))
+    fields |= {f"f{index}": np.arange(3000) / (index + 2) for index in range(40)}
+    write_cloud(Path(name), spcli.PointCloud(fields))
+    assert_same_file(cli, "run", unet(), name, "--recenter", tiling=["--tile", 9], suffix=suffix)
+
+
+def test_a_laz_is_decompressed_in_whole_parts(cli, small_parts, monkeypatch):
+    """Checking its `exact_intensity` takes a pass of its own, and storing it another."""
+    fields = dict(zip("xyz", terrain(2).T, strict=False)) | {"intensity": np.arange(3000) / 7}
+    write_cloud(Path("in.laz"), spcli.PointCloud(fields))
+    lengths, read_points = [], laz.read_points
+
+    def counted(*arguments):
+        for records in read_points(*arguments):
+            lengths.append(len(records))
+            yield records
+
+    monkeypatch.setattr(laz, "read_points", counted)
+    cli("run", unet(), "in.laz", "--seed", 0, "--tile", 9, "-o", "out.laz")
+    assert lengths == [700, 700, 700, 700, 200] * 2
 
 
 def test_labels_of_a_coloured_survey_that_is_read_in_parts(cli, small_parts):

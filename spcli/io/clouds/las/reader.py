@@ -84,14 +84,15 @@ class LasPoints:
 
 
 def read(path: Path, options: ReadOptions) -> Iterator[Contents]:
-    """Parts of `options.at_once` points. There is at least one."""
+    """The parts, of which there is at least one."""
     size = path.stat().st_size
     with path.open("rb") as file:
         header = read_header(file, size)
         if not header.fixed.are_points_compressed:
             _check_count(header.fixed, size)
         header = with_extended_records(header, file, size)
-        crs, at_once = header.crs(str(path)), options.at_once or max(header.fixed.point_count, 1)
+        crs = header.crs(str(path))
+        at_once = options.part_length(header.point_format.size) or max(header.fixed.point_count, 1)
 
         read_points = laz.read_points if header.fixed.are_points_compressed else _read_points
         blocks = partial(read_points, file, header, size, at_once)
