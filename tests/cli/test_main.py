@@ -140,3 +140,17 @@ def test_a_short_run_loads_only_what_it_needs():
     with start("run", "street", "sample:street", "-o", "out.label", prelude=prelude) as process:
         loaded = set(process.communicate()[1].split())
     assert (process.returncode, "numpy" in loaded, loaded & slow) == (0, True, set())
+
+
+def test_arrow_gives_back_the_memory_of_earlier_parts(monkeypatch):
+    """Its default allocator holds on to them, and it reads the choice only once."""
+    monkeypatch.delenv("ARROW_DEFAULT_MEMORY_POOL", raising=False)
+    Path("a.csv").write_text("x,y,z\n1,2,3\n")
+    code = """
+import atexit, sys
+atexit.register(lambda: print(sys.modules["pyarrow"].default_memory_pool().backend_name))
+from spcli.cli.main import main
+main()
+"""
+    done = subprocess.run([sys.executable, "-c", code, "info", "a.csv"], capture_output=True)
+    assert done.stdout.split()[-1] == b"system"
