@@ -94,7 +94,7 @@ def _root(
 
 def main() -> None:
     shorten_idle_spinning()
-    # Arrow's own allocator keeps hundreds of MB of earlier parts, which would pass --max-memory.
+    # Arrow's default allocator keeps hundreds of MB of freed memory, enough to exceed --max-memory.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     gc.set_threshold(100_000)  # Imports make many objects, and next to no garbage.
     atexit.register(gc.freeze)  # Else Python searches them all for cycles, several times over.

@@ -244,7 +244,12 @@ class PointCloud:
         if (key := self.field_name(name)) is not None:
             return key
         matches = [key for key in self._fields if plain_name(key) == plain_name(name)]
-        return matches[0] if len(matches) == 1 else None
+        if len(matches) > 1:
+            raise SpcliError(
+                f"several fields could be '{name}': {listing(matches)}",
+                f"Choose one, as with {option('fields', {name: matches[0]})}.",
+            )
+        return matches[0] if matches else None
 
     def _find(self, name: str) -> Array | None:
         # Readers put the values of a file's `exact_NAME` back under NAME.

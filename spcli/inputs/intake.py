@@ -26,7 +26,7 @@ _MOST_CLAMPED = 0.5
 _RETURNS = "return_number", "number_of_returns"
 _MOST_UNFINISHED = 0.9  # Among trees, over half of the returns can be followed by another.
 _FEW_KEPT = 0.4  # A range that looks only forwards drops half of a sweep by design.
-_SPARSEST_SCAN, _SPARSEST_SURVEY, _DENSEST_SURVEY = 0.01, 0.1, 20_000  # Points in a square metre.
+_SPARSEST_SURVEY, _DENSEST_SURVEY = 0.1, 20_000  # Points in a square metre.
 _NEARLY_ALL_ISOLATED, _FEWEST_VOXELS_TO_JUDGE, _FEWEST_VOXELS_TO_REFUSE = 0.9, 50, 10_000
 _HEIGHT_IN_WIDTHS = 10  # Metres over degrees give hundreds, and a small object about 1.
 # The share of the points that lies in the fullest tenth of the occupied cells.
@@ -178,20 +178,21 @@ class Intake:
         may_refuse = self.strict and not self._states_units
         width = max(_spread(axis) for axis in xy[::step].T)
         if voxels and len(xy) >= _FEWEST_POINTS_TO_JUDGE and width < min(self.grid.size[:2]):
+            is_tall = _spread(self._sample[2]) > _HEIGHT_IN_WIDTHS * width
             _refuse_or_warn(
-                may_refuse and _spread(self._sample[2]) > _HEIGHT_IN_WIDTHS * width,
+                may_refuse and (is_tall or expects == "survey"),
                 f"{self._source}: along x and y, nearly all points lie within one voxel's width",
                 "If those are longitude and latitude, reproject the cloud to metres first. "
                 f"State any other unit with {option('units')}",
             )
         # The voxels of a sparse survey are isolated in any units, so there its density decides.
         elif are_isolated and (per_metre < _SPARSEST_SURVEY or not is_survey):
-            is_sure = per_metre < _SPARSEST_SCAN and voxels >= _FEWEST_VOXELS_TO_REFUSE
+            is_sure = per_metre < _SPARSEST_SURVEY and voxels >= _FEWEST_VOXELS_TO_REFUSE
             problem = f"about {isolated:.0%} of the voxels are isolated, with no neighbour"
             _refuse_or_warn(may_refuse and is_sure, f"{self._source}: {problem}", units)
         elif is_survey and per_metre > _DENSEST_SURVEY:
             problem = f"{per_metre:,.0f} points in a square metre are no airborne survey"
-            warn(f"{self._source}: {problem}. {units}")
+            _refuse_or_warn(may_refuse and expects == "survey", f"{self._source}: {problem}", units)
         elif expects and kind and kind != expects:
             warn(
                 f"{self._source}: it looks like {_KINDS[kind]}, and the model expects "

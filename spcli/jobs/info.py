@@ -153,7 +153,7 @@ def _describe_cloud(parts: Iterable[PointCloud]) -> FileInfo:
     for part in parts:
         for name, values in part.fields.items():
             fields[name].add(values)
-        for name in filter(None, map(part.field_like, _CLASS_FIELDS)):
+        for name in (n for kind in _CLASS_FIELDS for n in part.fields if plain_name(n) == kind):
             if name not in not_classes:
                 classes[name].update(codes := _count_codes(part.fields[name]))
                 if codes is None or len(classes[name]) > _MOST_CLASSES:

@@ -129,9 +129,9 @@ class GatheredPoints:
 
     def _add(self, part: PointCloud) -> None:
         names = self._fields
-        if names == _USUAL_FIELDS:  # The user has not asked for them, so any may be missing.
-            names = [n for n in names if (key := part.field_like(n)) and part.fields[key].ndim == 1]
         with located(part.source):
+            if names == _USUAL_FIELDS:  # The user has not asked for them, so any may be missing.
+                names = [n for n in names if (k := part.field_like(n)) and part.fields[k].ndim == 1]
             columns = {name: part[name] for name in (*AXIS_NAMES, *names)}
         if part.color_scale and set(COLORS) <= columns.keys():
             columns["file"] = np.full(len(part), len(self._color_scales), np.int32)

@@ -142,8 +142,8 @@ def test_a_short_run_loads_only_what_it_needs():
     assert (process.returncode, "numpy" in loaded, loaded & slow) == (0, True, set())
 
 
-def test_arrow_gives_back_the_memory_of_earlier_parts(monkeypatch):
-    """Its default allocator holds on to them, and it reads the choice only once."""
+def test_arrow_uses_the_system_allocator(monkeypatch):
+    """In a new process, since Arrow chooses its allocator only once."""
     monkeypatch.delenv("ARROW_DEFAULT_MEMORY_POOL", raising=False)
     Path("a.csv").write_text("x,y,z\n1,2,3\n")
     code = """

@@ -15,9 +15,9 @@ def warnings_of(cli, expects, cloud, *options):
     return " ".join(cli("run", config, cloud, *options, "--json").json["warnings"])
 
 
-def survey(scale=1.0, per_metre=0.2):
-    side = np.sqrt(4000 / per_metre)
-    xyz = np.random.default_rng(0).uniform(-0.5, 0.5, (4000, 3)) * [side, side, 20]
+def survey(scale=1.0, per_metre=0.2, points=4000):
+    side = np.sqrt(points / per_metre)
+    xyz = np.random.default_rng(0).uniform(-0.5, 0.5, (points, 3)) * [side, side, 20]
     np.save("survey.npy", xyz * scale)
     return "survey.npy"
 
@@ -30,6 +30,15 @@ def test_each_kind_of_model_warns_of_the_other_kind_of_cloud(cli, tiles):
     assert "'airborne'" in warnings_of(cli, "sweep", survey(), *tiles)
     for cloud in ((1000,), (0.001,), (0.002, 0.1), (1, 0.03)):
         assert "--units" in warnings_of(cli, "survey", survey(*cloud), *tiles)
+
+
+@pytest.mark.parametrize(("scale", "per_metre"), [(0.001, 1), (0.002, 0.1), (100, 300)])
+def test_trained_weights_refuse_a_survey_in_kilometres_or_a_dense_one_in_centimetres(
+    cli, scale, per_metre
+):
+    cloud = survey(scale, per_metre, points=12_000)
+    cli.refuses("run", "airborne", cloud, says=["survey.npy", "--units"])
+    assert "--units" in cli("run", "airborne", cloud, "--units", "m").err
 
 
 def test_trained_weights_refuse_a_cloud_in_centimetres(cli):

@@ -35,8 +35,20 @@ def test_an_optional_field_is_not_taken_for_absent(names):
 
 def test_two_fields_that_are_spelt_alike_are_not_chosen_between():
     cloud = spcli.PointCloud(XYZ | {"GpsTime": XYZ["x"], "scalar_Gps_Time": XYZ["y"]})
-    with pytest.raises(spcli.SpcliError, match="no field 'gps_time'"):
+    with pytest.raises(spcli.SpcliError, match="could be 'gps_time': GpsTime, scalar_Gps_Time"):
         cloud["gps_time"]
+
+
+def test_an_optional_field_under_two_spellings_is_not_taken_for_absent(cli):
+    both = saved("a.csv", ReturnNumber=[1, 1, 1], scalar_Return_Number=[1, 2, 1])
+    cli.refuses("run", "airborne", both, says=["a.csv", "ReturnNumber", "scalar_Return_Number"])
+    cli("run", "airborne", both, "--field", "return_number=ReturnNumber")
+
+
+def test_info_counts_the_classes_under_each_spelling(cli):
+    both = saved("a.csv", Classification_=[6, 6, 6], scalar_Classification=[2, 2, 2])
+    shown = cli("info", both).out
+    assert "building" in shown and "ground" in shown
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import numpy as np
 from spcli.data.cloud import COLORS, CloudDetails, Fields, PointCloud, plain_name
 from spcli.data.tensor import AXIS_NAMES
 from spcli.data.units import same_lengths
-from spcli.errors import SpcliError, listing, option
+from spcli.errors import SpcliError, listing, located, option
 from spcli.io.clouds.columns import SECONDS_IN_A_WEEK, Losses, converted, differs, is_standard_time
 
 # For a cloud that lacks the field. Other floats are NaN there, and other integers 0.
@@ -93,7 +93,9 @@ class Parts:
                 own = {plain_name(n): n for n in cloud.fields if uses[plain_name(n)] == 1}
                 self._spellings = self._spellings | own if las else own | self._spellings
             reference = _better_referenced(reference, cloud)
-            if (key := cloud.field_like("gps_time")) and (times := cloud.fields[key]).any():
+            with located(cloud.source):
+                key = cloud.field_like("gps_time")
+            if key and (times := cloud.fields[key]).any():
                 # Many headers say week time by default, whatever their points hold.
                 is_stated = las is not None and las.header.fixed.global_encoding.gps_time_type
                 if not is_standard.get(cloud.source):
